@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.22)
+
+file(STRINGS include/farcopy/status.h version_lines REGEX "#define FAR_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version_parts "${version_lines}")
+list(JOIN version_parts . version)
+project(farcopy VERSION ${version} LANGUAGES C)
+
+option(FARCOPY_WERROR "Treat warnings as errors" OFF)
+option(FARCOPY_TESTS "Build the tests and examples" OFF)
+set(FARCOPY_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+include(GNUInstallDirs)
+include(cmake/flags.cmake)
+find_package(Threads REQUIRED)
+find_package(OpenSSL 1.1.1 REQUIRED)
+
+add_subdirectory(src)
+
+# Each of these parts describes itself, and a source distribution may leave some out.
+set(parts cli)
+if(SKBUILD)
+  list(APPEND parts python)
+endif()
+if(FARCOPY_TESTS)
+  enable_testing()
+  list(APPEND parts examples tests)
+endif()
+foreach(part IN LISTS parts)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${part}/CMakeLists.txt)
+    add_subdirectory(${part})
+  endif()
+endforeach()

@@ -1,0 +1,31 @@
+/* The monotonic clock, in nanoseconds. */
+#ifndef FAR_BASE_CLOCK_H
+#define FAR_BASE_CLOCK_H
+
+#include "base/common.h"
+
+#include <time.h>
+
+#define FAR_MICROSECOND UINT64_C(1000)
+#define FAR_MILLISECOND (FAR_MICROSECOND * 1000)
+#define FAR_SECOND (FAR_MILLISECOND * 1000)
+
+static inline uint64_t far_now(void)
+{
+    struct timespec now;
+    (void)clock_gettime(CLOCK_MONOTONIC, &now); /* cannot fail for this clock */
+    return (uint64_t)now.tv_sec * FAR_SECOND + (uint64_t)now.tv_nsec;
+}
+
+/* A sum that stops at FAR_FOREVER. */
+static inline uint64_t far_after(uint64_t time, uint64_t duration)
+{
+    return duration > FAR_FOREVER - time ? FAR_FOREVER : time + duration;
+}
+
+static inline struct timespec far_timespec(uint64_t time)
+{
+    return (struct timespec){(time_t)(time / FAR_SECOND), (long)(time % FAR_SECOND)};
+}
+
+#endif

@@ -1,0 +1,220 @@
+#include "base/loop.h"
+
+#include "base/clock.h"
+#include "base/sync.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+enum { EVENTS = 64 };
+
+struct far_loop {
+    pthread_t thread;
+    int epoll;
+    far_watch timer; /* expires when the first task is due; it is also how the loop is woken */
+
+    far_mutex lock;
+    far_task *first; /* sorted by `due` */
+    far_task *last;
+    uint64_t armed; /* when the timer expires; 0 while the loop is running tasks */
+
+    /* The loop's thread alone. */
+    bool stopping;
+    struct epoll_event events[EVENTS];
+    int event_count;
+};
+
+static _Thread_local const far_loop *current;
+
+static void arm(far_loop *loop, uint64_t due)
+{
+    struct itimerspec setting = {0};
+    if (due != FAR_FOREVER)
+        setting.it_value = far_timespec(due);
+    loop->armed = due;
+    (void)timerfd_settime(loop->timer.descriptor, TFD_TIMER_ABSTIME, &setting, NULL); /* is valid */
+}
+
+static void insert(far_loop *loop, far_task *task)
+{
+    far_task **at = loop->last && loop->last->due <= task->due ? &loop->last->next : &loop->first;
+    while (*at && (*at)->due <= task->due)
+        at = &(*at)->next;
+    task->next = *at;
+    *at = task;
+    if (!task->next)
+        loop->last = task;
+    task->queued = true;
+}
+
+static void extract(far_loop *loop, far_task *task)
+{
+    far_task *before = NULL;
+    for (far_task *other = loop->first; other && other != task; other = other->next)
+        before = other;
+    *(before ? &before->next : &loop->first) = task->next;
+    if (loop->last == task)
+        loop->last = before;
+    task->queued = false;
+}
+
+bool far_loop_defer(far_loop *loop, far_task *task, uint64_t delay)
+{
+    uint64_t due = far_after(far_now(), delay);
+    far_lock(&loop->lock);
+    bool fresh = !task->queued;
+    if (!fresh) {
+        due = far_min(due, task->due);
+        extract(loop, task);
+    }
+    task->due = due;
+    insert(loop, task);
+    if (due < loop->armed)
+        arm(loop, due);
+    far_unlock(&loop->lock);
+    return fresh;
+}
+
+bool far_loop_recall(far_loop *loop, far_task *task)
+{
+    far_lock(&loop->lock);
+    bool queued = task->queued;
+    if (queued)
+        extract(loop, task);
+    far_unlock(&loop->lock);
+    return queued;
+}
+
+/* Tasks that these defer wait for the next round, so that descriptors get their turn. */
+static void run_due_tasks(far_watch *timer, uint32_t events)
+{
+    (void)events;
+    far_loop *loop = FAR_CONTAINER(timer, far_loop, timer);
+    uint64_t now = far_now();
+    far_lock(&loop->lock);
+    loop->armed = 0;
+    while (loop->first && loop->first->due <= now) {
+        far_task *task = loop->first;
+        extract(loop, task);
+        far_unlock(&loop->lock);
+        task->run(task);
+        far_lock(&loop->lock);
+    }
+    arm(loop, loop->first ? loop->first->due : FAR_FOREVER); /* also clears the expiry */
+    far_unlock(&loop->lock);
+}
+
+struct call {
+    far_task task;
+    void (*function)(void *);
+    void *argument;
+    _Atomic uint32_t done;
+};
+
+static void run_call(far_task *task)
+{
+    struct call *call = FAR_CONTAINER(task, struct call, task);
+    call->function(call->argument);
+    atomic_store_explicit(&call->done, 1, memory_order_release);
+    far_futex_wake(&call->done, 1);
+}
+
+void far_loop_call(far_loop *loop, void (*function)(void *), void *argument)
+{
+    if (far_loop_is_current(loop)) {
+        function(argument);
+        return;
+    }
+    struct call call = {.task.run = run_call, .function = function, .argument = argument};
+    far_loop_defer(loop, &call.task, 0);
+    while (!atomic_load_explicit(&call.done, memory_order_acquire))
+        far_futex_wait(&call.done, 0, FAR_FOREVER);
+}
+
+bool far_loop_is_current(const far_loop *loop)
+{
+    return current == loop;
+}
+
+far_status far_loop_watch(far_loop *loop, far_watch *watch, uint32_t events)
+{
+    struct epoll_event event = {.events = events, .data.ptr = watch};
+    if (epoll_ctl(loop->epoll, EPOLL_CTL_MOD, watch->descriptor, &event) == 0 ||
+        (errno == ENOENT && epoll_ctl(loop->epoll, EPOLL_CTL_ADD, watch->descriptor, &event) == 0))
+        return FAR_OK;
+    return far_fail_errno(errno, "epoll_ctl");
+}
+
+void far_loop_unwatch(far_loop *loop, far_watch *watch)
+{
+    (void)epoll_ctl(loop->epoll, EPOLL_CTL_DEL, watch->descriptor, NULL); /* may not be watched */
+    for (int i = 0; i < loop->event_count; i++)
+        if (loop->events[i].data.ptr == watch)
+            loop->events[i].data.ptr = NULL;
+}
+
+static void *run_loop(void *argument)
+{
+    far_loop *loop = argument;
+    current = loop;
+    while (!loop->stopping) {
+        loop->event_count = epoll_wait(loop->epoll, loop->events, EVENTS, -1);
+        for (int i = 0; i < loop->event_count; i++) {
+            far_watch *watch = loop->events[i].data.ptr;
+            if (watch)
+                watch->ready(watch, loop->events[i].events);
+        }
+    }
+    return NULL;
+}
+
+static void free_loop(far_loop *loop)
+{
+    far_descriptor_close(loop->timer.descriptor);
+    far_descriptor_close(loop->epoll);
+    free(loop);
+}
+
+static far_status start_loop(far_loop *loop, const char *name, const cpu_set_t *cpus)
+{
+    loop->epoll = FAR_OWN(epoll_create1(EPOLL_CLOEXEC));
+    if (loop->epoll < 0)
+        return far_fail_errno(errno, "epoll_create1");
+    loop->timer.descriptor = FAR_OWN(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
+    if (loop->timer.descriptor < 0)
+        return far_fail_errno(errno, "timerfd_create");
+    FAR_TRY(far_loop_watch(loop, &loop->timer, EPOLLIN));
+    return far_thread_start(&loop->thread, name, cpus, run_loop, loop);
+}
+
+far_status far_loop_create(const char *name, const cpu_set_t *cpus, far_loop **loop)
+{
+    far_loop *made = calloc(1, sizeof *made);
+    if (!made)
+        return FAR_FAIL_MEMORY("a loop");
+    far_mutex_init(&made->lock);
+    made->timer = (far_watch){run_due_tasks, -1};
+    made->armed = FAR_FOREVER;
+    far_status status = start_loop(made, name, cpus);
+    if (status != FAR_OK) {
+        free_loop(made);
+        return status;
+    }
+    *loop = made;
+    return FAR_OK;
+}
+
+static void stop_loop(void *loop)
+{
+    ((far_loop *)loop)->stopping = true;
+}
+
+void far_loop_destroy(far_loop *loop)
+{
+    far_loop_call(loop, stop_loop, loop);
+    (void)pthread_join(loop->thread, NULL);
+    free_loop(loop);
+}

@@ -1,0 +1,14 @@
+/* Making and ending a loop. The calls that use one are in <farcopy/backend.h>. */
+#ifndef FAR_BASE_LOOP_H
+#define FAR_BASE_LOOP_H
+
+#include "base/thread.h"
+
+far_status far_loop_create(const char *name, const cpu_set_t *cpus, far_loop **loop);
+
+/* Runs the tasks that are due, and joins the thread. Later tasks are forgotten. */
+void far_loop_destroy(far_loop *loop);
+
+bool far_loop_is_current(const far_loop *loop);
+
+#endif

@@ -1,0 +1,21 @@
+/* Threads that run tasks in the order in which they were queued. */
+#ifndef FAR_BASE_POOL_H
+#define FAR_BASE_POOL_H
+
+#include "base/thread.h"
+
+typedef struct far_pool far_pool;
+
+far_status far_pool_create(const char *name, unsigned threads, const cpu_set_t *cpus,
+                           far_pool **pool);
+
+/* Runs what is queued, and joins the threads. */
+void far_pool_destroy(far_pool *pool);
+
+/* Returns false if the task was queued already. */
+bool far_pool_schedule(far_pool *pool, far_task *task);
+
+/* Whether more tasks are queued than threads are free. */
+bool far_pool_crowded(far_pool *pool);
+
+#endif

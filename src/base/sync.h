@@ -1,0 +1,65 @@
+/* Locks, and sleeping on a word. */
+#ifndef FAR_BASE_SYNC_H
+#define FAR_BASE_SYNC_H
+
+#include "base/common.h"
+
+#include <pthread.h>
+
+/* Sleeps while `*word` is `expected`, until woken or until the time `until`. May return early. */
+void far_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint64_t until);
+void far_futex_wake(_Atomic uint32_t *word, int threads);
+
+/* A mutex that spins briefly before it sleeps. It needs no destruction. */
+typedef pthread_mutex_t far_mutex;
+#define FAR_MUTEX_INIT PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP
+
+void far_mutex_init(far_mutex *mutex);
+
+static inline void far_lock(far_mutex *mutex)
+{
+    (void)pthread_mutex_lock(mutex); /* this type of mutex has no errors */
+}
+
+static inline void far_unlock(far_mutex *mutex)
+{
+    (void)pthread_mutex_unlock(mutex);
+}
+
+/* Counts the threads inside something that can be closed for good. Zero is open and empty. */
+typedef _Atomic uint32_t far_gate;
+#define FAR_GATE_CLOSED (UINT32_C(1) << 31)
+
+static inline bool far_gate_enter(far_gate *gate)
+{
+    uint32_t seen = atomic_load_explicit(gate, memory_order_relaxed);
+    while (!(seen & FAR_GATE_CLOSED))
+        if (atomic_compare_exchange_weak_explicit(gate, &seen, seen + 1, memory_order_acquire,
+                                                  memory_order_relaxed))
+            return true;
+    return false;
+}
+
+/* The release pairs with the acquire in far_gate_drain. The gate may be freed by the time of the
+ * wake, which touches no memory. */
+static inline void far_gate_leave(far_gate *gate)
+{
+    if (atomic_fetch_sub_explicit(gate, 1, memory_order_release) == FAR_GATE_CLOSED + 1)
+        far_futex_wake(gate, INT32_MAX);
+}
+
+/* Returns false if it was closed already. */
+static inline bool far_gate_close(far_gate *gate)
+{
+    return !(atomic_fetch_or(gate, FAR_GATE_CLOSED) & FAR_GATE_CLOSED);
+}
+
+static inline bool far_gate_closed(const far_gate *gate)
+{
+    return atomic_load(gate) & FAR_GATE_CLOSED;
+}
+
+/* Waits until a closed gate is empty. */
+void far_gate_drain(far_gate *gate);
+
+#endif

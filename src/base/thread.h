@@ -1,0 +1,24 @@
+/* The library's own threads, and the processors that they may use. */
+#ifndef FAR_BASE_THREAD_H
+#define FAR_BASE_THREAD_H
+
+#include "base/common.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+/* Starts a thread with every signal blocked, on `cpus` whatever the caller is pinned to by now.
+ * `name` has up to 15 characters. */
+far_status far_thread_start(pthread_t *thread, const char *name, const cpu_set_t *cpus,
+                            void *(*function)(void *), void *argument);
+
+/* The processors that `affinity` names, or if it is null the caller's on its present NUMA node. */
+far_status far_cpus_choose(const char *affinity, cpu_set_t *cpus);
+
+/* How many threads can run at once on `cpus` within the cgroup's quota. At least 1. */
+unsigned far_cpus_usable(const cpu_set_t *cpus);
+
+/* Reads the start of a small file, such as one under /proc or /sys, as a string. */
+bool far_read_text(const char *path, char *text, size_t size);
+
+#endif

@@ -1,0 +1,19 @@
+/* What the core needs to know of GPUs. Without a driver all memory is host memory. */
+#ifndef FAR_MEMORY_GPU_H
+#define FAR_MEMORY_GPU_H
+
+#include "base/common.h"
+
+/* If `view->address` is GPU memory, checks that all of `view->length` is, and sets `kind`, `device`
+ * and `uuid`. Otherwise changes nothing. Never loads or initializes a driver that the process has
+ * not, and is quick where there is none. */
+far_status far_gpu_identify(far_region_view *view);
+
+/* A point in a caller's stream. It is recorded on the caller's thread, and tested on any. */
+typedef struct far_gpu_mark far_gpu_mark;
+
+far_status far_gpu_mark_record(void *stream, far_gpu_mark **mark);
+far_status far_gpu_mark_test(far_gpu_mark *mark); /* FAR_PENDING until the stream has passed it */
+void far_gpu_mark_release(far_gpu_mark *mark);
+
+#endif
