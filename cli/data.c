@@ -1,0 +1,93 @@
+/* Random indices, and patterns that show where each byte came from. */
+#include "bench.h"
+
+#include <endian.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Odd, so that its multiples do not repeat: 2^64 over the golden ratio. */
+#define STEP UINT64_C(0x9e3779b97f4a7c15)
+
+/* SplitMix64. */
+uint64_t bench_random(uint64_t *state)
+{
+    uint64_t mixed = *state += STEP;
+    mixed = (mixed ^ mixed >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
+    mixed = (mixed ^ mixed >> 27) * UINT64_C(0x94d049bb133111eb);
+    return mixed ^ mixed >> 31;
+}
+
+far_status bench_deck_create(struct bench_deck *deck, size_t size, uint64_t seed)
+{
+    if (size == 0 || size > UINT32_MAX)
+        return FAR_FAIL(FAR_ERR_RANGE, "cannot draw indices from %zu blocks", size);
+    uint32_t *cards = malloc(size * sizeof *cards);
+    if (!cards)
+        return FAR_FAIL_MEMORY("the indices");
+    for (size_t i = 0; i < size; i++)
+        cards[i] = (uint32_t)i;
+    *deck = (struct bench_deck){.cards = cards, .size = size, .state = seed};
+    return FAR_OK;
+}
+
+void bench_deck_destroy(struct bench_deck *deck)
+{
+    free(deck->cards);
+    deck->cards = NULL;
+}
+
+/* The first steps of a Fisher-Yates shuffle. */
+const uint32_t *bench_deck_deal(struct bench_deck *deck, size_t count)
+{
+    uint32_t *cards = deck->cards;
+    for (size_t i = 0; i < count; i++) {
+        size_t other = i + (size_t)((bench_random(&deck->state) >> 32) * (deck->size - i) >> 32);
+        uint32_t card = cards[other];
+        cards[other] = cards[i];
+        cards[i] = card;
+    }
+    return cards;
+}
+
+/* The word that holds the byte at `offset`. Words go little-endian, so that two hosts agree. */
+static uint64_t word_at(uint64_t key, uint64_t offset)
+{
+    return bench_random(&key) + offset / 8 * STEP;
+}
+
+static unsigned char byte_at(uint64_t key, uint64_t offset)
+{
+    return (unsigned char)(word_at(key, offset) >> offset % 8 * 8);
+}
+
+void bench_pattern_fill(void *memory, size_t length, uint64_t key, uint64_t offset)
+{
+    unsigned char *bytes = memory;
+    size_t at = 0;
+    for (; at < length && (offset + at) % 8; at++)
+        bytes[at] = byte_at(key, offset + at);
+    for (uint64_t word = word_at(key, offset + at); length - at >= 8; at += 8, word += STEP) {
+        uint64_t stored = htole64(word);
+        memcpy(bytes + at, &stored, 8);
+    }
+    for (; at < length; at++)
+        bytes[at] = byte_at(key, offset + at);
+}
+
+size_t bench_pattern_check(const void *memory, size_t length, uint64_t key, uint64_t offset)
+{
+    const unsigned char *bytes = memory;
+    size_t at = 0;
+    for (; at < length && (offset + at) % 8; at++)
+        if (bytes[at] != byte_at(key, offset + at))
+            return at;
+    for (uint64_t word = word_at(key, offset + at); length - at >= 8; at += 8, word += STEP) {
+        uint64_t stored;
+        memcpy(&stored, bytes + at, 8);
+        if (stored != htole64(word))
+            break;
+    }
+    while (at < length && bytes[at] == byte_at(key, offset + at))
+        at++;
+    return at;
+}

@@ -1,0 +1,94 @@
+/* `farcopy info`: what an agent made here and now can do. */
+#include "command.h"
+#include "flags.h"
+#include "json.h"
+
+static struct flag_value want_options;
+static struct flag_value want_json;
+
+static const struct flag flags[] = {
+    {"options", FLAG_SWITCH, &want_options,
+     .help = "list the options and their values in place of the paths"},
+    {"json", FLAG_SWITCH, &want_json, .help = "print one JSON object a line"},
+    {0},
+};
+
+static void print_path(const far_path_info *path)
+{
+    if (!want_json.given) {
+        printf("%-8s %-8s %-6s %s\n", path->name, path->backend, path->available ? "yes" : "no",
+               path->detail);
+        return;
+    }
+    struct json row = json_begin(stdout);
+    json_text(&row, "path", path->name);
+    json_text(&row, "backend", path->backend);
+    json_flag(&row, "available", path->available);
+    json_text(&row, "detail", path->detail);
+    json_end(&row);
+    putchar('\n');
+}
+
+static far_status list_paths(far_agent *agent)
+{
+    if (!want_json.given)
+        printf("farcopy %s\n\n%-8s %-8s %-6s %s\n", far_version(), "path", "backend", "works",
+               "detail");
+    for (size_t i = 0;; i++) {
+        far_path_info path = FAR_INIT(path);
+        far_status status = far_agent_path(agent, i, &path);
+        if (status != FAR_OK)
+            return status == FAR_ERR_NOT_FOUND ? FAR_OK : status;
+        print_path(&path);
+    }
+}
+
+static void print_option(const far_option_info *option)
+{
+    if (!want_json.given) {
+        printf("%s=%s\n    %s (%s%s%s)\n", option->variable, option->value, option->help,
+               option->type, *option->preset ? ", default " : "", option->preset);
+        return;
+    }
+    struct json row = json_begin(stdout);
+    json_text(&row, "option", option->name);
+    json_text(&row, "variable", option->variable);
+    json_text(&row, "type", option->type);
+    json_text(&row, "default", option->preset);
+    json_text(&row, "value", option->value);
+    json_text(&row, "help", option->help);
+    json_end(&row);
+    putchar('\n');
+}
+
+static far_status list_options(far_agent *agent)
+{
+    far_agent_info info = FAR_INIT(info);
+    FAR_TRY(far_agent_describe(agent, &info));
+    for (size_t i = 0;; i++) {
+        far_option_info option = FAR_INIT(option);
+        far_status status = far_option_describe(info.options, i, &option);
+        if (status != FAR_OK)
+            return status == FAR_ERR_NOT_FOUND ? FAR_OK : status;
+        print_option(&option);
+    }
+}
+
+int command_info(int count, char **arguments)
+{
+    if (flags_ask_for_help(count, arguments)) {
+        printf("Usage: farcopy info [FLAGS]\n\n"
+               "Lists each path, whether it works on this host, and why not.\n\n");
+        flags_print_help(flags);
+        return EXIT_DONE;
+    }
+    if (flags_parse((const struct flag *[]){flags, NULL}, count, arguments) != FAR_OK)
+        return command_misused("farcopy info");
+
+    far_agent *agent;
+    if (far_agent_create("farcopy-info", NULL, &agent) != FAR_OK)
+        return command_failed();
+    far_status status = want_options.given ? list_options(agent) : list_paths(agent);
+    int code = status == FAR_OK ? EXIT_DONE : command_failed();
+    return far_agent_destroy(agent) == FAR_OK ? code : command_failed();
+}

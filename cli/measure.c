@@ -1,0 +1,192 @@
+/* Rounds, medians and percentiles. */
+#include "bench.h"
+
+#include "base/clock.h"
+
+#include <math.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Each heat halves the candidates, so that most of the time goes to those that may be best. */
+enum { FINALISTS = 2 };
+
+struct contender {
+    const struct bench_method *method;
+    double best_cost; /* in the warm-up and the heats */
+    double costs[BENCH_MAX_ROUNDS];
+    struct bench_round total;
+};
+
+struct contest {
+    const struct bench *bench;
+    struct bench_row *row;
+    pid_t peer;
+    size_t count;
+    struct contender contenders[BENCH_MAX_METHODS]; /* farcopy first */
+};
+
+uint64_t bench_cpu_time(pid_t process)
+{
+    clockid_t clock = CLOCK_PROCESS_CPUTIME_ID;
+    struct timespec used;
+    if ((process && clock_getcpuclockid(process, &clock) != 0) || clock_gettime(clock, &used) != 0)
+        return 0; /* it has died, which the next transfer reports */
+    return (uint64_t)used.tv_sec * FAR_SECOND + (uint64_t)used.tv_nsec;
+}
+
+size_t bench_processors(void)
+{
+    cpu_set_t allowed;
+    return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? (size_t)CPU_COUNT(&allowed) : 1;
+}
+
+/* The sums wrap below zero here, and come back in bench_stop. */
+void bench_start(struct bench_round *round)
+{
+    if (round->peer)
+        round->peer_cpu -= bench_cpu_time(round->peer);
+    round->cpu -= bench_cpu_time(0);
+    round->time -= far_now();
+}
+
+void bench_stop(struct bench_round *round)
+{
+    round->time += far_now();
+    round->cpu += bench_cpu_time(0);
+    if (round->peer)
+        round->peer_cpu += bench_cpu_time(round->peer);
+}
+
+static int by_value(const void *left, const void *right)
+{
+    double a = *(const double *)left;
+    double b = *(const double *)right;
+    return (a > b) - (a < b);
+}
+
+double bench_percentile(double *values, size_t count, double percent)
+{
+    if (count == 0)
+        return 0;
+    qsort(values, count, sizeof *values, by_value);
+    size_t rank = (size_t)ceil(percent * (double)count / 100);
+    return values[far_min(far_max(rank, 1), count) - 1];
+}
+
+void bench_samples_add(struct bench_samples *samples, double value)
+{
+    uint64_t state = samples->seen++;
+    if (samples->count < FAR_COUNT(samples->values)) {
+        samples->values[samples->count++] = value;
+        return;
+    }
+    uint64_t slot = bench_random(&state) % samples->seen;
+    if (slot < samples->count)
+        samples->values[slot] = value;
+}
+
+/* `*cost` becomes the nanoseconds for a byte or an operation. */
+static far_status run_round(struct contest *contest, struct contender *contender, bool warm_up,
+                            double *cost)
+{
+    struct bench_round round = {.warm_up = warm_up, .peer = contest->peer};
+    FAR_TRY(contender->method->run(contender->method->context, &round));
+    uint64_t work = contest->row->unit == BENCH_GB_PER_SECOND ? round.bytes : round.operations;
+    if (work == 0 || round.time == 0)
+        return FAR_FAIL(FAR_ERR_INVALID, "%s: a round of %s did nothing", contest->row->name,
+                        contender->method->name);
+    *cost = (double)round.time / (double)work;
+    if (round.wrong)
+        contest->row->verified = false;
+    if (!warm_up) {
+        contender->total.time += round.time;
+        contender->total.cpu += round.cpu;
+        contender->total.peer_cpu += round.peer_cpu;
+    }
+    return FAR_OK;
+}
+
+static int by_best_cost(const void *left, const void *right)
+{
+    return by_value(&((const struct contender *)left)->best_cost,
+                    &((const struct contender *)right)->best_cost);
+}
+
+static far_status run_heat(struct contest *contest, size_t first)
+{
+    for (size_t i = first; i < contest->count; i++) {
+        struct contender *contender = &contest->contenders[i];
+        double cost;
+        FAR_TRY(run_round(contest, contender, true, &cost));
+        contender->best_cost = fmin(contender->best_cost, cost);
+    }
+    qsort(contest->contenders + 1, contest->count - 1, sizeof *contest->contenders, by_best_cost);
+    return FAR_OK;
+}
+
+static far_status run_contest(struct contest *contest)
+{
+    const struct bench *bench = contest->bench;
+    bench_progress(bench, contest->row->name, 0, bench->rounds);
+    FAR_TRY(run_heat(contest, 0));
+    while (contest->count > 1 + FINALISTS) {
+        contest->count = 1 + far_max(contest->count / 2, FINALISTS);
+        if (contest->count > 1 + FINALISTS)
+            FAR_TRY(run_heat(contest, 1));
+    }
+    for (size_t round = 0; round < bench->rounds; round++) {
+        bench_progress(bench, contest->row->name, round + 1, bench->rounds);
+        for (size_t turn = 0; turn < contest->count; turn++) {
+            struct contender *contender = &contest->contenders[turn];
+            FAR_TRY(run_round(contest, contender, false, &contender->costs[round]));
+        }
+    }
+    return FAR_OK;
+}
+
+static double median_cost(const struct contest *contest, struct contender *contender)
+{
+    return bench_percentile(contender->costs, contest->bench->rounds, 50);
+}
+
+static void sum_up(const struct contest *contest, struct contender *contender, double *value,
+                   struct bench_load *load)
+{
+    double cost = median_cost(contest, contender);
+    *value = contest->row->unit == BENCH_GB_PER_SECOND ? 1 / cost : cost / (double)FAR_MICROSECOND;
+    load->own = (double)contender->total.cpu / (double)contender->total.time;
+    load->peer = (double)contender->total.peer_cpu / (double)contender->total.time;
+}
+
+far_status bench_compare(const struct bench *bench, const struct bench_method *methods,
+                         size_t count, pid_t peer, struct bench_row *row)
+{
+    if (count < 2 || count > BENCH_MAX_METHODS)
+        return FAR_FAIL(FAR_ERR_INVALID, "%s: cannot compare %zu methods", row->name, count);
+    struct contest *contest = calloc(1, sizeof *contest);
+    if (!contest)
+        return FAR_FAIL_MEMORY("the rounds");
+    contest->bench = bench;
+    contest->row = row;
+    contest->peer = peer;
+    contest->count = count;
+    for (size_t i = 0; i < count; i++) {
+        contest->contenders[i].method = &methods[i];
+        contest->contenders[i].best_cost = INFINITY;
+    }
+
+    row->verified = true;
+    far_status status = run_contest(contest);
+    if (status == FAR_OK) {
+        struct contender *best = &contest->contenders[1];
+        for (size_t i = 2; i < contest->count; i++)
+            if (median_cost(contest, &contest->contenders[i]) < median_cost(contest, best))
+                best = &contest->contenders[i];
+        sum_up(contest, &contest->contenders[0], &row->value, &row->load);
+        sum_up(contest, best, &row->baseline_value, &row->baseline_load);
+        (void)snprintf(row->baseline, sizeof row->baseline, "%s", best->method->name);
+    }
+    free(contest);
+    return status;
+}
