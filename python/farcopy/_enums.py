@@ -1,0 +1,60 @@
+"""The enumerations of the C API, under the same names and numbers."""
+
+from enum import IntEnum
+
+
+class Status(IntEnum):
+    """How a call or a transfer went. Each but the first two has an exception."""
+
+    OK = 0
+    PENDING = 1
+    INVALID = 2
+    RANGE = 3
+    MISMATCH = 4
+    NOT_FOUND = 5
+    PERMISSION = 6
+    STALE = 7
+    BUSY = 8
+    TIMEOUT = 9
+    CANCELLED = 10
+    UNKNOWN_OUTCOME = 11
+    PEER_LOST = 12
+    REVOKED = 13
+    NO_PATH = 14
+    UNSUPPORTED = 15
+    NO_MEMORY = 16
+    LIMIT = 17
+    METADATA = 18
+    VERSION = 19
+    AUTH = 20
+    PROTOCOL = 21
+    IO = 22
+    DEVICE = 23
+    SYSTEM = 24
+    CLOSED = 25
+    FORKED = 26
+
+
+class Kind(IntEnum):
+    """Where bytes lie. As an argument, MEMORY is host or GPU memory, whichever the address is."""
+
+    MEMORY = 0
+    HOST = 1
+    GPU = 2
+    FILE = 3
+
+
+class Operation(IntEnum):
+    """READ copies remote blocks to local ones, and WRITE local blocks to remote ones."""
+
+    READ = 1
+    WRITE = 2
+
+
+class State(IntEnum):
+    """Where a transfer stands. A DRAINING one is stopping and has not yet ended."""
+
+    MADE = 0
+    RUNNING = 1
+    DRAINING = 2
+    ENDED = 3
