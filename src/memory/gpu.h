@@ -9,6 +9,10 @@
  * not, and is quick where there is none. */
 far_status far_gpu_identify(far_region_view *view);
 
+/* For the library's own threads, before they call another vendor library: makes a GPU's primary
+ * context current for good, and keeps the thread from disturbing the capture of a graph. */
+far_status far_gpu_bind(int device);
+
 /* A point in a caller's stream. It is recorded on the caller's thread, and tested on any. */
 typedef struct far_gpu_mark far_gpu_mark;
 

@@ -1,0 +1,110 @@
+/* A build without the CUDA toolkit: all memory is host memory, and no copy or pin ever exists. */
+#include "memory/gpu_copy.h"
+#include "memory/gpu_mapping.h"
+
+#include <stdio.h>
+
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+/* NOLINTBEGIN(misc-unused-parameters,readability-non-const-parameter) */
+
+#define WHY "farcopy was built without the CUDA toolkit"
+
+static far_status absent(void)
+{
+    return FAR_FAIL(FAR_ERR_UNSUPPORTED, WHY);
+}
+
+far_status far_gpu_identify(far_region_view *view)
+{
+    return FAR_OK;
+}
+
+far_status far_gpu_bind(int device)
+{
+    return absent();
+}
+
+far_status far_gpu_mark_record(void *stream, far_gpu_mark **mark)
+{
+    return absent();
+}
+
+far_status far_gpu_mark_test(far_gpu_mark *mark)
+{
+    return absent();
+}
+
+void far_gpu_mark_release(far_gpu_mark *mark)
+{
+}
+
+bool far_gpu_probe(char *detail, size_t size)
+{
+    (void)snprintf(detail, size, WHY);
+    return false;
+}
+
+far_status far_gpu_find(const uint8_t *uuid, int *device)
+{
+    return absent();
+}
+
+bool far_gpu_reaches(int device, const far_region_view *region)
+{
+    return false;
+}
+
+far_status far_gpu_copy_begin(const far_gpu_plan *plan, far_gpu_copy **copy)
+{
+    return absent();
+}
+
+void far_gpu_copy_add_slowly(far_gpu_copy *copy, uint64_t to, uint64_t from, uint64_t length)
+{
+}
+
+void far_gpu_copy_start(far_gpu_copy *copy)
+{
+}
+
+far_status far_gpu_copy_test(far_gpu_copy *copy)
+{
+    return absent();
+}
+
+far_status far_gpu_copy_wait(far_gpu_copy *copy)
+{
+    return absent();
+}
+
+far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
+                             uint64_t *address)
+{
+    return absent();
+}
+
+void far_gpu_pin_leave(far_gpu_pin *pin)
+{
+}
+
+void far_gpu_unpin(const void *owner, uint64_t address)
+{
+}
+
+far_status far_gpu_export(const far_region_view *region, uint64_t offset, far_gpu_handle *handle,
+                          int *descriptors)
+{
+    return absent();
+}
+
+far_status far_gpu_import_extend(far_gpu_import *import, const far_gpu_handle *handle,
+                                 const int *descriptors)
+{
+    return absent();
+}
+
+void far_gpu_import_close(far_gpu_import *import)
+{
+}
+
+/* NOLINTEND(misc-unused-parameters,readability-non-const-parameter) */

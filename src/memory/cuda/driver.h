@@ -1,0 +1,81 @@
+/* libcuda, opened at run time. */
+#ifndef FAR_MEMORY_CUDA_DRIVER_H
+#define FAR_MEMORY_CUDA_DRIVER_H
+
+#include "base/common.h"
+
+#include <cuda.h>
+
+/* cuda.h maps each name to the version of the symbol that has the declared type. */
+#define FAR_CUDA_CALLS(CALL)                                                                       \
+    CALL(cuCtxEnablePeerAccess)                                                                    \
+    CALL(cuCtxGetCurrent)                                                                          \
+    CALL(cuCtxGetStreamPriorityRange)                                                              \
+    CALL(cuCtxPopCurrent)                                                                          \
+    CALL(cuCtxPushCurrent)                                                                         \
+    CALL(cuCtxSetCurrent)                                                                          \
+    CALL(cuDeviceCanAccessPeer)                                                                    \
+    CALL(cuDeviceGet)                                                                              \
+    CALL(cuDeviceGetAttribute)                                                                     \
+    CALL(cuDeviceGetCount)                                                                         \
+    CALL(cuDeviceGetName)                                                                          \
+    CALL(cuDeviceGetUuid_v2)                                                                       \
+    CALL(cuDevicePrimaryCtxRetain)                                                                 \
+    CALL(cuDriverGetVersion)                                                                       \
+    CALL(cuEventCreate)                                                                            \
+    CALL(cuEventDestroy)                                                                           \
+    CALL(cuEventQuery)                                                                             \
+    CALL(cuEventRecord)                                                                            \
+    CALL(cuGetErrorName)                                                                           \
+    CALL(cuInit)                                                                                   \
+    CALL(cuIpcCloseMemHandle)                                                                      \
+    CALL(cuIpcGetMemHandle)                                                                        \
+    CALL(cuIpcOpenMemHandle)                                                                       \
+    CALL(cuLaunchKernel)                                                                           \
+    CALL(cuMemAddressFree)                                                                         \
+    CALL(cuMemAddressReserve)                                                                      \
+    CALL(cuMemExportToShareableHandle)                                                             \
+    CALL(cuMemGetAccess)                                                                           \
+    CALL(cuMemGetAddressRange)                                                                     \
+    CALL(cuMemHostAlloc)                                                                           \
+    CALL(cuMemHostGetDevicePointer)                                                                \
+    CALL(cuMemHostRegister)                                                                        \
+    CALL(cuMemHostUnregister)                                                                      \
+    CALL(cuMemImportFromShareableHandle)                                                           \
+    CALL(cuMemMap)                                                                                 \
+    CALL(cuMemRelease)                                                                             \
+    CALL(cuMemRetainAllocationHandle)                                                              \
+    CALL(cuMemSetAccess)                                                                           \
+    CALL(cuMemUnmap)                                                                               \
+    CALL(cuMemcpyAsync)                                                                            \
+    CALL(cuModuleGetFunction)                                                                      \
+    CALL(cuModuleLoadData)                                                                         \
+    CALL(cuPointerGetAttributes)                                                                   \
+    CALL(cuStreamCreateWithPriority)                                                               \
+    CALL(cuStreamGetCtx)                                                                           \
+    CALL(cuStreamIsCapturing)                                                                      \
+    CALL(cuStreamSynchronize)                                                                      \
+    CALL(cuThreadExchangeStreamCaptureMode)
+
+typedef struct far_cuda_driver {
+#define FAR_CUDA_FIELD(name) __typeof__(name) *(name);
+    FAR_CUDA_CALLS(FAR_CUDA_FIELD)
+#undef FAR_CUDA_FIELD
+} far_cuda_driver;
+
+/* Filled once either of the next two calls has succeeded. */
+extern far_cuda_driver far_cuda;
+
+/* Whether the process has loaded the driver by itself. It may not have initialized it. */
+bool far_cuda_present(void);
+
+/* Loads and initializes the driver. It fails in the child of a process in which it succeeded, so no
+ * lock that is taken after it can have been inherited. */
+far_status far_cuda_start(void);
+
+/* Sets the thread's message, which names `call`, unless `result` is success. */
+far_status far_cuda_check(CUresult result, const char *call);
+
+#define FAR_CUDA(name, ...) far_cuda_check(far_cuda.name(__VA_ARGS__), #name)
+
+#endif

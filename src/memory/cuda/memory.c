@@ -1,0 +1,183 @@
+/* The program's own memory and streams, as the driver describes them. */
+#include "memory/cuda/device.h"
+#include "memory/gpu_copy.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+CUresult far_cuda_pointer_describe(uint64_t address, far_cuda_pointer *pointer)
+{
+    CUpointer_attribute names[] = {
+        CU_POINTER_ATTRIBUTE_CONTEXT,        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        CU_POINTER_ATTRIBUTE_IS_MANAGED,     CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+    };
+    void *values[] = {&pointer->context, &pointer->type,  &pointer->managed, &pointer->classic,
+                      &pointer->device,  &pointer->start, &pointer->size};
+    *pointer = (far_cuda_pointer){0};
+    return far_cuda.cuPointerGetAttributes(FAR_COUNT(names), names, values, address);
+}
+
+far_status far_cuda_allocation(uint64_t address, uint64_t *base, uint64_t *size)
+{
+    CUdeviceptr found = 0;
+    size_t bytes = 0;
+    FAR_TRY(FAR_CUDA(cuMemGetAddressRange, &found, &bytes, address));
+    if (address < found || address - found >= bytes)
+        return FAR_FAIL(FAR_ERR_DEVICE, "no GPU memory is mapped at %#" PRIx64, address);
+    *base = found;
+    *size = bytes;
+    return FAR_OK;
+}
+
+static bool may_access(int device, uint64_t address)
+{
+    CUmemLocation location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device};
+    unsigned long long access = 0;
+    return far_cuda.cuMemGetAccess(&access, &location, address) == CUDA_SUCCESS &&
+           access == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+}
+
+/* Within a scope. How many of a region's first bytes are mapped, and with `visitor` not -1, open to
+ * that GPU. Only memory that was put together with cuMemMap takes more than one turn. */
+static uint64_t mapped_bytes(const far_region_view *region, int visitor)
+{
+    uint64_t done = 0;
+    while (done < region->length) {
+        uint64_t base = 0;
+        uint64_t size = 0;
+        if (far_cuda_allocation(region->address + done, &base, &size) != FAR_OK ||
+            (visitor >= 0 && !may_access(visitor, base)))
+            return done;
+        done = base + size - region->address;
+    }
+    return region->length;
+}
+
+far_status far_gpu_identify(far_region_view *view)
+{
+    far_cuda_pointer pointer;
+    if (!far_cuda_present() || far_cuda_pointer_describe(view->address, &pointer) != CUDA_SUCCESS ||
+        (pointer.type != CU_MEMORYTYPE_DEVICE && !pointer.managed))
+        return FAR_OK;
+
+    far_cuda_device *device = NULL;
+    FAR_TRY(far_cuda_device_open(pointer.device, &device));
+    if (pointer.context && pointer.context != device->context && !pointer.managed)
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED,
+                        "the memory at %#" PRIx64 " is not in the primary context of GPU %d",
+                        view->address, pointer.device);
+
+    uint64_t good = far_min(view->length, pointer.start + pointer.size - view->address);
+    if (!pointer.classic && !pointer.managed) {
+        far_cuda_scope scope;
+        FAR_TRY(far_cuda_enter(device->context, &scope));
+        good = far_min(good, mapped_bytes(view, -1));
+        far_cuda_leave(&scope);
+    }
+    if (good < view->length)
+        return FAR_FAIL(FAR_ERR_RANGE,
+                        "the GPU allocation ends after %" PRIu64 " of the %" PRIu64
+                        " bytes at %#" PRIx64,
+                        good, view->length, view->address);
+    view->kind = FAR_KIND_GPU;
+    view->device = pointer.device;
+    memcpy(view->uuid, device->uuid, sizeof(view->uuid));
+    return FAR_OK;
+}
+
+bool far_gpu_reaches(int device, const far_region_view *region)
+{
+    if (region->device == device)
+        return true;
+    far_cuda_device *visitor = NULL;
+    far_cuda_pointer pointer;
+    if (far_cuda_device_open(device, &visitor) != FAR_OK ||
+        far_cuda_pointer_describe(region->address, &pointer) != CUDA_SUCCESS)
+        return false;
+    if (pointer.classic)
+        return far_cuda_device_peers(visitor, region->device);
+
+    /* Who may see other memory is for its allocator to say. */
+    far_cuda_scope scope;
+    if (far_cuda_enter_device(region->device, &scope) != FAR_OK)
+        return false;
+    bool open = mapped_bytes(region, device) == region->length;
+    far_cuda_leave(&scope);
+    return open;
+}
+
+struct far_gpu_mark {
+    CUcontext context;
+    CUevent event;
+};
+
+/* A default stream is that of the thread's context, or failing that of the first GPU in use. */
+static far_status stream_context(CUstream stream, CUcontext *context)
+{
+    if (stream && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD)
+        return FAR_CUDA(cuStreamGetCtx, stream, context);
+    FAR_TRY(FAR_CUDA(cuCtxGetCurrent, context));
+    if (*context)
+        return FAR_OK;
+    far_cuda_device *device = far_cuda_device_first();
+    if (!device)
+        return FAR_FAIL(FAR_ERR_INVALID, "this thread has no CUDA context, so no default stream");
+    *context = device->context;
+    return FAR_OK;
+}
+
+static far_status record(CUstream stream, CUevent *event)
+{
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    FAR_TRY(FAR_CUDA(cuStreamIsCapturing, stream, &capture));
+    if (capture != CU_STREAM_CAPTURE_STATUS_NONE)
+        return FAR_FAIL(FAR_ERR_INVALID, "a transfer cannot wait for a stream that is captured");
+    FAR_TRY(FAR_CUDA(cuEventCreate, event, CU_EVENT_DISABLE_TIMING));
+    far_status status = FAR_CUDA(cuEventRecord, *event, stream);
+    if (status != FAR_OK)
+        (void)far_cuda.cuEventDestroy(*event);
+    return status;
+}
+
+far_status far_gpu_mark_record(void *stream, far_gpu_mark **mark)
+{
+    if (!far_cuda_present())
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "this process does not use CUDA, so has no stream");
+    CUcontext context = NULL;
+    far_cuda_scope scope;
+    FAR_TRY(far_cuda_start());
+    FAR_TRY(stream_context(stream, &context));
+    FAR_TRY(far_cuda_enter(context, &scope));
+    far_gpu_mark *made = malloc(sizeof(*made));
+    far_status status = made ? record(stream, &made->event)
+                             : far_fail(FAR_ERR_NO_MEMORY, "out of memory for a stream's mark");
+    far_cuda_leave(&scope);
+    if (!made || status != FAR_OK) {
+        free(made);
+        return status;
+    }
+    made->context = context;
+    *mark = made;
+    return FAR_OK;
+}
+
+far_status far_gpu_mark_test(far_gpu_mark *mark)
+{
+    far_cuda_scope scope;
+    FAR_TRY(far_cuda_enter(mark->context, &scope));
+    CUresult result = far_cuda.cuEventQuery(mark->event);
+    far_cuda_leave(&scope);
+    return result == CUDA_ERROR_NOT_READY ? FAR_PENDING : far_cuda_check(result, "the stream");
+}
+
+void far_gpu_mark_release(far_gpu_mark *mark)
+{
+    far_cuda_scope scope;
+    if (mark && far_cuda_enter(mark->context, &scope) == FAR_OK) {
+        (void)far_cuda.cuEventDestroy(mark->event); /* it need not have been reached */
+        far_cuda_leave(&scope);
+    }
+    free(mark);
+}

@@ -1,0 +1,55 @@
+/* Copies that a GPU carries out, between any addresses that it can reach.
+ *
+ * A `device` is an ordinal of this process. No caller needs a CUDA context, and none that captures
+ * a graph is disturbed. A copy is used by one thread at a time. */
+#ifndef FAR_MEMORY_GPU_COPY_H
+#define FAR_MEMORY_GPU_COPY_H
+
+#include "memory/cuda/launch.h"
+#include "memory/gpu.h"
+
+/* The part of a copy that far_gpu_copy_add needs. */
+typedef struct far_gpu_copy {
+    far_gpu_piece *next;
+    far_gpu_piece *end;
+    uint64_t bytes; /* in the pieces that have not been launched */
+} far_gpu_copy;
+
+typedef struct far_gpu_plan {
+    int device;
+    uint64_t multiprocessors; /* the most that it may take, or FAR_OFF */
+    bool crosses_bus;         /* one end is host memory or another GPU's */
+} far_gpu_plan;
+
+/* Whether a GPU could be used, and `detail` says which, or why not. It creates no context. */
+bool far_gpu_probe(char *detail, size_t size);
+
+/* The ordinal of the GPU with this name. Loads and initializes the driver if need be. */
+far_status far_gpu_find(const uint8_t *uuid, int *device);
+
+/* Whether `device` can address one of this process's GPU regions. Enables peer access for that. */
+bool far_gpu_reaches(int device, const far_region_view *region);
+
+far_status far_gpu_copy_begin(const far_gpu_plan *plan, far_gpu_copy **copy);
+
+void far_gpu_copy_add_slowly(far_gpu_copy *copy, uint64_t to, uint64_t from, uint64_t length);
+
+/* The bytes may start to move at once. `length` is not 0. An error shows when the copy ends. */
+static inline void far_gpu_copy_add(far_gpu_copy *copy, uint64_t to, uint64_t from, uint64_t length)
+{
+    if (FAR_UNLIKELY(copy->next == copy->end || length > FAR_GPU_PIECE_BYTES)) {
+        far_gpu_copy_add_slowly(copy, to, from, length);
+        return;
+    }
+    *copy->next++ = far_gpu_piece_make(to, from, (uint32_t)length);
+    copy->bytes += length;
+}
+
+/* Follows the last add. */
+void far_gpu_copy_start(far_gpu_copy *copy);
+
+/* On a started copy. Anything but FAR_PENDING says that it has ended, and frees it. */
+far_status far_gpu_copy_test(far_gpu_copy *copy);
+far_status far_gpu_copy_wait(far_gpu_copy *copy);
+
+#endif
