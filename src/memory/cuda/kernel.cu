@@ -14,7 +14,7 @@ constexpr uint32_t depth = FAR_GPU_TILE_BYTES / vector_bytes / lanes;
 struct aligned_source {
     const uint4 *vectors;
 
-    __device__ uint4 load(uint32_t index) const
+    __device__ uint4 load(size_t index) const
     {
         return __ldcs(vectors + index);
     }
@@ -26,7 +26,7 @@ struct shifted_source {
     const uint32_t *words;
     uint32_t bits;
 
-    __device__ uint4 load(uint32_t index) const
+    __device__ uint4 load(size_t index) const
     {
         const uint32_t *at = words + 4 * index;
         uint32_t a = __ldg(at), b = __ldg(at + 1), c = __ldg(at + 2), d = __ldg(at + 3);
@@ -41,13 +41,14 @@ template <uint32_t rounds, typename Source>
 __device__ void move_vectors(uint4 *to, Source from, uint32_t count, uint32_t part, uint32_t parts)
 {
     constexpr uint32_t stretch = rounds * lanes;
+#pragma unroll 1
     for (uint32_t first = part * stretch + threadIdx.x % lanes; first < count;
          first += parts * stretch) {
-        uint4 held[rounds];
+        uint4 held[rounds] = {};
 #pragma unroll
         for (uint32_t i = 0; i < rounds; i++)
             if (first + i * lanes < count)
-                held[i] = from.load(first + i * lanes);
+                held[i] = from.load(size_t{first} + i * lanes);
 #pragma unroll
         for (uint32_t i = 0; i < rounds; i++)
             if (first + i * lanes < count)

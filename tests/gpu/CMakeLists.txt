@@ -1,0 +1,32 @@
+# A test of any area gets GPU memory by linking farcopy_gpu_testing ("gpu/device.h"). It runs on the
+# stand-in driver with LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/standin in its environment.
+get_property(cuda_include GLOBAL PROPERTY farcopy_cuda_include)
+if(NOT cuda_include)
+  add_library(farcopy_gpu_testing STATIC no_device.c)
+  target_link_libraries(farcopy_gpu_testing PRIVATE farcopy_testing)
+  farcopy_add_test(gpu COMMAND sh LABELS gpu
+                   ARGS -c "echo 'skipped: farcopy was built without the CUDA toolkit' && exit 77")
+  return()
+endif()
+
+add_library(farcopy_cuda_standin SHARED standin/devices.c standin/memory.c standin/streams.c)
+set_target_properties(farcopy_cuda_standin PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/standin)
+target_include_directories(farcopy_cuda_standin PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(farcopy_cuda_standin PRIVATE Threads::Threads)
+
+add_library(farcopy_gpu_testing STATIC device.c)
+target_link_libraries(farcopy_gpu_testing PRIVATE farcopy_testing)
+add_dependencies(farcopy_gpu_testing farcopy_cuda_standin)
+foreach(target farcopy_cuda_standin farcopy_gpu_testing)
+  target_include_directories(${target} SYSTEM PRIVATE ${cuda_include})
+endforeach()
+
+# Each program runs twice: on a real GPU, where there is one, and on the stand-in.
+function(add_gpu_test name)
+  farcopy_add_test(gpu_${name} SOURCES test_${name}.c LIBRARIES farcopy_gpu_testing LABELS gpu ${ARGN})
+  farcopy_add_test(gpu_${name}_standin COMMAND gpu_${name}
+                   ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/standin)
+endfunction()
+
+add_gpu_test(copy INTERNAL)

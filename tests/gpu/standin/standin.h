@@ -1,0 +1,65 @@
+/* A stand-in for libcuda.so.1, with two GPUs. It is stricter than the driver: where a real GPU
+ * would fault or do something undefined, it aborts.
+ *
+ * Device memory is a memfd that the CPU cannot touch at its device address. Each stream is a
+ * thread. It knows one kernel, farcopy's. It honours CUDA_VISIBLE_DEVICES (indices), and:
+ *
+ *     STANDIN_CUDA_PEERS=0      the two GPUs cannot reach each other
+ *     STANDIN_CUDA_DELAY=500    each kernel and copy starts this many microseconds late
+ */
+#ifndef TESTS_GPU_STANDIN_H
+#define TESTS_GPU_STANDIN_H
+
+#include <cuda.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#pragma GCC visibility push(hidden)
+
+#define GPUS 2
+#define MULTIPROCESSORS 16
+#define GRANULE ((size_t)2 << 20)
+
+#define TRY(call)                                                                                  \
+    do {                                                                                           \
+        CUresult tried = (call);                                                                   \
+        if (tried != CUDA_SUCCESS)                                                                 \
+            return tried;                                                                          \
+    } while (0)
+
+struct CUctx_st {
+    int gpu;                /* physical, as opposed to an ordinal */
+    _Atomic unsigned peers; /* a bit for each GPU whose memory it was given access to */
+    CUstream legacy;
+};
+
+_Noreturn void standin_fault(const char *what, uint64_t address);
+void *standin_allocate(size_t bytes);
+long standin_setting(const char *name, long preset);
+
+CUresult standin_ready(void);
+CUresult standin_current(CUcontext *context);
+CUcontext standin_context(int gpu);
+int standin_ordinal(int gpu); /* -1 if it is not visible */
+int standin_gpu(int ordinal); /* -1 if there is none */
+bool standin_linked(int gpu, int other);
+
+/* For calls that break a graph which any thread is capturing, unless the caller's mode is relaxed.
+ */
+CUresult standin_unsafe(void);
+
+/* Moves bytes as `context`'s GPU would. The copy engine also takes host memory that is not pinned.
+ */
+void standin_move(CUcontext context, uint64_t to, uint64_t from, size_t length, bool engine);
+
+CUstream standin_stream_make(CUcontext context);
+
+static inline void *standin_pointer(uint64_t address)
+{
+    return (void *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr) */
+}
+
+#pragma GCC visibility pop
+
+#endif

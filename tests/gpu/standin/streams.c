@@ -1,0 +1,397 @@
+/* Streams, events, graph capture and the work that they carry. */
+#include "standin.h"
+
+#include "memory/cuda/launch.h"
+
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+typedef struct work {
+    struct work *next;
+    enum { KERNEL, COPY, FUNCTION } kind;
+    uint64_t to;
+    uint64_t from;
+    size_t length;
+    CUhostFn function;
+    void *argument;
+    far_gpu_launch launch;
+} work;
+
+/* Streams are never freed, since events point at them. */
+struct CUstream_st {
+    CUstream next;
+    CUcontext context;
+    pthread_cond_t changed;
+    work *first;
+    work *last;
+    uint64_t queued;
+    uint64_t done;
+    bool has_thread;
+    bool capturing;
+};
+
+struct CUevent_st {
+    CUcontext context;
+    CUstream stream;
+    uint64_t ticket;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static CUstream streams;
+static atomic_int captures;
+static atomic_bool capture_broken;
+static _Thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+static char kernel;
+
+/* The most thread blocks in a launch since a test last cleared this. */
+_Atomic unsigned standin_widest_launch;
+
+static void run_kernel(CUcontext context, const far_gpu_launch *launch)
+{
+    for (uint32_t i = 0; i < launch->count; i++) {
+        far_gpu_piece piece;
+        if (launch->sheet)
+            standin_move(context, (uintptr_t)&piece, launch->sheet + i * sizeof(piece),
+                         sizeof(piece), true);
+        else
+            piece = launch->few[i];
+        uint32_t length = far_gpu_piece_length(piece);
+        if (length == 0 || length > FAR_GPU_PIECE_BYTES)
+            standin_fault("a piece of a bad length", length);
+        standin_move(context, far_gpu_piece_address(piece.to), far_gpu_piece_address(piece.from),
+                     length, false);
+    }
+}
+
+static void *serve(void *argument)
+{
+    CUstream stream = argument;
+    useconds_t delay = (useconds_t)standin_setting("STANDIN_CUDA_DELAY", 0);
+    pthread_mutex_lock(&lock);
+    for (;;) {
+        while (!stream->first)
+            pthread_cond_wait(&stream->changed, &lock);
+        work *item = stream->first;
+        pthread_mutex_unlock(&lock);
+        if (delay > 0)
+            usleep(delay);
+        if (item->kind == KERNEL)
+            run_kernel(stream->context, &item->launch);
+        else if (item->kind == COPY)
+            standin_move(stream->context, item->to, item->from, item->length, true);
+        else
+            item->function(item->argument);
+        pthread_mutex_lock(&lock);
+        stream->first = item->next;
+        stream->done++;
+        pthread_cond_broadcast(&stream->changed);
+        free(item);
+    }
+    return NULL;
+}
+
+CUstream standin_stream_make(CUcontext context)
+{
+    CUstream stream = standin_allocate(sizeof(*stream));
+    stream->context = context;
+    pthread_cond_init(&stream->changed, NULL);
+    pthread_mutex_lock(&lock);
+    stream->next = streams;
+    streams = stream;
+    pthread_mutex_unlock(&lock);
+    return stream;
+}
+
+static CUresult resolve(CUstream *stream)
+{
+    CUcontext context = NULL;
+    if (*stream && *stream != CU_STREAM_LEGACY && *stream != CU_STREAM_PER_THREAD)
+        return standin_ready();
+    TRY(standin_current(&context));
+    *stream = context->legacy;
+    return CUDA_SUCCESS;
+}
+
+static void start_thread(CUstream stream)
+{
+    sigset_t all;
+    sigset_t before;
+    pthread_t thread;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    if (pthread_create(&thread, NULL, serve, stream) != 0)
+        standin_fault("no thread for a stream", 0);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_detach(thread);
+    stream->has_thread = true;
+}
+
+static CUresult enqueue(CUstream stream, const work *item)
+{
+    CUcontext context = NULL;
+    TRY(resolve(&stream));
+    TRY(standin_current(&context));
+    if (context != stream->context)
+        return CUDA_ERROR_INVALID_HANDLE;
+    pthread_mutex_lock(&lock);
+    if (!stream->capturing) {
+        work *copy = memcpy(standin_allocate(sizeof(*item)), item, sizeof(*item));
+        *(stream->first ? &stream->last->next : &stream->first) = copy;
+        stream->last = copy;
+        stream->queued++;
+        if (!stream->has_thread)
+            start_thread(stream);
+        pthread_cond_broadcast(&stream->changed);
+    }
+    pthread_mutex_unlock(&lock);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetStreamPriorityRange(int *leastPriority, int *greatestPriority)
+{
+    *leastPriority = 0;
+    *greatestPriority = -5;
+    return standin_ready();
+}
+
+CUresult cuStreamCreate(CUstream *phStream, unsigned Flags)
+{
+    CUcontext context = NULL;
+    TRY(standin_current(&context));
+    if (Flags != CU_STREAM_NON_BLOCKING)
+        return CUDA_ERROR_NOT_SUPPORTED;
+    *phStream = standin_stream_make(context);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamCreateWithPriority(CUstream *phStream, unsigned flags, int priority)
+{
+    (void)priority;
+    return cuStreamCreate(phStream, flags);
+}
+
+CUresult cuStreamDestroy(CUstream hStream)
+{
+    return resolve(&hStream);
+}
+
+CUresult cuStreamGetCtx(CUstream hStream, CUcontext *pctx)
+{
+    TRY(resolve(&hStream));
+    *pctx = hStream->context;
+    return CUDA_SUCCESS;
+}
+
+static void drain(CUstream stream)
+{
+    uint64_t ticket = stream->queued;
+    while (stream->done < ticket)
+        pthread_cond_wait(&stream->changed, &lock);
+}
+
+CUresult cuStreamSynchronize(CUstream hStream)
+{
+    TRY(resolve(&hStream));
+    TRY(standin_unsafe());
+    pthread_mutex_lock(&lock);
+    drain(hStream);
+    pthread_mutex_unlock(&lock);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize(void)
+{
+    CUcontext context = NULL;
+    TRY(standin_current(&context));
+    if (captures > 0)
+        capture_broken = true; /* in any mode */
+    pthread_mutex_lock(&lock);
+    for (CUstream stream = streams; stream; stream = stream->next)
+        if (stream->context == context)
+            drain(stream);
+    pthread_mutex_unlock(&lock);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent *phEvent, unsigned Flags)
+{
+    (void)Flags;
+    CUcontext context = NULL;
+    TRY(standin_current(&context));
+    *phEvent = standin_allocate(sizeof(**phEvent));
+    (*phEvent)->context = context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy(CUevent hEvent)
+{
+    free(hEvent);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent hEvent, CUstream hStream)
+{
+    TRY(resolve(&hStream));
+    if (hEvent->context != hStream->context)
+        return CUDA_ERROR_INVALID_HANDLE;
+    pthread_mutex_lock(&lock);
+    hEvent->stream = hStream;
+    hEvent->ticket = hStream->queued;
+    pthread_mutex_unlock(&lock);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventQuery(CUevent hEvent)
+{
+    TRY(standin_unsafe());
+    pthread_mutex_lock(&lock);
+    bool reached = !hEvent->stream || hEvent->stream->done >= hEvent->ticket;
+    pthread_mutex_unlock(&lock);
+    if (!reached)
+        sched_yield(); /* the GPU is a thread, and may need the poller's processor */
+    return reached ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+CUresult standin_unsafe(void)
+{
+    TRY(standin_ready());
+    if (captures == 0 || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED)
+        return CUDA_SUCCESS;
+    capture_broken = true;
+    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+    CUstreamCaptureMode before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
+    return standin_ready();
+}
+
+static CUresult set_capturing(CUstream stream, bool capturing)
+{
+    TRY(resolve(&stream));
+    pthread_mutex_lock(&lock);
+    stream->capturing = capturing;
+    pthread_mutex_unlock(&lock);
+    captures += capturing ? 1 : -1;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode mode)
+{
+    return mode == CU_STREAM_CAPTURE_MODE_GLOBAL ? set_capturing(hStream, true)
+                                                 : CUDA_ERROR_NOT_SUPPORTED;
+}
+
+CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph)
+{
+    TRY(set_capturing(hStream, false));
+    *phGraph = NULL;
+    return atomic_exchange(&capture_broken, false) ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
+                                                   : CUDA_SUCCESS;
+}
+
+CUresult cuGraphDestroy(CUgraph hGraph)
+{
+    (void)hGraph;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus *captureStatus)
+{
+    TRY(resolve(&hStream));
+    pthread_mutex_lock(&lock);
+    *captureStatus =
+        hStream->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+    pthread_mutex_unlock(&lock);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image)
+{
+    static const uint8_t fatbin[] = {0x50, 0xed, 0x55, 0xba};
+    CUcontext context = NULL;
+    TRY(standin_current(&context));
+    TRY(standin_unsafe());
+    *module = (void *)&kernel;
+    return memcmp(image, fatbin, sizeof(fatbin)) == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
+}
+
+CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)
+{
+    *hfunc = (void *)hmod;
+    return strcmp(name, FAR_GPU_KERNEL) == 0 ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+}
+
+CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsigned gridDimZ,
+                        unsigned blockDimX, unsigned blockDimY, unsigned blockDimZ,
+                        unsigned sharedMemBytes, CUstream hStream, void **kernelParams,
+                        void **extra)
+{
+    work item = {.kind = KERNEL, .launch = *(far_gpu_launch *)kernelParams[0]};
+    const far_gpu_launch *launch = &item.launch;
+    if ((void *)f != &kernel || gridDimX == 0 || gridDimY * gridDimZ * blockDimY * blockDimZ != 1 ||
+        blockDimX > 1024 || blockDimX % 32 != 0 || sharedMemBytes != 0 || extra)
+        return CUDA_ERROR_INVALID_VALUE;
+    if (launch->group == 0 || launch->group > FAR_GPU_GROUP_PIECES || launch->group > blockDimX ||
+        (!launch->sheet && launch->count > FAR_GPU_INLINE_PIECES))
+        standin_fault("a launch that the kernel cannot take", launch->group);
+    unsigned widest = standin_widest_launch;
+    while (widest < gridDimX &&
+           !atomic_compare_exchange_weak(&standin_widest_launch, &widest, gridDimX))
+        continue;
+    return enqueue(hStream, &item);
+}
+
+CUresult cuLaunchHostFunc(CUstream hStream, CUhostFn fn, void *userData)
+{
+    return enqueue(hStream, &(work){.kind = FUNCTION, .function = fn, .argument = userData});
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount, CUstream hStream)
+{
+    return enqueue(hStream, &(work){.kind = COPY, .to = dst, .from = src, .length = ByteCount});
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr dstDevice, CUdeviceptr srcDevice, size_t ByteCount,
+                           CUstream hStream)
+{
+    return cuMemcpyAsync(dstDevice, srcDevice, ByteCount, hStream);
+}
+
+CUresult cuMemcpy(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount)
+{
+    CUcontext context = NULL;
+    TRY(standin_current(&context));
+    TRY(cuStreamSynchronize(NULL));
+    standin_move(context, dst, src, ByteCount, true);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyHtoD(CUdeviceptr dstDevice, const void *srcHost, size_t ByteCount)
+{
+    return cuMemcpy(dstDevice, (uintptr_t)srcHost, ByteCount);
+}
+
+CUresult cuMemcpyDtoH(void *dstHost, CUdeviceptr srcDevice, size_t ByteCount)
+{
+    return cuMemcpy((uintptr_t)dstHost, srcDevice, ByteCount);
+}
+
+CUresult cuMemcpyDtoD(CUdeviceptr dstDevice, CUdeviceptr srcDevice, size_t ByteCount)
+{
+    return cuMemcpy(dstDevice, srcDevice, ByteCount);
+}
+
+CUresult cuMemsetD8(CUdeviceptr dstDevice, unsigned char uc, size_t N)
+{
+    void *bytes = memset(standin_allocate(N + 1), uc, N);
+    CUresult result = cuMemcpyHtoD(dstDevice, bytes, N);
+    free(bytes);
+    return result;
+}

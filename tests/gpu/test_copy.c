@@ -1,0 +1,284 @@
+/* The copy kernel, pins and staging, below the level of agents. */
+#include "gpu/device.h"
+#include "memory/gpu_copy.h"
+#include "memory/gpu_mapping.h"
+#include "memory/staging.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include <cmocka.h>
+
+#define POOL (48 * FAR_MIB)
+
+static uint8_t *noise;
+static uint8_t *expected;
+static uint8_t *seen;
+static uint64_t seed = 1;
+
+static uint64_t draw(uint64_t below)
+{
+    seed = seed * 6364136223846793005U + 1442695040888963407U;
+    return (seed >> 24) % below;
+}
+
+typedef struct move {
+    uint64_t to;
+    uint64_t from;
+    uint64_t length;
+} move;
+
+/* Copies between two pools of `span` bytes, and compares all of the destination, gaps included. */
+static void check_moves(gpu_memory to_memory, gpu_memory from_memory, uint64_t multiprocessors,
+                        const move *moves, size_t count, size_t span)
+{
+    uint8_t *to = gpu_allocate(0, to_memory, span);
+    uint8_t *from = gpu_allocate(0, from_memory, span);
+    memset(expected, 0xa5, span);
+    gpu_copy(to, expected, span);
+    gpu_copy(from, noise, span);
+
+    far_gpu_plan plan = {0, multiprocessors, to_memory == GPU_PINNED || from_memory == GPU_PINNED};
+    far_gpu_copy *copy = NULL;
+    assert_int_equal(far_gpu_copy_begin(&plan, &copy), FAR_OK);
+    for (const move *each = moves; each < moves + count; each++) {
+        far_gpu_copy_add(copy, (uintptr_t)to + each->to, (uintptr_t)from + each->from,
+                         each->length);
+        memcpy(expected + each->to, noise + each->from, each->length);
+    }
+    far_gpu_copy_start(copy);
+    assert_int_equal(far_gpu_copy_wait(copy), FAR_OK);
+    gpu_copy(seen, to, span);
+    assert_true(memcmp(seen, expected, span) == 0);
+    gpu_free(to);
+    gpu_free(from);
+}
+
+static void every_alignment_and_short_length(void **state)
+{
+    (void)state;
+    enum { LENGTHS = 72, COUNT = 16 * 16 * LENGTHS, SLOT = 128 };
+    static move moves[COUNT];
+    for (uint64_t i = 0; i < COUNT; i++)
+        moves[i] = (move){i * SLOT + i % 16, i * SLOT + i / 16 % 16, 1 + i / 256};
+    check_moves(GPU_PLAIN, GPU_PLAIN, FAR_OFF, moves, COUNT, (size_t)COUNT * SLOT);
+}
+
+/* Under compute-sanitizer this shows that no byte outside an allocation is read. */
+static void blocks_that_fill_their_allocation(void **state)
+{
+    (void)state;
+    for (uint64_t skew = 0; skew < 6; skew++) {
+        move at_end = {0, skew, 4099};
+        move at_start = {skew, 0, 4099};
+        check_moves(GPU_PLAIN, GPU_PLAIN, FAR_OFF, &at_end, 1, 4099 + skew);
+        check_moves(GPU_PLAIN, GPU_PLAIN, FAR_OFF, &at_start, 1, 4099 + skew);
+    }
+}
+
+static void check_random(gpu_memory to, gpu_memory from, uint64_t multiprocessors, uint64_t longest)
+{
+    enum { MOST = 4000, SPAN = 8 * FAR_MIB };
+    static move moves[MOST];
+    size_t count = 0;
+    for (uint64_t at = draw(64); count < MOST; count++) {
+        uint64_t length = 1 + draw(longest >> draw(4));
+        if (at + length > SPAN)
+            break;
+        moves[count] = (move){at, draw(SPAN - length), length};
+        if (draw(2) && moves[count].from >= 16)
+            moves[count].from -= (moves[count].from - at) % 16;
+        at += length + draw(40);
+    }
+    check_moves(to, from, multiprocessors, moves, count, SPAN);
+}
+
+static void odd_sizes_between_all_kinds(void **state)
+{
+    (void)state;
+    static const uint64_t longest[] = {3000, 70000, 3 * FAR_MIB};
+    for (size_t i = 0; i < FAR_COUNT(longest); i++) {
+        check_random(GPU_PLAIN, GPU_CHAIN, FAR_OFF, longest[i]);
+        check_random(GPU_CHAIN, GPU_PINNED, FAR_OFF, longest[i]);
+        check_random(GPU_PINNED, GPU_PLAIN, FAR_OFF, longest[i]);
+    }
+}
+
+static void one_long_block(void **state)
+{
+    (void)state;
+    move whole = {3, 1, POOL - 5};
+    check_moves(GPU_PLAIN, GPU_CHAIN, FAR_OFF, &whole, 1, POOL);
+}
+
+static void the_cap_bounds_each_launch(void **state)
+{
+    (void)state;
+    (void)gpu_widest_launch();
+    check_random(GPU_PLAIN, GPU_PLAIN, 3, 70000);
+    check_random(GPU_PLAIN, GPU_PINNED, 1, 3000);
+    assert_in_range(gpu_widest_launch(), gpu_is_standin() ? 3 : 0, 3);
+}
+
+static far_region_view identified(void *address, size_t length)
+{
+    far_region_view view = {.address = (uintptr_t)address, .length = length, .device = -1};
+    assert_int_equal(far_gpu_identify(&view), FAR_OK);
+    return view;
+}
+
+static void memory_is_told_apart_and_bounded(void **state)
+{
+    (void)state;
+    assert_int_equal(identified(noise, 100).kind, FAR_KIND_MEMORY);
+    for (gpu_memory memory = GPU_PLAIN; memory <= GPU_PINNED; memory++) {
+        uint8_t *base = gpu_allocate(0, memory, 6 * FAR_MIB);
+        far_region_view view = identified(base + 7, 6 * FAR_MIB - 7);
+        assert_int_equal(view.kind, memory == GPU_PINNED ? FAR_KIND_MEMORY : FAR_KIND_GPU);
+        if (memory != GPU_PINNED) {
+            int device = -1;
+            assert_int_equal(far_gpu_find(view.uuid, &device), FAR_OK);
+            assert_int_equal(device, view.device);
+            view.length++;
+            assert_int_equal(far_gpu_identify(&view), FAR_ERR_RANGE);
+        }
+        gpu_free(base);
+    }
+}
+
+static void a_pin_is_lent_and_ends_with_its_owner(void **state)
+{
+    (void)state;
+    char first = 0;
+    char second = 0;
+    uint64_t base = (uintptr_t)seen;
+    far_gpu_host_range outer = {base + 100, FAR_MIB, &first, true};
+    far_gpu_host_range inner = {base + 200, 1000, &second, true};
+    far_gpu_host_range across = {base + FAR_MIB, FAR_MIB, &second, true};
+    far_gpu_pin *pin = NULL;
+    far_gpu_pin *lent = NULL;
+    uint64_t address = 0;
+    assert_int_equal(far_gpu_pin_enter(0, &outer, &pin, &address), FAR_OK);
+    assert_int_equal(far_gpu_pin_enter(0, &inner, &lent, &address), FAR_OK);
+    assert_ptr_equal(pin, lent);
+    far_gpu_pin_leave(pin);
+    far_gpu_pin_leave(lent);
+    assert_int_equal(far_gpu_pin_enter(0, &across, &pin, &address), FAR_ERR_UNSUPPORTED);
+    far_gpu_unpin(&second, inner.address);
+    assert_true(gpu_is_pinned(seen + 200));
+    far_gpu_unpin(&first, outer.address);
+    assert_false(gpu_is_pinned(seen + 200));
+    assert_int_equal(far_gpu_pin_enter(0, &across, &pin, &address), FAR_OK);
+    far_gpu_pin_leave(pin);
+    far_gpu_unpin(&second, across.address);
+}
+
+static void the_programs_own_pin_is_used_and_left(void **state)
+{
+    (void)state;
+    uint8_t *pinned = gpu_allocate(0, GPU_PINNED, FAR_MIB);
+    far_gpu_host_range range = {(uintptr_t)pinned + 5, FAR_MIB - 5, pinned, true};
+    far_gpu_pin *pin = NULL;
+    uint64_t address = 0;
+    assert_int_equal(far_gpu_pin_enter(0, &range, &pin, &address), FAR_OK);
+    assert_null(pin);
+    far_gpu_unpin(pinned, range.address);
+    assert_true(gpu_is_pinned(pinned));
+    gpu_free(pinned);
+}
+
+static far_staging *small_pool(void)
+{
+    far_agent_options settings = {.staging_memory = 2 * FAR_MIB, .gpu_multiprocessors = FAR_OFF};
+    far_staging *pool = NULL;
+    assert_int_equal(far_staging_create(&settings, FAR_MIB, &pool), FAR_OK);
+    return pool;
+}
+
+static void staging_keeps_within_its_memory(void **state)
+{
+    (void)state;
+    far_staging *pool = small_pool();
+    far_stage *stages[5];
+    assert_int_equal(far_staging_stages(pool), 4);
+    assert_int_equal(far_staging_stage_bytes(pool), FAR_MIB / 2);
+    for (size_t i = 0; i < 4; i++) {
+        assert_int_equal(far_stage_acquire(pool, &stages[i]), FAR_OK);
+        assert_int_equal((uintptr_t)stages[i]->bytes % (size_t)sysconf(_SC_PAGESIZE), 0);
+    }
+    assert_int_equal(far_stage_acquire(pool, &stages[4]), FAR_PENDING);
+    far_stage_release(stages[0]);
+    assert_int_equal(far_stage_acquire(pool, &stages[0]), FAR_OK);
+    for (size_t i = 0; i < 4; i++)
+        far_stage_release(stages[i]);
+    far_staging_destroy(pool);
+}
+
+static void a_stage_scatters_and_gathers_over_all_gpus(void **state)
+{
+    (void)state;
+    enum { PIECES = 500, LENGTH = 1001, STRIDE = 2003 };
+    far_staging *pool = small_pool();
+    far_stage *stage = NULL;
+    uint8_t *memory[2];
+    far_region_view views[2];
+    for (int i = 0; i < 2; i++) {
+        memory[i] = gpu_allocate(i % gpu_count(), GPU_PLAIN, FAR_MIB);
+        views[i] = identified(memory[i], FAR_MIB);
+    }
+    assert_int_equal(far_stage_acquire(pool, &stage), FAR_OK);
+    assert_int_equal(far_stage_add(stage, &views[0], FAR_MIB, 0, 1), FAR_ERR_RANGE);
+    assert_int_equal(far_stage_add(stage, &views[0], 0, stage->capacity, 1), FAR_ERR_RANGE);
+
+    for (int gather = 0; gather < 2; gather++) {
+        memcpy(stage->bytes, noise + gather, (size_t)PIECES * LENGTH);
+        for (size_t i = 0; i < PIECES; i++)
+            assert_int_equal(far_stage_add(stage, &views[i % 2], i * STRIDE, i * LENGTH, LENGTH),
+                             FAR_OK);
+        assert_int_equal(gather ? far_stage_gather(stage) : far_stage_scatter(stage), FAR_OK);
+        assert_int_equal(far_stage_add(stage, &views[0], 0, 0, 1), FAR_ERR_BUSY);
+        assert_int_equal(far_stage_wait(stage), FAR_OK);
+    }
+    assert_memory_equal(stage->bytes, noise, (size_t)PIECES * LENGTH);
+    gpu_copy(seen, memory[1] + 7 * STRIDE, LENGTH);
+    assert_memory_equal(seen, noise + 7 * LENGTH, LENGTH);
+    far_stage_release(stage);
+    far_staging_destroy(pool);
+    gpu_free(memory[0]);
+    gpu_free(memory[1]);
+}
+
+int main(void)
+{
+    if (gpu_lacking()) {
+        printf("skipped: %s\n", gpu_lacking());
+        return 77;
+    }
+    noise = malloc(3 * POOL);
+    if (!noise)
+        return 1;
+    expected = noise + POOL;
+    seen = expected + POOL;
+    for (size_t i = 0; i < POOL; i += 4)
+        memcpy(noise + i, &(uint32_t){(uint32_t)draw(UINT32_MAX)}, 4);
+
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_alignment_and_short_length),
+        cmocka_unit_test(blocks_that_fill_their_allocation),
+        cmocka_unit_test(odd_sizes_between_all_kinds),
+        cmocka_unit_test(one_long_block),
+        cmocka_unit_test(the_cap_bounds_each_launch),
+        cmocka_unit_test(memory_is_told_apart_and_bounded),
+        cmocka_unit_test(a_pin_is_lent_and_ends_with_its_owner),
+        cmocka_unit_test(the_programs_own_pin_is_used_and_left),
+        cmocka_unit_test(staging_keeps_within_its_memory),
+        cmocka_unit_test(a_stage_scatters_and_gathers_over_all_gpus),
+    };
+    int failed = cmocka_run_group_tests(tests, NULL, NULL);
+    free(noise);
+    return failed != 0;
+}
