@@ -8,6 +8,9 @@ add_library(farcopy_objects OBJECT ${sources})
 set_target_properties(farcopy_objects PROPERTIES C_VISIBILITY_PRESET hidden)
 target_include_directories(farcopy_objects PRIVATE ${PROJECT_SOURCE_DIR}/include .)
 target_compile_options(farcopy_objects PRIVATE $<$<COMPILE_LANGUAGE:C>:-fno-semantic-interposition>)
+# Copying and checking indices must be vectorized, which GCC does not do at -O2.
+target_compile_options(farcopy_objects PRIVATE
+                       $<$<AND:$<COMPILE_LANGUAGE:C>,$<CONFIG:RelWithDebInfo>>:-O3>)
 target_link_libraries(farcopy_objects PRIVATE farcopy_needs)
 
 # Builds in the backend whose table is `const far_backend far_NAME_backend`.

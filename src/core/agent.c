@@ -1,0 +1,178 @@
+#include "core/agent.h"
+
+#include "base/log.h"
+#include "base/loop.h"
+#include "base/options.h"
+#include "base/sized.h"
+#include "core/metadata.h"
+#include "core/queue.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* Beyond this, more threads mostly contend for one socket's memory bandwidth. */
+enum { DEFAULT_MOST_THREADS = 8 };
+
+static far_status settle_options(far_agent *agent, const far_agent_options *options)
+{
+    FAR_TRY(far_options_settle(&agent->options, options));
+    if (agent->options.log)
+        FAR_TRY(far_log_configure(agent->options.log));
+    FAR_TRY(far_cpus_choose(agent->options.affinity, &agent->cpus));
+    if (!agent->options.threads)
+        agent->options.threads = far_min(far_cpus_usable(&agent->cpus), DEFAULT_MOST_THREADS);
+    agent->spin = far_or_zero(agent->options.spin);
+    return FAR_OK;
+}
+
+static far_status make_self(far_agent *agent, const char *name)
+{
+    uint8_t secret[FAR_SECRET_BYTES];
+    char picked[64];
+    far_identity identity = {.name = name, .secret = secret};
+    FAR_TRY(far_random(secret, sizeof secret));
+    while (!identity.incarnation)
+        FAR_TRY(far_random(&identity.incarnation, sizeof identity.incarnation));
+    if (!name) {
+        (void)snprintf(picked, sizeof picked, "agent-%016" PRIx64, identity.incarnation);
+        identity.name = picked;
+    }
+    return far_peer_create(agent, &identity, &agent->self);
+}
+
+static far_status start(far_agent *agent, const char *name, const far_agent_options *options)
+{
+    FAR_TRY(settle_options(agent, options));
+    FAR_TRY(make_self(agent, name));
+    FAR_TRY(far_queue_create(agent, &agent->queue));
+    FAR_TRY(far_loop_create("far-loop", &agent->cpus, &agent->loop));
+    FAR_TRY(
+        far_pool_create("far-copy", (unsigned)agent->options.threads, &agent->cpus, &agent->pool));
+    FAR_TRY(far_backends_open(agent));
+    return far_metadata_gather_addresses(agent);
+}
+
+/* Takes down whatever `start` got to. */
+static void stop(far_agent *agent)
+{
+    if (agent->self) {
+        far_peers_close(agent);
+        far_regions_close(agent);
+    }
+    far_gate_close(&agent->open);
+    far_gate_drain(&agent->open);
+    far_backends_close(agent);
+
+    /* The pool goes first: its last tasks may still hand the loop one. */
+    if (agent->loop)
+        far_watchdog_stop(agent);
+    if (agent->pool)
+        far_pool_destroy(agent->pool);
+    if (agent->loop)
+        far_loop_destroy(agent->loop);
+
+    far_sessions_free(&agent->sessions);
+    if (agent->queue) {
+        far_queue_close(agent->queue);
+        far_queue_drop(agent->queue);
+    }
+    if (agent->self)
+        far_peer_drop(agent->self);
+    far_agent_drop(agent);
+}
+
+far_status far_agent_create(const char *name, const far_agent_options *options, far_agent **agent)
+{
+    FAR_REQUIRE(agent);
+    if (name && !*name)
+        return FAR_FAIL(FAR_ERR_INVALID, "an agent's name cannot be empty");
+    if (name && strnlen(name, FAR_MAX_NAME + 1) > FAR_MAX_NAME)
+        return FAR_FAIL(FAR_ERR_LIMIT, "an agent's name has at most %d bytes", FAR_MAX_NAME);
+    FAR_TRY(far_fork_prepare());
+
+    far_agent *made = aligned_alloc(_Alignof(far_agent), sizeof *made);
+    if (!made)
+        return FAR_FAIL_MEMORY("an agent");
+    memset(made, 0, sizeof *made);
+    made->refs = 1;
+    made->epoch = far_fork_epoch;
+    far_workers_init(&made->workers);
+    far_peers_init(&made->peers);
+    far_sessions_init(&made->sessions);
+
+    far_status status = start(made, name, options);
+    if (status != FAR_OK) {
+        char cause[FAR_MESSAGE_BYTES];
+        (void)snprintf(cause, sizeof cause, "%s", far_last_error());
+        stop(made);
+        return far_fail(status, "%s", cause);
+    }
+    *agent = made;
+    return FAR_OK;
+}
+
+far_status far_agent_destroy(far_agent *agent)
+{
+    FAR_CHECK_HANDLE(agent);
+    stop(agent);
+    return FAR_OK;
+}
+
+void far_agent_drop(far_agent *agent)
+{
+    if (!far_refs_drop(&agent->refs))
+        return;
+    far_workers_free(&agent->workers);
+    far_options_release(&agent->options);
+    free(agent->free_slots);
+    free(agent);
+}
+
+far_status far_agent_describe(far_agent *agent, far_agent_info *info)
+{
+    FAR_CHECK_HANDLE(agent);
+    FAR_REQUIRE(info);
+    far_agent_info ours = {
+        .name = agent->self->identity.name,
+        .incarnation = agent->self->identity.incarnation,
+        .options = &agent->options,
+        .regions = far_region_map_count(&agent->self->regions),
+        .peers = far_peers_count(&agent->peers),
+        .sessions = far_sessions_count(&agent->sessions),
+    };
+    far_workers_tally(&agent->workers, &ours);
+    far_queue_tally(agent->queue, &ours);
+    return far_sized_write(info, &ours, sizeof ours, "far_agent_info");
+}
+
+const far_identity *far_agent_identity(const far_agent *agent)
+{
+    return &agent->self->identity;
+}
+
+const far_agent_options *far_agent_settings(const far_agent *agent)
+{
+    return &agent->options;
+}
+
+const cpu_set_t *far_agent_cpus(const far_agent *agent)
+{
+    return &agent->cpus;
+}
+
+far_loop *far_agent_loop(far_agent *agent)
+{
+    return agent->loop;
+}
+
+bool far_task_schedule(far_agent *agent, far_task *task)
+{
+    return far_pool_schedule(agent->pool, task);
+}
+
+bool far_task_should_yield(far_agent *agent)
+{
+    return far_pool_crowded(agent->pool);
+}

@@ -1,0 +1,52 @@
+/* The agent: the root of every other object. */
+#ifndef FAR_CORE_AGENT_H
+#define FAR_CORE_AGENT_H
+
+#include "base/fork.h"
+#include "base/pool.h"
+#include "core/backends.h"
+#include "core/peer.h"
+#include "core/session.h"
+#include "core/worker.h"
+
+struct far_agent {
+    far_workers workers; /* first, for its alignment */
+
+    /* Peers hold references, and lists hold peers, so this struct outlives far_agent_destroy. */
+    far_refs refs;
+    far_gate open; /* closed before the backends are */
+    uint32_t epoch;
+    far_agent_options options;
+    cpu_set_t cpus;
+    uint64_t spin; /* the option, with 0 for off */
+
+    far_loop *loop;
+    far_pool *pool;
+    far_backends backends;
+    far_queue *queue;
+
+    far_peer *self; /* has the agent's identity, addresses and regions */
+    far_peers peers;
+    far_sessions sessions;
+
+    /* Under the lock of self's regions. */
+    uint64_t generation; /* of the newest region */
+    uint32_t slots_used; /* no key has a slot this high */
+    uint32_t *free_slots;
+    size_t free_slot_count;
+    size_t free_slot_capacity;
+};
+
+/* Returns from a public call unless `handle`, which has an `epoch`, is of this process. */
+#define FAR_CHECK_HANDLE(handle)                                                                   \
+    do {                                                                                           \
+        FAR_REQUIRE(handle);                                                                       \
+        FAR_TRY(far_fork_check((handle)->epoch));                                                  \
+    } while (0)
+
+void far_agent_drop(far_agent *agent);
+
+/* The processors for any thread that works for the agent. */
+const cpu_set_t *far_agent_cpus(const far_agent *agent);
+
+#endif

@@ -1,0 +1,210 @@
+#include "core/backends.h"
+
+#include "base/parse.h"
+#include "base/sized.h"
+#include "core/agent.h"
+
+#include <dirent.h>
+#include <dlfcn.h>
+#include <errno.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* The build writes builtin_backends.inc, so that the core names none of them. */
+#define BACKEND(name) extern const far_backend far_##name##_backend;
+#include "builtin_backends.inc"
+#undef BACKEND
+
+static const far_backend *const builtin[] = {
+#define BACKEND(name) &far_##name##_backend,
+#include "builtin_backends.inc"
+#undef BACKEND
+    NULL,
+};
+
+const far_backend *far_backend_builtin(const char *name)
+{
+    for (size_t i = 0; name && builtin[i]; i++)
+        if (strcmp(builtin[i]->name, name) == 0)
+            return builtin[i];
+    return NULL;
+}
+
+static far_status add(far_backends *backends, const far_backend *table)
+{
+    unsigned at = 0;
+    while (at < backends->count && strcmp(backends->slots[at].table->name, table->name) != 0)
+        at++;
+    if (at == FAR_MAX_BACKENDS)
+        return FAR_FAIL(FAR_ERR_LIMIT, "an agent has at most %d backends", FAR_MAX_BACKENDS);
+    backends->count += at == backends->count;
+    backends->slots[at].table = table;
+    return FAR_OK;
+}
+
+/* Libraries are never unloaded: transfers keep pointers to their path names. */
+static far_status load(far_backends *backends, const char *folder, const char *file)
+{
+    char path[PATH_MAX];
+    if (snprintf(path, sizeof path, "%s/%s", folder, file) >= (int)sizeof path)
+        return FAR_FAIL(FAR_ERR_INVALID, "backend_dir (FARCOPY_BACKEND_DIR) is too long");
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    void *symbol = library ? dlsym(library, "far_backend_entry") : NULL;
+    if (!symbol)
+        return FAR_FAIL(FAR_ERR_INVALID, "cannot load a backend: %s", dlerror());
+
+    const far_backend *(*entry)(uint32_t);
+    memcpy(&entry, &symbol, sizeof entry);
+    const far_backend *table = entry(FAR_BACKEND_VERSION);
+    if (!table || table->version != FAR_BACKEND_VERSION)
+        return FAR_FAIL(FAR_ERR_VERSION, "%s has no backend table of version %d", path,
+                        FAR_BACKEND_VERSION);
+    if (!table->name || !*table->name || strlen(table->name) > UINT8_MAX || !table->paths ||
+        !table->paths[0] || !table->open || !table->close || !table->probe || !table->link_open ||
+        !table->link_close || !table->route || !table->submit || !table->sweep)
+        return FAR_FAIL(FAR_ERR_INVALID, "the backend table of %s lacks a required entry", path);
+    return add(backends, table);
+}
+
+static int is_library(const struct dirent *entry)
+{
+    const char *suffix = strrchr(entry->d_name, '.');
+    return suffix && strcmp(suffix, ".so") == 0;
+}
+
+static far_status load_folder(far_backends *backends, const char *folder)
+{
+    struct dirent **entries;
+    int count = scandir(folder, &entries, is_library, alphasort);
+    if (count < 0)
+        return far_fail_errno(errno, "backend_dir (FARCOPY_BACKEND_DIR): cannot read '%s'", folder);
+    far_status status = FAR_OK;
+    for (int i = 0; i < count; i++) {
+        if (status == FAR_OK)
+            status = load(backends, folder, entries[i]->d_name);
+        free(entries[i]);
+    }
+    free(entries);
+    return status;
+}
+
+static int by_rank(const void *left, const void *right)
+{
+    const far_backend *a = ((const far_backend_slot *)left)->table;
+    const far_backend *b = ((const far_backend_slot *)right)->table;
+    return a->rank != b->rank ? (a->rank > b->rank) - (a->rank < b->rank)
+                              : strcmp(a->name, b->name);
+}
+
+static far_status number_paths(far_backends *backends)
+{
+    qsort(backends->slots, backends->count, sizeof backends->slots[0], by_rank);
+    unsigned total = 0;
+    for (unsigned i = 0; i < backends->count; i++) {
+        far_backend_slot *slot = &backends->slots[i];
+        slot->first_path = total;
+        while (slot->table->paths[slot->path_count])
+            slot->path_count++;
+        total += slot->path_count;
+    }
+    if (total > FAR_MAX_PATHS)
+        return FAR_FAIL(FAR_ERR_LIMIT, "an agent has at most %d paths", FAR_MAX_PATHS);
+    return FAR_OK;
+}
+
+static far_status unknown_path(const far_backends *backends, const char *name, size_t length)
+{
+    char known[256] = "";
+    for (unsigned i = 0; i < backends->count; i++)
+        for (const char *const *path = backends->slots[i].table->paths; *path; path++) {
+            size_t used = strlen(known);
+            (void)snprintf(known + used, sizeof known - used, "%s%s", used ? ", " : "", *path);
+        }
+    return FAR_FAIL(FAR_ERR_INVALID, "'%.*s' is not a path; there are %s", (int)far_min(length, 64),
+                    name, known);
+}
+
+far_status far_paths_parse(const far_backends *backends, const char *text, far_paths *paths)
+{
+    const char *name;
+    size_t length;
+    *paths = 0;
+    while (far_parse_item(&text, &name, &length)) {
+        far_paths named = 0;
+        for (unsigned i = 0; i < backends->count; i++) {
+            const far_backend_slot *slot = &backends->slots[i];
+            for (unsigned path = 0; path < slot->path_count; path++)
+                if (strncmp(slot->table->paths[path], name, length) == 0 &&
+                    !slot->table->paths[path][length])
+                    named |= 1U << (slot->first_path + path);
+        }
+        if (!named)
+            return unknown_path(backends, name, length);
+        *paths |= named;
+    }
+    return FAR_OK;
+}
+
+static far_status open_slot(far_agent *agent, unsigned index)
+{
+    far_backend_slot *slot = &agent->backends.slots[index];
+    uint32_t allowed = far_paths_of(slot, agent->backends.allowed);
+    if (!allowed && !(slot->table->flags & FAR_BACKEND_ALWAYS))
+        return FAR_OK;
+    far_status status = slot->table->open(agent, index, allowed, &slot->state);
+    slot->open = status == FAR_OK;
+    if (status != FAR_ERR_UNSUPPORTED)
+        return status;
+    (void)snprintf(slot->absence, sizeof slot->absence, "%s", far_last_error());
+    return FAR_OK;
+}
+
+far_status far_backends_open(far_agent *agent)
+{
+    far_backends *backends = &agent->backends;
+    for (size_t i = 0; builtin[i]; i++)
+        FAR_TRY(add(backends, builtin[i]));
+    if (agent->options.backend_dir)
+        FAR_TRY(load_folder(backends, agent->options.backend_dir));
+    FAR_TRY(number_paths(backends));
+
+    backends->allowed = UINT32_MAX;
+    if (agent->options.paths &&
+        far_paths_parse(backends, agent->options.paths, &backends->allowed) != FAR_OK)
+        return FAR_FAIL(FAR_ERR_INVALID, "paths (FARCOPY_PATHS): %s", far_last_error());
+    for (unsigned i = 0; i < backends->count; i++)
+        FAR_TRY(open_slot(agent, i));
+    return FAR_OK;
+}
+
+void far_backends_close(far_agent *agent)
+{
+    for (unsigned i = agent->backends.count; i-- > 0;) {
+        far_backend_slot *slot = &agent->backends.slots[i];
+        if (slot->open)
+            slot->table->close(slot->state);
+    }
+}
+
+far_status far_agent_path(far_agent *agent, size_t index, far_path_info *info)
+{
+    FAR_CHECK_HANDLE(agent);
+    FAR_REQUIRE(info);
+    for (unsigned i = 0; i < agent->backends.count; i++) {
+        const far_backend_slot *slot = &agent->backends.slots[i];
+        if (index >= slot->first_path + slot->path_count)
+            continue;
+        unsigned path = (unsigned)index - slot->first_path;
+        far_path_info ours = {.name = slot->table->paths[path], .backend = slot->table->name};
+        if (!(agent->backends.allowed >> index & 1))
+            (void)snprintf(ours.detail, sizeof ours.detail, "not among paths (FARCOPY_PATHS)");
+        else if (!slot->open)
+            memcpy(ours.detail, slot->absence, sizeof ours.detail);
+        else
+            ours.available = slot->table->probe(slot->state, path, ours.detail, sizeof ours.detail);
+        return far_sized_write(info, &ours, sizeof ours, "far_path_info");
+    }
+    return FAR_FAIL(FAR_ERR_NOT_FOUND, "there is no path numbered %zu", index);
+}

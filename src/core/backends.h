@@ -1,0 +1,39 @@
+/* An agent's backends, and the numbering of their paths. */
+#ifndef FAR_CORE_BACKENDS_H
+#define FAR_CORE_BACKENDS_H
+
+#include "base/common.h"
+
+/* A set of paths, with a bit for each: a backend's own numbers, shifted by its `first_path`. */
+typedef uint32_t far_paths;
+#define FAR_MAX_PATHS 32
+
+typedef struct far_backend_slot {
+    const far_backend *table;
+    void *state;
+    bool open;
+    unsigned first_path;
+    unsigned path_count;
+    char absence[256]; /* why it is not open */
+} far_backend_slot;
+
+typedef struct far_backends {
+    far_backend_slot slots[FAR_MAX_BACKENDS]; /* by rank */
+    unsigned count;
+    far_paths allowed;
+    const char *_Atomic fallbacks_logged[32]; /* their reasons */
+} far_backends;
+
+far_status far_backends_open(far_agent *agent);
+void far_backends_close(far_agent *agent);
+
+/* Reads a list such as "cma,ring". */
+far_status far_paths_parse(const far_backends *backends, const char *text, far_paths *paths);
+
+/* Those of `paths` that are one backend's, in its own numbers. */
+static inline uint32_t far_paths_of(const far_backend_slot *slot, far_paths paths)
+{
+    return (uint32_t)((paths >> slot->first_path) & ((UINT64_C(1) << slot->path_count) - 1));
+}
+
+#endif

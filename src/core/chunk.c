@@ -1,0 +1,118 @@
+#include "core/chunk.h"
+
+#include "base/array.h"
+#include "core/link.h"
+#include "core/route.h"
+#include "core/transfer.h"
+
+#include <stdio.h>
+
+far_order far_chunk_order(const far_chunk *chunk)
+{
+    return atomic_load(&far_piece_of(chunk)->transfer->run.order);
+}
+
+/* Under the transfer's lock, and after this thread's message has been taken. */
+static void record(far_transfer *transfer, far_failure failure)
+{
+    far_run_state *run = &transfer->run;
+    far_failure *last = run->failure_count ? &transfer->failures[run->failure_count - 1] : NULL;
+    if (failure.first == failure.end)
+        return;
+    if (last && last->end == failure.first && last->status == failure.status)
+        last->end = failure.end;
+    else if (FAR_RESERVE(transfer->failures, transfer->failure_capacity, run->failure_count + 1) ==
+             FAR_OK)
+        transfer->failures[run->failure_count++] = failure;
+    else
+        run->all_failed = true;
+}
+
+void far_chunk_fail_range(far_chunk *chunk, uint64_t offset, uint64_t length, far_status status)
+{
+    far_piece *piece = far_piece_of(chunk);
+    far_transfer *transfer = piece->transfer;
+    far_run_state *run = &transfer->run;
+    if (offset >= chunk->bytes || !length)
+        return;
+    length = far_min(length, chunk->bytes - offset);
+    far_failure failure = {far_piece_block_at(piece, offset),
+                           far_piece_block_at(piece, offset + length - 1) + 1, status};
+
+    far_lock(&transfer->lock);
+    piece->failed_bytes += length;
+    /* Chunks end in any order. Naming the lowest block makes the message the same every time. */
+    if (run->cause == FAR_OK || failure.first + 1 < run->named_block) {
+        run->cause = status;
+        run->named_block = failure.first + 1;
+        (void)snprintf(transfer->message, sizeof transfer->message, "block %" PRIu32 ": %s",
+                       failure.first, far_last_error());
+    }
+    record(transfer, failure);
+    far_unlock(&transfer->lock);
+}
+
+static void note_success(const far_piece *piece)
+{
+    far_run_state *run = &piece->transfer->run;
+    if (piece->chunk.kind <= FAR_CHUNK_WRITE)
+        atomic_fetch_add_explicit(
+            &run->bytes_done, piece->chunk.bytes - far_min(piece->failed_bytes, piece->chunk.bytes),
+            memory_order_relaxed);
+    else
+        atomic_store_explicit(&run->phase_done, true, memory_order_relaxed);
+    if (piece->counted)
+        atomic_fetch_add_explicit(&run->progress, 1, memory_order_relaxed);
+}
+
+/* Returns whether this is what stops the transfer. */
+static bool note_failure(const far_piece *piece, far_status status)
+{
+    far_transfer *transfer = piece->transfer;
+    bool unknown = status == FAR_ERR_UNKNOWN_OUTCOME;
+    far_lock(&transfer->lock);
+    bool first = false;
+    /* A chunk that is dropped on the way to another route is no failure of the transfer. */
+    if (status != FAR_ERR_CANCELLED || !atomic_load(&transfer->run.rerouting))
+        first = far_transfer_order_stop(transfer, unknown ? FAR_ERR_PEER_LOST : status);
+    transfer->run.unknown |= unknown;
+    record(transfer, (far_failure){piece->first_block, piece->end_block, status});
+    far_unlock(&transfer->lock);
+    return first;
+}
+
+void far_chunk_done(far_chunk *chunk, far_status status)
+{
+    far_piece *piece = far_piece_of(chunk);
+    far_transfer *transfer = piece->transfer;
+    bool stops = false;
+    if (status == FAR_OK)
+        note_success(piece);
+    else
+        stops = note_failure(piece, status);
+    if (piece->chunk.kind == FAR_CHUNK_NOTIFY) {
+        far_lock(&piece->route->link->lock);
+        far_chain_remove(&piece->unconfirmed);
+        far_unlock(&piece->route->link->lock);
+    }
+    far_route_finish(piece, status);
+    if (stops)
+        far_transfer_halt(transfer);
+    far_transfer_drop(transfer);
+}
+
+void far_chunk_retry(far_chunk *chunk)
+{
+    far_piece *piece = far_piece_of(chunk);
+    chunk->flags |= FAR_CHUNK_RETRIED;
+    if (!far_route_retry(piece))
+        far_chunk_done(chunk, FAR_ERR_CANCELLED);
+}
+
+void far_chunk_reroute(far_chunk *chunk)
+{
+    far_piece *piece = far_piece_of(chunk);
+    atomic_store(&piece->transfer->run.rerouting, true);
+    far_route_withdraw(piece->route, piece->transfer);
+    far_chunk_done(chunk, FAR_ERR_CANCELLED);
+}

@@ -1,0 +1,46 @@
+/* Cutting a transfer into chunks, and turning a chunk into segments (slice.c); and what happens
+ * when a backend hands one back (chunk.c). */
+#ifndef FAR_CORE_CHUNK_H
+#define FAR_CORE_CHUNK_H
+
+#include "base/chain.h"
+
+/* How far a transfer's blocks have been cut. */
+typedef struct far_slicer {
+    uint32_t block; /* no block from here on is wholly in a chunk yet */
+    uint64_t offset;
+    uint64_t bytes;
+    uint64_t chunk_bytes; /* the most in a chunk of this transfer */
+    bool small;           /* the phase is a single, urgent chunk */
+    bool finished;
+} far_slicer;
+
+/* A chunk, with the core's side of it. It has a hold on its transfer. */
+typedef struct far_piece {
+    far_chunk chunk;
+    far_transfer *transfer;
+    far_route *route;
+    struct far_piece *next; /* among the retries, or the spares */
+
+    uint32_t first_block;
+    uint32_t end_block;
+    uint64_t first_offset;
+    uint64_t failed_bytes;
+
+    bool counted;          /* in its route's and rail's windows */
+    far_chain unconfirmed; /* a notification's place in its link */
+} far_piece;
+
+static inline far_piece *far_piece_of(const far_chunk *chunk)
+{
+    return FAR_CONTAINER(chunk, far_piece, chunk);
+}
+
+/* Makes `piece` the next chunk of the transfer's phase, within these limits. */
+void far_slice(far_transfer *transfer, far_route *route, uint64_t max_bytes, uint64_t max_blocks,
+               far_piece *piece);
+
+/* The block that holds a byte of a chunk. */
+uint32_t far_piece_block_at(const far_piece *piece, uint64_t byte);
+
+#endif

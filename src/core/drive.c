@@ -1,0 +1,149 @@
+/* Who issues a route's chunks and polls its backend, and for how long. */
+#include "core/route.h"
+
+#include "base/clock.h"
+#include "core/agent.h"
+#include "core/link.h"
+#include "core/transfer.h"
+
+#include <time.h>
+
+/* A backend that must be polled is polled without a pause for this long, and then between naps. */
+#define EAGER_POLLING (2 * FAR_MILLISECOND)
+#define NAP (50 * FAR_MICROSECOND)
+
+/* How long a driver has found nothing to do. */
+struct patience {
+    uint64_t spin;
+    uint64_t idle_since; /* 0 while there is work */
+};
+
+static void attend(const far_route *route, bool attending)
+{
+    if (route->link->backend->attend)
+        route->link->backend->attend(route->link->context, attending);
+}
+
+static far_poll poll_link(far_route *route)
+{
+    const far_link *link = route->link;
+    if (!atomic_load_explicit(&route->in_flight, memory_order_relaxed))
+        return FAR_POLL_LATER;
+    return link->backend->poll ? link->backend->poll(link->context) : FAR_POLL_LATER;
+}
+
+static far_poll take_turn(far_route *route, far_transfer *preferred)
+{
+    bool issued = far_route_issue(route, preferred);
+    far_poll polled = poll_link(route);
+    return issued ? FAR_POLL_WORKED : polled;
+}
+
+/* Whether another turn is worth it. Pauses before it says so. */
+static bool carry_on(struct patience *patience, far_poll last, uint64_t now)
+{
+    if (last == FAR_POLL_WORKED) {
+        patience->idle_since = 0;
+        return true;
+    }
+    if (!patience->idle_since)
+        patience->idle_since = now;
+    uint64_t idle = now - patience->idle_since;
+    if (last == FAR_POLL_LATER || (last == FAR_POLL_SOON && idle >= patience->spin))
+        return false;
+    if (idle < far_max(patience->spin, patience->spin ? EAGER_POLLING : 0)) {
+        far_relax();
+    } else {
+        struct timespec nap = far_timespec(NAP);
+        (void)nanosleep(&nap, NULL); /* an early return is as good */
+    }
+    return true;
+}
+
+static void schedule(far_route *route)
+{
+    far_peer *peer = route->link->peer;
+    if (!far_gate_enter(&peer->gate))
+        return;
+    far_refs_hold(&peer->refs);
+    if (!far_task_schedule(peer->agent, &route->task))
+        far_peer_drop(peer);
+    far_gate_leave(&peer->gate);
+}
+
+void far_route_summon(far_route *route)
+{
+    if (atomic_load(&route->drivers) < route->shape.drivers)
+        schedule(route);
+}
+
+/* Makes sure that what this thread leaves undone has a driver. One that is still seated will do the
+ * same when it leaves. */
+static void hand_over(far_route *route, far_poll last)
+{
+    if (atomic_load(&route->ready) || (last >= FAR_POLL_NEEDED && atomic_load(&route->in_flight) &&
+                                       atomic_load(&route->drivers) == 0))
+        far_route_summon(route);
+}
+
+/* A driver's last poll may be older than a chunk that another thread issued meanwhile. */
+static void leave_seat(far_route *route)
+{
+    attend(route, false);
+    bool last = atomic_fetch_sub(&route->drivers, 1) == 1;
+    hand_over(route, last ? poll_link(route) : FAR_POLL_LATER);
+}
+
+void far_route_nudge(far_route *route, far_transfer *preferred)
+{
+    hand_over(route, preferred ? take_turn(route, preferred) : poll_link(route));
+}
+
+/* A waiting thread takes a seat even if none is free, and a copy thread then gives up its own. */
+void far_route_drive(far_route *route, far_transfer *awaited, uint64_t until)
+{
+    struct patience patience = {awaited->agent->spin, 0};
+    atomic_fetch_add(&route->drivers, 1);
+    attend(route, true);
+    for (;;) {
+        far_poll last = take_turn(route, awaited);
+        if (far_transfer_state(awaited) != FAR_STATE_RUNNING ||
+            atomic_load(&awaited->run.route) != route)
+            break;
+        /* What is left is in other threads' hands, for no longer than a chunk takes. */
+        if (last == FAR_POLL_LATER && route->shape.flags & FAR_ROUTE_DIRECT)
+            last = FAR_POLL_SOON;
+        uint64_t now = far_now();
+        if (now >= until || !carry_on(&patience, last, now))
+            break;
+    }
+    leave_seat(route);
+}
+
+static bool take_free_seat(far_route *route)
+{
+    unsigned seated = atomic_load(&route->drivers);
+    while (seated < route->shape.drivers)
+        if (atomic_compare_exchange_weak(&route->drivers, &seated, seated + 1))
+            return true;
+    return false;
+}
+
+void far_route_run(far_task *task)
+{
+    far_route *route = FAR_CONTAINER(task, far_route, task);
+    far_peer *peer = route->link->peer;
+    if (far_gate_enter(&peer->gate)) {
+        if (take_free_seat(route)) {
+            struct patience patience = {peer->agent->spin, 0};
+            attend(route, true);
+            while (carry_on(&patience, take_turn(route, NULL), far_now()) &&
+                   atomic_load(&route->drivers) <= route->shape.drivers &&
+                   !far_task_should_yield(peer->agent))
+                continue;
+            leave_seat(route);
+        }
+        far_gate_leave(&peer->gate);
+    }
+    far_peer_drop(peer);
+}

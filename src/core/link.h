@@ -1,0 +1,26 @@
+/* A link: one backend towards one peer. It is closed when the peer is removed, and freed with it.
+ */
+#ifndef FAR_CORE_LINK_H
+#define FAR_CORE_LINK_H
+
+#include "base/chain.h"
+#include "base/sync.h"
+
+struct far_link {
+    far_peer *peer;
+    const far_backend *backend;
+    void *context;
+
+    far_mutex lock; /* taken after a route's */
+    far_chain routes;
+    uint64_t last_number;  /* of a notification */
+    far_chain unconfirmed; /* notifications that may be sent again, oldest first */
+};
+
+/* The peer's link for one of the agent's open backends. The caller is inside the peer's gate. */
+far_status far_link_get(far_peer *peer, unsigned backend_index, far_link **link);
+
+void far_links_close(far_peer *peer);
+void far_links_free(far_peer *peer);
+
+#endif

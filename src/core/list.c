@@ -1,0 +1,338 @@
+#include "core/list.h"
+
+#include "base/array.h"
+#include "base/sized.h"
+#include "core/agent.h"
+
+#include <stdlib.h>
+
+/* Up to this many regions are found by looking at each. */
+enum { FEW_REGIONS = 8 };
+
+/* Lives while the lock of the peer's regions is held for reading. */
+struct builder {
+    far_list *list;
+    const char *side;
+    bool files;
+    far_table indices; /* by key: 1 + the index of a region in the list */
+
+    far_region *region; /* of the last block */
+    uint32_t index;
+    enum { UNKNOWN, CLEAR, SHADOWED } view; /* whether a newer region overlaps it */
+};
+
+static const char *const kind_names[] = {"memory", "host memory", "GPU memory", "a file"};
+
+/* Whether every range inside the last block's region resolves to it. */
+static bool is_clear(struct builder *builder)
+{
+    if (builder->view == UNKNOWN)
+        builder->view = far_region_map_shadowed(&builder->list->peer->regions, builder->region)
+                            ? SHADOWED
+                            : CLEAR;
+    return builder->view == CLEAR;
+}
+
+static far_status index_region(struct builder *builder, far_region *region)
+{
+    far_list *list = builder->list;
+    size_t index = 0;
+    while (index < far_min(list->region_count, FEW_REGIONS) && list->regions[index] != region)
+        index++;
+    if (index == FEW_REGIONS) {
+        uintptr_t known = (uintptr_t)far_table_get(&builder->indices, region->view.key);
+        index = known ? known - 1 : list->region_count;
+    }
+    if (index == list->region_count) {
+        FAR_TRY(FAR_RESERVE(list->regions, list->region_capacity, index + 1));
+        if (index >= FEW_REGIONS)
+            FAR_TRY(far_table_put(&builder->indices, region->view.key, far_pointer(index + 1)));
+        far_region_hold(region);
+        list->regions[list->region_count++] = region;
+        list->kind = region->view.kind;
+        list->flags |= region->view.flags;
+        list->mapped &= region->view.allocation != 0;
+    }
+    builder->region = region;
+    builder->index = (uint32_t)index;
+    builder->view = UNKNOWN;
+    return FAR_OK;
+}
+
+static far_status reject(const struct builder *builder, const far_run *run)
+{
+    const far_list *list = builder->list;
+    if (builder->files)
+        return FAR_FAIL(FAR_ERR_RANGE,
+                        "%sblock %" PRIu32 ": %" PRIu64 " bytes at offset %" PRIu64
+                        " are not inside one registered region of file %" PRIu64,
+                        builder->side, list->blocks, run->length, run->address, run->file);
+    if (!run->address)
+        return FAR_FAIL(FAR_ERR_INVALID, "%sblock %" PRIu32 " has a null address", builder->side,
+                        list->blocks);
+    return FAR_FAIL(FAR_ERR_RANGE,
+                    "%sblock %" PRIu32 ": %" PRIu64 " bytes at 0x%" PRIx64
+                    " are not inside one registered region of '%s'",
+                    builder->side, list->blocks, run->length, run->address, list->peer->name);
+}
+
+/* Makes the region of the first block of `run` the builder's. */
+static far_status resolve(struct builder *builder, const far_run *run)
+{
+    far_list *list = builder->list;
+    far_region *region = builder->region;
+    if (region &&
+        far_within(run->address - region->view.address, run->length, region->view.length) &&
+        (!builder->files || region->file == run->file) && is_clear(builder))
+        return FAR_OK;
+
+    region = far_region_map_find(&list->peer->regions, builder->files ? &run->file : NULL,
+                                 run->address, run->length);
+    if (!region)
+        return reject(builder, run);
+    if (list->kind != FAR_KIND_MEMORY && list->kind != region->view.kind)
+        return FAR_FAIL(FAR_ERR_MISMATCH, "%sblock %" PRIu32 " is in %s, and the list is of %s",
+                        builder->side, list->blocks, kind_names[region->view.kind],
+                        kind_names[list->kind]);
+    return region == builder->region ? FAR_OK : index_region(builder, region);
+}
+
+/* Appends the first `count` blocks of `run`, which lie in the builder's region. */
+static far_status append(struct builder *builder, const far_run *run, uint64_t count)
+{
+    far_list *list = builder->list;
+    far_list_run next = {run->address - builder->region->view.address, run->length, run->stride,
+                         list->blocks, builder->index};
+    const far_list_run *last = list->run_count ? &list->runs[list->run_count - 1] : NULL;
+    if (!last || last->stride != next.stride || last->length != next.length ||
+        last->offset + (next.first - last->first) * last->stride != next.offset ||
+        last->region != next.region) {
+        FAR_TRY(FAR_RESERVE(list->runs, list->run_capacity, list->run_count + 1));
+        list->runs[list->run_count++] = next;
+    }
+    list->length = !list->blocks || list->length == run->length ? run->length : FAR_MIXED_LENGTHS;
+    list->blocks += (uint32_t)count;
+    return FAR_OK;
+}
+
+static far_status check_run(struct builder *builder, const far_run *run)
+{
+    far_list *list = builder->list;
+    uint64_t end;
+    uint64_t bytes;
+    if (run->count > FAR_MAX_BLOCKS - list->blocks)
+        return FAR_FAIL(FAR_ERR_LIMIT, "a list has at most %u blocks", FAR_MAX_BLOCKS);
+    if (__builtin_mul_overflow(run->count - 1, run->stride, &end) ||
+        __builtin_add_overflow(end, run->address, &end) ||
+        __builtin_add_overflow(end, run->length, &end))
+        return FAR_FAIL(FAR_ERR_RANGE, "%sblock %" PRIu32 ": its end%s overflows 64 bits",
+                        builder->side, list->blocks, run->count > 1 ? ", or its run's," : "");
+    if (__builtin_mul_overflow(run->count, run->length, &bytes) ||
+        __builtin_add_overflow(list->bytes, bytes, &list->bytes))
+        return FAR_FAIL(FAR_ERR_RANGE,
+                        "%sblock %" PRIu32 ": the sum of the lengths overflows 64 bits",
+                        builder->side, list->blocks);
+    return FAR_OK;
+}
+
+/* A run may cross from one region into others. */
+static far_status add_run(struct builder *builder, far_run run)
+{
+    if (run.count)
+        FAR_TRY(check_run(builder, &run));
+    while (run.count) {
+        FAR_TRY(resolve(builder, &run));
+        uint64_t inside = 1;
+        if (run.count > 1 && !run.stride) {
+            inside = run.count;
+        } else if (run.count > 1 && is_clear(builder)) {
+            const far_region_view *view = &builder->region->view;
+            uint64_t room = view->address + view->length - (run.address + run.length);
+            inside = far_min(run.count, room / run.stride + 1);
+        }
+        FAR_TRY(append(builder, &run, inside));
+        run.address += inside * run.stride;
+        run.count -= inside;
+    }
+    return FAR_OK;
+}
+
+/* The run that the blocks begin with. Any two blocks are evenly spaced, so it takes three to make
+ * one: scattered blocks then stay single, and their runs are found by division. */
+static far_run leading_run(const far_block *blocks, size_t count, bool files)
+{
+    far_run run = {blocks->address, blocks->length, blocks->file, 0, 1};
+    if (count < 3)
+        return run;
+    uint64_t stride = blocks[1].address - blocks[0].address;
+    if (blocks[2].address - blocks[1].address != stride)
+        return run;
+    size_t even = 1;
+    while (even < count && blocks[even].address - blocks[even - 1].address == stride &&
+           blocks[even].address >= blocks[even - 1].address && blocks[even].length == run.length &&
+           (!files || blocks[even].file == run.file))
+        even++;
+    if (even >= 3) {
+        run.stride = stride;
+        run.count = even;
+    }
+    return run;
+}
+
+static far_status index_runs(far_list *list)
+{
+    uint32_t each = list->run_count > 1 ? list->runs[1].first : FAR_MAX_BLOCKS;
+    bool even = list->blocks <= (uint64_t)each * list->run_count;
+    for (size_t i = 2; even && i < list->run_count; i++)
+        even = list->runs[i].first == i * each;
+    list->blocks_per_run = even ? each : 0;
+    if (even)
+        return FAR_OK;
+
+    list->guide_shift = 0;
+    while (list->blocks >> list->guide_shift > list->run_count)
+        list->guide_shift++;
+    size_t entries = (size_t)(list->blocks >> list->guide_shift) + 2;
+    FAR_TRY(FAR_RESERVE(list->guide, list->guide_capacity, entries));
+    uint32_t run = 0;
+    for (size_t i = 0; i < entries; i++) {
+        while (run + 1 < list->run_count && list->runs[run + 1].first <= i << list->guide_shift)
+            run++;
+        list->guide[i] = run;
+    }
+    return FAR_OK;
+}
+
+/* Takes either blocks or runs. */
+static far_status fill(far_list *list, far_peer *peer, far_kind kind, const far_block *blocks,
+                       const far_run *runs, size_t count, const char *side)
+{
+    if ((unsigned)kind > FAR_KIND_FILE)
+        return FAR_FAIL(FAR_ERR_INVALID, "%d is not a kind of region", (int)kind);
+    if (kind == FAR_KIND_FILE && peer != peer->agent->self)
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED,
+                        "a peer's files cannot be reached, only the agent's own");
+    if (count > FAR_MAX_BLOCKS)
+        return FAR_FAIL(FAR_ERR_LIMIT, "a list has at most %u blocks", FAR_MAX_BLOCKS);
+    if (count && !blocks && !runs)
+        return FAR_FAIL(FAR_ERR_INVALID, "the array of %sblocks is null", side);
+    list->peer = peer;
+    list->kind = kind;
+    list->mapped = true;
+
+    struct builder builder = {.list = list, .side = side, .files = kind == FAR_KIND_FILE};
+    far_status status = FAR_OK;
+    far_read_lock(&peer->regions.lock);
+    for (size_t i = 0; status == FAR_OK && i < count;) {
+        far_run run = runs ? runs[i] : leading_run(blocks + i, count - i, builder.files);
+        status = add_run(&builder, run);
+        i += runs ? 1 : run.count;
+    }
+    far_read_unlock(&peer->regions.lock);
+    if (builder.indices.capacity)
+        far_table_clear(&builder.indices);
+
+    if (status == FAR_OK)
+        status = index_runs(list);
+    if (status != FAR_OK)
+        far_list_empty(list);
+    return status;
+}
+
+far_status far_list_fill(far_list *list, far_peer *peer, far_kind kind, const far_block *blocks,
+                         size_t count, const char *side)
+{
+    return fill(list, peer, kind, blocks, NULL, count, side);
+}
+
+void far_list_empty(far_list *list)
+{
+    for (size_t i = 0; i < list->region_count; i++)
+        far_region_drop(list->regions[i]);
+    list->region_count = 0;
+    list->run_count = 0;
+    list->flags = 0;
+    list->blocks = 0;
+    list->length = 0;
+    list->bytes = 0;
+}
+
+void far_list_free_arrays(far_list *list)
+{
+    free(list->runs);
+    free(list->regions);
+    free(list->guide);
+}
+
+size_t far_list_footprint(const far_list *list)
+{
+    return sizeof *list + list->run_capacity * sizeof *list->runs +
+           list->region_capacity * sizeof(void *) + list->guide_capacity * sizeof *list->guide;
+}
+
+static far_status create(far_agent *agent, far_peer *peer, far_kind kind, const far_block *blocks,
+                         const far_run *runs, size_t count, far_list **list)
+{
+    FAR_TRY(far_peer_resolve(agent, &peer));
+    far_list *made = calloc(1, sizeof *made);
+    if (!made)
+        return FAR_FAIL_MEMORY("a list");
+    far_status status = fill(made, peer, kind, blocks, runs, count, "");
+    if (status != FAR_OK) {
+        far_list_free_arrays(made);
+        free(made);
+        return status;
+    }
+    made->epoch = agent->epoch;
+    made->refs = 1;
+    far_refs_hold(&peer->refs);
+    *list = made;
+    return FAR_OK;
+}
+
+far_status far_list_create(far_agent *agent, far_peer *peer, far_kind kind, const far_block *blocks,
+                           size_t count, far_list **list)
+{
+    FAR_CHECK_HANDLE(agent);
+    FAR_REQUIRE(list);
+    return create(agent, peer, kind, blocks, NULL, count, list);
+}
+
+far_status far_list_create_runs(far_agent *agent, far_peer *peer, far_kind kind,
+                                const far_run *runs, size_t count, far_list **list)
+{
+    FAR_CHECK_HANDLE(agent);
+    FAR_REQUIRE(list);
+    return create(agent, peer, kind, NULL, runs, count, list);
+}
+
+void far_list_drop(far_list *list)
+{
+    if (!far_refs_drop(&list->refs))
+        return;
+    far_list_empty(list);
+    far_list_free_arrays(list);
+    far_peer_drop(list->peer);
+    free(list);
+}
+
+far_status far_list_release(far_list *list)
+{
+    FAR_CHECK_HANDLE(list);
+    far_list_drop(list);
+    return FAR_OK;
+}
+
+far_status far_list_describe(const far_list *list, far_list_info *info)
+{
+    FAR_CHECK_HANDLE(list);
+    FAR_REQUIRE(info);
+    far_list_info ours = {
+        .kind = list->kind,
+        .blocks = list->blocks,
+        .runs = list->run_count,
+        .bytes = list->bytes,
+        .footprint = far_list_footprint(list),
+    };
+    return far_sized_write(info, &ours, sizeof ours, "far_list_info");
+}

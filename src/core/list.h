@@ -1,0 +1,72 @@
+/* Blocks that were resolved to regions, kept as strided runs. A finished list never changes. */
+#ifndef FAR_CORE_LIST_H
+#define FAR_CORE_LIST_H
+
+#include "core/region.h"
+
+#define FAR_MIXED_LENGTHS UINT64_MAX
+
+typedef struct far_list_run {
+    uint64_t offset; /* of its first block, in its region */
+    uint64_t length;
+    uint64_t stride;
+    uint32_t first;  /* the index of its first block */
+    uint32_t region; /* into the list's regions */
+} far_list_run;
+
+struct far_list {
+    far_peer *peer;
+    uint32_t epoch;
+    far_refs refs;
+
+    far_kind kind;  /* FAR_KIND_MEMORY only in an empty list */
+    bool mapped;    /* every region has an allocation */
+    uint32_t flags; /* those that any of its regions has */
+    uint32_t blocks;
+    uint64_t length; /* of every block, or FAR_MIXED_LENGTHS */
+    uint64_t bytes;
+
+    far_list_run *runs;
+    size_t run_count;
+    size_t run_capacity;
+    far_region **regions; /* held */
+    size_t region_count;
+    size_t region_capacity;
+
+    /* From an index to its run: by division where all runs but the last are equally long, and else
+     * from `guide`, which has the run of every 2^guide_shift-th block. */
+    uint32_t blocks_per_run;
+    unsigned guide_shift;
+    uint32_t *guide;
+    size_t guide_capacity;
+};
+
+/* Fills a list that is zero or was emptied. `side` begins its errors, such as "local ". On failure
+ * it is empty. It takes no reference to `peer`. */
+far_status far_list_fill(far_list *list, far_peer *peer, far_kind kind, const far_block *blocks,
+                         size_t count, const char *side);
+
+/* Drops the regions, and keeps the arrays for the next use. */
+void far_list_empty(far_list *list);
+void far_list_free_arrays(far_list *list);
+size_t far_list_footprint(const far_list *list);
+
+void far_list_drop(far_list *list);
+
+static inline const far_list_run *far_list_run_of(const far_list *list, uint32_t index)
+{
+    if (list->blocks_per_run)
+        return &list->runs[index / list->blocks_per_run];
+    const uint32_t *guide = &list->guide[index >> list->guide_shift];
+    uint32_t low = guide[0];
+    for (uint32_t high = guide[1]; low < high;) {
+        uint32_t middle = high - (high - low) / 2;
+        if (list->runs[middle].first <= index)
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    return &list->runs[low];
+}
+
+#endif

@@ -1,0 +1,33 @@
+/* The metadata blob. docs/wire-format.md gives its layout. */
+#ifndef FAR_CORE_METADATA_H
+#define FAR_CORE_METADATA_H
+
+#include "base/common.h"
+
+/* A blob that has been checked from end to end. Its pointers lead into the blob. */
+typedef struct far_metadata {
+    bool whole; /* it lists every memory region that its agent had */
+    uint64_t incarnation;
+    uint64_t epoch;      /* how many revocations came before it */
+    uint64_t generation; /* no older region was still to be listed */
+    const uint8_t *secret;
+    const uint8_t *addresses;
+    size_t addresses_length;
+    const uint8_t *regions;
+    size_t region_count;
+    size_t region_bytes; /* of each */
+    char name[FAR_MAX_NAME + 1];
+} far_metadata;
+
+far_status far_metadata_parse(const void *blob, size_t length, far_metadata *metadata);
+
+/* Adds what a blob says to a peer, or on failure changes nothing. */
+far_status far_metadata_load(const far_metadata *metadata, far_peer *peer);
+
+/* Asks the open backends for their addresses, and keeps them in the agent's own row. */
+far_status far_metadata_gather_addresses(far_agent *agent);
+
+/* One backend's address in a peer's, or null. */
+const void *far_metadata_address(const far_peer *peer, const char *backend, size_t *length);
+
+#endif

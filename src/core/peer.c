@@ -1,0 +1,259 @@
+#include "core/peer.h"
+
+#include "base/sized.h"
+#include "core/agent.h"
+#include "core/link.h"
+#include "core/metadata.h"
+#include "core/routing.h"
+
+#include <openssl/crypto.h>
+#include <stdlib.h>
+#include <string.h>
+
+far_status far_peer_create(far_agent *agent, const far_identity *identity, far_peer **peer)
+{
+    size_t name_size = strlen(identity->name) + 1;
+    far_peer *made = calloc(1, sizeof *made + name_size);
+    if (!made)
+        return FAR_FAIL_MEMORY("a peer");
+    far_refs_hold(&agent->refs);
+    made->agent = agent;
+    made->epoch = agent->epoch;
+    made->refs = 1;
+    far_mutex_init(&made->lock);
+    far_chain_init(&made->waiting);
+    made->reconsider.run = far_routing_reconsider;
+    memcpy(made->name, identity->name, name_size);
+    memcpy(made->secret, identity->secret, sizeof made->secret);
+    made->identity = (far_identity){made->name, identity->incarnation, made->secret};
+    *peer = made;
+    return FAR_OK;
+}
+
+void far_peer_drop(far_peer *peer)
+{
+    if (!far_refs_drop(&peer->refs))
+        return;
+    far_agent *agent = peer->agent;
+    far_links_free(peer);
+    far_region_map_clear(&peer->regions);
+    OPENSSL_cleanse(peer->secret, sizeof peer->secret);
+    free(peer->addresses);
+    free(peer);
+    far_agent_drop(agent);
+}
+
+far_status far_peer_resolve(far_agent *agent, far_peer **peer)
+{
+    if (!*peer)
+        *peer = agent->self;
+    if ((*peer)->agent != agent)
+        return FAR_FAIL(FAR_ERR_INVALID, "the peer '%s' was added to another agent", (*peer)->name);
+    return FAR_OK;
+}
+
+far_status far_peer_enter(far_peer *peer)
+{
+    if (far_gate_enter(&peer->gate))
+        return FAR_OK;
+    return FAR_FAIL(FAR_ERR_CLOSED, "the peer '%s' was removed, or the agent destroyed",
+                    peer->name);
+}
+
+/* ---- The table ---- */
+
+void far_peers_init(far_peers *peers)
+{
+    far_mutex_init(&peers->lock);
+}
+
+size_t far_peers_count(far_peers *peers)
+{
+    far_lock(&peers->lock);
+    size_t count = peers->by_incarnation.count;
+    far_unlock(&peers->lock);
+    return count;
+}
+
+static far_status enroll(far_peers *peers, far_peer *peer)
+{
+    uint64_t hash = far_hash_text(peer->name);
+    FAR_TRY(far_table_reserve(&peers->by_name, 1));
+    FAR_TRY(far_table_put(&peers->by_incarnation, peer->identity.incarnation, peer));
+    peer->namesake = far_table_get(&peers->by_name, hash);
+    return far_table_put(&peers->by_name, hash, peer);
+}
+
+static void unenroll(far_peers *peers, far_peer *peer)
+{
+    uint64_t hash = far_hash_text(peer->name);
+    far_table_remove(&peers->by_incarnation, peer->identity.incarnation);
+    far_peer *newer = far_table_get(&peers->by_name, hash);
+    if (newer != peer) {
+        while (newer->namesake != peer)
+            newer = newer->namesake;
+        newer->namesake = peer->namesake;
+    } else if (peer->namesake) {
+        (void)far_table_put(&peers->by_name, hash, peer->namesake); /* replaces */
+    } else {
+        far_table_remove(&peers->by_name, hash);
+    }
+}
+
+static far_status add_new(far_agent *agent, const far_metadata *metadata, far_peer **peer)
+{
+    far_identity identity = {metadata->name, metadata->incarnation, metadata->secret};
+    far_peer *made = NULL;
+    FAR_TRY(far_peer_create(agent, &identity, &made));
+    far_status status = far_metadata_load(metadata, made);
+    if (status == FAR_OK)
+        status = enroll(&agent->peers, made);
+    if (status != FAR_OK) {
+        far_peer_drop(made);
+        return status;
+    }
+    *peer = made;
+    return FAR_OK;
+}
+
+static far_status add_locked(far_agent *agent, const far_metadata *metadata, far_peer **peer)
+{
+    far_peer *known = metadata->incarnation == agent->self->identity.incarnation
+                          ? agent->self
+                          : far_table_get(&agent->peers.by_incarnation, metadata->incarnation);
+    if (!known)
+        return add_new(agent, metadata, peer);
+    if (strcmp(known->name, metadata->name) != 0 ||
+        CRYPTO_memcmp(known->secret, metadata->secret, sizeof known->secret) != 0)
+        return FAR_FAIL(FAR_ERR_METADATA, "the blob contradicts an earlier one of the peer '%s'",
+                        known->name);
+    if (known != agent->self)
+        FAR_TRY(far_metadata_load(metadata, known));
+    *peer = known;
+    return FAR_OK;
+}
+
+far_status far_peer_add(far_agent *agent, const void *blob, size_t length, far_peer **peer)
+{
+    FAR_CHECK_HANDLE(agent);
+    FAR_REQUIRE(blob);
+    FAR_REQUIRE(peer);
+    far_metadata metadata;
+    FAR_TRY(far_metadata_parse(blob, length, &metadata));
+    far_lock(&agent->peers.lock);
+    far_status status = add_locked(agent, &metadata, peer);
+    far_unlock(&agent->peers.lock);
+    return status;
+}
+
+far_status far_peer_find(far_agent *agent, const char *name, far_peer **peer)
+{
+    FAR_CHECK_HANDLE(agent);
+    FAR_REQUIRE(name);
+    FAR_REQUIRE(peer);
+    far_lock(&agent->peers.lock);
+    far_peer *found = far_table_get(&agent->peers.by_name, far_hash_text(name));
+    while (found && strcmp(found->name, name) != 0)
+        found = found->namesake;
+    far_unlock(&agent->peers.lock);
+    if (!found)
+        return FAR_FAIL(FAR_ERR_NOT_FOUND, "there is no peer called '%s'", name);
+    *peer = found;
+    return FAR_OK;
+}
+
+/* The watchdog stops the transfers of a peer whose gate is closed. */
+static void begin_closing(far_peer *peer)
+{
+    far_gate_close(&peer->gate);
+    if (atomic_load(&peer->gate) != FAR_GATE_CLOSED)
+        far_watchdog_wake(peer->agent, 0);
+}
+
+static void finish_closing(far_peer *peer)
+{
+    far_gate_drain(&peer->gate);
+    far_links_close(peer);
+}
+
+far_status far_peer_remove(far_peer *peer)
+{
+    FAR_CHECK_HANDLE(peer);
+    far_agent *agent = peer->agent;
+    if (peer == agent->self)
+        return FAR_OK;
+    far_lock(&agent->peers.lock);
+    unenroll(&agent->peers, peer);
+    far_unlock(&agent->peers.lock);
+    begin_closing(peer);
+    finish_closing(peer);
+    far_peer_drop(peer);
+    return FAR_OK;
+}
+
+void far_peers_close(far_agent *agent)
+{
+    far_peers *peers = &agent->peers;
+    far_peer *peer;
+    begin_closing(agent->self);
+    for (size_t position = 0; (peer = far_table_next(&peers->by_incarnation, &position));)
+        begin_closing(peer);
+    finish_closing(agent->self);
+    for (size_t position = 0; (peer = far_table_next(&peers->by_incarnation, &position));) {
+        finish_closing(peer);
+        far_peer_drop(peer);
+    }
+    far_table_clear(&peers->by_incarnation);
+    far_table_clear(&peers->by_name);
+}
+
+/* ---- Descriptions ---- */
+
+far_status far_peer_describe(far_peer *peer, far_peer_info *info)
+{
+    FAR_CHECK_HANDLE(peer);
+    FAR_REQUIRE(info);
+    far_peer_info ours = {
+        .name = peer->name,
+        .incarnation = peer->identity.incarnation,
+        .regions = far_region_map_count(&peer->regions),
+    };
+    return far_sized_write(info, &ours, sizeof ours, "far_peer_info");
+}
+
+static int by_age(const void *left, const void *right)
+{
+    uint64_t a = FAR_KEY_GENERATION(((const far_region_info *)left)->key);
+    uint64_t b = FAR_KEY_GENERATION(((const far_region_info *)right)->key);
+    return (a > b) - (a < b);
+}
+
+far_status far_peer_regions(far_peer *peer, far_region_info *regions, size_t capacity,
+                            size_t *count)
+{
+    FAR_CHECK_HANDLE(peer);
+    FAR_REQUIRE(count);
+    if (capacity)
+        FAR_REQUIRE(regions);
+
+    far_read_lock(&peer->regions.lock);
+    size_t total = peer->regions.slots.count;
+    far_region_info *all = calloc(total + 1, sizeof *all);
+    for (size_t i = 0, position = 0; all && i < total; i++)
+        all[i] = far_region_summary(far_table_next(&peer->regions.slots, &position));
+    far_read_unlock(&peer->regions.lock);
+    if (!all)
+        return FAR_FAIL_MEMORY("the list of regions");
+
+    qsort(all, total, sizeof *all, by_age);
+    far_status status = FAR_OK;
+    for (size_t i = 0; status == FAR_OK && i < far_min(total, capacity); i++) {
+        char *element = (char *)regions + i * regions->size; /* the first has vouched for `size` */
+        memmove(element, &regions->size, sizeof regions->size);
+        status = far_sized_write(element, &all[i], sizeof all[i], "far_region_info");
+    }
+    free(all);
+    if (status == FAR_OK)
+        *count = total;
+    return status;
+}

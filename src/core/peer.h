@@ -1,0 +1,56 @@
+/* The address table, and its rows. The agent has a row for itself, outside the table. */
+#ifndef FAR_CORE_PEER_H
+#define FAR_CORE_PEER_H
+
+#include "base/chain.h"
+#include "core/region_map.h"
+
+struct far_peer {
+    far_agent *agent;
+    uint32_t epoch;
+    far_refs refs; /* the table's, and one for each list, one-step transfer and queued task */
+
+    /* A running transfer is inside, and so is any thread that calls a backend about a link. */
+    far_gate gate;
+    far_link *_Atomic links[FAR_MAX_BACKENDS]; /* made on first use, and freed with the peer */
+    _Atomic uint32_t unsettled;
+    _Atomic uint32_t changes; /* grows when a route that was pending may no longer be */
+
+    far_mutex lock;
+    far_chain waiting; /* transfers without a route yet */
+    far_task reconsider;
+
+    far_region_map regions;
+    _Atomic uint64_t metadata_epoch;
+    uint8_t *addresses; /* as in a blob */
+    size_t addresses_length;
+
+    far_peer *namesake; /* the next older row whose name has the same hash */
+    far_identity identity;
+    uint8_t secret[FAR_SECRET_BYTES];
+    char name[];
+};
+
+typedef struct far_peers {
+    far_mutex lock;
+    far_table by_incarnation;
+    far_table by_name;
+} far_peers;
+
+void far_peers_init(far_peers *peers);
+size_t far_peers_count(far_peers *peers);
+
+/* Removes every peer, and closes the agent's own row. */
+void far_peers_close(far_agent *agent);
+
+/* Makes a row that is in no table. */
+far_status far_peer_create(far_agent *agent, const far_identity *identity, far_peer **peer);
+void far_peer_drop(far_peer *peer);
+
+/* Turns the `peer` argument of a public call, which may be null, into a row of `agent`. */
+far_status far_peer_resolve(far_agent *agent, far_peer **peer);
+
+/* Enters the gate, or says why it is closed. */
+far_status far_peer_enter(far_peer *peer);
+
+#endif

@@ -1,0 +1,277 @@
+#include "core/queue.h"
+
+#include "base/clock.h"
+#include "core/agent.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+
+struct far_queue {
+    far_agent *agent;
+    uint32_t epoch;
+    far_refs refs;
+
+    /* The agent's own queue heads a chain of all the others, under its `family` lock. */
+    far_queue *first;
+    far_mutex family;
+    far_chain siblings;
+
+    far_mutex lock;
+    far_chain entries;
+    bool closed;
+    _Atomic uint32_t ready; /* there is an entry, or it is closed; mirrored in `descriptor` */
+    unsigned sleepers;
+    int descriptor; /* -1 until somebody asks */
+
+    uint64_t notification_bytes;
+    uint64_t received;
+    uint64_t dropped;
+};
+
+struct notification {
+    far_notification shown; /* first, so that far_free takes it */
+    far_queue_entry entry;
+    size_t bytes;
+    char text[]; /* the message and the sender, each with a zero byte */
+};
+
+/* Unlocks after a change to `entries` or `closed`, and tells whoever waits. */
+static void publish_and_unlock(far_queue *queue)
+{
+    bool ready = queue->closed || !far_chain_empty(&queue->entries);
+    bool changed = ready != atomic_load_explicit(&queue->ready, memory_order_relaxed);
+    bool wake = changed && ready && queue->sleepers;
+    atomic_store_explicit(&queue->ready, ready, memory_order_relaxed);
+    if (changed && queue->descriptor >= 0) {
+        eventfd_t count; /* only ever 0 or 1, so neither call can fail */
+        (void)(ready ? eventfd_write(queue->descriptor, 1)
+                     : eventfd_read(queue->descriptor, &count));
+    }
+    far_unlock(&queue->lock);
+    if (wake)
+        far_futex_wake(&queue->ready, INT32_MAX);
+}
+
+far_status far_queue_create(far_agent *agent, far_queue **queue)
+{
+    FAR_CHECK_HANDLE(agent);
+    FAR_REQUIRE(queue);
+    far_queue *made = calloc(1, sizeof *made);
+    if (!made)
+        return FAR_FAIL_MEMORY("a queue");
+    far_refs_hold(&agent->refs);
+    made->agent = agent;
+    made->epoch = agent->epoch;
+    made->refs = 1;
+    made->descriptor = -1;
+    far_mutex_init(&made->family);
+    far_mutex_init(&made->lock);
+    far_chain_init(&made->siblings);
+    far_chain_init(&made->entries);
+
+    made->first = agent->queue;
+    if (made->first) {
+        far_refs_hold(&made->first->refs);
+        far_lock(&made->first->family);
+        far_chain_append(&made->first->siblings, &made->siblings);
+        far_unlock(&made->first->family);
+    }
+    *queue = made;
+    return FAR_OK;
+}
+
+far_status far_agent_queue(far_agent *agent, far_queue **queue)
+{
+    FAR_CHECK_HANDLE(agent);
+    FAR_REQUIRE(queue);
+    far_refs_hold(&agent->queue->refs);
+    *queue = agent->queue;
+    return FAR_OK;
+}
+
+far_status far_queue_hold(far_queue *queue, const far_agent *agent)
+{
+    if (queue->agent != agent)
+        return FAR_FAIL(FAR_ERR_INVALID, "the queue belongs to another agent");
+    far_refs_hold(&queue->refs);
+    return FAR_OK;
+}
+
+void far_queue_drop(far_queue *queue)
+{
+    while (queue && far_refs_drop(&queue->refs)) {
+        far_queue *first = queue->first;
+        if (first) {
+            far_lock(&first->family);
+            far_chain_remove(&queue->siblings);
+            far_unlock(&first->family);
+        }
+        /* A transfer holds its queue, so only notifications can be left. */
+        FAR_CHAIN_EACH (node, &queue->entries)
+            free(FAR_CONTAINER(node, far_queue_entry, node)->event.notification);
+        far_descriptor_close(queue->descriptor);
+        far_agent_drop(queue->agent);
+        free(queue);
+        queue = first;
+    }
+}
+
+far_status far_queue_release(far_queue *queue)
+{
+    FAR_CHECK_HANDLE(queue);
+    far_queue_drop(queue);
+    return FAR_OK;
+}
+
+static void close_one(far_queue *queue)
+{
+    far_lock(&queue->lock);
+    queue->closed = true;
+    publish_and_unlock(queue);
+}
+
+void far_queue_close(far_queue *queue)
+{
+    close_one(queue);
+    far_lock(&queue->family);
+    FAR_CHAIN_EACH (node, &queue->siblings)
+        close_one(FAR_CONTAINER(node, far_queue, siblings));
+    far_unlock(&queue->family);
+}
+
+void far_queue_push(far_queue *queue, far_queue_entry *entry)
+{
+    far_lock(&queue->lock);
+    far_chain_append(&queue->entries, &entry->node);
+    publish_and_unlock(queue);
+}
+
+void far_queue_retract(far_queue *queue, far_queue_entry *entry)
+{
+    far_lock(&queue->lock);
+    far_chain_remove(&entry->node);
+    publish_and_unlock(queue);
+}
+
+static struct notification *copy_notification(const char *sender, uint64_t incarnation,
+                                              const void *message, size_t length)
+{
+    size_t sender_size = strlen(sender) + 1;
+    size_t bytes = sizeof(struct notification) + length + 1 + sender_size;
+    struct notification *copy = malloc(bytes);
+    if (!copy)
+        return NULL;
+    if (length)
+        memcpy(copy->text, message, length);
+    copy->text[length] = '\0';
+    memcpy(copy->text + length + 1, sender, sender_size);
+    copy->shown = (far_notification){copy->text + length + 1, incarnation, copy->text, length};
+    copy->entry.event = (far_event){.notification = &copy->shown};
+    copy->bytes = bytes;
+    return copy;
+}
+
+void far_queue_notify(far_queue *queue, const char *sender, uint64_t incarnation,
+                      const void *message, size_t length)
+{
+    struct notification *copy = copy_notification(sender, incarnation, message, length);
+    uint64_t dropped = 0;
+    far_lock(&queue->lock);
+    if (copy && far_within(queue->notification_bytes, copy->bytes,
+                           queue->agent->options.notification_memory)) {
+        queue->notification_bytes += copy->bytes;
+        queue->received++;
+        far_chain_append(&queue->entries, &copy->entry.node);
+        copy = NULL;
+    } else {
+        dropped = ++queue->dropped;
+    }
+    publish_and_unlock(queue);
+
+    free(copy);
+    if (dropped && !(dropped & (dropped - 1))) /* the first, the second, the fourth... */
+        far_log(FAR_LOG_WARN,
+                "dropped a notification from '%s', %" PRIu64 " in all: unread ones fill "
+                "notification_memory (FARCOPY_NOTIFICATION_MEMORY)",
+                sender, dropped);
+}
+
+void far_queue_tally(far_queue *queue, far_agent_info *info)
+{
+    far_lock(&queue->lock);
+    info->notifications_received = queue->received;
+    info->notifications_dropped = queue->dropped;
+    far_unlock(&queue->lock);
+}
+
+static size_t take(far_queue *queue, far_event *events, size_t capacity)
+{
+    size_t count = 0;
+    far_chain *node;
+    while (count < capacity && (node = far_chain_pop(&queue->entries))) {
+        far_queue_entry *entry = FAR_CONTAINER(node, far_queue_entry, node);
+        if (entry->event.notification)
+            queue->notification_bytes -= FAR_CONTAINER(entry, struct notification, entry)->bytes;
+        events[count++] = entry->event;
+    }
+    return count;
+}
+
+static bool is_ready(far_queue *queue)
+{
+    return atomic_load_explicit(&queue->ready, memory_order_relaxed);
+}
+
+/* Returns with the lock, once the queue is ready or the time is up. */
+static void await_and_lock(far_queue *queue, uint64_t timeout)
+{
+    uint64_t now = timeout ? far_now() : 0;
+    uint64_t until = far_after(now, timeout);
+    for (uint64_t spin_until = far_min(until, now + queue->agent->spin);
+         now < spin_until && !is_ready(queue); now = far_now())
+        far_relax();
+
+    far_lock(&queue->lock);
+    for (; now < until && !is_ready(queue); now = far_now()) {
+        queue->sleepers++;
+        far_unlock(&queue->lock);
+        far_futex_wait(&queue->ready, false, until);
+        far_lock(&queue->lock);
+        queue->sleepers--;
+    }
+}
+
+far_status far_queue_wait(far_queue *queue, far_event *events, size_t capacity, uint64_t timeout,
+                          size_t *count)
+{
+    FAR_CHECK_HANDLE(queue);
+    FAR_REQUIRE(events);
+    FAR_REQUIRE(count);
+    if (capacity == 0)
+        return FAR_FAIL(FAR_ERR_INVALID, "far_queue_wait: `capacity` is 0");
+    await_and_lock(queue, timeout);
+    *count = take(queue, events, capacity);
+    bool closed = queue->closed;
+    publish_and_unlock(queue);
+    if (*count)
+        return FAR_OK;
+    return closed ? FAR_FAIL(FAR_ERR_CLOSED, "the queue's agent was destroyed") : FAR_PENDING;
+}
+
+far_status far_queue_descriptor(far_queue *queue, int *descriptor)
+{
+    FAR_CHECK_HANDLE(queue);
+    FAR_REQUIRE(descriptor);
+    far_status status = FAR_OK;
+    far_lock(&queue->lock);
+    if (queue->descriptor < 0)
+        queue->descriptor = FAR_OWN(eventfd(is_ready(queue), EFD_CLOEXEC | EFD_NONBLOCK));
+    if (queue->descriptor < 0)
+        status = far_fail_errno(errno, "eventfd");
+    else
+        *descriptor = queue->descriptor;
+    far_unlock(&queue->lock);
+    return status;
+}

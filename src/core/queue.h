@@ -1,0 +1,32 @@
+/* Queues of completions and notifications. A queue's lock is taken after a transfer's. */
+#ifndef FAR_CORE_QUEUE_H
+#define FAR_CORE_QUEUE_H
+
+#include "base/chain.h"
+
+/* An event's place in a queue. A transfer has its own, so that ending one allocates nothing. */
+typedef struct far_queue_entry {
+    far_chain node;
+    far_event event;
+} far_queue_entry;
+
+/* Takes a reference, if the queue is one of `agent`'s. */
+far_status far_queue_hold(far_queue *queue, const far_agent *agent);
+void far_queue_drop(far_queue *queue);
+
+void far_queue_push(far_queue *queue, far_queue_entry *entry);
+
+/* Takes an entry back if it is still queued. */
+void far_queue_retract(far_queue *queue, far_queue_entry *entry);
+
+/* Queues a copy of a notification, or counts it as dropped. */
+void far_queue_notify(far_queue *queue, const char *sender, uint64_t incarnation,
+                      const void *message, size_t length);
+
+/* Tells the waiters of the agent's own queue, and of those made beside it, that nothing more comes.
+ */
+void far_queue_close(far_queue *queue);
+
+void far_queue_tally(far_queue *queue, far_agent_info *info);
+
+#endif

@@ -1,0 +1,33 @@
+/* Rails, and the choice among them. All but `bytes_done` is under the route's lock. */
+#ifndef FAR_CORE_RAIL_H
+#define FAR_CORE_RAIL_H
+
+#include "core/chunk.h"
+
+struct far_rail {
+    far_route *route;
+    far_chain node;
+    void *context;
+    bool up;
+    unsigned bulk_chunks; /* in flight */
+    uint64_t bytes_in_flight;
+    _Atomic uint64_t bytes_done;
+    char name[];
+};
+
+/* A chunk sets out on its rail, and comes back. */
+void far_rail_begin(far_rail *rail, far_piece *piece);
+void far_rail_end(far_rail *rail, far_piece *piece, far_status status);
+
+/* What a transfer wants to send next. */
+typedef struct far_demand {
+    bool urgent;        /* it needs no room in a window */
+    uint64_t remaining; /* bytes that are in no chunk yet */
+    uint64_t bytes;     /* the most in this chunk; the scheduler may lower it, except for a retry */
+    bool retry;
+} far_demand;
+
+/* schedule.c. Null if the chunk has to wait until another is back or a rail is up. */
+far_rail *far_schedule(far_route *route, far_demand *demand);
+
+#endif

@@ -1,0 +1,49 @@
+/* Regions: the agent's own, and what metadata has told it of its peers'. */
+#ifndef FAR_CORE_REGION_H
+#define FAR_CORE_REGION_H
+
+#include "base/sync.h"
+
+#define FAR_KEY_GENERATION(key) ((key) & ((UINT64_C(1) << 42) - 1))
+#define FAR_REGION_FLAGS                                                                           \
+    (FAR_REGION_NO_REMOTE_READ | FAR_REGION_NO_REMOTE_WRITE | FAR_REGION_READ_ONLY)
+
+struct far_region {
+    far_region_view view; /* first: backends see a region as its view */
+    uint64_t file;
+
+    /* Its node in a far_region_map, with the greatest end and generation below it. */
+    far_region *children[2];
+    uint64_t furthest;
+    uint64_t newest;
+
+    far_refs refs; /* its map's, and one for each list */
+
+    /* The rest is for the agent's own regions. */
+    far_gate gate;
+    uint32_t epoch;
+    far_agent *agent;
+    void *owned;
+    void (*release)(void *owned);
+    void *contexts[FAR_MAX_BACKENDS];
+};
+
+/* Registers a region whose view is filled in but for the key. If it succeeds, `release`, which may
+ * be null, gets `owned` once the region is closed and drained. */
+far_status far_region_add(far_agent *agent, const far_region_view *view, uint64_t file, void *owned,
+                          void (*release)(void *owned), far_region **region);
+void *far_region_owned(const far_region *region);
+
+/* Deregisters all of the agent's regions. */
+void far_regions_close(far_agent *agent);
+
+far_region_info far_region_summary(const far_region *region);
+
+/* The flags that forbid `operation` on the remote side of a transfer. */
+static inline uint32_t far_region_bans(far_operation operation)
+{
+    return operation == FAR_READ ? FAR_REGION_NO_REMOTE_READ
+                                 : FAR_REGION_NO_REMOTE_WRITE | FAR_REGION_READ_ONLY;
+}
+
+#endif

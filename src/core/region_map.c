@@ -1,0 +1,171 @@
+/* An interval tree, balanced as a treap: ordered by (space, address, generation), and a heap by the
+ * hash of the key. Its depth, and so that of the recursion, is logarithmic. */
+#include "core/region_map.h"
+
+/* NOLINTBEGIN(misc-no-recursion) */
+
+/* Memory is one space, and each file another. */
+struct search {
+    bool in_file;
+    uint64_t file;
+    uint64_t latest_start;
+    uint64_t earliest_end;
+    uint64_t generation; /* only newer regions count */
+    far_region *found;
+};
+
+static int compare(uint64_t a, uint64_t b)
+{
+    return (a > b) - (a < b);
+}
+
+static uint64_t end_of(const far_region *region)
+{
+    return region->view.address + region->view.length;
+}
+
+static uint64_t generation_of(const far_region *region)
+{
+    return FAR_KEY_GENERATION(region->view.key);
+}
+
+static int compare_space(const far_region *region, bool in_file, uint64_t file)
+{
+    int order = compare(region->view.kind == FAR_KIND_FILE, in_file);
+    return order ? order : compare(region->file, file);
+}
+
+/* Which child of `node` leads to `region`. */
+static int side_for(const far_region *node, const far_region *region)
+{
+    int order = compare_space(node, region->view.kind == FAR_KIND_FILE, region->file);
+    order = order ? order : compare(node->view.address, region->view.address);
+    order = order ? order : compare(generation_of(node), generation_of(region));
+    order = order ? order : compare(node->view.key, region->view.key);
+    return order < 0;
+}
+
+static bool outranks(const far_region *a, const far_region *b)
+{
+    return far_hash_number(a->view.key) > far_hash_number(b->view.key);
+}
+
+static far_region *refresh(far_region *node)
+{
+    node->furthest = end_of(node);
+    node->newest = generation_of(node);
+    for (int side = 0; side < 2; side++)
+        if (node->children[side]) {
+            node->furthest = far_max(node->furthest, node->children[side]->furthest);
+            node->newest = far_max(node->newest, node->children[side]->newest);
+        }
+    return node;
+}
+
+static far_region *insert(far_region *node, far_region *region)
+{
+    if (!node)
+        return refresh(region);
+    int side = side_for(node, region);
+    far_region *child = insert(node->children[side], region);
+    node->children[side] = child;
+    if (!outranks(child, node))
+        return refresh(node);
+    node->children[side] = child->children[!side];
+    child->children[!side] = refresh(node);
+    return refresh(child);
+}
+
+static far_region *join(far_region *left, far_region *right)
+{
+    if (!left || !right)
+        return left ? left : right;
+    if (outranks(left, right)) {
+        left->children[1] = join(left->children[1], right);
+        return refresh(left);
+    }
+    right->children[0] = join(left, right->children[0]);
+    return refresh(right);
+}
+
+static far_region *extract(far_region *node, far_region *region)
+{
+    if (node == region)
+        return join(node->children[0], node->children[1]);
+    int side = side_for(node, region);
+    node->children[side] = extract(node->children[side], region);
+    return refresh(node);
+}
+
+static void look(far_region *node, struct search *search)
+{
+    while (node && node->furthest >= search->earliest_end && node->newest > search->generation) {
+        int space = compare_space(node, search->in_file, search->file);
+        if (space == 0 && node->view.address <= search->latest_start) {
+            look(node->children[1], search);
+            if (end_of(node) >= search->earliest_end && generation_of(node) > search->generation) {
+                search->generation = generation_of(node);
+                search->found = node;
+            }
+        }
+        node = node->children[space < 0];
+    }
+}
+
+/* NOLINTEND(misc-no-recursion) */
+
+far_status far_region_map_reserve(far_region_map *map, size_t total)
+{
+    return far_table_reserve(&map->slots, total - far_min(total, map->slots.count));
+}
+
+void far_region_map_insert(far_region_map *map, far_region *region)
+{
+    (void)far_table_put(&map->slots, FAR_KEY_SLOT(region->view.key), region); /* has room */
+    map->root = insert(map->root, region);
+}
+
+void far_region_map_remove(far_region_map *map, far_region *region)
+{
+    far_table_remove(&map->slots, FAR_KEY_SLOT(region->view.key));
+    map->root = extract(map->root, region);
+}
+
+far_region *far_region_map_at(const far_region_map *map, uint64_t slot)
+{
+    return far_table_get(&map->slots, slot);
+}
+
+far_region *far_region_map_find(const far_region_map *map, const uint64_t *file, uint64_t address,
+                                uint64_t length)
+{
+    struct search search = {file != NULL, file ? *file : 0, address, address + length, 0, NULL};
+    look(map->root, &search);
+    return search.found;
+}
+
+bool far_region_map_shadowed(const far_region_map *map, const far_region *region)
+{
+    struct search search = {
+        region->view.kind == FAR_KIND_FILE, region->file,          end_of(region) - 1,
+        region->view.address + 1,           generation_of(region), NULL};
+    look(map->root, &search);
+    return search.found;
+}
+
+size_t far_region_map_count(far_region_map *map)
+{
+    far_read_lock(&map->lock);
+    size_t count = map->slots.count;
+    far_read_unlock(&map->lock);
+    return count;
+}
+
+void far_region_map_clear(far_region_map *map)
+{
+    far_region *region;
+    for (size_t position = 0; (region = far_table_next(&map->slots, &position));)
+        far_region_drop(region);
+    far_table_clear(&map->slots);
+    map->root = NULL;
+}

@@ -1,0 +1,39 @@
+/* One agent's regions, by the slot of their key and by the ranges that they cover. The caller takes
+ * the lock, except where a function says that it does. Zero is an empty map. */
+#ifndef FAR_CORE_REGION_MAP_H
+#define FAR_CORE_REGION_MAP_H
+
+#include "base/rwlock.h"
+#include "base/table.h"
+#include "core/region.h"
+
+typedef struct far_region_map {
+    far_rwlock lock;
+    far_region *root;
+    far_table slots;
+} far_region_map;
+
+/* Makes room for `total` regions in all. */
+far_status far_region_map_reserve(far_region_map *map, size_t total);
+
+/* There must be room, and the slot must be free. */
+void far_region_map_insert(far_region_map *map, far_region *region);
+void far_region_map_remove(far_region_map *map, far_region *region);
+
+far_region *far_region_map_at(const far_region_map *map, uint64_t slot);
+
+/* The newest region that covers a range, which must not overflow: of the file `*file`, or of memory
+ * if `file` is null. */
+far_region *far_region_map_find(const far_region_map *map, const uint64_t *file, uint64_t address,
+                                uint64_t length);
+
+/* Whether a newer region overlaps this one. If not, it is the answer for every range inside it. */
+bool far_region_map_shadowed(const far_region_map *map, const far_region *region);
+
+/* Takes the lock. */
+size_t far_region_map_count(far_region_map *map);
+
+/* Drops every region and frees the map. */
+void far_region_map_clear(far_region_map *map);
+
+#endif

@@ -1,0 +1,314 @@
+#include "core/route.h"
+
+#include "core/agent.h"
+#include "core/link.h"
+#include "core/rail.h"
+#include "core/transfer.h"
+
+#include <stdlib.h>
+
+enum {
+    MOST_URGENT_CHUNKS = 64,
+    LEAST_CHUNKS = 16, /* into which a transfer is spread, where its chunks may shrink */
+};
+
+far_status far_route_create(far_link *link, const far_route_shape *shape, far_route **route)
+{
+    unsigned paths = 0;
+    while (link->backend->paths[paths])
+        paths++;
+    if (shape->path >= paths || !shape->chunk_bytes || shape->chunk_bytes > UINT32_MAX ||
+        shape->small_bytes > UINT32_MAX || !shape->chunk_blocks || !shape->window ||
+        !shape->drivers)
+        return FAR_FAIL(FAR_ERR_INVALID, "the backend %s made a route of an impossible shape",
+                        link->backend->name);
+    far_route *made = calloc(1, sizeof *made);
+    if (!made)
+        return FAR_FAIL_MEMORY("a route");
+    made->link = link;
+    made->shape = *shape;
+    made->path = link->backend->paths[shape->path];
+    made->task.run = far_route_run;
+    far_mutex_init(&made->lock);
+    far_chain_init(&made->rails);
+    far_chain_init(&made->small);
+    far_chain_init(&made->bulk);
+    far_lock(&link->lock);
+    far_chain_append(&link->routes, &made->node);
+    far_unlock(&link->lock);
+    *route = made;
+    return FAR_OK;
+}
+
+void far_route_free(far_route *route)
+{
+    FAR_CHAIN_EACH (node, &route->rails)
+        free(FAR_CONTAINER(node, far_rail, node));
+    while (route->spares) {
+        far_piece *piece = route->spares;
+        route->spares = piece->next;
+        free(piece);
+    }
+    free(route);
+}
+
+void far_route_sweep(far_route *route)
+{
+    route->link->backend->sweep(route->link->context);
+}
+
+/* ---- The queues ---- */
+
+static bool is_queued(const far_route *route)
+{
+    return !far_chain_empty(&route->small) || !far_chain_empty(&route->bulk);
+}
+
+static bool is_wanted(const far_transfer *transfer)
+{
+    return !far_transfer_stopping(transfer) && !atomic_load(&transfer->run.rerouting);
+}
+
+static void enqueue(far_route *route, far_transfer *transfer)
+{
+    if (!far_chain_empty(&transfer->route_node))
+        return;
+    far_refs_hold(&transfer->holds);
+    far_chain_append(transfer->run.slicer.small ? &route->small : &route->bulk,
+                     &transfer->route_node);
+}
+
+void far_route_unlock_and_resume(far_route *route)
+{
+    bool queued = is_queued(route);
+    if (queued != atomic_load_explicit(&route->ready, memory_order_relaxed))
+        atomic_store(&route->ready, queued);
+    far_unlock(&route->lock);
+    if (queued && atomic_load(&route->drivers) == 0)
+        far_route_summon(route);
+}
+
+void far_route_withdraw(far_route *route, far_transfer *transfer)
+{
+    far_lock(&route->lock);
+    /* The transfer may have moved on to another route, whose lock then guards these fields. */
+    bool here = atomic_load(&transfer->run.route) == route;
+    bool queued = here && far_chain_remove(&transfer->route_node);
+    far_piece *retries = here ? transfer->run.retries : NULL;
+    if (here)
+        transfer->run.retries = NULL;
+    far_unlock(&route->lock);
+
+    while (retries) {
+        far_piece *piece = retries;
+        retries = piece->next;
+        far_chunk_done(&piece->chunk, FAR_ERR_CANCELLED);
+    }
+    if (queued)
+        far_transfer_drop(transfer);
+}
+
+/* ---- Chunks going out ---- */
+
+/* The caller has a hold beside the chunk's. */
+static void submit(far_route *route, far_transfer *transfer, far_piece *piece, far_rail *rail)
+{
+    piece->chunk.rail = rail;
+    piece->chunk.rail_context = rail->context;
+    route->link->backend->submit(route->link->context, &piece->chunk);
+    /* A sweep may have passed before the backend had the chunk. */
+    if (far_transfer_stopping(transfer))
+        far_route_sweep(route);
+}
+
+static far_transfer *next_in_line(far_route *route, far_transfer *preferred)
+{
+    if (!far_chain_empty(&route->small) && route->urgent_chunks < MOST_URGENT_CHUNKS)
+        return FAR_CONTAINER(route->small.next, far_transfer, route_node);
+    if (far_chain_empty(&route->bulk))
+        return NULL;
+    /* Only the queue's own nodes may be looked at: `preferred` may be on another route by now. */
+    unsigned looked = 0;
+    FAR_CHAIN_EACH (node, &route->bulk) {
+        if (!preferred || ++looked > LEAST_CHUNKS)
+            break;
+        if (node == &preferred->route_node)
+            return preferred;
+    }
+    return FAR_CONTAINER(route->bulk.next, far_transfer, route_node);
+}
+
+/* Returns null if there is no memory for it. */
+static far_piece *next_piece(far_route *route, far_transfer *transfer, uint64_t max_bytes)
+{
+    far_piece *piece = transfer->run.retries;
+    if (piece) {
+        transfer->run.retries = piece->next;
+        return piece;
+    }
+    piece = route->spares;
+    if (piece)
+        route->spares = piece->next;
+    else if (!(piece = malloc(sizeof *piece)))
+        return NULL;
+    far_refs_hold(&transfer->holds);
+    far_slice(transfer, route, max_bytes,
+              transfer->run.slicer.small ? FAR_MAX_BLOCKS : route->shape.chunk_blocks, piece);
+    return piece;
+}
+
+static far_rail *pick_rail(far_route *route, const far_transfer *transfer, uint64_t *max_bytes)
+{
+    const far_run_state *run = &transfer->run;
+    far_demand demand = {
+        .urgent = run->slicer.small,
+        .remaining = transfer->bytes - run->slicer.bytes,
+        .bytes = run->retries ? run->retries->chunk.bytes : run->slicer.chunk_bytes,
+        .retry = run->retries,
+    };
+    far_rail *rail = far_schedule(route, &demand);
+    *max_bytes = demand.urgent ? run->slicer.chunk_bytes : demand.bytes;
+    return rail;
+}
+
+static void count_out(far_route *route, far_piece *piece, far_rail *rail)
+{
+    piece->counted = true;
+    route->urgent_chunks += (piece->chunk.flags & FAR_CHUNK_URGENT) != 0;
+    atomic_store_explicit(&route->in_flight, route->in_flight + 1, memory_order_relaxed);
+    far_rail_begin(rail, piece);
+}
+
+/* Called with the lock, which it releases. */
+static bool issue_and_unlock(far_route *route, far_transfer *preferred)
+{
+    uint64_t max_bytes = 0;
+    far_transfer *transfer = next_in_line(route, preferred);
+    far_rail *rail = transfer ? pick_rail(route, transfer, &max_bytes) : NULL;
+    if (!rail) {
+        atomic_store_explicit(&route->ready, false, memory_order_relaxed);
+        far_unlock(&route->lock);
+        return false;
+    }
+    far_piece *piece = next_piece(route, transfer, max_bytes);
+    if (piece)
+        count_out(route, piece, rail);
+    /* The queue's hold becomes this thread's, and the transfer goes to the back if it has more. */
+    far_chain_remove(&transfer->route_node);
+    if (transfer->run.retries || !transfer->run.slicer.finished)
+        enqueue(route, transfer);
+    bool more = is_queued(route);
+    if (more != atomic_load_explicit(&route->ready, memory_order_relaxed))
+        atomic_store(&route->ready, more);
+    far_unlock(&route->lock);
+
+    if (more)
+        far_route_summon(route);
+    if (piece)
+        submit(route, transfer, piece, rail);
+    else
+        far_transfer_stop(transfer, FAR_FAIL_MEMORY("a chunk"));
+    far_transfer_drop(transfer);
+    return true;
+}
+
+bool far_route_issue(far_route *route, far_transfer *preferred)
+{
+    if (!atomic_load_explicit(&route->ready, memory_order_relaxed))
+        return false;
+    far_lock(&route->lock);
+    return issue_and_unlock(route, preferred);
+}
+
+static void prepare_slicer(const far_route_shape *shape, far_transfer *transfer)
+{
+    far_slicer *slicer = &transfer->run.slicer;
+    slicer->finished = false;
+    slicer->small =
+        transfer->run.phase != FAR_PHASE_DATA ||
+        (transfer->bytes <= shape->small_bytes && transfer->blocks <= shape->small_blocks);
+    slicer->chunk_bytes = slicer->small ? transfer->bytes : shape->chunk_bytes;
+    if (!slicer->small && shape->least_chunk_bytes) {
+        uint64_t share = transfer->bytes / far_max(LEAST_CHUNKS, 4 * (uint64_t)shape->drivers);
+        slicer->chunk_bytes = far_min(shape->chunk_bytes, far_max(share, shape->least_chunk_bytes));
+    }
+}
+
+void far_route_start(far_route *route, far_transfer *transfer)
+{
+    prepare_slicer(&route->shape, transfer);
+    atomic_store(&transfer->run.route, route);
+    bool small = transfer->run.slicer.small;
+    if (small && route->shape.flags & FAR_ROUTE_DIRECT) {
+        if (!is_wanted(transfer))
+            return;
+        far_refs_hold(&transfer->holds);
+        far_slice(transfer, route, transfer->bytes, FAR_MAX_BLOCKS, &transfer->piece);
+        submit(route, transfer, &transfer->piece, FAR_CONTAINER(route->rails.next, far_rail, node));
+        return;
+    }
+
+    far_lock(&route->lock);
+    if (is_wanted(transfer))
+        enqueue(route, transfer);
+    if (!small || route->urgent_chunks >= MOST_URGENT_CHUNKS) {
+        far_route_unlock_and_resume(route);
+        return;
+    }
+    /* The caller may never wait, so a backend that needs polling gets a driver. */
+    const far_link *link = route->link;
+    if (issue_and_unlock(route, NULL) && link->backend->poll &&
+        atomic_load_explicit(&route->in_flight, memory_order_relaxed) &&
+        atomic_load(&route->drivers) == 0)
+        far_route_nudge(route, NULL);
+}
+
+/* ---- Chunks coming back ---- */
+
+static void count_back(far_route *route, far_piece *piece, far_status status)
+{
+    if (!piece->counted)
+        return;
+    piece->counted = false;
+    route->urgent_chunks -= (piece->chunk.flags & FAR_CHUNK_URGENT) != 0;
+    atomic_store_explicit(&route->in_flight, route->in_flight - 1, memory_order_relaxed);
+    far_rail_end(piece->chunk.rail, piece, status);
+}
+
+void far_route_finish(far_piece *piece, far_status status)
+{
+    far_route *route = piece->route;
+    bool embedded = piece == &piece->transfer->piece;
+    if (status == FAR_OK)
+        atomic_fetch_add_explicit(&piece->chunk.rail->bytes_done, piece->chunk.bytes,
+                                  memory_order_relaxed);
+    if (embedded && !piece->counted)
+        return;
+    far_lock(&route->lock);
+    count_back(route, piece, status);
+    if (!embedded) {
+        piece->next = route->spares;
+        route->spares = piece;
+    }
+    far_route_unlock_and_resume(route);
+}
+
+bool far_route_retry(far_piece *piece)
+{
+    far_route *route = piece->route;
+    far_transfer *transfer = piece->transfer;
+    far_lock(&route->lock);
+    if (!is_wanted(transfer)) {
+        far_unlock(&route->lock);
+        return false;
+    }
+    count_back(route, piece, FAR_ERR_CANCELLED);
+    piece->next = transfer->run.retries;
+    transfer->run.retries = piece;
+    enqueue(route, transfer);
+    /* Once unlocked, the transfer may end and its peer be removed. */
+    far_refs_hold(&transfer->holds);
+    far_route_unlock_and_resume(route);
+    far_transfer_drop(transfer);
+    return true;
+}

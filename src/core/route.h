@@ -1,0 +1,60 @@
+/* A route queues transfers and issues their chunks (route.c). Threads drive it: a copy thread when
+ * there is work and a seat is free, and any thread that waits for one of its transfers (drive.c).
+ */
+#ifndef FAR_CORE_ROUTE_H
+#define FAR_CORE_ROUTE_H
+
+#include "base/sync.h"
+#include "core/chunk.h"
+
+struct far_route {
+    far_link *link;
+    far_route_shape shape;
+    const char *path;
+    far_chain node; /* in the link */
+
+    far_mutex lock; /* never held together with a transfer's */
+    far_chain rails;
+    far_chain small;        /* transfers with chunks to issue, which each give the queue a hold */
+    far_chain bulk;         /* served in turns */
+    unsigned urgent_chunks; /* in flight */
+    far_piece *spares;
+
+    /* Written under the lock. */
+    atomic_bool ready; /* a chunk can probably be issued */
+    _Atomic unsigned in_flight;
+
+    /* Whoever sets `ready` then loads this, and a driver that leaves then loads `ready`. */
+    _Atomic unsigned drivers;
+    far_task task;
+};
+
+void far_route_free(far_route *route);
+
+/* Takes on the transfer's present phase. The caller has a hold. */
+void far_route_start(far_route *route, far_transfer *transfer);
+
+/* Issues no more of its chunks, and ends those that wait for a retry. The caller has a hold. */
+void far_route_withdraw(far_route *route, far_transfer *transfer);
+
+void far_route_sweep(far_route *route);
+
+/* Submits one chunk, of `preferred` if that is queued here. Returns false if there was none. */
+bool far_route_issue(far_route *route, far_transfer *preferred);
+
+/* Takes back a chunk that has ended, and frees it. */
+void far_route_finish(far_piece *piece, far_status status);
+
+/* Takes back a chunk to issue it again. Returns false, and does nothing, if it is not wanted. */
+bool far_route_retry(far_piece *piece);
+
+/* Unlocks after a change that may let a chunk go, and makes sure that somebody will issue it. */
+void far_route_unlock_and_resume(far_route *route);
+
+/* drive.c. The caller of the last two is inside the peer's gate. */
+void far_route_run(far_task *task);
+void far_route_summon(far_route *route); /* a copy thread, if a seat is free */
+void far_route_nudge(far_route *route, far_transfer *preferred); /* one turn, without a seat */
+void far_route_drive(far_route *route, far_transfer *awaited, uint64_t until);
+
+#endif

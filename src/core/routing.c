@@ -1,0 +1,225 @@
+#include "core/routing.h"
+
+#include "core/agent.h"
+#include "core/link.h"
+#include "core/route.h"
+#include "core/transfer.h"
+
+#include <stdio.h>
+#include <string.h>
+
+/* What the backends have answered so far. */
+struct choice {
+    far_route *route;
+    const char *reasons[FAR_MOST_REASONS];
+    size_t reason_count;
+    bool fallback;
+    const char *denial; /* the reason of the first fallback */
+    bool final;
+    far_status error; /* the first; its text is in `message` */
+    char *message;
+};
+
+static far_side side_of(const far_list *list)
+{
+    return (far_side){list->kind, list->mapped, list->region_count, list->regions};
+}
+
+static far_status ask(far_transfer *transfer, unsigned backend_index, const far_query *query,
+                      struct choice *choice)
+{
+    far_link *link;
+    far_answer answer = {0};
+    far_status status = far_link_get(transfer->peer, backend_index, &link);
+    if (status == FAR_OK)
+        status = link->backend->route(link->context, query, &answer);
+
+    choice->route = answer.route;
+    choice->final = answer.final;
+    if (answer.reason && choice->reason_count < FAR_MOST_REASONS)
+        choice->reasons[choice->reason_count++] = answer.reason;
+    if (answer.fallback && !choice->fallback) {
+        choice->fallback = true;
+        choice->denial = answer.reason ? answer.reason : "a faster path is denied";
+    }
+    if (status > FAR_PENDING && status != FAR_ERR_NO_PATH &&
+        (choice->error == FAR_OK || answer.final)) {
+        choice->error = status;
+        (void)snprintf(choice->message, FAR_MESSAGE_BYTES, "%s", far_last_error());
+    }
+    return status;
+}
+
+static far_status explain_no_path(const far_transfer *transfer, const struct choice *choice)
+{
+    static const char *const kinds[] = {"memory", "host memory", "GPU memory", "a file"};
+    if (choice->error != FAR_OK)
+        return far_fail(choice->error, "%s", choice->message);
+    if (transfer->run.phase == FAR_PHASE_NOTIFY)
+        far_fail(FAR_ERR_NO_PATH, "no path can carry a notification to '%s'", transfer->peer->name);
+    else
+        far_fail(FAR_ERR_NO_PATH, "no allowed path joins %s with %s of '%s'",
+                 kinds[transfer->local->kind], kinds[transfer->remote->kind], transfer->peer->name);
+    for (size_t i = 0; i < choice->reason_count; i++)
+        far_fail(FAR_ERR_NO_PATH, "%s%s %s", far_last_error(), i ? ";" : ":", choice->reasons[i]);
+
+    const far_backends *backends = &transfer->agent->backends;
+    for (unsigned i = 0; transfer->paths_named && i < backends->count; i++)
+        if (*backends->slots[i].absence && far_paths_of(&backends->slots[i], transfer->paths))
+            far_fail(FAR_ERR_NO_PATH, "%s; %s", far_last_error(), backends->slots[i].absence);
+    return FAR_ERR_NO_PATH;
+}
+
+/* A notification is not data: if no backend with an allowed path takes it, the others are asked. */
+static far_status choose(far_transfer *transfer, struct choice *choice)
+{
+    const far_backends *backends = &transfer->agent->backends;
+    bool notify = transfer->run.phase == FAR_PHASE_NOTIFY;
+    far_query query = {.kind = FAR_CHUNK_NOTIFY,
+                       .named = transfer->paths_named,
+                       .bytes = transfer->notification_length,
+                       .posted_at = transfer->run.posted_at};
+    if (!notify) {
+        query.kind = (far_chunk_kind)transfer->operation;
+        query.blocks = transfer->blocks;
+        query.bytes = transfer->bytes;
+        query.local = side_of(transfer->local);
+        query.remote = side_of(transfer->remote);
+    }
+    for (unsigned turn = 0; turn < backends->count * (notify ? 2 : 1) && !choice->final; turn++) {
+        unsigned index = turn < backends->count ? turn : turn - backends->count;
+        const far_backend_slot *slot = &backends->slots[index];
+        query.allowed = far_paths_of(slot, transfer->paths);
+        if (!slot->open || (query.allowed != 0) != (turn < backends->count) ||
+            (notify && !(slot->table->flags & FAR_BACKEND_NOTIFIES)))
+            continue;
+        far_status status = ask(transfer, index, &query, choice);
+        if (status == FAR_OK || status == FAR_PENDING)
+            return status;
+    }
+    return explain_no_path(transfer, choice);
+}
+
+static void log_fallback_once(far_transfer *transfer, const struct choice *choice)
+{
+    far_backends *backends = &transfer->agent->backends;
+    for (size_t i = 0; i < FAR_COUNT(backends->fallbacks_logged); i++) {
+        const char *logged = atomic_load(&backends->fallbacks_logged[i]);
+        if (!logged && atomic_compare_exchange_strong(&backends->fallbacks_logged[i], &logged,
+                                                      choice->denial)) {
+            far_log(FAR_LOG_WARN, "falling back to %s for '%s': %s", choice->route->path,
+                    transfer->peer->name, choice->denial);
+            return;
+        }
+        if (logged == choice->denial)
+            return;
+    }
+}
+
+static far_status adopt(far_transfer *transfer, const struct choice *choice)
+{
+    bool data = transfer->run.phase == FAR_PHASE_DATA;
+    if (data && choice->fallback) {
+        if (transfer->flags & FAR_TRANSFER_NO_FALLBACK)
+            return FAR_FAIL(FAR_ERR_NO_PATH, "falling back to %s is forbidden: %s",
+                            choice->route->path, choice->denial);
+        log_fallback_once(transfer, choice);
+    }
+    if (data || !transfer->bytes) {
+        far_lock(&transfer->lock);
+        transfer->run.path = choice->route->path;
+        transfer->run.fallback = choice->fallback;
+        memcpy(transfer->run.reasons, choice->reasons, sizeof choice->reasons);
+        far_unlock(&transfer->lock);
+    }
+    return FAR_OK;
+}
+
+/* Returns false if the peer has changed since `changes`, so that the answer may be old. */
+static bool wait_for_change(far_transfer *transfer, uint32_t changes)
+{
+    far_peer *peer = transfer->peer;
+    far_lock(&peer->lock);
+    bool unchanged = atomic_load(&peer->changes) == changes;
+    if (unchanged && !far_transfer_stopping(transfer)) {
+        far_refs_hold(&transfer->holds);
+        far_chain_append(&peer->waiting, &transfer->wait_node);
+    }
+    far_unlock(&peer->lock);
+    return unchanged;
+}
+
+static void notify_self(far_transfer *transfer)
+{
+    const far_identity *self = &transfer->peer->identity;
+    far_queue_notify(transfer->agent->queue, self->name, self->incarnation, transfer->notification,
+                     transfer->notification_length);
+    atomic_store(&transfer->run.phase_done, true);
+}
+
+void far_routing_start(far_transfer *transfer)
+{
+    far_peer *peer = transfer->peer;
+    if (transfer->run.phase == FAR_PHASE_NOTIFY && peer == transfer->agent->self) {
+        notify_self(transfer);
+        return;
+    }
+    char message[FAR_MESSAGE_BYTES];
+    struct choice choice;
+    far_status status;
+    uint32_t changes;
+    do {
+        changes = atomic_load(&peer->changes);
+        choice = (struct choice){.message = message};
+        status = atomic_load(&peer->unsettled) ? FAR_PENDING : choose(transfer, &choice);
+    } while (status == FAR_PENDING && !wait_for_change(transfer, changes));
+
+    if (status == FAR_OK)
+        status = adopt(transfer, &choice);
+    if (status == FAR_OK)
+        far_route_start(choice.route, transfer);
+    else if (status != FAR_PENDING)
+        far_transfer_stop(transfer, status);
+}
+
+void far_routing_withdraw(far_transfer *transfer)
+{
+    far_lock(&transfer->peer->lock);
+    bool waited = far_chain_remove(&transfer->wait_node);
+    far_unlock(&transfer->peer->lock);
+    if (waited)
+        far_transfer_drop(transfer);
+}
+
+void far_routing_changed(far_peer *peer)
+{
+    far_lock(&peer->lock);
+    atomic_fetch_add(&peer->changes, 1);
+    bool any = !far_chain_empty(&peer->waiting);
+    far_unlock(&peer->lock);
+    if (!any)
+        return;
+    far_refs_hold(&peer->refs);
+    if (!far_task_schedule(peer->agent, &peer->reconsider))
+        far_peer_drop(peer);
+}
+
+void far_routing_reconsider(far_task *task)
+{
+    far_peer *peer = FAR_CONTAINER(task, far_peer, reconsider);
+    far_chain turn; /* under the peer's lock too, since a transfer may be withdrawn from it */
+    far_chain *node;
+    far_chain_init(&turn);
+    far_lock(&peer->lock);
+    while ((node = far_chain_pop(&peer->waiting)))
+        far_chain_append(&turn, node);
+    while ((node = far_chain_pop(&turn))) {
+        far_transfer *transfer = FAR_CONTAINER(node, far_transfer, wait_node);
+        far_unlock(&peer->lock);
+        far_routing_start(transfer);
+        far_transfer_drop(transfer);
+        far_lock(&peer->lock);
+    }
+    far_unlock(&peer->lock);
+    far_peer_drop(peer);
+}

@@ -1,0 +1,17 @@
+/* Choosing a route for a phase of a transfer, and waiting for one. */
+#ifndef FAR_CORE_ROUTING_H
+#define FAR_CORE_ROUTING_H
+
+#include "base/common.h"
+
+/* Starts the transfer on a route, leaves it waiting for one, or stops it. The caller has a hold. */
+void far_routing_start(far_transfer *transfer);
+
+/* Ends its wait, if it waits. The caller has a hold. */
+void far_routing_withdraw(far_transfer *transfer);
+
+/* Has the peer's waiting transfers routed again, by its `reconsider` task. */
+void far_routing_changed(far_peer *peer);
+void far_routing_reconsider(far_task *task);
+
+#endif

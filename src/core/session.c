@@ -1,0 +1,256 @@
+#include "core/session.h"
+
+#include "base/array.h"
+#include "core/agent.h"
+#include "core/queue.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* How many notifications a sender may deliver while an earlier one is still unconfirmed. */
+enum { MOST_REMEMBERED = 1 << 22 };
+
+struct far_session {
+    far_agent *agent;
+    uint64_t incarnation;
+    uint64_t id;
+    far_gate gate;
+
+    /* Under the sessions' lock. */
+    far_chain node;
+    size_t users;
+    far_session *next_revoked;
+
+    far_mutex lock;
+    uint64_t floor;
+    uint64_t *seen; /* the notifications from `floor` up, sorted */
+    size_t seen_count;
+    size_t seen_capacity;
+
+    char name[];
+};
+
+/* Agents of this name need metadata of at least this epoch. */
+struct ban {
+    far_chain node;
+    uint64_t epoch;
+    char name[];
+};
+
+void far_sessions_init(far_sessions *sessions)
+{
+    far_mutex_init(&sessions->revoking);
+    far_mutex_init(&sessions->lock);
+    far_chain_init(&sessions->open);
+    far_chain_init(&sessions->bans);
+}
+
+size_t far_sessions_count(far_sessions *sessions)
+{
+    far_lock(&sessions->lock);
+    size_t count = sessions->count;
+    far_unlock(&sessions->lock);
+    return count;
+}
+
+void far_sessions_free(far_sessions *sessions)
+{
+    FAR_CHAIN_EACH (node, &sessions->bans)
+        free(FAR_CONTAINER(node, struct ban, node));
+}
+
+static struct ban *find_ban(far_sessions *sessions, const char *name)
+{
+    FAR_CHAIN_EACH (node, &sessions->bans) {
+        struct ban *ban = FAR_CONTAINER(node, struct ban, node);
+        if (strcmp(ban->name, name) == 0)
+            return ban;
+    }
+    return NULL;
+}
+
+static far_status refuse(const far_agent *agent, const char *name)
+{
+    return FAR_FAIL(FAR_ERR_REVOKED, "'%s' has revoked '%s', which needs newer metadata from it",
+                    agent->self->name, name);
+}
+
+static far_status open_locked(far_agent *agent, const char *name, uint64_t incarnation, uint64_t id,
+                              uint64_t epoch, far_session **opened)
+{
+    far_sessions *sessions = &agent->sessions;
+    const struct ban *ban = find_ban(sessions, name);
+    if (ban && epoch < ban->epoch)
+        return refuse(agent, name);
+    FAR_CHAIN_EACH (node, &sessions->open) {
+        far_session *session = FAR_CONTAINER(node, far_session, node);
+        if (session->incarnation == incarnation && session->id == id &&
+            !far_gate_closed(&session->gate) && strcmp(session->name, name) == 0) {
+            session->users++;
+            *opened = session;
+            return FAR_OK;
+        }
+    }
+
+    size_t name_size = strlen(name) + 1;
+    far_session *session = calloc(1, sizeof *session + name_size);
+    if (!session)
+        return FAR_FAIL_MEMORY("a session");
+    session->agent = agent;
+    session->incarnation = incarnation;
+    session->id = id;
+    session->users = 1;
+    far_mutex_init(&session->lock);
+    memcpy(session->name, name, name_size);
+    far_chain_append(&sessions->open, &session->node);
+    sessions->count++;
+    *opened = session;
+    return FAR_OK;
+}
+
+far_status far_session_open(far_agent *agent, const char *name, uint64_t incarnation, uint64_t id,
+                            uint64_t epoch, far_session **session)
+{
+    far_lock(&agent->sessions.lock);
+    far_status status = open_locked(agent, name, incarnation, id, epoch, session);
+    far_unlock(&agent->sessions.lock);
+    return status;
+}
+
+void far_session_close(far_session *session)
+{
+    far_sessions *sessions = &session->agent->sessions;
+    far_lock(&sessions->lock);
+    bool last = --session->users == 0;
+    if (last) {
+        far_chain_remove(&session->node);
+        sessions->count--;
+    }
+    far_unlock(&sessions->lock);
+    if (last) {
+        free(session->seen);
+        free(session);
+    }
+}
+
+far_status far_session_enter(far_session *session)
+{
+    return far_gate_enter(&session->gate) ? FAR_OK : refuse(session->agent, session->name);
+}
+
+void far_session_leave(far_session *session)
+{
+    far_gate_leave(&session->gate);
+}
+
+bool far_session_revoked(const far_session *session)
+{
+    return far_gate_closed(&session->gate);
+}
+
+/* ---- Revoking ---- */
+
+/* Bans the name, closes the gates of its sessions, and holds them on the list `*revoked`. */
+static far_status shut_out(far_agent *agent, const char *name, far_session **revoked)
+{
+    far_sessions *sessions = &agent->sessions;
+    struct ban *ban = find_ban(sessions, name);
+    if (!ban) {
+        size_t name_size = strlen(name) + 1;
+        ban = malloc(sizeof *ban + name_size);
+        if (!ban)
+            return FAR_FAIL_MEMORY("a revocation");
+        memcpy(ban->name, name, name_size);
+        far_chain_append(&sessions->bans, &ban->node);
+    }
+    ban->epoch = atomic_fetch_add(&agent->self->metadata_epoch, 1) + 1;
+
+    FAR_CHAIN_EACH (node, &sessions->open) {
+        far_session *session = FAR_CONTAINER(node, far_session, node);
+        if (strcmp(session->name, name) == 0 && far_gate_close(&session->gate)) {
+            session->users++;
+            session->next_revoked = *revoked;
+            *revoked = session;
+        }
+    }
+    return FAR_OK;
+}
+
+far_status far_agent_revoke(far_agent *agent, const char *name)
+{
+    FAR_CHECK_HANDLE(agent);
+    FAR_REQUIRE(name);
+    if (!*name || strnlen(name, FAR_MAX_NAME + 1) > FAR_MAX_NAME)
+        return FAR_FAIL(FAR_ERR_INVALID, "an agent's name has 1 to %d bytes", FAR_MAX_NAME);
+
+    far_session *revoked = NULL;
+    far_lock(&agent->sessions.revoking);
+    far_lock(&agent->sessions.lock);
+    far_status status = shut_out(agent, name, &revoked);
+    far_unlock(&agent->sessions.lock);
+
+    for (unsigned i = 0; revoked && i < agent->backends.count; i++) {
+        const far_backend_slot *slot = &agent->backends.slots[i];
+        if (slot->open && slot->table->revoke)
+            slot->table->revoke(slot->state);
+    }
+    while (revoked) {
+        far_session *session = revoked;
+        revoked = session->next_revoked;
+        far_gate_drain(&session->gate);
+        far_session_close(session);
+    }
+    far_unlock(&agent->sessions.revoking);
+    return status;
+}
+
+/* ---- Notifications ---- */
+
+/* How many of the remembered numbers are below `number`. */
+static size_t rank_of(const far_session *session, uint64_t number)
+{
+    size_t low = 0;
+    for (size_t high = session->seen_count; low < high;) {
+        size_t middle = low + (high - low) / 2;
+        if (session->seen[middle] < number)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static far_status deliver_once(far_session *session, uint64_t number, uint64_t floor,
+                               const void *message, size_t length)
+{
+    session->floor = far_max(session->floor, floor);
+    size_t old = rank_of(session, session->floor);
+    session->seen_count -= old;
+    if (old)
+        memmove(session->seen, session->seen + old, session->seen_count * sizeof *session->seen);
+
+    size_t rank = rank_of(session, number);
+    if (number < session->floor || (rank < session->seen_count && session->seen[rank] == number))
+        return FAR_OK;
+    if (session->seen_count == MOST_REMEMBERED)
+        return FAR_FAIL(FAR_ERR_LIMIT, "too many notifications have passed an unconfirmed one");
+    FAR_TRY(FAR_RESERVE(session->seen, session->seen_capacity, session->seen_count + 1));
+    memmove(session->seen + rank + 1, session->seen + rank,
+            (session->seen_count++ - rank) * sizeof *session->seen);
+    session->seen[rank] = number;
+    far_queue_notify(session->agent->queue, session->name, session->incarnation, message, length);
+    return FAR_OK;
+}
+
+far_status far_session_notify(far_session *session, uint64_t number, uint64_t floor,
+                              const void *message, size_t length)
+{
+    if (length > FAR_MAX_NOTIFICATION)
+        return FAR_FAIL(FAR_ERR_LIMIT, "a notification has at most %u bytes", FAR_MAX_NOTIFICATION);
+    FAR_TRY(far_session_enter(session));
+    far_lock(&session->lock);
+    far_status status = deliver_once(session, number, floor, message, length);
+    far_unlock(&session->lock);
+    far_session_leave(session);
+    return status;
+}

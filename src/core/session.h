@@ -1,0 +1,22 @@
+/* The agents that are connected to this one, and those that it has shut out. */
+#ifndef FAR_CORE_SESSION_H
+#define FAR_CORE_SESSION_H
+
+#include "base/chain.h"
+#include "base/sync.h"
+
+typedef struct far_sessions {
+    far_mutex revoking; /* one revocation at a time; taken before `lock` */
+    far_mutex lock;
+    far_chain open;
+    size_t count;
+    far_chain bans;
+} far_sessions;
+
+void far_sessions_init(far_sessions *sessions);
+size_t far_sessions_count(far_sessions *sessions);
+
+/* The backends have closed every session by now. */
+void far_sessions_free(far_sessions *sessions);
+
+#endif

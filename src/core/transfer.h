@@ -1,0 +1,163 @@
+/* A transfer: what it moves (transfer.c), its run from post to end (run.c), and its callers'
+ * view of that (wait.c). */
+#ifndef FAR_CORE_TRANSFER_H
+#define FAR_CORE_TRANSFER_H
+
+#include "core/backends.h"
+#include "core/chunk.h"
+#include "core/list.h"
+#include "core/queue.h"
+#include "memory/gpu.h"
+
+/* In `state`, beside a far_state: a thread sleeps on that word. */
+#define FAR_STATE_SLEEPERS (UINT32_C(1) << 8)
+
+/* A run goes through these in order, and skips those that it does not need. */
+typedef enum far_phase {
+    FAR_PHASE_STREAM,
+    FAR_PHASE_DATA,
+    FAR_PHASE_FLUSH,
+    FAR_PHASE_NOTIFY,
+    FAR_PHASE_END,
+} far_phase;
+
+typedef struct far_failure {
+    uint32_t first; /* blocks */
+    uint32_t end;
+    far_status status;
+} far_failure;
+
+enum { FAR_MOST_REASONS = 3 };
+
+/* What is zeroed for each post. */
+typedef struct far_run_state {
+    /* Changed only by the thread that dropped the last hold. */
+    far_phase phase;
+    unsigned reroutes;
+    bool flushed;
+
+    _Atomic far_order order;
+    atomic_bool rerouting;
+    atomic_bool phase_done; /* in a phase without data */
+    _Atomic uint64_t bytes_done;
+    _Atomic uint64_t progress; /* grows with each chunk that is done */
+    far_route *_Atomic route;
+
+    /* Under the route's lock. */
+    far_slicer slicer;
+    far_piece *retries;
+
+    /* Under the transfer's lock. */
+    far_status cause; /* the first thing that went wrong; `message` has its text */
+    bool unknown;
+    bool all_failed; /* the failures could not all be recorded */
+    size_t failure_count;
+    uint32_t named_block; /* 1 + the block that `message` names, or 0 */
+    uint64_t stopped_at;
+    const char *path;
+    const char *reasons[FAR_MOST_REASONS];
+    bool fallback;
+
+    uint64_t posted_at;
+    _Atomic uint64_t post_time;
+    uint64_t ended_at;
+
+    /* The watchdog's, once `watched`. */
+    bool watched;
+    uint64_t seen_progress;
+    uint64_t seen_at;
+    far_transfer *next_due;
+} far_run_state;
+
+struct far_transfer {
+    far_agent *agent;
+    struct far_worker *worker; /* where it came from, and is watched */
+    uint32_t epoch;
+
+    far_operation operation;
+    far_peer *peer;
+    far_list *local; /* held, unless they are `own` */
+    far_list *remote;
+    const uint32_t *local_indices; /* null stands for 0, 1, 2... */
+    const uint32_t *remote_indices;
+    uint32_t blocks;
+    uint64_t length; /* of every block, or FAR_MIXED_LENGTHS */
+    uint64_t bytes;
+
+    uint32_t flags;
+    far_paths paths;
+    bool paths_named;
+    bool notifies;
+    uint64_t timeout;
+    uint64_t deadline;
+    size_t notification_length;
+    far_queue *queue;
+    void *stream;
+
+    far_mutex lock;
+    _Atomic uint32_t state; /* written under the lock, but for FAR_STATE_SLEEPERS */
+    _Atomic far_status status;
+
+    /* One for each chunk, one while it is queued anywhere, and one for each thread that is acting
+     * on it. Whoever drops the last begins the next phase or ends the run. */
+    far_refs holds;
+    far_run_state run;
+
+    far_chain watch_node; /* under the worker's lock; also chains the cache */
+    far_chain wait_node;  /* under the peer's lock */
+    far_chain route_node; /* under the route's lock */
+    far_queue_entry entry;
+    far_task stream_task;
+    far_gpu_mark *mark;
+    far_piece piece; /* for a small transfer on a direct route */
+
+    /* These are kept from one use to the next. */
+    far_list own[2];
+    uint32_t *indices;
+    size_t index_capacity;
+    char *notification;
+    size_t notification_capacity;
+    far_failure *failures;
+    size_t failure_capacity;
+    char message[FAR_MESSAGE_BYTES];
+    char reason[FAR_MESSAGE_BYTES];
+};
+
+static inline far_state far_transfer_state(const far_transfer *transfer)
+{
+    return (far_state)(atomic_load_explicit(&transfer->state, memory_order_acquire) &
+                       ~FAR_STATE_SLEEPERS);
+}
+
+static inline uint32_t far_index_at(const uint32_t *indices, uint32_t block)
+{
+    return indices ? indices[block] : block;
+}
+
+static inline bool far_transfer_stopping(const far_transfer *transfer)
+{
+    return atomic_load(&transfer->run.order) != FAR_ORDER_GO;
+}
+
+/* transfer.c */
+far_transfer *far_transfer_allocate(void);
+void far_transfer_free(far_transfer *transfer);
+size_t far_transfer_footprint(const far_transfer *transfer);
+
+/* Gives up what a transfer that is not running holds, and returns it to its worker. */
+void far_transfer_recycle(far_transfer *transfer);
+
+/* run.c. The caller of each has a hold. */
+void far_transfer_drop(far_transfer *transfer);
+
+/* Stops the run, with this thread's message as the cause unless it has one. */
+void far_transfer_stop(far_transfer *transfer, far_status cause);
+
+/* Takes a stopping run off every queue, and has the backend look at its chunks. */
+void far_transfer_halt(far_transfer *transfer);
+
+/* Under the transfer's lock, and with no need for a hold: the part of stopping that records it.
+ * Returns whether the run was not stopping yet. */
+bool far_transfer_order_stop(far_transfer *transfer, far_status cause);
+
+#endif

@@ -1,0 +1,232 @@
+/* What a caller does with a posted transfer: test, wait, cancel, release, and ask how it went. */
+#include "core/transfer.h"
+
+#include "base/clock.h"
+#include "base/sized.h"
+#include "core/agent.h"
+#include "core/route.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define CANCEL_PATIENCE FAR_SECOND
+
+static far_status outcome(far_transfer *transfer)
+{
+    far_state state = far_transfer_state(transfer);
+    if (state == FAR_STATE_RUNNING)
+        return FAR_PENDING;
+    if (state == FAR_STATE_MADE)
+        return FAR_FAIL(FAR_ERR_INVALID, "the transfer has not been posted");
+    far_status status = atomic_load_explicit(&transfer->status, memory_order_relaxed);
+    if (status == FAR_OK)
+        return FAR_OK;
+    far_lock(&transfer->lock);
+    far_fail(status, "%s", transfer->message);
+    far_unlock(&transfer->lock);
+    return status;
+}
+
+static bool is_running(const far_transfer *transfer)
+{
+    return far_transfer_state(transfer) == FAR_STATE_RUNNING;
+}
+
+/* Works on the transfer's route until that is of no more use, or for one turn if `until` is 0. */
+static void lend_a_hand(far_transfer *transfer, uint64_t until)
+{
+    if (!far_gate_enter(&transfer->peer->gate))
+        return;
+    far_route *route;
+    far_route *helped = NULL;
+    while ((route = atomic_load(&transfer->run.route)) != helped && route && is_running(transfer)) {
+        if (until)
+            far_route_drive(route, transfer, until);
+        else
+            far_route_nudge(route, transfer);
+        helped = route;
+    }
+    far_gate_leave(&transfer->peer->gate);
+}
+
+static void sleep_until_end(far_transfer *transfer, uint64_t until)
+{
+    while (is_running(transfer) && far_now() < until) {
+        uint32_t seen = FAR_STATE_RUNNING;
+        uint32_t marked = FAR_STATE_RUNNING | FAR_STATE_SLEEPERS;
+        atomic_compare_exchange_strong(&transfer->state, &seen, marked);
+        far_futex_wait(&transfer->state, marked, until);
+    }
+}
+
+far_status far_transfer_wait(far_transfer *transfer, uint64_t timeout)
+{
+    FAR_CHECK_HANDLE(transfer);
+    if (is_running(transfer)) {
+        uint64_t until = timeout ? far_after(far_now(), timeout) : 0;
+        lend_a_hand(transfer, until);
+        sleep_until_end(transfer, until);
+    }
+    return outcome(transfer);
+}
+
+far_status far_transfer_test(far_transfer *transfer)
+{
+    return far_transfer_wait(transfer, 0);
+}
+
+static void cancel_and_await(far_transfer *transfer, uint64_t patience)
+{
+    far_lock(&transfer->lock);
+    /* Without a hold the run is between two phases, and finds the order before the next. */
+    bool held = is_running(transfer) &&
+                far_transfer_order_stop(
+                    transfer, FAR_FAIL(FAR_ERR_CANCELLED, "the transfer was cancelled")) &&
+                far_refs_try_hold(&transfer->holds);
+    far_unlock(&transfer->lock);
+    if (held) {
+        far_transfer_halt(transfer);
+        far_transfer_drop(transfer);
+    }
+    /* It does not help: that would mean moving other transfers' chunks while the caller waits. */
+    sleep_until_end(transfer, far_after(far_now(), patience));
+}
+
+far_status far_transfer_cancel(far_transfer *transfer)
+{
+    FAR_CHECK_HANDLE(transfer);
+    cancel_and_await(transfer, CANCEL_PATIENCE);
+    return is_running(transfer) ? FAR_PENDING : FAR_OK;
+}
+
+far_status far_transfer_release(far_transfer *transfer)
+{
+    FAR_CHECK_HANDLE(transfer);
+    if (is_running(transfer))
+        cancel_and_await(transfer, FAR_FOREVER);
+    /* The thread that ended it may not have let go of the lock yet. */
+    far_lock(&transfer->lock);
+    far_unlock(&transfer->lock);
+    far_transfer_recycle(transfer);
+    return FAR_OK;
+}
+
+far_status far_notify(far_agent *agent, far_peer *peer, const void *message, size_t length)
+{
+    if (length)
+        FAR_REQUIRE(message);
+    far_transfer_options options = FAR_INIT(options);
+    options.notification = message ? message : "";
+    options.notification_length = length;
+    far_transfer *transfer = NULL;
+    FAR_TRY(far_transfer_create(agent, FAR_WRITE, NULL, peer, NULL, 0, &options, &transfer));
+    far_status status = far_transfer_post(transfer);
+    if (status == FAR_OK)
+        status = far_transfer_wait(transfer, FAR_FOREVER);
+    (void)far_transfer_release(transfer); /* cannot fail, and leaves the message */
+    return status;
+}
+
+/* ---- Reports ---- */
+
+/* The reasons are the backends' own texts, which go when the agent does. */
+static const char *join_reasons(far_transfer *transfer)
+{
+    if (!transfer->run.reasons[0] || !far_gate_enter(&transfer->agent->open))
+        return "";
+    char text[sizeof transfer->reason] = "";
+    for (size_t i = 0; i < FAR_MOST_REASONS && transfer->run.reasons[i]; i++) {
+        size_t used = strlen(text);
+        (void)snprintf(text + used, sizeof text - used, "%s%s", i ? "; " : "",
+                       transfer->run.reasons[i]);
+    }
+    far_gate_leave(&transfer->agent->open);
+    /* An earlier caller may be reading the same text. */
+    if (strcmp(text, transfer->reason) != 0)
+        memcpy(transfer->reason, text, sizeof text);
+    return transfer->reason;
+}
+
+static void describe_run(far_transfer *transfer, far_transfer_info *info)
+{
+    const far_run_state *run = &transfer->run;
+    info->path = run->path ? run->path : "";
+    info->reason = join_reasons(transfer);
+    info->fallback = run->fallback;
+    info->bytes_done = atomic_load(&run->bytes_done);
+    info->posted_at = run->posted_at;
+    info->post_time = atomic_load(&run->post_time);
+    if (info->state == FAR_STATE_RUNNING) {
+        info->status = info->cause = FAR_PENDING;
+        if (far_transfer_stopping(transfer))
+            info->state = FAR_STATE_DRAINING;
+        return;
+    }
+    info->status = atomic_load(&transfer->status);
+    info->cause = run->cause;
+    info->message = run->cause == FAR_OK ? "" : transfer->message;
+    info->transfer_time = run->ended_at - run->posted_at;
+}
+
+far_status far_transfer_describe(far_transfer *transfer, far_transfer_info *info)
+{
+    FAR_CHECK_HANDLE(transfer);
+    FAR_REQUIRE(info);
+    far_transfer_info ours = {.status = FAR_ERR_INVALID,
+                              .cause = FAR_ERR_INVALID,
+                              .message = "",
+                              .path = "",
+                              .reason = "",
+                              .blocks = transfer->blocks,
+                              .bytes = transfer->bytes};
+    far_lock(&transfer->lock);
+    ours.state = far_transfer_state(transfer);
+    if (ours.state != FAR_STATE_MADE)
+        describe_run(transfer, &ours);
+    far_unlock(&transfer->lock);
+    return far_sized_write(info, &ours, sizeof ours, "far_transfer_info");
+}
+
+static void mark(far_status *results, size_t first, size_t count, far_failure failure)
+{
+    for (size_t block = far_max(first, failure.first); block < far_min(first + count, failure.end);
+         block++)
+        results[block - first] = failure.status;
+}
+
+static far_status fill_results(far_transfer *transfer, size_t first, size_t count,
+                               far_status *results)
+{
+    const far_run_state *run = &transfer->run;
+    far_state state = far_transfer_state(transfer);
+    if (state != FAR_STATE_ENDED)
+        return far_fail(state == FAR_STATE_MADE ? FAR_ERR_INVALID : FAR_ERR_BUSY,
+                        "a transfer has results only once it has ended");
+    uint32_t begun = run->all_failed ? 0 : run->slicer.block;
+    mark(results, first, count, (far_failure){0, transfer->blocks, FAR_OK});
+    mark(results, first, count, (far_failure){begun, transfer->blocks, run->cause});
+    /* Latest first, so that a block that failed twice shows the first cause. */
+    for (size_t i = run->failure_count; i-- > 0;) {
+        far_failure failure = transfer->failures[i];
+        if (failure.status == FAR_ERR_CANCELLED)
+            failure.status = run->cause;
+        mark(results, first, count, failure);
+    }
+    return FAR_OK;
+}
+
+far_status far_transfer_results(far_transfer *transfer, size_t first, size_t count,
+                                far_status *results)
+{
+    FAR_CHECK_HANDLE(transfer);
+    if (count)
+        FAR_REQUIRE(results);
+    if (!far_within(first, count, transfer->blocks))
+        return FAR_FAIL(FAR_ERR_RANGE,
+                        "%zu results from block %zu are asked for, of %" PRIu32 " blocks", count,
+                        first, transfer->blocks);
+    far_lock(&transfer->lock);
+    far_status status = fill_results(transfer, first, count, results);
+    far_unlock(&transfer->lock);
+    return status;
+}

@@ -1,0 +1,130 @@
+/* The watchdog looks at every running transfer a hundred times a second. That keeps clocks and
+ * timers off the path of a chunk. */
+#include "base/clock.h"
+#include "base/parse.h"
+#include "core/agent.h"
+#include "core/transfer.h"
+
+#define PERIOD (10 * FAR_MILLISECOND)
+
+/* How long a stopping transfer waits for its peer to confirm. */
+#define GRACE (200 * FAR_MILLISECOND)
+
+/* It lingers, so that a stream of short transfers need not arm a timer each. */
+enum { IDLE_ROUNDS = 10 };
+
+void far_watchdog_wake(far_agent *agent, uint64_t delay)
+{
+    atomic_store(&agent->workers.watching, true);
+    far_loop_defer(agent->loop, &agent->workers.watchdog, delay);
+}
+
+void far_watchdog_expect(far_transfer *transfer)
+{
+    uint64_t limit = far_min(transfer->timeout, transfer->deadline);
+    if (limit < PERIOD || !atomic_load(&transfer->agent->workers.watching))
+        far_watchdog_wake(transfer->agent, far_min(limit, PERIOD));
+}
+
+static uint64_t expiry(const far_transfer *transfer)
+{
+    return far_min(far_after(transfer->run.posted_at, transfer->deadline),
+                   far_after(transfer->run.seen_at, transfer->timeout));
+}
+
+/* Holds the transfers of one worker that need attention, and adds them to `*due`. */
+static bool survey(far_worker *worker, uint64_t now, uint64_t *next, far_transfer **due)
+{
+    far_lock(&worker->lock);
+    bool any = !far_chain_empty(&worker->running);
+    FAR_CHAIN_EACH (node, &worker->running) {
+        far_transfer *transfer = FAR_CONTAINER(node, far_transfer, watch_node);
+        far_run_state *run = &transfer->run;
+        uint64_t progress = atomic_load_explicit(&run->progress, memory_order_relaxed);
+        if (progress != run->seen_progress) {
+            run->seen_progress = progress;
+            run->seen_at = now;
+        }
+        if (expiry(transfer) > now && !far_transfer_stopping(transfer) &&
+            !far_gate_closed(&transfer->peer->gate)) {
+            *next = far_min(*next, expiry(transfer));
+        } else if (far_refs_try_hold(&transfer->holds)) {
+            run->next_due = *due;
+            *due = transfer;
+        }
+    }
+    far_unlock(&worker->lock);
+    return any;
+}
+
+static far_status explain(far_transfer *transfer, uint64_t now)
+{
+    static const char *const doings[] = {
+        [FAR_PHASE_STREAM] = "waiting for its stream",
+        [FAR_PHASE_DATA] = "moving its blocks",
+        [FAR_PHASE_FLUSH] = "flushing",
+        [FAR_PHASE_NOTIFY] = "sending its notification",
+        [FAR_PHASE_END] = "ending",
+    };
+    if (far_gate_closed(&transfer->peer->gate))
+        return far_peer_enter(transfer->peer);
+
+    const char *doing = doings[transfer->run.phase];
+    if (transfer->run.phase != FAR_PHASE_STREAM && !atomic_load(&transfer->run.route))
+        doing = atomic_load(&transfer->peer->unsettled) ? "waiting for an earlier write to stop"
+                                                        : "connecting";
+    bool late = now >= far_after(transfer->run.posted_at, transfer->deadline);
+    char limit[32];
+    far_format_duration(late ? transfer->deadline : transfer->timeout, limit, sizeof limit);
+    return FAR_FAIL(FAR_ERR_TIMEOUT, "the transfer with '%s' %s %s while %s", transfer->peer->name,
+                    late ? "passed its deadline of" : "made no progress for", limit, doing);
+}
+
+static void attend_to(far_transfer *transfer, uint64_t now)
+{
+    far_lock(&transfer->lock);
+    if (!far_transfer_stopping(transfer))
+        far_transfer_order_stop(transfer, explain(transfer, now));
+    else if (now >= transfer->run.stopped_at + GRACE)
+        atomic_store(&transfer->run.order, FAR_ORDER_ABANDON);
+    far_unlock(&transfer->lock);
+    far_transfer_halt(transfer);
+    far_transfer_drop(transfer);
+}
+
+void far_watchdog_run(far_task *task)
+{
+    far_agent *agent = FAR_CONTAINER(task, far_agent, workers.watchdog);
+    far_workers *workers = &agent->workers;
+    /* Cleared before the survey, so that a transfer which it misses wakes us again. */
+    bool last = workers->idle_rounds >= IDLE_ROUNDS;
+    if (last)
+        atomic_store(&workers->watching, false);
+
+    uint64_t now = far_now();
+    uint64_t next = now + PERIOD;
+    far_transfer *due = NULL;
+    bool any = false;
+    for (size_t i = 0; i < FAR_WORKERS; i++)
+        any |= survey(&workers->each[i], now, &next, &due);
+    while (due) {
+        far_transfer *transfer = due;
+        due = transfer->run.next_due;
+        attend_to(transfer, now);
+    }
+
+    workers->idle_rounds = any || last ? 0 : workers->idle_rounds + 1;
+    if (any || !last)
+        far_watchdog_wake(agent, next - now);
+}
+
+static void recall(void *argument)
+{
+    far_agent *agent = argument;
+    far_loop_recall(agent->loop, &agent->workers.watchdog);
+}
+
+void far_watchdog_stop(far_agent *agent)
+{
+    far_loop_call(agent->loop, recall, agent);
+}

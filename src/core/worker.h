@@ -1,0 +1,52 @@
+/* Workers: each thread's share of the agent, so that threads make and post transfers without a
+ * common lock. A worker caches transfers, and lists the running ones for the watchdog. */
+#ifndef FAR_CORE_WORKER_H
+#define FAR_CORE_WORKER_H
+
+#include "base/chain.h"
+#include "base/sync.h"
+
+/* Threads beyond this many share workers. */
+#define FAR_WORKERS 64
+
+typedef struct far_worker {
+    _Alignas(FAR_CACHE_LINE) far_mutex lock; /* taken after a transfer's */
+    far_chain cached;
+    size_t cached_bytes;
+    far_chain running;
+    _Atomic uint64_t done;
+    _Atomic uint64_t failed;
+    _Atomic uint64_t bytes;
+} far_worker;
+
+typedef struct far_workers {
+    far_worker each[FAR_WORKERS];
+
+    /* The watchdog runs on the agent's loop, and only while transfers do. */
+    far_task watchdog;
+    atomic_bool watching;
+    unsigned idle_rounds;
+} far_workers;
+
+void far_workers_init(far_workers *workers);
+void far_workers_free(far_workers *workers);
+void far_workers_tally(far_workers *workers, far_agent_info *info);
+
+/* A transfer from the calling thread's worker, or null. Only its `agent`, `worker`, `epoch` and the
+ * arrays that it keeps are set. */
+far_transfer *far_worker_lend(far_agent *agent);
+void far_worker_give_back(far_transfer *transfer);
+
+/* Shows a running transfer to the watchdog. The caller has a hold. */
+void far_worker_watch(far_transfer *transfer);
+
+/* Counts a transfer that is ending, and hides it again. */
+void far_worker_account(far_transfer *transfer, far_status status);
+
+/* watchdog.c: enforces timeouts and deadlines, and stops the transfers of closed peers. */
+void far_watchdog_run(far_task *task);
+void far_watchdog_expect(far_transfer *transfer);
+void far_watchdog_wake(far_agent *agent, uint64_t delay);
+void far_watchdog_stop(far_agent *agent);
+
+#endif

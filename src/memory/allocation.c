@@ -1,0 +1,161 @@
+#include "memory/allocation.h"
+
+#include "base/array.h"
+#include "base/fork.h"
+#include "base/sync.h"
+#include "memory/shared.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+static far_mutex lock = FAR_MUTEX_INIT;
+static far_allocation **allocations; /* sorted by address */
+static size_t count;
+static size_t capacity;
+static uint64_t last_id;
+
+static void lock_table(void)
+{
+    far_fork_block();
+    far_lock(&lock);
+}
+
+static void unlock_table(void)
+{
+    far_unlock(&lock);
+    far_fork_unblock();
+}
+
+/* How many allocations start at or below `address`. */
+static size_t rank_of(uint64_t address)
+{
+    size_t low = 0;
+    for (size_t high = count; low < high;) {
+        size_t middle = low + (high - low) / 2;
+        if (allocations[middle]->address <= address)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+far_allocation *far_allocation_acquire(uint64_t address, uint64_t length)
+{
+    lock_table();
+    size_t rank = rank_of(address);
+    far_allocation *found = rank ? allocations[rank - 1] : NULL;
+    /* A forked child has the mapping, but not the descriptor. */
+    if (found && found->epoch == far_fork_epoch &&
+        far_within(address - found->address, length, found->length))
+        atomic_fetch_add_explicit(&found->users, 1, memory_order_relaxed);
+    else
+        found = NULL;
+    unlock_table();
+    return found;
+}
+
+void far_allocation_release(far_allocation *allocation)
+{
+    atomic_fetch_sub_explicit(&allocation->users, 1, memory_order_release);
+}
+
+static void destroy(far_allocation *allocation)
+{
+    far_shared_unmap(far_pointer(allocation->address), allocation->length);
+    if (allocation->epoch == far_fork_epoch) {
+        /* The pages go back to the system even while a stopped peer has them mapped. */
+        (void)fallocate(allocation->descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
+                        (off_t)allocation->length);
+        far_descriptor_close(allocation->descriptor);
+    }
+    free(allocation);
+}
+
+static far_status enter(far_allocation *allocation)
+{
+    lock_table();
+    far_status status = FAR_RESERVE(allocations, capacity, count + 1);
+    if (status == FAR_OK) {
+        size_t rank = rank_of(allocation->address);
+        memmove(&allocations[rank + 1], &allocations[rank], (count - rank) * sizeof(void *));
+        allocations[rank] = allocation;
+        count++;
+        allocation->id = ++last_id;
+    }
+    unlock_table();
+    return status;
+}
+
+/* Shared memory is not reserved, so without this a hopeless size would fail only when touched. */
+static far_status check_length(size_t length)
+{
+    struct sysinfo system;
+    if (length == 0)
+        return FAR_FAIL(FAR_ERR_INVALID, "far_memory_allocate: the length is 0");
+    if (sysinfo(&system) != 0)
+        return far_fail_errno(errno, "sysinfo");
+    if (length / system.mem_unit > system.totalram + system.totalswap)
+        return FAR_FAIL(FAR_ERR_NO_MEMORY, "%zu bytes are more memory than this host has", length);
+    return FAR_OK;
+}
+
+far_status far_memory_allocate(size_t length, void **address)
+{
+    FAR_REQUIRE(address);
+    FAR_TRY(check_length(length));
+    FAR_TRY(far_fork_prepare());
+    far_allocation *allocation = calloc(1, sizeof *allocation);
+    if (!allocation)
+        return FAR_FAIL_MEMORY("an allocation");
+    allocation->epoch = far_fork_epoch;
+    allocation->length = far_round_up(length, (uint64_t)sysconf(_SC_PAGESIZE));
+
+    void *memory = NULL;
+    far_status status =
+        far_shared_create("farcopy-memory", allocation->length, &allocation->descriptor, &memory);
+    if (status != FAR_OK) {
+        free(allocation);
+        return status;
+    }
+    (void)madvise(memory, allocation->length, MADV_HUGEPAGE); /* where the system allows them */
+    allocation->address = (uintptr_t)memory;
+    status = enter(allocation);
+    if (status != FAR_OK) {
+        destroy(allocation);
+        return status;
+    }
+    *address = memory;
+    return FAR_OK;
+}
+
+static far_status withdraw(void *address, far_allocation **allocation)
+{
+    size_t rank = rank_of((uintptr_t)address);
+    if (rank == 0 || allocations[rank - 1]->address != (uintptr_t)address)
+        return FAR_FAIL(FAR_ERR_INVALID, "%p is not what far_memory_allocate returned", address);
+    *allocation = allocations[rank - 1];
+    if ((*allocation)->epoch == far_fork_epoch &&
+        atomic_load_explicit(&(*allocation)->users, memory_order_acquire))
+        return FAR_FAIL(FAR_ERR_BUSY, "the memory at %p still holds a registered region", address);
+    memmove(&allocations[rank - 1], &allocations[rank], (count - rank) * sizeof(void *));
+    count--;
+    return FAR_OK;
+}
+
+far_status far_memory_free(void *address)
+{
+    FAR_REQUIRE(address);
+    far_allocation *allocation = NULL;
+    lock_table();
+    far_status status = withdraw(address, &allocation);
+    unlock_table();
+    if (status == FAR_OK)
+        destroy(allocation);
+    return status;
+}

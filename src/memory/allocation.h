@@ -1,0 +1,21 @@
+/* The process's table of what far_memory_allocate has handed out. */
+#ifndef FAR_MEMORY_ALLOCATION_H
+#define FAR_MEMORY_ALLOCATION_H
+
+#include "base/common.h"
+
+typedef struct far_allocation {
+    uint64_t id; /* never 0, and never used twice in a process */
+    uint64_t address;
+    uint64_t length;
+    int descriptor;
+    uint32_t epoch;
+    _Atomic size_t users;
+} far_allocation;
+
+/* Finds the allocation that covers a range, and keeps it from being freed. Null if there is none.
+ */
+far_allocation *far_allocation_acquire(uint64_t address, uint64_t length);
+void far_allocation_release(far_allocation *allocation);
+
+#endif
