@@ -9,6 +9,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#define HURRY_AFTER (28 * FAR_SECOND)
+
 #define SCENARIO(name) extern const struct bench_scenario bench_##name##_scenario;
 #include "scenarios.inc"
 #undef SCENARIO
@@ -81,6 +83,8 @@ static far_status read_flags(const struct bench_scenario *scenario, int count, c
     bench.rounds = given.rounds.at[0];
     bench.round_time = given.round_time.at[0];
     bench.seed = given.seed.given ? given.seed.at[0] : far_now() ^ (uint64_t)getpid() << 32;
+    bool no_flags = count == (bench.json ? 1 : 0);
+    bench.hurry_at = no_flags ? far_now() + HURRY_AFTER : FAR_FOREVER;
     return scenario->check ? scenario->check(&bench) : FAR_OK;
 }
 

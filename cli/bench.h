@@ -1,7 +1,8 @@
 /* What the scenarios of `farcopy bench` share.
  *
  * A scenario joins by adding cli/bench_NAME.c, which defines bench_NAME_scenario. Its further
- * sources are cli/bench_NAME_*.c, and cli/bench_NAME.cmake may add to the target farcopy_cli.
+ * sources are cli/bench_NAME_*.c or lie in cli/NAME/, and cli/bench_NAME.cmake may add to the
+ * target farcopy_cli.
  * Errors travel as in the library: return FAR_FAIL(...), and the command prints the cause. */
 #ifndef CLI_BENCH_H
 #define CLI_BENCH_H
@@ -22,6 +23,7 @@ struct bench {
     uint64_t round_time;       /* --round-time: how long a round should keep going */
     uint64_t seed;             /* --seed, or else a random one */
     far_agent_options options; /* --paths and --option: make every agent from these */
+    uint64_t hurry_at;         /* see bench_rounds */
     size_t cases;              /* a scenario that knows how many rows it will print says so here */
     size_t reported;
     size_t unverified;
@@ -69,7 +71,7 @@ struct bench_row {
     char path[32]; /* that farcopy took; may be empty */
     struct bench_load load;
     struct bench_load baseline_load;
-    char note[1024]; /* further lines for the table, each ended by a newline; JSON has details */
+    char note[4096]; /* further lines for the table, each ended by a newline; JSON has details */
     size_t detail_count;
     struct bench_detail details[BENCH_MAX_DETAILS];
 };
@@ -86,6 +88,9 @@ void bench_add_note(struct bench_row *row, const char *format, ...)
 /* Prints the row and frees its details. One that is not verified fails the command at its end. */
 far_status bench_report(struct bench *bench, struct bench_row *row);
 
+/* Frees the details of a row that will not be reported. */
+void bench_discard(struct bench_row *row);
+
 /* Says on stderr what was skipped or changed, and why. */
 void bench_remark(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
@@ -94,9 +99,10 @@ void bench_progress(const struct bench *bench, const char *what, size_t round, s
 
 /* ---- Rounds -------------------------------------------------------------------------------- */
 
-/* What a method did in one round. It starts as zeros but for `warm_up` and `peer`. */
+/* What a method did in one round. It starts as zeros but for the first three fields. */
 struct bench_round {
     bool warm_up;        /* its figures will be dropped, though not its wrong bytes */
+    bool last;           /* of this method in this case */
     pid_t peer;          /* the other process, or 0 */
     uint64_t bytes;      /* moved in the timed stretches */
     uint64_t operations; /* needed for BENCH_MICROSECONDS alone */
@@ -117,11 +123,15 @@ struct bench_method {
 };
 
 /* methods[0] is farcopy and the others are candidates for the baseline. After a warm-up, and heats
- * that leave the best two candidates, they take turns for bench->rounds rounds. Give the row its
+ * that leave the best two candidates, they take turns for bench_rounds rounds. Give the row its
  * name and unit; this fills in the medians of farcopy and of the best baseline, their loads and
  * `verified`. `peer` is a process of this host whose CPU time counts too, or 0. */
 far_status bench_compare(const struct bench *bench, const struct bench_method *methods,
                          size_t count, pid_t peer, struct bench_row *row);
+
+/* The rounds for a case that begins now. A run with no flags has to end within 45 s, and so takes
+ * fewer once it is late. */
+size_t bench_rounds(const struct bench *bench);
 
 /* The CPU time so far of all threads of a process; 0 stands for this one. */
 uint64_t bench_cpu_time(pid_t process);

@@ -9,7 +9,11 @@
 #include <stdlib.h>
 
 /* Each heat halves the candidates, so that most of the time goes to those that may be best. */
-enum { FINALISTS = 2 };
+enum { FINALISTS = 2, HURRIED_ROUNDS = 3 };
+
+/* The kernel adds up a running thread's time only at its tick. This is long enough for threads that
+ * spin to have gone to sleep, which adds theirs at once. */
+#define SETTLING_TIME (150 * FAR_MICROSECOND)
 
 struct contender {
     const struct bench_method *method;
@@ -22,6 +26,7 @@ struct contest {
     const struct bench *bench;
     struct bench_row *row;
     pid_t peer;
+    size_t rounds;
     size_t count;
     struct contender contenders[BENCH_MAX_METHODS]; /* farcopy first */
 };
@@ -33,6 +38,11 @@ uint64_t bench_cpu_time(pid_t process)
     if ((process && clock_getcpuclockid(process, &clock) != 0) || clock_gettime(clock, &used) != 0)
         return 0; /* it has died, which the next transfer reports */
     return (uint64_t)used.tv_sec * FAR_SECOND + (uint64_t)used.tv_nsec;
+}
+
+size_t bench_rounds(const struct bench *bench)
+{
+    return far_now() < bench->hurry_at ? bench->rounds : far_min(bench->rounds, HURRIED_ROUNDS);
 }
 
 size_t bench_processors(void)
@@ -53,6 +63,8 @@ void bench_start(struct bench_round *round)
 void bench_stop(struct bench_round *round)
 {
     round->time += far_now();
+    struct timespec pause = far_timespec(SETTLING_TIME);
+    (void)nanosleep(&pause, NULL);
     round->cpu += bench_cpu_time(0);
     if (round->peer)
         round->peer_cpu += bench_cpu_time(round->peer);
@@ -87,10 +99,10 @@ void bench_samples_add(struct bench_samples *samples, double value)
 }
 
 /* `*cost` becomes the nanoseconds for a byte or an operation. */
-static far_status run_round(struct contest *contest, struct contender *contender, bool warm_up,
-                            double *cost)
+static far_status run_round(struct contest *contest, struct contender *contender,
+                            struct bench_round round, double *cost)
 {
-    struct bench_round round = {.warm_up = warm_up, .peer = contest->peer};
+    round.peer = contest->peer;
     FAR_TRY(contender->method->run(contender->method->context, &round));
     uint64_t work = contest->row->unit == BENCH_GB_PER_SECOND ? round.bytes : round.operations;
     if (work == 0 || round.time == 0)
@@ -99,7 +111,7 @@ static far_status run_round(struct contest *contest, struct contender *contender
     *cost = (double)round.time / (double)work;
     if (round.wrong)
         contest->row->verified = false;
-    if (!warm_up) {
+    if (!round.warm_up) {
         contender->total.time += round.time;
         contender->total.cpu += round.cpu;
         contender->total.peer_cpu += round.peer_cpu;
@@ -118,7 +130,7 @@ static far_status run_heat(struct contest *contest, size_t first)
     for (size_t i = first; i < contest->count; i++) {
         struct contender *contender = &contest->contenders[i];
         double cost;
-        FAR_TRY(run_round(contest, contender, true, &cost));
+        FAR_TRY(run_round(contest, contender, (struct bench_round){.warm_up = true}, &cost));
         contender->best_cost = fmin(contender->best_cost, cost);
     }
     qsort(contest->contenders + 1, contest->count - 1, sizeof *contest->contenders, by_best_cost);
@@ -128,18 +140,20 @@ static far_status run_heat(struct contest *contest, size_t first)
 static far_status run_contest(struct contest *contest)
 {
     const struct bench *bench = contest->bench;
-    bench_progress(bench, contest->row->name, 0, bench->rounds);
+    bench_progress(bench, contest->row->name, 0, contest->rounds);
     FAR_TRY(run_heat(contest, 0));
     while (contest->count > 1 + FINALISTS) {
         contest->count = 1 + far_max(contest->count / 2, FINALISTS);
         if (contest->count > 1 + FINALISTS)
             FAR_TRY(run_heat(contest, 1));
     }
-    for (size_t round = 0; round < bench->rounds; round++) {
-        bench_progress(bench, contest->row->name, round + 1, bench->rounds);
+    for (size_t round = 0; round < contest->rounds; round++) {
+        bench_progress(bench, contest->row->name, round + 1, contest->rounds);
         for (size_t turn = 0; turn < contest->count; turn++) {
             struct contender *contender = &contest->contenders[turn];
-            FAR_TRY(run_round(contest, contender, false, &contender->costs[round]));
+            FAR_TRY(run_round(contest, contender,
+                              (struct bench_round){.last = round + 1 == contest->rounds},
+                              &contender->costs[round]));
         }
     }
     return FAR_OK;
@@ -147,7 +161,7 @@ static far_status run_contest(struct contest *contest)
 
 static double median_cost(const struct contest *contest, struct contender *contender)
 {
-    return bench_percentile(contender->costs, contest->bench->rounds, 50);
+    return bench_percentile(contender->costs, contest->rounds, 50);
 }
 
 static void sum_up(const struct contest *contest, struct contender *contender, double *value,
@@ -170,6 +184,7 @@ far_status bench_compare(const struct bench *bench, const struct bench_method *m
     contest->bench = bench;
     contest->row = row;
     contest->peer = peer;
+    contest->rounds = bench_rounds(bench);
     contest->count = count;
     for (size_t i = 0; i < count; i++) {
         contest->contenders[i].method = &methods[i];
@@ -186,6 +201,7 @@ far_status bench_compare(const struct bench *bench, const struct bench_method *m
         sum_up(contest, &contest->contenders[0], &row->value, &row->load);
         sum_up(contest, best, &row->baseline_value, &row->baseline_load);
         (void)snprintf(row->baseline, sizeof row->baseline, "%s", best->method->name);
+        bench_add_number(row, "rounds", (double)contest->rounds);
     }
     free(contest);
     return status;

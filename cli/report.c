@@ -163,6 +163,13 @@ static void print_table(const struct bench *bench, const struct bench_row *row)
     }
 }
 
+void bench_discard(struct bench_row *row)
+{
+    for (size_t i = 0; i < far_min(row->detail_count, BENCH_MAX_DETAILS); i++)
+        free(row->details[i].text);
+    row->detail_count = 0;
+}
+
 far_status bench_report(struct bench *bench, struct bench_row *row)
 {
     far_status status = FAR_OK;
@@ -176,9 +183,7 @@ far_status bench_report(struct bench *bench, struct bench_row *row)
     if (fflush(stdout) != 0)
         status = FAR_FAIL(FAR_ERR_IO, "cannot write the output");
 
-    for (size_t i = 0; i < far_min(row->detail_count, BENCH_MAX_DETAILS); i++)
-        free(row->details[i].text);
-    row->detail_count = 0;
+    bench_discard(row);
     bench->reported++;
     bench->unverified += !row->verified;
     return status;

@@ -1,0 +1,212 @@
+#include "net.h"
+
+#include "base/clock.h"
+#include "base/parse.h"
+
+#include <errno.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#define CONNECT_PATIENCE (3 * FAR_SECOND)
+
+struct endpoint {
+    char host[NI_MAXHOST];
+    char port[8];
+};
+
+static far_status split(const char *text, struct endpoint *endpoint)
+{
+    const char *colon = strrchr(text, ':');
+    size_t length = colon ? (size_t)(colon - text) : 0;
+    bool bracketed = length > 2 && text[0] == '[' && text[length - 1] == ']';
+    uint64_t port;
+    if (length == 0 || length >= sizeof endpoint->host || !far_parse_count(colon + 1, &port) ||
+        port > UINT16_MAX || (!bracketed && strcspn(text, ":[]") < length))
+        return FAR_FAIL(FAR_ERR_INVALID, "'%s' is not HOST:PORT or [IPV6]:PORT", text);
+    (void)snprintf(endpoint->host, sizeof endpoint->host, "%.*s",
+                   (int)(bracketed ? length - 2 : length), text + bracketed);
+    (void)snprintf(endpoint->port, sizeof endpoint->port, "%" PRIu64, port);
+    return FAR_OK;
+}
+
+far_status net_check_address(const char *text)
+{
+    struct endpoint endpoint;
+    return split(text, &endpoint);
+}
+
+static far_status resolve(const char *text, struct addrinfo **addresses)
+{
+    struct endpoint endpoint;
+    FAR_TRY(split(text, &endpoint));
+    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
+    int error = getaddrinfo(endpoint.host, endpoint.port, &hints, addresses);
+    if (error)
+        return FAR_FAIL(FAR_ERR_NOT_FOUND, "cannot find %s: %s", endpoint.host,
+                        gai_strerror(error));
+    return FAR_OK;
+}
+
+static bool set_option(int socket, int level, int name, int value)
+{
+    return setsockopt(socket, level, name, &value, sizeof value) == 0;
+}
+
+/* Keepalive ends a wait without limit once the other host is gone. */
+static bool tune(int socket)
+{
+    return set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1) &&
+           set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1) &&
+           set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, NET_PATIENCE_SECONDS) &&
+           set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, 5);
+}
+
+static bool limit_waits(int socket)
+{
+    struct timeval limit = {.tv_sec = NET_PATIENCE_SECONDS};
+    return setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit) == 0 &&
+           setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit) == 0;
+}
+
+far_status net_limit_waits(int socket)
+{
+    return limit_waits(socket) ? FAR_OK : far_fail_errno(errno, "cannot set a socket's timeout");
+}
+
+/* These two give 0 or an errno value. */
+static int listen_at(const struct sockaddr *address, socklen_t length, int *listener)
+{
+    *listener = socket(address->sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (*listener >= 0 && set_option(*listener, SOL_SOCKET, SO_REUSEADDR, 1) &&
+        bind(*listener, address, length) == 0 && listen(*listener, SOMAXCONN) == 0)
+        return 0;
+    int error = errno;
+    net_close(listener);
+    return error;
+}
+
+static int connect_to(const struct sockaddr *address, socklen_t length, int *connected)
+{
+    *connected = socket(address->sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (*connected >= 0 && tune(*connected) && limit_waits(*connected) &&
+        connect(*connected, address, length) == 0)
+        return 0;
+    int error = errno == EINPROGRESS ? ETIMEDOUT : errno;
+    net_close(connected);
+    return error;
+}
+
+far_status net_listen(const char *address, int *listener)
+{
+    struct addrinfo *addresses;
+    FAR_TRY(resolve(address, &addresses));
+    int error = EADDRNOTAVAIL;
+    for (struct addrinfo *each = addresses; each && error; each = each->ai_next)
+        error = listen_at(each->ai_addr, each->ai_addrlen, listener);
+    freeaddrinfo(addresses);
+    return error ? far_fail_errno(error, "cannot listen on %s", address) : FAR_OK;
+}
+
+far_status net_port(int socket, unsigned *port)
+{
+    union {
+        struct sockaddr any;
+        struct sockaddr_in four;
+        struct sockaddr_in6 six;
+    } address = {0};
+    socklen_t length = sizeof address;
+    if (getsockname(socket, &address.any, &length) != 0)
+        return far_fail_errno(errno, "cannot find a socket's port");
+    *port = ntohs(address.any.sa_family == AF_INET ? address.four.sin_port : address.six.sin6_port);
+    return FAR_OK;
+}
+
+far_status net_accept(int listener, bool patient, int *socket)
+{
+    struct pollfd waiting = {.fd = listener, .events = POLLIN};
+    if (poll(&waiting, 1, patient ? -1 : NET_PATIENCE_SECONDS * 1000) == 0)
+        return FAR_FAIL(FAR_ERR_TIMEOUT, "the other side did not connect");
+    *socket = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
+    if (*socket >= 0 && tune(*socket) && (patient || limit_waits(*socket)))
+        return FAR_OK;
+    far_status status = far_fail_errno(errno, "cannot accept a connection");
+    net_close(socket);
+    return status;
+}
+
+far_status net_connect(const char *address, int *socket)
+{
+    struct addrinfo *addresses;
+    FAR_TRY(resolve(address, &addresses));
+    int error = EADDRNOTAVAIL;
+    for (uint64_t until = far_now() + CONNECT_PATIENCE;; (void)poll(NULL, 0, 50)) {
+        for (struct addrinfo *each = addresses; each && error; each = each->ai_next)
+            error = connect_to(each->ai_addr, each->ai_addrlen, socket);
+        if (error != ECONNREFUSED || far_now() >= until)
+            break;
+    }
+    freeaddrinfo(addresses);
+    return error ? far_fail_errno(error, "cannot connect to %s", address) : FAR_OK;
+}
+
+far_status net_connect_again(int connected, int *socket)
+{
+    struct sockaddr_storage address = {0};
+    socklen_t length = sizeof address;
+    if (getpeername(connected, (struct sockaddr *)&address, &length) != 0)
+        return far_fail_errno(errno, "cannot find the other side's address");
+    int error = connect_to((struct sockaddr *)&address, length, socket);
+    return error ? far_fail_errno(error, "cannot connect to the other side again") : FAR_OK;
+}
+
+far_status net_failure(ssize_t result)
+{
+    if (result == 0 || errno == EPIPE || errno == ECONNRESET)
+        return FAR_FAIL(FAR_ERR_PEER_LOST, "the other side has gone");
+    if (errno == EAGAIN)
+        return FAR_FAIL(FAR_ERR_TIMEOUT, "the other side was silent for %d s",
+                        NET_PATIENCE_SECONDS);
+    return far_fail_errno(errno, "cannot reach the other side");
+}
+
+far_status net_write(int socket, const void *bytes, size_t length)
+{
+    for (size_t done = 0; done < length;) {
+        ssize_t sent = send(socket, (const char *)bytes + done, length - done, MSG_NOSIGNAL);
+        if (sent > 0)
+            done += (size_t)sent;
+        else if (errno != EINTR)
+            return net_failure(sent);
+    }
+    return FAR_OK;
+}
+
+far_status net_read(int socket, void *bytes, size_t length)
+{
+    for (size_t done = 0; done < length;) {
+        ssize_t got = recv(socket, (char *)bytes + done, length - done, 0);
+        if (got > 0)
+            done += (size_t)got;
+        else if (got == 0 || errno != EINTR)
+            return net_failure(got);
+    }
+    return FAR_OK;
+}
+
+bool net_hung_up(int socket)
+{
+    return poll(&(struct pollfd){.fd = socket, .events = POLLRDHUP}, 1, 0) > 0;
+}
+
+void net_close(int *socket)
+{
+    if (*socket >= 0)
+        (void)close(*socket);
+    *socket = -1;
+}

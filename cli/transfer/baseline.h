@@ -1,0 +1,25 @@
+/* The plain methods that a case is measured against. */
+#ifndef CLI_TRANSFER_BASELINE_H
+#define CLI_TRANSFER_BASELINE_H
+
+#include "transfer/leader.h"
+
+struct baseline {
+    struct mover mover;
+    far_status (*run)(void *baseline, struct bench_round *round);
+    enum plain_method method;
+    size_t threads;
+    char name[48];
+};
+
+struct baselines {
+    size_t count;
+    struct baseline all[BENCH_MAX_METHODS - 1];
+};
+
+/* Lists every method that could do what farcopy did on `path`, and sets up what they need. With
+ * `bare` it is only the one system call or copy, on one thread, if there is one. */
+far_status baselines_choose(struct leader *leader, const char *path, bool bare,
+                            struct baselines *baselines);
+
+#endif

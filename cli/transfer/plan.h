@@ -1,0 +1,97 @@
+/* One case of `farcopy bench transfer`, as both of its sides know it.
+ *
+ * The *leader* posts the transfers and prints the rows. The *follower* owns the remote memory and
+ * obeys its orders. A *group* is the transfers that are in flight together, and a *stretch* is the
+ * groups that are timed in one go, between dealing their indices and checking their bytes. */
+#ifndef CLI_TRANSFER_PLAN_H
+#define CLI_TRANSFER_PLAN_H
+
+#include "pool.h"
+
+#define PLAN_MAX_THREADS 256
+#define PLAN_MAX_IN_FLIGHT 4096
+#define PLAN_MAX_GROUPS 4096
+#define PLAN_MAX_POOL (FAR_GIB << 10)
+
+enum memory {
+    MEMORY_MAPPED,
+    MEMORY_HOST,
+    MEMORY_GPU,
+    MEMORY_GPU_SELF,
+    MEMORY_PINNED_GPU,
+    MEMORY_PINNED_GPU_SELF,
+    MEMORY_MAPPED_GPU,
+    MEMORY_HOST_GPU,
+    MEMORY_COUNT,
+};
+
+struct memory_kinds {
+    enum pool_kind local;
+    enum pool_kind remote;
+    bool self; /* the remote pool is the leader's too */
+};
+
+enum request { REQUEST_MAKE, REQUEST_CREATE, REQUEST_REPOST };
+
+extern const struct memory_kinds memory_kinds[MEMORY_COUNT];
+
+/* These end with null. Operations stand at their far_operation less one. */
+extern const char *const memory_names[];
+extern const char *const operation_names[];
+extern const char *const request_names[];
+
+/* Nothing but 64-bit words, so that it crosses between hosts as it is. */
+struct plan {
+    /* A change here makes new agents and pools. */
+    struct setup {
+        uint64_t memory;
+        uint64_t threads; /* 0: the agent's own option */
+        uint64_t pool_size;
+        uint64_t local_gpu;
+        uint64_t remote_gpu;
+    } setup;
+    uint64_t operation;
+    uint64_t request;
+    uint64_t block_size;
+    uint64_t slots;  /* blocks in each pool that indices are drawn from */
+    uint64_t blocks; /* in a transfer */
+    uint64_t in_flight;
+    uint64_t groups; /* in a stretch */
+    uint64_t key;    /* of the source's pattern */
+    uint64_t seed;   /* of the indices */
+};
+
+static inline bool plan_uses_gpu(const struct plan *plan)
+{
+    return memory_kinds[plan->setup.memory].remote == POOL_GPU;
+}
+
+static inline uint64_t plan_group_blocks(const struct plan *plan)
+{
+    return plan->blocks * plan->in_flight;
+}
+
+static inline uint64_t plan_group_bytes(const struct plan *plan)
+{
+    return plan_group_blocks(plan) * plan->block_size;
+}
+
+/* Where a group's indices begin among those of the stretch. Reposted groups share theirs. */
+static inline uint64_t plan_group_start(const struct plan *plan, uint64_t group)
+{
+    return plan->request == REQUEST_REPOST ? 0 : group * plan_group_blocks(plan);
+}
+
+static inline uint64_t plan_stretch_blocks(const struct plan *plan)
+{
+    return plan_group_start(plan, plan->groups - 1) + plan_group_blocks(plan);
+}
+
+/* Fills in `blocks`, `slots` and `groups` where they are zero. Refuses a group that does not fit
+ * into the pool. */
+far_status plan_complete(struct plan *plan);
+
+/* Refuses a plan that plan_complete could not have given. */
+far_status plan_check(const struct plan *plan);
+
+#endif

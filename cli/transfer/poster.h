@@ -1,0 +1,32 @@
+/* Moves stretches with farcopy, and times each call. */
+#ifndef CLI_TRANSFER_POSTER_H
+#define CLI_TRANSFER_POSTER_H
+
+#include "transfer/leader.h"
+
+enum phase { PHASE_MAKE, PHASE_POST, PHASE_RELEASE, PHASE_TOTAL, PHASES };
+
+struct poster {
+    struct mover mover;
+    char path[32];
+    char reason[FAR_MESSAGE_BYTES];
+    bool fallback;
+    struct bench_samples phases[PHASES]; /* in microseconds */
+    struct bench_samples callers;        /* make and post together */
+
+    far_block *local_blocks; /* of a stretch, for REQUEST_CREATE */
+    far_block *remote_blocks;
+    struct flight *flights;
+};
+
+/* For the case that the leader has prepared. Runs a transfer, so the path is known afterwards. */
+far_status poster_create(struct leader *leader, struct poster **poster);
+void poster_destroy(struct poster *poster);
+
+/* A round, as a bench_method whose context is the poster. */
+far_status poster_run(void *context, struct bench_round *round);
+
+/* Adds the case's shape, the path, the times of the calls and the rails to a row. */
+far_status poster_describe(struct poster *poster, struct bench_row *row);
+
+#endif
