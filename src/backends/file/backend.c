@@ -1,0 +1,268 @@
+/* The `file` path: io_uring, or threads that make blocking calls. */
+#include "backends/file/stager.h"
+#include "backends/file/uring.h"
+#include "base/options.h"
+#include "storage/route.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define CHUNK_BYTES (16 * FAR_MIB)
+#define CACHED_READ_BYTES (64 * FAR_KIB)
+
+enum { WINDOW = 32, MOST_PARTS = 128, URING_SPREAD = 4 };
+
+typedef enum engine_choice { ENGINE_AUTO, ENGINE_URING, ENGINE_THREADS } engine_choice;
+
+typedef struct file_state {
+    far_agent *agent;
+    const far_agent_options *settings;
+    engine_choice choice;
+    far_staging *staging;
+    far_route *host_route;
+    far_route *gpu_route;
+
+    far_mutex start_lock; /* the two pointers are set once, after what they depend on */
+    _Atomic(far_feed *) feed;
+    _Atomic(far_stager *) stager;
+    far_uring *uring;
+    bool fallback;
+    char reason[FAR_MESSAGE_BYTES];
+} file_state;
+
+static far_status choose_engine(const char *name, engine_choice *choice)
+{
+    static const char *const names[] = {"auto", "uring", "threads"};
+    for (size_t i = 0; i < FAR_COUNT(names); i++)
+        if (strcmp(name, names[i]) == 0) {
+            *choice = (engine_choice)i;
+            return FAR_OK;
+        }
+    return FAR_FAIL(FAR_ERR_INVALID,
+                    "file_engine (FARCOPY_FILE_ENGINE): '%s' is not auto, uring or threads", name);
+}
+
+static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowed, void **opened)
+{
+    (void)index;
+    (void)allowed;
+    file_state *state = calloc(1, sizeof *state);
+    if (!state)
+        return FAR_FAIL_MEMORY("the file backend");
+    state->agent = agent;
+    state->settings = far_agent_settings(agent);
+    far_mutex_init(&state->start_lock);
+    far_status status = choose_engine(state->settings->file_engine, &state->choice);
+    if (status == FAR_OK)
+        status = far_staging_create(state->settings, FAR_STAGER_BUFFER_BYTES, &state->staging);
+    if (status != FAR_OK) {
+        free(state);
+        return status;
+    }
+    *opened = state;
+    return FAR_OK;
+}
+
+static void close_backend(void *opened)
+{
+    file_state *state = opened;
+    far_stager_stop(state->stager);
+    far_feed_destroy(state->feed);
+    far_stager_free(state->stager);
+    far_uring_free(state->uring);
+    far_staging_destroy(state->staging);
+    free(state);
+}
+
+static unsigned thread_count(const file_state *state)
+{
+    return (unsigned)far_min(state->settings->file_threads, state->settings->file_depth);
+}
+
+/* `uring` is how starting io_uring went, with this thread's message. */
+static void describe_engine(const file_state *state, far_status uring, char *text, size_t size)
+{
+    if (state->choice == ENGINE_THREADS)
+        (void)snprintf(text, size, "%u threads", thread_count(state));
+    else if (uring == FAR_OK)
+        (void)snprintf(text, size, "io_uring, depth %" PRIu64, state->settings->file_depth);
+    else if (state->choice == ENGINE_AUTO)
+        (void)snprintf(text, size, "%u threads, as %s", thread_count(state), far_last_error());
+    else
+        (void)snprintf(text, size, "%s", far_last_error());
+}
+
+static bool probe(void *opened, unsigned path, char *detail, size_t size)
+{
+    (void)path;
+    const file_state *state = opened;
+    far_status uring = state->choice == ENGINE_THREADS ? FAR_OK : far_uring_probe();
+    describe_engine(state, uring, detail, size);
+    return uring == FAR_OK || state->choice == ENGINE_AUTO;
+}
+
+static far_status create_feed(const file_state *state, unsigned requests, unsigned spread,
+                              far_feed **feed)
+{
+    const uint64_t unit = 64 * FAR_KIB; /* whole pages and sectors everywhere */
+    uint64_t share = state->settings->staging_memory / requests / unit * unit;
+    far_request_rules rules = {
+        .most_bytes = CHUNK_BYTES,
+        .most_parts = MOST_PARTS,
+        .spread = spread,
+        .bounce_bytes = far_min(far_max(share, unit), FAR_MIB),
+    };
+    return far_feed_create(state->agent, &rules, requests, feed);
+}
+
+static far_status start_uring(file_state *state, far_feed **feed)
+{
+    unsigned depth = (unsigned)state->settings->file_depth;
+    FAR_TRY(create_feed(state, depth, URING_SPREAD, feed));
+    far_status status =
+        far_uring_start(*feed, depth, far_or_zero(state->settings->spin), &state->uring);
+    if (status != FAR_OK) {
+        far_feed_destroy(*feed);
+        far_uring_free(state->uring);
+        state->uring = NULL;
+    }
+    return status;
+}
+
+static void perform(void *context, far_request *request)
+{
+    (void)context;
+    far_request_perform(request);
+}
+
+static far_status start_threads(const file_state *state, far_feed **feed)
+{
+    unsigned count = thread_count(state);
+    FAR_TRY(create_feed(state, count, count, feed));
+    far_status status = far_feed_start_blocking(*feed, "far-file", count, perform, NULL);
+    if (status != FAR_OK)
+        far_feed_destroy(*feed);
+    return status;
+}
+
+static far_status start_engine(file_state *state)
+{
+    far_feed *feed = NULL;
+    far_status uring =
+        state->choice == ENGINE_THREADS ? FAR_ERR_UNSUPPORTED : start_uring(state, &feed);
+    if (uring != FAR_OK && state->choice == ENGINE_URING)
+        return uring;
+    describe_engine(state, uring, state->reason, sizeof state->reason);
+    state->fallback = uring != FAR_OK && uring != FAR_ERR_UNSUPPORTED;
+    if (uring != FAR_OK)
+        FAR_TRY(start_threads(state, &feed));
+    atomic_store(&state->feed, feed);
+    return FAR_OK;
+}
+
+static far_status start(file_state *state, bool gpu)
+{
+    far_lock(&state->start_lock);
+    far_status status = state->feed ? FAR_OK : start_engine(state);
+    if (status == FAR_OK && gpu && !state->stager) {
+        far_stager *stager = NULL;
+        status = far_stager_start(state->agent, state->staging, state->feed, &stager);
+        atomic_store(&state->stager, stager);
+    }
+    far_unlock(&state->start_lock);
+    return status;
+}
+
+static far_status open_link(void *opened, far_link *link, void **context)
+{
+    file_state *state = opened;
+    *context = state;
+    if (!far_link_is_self(link))
+        return FAR_OK;
+    FAR_TRY(far_storage_route(link, "file", CHUNK_BYTES, WINDOW, NULL, &state->host_route));
+    return far_storage_route(link, "staged file", far_stager_chunk_bytes(state->staging),
+                             (unsigned)far_staging_stages(state->staging), state->staging,
+                             &state->gpu_route);
+}
+
+static void close_link(void *context)
+{
+    (void)context; /* the routes go with the link */
+}
+
+static far_status route(void *context, const far_query *query, far_answer *answer)
+{
+    file_state *state = context;
+    if (!far_storage_wanted(query, answer))
+        return FAR_ERR_NO_PATH;
+    bool gpu = query->local.kind == FAR_KIND_GPU;
+    if (FAR_UNLIKELY(gpu ? !state->stager : !state->feed))
+        FAR_TRY(start(state, gpu));
+    answer->route = gpu ? state->gpu_route : state->host_route;
+    answer->reason = state->reason;
+    answer->fallback = state->fallback;
+    return FAR_OK;
+}
+
+/* A small read that the page cache can answer takes less time than waking a thread. Returns false,
+ * with the chunk untouched, for any other. */
+static bool read_cached(far_chunk *chunk)
+{
+    if (chunk->kind != FAR_CHUNK_READ || chunk->blocks != 1 || chunk->bytes > CACHED_READ_BYTES)
+        return false;
+    size_t count;
+    far_region *const *files = far_chunk_remote_regions(chunk, &count);
+    if (far_region_enter(files[0]) != FAR_OK)
+        return false;
+    bool direct = far_file_of(files[0])->direct; /* a guess at the chunk's own file, to save time */
+    far_region_leave(files[0]);
+    far_job *job;
+    if (direct || far_job_open(chunk, &job) != FAR_OK)
+        return false;
+
+    const far_segment *segment = job->batch.segments;
+    const far_file *file = job->batch.count ? far_file_of(far_job_file_region(job, segment)) : NULL;
+    bool done =
+        file && !file->direct &&
+        preadv2(file->descriptor, &(struct iovec){job->pieces->memory, chunk->bytes}, 1,
+                (off_t)far_job_file_offset(job, segment), RWF_NOWAIT) == (ssize_t)chunk->bytes;
+    if (done)
+        far_job_close(job, FAR_OK);
+    else
+        far_job_discard(job);
+    return done;
+}
+
+static void submit(void *context, far_chunk *chunk)
+{
+    file_state *state = context;
+    if (chunk->rail_context && chunk->kind != FAR_CHUNK_FLUSH)
+        far_stager_submit(state->stager, chunk);
+    else if (!read_cached(chunk))
+        far_feed_submit(state->feed, chunk, NULL);
+}
+
+static void sweep(void *context)
+{
+    file_state *state = context;
+    if (state->stager)
+        far_stager_sweep(state->stager);
+    if (state->feed)
+        far_feed_sweep(state->feed);
+}
+
+const far_backend far_file_backend = {
+    .version = FAR_BACKEND_VERSION,
+    .name = "file",
+    .paths = (const char *const[]){"file", NULL},
+    .rank = 50,
+    .open = open_backend,
+    .close = close_backend,
+    .probe = probe,
+    .link_open = open_link,
+    .link_close = close_link,
+    .route = route,
+    .submit = submit,
+    .sweep = sweep,
+};

@@ -1,0 +1,17 @@
+/* The engine `uring`: one thread that owns one io_uring. */
+#ifndef FAR_BACKENDS_FILE_URING_H
+#define FAR_BACKENDS_FILE_URING_H
+
+#include "storage/feed.h"
+
+typedef struct far_uring far_uring;
+
+/* Whether this build, the kernel and the process's sandbox allow io_uring. */
+far_status far_uring_probe(void);
+
+/* Starts serving a feed of `depth` requests. `*engine` may be set even after an error. It is freed
+ * after the feed is destroyed; null is ignored. */
+far_status far_uring_start(far_feed *feed, unsigned depth, uint64_t spin, far_uring **engine);
+void far_uring_free(far_uring *engine);
+
+#endif

@@ -1,0 +1,36 @@
+#include "storage/backlog.h"
+
+void far_backlog_push(far_backlog *backlog, far_chunk *chunk)
+{
+    struct far_lane *lane = &backlog->lanes[!!(chunk->flags & FAR_CHUNK_URGENT)];
+    chunk->next = NULL;
+    *(lane->first ? &lane->last->next : &lane->first) = chunk;
+    lane->last = chunk;
+}
+
+far_chunk *far_backlog_pop(far_backlog *backlog)
+{
+    if (backlog->lanes[!backlog->turn].first)
+        backlog->turn = !backlog->turn;
+    struct far_lane *lane = &backlog->lanes[backlog->turn];
+    far_chunk *chunk = lane->first;
+    if (chunk)
+        lane->first = chunk->next;
+    return chunk;
+}
+
+far_chunk *far_backlog_sweep(far_backlog *backlog)
+{
+    far_backlog before = *backlog;
+    far_chunk *stopped = NULL;
+    *backlog = (far_backlog){0};
+    for (far_chunk *chunk; (chunk = far_backlog_pop(&before));) {
+        if (far_chunk_order(chunk) == FAR_ORDER_GO) {
+            far_backlog_push(backlog, chunk);
+        } else {
+            chunk->next = stopped;
+            stopped = chunk;
+        }
+    }
+    return stopped;
+}

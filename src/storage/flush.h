@@ -1,0 +1,21 @@
+/* Ends durable writes. A flush can take seconds, so it has threads apart from the engine's, which
+ * start with the first one. */
+#ifndef FAR_STORAGE_FLUSH_H
+#define FAR_STORAGE_FLUSH_H
+
+#include "base/pool.h"
+#include "base/sync.h"
+
+typedef struct far_flusher {
+    far_agent *agent;
+    far_mutex lock;
+    far_pool *pool;
+} far_flusher;
+
+void far_flusher_init(far_flusher *flusher, far_agent *agent);
+void far_flusher_finish(far_flusher *flusher);
+
+/* Takes a FAR_CHUNK_FLUSH. */
+void far_flusher_submit(far_flusher *flusher, far_chunk *chunk);
+
+#endif

@@ -1,0 +1,283 @@
+#include "storage/request.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* Less than this is cheaper to copy than to give a request of its own. */
+#define WORTH_A_REQUEST (64 * FAR_KIB)
+#define LEAST_SPREAD FAR_MIB
+
+enum { MOST_RETRIES = 1000 };
+
+static uint64_t round_down(uint64_t value, uint64_t unit)
+{
+    return value & ~(unit - 1); /* every unit here is a power of two */
+}
+
+/* Collects the memory of the segments that follow one another in the file. */
+static uint64_t collect(far_request *request, const far_job *job, uint64_t limit)
+{
+    uint64_t length = 0;
+    uint64_t within = job->within;
+    request->part_count = 0;
+    for (uint32_t i = job->segment; i < job->batch.count && length < limit; i++, within = 0) {
+        const far_segment *segment = &job->batch.segments[i];
+        if (length && (request->part_count == request->rules->most_parts ||
+                       far_job_file_offset(job, segment) != request->start + length ||
+                       far_file_of(far_job_file_region(job, segment)) != request->file))
+            break;
+        uint64_t bytes = far_min(segment->length - within, limit - length);
+        uint8_t *memory = job->pieces[i].memory + within;
+        struct iovec *part = &request->parts[request->part_count];
+        if (length && (uint8_t *)part[-1].iov_base + part[-1].iov_len == memory) {
+            part[-1].iov_len += bytes;
+        } else {
+            *part = (struct iovec){memory, bytes};
+            request->part_count++;
+        }
+        length += bytes;
+    }
+    return length;
+}
+
+/* How many leading bytes O_DIRECT can move as they lie. */
+static uint64_t aligned_bytes(const far_request *request)
+{
+    uint64_t bytes = 0;
+    for (unsigned i = 0; i < request->part_count; i++) {
+        const struct iovec *part = &request->parts[i];
+        if ((uintptr_t)part->iov_base & (request->file->memory_alignment - 1))
+            break;
+        uint64_t whole = round_down(part->iov_len, request->file->sector);
+        bytes += whole;
+        if (whole != part->iov_len)
+            break;
+    }
+    return bytes;
+}
+
+/* These two choose the form, and return how many of `length` bytes the request takes. */
+static uint64_t shape_read(far_request *request, uint64_t length)
+{
+    const far_file *file = request->file;
+    if (!file->direct || !request->rules->bounce_bytes)
+        return length;
+    uint64_t into_sector = request->start & (file->sector - 1);
+    uint64_t aligned = into_sector ? 0 : aligned_bytes(request);
+    if (aligned == length || aligned >= WORTH_A_REQUEST)
+        return aligned;
+
+    request->form = FAR_REQUEST_BOUNCED;
+    uint64_t head = file->sector - into_sector;
+    const struct iovec *first = request->parts;
+    if (into_sector && first->iov_len >= head + WORTH_A_REQUEST &&
+        !(((uintptr_t)first->iov_base + head) & (file->memory_alignment - 1)))
+        return head; /* what follows it needs no bounce */
+    return far_min(length, request->rules->bounce_bytes - into_sector);
+}
+
+static uint64_t shape_write(far_request *request, uint64_t length)
+{
+    const far_file *file = request->file;
+    size_t bounce_bytes = request->rules->bounce_bytes;
+    if (!file->direct && bounce_bytes)
+        return length;
+    uint64_t into_page = request->start & (file->page - 1);
+    if (into_page || length < file->page) {
+        request->form = FAR_REQUEST_EDGE;
+        return far_min(length, file->page - into_page);
+    }
+    length = round_down(length, file->page);
+    uint64_t aligned = bounce_bytes ? round_down(aligned_bytes(request), file->page) : length;
+    if (aligned == length || aligned >= WORTH_A_REQUEST)
+        return aligned;
+    request->form = FAR_REQUEST_BOUNCED;
+    return far_min(length, bounce_bytes);
+}
+
+static void trim_parts(far_request *request)
+{
+    uint64_t left = request->length;
+    unsigned last = 0;
+    while (left > request->parts[last].iov_len)
+        left -= request->parts[last++].iov_len;
+    request->parts[last].iov_len = left;
+    request->part_count = last + 1;
+}
+
+static void consume(far_job *job, uint64_t length)
+{
+    job->position += length;
+    job->within += length;
+    while (job->segment < job->batch.count &&
+           job->within >= job->batch.segments[job->segment].length)
+        job->within -= job->batch.segments[job->segment++].length;
+}
+
+bool far_request_cut(far_request *request, far_job *job)
+{
+    const far_segment *segment = &job->batch.segments[job->segment];
+    const far_request_rules *rules = request->rules;
+    request->job = job;
+    request->file = far_file_of(far_job_file_region(job, segment));
+    request->memory_region = far_job_memory_region(job, segment);
+    request->write = job->chunk->kind == FAR_CHUNK_WRITE;
+    request->position = job->position;
+    request->start = far_job_file_offset(job, segment) + job->within;
+    request->form = FAR_REQUEST_PLAIN;
+    request->moved = request->retries = 0;
+    request->error = 0;
+    request->cause = NULL;
+    request->cancelled = request->refused = false;
+
+    uint64_t share = far_round_up(job->chunk->bytes / rules->spread + 1, LEAST_SPREAD);
+    uint64_t limit = round_down(far_min(share, rules->most_bytes), request->file->page);
+    uint64_t length = collect(request, job, far_max(limit, request->file->page));
+    request->length = request->write ? shape_write(request, length) : shape_read(request, length);
+    trim_parts(request);
+    request->descriptor = request->file->descriptor;
+    request->offset = request->start;
+    request->vectors = request->parts;
+    request->vector_count = request->part_count;
+
+    consume(job, request->length);
+    job->requests++;
+    return job->segment < job->batch.count;
+}
+
+/* The bytes that a bounced read fetches before those that are wanted. */
+static uint64_t lead(const far_request *request)
+{
+    return request->form == FAR_REQUEST_BOUNCED ? request->start & (request->file->sector - 1) : 0;
+}
+
+static uint64_t bytes_done(const far_request *request)
+{
+    uint64_t skipped = lead(request);
+    return far_min(far_max(request->moved, skipped) - skipped, request->length);
+}
+
+static void copy_parts(const far_request *request, uint64_t length)
+{
+    uint8_t *bounce = request->bounce + lead(request);
+    for (const struct iovec *part = request->parts; length; part++) {
+        size_t bytes = far_min(part->iov_len, length);
+        if (request->write)
+            memcpy(bounce, part->iov_base, bytes);
+        else
+            memcpy(part->iov_base, bounce, bytes);
+        bounce += bytes;
+        length -= bytes;
+    }
+}
+
+static bool begin_bounce(far_request *request)
+{
+    if (!request->bounce)
+        request->bounce = aligned_alloc(WORTH_A_REQUEST, request->rules->bounce_bytes);
+    if (!request->bounce) {
+        request->error = ENOMEM;
+        return false;
+    }
+    request->offset -= lead(request);
+    request->bounce_vector.iov_base = request->bounce;
+    request->bounce_vector.iov_len =
+        far_round_up(lead(request) + request->length, request->file->sector);
+    request->vectors = &request->bounce_vector;
+    request->vector_count = 1;
+    if (request->write)
+        copy_parts(request, request->length);
+    return true;
+}
+
+bool far_request_begin(far_request *request)
+{
+    if (request->form == FAR_REQUEST_BOUNCED)
+        return begin_bounce(request);
+    if (request->form == FAR_REQUEST_EDGE)
+        request->descriptor = far_file_cached_descriptor(request->file);
+    if (request->descriptor >= 0)
+        return true;
+    request->error = -request->descriptor;
+    request->cause = "an unaligned write needs the file opened again through /proc/self/fd";
+    return false;
+}
+
+/* Returns false if trying the rest could only find the end of the file again. */
+static bool skip_moved(far_request *request, uint64_t bytes)
+{
+    request->offset += bytes;
+    for (; bytes >= request->vectors->iov_len; request->vector_count--)
+        bytes -= request->vectors++->iov_len;
+    request->vectors->iov_base = (uint8_t *)request->vectors->iov_base + bytes;
+    request->vectors->iov_len -= bytes;
+    return request->write || !request->file->direct || !request->rules->bounce_bytes ||
+           !(request->offset & (request->file->sector - 1));
+}
+
+bool far_request_advance(far_request *request, int64_t result)
+{
+    if ((result == -EINTR || result == -EAGAIN) && request->retries++ < MOST_RETRIES)
+        return false;
+    if (result < 0)
+        request->error = (int)-result;
+    if (result > 0) {
+        request->moved += (uint64_t)result;
+        if (bytes_done(request) < request->length && skip_moved(request, (uint64_t)result))
+            return false;
+    }
+    if (request->form == FAR_REQUEST_BOUNCED && !request->write)
+        copy_parts(request, bytes_done(request));
+    return true;
+}
+
+void far_request_perform(far_request *request)
+{
+    ssize_t result;
+    do {
+        result =
+            (request->write ? pwritev : preadv)(request->descriptor, request->vectors,
+                                                (int)request->vector_count, (off_t)request->offset);
+    } while (!far_request_advance(request, result < 0 ? -errno : result));
+}
+
+static far_status explain(const far_request *request, uint64_t offset)
+{
+    const char *verb = request->write ? "write" : "read";
+    const char *cause = request->cause;
+    if (request->error == EBADF)
+        cause = request->write ? "it is not open for writing" : "it is not open for reading";
+    else if (!cause && !request->error)
+        cause = request->write ? "it takes no more bytes" : "that is past the end of the file";
+
+    char name[FAR_MESSAGE_BYTES / 2];
+    far_file_name(request->file, name, sizeof name);
+    (void)far_fail(FAR_ERR_IO, "cannot %s %s at offset %" PRIu64 "%s%s", verb, name, offset,
+                   cause ? ": " : "", cause ? cause : "");
+    if (!request->error)
+        return FAR_ERR_IO;
+    if (request->error == EBADF)
+        return FAR_ERR_PERMISSION;
+    far_status status = far_fail_errno(request->error, "%s", far_last_error());
+    return status == FAR_ERR_SYSTEM || status == FAR_ERR_NOT_FOUND ? FAR_ERR_IO : status;
+}
+
+void far_request_report(const far_request *request)
+{
+    far_job *job = request->job;
+    uint64_t done = bytes_done(request);
+    job->requests--;
+    if (request->write && (job->chunk->flags & FAR_CHUNK_DURABLE))
+        atomic_fetch_add(&request->file->durable_writes, 1);
+    if (done == request->length)
+        return;
+    if (request->refused)
+        job->reroute = true;
+    else if (request->cancelled)
+        job->status = FAR_ERR_CANCELLED;
+    else
+        far_job_fail(job, request->position + done, request->length - done,
+                     explain(request, request->start + done));
+}
