@@ -2,6 +2,16 @@
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET GLOBAL cmocka)
 
+function(farcopy_add_program name internal sources libraries depends)
+  add_executable(${name} ${sources})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  target_link_libraries(${name} PRIVATE ${libraries} farcopy_testing
+                                        $<IF:$<BOOL:${internal}>,farcopy_static,farcopy>)
+  if(depends)
+    add_dependencies(${name} ${depends})
+  endif()
+endfunction()
+
 # farcopy_add_test(NAME [SOURCES file...] [INTERNAL] [LIBRARIES library...]
 #                  [COMMAND program-or-target] [ARGS argument...] [DEPENDS target...]
 #                  [LABELS label...] [TIMEOUT seconds] [ENVIRONMENT NAME=value...] [SERIAL])
@@ -21,13 +31,8 @@ function(farcopy_add_test name)
   endif()
 
   if(test_SOURCES)
-    add_executable(${name} ${test_SOURCES})
-    set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-    target_link_libraries(${name} PRIVATE ${test_LIBRARIES} farcopy_testing
-                                          $<IF:$<BOOL:${test_INTERNAL}>,farcopy_static,farcopy>)
-    if(test_DEPENDS)
-      add_dependencies(${name} ${test_DEPENDS})
-    endif()
+    farcopy_add_program(${name} ${test_INTERNAL} "${test_SOURCES}" "${test_LIBRARIES}"
+                        "${test_DEPENDS}")
     set(test_COMMAND ${name})
   endif()
 
