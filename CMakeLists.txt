@@ -7,6 +7,7 @@ project(farcopy VERSION ${version} LANGUAGES C)
 
 option(FARCOPY_WERROR "Treat warnings as errors" OFF)
 option(FARCOPY_TESTS "Build the tests and examples" OFF)
+set(FARCOPY_PYTHON AUTO CACHE STRING "Build the Python package into python/: ON, OFF, or AUTO for the tests")
 set(FARCOPY_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -29,7 +30,7 @@ add_subdirectory(src)
 
 # Each of these parts describes itself, and a source distribution may leave some out.
 set(parts cli)
-if(SKBUILD)
+if(SKBUILD OR FARCOPY_PYTHON AND (FARCOPY_TESTS OR NOT FARCOPY_PYTHON STREQUAL AUTO))
   list(APPEND parts python)
 endif()
 if(FARCOPY_TESTS)

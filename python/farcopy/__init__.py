@@ -3,6 +3,9 @@
 Start with `Agent`. Names are those of the C API, and times are seconds.
 """
 
+import atexit as _atexit
+
+from . import _native
 from ._enums import Kind, Operation, State, Status
 from ._errors import (
     AuthError,
@@ -32,35 +35,45 @@ from ._errors import (
     UnsupportedError,
     VersionError,
 )
+from ._log import redirect_log
 from ._native import (
     MAX_BLOCKS,
     MAX_NAME,
     MAX_NOTIFICATION,
     MAX_REGIONS,
     Agent,
-    AgentInfo,
-    Completion,
     List,
-    ListInfo,
+    Listener,
     Memory,
-    Notification,
-    OptionInfo,
-    PathInfo,
     Peer,
-    PeerInfo,
     Queue,
     Region,
-    RegionInfo,
     Transfer,
-    TransferInfo,
     allocate,
     block_of,
     options,
+    query_files,
     version,
+)
+from ._network import fetch_metadata, send_metadata
+from ._records import (
+    AgentInfo,
+    Completion,
+    FileInfo,
+    ListInfo,
+    Notification,
+    OptionInfo,
+    PathInfo,
+    PeerInfo,
+    RailInfo,
+    RegionInfo,
+    TransferInfo,
 )
 
 READ = Operation.READ
 WRITE = Operation.WRITE
+
+_atexit.register(_native._close_agents)
 
 __version__ = version()
 __all__ = [
@@ -80,12 +93,14 @@ __all__ = [
     "DeviceError",
     "Error",
     "FileError",
+    "FileInfo",
     "ForkedError",
     "InvalidError",
     "Kind",
     "LimitError",
     "List",
     "ListInfo",
+    "Listener",
     "Memory",
     "MetadataError",
     "MismatchError",
@@ -102,6 +117,7 @@ __all__ = [
     "PermissionDeniedError",
     "ProtocolError",
     "Queue",
+    "RailInfo",
     "RangeError",
     "Region",
     "RegionInfo",
@@ -118,6 +134,10 @@ __all__ = [
     "VersionError",
     "allocate",
     "block_of",
+    "fetch_metadata",
     "options",
+    "query_files",
+    "redirect_log",
+    "send_metadata",
     "version",
 ]

@@ -1,11 +1,24 @@
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from os import PathLike
 from types import GenericAlias
-from typing import Any, Final, Generic, NamedTuple, Protocol, TypeAlias, TypedDict, TypeVar, final
+from typing import Any, Final, Generic, Protocol, TypeAlias, TypedDict, TypeVar, final
 
 from typing_extensions import Buffer, Self, Unpack
 
-from ._enums import Kind, Operation, State, Status
+from ._enums import Kind, Operation, Status
+from ._records import (
+    AgentInfo,
+    Completion,
+    FileInfo,
+    ListInfo,
+    Notification,
+    OptionInfo,
+    PathInfo,
+    PeerInfo,
+    RailInfo,
+    RegionInfo,
+    TransferInfo,
+)
 
 MAX_NAME: Final[int]
 MAX_REGIONS: Final[int]
@@ -15,6 +28,10 @@ MAX_NOTIFICATION: Final[int]
 class _DLPack(Protocol):
     def __dlpack__(self) -> Any: ...
 
+class _HasFileno(Protocol):
+    def fileno(self) -> int: ...
+
+_Path: TypeAlias = str | bytes | PathLike[str] | PathLike[bytes]
 _Array: TypeAlias = Buffer | _DLPack
 _Block: TypeAlias = Sequence[int] | Region | RegionInfo | _Array
 _Blocks: TypeAlias = _Array | Iterable[_Block] | Region | RegionInfo
@@ -46,81 +63,6 @@ class _TransferOptions(TypedDict, total=False):
     remote_kind: Kind
     """Kind.FILE where the remote blocks are rows that name files, and there is no list."""
 
-class AgentInfo(NamedTuple):
-    name: str
-    incarnation: int
-    options: dict[str, str]
-    regions: int
-    peers: int
-    sessions: int
-    transfers_done: int
-    transfers_failed: int
-    bytes_done: int
-    notifications_received: int
-    notifications_dropped: int
-
-class PathInfo(NamedTuple):
-    name: str
-    backend: str
-    available: bool
-    detail: str
-
-class OptionInfo(NamedTuple):
-    name: str
-    variable: str
-    type: str
-    preset: str
-    help: str
-
-class RegionInfo(NamedTuple):
-    address: int
-    length: int
-    file: int
-    key: int
-    kind: Kind
-    device: int
-    mapped: bool
-    remote_read: bool
-    remote_write: bool
-    read_only: bool
-
-class PeerInfo(NamedTuple):
-    name: str
-    incarnation: int
-    regions: int
-
-class ListInfo(NamedTuple):
-    kind: Kind
-    blocks: int
-    runs: int
-    bytes: int
-    footprint: int
-
-class TransferInfo(NamedTuple):
-    state: State
-    status: Status
-    cause: Status
-    fallback: bool
-    message: str
-    path: str
-    reason: str
-    blocks: int
-    bytes: int
-    bytes_done: int
-    posted_at: float
-    post_time: float
-    transfer_time: float
-
-class Notification(NamedTuple):
-    sender: str
-    incarnation: int
-    message: bytes
-
-class Completion(NamedTuple):
-    transfer: Transfer
-    tag: Any
-    status: Status
-
 def version() -> str:
     """The library's version."""
 
@@ -133,7 +75,20 @@ def allocate(length: int) -> Memory:
 def block_of(memory: _Array, /) -> tuple[int, int]:
     """The address and the length in bytes of a contiguous array."""
 
+def query_files(paths: Iterable[_Path], /) -> list[FileInfo]:
+    """Looks up each path. One that cannot be looked up raises nothing: its `status` says why."""
+
+def _exchange(
+    host: str,
+    port: int,
+    blob: Buffer | None = None,
+    token: str | None = None,
+    timeout: float | None = None,
+    wait: bool = False,
+) -> bytes: ...
+def _redirect_log(descriptor: int, /) -> None: ...
 def _close_agents() -> None: ...
+
 @final
 class Memory:
     """A writable buffer from `allocate`. It is freed with its last reference."""
@@ -148,6 +103,10 @@ class _Handle:
 
     @property
     def closed(self) -> bool: ...
+    @property
+    def agent(self) -> Agent: ...
+    @property
+    def _watchers(self) -> set[Callable[[], None]]: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...
 
@@ -191,6 +150,34 @@ class Agent(_Handle):
         owner: object = None,
     ) -> list[Region]:
         """Registers each block as a region, or none. Of the memory, only `owner` is kept alive."""
+    def register_file(
+        self,
+        file: int | _HasFileno,
+        *,
+        offset: int = 0,
+        length: int | None = None,
+        id: int | None = None,  # noqa: A002
+        read_only: bool = False,
+    ) -> Region:
+        """Registers a range of an open file, which the caller may then close.
+
+        `length` may reach past the file's end, and None is no bound. Blocks name the file by the
+        region's `file`, which is `id` or else the descriptor's number.
+        """
+    def open_file(
+        self,
+        path: _Path,
+        *,
+        offset: int = 0,
+        length: int | None = None,
+        id: int | None = None,  # noqa: A002
+        read_only: bool = False,
+        create: bool = False,
+        direct: bool = False,
+        sync: bool = False,
+        noatime: bool = False,
+    ) -> Region:
+        """The same by path. Nothing is ever truncated."""
     def metadata(self, regions: Iterable[Region] | None = None) -> bytes:
         """A blob that lets its holder reach these regions, or all. It is a credential."""
     def add_peer(self, metadata: Buffer) -> Peer:
@@ -237,12 +224,45 @@ class Agent(_Handle):
         **options: Unpack[_TransferOptions],
     ) -> None:
         """Copies the local blocks to the remote ones, and waits."""
-    def notify(self, peer: Peer | None, message: Buffer | str) -> None:
+    def notify(
+        self, peer: Peer | None, message: Buffer | str, *, timeout: float | None = None
+    ) -> None:
         """Sends a notification alone, and waits until the peer has it."""
     def queue(self) -> Queue[Notification]:
         """A handle for the queue where this agent's notifications arrive."""
     def create_queue(self) -> Queue[Completion]:
         """Makes a queue for the ends of transfers."""
+    def rails(self, peer: Peer | None = None) -> list[RailInfo]:
+        """The network links towards one peer, or towards all."""
+    def metrics(self) -> str:
+        """The counters and rails in Prometheus's text format."""
+    def listen(
+        self,
+        port: int = 0,
+        *,
+        host: str | None = None,
+        token: str | None = None,
+        receives: bool = False,
+    ) -> Listener:
+        """Serves this agent's metadata to `fetch_metadata`.
+
+        Without a token, here or in FARCOPY_TOKEN, everyone who can reach the port can read and
+        write the agent's regions.
+        """
+    def _ends_descriptor(self) -> int: ...
+    def _take_ends(self) -> list[int]: ...
+
+@final
+class Listener(_Handle):
+    """Serves an agent's metadata by host and port, until it is released or dropped."""
+
+    @property
+    def port(self) -> int: ...
+    def publish(self, blob: Buffer | None = None) -> None:
+        """Serves these bytes from now on, or with None the whole metadata again."""
+    def receive(self, timeout: float | None = None) -> bytes | None:
+        """The oldest blob from `send_metadata`, or None once `timeout` has run out."""
+    def release(self) -> None: ...
 
 @final
 class Region(_Handle):
@@ -283,6 +303,10 @@ class List(_Handle):
 class Transfer(_Handle):
     """Dropping the last reference releases it, which cancels it if it runs."""
 
+    @property
+    def queue(self) -> Queue[Completion] | None: ...
+    @property
+    def tag(self) -> Any: ...
     def configure(self, **options: Unpack[_TransferOptions]) -> None:
         """Replaces all options of a transfer that is not running."""
     def post(self) -> Self:
@@ -298,7 +322,7 @@ class Transfer(_Handle):
     def describe(self) -> TransferInfo: ...
     def results(self, first: int = 0, count: int | None = None) -> list[Status]:
         """For an ended transfer, the status of each block, in the caller's order."""
-    def __await__(self) -> Generator[Any, None, None]:
+    def __await__(self) -> Generator[Any]:
         """Like wait. Cancelling the task cancels the transfer."""
 
 @final

@@ -1,0 +1,56 @@
+# The Python package. pip builds it through this file. So does -DFARCOPY_PYTHON=ON, which needs no
+# pip and leaves the package in BUILD/python, for PYTHONPATH.
+if(SKBUILD OR NOT FARCOPY_PYTHON STREQUAL AUTO)
+  set(required REQUIRED)
+endif()
+find_package(Python 3.10 ${required} COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+  message(STATUS "farcopy: building without the Python package, which needs Python's headers")
+  return()
+endif()
+set_property(GLOBAL PROPERTY farcopy_python_executable ${Python_EXECUTABLE})
+
+set(package ${CMAKE_CURRENT_BINARY_DIR}/farcopy)
+file(GLOB sources CONFIGURE_DEPENDS src/*.c)
+add_library(farcopy_python MODULE ${sources})
+set_target_properties(farcopy_python PROPERTIES PREFIX "" OUTPUT_NAME _native INSTALL_RPATH $ORIGIN
+                      LIBRARY_OUTPUT_DIRECTORY ${package} C_VISIBILITY_PRESET hidden)
+target_include_directories(farcopy_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(farcopy_python PRIVATE farcopy Python::Module Threads::Threads)
+# The stable ABI has had the buffer protocol since 3.11.
+if(Python_VERSION VERSION_GREATER_EQUAL 3.11)
+  target_compile_definitions(farcopy_python PRIVATE Py_LIMITED_API=0x030B0000)
+  set_target_properties(farcopy_python PROPERTIES SUFFIX .abi3.so)
+endif()
+
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS ../src/core/*.c ../src/storage/*.c
+     ../src/backends/*.c)
+foreach(source IN LISTS library_sources)
+  file(STRINGS ${source} lines REGEX "^far_status far_(file|agent|listener)_")
+  string(APPEND defined "${lines}")
+endforeach()
+foreach(call far_file_open far_agent_rails far_agent_metrics far_listener_create)
+  if(NOT defined MATCHES "${call}\\(")
+    set_property(SOURCE src/absent.c APPEND PROPERTY COMPILE_DEFINITIONS LACKS_${call})
+  endif()
+endforeach()
+
+if(TARGET farcopy_cli)
+  add_dependencies(farcopy_python farcopy_cli)
+endif()
+
+if(NOT SKBUILD)
+  file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/farcopy farcopy/*.py*)
+  file(MAKE_DIRECTORY ${package})
+  foreach(module IN LISTS modules)
+    file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/farcopy/${module} ${package}/${module} SYMBOLIC)
+  endforeach()
+  return()
+endif()
+
+# Under its usual name, so that a backend from a folder binds to the copy that is already loaded.
+set_target_properties(farcopy PROPERTIES SOVERSION 0)
+install(TARGETS farcopy_python farcopy LIBRARY DESTINATION farcopy COMPONENT python NAMELINK_SKIP)
+if(TARGET farcopy_cli)
+  install(TARGETS farcopy_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+endif()

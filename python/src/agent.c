@@ -1,0 +1,308 @@
+#include "agent.h"
+
+#include "arguments.h"
+#include "queue.h"
+#include "transfer.h"
+
+static far_chain agents = {&agents, &agents};
+
+PyObject *options_describe(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    PyObject *list = PyList_New(0);
+    far_option_info info = FAR_INIT(info);
+    for (size_t i = 0; list && far_option_describe(NULL, i, &info) == FAR_OK; i++)
+        append_or_drop(&list, record_out(OPTION_INFO, "(sssss)", info.name, info.variable,
+                                         info.type, info.preset, info.help));
+    return list;
+}
+
+/* `texts` is a list of pairs of bytes, which `options` points into. */
+static bool parse_options(PyObject *texts, far_agent_options *options)
+{
+    for (Py_ssize_t i = 0; i < PyList_Size(texts); i++) {
+        const char *name;
+        const char *text;
+        if (!PyArg_ParseTuple(PyList_GetItem(texts, i), "yy", &name, &text))
+            return false;
+        far_status status = far_option_parse(options, name, text);
+        if (status != FAR_OK)
+            return raise_status(status) != NULL;
+    }
+    return true;
+}
+
+static bool start(agent_handle *self, const char *name, const far_agent_options *options)
+{
+    far_agent *native;
+    far_agent_info info = FAR_INIT(info);
+    PyThreadState *thread = PyEval_SaveThread();
+    far_status status = far_agent_create(name, options, &native);
+    PyEval_RestoreThread(thread);
+    if (status == FAR_OK) {
+        gate_open(&self->base.own, native);
+        status = far_queue_create(native, &self->ends);
+    }
+    if (status == FAR_OK)
+        status = far_agent_describe(native, &info);
+    if (status != FAR_OK)
+        return raise_status(status) != NULL;
+    self->name = text_out(info.name);
+    far_chain_append(&agents, &self->link);
+    return self->name != NULL;
+}
+
+static PyObject *create(PyTypeObject *Py_UNUSED(type), PyObject *arguments, PyObject *keywords)
+{
+    agent_handle *self = (agent_handle *)handle_new(&agent_class, NULL);
+    if (!self)
+        return NULL;
+    far_chain_init(&self->link);
+    far_chain_init(&self->regions);
+    far_chain_init(&self->peers);
+
+    PyObject *given_name;
+    PyObject *texts;
+    PyObject *name_bytes = NULL;
+    const char *name = NULL;
+    far_agent_options options = FAR_INIT(options);
+    PyObject *sorted =
+        call_helper("farcopy._options", "sort_arguments", "(NOO)", options_describe(NULL, NULL),
+                    arguments, keywords ? keywords : Py_None);
+    if (!sorted || !PyArg_ParseTuple(sorted, "OO!", &given_name, &PyList_Type, &texts) ||
+        !text_in(given_name == Py_None ? NULL : given_name, "name", &name_bytes, &name) ||
+        !parse_options(texts, &options) || !start(self, name, &options))
+        Py_CLEAR(self);
+    Py_XDECREF(name_bytes);
+    Py_XDECREF(sorted);
+    return (PyObject *)self;
+}
+
+static far_status destroy(void *native)
+{
+    return far_agent_destroy(native);
+}
+
+static void retire_all(far_chain *members)
+{
+    while (!far_chain_empty(members))
+        member_retire(FAR_CONTAINER(members->next, member, link));
+}
+
+static void let_go(handle *base)
+{
+    agent_handle *self = (agent_handle *)base;
+    far_chain_remove(&self->link);
+    retire_all(&self->regions);
+    retire_all(&self->peers);
+}
+
+static void forget(handle *base)
+{
+    agent_handle *self = (agent_handle *)base;
+    far_chain_remove(&self->link);
+    Py_CLEAR(self->name);
+    if (self->ends)
+        (void)far_queue_release(self->ends); /* fails only in a forked child */
+}
+
+static int traverse(PyObject *object, visitproc visit, void *arg)
+{
+    FAR_CHAIN_EACH (link, &((agent_handle *)object)->regions) {
+        const member *region = FAR_CONTAINER(link, member, link);
+        Py_VISIT(region->memory.view.obj);
+        Py_VISIT(region->owner);
+    }
+    return 0;
+}
+
+/* Peers must not write into a process that is taking its objects apart. */
+PyObject *agents_close(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    values_note_exit();
+    for (far_chain *link; (link = far_chain_pop(&agents));) {
+        PyObject *agent = Py_NewRef((PyObject *)FAR_CONTAINER(link, agent_handle, link));
+        if (!handle_close((handle *)agent))
+            PyErr_WriteUnraisable(agent);
+        Py_DECREF(agent);
+    }
+    Py_RETURN_NONE;
+}
+
+/* A dictionary of strings sets off no collection once it exists, so the agent stays open. */
+static bool fill_options(PyObject *dictionary, const far_agent_options *options)
+{
+    far_option_info info = FAR_INIT(info);
+    for (size_t i = 0; far_option_describe(options, i, &info) == FAR_OK; i++) {
+        PyObject *value = text_out(info.value);
+        bool stored = value && PyDict_SetItemString(dictionary, info.name, value) == 0;
+        Py_XDECREF(value);
+        if (!stored)
+            return false;
+    }
+    return true;
+}
+
+static PyObject *describe(PyObject *object, PyObject *Py_UNUSED(unused))
+{
+    agent_handle *self = (agent_handle *)object;
+    PyObject *options = PyDict_New();
+    PyObject *described = NULL;
+    if (options && handle_usable(&self->base)) {
+        far_agent_info info = FAR_INIT(info);
+        far_status status = far_agent_describe(native_of(&self->base), &info);
+        if (status != FAR_OK)
+            raise_status(status);
+        else if (fill_options(options, info.options))
+            described = record_out(AGENT_INFO, "(OKOKKKKKKKK)", self->name, info.incarnation,
+                                   options, info.regions, info.peers, info.sessions,
+                                   info.transfers_done, info.transfers_failed, info.bytes_done,
+                                   info.notifications_received, info.notifications_dropped);
+    }
+    Py_XDECREF(options);
+    return described;
+}
+
+static PyObject *paths(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    PyObject *list = PyList_New(0);
+    for (size_t i = 0; list; i++) {
+        library_call call;
+        if (!CALL_BEGIN(&call, true, (handle *)self)) {
+            Py_CLEAR(list);
+            break;
+        }
+        char name[64];
+        char backend[64];
+        far_path_info info = FAR_INIT(info);
+        far_status status = far_agent_path(native_of((handle *)self), i, &info);
+        if (status == FAR_OK) { /* past the gate the agent may go, and its texts with it */
+            (void)snprintf(name, sizeof name, "%s", info.name);
+            (void)snprintf(backend, sizeof backend, "%s", info.backend);
+        }
+        call_end(&call);
+        if (status == FAR_ERR_NOT_FOUND)
+            break;
+        append_or_drop(&list, status != FAR_OK
+                                  ? raise_status(status)
+                                  : record_out(PATH_INFO, "(ssON)", name, backend,
+                                               bool_out(info.available), text_out(info.detail)));
+    }
+    return list;
+}
+
+static PyObject *revoke_sessions(PyObject *self, PARAMETERS)
+{
+    static signature wanted = {"revoke", 1, 1, .names = {"name"}};
+    PyObject *given = NULL;
+    PyObject *bytes = NULL;
+    PyObject *result = NULL;
+    const char *name = NULL;
+    library_call call;
+    if (parse(&wanted, ARGUMENTS, &given) && text_in(given, "name", &bytes, &name) &&
+        CALL_BEGIN(&call, true, (handle *)self)) {
+        far_status status = far_agent_revoke(native_of((handle *)self), name);
+        call_end(&call);
+        result = status == FAR_OK ? Py_NewRef(Py_None) : raise_status(status);
+    }
+    Py_XDECREF(bytes);
+    return result;
+}
+
+static PyObject *ends_descriptor(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    int number;
+    far_status status = far_queue_descriptor(((agent_handle *)self)->ends, &number);
+    return status == FAR_OK ? PyLong_FromLong(number) : raise_status(status);
+}
+
+/* Gives the `id` of some transfers that have ended. They may be gone by now. */
+static PyObject *take_ends(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    far_event events[256];
+    size_t count = 0;
+    (void)far_queue_wait(((agent_handle *)self)->ends, events, FAR_COUNT(events), 0, &count);
+    PyObject *list = PyList_New(0);
+    for (size_t i = 0; list && i < count; i++)
+        append_or_drop(&list, PyLong_FromUnsignedLongLong(events[i].tag));
+    return list;
+}
+
+static PyObject *get_name(PyObject *self, void *Py_UNUSED(unused))
+{
+    return Py_NewRef(((agent_handle *)self)->name);
+}
+
+static PyObject *represent(PyObject *self)
+{
+    return PyUnicode_FromFormat("<farcopy.Agent %R>", ((agent_handle *)self)->name);
+}
+
+#define REGION_KEYWORDS "kind=0, remote_read=True, remote_write=True, read_only=False, owner=None"
+#define FILE_KEYWORDS "offset=0, length=None, id=None, read_only=False"
+
+static PyMethodDef methods[] = {
+    PLAIN_METHOD("close", handle_close_method, "Stops the agent and frees its regions and peers."),
+    PLAIN_METHOD("describe", describe, "Its options and counters."),
+    PLAIN_METHOD("paths", paths, "Probes each path."),
+    METHOD("revoke", revoke_sessions, "($self, name)", "Ends the sessions of agents of this name."),
+    METHOD("register", agent_register, "($self, memory, length=None, *, " REGION_KEYWORDS ")",
+           "Registers a contiguous array, or `length` bytes at an address."),
+    METHOD("register_blocks", agent_register_blocks, "($self, blocks, *, " REGION_KEYWORDS ")",
+           "Registers each block as a region, or none."),
+    METHOD("register_file", agent_register_file, "($self, file, *, " FILE_KEYWORDS ")",
+           "Registers a range of an open file."),
+    METHOD("open_file", agent_open_file,
+           "($self, path, *, " FILE_KEYWORDS
+           ", create=False, direct=False, sync=False, noatime=False)",
+           "Registers a range of a file by its path."),
+    METHOD("metadata", agent_metadata, "($self, regions=None)",
+           "A blob that lets its holder reach this agent. It is a credential."),
+    METHOD("add_peer", agent_add_peer, "($self, metadata)", "Loads another agent's blob."),
+    METHOD("find_peer", agent_find_peer, "($self, name)", "The newest peer of this name."),
+    METHOD("create_list", agent_create_list, "($self, blocks, peer=None, *, kind=0)",
+           "Checks blocks or runs ahead of time."),
+    METHOD("make_transfer", agent_make_transfer,
+           "($self, operation, local, local_indices, remote, remote_indices, **options)",
+           "Pairs blocks of two lists by index."),
+    METHOD("create_transfer", agent_create_transfer,
+           "($self, operation, local, peer, remote, **options)", "Pairs blocks in one step."),
+    METHOD("read", agent_read, "($self, local, peer, remote, **options)",
+           "Copies the remote blocks to the local ones, and waits."),
+    METHOD("write", agent_write, "($self, local, peer, remote, **options)",
+           "Copies the local blocks to the remote ones, and waits."),
+    METHOD("notify", agent_notify, "($self, peer, message, *, timeout=None)",
+           "Sends a notification alone, and waits until the peer has it."),
+    PLAIN_METHOD("queue", agent_queue, "The queue where notifications arrive."),
+    PLAIN_METHOD("create_queue", agent_create_queue, "Makes a queue for the ends of transfers."),
+    METHOD("rails", agent_rails, "($self, peer=None)", "The network links to one peer, or to all."),
+    PLAIN_METHOD("metrics", agent_metrics, "Counters and rails in Prometheus's text format."),
+    METHOD("listen", agent_listen, "($self, port=0, *, host=None, token=None, receives=False)",
+           "Serves this agent's metadata by host and port."),
+    PLAIN_METHOD("_ends_descriptor", ends_descriptor, "For _asyncio."),
+    PLAIN_METHOD("_take_ends", take_ends, "For _asyncio."),
+    {0},
+};
+
+static PyGetSetDef properties[] = {
+    {"name", get_name, NULL, "What peers call it.", NULL},
+    {0},
+};
+
+handle_class agent_class = {
+    .name = "farcopy.Agent",
+    .when_closed = "the agent is closed",
+    .bytes = sizeof(agent_handle),
+    .slots =
+        (PyType_Slot[]){
+            {Py_tp_doc, "Agent(name=None, **options)\n--\n\nOwns regions, peers and threads."},
+            {Py_tp_new, create},
+            {Py_tp_repr, represent},
+            {Py_tp_methods, methods},
+            {Py_tp_getset, properties},
+            {0},
+        },
+    .free = destroy,
+    .let_go = let_go,
+    .forget = forget,
+    .traverse = traverse,
+};

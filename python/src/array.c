@@ -1,0 +1,206 @@
+#include "array.h"
+
+/* The layouts and numbers that the DLPack standard fixes, as of its version 1. */
+enum { DL_CPU = 1, DL_CUDA = 2, DL_CUDA_HOST = 3, DL_CUDA_MANAGED = 13 };
+enum { DL_INT = 0, DL_UINT = 1 };
+enum { DL_READ_ONLY = 1 << 0, DL_COPIED = 1 << 1, DL_PADDED = 1 << 2 };
+
+struct dl_tensor {
+    char *data;
+    int32_t device_type;
+    int32_t device;
+    int32_t dimensions;
+    uint8_t type;
+    uint8_t bits;
+    uint16_t lanes;
+    int64_t *shape;
+    int64_t *strides; /* in items; null where it is contiguous */
+    uint64_t offset;
+};
+
+struct dl_versioned {
+    uint32_t major;
+    uint32_t minor;
+    void *context;
+    void (*deleter)(struct dl_versioned *);
+    uint64_t flags;
+    struct dl_tensor tensor;
+};
+
+static bool has_dlpack(PyObject *object)
+{
+    return PyObject_HasAttrString(object, "__dlpack__");
+}
+
+bool is_array(PyObject *object)
+{
+    if (PyList_Check(object) || PyTuple_Check(object) || PyLong_Check(object))
+        return false;
+    return PyObject_CheckBuffer(object) || has_dlpack(object);
+}
+
+static bool measure_tensor(array *self, const struct dl_tensor *tensor, uint64_t flags)
+{
+    uint64_t bits = (uint64_t)tensor->bits * tensor->lanes;
+    if (flags & DL_PADDED)
+        bits = far_round_up(bits, 8);
+    self->item_bytes = bits / 8;
+    self->dimensions = tensor->dimensions;
+    self->contiguous = true;
+
+    uint64_t items = 1;
+    for (int32_t i = tensor->dimensions - 1; i >= 0; i--) {
+        uint64_t stride = tensor->strides ? (uint64_t)tensor->strides[i] : items;
+        if (tensor->shape[i] != 1 && stride != items)
+            self->contiguous = false;
+        if (i < 2) {
+            self->shape[i] = tensor->shape[i];
+            self->strides[i] = (int64_t)(stride * self->item_bytes);
+        }
+        if (tensor->shape[i] < 0 || __builtin_mul_overflow(items, tensor->shape[i], &items))
+            return REFUSE(FAR_ERR_RANGE, "the tensor's shape is negative or overflows");
+    }
+    if (__builtin_mul_overflow(items, bits, &bits))
+        return REFUSE(FAR_ERR_RANGE, "the tensor's size overflows");
+    self->bytes = bits / 8 + (bits % 8 != 0);
+    self->contiguous = self->contiguous || items == 0;
+    return true;
+}
+
+/* The capsule is never marked as used, so dropping it calls the producer's deleter. */
+static bool open_dlpack(array *self, PyObject *object)
+{
+    self->capsule = call_helper("farcopy._foreign", "dlpack_capsule", "(O)", object);
+    if (!self->capsule)
+        return false;
+
+    const struct dl_tensor *tensor;
+    uint64_t flags = 0;
+    if (PyCapsule_IsValid(self->capsule, "dltensor_versioned")) {
+        const struct dl_versioned *versioned =
+            PyCapsule_GetPointer(self->capsule, "dltensor_versioned");
+        if (versioned->major != 1)
+            return REFUSE(FAR_ERR_VERSION, "the tensor is of DLPack version %u, and not 1",
+                          versioned->major);
+        tensor = &versioned->tensor;
+        flags = versioned->flags;
+    } else if (PyCapsule_IsValid(self->capsule, "dltensor")) {
+        tensor = PyCapsule_GetPointer(self->capsule, "dltensor");
+    } else {
+        return REFUSE_TYPE("__dlpack__ of %R gave no fresh DLPack capsule", Py_TYPE(object));
+    }
+
+    int device = tensor->device_type;
+    if (device != DL_CPU && device != DL_CUDA && device != DL_CUDA_HOST &&
+        device != DL_CUDA_MANAGED)
+        return REFUSE(FAR_ERR_UNSUPPORTED,
+                      "the tensor is on DLPack device type %d, and not on the host or a CUDA GPU",
+                      device);
+    if (flags & DL_COPIED)
+        return REFUSE(FAR_ERR_INVALID, "%R exported a copy, and not its memory", Py_TYPE(object));
+    self->data = far_pointer((uintptr_t)tensor->data + tensor->offset);
+    self->on_gpu = device == DL_CUDA || device == DL_CUDA_MANAGED;
+    self->read_only = flags & DL_READ_ONLY;
+    self->is_signed = tensor->type == DL_INT;
+    self->integers =
+        (self->is_signed || tensor->type == DL_UINT) && tensor->lanes == 1 &&
+        (tensor->bits == 8 || tensor->bits == 16 || tensor->bits == 32 || tensor->bits == 64);
+    return measure_tensor(self, tensor, flags);
+}
+
+/* In a format of the struct module, the names of fields stand between colons. */
+static bool holds_objects(const char *format)
+{
+    bool in_name = false;
+    for (; *format; format++) {
+        if (*format == 'O' && !in_name)
+            return true;
+        in_name ^= *format == ':';
+    }
+    return false;
+}
+
+static bool measure_buffer(array *self)
+{
+    const Py_buffer *view = &self->view;
+    const char *format = view->format ? view->format : "";
+    if (holds_objects(format))
+        return REFUSE(FAR_ERR_INVALID, "the array holds Python objects, and not plain data");
+    if (*format == '@' || *format == '=' || *format == (PY_LITTLE_ENDIAN ? '<' : '>'))
+        format++;
+    self->integers = format[0] && !format[1] && strchr("bhilqnBHILQN", format[0]);
+    self->is_signed = format[0] >= 'a';
+    self->data = view->buf;
+    self->bytes = (uint64_t)view->len;
+    self->item_bytes = (size_t)view->itemsize;
+    self->dimensions = view->ndim;
+    self->contiguous = PyBuffer_IsContiguous(view, 'C');
+    self->read_only = view->readonly;
+    self->on_gpu = false;
+
+    /* ctypes leaves the strides out. */
+    Py_ssize_t stride = view->itemsize;
+    for (int i = (view->ndim < 2 ? view->ndim : 2) - 1; i >= 0; i--) {
+        self->shape[i] = view->shape[i];
+        self->strides[i] = view->strides ? view->strides[i] : stride;
+        stride *= view->shape[i];
+    }
+    return true;
+}
+
+bool array_open(array *self, PyObject *object)
+{
+    if (PyObject_CheckBuffer(object)) {
+        if (PyObject_GetBuffer(object, &self->view, PyBUF_RECORDS_RO) == 0)
+            return measure_buffer(self);
+        /* Types such as bfloat16 have no format, and arrays on a GPU have no buffer after all. */
+        PyErr_Clear();
+        bool other_way = has_dlpack(object);
+        if (PyObject_GetBuffer(object, &self->view, PyBUF_STRIDED_RO) == 0)
+            return measure_buffer(self);
+        self->view.obj = NULL;
+        if (!other_way)
+            return false;
+        PyErr_Clear();
+    } else if (!has_dlpack(object)) {
+        return REFUSE_TYPE("%R has neither the buffer protocol nor DLPack", Py_TYPE(object));
+    }
+    return open_dlpack(self, object);
+}
+
+bool array_open_contiguous(array *self, PyObject *object)
+{
+    if (!array_open(self, object))
+        return false;
+    if (!self->contiguous)
+        return REFUSE(FAR_ERR_INVALID,
+                      "the array is not contiguous in C's order: register the array that it is a "
+                      "view of and name blocks inside that, or make a contiguous copy");
+    return true;
+}
+
+void array_close(array *self)
+{
+    /* Releasing may run Python code, which may come here again. */
+    PyObject *capsule = self->capsule;
+    self->capsule = NULL;
+    if (self->view.obj)
+        PyBuffer_Release(&self->view);
+    if (!capsule)
+        return;
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    Py_DECREF(capsule);
+    PyErr_Restore(type, value, traceback);
+}
+
+uint64_t array_integer(const array *self, size_t row, size_t column)
+{
+    const char *item = self->data + (int64_t)row * self->strides[0];
+    if (column)
+        item += (int64_t)column * self->strides[1];
+    uint64_t value = 0;
+    memcpy((char *)&value + (PY_LITTLE_ENDIAN ? 0 : 8 - self->item_bytes), item, self->item_bytes);
+    uint64_t sign = self->is_signed ? UINT64_C(1) << (self->item_bytes * 8 - 1) : 0;
+    return (value ^ sign) - sign;
+}

@@ -1,0 +1,113 @@
+/* What every handle shares: its life, and the rule that none is freed under a call.
+ *
+ * The library forbids using a handle during or after the call that frees it. So a thread that lets
+ * go of the GIL first enters the handle's gate, and the thread that closes the handle shuts the
+ * gate and waits until it is empty. No Python code runs inside a gate, so a signal handler or a
+ * finalizer never waits for its own thread. A thread leaves before it takes the GIL again, so a
+ * daemon thread that the exiting interpreter stops there holds nobody up. */
+#ifndef FAR_PYTHON_HANDLE_H
+#define FAR_PYTHON_HANDLE_H
+
+#include "values.h"
+
+enum { OPEN, CLOSING, CLOSED };
+
+typedef struct gate {
+    void *native;      /* the library's handle */
+    _Atomic int state; /* leaves OPEN only under the GIL */
+    _Atomic int users; /* grows only under the GIL */
+    uint32_t epoch;    /* tells a forked child that this is its parent's */
+} gate;
+
+typedef struct handle handle;
+
+typedef struct handle_class {
+    const char *name;        /* such as "farcopy.Agent" */
+    const char *when_closed; /* the text of ClosedError */
+    size_t bytes;
+    PyType_Slot *slots;
+    bool member; /* its agent owns it, so dropping the object does not close it */
+
+    /* These three may be called without the GIL. */
+    far_status (*free)(void *native);
+    bool (*frees_at_once)(void *native); /* may be null: freeing may block */
+    void (*interrupt)(void *native);     /* may be null; hurries the gate's users */
+
+    /* Each may be null. */
+    void (*let_go)(handle *self); /* drops references once it is closed; may be called again */
+    void (*forget)(handle *self); /* the object is about to go */
+    traverseproc traverse;
+
+    PyTypeObject *type;
+} handle_class;
+
+struct handle {
+    PyObject ob_base;
+    const handle_class *class;
+    gate *gate; /* `own`, or a member's */
+    gate own;
+    handle *agent;      /* a reference; null in an agent */
+    PyObject *watchers; /* null, or a set of functions that are called when it is closed */
+    PyObject *weak_references;
+};
+
+bool handles_init(PyObject *module, handle_class *const *classes, size_t count);
+
+/* It is closed until gate_open. */
+handle *handle_new(const handle_class *class, handle *agent);
+void gate_open(gate *self, void *native);
+
+static inline bool is_handle(PyObject *object, const handle_class *class)
+{
+    return Py_TYPE(object) == class->type;
+}
+
+/* Checks an argument's type, and that it is of `agent`. Where `optional`, None gives null. */
+bool handle_in(PyObject *object, const char *what, const handle_class *class, handle *agent,
+               bool optional, handle **found);
+
+static inline void *native_of(const handle *self)
+{
+    return self ? self->gate->native : NULL;
+}
+
+/* If so, the native handle may be used until Python code runs or the GIL is let go. */
+bool handle_usable(const handle *self);
+
+/* Waits without the GIL while another thread closes it. */
+void gate_settle(gate *self);
+
+/* Frees the native handle. On return that has happened, whichever thread did it. */
+bool handle_close(handle *self);
+PyObject *handle_close_method(PyObject *self, PyObject *unused);
+
+/* A call into the library. */
+typedef struct library_call {
+    PyThreadState *thread; /* null while the GIL is held */
+    size_t entered;
+    gate *gates[6];
+} library_call;
+
+/* Checks the handles, of which some may be null. Where the call may take long, it also enters
+ * their gates and lets go of the GIL. */
+#define CALL_BEGIN(self, takes_long, ...)                                                          \
+    call_begin((self), (takes_long), (handle *[]){__VA_ARGS__},                                    \
+               sizeof((handle *[]){__VA_ARGS__}) / sizeof(handle *))
+bool call_begin(library_call *self, bool takes_long, handle *const *handles, size_t count);
+void call_leave_gates(library_call *self);
+void call_end(library_call *self);
+
+/* Up to this many blocks or indices, the work is shorter than winning the GIL back can be. */
+#define FEW_BLOCKS 256
+#define FEW_INDICES 16384
+
+/* A wait goes in slices, between which Python's signal handlers run and the handle may close. */
+#define WAIT_SLICE UINT64_C(100000000)
+
+/* Repeats `wait` while it gives FAR_PENDING and `timeout` lasts. `self` may be null. With `polls`,
+ * a timeout of zero keeps the GIL. */
+typedef far_status wait_function(void *native, uint64_t timeout, void *context);
+bool handle_wait(handle *self, wait_function *wait, void *context, uint64_t timeout, bool polls,
+                 far_status *status);
+
+#endif

@@ -1,0 +1,49 @@
+/* farcopy._native. Its state is static, so it serves one interpreter, and it relies on the GIL. */
+#include "agent.h"
+#include "allocation.h"
+#include "transfer.h"
+
+static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    return text_out(far_version());
+}
+
+static PyMethodDef functions[] = {
+    METHOD_OF(METH_NOARGS, "version", version, "()", "The library's version."),
+    METHOD_OF(METH_NOARGS, "options", options_describe, "()", "Describes every keyword of Agent."),
+    METHOD("allocate", memory_allocate, "(length)", "Zeroed host memory that peers can map."),
+    METHOD_OF(METH_O, "block_of", memory_block_of, "(memory, /)",
+              "The address and the length in bytes of a contiguous array."),
+    METHOD_OF(METH_O, "query_files", files_query, "(paths, /)", "Looks up each path."),
+    METHOD("_exchange", metadata_exchange,
+           "(host, port, blob=None, token=None, timeout=None, wait=False)",
+           "Sends a blob to a listener, or fetches one."),
+    METHOD_OF(METH_O, "_redirect_log", log_redirect, "(descriptor, /)", "For _log."),
+    METHOD_OF(METH_NOARGS, "_close_agents", agents_close, "()", "For the interpreter's exit."),
+    {0},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "farcopy._native",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+__attribute__((visibility("default"))) PyObject *PyInit__native(void);
+
+PyObject *PyInit__native(void)
+{
+    handle_class *const classes[] = {&agent_class,    &region_class, &peer_class,    &list_class,
+                                     &transfer_class, &queue_class,  &listener_class};
+    PyObject *module = PyModule_Create(&definition);
+    if (module && values_init() && transfers_init() && memory_init(module) &&
+        handles_init(module, classes, FAR_COUNT(classes)) &&
+        PyModule_AddIntConstant(module, "MAX_NAME", FAR_MAX_NAME) == 0 &&
+        PyModule_AddIntConstant(module, "MAX_REGIONS", FAR_MAX_REGIONS) == 0 &&
+        PyModule_AddIntConstant(module, "MAX_BLOCKS", FAR_MAX_BLOCKS) == 0 &&
+        PyModule_AddIntConstant(module, "MAX_NOTIFICATION", FAR_MAX_NOTIFICATION) == 0)
+        return module;
+    Py_XDECREF(module);
+    return NULL;
+}

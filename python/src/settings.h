@@ -1,0 +1,38 @@
+/* The keywords that every maker of transfers takes. */
+#ifndef FAR_PYTHON_SETTINGS_H
+#define FAR_PYTHON_SETTINGS_H
+
+#include "queue.h"
+
+#define SETTING_NAMES                                                                              \
+    "notification", "timeout", "deadline", "queue", "tag", "stream", "paths", "fallback",          \
+        "durable", "remote_kind"
+
+enum {
+    SETTING_NOTIFICATION,
+    SETTING_TIMEOUT,
+    SETTING_DEADLINE,
+    SETTING_QUEUE,
+    SETTING_TAG,
+    SETTING_STREAM,
+    SETTING_PATHS,
+    SETTING_FALLBACK,
+    SETTING_DURABLE,
+    SETTING_REMOTE_KIND,
+    SETTINGS
+};
+
+typedef struct settings {
+    far_transfer_options options; /* but for `tag`, which is the transfer's number */
+    handle *queue;                /* these three are lent by the caller's arguments */
+    PyObject *tag;
+    PyObject *stream;
+    Py_buffer notification;
+    PyObject *paths;
+} settings;
+
+/* `given` holds the arguments in the order above. Close it even after a failure. */
+bool settings_in(settings *self, handle *agent, PyObject *const *given);
+void settings_close(settings *self);
+
+#endif

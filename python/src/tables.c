@@ -1,0 +1,289 @@
+#include "tables.h"
+
+#include "arguments.h"
+#include "member.h"
+
+_Static_assert(sizeof(far_block) == BLOCK_COLUMNS * sizeof(uint64_t), "a block is a row");
+_Static_assert(sizeof(far_run) == RUN_COLUMNS * sizeof(uint64_t), "a run is a row");
+
+enum { FILE_COLUMN = 2 };
+
+static void *allocate_items(size_t count, size_t item_bytes)
+{
+    if (count > FAR_MAX_BLOCKS)
+        return raise_text(FAR_ERR_LIMIT, "%zu blocks are more than the limit of %u", count,
+                          FAR_MAX_BLOCKS);
+    void *items = PyMem_Malloc(count * item_bytes);
+    return items ? items : PyErr_NoMemory();
+}
+
+static bool open_integers(array *source, PyObject *object, const char *what)
+{
+    if (!array_open(source, object))
+        return false;
+    if (source->on_gpu)
+        return REFUSE(FAR_ERR_INVALID,
+                      "%s is a table of numbers, so it must lie in host memory; to name a "
+                      "tensor's own memory, put the tensor in a list",
+                      what);
+    return true;
+}
+
+static PyObject *as_tuple(PyObject *object, const char *what)
+{
+    if (!PyType_GetSlot(Py_TYPE(object), Py_tp_iter) && !PySequence_Check(object))
+        return PyErr_Format(PyExc_TypeError, "%s must be an array or a sequence, not %R", what,
+                            Py_TYPE(object));
+    return PySequence_Tuple(object);
+}
+
+void rows_init(rows *self)
+{
+    self->files = false;
+    self->items = NULL;
+    self->copy = NULL;
+    array_init(&self->source);
+}
+
+void rows_close(rows *self)
+{
+    PyMem_Free(self->copy);
+    Py_XDECREF(self->items);
+    array_close(&self->source);
+}
+
+static uint64_t *make_room(rows *self, size_t count, size_t columns)
+{
+    self->count = count;
+    self->columns = columns;
+    uint64_t *room = self->few;
+    if (count > FAR_COUNT(self->few) / columns)
+        room = self->copy = allocate_items(count, columns * sizeof *room);
+    self->data = room;
+    return room;
+}
+
+static bool rows_from_array(rows *self, PyObject *object, const char *what, bool may_be_runs)
+{
+    array *source = &self->source;
+    if (!open_integers(source, object, what))
+        return false;
+    size_t given = source->dimensions == 2 ? (size_t)source->shape[1] : 0;
+    bool runs = may_be_runs && given == RUN_COLUMNS;
+    if (!source->integers || !(runs || given == 2 || given == BLOCK_COLUMNS))
+        return REFUSE_TYPE("%s is an array, so it must hold integers in rows of (address, length) "
+                           "or (address, length, file)%s; to name an array's own memory, put the "
+                           "array in a list",
+                           what, may_be_runs ? ", or runs of five" : "");
+
+    size_t columns = runs ? RUN_COLUMNS : BLOCK_COLUMNS;
+    if (given == columns && array_is_plain(source, sizeof(uint64_t))) {
+        self->data = source->data;
+        self->count = (size_t)source->shape[0];
+        self->columns = columns;
+        return true;
+    }
+    uint64_t *out = make_room(self, (size_t)source->shape[0], columns);
+    for (size_t row = 0; out && row < self->count; row++)
+        for (size_t column = 0; column < columns; column++)
+            *out++ = column < given ? array_integer(source, row, column) : 0;
+    return out != NULL;
+}
+
+static bool is_numbers(PyObject *item)
+{
+    return (PyTuple_Check(item) || PyList_Check(item)) && !is_record(item, REGION_INFO);
+}
+
+static bool read_numbers(PyObject *item, size_t count, uint64_t *out)
+{
+    static const char *const names[] = {"a block's address", "a block's length", "a block's file",
+                                        "a run's stride", "a run's count"};
+    for (size_t i = 0; i < count; i++) {
+        PyObject *number = PySequence_GetItem(item, (Py_ssize_t)i);
+        if (!number)
+            return false;
+        bool read;
+        if (i == FILE_COLUMN) { /* ignored for memory, where callers put a device such as -1 */
+            out[i] = PyLong_AsUnsignedLongLongMask(number);
+            read = out[i] != UINT64_MAX || !PyErr_Occurred();
+        } else {
+            read = number_in(number, names[i], &out[i]);
+        }
+        Py_DECREF(number);
+        if (!read)
+            return false;
+    }
+    return true;
+}
+
+static bool read_row(rows *self, PyObject *item, const char *what, uint64_t *out)
+{
+    out[FILE_COLUMN] = 0;
+    if (self->columns == RUN_COLUMNS) { /* a block among runs is a run of one */
+        out[3] = 0;
+        out[4] = 1;
+    }
+    if (is_numbers(item)) {
+        Py_ssize_t given = PySequence_Size(item);
+        if (given != 2 && given != BLOCK_COLUMNS && given != (Py_ssize_t)self->columns)
+            return REFUSE(FAR_ERR_INVALID,
+                          "%s has a row of %zd numbers: a block is (address, length) or (address, "
+                          "length, file), and only lists take runs of five",
+                          what, given);
+        return read_numbers(item, (size_t)given, out);
+    }
+    if (is_record(item, REGION_INFO))
+        return read_numbers(item, BLOCK_COLUMNS, out);
+    if (is_handle(item, &region_class)) {
+        if (!handle_usable((handle *)item))
+            return false;
+        const far_region_info *info = &((member_handle *)item)->member->info;
+        out[0] = info->address;
+        out[1] = info->length;
+        out[FILE_COLUMN] = info->file;
+        self->files |= info->kind == FAR_KIND_FILE;
+        return true;
+    }
+    if (!is_array(item))
+        return REFUSE_TYPE("%s must hold rows such as (address, length), regions or arrays, not %R",
+                           what, Py_TYPE(item));
+    array memory;
+    array_init(&memory);
+    bool opened = array_open_contiguous(&memory, item);
+    if (opened) {
+        out[0] = (uintptr_t)memory.data;
+        out[1] = memory.bytes;
+    }
+    array_close(&memory);
+    return opened;
+}
+
+static bool any_run(PyObject *items, Py_ssize_t count)
+{
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *item = PyTuple_GetItem(items, i);
+        if (is_numbers(item) && Py_SIZE(item) == RUN_COLUMNS)
+            return true;
+    }
+    return false;
+}
+
+bool rows_in(rows *self, PyObject *object, const char *what, bool may_be_runs)
+{
+    if (is_handle(object, &region_class) || is_record(object, REGION_INFO))
+        return read_row(self, object, what, make_room(self, 1, BLOCK_COLUMNS));
+    if (is_array(object))
+        return rows_from_array(self, object, what, may_be_runs);
+
+    self->items = as_tuple(object, what);
+    if (!self->items)
+        return false;
+    Py_ssize_t count = PyTuple_Size(self->items);
+    bool runs = may_be_runs && any_run(self->items, count);
+    uint64_t *out = make_room(self, (size_t)count, runs ? RUN_COLUMNS : BLOCK_COLUMNS);
+    for (Py_ssize_t i = 0; out && i < count; i++, out += self->columns)
+        if (!read_row(self, PyTuple_GetItem(self->items, i), what, out))
+            return false;
+    return out != NULL;
+}
+
+void indices_init(indices *self)
+{
+    self->data = NULL;
+    self->count = 0;
+    self->wide = false;
+    self->copy = NULL;
+    array_init(&self->source);
+}
+
+void indices_close(indices *self)
+{
+    PyMem_Free(self->copy);
+    array_close(&self->source);
+}
+
+/* No list is so long that an index needs more than 31 bits. */
+static bool store_index(indices *self, size_t position, uint64_t index, const char *what)
+{
+    if (index > FAR_MAX_BLOCKS)
+        return REFUSE(FAR_ERR_RANGE, "%s[%zu] is %lld, which is out of bounds", what, position,
+                      (long long)index);
+    ((uint32_t *)self->copy)[position] = (uint32_t)index;
+    return true;
+}
+
+static bool indices_from_array(indices *self, PyObject *object, const char *what)
+{
+    array *source = &self->source;
+    if (!open_integers(source, object, what))
+        return false;
+    if (source->dimensions != 1 || (!source->integers && source->shape[0] != 0))
+        return REFUSE_TYPE("%s must be an array of integers with one dimension", what);
+    self->count = (size_t)source->shape[0];
+    self->wide = self->count && array_is_plain(source, sizeof(uint64_t));
+    if (self->wide || (self->count && array_is_plain(source, sizeof(uint32_t)))) {
+        self->data = source->data;
+        return true;
+    }
+    self->data = self->copy = allocate_items(self->count, sizeof(uint32_t));
+    for (size_t i = 0; self->copy && i < self->count; i++)
+        if (!store_index(self, i, array_integer(source, i, 0), what))
+            return false;
+    return self->copy != NULL;
+}
+
+bool indices_in(indices *self, PyObject *object, const char *what)
+{
+    if (object == Py_None)
+        return true;
+    if (is_array(object))
+        return indices_from_array(self, object, what);
+
+    /* A list is read in place. Its items' __index__ may shorten it, which PyList_GetItem sees. */
+    bool list = PyList_CheckExact(object);
+    PyObject *items = list ? Py_NewRef(object) : as_tuple(object, what);
+    if (!items)
+        return false;
+    self->count = (size_t)Py_SIZE(items);
+    self->data = self->copy = allocate_items(self->count, sizeof(uint32_t));
+    bool read = self->copy != NULL;
+    for (size_t i = 0; read && i < self->count; i++) {
+        PyObject *item = (list ? PyList_GetItem : PyTuple_GetItem)(items, (Py_ssize_t)i);
+        Py_ssize_t index = -1;
+        if (item && PyLong_CheckExact(item)) {
+            index = PyLong_AsSsize_t(item);
+        } else if (item) {
+            Py_INCREF(item);
+            index = PyNumber_AsSsize_t(item, NULL);
+            Py_DECREF(item);
+        }
+        if (index == -1 && PyErr_Occurred()) {
+            read = false;
+            if (PyErr_ExceptionMatches(PyExc_OverflowError)) {
+                PyErr_Clear();
+                raise_text(FAR_ERR_RANGE, "%s[%zu] is out of bounds", what, i);
+            }
+        } else {
+            read = store_index(self, i, (uint64_t)index, what);
+        }
+    }
+    Py_DECREF(items);
+    return read;
+}
+
+bool indices_match(indices *one, indices *other)
+{
+    if (!one->data || !other->data || one->wide == other->wide)
+        return true;
+    indices *narrow = one->wide ? other : one;
+    uint64_t *wide = allocate_items(narrow->count, sizeof *wide);
+    if (!wide)
+        return false;
+    for (size_t i = 0; i < narrow->count; i++)
+        wide[i] = (uint64_t)((const int32_t *)narrow->data)[i];
+    PyMem_Free(narrow->copy);
+    narrow->data = narrow->copy = wide;
+    narrow->wide = true;
+    return true;
+}

@@ -1,0 +1,321 @@
+#include "transfer.h"
+
+#include "agent.h"
+#include "arguments.h"
+
+#include <sched.h>
+
+static PyObject *numbered; /* from a transfer's number to its address */
+static uint64_t last_number;
+
+bool transfers_init(void)
+{
+    numbered = PyDict_New();
+    return numbered != NULL;
+}
+
+bool transfer_prepare(transfer_handle *self, settings *wanted)
+{
+    if (!wanted->queue) {
+        wanted->options.queue = ((agent_handle *)self->base.agent)->ends;
+        wanted->options.tag = (uintptr_t)self;
+        return true;
+    }
+    if (!self->number) {
+        PyObject *number = PyLong_FromUnsignedLongLong(++last_number);
+        PyObject *address = number ? PyLong_FromVoidPtr(self) : NULL;
+        if (address && PyDict_SetItem(numbered, number, address) == 0)
+            self->number = Py_NewRef(number);
+        Py_XDECREF(address);
+        Py_XDECREF(number);
+        if (!self->number)
+            return false;
+    }
+    wanted->options.tag = PyLong_AsUnsignedLongLong(self->number);
+    return true;
+}
+
+transfer_handle *transfer_by_number(uint64_t number)
+{
+    PyObject *key = PyLong_FromUnsignedLongLong(number);
+    PyObject *address = key ? PyDict_GetItem(numbered, key) : NULL;
+    Py_XDECREF(key);
+    PyErr_Clear();
+    transfer_handle *self = address ? PyLong_AsVoidPtr(address) : NULL;
+    if (!self || self->base.own.state != OPEN)
+        return NULL;
+    return (transfer_handle *)Py_NewRef((PyObject *)self);
+}
+
+/* Neither hashing nor comparing a transfer can fail. */
+static void leave_queue(transfer_handle *self, queue_handle *queue)
+{
+    if (queue && queue->posted)
+        (void)PySet_Discard(queue->posted, (PyObject *)self);
+}
+
+static bool is_running(void *native)
+{
+    far_transfer_info info = FAR_INIT(info);
+    return far_transfer_describe(native, &info) == FAR_OK &&
+           (info.state == FAR_STATE_RUNNING || info.state == FAR_STATE_DRAINING);
+}
+
+void transfer_delivered(transfer_handle *self, queue_handle *queue)
+{
+    /* If it was posted again meanwhile, another event will come. */
+    if (!self->posting && !is_running(native_of(&self->base)))
+        leave_queue(self, queue);
+}
+
+void transfer_keep(transfer_handle *self, const settings *taken)
+{
+    queue_handle *queue = self->queue;
+    PyObject *tag = self->tag;
+    PyObject *stream = self->stream;
+    self->queue = (queue_handle *)Py_XNewRef((PyObject *)taken->queue);
+    self->tag = Py_XNewRef(taken->tag);
+    self->stream = Py_XNewRef(taken->stream);
+    if (queue != self->queue)
+        leave_queue(self, queue);
+    Py_XDECREF((PyObject *)queue);
+    Py_XDECREF(tag);
+    Py_XDECREF(stream);
+}
+
+static PyObject *configure(PyObject *object, PARAMETERS)
+{
+    static signature wanted = {"configure", 0, 0, .names = {SETTING_NAMES}};
+    transfer_handle *self = (transfer_handle *)object;
+    PyObject *given[SETTINGS] = {0};
+    if (!parse(&wanted, ARGUMENTS, given))
+        return NULL;
+    settings fresh;
+    library_call call;
+    PyObject *result = NULL;
+    if (settings_in(&fresh, self->base.agent, given) && transfer_prepare(self, &fresh) &&
+        CALL_BEGIN(&call, false, &self->base, fresh.queue)) {
+        far_status status = far_transfer_configure(native_of(&self->base), &fresh.options);
+        if (status == FAR_OK)
+            transfer_keep(self, &fresh);
+        result = status == FAR_OK ? Py_NewRef(Py_None) : raise_status(status);
+    }
+    settings_close(&fresh);
+    return result;
+}
+
+static PyObject *post(PyObject *object, PyObject *Py_UNUSED(unused))
+{
+    transfer_handle *self = (transfer_handle *)object;
+    if (!handle_usable(&self->base))
+        return NULL;
+    if (self->queue && self->queue->posted && PySet_Add(self->queue->posted, object) < 0)
+        return NULL;
+
+    library_call call;
+    atomic_fetch_add_explicit(&self->posting, 1, memory_order_relaxed);
+    (void)CALL_BEGIN(&call, true, &self->base); /* no Python code has run since the check */
+    far_status status = far_transfer_post(native_of(&self->base));
+    atomic_fetch_sub_explicit(&self->posting, 1, memory_order_release);
+    call_end(&call);
+    if (status == FAR_OK)
+        return Py_NewRef(object);
+    if (status != FAR_ERR_BUSY)
+        leave_queue(self, self->queue);
+    return raise_status(status);
+}
+
+far_status transfer_wait(void *native, uint64_t timeout, void *cause)
+{
+    far_status status = timeout ? far_transfer_wait(native, timeout) : far_transfer_test(native);
+    far_transfer_info info = FAR_INIT(info);
+    bool explained = status == FAR_ERR_UNKNOWN_OUTCOME &&
+                     far_transfer_describe(native, &info) == FAR_OK && info.status == status;
+    *(far_status *)cause = explained ? info.cause : status;
+    return status;
+}
+
+static PyObject *wait_up_to(PyObject *self, uint64_t timeout)
+{
+    far_status status;
+    far_status cause;
+    if (!handle_wait((handle *)self, transfer_wait, &cause, timeout, false, &status))
+        return NULL;
+    if (status > FAR_PENDING)
+        return raise_outcome(status, cause);
+    return Py_NewRef(bool_out(status == FAR_OK));
+}
+
+static PyObject *test(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    return wait_up_to(self, 0);
+}
+
+static PyObject *wait_for_end(PyObject *self, PARAMETERS)
+{
+    static signature wanted = {"wait", 0, 1, .names = {"timeout"}};
+    PyObject *given = NULL;
+    uint64_t timeout = FAR_FOREVER;
+    if (!parse(&wanted, ARGUMENTS, &given) || !seconds_in(given, "timeout", &timeout))
+        return NULL;
+    return wait_up_to(self, timeout);
+}
+
+static PyObject *cancel(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    library_call call;
+    if (!CALL_BEGIN(&call, true, (handle *)self))
+        return NULL;
+    far_status status = far_transfer_cancel(native_of((handle *)self));
+    call_end(&call);
+    return status > FAR_PENDING ? raise_status(status) : Py_NewRef(bool_out(status == FAR_OK));
+}
+
+static bool read_info(transfer_handle *self, far_transfer_info *info)
+{
+    for (;;) {
+        if (!handle_usable(&self->base))
+            return false;
+        if (!self->posting)
+            break;
+        PyThreadState *thread = PyEval_SaveThread();
+        (void)sched_yield();
+        PyEval_RestoreThread(thread);
+    }
+    far_status status = far_transfer_describe(native_of(&self->base), info);
+    return status == FAR_OK || raise_status(status);
+}
+
+static PyObject *describe(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    far_transfer_info info = FAR_INIT(info);
+    if (!read_info((transfer_handle *)self, &info))
+        return NULL;
+    /* The texts are copied before the record is made, which may set off a collection. */
+    return record_out(TRANSFER_INFO, "(OOOONNNKKKddd)", state_out(info.state),
+                      status_out(info.status), status_out(info.cause), bool_out(info.fallback),
+                      text_out(info.message), text_out(info.path), text_out(info.reason),
+                      info.blocks, info.bytes, info.bytes_done, seconds_out(info.posted_at),
+                      seconds_out(info.post_time), seconds_out(info.transfer_time));
+}
+
+static PyObject *results(PyObject *self, PARAMETERS)
+{
+    static signature wanted = {"results", 0, 2, .names = {"first", "count"}};
+    PyObject *given[2] = {0};
+    uint64_t first = 0;
+    uint64_t count = 0;
+    far_transfer_info info = FAR_INIT(info);
+    if (!parse(&wanted, ARGUMENTS, given) || !number_in(given[0], "first", &first) ||
+        !number_in(given[1], "count", &count) || !read_info((transfer_handle *)self, &info))
+        return NULL;
+    if (!given[1])
+        count = info.blocks - far_min(first, info.blocks);
+    if (!far_within(first, count, info.blocks))
+        return raise_text(FAR_ERR_RANGE, "%zu results from %zu reach past the %zu blocks",
+                          (size_t)count, (size_t)first, (size_t)info.blocks);
+
+    far_status *each = PyMem_Calloc(count + 1, sizeof *each);
+    if (!each)
+        return PyErr_NoMemory();
+    far_status status = far_transfer_results(native_of((handle *)self), first, count, each);
+    PyObject *list = status == FAR_OK ? PyList_New((Py_ssize_t)count) : raise_status(status);
+    for (size_t i = 0; list && i < count; i++)
+        (void)PyList_SetItem(list, (Py_ssize_t)i, Py_NewRef(status_out(each[i])));
+    PyMem_Free(each);
+    return list;
+}
+
+static PyObject *await_end(PyObject *self)
+{
+    return call_helper("farcopy._asyncio", "await_transfer", "(O)", self);
+}
+
+static PyObject *get_queue(PyObject *self, void *Py_UNUSED(unused))
+{
+    PyObject *queue = (PyObject *)((transfer_handle *)self)->queue;
+    return Py_NewRef(queue ? queue : Py_None);
+}
+
+static PyObject *get_tag(PyObject *self, void *Py_UNUSED(unused))
+{
+    PyObject *tag = ((transfer_handle *)self)->tag;
+    return Py_NewRef(tag ? tag : Py_None);
+}
+
+static far_status release(void *native)
+{
+    return far_transfer_release(native);
+}
+
+static bool releases_at_once(void *native)
+{
+    return !is_running(native);
+}
+
+static void interrupt(void *native)
+{
+    (void)far_transfer_cancel(native);
+}
+
+static void forget(handle *base)
+{
+    transfer_handle *self = (transfer_handle *)base;
+    if (!self->number)
+        return;
+    (void)PyDict_DelItem(numbered, self->number);
+    Py_CLEAR(self->number);
+}
+
+static void let_go(handle *self)
+{
+    static const settings none;
+    transfer_keep((transfer_handle *)self, &none);
+}
+
+static int traverse(PyObject *object, visitproc visit, void *arg)
+{
+    transfer_handle *self = (transfer_handle *)object;
+    Py_VISIT(self->queue);
+    Py_VISIT(self->tag);
+    Py_VISIT(self->stream);
+    return 0;
+}
+
+static PyMethodDef methods[] = {
+    METHOD("configure", configure, "($self, **options)", "Replaces all of its options."),
+    PLAIN_METHOD("post", post, "Starts it, or starts it again, and returns it."),
+    PLAIN_METHOD("test", test, "True once it is done, False while it runs. Raises if it failed."),
+    METHOD("wait", wait_for_end, "($self, timeout=None)", "Like test, but waits up to `timeout`."),
+    PLAIN_METHOD("cancel", cancel, "Stops it. False says that it is still draining."),
+    PLAIN_METHOD("release", handle_close_method, "Cancels it if it runs, and frees it."),
+    PLAIN_METHOD("describe", describe, "Its state, path, sizes and times."),
+    METHOD("results", results, "($self, first=0, count=None)", "The status of each block."),
+    {0},
+};
+
+static PyGetSetDef properties[] = {
+    {"queue", get_queue, NULL, "The queue that it was given, or None.", NULL},
+    {"tag", get_tag, NULL, "The tag that it was given, or None.", NULL},
+    {0},
+};
+
+handle_class transfer_class = {
+    .name = "farcopy.Transfer",
+    .when_closed = "the transfer was released",
+    .bytes = sizeof(transfer_handle),
+    .slots =
+        (PyType_Slot[]){
+            {Py_tp_doc, "Pairs of blocks to copy. Dropping it cancels it if it runs."},
+            {Py_tp_methods, methods},
+            {Py_tp_getset, properties},
+            {Py_am_await, await_end},
+            {0},
+        },
+    .free = release,
+    .frees_at_once = releases_at_once,
+    .interrupt = interrupt,
+    .let_go = let_go,
+    .forget = forget,
+    .traverse = traverse,
+};

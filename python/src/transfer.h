@@ -1,0 +1,45 @@
+/* Transfer. */
+#ifndef FAR_PYTHON_TRANSFER_H
+#define FAR_PYTHON_TRANSFER_H
+
+#include "settings.h"
+
+typedef struct transfer_handle {
+    handle base;
+    /* Null, or an int that never repeats. It is the library's tag: an event may outlast its
+     * transfer, so it must not point at it. */
+    PyObject *number;
+    queue_handle *queue;
+    PyObject *tag;
+    PyObject *stream;
+    _Atomic int posting; /* threads inside far_transfer_post, which rewrites the texts */
+} transfer_handle;
+
+extern handle_class transfer_class;
+
+bool transfers_init(void);
+
+/* Before settings go to the library, numbers the transfer if they name a queue, and
+ * otherwise names the agent's `ends`. */
+bool transfer_prepare(transfer_handle *self, settings *wanted);
+
+/* Once the library has taken them, keeps what they refer to. */
+void transfer_keep(transfer_handle *self, const settings *taken);
+
+/* Gives a reference, or null with no exception if that transfer was released. */
+transfer_handle *transfer_by_number(uint64_t number);
+
+/* Its event was taken from `queue`, which need keep it alive no longer. The caller holds it. */
+void transfer_delivered(transfer_handle *self, queue_handle *queue);
+
+/* A wait_function whose context is a far_status, which gets the cause of a failure. */
+far_status transfer_wait(void *native, uint64_t timeout, void *cause);
+
+/* make.c */
+PyObject *agent_make_transfer(PyObject *self, PARAMETERS);
+PyObject *agent_create_transfer(PyObject *self, PARAMETERS);
+PyObject *agent_read(PyObject *self, PARAMETERS);
+PyObject *agent_write(PyObject *self, PARAMETERS);
+PyObject *agent_notify(PyObject *self, PARAMETERS);
+
+#endif
