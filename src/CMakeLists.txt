@@ -1,7 +1,7 @@
 # The library is compiled once, as farcopy_objects, and linked as `farcopy` and `farcopy_static`.
 # What it must be linked with goes on farcopy_needs.
 add_library(farcopy_needs INTERFACE)
-target_link_libraries(farcopy_needs INTERFACE Threads::Threads OpenSSL::Crypto ${CMAKE_DL_LIBS})
+target_link_libraries(farcopy_needs INTERFACE Threads::Threads OpenSSL::SSL OpenSSL::Crypto ${CMAKE_DL_LIBS})
 
 file(GLOB sources CONFIGURE_DEPENDS base/*.c memory/*.c core/*.c)
 add_library(farcopy_objects OBJECT ${sources})

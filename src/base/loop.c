@@ -23,6 +23,8 @@ struct far_loop {
 
     /* The loop's thread alone. */
     bool stopping;
+    bool busy; /* it has deferred a task without delay, for which it arms no timer */
+    uint64_t awake_until;
     struct epoll_event events[EVENTS];
     int event_count;
 };
@@ -72,7 +74,9 @@ bool far_loop_defer(far_loop *loop, far_task *task, uint64_t delay)
     }
     task->due = due;
     insert(loop, task);
-    if (due < loop->armed)
+    if (delay == 0 && current == loop)
+        loop->busy = true;
+    else if (due < loop->armed)
         arm(loop, due);
     far_unlock(&loop->lock);
     return fresh;
@@ -89,13 +93,13 @@ bool far_loop_recall(far_loop *loop, far_task *task)
 }
 
 /* Tasks that these defer wait for the next round, so that descriptors get their turn. */
-static void run_due_tasks(far_watch *timer, uint32_t events)
+static void run_due_tasks(far_loop *loop, bool expired)
 {
-    (void)events;
-    far_loop *loop = FAR_CONTAINER(timer, far_loop, timer);
     uint64_t now = far_now();
     far_lock(&loop->lock);
+    uint64_t armed = loop->armed;
     loop->armed = 0;
+    loop->busy = false;
     while (loop->first && loop->first->due <= now) {
         far_task *task = loop->first;
         extract(loop, task);
@@ -103,8 +107,18 @@ static void run_due_tasks(far_watch *timer, uint32_t events)
         task->run(task);
         far_lock(&loop->lock);
     }
-    arm(loop, loop->first ? loop->first->due : FAR_FOREVER); /* also clears the expiry */
+    uint64_t due = loop->first && !loop->busy ? loop->first->due : FAR_FOREVER;
+    if (expired || due < armed)
+        arm(loop, due); /* also clears the expiry */
+    else
+        loop->armed = armed;
     far_unlock(&loop->lock);
+}
+
+static void on_timer(far_watch *timer, uint32_t events)
+{
+    (void)events;
+    run_due_tasks(FAR_CONTAINER(timer, far_loop, timer), true);
 }
 
 struct call {
@@ -148,9 +162,20 @@ far_status far_loop_watch(far_loop *loop, far_watch *watch, uint32_t events)
     return far_fail_errno(errno, "epoll_ctl");
 }
 
-void far_loop_unwatch(far_loop *loop, far_watch *watch)
+void far_loop_ignore(far_loop *loop, far_watch *watch)
 {
     (void)epoll_ctl(loop->epoll, EPOLL_CTL_DEL, watch->descriptor, NULL); /* may not be watched */
+}
+
+void far_loop_linger(far_loop *loop, uint64_t duration)
+{
+    if (duration)
+        loop->awake_until = far_now() + duration;
+}
+
+void far_loop_unwatch(far_loop *loop, far_watch *watch)
+{
+    far_loop_ignore(loop, watch);
     for (int i = 0; i < loop->event_count; i++)
         if (loop->events[i].data.ptr == watch)
             loop->events[i].data.ptr = NULL;
@@ -161,12 +186,17 @@ static void *run_loop(void *argument)
     far_loop *loop = argument;
     current = loop;
     while (!loop->stopping) {
-        loop->event_count = epoll_wait(loop->epoll, loop->events, EVENTS, -1);
+        if (loop->awake_until && far_now() >= loop->awake_until)
+            loop->awake_until = 0;
+        int timeout = loop->busy || loop->awake_until ? 0 : -1;
+        loop->event_count = epoll_wait(loop->epoll, loop->events, EVENTS, timeout);
         for (int i = 0; i < loop->event_count; i++) {
             far_watch *watch = loop->events[i].data.ptr;
             if (watch)
                 watch->ready(watch, loop->events[i].events);
         }
+        if (loop->busy)
+            run_due_tasks(loop, false);
     }
     return NULL;
 }
@@ -196,7 +226,7 @@ far_status far_loop_create(const char *name, const cpu_set_t *cpus, far_loop **l
     if (!made)
         return FAR_FAIL_MEMORY("a loop");
     far_mutex_init(&made->lock);
-    made->timer = (far_watch){run_due_tasks, -1};
+    made->timer = (far_watch){on_timer, -1};
     made->armed = FAR_FOREVER;
     far_status status = start_loop(made, name, cpus);
     if (status != FAR_OK) {

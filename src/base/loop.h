@@ -11,4 +11,10 @@ void far_loop_destroy(far_loop *loop);
 
 bool far_loop_is_current(const far_loop *loop);
 
+/* Stops watching, from any thread. The watch may be called once more. */
+void far_loop_ignore(far_loop *loop, far_watch *watch);
+
+/* On the loop's own thread: it polls for this long before it next sleeps. */
+void far_loop_linger(far_loop *loop, uint64_t duration);
+
 #endif

@@ -1,0 +1,189 @@
+#include "base/acceptor.h"
+
+#include "base/clock.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+
+enum { MOST_CALLERS = 128, ACCEPTS_A_TURN = 16 };
+
+#define TIME_LIMIT (5 * FAR_SECOND)
+/* When all places are taken, a newcomer gets that of a caller who has had this long. So idle
+ * connections cannot lock a peer out, and a crowd of real peers just waits in the backlog. */
+#define CROWDED_TIME_LIMIT (500 * FAR_MILLISECOND)
+#define PAUSE (50 * FAR_MILLISECOND)
+
+struct door {
+    far_watch watch;
+    far_acceptor *acceptor;
+};
+
+struct far_acceptor {
+    far_loop *loop;
+    const far_caller_kind *kind;
+    void *context;
+    far_chain callers; /* oldest first */
+    size_t caller_count;
+    far_task timer;
+    bool paused;
+    size_t door_count;
+    struct door doors[];
+};
+
+static void end_caller(far_caller *caller)
+{
+    far_acceptor *acceptor = caller->acceptor;
+    far_channel channel = far_caller_take(caller);
+    far_channel_close(&channel);
+    far_chain_remove(&caller->node);
+    acceptor->caller_count--;
+    if (acceptor->kind->release)
+        acceptor->kind->release(caller);
+    free(caller);
+}
+
+far_channel far_caller_take(far_caller *caller)
+{
+    far_channel channel = caller->channel;
+    if (channel.descriptor >= 0)
+        far_loop_unwatch(caller->acceptor->loop, &caller->watch);
+    caller->channel = (far_channel){.descriptor = -1};
+    return channel;
+}
+
+void far_caller_renew(far_caller *caller)
+{
+    caller->since = far_now();
+    far_chain_remove(&caller->node);
+    far_chain_append(&caller->acceptor->callers, &caller->node);
+}
+
+static void advance_caller(far_watch *watch, uint32_t events)
+{
+    (void)events;
+    far_caller *caller = FAR_CONTAINER(watch, far_caller, watch);
+    far_status status = caller->acceptor->kind->advance(caller);
+    if (status == FAR_PENDING) {
+        status =
+            far_loop_watch(caller->acceptor->loop, watch, caller->sending ? EPOLLOUT : EPOLLIN);
+        if (status == FAR_OK)
+            return;
+    }
+    if (status != FAR_OK)
+        far_log(FAR_LOG_INFO, "a connection was refused: %s", far_last_error());
+    end_caller(caller);
+}
+
+/* Ends the oldest caller if it has had `limit`. */
+static bool expel(far_acceptor *acceptor, uint64_t limit)
+{
+    if (far_chain_empty(&acceptor->callers))
+        return false;
+    far_caller *oldest = FAR_CONTAINER(acceptor->callers.next, far_caller, node);
+    if (far_now() - oldest->since < limit)
+        return false;
+    far_chain_pop(&acceptor->callers);
+    far_log(FAR_LOG_INFO, "a connection was dropped: it took too long");
+    end_caller(oldest);
+    return true;
+}
+
+static far_status watch_doors(far_acceptor *acceptor, bool paused)
+{
+    acceptor->paused = paused;
+    for (size_t i = 0; i < acceptor->door_count; i++)
+        FAR_TRY(far_loop_watch(acceptor->loop, &acceptor->doors[i].watch, paused ? 0 : EPOLLIN));
+    return FAR_OK;
+}
+
+static void pause_doors(far_acceptor *acceptor)
+{
+    (void)watch_doors(acceptor, true); /* changing a watch does not fail */
+    far_loop_defer(acceptor->loop, &acceptor->timer, PAUSE);
+}
+
+static void run_timer(far_task *task)
+{
+    far_acceptor *acceptor = FAR_CONTAINER(task, far_acceptor, timer);
+    while (expel(acceptor, TIME_LIMIT))
+        continue;
+    if (acceptor->paused)
+        (void)watch_doors(acceptor, false);
+    if (acceptor->caller_count > 0)
+        far_loop_defer(acceptor->loop, task, CROWDED_TIME_LIMIT);
+}
+
+static void admit(far_acceptor *acceptor, int descriptor)
+{
+    far_caller *caller = calloc(1, acceptor->kind->size);
+    if (!caller) {
+        far_descriptor_close(descriptor);
+        return;
+    }
+    caller->channel.descriptor = descriptor;
+    caller->context = acceptor->context;
+    caller->acceptor = acceptor;
+    caller->watch = (far_watch){advance_caller, descriptor};
+    far_chain_init(&caller->node);
+    far_caller_renew(caller);
+    acceptor->caller_count++;
+    far_loop_defer(acceptor->loop, &acceptor->timer, CROWDED_TIME_LIMIT);
+    advance_caller(&caller->watch, 0);
+}
+
+static void accept_callers(far_watch *watch, uint32_t events)
+{
+    (void)events;
+    far_acceptor *acceptor = FAR_CONTAINER(watch, struct door, watch)->acceptor;
+    for (int i = 0; i < ACCEPTS_A_TURN; i++) {
+        bool full = acceptor->caller_count == MOST_CALLERS;
+        if (full && i > 0)
+            return; /* it is not known that anybody waits */
+        if (full && !expel(acceptor, CROWDED_TIME_LIMIT)) {
+            pause_doors(acceptor);
+            return;
+        }
+        int descriptor = far_socket_accept(watch->descriptor);
+        if (descriptor < 0) {
+            /* Out of descriptors the door stays ready, and the loop would spin. */
+            if (errno != EAGAIN && errno != ECONNABORTED)
+                pause_doors(acceptor);
+            return;
+        }
+        admit(acceptor, descriptor);
+    }
+}
+
+far_status far_acceptor_create(far_loop *loop, const far_ports *ports, const far_caller_kind *kind,
+                               void *context, far_acceptor **acceptor)
+{
+    far_acceptor *made = calloc(1, sizeof *made + ports->count * sizeof *made->doors);
+    if (!made)
+        return FAR_FAIL_MEMORY("a listening socket");
+    made->loop = loop;
+    made->kind = kind;
+    made->context = context;
+    made->timer.run = run_timer;
+    far_chain_init(&made->callers);
+    made->door_count = ports->count;
+    for (size_t i = 0; i < ports->count; i++)
+        made->doors[i] = (struct door){{accept_callers, ports->descriptors[i]}, made};
+    far_status status = watch_doors(made, false);
+    if (status != FAR_OK) {
+        far_acceptor_destroy(made);
+        return status;
+    }
+    *acceptor = made;
+    return FAR_OK;
+}
+
+void far_acceptor_destroy(far_acceptor *acceptor)
+{
+    for (size_t i = 0; i < acceptor->door_count; i++)
+        far_loop_unwatch(acceptor->loop, &acceptor->doors[i].watch);
+    FAR_CHAIN_EACH (node, &acceptor->callers)
+        end_caller(FAR_CONTAINER(node, far_caller, node));
+    far_loop_recall(acceptor->loop, &acceptor->timer);
+    free(acceptor);
+}

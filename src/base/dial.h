@@ -1,0 +1,34 @@
+/* Makes one connection to an agent, and goes through the handshake, without blocking. Every call,
+ * and the callback, is on one loop. */
+#ifndef FAR_BASE_DIAL_H
+#define FAR_BASE_DIAL_H
+
+#include "base/handshake.h"
+#include "base/station.h"
+
+typedef struct far_dial {
+    /* Called once for each start, never within it. With FAR_OK `channel` is the callee's, and
+     * otherwise this thread's message has the cause:
+     *     FAR_ERR_TIMEOUT    no answer, no route or a broken connection: a later try may work
+     *     FAR_ERR_PEER_LOST  the host answered that nothing listens there
+     *     others             as far_handshake_call gives them */
+    void (*done)(struct far_dial *dial, far_status status);
+    far_handshake handshake;
+    far_channel channel;
+    bool active; /* from the start until the callback */
+
+    far_loop *loop;
+    far_watch watch;
+    far_task timer;
+    bool connected;
+    int error;
+} far_dial;
+
+/* Set `done`, and `handshake` as its header says, before each start. `patience` bounds the wait for
+ * the other host's kernel; its process then has some seconds more. */
+void far_dial_start(far_dial *dial, far_loop *loop, const far_pairing *pairing, uint64_t patience);
+
+/* Drops a dial without a callback. Does nothing unless it is active. */
+void far_dial_cancel(far_dial *dial);
+
+#endif
