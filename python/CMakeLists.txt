@@ -1,6 +1,6 @@
-# The Python package. pip builds it through this file. So does -DFARCOPY_PYTHON=ON, which needs no
-# pip and leaves the package in BUILD/python, for PYTHONPATH.
-if(SKBUILD OR NOT FARCOPY_PYTHON STREQUAL AUTO)
+# The Python package. pip builds it through this file. So does FARCOPY_PYTHON_PACKAGE, which needs
+# no pip and leaves the package in BUILD/python, for PYTHONPATH.
+if(SKBUILD OR FARCOPY_PYTHON_PACKAGE)
   set(required REQUIRED)
 endif()
 find_package(Python 3.10 ${required} COMPONENTS Interpreter Development.Module)
@@ -8,7 +8,6 @@ if(NOT Python_FOUND)
   message(STATUS "farcopy: building without the Python package, which needs Python's headers")
   return()
 endif()
-set_property(GLOBAL PROPERTY farcopy_python_executable ${Python_EXECUTABLE})
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/farcopy)
 file(GLOB sources CONFIGURE_DEPENDS src/*.c)

@@ -22,6 +22,8 @@ static PyObject *register_file(handle *agent, PyObject *const *given, int descri
         !flag_in(given[SYNC], true, FAR_FILE_SYNC, &options.flags) ||
         !flag_in(given[NOATIME], true, FAR_FILE_NOATIME, &options.flags))
         return NULL;
+    if (given[LENGTH] && options.length == 0) /* which the library would read as no bound */
+        return raise_text(FAR_ERR_INVALID, "length is 0: pass None for no bound");
 
     member_handle *region = member_new(&region_class, agent);
     library_call call;
