@@ -35,6 +35,7 @@ typedef struct far_agent_options {
     uint64_t allow_ptrace;   /* switch: lift Yama's ban on `cma` with PR_SET_PTRACER */
 
     uint64_t gpu_multiprocessors; /* the most that the copy kernel takes; or FAR_OFF */
+    uint64_t gpu_pinning;         /* switch: pin ordinary host regions, and do not stage them */
 
     const char *interfaces; /* such as "lo" or "eth0,eth1" */
     const char *ports;      /* to listen on, such as "7000-7099" */

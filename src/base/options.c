@@ -70,6 +70,8 @@ static const struct option table[] = {
 
     {NAMED(gpu_multiprocessors, GPU_MULTIPROCESSORS), OFF_OR(COUNT, 1, 4096), "off",
      "the most multiprocessors that the copy kernel takes; off: all"},
+    {NAMED(gpu_pinning, GPU_PINNING), IS_SWITCH, "off",
+     "pin ordinary host regions for the GPU on first use; off: stage their bytes"},
 
     {NAMED(interfaces, INTERFACES), IS_TEXT, "",
      "network interfaces to use, such as lo or eth0,eth1; unset: all that are up"},

@@ -1,5 +1,8 @@
 # A test of any area gets GPU memory by linking farcopy_gpu_testing ("gpu/device.h"). It runs on the
 # stand-in driver with LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/standin in its environment.
+add_library(farcopy_gpu_media STATIC media.c)
+target_link_libraries(farcopy_gpu_media PUBLIC farcopy_gpu_testing farcopy_testing)
+
 get_property(cuda_include GLOBAL PROPERTY farcopy_cuda_include)
 if(NOT cuda_include)
   add_library(farcopy_gpu_testing STATIC no_device.c)

@@ -11,7 +11,7 @@
 #define SHEETS_AT_ONCE 8
 
 /* From these lengths the copy engine, at a few microseconds a call, keeps up with the kernel. */
-#define LONG_ON_BUS FAR_MIB
+#define LONG_ON_BUS (2 * FAR_MIB)
 #define LONG_ON_DEVICE (32 * FAR_MIB)
 
 #define WARP 32U

@@ -129,8 +129,10 @@ far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gp
     CUdeviceptr seen = 0;
     if (status == FAR_OK) {
         status = FAR_CUDA(cuMemHostGetDevicePointer, &seen, far_pointer(range->address), 0);
-        if (status != FAR_OK)
+        if (status != FAR_OK) {
             far_gpu_pin_leave(*pin);
+            *pin = NULL;
+        }
     }
     far_cuda_leave(&scope);
     *address = seen;

@@ -303,6 +303,7 @@ CUresult cuMemHostUnregister(void *p)
     unsigned char resident = 0;
     if (mincore(page, 1, &resident) != 0)
         standin_fault("memory was unmapped while it was pinned", (uintptr_t)p);
+    TRY(standin_await_idle());
     return erase((uintptr_t)p, REGISTERED);
 }
 
@@ -363,6 +364,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *pdptr, CUipcMemHandle handle, unsigned 
 
 CUresult cuIpcCloseMemHandle(CUdeviceptr dptr)
 {
+    TRY(standin_await_idle());
     return erase(dptr, IMPORTED);
 }
 

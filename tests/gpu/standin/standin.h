@@ -49,6 +49,9 @@ bool standin_linked(int gpu, int other);
  */
 CUresult standin_unsafe(void);
 
+/* Waits for all streams of the current context, as the driver does before it unmaps memory. */
+CUresult standin_await_idle(void);
+
 /* Moves bytes as `context`'s GPU would. The copy engine also takes host memory that is not pinned.
  */
 void standin_move(CUcontext context, uint64_t to, uint64_t from, size_t length, bool engine);

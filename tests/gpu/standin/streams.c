@@ -204,10 +204,15 @@ CUresult cuStreamSynchronize(CUstream hStream)
 
 CUresult cuCtxSynchronize(void)
 {
-    CUcontext context = NULL;
-    TRY(standin_current(&context));
     if (captures > 0)
         capture_broken = true; /* in any mode */
+    return standin_await_idle();
+}
+
+CUresult standin_await_idle(void)
+{
+    CUcontext context = NULL;
+    TRY(standin_current(&context));
     pthread_mutex_lock(&lock);
     for (CUstream stream = streams; stream; stream = stream->next)
         if (stream->context == context)

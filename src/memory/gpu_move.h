@@ -1,0 +1,77 @@
+/* Moves a batch of segments that has a GPU at one end or both. What that GPU can address goes in
+ * one launch, and the rest passes through a staging buffer. No call waits for the GPU. */
+#ifndef FAR_MEMORY_GPU_MOVE_H
+#define FAR_MEMORY_GPU_MOVE_H
+
+#include "memory/gpu_copy.h"
+#include "memory/gpu_mapping.h"
+#include "memory/staging.h"
+
+#include <sys/uio.h>
+
+typedef enum far_gpu_end_kind {
+    FAR_GPU_END_DEVICE,  /* this process's GPU memory */
+    FAR_GPU_END_IMPORT,  /* another's, which only the GPU that imported it can address */
+    FAR_GPU_END_HOST,    /* host memory that this process has mapped */
+    FAR_GPU_END_FOREIGN, /* another's that it has not; never a destination */
+} far_gpu_end_kind;
+
+/* A region, as the moving process finds it. */
+typedef struct far_gpu_end {
+    far_gpu_end_kind kind;
+    int device; /* -1 for host memory */
+    uint64_t address;
+    uint64_t length;
+    far_gpu_host_range around; /* FAR_GPU_END_HOST: what is pinned for it */
+
+    /* The move's. */
+    uint64_t seen; /* its address on the moving GPU, or 0 */
+    far_gpu_pin *pin;
+} far_gpu_end;
+
+typedef struct far_gpu_side {
+    uint32_t count;
+    far_gpu_end *ends;
+} far_gpu_side;
+
+/* A place among the segments. */
+typedef struct far_gpu_place {
+    uint32_t segment;
+    uint32_t offset;
+} far_gpu_place;
+
+typedef struct far_gpu_move {
+    /* A segment is moved by its destination's GPU, or failing that by its source's. Those that fall
+     * to another GPU than this one are left out. */
+    int device;
+    uint64_t multiprocessors;
+    far_staging *staging;
+
+    /* Each segment is checked as it is used, so they may lie in memory that a peer can write. */
+    const far_segment *segments;
+    uint32_t count;
+    bool into_remote; /* their `remote` side is the destination */
+    far_gpu_side to;
+    far_gpu_side from;
+
+    /* Reads ranges of foreign memory into consecutive bytes. */
+    far_status (*fetch)(struct far_gpu_move *move, void *to, const struct iovec *from,
+                        size_t count);
+
+    /* The move's. */
+    far_status (*step)(struct far_gpu_move *move);
+    far_status outcome;
+    bool staged; /* some segments are */
+    far_gpu_copy *copy;
+    far_stage *stage;
+    far_gpu_place first; /* what the stage holds */
+    far_gpu_place end;
+} far_gpu_move;
+
+/* These give FAR_PENDING until the move has ended, and then how it ended. Until then its memory
+ * must stay, and one thread at a time advances it. With `stop` it ends once the GPU has done what
+ * it was given, with FAR_ERR_CANCELLED unless that was all. */
+far_status far_gpu_move_start(far_gpu_move *move);
+far_status far_gpu_move_advance(far_gpu_move *move, bool stop);
+
+#endif
