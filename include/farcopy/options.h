@@ -52,6 +52,15 @@ typedef struct far_agent_options {
     uint64_t gds_batch_limit;      /* entries in a batch */
     uint64_t gds_max_request_size; /* bytes in an entry */
     uint64_t gds_threads;          /* of the `mt` engine */
+
+    uint64_t cache_entries; /* registrations kept without a region, in the process; or FAR_OFF */
+    uint64_t cache_memory;  /* and their bytes; or FAR_OFF */
+    uint64_t gdrcopy_threshold; /* the largest copy that goes through GDRCopy; or FAR_OFF */
+
+    const char *rdma_devices;    /* such as "mlx5_0,mlx5_1:2", where a number names a port */
+    const char *rdma_gid_index;  /* a number, or auto */
+    uint64_t rdma_traffic_class; /* of RoCE packets; FAR_OFF is class 0 */
+    uint64_t rdma_service_level; /* FAR_OFF is level 0 */
 } far_agent_options;
 
 typedef struct far_option_info {

@@ -98,6 +98,22 @@ static const struct option table[] = {
      "bytes in one cuFile request"},
     {NAMED(gds_threads, GDS_THREADS), WITHIN(COUNT, 1, 1024), "8",
      "threads of the cuFile engine mt"},
+
+    {NAMED(cache_entries, CACHE_ENTRIES), OFF_OR(COUNT, 1, 1 << 24), "",
+     "registrations kept without a region, for the whole process; or off; unset: 4096"},
+    {NAMED(cache_memory, CACHE_MEMORY), OFF_OR(SIZE, 1, FAR_GIB << 20), "",
+     "the memory that they may keep pinned; or off; unset: 1GiB"},
+    {NAMED(gdrcopy_threshold, GDRCOPY_THRESHOLD), OFF_OR(SIZE, 1, 16 * FAR_MIB), "32KiB",
+     "the largest copy into a GPU that goes through GDRCopy, and a sixteenth of it out; or off"},
+
+    {NAMED(rdma_devices, RDMA_DEVICES), IS_TEXT, "",
+     "RDMA devices and ports, such as mlx5_0,mlx5_1:2; unset: every active port"},
+    {NAMED(rdma_gid_index, RDMA_GID_INDEX), IS_TEXT, "auto",
+     "the GID of each port; auto prefers RoCE v2, and IPv4 to IPv6"},
+    {NAMED(rdma_traffic_class, RDMA_TRAFFIC_CLASS), OFF_OR(COUNT, 1, 255), "off",
+     "the traffic class of RoCE packets, which is 4 times their DSCP; off: 0"},
+    {NAMED(rdma_service_level, RDMA_SERVICE_LEVEL), OFF_OR(COUNT, 1, 15), "off",
+     "the service level of RDMA packets; off: 0"},
 };
 
 static uint64_t *number_in(far_agent_options *options, const struct option *option)

@@ -6,6 +6,7 @@
 #include "base/sized.h"
 #include "core/metadata.h"
 #include "core/queue.h"
+#include "memory/cache.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,6 +21,7 @@ static far_status settle_options(far_agent *agent, const far_agent_options *opti
     FAR_TRY(far_options_settle(&agent->options, options));
     if (agent->options.log)
         FAR_TRY(far_log_configure(agent->options.log));
+    far_cache_configure(agent->options.cache_entries, agent->options.cache_memory);
     FAR_TRY(far_cpus_choose(agent->options.affinity, &agent->cpus));
     if (!agent->options.threads)
         agent->options.threads = far_min(far_cpus_usable(&agent->cpus), DEFAULT_MOST_THREADS);

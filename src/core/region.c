@@ -3,6 +3,7 @@
 #include "base/array.h"
 #include "base/sized.h"
 #include "core/agent.h"
+#include "core/pin.h"
 #include "memory/allocation.h"
 #include "memory/gpu.h"
 #include "memory/host.h"
@@ -152,6 +153,7 @@ far_status far_region_add(far_agent *agent, const far_region_view *view, uint64_
                          .refs = 1,
                          .epoch = agent->epoch,
                          .agent = agent,
+                         .pins = {.since = far_cache_moment(), .widen = far_region_pin_around},
                          .owned = owned,
                          .release = release};
     far_status status = publish(agent, made);
@@ -174,6 +176,7 @@ static void close_region(far_region *region)
 
     far_gate_drain(&region->gate);
     retire(agent, region, agent->backends.count);
+    far_cache_disown(&region->pins);
     if (region->release)
         region->release(region->owned);
     far_region_drop(region);

@@ -2,7 +2,7 @@
 #ifndef FAR_CORE_REGION_H
 #define FAR_CORE_REGION_H
 
-#include "base/sync.h"
+#include "memory/cache.h"
 
 #define FAR_KEY_GENERATION(key) ((key) & ((UINT64_C(1) << 42) - 1))
 #define FAR_REGION_FLAGS                                                                           \
@@ -23,6 +23,7 @@ struct far_region {
     far_gate gate;
     uint32_t epoch;
     far_agent *agent;
+    far_cache_owner pins;
     void *owned;
     void (*release)(void *owned);
     void *contexts[FAR_MAX_BACKENDS];

@@ -112,6 +112,22 @@ static void look(far_region *node, struct search *search)
     }
 }
 
+static far_region *widen(far_region *node, far_region *best)
+{
+    while (node && node->furthest >= end_of(best)) {
+        bool before = node->view.kind != FAR_KIND_FILE && node->view.address <= best->view.address;
+        if (before) {
+            best = widen(node->children[0], best);
+            if (node->view.address <= best->view.address && end_of(node) >= end_of(best) &&
+                node->view.length > best->view.length && node->view.kind == best->view.kind &&
+                !(node->view.flags & ~best->view.flags & FAR_REGION_READ_ONLY))
+                best = node;
+        }
+        node = node->children[before];
+    }
+    return best;
+}
+
 /* NOLINTEND(misc-no-recursion) */
 
 far_status far_region_map_reserve(far_region_map *map, size_t total)
@@ -142,6 +158,11 @@ far_region *far_region_map_find(const far_region_map *map, const uint64_t *file,
     struct search search = {file != NULL, file ? *file : 0, address, address + length, 0, NULL};
     look(map->root, &search);
     return search.found;
+}
+
+far_region *far_region_map_widest(const far_region_map *map, far_region *region)
+{
+    return widen(map->root, region);
 }
 
 bool far_region_map_shadowed(const far_region_map *map, const far_region *region)

@@ -27,6 +27,9 @@ far_region *far_region_map_at(const far_region_map *map, uint64_t slot);
 far_region *far_region_map_find(const far_region_map *map, const uint64_t *file, uint64_t address,
                                 uint64_t length);
 
+/* The longest region of the same kind around a memory region that is writable if that is. */
+far_region *far_region_map_widest(const far_region_map *map, far_region *region);
+
 /* Whether a newer region overlaps this one. If not, it is the answer for every range inside it. */
 bool far_region_map_shadowed(const far_region_map *map, const far_region *region);
 

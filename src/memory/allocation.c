@@ -3,7 +3,6 @@
 #include "base/array.h"
 #include "base/fork.h"
 #include "base/sync.h"
-#include "memory/gpu_mapping.h"
 #include "memory/shared.h"
 
 #include <errno.h>
@@ -68,7 +67,8 @@ void far_allocation_release(far_allocation *allocation)
 
 static void destroy(far_allocation *allocation)
 {
-    far_gpu_unpin(allocation, allocation->address);
+    if (allocation->epoch == far_fork_epoch)
+        far_cache_disown(&allocation->pins);
     far_shared_unmap(far_pointer(allocation->address), allocation->length);
     if (allocation->epoch == far_fork_epoch) {
         /* The pages go back to the system even while a stopped peer has them mapped. */

@@ -2,7 +2,7 @@
 #ifndef FAR_MEMORY_ALLOCATION_H
 #define FAR_MEMORY_ALLOCATION_H
 
-#include "base/common.h"
+#include "memory/cache.h"
 
 typedef struct far_allocation {
     uint64_t id; /* never 0, and never used twice in a process */
@@ -11,6 +11,7 @@ typedef struct far_allocation {
     int descriptor;
     uint32_t epoch;
     _Atomic size_t users;
+    far_cache_owner pins;
 } far_allocation;
 
 /* Finds the allocation that covers a range, and keeps it from being freed. Null if there is none.

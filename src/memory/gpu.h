@@ -9,6 +9,16 @@
  * not, and is quick where there is none. */
 far_status far_gpu_identify(far_region_view *view);
 
+/* An allocation of cuMemAlloc. No later one of this process has the same id. */
+typedef struct far_gpu_buffer {
+    uint64_t id;
+    uint64_t address;
+    uint64_t length;
+} far_gpu_buffer;
+
+/* The id is 0 unless one such allocation holds the whole range. Makes no system call. */
+far_gpu_buffer far_gpu_buffer_of(uint64_t address, uint64_t length);
+
 /* For the library's own threads, before they call another vendor library: makes a GPU's primary
  * context current for good, and keeps the thread from disturbing the capture of a graph. */
 far_status far_gpu_bind(int device);

@@ -3,17 +3,18 @@
 #ifndef FAR_MEMORY_GPU_MAPPING_H
 #define FAR_MEMORY_GPU_MAPPING_H
 
+#include "memory/cache.h"
 #include "memory/gpu.h"
 
 /* ---- Host memory --------------------------------------------------------------------------- */
 
-typedef struct far_gpu_pin far_gpu_pin;
+typedef far_registration far_gpu_pin;
 
 typedef struct far_gpu_host_range {
     uint64_t address;
     uint64_t length;
-    const void *owner; /* keeps the range mapped until far_gpu_unpin; null: pin nothing anew */
-    bool written;      /* by the GPU */
+    far_cache_owner *owner; /* far_cache_disown ends its pins; null: pin nothing anew */
+    bool written;           /* by the GPU, now or later */
 } far_gpu_host_range;
 
 /* Gives the address at which `device` sees the range until far_gpu_pin_leave. Uses a pin that
@@ -21,11 +22,7 @@ typedef struct far_gpu_host_range {
  * staged. */
 far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
                              uint64_t *address);
-void far_gpu_pin_leave(far_gpu_pin *pin); /* ignores null, which stands for the program's pin */
-
-/* Ends the pin that `owner` made at `address`, if any. Waits for those who are inside it, because a
- * pin that outlived its mapping would show the GPU pages that the process no longer sees. */
-void far_gpu_unpin(const void *owner, uint64_t address);
+void far_gpu_pin_leave(far_gpu_pin *pin); /* ignores null */
 
 /* ---- GPU memory between processes ---------------------------------------------------------- */
 

@@ -4,6 +4,10 @@
 
 #include <errno.h>
 #include <linux/futex.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -43,4 +47,56 @@ far_status far_host_probe(uint64_t address, uint64_t length, bool *writable)
         return FAR_FAIL(FAR_ERR_PERMISSION, "the %" PRIu64 " bytes at 0x%" PRIx64 " cannot be read",
                         length, address);
     return FAR_OK;
+}
+
+struct mapping {
+    uint64_t start;
+    uint64_t end;
+    uint64_t inode; /* shared anonymous memory has one too */
+};
+
+/* PROCMAP_QUERY of Linux 6.11, which spares reading the whole list. */
+static bool query_mapping(FILE *maps, uint64_t address, struct mapping *mapping)
+{
+    struct {
+        uint64_t size, flags, address, start, end, permissions, page_size, offset, inode, names[4];
+    } query = {.size = sizeof query, .address = address};
+    if (ioctl(fileno(maps), _IOWR('f', 17, query), &query) != 0)
+        return false;
+    *mapping = (struct mapping){query.start, query.end, query.inode};
+    return true;
+}
+
+/* Reads on to the first mapping that ends above `address`. A line is "start-end permissions offset
+ * device inode name". */
+static bool read_mapping(FILE *maps, uint64_t address, struct mapping *mapping)
+{
+    char *line = NULL;
+    size_t capacity = 0;
+    bool found = false;
+    while (!found && getline(&line, &capacity, maps) > 0) {
+        char *field = line;
+        mapping->start = strtoull(field, &field, 16);
+        mapping->end = strtoull(field + 1, &field, 16);
+        for (int i = 0; field && i < 3; i++)
+            field = strchr(field + 1, ' ');
+        mapping->inode = field ? strtoull(field, NULL, 10) : UINT64_MAX;
+        found = mapping->end > address;
+    }
+    free(line);
+    return found;
+}
+
+bool far_host_is_private(uint64_t start, uint64_t end)
+{
+    FILE *maps = fopen("/proc/self/maps", "re");
+    if (!maps)
+        return false;
+    struct mapping mapping;
+    while (start < end &&
+           (query_mapping(maps, start, &mapping) || read_mapping(maps, start, &mapping)) &&
+           mapping.start <= start && mapping.inode == 0)
+        start = mapping.end;
+    (void)fclose(maps);
+    return start >= end;
 }

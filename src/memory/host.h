@@ -8,4 +8,7 @@
  * written. Changes no byte. */
 far_status far_host_probe(uint64_t address, uint64_t length, bool *writable);
 
+/* Whether all from `start` to `end` is mapped, and private memory with no file behind it. */
+bool far_host_is_private(uint64_t start, uint64_t end);
+
 #endif

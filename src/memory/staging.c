@@ -36,6 +36,7 @@ typedef struct slot {
     size_t capacity;
     bool gathers;
     far_gpu_copy *copy;
+    far_cache_owner owner;
     far_gpu_pin *pin;
     far_status outcome;
 } slot;
@@ -70,7 +71,7 @@ void far_staging_destroy(far_staging *pool)
     while (pool->idle) {
         slot *self = slot_of(pool->idle);
         pool->idle = self->stage.next;
-        far_gpu_unpin(self, (uintptr_t)self->stage.bytes);
+        far_cache_disown(&self->owner);
         (void)munmap(self->stage.bytes, self->stage.capacity);
         free(self->pieces);
         free(self);
@@ -181,7 +182,8 @@ far_status far_stage_add(far_stage *stage, const far_region_view *region, uint64
 static far_status start_device(slot *self)
 {
     far_gpu_plan plan = {self->pieces[0].device, self->pool->multiprocessors, true};
-    far_gpu_host_range range = {(uintptr_t)self->stage.bytes, self->stage.capacity, self, true};
+    far_gpu_host_range range = {(uintptr_t)self->stage.bytes, self->stage.capacity, &self->owner,
+                                true};
     uint64_t buffer = 0;
     FAR_TRY(far_gpu_pin_enter(plan.device, &range, &self->pin, &buffer));
     far_status status = far_gpu_copy_begin(&plan, &self->copy);

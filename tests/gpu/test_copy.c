@@ -153,12 +153,13 @@ static void memory_is_told_apart_and_bounded(void **state)
 static void a_pin_is_lent_and_ends_with_its_owner(void **state)
 {
     (void)state;
-    char first = 0;
-    char second = 0;
+    far_cache_owner first = {0};
+    far_cache_owner second = {0};
+    far_cache_owner third = {0};
     uint64_t base = (uintptr_t)seen;
     far_gpu_host_range outer = {base + 100, FAR_MIB, &first, true};
     far_gpu_host_range inner = {base + 200, 1000, &second, true};
-    far_gpu_host_range across = {base + FAR_MIB, FAR_MIB, &second, true};
+    far_gpu_host_range across = {base + FAR_MIB, FAR_MIB, &third, true};
     far_gpu_pin *pin = NULL;
     far_gpu_pin *lent = NULL;
     uint64_t address = 0;
@@ -168,25 +169,26 @@ static void a_pin_is_lent_and_ends_with_its_owner(void **state)
     far_gpu_pin_leave(pin);
     far_gpu_pin_leave(lent);
     assert_int_equal(far_gpu_pin_enter(0, &across, &pin, &address), FAR_ERR_UNSUPPORTED);
-    far_gpu_unpin(&second, inner.address);
+    far_cache_disown(&second);
     assert_true(gpu_is_pinned(seen + 200));
-    far_gpu_unpin(&first, outer.address);
+    far_cache_disown(&first);
     assert_false(gpu_is_pinned(seen + 200));
     assert_int_equal(far_gpu_pin_enter(0, &across, &pin, &address), FAR_OK);
     far_gpu_pin_leave(pin);
-    far_gpu_unpin(&second, across.address);
+    far_cache_disown(&third);
 }
 
 static void the_programs_own_pin_is_used_and_left(void **state)
 {
     (void)state;
     uint8_t *pinned = gpu_allocate(0, GPU_PINNED, FAR_MIB);
-    far_gpu_host_range range = {(uintptr_t)pinned + 5, FAR_MIB - 5, pinned, true};
+    far_cache_owner owner = {0};
+    far_gpu_host_range range = {(uintptr_t)pinned + 5, FAR_MIB - 5, &owner, true};
     far_gpu_pin *pin = NULL;
     uint64_t address = 0;
     assert_int_equal(far_gpu_pin_enter(0, &range, &pin, &address), FAR_OK);
-    assert_null(pin);
-    far_gpu_unpin(pinned, range.address);
+    far_gpu_pin_leave(pin);
+    far_cache_disown(&owner);
     assert_true(gpu_is_pinned(pinned));
     gpu_free(pinned);
 }

@@ -19,6 +19,11 @@ far_status far_gpu_identify(far_region_view *view)
     return FAR_OK;
 }
 
+far_gpu_buffer far_gpu_buffer_of(uint64_t address, uint64_t length)
+{
+    return (far_gpu_buffer){0};
+}
+
 far_status far_gpu_bind(int device)
 {
     return absent();
@@ -84,10 +89,6 @@ far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gp
 }
 
 void far_gpu_pin_leave(far_gpu_pin *pin)
-{
-}
-
-void far_gpu_unpin(const void *owner, uint64_t address)
 {
 }
 

@@ -56,6 +56,7 @@ typedef struct far_cuda_pointer {
     int device;
     CUdeviceptr start; /* of its allocation, pin or reserved range */
     size_t size;
+    unsigned long long buffer_id;
 } far_cuda_pointer;
 
 CUresult far_cuda_pointer_describe(uint64_t address, far_cuda_pointer *pointer);

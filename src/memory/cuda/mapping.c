@@ -7,171 +7,80 @@
 
 /* ---- Host memory --------------------------------------------------------------------------- */
 
-struct far_gpu_pin {
-    uint64_t address;
-    uint64_t length;
-    const void *owner;
-    int device;
-    bool read_only;
-    CUresult refusal; /* remembered, because a failed attempt costs as much as a pin */
-    far_gate users;
-};
-
-/* Sorted by address, and disjoint, as the driver demands. A pin is listed for as long as the driver
- * knows it, so that it is never taken for the program's own. */
-static far_mutex table_lock = FAR_MUTEX_INIT;
-static far_gpu_pin **table;
-static size_t table_capacity;
-static _Atomic size_t table_count;
-
-/* Held, outside `table_lock`, across each change of the table and the driver call that goes with
- * it. Those who find their pin never wait for it. */
-static far_mutex change_lock = FAR_MUTEX_INIT;
-
-/* The index of the first pin that ends above `address`. */
-static size_t search(uint64_t address)
+static bool is_pinned(uint64_t address, far_cuda_pointer *pointer)
 {
-    size_t low = 0;
-    size_t high = table_count;
-    while (low < high) {
-        size_t middle = low + (high - low) / 2;
-        if (table[middle]->address + table[middle]->length <= address)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
+    return far_cuda_pointer_describe(address, pointer) == CUDA_SUCCESS &&
+           pointer->type == CU_MEMORYTYPE_HOST;
 }
 
-/* Gives FAR_ERR_NOT_FOUND, without a message, if no pin touches the range. */
-static far_status join_pin(const far_gpu_host_range *range, far_gpu_pin **joined)
+/* Within a scope. The cache lets no pin of ours overlap this one, so any that the driver knows is
+ * the program's. That is borrowed, and has a null handle. */
+static far_status pin_host(far_registrar *registrar, far_registration *pin)
 {
-    far_lock(&table_lock);
-    size_t index = search(range->address);
-    far_gpu_pin *pin = index < table_count ? table[index] : NULL;
-    far_status status = FAR_ERR_UNSUPPORTED;
-    if (!pin || pin->address >= range->address + range->length)
-        status = FAR_ERR_NOT_FOUND;
-    else if (pin->refusal != CUDA_SUCCESS)
-        (void)far_cuda_check(pin->refusal, "cuMemHostRegister");
-    else if (pin->address > range->address ||
-             !far_within(range->address - pin->address, range->length, pin->length) ||
-             (pin->read_only && range->written) || !far_gate_enter(&pin->users))
-        (void)far_fail(status, "it overlaps memory that is pinned for another region");
-    else
-        status = FAR_OK;
-    far_unlock(&table_lock);
-    *joined = status == FAR_OK ? pin : NULL;
-    return status;
-}
-
-static bool make_room(void)
-{
-    if (table_count < table_capacity)
-        return true;
-    size_t capacity = 2 * table_capacity + 64;
-    far_lock(&table_lock);
-    far_gpu_pin **grown = realloc(table, capacity * sizeof(far_gpu_pin *));
-    if (grown) {
-        table = grown;
-        table_capacity = capacity;
-    }
-    far_unlock(&table_lock);
-    return grown != NULL;
-}
-
-/* Within a scope and `change_lock`. Leaves `*made` null if the program has pinned the range. */
-static far_status make_pin(int device, const far_gpu_host_range *range, far_gpu_pin **made)
-{
+    (void)registrar;
     far_cuda_pointer pointer;
-    if (far_cuda_pointer_describe(range->address, &pointer) == CUDA_SUCCESS &&
-        pointer.type == CU_MEMORYTYPE_HOST) {
-        if (far_within(range->address - pointer.start, range->length, pointer.size))
+    if (is_pinned(pin->address, &pointer)) {
+        if (far_within(pin->address - pointer.start, pin->length, pointer.size))
             return FAR_OK;
         return FAR_FAIL(FAR_ERR_UNSUPPORTED, "the program has pinned only a part of it");
     }
-    if (!range->owner)
-        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "it is not pinned");
-    far_gpu_pin *pin = make_room() ? malloc(sizeof(*pin)) : NULL;
-    if (!pin)
-        return FAR_FAIL_MEMORY("a pin");
-    *pin = (far_gpu_pin){range->address, range->length, range->owner, device, false, 0, 0};
-
+    pin->handle = far_pointer(pin->address);
     unsigned flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
-    pin->refusal = far_cuda.cuMemHostRegister(far_pointer(pin->address), pin->length, flags);
-    if (pin->refusal != CUDA_SUCCESS && !range->written) {
-        pin->read_only = true;
-        pin->refusal = far_cuda.cuMemHostRegister(far_pointer(pin->address), pin->length,
-                                                  flags | CU_MEMHOSTREGISTER_READ_ONLY);
-    }
-    far_lock(&table_lock);
-    size_t index = search(pin->address);
-    memmove(&table[index + 1], &table[index], (table_count - index) * sizeof(far_gpu_pin *));
-    table[index] = pin;
-    table_count++;
-    far_unlock(&table_lock);
-    return join_pin(range, made);
+    far_status status = FAR_CUDA(cuMemHostRegister, pin->handle, pin->length, flags);
+    if (status != FAR_OK && !pin->writable)
+        status = FAR_CUDA(cuMemHostRegister, pin->handle, pin->length,
+                          flags | CU_MEMHOSTREGISTER_READ_ONLY);
+    if (status == FAR_ERR_NO_MEMORY)
+        return FAR_ERR_LIMIT;
+    return status == FAR_OK ? FAR_OK : FAR_ERR_UNSUPPORTED;
 }
+
+/* A portable pin can be ended in any context. */
+static void unpin_host(far_registrar *registrar, const far_registration *pin)
+{
+    (void)registrar;
+    far_cuda_scope scope;
+    if (!pin->handle || far_cuda_enter(far_cuda_device_first()->context, &scope) != FAR_OK)
+        return;
+    if (FAR_CUDA(cuMemHostUnregister, pin->handle) != FAR_OK)
+        far_log(FAR_LOG_INFO, "unpinning: %s", far_last_error());
+    far_cuda_leave(&scope);
+}
+
+/* A pin that outlived its mapping would show the GPU, in the program's own copies too, pages that
+ * the process no longer sees. */
+static far_registrar host_pins = {
+    .kind = FAR_CACHE_HOST_PIN, .exclusive = true, .pin = pin_host, .unpin = unpin_host};
 
 far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
                              uint64_t *address)
 {
+    far_cache_request request = {range->address, range->length, -1,
+                                 range->written, false,         range->owner};
+    far_cuda_pointer pointer;
     far_cuda_scope scope;
+    *pin = NULL;
     FAR_TRY(far_cuda_enter_device(device, &scope));
-    far_status status = join_pin(range, pin);
-    if (status == FAR_ERR_NOT_FOUND) {
-        far_lock(&change_lock);
-        status = join_pin(range, pin);
-        if (status == FAR_ERR_NOT_FOUND)
-            status = make_pin(device, range, pin);
-        far_unlock(&change_lock);
-    }
+    far_status status;
+    if (range->owner || is_pinned(range->address, &pointer))
+        status = far_cache_acquire(&host_pins, &request, pin);
+    else
+        status = FAR_FAIL(FAR_ERR_UNSUPPORTED, "it is not pinned");
     CUdeviceptr seen = 0;
-    if (status == FAR_OK) {
+    if (status == FAR_OK)
         status = FAR_CUDA(cuMemHostGetDevicePointer, &seen, far_pointer(range->address), 0);
-        if (status != FAR_OK) {
-            far_gpu_pin_leave(*pin);
-            *pin = NULL;
-        }
-    }
     far_cuda_leave(&scope);
+    if (status != FAR_OK) {
+        far_cache_release(*pin);
+        *pin = NULL;
+    }
     *address = seen;
     return status;
 }
 
 void far_gpu_pin_leave(far_gpu_pin *pin)
 {
-    if (pin)
-        far_gate_leave(&pin->users);
-}
-
-void far_gpu_unpin(const void *owner, uint64_t address)
-{
-    if (table_count == 0 || far_cuda_start() != FAR_OK)
-        return;
-    far_lock(&table_lock);
-    size_t index = search(address);
-    far_gpu_pin *pin = index < table_count && table[index]->owner == owner ? table[index] : NULL;
-    far_unlock(&table_lock);
-    if (!pin)
-        return;
-    (void)far_gate_close(&pin->users);
-    far_gate_drain(&pin->users);
-
-    far_lock(&change_lock);
-    far_cuda_scope scope;
-    if (pin->refusal == CUDA_SUCCESS && far_cuda_enter_device(pin->device, &scope) == FAR_OK) {
-        if (FAR_CUDA(cuMemHostUnregister, far_pointer(pin->address)) != FAR_OK)
-            far_log(FAR_LOG_INFO, "unpinning: %s", far_last_error());
-        far_cuda_leave(&scope);
-    }
-    far_lock(&table_lock);
-    index = search(pin->address);
-    table_count--;
-    memmove(&table[index], &table[index + 1], (table_count - index) * sizeof(far_gpu_pin *));
-    far_unlock(&table_lock);
-    far_unlock(&change_lock);
-    free(pin);
+    far_cache_release(pin);
 }
 
 /* ---- Exports ------------------------------------------------------------------------------- */
@@ -216,6 +125,30 @@ static far_status export_chain(const far_region_view *region, far_gpu_handle *ha
     return FAR_OK;
 }
 
+/* Within a scope. */
+static far_status get_handle(far_registrar *registrar, far_registration *registration)
+{
+    (void)registrar;
+    CUipcMemHandle *ipc = malloc(sizeof(*ipc));
+    if (!ipc)
+        return FAR_FAIL_MEMORY("an IPC handle");
+    far_status status = FAR_CUDA(cuIpcGetMemHandle, ipc, registration->address);
+    if (status == FAR_OK)
+        registration->handle = ipc;
+    else
+        free(ipc);
+    return status;
+}
+
+static void forget_handle(far_registrar *registrar, const far_registration *registration)
+{
+    (void)registrar;
+    free(registration->handle);
+}
+
+static far_registrar ipc_handles = {
+    .kind = FAR_CACHE_CUDA_IPC, .pin = get_handle, .unpin = forget_handle};
+
 static far_status export_region(const far_region_view *region, far_gpu_handle *handle,
                                 int *descriptors)
 {
@@ -226,10 +159,12 @@ static far_status export_region(const far_region_view *region, far_gpu_handle *h
         return FAR_FAIL(FAR_ERR_UNSUPPORTED, "it is managed memory");
     if (!pointer.classic)
         return export_chain(region, handle, descriptors);
-    CUipcMemHandle ipc;
-    _Static_assert(sizeof(ipc) == sizeof(handle->ipc), "an IPC handle has 64 bytes");
-    FAR_TRY(FAR_CUDA(cuIpcGetMemHandle, &ipc, pointer.start));
-    memcpy(handle->ipc, &ipc, sizeof(ipc));
+    far_cache_request request = {pointer.start, pointer.size, region->device, true, false, NULL};
+    far_registration *ipc = NULL;
+    _Static_assert(sizeof(CUipcMemHandle) == sizeof(handle->ipc), "an IPC handle has 64 bytes");
+    FAR_TRY(far_cache_acquire(&ipc_handles, &request, &ipc));
+    memcpy(handle->ipc, ipc->handle, sizeof(handle->ipc));
+    far_cache_release(ipc);
     handle->start = region->address - pointer.start;
     handle->span = pointer.size;
     return FAR_OK;

@@ -11,10 +11,10 @@ CUresult far_cuda_pointer_describe(uint64_t address, far_cuda_pointer *pointer)
         CU_POINTER_ATTRIBUTE_CONTEXT,        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
         CU_POINTER_ATTRIBUTE_IS_MANAGED,     CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-        CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+        CU_POINTER_ATTRIBUTE_RANGE_SIZE,     CU_POINTER_ATTRIBUTE_BUFFER_ID,
     };
     void *values[] = {&pointer->context, &pointer->type,  &pointer->managed, &pointer->classic,
-                      &pointer->device,  &pointer->start, &pointer->size};
+                      &pointer->device,  &pointer->start, &pointer->size,    &pointer->buffer_id};
     *pointer = (far_cuda_pointer){0};
     return far_cuda.cuPointerGetAttributes(FAR_COUNT(names), names, values, address);
 }
@@ -85,6 +85,15 @@ far_status far_gpu_identify(far_region_view *view)
     view->device = pointer.device;
     memcpy(view->uuid, device->uuid, sizeof(view->uuid));
     return FAR_OK;
+}
+
+far_gpu_buffer far_gpu_buffer_of(uint64_t address, uint64_t length)
+{
+    far_cuda_pointer pointer;
+    if (!far_cuda_present() || far_cuda_pointer_describe(address, &pointer) != CUDA_SUCCESS ||
+        !pointer.classic || !far_within(address - pointer.start, length, pointer.size))
+        return (far_gpu_buffer){0};
+    return (far_gpu_buffer){pointer.buffer_id, pointer.start, pointer.size};
 }
 
 bool far_gpu_reaches(int device, const far_region_view *region)

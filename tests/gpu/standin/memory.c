@@ -33,6 +33,7 @@ typedef struct range {
     unsigned readers; /* a bit for each GPU */
     unsigned writers;
     int opened;
+    unsigned long long id;
 } range;
 
 typedef struct ipc_handle {
@@ -80,6 +81,8 @@ static uint64_t insert(range entry)
     if (added->backing)
         added->bytes = map(NULL, added->size, added->backing->descriptor);
     pthread_mutex_lock(&lock);
+    static unsigned long long last_id;
+    added->id = ++last_id;
     added->next = ranges;
     ranges = added;
     uint64_t address = added->address;
@@ -243,6 +246,8 @@ CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute *att
             *(CUdeviceptr *)data[i] = whole.address;
         else if (attributes[i] == CU_POINTER_ATTRIBUTE_RANGE_SIZE)
             *(size_t *)data[i] = whole.size;
+        else if (attributes[i] == CU_POINTER_ATTRIBUTE_BUFFER_ID)
+            *(unsigned long long *)data[i] = found.id;
         else
             return CUDA_ERROR_NOT_SUPPORTED;
     }

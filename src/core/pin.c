@@ -1,0 +1,49 @@
+#include "core/pin.h"
+
+#include "core/agent.h"
+#include "memory/allocation.h"
+
+far_cache_owner *far_region_owner(far_region *region)
+{
+    return &region->pins;
+}
+
+static far_cache_request request_for(far_region *region)
+{
+    return (far_cache_request){.address = region->view.address,
+                               .length = region->view.length,
+                               .device = region->view.device,
+                               .writable = !(region->view.flags & FAR_REGION_READ_ONLY),
+                               .owner = far_region_owner(region)};
+}
+
+far_status far_region_pin_around(far_cache_owner *owner, far_registrar *registrar,
+                                 far_registration **registration)
+{
+    far_region *region = FAR_CONTAINER(owner, far_region, pins);
+    if (region->view.allocation) {
+        far_allocation *allocation = region->owned;
+        far_cache_request whole = {allocation->address, allocation->length, -1, true, true,
+                                   &allocation->pins};
+        return far_cache_acquire(registrar, &whole, registration);
+    }
+    far_region_map *map = &region->agent->self->regions;
+    far_read_lock(&map->lock);
+    far_region *widest = far_region_map_widest(map, region);
+    bool entered = widest != region && far_gate_enter(&widest->gate);
+    far_read_unlock(&map->lock);
+    if (!entered)
+        return FAR_ERR_NOT_FOUND;
+    far_cache_request request = request_for(widest);
+    request.optional = true;
+    far_status status = far_cache_acquire(registrar, &request, registration);
+    far_region_leave(widest);
+    return status;
+}
+
+far_status far_region_pin(far_region *region, far_registrar *registrar,
+                          far_registration **registration)
+{
+    far_cache_request request = request_for(region);
+    return far_cache_acquire(registrar, &request, registration);
+}

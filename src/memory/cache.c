@@ -1,0 +1,237 @@
+/* Hits and misses. */
+#include "memory/cache.h"
+
+#include "base/parse.h"
+#include "memory/cache_monitor.h"
+#include "memory/cache_store.h"
+#include "memory/gpu.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+/* ---- Lookups ---- */
+
+/* What is known of the memory that is at the address now. */
+struct proof {
+    bool caught_up;
+    uint64_t buffer_id;
+    bool wanted; /* an entry was passed over for lack of it */
+};
+
+static entry *look_up(const far_registrar *registrar, const far_cache_request *request,
+                      struct proof *proof)
+{
+    FAR_INTERVALS_EACH (range, far_cache.tree,
+                        far_covering(request->address, request->address + request->length)) {
+        entry *it = entry_at(range);
+        if (it->registrar != registrar || !it->listed ||
+            it->registration.device != request->device ||
+            (request->writable && !it->registration.writable))
+            continue;
+        if (it->owner || (it->buffer_id ? it->buffer_id == proof->buffer_id : proof->caught_up)) {
+            far_refs_hold(&it->refs);
+            return it;
+        }
+        proof->wanted = true;
+    }
+    return NULL;
+}
+
+/* Waits for a pin that another thread is making. If that fails, this is a miss. */
+static far_status join(entry *it, far_registration **registration)
+{
+    uint32_t state;
+    while ((state = atomic_load_explicit(&it->state, memory_order_acquire)) == PINNING)
+        far_futex_wait(&it->state, PINNING, FAR_FOREVER);
+    if (FAR_UNLIKELY(state != READY)) {
+        far_status status =
+            state == REFUSED ? FAR_FAIL(FAR_ERR_UNSUPPORTED, "%s", it->refusal) : FAR_ERR_NOT_FOUND;
+        far_cache_drop(it);
+        return status;
+    }
+    atomic_store_explicit(&it->used, true, memory_order_relaxed);
+    atomic_fetch_add_explicit(&far_cache.tallies[it->registrar->kind].hits, 1,
+                              memory_order_relaxed);
+    *registration = &it->registration;
+    return FAR_OK;
+}
+
+static far_status find(const far_registrar *registrar, const far_cache_request *request,
+                       struct proof *proof, far_registration **registration)
+{
+    *proof = (struct proof){.caught_up =
+                                request->owner && far_monitor_has_passed(request->owner->since)};
+    far_read_lock(&far_cache.lock);
+    entry *it = look_up(registrar, request, proof);
+    far_read_unlock(&far_cache.lock);
+    if (!it && proof->wanted) {
+        if (request->device >= 0)
+            proof->buffer_id = far_gpu_buffer_of(request->address, request->length).id;
+        else
+            proof->caught_up = far_monitor_catch_up();
+        far_read_lock(&far_cache.lock);
+        it = look_up(registrar, request, proof);
+        far_read_unlock(&far_cache.lock);
+    }
+    return it ? join(it, registration) : FAR_ERR_NOT_FOUND;
+}
+
+far_status far_cache_find(far_registrar *registrar, const far_cache_request *request,
+                          far_registration **registration)
+{
+    struct proof proof;
+    return find(registrar, request, &proof, registration);
+}
+
+/* ---- Misses ---- */
+
+/* Unlists what the new entry proves stale, and an idle exclusive one that it takes in. Gives
+ * FAR_PENDING if that has to be unpinned first. */
+static far_status clear_way(const entry *made, far_chain *dropped)
+{
+    far_status status = FAR_OK;
+    FAR_INTERVALS_EACH (range, far_cache.tree,
+                        far_overlapping(made->range.start, made->range.end)) {
+        entry *it = entry_at(range);
+        if (!it->owner && it->buffer_id && it->buffer_id != made->buffer_id)
+            far_cache_invalidate(it, dropped);
+        if (it->registrar != made->registrar || !it->registrar->exclusive)
+            continue;
+        if (!it->listed || atomic_load(&it->refs) > 1 || range->start < made->range.start ||
+            range->end > made->range.end)
+            return FAR_ERR_UNSUPPORTED;
+        info_of(it)->evictions++;
+        far_cache_unlist(it, dropped);
+        status = FAR_PENDING;
+    }
+    return status;
+}
+
+static far_status explain_limit(const far_registration *registration)
+{
+    struct rlimit limit;
+    char allowed[32] = "unlimited";
+    if (getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY)
+        far_format_size(limit.rlim_cur, allowed, sizeof allowed);
+    return FAR_FAIL(FAR_ERR_LIMIT,
+                    "cannot pin %" PRIu64 " bytes with all that is unused evicted; the "
+                    "locked-memory limit (RLIMIT_MEMLOCK, ulimit -l) is %s: %s",
+                    registration->length, allowed, far_last_error());
+}
+
+/* Takes a listed entry out of PINNING. */
+static far_status pin(entry *it, const far_cache_request *request, bool optional)
+{
+    far_status status;
+    char cause[FAR_MESSAGE_BYTES];
+    do {
+        status = it->registrar->pin(it->registrar, &it->registration);
+        if (status != FAR_OK) /* unpinning others may change the message */
+            (void)snprintf(cause, sizeof cause, "%s", far_last_error());
+    } while (status == FAR_ERR_LIMIT && far_cache_make_room(it->registration.length, optional));
+    if (status == FAR_ERR_UNSUPPORTED && request->owner && !optional)
+        it->refusal = strdup(cause);
+
+    far_chain dropped;
+    far_cache_lock(&dropped);
+    atomic_store(&it->state, status == FAR_OK ? READY : it->refusal ? REFUSED : FAILED);
+    info_of(it)->entries += status == FAR_OK;
+    info_of(it)->bytes += status == FAR_OK ? weight_of(it) : 0;
+    if ((status != FAR_OK && !it->refusal) || (!it->owner && !may_outlive(it)))
+        far_cache_unlist(it, &dropped);
+    far_cache_unlock(&dropped);
+    far_futex_wake(&it->state, INT32_MAX);
+    if (status == FAR_OK)
+        return FAR_OK;
+
+    far_registration failed = it->registration;
+    far_cache_drop(it);
+    far_fail(status, "%s", cause);
+    return status == FAR_ERR_LIMIT ? explain_limit(&failed) : status;
+}
+
+/* Gives FAR_PENDING to be called again. */
+static far_status add(const entry *plan, const far_cache_request *request, struct proof *proof,
+                      bool optional, far_registration **registration)
+{
+    entry *made = malloc(sizeof *made);
+    if (!made)
+        return FAR_FAIL_MEMORY("a registration");
+    *made = *plan;
+    made->range.start = made->registration.address;
+    made->range.end = made->registration.address + made->registration.length;
+
+    far_chain dropped;
+    far_cache_lock(&dropped);
+    entry *earlier = look_up(plan->registrar, request, proof);
+    far_status status = earlier ? FAR_PENDING : clear_way(made, &dropped);
+    if (status == FAR_OK) {
+        (void)far_gate_enter(&made->registrar->entries); /* open until far_cache_close */
+        far_cache_list(made, request->owner);
+    }
+    far_cache_unlock(&dropped);
+    if (status != FAR_OK)
+        free(made);
+    if (earlier) {
+        status = join(earlier, registration);
+        return status == FAR_ERR_NOT_FOUND ? FAR_PENDING : status;
+    }
+    if (status == FAR_ERR_UNSUPPORTED)
+        return FAR_FAIL(status, "it overlaps memory that is pinned for another region");
+    FAR_TRY(status);
+
+    if (plan->watched)
+        far_cache_watch(made);
+    FAR_TRY(pin(made, request, optional));
+    *registration = &made->registration;
+    return FAR_OK;
+}
+
+static far_status add_surely(const entry *plan, const far_cache_request *request,
+                             struct proof *proof, bool optional, far_registration **registration)
+{
+    far_status status;
+    do
+        status = add(plan, request, proof, optional, registration);
+    while (status == FAR_PENDING);
+    return status;
+}
+
+far_status far_cache_acquire(far_registrar *registrar, const far_cache_request *request,
+                             far_registration **registration)
+{
+    struct proof proof;
+    far_status status = find(registrar, request, &proof, registration);
+    if (status != FAR_ERR_NOT_FOUND)
+        return status;
+    if (request->owner && request->owner->widen && !request->optional &&
+        request->owner->widen(request->owner, registrar, registration) == FAR_OK)
+        return FAR_OK;
+
+    entry plan = {.registration = {.address = request->address,
+                                   .length = request->length,
+                                   .device = request->device,
+                                   .writable = request->writable},
+                  .registrar = registrar,
+                  .refs = 2};
+    if (!registrar->exclusive && request->device < 0) {
+        uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+        plan.registration.address -= request->address % page;
+        plan.registration.length = far_round_up(request->address % page + request->length, page);
+        plan.watched = far_cache_may_keep(plan.registration.length);
+    } else if (!registrar->exclusive) {
+        /* An allocation is freed as a whole, so whoever keeps a part of it keeps all. */
+        far_gpu_buffer buffer = far_gpu_buffer_of(request->address, request->length);
+        plan.buffer_id = proof.buffer_id = buffer.id;
+        entry whole = plan;
+        whole.registration.address = buffer.address;
+        whole.registration.length = buffer.length;
+        if (buffer.length > request->length &&
+            add_surely(&whole, request, &proof, true, registration) == FAR_OK)
+            return FAR_OK;
+    }
+    return add_surely(&plan, request, &proof, request->optional, registration);
+}

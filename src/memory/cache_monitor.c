@@ -1,0 +1,199 @@
+#include "memory/cache_monitor.h"
+
+#include "base/thread.h"
+#include "memory/cache.h"
+#include "memory/host.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/userfaultfd.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#ifndef UFFD_USER_MODE_ONLY
+#define UFFD_USER_MODE_ONLY 1
+#endif
+
+enum { CATCH_UP_TRIES = 64 };
+enum { TIDY_IDLE, TIDY_WANTED, TIDY_STOP };
+
+static struct monitor {
+    const far_monitor_client *client; /* null while it does not run */
+    bool denied;
+    far_rwlock guard; /* keeps `events` open for far_monitor_catch_up */
+    int events;
+    int stop;
+    pthread_t reader;
+    pthread_t tidier;
+    _Atomic uint32_t tidying;
+} monitor;
+
+static _Atomic uint64_t moments_begun;
+static _Atomic uint64_t moments_passed;
+
+static void report(const struct uffd_msg *event)
+{
+    if (event->event == UFFD_EVENT_REMAP)
+        monitor.client->changed(event->arg.remap.from, event->arg.remap.from + event->arg.remap.len,
+                                true);
+    else if (event->event == UFFD_EVENT_UNMAP || event->event == UFFD_EVENT_REMOVE)
+        monitor.client->changed(event->arg.remove.start, event->arg.remove.end,
+                                event->event == UFFD_EVENT_UNMAP);
+}
+
+static void *read_events(void *unused)
+{
+    (void)unused;
+    struct pollfd waits[] = {{monitor.events, POLLIN, 0}, {monitor.stop, POLLIN, 0}};
+    while (poll(waits, FAR_COUNT(waits), -1) < 0 || !waits[1].revents) {
+        struct uffd_msg events[16];
+        far_write_lock(monitor.client->lock);
+        ssize_t length = read(monitor.events, events, sizeof events);
+        for (ssize_t i = 0; i < length / (ssize_t)sizeof *events; i++)
+            report(&events[i]);
+        far_write_unlock(monitor.client->lock);
+        uint32_t idle = TIDY_IDLE;
+        if (atomic_compare_exchange_strong(&monitor.tidying, &idle, TIDY_WANTED))
+            far_futex_wake(&monitor.tidying, 1);
+    }
+    /* Before this thread ends and discards its stack, which may once have been watched. Putting
+     * another file in its place needs none of the locks that far_descriptor_close takes. */
+    (void)dup3(monitor.stop, monitor.events, O_CLOEXEC);
+    return NULL;
+}
+
+static void *tidy(void *unused)
+{
+    (void)unused;
+    for (;;) {
+        uint32_t state = TIDY_WANTED;
+        if (atomic_compare_exchange_strong(&monitor.tidying, &state, TIDY_IDLE))
+            monitor.client->tidy();
+        else if (state == TIDY_STOP)
+            return NULL;
+        else
+            far_futex_wait(&monitor.tidying, TIDY_IDLE, FAR_FOREVER);
+    }
+}
+
+static void stop_tidier(void)
+{
+    atomic_store(&monitor.tidying, TIDY_STOP);
+    far_futex_wake(&monitor.tidying, 1);
+    (void)pthread_join(monitor.tidier, NULL);
+}
+
+static far_status start_threads(void)
+{
+    cpu_set_t cpus;
+    FAR_TRY(far_cpus_choose(NULL, &cpus));
+    atomic_store(&monitor.tidying, TIDY_IDLE);
+    FAR_TRY(far_thread_start(&monitor.tidier, "far-unpin", &cpus, tidy, NULL));
+    far_status status = far_thread_start(&monitor.reader, "far-monitor", &cpus, read_events, NULL);
+    if (status != FAR_OK)
+        stop_tidier();
+    return status;
+}
+
+static void close_descriptors(void)
+{
+    far_descriptor_close(monitor.events);
+    far_descriptor_close(monitor.stop);
+    monitor.client = NULL;
+}
+
+/* Faults in the kernel are left out, which is what a process without privileges may ask for. */
+static bool start(const far_monitor_client *client)
+{
+    struct uffdio_api api = {.api = UFFD_API,
+                             .features = UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE |
+                                         UFFD_FEATURE_EVENT_REMAP | UFFD_FEATURE_PAGEFAULT_FLAG_WP};
+    far_write_lock(&monitor.guard);
+    monitor.client = client;
+    monitor.stop = FAR_OWN(eventfd(0, EFD_CLOEXEC));
+    monitor.events =
+        FAR_OWN((int)syscall(SYS_userfaultfd, O_CLOEXEC | O_NONBLOCK | UFFD_USER_MODE_ONLY));
+    far_status status =
+        monitor.stop < 0 || monitor.events < 0 || ioctl(monitor.events, UFFDIO_API, &api) != 0
+            ? far_fail_errno(errno, "userfaultfd")
+            : start_threads();
+    if (status != FAR_OK) {
+        far_log(FAR_LOG_INFO, "registrations of host memory end with their regions: %s",
+                far_last_error());
+        monitor.denied = true;
+        close_descriptors();
+    }
+    far_write_unlock(&monitor.guard);
+    return status == FAR_OK;
+}
+
+/* Write-protect mode with nothing protected: no access ever faults. Other memory can lose its pages
+ * without an event, to a hole that is punched in its file. */
+bool far_monitor_watch(const far_monitor_client *client, uint64_t start_address, uint64_t end)
+{
+    if (monitor.denied || !far_host_is_private(start_address, end) ||
+        (!monitor.client && !start(client)))
+        return false;
+    struct uffdio_register watch = {.range = {start_address, end - start_address},
+                                    .mode = UFFDIO_REGISTER_MODE_WP};
+    return ioctl(monitor.events, UFFDIO_REGISTER, &watch) == 0;
+}
+
+void far_monitor_unwatch(uint64_t start_address, uint64_t end)
+{
+    struct uffdio_range range = {start_address, end - start_address};
+    if (monitor.client)
+        (void)ioctl(monitor.events, UFFDIO_UNREGISTER, &range); /* it may be unmapped by now */
+}
+
+void far_monitor_stop(void)
+{
+    if (!monitor.client)
+        return;
+    stop_tidier();
+    far_write_lock(&monitor.guard);
+    (void)eventfd_write(monitor.stop, 1); /* cannot overflow */
+    (void)pthread_join(monitor.reader, NULL);
+    close_descriptors();
+    far_write_unlock(&monitor.guard);
+}
+
+uint64_t far_cache_moment(void)
+{
+    return atomic_load(&moments_begun);
+}
+
+bool far_monitor_has_passed(uint64_t moment)
+{
+    return atomic_load(&moments_passed) > moment;
+}
+
+/* From before an unmap lets go of the address space until its event has been read, the kernel
+ * answers EAGAIN. Otherwise it goes on to refuse the empty range. */
+bool far_monitor_catch_up(void)
+{
+    uint64_t moment = atomic_fetch_add(&moments_begun, 1) + 1;
+    struct uffdio_writeprotect nothing = {0};
+    int error = EAGAIN;
+    far_read_lock(&monitor.guard);
+    for (unsigned i = 0; monitor.client && error == EAGAIN && i < CATCH_UP_TRIES; i++) {
+        if (i)
+            (void)sched_yield();
+        error = ioctl(monitor.events, UFFDIO_WRITEPROTECT, &nothing) == 0 ? 0 : errno;
+    }
+    far_read_unlock(&monitor.guard);
+    if (error != EINVAL)
+        return false;
+    uint64_t passed = atomic_load(&moments_passed);
+    while (passed < moment && !atomic_compare_exchange_weak(&moments_passed, &passed, moment))
+        continue;
+    return true;
+}
+
+void far_monitor_forget(void)
+{
+    monitor = (struct monitor){0};
+}
