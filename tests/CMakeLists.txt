@@ -63,3 +63,17 @@ foreach(area IN LISTS areas)
   get_filename_component(folder ${area} DIRECTORY)
   add_subdirectory(${folder})
 endforeach()
+
+# A folder's test_*.py files are the test python.FOLDER, and those of their cases that are marked
+# `slow` are python.FOLDER.slow. They run in the environment that `make test` keeps.
+set(FARCOPY_PYTHON ${PROJECT_SOURCE_DIR}/build/venv/bin/python CACHE FILEPATH "Runs pytest")
+file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.py)
+list(TRANSFORM modules REPLACE "/.*" "")
+list(REMOVE_DUPLICATES modules)
+foreach(folder IN LISTS modules)
+  set(pytest COMMAND ${FARCOPY_PYTHON} ARGS -m pytest -q -ra --color=no -p no:cacheprovider
+                                            ${CMAKE_CURRENT_SOURCE_DIR}/${folder})
+  farcopy_add_test(python.${folder} ${pytest} -m "not slow" LABELS unsanitized TIMEOUT 300)
+  farcopy_add_test(python.${folder}.slow ${pytest} -m slow LABELS slow TIMEOUT 600)
+  set_tests_properties(python.${folder} python.${folder}.slow PROPERTIES SKIP_RETURN_CODE 5)
+endforeach()

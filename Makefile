@@ -1,0 +1,77 @@
+# The front door to the CMake build. Each target first installs what it lacks, with scripts/setup.
+#
+#   make                                build/farcopy and the library
+#   make demo                           a KV cache handed from one process to another
+#   make test [ONLY=PATTERN]            the quick tests, or those whose names match
+#   make lint                           formatters, clang-tidy and mypy
+#   make soak [DURATION=30m] [SEED=1]   the chaos test
+#   make bench-peers [ONLY=SCENARIO]    farcopy beside other libraries
+#   make clean
+#
+# SANITIZE=address,undefined or SANITIZE=thread builds in a folder of its own, and CMAKE_FLAGS goes
+# to cmake.
+
+comma := ,
+BUILD ?= build$(if $(SANITIZE),-$(subst $(comma),-,$(SANITIZE)))
+JOBS ?= $(shell nproc)
+DURATION ?= 1m
+SEED ?= 1
+VENV := build/venv
+
+MAKEFLAGS += --no-print-directory
+export FARCOPY_BUILD := $(abspath $(BUILD))
+
+configure = cmake -S . -B $(BUILD) --log-level=WARNING -DFARCOPY_SANITIZE=$(SANITIZE) \
+	-DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF $(1) $(CMAKE_FLAGS) >/dev/null
+compile = echo "Building in $(BUILD)/" >&2 && cmake --build $(BUILD) --parallel $(JOBS) --target
+
+.PHONY: all demo test test-programs configure-tests lint soak bench-peers clean
+.NOTPARALLEL:
+.SILENT:
+
+all:
+	scripts/setup build
+	$(call configure)
+	$(compile) farcopy farcopy_cli >&2
+
+demo: all
+	cmake --build $(BUILD) --parallel $(JOBS) --target demo
+
+configure-tests:
+	scripts/setup test
+	$(call configure,-DFARCOPY_TESTS=ON)
+
+test-programs: configure-tests
+	$(compile) all
+
+# The sanitizer builds leave out the Python suites, which use the package as users install it.
+test: test-programs $(if $(SANITIZE),,$(VENV)/installed)
+	scripts/run-tests $(BUILD) -j $(JOBS) -LE '^(slow$(if $(SANITIZE),|unsanitized))$$' \
+		$(if $(ONLY),-R '$(ONLY)')
+
+$(VENV)/installed: pyproject.toml CMakeLists.txt tests/requirements.txt \
+		$(shell find cli cmake include python src $(wildcard nixl-compat) -type f \
+			-not -path '*/__pycache__/*' -not -path '*/build/*' -not -path '*.egg-info/*')
+	scripts/setup venv
+	echo "Installing the Python packages into $(VENV)/"
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(VENV)/bin/pip install --quiet --force-reinstall --no-deps \
+		--config-settings=build-dir=$(abspath build/wheel) . $(wildcard ./nixl-compat)
+	touch $@
+
+lint: configure-tests
+	scripts/setup lint venv
+	scripts/lint
+
+soak: configure-tests
+	$(compile) soak
+	FARCOPY_SOAK=$(DURATION) FARCOPY_TEST_SEED=$(SEED) $(BUILD)/tests/soak
+
+# Each bench/SCENARIO/peers installs its peers, and prints its rows.
+peers = $(wildcard bench/$(or $(ONLY),*)/peers)
+bench-peers: all
+	$(if $(peers),,$(error no scenario '$(ONLY)'; there are: \
+		$(patsubst bench/%/peers,%,$(wildcard bench/*/peers))))
+	status=0; for program in $(peers); do $$program || status=1; done; exit $$status
+
+clean:
+	rm -rf build build-address-undefined build-thread
