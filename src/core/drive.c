@@ -26,10 +26,11 @@ static void attend(const far_route *route, bool attending)
 
 static far_poll poll_link(far_route *route)
 {
+    /* Also with nothing in flight here: a driver attends to the link for all of its routes. */
     const far_link *link = route->link;
-    if (!atomic_load_explicit(&route->in_flight, memory_order_relaxed))
-        return FAR_POLL_LATER;
-    return link->backend->poll ? link->backend->poll(link->context) : FAR_POLL_LATER;
+    bool in_flight = atomic_load_explicit(&route->in_flight, memory_order_relaxed);
+    far_poll polled = link->backend->poll ? link->backend->poll(link->context) : FAR_POLL_LATER;
+    return in_flight ? polled : FAR_POLL_LATER;
 }
 
 static far_poll take_turn(far_route *route, far_transfer *preferred)

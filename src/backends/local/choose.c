@@ -1,0 +1,131 @@
+/* The routes, and which of them a transfer takes. */
+#include "backends/local/link.h"
+
+/* Up to this many blocks are read sooner with one system call than by waking the owner. */
+enum { FEW_BLOCKS = 32 };
+
+far_status far_local_make_route(far_local_link *link, far_way way, far_route **route)
+{
+    unsigned threads = (unsigned)link->end.local->settings->threads;
+    far_route_shape shape = {
+        .path = far_path_of(way),
+        .chunk_bytes = FAR_MIB,
+        .chunk_blocks = 1024,
+        .least_chunk_bytes = 64 * FAR_KIB,
+        .small_bytes = 128 * FAR_KIB,
+        .small_blocks = 64,
+    };
+    if (way == FAR_WAY_RING) {
+        /* The window fits the second-level cache, and each side gets half of the threads. */
+        shape.chunk_bytes = 128 * FAR_KIB;
+        shape.least_chunk_bytes = shape.small_bytes = 32 * FAR_KIB;
+        shape.drivers = (threads + 1) / 2;
+        shape.window = 4 + 4 * shape.drivers;
+    } else if (way == FAR_WAY_MAPPED_WRITE || way == FAR_WAY_CMA_WRITE) {
+        /* The window is deep, so that the initiator can sleep while the owner copies. */
+        shape.drivers = 1;
+        shape.window = 64;
+    } else {
+        shape.flags = FAR_ROUTE_DIRECT;
+        shape.drivers = threads;
+        shape.window = 64 + threads;
+    }
+    FAR_TRY(far_route_create(link->link, &shape, route));
+    return far_rail_add(*route, "memory", far_pointer(link->generation * FAR_WAYS + way), NULL);
+}
+
+static far_status take(far_local_link *link, far_way way, const char *reason, far_answer *answer)
+{
+    answer->route = link->routes[way];
+    if (!answer->reason)
+        answer->reason = reason;
+    return FAR_OK;
+}
+
+static void pass_over(const char *denial, far_answer *answer)
+{
+    if (!answer->reason)
+        answer->reason = denial;
+    answer->fallback = true;
+}
+
+static const char *explain_denial(far_denial denial)
+{
+    if (denial == FAR_DENIAL_OPTION)
+        return "cma is denied: the destination's agent does not have it among its paths";
+    if (denial == FAR_DENIAL_NAMESPACE)
+        return "cma is denied: the source's process is outside the destination's PID namespace";
+    return "cma is denied: the system refuses process_vm_readv (Yama, seccomp or another user)";
+}
+
+static far_status choose_for_host(far_local_link *link, const far_query *query, far_answer *answer)
+{
+    bool read = query->kind == FAR_CHUNK_READ;
+    bool mapped = read ? query->remote.mapped : query->local.mapped;
+    if (mapped && query->allowed & FAR_PATH_BIT(FAR_PATH_MAPPED)) {
+        if (!atomic_load_explicit(&link->mapped_denied, memory_order_relaxed))
+            return take(link, read ? FAR_WAY_MAPPED_READ : FAR_WAY_MAPPED_WRITE,
+                        "the source is memory from farcopy's allocator", answer);
+        pass_over("mapped is denied: the destination's process could not map the source", answer);
+    } else if (mapped) {
+        answer->reason = "mapped is not among the allowed paths";
+    }
+
+    bool ring = query->allowed & FAR_PATH_BIT(FAR_PATH_RING);
+    bool cma = query->allowed & FAR_PATH_BIT(FAR_PATH_CMA);
+    bool suits_cma = (read && query->blocks <= FEW_BLOCKS) ||
+                     query->bytes / query->blocks >= link->end.local->settings->cma_threshold;
+    if (cma && (suits_cma || !ring)) {
+        far_denial denial = read ? atomic_load(&link->end.cma_denial)
+                                 : (far_denial)atomic_load(&link->end.lane->cma_denial);
+        if (!denial)
+            return take(link, read ? FAR_WAY_CMA_READ : FAR_WAY_CMA_WRITE,
+                        "the source is not memory from farcopy's allocator, which mapped needs",
+                        answer);
+        answer->reason = NULL;
+        pass_over(explain_denial(denial), answer);
+    }
+    if (ring)
+        return take(link, FAR_WAY_RING,
+                    suits_cma ? "cma is not among the allowed paths"
+                              : "the source is not memory from farcopy's allocator, which mapped "
+                                "needs, and its blocks are too small for cma",
+                    answer);
+    if (!answer->reason)
+        answer->reason = "the source is not memory from farcopy's allocator, which mapped needs";
+    return FAR_ERR_NO_PATH;
+}
+
+/* The caller holds `use`, and the end is up. */
+static far_status choose(far_local_link *link, const far_query *query, far_answer *answer)
+{
+    /* The loop is about to find the connection over, and then has the transfer routed again. */
+    if (far_end_check(&link->end) != FAR_OK) {
+        far_local_take_pulse(link);
+        return FAR_PENDING;
+    }
+    if (query->kind == FAR_CHUNK_NOTIFY)
+        return take(link, FAR_WAY_RING, "a notification to this host goes through shared memory",
+                    answer);
+    return choose_for_host(link, query, answer);
+}
+
+far_status far_local_route(void *context, const far_query *query, far_answer *answer)
+{
+    far_local_link *link = context;
+    bool data = query->kind != FAR_CHUNK_NOTIFY;
+    if (data && (query->local.kind != FAR_KIND_HOST || query->remote.kind != FAR_KIND_HOST))
+        return FAR_ERR_NO_PATH;
+    if (link->routes[FAR_WAY_SELF] && query->allowed & FAR_PATH_BIT(FAR_PATH_MAPPED))
+        return take(link, FAR_WAY_SELF, "both ends are this agent's memory", answer);
+    if (!link->same_host) {
+        answer->reason = "the peer is on another host";
+        return FAR_ERR_NO_PATH;
+    }
+
+    far_read_lock(&link->end.use);
+    bool up = link->end.up;
+    far_status status = up ? choose(link, query, answer) : FAR_PENDING;
+    far_read_unlock(&link->end.use);
+    return up ? status : far_dial_request(link, query, answer);
+}

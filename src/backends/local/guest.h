@@ -1,0 +1,38 @@
+/* The owner's end of a connection: how it comes and goes (guest.c), and its requests (serve.c). */
+#ifndef FAR_LOCAL_GUEST_H
+#define FAR_LOCAL_GUEST_H
+
+#include "backends/local/end.h"
+
+typedef struct far_guest {
+    far_end end;
+    far_refs refs; /* the loop's, and one while its task is queued or runs; the lane goes last */
+    far_chain node;
+    far_session *session; /* while the end is up */
+    uint64_t incarnation;
+    far_task task;
+
+    /* Written under the end's lock. */
+    _Atomic uint32_t urgent_taken;
+    _Atomic uint32_t bulk_taken;
+    _Atomic unsigned servers;
+    uint32_t answers_put;
+    unsigned unrung; /* answers since the last bell */
+
+    char name[];
+} far_guest;
+
+/* guest.c, on the loop. */
+far_status far_guests_open(far_local *local);
+void far_guests_close(far_local *local);
+void far_guests_dismiss_revoked(far_local *local);
+
+void far_guest_drop(far_guest *guest);
+
+/* serve.c */
+void far_guest_serve(far_task *task);
+
+/* On the loop, after a bell: has the requests served. */
+void far_guest_wake(far_guest *guest);
+
+#endif

@@ -1,0 +1,160 @@
+#include "backends/local/job.h"
+
+#include "backends/local/share.h"
+#include "memory/copy.h"
+
+#include <errno.h>
+#include <sys/uio.h>
+
+enum { SPANS = 256 };
+
+/* How far a job has got. */
+struct progress {
+    uint32_t segments;
+    uint64_t bytes;
+};
+
+far_status far_face_of_regions(far_face *face, const far_region_table *table)
+{
+    face->packed = false;
+    face->count = table->count;
+    for (uint32_t i = 0; i < table->count; i++) {
+        const far_region_view *view = far_region_view_of(table->regions[i]);
+        if (FAR_UNLIKELY(view->kind != FAR_KIND_HOST))
+            return FAR_FAIL(FAR_ERR_MISMATCH, "the region at 0x%" PRIx64 " is not host memory",
+                            view->address);
+        face->extents[i] = (far_extent){view->address, view->length};
+    }
+    return FAR_OK;
+}
+
+static inline bool place(const far_face *face, uint32_t region, uint64_t offset, uint64_t length,
+                         uint64_t packed_offset, uint64_t *address)
+{
+    if (face->packed) {
+        region = 0;
+        offset = packed_offset;
+    }
+    if (region >= face->count || !far_within(offset, length, face->extents[region].length))
+        return false;
+    *address = face->extents[region].address + offset;
+    return true;
+}
+
+/* Turns the next segments into up to SPANS spans. */
+static far_status next_spans(const far_job *job, struct progress *progress, far_span *spans,
+                             size_t *count)
+{
+    const volatile far_segment *segments = job->segments + progress->segments;
+    bool inward = job->kind == FAR_CHUNK_READ;
+    uint64_t bytes = progress->bytes;
+    size_t wanted = far_min(job->count - progress->segments, SPANS);
+    for (size_t i = 0; i < wanted; i++) {
+        uint64_t length = segments[i].length;
+        uint64_t local;
+        uint64_t remote;
+        if (FAR_UNLIKELY(!place(&job->local, segments[i].local_region, segments[i].local, length,
+                                bytes, &local) ||
+                         !place(&job->remote, segments[i].remote_region, segments[i].remote, length,
+                                bytes, &remote)))
+            return FAR_FAIL(FAR_ERR_RANGE, "a block lies outside its region");
+        spans[i] = inward ? (far_span){local, remote, length} : (far_span){remote, local, length};
+        bytes += length;
+    }
+    progress->segments += (uint32_t)wanted;
+    progress->bytes = bytes;
+    *count = wanted;
+    return FAR_OK;
+}
+
+far_status far_job_copy(const far_job *job)
+{
+    const far_face *destination = job->kind == FAR_CHUNK_READ ? &job->local : &job->remote;
+    far_copy_style style =
+        job->flags & FAR_CHUNK_LARGE && !destination->packed ? FAR_COPY_STREAMED : FAR_COPY_CACHED;
+    far_span spans[SPANS];
+    for (struct progress progress = {0}; progress.segments < job->count;) {
+        size_t count = 0;
+        FAR_TRY(next_spans(job, &progress, spans, &count));
+        far_copy_spans(spans, count, style);
+    }
+    return FAR_OK;
+}
+
+/* ---- Pulling ---- */
+
+/* The kernel looks up and pins the pages of each piece by itself, so fewer are faster. */
+static inline void append(struct iovec *pieces, size_t *count, uint64_t address, uint64_t length)
+{
+    if (*count && (uintptr_t)pieces[*count - 1].iov_base + pieces[*count - 1].iov_len == address)
+        pieces[*count - 1].iov_len += length;
+    else
+        pieces[(*count)++] = (struct iovec){far_pointer(address), length};
+}
+
+static far_status read_spans(far_end *end, const far_span *spans, size_t count, uint64_t bytes)
+{
+    struct iovec ours[SPANS];
+    struct iovec theirs[SPANS];
+    size_t our_count = 0;
+    size_t their_count = 0;
+    for (size_t i = 0; i < count; i++) {
+        append(ours, &our_count, spans[i].to, spans[i].length);
+        append(theirs, &their_count, spans[i].from, spans[i].length);
+    }
+    ssize_t moved = process_vm_readv(end->pid, ours, our_count, theirs, their_count, 0);
+    if (moved >= 0 && (uint64_t)moved == bytes)
+        return FAR_OK;
+    if (moved >= 0 || errno == EFAULT)
+        return FAR_FAIL(FAR_ERR_INVALID,
+                        "a block, here or at '%s', is registered and no longer mapped, or lies in "
+                        "a device's memory that cma cannot read",
+                        end->name);
+    if (errno == ENOMEM)
+        return far_fail_errno(errno, "process_vm_readv");
+    /* A filter has come, the process has changed its user, or its first thread has exited. */
+    atomic_store(&end->cma_denial, FAR_DENIAL_SYSTEM);
+    return FAR_FAIL(FAR_REQUEST_DENIED, "process_vm_readv is denied for '%s'", end->name);
+}
+
+static far_status read_process(const far_job *job, far_end *end)
+{
+    far_span spans[SPANS];
+    if (atomic_load_explicit(&end->cma_denial, memory_order_relaxed))
+        return FAR_FAIL(FAR_REQUEST_DENIED, "cma is denied for '%s'", end->name);
+    for (struct progress progress = {0}; progress.segments < job->count;) {
+        size_t count = 0;
+        uint64_t before = progress.bytes;
+        FAR_TRY(next_spans(job, &progress, spans, &count));
+        FAR_TRY(read_spans(end, spans, count, progress.bytes - before));
+    }
+    return FAR_OK;
+}
+
+far_status far_sources_check(const far_end *end, const far_region_view *const *sources,
+                             uint32_t count)
+{
+    atomic_thread_fence(memory_order_acquire); /* pairs with far_control_close_key */
+    FAR_TRY(far_end_check(end));
+    for (uint32_t i = 0; i < count; i++)
+        FAR_TRY(far_end_check_key(end, sources[i]));
+    return FAR_OK;
+}
+
+far_status far_job_pull(far_job *job, far_end *end, unsigned path,
+                        const far_region_view *const *sources, uint32_t count)
+{
+    FAR_TRY(far_sources_check(end, sources, count));
+    far_face *face = job->kind == FAR_CHUNK_READ ? &job->remote : &job->local;
+    face->packed = false;
+    face->count = count;
+    for (uint32_t i = 0; i < count; i++) {
+        face->extents[i] = (far_extent){sources[i]->address, sources[i]->length};
+        if (path == FAR_PATH_MAPPED)
+            FAR_TRY(far_share_locate(end, sources[i], &face->extents[i].address));
+    }
+    far_status status = path == FAR_PATH_MAPPED ? far_job_copy(job) : read_process(job, end);
+    /* A source that has gone explains a failed copy better than the copy can. */
+    FAR_TRY(far_sources_check(end, sources, count));
+    return status;
+}

@@ -1,0 +1,71 @@
+/* A batch of segments, ready to be copied by the processor. The segments may lie in memory that
+ * another process can change, so each is read once and checked before it is used. */
+#ifndef FAR_LOCAL_JOB_H
+#define FAR_LOCAL_JOB_H
+
+#include "backends/local/end.h"
+
+typedef struct far_extent {
+    uint64_t address;
+    uint64_t length;
+} far_extent;
+
+/* One side of the segments: a table of regions, or a single buffer that holds them back to back. */
+typedef struct far_face {
+    bool packed;
+    uint32_t count;
+    far_extent extents[FAR_BATCH_REGIONS];
+} far_face;
+
+typedef struct far_job {
+    const far_segment *segments;
+    uint32_t count;
+    far_chunk_kind kind; /* a read copies from the `remote` fields to the `local` ones */
+    uint32_t flags;      /* far_chunk_flags */
+    far_face local;
+    far_face remote;
+} far_job;
+
+/* Leaves the faces to be filled. */
+static inline void far_job_begin(far_job *job, far_chunk_kind kind, uint32_t flags,
+                                 const far_segment *segments, uint32_t count)
+{
+    job->kind = kind;
+    job->flags = flags;
+    job->segments = segments;
+    job->count = count;
+}
+
+static inline void far_face_of_buffer(far_face *face, void *buffer, uint64_t length)
+{
+    face->packed = true;
+    face->count = 1;
+    face->extents[0] = (far_extent){(uintptr_t)buffer, length};
+}
+
+/* For regions of this process. Gives FAR_ERR_MISMATCH unless all are host memory. */
+far_status far_face_of_regions(far_face *face, const far_region_table *table);
+
+/* The views of a table of the other process's regions. Returns their number. */
+static inline uint32_t far_sources_of(const far_region_table *table,
+                                      const far_region_view **sources)
+{
+    for (uint32_t i = 0; i < table->count; i++)
+        sources[i] = far_region_view_of(table->regions[i]);
+    return table->count;
+}
+
+/* Copies within this process. */
+far_status far_job_copy(const far_job *job);
+
+/* Copies from the other process, on `mapped` or `cma`, and vouches for the bytes. `sources` are its
+ * regions, and make the source's face. Gives FAR_PENDING, with nothing copied, if one is not mapped
+ * here, and FAR_REQUEST_DENIED if the path has turned out to be denied. */
+far_status far_job_pull(far_job *job, far_end *end, unsigned path,
+                        const far_region_view *const *sources, uint32_t count);
+
+/* The look that follows a copy out of the other process's regions. */
+far_status far_sources_check(const far_end *end, const far_region_view *const *sources,
+                             uint32_t count);
+
+#endif

@@ -1,0 +1,237 @@
+/* A link's life, and the messages of its connection. */
+#include "backends/local/link.h"
+
+#include "backends/local/share.h"
+#include "base/clock.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A dying process closes its sockets only after it has freed its memory, which can take seconds. */
+#define PULSE_PERIOD (100 * FAR_MILLISECOND)
+
+/* ---- Chunks ---- */
+
+far_status far_local_link_enter(far_local_link *link, const far_chunk *chunk)
+{
+    far_end *end = &link->end;
+    far_read_lock(&end->use);
+    if (end->up && (uintptr_t)chunk->rail_context / FAR_WAYS == link->generation)
+        return FAR_OK;
+    bool revoked = link->revoked;
+    far_read_unlock(&end->use);
+    return far_end_explain_loss(end, revoked);
+}
+
+void far_local_hand_back(far_chunk *chunk, far_status status)
+{
+    if (status == FAR_REQUEST_DENIED)
+        far_chunk_reroute(chunk);
+    else if (status != FAR_PENDING)
+        far_chunk_done(chunk, status);
+}
+
+void far_local_submit(void *context, far_chunk *chunk)
+{
+    far_local_link *link = context;
+    far_way way = far_way_of(chunk);
+    far_status status;
+    if (way == FAR_WAY_SELF) {
+        status = far_local_copy_within(chunk);
+    } else if ((status = far_local_link_enter(link, chunk)) == FAR_OK) {
+        status = way == FAR_WAY_MAPPED_READ || way == FAR_WAY_CMA_READ
+                     ? far_local_pull(link, chunk)
+                     : far_local_request(link, chunk);
+        far_read_unlock(&link->end.use);
+    }
+    far_local_hand_back(chunk, status);
+}
+
+void far_local_park(far_local_link *link, far_chunk *chunk)
+{
+    chunk->next = link->parked;
+    link->parked = chunk;
+    far_local_keep_pulse(link);
+}
+
+void far_local_unpark(far_local_link *link)
+{
+    far_lock(&link->end.lock);
+    far_chunk *chunks = link->parked;
+    link->parked = NULL;
+    far_unlock(&link->end.lock);
+    for (far_chunk *next; chunks; chunks = next) {
+        next = chunks->next;
+        far_chunk_retry(chunks);
+    }
+}
+
+/* ---- The end of a connection ---- */
+
+/* Returns the chunks that it had. */
+static far_chunk *disconnect(far_local_link *link, unsigned *unsettled)
+{
+    far_end *end = &link->end;
+    far_write_lock(&end->use);
+    link->revoked = far_end_is_revoked(end);
+    far_end_stop(end);
+    far_chunk *chunks = far_local_abandon_requests(link, unsettled);
+    far_end_unmap(end);
+    far_write_unlock(&end->use);
+    return chunks;
+}
+
+/* The next transfer dials again, and so learns what has become of the peer. */
+static void lose(far_local_link *link, far_status status)
+{
+    char message[FAR_MESSAGE_BYTES];
+    if (status == FAR_ERR_PEER_LOST)
+        status = far_end_explain_loss(&link->end, far_end_is_revoked(&link->end));
+    (void)snprintf(message, sizeof message, "%s", far_last_error());
+    far_log(FAR_LOG_DEBUG, "%s", message);
+    link->dial.died = link->end.life && !far_life_goes_on(link->end.life);
+    far_local_reap(link);
+
+    unsigned unsettled = 0;
+    for (far_chunk *chunk = disconnect(link, &unsettled), *next; chunk; chunk = next) {
+        next = chunk->next;
+        far_chunk_done(chunk, far_fail(status, "%s", message));
+    }
+    while (unsettled-- > 0)
+        far_link_settle(link->link);
+    far_link_changed(link->link);
+}
+
+void far_local_take_pulse(far_local_link *link)
+{
+    far_loop_defer(link->end.local->loop, &link->pulse, 0);
+}
+
+void far_local_keep_pulse(far_local_link *link)
+{
+    if (!link->pulsing)
+        far_loop_defer(link->end.local->loop, &link->pulse, PULSE_PERIOD);
+    link->pulsing = true;
+}
+
+static void run_pulse(far_task *task)
+{
+    far_local_link *link = FAR_CONTAINER(task, far_local_link, pulse);
+    far_end *end = &link->end;
+    if (end->up && end->life && !far_life_goes_on(end->life))
+        lose(link, FAR_ERR_PEER_LOST);
+    far_lock(&end->lock);
+    link->pulsing = false;
+    if (link->posted || link->parked)
+        far_local_keep_pulse(link);
+    far_unlock(&end->lock);
+    far_local_unpark(
+        link); /* a request that failed before it was posted has left room unannounced */
+}
+
+/* ---- Messages ---- */
+
+/* A key that has gone stale meanwhile is found by whoever wanted the loan. */
+static void note_loan(far_local_link *link, far_status status)
+{
+    if (status == FAR_OK || status == FAR_ERR_STALE)
+        return;
+    far_log(FAR_LOG_INFO, "an allocation cannot be shared with '%s': %s", link->end.name,
+            far_status_name(status));
+    atomic_store(&link->mapped_denied, true);
+}
+
+static far_status handle(far_end *end, const far_parcel *parcel)
+{
+    far_local_link *link = FAR_CONTAINER(end, far_local_link, end);
+    const far_message *message = &parcel->message;
+    far_status status = message->status == FAR_OK ? FAR_OK : far_error_from_peer(message->status);
+    switch (message->type) {
+    case FAR_MESSAGE_OFFER:
+        note_loan(link, status == FAR_OK ? far_share_borrow(end, parcel) : status);
+        far_lock(&end->lock);
+        far_table_remove(&link->wanted, message->loan.allocation);
+        far_unlock(&end->lock);
+        break;
+    case FAR_MESSAGE_TAKEN:
+        note_loan(link, status);
+        far_lock(&end->lock);
+        far_share_note_taken(end, message);
+        far_unlock(&end->lock);
+        break;
+    case FAR_MESSAGE_FORGET:
+        far_share_forget(end, message->loan.allocation);
+        return FAR_OK;
+    default:
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "'%s' sent a message of type %" PRIu32, end->name,
+                        message->type);
+    }
+    far_local_unpark(link);
+    return FAR_OK;
+}
+
+static void on_socket(far_watch *watch, uint32_t events)
+{
+    far_local_link *link = FAR_CONTAINER(watch, far_local_link, end.watch);
+    if (!link->end.up) {
+        far_dial_advance(link);
+        return;
+    }
+    far_status status = far_end_exchange(&link->end, events, handle);
+    if (status != FAR_OK) {
+        lose(link, status);
+        return;
+    }
+    atomic_store(&link->end.lane->initiator.rung, 0);
+    far_local_reap(link);
+}
+
+/* ---- Opening and closing ---- */
+
+far_status far_local_link_open(void *state, far_link *core_link, void **context)
+{
+    far_local *local = state;
+    far_local_link *link = calloc(1, sizeof *link);
+    if (!link)
+        return FAR_FAIL_MEMORY("a link");
+    far_end_init(&link->end, local, far_link_identity(core_link)->name, on_socket);
+    link->link = core_link;
+    link->dial.task.run = far_dial_run;
+    link->pulse.run = run_pulse;
+
+    size_t length = 0;
+    const void *address = far_link_address(core_link, &length);
+    far_whereabouts there;
+    link->same_host = far_whereabouts_parse(address, length, &there) &&
+                      memcmp(there.host, local->rendezvous.here.host, sizeof there.host) == 0;
+    far_status status = far_link_is_self(core_link)
+                            ? far_local_make_route(link, FAR_WAY_SELF, &link->routes[FAR_WAY_SELF])
+                            : FAR_OK;
+    if (status != FAR_OK) {
+        free(link);
+        return status;
+    }
+    *context = link;
+    return FAR_OK;
+}
+
+static void close_on_loop(void *context)
+{
+    far_local_link *link = context;
+    unsigned unsettled = 0;
+    far_loop_recall(link->end.local->loop, &link->dial.task);
+    far_loop_recall(link->end.local->loop, &link->pulse);
+    (void)disconnect(link, &unsettled); /* no chunk is in flight */
+}
+
+void far_local_link_close(void *context)
+{
+    far_local_link *link = context;
+    far_lock(&link->end.lock);
+    bool dialled = link->dial.begun_at;
+    far_unlock(&link->end.lock);
+    if (dialled)
+        far_loop_call(link->end.local->loop, close_on_loop, link);
+    free(link);
+}

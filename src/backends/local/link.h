@@ -1,0 +1,147 @@
+/* The initiator's end of a connection. */
+#ifndef FAR_LOCAL_LINK_H
+#define FAR_LOCAL_LINK_H
+
+#include "backends/local/end.h"
+
+/* How a chunk is moved. Each has a route. */
+typedef enum far_way {
+    FAR_WAY_SELF,
+    FAR_WAY_MAPPED_READ, /* pulled here */
+    FAR_WAY_CMA_READ,
+    FAR_WAY_MAPPED_WRITE, /* pulled by the owner, on request */
+    FAR_WAY_CMA_WRITE,
+    FAR_WAY_RING, /* reads, writes and notifications */
+    FAR_WAYS,
+} far_way;
+
+typedef enum far_dial_state {
+    FAR_DIAL_IDLE, /* or connected */
+    FAR_DIAL_BUSY,
+    FAR_DIAL_FAILED,
+} far_dial_state;
+
+typedef struct far_dial {
+    /* Under the end's lock. */
+    far_dial_state state;
+    uint64_t begun_at;
+    far_status failure;
+    bool final; /* no other backend could reach the peer either */
+    char message[FAR_MESSAGE_BYTES];
+
+    /* The loop's thread alone. */
+    far_task task;
+    far_transcript transcript;
+    unsigned hang_ups;
+    bool proved;
+    bool was_up;
+    bool died;
+} far_dial;
+
+/* The initiator's record of a request. */
+typedef struct far_slot {
+    far_chunk *chunk; /* null if that was handed back early */
+    uint32_t units;
+    bool posted; /* and its answer has not been taken; until then the rest is the sweeper's too */
+    bool unsettled;
+    far_cursor begin; /* a chunk of very many regions takes several requests in a row */
+    far_cursor end;
+    uint64_t payload; /* where in the body */
+    uint64_t work;    /* the bytes that the owner has to pull */
+} far_slot;
+
+typedef struct far_local_link {
+    far_end end;
+    far_link *link;
+    bool same_host;
+    far_dial dial;
+    far_task pulse;
+
+    /* Like the end's fields under `use`. Each connection has routes of its own, so that a transfer
+     * that began before a revocation cannot go on after it. */
+    uint64_t generation;
+    far_route *routes[FAR_WAYS];
+    far_slot *slots; /* by request number */
+    bool revoked;    /* that is how the last connection ended */
+
+    atomic_bool mapped_denied;
+
+    /* Written under the end's lock. */
+    uint64_t busy_units[FAR_LANE_MOST_UNITS / 64];
+    uint32_t urgent_put;
+    uint32_t bulk_put;
+    _Atomic uint32_t answers_taken;
+    _Atomic uint32_t posted;      /* requests */
+    _Atomic uint64_t posted_work; /* the sum of theirs */
+    uint32_t attendants;
+    bool pulsing;
+    far_chunk *parked; /* they wait for room in the lane, or for a loan */
+    far_table wanted;  /* the allocations that were asked for */
+} far_local_link;
+
+/* A rail's context holds its generation and its way. */
+static inline far_way far_way_of(const far_chunk *chunk)
+{
+    return (far_way)((uintptr_t)chunk->rail_context % FAR_WAYS);
+}
+
+static inline unsigned far_path_of(far_way way)
+{
+    if (way == FAR_WAY_RING)
+        return FAR_PATH_RING;
+    return way == FAR_WAY_CMA_READ || way == FAR_WAY_CMA_WRITE ? FAR_PATH_CMA : FAR_PATH_MAPPED;
+}
+
+/* ---- link.c ---- */
+
+far_status far_local_link_open(void *state, far_link *core_link, void **context);
+void far_local_link_close(void *context);
+void far_local_submit(void *context, far_chunk *chunk);
+
+/* Takes `use` to read if the chunk's connection still stands. */
+far_status far_local_link_enter(far_local_link *link, const far_chunk *chunk);
+
+/* With no lock held. FAR_PENDING stands for a chunk that is somebody else's now. */
+void far_local_hand_back(far_chunk *chunk, far_status status);
+
+/* Under the end's lock: keeps a chunk until far_local_unpark has all of them issued again. */
+void far_local_park(far_local_link *link, far_chunk *chunk);
+void far_local_unpark(far_local_link *link);
+
+/* Has the loop look whether the owner lives: now, or under the end's lock from time to time. */
+void far_local_take_pulse(far_local_link *link);
+void far_local_keep_pulse(far_local_link *link);
+
+/* ---- dial.c ---- */
+
+/* Gives FAR_PENDING, or why the peer could not be reached. Sets `answer` with the latter. */
+far_status far_dial_request(far_local_link *link, const far_query *query, far_answer *answer);
+
+/* On the loop. */
+void far_dial_run(far_task *task);
+void far_dial_advance(far_local_link *link);
+
+/* ---- choose.c ---- */
+
+far_status far_local_make_route(far_local_link *link, far_way way, far_route **route);
+far_status far_local_route(void *context, const far_query *query, far_answer *answer);
+
+/* ---- pull.c: these two finish a chunk on the calling thread ---- */
+
+far_status far_local_copy_within(far_chunk *chunk);
+far_status far_local_pull(far_local_link *link, far_chunk *chunk);
+
+/* ---- request.c ---- */
+
+far_status far_local_request(far_local_link *link, far_chunk *chunk);
+void far_local_sweep(void *context);
+far_poll far_local_poll(void *context);
+void far_local_attend(void *context, bool attending);
+
+/* With no lock held: takes the answers that are there. */
+void far_local_reap(far_local_link *link);
+
+/* For an end that has stopped. Returns all chunks, and counts the unsettled requests. */
+far_chunk *far_local_abandon_requests(far_local_link *link, unsigned *unsettled);
+
+#endif

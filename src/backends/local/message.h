@@ -1,0 +1,105 @@
+/* What crosses a connection's socket. Both ends are on one host, so these are plain structs without
+ * padding. The version in the handshake covers them, the control page and the lane. */
+#ifndef FAR_LOCAL_MESSAGE_H
+#define FAR_LOCAL_MESSAGE_H
+
+#include "base/common.h"
+
+#define FAR_LOCAL_VERSION 1
+#define FAR_NONCE_BYTES 16
+#define FAR_MESSAGE_DESCRIPTORS 32
+
+typedef enum far_message_type {
+    /* The handshake, in order. */
+    FAR_MESSAGE_HELLO = 1, /* initiator: a greeting with its nonce */
+    FAR_MESSAGE_CHALLENGE, /* owner: a greeting with its nonce and its proof */
+    FAR_MESSAGE_PROOF,     /* initiator: an introduction, with its control page and the lane */
+    FAR_MESSAGE_WELCOME,   /* owner: a verdict, with its control page if that is FAR_OK */
+
+    FAR_MESSAGE_BELL, /* either: look at the lane */
+
+    /* Each of these is a loan. */
+    FAR_MESSAGE_WANT,   /* initiator: lend me the allocation around this key */
+    FAR_MESSAGE_OFFER,  /* either: map this allocation; or a status, as the answer to a WANT */
+    FAR_MESSAGE_TAKEN,  /* owner: the answer to an OFFER */
+    FAR_MESSAGE_FORGET, /* either: unmap this allocation */
+} far_message_type;
+
+typedef struct far_greeting {
+    uint32_t oldest_version; /* that the sender speaks */
+    uint32_t newest_version;
+    uint8_t nonce[FAR_NONCE_BYTES];
+    uint8_t proof[FAR_PROOF_BYTES];
+} far_greeting;
+
+typedef struct far_introduction {
+    uint8_t proof[FAR_PROOF_BYTES];
+    uint64_t incarnation;
+    uint64_t epoch;
+    uint64_t lane_units;
+    char name[FAR_MAX_NAME + 1];
+} far_introduction;
+
+typedef struct far_verdict {
+    char text[FAR_MESSAGE_BYTES - 64]; /* why it is not FAR_OK */
+} far_verdict;
+
+typedef struct far_loan {
+    uint64_t allocation;
+    uint64_t length;
+    uint64_t key;
+    uint64_t serial; /* tells the answer to this offer from that to an earlier one */
+} far_loan;
+
+typedef struct far_message {
+    uint32_t type;
+    uint32_t status;
+    union {
+        far_greeting greeting;
+        far_introduction introduction;
+        far_verdict verdict;
+        far_loan loan;
+    };
+} far_message;
+
+typedef struct far_parcel {
+    far_message message;
+    size_t descriptor_count;
+    int descriptors[FAR_MESSAGE_DESCRIPTORS];
+} far_parcel;
+
+/* Both give FAR_PENDING if the socket is not ready, and FAR_ERR_PEER_LOST once it has ended.
+ * A parcel arrives without its descriptors if this process has no room for them. */
+far_status far_parcel_send(int socket, const far_parcel *parcel);
+far_status far_parcel_receive(int socket, far_parcel *parcel);
+
+/* Closes the descriptors of a parcel that was received. */
+void far_parcel_close(far_parcel *parcel);
+
+/* What both ends of a handshake prove the secret over. */
+typedef struct far_transcript {
+    char purpose[15];
+    uint8_t type; /* of the message that holds the proof */
+    uint8_t initiator_nonce[FAR_NONCE_BYTES];
+    uint8_t owner_nonce[FAR_NONCE_BYTES];
+} far_transcript;
+
+/* Makes this end's greeting, with a fresh nonce that also goes into the transcript. */
+far_status far_greeting_make(far_transcript *transcript, far_message_type type,
+                             far_message *message);
+
+/* Takes the nonce of the other end's greeting. Gives FAR_ERR_VERSION if no version is common. */
+far_status far_greeting_take(far_transcript *transcript, const far_message *message);
+
+far_status far_transcript_prove(far_transcript *transcript, far_message_type type,
+                                const uint8_t *secret, uint8_t *proof);
+far_status far_transcript_check(far_transcript *transcript, far_message_type type,
+                                const uint8_t *secret, const uint8_t *proof);
+
+/* A status from the other process, as one that is an error here. */
+static inline far_status far_error_from_peer(uint32_t status)
+{
+    return status > FAR_PENDING && status <= FAR_ERR_FORKED ? (far_status)status : FAR_ERR_PROTOCOL;
+}
+
+#endif

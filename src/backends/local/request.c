@@ -1,0 +1,389 @@
+/* The chunks that need the owner: writes, reads on `ring`, and notifications. */
+#include "backends/local/link.h"
+
+#include "backends/local/job.h"
+#include "backends/local/share.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+
+/* While the owner has more than this to pull, a spinning initiator would only take its processor.
+ */
+#define WORTH_SPINNING_FOR (512 * FAR_KIB)
+
+/* ---- Room in the lane, under the end's lock ---- */
+
+static uint32_t units_for(const far_chunk *chunk)
+{
+    uint64_t regions = far_min(chunk->blocks, FAR_BATCH_REGIONS);
+    bool ring = far_way_of(chunk) == FAR_WAY_RING;
+    far_errand most = {.segments = (uint32_t)chunk->blocks,
+                       .keys = (uint16_t)regions,
+                       .views = ring ? 0 : (uint16_t)regions,
+                       .payload = ring ? (uint32_t)chunk->bytes : 0};
+    uint64_t bytes = sizeof(far_request) + far_layout_of(&most).end;
+    return (uint32_t)(far_round_up(bytes, FAR_LANE_UNIT) / FAR_LANE_UNIT);
+}
+
+static void flip_units(far_local_link *link, uint32_t first, uint32_t units)
+{
+    for (uint32_t unit = first; unit < first + units; unit++)
+        link->busy_units[unit / 64] ^= UINT64_C(1) << unit % 64;
+}
+
+/* Takes the lowest room, which is the likeliest to be in a cache. */
+static far_slot *reserve(far_local_link *link, far_chunk *chunk)
+{
+    uint32_t units = units_for(chunk);
+    for (uint32_t first = 0, unit = 0; unit < link->end.lane_units; unit++) {
+        if (link->busy_units[unit / 64] >> unit % 64 & 1) {
+            unit += link->slots[unit].units - 1;
+            first = unit + 1;
+        } else if (unit + 1 - first == units) {
+            flip_units(link, first, units);
+            link->slots[first] = (far_slot){.chunk = chunk, .units = units};
+            return &link->slots[first];
+        }
+    }
+    return NULL;
+}
+
+static uint32_t number_of(const far_local_link *link, const far_slot *slot)
+{
+    return (uint32_t)(slot - link->slots);
+}
+
+static far_request *request_of(const far_local_link *link, const far_slot *slot)
+{
+    return far_lane_request(link->end.lane, number_of(link, slot));
+}
+
+static void vacate(far_local_link *link, far_slot *slot)
+{
+    flip_units(link, number_of(link, slot), slot->units);
+    *slot = (far_slot){0};
+}
+
+static void set_posted(far_local_link *link, far_slot *slot, bool posted)
+{
+    uint64_t sign = posted ? 1 : UINT64_MAX;
+    slot->posted = posted;
+    atomic_store_explicit(&link->posted, link->posted + (uint32_t)sign, memory_order_relaxed);
+    atomic_store_explicit(&link->posted_work, link->posted_work + sign * slot->work,
+                          memory_order_relaxed);
+}
+
+/* ---- Posting. The caller holds `use`, and has the slot to itself ---- */
+
+static void write_tables(far_request *request, const far_errand *errand, const far_batch *batch)
+{
+    far_layout layout = far_layout_of(errand);
+    uint64_t *keys = (void *)(request->body + layout.keys);
+    far_region_view *views = (void *)(request->body + layout.views);
+    for (uint32_t i = 0; i < errand->keys; i++)
+        keys[i] = far_region_view_of(batch->remote.regions[i])->key;
+    for (uint32_t i = 0; i < errand->views; i++)
+        views[i] = *far_region_view_of(batch->local.regions[i]);
+}
+
+/* Copies between this agent's regions and a request's payload, either way. */
+static far_status copy_payload(const far_chunk *chunk, const far_batch *batch, uint8_t *payload)
+{
+    far_job job;
+    far_job_begin(&job, chunk->kind, chunk->flags, batch->segments, batch->count);
+    far_face_of_buffer(&job.remote, payload, batch->bytes);
+    FAR_TRY(far_face_of_regions(&job.local, &batch->local));
+    FAR_TRY(far_regions_enter(&batch->local));
+    far_status status = far_job_copy(&job);
+    far_regions_leave(&batch->local);
+    return status;
+}
+
+static far_status fill(far_local_link *link, far_slot *slot, far_batch *batch)
+{
+    const far_chunk *chunk = slot->chunk;
+    far_request *request = request_of(link, slot);
+    bool ring = far_way_of(chunk) == FAR_WAY_RING;
+    slot->begin = slot->end;
+    batch->segments = (void *)request->body;
+    batch->capacity = (uint32_t)chunk->blocks;
+    if (!far_chunk_resolve(chunk, &slot->end, UINT64_MAX, batch))
+        slot->end.bytes = batch->bytes = chunk->bytes; /* a notification */
+
+    far_errand errand = {.kind = (uint8_t)chunk->kind,
+                         .path = (uint8_t)far_path_of(far_way_of(chunk)),
+                         .flags = (uint16_t)chunk->flags,
+                         .keys = (uint16_t)batch->remote.count,
+                         .views = ring ? 0 : (uint16_t)batch->local.count,
+                         .segments = batch->count,
+                         .payload = ring ? (uint32_t)batch->bytes : 0,
+                         .transfer = chunk->transfer,
+                         .number = chunk->number,
+                         .floor = chunk->floor};
+    request->errand = errand;
+    atomic_store_explicit(&request->state, FAR_REQUEST_POSTED, memory_order_relaxed);
+    write_tables(request, &errand, batch);
+    slot->payload = far_layout_of(&errand).payload;
+    slot->work = ring ? 0 : batch->bytes;
+
+    if (chunk->kind == FAR_CHUNK_NOTIFY)
+        memcpy(request->body + slot->payload, chunk->message, chunk->bytes);
+    else if (ring && chunk->kind == FAR_CHUNK_WRITE)
+        return copy_payload(chunk, batch, request->body + slot->payload);
+    return FAR_OK;
+}
+
+/* Under the end's lock. Gives FAR_PENDING until the owner has mapped all sources. */
+static far_status lend_sources(far_local_link *link, const far_region_table *sources)
+{
+    FAR_TRY(far_regions_enter(sources));
+    far_status status = atomic_load(&link->mapped_denied) ? FAR_REQUEST_DENIED : FAR_OK;
+    for (uint32_t i = 0; status <= FAR_PENDING && i < sources->count; i++) {
+        far_status lent = far_share_lend(&link->end, sources->regions[i]);
+        status = lent == FAR_OK ? status : lent;
+    }
+    far_regions_leave(sources);
+    return status;
+}
+
+/* Gives FAR_PENDING once the chunk is posted or parked. After an error the slot is free. */
+static far_status post(far_local_link *link, far_slot *slot)
+{
+    far_end *end = &link->end;
+    far_chunk *chunk = slot->chunk;
+    far_batch batch;
+    far_status status = fill(link, slot, &batch);
+
+    far_lock(&end->lock);
+    if (status == FAR_OK && far_way_of(chunk) == FAR_WAY_MAPPED_WRITE)
+        status = lend_sources(link, &batch.local);
+    if (status != FAR_OK) {
+        vacate(link, slot);
+        if (status == FAR_PENDING)
+            far_local_park(link, chunk);
+        far_unlock(&end->lock);
+        return status;
+    }
+    set_posted(link, slot, true);
+    if (chunk->flags & FAR_CHUNK_URGENT)
+        far_lane_put(&end->lane->urgent, &link->urgent_put, number_of(link, slot));
+    else
+        far_lane_put(&end->lane->bulk, &link->bulk_put, number_of(link, slot));
+    far_local_keep_pulse(link);
+    far_unlock(&end->lock);
+    far_end_ring(end, &end->lane->owner);
+    return FAR_PENDING;
+}
+
+far_status far_local_request(far_local_link *link, far_chunk *chunk)
+{
+    FAR_TRY(far_end_check(&link->end));
+    far_lock(&link->end.lock);
+    far_slot *slot = reserve(link, chunk);
+    if (!slot)
+        far_local_park(link, chunk);
+    far_unlock(&link->end.lock);
+    return slot ? post(link, slot) : FAR_PENDING;
+}
+
+/* ---- Answers ---- */
+
+/* The segments are resolved again, because the owner could have changed those in the lane. */
+static far_status scatter(far_local_link *link, const far_slot *slot)
+{
+    far_segment segments[256];
+    const far_region_view *sources[FAR_BATCH_REGIONS];
+    far_batch batch;
+    batch.segments = segments;
+    batch.capacity = FAR_COUNT(segments);
+    uint8_t *payload = request_of(link, slot)->body + slot->payload;
+    for (far_cursor at = slot->begin; at.bytes < slot->end.bytes; payload += batch.bytes) {
+        far_chunk_resolve(slot->chunk, &at, slot->end.bytes - at.bytes, &batch);
+        FAR_TRY(copy_payload(slot->chunk, &batch, payload));
+        FAR_TRY(far_sources_check(&link->end, sources, far_sources_of(&batch.remote, sources)));
+    }
+    return FAR_OK;
+}
+
+static far_status read_answer(far_local_link *link, const far_slot *slot)
+{
+    const far_request *request = request_of(link, slot);
+    uint32_t status = atomic_load_explicit(&request->status, memory_order_relaxed);
+    if (status != FAR_OK)
+        return far_fail(far_error_from_peer(status), "at '%s': %.*s", link->end.name,
+                        FAR_MESSAGE_BYTES, (const char *)request->body);
+    return slot->chunk->kind == FAR_CHUNK_READ ? scatter(link, slot) : FAR_OK;
+}
+
+static bool has_answer(const far_local_link *link)
+{
+    return link->end.up && far_lane_has_more(&link->end.lane->answers, link->answers_taken);
+}
+
+static far_slot *take_answer(far_local_link *link)
+{
+    far_end *end = &link->end;
+    far_slot *slot = NULL;
+    far_lock(&end->lock);
+    if (has_answer(link)) {
+        uint32_t number = far_lane_peek(&end->lane->answers, link->answers_taken);
+        atomic_store_explicit(&link->answers_taken, link->answers_taken + 1, memory_order_relaxed);
+        if (number < end->lane_units && link->slots[number].posted)
+            set_posted(link, slot = &link->slots[number], false);
+        else
+            (void)shutdown(end->watch.descriptor, SHUT_RD); /* the loop then ends the connection */
+    }
+    far_unlock(&end->lock);
+    return slot;
+}
+
+/* Returns false if there was no answer. */
+static bool reap_one(far_local_link *link)
+{
+    far_end *end = &link->end;
+    far_read_lock(&end->use);
+    far_slot *slot = has_answer(link) ? take_answer(link) : NULL;
+    if (!slot) {
+        far_read_unlock(&end->use);
+        return false;
+    }
+    far_chunk *chunk = slot->chunk;
+    bool unsettled = slot->unsettled;
+    far_status status = chunk ? read_answer(link, slot) : FAR_PENDING;
+    bool more = status == FAR_OK && slot->end.bytes < chunk->bytes;
+    if (more && far_chunk_order(chunk) != FAR_ORDER_GO) {
+        more = false;
+        status = FAR_FAIL(FAR_ERR_CANCELLED, "the transfer was stopped");
+    }
+    if (more)
+        status = post(link, slot);
+    far_lock(&end->lock);
+    if (!more)
+        vacate(link, slot);
+    bool parked = link->parked;
+    far_unlock(&end->lock);
+    far_read_unlock(&end->use);
+
+    if (unsettled)
+        far_link_settle(link->link);
+    if (parked)
+        far_local_unpark(link);
+    far_local_hand_back(chunk, status);
+    return true;
+}
+
+/* More cannot have been there at the start, and those that come later ring or are attended to. */
+void far_local_reap(far_local_link *link)
+{
+    for (uint32_t most = FAR_LANE_MOST_UNITS; most && reap_one(link);)
+        most--;
+}
+
+far_poll far_local_poll(void *context)
+{
+    far_local_link *link = context;
+    if (!atomic_load_explicit(&link->posted, memory_order_relaxed))
+        return FAR_POLL_LATER;
+    if (reap_one(link))
+        return FAR_POLL_WORKED;
+    return atomic_load_explicit(&link->posted_work, memory_order_relaxed) > WORTH_SPINNING_FOR
+               ? FAR_POLL_LATER
+               : FAR_POLL_SOON;
+}
+
+/* A new lane starts out unattended, whoever polls. That costs bells, and loses none. */
+void far_local_attend(void *context, bool attending)
+{
+    far_local_link *link = context;
+    far_end *end = &link->end;
+    far_read_lock(&end->use);
+    far_lock(&end->lock);
+    link->attendants += attending ? 1 : UINT32_MAX;
+    bool last = !link->attendants;
+    if (end->up)
+        atomic_store(&end->lane->initiator.attended, link->attendants);
+    bool missed = last && has_answer(link);
+    far_unlock(&end->lock);
+    far_read_unlock(&end->use);
+    if (missed)
+        far_local_reap(link);
+}
+
+/* ---- Stopping ---- */
+
+/* Under the end's lock. Says whether the chunk can be handed back, and how. A read leaves nothing
+ * at the owner, and its payload stays in the lane. */
+static bool recall(far_local_link *link, far_slot *slot, far_status *status)
+{
+    far_order order = far_chunk_order(slot->chunk);
+    uint32_t posted = FAR_REQUEST_POSTED;
+    *status = FAR_ERR_CANCELLED;
+    if (order == FAR_ORDER_GO)
+        return false;
+    if (atomic_compare_exchange_strong(&request_of(link, slot)->state, &posted,
+                                       FAR_REQUEST_RECALLED) ||
+        slot->chunk->kind == FAR_CHUNK_READ)
+        return true;
+    if (order != FAR_ORDER_ABANDON)
+        return false;
+    far_link_unsettle(link->link);
+    slot->unsettled = true;
+    *status = FAR_ERR_UNKNOWN_OUTCOME;
+    return true;
+}
+
+static void collect(far_chunk **chunks, far_chunk *chunk, far_status status)
+{
+    chunk->scratch[0].number = status;
+    chunk->next = *chunks;
+    *chunks = chunk;
+}
+
+void far_local_sweep(void *context)
+{
+    far_local_link *link = context;
+    far_end *end = &link->end;
+    far_chunk *chunks = NULL;
+    far_status status;
+    far_local_reap(link);
+    far_read_lock(&end->use);
+    far_lock(&end->lock);
+    for (uint32_t i = 0; end->up && link->posted && i < end->lane_units; i++) {
+        far_slot *slot = &link->slots[i];
+        if (slot->posted && slot->chunk && recall(link, slot, &status)) {
+            collect(&chunks, slot->chunk, status);
+            slot->chunk = NULL;
+        }
+    }
+    far_unlock(&end->lock);
+    far_read_unlock(&end->use);
+
+    far_local_unpark(link); /* the core does not issue again what has been stopped */
+    for (far_chunk *next; chunks; chunks = next) {
+        next = chunks->next;
+        far_chunk_done(chunks,
+                       far_fail((far_status)chunks->scratch[0].number, "the transfer was stopped"));
+    }
+}
+
+far_chunk *far_local_abandon_requests(far_local_link *link, unsigned *unsettled)
+{
+    far_lock(&link->end.lock);
+    far_chunk *chunks = link->parked;
+    for (uint32_t i = 0; link->slots && i < link->end.lane_units; i++) {
+        *unsettled += link->slots[i].unsettled;
+        if (link->slots[i].chunk)
+            collect(&chunks, link->slots[i].chunk, FAR_ERR_PEER_LOST);
+    }
+    free(link->slots);
+    link->slots = NULL;
+    link->parked = NULL;
+    memset(link->busy_units, 0, sizeof link->busy_units);
+    link->urgent_put = link->bulk_put = 0;
+    link->answers_taken = link->posted = 0;
+    link->posted_work = 0;
+    far_table_clear(&link->wanted);
+    far_unlock(&link->end.lock);
+    return chunks;
+}

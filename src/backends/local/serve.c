@@ -1,0 +1,249 @@
+/* The owner's copy threads at work on a guest's requests. */
+#include "backends/local/guest.h"
+
+#include "backends/local/job.h"
+#include "base/clock.h"
+#include "base/options.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+
+/* An initiator that sleeps through a long write is woken for one answer in this many. */
+enum { ANSWERS_A_BELL = 16 };
+
+/* A request that a server has taken. */
+struct turn {
+    uint32_t number;
+    far_request *request;
+    far_errand errand; /* a copy, which the initiator cannot change */
+    far_layout layout;
+};
+
+/* ---- One request ---- */
+
+static far_status check_errand(const far_end *end, const struct turn *turn)
+{
+    const far_errand *errand = &turn->errand;
+    uint64_t room = (end->lane_units - turn->number) * FAR_LANE_UNIT - sizeof(far_request);
+    bool pull = errand->path == FAR_PATH_MAPPED || errand->path == FAR_PATH_CMA;
+    bool known = errand->kind == FAR_CHUNK_NOTIFY || (errand->kind == FAR_CHUNK_WRITE && pull) ||
+                 ((errand->kind == FAR_CHUNK_READ || errand->kind == FAR_CHUNK_WRITE) &&
+                  errand->path == FAR_PATH_RING);
+    if (!known || errand->keys > FAR_BATCH_REGIONS || errand->views > FAR_BATCH_REGIONS ||
+        turn->layout.end > room)
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "the request is malformed");
+    return FAR_OK;
+}
+
+static far_status admit_regions(const far_end *end, const struct turn *turn,
+                                far_region_table *table)
+{
+    for (table->count = 0; table->count < turn->errand.keys; table->count++) {
+        uint64_t key;
+        memcpy(&key, turn->request->body + turn->layout.keys + table->count * sizeof key,
+               sizeof key);
+        FAR_TRY(far_region_admit(end->local->agent, key, (far_operation)turn->errand.kind,
+                                 &table->regions[table->count]));
+    }
+    return FAR_OK;
+}
+
+static far_status pull(far_end *end, const struct turn *turn, far_job *job)
+{
+    far_region_view views[FAR_BATCH_REGIONS];
+    const far_region_view *sources[FAR_BATCH_REGIONS];
+    uint32_t count = turn->errand.views;
+    memcpy(views, turn->request->body + turn->layout.views, count * sizeof *views);
+    for (uint32_t i = 0; i < count; i++)
+        sources[i] = &views[i];
+    far_status status = far_job_pull(job, end, turn->errand.path, sources, count);
+    if (status == FAR_REQUEST_DENIED)
+        atomic_store(&end->lane->cma_denial, atomic_load(&end->cma_denial));
+    if (status == FAR_PENDING)
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "the request names memory that was not lent");
+    return status;
+}
+
+static far_status copy(far_end *end, const struct turn *turn, const far_region_table *regions)
+{
+    const far_errand *errand = &turn->errand;
+    far_job job;
+    far_job_begin(&job, errand->kind, errand->flags, (const void *)turn->request->body,
+                  errand->segments);
+    FAR_TRY(far_face_of_regions(&job.remote, regions));
+    if (errand->path != FAR_PATH_RING)
+        return pull(end, turn, &job);
+    far_face_of_buffer(&job.local, turn->request->body + turn->layout.payload, errand->payload);
+    return far_job_copy(&job);
+}
+
+static far_status carry_out(far_guest *guest, const struct turn *turn)
+{
+    const far_errand *errand = &turn->errand;
+    FAR_TRY(check_errand(&guest->end, turn));
+    if (errand->kind == FAR_CHUNK_NOTIFY)
+        return far_session_notify(guest->session, errand->number, errand->floor,
+                                  turn->request->body + turn->layout.payload, errand->payload);
+    FAR_TRY(far_session_enter(guest->session));
+    far_region_table regions;
+    far_status status = admit_regions(&guest->end, turn, &regions);
+    if (status == FAR_OK)
+        status = copy(&guest->end, turn, &regions);
+    far_regions_leave(&regions);
+    far_session_leave(guest->session);
+    return status;
+}
+
+/* Under the end's lock. Whether the answer to the next request in line will do for this one too. */
+static bool bell_can_wait(far_guest *guest, const far_errand *errand)
+{
+    far_lane *lane = guest->end.lane;
+    if (errand->path == FAR_PATH_RING || errand->flags & FAR_CHUNK_URGENT ||
+        !far_lane_has_more(&lane->bulk, guest->bulk_taken))
+        return false;
+    uint32_t next = far_lane_peek(&lane->bulk, guest->bulk_taken);
+    return next < guest->end.lane_units &&
+           far_lane_request(lane, next)->errand.transfer == errand->transfer &&
+           ++guest->unrung < ANSWERS_A_BELL;
+}
+
+static void answer(far_guest *guest, const struct turn *turn, far_status status)
+{
+    far_end *end = &guest->end;
+    if (status != FAR_OK)
+        (void)snprintf((char *)turn->request->body, FAR_MESSAGE_BYTES, "%s", far_last_error());
+    atomic_store_explicit(&turn->request->status, status, memory_order_relaxed);
+
+    far_lock(&end->lock);
+    bool ring = status != FAR_OK || !bell_can_wait(guest, &turn->errand);
+    if (ring)
+        guest->unrung = 0;
+    far_lane_put(&end->lane->answers, &guest->answers_put, turn->number);
+    far_unlock(&end->lock);
+    if (ring)
+        far_end_ring(end, &end->lane->initiator);
+}
+
+/* ---- The queues ---- */
+
+static bool has_urgent(const far_guest *guest)
+{
+    return far_lane_has_more(&guest->end.lane->urgent, guest->urgent_taken);
+}
+
+static bool has_bulk(const far_guest *guest)
+{
+    return far_lane_has_more(&guest->end.lane->bulk, guest->bulk_taken);
+}
+
+static bool take(far_guest *guest, bool bulk_too, uint32_t *number)
+{
+    far_lane *lane = guest->end.lane;
+    far_lock(&guest->end.lock);
+    bool urgent = has_urgent(guest);
+    bool any = urgent || (bulk_too && has_bulk(guest));
+    if (any) {
+        _Atomic uint32_t *taken = urgent ? &guest->urgent_taken : &guest->bulk_taken;
+        *number = far_lane_peek(urgent ? &lane->urgent : &lane->bulk, *taken);
+        atomic_store_explicit(taken, *taken + 1, memory_order_relaxed);
+    }
+    far_unlock(&guest->end.lock);
+    return any;
+}
+
+static void summon(far_guest *guest)
+{
+    far_refs_hold(&guest->refs);
+    if (!far_task_schedule(guest->end.local->agent, &guest->task))
+        far_guest_drop(guest);
+}
+
+/* On `ring` the initiator copies too, and needs its half of the processors. */
+static unsigned servers_for(const far_guest *guest, const far_errand *errand)
+{
+    unsigned threads = (unsigned)guest->end.local->settings->threads;
+    return errand->path == FAR_PATH_RING ? (threads + 1) / 2 : threads;
+}
+
+/* Returns false if there was nothing to serve. The caller holds `use`, and the end is up. */
+static bool serve_one(far_guest *guest, bool bulk_too)
+{
+    far_end *end = &guest->end;
+    struct turn turn;
+    if (!take(guest, bulk_too, &turn.number))
+        return false;
+    if (turn.number >= end->lane_units) {
+        (void)shutdown(end->watch.descriptor, SHUT_RD); /* the loop then dismisses the guest */
+        return false;
+    }
+    turn.request = far_lane_request(end->lane, turn.number);
+    uint32_t posted = FAR_REQUEST_POSTED;
+    bool claimed =
+        atomic_compare_exchange_strong(&turn.request->state, &posted, FAR_REQUEST_CLAIMED);
+    turn.errand = *(const volatile far_errand *)&turn.request->errand;
+    turn.layout = far_layout_of(&turn.errand);
+    if (bulk_too && has_bulk(guest) && guest->servers < servers_for(guest, &turn.errand))
+        summon(guest);
+    answer(guest, &turn,
+           claimed ? carry_out(guest, &turn) : far_fail(FAR_ERR_CANCELLED, "it was recalled"));
+    return true;
+}
+
+static void count_servers(far_guest *guest, int change)
+{
+    far_lock(&guest->end.lock);
+    unsigned servers = guest->servers + (unsigned)change;
+    atomic_store_explicit(&guest->servers, servers, memory_order_relaxed);
+    atomic_store(&guest->end.lane->owner.attended, servers);
+    far_unlock(&guest->end.lock);
+}
+
+/* Only the last server spins, and none once other work waits for a thread. */
+static bool await_request(far_guest *guest, far_agent *agent, uint64_t spin)
+{
+    for (uint64_t since = 0; !far_task_should_yield(agent); far_relax()) {
+        if (has_urgent(guest) || has_bulk(guest))
+            return true;
+        uint64_t now = far_now();
+        since = since ? since : now;
+        if (guest->servers > 1 || now - since >= spin)
+            break;
+    }
+    return false;
+}
+
+/* The backend may be closed once the end is down, so it is reached only while the end is up. */
+void far_guest_serve(far_task *task)
+{
+    far_guest *guest = FAR_CONTAINER(task, far_guest, task);
+    far_end *end = &guest->end;
+    count_servers(guest, 1);
+    for (bool more = true; more;) {
+        far_read_lock(&end->use);
+        more = end->up;
+        far_agent *agent = more ? end->local->agent : NULL;
+        uint64_t spin = more ? far_or_zero(end->local->settings->spin) : 0;
+        if (more)
+            serve_one(guest, true);
+        far_read_unlock(&end->use);
+        more = more && await_request(guest, agent, spin);
+    }
+
+    count_servers(guest, -1);
+    far_read_lock(&end->use);
+    if (end->up && (has_urgent(guest) || has_bulk(guest)))
+        summon(guest);
+    far_read_unlock(&end->use);
+    far_guest_drop(guest);
+}
+
+/* A small request is served here and now, which saves it a second thread's waking. */
+void far_guest_wake(far_guest *guest)
+{
+    atomic_store(&guest->end.lane->owner.rung, 0);
+    bool served = serve_one(guest, false);
+    bool more = has_urgent(guest) || has_bulk(guest);
+    if (more || (served && guest->end.local->settings->spin != FAR_OFF))
+        summon(guest);
+}

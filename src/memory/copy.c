@@ -1,0 +1,137 @@
+#include "memory/copy.h"
+
+#include <string.h>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+/* The sanitizers see memmove, and no streaming store. */
+#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+#define STREAMS 1
+#else
+#define STREAMS 0
+#endif
+
+#define LINE ((uint64_t)FAR_CACHE_LINE)
+
+/* The processor's own prefetcher cannot guess the next block, and takes a few misses to follow one.
+ * So the head of each block is asked for this many blocks ahead. */
+enum { AHEAD = 8, HEAD_BYTES = 256 };
+
+/* Below this, the partly written lines at the two ends cost more than streaming saves. */
+enum { LEAST_STREAMED = 256 };
+
+static inline void fetch_head(uint64_t address, uint64_t length)
+{
+    uint64_t end = address + far_min(length, HEAD_BYTES);
+    for (address -= address % LINE; address < end; address += LINE)
+        __builtin_prefetch(far_pointer(address));
+}
+
+static inline void move(uint64_t to, uint64_t from, uint64_t length)
+{
+    memmove(far_pointer(to), far_pointer(from), length);
+}
+
+static void copy_cached(const far_span *spans, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (i + AHEAD < count) {
+            fetch_head(spans[i + AHEAD].from, spans[i + AHEAD].length);
+            fetch_head(spans[i + AHEAD].to, spans[i + AHEAD].length);
+        }
+        move(spans[i].to, spans[i].from, spans[i].length);
+    }
+}
+
+#if STREAMS
+
+/* Each streams one cache line to an aligned address. */
+typedef void line_streamer(uint64_t to, uint64_t from);
+
+static inline void stream_line_sse2(uint64_t to, uint64_t from)
+{
+    for (uint64_t at = 0; at < LINE; at += sizeof(__m128i))
+        _mm_stream_si128(far_pointer(to + at), _mm_loadu_si128(far_pointer(from + at)));
+}
+
+__attribute__((target("avx2"))) static inline void stream_line_avx2(uint64_t to, uint64_t from)
+{
+    for (uint64_t at = 0; at < LINE; at += sizeof(__m256i))
+        _mm256_stream_si256(far_pointer(to + at), _mm256_loadu_si256(far_pointer(from + at)));
+}
+
+__attribute__((always_inline)) static inline void stream_span(far_span span,
+                                                              line_streamer *stream_line)
+{
+    if (span.length < LEAST_STREAMED || span.to - span.from < span.length ||
+        span.from - span.to < span.length) {
+        move(span.to, span.from, span.length);
+        return;
+    }
+    uint64_t at = -span.to % LINE;
+    if (at)
+        move(span.to, span.from, at);
+    for (; at + LINE <= span.length; at += LINE)
+        stream_line(span.to + at, span.from + at);
+    if (at < span.length)
+        move(span.to + at, span.from + at, span.length - at);
+}
+
+__attribute__((always_inline)) static inline void stream_spans(const far_span *spans, size_t count,
+                                                               line_streamer *stream_line)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (i + AHEAD < count)
+            fetch_head(spans[i + AHEAD].from, spans[i + AHEAD].length);
+        stream_span(spans[i], stream_line);
+    }
+    _mm_sfence();
+}
+
+static void stream_sse2(const far_span *spans, size_t count)
+{
+    stream_spans(spans, count, stream_line_sse2);
+}
+
+__attribute__((target("avx2"))) static void stream_avx2(const far_span *spans, size_t count)
+{
+    stream_spans(spans, count, stream_line_avx2);
+}
+
+static void copy_streamed(const far_span *spans, size_t count)
+{
+    if (__builtin_cpu_supports("avx2"))
+        stream_avx2(spans, count);
+    else
+        stream_sse2(spans, count);
+}
+
+const char *far_copy_instructions(void)
+{
+    return __builtin_cpu_supports("avx2") ? "AVX2" : "SSE2";
+}
+
+#else
+
+/* Arm's cores stop allocating lines by themselves once they see whole lines being written. */
+static void copy_streamed(const far_span *spans, size_t count)
+{
+    copy_cached(spans, count);
+}
+
+const char *far_copy_instructions(void)
+{
+    return "memmove";
+}
+
+#endif
+
+void far_copy_spans(const far_span *spans, size_t count, far_copy_style style)
+{
+    if (style == FAR_COPY_STREAMED)
+        copy_streamed(spans, count);
+    else
+        copy_cached(spans, count);
+}
