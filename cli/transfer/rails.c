@@ -6,8 +6,6 @@
 
 #include <stdlib.h>
 
-#pragma weak far_agent_rails
-
 enum { MAX_RAILS = 64 };
 
 static void write_rail(FILE *stream, const far_rail_info *rail)
@@ -26,8 +24,7 @@ far_status rails_describe(far_agent *agent, far_peer *peer, struct bench_row *ro
 {
     far_rail_info rails[MAX_RAILS] = {FAR_INIT(rails[0])};
     size_t count = 0;
-    if (far_agent_rails)
-        FAR_TRY(far_agent_rails(agent, peer, rails, MAX_RAILS, &count));
+    FAR_TRY(far_agent_rails(agent, peer, rails, MAX_RAILS, &count));
     if (count == 0)
         return FAR_OK;
 

@@ -166,6 +166,9 @@ FAR_API void far_regions_leave(const far_region_table *table);
 /* The regions of the lists that a chunk's transfer was made from; for FAR_CHUNK_FLUSH. */
 FAR_API far_region *const *far_chunk_remote_regions(const far_chunk *chunk, size_t *count);
 
+/* What far_link_epoch gave when the chunk's transfer was posted. */
+FAR_API uint64_t far_chunk_epoch(const far_chunk *chunk);
+
 typedef enum far_order {
     FAR_ORDER_GO = 0,
     FAR_ORDER_STOP = 1, /* end it soon; the peer may still be asked to confirm */
@@ -231,6 +234,10 @@ enum far_route_flags {
     FAR_ROUTE_DIRECT = 1 << 0,
     FAR_ROUTE_FLUSHES = 1 << 1, /* wants a FAR_CHUNK_FLUSH at the end of a durable write */
     FAR_ROUTE_SAMPLED = 1 << 2, /* its rails are network links, whose speed is measured */
+
+    /* Submit is quick, so the thread that makes room for a chunk submits it, and no copy thread is
+     * woken. Poll is then only called by threads that wait. */
+    FAR_ROUTE_EAGER = 1 << 3,
 };
 
 typedef struct far_route_shape {
@@ -252,6 +259,16 @@ FAR_API far_status far_rail_add(far_route *route, const char *name, void *contex
 
 /* A rail that is down gets no chunks; the backend hands back those that it has. */
 FAR_API void far_rail_set_up(far_rail *rail, bool up);
+
+/* The round trip of an idle rail, for which the scheduler keeps more in flight. */
+FAR_API void far_rail_set_latency(far_rail *rail, uint64_t latency);
+
+/* Once every rail is down and the peer is known to be gone: until a rail is up again, the transfers
+ * that are queued on the route fail with this status and this thread's message. */
+FAR_API void far_route_fail(far_route *route, far_status status);
+
+/* Whether transfers are queued on it, or chunks in flight. */
+FAR_API bool far_route_is_busy(far_route *route);
 
 typedef struct far_side {
     far_kind kind;

@@ -33,6 +33,12 @@
 #define FAR_FAIL(status, ...) (far_fail((status), __VA_ARGS__), (status))
 #define FAR_FAIL_MEMORY(what) FAR_FAIL(FAR_ERR_NO_MEMORY, "out of memory for %s", (what))
 
+/* An error that a peer sent, which may be of a later version than this one. */
+static inline far_status far_status_of_peer(unsigned code)
+{
+    return code > FAR_PENDING && code <= FAR_ERR_FORKED ? (far_status)code : FAR_ERR_PROTOCOL;
+}
+
 /* Returns FAR_ERR_INVALID from the calling function if a pointer argument is null. */
 #define FAR_REQUIRE(argument)                                                                      \
     do {                                                                                           \

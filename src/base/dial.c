@@ -43,9 +43,7 @@ static far_status explain(int error)
 static far_status advance(far_dial *dial)
 {
     if (!dial->connected) {
-        socklen_t size = sizeof dial->error;
-        if (getsockopt(dial->channel.descriptor, SOL_SOCKET, SO_ERROR, &dial->error, &size) != 0)
-            dial->error = errno;
+        dial->error = far_socket_error(dial->channel.descriptor);
         if (dial->error)
             return explain(dial->error);
         dial->connected = true;

@@ -16,11 +16,11 @@ typedef struct far_dial {
     far_handshake handshake;
     far_channel channel;
     bool active; /* from the start until the callback */
+    bool connected; /* the other host has accepted */
 
     far_loop *loop;
     far_watch watch;
     far_task timer;
-    bool connected;
     int error;
 } far_dial;
 

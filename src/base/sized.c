@@ -39,3 +39,17 @@ far_status far_sized_write(void *theirs, const void *ours, size_t our_size, cons
     memcpy(theirs, &size, sizeof size);
     return FAR_OK;
 }
+
+far_status far_sized_write_array(void *theirs, const void *ours, size_t our_size, size_t count,
+                                 const char *what)
+{
+    size_t size = 0;
+    if (count)
+        FAR_TRY(size_of(theirs, what, &size));
+    for (size_t i = 0; i < count; i++) {
+        char *element = (char *)theirs + i * size;
+        memcpy(element, &size, sizeof size);
+        FAR_TRY(far_sized_write(element, (const char *)ours + i * our_size, our_size, what));
+    }
+    return FAR_OK;
+}

@@ -11,4 +11,8 @@ far_status far_sized_read(void *ours, size_t our_size, const void *theirs, const
 /* Copies as much of ours as the caller's has room for, and zeroes the rest. Keeps its `size`. */
 far_status far_sized_write(void *theirs, const void *ours, size_t our_size, const char *what);
 
+/* The same for `count` elements, of which the caller has set `size` in the first alone. */
+far_status far_sized_write_array(void *theirs, const void *ours, size_t our_size, size_t count,
+                                 const char *what);
+
 #endif

@@ -298,6 +298,13 @@ int far_socket_connect(const far_address *to, const far_address *from, const cha
     return descriptor;
 }
 
+int far_socket_error(int descriptor)
+{
+    int error;
+    socklen_t size = sizeof error;
+    return getsockopt(descriptor, SOL_SOCKET, SO_ERROR, &error, &size) == 0 ? error : errno;
+}
+
 bool far_socket_source(const far_address *to, far_address *from)
 {
     int descriptor = FAR_OWN(socket(to->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));

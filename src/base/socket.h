@@ -64,6 +64,9 @@ void far_ports_close(far_ports *ports);
 int far_socket_accept(int listening);
 int far_socket_connect(const far_address *to, const far_address *from, const char *device);
 
+/* The errno value with which connecting has ended, or 0. */
+int far_socket_error(int descriptor);
+
 /* The address that the routing table would send from. Sends nothing. */
 bool far_socket_source(const far_address *to, far_address *from);
 

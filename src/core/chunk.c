@@ -12,6 +12,11 @@ far_order far_chunk_order(const far_chunk *chunk)
     return atomic_load(&far_piece_of(chunk)->transfer->run.order);
 }
 
+uint64_t far_chunk_epoch(const far_chunk *chunk)
+{
+    return far_piece_of(chunk)->transfer->run.metadata_epoch;
+}
+
 /* Under the transfer's lock, and after this thread's message has been taken. */
 static void record(far_transfer *transfer, far_failure failure)
 {

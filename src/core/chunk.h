@@ -28,6 +28,7 @@ typedef struct far_piece {
     uint64_t failed_bytes;
 
     bool counted;          /* in its route's and rail's windows */
+    uint32_t generation;   /* of its rail's sampler */
     far_chain unconfirmed; /* a notification's place in its link */
 } far_piece;
 

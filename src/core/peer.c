@@ -246,12 +246,8 @@ far_status far_peer_regions(far_peer *peer, far_region_info *regions, size_t cap
         return FAR_FAIL_MEMORY("the list of regions");
 
     qsort(all, total, sizeof *all, by_age);
-    far_status status = FAR_OK;
-    for (size_t i = 0; status == FAR_OK && i < far_min(total, capacity); i++) {
-        char *element = (char *)regions + i * regions->size; /* the first has vouched for `size` */
-        memmove(element, &regions->size, sizeof regions->size);
-        status = far_sized_write(element, &all[i], sizeof all[i], "far_region_info");
-    }
+    far_status status = far_sized_write_array(regions, all, sizeof *all, far_min(total, capacity),
+                                              "far_region_info");
     free(all);
     if (status == FAR_OK)
         *count = total;

@@ -1,9 +1,20 @@
 #include "core/rail.h"
 
+#include "core/link.h"
+#include "core/peer.h"
 #include "core/route.h"
 
 #include <stdlib.h>
 #include <string.h>
+
+/* Under the lock. A rail that comes up owes nothing for the time that it was down. */
+static void bring_up(far_rail *rail)
+{
+    rail->up = true;
+    rail->route->failure = FAR_OK;
+    FAR_CHAIN_EACH (node, &rail->route->rails)
+        FAR_CONTAINER(node, far_rail, node)->dealt = 0;
+}
 
 far_status far_rail_add(far_route *route, const char *name, void *context, far_rail **rail)
 {
@@ -13,13 +24,14 @@ far_status far_rail_add(far_route *route, const char *name, void *context, far_r
         return FAR_FAIL_MEMORY("a rail");
     made->route = route;
     made->context = context;
-    made->up = true;
+    made->sampler.clock = far_now;
     memcpy(made->name, name, name_size);
     if (rail)
         *rail = made;
 
     far_lock(&route->lock);
     far_chain_append(&route->rails, &made->node);
+    bring_up(made);
     far_route_unlock_and_resume(route);
     return FAR_OK;
 }
@@ -27,19 +39,54 @@ far_status far_rail_add(far_route *route, const char *name, void *context, far_r
 void far_rail_set_up(far_rail *rail, bool up)
 {
     far_lock(&rail->route->lock);
-    rail->up = up;
+    if (up && !rail->up) {
+        bring_up(rail);
+    } else if (!up && rail->up) {
+        rail->up = false;
+        rail->failures++;
+        rail->proven = 0;
+        far_sampler_restart(&rail->sampler);
+    }
     far_route_unlock_and_resume(rail->route);
 }
 
+void far_rail_set_latency(far_rail *rail, uint64_t latency)
+{
+    far_lock(&rail->route->lock);
+    rail->latency = latency;
+    far_unlock(&rail->route->lock);
+}
+
+/* An urgent chunk's time is mostly a round trip, which says nothing of the rail's speed. */
 void far_rail_begin(far_rail *rail, far_piece *piece)
 {
-    rail->bulk_chunks += !(piece->chunk.flags & FAR_CHUNK_URGENT);
     rail->bytes_in_flight += piece->chunk.bytes;
+    rail->dealt += piece->chunk.bytes;
+    if (piece->chunk.flags & FAR_CHUNK_URGENT)
+        return;
+    rail->bulk_chunks++;
+    rail->passed_over = 0;
+    if (rail->route->sampling)
+        piece->generation = far_sampler_begin(&rail->sampler);
 }
 
 void far_rail_end(far_rail *rail, far_piece *piece, far_status status)
 {
-    (void)status;
-    rail->bulk_chunks -= !(piece->chunk.flags & FAR_CHUNK_URGENT);
+    uint64_t confirmed = status == FAR_OK ? piece->chunk.bytes : 0;
     rail->bytes_in_flight -= piece->chunk.bytes;
+    if (piece->chunk.flags & FAR_CHUNK_URGENT) {
+        far_sampler_credit(&rail->sampler, confirmed);
+        return;
+    }
+    rail->bulk_chunks--;
+    if (!rail->route->sampling)
+        return;
+    rail->proven += piece->generation == rail->sampler.generation ? confirmed : 0;
+    far_sample sample;
+    if (far_sampler_end(&rail->sampler, piece->generation, confirmed, status == FAR_OK, &sample))
+        far_log(FAR_LOG_TRACE,
+                "rail %s to '%s': sample of %" PRIu64 " bytes in %" PRIu64 " ns, %" PRIu64
+                " B/s; estimate %" PRIu64 " B/s",
+                rail->name, rail->route->link->peer->name, sample.bytes, sample.time, sample.speed,
+                rail->sampler.speed);
 }

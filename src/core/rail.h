@@ -3,6 +3,7 @@
 #define FAR_CORE_RAIL_H
 
 #include "core/chunk.h"
+#include "core/sampler.h"
 
 struct far_rail {
     far_route *route;
@@ -12,6 +13,14 @@ struct far_rail {
     unsigned bulk_chunks; /* in flight */
     uint64_t bytes_in_flight;
     _Atomic uint64_t bytes_done;
+    uint64_t failures;
+
+    /* The scheduler's. */
+    far_sampler sampler;
+    uint64_t latency;
+    uint64_t proven;      /* bytes confirmed since it came up, or was probed */
+    uint64_t dealt;       /* bytes that it was given; levelled when a rail comes up */
+    unsigned passed_over; /* chunks that went elsewhere while it was idle */
     char name[];
 };
 

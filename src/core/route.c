@@ -6,6 +6,7 @@
 #include "core/transfer.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 enum {
     MOST_URGENT_CHUNKS = 64,
@@ -28,6 +29,8 @@ far_status far_route_create(far_link *link, const far_route_shape *shape, far_ro
     made->link = link;
     made->shape = *shape;
     made->path = link->backend->paths[shape->path];
+    made->sampling =
+        shape->flags & FAR_ROUTE_SAMPLED && link->peer->agent->options.rail_sampling != FAR_OFF;
     made->task.run = far_route_run;
     far_mutex_init(&made->lock);
     far_chain_init(&made->rails);
@@ -49,6 +52,7 @@ void far_route_free(far_route *route)
         route->spares = piece->next;
         free(piece);
     }
+    free(route->failure_message);
     free(route);
 }
 
@@ -78,14 +82,44 @@ static void enqueue(far_route *route, far_transfer *transfer)
                      &transfer->route_node);
 }
 
+/* The eager route whose chunks this thread is issuing. A chunk that comes back within submit must
+ * not start that again, or the stack would grow with the transfer. */
+static _Thread_local const far_route *issuing;
+
+static bool issue_and_unlock(far_route *route, far_transfer *preferred);
+
 void far_route_unlock_and_resume(far_route *route)
 {
     bool queued = is_queued(route);
+    if (queued && route->shape.flags & FAR_ROUTE_EAGER && !issuing) {
+        issuing = route;
+        for (bool more = issue_and_unlock(route, NULL); more;)
+            more = far_route_issue(route, NULL);
+        issuing = NULL;
+        return;
+    }
     if (queued != atomic_load_explicit(&route->ready, memory_order_relaxed))
         atomic_store(&route->ready, queued);
     far_unlock(&route->lock);
-    if (queued && atomic_load(&route->drivers) == 0)
+    if (queued && issuing != route && atomic_load(&route->drivers) == 0)
         far_route_summon(route);
+}
+
+void far_route_fail(far_route *route, far_status status)
+{
+    far_lock(&route->lock);
+    free(route->failure_message);
+    route->failure_message = strdup(far_last_error());
+    route->failure = status;
+    far_route_unlock_and_resume(route);
+}
+
+bool far_route_is_busy(far_route *route)
+{
+    far_lock(&route->lock);
+    bool busy = is_queued(route) || atomic_load(&route->in_flight);
+    far_unlock(&route->lock);
+    return busy;
 }
 
 void far_route_withdraw(far_route *route, far_transfer *transfer)
@@ -180,11 +214,28 @@ static void count_out(far_route *route, far_piece *piece, far_rail *rail)
 }
 
 /* Called with the lock, which it releases. */
+static void fail_and_unlock(far_route *route, far_transfer *transfer)
+{
+    far_status status = far_fail(route->failure, "%s",
+                                 route->failure_message ? route->failure_message : "no rail is up");
+    far_refs_hold(&transfer->holds);
+    atomic_store(&route->ready, true);
+    far_unlock(&route->lock);
+    far_transfer_stop(transfer, status);
+    far_route_withdraw(route, transfer);
+    far_transfer_drop(transfer);
+}
+
+/* Called with the lock, which it releases. */
 static bool issue_and_unlock(far_route *route, far_transfer *preferred)
 {
     uint64_t max_bytes = 0;
     far_transfer *transfer = next_in_line(route, preferred);
     far_rail *rail = transfer ? pick_rail(route, transfer, &max_bytes) : NULL;
+    if (FAR_UNLIKELY(transfer && !rail && route->failure != FAR_OK)) {
+        fail_and_unlock(route, transfer);
+        return true;
+    }
     if (!rail) {
         atomic_store_explicit(&route->ready, false, memory_order_relaxed);
         far_unlock(&route->lock);
@@ -202,7 +253,7 @@ static bool issue_and_unlock(far_route *route, far_transfer *preferred)
         atomic_store(&route->ready, more);
     far_unlock(&route->lock);
 
-    if (more)
+    if (more && issuing != route)
         far_route_summon(route);
     if (piece)
         submit(route, transfer, piece, rail);
@@ -228,7 +279,8 @@ static void prepare_slicer(const far_route_shape *shape, far_transfer *transfer)
         transfer->run.phase != FAR_PHASE_DATA ||
         (transfer->bytes <= shape->small_bytes && transfer->blocks <= shape->small_blocks);
     slicer->chunk_bytes = slicer->small ? transfer->bytes : shape->chunk_bytes;
-    if (!slicer->small && shape->least_chunk_bytes) {
+    /* Where rails are sampled, the scheduler sizes each chunk. */
+    if (!slicer->small && shape->least_chunk_bytes && !(shape->flags & FAR_ROUTE_SAMPLED)) {
         uint64_t share = transfer->bytes / far_max(LEAST_CHUNKS, 4 * (uint64_t)shape->drivers);
         slicer->chunk_bytes = far_min(shape->chunk_bytes, far_max(share, shape->least_chunk_bytes));
     }
@@ -251,7 +303,8 @@ void far_route_start(far_route *route, far_transfer *transfer)
     far_lock(&route->lock);
     if (is_wanted(transfer))
         enqueue(route, transfer);
-    if (!small || route->urgent_chunks >= MOST_URGENT_CHUNKS) {
+    if (!small || route->urgent_chunks >= MOST_URGENT_CHUNKS ||
+        route->shape.flags & FAR_ROUTE_EAGER) {
         far_route_unlock_and_resume(route);
         return;
     }

@@ -12,6 +12,7 @@ struct far_route {
     far_route_shape shape;
     const char *path;
     far_chain node; /* in the link */
+    bool sampling;
 
     far_mutex lock; /* never held together with a transfer's */
     far_chain rails;
@@ -19,6 +20,8 @@ struct far_route {
     far_chain bulk;         /* served in turns */
     unsigned urgent_chunks; /* in flight */
     far_piece *spares;
+    far_status failure; /* from far_route_fail */
+    char *failure_message;
 
     /* Written under the lock. */
     atomic_bool ready; /* a chunk can probably be issued */

@@ -243,6 +243,7 @@ static far_status arm(far_transfer *transfer, uint64_t now)
         far_queue_retract(transfer->queue, &transfer->entry);
     memset(&transfer->run, 0, sizeof transfer->run);
     transfer->run.posted_at = now;
+    transfer->run.metadata_epoch = atomic_load(&transfer->peer->metadata_epoch);
     transfer->run.phase = first_needed(transfer, FAR_PHASE_STREAM);
     atomic_store_explicit(&transfer->holds, 1, memory_order_relaxed);
     atomic_store_explicit(&transfer->state, FAR_STATE_RUNNING, memory_order_release);

@@ -1,14 +1,193 @@
+/* Gives each chunk to the rail that will finish it first. Times here are seconds. */
 #include "core/rail.h"
 #include "core/route.h"
 
-far_rail *far_schedule(far_route *route, far_demand *demand)
+/* A chunk is this much of its rail's time, so that all rails end a transfer about together. */
+#define CHUNK_TIME 1e-3
+
+/* Beyond what the round trip needs, a rail is given this much work ahead. That outlasts a thread's
+ * wait for a processor, and is what a rail that slows down is left holding. */
+#define QUEUE_TIME 8e-3
+
+/* Taken for every rail while none has a sample; only the ratios matter. */
+#define ASSUMED_SPEED 1e9
+
+#define FIRST_WINDOW (256 * FAR_KIB)
+#define PROBE_PERIOD (100 * FAR_MILLISECOND)
+
+enum {
+    LEAST_WINDOW = 2, /* chunks */
+    PROBE_AFTER = 32, /* chunks that went elsewhere */
+    PROBE_SHARE = 50, /* a probe takes at most one part in this many of the time */
+};
+
+#define EACH_RAIL_UP(rail, route)                                                                  \
+    FAR_CHAIN_EACH (node, &(route)->rails)                                                         \
+        for (far_rail * (rail) = FAR_CONTAINER(node, far_rail, node); (rail) && (rail)->up;        \
+             (rail) = NULL)
+
+static bool has_seat(const far_rail *rail, const far_demand *demand)
+{
+    return demand->urgent || rail->bulk_chunks < rail->route->shape.window;
+}
+
+static far_rail *least_loaded(far_route *route, const far_demand *demand)
 {
     far_rail *best = NULL;
-    FAR_CHAIN_EACH (node, &route->rails) {
-        far_rail *rail = FAR_CONTAINER(node, far_rail, node);
-        if (rail->up && (demand->urgent || rail->bulk_chunks < route->shape.window) &&
-            (!best || rail->bytes_in_flight < best->bytes_in_flight))
+    EACH_RAIL_UP (rail, route)
+        if (has_seat(rail, demand) && (!best || rail->bytes_in_flight < best->bytes_in_flight))
+            best = rail;
+    return best;
+}
+
+static uint64_t bounded(const far_route *route, const far_demand *demand, uint64_t bytes)
+{
+    if (demand->urgent || demand->retry || !route->shape.least_chunk_bytes)
+        return demand->bytes;
+    return far_min(far_max(bytes, route->shape.least_chunk_bytes), demand->bytes);
+}
+
+/* Without sampling: each rail gets the same number of bytes, whatever that costs. */
+static far_rail *in_turn(far_route *route, far_demand *demand)
+{
+    far_rail *best = NULL;
+    unsigned rails = 0;
+    EACH_RAIL_UP (rail, route) {
+        rails++;
+        if (!best || rail->dealt < best->dealt)
             best = rail;
     }
+    if (!best || !has_seat(best, demand))
+        return NULL;
+    if (rails > 1)
+        demand->bytes = bounded(route, demand, demand->remaining / rails);
     return best;
+}
+
+/* ---- By measured speed --------------------------------------------------------------------- */
+
+/* The rails that are up, together. */
+struct outlook {
+    unsigned rails;
+    double speed;
+    double guess; /* for a rail without a sample */
+    double end;   /* when they will have moved all that they have, and the rest of the transfer */
+};
+
+static struct outlook survey(far_route *route, const far_demand *demand)
+{
+    struct outlook all = {0};
+    unsigned known = 0;
+    uint64_t bytes = demand->remaining;
+    EACH_RAIL_UP (rail, route) {
+        all.rails++;
+        known += rail->sampler.speed != 0;
+        all.speed += (double)rail->sampler.speed;
+        bytes += rail->bytes_in_flight;
+    }
+    all.guess = known ? all.speed / known : ASSUMED_SPEED;
+    all.speed += all.guess * (all.rails - known);
+    all.end = all.rails ? (double)bytes / all.speed : 0;
+    return all;
+}
+
+static double latency_of(const far_rail *rail)
+{
+    return (double)rail->latency * 1e-9;
+}
+
+/* A rail earns its window with confirmed bytes, so a wrong guess or one lucky sample cannot leave
+ * a slow rail with a heap of work. */
+static uint64_t window_of(const far_rail *rail)
+{
+    uint64_t earned = FIRST_WINDOW + rail->proven / 2;
+    double useful = (double)rail->sampler.speed * (QUEUE_TIME + 2 * latency_of(rail));
+    return rail->sampler.speed ? far_min(earned, (uint64_t)useful) : earned;
+}
+
+static bool has_room(const far_rail *rail, const far_demand *demand)
+{
+    return has_seat(rail, demand) && (demand->urgent || rail->bulk_chunks < LEAST_WINDOW ||
+                                      rail->bytes_in_flight < window_of(rail));
+}
+
+struct offer {
+    far_rail *rail;
+    uint64_t bytes;
+    double finish;
+};
+
+static struct offer offer_of(far_rail *rail, const struct outlook *all, const far_demand *demand)
+{
+    double speed = rail->sampler.speed ? (double)rail->sampler.speed : all->guess;
+    /* Towards the end a chunk is half of the rail's share of what is left. */
+    double last = (double)demand->remaining / all->speed / 2;
+    double time = last < CHUNK_TIME ? last : CHUNK_TIME;
+    uint64_t bytes =
+        bounded(rail->route, demand, far_min((uint64_t)(speed * time), window_of(rail) / 4));
+    double finish = latency_of(rail) + (double)(rail->bytes_in_flight + bytes) / speed;
+    return (struct offer){rail, bytes, finish};
+}
+
+/* A rail that is thought slow gets no work, and so could never show that it has recovered. */
+static bool deserves_probe(far_rail *rail, const far_demand *demand)
+{
+    if (demand->urgent || demand->retry || rail->bulk_chunks || ++rail->passed_over < PROBE_AFTER)
+        return false;
+    rail->passed_over = 0;
+    const far_sampler *sampler = &rail->sampler;
+    uint64_t cost = rail->latency;
+    if (sampler->speed)
+        cost += bounded(rail->route, demand, 0) * FAR_SECOND / sampler->speed;
+    return sampler->clock() - sampler->sampled_at >= far_max(PROBE_PERIOD, PROBE_SHARE * cost);
+}
+
+static far_rail *probe(far_rail *rail, far_demand *demand)
+{
+    rail->sampler.probing = true;
+    rail->proven = 0;
+    demand->bytes = bounded(rail->route, demand, 0);
+    return rail;
+}
+
+static far_rail *first_to_finish(far_route *route, far_demand *demand)
+{
+    struct outlook all = survey(route, demand);
+    struct offer best = {0};
+    struct offer open = {0}; /* the best of those with room */
+    EACH_RAIL_UP (rail, route) {
+        struct offer offer = offer_of(rail, &all, demand);
+        if (!best.rail || offer.finish < best.finish)
+            best = offer;
+        if ((!open.rail || offer.finish < open.finish) && has_room(rail, demand))
+            open = offer;
+    }
+    /* While the best is full another will do, unless it would hold up the end. */
+    if (!open.rail || (open.rail != best.rail && open.finish > latency_of(best.rail) + all.end))
+        return NULL;
+    EACH_RAIL_UP (rail, route)
+        if (rail != open.rail && deserves_probe(rail, demand))
+            return probe(rail, demand);
+    demand->bytes = open.bytes;
+    return open.rail;
+}
+
+/* With nothing to balance, chunks stay large. */
+static far_rail *alone(far_rail *rail, far_demand *demand)
+{
+    if (!rail->up || !has_room(rail, demand))
+        return NULL;
+    demand->bytes = bounded(rail->route, demand, window_of(rail) / LEAST_WINDOW);
+    return rail;
+}
+
+far_rail *far_schedule(far_route *route, far_demand *demand)
+{
+    if (!(route->shape.flags & FAR_ROUTE_SAMPLED) || far_chain_empty(&route->rails))
+        return least_loaded(route, demand);
+    if (!route->sampling)
+        return in_turn(route, demand);
+    if (route->rails.next == route->rails.previous)
+        return alone(FAR_CONTAINER(route->rails.next, far_rail, node), demand);
+    return first_to_finish(route, demand);
 }

@@ -58,6 +58,7 @@ typedef struct far_run_state {
     const char *reasons[FAR_MOST_REASONS];
     bool fallback;
 
+    uint64_t metadata_epoch; /* the peer's, at the post */
     uint64_t posted_at;
     _Atomic uint64_t post_time;
     uint64_t ended_at;

@@ -1,0 +1,23 @@
+/* What a listener (listener.c) and its callers (fetch.c) say to each other, under TLS with a key
+ * from the token. docs/wire-format.md gives the layout. */
+#ifndef FAR_CORE_EXCHANGE_H
+#define FAR_CORE_EXCHANGE_H
+
+#include "base/common.h"
+
+enum { FAR_EXCHANGE_HEAD_BYTES = 16, FAR_EXCHANGE_FETCH = 1, FAR_EXCHANGE_SEND = 2 };
+
+/* `length` bytes follow it: a blob, or after an error its cause. */
+typedef struct far_exchange_head {
+    unsigned code; /* a request's kind, or a reply's status */
+    size_t length;
+} far_exchange_head;
+
+void far_exchange_write(uint8_t *bytes, far_exchange_head head);
+far_status far_exchange_parse(const uint8_t *bytes, far_exchange_head *head);
+
+/* Makes FAR_SECRET_BYTES from a token, or with null from FARCOPY_TOKEN. `*secret` says whether
+ * there was one. */
+far_status far_exchange_key(const char *token, uint8_t *key, bool *secret);
+
+#endif

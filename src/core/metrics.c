@@ -1,0 +1,222 @@
+/* What the rails are doing, as structs and in Prometheus's text format. */
+#include <farcopy/network.h>
+
+#include "base/array.h"
+#include "base/sized.h"
+#include "core/agent.h"
+#include "core/link.h"
+#include "core/rail.h"
+#include "core/route.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct census {
+    far_rail_info *rails;
+    size_t count;
+    size_t capacity;
+};
+
+static far_status count_rail(struct census *census, const far_rail *rail)
+{
+    FAR_TRY(FAR_RESERVE(census->rails, census->capacity, census->count + 1));
+    const far_peer *peer = rail->route->link->peer;
+    far_rail_info *info = &census->rails[census->count++];
+    *info = (far_rail_info){.incarnation = peer->identity.incarnation,
+                            .up = rail->up,
+                            .bytes = atomic_load(&rail->bytes_done),
+                            .bytes_in_flight = rail->bytes_in_flight,
+                            .speed = rail->sampler.speed,
+                            .samples = rail->sampler.samples,
+                            .failures = rail->failures};
+    (void)snprintf(info->peer, sizeof info->peer, "%s", peer->name);
+    (void)snprintf(info->path, sizeof info->path, "%s", rail->route->path);
+    (void)snprintf(info->name, sizeof info->name, "%s", rail->name);
+    return FAR_OK;
+}
+
+/* A link's lock is taken after a route's, so it is not kept. Routes are only ever added. */
+static far_route *next_route(far_link *link, const far_route *route)
+{
+    far_lock(&link->lock);
+    far_chain *node = route ? route->node.next : link->routes.next;
+    far_unlock(&link->lock);
+    return node == &link->routes ? NULL : FAR_CONTAINER(node, far_route, node);
+}
+
+static far_status count_route(struct census *census, far_route *route)
+{
+    far_status status = FAR_OK;
+    far_lock(&route->lock);
+    FAR_CHAIN_EACH (node, &route->rails)
+        if (status == FAR_OK)
+            status = count_rail(census, FAR_CONTAINER(node, far_rail, node));
+    far_unlock(&route->lock);
+    return status;
+}
+
+static far_status count_peer(struct census *census, far_peer *peer)
+{
+    for (size_t i = 0; i < FAR_MAX_BACKENDS; i++) {
+        far_link *link = atomic_load(&peer->links[i]);
+        for (far_route *route = NULL; link && (route = next_route(link, route));)
+            if (route->shape.flags & FAR_ROUTE_SAMPLED)
+                FAR_TRY(count_route(census, route));
+    }
+    return FAR_OK;
+}
+
+static far_status count_agent(struct census *census, far_agent *agent)
+{
+    far_status status = count_peer(census, agent->self);
+    far_peer *peer;
+    far_lock(&agent->peers.lock);
+    for (size_t position = 0;
+         status == FAR_OK && (peer = far_table_next(&agent->peers.by_incarnation, &position));)
+        status = count_peer(census, peer);
+    far_unlock(&agent->peers.lock);
+    return status;
+}
+
+far_status far_agent_rails(far_agent *agent, far_peer *peer, far_rail_info *rails, size_t capacity,
+                           size_t *count)
+{
+    FAR_CHECK_HANDLE(agent);
+    FAR_REQUIRE(count);
+    if (capacity)
+        FAR_REQUIRE(rails);
+    if (peer)
+        FAR_TRY(far_peer_resolve(agent, &peer));
+    struct census census = {0};
+    far_status status = peer ? count_peer(&census, peer) : count_agent(&census, agent);
+    if (status == FAR_OK)
+        status = far_sized_write_array(rails, census.rails, sizeof *census.rails,
+                                       far_min(census.count, capacity), "far_rail_info");
+    free(census.rails);
+    if (status == FAR_OK)
+        *count = census.count;
+    return status;
+}
+
+/* ---- Prometheus ---------------------------------------------------------------------------- */
+
+struct metric {
+    const char *name; /* a counter's ends in _total */
+    const char *help;
+    size_t offset; /* of a uint64_t */
+};
+
+#define OF_AGENT(field) offsetof(far_agent_info, field)
+#define OF_RAIL(field) offsetof(far_rail_info, field)
+
+static const struct metric agent_metrics[] = {
+    {"regions", "Registered regions.", OF_AGENT(regions)},
+    {"peers", "Peers whose metadata is loaded.", OF_AGENT(peers)},
+    {"sessions", "Agents that are connected to this one.", OF_AGENT(sessions)},
+    {"transfers_done_total", "Transfers that were done.", OF_AGENT(transfers_done)},
+    {"transfers_failed_total", "Transfers that failed, timed out or were cancelled.",
+     OF_AGENT(transfers_failed)},
+    {"bytes_total", "Bytes moved by this agent's transfers.", OF_AGENT(bytes_done)},
+    {"notifications_received_total", "Notifications that were queued.",
+     OF_AGENT(notifications_received)},
+    {"notifications_dropped_total", "Notifications that found the queue full.",
+     OF_AGENT(notifications_dropped)},
+};
+
+static const struct metric rail_up = {"rail_up", "Whether the rail is given chunks.", 0};
+
+static const struct metric rail_metrics[] = {
+    {"rail_bytes_total", "Payload that the peer confirmed.", OF_RAIL(bytes)},
+    {"rail_in_flight_bytes", "Payload that is not confirmed yet.", OF_RAIL(bytes_in_flight)},
+    {"rail_speed_bytes_per_second", "Estimated speed; 0 without a sample.", OF_RAIL(speed)},
+    {"rail_samples_total", "Samples of the speed.", OF_RAIL(samples)},
+    {"rail_failures_total", "How often the rail went down.", OF_RAIL(failures)},
+};
+
+/* The stream remembers a failed write, so the writers below check none. */
+static void write_heading(FILE *out, const struct metric *metric)
+{
+    (void)fprintf(out, "# HELP farcopy_%s %s\n# TYPE farcopy_%s %s\n", metric->name, metric->help,
+                  metric->name, strstr(metric->name, "_total") ? "counter" : "gauge");
+}
+
+static void write_label(FILE *out, const char *opening, const char *value)
+{
+    (void)fprintf(out, "%s=\"", opening);
+    for (; *value; value++) {
+        if (strchr("\\\"\n", *value))
+            (void)fputc('\\', out);
+        (void)fputc(*value == '\n' ? 'n' : *value, out);
+    }
+    (void)fputc('"', out);
+}
+
+static void write_value(FILE *out, const struct metric *metric, const char *agent,
+                        const far_rail_info *rail, uint64_t value)
+{
+    (void)fprintf(out, "farcopy_%s", metric->name);
+    write_label(out, "{agent", agent);
+    if (rail) {
+        write_label(out, ",peer", rail->peer);
+        (void)fprintf(out, ",incarnation=\"%016" PRIx64 "\"", rail->incarnation);
+        write_label(out, ",path", rail->path);
+        write_label(out, ",rail", rail->name);
+    }
+    (void)fprintf(out, "} %" PRIu64 "\n", value);
+}
+
+static uint64_t value_of(const void *info, const struct metric *metric)
+{
+    uint64_t value;
+    memcpy(&value, (const char *)info + metric->offset, sizeof value);
+    return value;
+}
+
+static void write_metrics(FILE *out, const far_agent_info *agent, const struct census *census)
+{
+    for (size_t i = 0; i < FAR_COUNT(agent_metrics); i++) {
+        write_heading(out, &agent_metrics[i]);
+        write_value(out, &agent_metrics[i], agent->name, NULL, value_of(agent, &agent_metrics[i]));
+    }
+    write_heading(out, &rail_up);
+    for (size_t r = 0; r < census->count; r++)
+        write_value(out, &rail_up, agent->name, &census->rails[r], census->rails[r].up != 0);
+    for (size_t i = 0; i < FAR_COUNT(rail_metrics); i++) {
+        write_heading(out, &rail_metrics[i]);
+        for (size_t r = 0; r < census->count; r++)
+            write_value(out, &rail_metrics[i], agent->name, &census->rails[r],
+                        value_of(&census->rails[r], &rail_metrics[i]));
+    }
+}
+
+static far_status make_text(const far_agent_info *agent, const struct census *census, char **text)
+{
+    char *made = NULL;
+    size_t length;
+    FILE *out = open_memstream(&made, &length);
+    if (!out)
+        return FAR_FAIL_MEMORY("the metrics");
+    write_metrics(out, agent, census);
+    bool failed = ferror(out);
+    if (fclose(out) != 0 || failed || !made) {
+        free(made);
+        return FAR_FAIL_MEMORY("the metrics");
+    }
+    *text = made;
+    return FAR_OK;
+}
+
+far_status far_agent_metrics(far_agent *agent, char **text)
+{
+    FAR_CHECK_HANDLE(agent);
+    FAR_REQUIRE(text);
+    far_agent_info info = FAR_INIT(info);
+    FAR_TRY(far_agent_describe(agent, &info));
+    struct census census = {0};
+    far_status status = count_agent(&census, agent);
+    if (status == FAR_OK)
+        status = make_text(&info, &census, text);
+    free(census.rails);
+    return status;
+}
