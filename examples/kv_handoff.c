@@ -6,6 +6,7 @@
  */
 #include <farcopy/farcopy.h>
 
+#include <poll.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,9 +28,9 @@ enum {
 };
 
 #define CACHE_BYTES ((size_t)CACHE_BLOCKS * BLOCK_BYTES)
-#define PATIENCE (60 * UINT64_C(1000000000))
 
 struct server {
+    int socket; /* to the other process */
     far_agent *agent;
     far_queue *inbox;
     far_peer *peer;
@@ -49,26 +50,26 @@ static void require(bool holds, const char *what)
 
 static void check(far_status status)
 {
-    require(status != FAR_PENDING, "the other process does not answer");
     require(status == FAR_OK, far_last_error());
 }
 
 /* Metadata travels by any private means that the program has; here that is a socket. */
-static void meet(struct server *server, int socket)
+static void meet(struct server *server)
 {
     void *mine;
     size_t length;
     check(far_agent_metadata(server->agent, NULL, 0, &mine, &length));
-    require(send(socket, mine, length, MSG_NOSIGNAL) == (ssize_t)length, "cannot send metadata");
+    ssize_t sent = send(server->socket, mine, length, MSG_NOSIGNAL);
+    require(sent == (ssize_t)length, "cannot send metadata");
     far_free(mine);
 
     char theirs[65536];
-    ssize_t received = recv(socket, theirs, sizeof theirs, 0);
+    ssize_t received = recv(server->socket, theirs, sizeof theirs, 0);
     require(received > 0, "the other process sent no metadata");
     check(far_peer_add(server->agent, theirs, (size_t)received, &server->peer));
 }
 
-static void start(struct server *server, int socket)
+static void start(struct server *server)
 {
     far_agent_options options = FAR_INIT(options);
     options.interfaces = "lo"; /* both processes are on this host */
@@ -80,10 +81,10 @@ static void start(struct server *server, int socket)
     far_region *region;
     check(far_memory_allocate(CACHE_BYTES, &memory));
     check(far_region_register(server->agent, memory, CACHE_BYTES, NULL, &region));
-    server->cache = memory;
+    server->cache = memset(memory, 0, CACHE_BYTES); /* takes the page faults now */
     for (uint32_t page = 0; page < CACHE_PAGES; page++)
         server->pages[page] = page;
-    meet(server, socket);
+    meet(server);
 }
 
 static void stop(struct server *server)
@@ -93,11 +94,18 @@ static void stop(struct server *server)
     check(far_memory_free(server->cache));
 }
 
+/* Waits for a notification, or for the other process to hang up. */
 static far_notification *receive(struct server *server)
 {
+    struct pollfd watched[] = {{.events = POLLIN}, {.fd = server->socket, .events = POLLIN}};
+    check(far_queue_descriptor(server->inbox, &watched[0].fd));
+    require(poll(watched, 2, -1) > 0, "cannot poll");
+
     far_event event;
     size_t count;
-    check(far_queue_wait(server->inbox, &event, 1, PATIENCE, &count));
+    far_status status = far_queue_wait(server->inbox, &event, 1, 0, &count);
+    require(status != FAR_PENDING, "the other process has gone");
+    check(status);
     return event.notification;
 }
 
@@ -228,22 +236,21 @@ int main(void)
     require(child >= 0, "cannot start the prefill process");
     if (child == 0)
         role = "prefill";
-    int socket = ends[child == 0];
     close(ends[child != 0]);
     srandom((unsigned)getpid());
 
-    struct server server;
-    start(&server, socket);
+    struct server server = {.socket = ends[child == 0]};
+    start(&server);
     if (child == 0) {
         prefill(&server);
         /* Decode's last transfer ends when it hears that its notification is here. */
-        require(recv(socket, &(char){0}, 1, 0) == 0, "decode did not hang up");
+        require(recv(server.socket, &(char){0}, 1, 0) == 0, "decode did not hang up");
         stop(&server);
         return EXIT_SUCCESS;
     }
 
     double speed = decode(&server);
-    close(socket);
+    close(server.socket);
     stop(&server);
     int ending;
     require(waitpid(child, &ending, 0) == child && ending == 0, "the prefill process failed");

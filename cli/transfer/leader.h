@@ -26,7 +26,7 @@ far_status leader_start(struct leader *leader, struct bench *bench, const char *
 far_status leader_stop(struct leader *leader, far_status status);
 
 /* Makes both sides ready for a case. The plan is complete but for its key and seed. */
-far_status leader_prepare(struct leader *leader, const struct plan *plan);
+far_status leader_prepare(struct leader *leader, const struct plan *wanted);
 
 far_status leader_prepare_twin(struct leader *leader);
 

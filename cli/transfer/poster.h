@@ -20,7 +20,7 @@ struct poster {
 };
 
 /* For the case that the leader has prepared. Runs a transfer, so the path is known afterwards. */
-far_status poster_create(struct leader *leader, struct poster **poster);
+far_status poster_create(struct leader *leader, struct poster **created);
 void poster_destroy(struct poster *poster);
 
 /* A round, as a bench_method whose context is the poster. */
