@@ -1,0 +1,31 @@
+/* Takes the place of the `local` backend, and from the chunk numbered LOSE_FROM on reports chunks
+ * as done without moving them. A benchmark that checks its bytes must notice. */
+#include <farcopy/backend.h>
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+static const far_backend *real;
+static unsigned long lose_from;
+static atomic_ulong submitted;
+
+static void submit(void *context, far_chunk *chunk)
+{
+    if (chunk->kind == FAR_CHUNK_NOTIFY || atomic_fetch_add(&submitted, 1) < lose_from)
+        real->submit(context, chunk);
+    else
+        far_chunk_done(chunk, FAR_OK);
+}
+
+const far_backend *far_backend_entry(uint32_t version)
+{
+    static far_backend table;
+    const char *number = getenv("LOSE_FROM");
+    real = far_backend_builtin("local");
+    if (version != FAR_BACKEND_VERSION || !real || !number)
+        return NULL;
+    lose_from = strtoul(number, NULL, 10);
+    table = *real;
+    table.submit = submit;
+    return &table;
+}
