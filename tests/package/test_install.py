@@ -1,0 +1,83 @@
+"""What `cmake --install` gives, used from outside the tree."""
+
+import shutil
+
+import pytest
+from installed import BUILD, OUTSIDE, ROOT, needed_by, run
+
+HEADERS = sorted(header.name for header in (ROOT / "include/farcopy").iterdir())
+
+
+def static_libraries(installed):
+    flags = installed.pkg_config("--static", "--libs")
+    return ["-l:libfarcopy.a" if flag == "-lfarcopy" else flag for flag in flags]
+
+
+def test_the_library_and_its_package_carry_the_version(installed):
+    version = run(installed.prefix / "bin/farcopy", "--version").split()[1]
+    library = (installed.libraries / "libfarcopy.so").resolve()
+    assert library.name == f"libfarcopy.so.{version}"
+    assert f"soname: [libfarcopy.so.{version.split('.')[0]}]" in run("readelf", "-d", library)
+    assert installed.pkg_config("--modversion") == [version]
+    assert "Apache License" in (installed.prefix / "share/doc/farcopy/LICENSE").read_text()
+
+
+def test_no_installed_file_points_into_the_tree(installed):
+    for folder in ("cmake/farcopy", "pkgconfig"):
+        for file in (installed.libraries / folder).iterdir():
+            assert str(ROOT) not in file.read_text()
+    for binary in (installed.libraries / "libfarcopy.so", installed.prefix / "bin/farcopy"):
+        assert str(BUILD) not in run("readelf", "-d", binary)
+
+
+@pytest.mark.parametrize(
+    "compiler", ["cc -x c -std=c11", "c++ -x c++ -std=c++11"], ids=["c", "cplusplus"]
+)
+def test_each_header_stands_alone(installed, compiler):
+    if not shutil.which(compiler.split()[0]):
+        pytest.skip("there is no C++ compiler")
+    flags = ["-fsyntax-only", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
+    flags += installed.pkg_config("--cflags")
+    for header in HEADERS:
+        run(*compiler.split(), *flags, "-include", f"farcopy/{header}", "/dev/null")
+
+
+def test_shared_through_pkg_config(installed, tmp_path):
+    program = installed.compile(tmp_path / "program", *installed.pkg_config("--libs"))
+    assert "libfarcopy.so.0" in needed_by(program)
+    assert installed.transfer(program)
+
+
+def test_static_through_pkg_config_has_every_backend(installed, tmp_path):
+    program = installed.compile(tmp_path / "program", *static_libraries(installed))
+    assert "libfarcopy.so.0" not in needed_by(program)
+    assert installed.transfer(program)
+    backends = {folder.name for folder in (ROOT / "src/backends").iterdir()}
+    assert {row["backend"] for row in installed.paths().values()} == backends
+
+
+def test_wholly_static(installed, tmp_path):
+    flags = installed.pkg_config("--static", "--libs")
+    program = installed.compile(tmp_path / "program", "-static", *flags)
+    assert needed_by(program) == []
+    assert installed.transfer(program)
+
+
+@pytest.mark.parametrize(("library", "components"), [("farcopy", ""), ("farcopy_static", "static")])
+def test_through_cmake(installed, tmp_path, library, components):
+    installed.cmake(OUTSIDE, tmp_path, f"-DLIBRARY={library}", f"-DCOMPONENTS={components}")
+    assert ("libfarcopy.so.0" in needed_by(tmp_path / "program")) == (library == "farcopy")
+    assert installed.transfer(tmp_path / "program")
+
+
+def test_cmake_refuses_an_unknown_component(installed, tmp_path):
+    with pytest.raises(AssertionError, match="no component 'pigeon'"):
+        installed.cmake(OUTSIDE, tmp_path, "-DLIBRARY=farcopy", "-DCOMPONENTS=pigeon")
+
+
+def test_an_outside_backend_serves_shared_and_static_programs(installed, tmp_path):
+    backends = installed.cmake(ROOT / "examples/backend", tmp_path / "backend")
+    assert installed.paths(FARCOPY_BACKEND_DIR=backends)["memcpy"]["available"]
+    for flags in (installed.pkg_config("--libs"), ["-rdynamic", *static_libraries(installed)]):
+        program = installed.compile(tmp_path / "program", *flags)
+        assert installed.transfer(program, FARCOPY_BACKEND_DIR=backends) == "memcpy"
