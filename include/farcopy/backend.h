@@ -93,9 +93,12 @@ typedef enum far_chunk_kind {
     FAR_CHUNK_ATOMIC = 5, /* for a backend that declares FAR_BACKEND_ATOMICS */
 } far_chunk_kind;
 
+/* From here on a transfer would only push the caller's data out of the caches. */
+#define FAR_LARGE_BYTES (UINT64_C(2) << 20)
+
 enum far_chunk_flags {
     FAR_CHUNK_URGENT = 1 << 0,  /* a whole small transfer: let it pass bulk data */
-    FAR_CHUNK_LARGE = 1 << 1,   /* its transfer outgrows the caches: stream the stores */
+    FAR_CHUNK_LARGE = 1 << 1,   /* its transfer has FAR_LARGE_BYTES: stream the stores */
     FAR_CHUNK_DURABLE = 1 << 2, /* its transfer has FAR_TRANSFER_DURABLE */
     FAR_CHUNK_RETRIED = 1 << 3,
 };

@@ -63,8 +63,9 @@ static const struct option table[] = {
 
     {NAMED(runtime_dir, RUNTIME_DIR), IS_TEXT, "",
      "where agents on one host find each other's sockets; unset: /dev/shm/farcopy-UID"},
-    {NAMED(cma_threshold, CMA_THRESHOLD), WITHIN(SIZE, 1, FAR_GIB << 10), "16KiB",
-     "the mean block size from which cma is preferred to ring"},
+    {NAMED(cma_threshold, CMA_THRESHOLD), WITHIN(SIZE, 1, FAR_GIB << 10), "",
+     "the mean block size from which cma is preferred to ring; unset: 16KiB, and large transfers "
+     "take whichever is measured to be faster"},
     {NAMED(allow_ptrace, ALLOW_PTRACE), IS_SWITCH, "off",
      "lift Yama's ban on cma, which lets any process of this user trace this one"},
 

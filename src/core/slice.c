@@ -9,9 +9,6 @@
 /* A long block is cut at multiples of this, which keeps direct file I/O aligned. */
 #define CUT_UNIT (4 * FAR_KIB)
 
-/* From here on a transfer would only push the caller's data out of the caches. */
-#define LARGE_BYTES (2 * FAR_MIB)
-
 static uint64_t length_of(const far_transfer *transfer, uint32_t block)
 {
     return far_list_run_of(transfer->local, far_index_at(transfer->local_indices, block))->length;
@@ -95,7 +92,7 @@ void far_slice(far_transfer *transfer, far_route *route, uint64_t max_bytes, uin
     far_chunk *chunk = &piece->chunk;
     chunk->transfer = (uintptr_t)transfer;
     chunk->flags = (transfer->run.slicer.small ? FAR_CHUNK_URGENT : 0) |
-                   (transfer->bytes >= LARGE_BYTES ? FAR_CHUNK_LARGE : 0) |
+                   (transfer->bytes >= FAR_LARGE_BYTES ? FAR_CHUNK_LARGE : 0) |
                    (transfer->flags & FAR_TRANSFER_DURABLE ? FAR_CHUNK_DURABLE : 0);
     if (transfer->run.phase == FAR_PHASE_DATA) {
         cut_data(transfer, max_bytes, max_blocks, piece);

@@ -73,11 +73,19 @@ static far_status choose_for_host(far_local_link *link, const far_query *query, 
 
     bool ring = query->allowed & FAR_PATH_BIT(FAR_PATH_RING);
     bool cma = query->allowed & FAR_PATH_BIT(FAR_PATH_CMA);
+    uint64_t threshold = link->end.local->settings->cma_threshold;
     bool suits_cma = (read && query->blocks <= FEW_BLOCKS) ||
-                     query->bytes / query->blocks >= link->end.local->settings->cma_threshold;
+                     query->bytes / query->blocks >= (threshold ? threshold : FAR_CMA_THRESHOLD);
     if (cma && (suits_cma || !ring)) {
         far_denial denial = read ? atomic_load(&link->end.cma_denial)
                                  : (far_denial)atomic_load(&link->end.lane->cma_denial);
+        const far_race *race = far_race_of(link, query->kind);
+        if (!denial && ring && !threshold && query->bytes >= FAR_LARGE_BYTES &&
+            far_race_picks_ring(race))
+            return take(link, FAR_WAY_RING,
+                        race->trial ? "ring is being timed against cma"
+                                    : "ring was measured to be faster than cma with this peer",
+                        answer);
         if (!denial)
             return take(link, read ? FAR_WAY_CMA_READ : FAR_WAY_CMA_WRITE,
                         "the source is not memory from farcopy's allocator, which mapped needs",

@@ -11,6 +11,9 @@
 /* A dying process closes its sockets only after it has freed its memory, which can take seconds. */
 #define PULSE_PERIOD (100 * FAR_MILLISECOND)
 
+/* Where in a chunk's scratch space. */
+enum { SUBMITTED_AT = 1 };
+
 /* ---- Chunks ---- */
 
 far_status far_local_link_enter(far_local_link *link, const far_chunk *chunk)
@@ -24,8 +27,18 @@ far_status far_local_link_enter(far_local_link *link, const far_chunk *chunk)
     return far_end_explain_loss(end, revoked);
 }
 
-void far_local_hand_back(far_chunk *chunk, far_status status)
+static bool is_racing(const far_chunk *chunk)
 {
+    return chunk->flags & FAR_CHUNK_LARGE && chunk->kind != FAR_CHUNK_NOTIFY &&
+           far_path_of(far_way_of(chunk)) != FAR_PATH_MAPPED &&
+           chunk->bytes >= chunk->blocks * FAR_CMA_THRESHOLD;
+}
+
+void far_local_hand_back(far_local_link *link, far_chunk *chunk, far_status status)
+{
+    if (status == FAR_OK && is_racing(chunk))
+        far_race_note(far_race_of(link, chunk->kind), far_way_of(chunk) == FAR_WAY_RING,
+                      chunk->bytes, chunk->scratch[SUBMITTED_AT].number, far_now());
     if (status == FAR_REQUEST_DENIED)
         far_chunk_reroute(chunk);
     else if (status != FAR_PENDING)
@@ -37,6 +50,8 @@ void far_local_submit(void *context, far_chunk *chunk)
     far_local_link *link = context;
     far_way way = far_way_of(chunk);
     far_status status;
+    if (is_racing(chunk))
+        chunk->scratch[SUBMITTED_AT].number = far_now();
     if (way == FAR_WAY_SELF) {
         status = far_local_copy_within(chunk);
     } else if ((status = far_local_link_enter(link, chunk)) == FAR_OK) {
@@ -45,7 +60,7 @@ void far_local_submit(void *context, far_chunk *chunk)
                      : far_local_request(link, chunk);
         far_read_unlock(&link->end.use);
     }
-    far_local_hand_back(chunk, status);
+    far_local_hand_back(link, chunk, status);
 }
 
 void far_local_park(far_local_link *link, far_chunk *chunk)
@@ -199,6 +214,8 @@ far_status far_local_link_open(void *state, far_link *core_link, void **context)
     link->link = core_link;
     link->dial.task.run = far_dial_run;
     link->pulse.run = run_pulse;
+    for (size_t i = 0; i < FAR_COUNT(link->races); i++)
+        far_race_init(&link->races[i]);
 
     size_t length = 0;
     const void *address = far_link_address(core_link, &length);

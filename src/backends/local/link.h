@@ -3,6 +3,7 @@
 #define FAR_LOCAL_LINK_H
 
 #include "backends/local/end.h"
+#include "backends/local/race.h"
 
 /* How a chunk is moved. Each has a route. */
 typedef enum far_way {
@@ -65,6 +66,7 @@ typedef struct far_local_link {
     bool revoked;    /* that is how the last connection ended */
 
     atomic_bool mapped_denied;
+    far_race races[2]; /* for reads, and for writes */
 
     /* Written under the end's lock. */
     uint64_t busy_units[FAR_LANE_MOST_UNITS / 64];
@@ -92,6 +94,14 @@ static inline unsigned far_path_of(far_way way)
     return way == FAR_WAY_CMA_READ || way == FAR_WAY_CMA_WRITE ? FAR_PATH_CMA : FAR_PATH_MAPPED;
 }
 
+/* The mean block size from which `cma` is preferred to `ring`, unless an option says otherwise. */
+#define FAR_CMA_THRESHOLD (16 * FAR_KIB)
+
+static inline far_race *far_race_of(far_local_link *link, far_chunk_kind kind)
+{
+    return &link->races[kind == FAR_CHUNK_WRITE];
+}
+
 /* ---- link.c ---- */
 
 far_status far_local_link_open(void *state, far_link *core_link, void **context);
@@ -102,7 +112,7 @@ void far_local_submit(void *context, far_chunk *chunk);
 far_status far_local_link_enter(far_local_link *link, const far_chunk *chunk);
 
 /* With no lock held. FAR_PENDING stands for a chunk that is somebody else's now. */
-void far_local_hand_back(far_chunk *chunk, far_status status);
+void far_local_hand_back(far_local_link *link, far_chunk *chunk, far_status status);
 
 /* Under the end's lock: keeps a chunk until far_local_unpark has all of them issued again. */
 void far_local_park(far_local_link *link, far_chunk *chunk);

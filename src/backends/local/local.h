@@ -8,6 +8,7 @@
  *     share        lending and mapping allocations
  *     lane         the shared memory of a connection: requests, and their queues
  *     job          checking and copying a batch of segments
+ *     race         timing `cma` against `ring`
  *     link, dial, choose, pull, request   the initiator
  *     guest, serve                        the owner
  *

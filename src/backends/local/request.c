@@ -269,7 +269,7 @@ static bool reap_one(far_local_link *link)
         far_link_settle(link->link);
     if (parked)
         far_local_unpark(link);
-    far_local_hand_back(chunk, status);
+    far_local_hand_back(link, chunk, status);
     return true;
 }
 
