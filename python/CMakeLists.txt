@@ -39,7 +39,7 @@ if(TARGET farcopy_cli)
 endif()
 
 if(NOT SKBUILD)
-  file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/farcopy farcopy/*.py*)
+  file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/farcopy farcopy/*.*)
   file(MAKE_DIRECTORY ${package})
   foreach(module IN LISTS modules)
     file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/farcopy/${module} ${package}/${module} SYMBOLIC)

@@ -8,6 +8,7 @@ from typing_extensions import Buffer, Self, Unpack
 from ._enums import Kind, Operation, Status
 from ._records import (
     AgentInfo,
+    CacheInfo,
     Completion,
     FileInfo,
     ListInfo,
@@ -77,6 +78,12 @@ def block_of(memory: _Array, /) -> tuple[int, int]:
 
 def query_files(paths: Iterable[_Path], /) -> list[FileInfo]:
     """Looks up each path. One that cannot be looked up raises nothing: its `status` says why."""
+
+def describe_cache() -> list[CacheInfo]:
+    """The counters of the process's registration cache: their sum, and then each kind."""
+
+def flush_cache() -> None:
+    """Ends every registration with a driver that is not in use at this moment."""
 
 def _exchange(
     host: str,

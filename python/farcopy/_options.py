@@ -19,8 +19,8 @@ def _as_text(option: OptionInfo, value: Any) -> bytes:
         return b"on"
     if option.type == "duration" and isinstance(value, numbers.Real):
         seconds = float(value)
-        if not seconds >= 0:
-            raise InvalidError(f"{option.name} is {value!r}, and must be 0 or more seconds")
+        if not 0 <= seconds < 1e10:
+            raise InvalidError(f"{option.name} is {value!r}, which is no time in seconds")
         # Rounding to zero would turn the shortest of times into "off".
         return b"%dns" % max(round(seconds * 1e9), seconds > 0)
     if isinstance(value, numbers.Integral):

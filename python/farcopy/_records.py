@@ -119,6 +119,20 @@ class FileInfo(NamedTuple):
     modified: float
 
 
+class CacheInfo(NamedTuple):
+    """The counters of one kind of registration. `kept` ones belong to no region."""
+
+    name: str
+    hits: int
+    misses: int
+    evictions: int
+    invalidations: int
+    entries: int
+    bytes: int
+    kept_entries: int
+    kept_bytes: int
+
+
 class RailInfo(NamedTuple):
     """One network link towards one peer. `speed` is in bytes a second."""
 

@@ -44,6 +44,10 @@ PyObject *agent_find_peer(PyObject *self, PARAMETERS);
 /* list.c */
 PyObject *agent_create_list(PyObject *self, PARAMETERS);
 
+/* cache.c */
+PyObject *cache_describe(PyObject *module, PyObject *unused);
+PyObject *cache_flush(PyObject *module, PyObject *unused);
+
 /* log.c */
 PyObject *log_redirect(PyObject *module, PyObject *descriptor);
 

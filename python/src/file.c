@@ -90,7 +90,7 @@ static PyObject *query(PyObject *encoded, size_t count, const char **paths, far_
     for (size_t i = 0; list && i < count; i++)
         append_or_drop(&list,
                        record_out(FILE_INFO, "(OIKd)", status_out(infos[i].status), infos[i].mode,
-                                  infos[i].length, (double)(infos[i].modified / 1000) / 1e6));
+                                  infos[i].length, (double)infos[i].modified / 1e9));
     return list;
 }
 

@@ -26,6 +26,7 @@ PyObject *bool_out(bool value);
 /* The named tuples of _records.py. */
 enum record {
     AGENT_INFO,
+    CACHE_INFO,
     COMPLETION,
     FILE_INFO,
     LIST_INFO,
