@@ -2,6 +2,7 @@
 #
 #   make                                build/farcopy and the library
 #   make demo                           a KV cache handed from one process to another
+#   make demo-model                     the same with a language model, from Python
 #   make test [ONLY=PATTERN]            the quick tests, or those whose names match
 #   make lint                           formatters, clang-tidy and mypy
 #   make soak [DURATION=30m] [SEED=1]   the chaos test
@@ -25,7 +26,7 @@ configure = cmake -S . -B $(BUILD) --log-level=WARNING -DFARCOPY_SANITIZE=$(SANI
 	-DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF $(1) $(CMAKE_FLAGS) >/dev/null
 compile = echo "Building in $(BUILD)/" >&2 && cmake --build $(BUILD) --parallel $(JOBS) --target
 
-.PHONY: all demo test test-programs configure-tests lint soak bench-peers clean
+.PHONY: all demo demo-model test test-programs configure-tests lint soak bench-peers clean
 .NOTPARALLEL:
 .SILENT:
 
@@ -36,6 +37,10 @@ all:
 
 demo: all
 	cmake --build $(BUILD) --parallel $(JOBS) --target demo
+
+demo-model: $(VENV)/installed
+	scripts/setup venv-slow
+	$(VENV)/bin/python examples/prefill_decode.py
 
 configure-tests:
 	scripts/setup test

@@ -1,0 +1,147 @@
+"""Other processes, for the tests. Run as a program, this is the far end of `Other`."""
+
+import contextlib
+import os
+import pickle
+import re
+import select
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import farcopy
+import numpy as np
+
+ROOT = Path(__file__).parents[2]
+PATIENCE = 60  # seconds; only a failing test waits this long
+
+
+def pattern(length, seed=0):
+    """Bytes that are never zero, so that untouched memory shows."""
+    return np.random.default_rng(seed).integers(1, 256, length, dtype=np.uint8)
+
+
+def wait_until(condition):
+    end = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < end, "the condition never held"
+        time.sleep(0.002)
+
+
+def run_program(*command, timeout=PATIENCE):
+    """Gives the output of a program, which must exit with 0."""
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def guide_programs(gpu):
+    """The programs in the guide that do or do not need a GPU."""
+    text = (ROOT / "docs/python-guide.md").read_text()
+    programs = re.findall(r"^```python\n(.*?)^```", text, re.S | re.M)
+    chosen = [source for source in programs if ('"cuda"' in source) == gpu]
+    assert chosen
+    return chosen
+
+
+def run_script(source):
+    """Runs Python code in a fresh interpreter. It must exit with 0 and leave stderr empty."""
+    done = subprocess.run(
+        [sys.executable, "-X", "dev", "-c", textwrap.dedent(source)],
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+        env=os.environ | {"FARCOPY_LOG": "error"},
+    )
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    return done.stdout
+
+
+class Other:
+    """A process with an `agent` called "other", which runs the code that it is given."""
+
+    def __init__(self, environment=None, **options):
+        self.process = subprocess.Popen(
+            [sys.executable, __file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | (environment or {}),
+        )
+        self("agent = farcopy.Agent('other', **options)", options=options)
+
+    def __call__(self, source, **variables):
+        """Evaluates an expression, or runs statements, and raises what they raise."""
+        pickle.dump((textwrap.dedent(source), variables), self.process.stdin)
+        self.process.stdin.flush()
+        assert select.select([self.process.stdout], [], [], PATIENCE)[0], "it does not answer"
+        failed, value = pickle.load(self.process.stdout)
+        if failed:
+            raise value
+        return value
+
+    def share(self, agent, length, seed=0, mapped=False, **options):
+        """Registers `memory` there, filled with a pattern. Gives the peer and the new region."""
+        self(
+            """
+            memory = np.frombuffer(farcopy.allocate(n) if mapped else bytearray(n), np.uint8)
+            memory[:] = pattern(n, seed)
+            region = agent.register(memory, **options)
+            """,
+            n=length,
+            seed=seed,
+            mapped=mapped,
+            options=options,
+        )
+        return agent.add_peer(self("agent.metadata()")), self("region.describe()")
+
+    def stop(self):
+        self.process.send_signal(signal.SIGSTOP)
+        tasks = Path(f"/proc/{self.process.pid}/task")
+        wait_until(lambda: all(") T " in (task / "stat").read_text() for task in tasks.iterdir()))
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        killed = self.process.returncode is not None
+        self.resume()
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.close()
+        try:
+            assert self.process.wait(PATIENCE) == 0 or killed
+        finally:
+            self.kill()
+            self.process.stdout.close()
+
+
+def serve():
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    names = {"farcopy": farcopy, "np": np, "pattern": pattern}
+    while sys.stdin.buffer.peek(1):
+        source, variables = pickle.load(sys.stdin.buffer)
+        names.update(variables)
+        try:
+            try:
+                code = compile(source, "<other>", "eval")
+            except SyntaxError:
+                code = compile(source, "<other>", "exec")
+            answer = pickle.dumps((False, eval(code, names)))
+        except Exception as error:
+            answer = pickle.dumps((True, error))
+        answers.write(answer)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    serve()

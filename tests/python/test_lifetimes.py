@@ -1,0 +1,260 @@
+"""Who keeps what alive: references, the collector, the interpreter's exit and fork."""
+
+import gc
+import os
+import sys
+import weakref
+
+import farcopy
+import numpy as np
+import pytest
+from farcopy import READ
+from others import pattern, run_script, wait_until
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+@pytest.mark.parametrize("end", ["deregister", "close", "drop"])
+def test_registered_memory_lives_until_its_region_ends(end):
+    agent = farcopy.Agent()
+    memory = pattern(1 << 20)
+    alive = weakref.ref(memory)
+    region = agent.register(memory)
+    block = region.describe()
+    del memory
+    if end != "deregister":
+        del region
+    gc.collect()
+    copy = np.zeros(1 << 20, np.uint8)
+    agent.read(agent.register(copy), None, block)
+    assert np.array_equal(copy, alive())
+
+    if end == "deregister":
+        region.deregister()
+    elif end == "close":
+        agent.close()
+    else:
+        del agent
+    assert alive() is None
+
+
+def test_registered_memory_cannot_be_resized(agent):
+    memory = bytearray(64)
+    with agent.register(memory), pytest.raises(BufferError):
+        memory.extend(bytes(1 << 20))
+    memory.extend(bytes(1 << 20))
+
+
+def test_a_raw_address_keeps_its_owner(agent):
+    memory = np.zeros(64)
+    alive = weakref.ref(memory)
+    region = agent.register(*farcopy.block_of(memory), owner=memory)
+    del memory
+    assert alive() is not None
+    region.deregister()
+    assert alive() is None
+
+
+def test_an_allocation_outlasts_a_region_that_names_its_address(agent):
+    copy = np.zeros(4096, np.uint8)
+    local = agent.register(copy)
+    before = descriptors()
+    memory = farcopy.allocate(4096)
+    memoryview(memory)[:] = pattern(4096)
+    region = agent.register(memory.address, len(memory))
+    del memory
+    agent.read(local, None, region)
+    assert np.array_equal(copy, pattern(4096))
+    held = descriptors()
+    region.deregister()
+    assert before <= descriptors() == held - 1
+
+
+def test_a_handle_keeps_its_agent():
+    agent = farcopy.Agent()
+    alive = weakref.ref(agent)
+    memory = bytearray(3)
+    transfer = agent.create_transfer(READ, agent.register(memory), None, agent.register(b"abc"))
+    del agent
+    assert transfer.post().wait()
+    assert memory == b"abc"
+    del transfer
+    assert alive() is None
+
+
+def test_cycles_are_collected():
+    class Owner(bytearray):
+        pass
+
+    owner = Owner(64)
+    owner.agent = agent = farcopy.Agent()
+    owner.region = agent.register(owner, owner=owner)
+    owner.peer = agent.add_peer(agent.metadata())
+    owner.queue = agent.create_queue()
+    agent.create_transfer(READ, [], None, [], queue=owner.queue, tag=owner).post()
+    alive = weakref.ref(agent)
+    del owner, agent
+    gc.collect()
+    assert alive() is None
+    assert not [each for each in gc.get_objects() if isinstance(each, Owner)]
+
+
+def test_dropping_a_running_transfer_cancels_it(stall):
+    stall.post()
+    assert stall.agent.describe().transfers_failed == 1
+
+
+def test_freed_handles_refuse_work(agent):
+    memory = bytearray(8)
+    with farcopy.Agent() as stranger:
+        blob = stranger.metadata()
+    for close_agent in (False, True):
+        region = agent.register(memory)
+        peer = agent.add_peer(blob)
+        blocks = agent.create_list(region)
+        queue = agent.create_queue()
+        transfer = agent.make_transfer(READ, blocks, [], blocks, [], queue=queue)
+        uses = {region: region.describe, peer: peer.regions, transfer: transfer.post}
+        uses[queue] = queue.wait
+        uses[blocks] = lambda blocks=blocks: agent.make_transfer(READ, blocks, [], blocks, [])
+        if close_agent:
+            agent.close()
+            uses[agent] = agent.metadata
+        for handle, use in uses.items():
+            if not close_agent:
+                with handle, handle:
+                    assert not handle.closed
+                assert handle.closed
+            with pytest.raises(farcopy.ClosedError):
+                use()
+        assert list(queue) == []
+
+
+def test_nothing_leaks():
+    memory, tag = bytearray(64), object()
+
+    def cycle():
+        with farcopy.Agent(threads=1) as agent:
+            for _ in range(25):
+                with agent.register(memory, owner=tag) as region, agent.create_queue() as queue:
+                    peer = agent.add_peer(agent.metadata([region]))
+                    blocks = agent.create_list([(region.address, 8, 0, 8, 8)], peer)
+                    transfer = agent.make_transfer(
+                        READ, blocks, [0], blocks, np.ones(1, int), queue=queue, tag=tag
+                    )
+                    transfer.post().wait()
+                    agent.notify(None, "hello")
+                    assert len(queue.wait() + agent.queue().wait()) == 2
+                    transfer.describe(), transfer.results(), agent.describe(), peer.regions()
+                    with pytest.raises(farcopy.RangeError):
+                        agent.make_transfer(READ, blocks, [8], blocks, [0], tag=tag, paths="ring")
+
+    def usage():
+        gc.collect()
+        return descriptors(), sys.getrefcount(memory), sys.getrefcount(tag)
+
+    threads = len(os.listdir("/proc/self/task"))
+    for _ in range(3):
+        cycle()
+    before, blocks = usage(), sys.getallocatedblocks()
+    for _ in range(20):
+        cycle()
+    assert usage() == before
+    assert sys.getallocatedblocks() - blocks < 250  # one leak in the loop would make 500
+    wait_until(lambda: len(os.listdir("/proc/self/task")) <= threads)
+
+
+BUSY = """
+import os, sys, threading, farcopy
+agent, owner = farcopy.Agent(), farcopy.Agent()
+memory, source = farcopy.allocate(8 << 20), bytearray(b"x") * (8 << 20)
+local, remote = agent.register(memory), owner.register(source).describe()
+peer = agent.add_peer(owner.metadata())
+agent.read(local, peer, remote)
+"""
+
+
+def test_exit_with_live_objects():
+    run_script(
+        BUSY
+        + """
+queue = agent.create_queue()
+cycle = [agent.create_transfer(farcopy.READ, local, peer, remote, queue=queue).post()]
+cycle.append(cycle)
+sys.kept = agent.create_transfer(farcopy.WRITE, local, peer, remote).post()
+"""
+    )
+
+
+def test_exit_while_daemon_threads_are_inside_calls():
+    run_script(
+        BUSY
+        + """
+started = threading.Barrier(5)
+def repeat(work):
+    started.wait()
+    while True:
+        work()
+for work in (
+    lambda: agent.read(local, peer, remote),
+    lambda: agent.create_transfer(farcopy.WRITE, local, peer, remote).post().wait(),
+    lambda: agent.register(memory).deregister(),
+    agent.queue().wait,
+):
+    threading.Thread(target=repeat, args=(work,), daemon=True).start()
+started.wait()
+agent.read(local, peer, remote)
+"""
+    )
+
+
+def test_an_exit_handler_can_use_an_agent_made_after_it():
+    source = """
+        import atexit
+        atexit.register(lambda: print(agent.closed))
+        import farcopy
+        atexit.register(lambda: agent.notify(None, b"bye") or print(agent.queue().wait()[0][2]))
+        agent = farcopy.Agent()
+        """
+    assert run_script(source) == "b'bye'\nTrue\n"
+
+
+def test_fork_during_traffic():
+    run_script(
+        BUSY
+        + """
+import gc, warnings
+warnings.simplefilter("ignore", DeprecationWarning)  # of fork beside threads
+stop = threading.Event()
+def traffic():
+    while not stop.is_set():
+        agent.read(local, peer, remote)
+thread = threading.Thread(target=traffic)
+thread.start()
+for turn in range(4):
+    transfer = agent.create_transfer(farcopy.READ, local, peer, remote).post()
+    if os.fork() == 0:
+        for use in (agent.metadata, transfer.wait, peer.describe, local.describe):
+            try:
+                use()
+                os._exit(1)
+            except farcopy.ForkedError:
+                pass
+        if turn % 2:
+            local.deregister(), transfer.release(), agent.close()
+            del agent, owner, local, peer, transfer, memory
+            gc.collect()
+        own, copy = farcopy.Agent(), bytearray(3)
+        own.read(own.register(copy), None, own.register(b"abc"))
+        sys.exit(copy != b"abc")
+    assert os.wait()[1] == 0
+    assert transfer.wait()
+stop.set()
+thread.join()
+source[:3] = b"new"
+agent.read(local, peer, remote)
+assert bytes(memory) == source
+"""
+    )

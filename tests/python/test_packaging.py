@@ -1,0 +1,63 @@
+"""Installs the package as users do, into a new environment, and uses it outside the checkout."""
+
+import os
+import re
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+
+import farcopy
+import pytest
+from others import ROOT, guide_programs, run_program
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def pip(tmp_path, monkeypatch):
+    """Runs pip for the environment in tmp_path/venv, which starts with no package at all."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
+    monkeypatch.setenv("CMAKE_BUILD_PARALLEL_LEVEL", str(len(os.sched_getaffinity(0))))
+    run_program(sys.executable, "-m", "venv", "--without-pip", "venv")
+    command = [sys.executable, "-m", "pip", "--python", "venv/bin/python", "--no-cache-dir"]
+    return lambda *arguments: run_program(*command, *arguments, timeout=500)
+
+
+def use_what_was_installed():
+    Path("program.py").write_text(guide_programs(gpu=False)[0])
+    assert run_program("venv/bin/python", "program.py") == "b'thanks'\n"
+    assert run_program("venv/bin/farcopy", "--version") == f"farcopy {farcopy.__version__}\n"
+    maps = run_program(
+        "venv/bin/python", "-c", "import farcopy; print(open('/proc/self/maps').read())"
+    )
+    (library,) = set(re.findall(r"\S+/libfarcopy\S+", maps))
+    assert Path(library).is_relative_to(Path("venv").resolve())
+    return Path(library).read_bytes()
+
+
+def test_a_wheel(pip):
+    pip("wheel", "--wheel-dir", "dist", ROOT)
+    (wheel,) = Path("dist").iterdir()
+    assert "-cp311-abi3-" in wheel.name or sys.version_info < (3, 11)
+    with zipfile.ZipFile(wheel) as archive:
+        assert {"farcopy/py.typed", "farcopy/_native.pyi"} <= set(archive.namelist())
+    pip("install", "--no-index", wheel)
+    library = use_what_was_installed()
+    assert b"libcuda.so" in library or not shutil.which("nvcc")
+
+
+def test_a_git_url_without_a_cuda_toolkit(pip, monkeypatch):
+    if not (ROOT / ".git").exists():
+        pytest.skip("the sources are not a git checkout")
+    folders = [*os.get_exec_path(), "/usr/local/cuda/bin"]
+    hidden = ";".join(folder for folder in folders if Path(folder, "nvcc").exists())
+    for variable in ("CUDA_HOME", "CUDA_PATH"):
+        monkeypatch.delenv(variable, raising=False)
+    # Where nvcc shares a folder with the compiler, hiding it would hide both.
+    off = Path(shutil.which("cc")).with_name("nvcc").exists()
+    define = "FARCOPY_CUDA=OFF" if off else f"CMAKE_IGNORE_PATH={hidden}"
+    pip("install", f"--config-settings=cmake.define.{define}", f"git+{ROOT.as_uri()}")
+    assert b"libcuda.so" not in use_what_was_installed()
