@@ -323,9 +323,9 @@ static void a_transfer_spans_160_regions(void)
     move_among_regions(160, 16 * FAR_KIB, 4);
 }
 
-static void a_transfer_spans_100000_regions(void)
+static void a_transfer_spans_very_many_regions(void)
 {
-    move_among_regions(100000, 32, 1);
+    move_among_regions(TEST_TSAN || TEST_ASAN ? 10000 : 100000, 32, 1);
 }
 
 const promise data_promises[] = {
@@ -343,6 +343,6 @@ const promise data_promises[] = {
     PROMISE(many_threads_share_one_agent, ANY_SETUP),
     PROMISE(both_agents_move_at_once, EACH_WAY | TWO_AGENTS),
     PROMISE(a_transfer_spans_160_regions, ANY_SETUP),
-    PROMISE(a_transfer_spans_100000_regions, ANY_SETUP),
+    PROMISE(a_transfer_spans_very_many_regions, ANY_SETUP),
     {0},
 };

@@ -95,21 +95,22 @@ static void cancelling_one_transfer_spares_the_others(void)
 {
     pair *two = pair_open((pair_shape){.bytes = BULK});
     plan *whole = pair_bulk_plan(two);
-    plan doomed = *whole;
-    plan spared = *whole;
-    doomed.count = spared.count = whole->count / 2;
-    spared.local_blocks += doomed.count;
-    spared.remote_blocks += doomed.count;
+    plan *doomed = test_memory(1, sizeof *doomed);
+    plan *spared = test_memory(1, sizeof *spared);
+    *doomed = *spared = *whole;
+    doomed->count = spared->count = whole->count / 2;
+    spared->local_blocks += doomed->count;
+    spared->remote_blocks += doomed->count;
     uint64_t duration = pair_time(whole);
     for (unsigned round = test_rounds(9); round > 0; round--) {
-        job *first = job_start(&doomed, NULL);
-        job *second = job_start(&spared, NULL);
+        job *first = job_start(doomed, NULL);
+        job *second = job_start(spared, NULL);
         pair_dawdle(first, duration / 2);
         job_release(first);
         check_ok(job_wait(second, PATIENCE));
-        check_ok(plan_run(&doomed, NULL).status);
-        plan_apply(&doomed);
-        plan_apply(&spared);
+        check_ok(plan_run(doomed, NULL).status);
+        plan_apply(doomed);
+        plan_apply(spared);
         buffer_check(plan_destination(whole));
         buffer_fill(plan_source(whole));
     }

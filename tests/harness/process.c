@@ -186,6 +186,25 @@ process *process_start(const char *const *launcher)
     return target;
 }
 
+process *process_start_contained(void)
+{
+    const char *const launcher[] = {"unshare",
+                                    "--pid",
+                                    "--ipc",
+                                    "--net",
+                                    "--mount-proc",
+                                    "--kill-child",
+                                    geteuid() ? "--map-root-user" : "--fork",
+                                    "sh",
+                                    "-c",
+                                    "PATH=$PATH:/usr/sbin:/sbin ip link set lo up && exec \"$@\"",
+                                    "sh",
+                                    NULL};
+    if (!process_can_launch(launcher))
+        skip_because("this user may not make namespaces here");
+    return process_start(launcher);
+}
+
 static uintptr_t shifted(const process *target, uintptr_t address)
 {
     return target && address ? address - (uintptr_t)&anchor + target->shared->anchor : address;
@@ -277,7 +296,6 @@ static far_status deny_here(void *argument)
 
 void process_deny(process *target, long system_call, int error)
 {
-    check_that(target, "a filter on the test's own process would outlast the case");
     struct denial denial = {(uint32_t)system_call, (uint32_t)error};
     if (process_call(target, deny_here, &denial, sizeof denial) != FAR_OK)
         skip_because("%s", far_last_error());

@@ -17,6 +17,10 @@ typedef struct process process;
  * NULL}. At the end of the case the process must exit cleanly, unless it was killed. */
 process *process_start(const char *const *launcher);
 
+/* The same in PID, IPC, network and mount namespaces of its own, with no interface but loopback.
+ * Skips the case where namespaces are not to be had. */
+process *process_start_contained(void);
+
 /* Whether `launcher` can run a command here. */
 bool process_can_launch(const char *const *launcher);
 
@@ -42,8 +46,8 @@ bool process_alive(const process *target);
 /* As this process sees it. */
 pid_t process_id(const process *target);
 
-/* Has a system call fail with `error` on every thread of that process, for good. Skips the case
- * where seccomp is not to be had. */
+/* Has a system call fail with `error` on every thread of that process and its children, for good:
+ * in this process that outlasts the case. Skips the case where seccomp is not to be had. */
 void process_deny(process *target, long system_call, int error);
 
 /* For test_main. */

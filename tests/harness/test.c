@@ -388,10 +388,13 @@ static int end_case(void **state)
 
 static bool is_chosen(const char *name, int argc, char **argv)
 {
-    for (int i = 1; i < argc; i++)
-        if (fnmatch(argv[i], name, 0) == 0)
-            return true;
-    return argc < 2;
+    bool chosen = argc < 2 || argv[1][0] == '-';
+    for (int i = 1; i < argc; i++) {
+        bool excludes = argv[i][0] == '-';
+        if (fnmatch(argv[i] + excludes, name, 0) == 0)
+            chosen = !excludes;
+    }
+    return chosen;
 }
 
 int test_main(int argc, char **argv, const test_case *cases, size_t count)

@@ -42,7 +42,8 @@ typedef struct test_case {
     }
 
 /* The whole of `main`. Runs the cases whose names match one of the arguments, which are globs, or
- * all of them. In a process from process_start it serves calls instead. */
+ * all of them; "-GLOB" leaves cases out. In a process from process_start it serves calls instead.
+ */
 int test_main(int argc, char **argv, const test_case *cases, size_t count);
 
 const void *test_data(void);
