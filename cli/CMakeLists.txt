@@ -7,6 +7,7 @@ set_target_properties(farcopy_cli PROPERTIES OUTPUT_NAME farcopy ENABLE_EXPORTS 
 target_include_directories(farcopy_cli PRIVATE . ${PROJECT_SOURCE_DIR}/include
                                                ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(farcopy_cli PRIVATE farcopy_needs m)
+set_source_files_properties(data.c PROPERTIES COMPILE_OPTIONS -O3)
 
 # Each bench_NAME.c is a scenario: see bench.h.
 set(scenarios "")

@@ -9,7 +9,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#define HURRY_AFTER (28 * FAR_SECOND)
+/* What a run with no flags aims for, so that it ends within 45 s on a busy machine too. */
+#define HURRY_AFTER (30 * FAR_SECOND)
 
 #define SCENARIO(name) extern const struct bench_scenario bench_##name##_scenario;
 #include "scenarios.inc"

@@ -36,15 +36,24 @@ void bench_deck_destroy(struct bench_deck *deck)
     deck->cards = NULL;
 }
 
-/* The first steps of a Fisher-Yates shuffle. */
+/* The first steps of a Fisher-Yates shuffle, in batches whose cache misses overlap. */
 const uint32_t *bench_deck_deal(struct bench_deck *deck, size_t count)
 {
+    enum { BATCH = 64 };
     uint32_t *cards = deck->cards;
-    for (size_t i = 0; i < count; i++) {
-        size_t other = i + (size_t)((bench_random(&deck->state) >> 32) * (deck->size - i) >> 32);
-        uint32_t card = cards[other];
-        cards[other] = cards[i];
-        cards[i] = card;
+    for (size_t first = 0; first < count; first += BATCH) {
+        size_t others[BATCH];
+        size_t length = far_min(BATCH, count - first);
+        for (size_t i = 0; i < length; i++) {
+            size_t left = deck->size - first - i;
+            others[i] = first + i + (size_t)((bench_random(&deck->state) >> 32) * left >> 32);
+            __builtin_prefetch(&cards[others[i]]);
+        }
+        for (size_t i = 0; i < length; i++) {
+            uint32_t card = cards[others[i]];
+            cards[others[i]] = cards[first + i];
+            cards[first + i] = card;
+        }
     }
     return cards;
 }
@@ -81,12 +90,17 @@ size_t bench_pattern_check(const void *memory, size_t length, uint64_t key, uint
     for (; at < length && (offset + at) % 8; at++)
         if (bytes[at] != byte_at(key, offset + at))
             return at;
-    for (uint64_t word = word_at(key, offset + at); length - at >= 8; at += 8, word += STEP) {
+    /* With no early exit this loop is vectorized. The next one finds the place. */
+    size_t words = (length - at) / 8;
+    uint64_t word = word_at(key, offset + at);
+    uint64_t difference = 0;
+    for (size_t i = 0; i < words; i++, word += STEP) {
         uint64_t stored;
-        memcpy(&stored, bytes + at, 8);
-        if (stored != htole64(word))
-            break;
+        memcpy(&stored, bytes + at + 8 * i, 8);
+        difference |= stored ^ htole64(word);
     }
+    if (!difference)
+        at += 8 * words;
     while (at < length && bytes[at] == byte_at(key, offset + at))
         at++;
     return at;

@@ -17,7 +17,8 @@ enum { FINALISTS = 2, HURRIED_ROUNDS = 3 };
 
 struct contender {
     const struct bench_method *method;
-    double best_cost; /* in the warm-up and the heats */
+    double best_cost;   /* in the warm-up and the heats */
+    uint64_t heat_time; /* of its last heat, with the dealing and the checking */
     double costs[BENCH_MAX_ROUNDS];
     struct bench_round total;
 };
@@ -130,23 +131,44 @@ static far_status run_heat(struct contest *contest, size_t first)
     for (size_t i = first; i < contest->count; i++) {
         struct contender *contender = &contest->contenders[i];
         double cost;
+        uint64_t began = far_now();
         FAR_TRY(run_round(contest, contender, (struct bench_round){.warm_up = true}, &cost));
+        contender->heat_time = far_now() - began;
         contender->best_cost = fmin(contender->best_cost, cost);
     }
     qsort(contest->contenders + 1, contest->count - 1, sizeof *contest->contenders, by_best_cost);
     return FAR_OK;
 }
 
+/* As many as fit into the time that a run with no flags can spare. Cases differ, so one may take
+ * twice its even share. */
+static size_t affordable_rounds(const struct contest *contest, uint64_t began)
+{
+    const struct bench *bench = contest->bench;
+    size_t rounds = bench_rounds(bench);
+    if (bench->hurry_at == FAR_FOREVER || began >= bench->hurry_at ||
+        bench->cases <= bench->reported)
+        return rounds;
+    uint64_t until = began + 2 * (bench->hurry_at - began) / (bench->cases - bench->reported + 1);
+    uint64_t round_time = 1;
+    for (size_t i = 0; i < contest->count; i++)
+        round_time += contest->contenders[i].heat_time;
+    uint64_t fitting = (until - far_min(far_now(), until)) / round_time;
+    return far_min(rounds, far_max(fitting, HURRIED_ROUNDS));
+}
+
 static far_status run_contest(struct contest *contest)
 {
     const struct bench *bench = contest->bench;
-    bench_progress(bench, contest->row->name, 0, contest->rounds);
+    uint64_t began = far_now();
+    bench_progress(bench, contest->row->name, 0, 0);
     FAR_TRY(run_heat(contest, 0));
     while (contest->count > 1 + FINALISTS) {
         contest->count = 1 + far_max(contest->count / 2, FINALISTS);
         if (contest->count > 1 + FINALISTS)
             FAR_TRY(run_heat(contest, 1));
     }
+    contest->rounds = affordable_rounds(contest, began);
     for (size_t round = 0; round < contest->rounds; round++) {
         bench_progress(bench, contest->row->name, round + 1, contest->rounds);
         for (size_t turn = 0; turn < contest->count; turn++) {
@@ -184,7 +206,6 @@ far_status bench_compare(const struct bench *bench, const struct bench_method *m
     contest->bench = bench;
     contest->row = row;
     contest->peer = peer;
-    contest->rounds = bench_rounds(bench);
     contest->count = count;
     for (size_t i = 0; i < count; i++) {
         contest->contenders[i].method = &methods[i];

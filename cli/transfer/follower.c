@@ -1,5 +1,4 @@
-/* The side that owns the remote memory. Its leader may be on another host, so orders are checked.
- */
+/* The side that owns the remote memory. It checks orders, which may come from another host. */
 #include "transfer/side.h"
 
 #include "net.h"

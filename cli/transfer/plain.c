@@ -32,13 +32,15 @@ struct ring {
 };
 
 struct plain_rings {
-    counter arrivals; /* two for each stretch */
+    counter arrivals; /* two for each meeting */
+    atomic_int leaders_processor;
     struct ring lanes[PLAIN_MAX_LANES];
 };
 
 /* The threads of one process, for one stretch. */
 struct crew {
     const struct plain_job *job;
+    int first_processor; /* where its first thread runs */
     counter ready;
     counter started;
     counter finished;
@@ -372,15 +374,35 @@ static void record(struct crew *crew, far_status status)
         (void)snprintf(crew->message, sizeof crew->message, "%s", far_last_error());
 }
 
+/* A thread that was just started or woken may share its waker's processor for milliseconds. */
+static void step_aside(int processor)
+{
+    cpu_set_t allowed;
+    if (processor < 0 || sched_getcpu() != processor ||
+        sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+        return;
+    cpu_set_t others = allowed;
+    CPU_CLR((size_t)processor, &others);
+    if (sched_setaffinity(0, sizeof others, &others) == 0)
+        (void)sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 static void *assist(void *argument)
 {
     struct member *member = argument;
     struct crew *crew = member->crew;
+    step_aside(crew->first_processor);
     atomic_fetch_add(&crew->ready, 1);
     far_status status = await(crew, &crew->started, 1);
     record(crew, status == FAR_OK ? work(crew, member->lane) : status);
     atomic_fetch_add(&crew->finished, 1);
     return NULL;
+}
+
+static far_status meet_at_rings(struct crew *crew)
+{
+    counter *arrivals = &crew->job->link->rings->arrivals;
+    return await(crew, arrivals, (atomic_fetch_add(arrivals, 1) | 1) + 1);
 }
 
 static far_status meet_other_side(struct crew *crew)
@@ -390,8 +412,13 @@ static far_status meet_other_side(struct crew *crew)
         return pass_byte(job->link->sockets[0], !job->leads);
     if (job->method < PLAIN_RING)
         return FAR_OK;
-    counter *arrivals = &job->link->rings->arrivals;
-    return await(crew, arrivals, (atomic_fetch_add(arrivals, 1) | 1) + 1);
+    atomic_int *leaders_processor = &job->link->rings->leaders_processor;
+    if (job->leads)
+        atomic_store(leaders_processor, sched_getcpu());
+    FAR_TRY(meet_at_rings(crew));
+    if (!job->leads)
+        step_aside(atomic_load(leaders_processor));
+    return meet_at_rings(crew);
 }
 
 static far_status lead(struct crew *crew, struct bench_round *round)
@@ -410,7 +437,7 @@ static far_status lead(struct crew *crew, struct bench_round *round)
 
 far_status plain_run(const struct plain_job *job, struct bench_round *round)
 {
-    struct crew crew = {.job = job};
+    struct crew crew = {.job = job, .first_processor = sched_getcpu()};
     struct member members[PLAN_MAX_THREADS];
     size_t count = 1;
     int error = 0;

@@ -12,6 +12,9 @@
  * The interval is odd, so as not to fall in step with anything that the library does in batches. */
 enum { STAMP_ALL_UP_TO = 256, STAMP_INTERVAL = 17 };
 
+/* Asking a transfer for its path is lost in the time of one this large. */
+#define ASK_PATH_FROM_BYTES (4 * FAR_MIB)
+
 struct flight {
     far_transfer *transfer;
     uint64_t began; /* 0 if this one is not timed */
@@ -90,13 +93,24 @@ static far_status launch(struct poster *poster, struct flight *flight, size_t fi
     return FAR_OK;
 }
 
-static far_status note_path(struct poster *poster, far_transfer *transfer)
+/* farcopy may change its mind within a case. Without timed transfers the latest path stands. */
+static far_status note_path(struct poster *poster, far_transfer *transfer, bool timed)
 {
     far_transfer_info info = FAR_INIT(info);
     FAR_TRY(far_transfer_describe(transfer, &info));
-    (void)snprintf(poster->path, sizeof poster->path, "%s", info.path);
-    (void)snprintf(poster->reason, sizeof poster->reason, "%s", info.reason);
-    poster->fallback = info.fallback;
+    struct path_use *use = poster->uses;
+    struct path_use *last = &poster->uses[FAR_COUNT(poster->uses) - 1];
+    while (use < last && use->transfers && strcmp(use->path, info.path) != 0)
+        use++;
+    (void)snprintf(use->path, sizeof use->path, "%s", info.path);
+    (void)snprintf(use->reason, sizeof use->reason, "%s", info.reason);
+    use->fallback = info.fallback;
+    use->transfers += timed;
+    if (use->transfers > poster->uses[0].transfers) {
+        struct path_use overtaken = poster->uses[0];
+        poster->uses[0] = *use;
+        *use = overtaken;
+    }
     return FAR_OK;
 }
 
@@ -107,12 +121,13 @@ static void add_time(struct bench_samples *samples, uint64_t from, uint64_t unti
 
 static far_status land(struct poster *poster, struct flight *flight, bool warm_up)
 {
+    const struct plan *plan = &poster->mover.leader->side.plan;
     FAR_TRY(await_end(flight->transfer));
-    if (warm_up)
-        FAR_TRY(note_path(poster, flight->transfer));
+    if (warm_up || plan->blocks * plan->block_size >= ASK_PATH_FROM_BYTES)
+        FAR_TRY(note_path(poster, flight->transfer, !warm_up));
     uint64_t ended = flight->began ? far_now() : 0;
     uint64_t released = ended;
-    if (poster->mover.leader->side.plan.request != REQUEST_REPOST) {
+    if (plan->request != REQUEST_REPOST) {
         far_transfer *transfer = flight->transfer;
         flight->transfer = NULL;
         FAR_TRY(far_transfer_release(transfer));
@@ -180,8 +195,7 @@ far_status poster_run(void *context, struct bench_round *round)
     return mover_run(&poster->mover, round);
 }
 
-/* Where farcopy maps the remote pool, its page faults belong to setting up, as the baseline's do.
- */
+/* Where farcopy maps the remote pool, its page faults belong to set-up, as the baseline's do. */
 static far_status touch_pools(struct leader *leader)
 {
     const struct side *side = &leader->side;
@@ -206,7 +220,8 @@ static far_status find_path(struct poster *poster)
         spell_out_blocks(poster);
     FAR_TRY(launch(poster, &poster->flights[0], 0, false));
     FAR_TRY(land(poster, &poster->flights[0], true));
-    bool maps = strcmp(poster->path, "mapped") == 0 || strcmp(poster->path, "cuda") == 0;
+    const char *path = poster->uses[0].path;
+    bool maps = strcmp(path, "mapped") == 0 || strcmp(path, "cuda") == 0;
     return maps && !leader->warm ? touch_pools(leader) : FAR_OK;
 }
 
@@ -267,8 +282,9 @@ far_status poster_describe(struct poster *poster, struct bench_row *row)
 {
     struct leader *leader = poster->mover.leader;
     const struct plan *plan = &leader->side.plan;
-    (void)snprintf(row->path, sizeof row->path, "%s", poster->path);
-    bench_add_text(row, "reason", poster->reason);
+    const struct path_use *uses = poster->uses;
+    (void)snprintf(row->path, sizeof row->path, "%s", uses[0].path);
+    bench_add_text(row, "reason", uses[0].reason);
     bench_add_text(row, "memory", memory_names[plan->setup.memory]);
     bench_add_text(row, "operation", operation_names[plan->operation - FAR_READ]);
     bench_add_text(row, "request", request_names[plan->request]);
@@ -277,7 +293,9 @@ far_status poster_describe(struct poster *poster, struct bench_row *row)
     bench_add_number(row, "threads", (double)leader_options(leader)->threads);
     bench_add_number(row, "in_flight", (double)plan->in_flight);
     describe_phases(poster, row);
-    if (poster->fallback)
-        bench_add_note(row, "fallback: %s", poster->reason);
+    if (uses[0].fallback)
+        bench_add_note(row, "fallback: %s", uses[0].reason);
+    for (size_t i = 1; i < FAR_COUNT(poster->uses) && uses[i].transfers; i++)
+        bench_add_note(row, "%" PRIu64 " of the transfers took %s", uses[i].transfers, uses[i].path);
     return leader->peer ? rails_describe(leader->side.agent, leader->peer, row) : FAR_OK;
 }

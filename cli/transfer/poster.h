@@ -6,11 +6,16 @@
 
 enum phase { PHASE_MAKE, PHASE_POST, PHASE_RELEASE, PHASE_TOTAL, PHASES };
 
-struct poster {
-    struct mover mover;
+struct path_use {
     char path[32];
     char reason[FAR_MESSAGE_BYTES];
     bool fallback;
+    uint64_t transfers; /* that were timed, and large enough to be asked for their path */
+};
+
+struct poster {
+    struct mover mover;
+    struct path_use uses[4]; /* the first is that of the most transfers */
     struct bench_samples phases[PHASES]; /* in microseconds */
     struct bench_samples callers;        /* make and post together */
 
