@@ -46,7 +46,8 @@ static far_status compare(struct poster *poster, struct bench_row *row)
 {
     struct leader *leader = poster->mover.leader;
     struct baselines baselines;
-    FAR_TRY(baselines_choose(leader, poster->uses[0].path, row->unit == BENCH_MICROSECONDS, &baselines));
+    FAR_TRY(baselines_choose(leader, poster->uses[0].path, row->unit == BENCH_MICROSECONDS,
+                             &baselines));
     struct bench_method methods[BENCH_MAX_METHODS] = {{"farcopy", poster_run, poster}};
     for (size_t i = 0; i < baselines.count; i++) {
         struct baseline *baseline = &baselines.all[i];

@@ -250,10 +250,11 @@ static far_status check(struct mover *mover, uint64_t flags, struct bench_round 
     return mover_judge(mover, checked, round);
 }
 
-/* A GPU moves bytes hundreds of times faster than the host can check them. */
+/* Checking takes longer than moving, and hundreds of times longer than a GPU does. So it is only
+ * farcopy in host memory that has every stretch checked. */
 static bool should_check(const struct mover *mover, const struct bench_round *round)
 {
-    return !plan_uses_gpu(&mover->leader->side.plan) ||
+    return (mover->is_farcopy && !plan_uses_gpu(&mover->leader->side.plan)) ||
            ((round->warm_up || round->last) && round->time >= mover->leader->bench->round_time);
 }
 

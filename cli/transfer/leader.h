@@ -53,6 +53,7 @@ struct mover {
     const char *name;
     /* Moves the stretch that was dealt last, timing it into `round`. */
     far_status (*move)(struct mover *mover, struct bench_round *round);
+    bool is_farcopy;
     bool uses_twin; /* in place of the follower's pool */
     uint64_t check_flags;
     bool complained;

@@ -231,7 +231,8 @@ far_status poster_create(struct leader *leader, struct poster **created)
     struct poster *poster = calloc(1, sizeof *poster);
     if (!poster)
         return FAR_FAIL_MEMORY("the samples");
-    poster->mover = (struct mover){leader, "farcopy", move, .uses_twin = !leader->peer};
+    poster->mover =
+        (struct mover){leader, "farcopy", move, .is_farcopy = true, .uses_twin = !leader->peer};
     poster->flights = calloc(plan->in_flight, sizeof *poster->flights);
     bool allocated = poster->flights;
     if (plan->request == REQUEST_CREATE) {
@@ -296,6 +297,7 @@ far_status poster_describe(struct poster *poster, struct bench_row *row)
     if (uses[0].fallback)
         bench_add_note(row, "fallback: %s", uses[0].reason);
     for (size_t i = 1; i < FAR_COUNT(poster->uses) && uses[i].transfers; i++)
-        bench_add_note(row, "%" PRIu64 " of the transfers took %s", uses[i].transfers, uses[i].path);
+        bench_add_note(row, "%" PRIu64 " of the transfers took %s", uses[i].transfers,
+                       uses[i].path);
     return leader->peer ? rails_describe(leader->side.agent, leader->peer, row) : FAR_OK;
 }

@@ -15,7 +15,7 @@ struct path_use {
 
 struct poster {
     struct mover mover;
-    struct path_use uses[4]; /* the first is that of the most transfers */
+    struct path_use uses[4];             /* the first is that of the most transfers */
     struct bench_samples phases[PHASES]; /* in microseconds */
     struct bench_samples callers;        /* make and post together */
 
