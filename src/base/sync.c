@@ -2,25 +2,42 @@
 
 #include "base/clock.h"
 
+#include <errno.h>
 #include <linux/futex.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+enum { SPINS = 100 };
+
+/* Both leave errno alone, as the locks that are built on them must. */
 void far_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint64_t until)
 {
+    int saved_errno = errno;
     struct timespec limit = far_timespec(until);
     (void)syscall(SYS_futex, word, FUTEX_WAIT_BITSET_PRIVATE, expected,
                   until == FAR_FOREVER ? NULL : &limit, NULL, FUTEX_BITSET_MATCH_ANY);
+    errno = saved_errno;
 }
 
 void far_futex_wake(_Atomic uint32_t *word, int threads)
 {
+    int saved_errno = errno;
     (void)syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, threads, NULL, NULL, 0);
+    errno = saved_errno;
 }
 
-void far_mutex_init(far_mutex *mutex)
+/* A thread that has slept cannot know whether others still do, so it leaves the mark. */
+void far_lock_slowly(far_mutex *mutex)
 {
-    *mutex = (far_mutex)FAR_MUTEX_INIT;
+    for (int turn = 0; turn < SPINS; turn++) {
+        far_relax();
+        if (atomic_load_explicit(&mutex->word, memory_order_relaxed) == FAR_MUTEX_FREE &&
+            far_try_lock(mutex))
+            return;
+    }
+    while (atomic_exchange_explicit(&mutex->word, FAR_MUTEX_SLEEPERS, memory_order_acquire) !=
+           FAR_MUTEX_FREE)
+        far_futex_wait(&mutex->word, FAR_MUTEX_SLEEPERS, FAR_FOREVER);
 }
 
 void far_gate_drain(far_gate *gate)

@@ -10,20 +10,45 @@
 void far_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint64_t until);
 void far_futex_wake(_Atomic uint32_t *word, int threads);
 
-/* A mutex that spins briefly before it sleeps. It needs no destruction. */
-typedef pthread_mutex_t far_mutex;
-#define FAR_MUTEX_INIT PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP
+/* A mutex that spins briefly before it sleeps. A small transfer takes six, and the C library's
+ * would be a sixth of its instructions. It needs no destruction, and once it is unlocked only its
+ * address is used, so the next holder may free it. */
+typedef struct far_mutex {
+    _Atomic uint32_t word;
+} far_mutex;
 
-void far_mutex_init(far_mutex *mutex);
+enum { FAR_MUTEX_FREE, FAR_MUTEX_HELD, FAR_MUTEX_SLEEPERS };
+
+#define FAR_MUTEX_INIT                                                                             \
+    {                                                                                              \
+        FAR_MUTEX_FREE                                                                             \
+    }
+
+void far_lock_slowly(far_mutex *mutex);
+
+static inline void far_mutex_init(far_mutex *mutex)
+{
+    atomic_init(&mutex->word, FAR_MUTEX_FREE);
+}
+
+static inline bool far_try_lock(far_mutex *mutex)
+{
+    uint32_t unlocked = FAR_MUTEX_FREE;
+    return atomic_compare_exchange_strong_explicit(&mutex->word, &unlocked, FAR_MUTEX_HELD,
+                                                   memory_order_acquire, memory_order_relaxed);
+}
 
 static inline void far_lock(far_mutex *mutex)
 {
-    (void)pthread_mutex_lock(mutex); /* this type of mutex has no errors */
+    if (FAR_UNLIKELY(!far_try_lock(mutex)))
+        far_lock_slowly(mutex);
 }
 
 static inline void far_unlock(far_mutex *mutex)
 {
-    (void)pthread_mutex_unlock(mutex);
+    if (FAR_UNLIKELY(atomic_exchange_explicit(&mutex->word, FAR_MUTEX_FREE, memory_order_release) ==
+                     FAR_MUTEX_SLEEPERS))
+        far_futex_wake(&mutex->word, 1);
 }
 
 /* Counts the threads inside something that can be closed for good. Zero is open and empty. */
