@@ -1,0 +1,107 @@
+#include "backends/tcp/link.h"
+#include "backends/tcp/server.h"
+#include "base/loop.h"
+#include "base/options.h"
+#include "core/agent.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* One stream fills about 25 Gbit/s, and costs a thread at each end. */
+enum { DEFAULT_MOST_STREAMS = 4 };
+
+far_loop *far_tcp_bulk_loop(far_tcp *tcp)
+{
+    far_loop **loop = &tcp->bulk_loops[tcp->next_bulk_loop++ % tcp->bulk_loop_count];
+    if (*loop || far_loop_create("far-tcp", far_agent_cpus(tcp->agent), loop) == FAR_OK)
+        return *loop;
+    far_log(FAR_LOG_WARN, "tcp: bulk data has to share the agent's loop: %s", far_last_error());
+    return tcp->loop;
+}
+
+static void close_tcp(void *state)
+{
+    far_tcp *tcp = state;
+    far_tcp_servers_close(tcp);
+    for (unsigned i = 0; i < tcp->bulk_loop_count; i++)
+        if (tcp->bulk_loops[i])
+            far_loop_destroy(tcp->bulk_loops[i]);
+    far_tcp_orphans_free(tcp);
+    far_staging_destroy(tcp->stages.pool);
+    free(tcp);
+}
+
+static far_status open_tcp(far_agent *agent, unsigned index, uint32_t allowed, void **state)
+{
+    (void)index;
+    (void)allowed;
+    const far_agent_options *settings = far_agent_settings(agent);
+    far_tcp *tcp = calloc(1, sizeof *tcp);
+    if (!tcp)
+        return FAR_FAIL_MEMORY("the tcp backend");
+    tcp->agent = agent;
+    tcp->loop = far_agent_loop(agent);
+    tcp->spin = far_or_zero(settings->spin);
+    tcp->tls = settings->tls == FAR_ON;
+    tcp->streams = (unsigned)settings->tcp_streams;
+    if (!tcp->streams)
+        tcp->streams = (unsigned)far_min(far_max(settings->threads / 2, 1), DEFAULT_MOST_STREAMS);
+    tcp->bulk_loop_count = (unsigned)far_min(settings->threads, FAR_TCP_MAX_LOOPS);
+    far_chain_init(&tcp->servers);
+    far_chain_init(&tcp->orphans);
+
+    far_status status =
+        far_station_open(&tcp->station, settings, far_agent_identity(agent)->name, FAR_TCP_SERVICE);
+    if (status == FAR_OK)
+        status = far_staging_create(settings, FAR_TCP_MAX_MOVE, &tcp->stages.pool);
+    if (status == FAR_OK)
+        status = far_tcp_servers_open(tcp);
+    if (status != FAR_OK) {
+        close_tcp(tcp);
+        return status;
+    }
+    *state = tcp;
+    return FAR_OK;
+}
+
+static bool probe(void *state, unsigned path, char *detail, size_t size)
+{
+    (void)path;
+    const far_tcp *tcp = state;
+    const far_station *station = &tcp->station;
+    size_t used = (size_t)snprintf(detail, size, "port %u%s on", station->ports.port,
+                                   tcp->tls ? " with TLS" : "");
+    for (size_t i = 0, cards = 0; i < station->interface_count && used < size; i++)
+        if (station->interfaces[i].number == cards)
+            used += (size_t)snprintf(detail + used, size - used, "%s %s", cards++ ? "," : "",
+                                     station->interfaces[i].name);
+    return true;
+}
+
+static const void *address(void *state, size_t *length)
+{
+    const far_tcp *tcp = state;
+    *length = tcp->station.blob_length;
+    return tcp->station.blob;
+}
+
+static const char *const paths[] = {"tcp", NULL};
+
+const far_backend far_tcp_backend = {
+    .version = FAR_BACKEND_VERSION,
+    .flags = FAR_BACKEND_NOTIFIES,
+    .name = "tcp",
+    .paths = paths,
+    .rank = 30,
+    .open = open_tcp,
+    .close = close_tcp,
+    .probe = probe,
+    .address = address,
+    .link_open = far_tcp_link_open,
+    .link_close = far_tcp_link_close,
+    .route = far_tcp_link_route,
+    .submit = far_tcp_link_submit,
+    .sweep = far_tcp_link_sweep,
+    .poll = far_tcp_link_poll,
+    .attend = far_tcp_link_attend,
+};

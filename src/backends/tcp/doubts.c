@@ -1,0 +1,180 @@
+/* Late bytes. A write that was on a connection when it ended is neither retried nor failed until
+ * the owner has fenced that connection, which it is asked to do over every rail that is up. */
+#include "backends/tcp/link.h"
+
+#include <stdlib.h>
+
+enum { MOST_IDLE_DOUBTS = 64, MOST_ORPHANS = 4096 };
+
+struct doubt {
+    far_chain node;
+    uint64_t incarnation; /* the owner's */
+    uint64_t ticket;
+    far_tcp_chunks chunks;
+    bool abandoned;  /* one of its chunks has ended without the fence */
+    bool unsettling; /* the core knows that */
+};
+
+static struct doubt *doubt_of(far_chain *node)
+{
+    return FAR_CONTAINER(node, struct doubt, node);
+}
+
+static void settle(far_tcp_link *link, struct doubt *doubt)
+{
+    if (doubt->unsettling)
+        far_link_settle(link->core);
+    doubt->unsettling = false;
+}
+
+static void forget(far_tcp_link *link, struct doubt *doubt)
+{
+    far_chain_remove(&doubt->node);
+    link->doubt_count--;
+    free(doubt);
+}
+
+static void fail_all(far_tcp_chunks *chunks, far_status status)
+{
+    for (far_chunk *chunk = chunks->first; chunk; chunk = chunk->next)
+        far_tcp_chunk_decide(chunk, status);
+    far_tcp_hand_back(chunks);
+}
+
+void far_tcp_doubts_add(far_tcp_link *link, far_tcp_remains *remains)
+{
+    /* Without chunks a fence only spares the owner a dead connection. */
+    if (!remains->ticket || (!remains->doubtful.first && link->doubt_count >= MOST_IDLE_DOUBTS))
+        return;
+    struct doubt *doubt = calloc(1, sizeof *doubt);
+    if (!doubt) {
+        /* Nothing can remember the ticket, so nothing may ever follow these writes. */
+        if (remains->doubtful.first)
+            far_link_unsettle(link->core);
+        fail_all(&remains->doubtful,
+                 FAR_FAIL(FAR_ERR_UNKNOWN_OUTCOME, "out of memory for a fence"));
+        return;
+    }
+    doubt->incarnation = far_link_identity(link->core)->incarnation;
+    doubt->ticket = remains->ticket;
+    doubt->chunks = remains->doubtful;
+    far_chain_append(&link->doubts, &doubt->node);
+    link->doubt_count++;
+}
+
+/* A write may be done twice, and a notification may not. */
+static void decide(far_chunk *chunk, const far_tcp_fence *fence)
+{
+    uint64_t number = chunk->scratch[FAR_TCP_REQUEST].number - 1;
+    if (chunk->kind == FAR_CHUNK_WRITE || number >= fence->served)
+        return;
+    if (number >= fence->refused)
+        far_tcp_chunk_decide(chunk, FAR_OK);
+    else
+        far_tcp_chunk_decide(chunk, FAR_FAIL(FAR_ERR_UNKNOWN_OUTCOME,
+                                             "a connection broke, and its replies were lost"));
+}
+
+static void resolve(far_tcp_link *link, const far_tcp_fence *fence)
+{
+    FAR_CHAIN_EACH (node, &link->doubts) {
+        struct doubt *doubt = doubt_of(node);
+        if (doubt->ticket != fence->ticket)
+            continue;
+        far_tcp_chunks chunks = doubt->chunks;
+        for (far_chunk *chunk = chunks.first; chunk; chunk = chunk->next)
+            decide(chunk, fence);
+        settle(link, doubt);
+        forget(link, doubt);
+        far_tcp_hand_back(&chunks);
+        return;
+    }
+}
+
+static void obey_orders(far_tcp_link *link, struct doubt *doubt)
+{
+    far_tcp_chunks all = doubt->chunks;
+    far_tcp_chunks abandoned = {0};
+    doubt->chunks = (far_tcp_chunks){0};
+    for (far_chunk *chunk; (chunk = far_tcp_chunks_pop(&all));)
+        far_tcp_chunks_push(
+            far_chunk_order(chunk) == FAR_ORDER_ABANDON ? &abandoned : &doubt->chunks, chunk);
+    if (!abandoned.first)
+        return;
+    if (!doubt->unsettling)
+        far_link_unsettle(link->core);
+    doubt->abandoned = doubt->unsettling = true;
+    fail_all(&abandoned, FAR_FAIL(FAR_ERR_UNKNOWN_OUTCOME, "the peer does not answer"));
+}
+
+void far_tcp_doubts_tend(far_tcp_link *link)
+{
+    FAR_TCP_EACH (rail, link->rails, link->rail_count) {
+        far_tcp_fence fence;
+        while (rail->way && far_tcp_stream_take_fence(&rail->lanes->stream, &fence))
+            resolve(link, &fence);
+    }
+    FAR_CHAIN_EACH (node, &link->doubts) {
+        obey_orders(link, doubt_of(node));
+        FAR_TCP_EACH (rail, link->rails, link->rail_count)
+            if (rail->way)
+                far_tcp_stream_fence(&rail->lanes->stream, doubt_of(node)->ticket);
+    }
+}
+
+bool far_tcp_doubts_block(const far_tcp_link *link)
+{
+    FAR_CHAIN_EACH (node, &link->doubts)
+        if (doubt_of(node)->abandoned)
+            return true;
+    return false;
+}
+
+/* The doubts stay: should the verdict be wrong, they are fenced before anything else is sent. */
+void far_tcp_doubts_condemn(far_tcp_link *link, far_status verdict)
+{
+    FAR_CHAIN_EACH (node, &link->doubts)
+        for (far_chunk *chunk = doubt_of(node)->chunks.first; chunk; chunk = chunk->next)
+            far_tcp_chunk_decide(chunk, verdict);
+    FAR_CHAIN_EACH (node, &link->doubts) {
+        struct doubt *doubt = doubt_of(node);
+        doubt->abandoned |= doubt->chunks.first != NULL;
+        settle(link, doubt);
+        far_tcp_hand_back(&doubt->chunks);
+    }
+}
+
+void far_tcp_doubts_bequeath(far_tcp_link *link)
+{
+    far_tcp *tcp = link->tcp;
+    for (far_chain *node; (node = far_chain_pop(&link->doubts));) {
+        settle(link, doubt_of(node));
+        if (!doubt_of(node)->abandoned) {
+            free(doubt_of(node));
+            continue;
+        }
+        far_chain_append(&tcp->orphans, node);
+        if (tcp->orphan_count == MOST_ORPHANS)
+            free(doubt_of(far_chain_pop(&tcp->orphans)));
+        else
+            tcp->orphan_count++;
+    }
+}
+
+void far_tcp_doubts_inherit(far_tcp_link *link)
+{
+    FAR_CHAIN_EACH (node, &link->tcp->orphans) {
+        if (doubt_of(node)->incarnation != far_link_identity(link->core)->incarnation)
+            continue;
+        far_chain_remove(node);
+        link->tcp->orphan_count--;
+        far_chain_append(&link->doubts, node);
+        link->doubt_count++;
+    }
+}
+
+void far_tcp_orphans_free(far_tcp *tcp)
+{
+    FAR_CHAIN_EACH (node, &tcp->orphans)
+        free(doubt_of(node));
+}

@@ -1,0 +1,250 @@
+#include "backends/tcp/link.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* A peer that has been silent for long is looked after less often. */
+#define LONG_WAIT (3 * FAR_SECOND)
+#define SLOW_TICK (250 * FAR_MILLISECOND)
+
+/* ---- Tending ------------------------------------------------------------------------------- */
+
+/* Makes sure that the task runs, and sees that the link is wanted. */
+static void rouse(far_tcp_link *link, uint64_t delay)
+{
+    if (atomic_load(&link->activity) != FAR_TCP_USED &&
+        atomic_exchange(&link->activity, FAR_TCP_USED) == FAR_TCP_ASLEEP)
+        far_loop_defer(link->tcp->loop, &link->task, delay);
+}
+
+static void set_verdict(far_tcp_link *link, far_status verdict)
+{
+    far_lock(&link->lock);
+    link->verdict = verdict;
+    link->judged_at = far_now();
+    link->appealed = false;
+    (void)snprintf(link->message, sizeof link->message, "%s", far_last_error());
+    far_unlock(&link->lock);
+    link->judged = verdict != FAR_OK;
+}
+
+static void hear_appeal(far_tcp_link *link)
+{
+    far_lock(&link->lock);
+    link->judged = !link->appealed;
+    far_unlock(&link->lock);
+    FAR_TCP_EACH (way, link->ways, link->judged ? 0 : link->way_count) {
+        way->outcome = FAR_OK;
+        way->failures = 0;
+    }
+}
+
+static void judge(far_tcp_link *link)
+{
+    far_status verdict = far_tcp_rails_judge(link);
+    if (verdict == FAR_OK)
+        return;
+    set_verdict(link, verdict);
+    far_tcp_rails_hang_up(link);
+    far_route_fail(link->route, verdict);
+    far_tcp_doubts_condemn(link, far_fail(verdict, "%s", link->message));
+    far_link_changed(link->core);
+}
+
+static void publish(far_tcp_link *link)
+{
+    if (link->rails_up > 0 && link->verdict != FAR_OK)
+        set_verdict(link, FAR_OK);
+    bool usable = link->rails_up > 0 && !far_tcp_doubts_block(link);
+    if (atomic_exchange(&link->usable, usable) != usable && usable)
+        far_link_changed(link->core);
+}
+
+static void tend(far_task *task)
+{
+    far_tcp_link *link = FAR_CONTAINER(task, far_tcp_link, task);
+    if (link->closing)
+        return;
+    if (!link->listened_at)
+        far_tcp_doubts_inherit(link);
+    uint64_t now = far_now();
+    bool used = atomic_exchange(&link->activity, FAR_TCP_TICKING) == FAR_TCP_USED;
+    far_tcp_rails_repair(link);
+    if (now - link->listened_at >= FAR_TCP_TICK / 2) {
+        link->listened_at = now;
+        link->longest_wait = far_tcp_listen(link, now);
+    }
+    far_tcp_doubts_tend(link);
+    publish(link);
+    if (link->judged)
+        hear_appeal(link);
+    else if (link->rails_up == 0)
+        judge(link);
+
+    bool busy = far_route_is_busy(link->route);
+    bool wanted = !link->judged && (used || busy || far_tcp_doubts_block(link));
+    if (wanted)
+        far_tcp_rails_dial(link, now);
+    /* Transfers that still wait for a route say so by asking again. */
+    if (!used && !link->judged && !atomic_load(&link->usable))
+        far_link_changed(link->core);
+
+    far_tcp_activity ticking = FAR_TCP_TICKING;
+    if (wanted || link->longest_wait ||
+        !atomic_compare_exchange_strong(&link->activity, &ticking, FAR_TCP_ASLEEP))
+        far_loop_defer(link->tcp->loop, task,
+                       !used && !busy && link->longest_wait > LONG_WAIT ? SLOW_TICK : FAR_TCP_TICK);
+}
+
+/* ---- Opening and closing ------------------------------------------------------------------- */
+
+static void free_link(far_tcp_link *link)
+{
+    for (size_t i = 0; i < link->rail_count; i++)
+        free(link->rails[i].lanes);
+    free(link->rails);
+    free(link->ways);
+    free(link);
+}
+
+static far_status furnish(far_tcp_link *link)
+{
+    static const far_route_shape shape = {
+        .flags = FAR_ROUTE_SAMPLED | FAR_ROUTE_EAGER,
+        .chunk_bytes = FAR_TCP_MAX_MOVE,
+        .chunk_blocks = FAR_TCP_MAX_SEGMENTS,
+        .least_chunk_bytes = 32 * FAR_KIB,
+        .small_bytes = FAR_TCP_SMALL_BYTES,
+        .small_blocks = FAR_BATCH_REGIONS,
+        .window = 64,
+        .drivers = 1,
+    };
+    FAR_TRY(far_random(&link->id, sizeof link->id));
+    FAR_TRY(far_tcp_rails_find(link));
+    return far_route_create(link->core, &shape, &link->route);
+}
+
+far_status far_tcp_link_open(void *state, far_link *core, void **context)
+{
+    far_tcp_link *link = calloc(1, sizeof *link);
+    if (!link)
+        return FAR_FAIL_MEMORY("a link");
+    link->tcp = state;
+    link->core = core;
+    link->task.run = tend;
+    link->lane_count = 1 + 2 * link->tcp->streams;
+    far_mutex_init(&link->lock);
+    far_chain_init(&link->doubts);
+    far_status status = furnish(link);
+    if (status != FAR_OK) {
+        free_link(link);
+        return status;
+    }
+    *context = link;
+    return FAR_OK;
+}
+
+static void stop_tending(void *argument)
+{
+    far_tcp_link *link = argument;
+    link->closing = true;
+    far_tcp_rails_hang_up(link);
+    far_tcp_doubts_bequeath(link);
+    far_loop_recall(link->tcp->loop, &link->task);
+}
+
+void far_tcp_link_close(void *context)
+{
+    far_tcp_link *link = context;
+    if (atomic_load(&link->started)) {
+        far_loop_call(link->tcp->loop, stop_tending, link);
+        FAR_TCP_EACH (rail, link->rails, link->rail_count)
+            for (unsigned i = 0; rail->lanes && i < link->lane_count; i++)
+                far_tcp_stream_destroy(&rail->lanes[i].stream);
+        far_loop_call(link->tcp->loop, stop_tending, link); /* a stream may have rung meanwhile */
+    }
+    free_link(link);
+}
+
+/* ---- Transfers ----------------------------------------------------------------------------- */
+
+static far_status await_rail(far_tcp_link *link, const far_query *query)
+{
+    far_status status = FAR_PENDING;
+    far_lock(&link->lock);
+    bool appeal = link->verdict != FAR_OK && query->posted_at > link->judged_at;
+    link->appealed |= appeal;
+    if (link->verdict != FAR_OK && !appeal)
+        status = far_fail(link->verdict, "%s", link->message);
+    far_unlock(&link->lock);
+    if (status == FAR_PENDING) {
+        atomic_store(&link->started, true);
+        rouse(link, 0);
+    }
+    return status;
+}
+
+far_status far_tcp_link_route(void *context, const far_query *query, far_answer *answer)
+{
+    far_tcp_link *link = context;
+    if (query->kind != FAR_CHUNK_NOTIFY &&
+        (query->kind > FAR_CHUNK_WRITE || query->local.kind == FAR_KIND_FILE ||
+         query->remote.kind == FAR_KIND_FILE))
+        return FAR_ERR_NO_PATH;
+    if (link->absence) {
+        answer->reason = link->absence;
+        return FAR_ERR_NO_PATH;
+    }
+    if (!atomic_load(&link->usable))
+        return await_rail(link, query);
+    answer->route = link->route;
+    answer->reason = "tcp: no faster path that is allowed reaches the peer";
+    return FAR_OK;
+}
+
+void far_tcp_link_submit(void *context, far_chunk *chunk)
+{
+    far_tcp_link *link = context;
+    far_tcp_lane *lanes = ((far_tcp_rail *)chunk->rail_context)->lanes;
+    far_tcp_stream *stream = &lanes->stream;
+    if (!(chunk->flags & FAR_CHUNK_URGENT) || chunk->bytes > FAR_TCP_SMALL_BYTES) {
+        unsigned first = chunk->kind == FAR_CHUNK_READ ? 1 : 2;
+        stream = &lanes[first].stream;
+        for (unsigned i = first + 2; i < link->lane_count; i += 2)
+            if (atomic_load(&lanes[i].stream.load) < atomic_load(&stream->load))
+                stream = &lanes[i].stream;
+    }
+    rouse(link, FAR_TCP_TICK);
+    far_tcp_stream_submit(stream, chunk);
+}
+
+void far_tcp_link_sweep(void *context)
+{
+    far_tcp_link *link = context;
+    FAR_TCP_EACH (rail, link->rails, link->rail_count)
+        for (unsigned i = 0; rail->lanes && i < link->lane_count; i++)
+            far_tcp_stream_sweep(&rail->lanes[i].stream);
+    /* The chunks in doubt are looked at with each tick. */
+}
+
+far_poll far_tcp_link_poll(void *context)
+{
+    far_tcp_link *link = context;
+    far_poll best = FAR_POLL_LATER;
+    FAR_TCP_EACH (rail, link->rails, link->rail_count)
+        if (rail->lanes)
+            best = (far_poll)far_max(best,
+                                     far_tcp_stream_poll(&rail->lanes->stream, &link->attendants));
+    return best;
+}
+
+void far_tcp_link_attend(void *context, bool attending)
+{
+    far_tcp_link *link = context;
+    if (attending)
+        atomic_fetch_add(&link->attendants, 1);
+    else if (atomic_fetch_sub(&link->attendants, 1) == 1)
+        FAR_TCP_EACH (rail, link->rails, link->rail_count)
+            if (rail->lanes)
+                far_tcp_stream_unmute(&rail->lanes->stream);
+}

@@ -1,0 +1,324 @@
+#include "backends/tcp/stream.h"
+
+/* After this many connections that broke before its reply, a request is taken for their cause. */
+enum { MOST_FRUITLESS = 16 };
+
+static far_tcp_request *request_at(far_tcp_stream *stream, uint64_t number)
+{
+    return &stream->work->requests[number % FAR_TCP_MOST_REQUESTS];
+}
+
+/* Gives up one hold, and returns whether it was the last. */
+static bool drop(far_tcp_stream *stream, far_chunk *chunk)
+{
+    if (--chunk->scratch[FAR_TCP_HOLDS].number > 0)
+        return false;
+    atomic_fetch_sub(&stream->load, far_tcp_load_of(chunk));
+    return true;
+}
+
+static void release(far_tcp_stream *stream, far_chunk *chunk, far_status outcome)
+{
+    if (outcome != FAR_OK)
+        far_tcp_chunk_decide(chunk, outcome);
+    if (drop(stream, chunk))
+        far_tcp_chunks_push(&stream->finished, chunk);
+}
+
+static void let_go(far_tcp_stream *stream, far_tcp_request *request, far_status outcome)
+{
+    if (request->chunk)
+        release(stream, request->chunk, outcome);
+    request->chunk = NULL;
+}
+
+/* The same cursor gives the same batch, so a read is resolved again when its reply comes. */
+static const far_batch *resolve(far_tcp_stream *stream, const far_chunk *chunk, far_cursor *cursor)
+{
+    (void)far_chunk_resolve(chunk, cursor, FAR_TCP_MAX_MOVE, &stream->work->batch); /* has more */
+    return &stream->work->batch;
+}
+
+static void aim(far_tcp_payload *payload, const far_batch *batch)
+{
+    far_tcp_payload_begin(payload, NULL);
+    payload->regions.count = batch->local.count;
+    for (uint32_t i = 0; i < batch->local.count; i++)
+        payload->regions.regions[i] = batch->local.regions[i];
+    for (uint32_t i = 0; i < batch->count; i++) {
+        const far_segment *segment = &batch->segments[i];
+        far_tcp_payload_add(payload, segment->local_region, segment->local, segment->length);
+    }
+}
+
+/* ---- Requests ------------------------------------------------------------------------------ */
+
+static void record(far_tcp_stream *stream, const far_writer *writer, far_tcp_request request)
+{
+    stream->mark = far_tcp_conduit_mark(&stream->conduit);
+    far_tcp_conduit_commit(&stream->conduit, writer);
+    *request_at(stream, stream->asked++) = request;
+    if (!request.chunk)
+        return;
+    request.chunk->scratch[FAR_TCP_HOLDS].number++;
+    if (request.kind != FAR_TCP_READ)
+        request.chunk->scratch[FAR_TCP_REQUEST].number = stream->asked;
+}
+
+static void leave_queue(far_tcp_stream *stream, far_status outcome)
+{
+    stream->cursor = (far_cursor){0};
+    release(stream, far_tcp_chunks_pop(&stream->waiting), outcome);
+}
+
+static void ask_to_move(far_tcp_stream *stream, far_writer *writer, far_chunk *chunk)
+{
+    bool writing = chunk->kind == FAR_CHUNK_WRITE;
+    far_tcp_request request = {
+        .chunk = chunk, .cursor = stream->cursor, .kind = writing ? FAR_TCP_WRITE : FAR_TCP_READ};
+    const far_batch *batch = resolve(stream, chunk, &stream->cursor);
+    request.bytes = writing ? 0 : (uint32_t)batch->bytes;
+    far_tcp_write_header(writer, &(far_tcp_header){.kind = request.kind,
+                                                   .fields = (uint32_t)far_tcp_ranges_size(batch),
+                                                   .payload = writing ? (uint32_t)batch->bytes : 0,
+                                                   .number = far_chunk_epoch(chunk)});
+    far_tcp_write_ranges(writer, batch);
+    record(stream, writer, request);
+    if (writing)
+        aim(&stream->work->out, batch);
+    stream->sending = writing;
+    if (stream->cursor.bytes == chunk->bytes)
+        leave_queue(stream, FAR_OK);
+}
+
+static void ask_to_notify(far_tcp_stream *stream, far_writer *writer, far_chunk *chunk)
+{
+    far_tcp_write_header(writer, &(far_tcp_header){.kind = FAR_TCP_NOTIFY,
+                                                   .fields = 16,
+                                                   .payload = (uint32_t)chunk->bytes,
+                                                   .number = far_chunk_epoch(chunk)});
+    far_write_number(writer, chunk->number, 8);
+    far_write_number(writer, chunk->floor, 8);
+    record(stream, writer, (far_tcp_request){.chunk = chunk, .kind = FAR_TCP_NOTIFY});
+    far_tcp_payload_set(&stream->work->out, chunk->message, chunk->bytes);
+    stream->sending = true;
+    leave_queue(stream, FAR_OK);
+}
+
+static void ask_to_fence(far_tcp_stream *stream, far_writer *writer)
+{
+    for (far_tcp_fence *fence = stream->fences; fence < stream->fences + FAR_TCP_MOST_FENCES;
+         fence++) {
+        if (fence->step != FAR_TCP_FENCE_WANTED)
+            continue;
+        fence->step = FAR_TCP_FENCE_ASKED;
+        far_tcp_write_header(writer, &(far_tcp_header){.kind = FAR_TCP_FENCE, .fields = 8});
+        far_write_number(writer, fence->ticket, 8);
+        record(stream, writer, (far_tcp_request){.ticket = fence->ticket, .kind = FAR_TCP_FENCE});
+        return;
+    }
+    stream->fences_wanted = false;
+}
+
+static far_status ask(far_tcp_stream *stream)
+{
+    far_chunk *chunk = stream->waiting.first;
+    if (!(chunk || stream->ping_wanted || stream->fences_wanted) ||
+        stream->asked - stream->answered == FAR_TCP_MOST_REQUESTS)
+        return FAR_PENDING;
+    far_writer writer;
+    FAR_TRY(far_tcp_conduit_reserve(&stream->conduit, FAR_TCP_HEADER_BYTES + FAR_TCP_MAX_FIELDS,
+                                    &writer));
+    if (stream->ping_wanted) {
+        stream->ping_wanted = false;
+        stream->ping_asked = true;
+        far_tcp_write_header(&writer, &(far_tcp_header){.kind = FAR_TCP_PING});
+        record(stream, &writer, (far_tcp_request){.kind = FAR_TCP_PING});
+    } else if (!chunk || stream->fences_wanted) {
+        ask_to_fence(stream, &writer);
+    } else if (far_chunk_order(chunk) != FAR_ORDER_GO || far_tcp_chunk_outcome(chunk) != FAR_OK) {
+        leave_queue(stream, FAR_ERR_CANCELLED);
+    } else if (chunk->kind == FAR_CHUNK_NOTIFY) {
+        ask_to_notify(stream, &writer, chunk);
+    } else {
+        ask_to_move(stream, &writer, chunk);
+    }
+    return FAR_OK;
+}
+
+static far_status send_payload(far_tcp_stream *stream)
+{
+    far_status status = far_tcp_payload_send(&stream->work->out, &stream->conduit);
+    if (status == FAR_PENDING || status == FAR_ERR_PEER_LOST)
+        return status;
+    stream->sending = false;
+    if (status == FAR_OK)
+        return FAR_OK;
+
+    /* The source has gone. The owner receives straight into its region, so a write that has begun
+     * to leave cannot be padded: its connection has to end. */
+    far_tcp_request *request = request_at(stream, stream->asked - 1);
+    far_tcp_chunk_decide(request->chunk, status);
+    far_tcp_payload_detach(&stream->work->out);
+    if (!far_tcp_conduit_retract(&stream->conduit, stream->mark))
+        return status;
+    stream->asked--;
+    let_go(stream, request, status);
+    return FAR_OK;
+}
+
+far_status far_tcp_send_requests(far_tcp_stream *stream)
+{
+    far_tcp_conduit *conduit = &stream->conduit;
+    far_status status = FAR_OK;
+    while (status == FAR_OK && !far_tcp_turn_is_over(conduit))
+        status = stream->sending ? send_payload(stream) : ask(stream);
+    if (status > FAR_PENDING)
+        return status;
+    return far_tcp_payload_flush(stream->sending ? &stream->work->out : NULL, conduit);
+}
+
+/* ---- Replies ------------------------------------------------------------------------------- */
+
+static void finish_request(far_tcp_stream *stream, far_status outcome)
+{
+    let_go(stream, request_at(stream, stream->answered++), outcome);
+    stream->receiving = false;
+    stream->fruitless = 0;
+}
+
+static void note_fence(far_tcp_stream *stream, uint64_t ticket, const uint8_t *fields)
+{
+    for (size_t i = 0; i < FAR_TCP_MOST_FENCES; i++)
+        if (stream->fences[i].step == FAR_TCP_FENCE_ASKED && stream->fences[i].ticket == ticket)
+            stream->fences[i] = (far_tcp_fence){FAR_TCP_FENCE_ANSWERED, ticket,
+                                                far_tcp_word(fields, 0), far_tcp_word(fields, 1)};
+    far_loop_defer(stream->tcp->loop, stream->alarm, 0);
+}
+
+static bool is_expected(far_tcp_stream *stream, const far_tcp_header *reply)
+{
+    /* A request is answered only once all of it has arrived. */
+    if (reply->number != stream->answered || stream->answered + stream->sending >= stream->asked)
+        return false;
+    const far_tcp_request *request = request_at(stream, stream->answered);
+    if (reply->status != FAR_OK)
+        return reply->kind == request->kind && reply->kind != FAR_TCP_FENCE;
+    return reply->kind == request->kind && reply->payload == request->bytes;
+}
+
+static far_status read_reply(far_tcp_stream *stream)
+{
+    far_tcp_conduit *conduit = &stream->conduit;
+    far_tcp_header reply;
+    const uint8_t *bytes;
+    FAR_TRY(far_tcp_conduit_peek(conduit, FAR_TCP_HEADER_BYTES, &bytes));
+    FAR_TRY(far_tcp_parse_reply(bytes, &reply));
+    if (!is_expected(stream, &reply))
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "the owner sent a reply that fits no request");
+    FAR_TRY(far_tcp_conduit_peek(conduit, FAR_TCP_HEADER_BYTES + reply.fields, &bytes));
+    const uint8_t *fields = bytes + FAR_TCP_HEADER_BYTES;
+    conduit->in.start += FAR_TCP_HEADER_BYTES + reply.fields;
+
+    far_tcp_request *request = request_at(stream, stream->answered);
+    stream->ping_asked &= reply.kind != FAR_TCP_PING;
+    if (reply.status != FAR_OK) {
+        finish_request(stream, far_fail(far_status_of_peer(reply.status), "%.*s", (int)reply.fields,
+                                        (const char *)fields));
+    } else if (reply.kind != FAR_TCP_READ) {
+        if (reply.kind == FAR_TCP_FENCE)
+            note_fence(stream, request->ticket, fields);
+        finish_request(stream, FAR_OK);
+    } else {
+        stream->receiving = true;
+        if (request->chunk)
+            aim(&stream->work->in, resolve(stream, request->chunk, &request->cursor));
+        else
+            far_tcp_payload_set(&stream->work->in, NULL, reply.payload);
+    }
+    return FAR_OK;
+}
+
+static far_status receive_payload(far_tcp_stream *stream)
+{
+    far_status status = far_tcp_payload_receive(&stream->work->in, &stream->conduit);
+    if (status == FAR_PENDING || status == FAR_ERR_PEER_LOST)
+        return status;
+    if (status == FAR_OK) {
+        finish_request(stream, FAR_OK);
+    } else {
+        far_tcp_payload_detach(&stream->work->in);
+        let_go(stream, request_at(stream, stream->answered), status);
+    }
+    return FAR_OK;
+}
+
+far_status far_tcp_receive_replies(far_tcp_stream *stream)
+{
+    far_status status = FAR_OK;
+    while (status == FAR_OK && !far_tcp_turn_is_over(&stream->conduit))
+        status = stream->receiving ? receive_payload(stream) : read_reply(stream);
+    return status;
+}
+
+/* ---- Stopping ------------------------------------------------------------------------------ */
+
+/* A read stops here and now, and its reply is discarded. A write has to be answered. */
+far_status far_tcp_obey_orders(far_tcp_stream *stream)
+{
+    far_tcp_chunks all = stream->waiting;
+    stream->waiting = (far_tcp_chunks){0};
+    if (all.first && far_chunk_order(all.first) != FAR_ORDER_GO)
+        stream->cursor = (far_cursor){0};
+    for (far_chunk *chunk; (chunk = far_tcp_chunks_pop(&all));) {
+        /* The first may have been begun, and then goes only together with the cursor. */
+        bool begun = !stream->waiting.first && stream->cursor.bytes > 0;
+        if (begun || (far_chunk_order(chunk) == FAR_ORDER_GO))
+            far_tcp_chunks_push(&stream->waiting, chunk);
+        else
+            release(stream, chunk, FAR_ERR_CANCELLED);
+    }
+
+    bool abandoned = false;
+    for (uint64_t number = stream->answered; number < stream->asked; number++) {
+        far_tcp_request *request = request_at(stream, number);
+        far_order order = request->chunk ? far_chunk_order(request->chunk) : FAR_ORDER_GO;
+        if (request->kind != FAR_TCP_READ) {
+            abandoned |= order == FAR_ORDER_ABANDON;
+        } else if (order != FAR_ORDER_GO) {
+            if (number == stream->answered && stream->receiving)
+                far_tcp_payload_detach(&stream->work->in);
+            let_go(stream, request, FAR_ERR_CANCELLED);
+        }
+    }
+    return abandoned ? FAR_FAIL(FAR_ERR_CANCELLED, "a write on it was abandoned") : FAR_OK;
+}
+
+void far_tcp_forget_requests(far_tcp_stream *stream, far_tcp_chunks *doubtful)
+{
+    if (stream->sending)
+        far_tcp_payload_detach(&stream->work->out);
+    if (stream->receiving)
+        far_tcp_payload_detach(&stream->work->in);
+    stream->sending = stream->receiving = false;
+    while (stream->waiting.first)
+        leave_queue(stream, FAR_PENDING);
+
+    stream->fruitless += stream->asked > 0 && stream->answered == 0;
+    for (; stream->answered < stream->asked; stream->answered++) {
+        far_chunk *chunk = request_at(stream, stream->answered)->chunk;
+        if (!chunk)
+            continue;
+        if (stream->fruitless >= MOST_FRUITLESS && stream->cause[0]) {
+            stream->fruitless = 0;
+            far_tcp_chunk_decide(chunk, FAR_FAIL(FAR_ERR_PEER_LOST,
+                                                 "every connection breaks at the same request: %s",
+                                                 stream->cause));
+        }
+        far_tcp_chunk_decide(chunk, FAR_PENDING);
+        if (drop(stream, chunk))
+            far_tcp_chunks_push(
+                chunk->scratch[FAR_TCP_REQUEST].number ? doubtful : &stream->finished, chunk);
+    }
+    stream->asked = stream->answered = 0;
+}

@@ -1,0 +1,464 @@
+#include "backends/tcp/server.h"
+
+#include "base/acceptor.h"
+#include "base/handshake.h"
+#include "base/loop.h"
+
+#include <stdlib.h>
+
+enum { ACCOUNTS = 4096, LONGEST_REPLY = FAR_TCP_HEADER_BYTES + FAR_TCP_MAX_TEXT };
+
+/* What became of a connection's requests. It outlives the connection, so that a caller who lost
+ * the replies can ask, and need not do a second time what must happen once. */
+struct far_tcp_account {
+    uint64_t ticket;
+    uint64_t incarnation;
+    uint64_t served;  /* this many were carried out or refused, */
+    uint64_t refused; /* and from this one on none was refused, reads and writes apart */
+};
+
+enum phase { READING_REQUEST, RECEIVING, SENDING };
+
+/* It serves one request at a time, and reads none while it cannot send. So a caller that stops
+ * reading holds this struct and two buffers, and nothing else. */
+struct server {
+    far_tcp *tcp;
+    far_hello hello;
+    far_chain node; /* these two belong to the agent's loop */
+    far_task burial;
+
+    atomic_bool fenced; /* set before the lock is asked for, which a busy loop might not give up */
+    far_mutex lock;     /* held for a turn, so that a fence falls between two */
+    bool ended;
+    struct far_tcp_account account;
+    far_session *session;
+    uint64_t epoch; /* that the session was opened with */
+
+    enum phase phase;
+    far_tcp_header request;
+    far_status verdict;
+    uint64_t reply_mark;
+    uint8_t *notification;
+    uint64_t number;
+    uint64_t floor;
+    char cause[FAR_TCP_MAX_TEXT + 1];
+    far_tcp_conduit conduit;
+    far_tcp_payload payload;
+};
+
+static void release_request(struct server *server)
+{
+    far_tcp_payload *payload = &server->payload;
+    far_tcp_payload_detach(payload);
+    while (payload->regions.count > 0)
+        far_region_drop(payload->regions.regions[--payload->regions.count]);
+    free(server->notification);
+    server->notification = NULL;
+}
+
+/* ---- Fences -------------------------------------------------------------------------------- */
+
+/* On return nothing more of this connection takes effect. */
+static struct far_tcp_account fence(struct server *server)
+{
+    atomic_store(&server->fenced, true);
+    far_lock(&server->lock);
+    release_request(server);
+    if (!server->ended)
+        far_loop_defer(server->conduit.loop, &server->conduit.again, 0);
+    struct far_tcp_account account = server->account;
+    far_unlock(&server->lock);
+    return account;
+}
+
+static far_status fence_ticket(struct server *asker, uint64_t ticket,
+                               struct far_tcp_account *account)
+{
+    far_tcp *tcp = asker->tcp;
+    uint64_t incarnation = asker->hello.incarnation;
+    if (asker->hello.bulk || ticket == asker->account.ticket)
+        return FAR_FAIL(FAR_ERR_INVALID, "a fence must come over another express connection");
+    FAR_CHAIN_EACH (node, &tcp->servers) {
+        struct server *server = FAR_CONTAINER(node, struct server, node);
+        if (server->account.ticket == ticket && server->hello.incarnation == incarnation) {
+            *account = fence(server);
+            return FAR_OK;
+        }
+    }
+    for (size_t i = 0; i < far_min(tcp->account_count, ACCOUNTS); i++)
+        if (tcp->accounts[i].ticket == ticket && tcp->accounts[i].incarnation == incarnation) {
+            *account = tcp->accounts[i];
+            return FAR_OK;
+        }
+    /* It has ended long ago, and any of its requests may have been refused or not. */
+    *account = (struct far_tcp_account){.served = UINT64_MAX, .refused = UINT64_MAX};
+    return FAR_OK;
+}
+
+/* ---- Requests ------------------------------------------------------------------------------ */
+
+static void refuse(struct server *server, far_status status)
+{
+    server->verdict = status;
+    *(char *)mempcpy(server->cause, far_last_error(), strnlen(far_last_error(), FAR_TCP_MAX_TEXT)) =
+        '\0';
+    release_request(server);
+}
+
+/* Room for it was reserved before the request was read. */
+static void write_reply(struct server *server, const uint64_t *words, size_t count, size_t payload)
+{
+    far_tcp_conduit *conduit = &server->conduit;
+    bool refused = server->verdict != FAR_OK;
+    size_t text = refused ? strlen(server->cause) : 0;
+    far_tcp_header header = {.kind = server->request.kind,
+                             .status = (uint8_t)server->verdict,
+                             .fields = (uint32_t)(text + 8 * count),
+                             .payload = (uint32_t)payload,
+                             .number = server->account.served};
+    far_writer writer = {conduit->out.bytes, conduit->capacity, conduit->out.end, false};
+    far_tcp_write_header(&writer, &header);
+    far_write_bytes(&writer, server->cause, text);
+    for (size_t i = 0; i < count; i++)
+        far_write_number(&writer, words[i], 8);
+    far_tcp_conduit_commit(conduit, &writer);
+}
+
+static void finish_request(struct server *server)
+{
+    release_request(server);
+    server->phase = READING_REQUEST;
+    server->account.served++;
+    if (server->verdict != FAR_OK && server->request.kind > FAR_TCP_WRITE)
+        server->account.refused = server->account.served;
+}
+
+/* Each request carries the epoch of the metadata that its transfer began under. A revoked caller
+ * gets back in with newer metadata, and its older transfers stay out. */
+static far_status open_session(struct server *server)
+{
+    const far_hello *hello = &server->hello;
+    uint64_t epoch = server->request.number;
+    if (server->session && server->epoch == epoch)
+        return FAR_OK;
+    far_session *session;
+    FAR_TRY(far_session_open(server->tcp->agent, hello->name, hello->incarnation, hello->link,
+                             epoch, &session));
+    if (server->session)
+        far_session_close(server->session);
+    server->session = session;
+    server->epoch = epoch;
+    return FAR_OK;
+}
+
+static far_status admit_ranges(struct server *server, const far_tcp_ranges *ranges)
+{
+    far_tcp_payload *payload = &server->payload;
+    far_region **regions = payload->regions.regions;
+    FAR_TRY(open_session(server));
+    FAR_TRY(far_session_enter(server->session)); /* a revoked caller learns nothing of keys */
+    far_session_leave(server->session);
+    far_tcp_payload_begin(payload, server->session);
+    for (uint32_t i = 0; i < ranges->key_count; i++) {
+        FAR_TRY(far_region_admit(server->tcp->agent, far_tcp_word(ranges->keys, i),
+                                 (far_operation)server->request.kind, &regions[i]));
+        far_region_hold(regions[i]);
+        far_region_leave(regions[i]);
+        payload->regions.count++;
+        if (far_region_view_of(regions[i])->kind != far_region_view_of(regions[0])->kind)
+            return FAR_FAIL(FAR_ERR_MISMATCH, "one request names host and GPU memory");
+    }
+    for (uint32_t i = 0; i < ranges->count; i++) {
+        far_tcp_range range = far_tcp_range_at(ranges, i);
+        uint64_t size = far_region_view_of(regions[range.region])->length;
+        if (!far_within(range.offset, range.length, size))
+            return FAR_FAIL(FAR_ERR_RANGE,
+                            "%u bytes at offset %" PRIu64 " lie outside a region of %" PRIu64,
+                            range.length, range.offset, size);
+        far_tcp_payload_add(payload, range.region, range.offset, range.length);
+    }
+    return FAR_OK;
+}
+
+static far_status admit_notification(struct server *server, const uint8_t *fields)
+{
+    FAR_TRY(open_session(server));
+    server->number = far_tcp_word(fields, 0);
+    server->floor = far_tcp_word(fields, 1);
+    server->notification = malloc((size_t)server->request.payload + 1);
+    if (!server->notification)
+        return FAR_FAIL_MEMORY("a notification");
+    far_tcp_payload_set(&server->payload, server->notification, server->request.payload);
+    return FAR_OK;
+}
+
+static far_status serve_fence(struct server *server, const uint8_t *fields)
+{
+    struct far_tcp_account account;
+    FAR_TRY(fence_ticket(server, far_tcp_word(fields, 0), &account));
+    write_reply(server, (uint64_t[]){account.served, account.refused}, 2, 0);
+    finish_request(server);
+    return FAR_OK;
+}
+
+/* Sets the phase for a request that is granted, or gives the reason for refusing it. */
+static far_status grant(struct server *server, const uint8_t *fields, const far_tcp_ranges *ranges)
+{
+    server->phase = RECEIVING;
+    switch (server->request.kind) {
+    case FAR_TCP_READ:
+        FAR_TRY(admit_ranges(server, ranges));
+        server->reply_mark = far_tcp_conduit_mark(&server->conduit);
+        write_reply(server, NULL, 0, ranges->bytes);
+        server->phase = SENDING;
+        return FAR_OK;
+    case FAR_TCP_WRITE:
+        return admit_ranges(server, ranges);
+    case FAR_TCP_NOTIFY:
+        return admit_notification(server, fields);
+    case FAR_TCP_PING:
+        far_tcp_payload_set(&server->payload, NULL, 0);
+        return FAR_OK;
+    case FAR_TCP_FENCE:
+        return serve_fence(server, fields);
+    default:
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "farcopy %s knows no request of kind %u",
+                        far_version(), server->request.kind);
+    }
+}
+
+static far_status read_request(struct server *server)
+{
+    far_tcp_conduit *conduit = &server->conduit;
+    far_tcp_header *request = &server->request;
+    far_tcp_ranges ranges = {0};
+    far_writer room;
+    const uint8_t *bytes;
+    /* Replies to a run of small requests leave together, and before anything waits for input. */
+    if (far_tcp_buffered(&conduit->in) < FAR_TCP_HEADER_BYTES || server->hello.bulk)
+        FAR_TRY(far_tcp_conduit_flush(conduit));
+    FAR_TRY(far_tcp_conduit_reserve(conduit, LONGEST_REPLY, &room));
+    FAR_TRY(far_tcp_conduit_peek(conduit, FAR_TCP_HEADER_BYTES, &bytes));
+    FAR_TRY(far_tcp_parse_request(bytes, request));
+    FAR_TRY(far_tcp_conduit_peek(conduit, FAR_TCP_HEADER_BYTES + request->fields, &bytes));
+    const uint8_t *fields = bytes + FAR_TCP_HEADER_BYTES;
+    if (request->kind == FAR_TCP_READ || request->kind == FAR_TCP_WRITE)
+        FAR_TRY(far_tcp_parse_ranges(request, fields, &ranges));
+    conduit->in.start += FAR_TCP_HEADER_BYTES + request->fields;
+
+    server->verdict = FAR_OK;
+    far_status status = grant(server, fields, &ranges);
+    if (status != FAR_OK) {
+        refuse(server, status);
+        far_tcp_payload_set(&server->payload, NULL, request->payload);
+    }
+    return FAR_OK;
+}
+
+static far_status receive_payload(struct server *server)
+{
+    far_status status = far_tcp_payload_receive(&server->payload, &server->conduit);
+    if (status == FAR_PENDING || status == FAR_ERR_PEER_LOST)
+        return status;
+    if (status != FAR_OK) {
+        refuse(server, status); /* and the rest of the payload is discarded */
+        return FAR_OK;
+    }
+    if (server->notification)
+        status = far_session_notify(server->session, server->number, server->floor,
+                                    server->notification, server->request.payload);
+    if (status != FAR_OK)
+        refuse(server, status);
+    write_reply(server, NULL, 0, 0);
+    finish_request(server);
+    return FAR_OK;
+}
+
+static far_status send_payload(struct server *server)
+{
+    far_status status = far_tcp_payload_send(&server->payload, &server->conduit);
+    if (status == FAR_PENDING || status == FAR_ERR_PEER_LOST)
+        return status;
+    if (status != FAR_OK) {
+        /* A reply that has begun to leave cannot be finished without inventing bytes. Ending the
+         * connection makes the caller ask again, and then it gets a clean refusal. */
+        if (!far_tcp_conduit_retract(&server->conduit, server->reply_mark))
+            return status;
+        refuse(server, status);
+        far_writer room;
+        FAR_TRY(far_tcp_conduit_reserve(&server->conduit, LONGEST_REPLY, &room));
+        write_reply(server, NULL, 0, 0);
+    }
+    finish_request(server);
+    return FAR_OK;
+}
+
+/* ---- A connection's life ------------------------------------------------------------------- */
+
+static far_status serve(struct server *server)
+{
+    far_tcp_conduit *conduit = &server->conduit;
+    far_status status = FAR_OK;
+    far_tcp_turn_begin(conduit);
+    while (status == FAR_OK && !far_tcp_turn_is_over(conduit)) {
+        if (server->phase == READING_REQUEST)
+            status = read_request(server);
+        else
+            status = server->phase == RECEIVING ? receive_payload(server) : send_payload(server);
+    }
+    if (status != FAR_OK && status != FAR_PENDING)
+        return status;
+    bool wants_input = conduit->drained;
+    status = far_tcp_payload_flush(server->phase == SENDING ? &server->payload : NULL, conduit);
+    if (status != FAR_OK && status != FAR_PENDING)
+        return status;
+    return far_tcp_turn_end(conduit, wants_input);
+}
+
+static void bury(far_task *task)
+{
+    struct server *server = FAR_CONTAINER(task, struct server, burial);
+    far_tcp *tcp = server->tcp;
+    far_lock(&server->lock); /* waits for its loop to let go */
+    far_unlock(&server->lock);
+    if (!tcp->accounts)
+        tcp->accounts = malloc(ACCOUNTS * sizeof *tcp->accounts);
+    if (tcp->accounts)
+        tcp->accounts[tcp->account_count++ % ACCOUNTS] = server->account;
+    far_chain_remove(&server->node);
+    free(server);
+}
+
+static void end(struct server *server, far_status status)
+{
+    far_log(status == FAR_ERR_PROTOCOL ? FAR_LOG_WARN : FAR_LOG_DEBUG,
+            "tcp: a connection from '%s' has ended: %s", server->hello.name, far_last_error());
+    release_request(server);
+    if (server->session)
+        far_session_close(server->session);
+    if (server->fenced)
+        far_socket_abort(server->conduit.channel.descriptor);
+    far_tcp_conduit_destroy(&server->conduit);
+    server->ended = true;
+    far_loop_defer(server->tcp->loop, &server->burial, 0);
+}
+
+static void take_turn(struct server *server)
+{
+    far_lock(&server->lock);
+    far_status status =
+        server->fenced ? far_fail(FAR_ERR_CANCELLED, "it was fenced") : serve(server);
+    if (status != FAR_OK)
+        end(server, status);
+    else if (!server->hello.bulk)
+        far_loop_linger(server->conduit.loop, server->tcp->spin);
+    far_unlock(&server->lock);
+}
+
+static void on_ready(far_watch *watch, uint32_t events)
+{
+    (void)events;
+    take_turn(FAR_CONTAINER(watch, struct server, conduit.watch));
+}
+
+static void on_again(far_task *task)
+{
+    take_turn(FAR_CONTAINER(task, struct server, conduit.again));
+}
+
+struct caller {
+    far_caller base;
+    far_handshake handshake;
+};
+
+static far_status start_server(far_tcp *tcp, struct caller *caller)
+{
+    uint8_t welcome[FAR_WELCOME_BYTES];
+    const far_hello *hello = &caller->handshake.hello;
+    FAR_TRY(far_handshake_welcome(&caller->handshake, ++tcp->tickets, welcome));
+    struct server *server = calloc(1, sizeof *server);
+    if (!server || far_tcp_conduit_prepare(&server->conduit, hello->bulk) != FAR_OK) {
+        free(server);
+        return FAR_FAIL_MEMORY("a connection");
+    }
+    server->tcp = tcp;
+    server->hello = *hello;
+    server->burial.run = bury;
+    far_mutex_init(&server->lock);
+    server->account.ticket = tcp->tickets;
+    server->account.incarnation = hello->incarnation;
+    server->payload.stages = &tcp->stages;
+    far_chain_append(&tcp->servers, &server->node);
+
+    far_tcp_conduit *conduit = &server->conduit;
+    conduit->channel = far_caller_take(&caller->base);
+    conduit->loop = hello->bulk ? far_tcp_bulk_loop(tcp) : tcp->loop;
+    conduit->watch = (far_watch){on_ready, conduit->channel.descriptor};
+    conduit->again.run = on_again;
+    memcpy(conduit->out.bytes, welcome, sizeof welcome);
+    conduit->out.end = sizeof welcome;
+    if (hello->bulk)
+        far_loop_defer(conduit->loop, &conduit->again, 0);
+    else
+        take_turn(server);
+    return FAR_OK;
+}
+
+static far_status advance_caller(far_caller *base)
+{
+    struct caller *caller = FAR_CONTAINER(base, struct caller, base);
+    far_tcp *tcp = base->context;
+    if (!caller->handshake.owner) {
+        caller->handshake.service = FAR_TCP_SERVICE;
+        caller->handshake.owner = far_agent_identity(tcp->agent);
+        caller->handshake.tls = tcp->tls;
+    }
+    far_status status = far_handshake_answer(&caller->handshake, &base->channel);
+    base->sending = caller->handshake.sending;
+    return status == FAR_OK ? start_server(tcp, caller) : status;
+}
+
+struct errand {
+    far_tcp *tcp;
+    far_status status;
+};
+
+static void start_accepting(void *argument)
+{
+    static const far_caller_kind kind = {sizeof(struct caller), advance_caller, NULL};
+    struct errand *errand = argument;
+    far_tcp *tcp = errand->tcp;
+    errand->status =
+        far_acceptor_create(tcp->loop, &tcp->station.ports, &kind, tcp, &tcp->acceptor);
+}
+
+far_status far_tcp_servers_open(far_tcp *tcp)
+{
+    struct errand errand = {tcp, FAR_OK};
+    far_loop_call(tcp->loop, start_accepting, &errand);
+    if (errand.status != FAR_OK)
+        return FAR_FAIL(errand.status, "cannot watch the listening TCP sockets");
+    return FAR_OK;
+}
+
+static void stop_serving(void *argument)
+{
+    struct errand *errand = argument;
+    far_tcp *tcp = errand->tcp;
+    /* The ports go first, so that a peer that connects again is refused. */
+    if (tcp->acceptor)
+        far_acceptor_destroy(tcp->acceptor);
+    tcp->acceptor = NULL;
+    far_ports_close(&tcp->station.ports);
+    FAR_CHAIN_EACH (node, &tcp->servers)
+        (void)fence(FAR_CONTAINER(node, struct server, node));
+    errand->status = far_chain_empty(&tcp->servers) ? FAR_OK : FAR_PENDING;
+}
+
+void far_tcp_servers_close(far_tcp *tcp)
+{
+    struct errand errand = {tcp, FAR_PENDING};
+    while (errand.status == FAR_PENDING)
+        far_loop_call(tcp->loop, stop_serving, &errand);
+    free(tcp->accounts);
+}

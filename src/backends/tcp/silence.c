@@ -1,0 +1,94 @@
+/* Tells a dead rail from a slow one, and from a peer that is merely stopped.
+ *
+ * A lane is quiet while it waits for the peer and nothing moves. That alone proves nothing, so
+ * every rail is then pinged. Only if the peer is heard elsewhere, and the lane stays quiet for some
+ * round trips more, does its rail go down. */
+#include "backends/tcp/link.h"
+
+#define PING_AFTER (40 * FAR_MILLISECOND)
+#define AFTER_WITNESS (120 * FAR_MILLISECOND)
+#define RAIL_LIMIT (200 * FAR_MILLISECOND)
+
+/* For one lane of a rail whose others are heard. It outlasts the repair of a lost packet. */
+#define LANE_LIMIT (300 * FAR_MILLISECOND)
+#define LAST_RAIL_LIMIT (2 * FAR_SECOND)
+
+/* The kernel would go on for minutes, and ever more rarely. Dialling finds the link back sooner. */
+enum { MOST_RETRANSMISSIONS = 3 };
+
+static bool hear(far_tcp_rail *rail, uint64_t now)
+{
+    FAR_TCP_EACH (lane, rail->lanes, rail->link->lane_count) {
+        uint64_t heard = atomic_load_explicit(&lane->stream.heard, memory_order_relaxed);
+        if (heard != lane->heard) {
+            rail->heard_at = now;
+            lane->quiet_since = 0;
+        }
+        lane->heard = heard;
+    }
+    return rail->heard_at == now;
+}
+
+static uint64_t limit_of(const far_tcp_lane *lane)
+{
+    const far_tcp_rail *rail = lane->rail;
+    if (rail->heard_at < lane->witnessed_at)
+        return RAIL_LIMIT;
+    /* A lane that was never answered may be waiting for something slow at the owner. */
+    uint64_t limit = rail->link->rails_up > 1 ? LANE_LIMIT : LAST_RAIL_LIMIT;
+    return limit << far_min(lane->stream.fruitless / 2, 4);
+}
+
+static bool is_dead(far_tcp_lane *lane, bool peer_heard, uint64_t now)
+{
+    if (!atomic_load(&lane->stream.load) && !atomic_load(&lane->stream.awaited)) {
+        lane->quiet_since = 0;
+        return false;
+    }
+    if (!lane->quiet_since) {
+        lane->quiet_since = now;
+        lane->witnessed_at = 0;
+        return false;
+    }
+    far_tcp_pulse pulse = far_tcp_stream_pulse(&lane->stream);
+    if (pulse.held_up || pulse.progress != lane->progress) {
+        /* The first look has nothing to compare with, and must not cost a tick. */
+        bool first = !pulse.held_up && lane->looked_at < lane->quiet_since;
+        lane->quiet_since = first ? lane->quiet_since : now;
+        lane->witnessed_at = 0;
+    }
+    lane->progress = pulse.progress;
+    lane->looked_at = now;
+    if (peer_heard && !lane->witnessed_at && now - lane->quiet_since >= PING_AFTER)
+        lane->witnessed_at = now;
+
+    uint64_t trips = 2 * far_max(lane->rail->latency, pulse.round_trip);
+    return pulse.retransmissions >= MOST_RETRANSMISSIONS ||
+           (lane->witnessed_at && now - lane->witnessed_at >= AFTER_WITNESS + trips &&
+            now - lane->quiet_since >= limit_of(lane) + trips);
+}
+
+uint64_t far_tcp_listen(far_tcp_link *link, uint64_t now)
+{
+    bool peer_heard = false;
+    FAR_TCP_EACH (rail, link->rails, link->rail_count)
+        peer_heard |= rail->way && hear(rail, now);
+
+    uint64_t longest = 0;
+    FAR_TCP_EACH (rail, link->rails, link->rail_count) {
+        for (unsigned i = 0; rail->way && i < link->lane_count; i++) {
+            far_tcp_lane *lane = &rail->lanes[i];
+            if (is_dead(lane, peer_heard, now)) {
+                (void)far_fail(FAR_ERR_TIMEOUT, "it has been silent for %" PRIu64 " ms",
+                               (now - lane->quiet_since) / FAR_MILLISECOND);
+                far_tcp_rail_fail(rail, true);
+            } else if (lane->quiet_since) {
+                longest = far_max(longest, now - lane->quiet_since + 1);
+            }
+        }
+    }
+    FAR_TCP_EACH (rail, link->rails, link->rail_count)
+        if (rail->way && longest > PING_AFTER)
+            far_tcp_stream_ping(&rail->lanes->stream);
+    return longest;
+}

@@ -1,0 +1,122 @@
+#include "backends/tcp/wire.h"
+
+_Static_assert(FAR_BATCH_REGIONS <= 256 && FAR_TCP_MAX_MOVE < 1 << 24, "a range's last 4 bytes");
+_Static_assert(4 + 8 * FAR_BATCH_REGIONS + FAR_TCP_RANGE_BYTES * FAR_TCP_MAX_SEGMENTS <=
+                   FAR_TCP_MAX_FIELDS,
+               "a full batch fits the fields");
+
+void far_tcp_write_header(far_writer *writer, const far_tcp_header *header)
+{
+    far_write_number(writer, header->kind, 1);
+    far_write_number(writer, header->status, 1);
+    far_write_number(writer, header->fields, 2);
+    far_write_number(writer, header->payload, 4);
+    far_write_number(writer, header->number, 8);
+}
+
+static void read_header(const uint8_t *bytes, far_tcp_header *header)
+{
+    far_reader reader = {.at = bytes, .left = FAR_TCP_HEADER_BYTES};
+    header->kind = (uint8_t)far_read_number(&reader, 1);
+    header->status = (uint8_t)far_read_number(&reader, 1);
+    header->fields = (uint32_t)far_read_number(&reader, 2);
+    header->payload = (uint32_t)far_read_number(&reader, 4);
+    header->number = far_read_number(&reader, 8);
+}
+
+static far_status malformed(const char *what, const far_tcp_header *header)
+{
+    return FAR_FAIL(FAR_ERR_PROTOCOL,
+                    "a malformed %s: kind %u, status %u, %u bytes of fields and %u of payload",
+                    what, header->kind, header->status, header->fields, header->payload);
+}
+
+static bool is_request(const far_tcp_header *header)
+{
+    if (header->status != 0 || header->fields > FAR_TCP_MAX_FIELDS)
+        return false;
+    switch (header->kind) {
+    case FAR_TCP_READ:
+        return header->payload == 0;
+    case FAR_TCP_WRITE:
+        return header->payload <= FAR_TCP_MAX_MOVE;
+    case FAR_TCP_NOTIFY:
+        return header->fields == 16 && header->payload <= FAR_MAX_NOTIFICATION;
+    case FAR_TCP_PING:
+        return header->fields == 0 && header->payload == 0;
+    case FAR_TCP_FENCE:
+        return header->fields == 8 && header->payload == 0;
+    default:
+        return header->kind != 0 && header->payload <= FAR_TCP_MAX_MOVE;
+    }
+}
+
+far_status far_tcp_parse_request(const uint8_t *bytes, far_tcp_header *header)
+{
+    read_header(bytes, header);
+    return is_request(header) ? FAR_OK : malformed("request", header);
+}
+
+static bool is_reply(const far_tcp_header *header)
+{
+    if (header->status != FAR_OK)
+        return header->status != FAR_PENDING && header->fields <= FAR_TCP_MAX_TEXT &&
+               header->payload == 0;
+    return header->fields == (header->kind == FAR_TCP_FENCE ? 16 : 0) &&
+           header->payload <= (header->kind == FAR_TCP_READ ? FAR_TCP_MAX_MOVE : 0);
+}
+
+far_status far_tcp_parse_reply(const uint8_t *bytes, far_tcp_header *header)
+{
+    read_header(bytes, header);
+    return is_reply(header) ? FAR_OK : malformed("reply", header);
+}
+
+static size_t ranges_size(size_t keys, size_t ranges)
+{
+    return 4 + 8 * keys + FAR_TCP_RANGE_BYTES * ranges;
+}
+
+size_t far_tcp_ranges_size(const far_batch *batch)
+{
+    return ranges_size(batch->remote.count, batch->count);
+}
+
+void far_tcp_write_ranges(far_writer *writer, const far_batch *batch)
+{
+    far_writer out = *writer; /* a copy that the stores cannot alias stays in registers */
+    far_write_number(&out, batch->remote.count, 2);
+    far_write_number(&out, batch->count, 2);
+    for (uint32_t i = 0; i < batch->remote.count; i++)
+        far_write_number(&out, far_region_view_of(batch->remote.regions[i])->key, 8);
+    for (uint32_t i = 0; i < batch->count; i++) {
+        const far_segment *segment = &batch->segments[i];
+        far_write_number(&out, segment->remote, 8);
+        far_write_number(&out, segment->length | (uint32_t)segment->remote_region << 24, 4);
+    }
+    *writer = out;
+}
+
+far_status far_tcp_parse_ranges(const far_tcp_header *header, const uint8_t *fields,
+                                far_tcp_ranges *ranges)
+{
+    far_reader reader = {.at = fields, .left = header->fields};
+    uint32_t keys = (uint32_t)far_read_number(&reader, 2);
+    uint32_t count = (uint32_t)far_read_number(&reader, 2);
+    if (keys == 0 || keys > FAR_BATCH_REGIONS || count == 0 || count > FAR_TCP_MAX_SEGMENTS ||
+        ranges_size(keys, count) != header->fields)
+        return malformed("table of ranges", header);
+    *ranges = (far_tcp_ranges){reader.at, reader.at + (size_t)8 * keys, keys, count, 0};
+
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        far_tcp_range range = far_tcp_range_at(ranges, i);
+        if (range.length == 0 || range.region >= keys)
+            return malformed("range", header);
+        bytes += range.length;
+    }
+    if (bytes > FAR_TCP_MAX_MOVE || (header->kind == FAR_TCP_WRITE && bytes != header->payload))
+        return malformed("sum of ranges", header);
+    ranges->bytes = (uint32_t)bytes;
+    return FAR_OK;
+}
