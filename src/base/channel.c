@@ -13,6 +13,7 @@ enum {
     RECORD = 16384,
     RECORD_OVERHEAD = 256, /* of a record, and of a key update before it */
     SEALED_BYTES = 8 * (RECORD + RECORD_OVERHEAD),
+    RECORDS_A_KEY = 1 << 20, /* well within what AES-GCM allows */
 };
 
 /* OpenSSL sees only a pair of buffers and never the socket. So it cannot raise SIGPIPE, many
@@ -20,6 +21,7 @@ enum {
 struct far_tls {
     SSL *session;
     BIO *sealed; /* our end of the pair */
+    uint64_t records;
     uint8_t key[FAR_SECRET_BYTES];
 };
 
@@ -182,6 +184,13 @@ far_status far_channel_negotiate(far_channel *channel)
     return FAR_OK;
 }
 
+/* Counts a record. OpenSSL leaves it to its user to retire a key in time. */
+static bool renew_key(struct far_tls *tls)
+{
+    return ++tls->records % RECORDS_A_KEY != 0 ||
+           SSL_key_update(tls->session, SSL_KEY_UPDATE_NOT_REQUESTED);
+}
+
 static far_status send_sealed(far_channel *channel, const struct iovec *pieces, size_t count,
                               size_t *moved)
 {
@@ -190,7 +199,7 @@ static far_status send_sealed(far_channel *channel, const struct iovec *pieces, 
     uint8_t joined[RECORD];
     size_t offset = 0;
     size_t total = 0;
-    while (count > 0 && BIO_ctrl_get_write_guarantee(tls->sealed) >= SEALED_BYTES / 8) {
+    while (count > 0 && BIO_ctrl_pending(tls->sealed) + RECORD + RECORD_OVERHEAD <= SEALED_BYTES) {
         /* Short pieces share a record, which costs a copy but far less than a record each. */
         bool joining = count > 1 && pieces->iov_len - offset < RECORD;
         const uint8_t *record = joining ? joined : (const uint8_t *)pieces->iov_base + offset;
@@ -207,7 +216,7 @@ static far_status send_sealed(far_channel *channel, const struct iovec *pieces, 
                 offset = 0;
             }
         } while (joining && count > 0 && length < RECORD);
-        if (SSL_write(tls->session, record, (int)length) != (int)length)
+        if (!renew_key(tls) || SSL_write(tls->session, record, (int)length) != (int)length)
             return fail_tls(FAR_ERR_PEER_LOST, "cannot encrypt");
         total += length;
     }
