@@ -90,7 +90,11 @@ typedef enum far_chunk_kind {
     FAR_CHUNK_WRITE = FAR_WRITE,
     FAR_CHUNK_NOTIFY = 3, /* done once far_session_notify has returned at the peer */
     FAR_CHUNK_FLUSH = 4, /* follows the writes of a durable transfer, on a route that asks for it */
-    FAR_CHUNK_ATOMIC = 5, /* for a backend that declares FAR_BACKEND_ATOMICS */
+    /* For a backend that declares FAR_BACKEND_CALLS; routed as a notification. It is done once
+     * far_session_call has returned at the peer and its reply is here. It may be an atomic, so it
+     * is never sent twice: if its connection breaks after it may have left, it ends with
+     * FAR_ERR_UNKNOWN_OUTCOME, or with FAR_ERR_PEER_LOST if the peer is known to be dead. */
+    FAR_CHUNK_CALL = 5,
 } far_chunk_kind;
 
 /* From here on a transfer would only push the caller's data out of the caches. */
@@ -112,9 +116,11 @@ typedef struct far_chunk {
     far_rail *rail;
     void *rail_context;
 
-    const void *message; /* FAR_CHUNK_NOTIFY: `bytes` long */
+    const void *message; /* FAR_CHUNK_NOTIFY and FAR_CHUNK_CALL: `bytes` long */
     uint64_t number;     /* FAR_CHUNK_NOTIFY: pass these two to far_session_notify */
     uint64_t floor;
+    void *reply; /* FAR_CHUNK_CALL */
+    uint64_t reply_length;
 
     /* The backend's, from submit until it hands the chunk back. */
     struct far_chunk *next;
@@ -281,9 +287,10 @@ typedef struct far_side {
 } far_side;
 
 typedef struct far_query {
-    far_chunk_kind kind; /* for FAR_CHUNK_NOTIFY the sides are empty */
-    uint32_t allowed;    /* a bit for each of this backend's paths */
-    bool named;          /* the caller named the allowed paths */
+    far_chunk_kind
+        kind;         /* for FAR_CHUNK_NOTIFY, which stands for a call too, the sides are empty */
+    uint32_t allowed; /* a bit for each of this backend's paths */
+    bool named;       /* the caller named the allowed paths */
     uint64_t blocks;
     uint64_t bytes;
     uint64_t posted_at; /* a connection that failed before this deserves another try */
@@ -322,6 +329,12 @@ FAR_API far_status far_region_admit(far_agent *agent, uint64_t key, far_operatio
  * one below `floor`. */
 FAR_API far_status far_session_notify(far_session *session, uint64_t number, uint64_t floor,
                                       const void *message, size_t length);
+
+/* Answers a call, on the calling thread and without waiting. With FAR_OK all of `reply` is written,
+ * and otherwise this thread's message goes back to the caller. */
+#define FAR_MAX_CALL (1U << 16) /* bytes in a message, and in a reply */
+FAR_API far_status far_session_call(far_session *session, const void *message, size_t length,
+                                    void *reply, size_t reply_length);
 
 /* HMAC-SHA-256 of `text` under `secret`, and a comparison in constant time. */
 #define FAR_PROOF_BYTES 32
@@ -393,7 +406,7 @@ typedef enum far_poll {
 enum far_backend_flags {
     FAR_BACKEND_NOTIFIES = 1 << 0,
     FAR_BACKEND_ALWAYS = 1 << 1, /* opened even with none of its paths allowed */
-    FAR_BACKEND_ATOMICS = 1 << 2,
+    FAR_BACKEND_CALLS = 1 << 2,
 };
 
 /* `state` is what `open` gave, and `context` what `link_open` gave. Entries marked optional may be

@@ -126,6 +126,9 @@ void far_agent_drop(far_agent *agent)
 {
     if (!far_refs_drop(&agent->refs))
         return;
+    far_service *service = far_agent_service(agent);
+    if (service)
+        service->destroy(service);
     far_workers_free(&agent->workers);
     far_options_release(&agent->options);
     free(agent->free_slots);

@@ -5,6 +5,7 @@
 #include "base/fork.h"
 #include "base/pool.h"
 #include "core/backends.h"
+#include "core/call.h"
 #include "core/peer.h"
 #include "core/session.h"
 #include "core/worker.h"
@@ -28,6 +29,7 @@ struct far_agent {
     far_peer *self; /* has the agent's identity, addresses and regions */
     far_peers peers;
     far_sessions sessions;
+    far_service *_Atomic service;
 
     /* Under the lock of self's regions. */
     uint64_t generation; /* of the newest region */

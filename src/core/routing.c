@@ -56,7 +56,8 @@ static far_status explain_no_path(const far_transfer *transfer, const struct cho
     if (choice->error != FAR_OK)
         return far_fail(choice->error, "%s", choice->message);
     if (transfer->run.phase == FAR_PHASE_NOTIFY)
-        far_fail(FAR_ERR_NO_PATH, "no path can carry a notification to '%s'", transfer->peer->name);
+        far_fail(FAR_ERR_NO_PATH, "no path can carry a %s to '%s'",
+                 transfer->calls ? "call" : "notification", transfer->peer->name);
     else
         far_fail(FAR_ERR_NO_PATH, "no allowed path joins %s with %s of '%s'",
                  kinds[transfer->local->kind], kinds[transfer->remote->kind], transfer->peer->name);
@@ -75,6 +76,7 @@ static far_status choose(far_transfer *transfer, struct choice *choice)
 {
     const far_backends *backends = &transfer->agent->backends;
     bool notify = transfer->run.phase == FAR_PHASE_NOTIFY;
+    uint32_t ability = transfer->calls ? FAR_BACKEND_CALLS : FAR_BACKEND_NOTIFIES;
     far_query query = {.kind = FAR_CHUNK_NOTIFY,
                        .named = transfer->paths_named,
                        .bytes = transfer->notification_length,
@@ -91,7 +93,7 @@ static far_status choose(far_transfer *transfer, struct choice *choice)
         const far_backend_slot *slot = &backends->slots[index];
         query.allowed = far_paths_of(slot, transfer->paths);
         if (!slot->open || (query.allowed != 0) != (turn < backends->count) ||
-            (notify && !(slot->table->flags & FAR_BACKEND_NOTIFIES)))
+            (notify && !(slot->table->flags & ability)))
             continue;
         far_status status = ask(transfer, index, &query, choice);
         if (status == FAR_OK || status == FAR_PENDING)
@@ -152,9 +154,18 @@ static bool wait_for_change(far_transfer *transfer, uint32_t changes)
 static void notify_self(far_transfer *transfer)
 {
     const far_identity *self = &transfer->peer->identity;
-    far_queue_notify(transfer->agent->queue, self->name, self->incarnation, transfer->notification,
-                     transfer->notification_length);
-    atomic_store(&transfer->run.phase_done, true);
+    far_status status = FAR_OK;
+    if (transfer->calls)
+        status =
+            far_call_answer(transfer->agent, transfer->notification, transfer->notification_length,
+                            transfer->reply, transfer->reply_length);
+    else
+        far_queue_notify(transfer->agent->queue, self->name, self->incarnation,
+                         transfer->notification, transfer->notification_length);
+    if (status == FAR_OK)
+        atomic_store(&transfer->run.phase_done, true);
+    else
+        far_transfer_stop(transfer, status);
 }
 
 void far_routing_start(far_transfer *transfer)

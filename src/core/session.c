@@ -254,3 +254,12 @@ far_status far_session_notify(far_session *session, uint64_t number, uint64_t fl
     far_session_leave(session);
     return status;
 }
+
+far_status far_session_call(far_session *session, const void *message, size_t length, void *reply,
+                            size_t reply_length)
+{
+    FAR_TRY(far_session_enter(session));
+    far_status status = far_call_answer(session->agent, message, length, reply, reply_length);
+    far_session_leave(session);
+    return status;
+}

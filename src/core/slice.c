@@ -104,10 +104,15 @@ void far_slice(far_transfer *transfer, far_route *route, uint64_t max_bytes, uin
         piece->end_block = transfer->blocks;
         return;
     }
-    chunk->kind = FAR_CHUNK_NOTIFY;
+    chunk->kind = transfer->calls ? FAR_CHUNK_CALL : FAR_CHUNK_NOTIFY;
     chunk->message = transfer->notification ? transfer->notification : "";
     chunk->bytes = transfer->notification_length;
-    number_notification(route->link, piece);
+    if (transfer->calls) {
+        chunk->reply = transfer->reply;
+        chunk->reply_length = transfer->reply_length;
+    } else {
+        number_notification(route->link, piece);
+    }
 }
 
 uint32_t far_piece_block_at(const far_piece *piece, uint64_t byte)

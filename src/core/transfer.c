@@ -113,6 +113,7 @@ static far_status apply_options(far_transfer *transfer, const far_transfer_optio
     transfer->deadline = given->deadline ? given->deadline : FAR_OFF;
     transfer->stream = given->stream;
     transfer->notifies = given->notification;
+    transfer->calls = false;
     transfer->notification_length = given->notification_length;
     if (given->notification && given->notification_length)
         memcpy(transfer->notification, given->notification, given->notification_length);

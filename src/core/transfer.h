@@ -89,6 +89,9 @@ struct far_transfer {
     far_paths paths;
     bool paths_named;
     bool notifies;
+    bool calls; /* the notification is a call */
+    void *reply;
+    size_t reply_length;
     uint64_t timeout;
     uint64_t deadline;
     size_t notification_length;

@@ -69,7 +69,7 @@ static far_status explain(far_transfer *transfer, uint64_t now)
     if (far_gate_closed(&transfer->peer->gate))
         return far_peer_enter(transfer->peer);
 
-    const char *doing = doings[transfer->run.phase];
+    const char *doing = transfer->calls ? "waiting for an answer" : doings[transfer->run.phase];
     if (transfer->run.phase != FAR_PHASE_STREAM && !atomic_load(&transfer->run.route))
         doing = atomic_load(&transfer->peer->unsettled) ? "waiting for an earlier write to stop"
                                                         : "connecting";

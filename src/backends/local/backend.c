@@ -167,7 +167,7 @@ static const char *const paths[] = {
 
 const far_backend far_local_backend = {
     .version = FAR_BACKEND_VERSION,
-    .flags = FAR_BACKEND_NOTIFIES | FAR_BACKEND_ALWAYS,
+    .flags = FAR_BACKEND_NOTIFIES | FAR_BACKEND_CALLS | FAR_BACKEND_ALWAYS,
     .name = "local",
     .paths = paths,
     .rank = 10,

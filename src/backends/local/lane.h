@@ -43,8 +43,8 @@ typedef enum far_request_state {
 } far_request_state;
 
 /* What a request asks for. Its body holds, in this order: the segments; the keys of the owner's
- * regions; for a pull, the views of the initiator's regions; and on `ring`, or in a notification,
- * the payload. */
+ * regions; for a pull, the views of the initiator's regions; and on `ring`, or in a notification or
+ * a call, the payload; and room for a call's reply. */
 typedef struct far_errand {
     uint8_t kind; /* far_chunk_kind */
     uint8_t path;
@@ -53,6 +53,8 @@ typedef struct far_errand {
     uint16_t views;
     uint32_t segments;
     uint32_t payload;
+    uint32_t reply;
+    uint32_t unused;
     uint64_t transfer;
     uint64_t number;
     uint64_t floor;
@@ -84,7 +86,7 @@ static inline far_layout far_layout_of(const far_errand *errand)
     layout.payload = layout.views + errand->views * sizeof(far_region_view);
     if (errand->payload > FAR_CACHE_LINE)
         layout.payload = far_round_up(layout.payload, FAR_CACHE_LINE);
-    layout.end = layout.payload + errand->payload;
+    layout.end = layout.payload + errand->payload + errand->reply;
     return layout;
 }
 

@@ -29,7 +29,7 @@ far_status far_local_link_enter(far_local_link *link, const far_chunk *chunk)
 
 static bool is_racing(const far_chunk *chunk)
 {
-    return chunk->flags & FAR_CHUNK_LARGE && chunk->kind != FAR_CHUNK_NOTIFY &&
+    return chunk->flags & FAR_CHUNK_LARGE && chunk->kind <= FAR_CHUNK_WRITE &&
            far_path_of(far_way_of(chunk)) != FAR_PATH_MAPPED &&
            chunk->bytes >= chunk->blocks * FAR_CMA_THRESHOLD;
 }

@@ -12,7 +12,7 @@ typedef enum far_way {
     FAR_WAY_CMA_READ,
     FAR_WAY_MAPPED_WRITE, /* pulled by the owner, on request */
     FAR_WAY_CMA_WRITE,
-    FAR_WAY_RING, /* reads, writes and notifications */
+    FAR_WAY_RING, /* reads, writes, notifications and calls */
     FAR_WAYS,
 } far_way;
 

@@ -1,4 +1,4 @@
-/* The chunks that need the owner: writes, reads on `ring`, and notifications. */
+/* The chunks that need the owner: writes, reads on `ring`, notifications and calls. */
 #include "backends/local/link.h"
 
 #include "backends/local/job.h"
@@ -21,7 +21,8 @@ static uint32_t units_for(const far_chunk *chunk)
     far_errand most = {.segments = (uint32_t)chunk->blocks,
                        .keys = (uint16_t)regions,
                        .views = ring ? 0 : (uint16_t)regions,
-                       .payload = ring ? (uint32_t)chunk->bytes : 0};
+                       .payload = ring ? (uint32_t)chunk->bytes : 0,
+                       .reply = (uint32_t)chunk->reply_length};
     uint64_t bytes = sizeof(far_request) + far_layout_of(&most).end;
     return (uint32_t)(far_round_up(bytes, FAR_LANE_UNIT) / FAR_LANE_UNIT);
 }
@@ -109,7 +110,7 @@ static far_status fill(far_local_link *link, far_slot *slot, far_batch *batch)
     batch->segments = (void *)request->body;
     batch->capacity = (uint32_t)chunk->blocks;
     if (!far_chunk_resolve(chunk, &slot->end, UINT64_MAX, batch))
-        slot->end.bytes = batch->bytes = chunk->bytes; /* a notification */
+        slot->end.bytes = batch->bytes = chunk->bytes; /* a message */
 
     far_errand errand = {.kind = (uint8_t)chunk->kind,
                          .path = (uint8_t)far_path_of(far_way_of(chunk)),
@@ -118,6 +119,7 @@ static far_status fill(far_local_link *link, far_slot *slot, far_batch *batch)
                          .views = ring ? 0 : (uint16_t)batch->local.count,
                          .segments = batch->count,
                          .payload = ring ? (uint32_t)batch->bytes : 0,
+                         .reply = (uint32_t)chunk->reply_length,
                          .transfer = chunk->transfer,
                          .number = chunk->number,
                          .floor = chunk->floor};
@@ -127,7 +129,7 @@ static far_status fill(far_local_link *link, far_slot *slot, far_batch *batch)
     slot->payload = far_layout_of(&errand).payload;
     slot->work = ring ? 0 : batch->bytes;
 
-    if (chunk->kind == FAR_CHUNK_NOTIFY)
+    if (chunk->message)
         memcpy(request->body + slot->payload, chunk->message, chunk->bytes);
     else if (ring && chunk->kind == FAR_CHUNK_WRITE)
         return copy_payload(chunk, batch, request->body + slot->payload);
@@ -213,7 +215,10 @@ static far_status read_answer(far_local_link *link, const far_slot *slot)
     if (status != FAR_OK)
         return far_fail(far_error_from_peer(status), "at '%s': %.*s", link->end.name,
                         FAR_MESSAGE_BYTES, (const char *)request->body);
-    return slot->chunk->kind == FAR_CHUNK_READ ? scatter(link, slot) : FAR_OK;
+    const far_chunk *chunk = slot->chunk;
+    if (chunk->reply_length)
+        memcpy(chunk->reply, request->body + slot->payload + chunk->bytes, chunk->reply_length);
+    return chunk->kind == FAR_CHUNK_READ ? scatter(link, slot) : FAR_OK;
 }
 
 static bool has_answer(const far_local_link *link)

@@ -27,7 +27,8 @@ static far_status check_errand(const far_end *end, const struct turn *turn)
     const far_errand *errand = &turn->errand;
     uint64_t room = (end->lane_units - turn->number) * FAR_LANE_UNIT - sizeof(far_request);
     bool pull = errand->path == FAR_PATH_MAPPED || errand->path == FAR_PATH_CMA;
-    bool known = errand->kind == FAR_CHUNK_NOTIFY || (errand->kind == FAR_CHUNK_WRITE && pull) ||
+    bool known = errand->kind == FAR_CHUNK_NOTIFY || errand->kind == FAR_CHUNK_CALL ||
+                 (errand->kind == FAR_CHUNK_WRITE && pull) ||
                  ((errand->kind == FAR_CHUNK_READ || errand->kind == FAR_CHUNK_WRITE) &&
                   errand->path == FAR_PATH_RING);
     if (!known || errand->keys > FAR_BATCH_REGIONS || errand->views > FAR_BATCH_REGIONS ||
@@ -82,9 +83,13 @@ static far_status carry_out(far_guest *guest, const struct turn *turn)
 {
     const far_errand *errand = &turn->errand;
     FAR_TRY(check_errand(&guest->end, turn));
+    uint8_t *payload = turn->request->body + turn->layout.payload;
     if (errand->kind == FAR_CHUNK_NOTIFY)
-        return far_session_notify(guest->session, errand->number, errand->floor,
-                                  turn->request->body + turn->layout.payload, errand->payload);
+        return far_session_notify(guest->session, errand->number, errand->floor, payload,
+                                  errand->payload);
+    if (errand->kind == FAR_CHUNK_CALL)
+        return far_session_call(guest->session, payload, errand->payload, payload + errand->payload,
+                                errand->reply);
     FAR_TRY(far_session_enter(guest->session));
     far_region_table regions;
     far_status status = admit_regions(&guest->end, turn, &regions);
