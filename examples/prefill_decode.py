@@ -5,6 +5,7 @@ end its tokens are compared with those of a single process. `make demo-model` ru
 """
 
 import argparse
+import inspect
 import math
 import multiprocessing
 import sys
@@ -92,15 +93,24 @@ def load_model(arguments: argparse.Namespace) -> tuple[Any, Any]:
     return model, AutoTokenizer.from_pretrained(arguments.model)
 
 
+def next_token(model: Any, tokens: torch.Tensor, past: Any) -> int:
+    """Runs the model on `tokens`, which extends `past`."""
+    # Versions of Transformers differ in the name.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    return int(model(tokens, **{name: past}).logits[0, -1].argmax())
+
+
 def prefill(arguments: argparse.Namespace, decoder: Connection) -> None:
     model, tokenizer = load_model(arguments)
     prompt = tokenizer(arguments.prompt, return_tensors="pt").input_ids.to(model.device)
     with farcopy.Agent("prefill") as agent:
         cache = PagedCache(agent, model)
         pages = cache.take_pages(prompt.shape[1])
-        output = model(prompt, use_cache=True)
-        cache.store(output.past_key_values, pages)
-        first_token = output.logits[0, -1].argmax().item()  # on a GPU, this also waits for `store`
+        past = DynamicCache()
+        first_token = next_token(model, prompt, past)
+        cache.store(past, pages)
+        if cache.pool.is_cuda:
+            torch.cuda.synchronize()  # the decoder must not pull the pages before they are written
         address = cache.region.address
         decoder.send(Handoff(agent.metadata(), address, pages, prompt.shape[1], first_token))
 
@@ -138,7 +148,7 @@ def decode(model: Any, past: Any, first_token: int, count: int) -> list[int]:
     tokens = [first_token]
     while len(tokens) < count and tokens[-1] != model.config.eos_token_id:
         last = torch.tensor([tokens[-1:]], device=model.device)
-        tokens.append(model(last, past_key_values=past).logits[0, -1].argmax().item())
+        tokens.append(next_token(model, last, past))
     return tokens
 
 

@@ -47,7 +47,7 @@ bool number_in(PyObject *object, const char *what, uint64_t *number)
         return true;
     if (!PyLong_CheckExact(object) && !PyIndex_Check(object))
         return REFUSE_TYPE("%s must be an integer, not %R", what, Py_TYPE(object));
-    PyObject *integer = PyNumber_Index(object);
+    PyObject *integer = PyLong_CheckExact(object) ? Py_NewRef(object) : PyNumber_Index(object);
     if (!integer)
         return false;
     size_t value = PyLong_AsSize_t(integer);

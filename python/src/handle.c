@@ -118,7 +118,7 @@ static far_status free_native(handle *self)
     gate *shut = self->gate;
     library_call call = {0};
     atomic_store_explicit(&shut->state, CLOSING, memory_order_relaxed);
-    if (shut->users > 0 || !class->frees_at_once || !class->frees_at_once(shut->native)) {
+    if (shut->users > 0 || !class->frees_at_once || !class->frees_at_once(self)) {
         if (class->member)
             enter(&call, &self->agent->own);
         call.thread = PyEval_SaveThread();

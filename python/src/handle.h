@@ -28,12 +28,12 @@ typedef struct handle_class {
     PyType_Slot *slots;
     bool member; /* its agent owns it, so dropping the object does not close it */
 
-    /* These three may be called without the GIL. */
+    /* These two may be called without the GIL. */
     far_status (*free)(void *native);
-    bool (*frees_at_once)(void *native); /* may be null: freeing may block */
-    void (*interrupt)(void *native);     /* may be null; hurries the gate's users */
+    void (*interrupt)(void *native); /* may be null; hurries the gate's users */
 
     /* Each may be null. */
+    bool (*frees_at_once)(handle *self); /* if not, freeing may block */
     void (*let_go)(handle *self); /* drops references once it is closed; may be called again */
     void (*forget)(handle *self); /* the object is about to go */
     traverseproc traverse;

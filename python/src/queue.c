@@ -152,7 +152,7 @@ static far_status release(void *native)
     return far_queue_release(native);
 }
 
-static bool releases_at_once(void *Py_UNUSED(native))
+static bool releases_at_once(handle *Py_UNUSED(self))
 {
     return true;
 }

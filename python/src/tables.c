@@ -92,7 +92,8 @@ static bool rows_from_array(rows *self, PyObject *object, const char *what, bool
 
 static bool is_numbers(PyObject *item)
 {
-    return (PyTuple_Check(item) || PyList_Check(item)) && !is_record(item, REGION_INFO);
+    return PyTuple_CheckExact(item) ||
+           ((PyList_Check(item) || PyTuple_Check(item)) && !is_record(item, REGION_INFO));
 }
 
 static bool read_numbers(PyObject *item, size_t count, uint64_t *out)
@@ -100,7 +101,9 @@ static bool read_numbers(PyObject *item, size_t count, uint64_t *out)
     static const char *const names[] = {"a block's address", "a block's length", "a block's file",
                                         "a run's stride", "a run's count"};
     for (size_t i = 0; i < count; i++) {
-        PyObject *number = PySequence_GetItem(item, (Py_ssize_t)i);
+        PyObject *number = PyTuple_CheckExact(item)
+                               ? Py_XNewRef(PyTuple_GetItem(item, (Py_ssize_t)i))
+                               : PySequence_GetItem(item, (Py_ssize_t)i);
         if (!number)
             return false;
         bool read;
@@ -125,7 +128,7 @@ static bool read_row(rows *self, PyObject *item, const char *what, uint64_t *out
         out[4] = 1;
     }
     if (is_numbers(item)) {
-        Py_ssize_t given = PySequence_Size(item);
+        Py_ssize_t given = Py_SIZE(item);
         if (given != 2 && given != BLOCK_COLUMNS && given != (Py_ssize_t)self->columns)
             return REFUSE(FAR_ERR_INVALID,
                           "%s has a row of %zd numbers: a block is (address, length) or (address, "

@@ -54,17 +54,22 @@ static void leave_queue(transfer_handle *self, queue_handle *queue)
         (void)PySet_Discard(queue->posted, (PyObject *)self);
 }
 
-static bool is_running(void *native)
+/* A post begins under the GIL, so a false answer holds until the GIL is let go. */
+static bool may_be_running(handle *base)
 {
-    far_transfer_info info = FAR_INIT(info);
-    return far_transfer_describe(native, &info) == FAR_OK &&
-           (info.state == FAR_STATE_RUNNING || info.state == FAR_STATE_DRAINING);
+    transfer_handle *self = (transfer_handle *)base;
+    if (self->running && !self->posting) {
+        far_transfer_info info = FAR_INIT(info);
+        self->running = far_transfer_describe(native_of(base), &info) == FAR_OK &&
+                        (info.state == FAR_STATE_RUNNING || info.state == FAR_STATE_DRAINING);
+    }
+    return self->running;
 }
 
 void transfer_delivered(transfer_handle *self, queue_handle *queue)
 {
     /* If it was posted again meanwhile, another event will come. */
-    if (!self->posting && !is_running(native_of(&self->base)))
+    if (!may_be_running(&self->base))
         leave_queue(self, queue);
 }
 
@@ -113,6 +118,7 @@ static PyObject *post(PyObject *object, PyObject *Py_UNUSED(unused))
         return NULL;
 
     library_call call;
+    self->running = true;
     atomic_fetch_add_explicit(&self->posting, 1, memory_order_relaxed);
     (void)CALL_BEGIN(&call, true, &self->base); /* no Python code has run since the check */
     far_status status = far_transfer_post(native_of(&self->base));
@@ -139,7 +145,11 @@ static PyObject *wait_up_to(PyObject *self, uint64_t timeout)
 {
     far_status status;
     far_status cause;
-    if (!handle_wait((handle *)self, transfer_wait, &cause, timeout, false, &status))
+    if (!handle_usable((handle *)self))
+        return NULL;
+    /* Beside a busy thread, winning the GIL back takes milliseconds, so an ended one keeps it. */
+    bool ended = !may_be_running((handle *)self);
+    if (!handle_wait((handle *)self, transfer_wait, &cause, ended ? 0 : timeout, ended, &status))
         return NULL;
     if (status > FAR_PENDING)
         return raise_outcome(status, cause);
@@ -248,9 +258,9 @@ static far_status release(void *native)
     return far_transfer_release(native);
 }
 
-static bool releases_at_once(void *native)
+static bool releases_at_once(handle *self)
 {
-    return !is_running(native);
+    return !may_be_running(self);
 }
 
 static void interrupt(void *native)

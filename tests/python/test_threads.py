@@ -2,7 +2,9 @@
 
 import contextlib
 import random
+import select
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +13,7 @@ import farcopy
 import numpy as np
 import pytest
 from farcopy import READ, Status
-from others import PATIENCE, pattern
+from others import PATIENCE, pattern, wait_until
 
 WAITS = {
     "transfer": lambda stall: stall.post().wait(),
@@ -52,6 +54,32 @@ def test_ctrl_c_ends_a_wait(stall, wait):
     stall.write()
 
 
+def test_an_ended_transfer_is_tested_and_released_without_giving_up_the_gil(agent):
+    transfers = [agent.create_transfer(READ, [], None, []).post() for _ in range(20_000)]
+    assert all(each.wait() for each in transfers)
+    turns, stop = [0], []
+
+    def compete():
+        while not stop:
+            turns[0] += 1
+            time.sleep(0)
+
+    rival = threading.Thread(target=compete)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(PATIENCE)
+    try:
+        rival.start()
+        before = turns[0]
+        for each in transfers:
+            assert each.test() and each.wait()
+            each.release()
+        assert turns[0] == before
+    finally:
+        stop.append(True)
+        sys.setswitchinterval(interval)
+        rival.join()
+
+
 def test_a_signal_handler_may_close_what_its_thread_waits_on(stall):
     before = signal.signal(signal.SIGALRM, lambda *_: stall.agent.close())
     try:
@@ -82,11 +110,9 @@ def test_freeing_ends_another_thread_s_iteration(agent, freed):
     agent.notify(None, b"one")
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(list, queue)
-        while agent.describe().notifications_received and not waiting.running():
-            time.sleep(0.01)
-        time.sleep(0.05)
+        wait_until(lambda: not select.select([queue], [], [], 0)[0])
         queue.release() if freed == "queue" else agent.close()
-        assert [note.message for note in waiting.result(PATIENCE)] in ([b"one"], [])
+        assert [note.message for note in waiting.result(PATIENCE)] == [b"one"]
 
 
 def test_threads_share_an_agent(agent, other):
