@@ -146,7 +146,7 @@ far_poll far_tcp_stream_poll(far_tcp_stream *stream, const _Atomic unsigned *att
 {
     if (atomic_load_explicit(&stream->awaited, memory_order_relaxed) == 0)
         return FAR_POLL_LATER;
-    if (pthread_mutex_trylock(&stream->lock) != 0)
+    if (!far_try_lock(&stream->lock))
         return FAR_POLL_SOON;
     if (atomic_load(attendants) > 0 && !atomic_load(&stream->muted)) {
         /* The last attendant lowers the count and then loads this, so one of us sees the other. */
@@ -297,7 +297,7 @@ bool far_tcp_stream_take_fence(far_tcp_stream *stream, far_tcp_fence *answer)
 far_tcp_pulse far_tcp_stream_pulse(far_tcp_stream *stream)
 {
     far_tcp_pulse pulse = {.held_up = true};
-    if (pthread_mutex_trylock(&stream->lock) != 0)
+    if (!far_try_lock(&stream->lock))
         return pulse;
     const far_tcp_conduit *conduit = &stream->conduit;
     int descriptor = conduit->channel.descriptor;
