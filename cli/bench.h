@@ -123,7 +123,7 @@ struct bench_method {
 };
 
 /* methods[0] is farcopy and the others are candidates for the baseline. After a warm-up, and heats
- * that leave the best two candidates, they take turns for up to bench_rounds rounds. Give the row
+ * that leave up to three candidates, they take turns for up to bench_rounds rounds. Give the row
  * its name and unit; this fills in the medians of farcopy and of the best baseline, their loads and
  * `verified`. `peer` is a process of this host whose CPU time counts too, or 0. */
 far_status bench_compare(const struct bench *bench, const struct bench_method *methods,

@@ -9,7 +9,10 @@
 #include <stdlib.h>
 
 /* Each heat halves the candidates, so that most of the time goes to those that may be best. */
-enum { FINALISTS = 2, HURRIED_ROUNDS = 3 };
+enum { FINALISTS = 3, HURRIED_ROUNDS = 3 };
+
+/* A candidate that is this many times slower than the best, in each of its heats, is out. */
+#define HOPELESS 1.6
 
 /* The kernel adds up a running thread's time only at its tick. This is long enough for threads that
  * spin to have gone to sleep, which adds theirs at once. */
@@ -157,17 +160,28 @@ static size_t affordable_rounds(const struct contest *contest, uint64_t began)
     return far_min(rounds, far_max(fitting, HURRIED_ROUNDS));
 }
 
+/* Nobody goes out on one heat alone, which may have been disturbed. */
+static far_status choose_finalists(struct contest *contest)
+{
+    FAR_TRY(run_heat(contest, 0));
+    while (contest->count > 2) {
+        FAR_TRY(run_heat(contest, 1));
+        contest->count = far_min(contest->count, 1 + far_max(contest->count / 2, FINALISTS));
+        double limit = HOPELESS * contest->contenders[1].best_cost;
+        while (contest->contenders[contest->count - 1].best_cost > limit)
+            contest->count--;
+        if (contest->count <= 1 + FINALISTS)
+            break;
+    }
+    return FAR_OK;
+}
+
 static far_status run_contest(struct contest *contest)
 {
     const struct bench *bench = contest->bench;
     uint64_t began = far_now();
     bench_progress(bench, contest->row->name, 0, 0);
-    FAR_TRY(run_heat(contest, 0));
-    while (contest->count > 1 + FINALISTS) {
-        contest->count = 1 + far_max(contest->count / 2, FINALISTS);
-        if (contest->count > 1 + FINALISTS)
-            FAR_TRY(run_heat(contest, 1));
-    }
+    FAR_TRY(choose_finalists(contest));
     contest->rounds = affordable_rounds(contest, began);
     for (size_t round = 0; round < contest->rounds; round++) {
         bench_progress(bench, contest->row->name, round + 1, contest->rounds);
