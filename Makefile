@@ -79,4 +79,4 @@ bench-peers: all
 	status=0; for program in $(peers); do $$program || status=1; done; exit $$status
 
 clean:
-	rm -rf build build-address-undefined build-thread
+	rm -rf build build-address-undefined build-thread build-aarch64

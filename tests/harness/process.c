@@ -131,12 +131,15 @@ static void finish(void *argument)
 static int spawn(pid_t *child, const char *const *launcher, const char *program, const char *flag,
                  const posix_spawn_file_actions_t *actions)
 {
-    const char *words[MOST_WORDS + 3] = {0};
+    const char *words[MOST_WORDS + 4] = {0};
     size_t count = 0;
     for (; launcher && launcher[count]; count++) {
         check(count < MOST_WORDS);
         words[count] = launcher[count];
     }
+    const char *emulator = getenv("FARCOPY_TEST_EMULATOR"); /* such as qemu-aarch64 */
+    if (emulator && flag)
+        words[count++] = emulator;
     words[count] = program;
     words[count + 1] = flag;
     return posix_spawnp(child, words[0], actions, NULL, (char *const *)words, environ);

@@ -1,0 +1,27 @@
+"""Builds for hosts unlike this one."""
+
+import os
+
+import pytest
+from installed import ROOT, Installed, run
+
+
+@pytest.mark.slow
+def test_a_build_without_the_cuda_toolkit_or_liburing(tmp_path):
+    build = tmp_path / "build"
+    absent = ["-DFARCOPY_NVCC=OFF", "-DFARCOPY_URING_LIBRARY=OFF"]  # as if the search had failed
+    quickly = ["-DCMAKE_BUILD_TYPE=None", "-G", "Unix Makefiles"]
+    run("cmake", "-S", ROOT, "-B", build, "-DFARCOPY_WERROR=ON", *absent, *quickly)
+    run("cmake", "--build", build, "--parallel", str(os.cpu_count()))
+    included = "".join(file.read_text() for file in build.glob("**/*.o.d"))
+    assert "farcopy/farcopy.h" in included
+    assert "include/cuda.h" not in included
+    assert "liburing" not in included
+
+    installed = Installed(build, tmp_path)
+    cuda = installed.paths()["cuda"]
+    assert not cuda["available"]
+    assert "built without" in cuda["detail"]
+    flags = installed.pkg_config("--static", "--libs")
+    assert "-luring" not in flags
+    assert installed.transfer(installed.compile(tmp_path / "program", *flags))
