@@ -118,6 +118,7 @@ size_t far_station_pair(const far_station *station, const far_endpoints *peer,
             (!elsewhere || peer->list[i].advertised))
             pair_loopback(&search, &peer->list[i]);
     bool over_loopback = known && !elsewhere && search.count > 0;
+    bool advertised = peer->count > 0 && peer->list[0].advertised;
 
     /* Neighbours first, so that they are kept where there are too many. */
     bool routed[FAR_MAX_ADDRESSES] = {false};
@@ -135,7 +136,7 @@ size_t far_station_pair(const far_station *station, const far_endpoints *peer,
     /* On one host a second rail adds nothing. The others stay for clones of a virtual machine,
      * which look like one host. */
     for (size_t i = 1; over_loopback && i < search.count; i++)
-        pairings[i].reserve = true;
+        pairings[i].reserve = !advertised;
     return search.count;
 }
 

@@ -1,1 +1,21 @@
-farcopy_add_conformance(conformance_tcp SOURCES setups.c SETUPS tcp tls agents)
+farcopy_add_conformance(conformance_tcp SOURCES setups.c SETUPS tcp LIBRARIES farcopy_gpu_media)
+foreach(setup tls agents)
+  farcopy_add_test(conformance_tcp.${setup} COMMAND conformance_tcp ARGS "${setup}/*"
+                   LABELS conformance slow TIMEOUT 300)
+endforeach()
+farcopy_add_test(conformance_tcp.gpu COMMAND conformance_tcp ARGS "gpu/*" LABELS conformance gpu
+                 TIMEOUT 300)
+foreach(setup gpu gpu_scarce)
+  farcopy_add_test(conformance_tcp.${setup}_standin COMMAND conformance_tcp ARGS "${setup}/*"
+                   LABELS conformance slow TIMEOUT 300
+                   ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/standin)
+endforeach()
+
+add_library(farcopy_tcp_testing STATIC duo.c lab.c traffic.c)
+target_link_libraries(farcopy_tcp_testing PUBLIC farcopy_testing)
+set(helpers farcopy_tcp_testing farcopy_harness)
+
+farcopy_add_test(tcp_links SOURCES test_links.c LIBRARIES ${helpers} DEPENDS farcopy_cli TIMEOUT 300)
+
+# For scripts/bench-links.
+farcopy_add_program(measure_links FALSE measure_links.c "${helpers}" "")

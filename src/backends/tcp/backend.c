@@ -89,7 +89,7 @@ static const char *const paths[] = {"tcp", NULL};
 
 const far_backend far_tcp_backend = {
     .version = FAR_BACKEND_VERSION,
-    .flags = FAR_BACKEND_NOTIFIES,
+    .flags = FAR_BACKEND_NOTIFIES | FAR_BACKEND_CALLS,
     .name = "tcp",
     .paths = paths,
     .rank = 30,

@@ -62,13 +62,13 @@ void far_tcp_doubts_add(far_tcp_link *link, far_tcp_remains *remains)
     link->doubt_count++;
 }
 
-/* A write may be done twice, and a notification may not. */
+/* A write may be done twice, and a notification or a call may not. */
 static void decide(far_chunk *chunk, const far_tcp_fence *fence)
 {
     uint64_t number = chunk->scratch[FAR_TCP_REQUEST].number - 1;
     if (chunk->kind == FAR_CHUNK_WRITE || number >= fence->served)
         return;
-    if (number >= fence->refused)
+    if (chunk->kind == FAR_CHUNK_NOTIFY && number >= fence->refused)
         far_tcp_chunk_decide(chunk, FAR_OK);
     else
         far_tcp_chunk_decide(chunk, FAR_FAIL(FAR_ERR_UNKNOWN_OUTCOME,

@@ -187,9 +187,7 @@ static far_status await_rail(far_tcp_link *link, const far_query *query)
 far_status far_tcp_link_route(void *context, const far_query *query, far_answer *answer)
 {
     far_tcp_link *link = context;
-    if (query->kind != FAR_CHUNK_NOTIFY &&
-        (query->kind > FAR_CHUNK_WRITE || query->local.kind == FAR_KIND_FILE ||
-         query->remote.kind == FAR_KIND_FILE))
+    if (query->local.kind == FAR_KIND_FILE || query->remote.kind == FAR_KIND_FILE)
         return FAR_ERR_NO_PATH;
     if (link->absence) {
         answer->reason = link->absence;

@@ -91,15 +91,21 @@ static void ask_to_move(far_tcp_stream *stream, far_writer *writer, far_chunk *c
         leave_queue(stream, FAR_OK);
 }
 
-static void ask_to_notify(far_tcp_stream *stream, far_writer *writer, far_chunk *chunk)
+/* A notification, or a call. */
+static void ask_to_deliver(far_tcp_stream *stream, far_writer *writer, far_chunk *chunk)
 {
-    far_tcp_write_header(writer, &(far_tcp_header){.kind = FAR_TCP_NOTIFY,
-                                                   .fields = 16,
+    bool call = chunk->kind == FAR_CHUNK_CALL;
+    far_tcp_request request = {.chunk = chunk,
+                               .bytes = call ? (uint32_t)chunk->reply_length : 0,
+                               .kind = call ? FAR_TCP_CALL : FAR_TCP_NOTIFY};
+    far_tcp_write_header(writer, &(far_tcp_header){.kind = request.kind,
+                                                   .fields = call ? 8 : 16,
                                                    .payload = (uint32_t)chunk->bytes,
                                                    .number = far_chunk_epoch(chunk)});
-    far_write_number(writer, chunk->number, 8);
-    far_write_number(writer, chunk->floor, 8);
-    record(stream, writer, (far_tcp_request){.chunk = chunk, .kind = FAR_TCP_NOTIFY});
+    far_write_number(writer, call ? chunk->reply_length : chunk->number, 8);
+    if (!call)
+        far_write_number(writer, chunk->floor, 8);
+    record(stream, writer, request);
     far_tcp_payload_set(&stream->work->out, chunk->message, chunk->bytes);
     stream->sending = true;
     leave_queue(stream, FAR_OK);
@@ -138,8 +144,8 @@ static far_status ask(far_tcp_stream *stream)
         ask_to_fence(stream, &writer);
     } else if (far_chunk_order(chunk) != FAR_ORDER_GO || far_tcp_chunk_outcome(chunk) != FAR_OK) {
         leave_queue(stream, FAR_ERR_CANCELLED);
-    } else if (chunk->kind == FAR_CHUNK_NOTIFY) {
-        ask_to_notify(stream, &writer, chunk);
+    } else if (chunk->kind > FAR_CHUNK_WRITE) {
+        ask_to_deliver(stream, &writer, chunk);
     } else {
         ask_to_move(stream, &writer, chunk);
     }
@@ -225,16 +231,17 @@ static far_status read_reply(far_tcp_stream *stream)
     if (reply.status != FAR_OK) {
         finish_request(stream, far_fail(far_status_of_peer(reply.status), "%.*s", (int)reply.fields,
                                         (const char *)fields));
-    } else if (reply.kind != FAR_TCP_READ) {
+    } else if (reply.payload == 0) {
         if (reply.kind == FAR_TCP_FENCE)
             note_fence(stream, request->ticket, fields);
         finish_request(stream, FAR_OK);
     } else {
         stream->receiving = true;
-        if (request->chunk)
+        if (request->chunk && reply.kind == FAR_TCP_READ)
             aim(&stream->work->in, resolve(stream, request->chunk, &request->cursor));
         else
-            far_tcp_payload_set(&stream->work->in, NULL, reply.payload);
+            far_tcp_payload_set(&stream->work->in, request->chunk ? request->chunk->reply : NULL,
+                                reply.payload);
     }
     return FAR_OK;
 }

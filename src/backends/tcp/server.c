@@ -14,7 +14,7 @@ struct far_tcp_account {
     uint64_t ticket;
     uint64_t incarnation;
     uint64_t served;  /* this many were carried out or refused, */
-    uint64_t refused; /* and from this one on none was refused, reads and writes apart */
+    uint64_t refused; /* and from this one on no notification was refused */
 };
 
 enum phase { READING_REQUEST, RECEIVING, SENDING };
@@ -38,7 +38,8 @@ struct server {
     far_tcp_header request;
     far_status verdict;
     uint64_t reply_mark;
-    uint8_t *notification;
+    uint8_t *message; /* of a notification; or of a call, and then room for its reply */
+    size_t reply_length;
     uint64_t number;
     uint64_t floor;
     char cause[FAR_TCP_MAX_TEXT + 1];
@@ -52,8 +53,16 @@ static void release_request(struct server *server)
     far_tcp_payload_detach(payload);
     while (payload->regions.count > 0)
         far_region_drop(payload->regions.regions[--payload->regions.count]);
-    free(server->notification);
-    server->notification = NULL;
+    free(server->message);
+    server->message = NULL;
+}
+
+/* A request whose reply is on its way has been carried out. */
+static void close_account(struct server *server)
+{
+    release_request(server);
+    server->account.served += server->phase == SENDING;
+    server->phase = READING_REQUEST;
 }
 
 /* ---- Fences -------------------------------------------------------------------------------- */
@@ -63,7 +72,7 @@ static struct far_tcp_account fence(struct server *server)
 {
     atomic_store(&server->fenced, true);
     far_lock(&server->lock);
-    release_request(server);
+    close_account(server);
     if (!server->ended)
         far_loop_defer(server->conduit.loop, &server->conduit.again, 0);
     struct far_tcp_account account = server->account;
@@ -129,7 +138,7 @@ static void finish_request(struct server *server)
     release_request(server);
     server->phase = READING_REQUEST;
     server->account.served++;
-    if (server->verdict != FAR_OK && server->request.kind > FAR_TCP_WRITE)
+    if (server->verdict != FAR_OK && server->request.kind == FAR_TCP_NOTIFY)
         server->account.refused = server->account.served;
 }
 
@@ -180,15 +189,16 @@ static far_status admit_ranges(struct server *server, const far_tcp_ranges *rang
     return FAR_OK;
 }
 
-static far_status admit_notification(struct server *server, const uint8_t *fields)
+static far_status admit_message(struct server *server, uint64_t reply_length)
 {
     FAR_TRY(open_session(server));
-    server->number = far_tcp_word(fields, 0);
-    server->floor = far_tcp_word(fields, 1);
-    server->notification = malloc((size_t)server->request.payload + 1);
-    if (!server->notification)
-        return FAR_FAIL_MEMORY("a notification");
-    far_tcp_payload_set(&server->payload, server->notification, server->request.payload);
+    if (reply_length > FAR_MAX_CALL)
+        return FAR_FAIL(FAR_ERR_LIMIT, "a call's reply has at most %u bytes", FAR_MAX_CALL);
+    server->reply_length = reply_length;
+    server->message = malloc(far_round_up(server->request.payload, 16) + reply_length + 1);
+    if (!server->message)
+        return FAR_FAIL_MEMORY("a message");
+    far_tcp_payload_set(&server->payload, server->message, server->request.payload);
     return FAR_OK;
 }
 
@@ -215,7 +225,11 @@ static far_status grant(struct server *server, const uint8_t *fields, const far_
     case FAR_TCP_WRITE:
         return admit_ranges(server, ranges);
     case FAR_TCP_NOTIFY:
-        return admit_notification(server, fields);
+        server->number = far_tcp_word(fields, 0);
+        server->floor = far_tcp_word(fields, 1);
+        return admit_message(server, 0);
+    case FAR_TCP_CALL:
+        return admit_message(server, far_tcp_word(fields, 0));
     case FAR_TCP_PING:
         far_tcp_payload_set(&server->payload, NULL, 0);
         return FAR_OK;
@@ -255,6 +269,19 @@ static far_status read_request(struct server *server)
     return FAR_OK;
 }
 
+static far_status answer_call(struct server *server)
+{
+    size_t length = server->request.payload;
+    uint8_t *reply = server->message + far_round_up(length, 16);
+    FAR_TRY(
+        far_session_call(server->session, server->message, length, reply, server->reply_length));
+    server->reply_mark = far_tcp_conduit_mark(&server->conduit);
+    write_reply(server, NULL, 0, server->reply_length);
+    far_tcp_payload_set(&server->payload, reply, server->reply_length);
+    server->phase = SENDING;
+    return FAR_OK;
+}
+
 static far_status receive_payload(struct server *server)
 {
     far_status status = far_tcp_payload_receive(&server->payload, &server->conduit);
@@ -264,9 +291,12 @@ static far_status receive_payload(struct server *server)
         refuse(server, status); /* and the rest of the payload is discarded */
         return FAR_OK;
     }
-    if (server->notification)
-        status = far_session_notify(server->session, server->number, server->floor,
-                                    server->notification, server->request.payload);
+    bool call = server->request.kind == FAR_TCP_CALL;
+    if (server->message && call && (status = answer_call(server)) == FAR_OK)
+        return FAR_OK;
+    if (server->message && !call)
+        status = far_session_notify(server->session, server->number, server->floor, server->message,
+                                    server->request.payload);
     if (status != FAR_OK)
         refuse(server, status);
     write_reply(server, NULL, 0, 0);
@@ -333,7 +363,7 @@ static void end(struct server *server, far_status status)
 {
     far_log(status == FAR_ERR_PROTOCOL ? FAR_LOG_WARN : FAR_LOG_DEBUG,
             "tcp: a connection from '%s' has ended: %s", server->hello.name, far_last_error());
-    release_request(server);
+    close_account(server);
     if (server->session)
         far_session_close(server->session);
     if (server->fenced)

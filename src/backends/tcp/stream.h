@@ -18,7 +18,7 @@ typedef struct far_tcp_request {
     far_chunk *chunk;  /* null once it has been let go, or if there never was one */
     far_cursor cursor; /* where a read starts in it */
     uint64_t ticket;   /* that a fence names */
-    uint32_t bytes;    /* that a read asks for */
+    uint32_t bytes;    /* that the reply is to carry */
     uint8_t kind;
 } far_tcp_request;
 

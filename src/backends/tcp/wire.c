@@ -46,6 +46,8 @@ static bool is_request(const far_tcp_header *header)
         return header->fields == 0 && header->payload == 0;
     case FAR_TCP_FENCE:
         return header->fields == 8 && header->payload == 0;
+    case FAR_TCP_CALL:
+        return header->fields == 8 && header->payload <= FAR_MAX_CALL;
     default:
         return header->kind != 0 && header->payload <= FAR_TCP_MAX_MOVE;
     }
@@ -62,8 +64,9 @@ static bool is_reply(const far_tcp_header *header)
     if (header->status != FAR_OK)
         return header->status != FAR_PENDING && header->fields <= FAR_TCP_MAX_TEXT &&
                header->payload == 0;
+    bool carries = header->kind == FAR_TCP_READ || header->kind == FAR_TCP_CALL;
     return header->fields == (header->kind == FAR_TCP_FENCE ? 16 : 0) &&
-           header->payload <= (header->kind == FAR_TCP_READ ? FAR_TCP_MAX_MOVE : 0);
+           header->payload <= (carries ? FAR_TCP_MAX_MOVE : 0);
 }
 
 far_status far_tcp_parse_reply(const uint8_t *bytes, far_tcp_header *header)

@@ -19,6 +19,7 @@ typedef enum far_tcp_kind {
     FAR_TCP_NOTIFY = 3,
     FAR_TCP_PING = 4,
     FAR_TCP_FENCE = 5,
+    FAR_TCP_CALL = 6,
 } far_tcp_kind;
 
 /* A message is a header, then `fields` bytes that depend on its kind, then `payload` bytes. */
