@@ -136,8 +136,7 @@ static PyObject *raise_error(far_status status, far_status cause, PyObject *text
 {
     if (!text)
         return NULL;
-    if (exiting && !pthread_equal(exiting_thread, pthread_self()) &&
-        (cause == FAR_ERR_CLOSED || cause == FAR_ERR_CANCELLED)) {
+    if (exiting && !pthread_equal(exiting_thread, pthread_self())) {
         Py_DECREF(text);
         PyErr_SetNone(PyExc_SystemExit);
         return NULL;

@@ -57,8 +57,8 @@ PyObject *raise_text(far_status status, const char *format, ...);
 #define REFUSE(status, ...) (raise_text((status), __VA_ARGS__), false)
 #define REFUSE_TYPE(...) (PyErr_Format(PyExc_TypeError, __VA_ARGS__), false)
 
-/* From now on other threads get SystemExit in place of ClosedError, which ends a daemon thread
- * without a traceback. */
+/* From now on other threads get SystemExit in place of any farcopy.Error. So a daemon thread whose
+ * agent or peer is closed under it ends without a traceback. */
 void values_note_exit(void);
 
 #endif

@@ -19,7 +19,7 @@ def blocks_of(region):
     return [(region.address, BLOCK, 0, BLOCK, region.length // BLOCK)]
 
 
-@pytest.mark.parametrize("path", ["mapped", "cma", "ring"])
+@pytest.mark.parametrize("path", ["mapped", "cma", "ring", "tcp"])
 def test_scattered_blocks_move_both_ways(agent, other, path):
     found = {each.name: each for each in agent.paths()}[path]
     if not found.available:
