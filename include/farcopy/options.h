@@ -61,6 +61,7 @@ typedef struct far_agent_options {
     const char *rdma_gid_index;  /* a number, or auto */
     uint64_t rdma_traffic_class; /* of RoCE packets; FAR_OFF is class 0 */
     uint64_t rdma_service_level; /* FAR_OFF is level 0 */
+    uint64_t rdma_windows;       /* switch: open regions to peers through memory windows */
 } far_agent_options;
 
 typedef struct far_option_info {

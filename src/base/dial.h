@@ -15,7 +15,7 @@ typedef struct far_dial {
     void (*done)(struct far_dial *dial, far_status status);
     far_handshake handshake;
     far_channel channel;
-    bool active; /* from the start until the callback */
+    bool active;    /* from the start until the callback */
     bool connected; /* the other host has accepted */
 
     far_loop *loop;

@@ -97,16 +97,23 @@ int far_descriptor_adopt(int descriptor)
     return descriptor;
 }
 
+void far_descriptor_abandon(int descriptor)
+{
+    far_fork_block();
+    far_lock(&owned_lock);
+    if ((size_t)descriptor < owned_size)
+        owned[descriptor] = false;
+    far_unlock(&owned_lock);
+    far_fork_unblock();
+}
+
 void far_descriptor_close(int descriptor)
 {
     if (descriptor < 0)
         return;
     int saved_errno = errno;
     far_fork_block();
-    far_lock(&owned_lock);
-    if ((size_t)descriptor < owned_size)
-        owned[descriptor] = false;
-    far_unlock(&owned_lock);
+    far_descriptor_abandon(descriptor);
     (void)close(descriptor); /* Linux frees the descriptor even when this fails */
     far_fork_unblock();
     errno = saved_errno;

@@ -13,6 +13,9 @@ extern uint32_t far_fork_epoch;
 /* Installs the fork handlers, once. */
 far_status far_fork_prepare(void);
 
+/* Stops owning a descriptor that another library is about to close. */
+void far_descriptor_abandon(int descriptor);
+
 static inline far_status far_fork_check(uint32_t epoch)
 {
     if (FAR_UNLIKELY(epoch != far_fork_epoch))

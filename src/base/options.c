@@ -115,6 +115,8 @@ static const struct option table[] = {
      "the traffic class of RoCE packets, which is 4 times their DSCP; off: 0"},
     {NAMED(rdma_service_level, RDMA_SERVICE_LEVEL), OFF_OR(COUNT, 1, 15), "off",
      "the service level of RDMA packets; off: 0"},
+    {NAMED(rdma_windows, RDMA_WINDOWS), IS_SWITCH, "on",
+     "open regions to peers through memory windows where the card has them"},
 };
 
 static uint64_t *number_in(far_agent_options *options, const struct option *option)

@@ -110,7 +110,7 @@ static far_status clear_way(const entry *made, far_chain *dropped)
     return status;
 }
 
-static far_status explain_limit(const far_registration *registration)
+far_status far_cache_explain_limit(uint64_t bytes)
 {
     struct rlimit limit;
     char allowed[32] = "unlimited";
@@ -119,7 +119,7 @@ static far_status explain_limit(const far_registration *registration)
     return FAR_FAIL(FAR_ERR_LIMIT,
                     "cannot pin %" PRIu64 " bytes with all that is unused evicted; the "
                     "locked-memory limit (RLIMIT_MEMLOCK, ulimit -l) is %s: %s",
-                    registration->length, allowed, far_last_error());
+                    bytes, allowed, far_last_error());
 }
 
 /* Takes a listed entry out of PINNING. */
@@ -147,10 +147,10 @@ static far_status pin(entry *it, const far_cache_request *request, bool optional
     if (status == FAR_OK)
         return FAR_OK;
 
-    far_registration failed = it->registration;
+    uint64_t bytes = it->registration.length;
     far_cache_drop(it);
     far_fail(status, "%s", cause);
-    return status == FAR_ERR_LIMIT ? explain_limit(&failed) : status;
+    return status == FAR_ERR_LIMIT ? far_cache_explain_limit(bytes) : status;
 }
 
 /* Gives FAR_PENDING to be called again. */

@@ -87,6 +87,11 @@ void far_cache_disown(far_cache_owner *owner);
 /* Ends all of a registrar's registrations, and waits for those that are still in use. */
 void far_cache_close(far_registrar *registrar);
 
+/* For whoever pins memory past the cache. The first evicts about that many idle bytes, and returns
+ * whether anything went. The second names the limit before this thread's message. */
+bool far_cache_make_room(uint64_t bytes, bool spare_owned);
+far_status far_cache_explain_limit(uint64_t bytes);
+
 /* Sets the bounds on what is kept without an owner. 0 leaves one as it is, and FAR_OFF keeps none.
  */
 void far_cache_configure(uint64_t entries, uint64_t bytes);

@@ -91,7 +91,4 @@ void far_cache_drop(entry *it);
 void far_cache_watch(entry *it); /* one that is listed as `watched`, which it may clear */
 bool far_cache_may_keep(uint64_t bytes);
 
-/* Evicts about that many idle bytes. Returns whether anything went. */
-bool far_cache_make_room(uint64_t bytes, bool spare_owned);
-
 #endif

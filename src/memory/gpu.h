@@ -19,6 +19,16 @@ typedef struct far_gpu_buffer {
 /* The id is 0 unless one such allocation holds the whole range. Makes no system call. */
 far_gpu_buffer far_gpu_buffer_of(uint64_t address, uint64_t length);
 
+/* Before another device or the CPU maps an allocation: has CUDA's synchronous copies to it end
+ * before they return. */
+void far_gpu_expose(int device, uint64_t address);
+
+/* For whole host pages. The caller closes the descriptor with far_descriptor_close. */
+far_status far_gpu_dmabuf(int device, uint64_t address, uint64_t length, int *descriptor);
+
+/* As sysfs names it, such as 0000:3b:00.0. */
+far_status far_gpu_bus_id(int device, char *text, size_t size);
+
 /* For the library's own threads, before they call another vendor library: makes a GPU's primary
  * context current for good, and keeps the thread from disturbing the capture of a graph. */
 far_status far_gpu_bind(int device);

@@ -151,6 +151,11 @@ void far_stage_release(far_stage *stage)
     far_unlock(&pool->lock);
 }
 
+void far_stage_forget(far_stage *stage)
+{
+    slot_of(stage)->count = 0;
+}
+
 far_status far_stage_add(far_stage *stage, const far_region_view *region, uint64_t offset,
                          size_t position, size_t length)
 {

@@ -43,6 +43,9 @@ void far_stage_release(far_stage *stage);
 far_status far_stage_add(far_stage *stage, const far_region_view *region, uint64_t offset,
                          size_t position, size_t length);
 
+/* Drops the pieces that were added and never started. */
+void far_stage_forget(far_stage *stage);
+
 /* Start copying the pieces, and return at once. After an error nothing runs and none is kept. */
 far_status far_stage_gather(far_stage *stage);  /* GPU to buffer */
 far_status far_stage_scatter(far_stage *stage); /* buffer to GPU */

@@ -46,7 +46,7 @@ add_custom_command(OUTPUT ${image} DEPENDS kernel.cu launch.h VERBATIM
 add_custom_target(farcopy_kernel DEPENDS ${image})
 add_dependencies(farcopy_objects farcopy_kernel)
 
-target_sources(farcopy_objects PRIVATE copy.c device.c driver.c image.c mapping.c memory.c)
+target_sources(farcopy_objects PRIVATE copy.c device.c driver.c expose.c image.c mapping.c memory.c)
 target_include_directories(farcopy_objects SYSTEM PRIVATE ${FARCOPY_CUDA_INCLUDE})
 set_source_files_properties(image.c TARGET_DIRECTORY farcopy_objects PROPERTIES
                             OBJECT_DEPENDS ${image} COMPILE_DEFINITIONS "FAR_KERNEL_FILE=\"${image}\"")

@@ -24,6 +24,20 @@ far_gpu_buffer far_gpu_buffer_of(uint64_t address, uint64_t length)
     return (far_gpu_buffer){0};
 }
 
+void far_gpu_expose(int device, uint64_t address)
+{
+}
+
+far_status far_gpu_dmabuf(int device, uint64_t address, uint64_t length, int *descriptor)
+{
+    return absent();
+}
+
+far_status far_gpu_bus_id(int device, char *text, size_t size)
+{
+    return absent();
+}
+
 far_status far_gpu_bind(int device)
 {
     return absent();

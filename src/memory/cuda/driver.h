@@ -37,6 +37,7 @@
     CALL(cuMemExportToShareableHandle)                                                             \
     CALL(cuMemGetAccess)                                                                           \
     CALL(cuMemGetAddressRange)                                                                     \
+    CALL(cuMemGetHandleForAddressRange)                                                            \
     CALL(cuMemHostAlloc)                                                                           \
     CALL(cuMemHostGetDevicePointer)                                                                \
     CALL(cuMemHostRegister)                                                                        \
@@ -51,6 +52,7 @@
     CALL(cuModuleGetFunction)                                                                      \
     CALL(cuModuleLoadData)                                                                         \
     CALL(cuPointerGetAttributes)                                                                   \
+    CALL(cuPointerSetAttribute)                                                                    \
     CALL(cuStreamCreateWithPriority)                                                               \
     CALL(cuStreamGetCtx)                                                                           \
     CALL(cuStreamIsCapturing)                                                                      \

@@ -254,6 +254,24 @@ CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute *att
     return CUDA_SUCCESS;
 }
 
+CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute attribute, CUdeviceptr ptr)
+{
+    range found = look_up(ptr, false);
+    bool valid = value && attribute == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
+    return valid && found.size && found.kind == CLASSIC ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+/* No card can reach this memory. */
+CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr dptr, size_t size,
+                                       CUmemRangeHandleType handleType, unsigned long long flags)
+{
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    if (!handle || dptr % page || size % page || flags ||
+        handleType != CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD)
+        standin_fault("a dma-buf must be of whole pages", dptr);
+    return CUDA_ERROR_NOT_SUPPORTED;
+}
+
 /* ---- Host memory --------------------------------------------------------------------------- */
 
 static CUresult pin(kind how, void *address, size_t size, unsigned writers)

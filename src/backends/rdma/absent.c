@@ -1,0 +1,19 @@
+/* A build without the header of libibverbs: the path keeps its name, and says why it is missing. */
+#include "base/common.h"
+
+static far_status refuse(far_agent *agent, unsigned index, uint32_t allowed, void **state)
+{
+    (void)agent;
+    (void)index;
+    (void)allowed;
+    (void)state;
+    return FAR_FAIL(FAR_ERR_UNSUPPORTED, "farcopy was built without infiniband/verbs.h");
+}
+
+const far_backend far_rdma_backend = {
+    .version = FAR_BACKEND_VERSION,
+    .name = "rdma",
+    .paths = (const char *const[]){"rdma", NULL},
+    .rank = 20,
+    .open = refuse,
+};

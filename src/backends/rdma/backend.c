@@ -1,0 +1,156 @@
+/* The backend's table, and its life within an agent. */
+#include "backends/rdma/grant.h"
+#include "backends/rdma/link.h"
+#include "base/loop.h"
+#include "core/agent.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+
+static void close_backend(void *state)
+{
+    far_rdma *rdma = state;
+    if (rdma->serving_loop) {
+        far_loop_call(rdma->serving_loop, far_rdma_serving_stop, rdma);
+        far_loop_destroy(rdma->serving_loop);
+    }
+    far_ports_close(&rdma->station.ports);
+    if (rdma->loop)
+        far_loop_destroy(rdma->loop);
+    far_cache_disown(&rdma->stages);
+    while (rdma->port_count > 0)
+        far_rdma_port_close(&rdma->ports[--rdma->port_count]);
+    far_staging_destroy(rdma->staging);
+    free(rdma);
+}
+
+static void write_address(far_rdma *rdma)
+{
+    far_writer writer = {.buffer = rdma->blob, .capacity = sizeof rdma->blob};
+    far_write_number(&writer, rdma->station.blob_length, 2);
+    far_write_bytes(&writer, rdma->station.blob, rdma->station.blob_length);
+    far_write_number(&writer, rdma->port_count, 2);
+    for (size_t i = 0; i < rdma->port_count; i++)
+        far_rdma_address_write(&writer, &rdma->ports[i].address);
+    rdma->blob_length = writer.used;
+}
+
+static far_status start(far_rdma *rdma)
+{
+    const far_agent_options *settings = far_agent_settings(rdma->agent);
+    FAR_TRY(far_rdma_ports_open(settings, rdma->ports, &rdma->port_count));
+    FAR_TRY(far_station_open(&rdma->station, settings, far_agent_identity(rdma->agent)->name,
+                             FAR_RDMA_SERVICE));
+    write_address(rdma);
+    FAR_TRY(far_staging_create(settings, FAR_RDMA_CHUNK_BYTES, &rdma->staging));
+    FAR_TRY(far_loop_create("far-rdma", far_agent_cpus(rdma->agent), &rdma->loop));
+    for (size_t i = 0; i < rdma->port_count; i++) {
+        far_rdma_port *port = &rdma->ports[i];
+        rdma->places[i] = port->place;
+        rdma->places_differ |= strcmp(port->place.path, rdma->places[0].path) != 0;
+        port->watch = (far_watch){far_rdma_on_completions, port->channel->fd};
+        FAR_TRY(far_loop_watch(rdma->loop, &port->watch, EPOLLIN));
+    }
+    FAR_TRY(far_loop_create("far-rdma-serve", far_agent_cpus(rdma->agent), &rdma->serving_loop));
+    far_loop_call(rdma->serving_loop, far_rdma_serving_start, rdma);
+    if (!rdma->acceptor)
+        return FAR_FAIL(FAR_ERR_SYSTEM, "cannot watch the listening sockets of rdma");
+    return FAR_OK;
+}
+
+static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowed, void **state)
+{
+    (void)allowed;
+    far_rdma *rdma = calloc(1, sizeof *rdma);
+    if (!rdma)
+        return FAR_FAIL_MEMORY("the rdma backend");
+    rdma->agent = agent;
+    rdma->index = index;
+    rdma->tls = far_agent_settings(agent)->tls == FAR_ON;
+    far_mutex_init(&rdma->serving);
+    far_chain_init(&rdma->servers);
+    far_status status;
+    /* Whoever asks for encryption must not get a path that sends in the clear. */
+    if (rdma->tls && !far_agent_settings(agent)->paths)
+        status = FAR_FAIL(FAR_ERR_UNSUPPORTED, "tls is on, and RDMA data is not encrypted");
+    else
+        status = start(rdma);
+    if (status == FAR_OK)
+        *state = rdma;
+    else
+        close_backend(rdma);
+    return status;
+}
+
+static bool probe(void *state, unsigned path, char *detail, size_t size)
+{
+    (void)path;
+    const far_rdma *rdma = state;
+    for (size_t i = 0, used = 0; i < rdma->port_count && used < size; i++) {
+        const far_rdma_port *port = &rdma->ports[i];
+        used += (size_t)snprintf(detail + used, size - used, "%s%s (%s, GID %u%s)", i ? ", " : "",
+                                 port->address.name, port->address.ethernet ? "RoCE" : "InfiniBand",
+                                 port->gid_index, port->may_bind ? ", windows" : "");
+    }
+    return true;
+}
+
+static const void *address(void *state, size_t *length)
+{
+    const far_rdma *rdma = state;
+    *length = rdma->blob_length;
+    return rdma->blob;
+}
+
+far_rdma_region *far_rdma_region_of(const far_rdma *rdma, far_region *region)
+{
+    void **context = far_region_context(region, rdma->index);
+    void *known = __atomic_load_n(context, __ATOMIC_ACQUIRE);
+    far_rdma_region *made = known ? NULL : calloc(1, sizeof *made);
+    if (!made)
+        return known;
+    far_chain_init(&made->grants);
+    if (__atomic_compare_exchange_n(context, &known, made, false, __ATOMIC_ACQ_REL,
+                                    __ATOMIC_ACQUIRE))
+        return made;
+    free(made);
+    return known;
+}
+
+static void close_region(void *state, far_region *region)
+{
+    far_rdma *rdma = state;
+    far_rdma_region *known = *far_region_context(region, rdma->index);
+    if (!known)
+        return;
+    far_rdma_grants_withdraw(rdma, known);
+    free(known);
+}
+
+static void revoke_sessions(void *state)
+{
+    far_rdma *rdma = state;
+    far_loop_call(rdma->serving_loop, far_rdma_serving_revoke, rdma);
+}
+
+const far_backend far_rdma_backend = {
+    .version = FAR_BACKEND_VERSION,
+    .flags = FAR_BACKEND_NOTIFIES | FAR_BACKEND_CALLS,
+    .name = "rdma",
+    .paths = (const char *const[]){"rdma", NULL},
+    .rank = 20,
+    .open = open_backend,
+    .close = close_backend,
+    .probe = probe,
+    .address = address,
+    .region_close = close_region,
+    .revoke = revoke_sessions,
+    .link_open = far_rdma_link_open,
+    .link_close = far_rdma_link_close,
+    .route = far_rdma_link_route,
+    .submit = far_rdma_link_submit,
+    .sweep = far_rdma_link_sweep,
+    .poll = far_rdma_link_poll,
+    .attend = far_rdma_link_attend,
+};

@@ -1,0 +1,362 @@
+/* The initiator's control connection: dialing, answers, and what its loss means.
+ *
+ * Queue pairs and grants last no longer than their connection. When it is lost, whatever may still
+ * take effect waits for the answer to the next open, before which the owner ends the old one. */
+#include "backends/rdma/link.h"
+
+#include <netinet/tcp.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define DIAL_PATIENCE (2 * FAR_SECOND)
+#define FIRST_PAUSE (5 * FAR_MILLISECOND)
+#define LONGEST_PAUSE FAR_SECOND
+#define PING_PERIOD (250 * FAR_MILLISECOND)
+
+enum { SILENT_RETRANSMISSIONS = 3 }; /* about 1.5 s */
+
+struct far_rdma_dial {
+    far_dial dial;
+    far_rdma_link *link;
+    far_status status; /* FAR_OK until it has failed */
+};
+
+static const char *peer_name(const far_rdma_link *link)
+{
+    return far_link_identity(link->core)->name;
+}
+
+uint64_t far_rdma_ask(far_rdma_link *link, far_rdma_message request)
+{
+    if (link->asked == link->answered) {
+        link->heard_at = far_now();
+        far_rdma_tick_by(link, link->heard_at + PING_PERIOD);
+    }
+    request.id = ++link->asked;
+    far_rdma_control_send(&link->control, &request);
+    return request.id;
+}
+
+/* ---- Losing it ---- */
+
+static void stop_dialing(far_rdma_link *link)
+{
+    for (size_t i = 0; link->dials && i < link->pairing_count; i++)
+        far_dial_cancel(&link->dials[i].dial);
+    free(link->dials);
+    link->dials = NULL;
+}
+
+static void forget_keys(far_rdma_link *link)
+{
+    for (size_t port = 0; port < FAR_RDMA_PORTS; port++) {
+        far_rdma_key *key;
+        for (size_t position = 0; (key = far_table_next(&link->keys[port], &position));)
+            far_rdma_key_drop(link, key);
+        far_table_clear(&link->keys[port]);
+    }
+    memset(link->slots, 0, sizeof link->slots);
+}
+
+static void suspend(far_rdma_link *link, far_rdma_link_state state)
+{
+    link->state = state;
+    for (size_t i = 0; i < link->rail_count; i++)
+        far_rdma_rail_release(&link->rails[i]);
+    far_rdma_routes_update(link);
+    FAR_CHAIN_EACH (node, &link->waiting)
+        if (far_rdma_flight_at(node)->rail)
+            far_rdma_flight_finish(link, far_rdma_flight_at(node), FAR_PENDING);
+    FAR_CHAIN_EACH (node, &link->asking) {
+        far_rdma_flight *flight = far_rdma_flight_at(node);
+        far_rdma_flight_let_go(link, flight);
+        flight->await = FAR_RDMA_AWAIT_FENCE;
+        flight->id = FAR_RDMA_NEVER;
+    }
+    if (link->settled_by)
+        link->settled_by = FAR_RDMA_NEVER;
+    link->answered = link->asked;
+    link->generation++;
+    forget_keys(link);
+}
+
+static void settle(far_rdma_link *link)
+{
+    if (link->settled_by)
+        far_link_settle(link->core);
+    link->settled_by = 0;
+}
+
+void far_rdma_connection_close(far_rdma_link *link)
+{
+    stop_dialing(link);
+    suspend(link, FAR_RDMA_LINK_IDLE);
+    far_rdma_control_close(&link->control);
+    settle(link);
+}
+
+/* The owner is gone or will not have us, so nothing of ours can take effect there any more. */
+static void give_up(far_rdma_link *link, far_status status)
+{
+    (void)snprintf(link->cause, sizeof link->cause, "%s", far_last_error());
+    link->failure = status;
+    link->failed_at = far_now();
+    far_rdma_connection_close(link);
+    (void)far_fail(status, "%s", link->cause);
+    FAR_CHAIN_EACH (node, &link->asking)
+        far_rdma_flight_finish(link, far_rdma_flight_at(node), status);
+    far_rdma_routes_fail(link, status);
+    far_link_changed(link->core);
+}
+
+static void dial_later(far_rdma_link *link)
+{
+    link->state = FAR_RDMA_LINK_DIALING;
+    link->dial_at = far_now() + link->dial_pause;
+    link->dial_pause = far_min(far_max(2 * link->dial_pause, FIRST_PAUSE), LONGEST_PAUSE);
+    far_rdma_tick_by(link, link->dial_at);
+}
+
+/* It dials even with nothing to do, since a refusal is what tells that the owner has died. */
+static void lose(far_rdma_link *link)
+{
+    far_log(FAR_LOG_DEBUG, "rdma: the connection to '%s' has ended: %s", peer_name(link),
+            far_last_error());
+    suspend(link, FAR_RDMA_LINK_DIALING);
+    far_rdma_control_close(&link->control);
+    dial_later(link);
+}
+
+/* ---- Answers ---- */
+
+static void ask_to_open(far_rdma_link *link)
+{
+    if (link->revoked)
+        link->epoch = far_link_epoch(link->core);
+    link->revoked = false;
+    link->state = FAR_RDMA_LINK_OPENING;
+    far_rdma_ask(link, (far_rdma_message){.kind = FAR_RDMA_OPEN, .words = {link->epoch}});
+}
+
+/* All that was in doubt has stopped. */
+static void pass_fence(far_rdma_link *link, const far_rdma_message *word)
+{
+    FAR_CHAIN_EACH (node, &link->asking)
+        far_rdma_flight_answered(link, far_rdma_flight_at(node), word);
+    settle(link);
+}
+
+static void take_refusal(far_rdma_link *link, far_status status)
+{
+    link->revoked = status == FAR_ERR_REVOKED;
+    if (link->revoked && far_link_epoch(link->core) > link->epoch)
+        ask_to_open(link);
+    else
+        give_up(link, status);
+}
+
+static void take_opened(far_rdma_link *link, const far_rdma_message *answer)
+{
+    if (answer->status != FAR_OK) {
+        take_refusal(link, far_rdma_answer_status(answer));
+        return;
+    }
+    link->state = FAR_RDMA_LINK_OPEN;
+    link->dial_pause = 0;
+    pass_fence(link, answer);
+    far_rdma_tick_by(link, 0);
+    far_link_changed(link->core);
+}
+
+static far_status take_key(far_rdma_link *link, const far_rdma_message *message)
+{
+    far_table *table = &link->keys[message->words[0] % FAR_RDMA_PORTS];
+    far_rdma_key *key = far_table_get(table, message->words[1]);
+    bool withdrawn = message->kind == FAR_RDMA_WITHDRAWN;
+    if (!key || withdrawn == (key->status == FAR_PENDING))
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "'%s' named a key that was not asked for",
+                        peer_name(link));
+    key->withdrawn = withdrawn;
+    if (!withdrawn) {
+        key->status = message->status;
+        key->address = message->words[2];
+        key->remote_key = (uint32_t)message->words[3];
+        if (key->status == FAR_OK || key->status == FAR_ERR_UNSUPPORTED)
+            return FAR_OK;
+        (void)far_rdma_answer_status(message);
+        key->refusal = strdup(far_last_error());
+    }
+    far_table_remove(table, key->region);
+    far_rdma_key_drop(link, key);
+    return FAR_OK;
+}
+
+static far_status take(far_rdma_link *link, const far_rdma_message *message)
+{
+    link->heard_at = far_now();
+    if (message->kind == FAR_RDMA_WITHDRAWN)
+        return take_key(link, message);
+    if (message->kind == FAR_RDMA_EVICTED) {
+        suspend(link, FAR_RDMA_LINK_OPENING);
+        pass_fence(link, message);
+        take_refusal(link,
+                     far_fail(FAR_ERR_REVOKED,
+                              "'%s' has revoked this agent, which needs newer metadata from it",
+                              peer_name(link)));
+        return FAR_OK;
+    }
+    if (link->answered == link->asked || message->id != link->answered + 1 ||
+        (message->kind == FAR_RDMA_OPEN) != (link->state == FAR_RDMA_LINK_OPENING))
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "'%s' answered out of turn", peer_name(link));
+    link->answered++;
+    if (message->kind == FAR_RDMA_OPEN) {
+        take_opened(link, message);
+        return FAR_OK;
+    }
+    while (!far_chain_empty(&link->asking) &&
+           far_rdma_flight_at(link->asking.next)->id == message->id)
+        far_rdma_flight_answered(link, far_rdma_flight_at(link->asking.next), message);
+    if (link->settled_by == message->id)
+        settle(link);
+    if (message->kind == FAR_RDMA_CONNECT && message->words[0] < link->rail_count)
+        far_rdma_rail_connected(&link->rails[message->words[0]], message);
+    return message->kind == FAR_RDMA_GRANT ? take_key(link, message) : FAR_OK;
+}
+
+static void on_ready(far_watch *watch, uint32_t events)
+{
+    (void)events;
+    far_rdma_link *link = FAR_CONTAINER(watch, far_rdma_link, control.watch);
+    far_lock(&link->lock);
+    far_rdma_control_flush(&link->control);
+    far_status status = FAR_OK;
+    while (status == FAR_OK && link->control.loop) {
+        far_rdma_message message;
+        status = far_rdma_control_receive(&link->control, &message);
+        if (status == FAR_OK)
+            status = take(link, &message);
+    }
+    if (status == FAR_ERR_PROTOCOL)
+        give_up(link, status);
+    else if (status > FAR_PENDING)
+        lose(link);
+    far_rdma_unlock(link);
+}
+
+/* ---- Dialing ---- */
+
+static void start_dials(far_rdma_link *link, bool reserves);
+
+/* Every way has failed. Silence may pass, so an owner that was reached before, or whose host
+ * answers, is tried again for as long as it is wanted. */
+static void conclude(far_rdma_link *link, far_status last)
+{
+    bool silent = false;
+    bool stopped = false;
+    for (size_t i = 0; i < link->pairing_count; i++) {
+        silent |= link->dials[i].status == FAR_ERR_TIMEOUT;
+        stopped |= link->dials[i].status == FAR_ERR_TIMEOUT && link->dials[i].dial.connected;
+    }
+    stop_dialing(link);
+    if (!stopped && !(silent && link->known_pairing)) {
+        bool lost = last == FAR_ERR_TIMEOUT || last == FAR_ERR_NOT_FOUND;
+        give_up(link, far_fail(lost ? FAR_ERR_PEER_LOST : last, "rdma cannot reach '%s': %s",
+                               peer_name(link), far_last_error()));
+        link->silent = silent;
+    } else if (far_rdma_is_busy(link)) {
+        dial_later(link);
+    } else {
+        link->state = FAR_RDMA_LINK_IDLE;
+        far_link_changed(link->core); /* transfers that still wait will have it dial again */
+    }
+}
+
+static void take_failure(far_rdma_link *link, size_t index, far_status status)
+{
+    link->dials[index].status = status;
+    bool elsewhere = status == FAR_ERR_PEER_LOST || status == FAR_ERR_NOT_FOUND;
+    if (status != FAR_ERR_TIMEOUT && (!elsewhere || link->known_pairing == index + 1)) {
+        give_up(link, far_fail(elsewhere ? FAR_ERR_PEER_LOST : status, "rdma has lost '%s': %s",
+                               peer_name(link), far_last_error()));
+        return;
+    }
+    bool untried = false;
+    for (size_t i = 0; i < link->pairing_count; i++) {
+        if (link->dials[i].dial.active)
+            return;
+        untried |= link->dials[i].status == FAR_OK;
+    }
+    if (untried)
+        start_dials(link, true);
+    else
+        conclude(link, status);
+}
+
+static void on_dialed(far_dial *dial, far_status status)
+{
+    struct far_rdma_dial *attempt = FAR_CONTAINER(dial, struct far_rdma_dial, dial);
+    far_rdma_link *link = attempt->link;
+    size_t index = (size_t)(attempt - link->dials);
+    far_lock(&link->lock);
+    if (status == FAR_OK) {
+        link->known_pairing = index + 1;
+        link->control.watch.ready = on_ready;
+        far_rdma_control_open(&link->control, link->rdma->loop, dial->channel);
+        stop_dialing(link);
+        ask_to_open(link);
+    } else {
+        take_failure(link, index, status);
+    }
+    far_rdma_unlock(link);
+}
+
+static void start_dials(far_rdma_link *link, bool reserves)
+{
+    const far_identity *self = far_agent_identity(link->rdma->agent);
+    for (size_t i = 0; i < link->pairing_count; i++) {
+        struct far_rdma_dial *attempt = &link->dials[i];
+        if (attempt->status != FAR_OK || (link->pairings[i].reserve && !reserves && i > 0))
+            continue;
+        attempt->link = link;
+        attempt->dial.done = on_dialed;
+        far_handshake *handshake = &attempt->dial.handshake;
+        handshake->service = FAR_RDMA_SERVICE;
+        handshake->owner = far_link_identity(link->core);
+        handshake->tls = link->rdma->tls;
+        handshake->hello = (far_hello){.incarnation = self->incarnation, .link = link->id};
+        (void)snprintf(handshake->hello.name, sizeof handshake->hello.name, "%s", self->name);
+        far_dial_start(&attempt->dial, link->rdma->loop, &link->pairings[i], DIAL_PATIENCE);
+    }
+}
+
+/* The owner's kernel acknowledges even while its process is stopped or busy. */
+static void watch_for_silence(far_rdma_link *link, uint64_t now)
+{
+    struct tcp_info info = {0};
+    socklen_t length = sizeof info;
+    (void)getsockopt(link->control.channel.descriptor, IPPROTO_TCP, TCP_INFO, &info, &length);
+    if (info.tcpi_retransmits >= SILENT_RETRANSMISSIONS ||
+        info.tcpi_probes >= SILENT_RETRANSMISSIONS) {
+        (void)far_fail(FAR_ERR_TIMEOUT, "its host does not answer");
+        lose(link);
+        return;
+    }
+    if (now >= link->heard_at + PING_PERIOD && !info.tcpi_unacked &&
+        link->control.out.start == link->control.out.end)
+        far_rdma_control_send(&link->control, &(far_rdma_message){.kind = FAR_RDMA_PING});
+    far_rdma_tick_by(link, now + PING_PERIOD);
+}
+
+void far_rdma_connection_tick(far_rdma_link *link, uint64_t now)
+{
+    if (link->state >= FAR_RDMA_LINK_OPENING && link->asked != link->answered)
+        watch_for_silence(link, now);
+    if (link->state != FAR_RDMA_LINK_DIALING || link->dials)
+        return;
+    if (now < link->dial_at)
+        far_rdma_tick_by(link, link->dial_at);
+    else if ((link->dials = calloc(link->pairing_count, sizeof *link->dials)))
+        start_dials(link, false);
+    else
+        dial_later(link);
+}

@@ -1,0 +1,372 @@
+/* The way of one chunk:
+ *
+ *     pin -> [fill our stage] -> keys -> [the owner gathers] -> post -> [the owner scatters]
+ *         -> [drain our stage] -> hand back
+ */
+#include "backends/rdma/link.h"
+#include "core/pin.h"
+
+#include <stdlib.h>
+
+static bool is_write(const far_rdma_flight *flight)
+{
+    return flight->chunk->kind == FAR_CHUNK_WRITE;
+}
+
+/* ---- Without the lock ---- */
+
+static far_status pin_regions(far_rdma_flight *flight)
+{
+    const far_region_table *local = &flight->batch.local;
+    FAR_TRY(far_regions_enter(local));
+    far_status status = FAR_OK;
+    for (uint32_t i = 0; status == FAR_OK && i < local->count; i++)
+        status =
+            far_region_pin(local->regions[i], &flight->rail->port->registrar, &flight->pins[i]);
+    far_regions_leave(local);
+    flight->stages_here = status == FAR_ERR_UNSUPPORTED;
+    return flight->stages_here ? FAR_OK : status;
+}
+
+/* Leaves `*made` null only for lack of memory. */
+far_status far_rdma_flight_create(far_chunk *chunk, far_rdma_flight **made)
+{
+    size_t blocks = chunk->rail_context ? chunk->blocks : 0;
+    far_rdma_flight *flight =
+        malloc(sizeof *flight + blocks * (sizeof(far_segment) + 2 * sizeof(void *)));
+    *made = flight;
+    if (!flight)
+        return FAR_FAIL_MEMORY("a chunk");
+    memset(flight, 0, offsetof(far_rdma_flight, batch));
+    far_chain_init(&flight->node);
+    flight->chunk = chunk;
+    flight->rail = chunk->rail_context;
+    flight->slot = -1;
+    flight->pins = memset(flight + 1, 0, 2 * blocks * sizeof(void *));
+    flight->keys = (far_rdma_key **)(flight->pins + blocks);
+    flight->batch.segments = (far_segment *)(flight->keys + blocks);
+    flight->batch.capacity = (uint32_t)blocks;
+    far_cursor cursor = {0};
+    if (!far_chunk_resolve(chunk, &cursor, chunk->bytes, &flight->batch))
+        return FAR_OK;
+    return pin_regions(flight);
+}
+
+static far_status copy_stage(far_rdma_flight *flight)
+{
+    const far_batch *batch = &flight->batch;
+    FAR_TRY(far_regions_enter(&batch->local));
+    far_status status = FAR_OK;
+    size_t position = 0;
+    for (uint32_t i = 0; status == FAR_OK && i < batch->count; i++) {
+        const far_segment *each = &batch->segments[i];
+        status = far_stage_add(flight->stage,
+                               far_region_view_of(batch->local.regions[each->local_region]),
+                               each->local, position, each->length);
+        position += each->length;
+    }
+    if (status == FAR_OK)
+        status = (is_write(flight) ? far_stage_gather : far_stage_scatter)(flight->stage);
+    if (status == FAR_OK)
+        status = far_stage_wait(flight->stage);
+    far_regions_leave(&batch->local);
+    return status;
+}
+
+far_status far_rdma_flight_fill_stage(far_rdma_flight *flight)
+{
+    far_cache_request request =
+        far_rdma_stage_request(flight->stage, &flight->rail->link->rdma->stages);
+    FAR_TRY(far_cache_acquire(&flight->rail->port->registrar, &request, &flight->stage_pin));
+    return is_write(flight) ? copy_stage(flight) : FAR_OK;
+}
+
+static void leave_regions(far_rdma_flight *flight)
+{
+    if (flight->entered)
+        far_regions_leave(&flight->batch.local);
+    flight->entered = false;
+}
+
+void far_rdma_flight_hand_back(far_rdma_flight *flight)
+{
+    far_chunk *chunk = flight->chunk;
+    far_status status = flight->status;
+    for (uint32_t i = 0; i < flight->batch.local.count; i++)
+        far_cache_release(flight->pins[i]);
+    far_cache_release(flight->stage_pin);
+    if (status > FAR_PENDING)
+        (void)far_fail(status, "%s", flight->message ? flight->message : far_status_name(status));
+    else if (status == FAR_OK && flight->stage && !is_write(flight))
+        status = copy_stage(flight);
+    if (flight->stage)
+        far_stage_release(flight->stage);
+    free(flight->message);
+    free(flight);
+    if (status == FAR_PENDING)
+        far_chunk_retry(chunk);
+    else
+        far_chunk_done(chunk, status);
+}
+
+/* ---- Keys and slots ---- */
+
+void far_rdma_key_drop(far_rdma_link *link, far_rdma_key *key)
+{
+    if (!key || --key->users)
+        return;
+    if (key->withdrawn)
+        far_rdma_control_send(
+            &link->control,
+            &(far_rdma_message){.kind = FAR_RDMA_FORGET, .words = {key->port, key->region}});
+    free(key->refusal);
+    free(key);
+}
+
+/* Gives the key's status, and first asks the owner for it if nobody has. */
+static far_status need_key(far_rdma_link *link, unsigned port, uint64_t region, far_rdma_key **held)
+{
+    if (!*held) {
+        far_rdma_key *key = far_table_get(&link->keys[port], region);
+        if (!key) {
+            FAR_TRY(far_table_reserve(&link->keys[port], 1));
+            if (!(key = malloc(sizeof *key)))
+                return FAR_FAIL_MEMORY("a remote key");
+            *key =
+                (far_rdma_key){.region = region, .port = port, .users = 1, .status = FAR_PENDING};
+            (void)far_table_put(&link->keys[port], region, key); /* has room */
+            far_rdma_ask(link, (far_rdma_message){.kind = FAR_RDMA_GRANT, .words = {port, region}});
+        }
+        key->users++;
+        *held = key;
+    }
+    const far_rdma_key *key = *held;
+    if (key->withdrawn)
+        return FAR_FAIL(FAR_ERR_STALE, "the owner has deregistered the region of key 0x%" PRIx64,
+                        region);
+    if (key->refusal)
+        (void)far_fail(key->status, "%s", key->refusal);
+    return key->status;
+}
+
+/* Gives FAR_ERR_UNSUPPORTED if the owner has to stage a region. */
+static far_status need_keys(far_rdma_link *link, far_rdma_flight *flight)
+{
+    const far_region_table *remote = &flight->batch.remote;
+    far_status all = FAR_OK;
+    for (uint32_t i = 0; i < remote->count; i++) {
+        far_status status = need_key(link, flight->rail->remote_port,
+                                     far_region_view_of(remote->regions[i])->key, &flight->keys[i]);
+        if (status > FAR_PENDING && status != FAR_ERR_UNSUPPORTED)
+            return status;
+        if (status != FAR_OK && all != FAR_PENDING)
+            all = status;
+    }
+    return all;
+}
+
+static far_status need_slot(far_rdma_link *link, far_rdma_flight *flight)
+{
+    for (int slot = 0; flight->slot < 0 && slot < FAR_RDMA_SLOTS; slot++)
+        if (link->slots[slot] <= link->answered) {
+            link->slots[slot] = FAR_RDMA_NEVER;
+            flight->slot = slot;
+        }
+    if (flight->slot < 0)
+        return FAR_PENDING;
+    return need_key(link, flight->rail->remote_port, FAR_RDMA_SLOT_KEY(flight->slot),
+                    &flight->slot_key);
+}
+
+void far_rdma_flight_let_go(far_rdma_link *link, far_rdma_flight *flight)
+{
+    for (uint32_t i = 0; i < flight->batch.remote.count; i++) {
+        far_rdma_key_drop(link, flight->keys[i]);
+        flight->keys[i] = NULL;
+    }
+    far_rdma_key_drop(link, flight->slot_key);
+    flight->slot_key = NULL;
+    if (flight->slot >= 0)
+        link->slots[flight->slot] = flight->id;
+    flight->slot = -1;
+    flight->refused = false;
+}
+
+/* ---- Steps ---- */
+
+static void move_to(far_chain *list, far_rdma_flight *flight)
+{
+    far_chain_remove(&flight->node);
+    far_chain_append(list, &flight->node);
+}
+
+void far_rdma_flight_finish(far_rdma_link *link, far_rdma_flight *flight, far_status status)
+{
+    flight->status = status;
+    if (status > FAR_PENDING)
+        flight->message = strdup(far_last_error());
+    leave_regions(flight);
+    far_rdma_flight_let_go(link, flight);
+    move_to(&link->finished, flight);
+}
+
+static void await(far_rdma_link *link, far_rdma_flight *flight, far_rdma_await what, uint64_t id)
+{
+    flight->await = what;
+    flight->id = id;
+    move_to(&link->asking, flight);
+}
+
+static void ask_to_copy(far_rdma_link *link, far_rdma_flight *flight)
+{
+    const far_batch *batch = &flight->batch;
+    uint8_t ranges[FAR_RDMA_CHUNK_BLOCKS * FAR_RDMA_RANGE_BYTES];
+    far_writer writer = {.buffer = ranges, .capacity = sizeof ranges};
+    for (const far_segment *each = batch->segments; each < batch->segments + batch->count; each++) {
+        far_write_number(&writer,
+                         far_region_view_of(batch->remote.regions[each->remote_region])->key, 8);
+        far_write_number(&writer, each->remote, 8);
+        far_write_number(&writer, each->length, 4);
+    }
+    far_rdma_message request = {.kind = is_write(flight) ? FAR_RDMA_SCATTER : FAR_RDMA_GATHER,
+                                .words = {(uint64_t)flight->slot},
+                                .tail = ranges,
+                                .tail_length = writer.used};
+    await(link, flight, FAR_RDMA_AWAIT_ANSWER, far_rdma_ask(link, request));
+}
+
+/* FAR_OK says that it has left the waiting list. */
+static far_status try_to_send(far_rdma_link *link, far_rdma_flight *flight)
+{
+    const far_chunk *chunk = flight->chunk;
+    if (far_chunk_order(chunk) != FAR_ORDER_GO)
+        return FAR_FAIL(FAR_ERR_CANCELLED, "the transfer was stopped");
+    if (flight->rail && !flight->rail->up) {
+        far_rdma_flight_finish(link, flight, FAR_PENDING);
+        return FAR_OK;
+    }
+    if (link->state == FAR_RDMA_LINK_IDLE && link->failure != FAR_OK)
+        return far_fail(link->failure, "%s", link->cause);
+    if (link->state != FAR_RDMA_LINK_OPEN)
+        return FAR_PENDING;
+    if (far_chunk_epoch(chunk) < link->epoch)
+        return FAR_FAIL(FAR_ERR_REVOKED, "'%s' revoked this agent after the transfer was posted",
+                        far_link_identity(link->core)->name);
+    if (!flight->rail) {
+        far_rdma_message request = {.kind = FAR_RDMA_NOTIFY,
+                                    .words = {chunk->number, chunk->floor},
+                                    .tail = chunk->message,
+                                    .tail_length = chunk->bytes};
+        if (chunk->kind == FAR_CHUNK_CALL) {
+            request.kind = FAR_RDMA_CALL;
+            request.words[0] = chunk->reply_length;
+        }
+        await(link, flight, FAR_RDMA_AWAIT_ANSWER, far_rdma_ask(link, request));
+        return FAR_OK;
+    }
+
+    flight->generation = link->generation;
+    /* What other peers need too is taken last, when nothing waits for this owner any more. */
+    far_status status = need_keys(link, flight);
+    FAR_TRY(status == FAR_ERR_UNSUPPORTED ? need_slot(link, flight) : status);
+    if (flight->slot >= 0 && !is_write(flight) && !flight->gathered) {
+        ask_to_copy(link, flight);
+        return FAR_OK;
+    }
+    if (flight->rail->state != FAR_RDMA_RAIL_READY)
+        return FAR_PENDING;
+    if (!flight->stages_here || flight->stage)
+        return far_rdma_post(flight);
+    status = far_stage_acquire(link->rdma->staging, &flight->stage);
+    link->starving |= status == FAR_PENDING;
+    if (status == FAR_OK)
+        move_to(&link->chores, flight);
+    return status;
+}
+
+void far_rdma_flight_advance(far_rdma_link *link, far_rdma_flight *flight)
+{
+    far_status status = try_to_send(link, flight);
+    if (status > FAR_PENDING)
+        far_rdma_flight_finish(link, flight, status);
+}
+
+void far_rdma_flight_landed(far_rdma_link *link, far_rdma_flight *flight)
+{
+    leave_regions(flight);
+    if (flight->slot >= 0 && is_write(flight))
+        ask_to_copy(link, flight);
+    else
+        far_rdma_flight_finish(link, flight, FAR_OK);
+}
+
+/* Its queue pair is gone. A write may still be on the wire, and a refusal needs its reason, which
+ * the owner has sent by the time of the fence. */
+void far_rdma_flight_interrupted(far_rdma_link *link, far_rdma_flight *flight, uint64_t fence)
+{
+    leave_regions(flight);
+    if (is_write(flight) || flight->refused)
+        await(link, flight, FAR_RDMA_AWAIT_FENCE, fence);
+    else
+        far_rdma_flight_finish(link, flight, FAR_PENDING);
+}
+
+static far_status after_fence(far_rdma_link *link, far_rdma_flight *flight)
+{
+    if (!flight->refused)
+        return FAR_PENDING;
+    far_status status = need_keys(link, flight);
+    if (status == FAR_ERR_STALE)
+        return status;
+    return FAR_FAIL(FAR_ERR_DEVICE, "the card of '%s' refused access to a region that it granted",
+                    far_link_identity(link->core)->name);
+}
+
+static far_status take_reply(const far_chunk *chunk, const far_rdma_message *answer)
+{
+    FAR_TRY(far_rdma_answer_status(answer));
+    if (chunk->kind != FAR_CHUNK_CALL || !chunk->reply_length)
+        return FAR_OK;
+    if (answer->tail_length != chunk->reply_length)
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "the reply to a call has the wrong length");
+    memcpy(chunk->reply, answer->tail, answer->tail_length);
+    return FAR_OK;
+}
+
+/* An eviction follows the last request that was served, and a session that has lived on can tell a
+ * repeated notification. */
+static bool may_repeat(const far_rdma_flight *flight, const far_rdma_message *fence)
+{
+    return flight->rail || fence->kind == FAR_RDMA_EVICTED ||
+           (flight->chunk->kind == FAR_CHUNK_NOTIFY && fence->words[0]);
+}
+
+void far_rdma_flight_answered(far_rdma_link *link, far_rdma_flight *flight,
+                              const far_rdma_message *answer)
+{
+    far_status status;
+    if (flight->await == FAR_RDMA_AWAIT_ANSWER)
+        status = take_reply(flight->chunk, answer);
+    else if (may_repeat(flight, answer))
+        status = after_fence(link, flight);
+    else
+        status = FAR_FAIL(FAR_ERR_UNKNOWN_OUTCOME, "the connection broke before the answer came");
+    flight->gathered = status == FAR_OK && flight->chunk->kind == FAR_CHUNK_READ;
+    if (flight->gathered)
+        move_to(&link->waiting, flight);
+    else
+        far_rdma_flight_finish(link, flight, status);
+}
+
+/* For one that waits for an answer. */
+void far_rdma_flight_abandon(far_rdma_link *link, far_rdma_flight *flight)
+{
+    bool harmless = flight->chunk->kind == FAR_CHUNK_READ;
+    if (!harmless && !link->settled_by)
+        far_link_unsettle(link->core);
+    if (!harmless)
+        link->settled_by = far_max(link->settled_by, flight->id);
+    far_rdma_flight_finish(link, flight,
+                           far_fail(harmless ? FAR_ERR_CANCELLED : FAR_ERR_UNKNOWN_OUTCOME,
+                                    "the transfer was stopped"));
+}

@@ -1,0 +1,413 @@
+/* A link as the core sees it: routes, submission and polling. */
+#include "backends/rdma/link.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* An owner that did not answer is not dialed again for this long, where another path may serve. */
+#define SILENCE_HOLDS (10 * FAR_SECOND)
+
+static const far_route_shape data_shape = {
+    .flags = FAR_ROUTE_SAMPLED,
+    .chunk_bytes = FAR_RDMA_CHUNK_BYTES,
+    .chunk_blocks = FAR_RDMA_CHUNK_BLOCKS,
+    .least_chunk_bytes = 32 * FAR_KIB,
+    .small_bytes = 64 * FAR_KIB,
+    .small_blocks = 32,
+    .window = 16,
+    .drivers = 1,
+};
+
+/* ---- After every change ---- */
+
+void far_rdma_tick_by(far_rdma_link *link, uint64_t time)
+{
+    if (time >= link->tick_at)
+        return;
+    uint64_t now = far_now();
+    link->tick_at = time;
+    far_loop_defer(link->rdma->loop, &link->tick, time > now ? time - now : 0);
+}
+
+static void take_all(far_chain *from, far_chain *to)
+{
+    far_chain_init(to);
+    for (far_chain *node; (node = far_chain_pop(from));)
+        far_chain_append(to, node);
+}
+
+/* A flight that ends may free a slot for one before it, and arming may reap. */
+static void move_on(far_rdma_link *link)
+{
+    for (bool again = true; again;) {
+        const far_chain *last_finished = link->finished.previous;
+        link->starving = false;
+        FAR_CHAIN_EACH (node, &link->waiting)
+            far_rdma_flight_advance(link, far_rdma_flight_at(node));
+        again = link->finished.previous != last_finished;
+        for (size_t i = 0; !link->attending && i < link->rail_count; i++)
+            again |= far_rdma_rail_arm(&link->rails[i]);
+    }
+    if (link->starving)
+        far_rdma_tick_by(link, far_now() + 200 * FAR_MICROSECOND);
+    if (link->control.out.start != link->control.out.end)
+        far_rdma_control_flush(&link->control);
+}
+
+/* A flight among the chores keeps the link alive. */
+void far_rdma_unlock(far_rdma_link *link)
+{
+    for (;;) {
+        far_chain finished;
+        move_on(link);
+        take_all(&link->finished, &finished);
+        far_chain *chore = far_chain_pop(&link->chores);
+        far_unlock(&link->lock);
+        for (far_chain *node; (node = far_chain_pop(&finished));)
+            far_rdma_flight_hand_back(far_rdma_flight_at(node));
+        if (!chore)
+            return;
+
+        far_rdma_flight *flight = far_rdma_flight_at(chore);
+        far_status status = far_rdma_flight_fill_stage(flight);
+        far_lock(&link->lock);
+        if (flight->generation != link->generation) { /* its keys and slot went with a connection */
+            flight->slot = -1;
+            status = status == FAR_OK ? FAR_PENDING : status;
+        }
+        if (status == FAR_OK)
+            far_chain_append(&link->waiting, chore);
+        else
+            far_rdma_flight_finish(link, flight, status);
+    }
+}
+
+static void on_tick(far_task *task)
+{
+    far_rdma_link *link = FAR_CONTAINER(task, far_rdma_link, tick);
+    uint64_t now = far_now();
+    far_lock(&link->lock);
+    link->tick_at = FAR_RDMA_NEVER;
+    far_rdma_connection_tick(link, now);
+    for (size_t i = 0; link->state == FAR_RDMA_LINK_OPEN && i < link->rail_count; i++)
+        far_rdma_rail_tick(&link->rails[i], now);
+    far_rdma_unlock(link);
+}
+
+/* ---- Routes ---- */
+
+bool far_rdma_is_busy(far_rdma_link *link)
+{
+    bool busy = link->settled_by || far_route_is_busy(link->notifications);
+    for (size_t i = 0; !busy && i < link->route_count; i++)
+        busy = far_route_is_busy(link->routes[i].route);
+    return busy;
+}
+
+static void set_rail(far_rdma_link *link, far_rdma_route *route, far_rdma_rail *rail, bool up)
+{
+    far_rail **known = &route->rails[rail->index];
+    char name[2 * sizeof rail->port->address.name];
+    (void)snprintf(name, sizeof name, "%s>%s", rail->port->address.name,
+                   link->remote_ports[rail->remote_port].name);
+    if (!*known && far_rail_add(route->route, name, rail, known) != FAR_OK)
+        return;
+    far_rail_set_latency(*known, rail->latency);
+    far_rail_set_up(*known, up);
+    route->up ^= UINT32_C(1) << rail->index;
+}
+
+/* Far ports serve only while no near one can. */
+void far_rdma_routes_update(far_rdma_link *link)
+{
+    uint32_t up = 0;
+    uint32_t failed = 0;
+    for (size_t i = 0; i < link->rail_count; i++) {
+        up |= (uint32_t)link->rails[i].up << i;
+        failed |= (uint32_t)link->rails[i].failed << i;
+    }
+    for (far_rdma_route *route = link->routes; route < link->routes + link->route_count; route++) {
+        uint32_t near = 0;
+        for (size_t i = 0; i < link->rail_count; i++)
+            near |= (route->ports >> (link->rails[i].port - link->rdma->ports) & 1) << i;
+        uint32_t wanted = near & ~failed ? up & near : up;
+        for (size_t i = 0; i < link->rail_count; i++)
+            if ((wanted ^ route->up) >> i & 1)
+                set_rail(link, route, &link->rails[i], wanted >> i & 1);
+    }
+    atomic_store(&link->usable, up != 0);
+    atomic_store(&link->degraded, failed != 0);
+    far_link_changed(link->core);
+}
+
+void far_rdma_routes_fail(far_rdma_link *link, far_status status)
+{
+    for (size_t i = 0; i < link->route_count; i++)
+        far_route_fail(link->routes[i].route, status);
+}
+
+/* By the first region, and 0 where that is not known. */
+static uint32_t nearest_ports(const far_rdma *rdma, const far_side *local)
+{
+    if (!rdma->places_differ || !local->count || far_region_enter(local->regions[0]) != FAR_OK)
+        return 0;
+    far_rdma_region *known = far_rdma_region_of(rdma, local->regions[0]);
+    if (known && !known->nearest) {
+        far_rdma_place memory;
+        far_rdma_place_of_memory(far_region_view_of(local->regions[0]), &memory);
+        known->nearest = far_rdma_nearest(rdma->places, rdma->port_count, &memory);
+    }
+    uint32_t nearest = known ? known->nearest : 0;
+    far_region_leave(local->regions[0]);
+    return nearest;
+}
+
+static far_route *find_route(const far_rdma_link *link, uint32_t ports)
+{
+    size_t count = link->route_count;
+    for (size_t i = 0; i < count; i++)
+        if (link->routes[i].ports == ports)
+            return link->routes[i].route;
+    return count == FAR_RDMA_ROUTES ? link->routes[0].route : NULL;
+}
+
+static far_status need_route(far_rdma_link *link, uint32_t ports, far_route **route)
+{
+    if ((*route = find_route(link, ports)))
+        return FAR_OK;
+    FAR_TRY(far_route_create(link->core, &data_shape, route));
+    link->routes[link->route_count] = (far_rdma_route){.ports = ports, .route = *route};
+    link->route_count++;
+    far_rdma_routes_update(link);
+    return FAR_OK;
+}
+
+static far_status need_connection(far_rdma_link *link, const far_query *query, far_answer *answer)
+{
+    if (link->state != FAR_RDMA_LINK_IDLE)
+        return link->state == FAR_RDMA_LINK_OPEN ? FAR_OK : FAR_PENDING;
+    uint64_t holds = link->silent && !query->named ? SILENCE_HOLDS : 0;
+    bool final = link->revoked && far_link_epoch(link->core) <= link->epoch;
+    if (final || (link->failure != FAR_OK && !link->revoked &&
+                  query->posted_at <= link->failed_at + holds)) {
+        answer->final = final;
+        answer->fallback = true;
+        answer->reason = "rdma has no control connection to the peer";
+        return far_fail(link->failure, "%s", link->cause);
+    }
+    link->failure = FAR_OK;
+    link->silent = false;
+    link->state = FAR_RDMA_LINK_DIALING;
+    link->dial_at = 0;
+    far_rdma_tick_by(link, 0);
+    return FAR_PENDING;
+}
+
+/* Once every rail has failed, only a caller that named its paths waits for a further try. */
+static far_status need_rail(far_rdma_link *link, const far_query *query, far_answer *answer)
+{
+    bool hopeful = false;
+    for (size_t i = 0; i < link->rail_count; i++) {
+        far_rdma_rail *rail = &link->rails[i];
+        bool insists = query->named && !link->usable && query->posted_at > rail->failed_at;
+        if (insists)
+            rail->retry_at = 0;
+        if (rail->state == FAR_RDMA_RAIL_CLOSED)
+            far_rdma_tick_by(link, rail->retry_at);
+        hopeful |= !rail->failed || insists;
+    }
+    if (link->usable)
+        return FAR_OK;
+    if (hopeful)
+        return FAR_PENDING;
+    answer->fallback = true;
+    answer->reason = "no packet passes between the two agents' RDMA ports";
+    return FAR_ERR_NO_PATH;
+}
+
+far_status far_rdma_link_route(void *context, const far_query *query, far_answer *answer)
+{
+    far_rdma_link *link = context;
+    bool notifies = query->kind == FAR_CHUNK_NOTIFY;
+    if (!notifies && query->remote.kind == FAR_KIND_FILE)
+        return FAR_ERR_NO_PATH;
+    if (link->unfit) {
+        answer->reason = link->unfit;
+        return FAR_ERR_NO_PATH;
+    }
+    uint32_t ports = notifies ? 0 : nearest_ports(link->rdma, &query->local);
+    ports = ports ? ports : UINT32_MAX >> (FAR_RDMA_PORTS - link->rdma->port_count);
+    far_route *route = notifies ? link->notifications : find_route(link, ports);
+    if (FAR_UNLIKELY(!route || !link->usable || link->degraded)) {
+        far_lock(&link->lock);
+        far_status status = need_connection(link, query, answer);
+        if (status == FAR_OK && !notifies)
+            status = need_rail(link, query, answer);
+        if (status == FAR_OK && !notifies)
+            status = need_route(link, ports, &route);
+        far_unlock(&link->lock); /* no flight has changed */
+        FAR_TRY(status);
+    }
+    answer->route = route;
+    answer->reason = "both agents have RDMA ports that reach each other";
+    return FAR_OK;
+}
+
+/* ---- Chunks ---- */
+
+void far_rdma_link_submit(void *context, far_chunk *chunk)
+{
+    far_rdma_link *link = context;
+    far_rdma_flight *flight;
+    far_status status = far_rdma_flight_create(chunk, &flight);
+    if (!flight) {
+        far_chunk_done(chunk, status);
+        return;
+    }
+    far_lock(&link->lock);
+    if (status == FAR_OK)
+        far_chain_append(&link->waiting, &flight->node);
+    else
+        far_rdma_flight_finish(link, flight, status);
+    far_rdma_unlock(link);
+}
+
+static bool is_abandoned(far_chain *node)
+{
+    return far_chunk_order(far_rdma_flight_at(node)->chunk) == FAR_ORDER_ABANDON;
+}
+
+/* What is posted is left to drain, which disturbs no other transfer. Only a rail that does not get
+ * that far in time is reset, and the other chunks on it are then retried. */
+void far_rdma_link_sweep(void *context)
+{
+    far_rdma_link *link = context;
+    far_lock(&link->lock);
+    for (far_rdma_rail *rail = link->rails; rail < link->rails + link->rail_count; rail++) {
+        bool stuck = false;
+        far_rdma_rail_reap(rail);
+        for (size_t lane = 0; lane < FAR_RDMA_LANES; lane++)
+            FAR_CHAIN_EACH (node, &rail->lanes[lane].posted)
+                stuck |= is_abandoned(node);
+        if (stuck)
+            far_rdma_rail_reset(rail);
+    }
+    FAR_CHAIN_EACH (node, &link->asking)
+        if (is_abandoned(node))
+            far_rdma_flight_abandon(link, far_rdma_flight_at(node));
+    far_rdma_unlock(link);
+}
+
+far_poll far_rdma_link_poll(void *context)
+{
+    far_rdma_link *link = context;
+    bool worked = false;
+    far_lock(&link->lock);
+    for (size_t i = 0; i < link->rail_count; i++)
+        worked |= far_rdma_rail_reap(&link->rails[i]);
+    if (worked)
+        far_rdma_unlock(link);
+    else
+        far_unlock(&link->lock);
+    return worked ? FAR_POLL_WORKED : FAR_POLL_SOON;
+}
+
+void far_rdma_link_attend(void *context, bool attending)
+{
+    far_rdma_link *link = context;
+    far_lock(&link->lock);
+    link->attending += attending ? 1 : -1U;
+    far_rdma_unlock(link);
+}
+
+/* ---- Opening and closing ---- */
+
+static far_status read_address(far_rdma_link *link, far_reader reader)
+{
+    far_rdma *rdma = link->rdma;
+    size_t length = far_read_number(&reader, 2);
+    const uint8_t *station = far_read_bytes(&reader, length);
+    size_t count = far_read_number(&reader, 2);
+    for (size_t i = 0; i < count && i < FAR_RDMA_PORTS; i++)
+        far_rdma_address_read(&reader, &link->remote_ports[i]);
+    if (reader.failed || count > FAR_RDMA_PORTS)
+        return FAR_FAIL(FAR_ERR_METADATA, "the peer's RDMA address is damaged");
+    far_endpoints endpoints;
+    FAR_TRY(far_endpoints_parse(station, length, &endpoints));
+    link->pairing_count = far_station_pair(&rdma->station, &endpoints, link->pairings);
+
+    far_rdma_address ours[FAR_RDMA_PORTS];
+    far_rdma_pair pairs[FAR_RDMA_PORTS];
+    for (size_t i = 0; i < rdma->port_count; i++)
+        ours[i] = rdma->ports[i].address;
+    count = far_rdma_pair_ports(ours, rdma->port_count, link->remote_ports, count, pairs);
+    if (!count || !link->pairing_count) {
+        link->unfit = count ? "no network interface reaches the peer, to set up rdma"
+                            : "the peer's RDMA ports are on another kind of fabric";
+        return FAR_OK;
+    }
+    if (!(link->rails = calloc(count, sizeof *link->rails)))
+        return FAR_FAIL_MEMORY("the rails");
+    for (unsigned i = 0; i < count; i++) {
+        far_rdma_rail *rail = &link->rails[link->rail_count++];
+        *rail = (far_rdma_rail){.link = link,
+                                .index = i,
+                                .port = &rdma->ports[pairs[i].local],
+                                .remote_port = pairs[i].remote};
+        for (size_t lane = 0; lane < FAR_RDMA_LANES; lane++)
+            far_chain_init(&rail->lanes[lane].posted);
+    }
+    far_route_shape shape = data_shape;
+    shape.flags = 0;
+    FAR_TRY(far_random(&link->id, sizeof link->id));
+    FAR_TRY(far_route_create(link->core, &shape, &link->notifications));
+    return far_rail_add(link->notifications, "control", NULL, NULL);
+}
+
+far_status far_rdma_link_open(void *state, far_link *core, void **context)
+{
+    far_rdma_link *link = calloc(1, sizeof *link);
+    if (!link)
+        return FAR_FAIL_MEMORY("a link");
+    link->rdma = state;
+    link->core = core;
+    link->epoch = far_link_epoch(core);
+    link->tick.run = on_tick;
+    link->tick_at = FAR_RDMA_NEVER;
+    far_mutex_init(&link->lock);
+    far_chain_init(&link->waiting);
+    far_chain_init(&link->asking);
+    far_chain_init(&link->chores);
+    far_chain_init(&link->finished);
+
+    far_reader reader = {0};
+    reader.at = far_link_address(core, &reader.left);
+    link->unfit = reader.at ? NULL : "the peer has no RDMA port";
+    far_status status = reader.at ? read_address(link, reader) : FAR_OK;
+    if (status != FAR_OK) {
+        free(link->rails);
+        free(link);
+        return status;
+    }
+    *context = link;
+    return FAR_OK;
+}
+
+static void close_on_loop(void *context)
+{
+    far_rdma_link *link = context;
+    far_lock(&link->lock);
+    if (link->control.loop && link->settled_by) /* what has not left yet never will */
+        far_socket_abort(link->control.channel.descriptor);
+    far_rdma_connection_close(link);
+    far_loop_recall(link->rdma->loop, &link->tick);
+    far_unlock(&link->lock);
+}
+
+void far_rdma_link_close(void *context)
+{
+    far_rdma_link *link = context;
+    far_loop_call(link->rdma->loop, close_on_loop, link);
+    free(link->rails);
+    free(link);
+}

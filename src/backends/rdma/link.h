@@ -1,0 +1,222 @@
+/* The initiator's side: one peer, its rails, and the chunks on their way to it.
+ *
+ * All of a link is under its lock, which is left through far_rdma_unlock alone. Completion queues
+ * and connections are made and ended on the backend's loop. */
+#ifndef FAR_RDMA_LINK_H
+#define FAR_RDMA_LINK_H
+
+#include "backends/rdma/rdma.h"
+#include "base/clock.h"
+#include "base/dial.h"
+
+#define FAR_RDMA_ROUTES 16
+
+/* A rail that completes nothing for this long is given up, even if its card says nothing. */
+#define FAR_RDMA_STALL (4 * FAR_SECOND)
+
+/* The owner's answer for one of its regions on one of its ports. */
+typedef struct far_rdma_key {
+    uint64_t region;
+    uint64_t address;
+    uint32_t remote_key;
+    unsigned port;
+    unsigned users;    /* flights, and 1 while it is in the link's table */
+    far_status status; /* FAR_PENDING until the answer; FAR_ERR_UNSUPPORTED: the owner stages */
+    bool withdrawn;
+    char *refusal;
+} far_rdma_key;
+
+typedef struct far_rdma_lane {
+    struct ibv_qp *pair;
+    far_rdma_end end;
+    uint32_t room;    /* for work requests */
+    far_chain posted; /* flights, in order */
+} far_rdma_lane;
+
+typedef enum far_rdma_rail_state {
+    FAR_RDMA_RAIL_CLOSED,
+    FAR_RDMA_RAIL_CONNECTING,
+    FAR_RDMA_RAIL_PROBING, /* an empty write shows whether packets get through */
+    FAR_RDMA_RAIL_READY,
+} far_rdma_rail_state;
+
+typedef struct far_rdma_rail {
+    struct far_rdma_link *link;
+    unsigned index;
+    far_rdma_port *port;
+    unsigned remote_port;
+    far_rdma_rail_state state;
+    bool up;     /* it takes chunks; it stays so while it reconnects after an error of ours */
+    bool failed; /* and has not been up since */
+    uint64_t connect_id;
+    uint64_t moved_at; /* when it last had a completion, or was given work while idle */
+    uint64_t failed_at;
+    uint64_t retry_at;
+    uint64_t pause;
+    uint64_t latency;
+    uint64_t sink_address;
+    uint32_t sink_key;
+    struct ibv_cq *completions;
+    bool armed;
+    far_rdma_lane lanes[FAR_RDMA_LANES];
+} far_rdma_rail;
+
+/* The rails for memory that is nearest to one set of ports. */
+typedef struct far_rdma_route {
+    uint32_t ports;
+    far_route *route;
+    far_rail *rails[FAR_RDMA_PORTS]; /* each from when it is first wanted */
+    uint32_t up;
+} far_rdma_route;
+
+typedef enum far_rdma_await {
+    FAR_RDMA_AWAIT_ANSWER,
+    FAR_RDMA_AWAIT_FENCE, /* the owner's word that an attempt has stopped */
+} far_rdma_await;
+
+/* A chunk. It is on one of the link's lists, or with a thread that is filling its stage. */
+typedef struct far_rdma_flight {
+    far_chain node;
+    far_chunk *chunk;
+    far_rdma_rail *rail; /* null for a notification or a call */
+
+    /* Outside the lock. */
+    far_status status; /* for the hand-back; FAR_PENDING has it retried */
+    char *message;
+    bool entered; /* the local regions */
+    bool stages_here;
+    far_stage *stage;
+    far_registration *stage_pin;
+
+    uint64_t generation;
+    uint32_t requests; /* that it has posted */
+    int slot;          /* the owner's staging buffer, or -1 */
+    bool gathered;
+    bool refused; /* by the owner's card */
+    far_rdma_key *slot_key;
+    uint64_t id; /* of the answer that it waits for */
+    far_rdma_await await;
+
+    far_registration **pins; /* for each region of the batch */
+    far_rdma_key **keys;
+    far_batch batch;
+} far_rdma_flight;
+
+typedef enum far_rdma_link_state {
+    FAR_RDMA_LINK_IDLE,
+    FAR_RDMA_LINK_DIALING,
+    FAR_RDMA_LINK_OPENING,
+    FAR_RDMA_LINK_OPEN,
+} far_rdma_link_state;
+
+typedef struct far_rdma_link {
+    far_rdma *rdma;
+    far_link *core;
+    const char *unfit; /* why no rail can exist, or null */
+    far_rdma_address remote_ports[FAR_RDMA_PORTS];
+    size_t rail_count;
+    far_rdma_rail *rails;
+    size_t pairing_count;
+    far_pairing pairings[FAR_MAX_PAIRINGS];
+    uint64_t id;
+    far_route *notifications;
+
+    far_mutex lock;
+    atomic_bool usable;   /* it is open, and a rail is up */
+    atomic_bool degraded; /* a rail has failed */
+    far_task tick;
+    uint64_t tick_at;
+    unsigned attending;
+    _Atomic size_t route_count; /* a route's first two fields never change */
+    far_rdma_route routes[FAR_RDMA_ROUTES];
+
+    /* The control connection. */
+    far_rdma_link_state state;
+    far_rdma_control control;
+    struct far_rdma_dial *dials; /* one for each pairing, while it is dialing */
+    size_t known_pairing;        /* 1 + the one that last worked */
+    uint64_t dial_at;
+    uint64_t dial_pause;
+    uint64_t generation; /* grows when keys and slots are lost */
+    uint64_t asked;      /* the number of the last request */
+    uint64_t answered;   /* all up to this one */
+    uint64_t heard_at;   /* or began to wait */
+    uint64_t epoch;      /* that it opens with; older transfers are refused */
+    bool revoked;        /* under that epoch */
+    uint64_t settled_by; /* 0, or the answer after which abandoned requests have stopped */
+    far_status failure;  /* of the last attempt */
+    bool silent;         /* that was for lack of an answer */
+    uint64_t failed_at;
+    char cause[FAR_MESSAGE_BYTES];
+
+    far_table keys[FAR_RDMA_PORTS]; /* by the owner's port, and then by region */
+    uint64_t slots[FAR_RDMA_SLOTS]; /* each is free once this has been answered */
+    far_chain waiting;              /* flights that lack a key, a rail, room or a buffer */
+    far_chain asking;               /* in the order of their ids */
+    far_chain chores;               /* for far_rdma_unlock: to be staged or handed back */
+    far_chain finished;
+    bool starving; /* for a stage, which nothing announces */
+} far_rdma_link;
+
+#define FAR_RDMA_NEVER UINT64_MAX
+
+static inline far_rdma_flight *far_rdma_flight_at(far_chain *node)
+{
+    return FAR_CONTAINER(node, far_rdma_flight, node);
+}
+
+/* link.c: the backend's entries, and what follows every change. */
+far_status far_rdma_link_open(void *state, far_link *core, void **context);
+void far_rdma_link_close(void *context);
+far_status far_rdma_link_route(void *context, const far_query *query, far_answer *answer);
+void far_rdma_link_submit(void *context, far_chunk *chunk);
+void far_rdma_link_sweep(void *context);
+far_poll far_rdma_link_poll(void *context);
+void far_rdma_link_attend(void *context, bool attending);
+
+/* Moves waiting flights on, sends and arms what is due, unlocks, and hands chunks back. The link
+ * may be gone afterwards, unless the caller is its loop or was called by the core. */
+void far_rdma_unlock(far_rdma_link *link);
+void far_rdma_tick_by(far_rdma_link *link, uint64_t time);
+
+/* Whether transfers need the link now. */
+bool far_rdma_is_busy(far_rdma_link *link);
+
+/* Tells the core which rails are up. */
+void far_rdma_routes_update(far_rdma_link *link);
+void far_rdma_routes_fail(far_rdma_link *link, far_status status);
+
+/* connection.c. Asking numbers the request, and returns that. */
+uint64_t far_rdma_ask(far_rdma_link *link, far_rdma_message request);
+void far_rdma_connection_tick(far_rdma_link *link, uint64_t now);
+void far_rdma_connection_close(far_rdma_link *link);
+
+/* rail.c. Reaping returns whether there was a completion. */
+void far_rdma_rail_tick(far_rdma_rail *rail, uint64_t now);
+void far_rdma_rail_connected(far_rdma_rail *rail, const far_rdma_message *answer);
+bool far_rdma_rail_reap(far_rdma_rail *rail);
+bool far_rdma_rail_arm(far_rdma_rail *rail);
+bool far_rdma_rail_has_posted(const far_rdma_rail *rail);
+void far_rdma_rail_reset(far_rdma_rail *rail);   /* stops its requests; it will connect again */
+void far_rdma_rail_fail(far_rdma_rail *rail);    /* the same, and takes it down with a message */
+void far_rdma_rail_release(far_rdma_rail *rail); /* on the loop, without a connection */
+void far_rdma_on_completions(far_watch *watch, uint32_t events);
+
+/* flight.c. The first two and the last are called without the lock. */
+far_status far_rdma_flight_create(far_chunk *chunk, far_rdma_flight **flight);
+far_status far_rdma_flight_fill_stage(far_rdma_flight *flight);
+void far_rdma_flight_advance(far_rdma_link *link, far_rdma_flight *flight);
+void far_rdma_flight_landed(far_rdma_link *link, far_rdma_flight *flight);
+void far_rdma_flight_interrupted(far_rdma_link *link, far_rdma_flight *flight, uint64_t fence);
+void far_rdma_flight_answered(far_rdma_link *link, far_rdma_flight *flight,
+                              const far_rdma_message *answer);
+void far_rdma_flight_abandon(far_rdma_link *link, far_rdma_flight *flight);
+void far_rdma_flight_let_go(far_rdma_link *link, far_rdma_flight *flight); /* of keys and slot */
+void far_rdma_flight_finish(far_rdma_link *link, far_rdma_flight *flight, far_status status);
+void far_rdma_flight_hand_back(far_rdma_flight *flight);
+void far_rdma_key_drop(far_rdma_link *link, far_rdma_key *key);
+
+/* post.c. Gives FAR_PENDING while the lane lacks room. */
+far_status far_rdma_post(far_rdma_flight *flight);
+
+#endif

@@ -1,0 +1,135 @@
+/* Turns a flight into one chain of work requests, of which only the last is signalled. */
+#include "backends/rdma/link.h"
+
+/* Each segment, and a flush for each region and for the sink. */
+enum { MOST_REQUESTS = 2 * FAR_RDMA_CHUNK_BLOCKS + 1, POSTED_AT_ONCE = 64 };
+
+struct request {
+    uint64_t local;
+    uint64_t remote;
+    uint32_t length;
+    uint32_t local_key;
+    uint32_t remote_key;
+    enum ibv_wr_opcode opcode;
+};
+
+struct chain {
+    size_t count;
+    struct request requests[MOST_REQUESTS];
+};
+
+static void append(struct chain *chain, struct request next)
+{
+    struct request *last = chain->count ? &chain->requests[chain->count - 1] : NULL;
+    if (last && last->local + last->length == next.local && last->local_key == next.local_key &&
+        last->remote + last->length == next.remote && last->remote_key == next.remote_key &&
+        last->opcode == next.opcode)
+        last->length += next.length;
+    else
+        chain->requests[chain->count++] = next;
+}
+
+static void add_segments(const far_rdma_flight *flight, struct chain *chain)
+{
+    const far_batch *batch = &flight->batch;
+    bool reads = flight->chunk->kind == FAR_CHUNK_READ;
+    uint64_t position = 0;
+    for (const far_segment *each = batch->segments; each < batch->segments + batch->count; each++) {
+        const far_registration *pin = flight->stage_pin;
+        uint64_t local = 0;
+        if (flight->stages_here) {
+            local = (uintptr_t)flight->stage->bytes + position;
+        } else {
+            pin = flight->pins[each->local_region];
+            local =
+                far_region_view_of(batch->local.regions[each->local_region])->address + each->local;
+        }
+        const far_rdma_key *key =
+            flight->slot_key ? flight->slot_key : flight->keys[each->remote_region];
+        append(chain,
+               (struct request){local, key->address + (flight->slot_key ? position : each->remote),
+                                each->length, ((const struct ibv_mr *)pin->handle)->lkey,
+                                key->remote_key, reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE});
+        position += each->length;
+    }
+}
+
+/* A write is acknowledged once the owner's card has it, which may be before its memory does. A read
+ * behind it cannot pass it on the bus, and costs no further round trip. */
+static void add_flushes(const far_rdma_flight *flight, struct chain *chain)
+{
+    const far_rdma_rail *rail = flight->rail;
+    const struct ibv_mr *sink = rail->port->sink;
+    struct request flush = {.local = (uintptr_t)sink->addr + sink->length - 1,
+                            .length = 1,
+                            .local_key = sink->lkey,
+                            .opcode = IBV_WR_RDMA_READ};
+    for (uint32_t i = 0; !flight->slot_key && i < flight->batch.remote.count; i++) {
+        const far_region_view *view = far_region_view_of(flight->batch.remote.regions[i]);
+        flush.remote = flight->keys[i]->address;
+        flush.remote_key = flight->keys[i]->remote_key;
+        if (view->kind == FAR_KIND_GPU && !(view->flags & FAR_REGION_NO_REMOTE_READ))
+            append(chain, flush);
+    }
+    flush.remote = rail->sink_address;
+    flush.remote_key = rail->sink_key;
+    append(chain, flush);
+}
+
+static int post_chain(struct ibv_qp *pair, const struct chain *chain, uint64_t id)
+{
+    struct ibv_send_wr work[POSTED_AT_ONCE];
+    struct ibv_sge pieces[POSTED_AT_ONCE];
+    int error = 0;
+    for (size_t done = 0; !error && done < chain->count;) {
+        size_t count = far_min(chain->count - done, POSTED_AT_ONCE);
+        for (size_t i = 0; i < count; i++) {
+            const struct request *each = &chain->requests[done++];
+            pieces[i] = (struct ibv_sge){each->local, each->length, each->local_key};
+            work[i] =
+                (struct ibv_send_wr){.wr_id = id,
+                                     .next = i + 1 < count ? &work[i + 1] : NULL,
+                                     .sg_list = &pieces[i],
+                                     .num_sge = 1,
+                                     .opcode = each->opcode,
+                                     .send_flags = done == chain->count ? IBV_SEND_SIGNALED : 0,
+                                     .wr.rdma = {each->remote, each->remote_key}};
+        }
+        struct ibv_send_wr *refused;
+        error = ibv_post_send(pair, work, &refused);
+    }
+    return error;
+}
+
+far_status far_rdma_post(far_rdma_flight *flight)
+{
+    far_rdma_rail *rail = flight->rail;
+    size_t index = (flight->chunk->flags & FAR_CHUNK_URGENT) != 0;
+    far_rdma_lane *lane = &rail->lanes[index];
+    if (lane->room <= flight->batch.count + flight->batch.remote.count)
+        return FAR_PENDING;
+    if (!flight->stages_here) {
+        FAR_TRY(far_regions_enter(&flight->batch.local));
+        flight->entered = true;
+    }
+    struct chain chain;
+    chain.count = 0;
+    add_segments(flight, &chain);
+    if (flight->chunk->kind == FAR_CHUNK_WRITE)
+        add_flushes(flight, &chain);
+
+    if (!far_rdma_rail_has_posted(rail)) {
+        rail->moved_at = far_now();
+        far_rdma_tick_by(rail->link, rail->moved_at + FAR_RDMA_STALL);
+    }
+    flight->requests = (uint32_t)chain.count;
+    lane->room -= flight->requests;
+    far_chain_remove(&flight->node);
+    far_chain_append(&lane->posted, &flight->node);
+    int error = post_chain(lane->pair, &chain, index);
+    if (error) {
+        (void)far_verbs_fail(error, "ibv_post_send", rail->port->address.name);
+        far_rdma_rail_fail(rail);
+    }
+    return FAR_OK;
+}

@@ -1,0 +1,75 @@
+/* The rdma backend: what its parts share.
+ *
+ *     server, grant        the owner's side: admits callers, and opens regions to their cards
+ *     link, connection     the initiator's record of a peer, and its control connection
+ *     rail                 two queue pairs between one port of each
+ *     flight, post         a chunk on its way, and its work requests
+ *
+ * The cards move all data, so an owner's threads act only when a region is first used. */
+#ifndef FAR_RDMA_RDMA_H
+#define FAR_RDMA_RDMA_H
+
+#include "backends/rdma/control.h"
+#include "backends/rdma/port.h"
+#include "base/acceptor.h"
+#include "base/station.h"
+#include "memory/staging.h"
+
+typedef struct far_rdma {
+    far_agent *agent;
+    unsigned index;
+    bool tls;
+    far_station station;
+    size_t port_count;
+    far_rdma_port ports[FAR_RDMA_PORTS];
+    far_rdma_place places[FAR_RDMA_PORTS]; /* of the ports */
+    bool places_differ;
+    size_t blob_length;
+    uint8_t blob[4 + sizeof(((far_station *)0)->blob) + FAR_RDMA_PORTS * FAR_RDMA_ADDRESS_BYTES];
+
+    /* The initiator's side. */
+    far_loop *loop;
+    far_staging *staging;
+    far_cache_owner stages;
+
+    /* The owner's, on a loop of its own, since pinning a large region takes long. */
+    far_loop *serving_loop;
+    far_acceptor *acceptor;
+    uint64_t tickets;
+    uint8_t reply[FAR_MAX_CALL];
+    far_chain servers;
+    far_mutex serving; /* guards all grants, and each server's connection */
+} far_rdma;
+
+/* What the backend knows of one of the agent's regions. It is made when it is first needed. */
+typedef struct far_rdma_region {
+    far_chain grants;         /* under `serving` */
+    _Atomic uint32_t nearest; /* ports; 0 until that is known */
+} far_rdma_region;
+
+/* For a region that the caller has entered. Null if there is no memory for it. */
+far_rdma_region *far_rdma_region_of(const far_rdma *rdma, far_region *region);
+
+static inline uint64_t far_rdma_end_pack(far_rdma_end end)
+{
+    return (uint64_t)end.sequence << 32 | end.number;
+}
+
+static inline far_rdma_end far_rdma_end_unpack(uint64_t word)
+{
+    return (far_rdma_end){word & 0xffffff, word >> 32 & 0xffffff};
+}
+
+static inline far_cache_request far_rdma_stage_request(const far_stage *stage,
+                                                       far_cache_owner *owner)
+{
+    return (far_cache_request){(uintptr_t)stage->bytes, stage->capacity, -1, true, false, owner};
+}
+
+/* server.c. Each runs on the serving loop, with the backend as its argument. After the first,
+ * `acceptor` is null if it failed. */
+void far_rdma_serving_start(void *rdma);
+void far_rdma_serving_revoke(void *rdma);
+void far_rdma_serving_stop(void *rdma);
+
+#endif

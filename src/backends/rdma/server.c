@@ -1,0 +1,372 @@
+/* The owner's end of a control connection. All of it runs on the serving loop. */
+#include "backends/rdma/grant.h"
+#include "base/handshake.h"
+#include "base/loop.h"
+#include "base/options.h"
+
+#include <stdlib.h>
+
+enum { TURN_MESSAGES = 64 };
+
+struct server {
+    far_rdma *rdma;
+    far_chain node;
+    far_rdma_control control;
+    far_task again;
+    far_hello hello;
+    uint64_t ticket;
+
+    /* These exist while it has a session. */
+    far_session *session;
+    struct ibv_qp *pairs[FAR_RDMA_PORTS][FAR_RDMA_LANES];
+    far_rdma_grants grants;
+    far_staging *staging;
+    far_stage *slots[FAR_RDMA_SLOTS];
+    far_cache_owner stages;
+};
+
+static far_status malformed(const struct server *server)
+{
+    return FAR_FAIL(FAR_ERR_PROTOCOL, "'%s' sent a malformed request", server->hello.name);
+}
+
+static void send_message(struct server *server, const far_rdma_message *message)
+{
+    far_lock(&server->rdma->serving);
+    far_rdma_control_send(&server->control, message);
+    far_unlock(&server->rdma->serving);
+}
+
+static void flush(struct server *server)
+{
+    far_lock(&server->rdma->serving);
+    far_rdma_control_flush(&server->control);
+    far_unlock(&server->rdma->serving);
+}
+
+static void disconnect(struct server *server, size_t rail)
+{
+    for (size_t lane = 0; lane < FAR_RDMA_LANES; lane++)
+        far_rdma_pair_destroy(&server->pairs[rail][lane]);
+}
+
+/* Afterwards the caller's card can reach nothing here. */
+static void shut_out(struct server *server)
+{
+    for (size_t rail = 0; rail < FAR_RDMA_PORTS; rail++)
+        disconnect(server, rail);
+    far_rdma_grants_clear(server->rdma, &server->grants);
+    far_cache_disown(&server->stages);
+    server->stages = (far_cache_owner){0};
+    for (size_t slot = 0; slot < FAR_RDMA_SLOTS; slot++) {
+        if (server->slots[slot])
+            far_stage_release(server->slots[slot]);
+        server->slots[slot] = NULL;
+    }
+    far_staging_destroy(server->staging);
+    server->staging = NULL;
+    if (server->session)
+        far_session_close(server->session);
+    server->session = NULL;
+}
+
+static void end(struct server *server)
+{
+    shut_out(server);
+    far_rdma_control_close(&server->control); /* no grant leads another thread here any more */
+    far_loop_recall(server->rdma->serving_loop, &server->again);
+    far_chain_remove(&server->node);
+    free(server);
+}
+
+/* ---- Requests ---- */
+
+/* An agent has one link to this one at a time, so its earlier connections are dead or abandoned.
+ * Opening the session first keeps its memory of notifications. */
+static far_status open_session(struct server *server, uint64_t epoch, far_rdma_message *answer)
+{
+    const far_hello *hello = &server->hello;
+    if (server->session)
+        return malformed(server);
+    far_status status = far_session_open(server->rdma->agent, hello->name, hello->incarnation,
+                                         hello->link, epoch, &server->session);
+    answer->words[0] = false;
+    FAR_CHAIN_EACH (node, &server->rdma->servers) {
+        struct server *other = FAR_CONTAINER(node, struct server, node);
+        if (other->hello.incarnation != hello->incarnation || other->ticket >= server->ticket)
+            continue;
+        answer->words[0] |= status == FAR_OK && other->session == server->session;
+        end(other);
+    }
+    return status;
+}
+
+static far_status connect_rail(struct server *server, const far_rdma_message *request,
+                               far_rdma_message *answer)
+{
+    far_rdma_address remote;
+    far_reader reader = {.at = request->tail, .left = request->tail_length};
+    far_rdma_address_read(&reader, &remote);
+    if (reader.failed || request->words[0] >= FAR_RDMA_PORTS ||
+        request->words[1] >= server->rdma->port_count)
+        return malformed(server);
+    far_rdma_port *port = &server->rdma->ports[request->words[1]];
+    disconnect(server, request->words[0]);
+    for (size_t lane = 0; lane < FAR_RDMA_LANES; lane++) {
+        struct ibv_qp **pair = &server->pairs[request->words[0]][lane];
+        far_rdma_end ours;
+        FAR_TRY(far_rdma_pair_create(port, port->binds, 1, pair, &ours));
+        FAR_TRY(far_rdma_pair_connect(port, *pair, ours, &remote,
+                                      far_rdma_end_unpack(request->words[2 + lane]),
+                                      IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE));
+        answer->words[2 + lane] = far_rdma_end_pack(ours);
+    }
+    answer->words[4] = (uintptr_t)port->sink->addr;
+    answer->words[5] = port->sink->rkey;
+    return FAR_OK;
+}
+
+static far_status grant_slot(struct server *server, size_t slot, far_rdma_message *answer)
+{
+    if (!server->staging)
+        FAR_TRY(far_staging_create(far_agent_settings(server->rdma->agent), FAR_RDMA_CHUNK_BYTES,
+                                   &server->staging));
+    if (!server->slots[slot]) /* a pool has at least four */
+        FAR_TRY(far_stage_acquire(server->staging, &server->slots[slot]));
+    server->stages.since = far_cache_moment();
+    far_cache_request stage = far_rdma_stage_request(server->slots[slot], &server->stages);
+    return far_rdma_grant(server->rdma, &server->grants, NULL, &stage, answer);
+}
+
+/* The card checks each access against the region's permissions. */
+static far_status grant(struct server *server, far_rdma_message *answer)
+{
+    uint64_t key = answer->words[1];
+    if (answer->words[0] >= server->rdma->port_count)
+        return malformed(server);
+    for (size_t slot = 0; slot < FAR_RDMA_SLOTS; slot++)
+        if (key == FAR_RDMA_SLOT_KEY(slot))
+            return grant_slot(server, slot, answer);
+    far_region *region;
+    far_status status = far_region_admit(server->rdma->agent, key, FAR_READ, &region);
+    if (status == FAR_ERR_PERMISSION)
+        status = far_region_admit(server->rdma->agent, key, FAR_WRITE, &region);
+    FAR_TRY(status);
+    status = far_rdma_grant(server->rdma, &server->grants, region, NULL, answer);
+    far_region_leave(region);
+    return status;
+}
+
+static far_status add_ranges(struct server *server, const far_rdma_message *request,
+                             far_stage *stage, far_region_table *entered)
+{
+    far_operation operation = request->kind == FAR_RDMA_GATHER ? FAR_READ : FAR_WRITE;
+    far_reader reader = {.at = request->tail, .left = request->tail_length};
+    for (size_t position = 0; reader.left;) {
+        uint64_t key = far_read_number(&reader, 8);
+        uint64_t offset = far_read_number(&reader, 8);
+        uint64_t length = far_read_number(&reader, 4);
+        far_region **region = &entered->regions[entered->count];
+        FAR_TRY(far_region_admit(server->rdma->agent, key, operation, region));
+        entered->count++;
+        const far_region_view *view = far_region_view_of(*region);
+        if (view->kind != FAR_KIND_GPU || !far_within(offset, length, view->length) ||
+            !far_within(position, length, stage->capacity))
+            return FAR_FAIL(FAR_ERR_RANGE, "a staged range lies outside its region or its buffer");
+        FAR_TRY(far_stage_add(stage, view, offset, position, length));
+        position += length;
+    }
+    return FAR_OK;
+}
+
+static far_status copy_slot(struct server *server, const far_rdma_message *request)
+{
+    if (request->words[0] >= FAR_RDMA_SLOTS || !server->slots[request->words[0]] ||
+        request->tail_length % FAR_RDMA_RANGE_BYTES ||
+        request->tail_length / FAR_RDMA_RANGE_BYTES > FAR_RDMA_CHUNK_BLOCKS)
+        return malformed(server);
+    far_stage *stage = server->slots[request->words[0]];
+    far_region_table entered;
+    entered.count = 0;
+    far_status status = add_ranges(server, request, stage, &entered);
+    if (status != FAR_OK)
+        far_stage_forget(stage);
+    else if (request->kind == FAR_RDMA_GATHER)
+        status = far_stage_gather(stage);
+    else
+        status = far_stage_scatter(stage);
+    if (status == FAR_OK)
+        status = far_stage_wait(stage);
+    far_regions_leave(&entered);
+    return status;
+}
+
+/* Any error but FAR_ERR_PROTOCOL is an answer. */
+static far_status serve(struct server *server, const far_rdma_message *request)
+{
+    far_rdma_message answer = *request;
+    answer.tail_length = 0;
+    if (!server->session && request->kind != FAR_RDMA_OPEN)
+        return FAR_OK;
+    switch (request->kind) {
+    case FAR_RDMA_OPEN:
+        answer.status = open_session(server, request->words[0], &answer);
+        break;
+    case FAR_RDMA_CONNECT:
+        answer.status = connect_rail(server, request, &answer);
+        break;
+    case FAR_RDMA_DISCONNECT:
+        if (request->words[0] >= FAR_RDMA_PORTS)
+            return malformed(server);
+        disconnect(server, request->words[0]);
+        break;
+    case FAR_RDMA_GRANT: {
+        far_status status = grant(server, &answer);
+        if (status == FAR_OK)
+            return FAR_OK;
+        answer.status = status;
+        break;
+    }
+    case FAR_RDMA_NOTIFY:
+        answer.status = far_session_notify(server->session, request->words[0], request->words[1],
+                                           request->tail, request->tail_length);
+        break;
+    case FAR_RDMA_CALL:
+        if (request->words[0] > FAR_MAX_CALL || request->tail_length > FAR_MAX_CALL)
+            return malformed(server);
+        answer.tail = server->rdma->reply;
+        answer.tail_length = request->words[0];
+        answer.status = far_session_call(server->session, request->tail, request->tail_length,
+                                         server->rdma->reply, answer.tail_length);
+        break;
+    case FAR_RDMA_GATHER:
+    case FAR_RDMA_SCATTER:
+        answer.status = copy_slot(server, request);
+        break;
+    case FAR_RDMA_FORGET:
+        if (request->words[0] >= server->rdma->port_count)
+            return malformed(server);
+        far_rdma_grant_forget(server->rdma, &server->grants, (unsigned)request->words[0],
+                              request->words[1]);
+        return FAR_OK;
+    case FAR_RDMA_PING:
+        return FAR_OK;
+    default:
+        return malformed(server);
+    }
+    if (answer.status == FAR_ERR_PROTOCOL)
+        return FAR_ERR_PROTOCOL;
+    if (answer.status != FAR_OK) {
+        answer.tail = far_last_error();
+        answer.tail_length = strlen(answer.tail);
+    }
+    send_message(server, &answer);
+    return FAR_OK;
+}
+
+static void take_turn(struct server *server)
+{
+    far_rdma *rdma = server->rdma;
+    far_status status = FAR_OK;
+    flush(server);
+    for (int turn = 0; status == FAR_OK && turn < TURN_MESSAGES; turn++) {
+        far_rdma_message request;
+        far_lock(&rdma->serving);
+        status = far_rdma_control_receive(&server->control, &request);
+        far_unlock(&rdma->serving);
+        if (status == FAR_OK)
+            status = serve(server, &request);
+    }
+    if (status > FAR_PENDING) {
+        far_log(status == FAR_ERR_PROTOCOL ? FAR_LOG_WARN : FAR_LOG_DEBUG,
+                "rdma: the connection from '%s' has ended: %s", server->hello.name,
+                far_last_error());
+        end(server);
+        return;
+    }
+    flush(server);
+    if (status == FAR_OK)
+        far_loop_defer(rdma->serving_loop, &server->again, 0);
+    far_loop_linger(rdma->serving_loop, far_or_zero(far_agent_settings(rdma->agent)->spin));
+}
+
+static void on_ready(far_watch *watch, uint32_t events)
+{
+    (void)events;
+    take_turn(FAR_CONTAINER(watch, struct server, control.watch));
+}
+
+static void on_again(far_task *task)
+{
+    take_turn(FAR_CONTAINER(task, struct server, again));
+}
+
+/* ---- Callers ---- */
+
+struct caller {
+    far_caller base;
+    far_handshake handshake;
+};
+
+static far_status admit(far_caller *base)
+{
+    far_handshake *handshake = &FAR_CONTAINER(base, struct caller, base)->handshake;
+    far_rdma *rdma = base->context;
+    handshake->service = FAR_RDMA_SERVICE;
+    handshake->owner = far_agent_identity(rdma->agent);
+    handshake->tls |= rdma->tls;
+    far_status status = far_handshake_answer(handshake, &base->channel);
+    base->sending = handshake->sending;
+    FAR_TRY(status);
+
+    uint8_t welcome[FAR_WELCOME_BYTES];
+    FAR_TRY(far_handshake_welcome(handshake, ++rdma->tickets, welcome));
+    struct server *server = malloc(sizeof *server);
+    if (!server)
+        return FAR_FAIL_MEMORY("a connection");
+    *server = (struct server){.rdma = rdma,
+                              .control = {.watch.ready = on_ready, .throttled = true},
+                              .again.run = on_again,
+                              .hello = handshake->hello,
+                              .ticket = rdma->tickets,
+                              .grants.control = &server->control};
+    far_chain_append(&rdma->servers, &server->node);
+    far_rdma_control_open(&server->control, rdma->serving_loop, far_caller_take(base));
+    far_rdma_control_put(&server->control, welcome, sizeof welcome);
+    far_rdma_control_flush(&server->control);
+    return FAR_OK;
+}
+
+void far_rdma_serving_start(void *argument)
+{
+    static const far_caller_kind kind = {sizeof(struct caller), admit, NULL};
+    far_rdma *rdma = argument;
+    if (far_acceptor_create(rdma->serving_loop, &rdma->station.ports, &kind, rdma,
+                            &rdma->acceptor) != FAR_OK)
+        rdma->acceptor = NULL;
+}
+
+/* The connection stays, so that the caller learns exactly which of its requests were served. */
+void far_rdma_serving_revoke(void *argument)
+{
+    far_rdma *rdma = argument;
+    FAR_CHAIN_EACH (node, &rdma->servers) {
+        struct server *server = FAR_CONTAINER(node, struct server, node);
+        if (!server->session || !far_session_revoked(server->session))
+            continue;
+        shut_out(server);
+        send_message(server, &(far_rdma_message){.kind = FAR_RDMA_EVICTED});
+        flush(server);
+    }
+}
+
+/* The ports close first, so that a peer that calls again is refused. */
+void far_rdma_serving_stop(void *argument)
+{
+    far_rdma *rdma = argument;
+    if (rdma->acceptor)
+        far_acceptor_destroy(rdma->acceptor);
+    far_ports_close(&rdma->station.ports);
+    FAR_CHAIN_EACH (node, &rdma->servers)
+        end(FAR_CONTAINER(node, struct server, node));
+}

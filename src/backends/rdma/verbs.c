@@ -1,0 +1,49 @@
+#include "backends/rdma/verbs.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+far_verbs_library far_verbs;
+
+static char trouble[256];
+
+static bool bind_call(void *library, const char *name, void *field)
+{
+    void *function = dlsym(library, name);
+    memcpy(field, &function, sizeof function);
+    return function;
+}
+
+/* The library is never closed, since the providers that it loads stay. */
+static void load(void)
+{
+    void *library = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (!library) {
+        (void)snprintf(trouble, sizeof trouble, "%s", dlerror()); /* NOLINT(concurrency-*) */
+        return;
+    }
+#define BIND(name)                                                                                 \
+    if (!bind_call(library, "ibv_" #name, &far_verbs.name))                                        \
+        strcpy(trouble, "libibverbs has no ibv_" #name);
+    FAR_VERBS_CALLS(BIND)
+#undef BIND
+    (void)bind_call(library, "ibv_reg_dmabuf_mr", &far_verbs.reg_dmabuf_mr);
+}
+
+far_status far_verbs_load(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (access("/dev/infiniband", F_OK) != 0)
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "this host shows no RDMA device in /dev/infiniband");
+    (void)pthread_once(&once, load);
+    return *trouble ? FAR_FAIL(FAR_ERR_UNSUPPORTED, "%s", trouble) : FAR_OK;
+}
+
+far_status far_verbs_fail(int error, const char *call, const char *port)
+{
+    (void)far_fail_errno(error, "%s on %s", call, port);
+    return FAR_ERR_DEVICE;
+}

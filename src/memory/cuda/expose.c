@@ -1,0 +1,48 @@
+/* GPU memory for other devices on the bus. */
+#include "memory/cuda/device.h"
+#include "memory/gpu.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+
+void far_gpu_expose(int device, uint64_t address)
+{
+    unsigned on = 1;
+    far_cuda_scope scope;
+    if (far_cuda_enter_device(device, &scope) != FAR_OK)
+        return;
+    /* Memory from cuMemMap has no such attribute. */
+    (void)far_cuda.cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, address);
+    far_cuda_leave(&scope);
+}
+
+far_status far_gpu_dmabuf(int device, uint64_t address, uint64_t length, int *descriptor)
+{
+    int made = -1;
+    far_cuda_scope scope;
+    FAR_TRY(far_cuda_enter_device(device, &scope));
+    far_fork_block(); /* a child that kept the descriptor would keep the memory */
+    far_status status = FAR_CUDA(cuMemGetHandleForAddressRange, &made, address, length,
+                                 CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
+    if (status == FAR_OK)
+        (void)fcntl(made, F_SETFD, FD_CLOEXEC); /* cannot fail on an open descriptor */
+    *descriptor = far_descriptor_adopt(status == FAR_OK ? made : -1);
+    far_cuda_leave(&scope);
+    if (status == FAR_OK && *descriptor < 0)
+        return FAR_FAIL_MEMORY("a descriptor");
+    return status;
+}
+
+far_status far_gpu_bus_id(int device, char *text, size_t size)
+{
+    static const CUdevice_attribute names[] = {CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID,
+                                               CU_DEVICE_ATTRIBUTE_PCI_BUS_ID,
+                                               CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID};
+    int parts[FAR_COUNT(names)];
+    far_cuda_device *found = NULL;
+    FAR_TRY(far_cuda_device_open(device, &found));
+    for (size_t i = 0; i < FAR_COUNT(names); i++)
+        FAR_TRY(FAR_CUDA(cuDeviceGetAttribute, &parts[i], names[i], found->handle));
+    (void)snprintf(text, size, "%04x:%02x:%02x.0", parts[0], parts[1], parts[2]);
+    return FAR_OK;
+}

@@ -1,0 +1,14 @@
+get_property(built GLOBAL PROPERTY farcopy_has_rdma)
+if(NOT built)
+  farcopy_add_test(rdma COMMAND sh
+                   ARGS -c "echo 'skipped: farcopy was built without infiniband/verbs.h' && exit 77")
+  return()
+endif()
+
+farcopy_add_test(test_rdma_parts SOURCES test_parts.c INTERNAL LIBRARIES farcopy_harness)
+
+# These two need devices, so they run in one emulated guest.
+farcopy_add_conformance(conformance_rdma SOURCES setups.c LIBRARIES farcopy_gpu_media)
+farcopy_add_program(test_rdma FALSE test_rdma.c farcopy_harness "")
+farcopy_add_test(rdma_softroce COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/on-softroce
+                 LABELS slow TIMEOUT 900)

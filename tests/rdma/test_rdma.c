@@ -1,0 +1,362 @@
+/* Rails, failures and pinning on the two wires that scripts/with-softroce makes:
+ *
+ *     initiator   rxe0 veth0 --- veth1 rxe1   owner
+ *                 rxe2 veth2 --- veth3 rxe3
+ */
+#include "harness/plan.h"
+
+#include <farcopy/cache.h>
+#include <farcopy/network.h>
+
+#include <linux/capability.h>
+#include <netinet/in.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+typedef struct wires {
+    node *initiator;
+    node *owner;
+    far_peer *peer;
+    buffer *local;
+    buffer *remote;
+} wires;
+
+static void run(void *command)
+{
+    check_that(system(command) == 0, "'%s' failed",
+               (char *)command); /* NOLINT(cert-env33-c,*-mt-unsafe) */
+}
+
+/* The second command undoes the first when the case ends. */
+static void change(char *command, char *undo)
+{
+    run(command);
+    test_defer(run, undo);
+}
+
+static wires open_wires(uint64_t bytes, const char *options)
+{
+    if (access("/sys/class/infiniband/rxe3", F_OK) != 0 ||
+        !getenv("FARCOPY_TEST_GUEST")) /* NOLINT(*-mt-unsafe) */
+        skip_because("it changes network devices, so it runs under tests/rdma/on-softroce alone");
+    const char *common = test_text("paths=rdma spin=off log=error %s", options);
+    wires two = {.initiator =
+                     node_start(NULL, "initiator", test_text("rdma_devices=rxe0,rxe2 %s", common)),
+                 .owner = node_start(process_start(NULL), "owner",
+                                     test_text("%s rdma_devices=rxe1:1,rxe3", common))};
+    two.local = buffer_create(two.initiator, &host_medium, bytes);
+    two.remote = buffer_create(two.owner, &host_medium, bytes);
+    buffer_open(two.local, 0);
+    buffer_open(two.remote, 0);
+    two.peer = node_meet(two.initiator, two.owner);
+    return two;
+}
+
+static plan *whole(const wires *two, far_operation operation)
+{
+    plan *moves = plan_create(operation, two->local, two->peer, two->remote, 4096);
+    plan_scatter(moves, 16 * FAR_KIB, 256 * FAR_KIB);
+    buffer_fill(plan_source(moves));
+    return moves;
+}
+
+static plan *tiny(const wires *two, far_operation operation)
+{
+    plan *moves = plan_create(operation, two->local, two->peer, two->remote, 1);
+    plan_add(moves, 100, 200, 300);
+    return moves;
+}
+
+/* Zero until it has first connected. */
+static far_rail_info rail(const wires *two, int wire)
+{
+    far_rail_info rails[4] = {{.size = sizeof *rails}};
+    size_t count;
+    check_ok(far_agent_rails(two->initiator->agent, two->peer, rails, FAR_COUNT(rails), &count));
+    check(count <= 2);
+    for (size_t i = 0; i < count; i++)
+        if (strcmp(rails[i].name, wire ? "rxe2:1>rxe3:1" : "rxe0:1>rxe1:1") == 0)
+            return rails[i];
+    return (far_rail_info){0};
+}
+
+static void connect_both(const wires *two)
+{
+    check_soon(plan_verify(tiny(two, FAR_READ), NULL).status == FAR_OK && rail(two, 0).up &&
+               rail(two, 1).up);
+}
+
+static void await_and_check(job *moving)
+{
+    check_ok(job_wait(moving, 3 * PATIENCE));
+    plan_apply(moving->plan);
+    buffer_check(moving->plan->local);
+    buffer_check(moving->plan->remote);
+}
+
+static far_cache_info registrations(void)
+{
+    far_cache_info info = FAR_INIT(info);
+    check_ok(far_cache_describe(FAR_CACHE_VERBS, &info));
+    return info;
+}
+
+/* ---- Rails --------------------------------------------------------------------------------- */
+
+static void both_rails_carry_data_and_yield_samples(void)
+{
+    wires two =
+        open_wires(4 * FAR_MIB, "rdma_gid_index=1 rdma_traffic_class=96 rdma_service_level=3");
+    connect_both(&two);
+    plan_verify(whole(&two, FAR_WRITE), NULL);
+    plan_verify(whole(&two, FAR_READ), NULL);
+    for (int wire = 0; wire < 2; wire++) {
+        far_rail_info info = rail(&two, wire);
+        check(strcmp(info.path, "rdma") == 0 && info.samples > 0 && info.speed > 0);
+        check(info.bytes >= 64 * FAR_KIB && info.bytes_in_flight == 0);
+    }
+}
+
+static void a_shaped_rail_is_measured_and_given_less(void)
+{
+    const uint64_t rate = 1000000;
+    wires two = open_wires(4 * FAR_MIB, "");
+    change("tc qdisc replace dev veth2 root tbf rate 8mbit burst 16kb limit 4mb",
+           "tc qdisc del dev veth2 root");
+    connect_both(&two);
+    for (int round = 0; round < 3; round++)
+        plan_verify(whole(&two, FAR_WRITE), NULL);
+    far_rail_info plain = rail(&two, 0);
+    far_rail_info shaped = rail(&two, 1);
+    check_that(shaped.samples > 0 && shaped.speed < 2 * rate && shaped.speed < plain.speed &&
+                   shaped.bytes > 0 && 2 * shaped.bytes < plain.bytes,
+               "%" PRIu64 " bytes at %" PRIu64 " a second, and shaped %" PRIu64 " at %" PRIu64,
+               plain.bytes, plain.speed, shaped.bytes, shaped.speed);
+}
+
+/* The wire is first slowed to a trickle, so that it is sure to hold chunks when it is cut. */
+static void a_rail_that_is_cut_in_mid_transfer_fails_over_and_returns(void)
+{
+    wires two = open_wires(4 * FAR_MIB, "");
+    for (far_operation operation = FAR_READ; operation <= FAR_WRITE; operation++) {
+        connect_both(&two);
+        uint64_t failures = rail(&two, 1).failures;
+        plan *moves = whole(&two, operation);
+        const char *sender = operation == FAR_READ ? "veth3" : "veth2";
+        run(test_text("tc qdisc replace dev %s root tbf rate 256kbit burst 8kb limit 4mb", sender));
+        job *moving = job_start(moves, &(far_transfer_options){.notification = ""});
+        check_soon(rail(&two, 1).bytes_in_flight > 0);
+        change(test_text("tc qdisc replace dev %s root netem loss 100%%", sender), "true");
+        await_and_check(moving);
+        check(rail(&two, 1).failures > failures && !rail(&two, 1).up && rail(&two, 0).up);
+        check(node_describe(two.owner).notifications_received == operation);
+        run(test_text("tc qdisc del dev %s root", sender));
+    }
+    connect_both(&two);
+    uint64_t before = rail(&two, 1).bytes;
+    plan_verify(whole(&two, FAR_WRITE), NULL);
+    check(rail(&two, 1).bytes > before);
+}
+
+static void a_rail_whose_link_goes_down_fails_over(void)
+{
+    wires two = open_wires(2 * FAR_MIB, "");
+    connect_both(&two);
+    change("ip link set veth1 down", "ip link set veth1 up");
+    plan_verify(whole(&two, FAR_WRITE), NULL);
+    check(!rail(&two, 0).up && rail(&two, 1).up);
+}
+
+/* The first write is held up on the wire until after the second has been posted. */
+static void a_cancelled_write_in_a_queue_never_lands_after_a_later_one(void)
+{
+    wires two = open_wires(FAR_MIB, "");
+    connect_both(&two);
+    plan *first = whole(&two, FAR_WRITE);
+    plan_verify(first, NULL);
+    buffer_fill(two.local);
+    run("for d in 0 2; do tc qdisc replace dev veth$d root netem delay 700ms; done");
+    job *doomed = job_start(first, NULL);
+    check_soon(rail(&two, 0).bytes_in_flight + rail(&two, 1).bytes_in_flight > 0);
+    check_ok(job_cancel(doomed));
+    check(job_outcome(doomed).cause == FAR_ERR_CANCELLED);
+    buffer_fill(two.local);
+    run("for d in 0 2; do tc qdisc change dev veth$d root netem delay 0ms; done");
+    plan_verify(first, NULL);
+    test_sleep(700 * FAR_MILLISECOND);
+    buffer_check(two.remote);
+    run("for d in 0 2; do tc qdisc del dev veth$d root; done");
+}
+
+static void tcp_takes_over_where_no_packet_passes(void)
+{
+    wires two = open_wires(FAR_MIB, "paths=rdma,tcp");
+    change("for d in 0 2; do tc qdisc replace dev veth$d root netem loss 100%; done",
+           "for d in 0 2; do tc qdisc del dev veth$d root; done");
+    outcome ended = plan_verify(tiny(&two, FAR_WRITE), NULL);
+    check(strcmp(ended.path, "tcp") == 0 && ended.fallback && strstr(ended.reason, "RDMA ports"));
+}
+
+/* ---- The control connection ---------------------------------------------------------------- */
+
+static void break_connections(void)
+{
+    for (int descriptor = 3; descriptor < 256; descriptor++) {
+        struct sockaddr_in peer = {0};
+        socklen_t length = sizeof peer;
+        if (getpeername(descriptor, (struct sockaddr *)&peer, &length) == 0 &&
+            peer.sin_family != AF_UNIX)
+            (void)shutdown(descriptor, SHUT_RDWR);
+    }
+}
+
+static void a_transfer_outlives_its_control_connection(void)
+{
+    wires two = open_wires(4 * FAR_MIB, "paths=rdma tls=on");
+    for (far_operation operation = FAR_READ; operation <= FAR_WRITE; operation++) {
+        connect_both(&two);
+        job *moving = job_start(whole(&two, operation), NULL);
+        check_soon(job_outcome(moving).bytes_done > 0);
+        break_connections();
+        await_and_check(moving);
+    }
+    check_soon(node_describe(two.owner).sessions == 1);
+}
+
+/* The request gets through, and the answer does not. */
+static void a_silent_control_connection_is_replaced_and_notifies_once(void)
+{
+    wires two = open_wires(FAR_MIB, "");
+    connect_both(&two);
+    plan *nothing = plan_create(FAR_WRITE, two.local, two.peer, two.remote, 0);
+    process_stop(two.owner->home);
+    job *moving = job_start(nothing, &(far_transfer_options){.notification = ""});
+    run("tc qdisc replace dev lo root netem loss 100%");
+    process_resume(two.owner->home);
+    check_soon(!rail(&two, 0).up);
+    run("tc qdisc del dev lo root");
+    far_status status = job_wait(moving, PATIENCE);
+    check(status == FAR_OK || status == FAR_ERR_UNKNOWN_OUTCOME);
+    check(node_describe(two.owner).notifications_received == 1);
+    connect_both(&two);
+}
+
+/* ---- Pinning ------------------------------------------------------------------------------- */
+
+static far_status count_misses(void *misses)
+{
+    *(uint64_t *)misses = registrations().misses;
+    return FAR_OK;
+}
+
+static void views_share_one_registration_on_each_side(void)
+{
+    enum { VIEWS = 500 };
+    wires two = open_wires(FAR_MIB, "");
+    buffer_register_many(two.local, 1000, 2000, VIEWS);
+    buffer_register_many(two.remote, 1000, 2000, VIEWS);
+    node_meet(two.initiator, two.owner);
+    uint64_t before = registrations().misses;
+    plan *moves = plan_create(FAR_WRITE, two.local, two.peer, two.remote, VIEWS);
+    for (uint64_t i = 0; i < VIEWS; i++)
+        plan_add(moves, 2000 * i, 2000 * (VIEWS - 1 - i), 1000);
+    plan_verify(moves, NULL);
+    uint64_t there = 0;
+    check_ok(process_call(two.owner->home, count_misses, &there, sizeof there));
+    check(registrations().misses - before <= 2 && there >= 1 && there <= 2); /* one for each port */
+}
+
+/* The card would go on reading the old pages if the registration were used again. */
+static void memory_is_pinned_again_only_once_it_has_changed(void)
+{
+    wires two = open_wires(FAR_MIB, "rdma_devices=rxe0");
+    uint64_t before = registrations().misses;
+    for (int round = 0; round < 6; round++) {
+        if (round >= 3)
+            check(mmap(far_pointer(two.local->place.address), FAR_MIB, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED);
+        if (round)
+            buffer_open(two.local, 0);
+        buffer_fill(two.local);
+        plan_verify(tiny(&two, FAR_WRITE), NULL);
+        check(registrations().misses - before == (round < 3 ? 1 : (uint64_t)round - 1));
+        buffer_close(two.local);
+    }
+}
+
+static far_status accept_limit(void *bytes)
+{
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct none[2] = {0};
+    struct rlimit limit = {*(uint64_t *)bytes, *(uint64_t *)bytes};
+    check(setrlimit(RLIMIT_MEMLOCK, &limit) == 0 && syscall(SYS_capset, &header, none) == 0);
+    return FAR_OK;
+}
+
+static void the_locked_memory_limit_evicts_and_then_is_named(void)
+{
+    const uint64_t part = 256 * FAR_KIB;
+    wires two = open_wires(4 * FAR_MIB, "rdma_devices=rxe0");
+    process *home = process_start(NULL);
+    uint64_t limit = 3 * part;
+    check_ok(process_call(home, accept_limit, &limit, sizeof limit));
+    node *limited = node_start(home, "limited", "paths=rdma rdma_devices=rxe0");
+    buffer *its = buffer_create(limited, &host_medium, 4 * FAR_MIB);
+    buffer_register_many(its, part, part, 8);
+    buffer_register(its, 8 * part, 8 * part, 0);
+    far_peer *peer = node_meet(limited, two.owner);
+    for (uint64_t i = 0; i <= 8; i++) {
+        plan *moves = plan_create(FAR_READ, its, peer, two.remote, 1);
+        plan_add(moves, i * part, i * part, 1000);
+        outcome ended = i < 8 ? plan_verify(moves, NULL) : plan_run(moves, NULL);
+        check_error(far_fail(ended.status, "%s", ended.message), i < 8 ? FAR_OK : FAR_ERR_LIMIT,
+                    i < 8 ? "" : "(RLIMIT_MEMLOCK, ulimit -l) is 768KiB");
+    }
+
+    /* The same where that agent is the owner. */
+    plan *moves = plan_create(FAR_READ, two.local, node_meet(two.initiator, limited), its, 1);
+    plan_add(moves, 0, 8 * part, 1000);
+    outcome ended = plan_run(moves, NULL);
+    check_error(far_fail(ended.status, "%s", ended.message), FAR_ERR_LIMIT, "RLIMIT_MEMLOCK");
+}
+
+static void options_that_name_no_port_are_refused(void)
+{
+    open_wires(FAR_MIB, "");
+    far_agent *agent;
+    far_agent_options options = {.size = sizeof options, .rdma_devices = "rxe0,rxe1:2"};
+    check_error(far_agent_create(NULL, &options, &agent), FAR_ERR_INVALID, "item 2");
+
+    static const char *const unusable[][2] = {
+        {"rdma_gid_index=9 rdma_devices=rxe0 log=error", "no GID"}, {"tls=on", "not encrypted"}};
+    for (size_t i = 0; i < FAR_COUNT(unusable); i++) {
+        agent = node_start(NULL, "lacking", unusable[i][0])->agent;
+        far_path_info path = {.size = sizeof path, .name = ""};
+        for (size_t index = 0; strcmp(path.name, "rdma") != 0; index++)
+            check_ok(far_agent_path(agent, index, &path));
+        check_that(!path.available && strstr(path.detail, unusable[i][1]), "%s", path.detail);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    static const test_case cases[] = {
+        TEST(both_rails_carry_data_and_yield_samples),
+        TEST(a_shaped_rail_is_measured_and_given_less),
+        TEST(a_rail_that_is_cut_in_mid_transfer_fails_over_and_returns),
+        TEST(a_cancelled_write_in_a_queue_never_lands_after_a_later_one),
+        TEST(tcp_takes_over_where_no_packet_passes),
+        TEST(a_transfer_outlives_its_control_connection),
+        TEST(a_silent_control_connection_is_replaced_and_notifies_once),
+        TEST(views_share_one_registration_on_each_side),
+        TEST(memory_is_pinned_again_only_once_it_has_changed),
+        TEST(the_locked_memory_limit_evicts_and_then_is_named),
+        TEST(options_that_name_no_port_are_refused),
+        TEST(a_rail_whose_link_goes_down_fails_over),
+    };
+    return test_main(argc, argv, cases, FAR_COUNT(cases));
+}
