@@ -60,6 +60,7 @@ typedef struct far_region_view {
     uint64_t length;
     uint64_t allocation; /* not 0 in memory from far_memory_allocate: names it in its process */
     uint64_t allocation_offset; /* where the region starts in that allocation */
+    uint64_t span; /* in GPU memory: equal among an agent's regions in the same allocations */
     far_kind kind;
     uint32_t flags;
     int device;                   /* the GPU's ordinal in the owner's process, or -1 */

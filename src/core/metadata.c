@@ -70,7 +70,7 @@ static void write_region(far_writer *writer, const far_region_view *view)
     far_write_number(writer, view->key, 8);
     far_write_number(writer, view->address, 8);
     far_write_number(writer, view->length, 8);
-    far_write_number(writer, view->allocation, 8);
+    far_write_number(writer, view->kind == FAR_KIND_GPU ? view->span : view->allocation, 8);
     far_write_number(writer, view->allocation_offset, 8);
     far_write_number(writer, view->kind, 2);
     far_write_number(writer, view->flags, 2);
@@ -85,12 +85,13 @@ static far_region_view read_region(const far_metadata *metadata, size_t index)
     view.key = far_read_number(&reader, 8);
     view.address = far_read_number(&reader, 8);
     view.length = far_read_number(&reader, 8);
-    view.allocation = far_read_number(&reader, 8);
+    uint64_t around = far_read_number(&reader, 8);
     view.allocation_offset = far_read_number(&reader, 8);
     view.kind = (far_kind)far_read_number(&reader, 2);
     view.flags = (uint32_t)far_read_number(&reader, 2);
     view.device = (int)(uint32_t)far_read_number(&reader, 4);
     memcpy(view.uuid, reader.at, sizeof view.uuid);
+    *(view.kind == FAR_KIND_GPU ? &view.span : &view.allocation) = around;
     return view;
 }
 

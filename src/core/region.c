@@ -63,29 +63,34 @@ void far_regions_leave(const far_region_table *table)
         far_region_leave(table->regions[i]);
 }
 
-static far_status admit(far_region *region, uint64_t key, far_operation operation)
+static far_status admit(far_region *region, uint64_t key, uint32_t bans)
 {
     if (!region || region->view.key != key || region->view.kind == FAR_KIND_FILE)
         return FAR_FAIL(FAR_ERR_STALE, "the owner has deregistered the region of key 0x%" PRIx64,
                         key);
-    if (region->view.flags & far_region_bans(operation))
+    if (region->view.flags & bans)
         return FAR_FAIL(FAR_ERR_PERMISSION,
                         "the owner does not let peers %s the region at 0x%" PRIx64,
-                        operation == FAR_READ ? "read" : "write", region->view.address);
+                        bans == far_region_bans(FAR_READ) ? "read" : "write", region->view.address);
     return far_region_enter(region);
+}
+
+far_status far_region_enter_key(far_agent *agent, uint64_t key, uint32_t bans, far_region **region)
+{
+    far_region_map *map = &agent->self->regions;
+    far_read_lock(&map->lock);
+    far_region *found = far_region_map_at(map, FAR_KEY_SLOT(key));
+    far_status status = admit(found, key, bans);
+    far_read_unlock(&map->lock);
+    if (status == FAR_OK)
+        *region = found;
+    return status;
 }
 
 far_status far_region_admit(far_agent *agent, uint64_t key, far_operation operation,
                             far_region **region)
 {
-    far_region_map *map = &agent->self->regions;
-    far_read_lock(&map->lock);
-    far_region *found = far_region_map_at(map, FAR_KEY_SLOT(key));
-    far_status status = admit(found, key, operation);
-    far_read_unlock(&map->lock);
-    if (status == FAR_OK)
-        *region = found;
-    return status;
+    return far_region_enter_key(agent, key, far_region_bans(operation), region);
 }
 
 /* ---- Opening and closing ---- */

@@ -35,6 +35,9 @@ far_status far_region_add(far_agent *agent, const far_region_view *view, uint64_
                           void (*release)(void *owned), far_region **region);
 void *far_region_owned(const far_region *region);
 
+/* far_region_admit, refusing a region that has one of the flags `bans`. */
+far_status far_region_enter_key(far_agent *agent, uint64_t key, uint32_t bans, far_region **region);
+
 /* Deregisters all of the agent's regions. */
 void far_regions_close(far_agent *agent);
 

@@ -17,6 +17,9 @@ typedef struct far_gpu_host_range {
     bool written;           /* by the GPU, now or later */
 } far_gpu_host_range;
 
+/* Whether the driver knows this host address, through a pin of ours or of the program. */
+bool far_gpu_is_pinned(uint64_t address);
+
 /* Gives the address at which `device` sees the range until far_gpu_pin_leave. Uses a pin that
  * covers it, the program's own too, or else makes one. FAR_ERR_UNSUPPORTED says that it must be
  * staged. */
@@ -31,33 +34,36 @@ void far_gpu_pin_leave(far_gpu_pin *pin); /* ignores null */
 /* A part of the way to a region. One IPC handle covers memory from cudaMalloc. Memory that was put
  * together with cuMemMap is a chain of allocations, and each link travels as a descriptor. */
 typedef struct far_gpu_handle {
-    uint64_t span;   /* the bytes of all allocations that the region touches */
-    uint64_t start;  /* where in the span the region starts */
-    uint64_t offset; /* where in the span the first of these links starts */
-    uint64_t links;  /* 0 for an IPC handle */
+    uint64_t address; /* of the span: all allocations that the region touches */
+    uint64_t span;    /* their bytes */
+    uint64_t offset;  /* where in the span the first of these links starts */
+    uint64_t links;   /* 0 for an IPC handle */
     union {
         uint8_t ipc[64];
         uint64_t sizes[FAR_GPU_LINKS];
     };
 } far_gpu_handle;
 
-/* Describes an entered region from `offset` in its span. The caller closes `handle->links`
+/* Widens a GPU region to the whole of the allocations that it touches. */
+far_status far_gpu_widen(far_region_view *region);
+
+/* Describes a widened region from `offset` on. The caller closes `handle->links`
  * descriptors with far_descriptor_close. FAR_ERR_UNSUPPORTED says that it cannot be shared. */
 far_status far_gpu_export(const far_region_view *region, uint64_t offset, far_gpu_handle *handle,
                           int *descriptors);
 
-/* Set `device` and `length`, and zero the rest. */
+/* Set `device`, and zero the rest. */
 typedef struct far_gpu_import {
     int device;
-    uint64_t length;  /* of the region */
-    uint64_t address; /* of the region, once it is whole */
-    uint64_t mapped;  /* the offset of the next handle that it needs */
-    uint64_t base;
+    uint64_t origin; /* the span's address in its own process */
+    uint64_t base;   /* and here */
     uint64_t span;
+    uint64_t mapped; /* the offset of the next handle that it needs */
     bool chained;
 } far_gpu_import;
 
-/* Gives FAR_PENDING while it needs a further handle. The descriptors stay the caller's. */
+/* Gives FAR_PENDING while it needs a further handle. The descriptors stay the caller's.
+ * FAR_ERR_BUSY says that an import of what was at this address before must be closed first. */
 far_status far_gpu_import_extend(far_gpu_import *import, const far_gpu_handle *handle,
                                  const int *descriptors);
 

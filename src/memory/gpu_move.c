@@ -4,8 +4,6 @@
 
 #include <string.h>
 
-#define FETCH_RANGES 256
-
 /* A checked segment. */
 typedef struct span {
     const far_gpu_end *to;
@@ -52,39 +50,10 @@ static far_region_view view_of(const far_gpu_end *end)
 
 /* ---- Through a stage ----------------------------------------------------------------------- */
 
-typedef struct fetches {
-    struct iovec ranges[FETCH_RANGES];
-    size_t count;
-    size_t first; /* the positions that they fill */
-    size_t end;
-} fetches;
-
-static far_status flush_fetches(far_gpu_move *move, fetches *queued)
-{
-    size_t count = queued->count;
-    queued->count = 0;
-    return count ? move->fetch(move, move->stage->bytes + queued->first, queued->ranges, count)
-                 : FAR_OK;
-}
-
-static far_status fetch_later(far_gpu_move *move, fetches *queued, struct iovec range,
-                              size_t position)
-{
-    if (queued->count == FETCH_RANGES || queued->end != position)
-        FAR_TRY(flush_fetches(move, queued));
-    if (!queued->count)
-        queued->first = position;
-    queued->ranges[queued->count++] = range;
-    queued->end = position + range.iov_len;
-    return FAR_OK;
-}
-
 /* Fills or drains the stage from `first` on, as far as it goes, which sets `end`. */
 static far_status walk(far_gpu_move *move, bool filling)
 {
     far_stage *stage = move->stage;
-    fetches queued;
-    queued.count = queued.first = queued.end = 0;
     far_gpu_place at = move->first;
     size_t position = 0;
     while (at.segment < move->count && position < stage->capacity) {
@@ -102,8 +71,6 @@ static far_status walk(far_gpu_move *move, bool filling)
         if (end->device >= 0) {
             far_region_view view = view_of(end);
             FAR_TRY(far_stage_add(stage, &view, offset, position, length));
-        } else if (end->kind == FAR_GPU_END_FOREIGN) {
-            FAR_TRY(fetch_later(move, &queued, (struct iovec){bytes, length}, position));
         } else if (filling) {
             memcpy(stage->bytes + position, bytes, length);
         } else {
@@ -115,7 +82,7 @@ static far_status walk(far_gpu_move *move, bool filling)
             at = (far_gpu_place){at.segment + 1, 0};
     }
     move->end = at;
-    return flush_fetches(move, &queued);
+    return FAR_OK;
 }
 
 static far_status fill(far_gpu_move *move);
@@ -219,6 +186,7 @@ static far_status launch(far_gpu_move *move)
     far_gpu_plan plan = {move->device, move->multiprocessors, locate(&move->to, move->device)};
     plan.crosses_bus |= locate(&move->from, move->device);
     if (!sees_any(&move->to) || !sees_any(&move->from)) {
+        move->staged = true;
         move->step = fill;
         return FAR_OK;
     }
@@ -244,6 +212,7 @@ far_status far_gpu_move_advance(far_gpu_move *move, bool stop)
         return status;
     if (move->stage)
         far_stage_release(move->stage);
+    move->stage = NULL;
     leave_pins(&move->to);
     leave_pins(&move->from);
     return status;

@@ -7,13 +7,10 @@
 #include "memory/gpu_mapping.h"
 #include "memory/staging.h"
 
-#include <sys/uio.h>
-
 typedef enum far_gpu_end_kind {
-    FAR_GPU_END_DEVICE,  /* this process's GPU memory */
-    FAR_GPU_END_IMPORT,  /* another's, which only the GPU that imported it can address */
-    FAR_GPU_END_HOST,    /* host memory that this process has mapped */
-    FAR_GPU_END_FOREIGN, /* another's that it has not; never a destination */
+    FAR_GPU_END_DEVICE, /* this process's GPU memory */
+    FAR_GPU_END_IMPORT, /* another's, which only the GPU that imported it can address */
+    FAR_GPU_END_HOST,   /* host memory that this process has mapped */
 } far_gpu_end_kind;
 
 /* A region, as the moving process finds it. */
@@ -53,10 +50,6 @@ typedef struct far_gpu_move {
     bool into_remote; /* their `remote` side is the destination */
     far_gpu_side to;
     far_gpu_side from;
-
-    /* Reads ranges of foreign memory into consecutive bytes. */
-    far_status (*fetch)(struct far_gpu_move *move, void *to, const struct iovec *from,
-                        size_t count);
 
     /* The move's. */
     far_status (*step)(struct far_gpu_move *move);

@@ -33,3 +33,16 @@ function(add_gpu_test name)
 endfunction()
 
 add_gpu_test(copy INTERNAL)
+add_gpu_test(path SERIAL LIBRARIES farcopy_gpu_media farcopy_harness)
+
+set(setups gpu chain pinned mapped unshareable agents self)
+farcopy_add_conformance(conformance_cuda SOURCES setups.c SETUPS ${setups} LABELS gpu
+                        LIBRARIES farcopy_gpu_media)
+foreach(setup IN LISTS setups)
+  if(NOT setup STREQUAL gpu)
+    set(slow slow)
+  endif()
+  farcopy_add_test(conformance_cuda.${setup}_standin COMMAND conformance_cuda ARGS "${setup}/*"
+                   LABELS conformance ${slow} TIMEOUT 300
+                   ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/standin)
+endforeach()

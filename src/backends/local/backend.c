@@ -43,12 +43,14 @@ static void close_backend(void *state)
 {
     far_local *local = state;
     far_loop_call(local->loop, close_on_loop, local);
+    far_cuda_close(local);
     far_table_clear(&local->allocations);
     free(local);
 }
 
 static far_status start(far_local *local)
 {
+    FAR_TRY(far_cuda_open(local));
     /* EINVAL says that there is no Yama, and so nothing to lift. */
     if (local->settings->allow_ptrace == FAR_ON &&
         prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0) != 0 && errno != EINVAL)
@@ -111,6 +113,8 @@ static bool probe(void *state, unsigned path, char *detail, size_t size)
     const char *directory = local->rendezvous.here.directory;
     if (path == FAR_PATH_CMA)
         return probe_cma(local, detail, size);
+    if (path == FAR_PATH_CUDA)
+        return far_gpu_probe(detail, size);
     if (path == FAR_PATH_MAPPED)
         (void)snprintf(detail, size, "memory from farcopy's allocator; %s, %" PRIu64 " threads",
                        far_copy_instructions(), local->settings->threads);
@@ -133,6 +137,8 @@ static far_status open_region(void *state, far_region *region)
     const far_region_view *view = far_region_view_of(region);
     if (view->allocation)
         FAR_TRY(far_share_count_region(local, view->allocation));
+    if (view->kind == FAR_KIND_GPU)
+        FAR_TRY(far_cuda_open_region(local, region));
     if (view->kind != FAR_KIND_FILE)
         far_control_open_key(local->control.page, view->key);
     return FAR_OK;
@@ -145,6 +151,8 @@ static void close_region(void *state, far_region *region)
     far_control_close_key(local->control.page, view->key);
     if (view->allocation)
         far_share_discount_region(local, view->allocation);
+    if (view->kind == FAR_KIND_GPU)
+        far_cuda_close_region(local, region);
 }
 
 static void revoke_on_loop(void *local)
@@ -162,6 +170,7 @@ static const char *const paths[] = {
     [FAR_PATH_MAPPED] = "mapped",
     [FAR_PATH_CMA] = "cma",
     [FAR_PATH_RING] = "ring",
+    [FAR_PATH_CUDA] = "cuda",
     NULL,
 };
 

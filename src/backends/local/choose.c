@@ -15,7 +15,9 @@ far_status far_local_make_route(far_local_link *link, far_way way, far_route **r
         .small_bytes = 128 * FAR_KIB,
         .small_blocks = 64,
     };
-    if (way == FAR_WAY_RING) {
+    if (way >= FAR_WAY_RELAY) {
+        far_cuda_shape(way, threads, &shape);
+    } else if (way == FAR_WAY_RING) {
         /* The window fits the second-level cache, and each side gets half of the threads. */
         shape.chunk_bytes = 128 * FAR_KIB;
         shape.least_chunk_bytes = shape.small_bytes = 32 * FAR_KIB;
@@ -104,6 +106,11 @@ static far_status choose_for_host(far_local_link *link, const far_query *query, 
     return FAR_ERR_NO_PATH;
 }
 
+static bool has_gpu(const far_query *query)
+{
+    return query->local.kind == FAR_KIND_GPU || query->remote.kind == FAR_KIND_GPU;
+}
+
 /* The caller holds `use`, and the end is up. */
 static far_status choose(far_local_link *link, const far_query *query, far_answer *answer)
 {
@@ -115,15 +122,18 @@ static far_status choose(far_local_link *link, const far_query *query, far_answe
     if (query->kind == FAR_CHUNK_NOTIFY)
         return take(link, FAR_WAY_RING, "a notification to this host goes through shared memory",
                     answer);
-    return choose_for_host(link, query, answer);
+    return has_gpu(query) ? far_cuda_route(link, query, answer)
+                          : choose_for_host(link, query, answer);
 }
 
 far_status far_local_route(void *context, const far_query *query, far_answer *answer)
 {
     far_local_link *link = context;
-    bool data = query->kind != FAR_CHUNK_NOTIFY;
-    if (data && (query->local.kind != FAR_KIND_HOST || query->remote.kind != FAR_KIND_HOST))
+    if (query->remote.kind == FAR_KIND_FILE ||
+        (has_gpu(query) && !(query->allowed & FAR_PATH_BIT(FAR_PATH_CUDA))))
         return FAR_ERR_NO_PATH;
+    if (link->routes[FAR_WAY_SELF] && has_gpu(query))
+        return far_cuda_route(link, query, answer);
     if (link->routes[FAR_WAY_SELF] && query->allowed & FAR_PATH_BIT(FAR_PATH_MAPPED))
         return take(link, FAR_WAY_SELF, "both ends are this agent's memory", answer);
     if (!link->same_host) {

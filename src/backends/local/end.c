@@ -31,6 +31,7 @@ void far_end_init(far_end *end, far_local *local, const char *name,
     far_mutex_init(&end->lock);
     far_chain_init(&end->outbox);
     far_chain_init(&end->node);
+    far_cuda_end_init(&end->cuda);
 }
 
 /* ---- The other process ---- */
@@ -63,6 +64,7 @@ far_status far_end_meet(far_end *end, int control_descriptor, uint64_t incarnati
         return FAR_FAIL(FAR_ERR_PROTOCOL, "'%s' sent another agent's control page", end->name);
     end->life = far_control_life(end->control);
     atomic_store(&end->cma_denial, probe_cma(end, incarnation));
+    far_cuda_end_meet(end);
     return FAR_OK;
 }
 
@@ -106,6 +108,7 @@ void far_end_stop(far_end *end)
 
     while (!far_chain_empty(&end->outbox))
         discard_first_letter(end);
+    far_cuda_end_stop(end);
     far_share_end_all(end);
     if (end->watch.descriptor >= 0)
         far_loop_unwatch(end->local->loop, &end->watch);
@@ -154,6 +157,8 @@ far_status far_end_send(far_end *end, const far_parcel *parcel)
     far_status status = far_chain_empty(&end->outbox)
                             ? far_parcel_send(end->watch.descriptor, parcel)
                             : FAR_PENDING;
+    if (status == FAR_ERR_PEER_LOST)
+        return far_end_explain_loss(end, far_end_is_revoked(end));
     return status == FAR_PENDING ? keep_for_later(end, parcel) : status;
 }
 

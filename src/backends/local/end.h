@@ -40,6 +40,8 @@ typedef struct far_end {
     uint64_t last_serial;
 
     far_chain node; /* under the backend's lock */
+
+    far_cuda_end cuda;
 } far_end;
 
 void far_end_init(far_end *end, far_local *local, const char *name,

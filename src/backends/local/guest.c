@@ -1,5 +1,6 @@
 #include "backends/local/guest.h"
 
+#include "backends/local/cuda_pull.h"
 #include "backends/local/share.h"
 #include "memory/shared.h"
 
@@ -30,6 +31,7 @@ static void dismiss(far_guest *guest, far_status why)
     if (end->lane)
         atomic_store(&end->lane->closed, why);
     atomic_thread_fence(memory_order_seq_cst); /* as in far_control_close_key */
+    far_cuda_drain(end);
     far_write_lock(&end->use);
     far_end_stop(end);
     far_write_unlock(&end->use);
@@ -65,7 +67,7 @@ static far_status handle(far_end *end, const far_parcel *parcel)
         far_share_forget(end, message->loan.allocation);
         return FAR_OK;
     default:
-        return FAR_FAIL(FAR_ERR_PROTOCOL, "a message of type %" PRIu32 " came", message->type);
+        return far_cuda_handle(end, parcel);
     }
 }
 

@@ -60,6 +60,9 @@ typedef struct far_errand {
     uint64_t floor;
 } far_errand;
 
+/* Among an errand's flags: the other end of this payload is a GPU, which needs no threads. */
+#define FAR_ERRAND_RELAYED (1U << 15)
+
 typedef struct far_request {
     _Atomic uint32_t state;
     _Atomic uint32_t status; /* after an error, the body begins with its text */

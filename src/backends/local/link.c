@@ -1,6 +1,7 @@
 /* A link's life, and the messages of its connection. */
 #include "backends/local/link.h"
 
+#include "backends/local/cuda_pull.h"
 #include "backends/local/share.h"
 #include "base/clock.h"
 
@@ -30,7 +31,7 @@ far_status far_local_link_enter(far_local_link *link, const far_chunk *chunk)
 static bool is_racing(const far_chunk *chunk)
 {
     return chunk->flags & FAR_CHUNK_LARGE && chunk->kind <= FAR_CHUNK_WRITE &&
-           far_path_of(far_way_of(chunk)) != FAR_PATH_MAPPED &&
+           far_way_of(chunk) < FAR_WAY_RELAY && far_path_of(far_way_of(chunk)) != FAR_PATH_MAPPED &&
            chunk->bytes >= chunk->blocks * FAR_CMA_THRESHOLD;
 }
 
@@ -54,10 +55,15 @@ void far_local_submit(void *context, far_chunk *chunk)
         chunk->scratch[SUBMITTED_AT].number = far_now();
     if (way == FAR_WAY_SELF) {
         status = far_local_copy_within(chunk);
+    } else if (link->routes[FAR_WAY_SELF] && way >= FAR_WAY_GPU_PULL) {
+        status = far_cuda_pull(link, chunk);
     } else if ((status = far_local_link_enter(link, chunk)) == FAR_OK) {
-        status = way == FAR_WAY_MAPPED_READ || way == FAR_WAY_CMA_READ
-                     ? far_local_pull(link, chunk)
-                     : far_local_request(link, chunk);
+        if (way == FAR_WAY_MAPPED_READ || way == FAR_WAY_CMA_READ)
+            status = far_local_pull(link, chunk);
+        else if (way >= FAR_WAY_GPU_PULL)
+            status = far_cuda_pull(link, chunk);
+        else
+            status = far_local_request(link, chunk);
         far_read_unlock(&link->end.use);
     }
     far_local_hand_back(link, chunk, status);
@@ -88,6 +94,7 @@ void far_local_unpark(far_local_link *link)
 static far_chunk *disconnect(far_local_link *link, unsigned *unsettled)
 {
     far_end *end = &link->end;
+    far_cuda_drain(end);
     far_write_lock(&end->use);
     link->revoked = far_end_is_revoked(end);
     far_end_stop(end);
@@ -179,11 +186,15 @@ static far_status handle(far_end *end, const far_parcel *parcel)
         far_share_forget(end, message->loan.allocation);
         return FAR_OK;
     default:
-        return FAR_FAIL(FAR_ERR_PROTOCOL, "'%s' sent a message of type %" PRIu32, end->name,
-                        message->type);
+        FAR_TRY(far_cuda_handle(end, parcel));
     }
     far_local_unpark(link);
     return FAR_OK;
+}
+
+static void on_import_settled(far_end *end)
+{
+    far_local_unpark(FAR_CONTAINER(end, far_local_link, end));
 }
 
 static void on_socket(far_watch *watch, uint32_t events)
@@ -211,6 +222,7 @@ far_status far_local_link_open(void *state, far_link *core_link, void **context)
     if (!link)
         return FAR_FAIL_MEMORY("a link");
     far_end_init(&link->end, local, far_link_identity(core_link)->name, on_socket);
+    link->end.cuda.settled = on_import_settled;
     link->link = core_link;
     link->dial.task.run = far_dial_run;
     link->pulse.run = run_pulse;
@@ -222,9 +234,10 @@ far_status far_local_link_open(void *state, far_link *core_link, void **context)
     far_whereabouts there;
     link->same_host = far_whereabouts_parse(address, length, &there) &&
                       memcmp(there.host, local->rendezvous.here.host, sizeof there.host) == 0;
-    far_status status = far_link_is_self(core_link)
-                            ? far_local_make_route(link, FAR_WAY_SELF, &link->routes[FAR_WAY_SELF])
-                            : FAR_OK;
+    far_status status = FAR_OK;
+    for (far_way way = 0; way < FAR_WAYS && status == FAR_OK && far_link_is_self(core_link); way++)
+        if (way == FAR_WAY_SELF || way >= FAR_WAY_GPU_PULL)
+            status = far_local_make_route(link, way, &link->routes[way]);
     if (status != FAR_OK) {
         free(link);
         return status;

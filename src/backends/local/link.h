@@ -13,6 +13,14 @@ typedef enum far_way {
     FAR_WAY_MAPPED_WRITE, /* pulled by the owner, on request */
     FAR_WAY_CMA_WRITE,
     FAR_WAY_RING, /* reads, writes, notifications and calls */
+
+    /* On `cuda`. A pull is a read, or any transfer within one agent. */
+    FAR_WAY_RELAY, /* a request as on `ring` */
+    FAR_WAY_GPU_WRITE,
+    FAR_WAY_BUS_WRITE, /* one end is host memory */
+    FAR_WAY_GPU_PULL,
+    FAR_WAY_BUS_PULL,
+    FAR_WAY_STAGED_PULL,
     FAR_WAYS,
 } far_way;
 
@@ -45,6 +53,7 @@ typedef struct far_slot {
     uint32_t units;
     bool posted; /* and its answer has not been taken; until then the rest is the sweeper's too */
     bool unsettled;
+    bool on_gpu;      /* its local side */
     far_cursor begin; /* a chunk of very many regions takes several requests in a row */
     far_cursor end;
     uint64_t payload; /* where in the body */
@@ -75,6 +84,7 @@ typedef struct far_local_link {
     _Atomic uint32_t answers_taken;
     _Atomic uint32_t posted;      /* requests */
     _Atomic uint64_t posted_work; /* the sum of theirs */
+    _Atomic uint64_t eager_until; /* an answer from a GPU is due before this time */
     uint32_t attendants;
     bool pulsing;
     far_chunk *parked; /* they wait for room in the lane, or for a loan */
@@ -87,10 +97,13 @@ static inline far_way far_way_of(const far_chunk *chunk)
     return (far_way)((uintptr_t)chunk->rail_context % FAR_WAYS);
 }
 
+/* What a request of this way names. */
 static inline unsigned far_path_of(far_way way)
 {
-    if (way == FAR_WAY_RING)
+    if (way == FAR_WAY_RING || way == FAR_WAY_RELAY)
         return FAR_PATH_RING;
+    if (way > FAR_WAY_RELAY)
+        return FAR_PATH_CUDA;
     return way == FAR_WAY_CMA_READ || way == FAR_WAY_CMA_WRITE ? FAR_PATH_CMA : FAR_PATH_MAPPED;
 }
 
@@ -141,9 +154,24 @@ far_status far_local_route(void *context, const far_query *query, far_answer *an
 far_status far_local_copy_within(far_chunk *chunk);
 far_status far_local_pull(far_local_link *link, far_chunk *chunk);
 
+/* Asks for the allocations around the sources. Gives FAR_PENDING once the chunk is parked. */
+far_status far_local_await_loans(far_local_link *link, far_chunk *chunk,
+                                 const far_region_view *const *sources, uint32_t count);
+
+/* ---- cuda_link.c. The callers hold `use`, unless the link is the agent's own ---- */
+
+void far_cuda_shape(far_way way, unsigned threads, far_route_shape *shape);
+far_status far_cuda_route(far_local_link *link, const far_query *query, far_answer *answer);
+far_status far_cuda_pull(far_local_link *link, far_chunk *chunk);
+
+/* Copies between this agent's GPU regions and a request's payload. Gives FAR_PENDING if
+ * far_local_resume will follow. */
+far_status far_cuda_relay(far_local_link *link, const far_slot *slot, uint8_t *payload);
+
 /* ---- request.c ---- */
 
 far_status far_local_request(far_local_link *link, far_chunk *chunk);
+void far_local_resume(far_local_link *link, far_slot *slot, far_status status);
 void far_local_sweep(void *context);
 far_poll far_local_poll(void *context);
 void far_local_attend(void *context, bool attending);

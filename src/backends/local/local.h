@@ -11,19 +11,21 @@
  *     race         timing `cma` against `ring`
  *     link, dial, choose, pull, request   the initiator
  *     guest, serve                        the owner
+ *     cuda_*                              all that has a GPU at one end: see cuda.h
  *
  * Locks, in the order in which they are taken: an end's `use`, the backend's, an end's `lock`. */
 #ifndef FAR_LOCAL_LOCAL_H
 #define FAR_LOCAL_LOCAL_H
 
 #include "backends/local/control.h"
+#include "backends/local/cuda.h"
 #include "backends/local/rendezvous.h"
 #include "base/acceptor.h"
 #include "base/sync.h"
 #include "base/table.h"
 
 /* Indices into the table's `paths`. The numbers cross the lane. */
-enum far_local_path { FAR_PATH_MAPPED, FAR_PATH_CMA, FAR_PATH_RING };
+enum far_local_path { FAR_PATH_MAPPED, FAR_PATH_CMA, FAR_PATH_RING, FAR_PATH_CUDA };
 
 #define FAR_PATH_BIT(path) (UINT32_C(1) << (path))
 
@@ -35,6 +37,7 @@ typedef struct far_local {
     uint32_t allowed;
     far_own_control control;
     far_rendezvous rendezvous;
+    far_cuda_agent cuda;
 
     /* The loop's thread alone. */
     far_acceptor *acceptor;

@@ -3,11 +3,11 @@
 #ifndef FAR_LOCAL_MESSAGE_H
 #define FAR_LOCAL_MESSAGE_H
 
-#include "base/common.h"
+#include "memory/gpu_mapping.h"
 
 #define FAR_LOCAL_VERSION 1
 #define FAR_NONCE_BYTES 16
-#define FAR_MESSAGE_DESCRIPTORS 32
+#define FAR_MESSAGE_DESCRIPTORS FAR_GPU_LINKS
 
 typedef enum far_message_type {
     /* The handshake, in order. */
@@ -23,6 +23,13 @@ typedef enum far_message_type {
     FAR_MESSAGE_OFFER,  /* either: map this allocation; or a status, as the answer to a WANT */
     FAR_MESSAGE_TAKEN,  /* owner: the answer to an OFFER */
     FAR_MESSAGE_FORGET, /* either: unmap this allocation */
+
+    /* Each of these is a loan of GPU memory. cuda_loan.c says who sends which. */
+    FAR_MESSAGE_GPU_WANT,
+    FAR_MESSAGE_GPU_OFFER,
+    FAR_MESSAGE_GPU_TAKEN,
+    FAR_MESSAGE_GPU_FORGET,
+    FAR_MESSAGE_GPU_RETURN,
 } far_message_type;
 
 typedef struct far_greeting {
@@ -51,6 +58,13 @@ typedef struct far_loan {
     uint64_t serial; /* tells the answer to this offer from that to an earlier one */
 } far_loan;
 
+typedef struct far_gpu_loan {
+    uint64_t span;
+    uint8_t uuid[FAR_UUID_BYTES]; /* of the GPU that is to read it */
+    uint64_t key;                 /* in a WANT: of a region in the span */
+    far_gpu_handle handle;
+} far_gpu_loan;
+
 typedef struct far_message {
     uint32_t type;
     uint32_t status;
@@ -59,6 +73,7 @@ typedef struct far_message {
         far_introduction introduction;
         far_verdict verdict;
         far_loan loan;
+        far_gpu_loan gpu_loan;
     };
 } far_message;
 

@@ -68,8 +68,8 @@ static far_status ask_for(far_local_link *link, const far_region_view *source)
 }
 
 /* No loan can arrive between the look that missed it and this, since the caller holds `use`. */
-static far_status await_loans(far_local_link *link, far_chunk *chunk,
-                              const far_region_view *const *sources, uint32_t count)
+far_status far_local_await_loans(far_local_link *link, far_chunk *chunk,
+                                 const far_region_view *const *sources, uint32_t count)
 {
     far_lock(&link->end.lock);
     far_status status = atomic_load(&link->mapped_denied) ? FAR_REQUEST_DENIED : FAR_OK;
@@ -92,7 +92,7 @@ far_status far_local_pull(far_local_link *link, far_chunk *chunk)
             far_job_pull(&stretch.job, &link->end, far_path_of(far_way_of(chunk)), sources, count);
         far_regions_leave(&stretch.batch.local);
         if (status == FAR_PENDING)
-            return await_loans(link, chunk, sources, count);
+            return far_local_await_loans(link, chunk, sources, count);
         FAR_TRY(status);
     }
     return FAR_OK;

@@ -1,8 +1,10 @@
 /* The chunks that need the owner: writes, reads on `ring`, notifications and calls. */
 #include "backends/local/link.h"
 
+#include "backends/local/cuda_pull.h"
 #include "backends/local/job.h"
 #include "backends/local/share.h"
+#include "base/clock.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -12,12 +14,15 @@
  */
 #define WORTH_SPINNING_FOR (512 * FAR_KIB)
 
+/* A GPU answers sooner than a sleeper wakes, and takes no processor from the initiator. */
+#define GPU_ANSWER_TIME FAR_MILLISECOND
+
 /* ---- Room in the lane, under the end's lock ---- */
 
 static uint32_t units_for(const far_chunk *chunk)
 {
     uint64_t regions = far_min(chunk->blocks, FAR_BATCH_REGIONS);
-    bool ring = far_way_of(chunk) == FAR_WAY_RING;
+    bool ring = far_path_of(far_way_of(chunk)) == FAR_PATH_RING;
     far_errand most = {.segments = (uint32_t)chunk->blocks,
                        .keys = (uint16_t)regions,
                        .views = ring ? 0 : (uint16_t)regions,
@@ -101,11 +106,12 @@ static far_status copy_payload(const far_chunk *chunk, const far_batch *batch, u
     return status;
 }
 
+/* Gives FAR_PENDING if a GPU has begun to fill the payload. */
 static far_status fill(far_local_link *link, far_slot *slot, far_batch *batch)
 {
     const far_chunk *chunk = slot->chunk;
     far_request *request = request_of(link, slot);
-    bool ring = far_way_of(chunk) == FAR_WAY_RING;
+    bool ring = far_path_of(far_way_of(chunk)) == FAR_PATH_RING;
     slot->begin = slot->end;
     batch->segments = (void *)request->body;
     batch->capacity = (uint32_t)chunk->blocks;
@@ -123,16 +129,20 @@ static far_status fill(far_local_link *link, far_slot *slot, far_batch *batch)
                          .transfer = chunk->transfer,
                          .number = chunk->number,
                          .floor = chunk->floor};
+    errand.flags |= far_way_of(chunk) == FAR_WAY_RELAY ? FAR_ERRAND_RELAYED : 0;
     request->errand = errand;
     atomic_store_explicit(&request->state, FAR_REQUEST_POSTED, memory_order_relaxed);
     write_tables(request, &errand, batch);
     slot->payload = far_layout_of(&errand).payload;
     slot->work = ring ? 0 : batch->bytes;
+    slot->on_gpu =
+        batch->local.count && far_region_view_of(batch->local.regions[0])->kind == FAR_KIND_GPU;
 
     if (chunk->message)
         memcpy(request->body + slot->payload, chunk->message, chunk->bytes);
     else if (ring && chunk->kind == FAR_CHUNK_WRITE)
-        return copy_payload(chunk, batch, request->body + slot->payload);
+        return slot->on_gpu ? far_cuda_relay(link, slot, request->body + slot->payload)
+                            : copy_payload(chunk, batch, request->body + slot->payload);
     return FAR_OK;
 }
 
@@ -149,17 +159,32 @@ static far_status lend_sources(far_local_link *link, const far_region_table *sou
     return status;
 }
 
-/* Gives FAR_PENDING once the chunk is posted or parked. After an error the slot is free. */
-static far_status post(far_local_link *link, far_slot *slot)
+/* Under the end's lock. The same for whatever the owner is to pull. */
+static far_status lend(far_local_link *link, const far_slot *slot, const far_batch *batch)
+{
+    far_way way = far_way_of(slot->chunk);
+    if (far_path_of(way) != FAR_PATH_CUDA)
+        return way == FAR_WAY_MAPPED_WRITE ? lend_sources(link, &batch->local) : FAR_OK;
+    if (link->end.cuda.sibling)
+        return FAR_OK;
+    if (!slot->on_gpu)
+        return lend_sources(link, &batch->local);
+    FAR_TRY(far_regions_enter(&batch->local));
+    far_status status = far_cuda_lend(&link->end, &batch->local, &batch->remote);
+    far_regions_leave(&batch->local);
+    return status;
+}
+
+/* Takes the status of filling it. `batch` is null if nothing is lent. */
+static far_status publish(far_local_link *link, far_slot *slot, const far_batch *batch,
+                          far_status status)
 {
     far_end *end = &link->end;
     far_chunk *chunk = slot->chunk;
-    far_batch batch;
-    far_status status = fill(link, slot, &batch);
-
+    far_way way = far_way_of(chunk);
     far_lock(&end->lock);
-    if (status == FAR_OK && far_way_of(chunk) == FAR_WAY_MAPPED_WRITE)
-        status = lend_sources(link, &batch.local);
+    if (status == FAR_OK && batch)
+        status = lend(link, slot, batch);
     if (status != FAR_OK) {
         vacate(link, slot);
         if (status == FAR_PENDING)
@@ -168,6 +193,9 @@ static far_status post(far_local_link *link, far_slot *slot)
         return status;
     }
     set_posted(link, slot, true);
+    if (way == FAR_WAY_GPU_WRITE && end->local->settings->spin != FAR_OFF)
+        atomic_store_explicit(&link->eager_until, far_now() + GPU_ANSWER_TIME,
+                              memory_order_relaxed);
     if (chunk->flags & FAR_CHUNK_URGENT)
         far_lane_put(&end->lane->urgent, &link->urgent_put, number_of(link, slot));
     else
@@ -176,6 +204,15 @@ static far_status post(far_local_link *link, far_slot *slot)
     far_unlock(&end->lock);
     far_end_ring(end, &end->lane->owner);
     return FAR_PENDING;
+}
+
+/* Gives FAR_PENDING once the chunk is posted, parked or a GPU's. After an error the slot is free.
+ */
+static far_status post(far_local_link *link, far_slot *slot)
+{
+    far_batch batch;
+    far_status status = fill(link, slot, &batch);
+    return status == FAR_PENDING ? status : publish(link, slot, &batch, status);
 }
 
 far_status far_local_request(far_local_link *link, far_chunk *chunk)
@@ -218,7 +255,10 @@ static far_status read_answer(far_local_link *link, const far_slot *slot)
     const far_chunk *chunk = slot->chunk;
     if (chunk->reply_length)
         memcpy(chunk->reply, request->body + slot->payload + chunk->bytes, chunk->reply_length);
-    return chunk->kind == FAR_CHUNK_READ ? scatter(link, slot) : FAR_OK;
+    if (chunk->kind != FAR_CHUNK_READ)
+        return FAR_OK;
+    return slot->on_gpu ? far_cuda_relay(link, slot, request_of(link, slot)->body + slot->payload)
+                        : scatter(link, slot);
 }
 
 static bool has_answer(const far_local_link *link)
@@ -243,19 +283,12 @@ static far_slot *take_answer(far_local_link *link)
     return slot;
 }
 
-/* Returns false if there was no answer. */
-static bool reap_one(far_local_link *link)
+/* Ends an answered request. Called with `use`, which it releases. */
+static void conclude_and_unlock(far_local_link *link, far_slot *slot, far_status status)
 {
     far_end *end = &link->end;
-    far_read_lock(&end->use);
-    far_slot *slot = has_answer(link) ? take_answer(link) : NULL;
-    if (!slot) {
-        far_read_unlock(&end->use);
-        return false;
-    }
     far_chunk *chunk = slot->chunk;
     bool unsettled = slot->unsettled;
-    far_status status = chunk ? read_answer(link, slot) : FAR_PENDING;
     bool more = status == FAR_OK && slot->end.bytes < chunk->bytes;
     if (more && far_chunk_order(chunk) != FAR_ORDER_GO) {
         more = false;
@@ -275,7 +308,35 @@ static bool reap_one(far_local_link *link)
     if (parked)
         far_local_unpark(link);
     far_local_hand_back(link, chunk, status);
-    return true;
+}
+
+void far_local_resume(far_local_link *link, far_slot *slot, far_status status)
+{
+    far_chunk *chunk = slot->chunk;
+    far_read_lock(&link->end.use);
+    if (chunk->kind == FAR_CHUNK_READ) {
+        conclude_and_unlock(link, slot, status);
+        return;
+    }
+    if (status == FAR_OK && far_chunk_order(chunk) != FAR_ORDER_GO)
+        status = FAR_FAIL(FAR_ERR_CANCELLED, "the transfer was stopped");
+    status = publish(link, slot, NULL, status);
+    far_read_unlock(&link->end.use);
+    far_local_hand_back(link, chunk, status);
+}
+
+/* Returns false if there was no answer. */
+static bool reap_one(far_local_link *link)
+{
+    far_read_lock(&link->end.use);
+    far_slot *slot = has_answer(link) ? take_answer(link) : NULL;
+    bool abandoned = slot && !slot->chunk;
+    far_status status = slot && !abandoned ? read_answer(link, slot) : FAR_PENDING;
+    if (abandoned || status != FAR_PENDING)
+        conclude_and_unlock(link, slot, status);
+    else
+        far_read_unlock(&link->end.use);
+    return slot;
 }
 
 /* More cannot have been there at the start, and those that come later ring or are attended to. */
@@ -288,10 +349,16 @@ void far_local_reap(far_local_link *link)
 far_poll far_local_poll(void *context)
 {
     far_local_link *link = context;
+    far_poll pulled = far_cuda_poll(&link->end);
     if (!atomic_load_explicit(&link->posted, memory_order_relaxed))
-        return FAR_POLL_LATER;
+        return pulled;
     if (reap_one(link))
         return FAR_POLL_WORKED;
+    if (pulled != FAR_POLL_LATER)
+        return pulled;
+    uint64_t eager_until = atomic_load_explicit(&link->eager_until, memory_order_relaxed);
+    if (eager_until && far_now() < eager_until)
+        return FAR_POLL_NEEDED;
     return atomic_load_explicit(&link->posted_work, memory_order_relaxed) > WORTH_SPINNING_FOR
                ? FAR_POLL_LATER
                : FAR_POLL_SOON;
@@ -352,6 +419,7 @@ void far_local_sweep(void *context)
     far_chunk *chunks = NULL;
     far_status status;
     far_local_reap(link);
+    far_cuda_sweep(end);
     far_read_lock(&end->use);
     far_lock(&end->lock);
     for (uint32_t i = 0; end->up && link->posted && i < end->lane_units; i++) {

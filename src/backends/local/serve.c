@@ -1,6 +1,7 @@
 /* The owner's copy threads at work on a guest's requests. */
 #include "backends/local/guest.h"
 
+#include "backends/local/cuda_pull.h"
 #include "backends/local/job.h"
 #include "base/clock.h"
 #include "base/options.h"
@@ -11,6 +12,13 @@
 
 /* An initiator that sleeps through a long write is woken for one answer in this many. */
 enum { ANSWERS_A_BELL = 16 };
+
+/* One server launches while the other checks segments. */
+enum { GPU_SERVERS = 2 };
+
+/* A GPU is polled without a pause for this long, and then between naps. */
+#define EAGER_POLLING (2 * FAR_MILLISECOND)
+#define NAP (50 * FAR_MICROSECOND)
 
 /* A request that a server has taken. */
 struct turn {
@@ -26,7 +34,8 @@ static far_status check_errand(const far_end *end, const struct turn *turn)
 {
     const far_errand *errand = &turn->errand;
     uint64_t room = (end->lane_units - turn->number) * FAR_LANE_UNIT - sizeof(far_request);
-    bool pull = errand->path == FAR_PATH_MAPPED || errand->path == FAR_PATH_CMA;
+    bool pull = errand->path == FAR_PATH_MAPPED || errand->path == FAR_PATH_CMA ||
+                errand->path == FAR_PATH_CUDA;
     bool known = errand->kind == FAR_CHUNK_NOTIFY || errand->kind == FAR_CHUNK_CALL ||
                  (errand->kind == FAR_CHUNK_WRITE && pull) ||
                  ((errand->kind == FAR_CHUNK_READ || errand->kind == FAR_CHUNK_WRITE) &&
@@ -79,6 +88,61 @@ static far_status copy(far_end *end, const struct turn *turn, const far_region_t
     return far_job_copy(&job);
 }
 
+static void answer(far_guest *guest, const struct turn *turn, far_status status);
+
+static void finish_on_gpu(far_pull *pull, far_status status)
+{
+    struct turn turn = {pull->number, far_lane_request(pull->end->lane, pull->number),
+                        .errand = pull->errand};
+    answer(FAR_CONTAINER(pull->end, far_guest, end), &turn, status);
+}
+
+static far_status reach_other_side(far_pull *pull, const struct turn *turn)
+{
+    const far_errand *errand = &turn->errand;
+    uint8_t *body = turn->request->body;
+    if (errand->path == FAR_PATH_CUDA) {
+        pull->source_count = errand->views;
+        memcpy(pull->sources, body + turn->layout.views, errand->views * sizeof *pull->sources);
+        far_status status = far_pull_sources(pull);
+        if (status == FAR_PENDING)
+            return FAR_FAIL(FAR_ERR_PROTOCOL, "the request names memory that was not lent");
+        return status;
+    }
+    if (errand->segments > FAR_PULL_SEGMENTS)
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "the request has too many segments");
+    memcpy(pull->segments, body, errand->segments * sizeof *pull->segments);
+    return far_pull_payload(pull, errand->kind == FAR_CHUNK_READ ? FAR_PULL_TO : FAR_PULL_FROM,
+                            body + turn->layout.payload, errand->payload, errand->segments);
+}
+
+/* Gives FAR_PENDING if the answer will follow. It needs no place in the session, since revoking
+ * dismisses the guest, and that drains it. */
+static far_status start_on_gpu(far_end *end, const struct turn *turn,
+                               const far_region_table *regions)
+{
+    const far_errand *errand = &turn->errand;
+    far_pull *pull = NULL;
+    FAR_TRY(far_pull_create(end, errand->kind, errand->flags, &pull));
+    pull->finish = finish_on_gpu;
+    pull->number = turn->number;
+    pull->errand = *errand;
+    far_status status = far_pull_regions(
+        pull, errand->kind == FAR_CHUNK_READ ? FAR_PULL_FROM : FAR_PULL_TO, regions);
+    if (status == FAR_OK)
+        status = reach_other_side(pull, turn);
+    const void *segments = turn->request->body;
+    return far_pull_start(pull, status, errand->path == FAR_PATH_CUDA ? segments : pull->segments,
+                          errand->segments);
+}
+
+static bool needs_gpu(const far_errand *errand, const far_region_table *regions)
+{
+    return errand->path == FAR_PATH_CUDA ||
+           (errand->path == FAR_PATH_RING && regions->count &&
+            far_region_view_of(regions->regions[0])->kind == FAR_KIND_GPU);
+}
+
 static far_status carry_out(far_guest *guest, const struct turn *turn)
 {
     const far_errand *errand = &turn->errand;
@@ -94,7 +158,8 @@ static far_status carry_out(far_guest *guest, const struct turn *turn)
     far_region_table regions;
     far_status status = admit_regions(&guest->end, turn, &regions);
     if (status == FAR_OK)
-        status = copy(&guest->end, turn, &regions);
+        status = needs_gpu(errand, &regions) ? start_on_gpu(&guest->end, turn, &regions)
+                                             : copy(&guest->end, turn, &regions);
     far_regions_leave(&regions);
     far_session_leave(guest->session);
     return status;
@@ -168,7 +233,10 @@ static void summon(far_guest *guest)
 static unsigned servers_for(const far_guest *guest, const far_errand *errand)
 {
     unsigned threads = (unsigned)guest->end.local->settings->threads;
-    return errand->path == FAR_PATH_RING ? (threads + 1) / 2 : threads;
+    if (errand->path == FAR_PATH_CUDA && !guest->end.cuda.staging)
+        return (unsigned)far_min(threads, GPU_SERVERS);
+    bool shared = errand->path == FAR_PATH_RING && !(errand->flags & FAR_ERRAND_RELAYED);
+    return shared ? (threads + 1) / 2 : threads;
 }
 
 /* Returns false if there was nothing to serve. The caller holds `use`, and the end is up. */
@@ -190,8 +258,10 @@ static bool serve_one(far_guest *guest, bool bulk_too)
     turn.layout = far_layout_of(&turn.errand);
     if (bulk_too && has_bulk(guest) && guest->servers < servers_for(guest, &turn.errand))
         summon(guest);
-    answer(guest, &turn,
-           claimed ? carry_out(guest, &turn) : far_fail(FAR_ERR_CANCELLED, "it was recalled"));
+    far_status status =
+        claimed ? carry_out(guest, &turn) : far_fail(FAR_ERR_CANCELLED, "it was recalled");
+    if (status != FAR_PENDING)
+        answer(guest, &turn, status);
     return true;
 }
 
@@ -204,18 +274,27 @@ static void count_servers(far_guest *guest, int change)
     far_unlock(&guest->end.lock);
 }
 
-/* Only the last server spins, and none once other work waits for a thread. */
+/* Only the last server spins, or all while a GPU's copies have work for them, and none once other
+ * work waits for a thread. */
 static bool await_request(far_guest *guest, far_agent *agent, uint64_t spin)
 {
-    for (uint64_t since = 0; !far_task_should_yield(agent); far_relax()) {
+    for (uint64_t since = 0;; far_relax()) {
+        far_poll polled = far_cuda_poll(&guest->end);
+        if (far_task_should_yield(agent))
+            return false;
         if (has_urgent(guest) || has_bulk(guest))
             return true;
         uint64_t now = far_now();
-        since = since ? since : now;
-        if (guest->servers > 1 || now - since >= spin)
-            break;
+        since = since && polled != FAR_POLL_WORKED ? since : now;
+        if (guest->servers > 1 && !guest->end.cuda.staging)
+            return false;
+        if (polled == FAR_POLL_LATER && now - since >= spin)
+            return false;
+        if (polled == FAR_POLL_NEEDED && (!spin || now - since >= EAGER_POLLING)) {
+            struct timespec nap = far_timespec(NAP);
+            (void)nanosleep(&nap, NULL); /* an early return is as good */
+        }
     }
-    return false;
 }
 
 /* The backend may be closed once the end is down, so it is reached only while the end is up. */
@@ -237,7 +316,7 @@ void far_guest_serve(far_task *task)
 
     count_servers(guest, -1);
     far_read_lock(&end->use);
-    if (end->up && (has_urgent(guest) || has_bulk(guest)))
+    if (end->up && (has_urgent(guest) || has_bulk(guest) || (!guest->servers && end->cuda.pulling)))
         summon(guest);
     far_read_unlock(&end->use);
     far_guest_drop(guest);
@@ -248,7 +327,7 @@ void far_guest_wake(far_guest *guest)
 {
     atomic_store(&guest->end.lane->owner.rung, 0);
     bool served = serve_one(guest, false);
-    bool more = has_urgent(guest) || has_bulk(guest);
+    bool more = has_urgent(guest) || has_bulk(guest) || (served && guest->end.cuda.pulling);
     if (more || (served && guest->end.local->settings->spin != FAR_OFF))
         summon(guest);
 }

@@ -141,7 +141,18 @@ void far_share_forget(far_end *end, uint64_t allocation)
     far_write_lock(&end->use);
     struct mapping *mapping = far_table_remove(&end->borrowed, allocation);
     far_write_unlock(&end->use);
+    far_cuda_forget_alias(end, allocation);
     unmap(mapping);
+}
+
+far_status far_share_find(const far_end *end, uint64_t allocation, void **address, uint64_t *length)
+{
+    const struct mapping *mapping = far_table_get(&end->borrowed, allocation);
+    if (!mapping)
+        return FAR_PENDING;
+    *address = mapping->address;
+    *length = mapping->length;
+    return FAR_OK;
 }
 
 far_status far_share_locate(const far_end *end, const far_region_view *region, uint64_t *address)

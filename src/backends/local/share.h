@@ -26,7 +26,9 @@ far_status far_share_grant(far_end *end, const far_loan *wanted);
 far_status far_share_borrow(far_end *end, const far_parcel *offer);
 void far_share_forget(far_end *end, uint64_t allocation);
 
-/* Where the other's region is mapped here. FAR_PENDING if it is not. */
+/* Where the other's allocation, or its region, is mapped here. FAR_PENDING if it is not. */
+far_status far_share_find(const far_end *end, uint64_t allocation, void **address,
+                          uint64_t *length);
 far_status far_share_locate(const far_end *end, const far_region_view *region, uint64_t *address);
 
 /* Both sides of it, for an end that has stopped. */

@@ -96,6 +96,11 @@ far_status far_gpu_copy_wait(far_gpu_copy *copy)
     return absent();
 }
 
+bool far_gpu_is_pinned(uint64_t address)
+{
+    return false;
+}
+
 far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
                              uint64_t *address)
 {
@@ -104,6 +109,11 @@ far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gp
 
 void far_gpu_pin_leave(far_gpu_pin *pin)
 {
+}
+
+far_status far_gpu_widen(far_region_view *region)
+{
+    return absent();
 }
 
 far_status far_gpu_export(const far_region_view *region, uint64_t offset, far_gpu_handle *handle,

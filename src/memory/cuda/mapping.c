@@ -13,6 +13,12 @@ static bool is_pinned(uint64_t address, far_cuda_pointer *pointer)
            pointer->type == CU_MEMORYTYPE_HOST;
 }
 
+bool far_gpu_is_pinned(uint64_t address)
+{
+    far_cuda_pointer pointer;
+    return far_cuda_present() && is_pinned(address, &pointer);
+}
+
 /* Within a scope. The cache lets no pin of ours overlap this one, so any that the driver knows is
  * the program's. That is borrowed, and has a null handle. */
 static far_status pin_host(far_registrar *registrar, far_registration *pin)
@@ -85,6 +91,36 @@ void far_gpu_pin_leave(far_gpu_pin *pin)
 
 /* ---- Exports ------------------------------------------------------------------------------- */
 
+/* Within a scope. */
+static far_status widen_chain(far_region_view *region)
+{
+    uint64_t first = 0;
+    uint64_t last = 0;
+    uint64_t size = 0;
+    FAR_TRY(far_cuda_allocation(region->address, &first, &size));
+    FAR_TRY(far_cuda_allocation(region->address + region->length - 1, &last, &size));
+    region->address = first;
+    region->length = last + size - first;
+    return FAR_OK;
+}
+
+far_status far_gpu_widen(far_region_view *region)
+{
+    far_cuda_pointer pointer;
+    FAR_TRY(far_cuda_check(far_cuda_pointer_describe(region->address, &pointer),
+                           "cuPointerGetAttributes"));
+    if (pointer.classic || pointer.managed) {
+        region->address = pointer.start;
+        region->length = pointer.size;
+        return FAR_OK;
+    }
+    far_cuda_scope scope;
+    FAR_TRY(far_cuda_enter_device(region->device, &scope));
+    far_status status = widen_chain(region);
+    far_cuda_leave(&scope);
+    return status;
+}
+
 static far_status export_link(uint64_t address, int *descriptor)
 {
     CUmemGenericAllocationHandle allocation = 0;
@@ -105,13 +141,9 @@ static far_status export_link(uint64_t address, int *descriptor)
 static far_status export_chain(const far_region_view *region, far_gpu_handle *handle,
                                int *descriptors)
 {
-    uint64_t first = 0;
+    uint64_t first = region->address;
     uint64_t base = 0;
     uint64_t size = 0;
-    FAR_TRY(far_cuda_allocation(region->address, &first, &size));
-    FAR_TRY(far_cuda_allocation(region->address + region->length - 1, &base, &size));
-    handle->start = region->address - first;
-    handle->span = base + size - first;
     if (handle->offset >= handle->span)
         return FAR_FAIL(FAR_ERR_RANGE, "the offset lies beyond the region's allocations");
     for (uint64_t at = handle->offset; at < handle->span && handle->links < FAR_GPU_LINKS;
@@ -165,8 +197,6 @@ static far_status export_region(const far_region_view *region, far_gpu_handle *h
     FAR_TRY(far_cache_acquire(&ipc_handles, &request, &ipc));
     memcpy(handle->ipc, ipc->handle, sizeof(handle->ipc));
     far_cache_release(ipc);
-    handle->start = region->address - pointer.start;
-    handle->span = pointer.size;
     return FAR_OK;
 }
 
@@ -174,6 +204,8 @@ far_status far_gpu_export(const far_region_view *region, uint64_t offset, far_gp
                           int *descriptors)
 {
     memset(handle, 0, sizeof(*handle));
+    handle->address = region->address;
+    handle->span = region->length;
     handle->offset = offset;
     far_cuda_scope scope;
     FAR_TRY(far_cuda_enter_device(region->device, &scope));
@@ -193,7 +225,10 @@ static far_status import_whole(far_gpu_import *import, const far_gpu_handle *han
     CUipcMemHandle ipc;
     CUdeviceptr base = 0;
     memcpy(&ipc, handle->ipc, sizeof(ipc));
-    FAR_TRY(FAR_CUDA(cuIpcOpenMemHandle, &base, ipc, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));
+    CUresult result = far_cuda.cuIpcOpenMemHandle(&base, ipc, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+    far_status status = far_cuda_check(result, "cuIpcOpenMemHandle");
+    if (status != FAR_OK)
+        return result == CUDA_ERROR_ALREADY_MAPPED ? FAR_ERR_BUSY : status;
     import->base = base;
     import->span = handle->span;
     import->mapped = handle->span;
@@ -237,7 +272,6 @@ far_status far_gpu_import_extend(far_gpu_import *import, const far_gpu_handle *h
                                  const int *descriptors)
 {
     if (handle->links > FAR_GPU_LINKS || handle->offset != import->mapped ||
-        !far_within(handle->start, import->length, handle->span) ||
         (import->base && (handle->span != import->span || handle->links == 0)))
         return FAR_FAIL(FAR_ERR_PROTOCOL, "the handle of a GPU region does not fit it");
     far_cuda_scope scope;
@@ -247,10 +281,8 @@ far_status far_gpu_import_extend(far_gpu_import *import, const far_gpu_handle *h
     far_cuda_leave(&scope);
     if (status != FAR_OK)
         return status;
-    if (import->mapped < import->span)
-        return FAR_PENDING;
-    import->address = import->base + handle->start;
-    return FAR_OK;
+    import->origin = handle->address;
+    return import->mapped < import->span ? FAR_PENDING : FAR_OK;
 }
 
 static far_status unmap(const far_gpu_import *import)
@@ -270,5 +302,5 @@ void far_gpu_import_close(far_gpu_import *import)
             far_log(FAR_LOG_INFO, "unmapping a peer's GPU memory: %s", far_last_error());
         far_cuda_leave(&scope);
     }
-    *import = (far_gpu_import){.device = import->device, .length = import->length};
+    *import = (far_gpu_import){.device = import->device};
 }

@@ -170,7 +170,9 @@ CUresult cuStreamCreate(CUstream *phStream, unsigned Flags)
 CUresult cuStreamCreateWithPriority(CUstream *phStream, unsigned flags, int priority)
 {
     (void)priority;
-    return cuStreamCreate(phStream, flags);
+    TRY(cuStreamCreate(phStream, flags));
+    start_thread(*phStream); /* now, or a count of threads would take it for a leak */
+    return CUDA_SUCCESS;
 }
 
 CUresult cuStreamDestroy(CUstream hStream)

@@ -1,0 +1,246 @@
+#include "backends/local/cuda_pull.h"
+#include "backends/local/job.h"
+#include "backends/local/link.h"
+#include "core/route.h"
+
+/* Telling whether host memory is pinned takes a call for each region, so only some are asked. */
+#define PIN_SAMPLES 8
+
+/* ---- Routes ---- */
+
+/* A launch costs about 5 us, in which a GPU moves 7 MiB of its own memory, or 200 KiB of the
+ * host's. Where the processor copies too, a chunk fits its cache and all threads take part. */
+void far_cuda_shape(far_way way, unsigned threads, far_route_shape *shape)
+{
+    shape->path = FAR_PATH_CUDA;
+    shape->chunk_blocks = FAR_PULL_SEGMENTS;
+    shape->least_chunk_bytes = 0;
+    shape->drivers = 1;
+    shape->window = 16;
+    if (way == FAR_WAY_GPU_PULL || way == FAR_WAY_GPU_WRITE) {
+        shape->chunk_bytes = shape->small_bytes = 32 * FAR_MIB;
+        shape->small_blocks = 1024;
+    } else if (way == FAR_WAY_BUS_PULL || way == FAR_WAY_BUS_WRITE) {
+        shape->chunk_bytes = 4 * FAR_MIB;
+    } else if (way == FAR_WAY_STAGED_PULL) {
+        shape->least_chunk_bytes = 256 * FAR_KIB;
+        shape->drivers = threads;
+        shape->window = 2 * threads + 2;
+    } else {
+        shape->chunk_bytes = 512 * FAR_KIB;
+        shape->chunk_blocks = 2048;
+        shape->least_chunk_bytes = 128 * FAR_KIB;
+        shape->drivers = threads;
+        shape->window = 13; /* what a lane holds */
+    }
+}
+
+static bool is_pinned(const far_side *host, const far_agent_options *settings)
+{
+    if (host->mapped || settings->gpu_pinning == FAR_ON)
+        return true;
+    for (size_t i = 0; i < host->count; i += host->count / PIN_SAMPLES + 1)
+        if (!far_gpu_is_pinned(far_region_view_of(host->regions[i])->address))
+            return false;
+    return true;
+}
+
+/* Both sides are GPU memory of this process. */
+static bool have_access(const far_side *to, const far_side *from)
+{
+    int last = -1;
+    for (size_t d = 0; d < to->count; d++) {
+        int device = far_region_view_of(to->regions[d])->device;
+        for (size_t s = 0; device != last && s < from->count; s++)
+            if (!far_gpu_reaches(device, far_region_view_of(from->regions[s])))
+                return false;
+        last = device;
+    }
+    return true;
+}
+
+static far_way say(far_answer *answer, far_way way, const char *reason)
+{
+    answer->reason = reason;
+    return way;
+}
+
+static far_way choose(far_local_link *link, const far_query *query, far_answer *answer)
+{
+    bool read = query->kind == FAR_CHUNK_READ;
+    const far_side *to = read ? &query->local : &query->remote;
+    const far_side *from = read ? &query->remote : &query->local;
+    bool within = far_link_is_self(link->link) || link->end.cuda.sibling;
+    bool pulls = read || far_link_is_self(link->link);
+    far_way bus = pulls ? FAR_WAY_BUS_PULL : FAR_WAY_BUS_WRITE;
+    far_way staged = pulls ? FAR_WAY_STAGED_PULL : FAR_WAY_BUS_WRITE;
+
+    if (!within && from->kind == FAR_KIND_HOST) {
+        answer->fallback = from->mapped && atomic_load(&link->mapped_denied);
+        if (answer->fallback)
+            return say(answer, FAR_WAY_RELAY,
+                       "relayed: the destination's process could not map the source");
+        if (!from->mapped)
+            return say(answer, FAR_WAY_RELAY,
+                       "relayed through shared memory: another process's GPU can read only memory "
+                       "from farcopy's allocator");
+        return say(answer, bus, "the GPU reads memory from farcopy's allocator in place");
+    }
+    if (!within && far_cuda_is_refused(&link->end, query->kind, from)) {
+        answer->fallback = true;
+        return say(answer, FAR_WAY_RELAY,
+                   "relayed through host memory: the source cannot be exported, or the "
+                   "destination's process cannot see or reach its GPU");
+    }
+    if (to->kind == from->kind) {
+        answer->fallback = within && !have_access(to, from);
+        if (answer->fallback)
+            return say(answer, staged, "staged through host memory: the GPUs have no peer access");
+        return say(answer, pulls ? FAR_WAY_GPU_PULL : FAR_WAY_GPU_WRITE,
+                   "the destination's GPU reads the source in place");
+    }
+    const far_side *host = to->kind == FAR_KIND_HOST ? to : from;
+    if (!within && !read && !host->mapped)
+        return say(answer, bus, "the peer's host memory is staged unless it is pinned");
+    if (is_pinned(host, link->end.local->settings))
+        return say(answer, bus, "the GPU reaches pinned host memory in place");
+    return say(answer, staged,
+               "staged: the host memory is not pinned; pin it, take it from farcopy's allocator, "
+               "or turn gpu_pinning on");
+}
+
+far_status far_cuda_route(far_local_link *link, const far_query *query, far_answer *answer)
+{
+    answer->route = link->routes[choose(link, query, answer)];
+    return FAR_OK;
+}
+
+/* ---- Reads, and transfers within one agent ---- */
+
+static far_local_link *link_of(const far_pull *pull)
+{
+    return FAR_CONTAINER(pull->end, far_local_link, end);
+}
+
+static void resolve(far_pull *pull, far_cursor *cursor, uint64_t max_bytes, far_batch *batch)
+{
+    batch->segments = pull->segments;
+    batch->capacity = FAR_PULL_SEGMENTS;
+    far_chunk_resolve(pull->chunk, cursor, max_bytes, batch);
+}
+
+static void note_sources(far_pull *pull, const far_region_table *sources)
+{
+    pull->source_count = sources->count;
+    for (uint32_t i = 0; i < sources->count; i++)
+        pull->sources[i] = *far_region_view_of(sources->regions[i]);
+}
+
+/* Gives FAR_OK if the loans stand after all, and FAR_PENDING once the chunk is parked. */
+static far_status await_loans(far_local_link *link, far_chunk *chunk, const far_batch *batch)
+{
+    const far_region_view *sources[FAR_BATCH_REGIONS];
+    uint32_t count = far_sources_of(&batch->remote, sources);
+    if (sources[0]->kind == FAR_KIND_HOST)
+        return far_local_await_loans(link, chunk, sources, count);
+    far_lock(&link->end.lock);
+    far_status status = far_cuda_borrow(&link->end, &batch->remote, &batch->local);
+    if (status == FAR_PENDING)
+        far_local_park(link, chunk);
+    far_unlock(&link->end.lock);
+    return status;
+}
+
+static bool spans_gpus(const far_region_table *table)
+{
+    for (uint32_t i = 1; i < table->count; i++)
+        if (far_region_view_of(table->regions[i])->device !=
+            far_region_view_of(table->regions[0])->device)
+            return true;
+    return false;
+}
+
+static void finish_batch(far_pull *pull, far_status status);
+
+/* The caller holds `use`. A chunk that is parked in the middle begins again. */
+static far_status pull_batch(far_local_link *link, far_chunk *chunk, far_cursor from)
+{
+    bool self = far_link_is_self(link->link);
+    bool read = chunk->kind == FAR_CHUNK_READ;
+    for (bool lent = false;; lent = true) {
+        far_pull *pull = NULL;
+        far_batch batch;
+        if (far_chunk_order(chunk) != FAR_ORDER_GO)
+            return FAR_FAIL(FAR_ERR_CANCELLED, "the transfer was stopped");
+        FAR_TRY(far_pull_create(&link->end, chunk->kind, chunk->flags, &pull));
+        pull->chunk = chunk;
+        pull->finish = finish_batch;
+        pull->cursor = from;
+        resolve(pull, &pull->cursor, UINT64_MAX, &batch);
+        far_status status =
+            far_pull_regions(pull, FAR_PULL_TO, read ? &batch.local : &batch.remote);
+        if (status == FAR_OK && self) {
+            status = far_pull_regions(pull, FAR_PULL_FROM, read ? &batch.remote : &batch.local);
+        } else if (status == FAR_OK) {
+            note_sources(pull, &batch.remote);
+            status = far_pull_sources(pull);
+        }
+        /* Only the first GPU's imports have been looked at. */
+        bool unsure = status == FAR_OK && pull->imports && !lent && spans_gpus(&batch.local);
+        if (status != FAR_PENDING && !unsure)
+            return far_pull_start(pull, status, batch.segments, batch.count);
+        far_pull_discard(pull);
+        FAR_TRY(await_loans(link, chunk, &batch));
+    }
+}
+
+static void finish_batch(far_pull *pull, far_status status)
+{
+    far_local_link *link = link_of(pull);
+    if (status == FAR_OK && pull->cursor.bytes < pull->chunk->bytes) {
+        far_read_lock(&link->end.use);
+        status = pull_batch(link, pull->chunk, pull->cursor);
+        far_read_unlock(&link->end.use);
+    }
+    far_local_hand_back(link, pull->chunk, status);
+}
+
+far_status far_cuda_pull(far_local_link *link, far_chunk *chunk)
+{
+    return pull_batch(link, chunk, (far_cursor){0});
+}
+
+/* ---- The initiator's half of a relay ---- */
+
+static void finish_relay(far_pull *pull, far_status status)
+{
+    far_local_link *link = link_of(pull);
+    far_local_resume(link, &link->slots[pull->number], status);
+}
+
+/* The segments are resolved again, because the owner could change those in the lane. */
+far_status far_cuda_relay(far_local_link *link, const far_slot *slot, uint8_t *payload)
+{
+    far_chunk *chunk = slot->chunk;
+    bool read = chunk->kind == FAR_CHUNK_READ;
+    far_pull *pull = NULL;
+    far_batch batch;
+    FAR_TRY(far_pull_create(&link->end, chunk->kind, chunk->flags, &pull));
+    pull->chunk = chunk;
+    pull->finish = finish_relay;
+    pull->number = (uint32_t)(slot - link->slots);
+    pull->cursor = slot->begin;
+    resolve(pull, &pull->cursor, slot->end.bytes - slot->begin.bytes, &batch);
+    if (read)
+        note_sources(pull, &batch.remote);
+    far_status status = far_pull_regions(pull, read ? FAR_PULL_TO : FAR_PULL_FROM, &batch.local);
+    if (status == FAR_OK)
+        status = far_pull_payload(pull, read ? FAR_PULL_FROM : FAR_PULL_TO, payload, batch.bytes,
+                                  batch.count);
+    far_route *route = link->routes[FAR_WAY_RELAY];
+    status = far_pull_start(pull, status, batch.segments, batch.count);
+    /* An answer may be taken on the loop, while the route has no driver. */
+    if (status == FAR_PENDING && !atomic_load(&route->drivers))
+        far_route_summon(route);
+    return status;
+}

@@ -1,0 +1,370 @@
+#include "backends/local/cuda_pull.h"
+
+#include "backends/local/job.h"
+#include "base/clock.h"
+#include "core/pin.h"
+#include "core/region.h"
+#include "memory/allocation.h"
+
+#include <stdlib.h>
+
+#define MOST_IDLE_PULLS 32
+#define DRAIN_NAP (20 * FAR_MICROSECOND)
+
+static far_gpu_side *side_of(far_pull *pull, far_pull_side side)
+{
+    return side == FAR_PULL_TO ? &pull->move.to : &pull->move.from;
+}
+
+static far_status explain_closing(const far_end *end)
+{
+    return far_end_explain_loss(end, far_end_is_revoked(end));
+}
+
+/* ---- Coming and going ---- */
+
+static far_pull *take_idle(far_cuda_agent *cuda)
+{
+    far_lock(&cuda->lock);
+    far_chain *node = cuda->idle_pulls.previous; /* the latest is the likeliest to be in a cache */
+    bool any = far_chain_remove(node);
+    cuda->idle_count -= any;
+    far_unlock(&cuda->lock);
+    return any ? FAR_CONTAINER(node, far_pull, node) : malloc(sizeof(far_pull));
+}
+
+far_status far_pull_create(far_end *end, far_chunk_kind kind, uint32_t flags, far_pull **made)
+{
+    /* Draining stores `closing` and then loads the count, so one of us sees the other. */
+    atomic_fetch_add(&end->cuda.pulling, 1);
+    bool closing = atomic_load(&end->cuda.closing);
+    far_pull *pull = closing ? NULL : take_idle(&end->local->cuda);
+    if (!pull) {
+        atomic_fetch_sub(&end->cuda.pulling, 1);
+        if (closing)
+            return explain_closing(end);
+        return FAR_FAIL_MEMORY("a GPU copy");
+    }
+    pull->end = end;
+    pull->chunk = NULL;
+    pull->source_count = pull->held_count = 0;
+    pull->entered[FAR_PULL_TO].count = pull->entered[FAR_PULL_FROM].count = 0;
+    pull->may_pin = !(flags & FAR_CHUNK_URGENT); /* a post must not wait for that */
+    pull->imports = pull->stages = false;
+    pull->move = (far_gpu_move){.multiprocessors = end->local->settings->gpu_multiprocessors,
+                                .staging = end->local->cuda.staging,
+                                .into_remote = kind == FAR_CHUNK_WRITE,
+                                .to.ends = pull->ends[FAR_PULL_TO],
+                                .from.ends = pull->ends[FAR_PULL_FROM]};
+    *made = pull;
+    return FAR_OK;
+}
+
+static void drop_holdings(far_pull *pull)
+{
+    while (pull->held_count > 0)
+        far_holding_drop(pull->held[--pull->held_count]);
+}
+
+static void let_go(far_pull *pull)
+{
+    drop_holdings(pull);
+    far_regions_leave(&pull->entered[FAR_PULL_TO]);
+    far_regions_leave(&pull->entered[FAR_PULL_FROM]);
+    if (pull->stages)
+        atomic_fetch_sub(&pull->end->cuda.staging, 1);
+}
+
+/* The end may stop once the count is down, so that comes last. */
+static void retire(far_pull *pull)
+{
+    far_end *end = pull->end;
+    far_cuda_agent *cuda = &end->local->cuda;
+    far_lock(&cuda->lock);
+    bool kept = cuda->idle_count < MOST_IDLE_PULLS;
+    if (kept)
+        far_chain_append(&cuda->idle_pulls, &pull->node);
+    cuda->idle_count += kept;
+    far_unlock(&cuda->lock);
+    if (!kept)
+        free(pull);
+    atomic_fetch_sub(&end->cuda.pulling, 1);
+}
+
+void far_pull_discard(far_pull *pull)
+{
+    let_go(pull);
+    retire(pull);
+}
+
+/* ---- The two sides ---- */
+
+static far_gpu_end host_end(const far_pull *pull, far_gpu_host_range around, uint64_t offset,
+                            uint64_t length)
+{
+    if (!pull->may_pin)
+        around.owner = NULL;
+    return (far_gpu_end){FAR_GPU_END_HOST, -1, around.address + offset, length, .around = around};
+}
+
+/* An allocation is pinned whole. A pin that ends inside a buffer of the program would make its own
+ * copies across that end fail, so other memory is pinned only on request. */
+static far_gpu_end own_end(const far_pull *pull, far_region *region)
+{
+    const far_region_view *view = far_region_view_of(region);
+    if (view->kind == FAR_KIND_GPU)
+        return (far_gpu_end){FAR_GPU_END_DEVICE, view->device, view->address,
+                             .length = view->length};
+    if (view->allocation) {
+        far_allocation *allocation = far_region_owned(region);
+        far_gpu_host_range whole = {allocation->address, allocation->length, &allocation->pins,
+                                    true};
+        return host_end(pull, whole, view->allocation_offset, view->length);
+    }
+    bool pinning = far_agent_settings(region->agent)->gpu_pinning == FAR_ON;
+    far_gpu_host_range range = {view->address, view->length,
+                                pinning ? far_region_owner(region) : NULL,
+                                !(view->flags & FAR_REGION_READ_ONLY)};
+    return host_end(pull, range, 0, view->length);
+}
+
+static void add_entered(far_pull *pull, far_pull_side side, far_region *region)
+{
+    far_region_table *entered = &pull->entered[side];
+    pull->ends[side][entered->count] = own_end(pull, region);
+    entered->regions[entered->count++] = region;
+    side_of(pull, side)->count = entered->count;
+}
+
+far_status far_pull_regions(far_pull *pull, far_pull_side side, const far_region_table *own)
+{
+    for (uint32_t i = 0; i < own->count; i++) {
+        FAR_TRY(far_region_enter(own->regions[i]));
+        add_entered(pull, side, own->regions[i]);
+    }
+    return FAR_OK;
+}
+
+static far_status add_alias(far_pull *pull, far_pull_side side, uint64_t allocation,
+                            uint64_t offset, uint64_t length)
+{
+    far_gpu_host_range around;
+    far_gpu_side *ends = side_of(pull, side);
+    FAR_TRY(far_cuda_alias(pull->end, allocation, &around, &pull->held[pull->held_count]));
+    pull->held_count++;
+    if (!far_within(offset, length, around.length))
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "a region of '%s' reaches beyond its allocation",
+                        pull->end->name);
+    ends->ends[ends->count++] = host_end(pull, around, offset, length);
+    return FAR_OK;
+}
+
+far_status far_pull_payload(far_pull *pull, far_pull_side side, const uint8_t *payload,
+                            uint64_t length, uint32_t count)
+{
+    bool remote = (side == FAR_PULL_TO) == pull->move.into_remote;
+    uint64_t position = 0;
+    for (far_segment *each = pull->segments; each < pull->segments + count; each++) {
+        *(remote ? &each->remote : &each->local) = position;
+        *(remote ? &each->remote_region : &each->local_region) = 0;
+        position += each->length;
+    }
+    return add_alias(pull, side, 0, (uint64_t)(payload - (uint8_t *)pull->end->lane), length);
+}
+
+static far_status check_sources(const far_pull *pull)
+{
+    const far_region_view *sources[FAR_BATCH_REGIONS];
+    for (uint32_t i = 0; i < pull->source_count; i++)
+        sources[i] = &pull->sources[i];
+    return pull->source_count ? far_sources_check(pull->end, sources, pull->source_count) : FAR_OK;
+}
+
+/* For the destination on `device`; with none there, each source is imported for its own GPU. */
+static far_status hold_imports(far_pull *pull, int device)
+{
+    const far_region_table *destinations = &pull->entered[FAR_PULL_TO];
+    const uint8_t *uuid = NULL;
+    for (uint32_t i = 0; i < destinations->count && !uuid && device >= 0; i++)
+        if (far_region_view_of(destinations->regions[i])->device == device)
+            uuid = far_region_view_of(destinations->regions[i])->uuid;
+    drop_holdings(pull);
+    far_lock(&pull->end->lock);
+    for (uint32_t i = 0; i < pull->source_count; i++) {
+        const far_region_view *source = &pull->sources[i];
+        pull->held[i] = far_cuda_import(pull->end, source, uuid ? uuid : source->uuid,
+                                        &pull->move.from.ends[i]);
+        if (!pull->held[i])
+            break;
+        pull->held_count++;
+    }
+    far_unlock(&pull->end->lock);
+    pull->move.from.count = pull->held_count;
+    return pull->held_count == pull->source_count ? FAR_OK : FAR_PENDING;
+}
+
+static far_status reach_sources(far_pull *pull)
+{
+    if (!pull->end->cuda.sibling && pull->source_count && pull->sources[0].kind == FAR_KIND_GPU) {
+        pull->imports = true;
+        return hold_imports(pull, pull->move.to.count ? pull->move.to.ends[0].device : -1);
+    }
+    for (uint32_t i = 0; i < pull->source_count; i++) {
+        const far_region_view *source = &pull->sources[i];
+        far_region *region = NULL;
+        if (pull->end->cuda.sibling) {
+            FAR_TRY(far_cuda_enter_sibling(pull->end, source->key, &region));
+            add_entered(pull, FAR_PULL_FROM, region);
+        } else if (source->allocation) {
+            FAR_TRY(add_alias(pull, FAR_PULL_FROM, source->allocation, source->allocation_offset,
+                              source->length));
+        } else {
+            return FAR_PENDING;
+        }
+    }
+    return FAR_OK;
+}
+
+/* A source that has gone explains a missing loan. */
+far_status far_pull_sources(far_pull *pull)
+{
+    far_status status = reach_sources(pull);
+    FAR_TRY(check_sources(pull));
+    return status;
+}
+
+/* ---- Moving ---- */
+
+/* Gives false for a side that is empty, or is not of one kind. */
+static bool find_devices(const far_gpu_side *side, uint64_t *devices)
+{
+    uint32_t on_gpus = 0;
+    *devices = 0;
+    for (uint32_t i = 0; i < side->count; i++) {
+        on_gpus += side->ends[i].device >= 0;
+        *devices |= side->ends[i].device >= 0 ? UINT64_C(1) << side->ends[i].device : 0;
+    }
+    return side->count && (!on_gpus || on_gpus == side->count);
+}
+
+static far_status choose_devices(far_pull *pull)
+{
+    uint64_t to = 0;
+    uint64_t from = 0;
+    if (!find_devices(&pull->move.to, &to) || !find_devices(&pull->move.from, &from) ||
+        !(to | from))
+        return FAR_FAIL(FAR_ERR_MISMATCH, "the regions are not of the kinds that a GPU can join");
+    pull->devices = to ? to : from;
+    return FAR_OK;
+}
+
+static far_status start_device(far_pull *pull)
+{
+    far_gpu_move *move = &pull->move;
+    move->device = __builtin_ctzll(pull->devices);
+    pull->devices &= pull->devices - 1;
+    if (pull->imports && move->from.ends[0].device != move->device &&
+        move->to.ends[0].device >= 0 && hold_imports(pull, move->device) != FAR_OK)
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "'%s' has not lent its memory for each GPU",
+                        pull->end->name);
+    far_status status = far_gpu_move_start(move);
+    if (move->staged && !pull->stages) {
+        pull->stages = true;
+        atomic_fetch_add(&pull->end->cuda.staging, 1);
+    }
+    return status;
+}
+
+static void enqueue(far_pull *pull)
+{
+    far_cuda_end *cuda = &pull->end->cuda;
+    far_lock(&cuda->lock);
+    far_chain_append(&cuda->pulls, &pull->node);
+    far_unlock(&cuda->lock);
+}
+
+far_status far_pull_start(far_pull *pull, far_status prepared, const far_segment *segments,
+                          uint32_t count)
+{
+    far_gpu_move *move = &pull->move;
+    move->segments = segments;
+    move->count = count;
+    far_status status = prepared == FAR_OK ? choose_devices(pull) : prepared;
+    if (status == FAR_OK)
+        status = start_device(pull);
+    if (status > FAR_PENDING) {
+        far_pull_discard(pull);
+        return status;
+    }
+    enqueue(pull);
+    return FAR_PENDING;
+}
+
+static bool is_ordered_to_stop(const far_pull *pull)
+{
+    return pull->chunk && far_chunk_order(pull->chunk) != FAR_ORDER_GO;
+}
+
+/* Returns whether the pull has ended. */
+static bool advance(far_pull *pull)
+{
+    bool closing = atomic_load(&pull->end->cuda.closing);
+    bool stop = closing || is_ordered_to_stop(pull);
+    far_status status = far_gpu_move_advance(&pull->move, stop);
+    while (status == FAR_OK && pull->devices) {
+        if (stop)
+            status = FAR_FAIL(FAR_ERR_CANCELLED, "the transfer was stopped");
+        else
+            status = start_device(pull);
+    }
+    if (status == FAR_PENDING) {
+        enqueue(pull);
+        return false;
+    }
+    if (status == FAR_ERR_CANCELLED && closing)
+        status = explain_closing(pull->end);
+    far_status sources = check_sources(pull);
+    let_go(pull);
+    pull->finish(pull, sources == FAR_OK ? status : sources);
+    retire(pull);
+    return true;
+}
+
+static far_pull *claim(far_cuda_end *cuda, bool stopping)
+{
+    far_pull *found = NULL;
+    far_lock(&cuda->lock);
+    for (far_chain *node = cuda->pulls.next; node != &cuda->pulls && !found; node = node->next)
+        if (!stopping || is_ordered_to_stop(FAR_CONTAINER(node, far_pull, node)))
+            found = FAR_CONTAINER(node, far_pull, node);
+    if (found)
+        far_chain_remove(&found->node);
+    far_unlock(&cuda->lock);
+    return found;
+}
+
+far_poll far_cuda_poll(far_end *end)
+{
+    if (!atomic_load(&end->cuda.pulling))
+        return FAR_POLL_LATER;
+    far_pull *pull = claim(&end->cuda, false);
+    return pull && advance(pull) ? FAR_POLL_WORKED : FAR_POLL_NEEDED;
+}
+
+void far_cuda_sweep(far_end *end)
+{
+    far_pull *pull;
+    for (uint32_t most = atomic_load(&end->cuda.pulling); most && (pull = claim(&end->cuda, true));
+         most--)
+        advance(pull);
+}
+
+void far_cuda_drain(far_end *end)
+{
+    atomic_store(&end->cuda.closing, true);
+    for (far_poll polled; (polled = far_cuda_poll(end)) != FAR_POLL_LATER;) {
+        struct timespec nap = far_timespec(DRAIN_NAP);
+        if (polled != FAR_POLL_WORKED)
+            (void)nanosleep(&nap, NULL);
+    }
+}

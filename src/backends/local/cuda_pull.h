@@ -1,0 +1,70 @@
+/* A batch that a GPU moves for one end. It is prepared under `use`, and once started it is advanced
+ * by whichever threads poll that end. */
+#ifndef FAR_LOCAL_CUDA_PULL_H
+#define FAR_LOCAL_CUDA_PULL_H
+
+#include "backends/local/end.h"
+
+/* As many as fill one launch. */
+#define FAR_PULL_SEGMENTS 8192
+
+typedef enum far_pull_side { FAR_PULL_TO, FAR_PULL_FROM } far_pull_side;
+
+typedef struct far_pull {
+    far_chain node; /* first */
+    far_end *end;
+
+    /* Called with no lock held, when the pull has let go of all memory. It is freed afterwards. */
+    void (*finish)(struct far_pull *pull, far_status status);
+
+    /* For whoever starts it. */
+    far_chunk *chunk; /* null at the owner; the pull heeds its order */
+    far_cursor cursor;
+    uint32_t number;
+    far_errand errand;
+
+    /* The other's regions, which must still be open after the copy. */
+    uint32_t source_count;
+    far_region_view sources[FAR_BATCH_REGIONS];
+
+    bool may_pin;
+    bool imports;     /* the sources are imported, anew for each GPU */
+    bool stages;      /* it is counted in its end's `staging` */
+    uint64_t devices; /* a bit for each GPU that has yet to do its part */
+    far_region_table entered[2];
+    uint32_t held_count;
+    far_holding *held[FAR_BATCH_REGIONS];
+    far_gpu_move move;
+    far_gpu_end ends[2][FAR_BATCH_REGIONS];
+    far_segment segments[FAR_PULL_SEGMENTS]; /* for those who have nowhere else to keep them */
+} far_pull;
+
+/* `kind` and `flags` are a chunk's. It is followed by far_pull_start, whatever happens. */
+far_status far_pull_create(far_end *end, far_chunk_kind kind, uint32_t flags, far_pull **pull);
+
+/* Each side is set by one of these three, the destination first. */
+far_status far_pull_regions(far_pull *pull, far_pull_side side, const far_region_table *own);
+
+/* The segments lie back to back in the lane. They are in `pull->segments`, and are changed. */
+far_status far_pull_payload(far_pull *pull, far_pull_side side, const uint8_t *payload,
+                            uint64_t length, uint32_t count);
+
+/* The source is `pull->sources`. Gives FAR_PENDING if one has not been lent. */
+far_status far_pull_sources(far_pull *pull);
+
+/* Takes the status of the preparation. Gives FAR_PENDING if `finish` will be called, and otherwise
+ * frees the pull. */
+far_status far_pull_start(far_pull *pull, far_status prepared, const far_segment *segments,
+                          uint32_t count);
+void far_pull_discard(far_pull *pull);
+
+/* Advances one pull. No lock is held for these three. */
+far_poll far_cuda_poll(far_end *end);
+
+/* Advances those whose chunks are to stop. */
+void far_cuda_sweep(far_end *end);
+
+/* Stops all, waits for the GPU, and refuses new ones until the end has stopped. */
+void far_cuda_drain(far_end *end);
+
+#endif
