@@ -28,4 +28,11 @@ static inline struct timespec far_timespec(uint64_t time)
     return (struct timespec){(time_t)(time / FAR_SECOND), (long)(time % FAR_SECOND)};
 }
 
+/* May return early. */
+static inline void far_nap(uint64_t duration)
+{
+    struct timespec pause = far_timespec(duration);
+    (void)nanosleep(&pause, NULL);
+}
+
 #endif

@@ -47,6 +47,9 @@ far_status far_feed_create(far_agent *agent, const far_request_rules *rules, siz
         return FAR_FAIL_MEMORY("a file engine");
     made->agent = agent;
     made->rules = *rules;
+    const uint64_t unit = 64 * FAR_KIB; /* whole pages and sectors everywhere */
+    uint64_t share = far_agent_settings(agent)->staging_memory / requests / unit * unit;
+    made->rules.bounce_bytes = far_min(far_max(share, unit), FAR_MIB);
     made->spin = far_or_zero(far_agent_settings(agent)->spin);
     made->doorbell = -1;
     far_mutex_init(&made->lock);

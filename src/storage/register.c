@@ -2,6 +2,7 @@
 #include <farcopy/file.h>
 
 #include "base/sized.h"
+#include "core/agent.h"
 #include "core/region.h"
 #include "storage/file.h"
 
@@ -65,7 +66,7 @@ static far_status add_region(far_agent *agent, int descriptor, const far_file_op
 far_status far_file_register(far_agent *agent, int descriptor, const far_file_options *options,
                              far_region **region)
 {
-    FAR_REQUIRE(agent);
+    FAR_CHECK_HANDLE(agent);
     FAR_REQUIRE(region);
     far_file_options settled;
     FAR_TRY(read_options(options, &settled));
@@ -107,7 +108,7 @@ static far_status open_path(const char *path, uint32_t wanted, int *descriptor)
 far_status far_file_open(far_agent *agent, const char *path, const far_file_options *options,
                          far_region **region)
 {
-    FAR_REQUIRE(agent);
+    FAR_CHECK_HANDLE(agent);
     FAR_REQUIRE(path);
     FAR_REQUIRE(region);
     far_file_options settled;

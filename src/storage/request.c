@@ -58,11 +58,18 @@ static uint64_t aligned_bytes(const far_request *request)
     return bytes;
 }
 
+static bool needs_alignment(const far_request *request)
+{
+    return request->file->direct &&
+           !(request->rules->vendor &&
+             far_region_view_of(request->memory_region)->kind == FAR_KIND_GPU);
+}
+
 /* These two choose the form, and return how many of `length` bytes the request takes. */
 static uint64_t shape_read(far_request *request, uint64_t length)
 {
     const far_file *file = request->file;
-    if (!file->direct || !request->rules->bounce_bytes)
+    if (!needs_alignment(request))
         return length;
     uint64_t into_sector = request->start & (file->sector - 1);
     uint64_t aligned = into_sector ? 0 : aligned_bytes(request);
@@ -81,8 +88,7 @@ static uint64_t shape_read(far_request *request, uint64_t length)
 static uint64_t shape_write(far_request *request, uint64_t length)
 {
     const far_file *file = request->file;
-    size_t bounce_bytes = request->rules->bounce_bytes;
-    if (!file->direct && bounce_bytes)
+    if (!file->direct && !request->rules->vendor)
         return length;
     uint64_t into_page = request->start & (file->page - 1);
     if (into_page || length < file->page) {
@@ -90,11 +96,12 @@ static uint64_t shape_write(far_request *request, uint64_t length)
         return far_min(length, file->page - into_page);
     }
     length = round_down(length, file->page);
-    uint64_t aligned = bounce_bytes ? round_down(aligned_bytes(request), file->page) : length;
+    uint64_t aligned =
+        needs_alignment(request) ? round_down(aligned_bytes(request), file->page) : length;
     if (aligned == length || aligned >= WORTH_A_REQUEST)
         return aligned;
     request->form = FAR_REQUEST_BOUNCED;
-    return far_min(length, bounce_bytes);
+    return far_min(length, request->rules->bounce_bytes);
 }
 
 static void trim_parts(far_request *request)
@@ -130,9 +137,9 @@ bool far_request_cut(far_request *request, far_job *job)
     request->moved = request->retries = 0;
     request->error = 0;
     request->cause = NULL;
-    request->cancelled = request->refused = false;
+    request->blocking = request->cancelled = request->refused = false;
 
-    uint64_t share = far_round_up(job->chunk->bytes / rules->spread + 1, LEAST_SPREAD);
+    uint64_t share = far_round_up((job->chunk->bytes - 1) / rules->spread + 1, LEAST_SPREAD);
     uint64_t limit = round_down(far_min(share, rules->most_bytes), request->file->page);
     uint64_t length = collect(request, job, far_max(limit, request->file->page));
     request->length = request->write ? shape_write(request, length) : shape_read(request, length);
@@ -213,7 +220,7 @@ static bool skip_moved(far_request *request, uint64_t bytes)
         bytes -= request->vectors++->iov_len;
     request->vectors->iov_base = (uint8_t *)request->vectors->iov_base + bytes;
     request->vectors->iov_len -= bytes;
-    return request->write || !request->file->direct || !request->rules->bounce_bytes ||
+    return request->write || !needs_alignment(request) ||
            !(request->offset & (request->file->sector - 1));
 }
 

@@ -18,10 +18,11 @@ typedef struct far_request_rules {
     uint64_t most_bytes;
     unsigned most_parts; /* ranges of memory in one request */
     unsigned spread;     /* a large chunk becomes at least this many requests */
+    size_t bounce_bytes; /* set by the feed */
 
-    /* Zero for an engine that takes any alignment. It may use O_DIRECT on any file, so it still
-     * gets edges apart. */
-    size_t bounce_bytes;
+    /* A GPU vendor's library takes GPU memory at any alignment. It may use O_DIRECT on any file, so
+     * it always gets edges apart. */
+    bool vendor;
 } far_request_rules;
 
 typedef enum far_request_form {
@@ -31,7 +32,8 @@ typedef enum far_request_form {
 } far_request_form;
 
 typedef struct far_request {
-    struct far_request *next; /* the holder's */
+    struct far_request *next; /* these two are the holder's */
+    void *held;
 
     /* What remains to be done. far_request_advance moves these on. */
     int descriptor;
@@ -50,6 +52,7 @@ typedef struct far_request {
     uint64_t
         moved; /* counted from the sector's start for a bounced read, so it may pass `length` */
     unsigned retries;
+    bool blocking; /* an engine that has a choice should make a blocking call for it */
 
     /* Why it ended early: an errno value, a text, both or neither. */
     int error;
@@ -67,6 +70,11 @@ typedef struct far_request {
 
 /* Makes the job's next request. Returns whether the job has more. */
 bool far_request_cut(far_request *request, far_job *job);
+
+static inline bool far_request_stopped(const far_request *request)
+{
+    return far_chunk_order(request->job->chunk) != FAR_ORDER_GO;
+}
 
 /* Readies the descriptor and the bounce buffer. Returns false if the request has failed. */
 bool far_request_begin(far_request *request);

@@ -105,14 +105,8 @@ static bool probe(void *opened, unsigned path, char *detail, size_t size)
 static far_status create_feed(const file_state *state, unsigned requests, unsigned spread,
                               far_feed **feed)
 {
-    const uint64_t unit = 64 * FAR_KIB; /* whole pages and sectors everywhere */
-    uint64_t share = state->settings->staging_memory / requests / unit * unit;
     far_request_rules rules = {
-        .most_bytes = CHUNK_BYTES,
-        .most_parts = MOST_PARTS,
-        .spread = spread,
-        .bounce_bytes = far_min(far_max(share, unit), FAR_MIB),
-    };
+        .most_bytes = CHUNK_BYTES, .most_parts = MOST_PARTS, .spread = spread};
     return far_feed_create(state->agent, &rules, requests, feed);
 }
 

@@ -163,10 +163,8 @@ static bool reap(far_uring *engine)
 static void enter(far_uring *engine, unsigned wait_for)
 {
     int result = io_uring_submit_and_wait(&engine->ring, wait_for);
-    if (result < 0 && result != -EINTR) {
-        struct timespec pause = far_timespec(FAR_MILLISECOND);
-        (void)nanosleep(&pause, NULL);
-    }
+    if (result < 0 && result != -EINTR)
+        far_nap(FAR_MILLISECOND);
 }
 
 static void serve(far_uring *engine)

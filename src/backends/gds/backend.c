@@ -1,0 +1,214 @@
+/* The `gds` path: GPUDirect Storage, as batches or from threads that make blocking calls. */
+#include "backends/gds/batch.h"
+#include "base/thread.h"
+#include "core/agent.h"
+#include "storage/route.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define LEAST_CHUNK_BYTES (16 * FAR_MIB)
+
+enum { WINDOW = 32 };
+
+/* The library is opened for the first transfer that wants it, on a thread of its own. */
+typedef enum phase { UNTRIED, STARTING, READY, FAILED } phase;
+
+typedef struct gds_state {
+    far_agent *agent;
+    const far_agent_options *settings;
+    bool batched;
+    far_staging *edges;
+    far_link *link; /* to the agent itself */
+    far_route *route;
+
+    _Atomic phase phase; /* READY and FAILED publish what follows */
+    pthread_t starter;
+    bool has_starter;
+    far_feed *feed;
+    far_gds_batches batches;
+    char reason[FAR_MESSAGE_BYTES];
+} gds_state;
+
+static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowed, void **opened)
+{
+    (void)index;
+    (void)allowed;
+    const far_agent_options *settings = far_agent_settings(agent);
+    bool batched = strcmp(settings->gds_mode, "batch") == 0;
+    if (!batched && strcmp(settings->gds_mode, "mt") != 0)
+        return FAR_FAIL(FAR_ERR_INVALID, "gds_mode (FARCOPY_GDS_MODE): '%s' is not batch or mt",
+                        settings->gds_mode);
+    gds_state *state = malloc(sizeof *state);
+    if (!state)
+        return FAR_FAIL_MEMORY("the gds backend");
+    *state = (gds_state){.agent = agent, .settings = settings, .batched = batched};
+    far_status status = far_staging_create(settings, FAR_GDS_EDGE_BYTES, &state->edges);
+    if (status != FAR_OK) {
+        free(state);
+        return status;
+    }
+    *opened = state;
+    return FAR_OK;
+}
+
+static void stop_engine(gds_state *state)
+{
+    far_feed_destroy(state->feed);
+    far_gds_batches_free(&state->batches);
+    state->feed = NULL;
+}
+
+static void close_backend(void *opened)
+{
+    gds_state *state = opened;
+    stop_engine(state);
+    far_staging_destroy(state->edges);
+    free(state);
+}
+
+static void describe(const gds_state *state, const far_gds_facts *facts, char *text, size_t size)
+{
+    (void)snprintf(text, size, "%s, %s%s", facts->name, state->settings->gds_mode,
+                   facts->dma ? "" : ", in compatibility mode, which does no DMA");
+}
+
+static bool probe(void *opened, unsigned path, char *detail, size_t size)
+{
+    (void)path;
+    const gds_state *state = opened;
+    far_gds_facts facts;
+    bool failed = atomic_load(&state->phase) == FAILED;
+    if (failed || far_gds_probe(&facts) != FAR_OK) {
+        (void)snprintf(detail, size, "%s", failed ? state->reason : far_last_error());
+        return false;
+    }
+    describe(state, &facts, detail, size);
+    return true;
+}
+
+static far_status start_engine(gds_state *state, const far_gds_facts *facts)
+{
+    const far_agent_options *settings = state->settings;
+    unsigned threads = (unsigned)settings->gds_threads;
+    far_request_rules rules = {.most_bytes = settings->gds_max_request_size,
+                               .most_parts = 1,
+                               .spread = state->batched ? 1 : threads,
+                               .vendor = true};
+    if (!state->batched) {
+        FAR_TRY(far_feed_create(state->agent, &rules, threads, &state->feed));
+        return far_feed_start_blocking(state->feed, "far-gds", threads, far_gds_perform,
+                                       state->edges);
+    }
+    far_gds_batches *batches = &state->batches;
+    batches->edges = state->edges;
+    batches->handles = (unsigned)settings->gds_batch_pool_size;
+    batches->entries = (unsigned)far_min(settings->gds_batch_limit,
+                                         far_min(facts->batch_limit, FAR_GDS_BATCH_ENTRIES));
+    batches->threads = (unsigned)far_min(far_min(threads, batches->handles),
+                                         far_cpus_usable(far_agent_cpus(state->agent)));
+    /* Entries under that limit are copied by the thread that submits or polls: share them out. */
+    if (facts->gpu_limit)
+        batches->entries =
+            (unsigned)far_min(batches->entries, far_max(facts->gpu_limit / batches->threads, 1));
+    batches->host_entries = (unsigned)far_min(batches->entries, facts->host_limit);
+    FAR_TRY(far_feed_create(state->agent, &rules, (size_t)batches->handles * batches->entries,
+                            &state->feed));
+    batches->feed = state->feed;
+    return far_gds_batches_start(batches);
+}
+
+static void *start(void *argument)
+{
+    gds_state *state = argument;
+    far_gds_facts facts;
+    far_status status = far_gds_open(&facts);
+    if (status == FAR_OK)
+        status = start_engine(state, &facts);
+    if (status == FAR_OK) {
+        describe(state, &facts, state->reason, sizeof state->reason);
+    } else {
+        (void)snprintf(state->reason, sizeof state->reason, "%s", far_last_error());
+        stop_engine(state);
+    }
+    atomic_store(&state->phase, status == FAR_OK ? READY : FAILED);
+    far_link_changed(state->link);
+    return NULL;
+}
+
+static phase ensure_started(gds_state *state)
+{
+    phase seen = atomic_load(&state->phase);
+    if (seen != UNTRIED || !atomic_compare_exchange_strong(&state->phase, &seen, STARTING))
+        return seen;
+    state->has_starter = far_thread_start(&state->starter, "far-gds-open",
+                                          far_agent_cpus(state->agent), start, state) == FAR_OK;
+    if (!state->has_starter)
+        (void)start(state);
+    return atomic_load(&state->phase);
+}
+
+static far_status open_link(void *opened, far_link *link, void **context)
+{
+    gds_state *state = opened;
+    *context = NULL;
+    if (!far_link_is_self(link))
+        return FAR_OK;
+    *context = state;
+    state->link = link;
+    return far_storage_route(link, "gds",
+                             far_max(state->settings->gds_max_request_size, LEAST_CHUNK_BYTES),
+                             WINDOW, NULL, &state->route);
+}
+
+static void close_link(void *context)
+{
+    const gds_state *state = context;
+    if (state && state->has_starter)
+        (void)pthread_join(state->starter, NULL);
+}
+
+static far_status route(void *context, const far_query *query, far_answer *answer)
+{
+    gds_state *state = context;
+    if (!far_storage_wanted(query, answer) || (query->local.kind != FAR_KIND_GPU && !query->named))
+        return FAR_ERR_NO_PATH;
+    phase reached = ensure_started(state);
+    if (reached == STARTING)
+        return FAR_PENDING;
+    const char *denial = reached == FAILED ? state->reason : far_gds_refusal(&query->remote);
+    answer->route = denial ? NULL : state->route;
+    answer->reason = denial ? denial : state->reason;
+    answer->fallback = denial;
+    return denial ? FAR_ERR_NO_PATH : FAR_OK;
+}
+
+static void submit(void *context, far_chunk *chunk)
+{
+    const gds_state *state = context;
+    far_feed_submit(state->feed, chunk, NULL);
+}
+
+/* The engines look at each request's order themselves. */
+static void sweep(void *context)
+{
+    const gds_state *state = context;
+    if (state && atomic_load(&state->phase) == READY)
+        far_feed_sweep(state->feed);
+}
+
+const far_backend far_gds_backend = {
+    .version = FAR_BACKEND_VERSION,
+    .name = "gds",
+    .paths = (const char *const[]){"gds", NULL},
+    .rank = 40,
+    .open = open_backend,
+    .close = close_backend,
+    .probe = probe,
+    .link_open = open_link,
+    .link_close = close_link,
+    .route = route,
+    .submit = submit,
+    .sweep = sweep,
+};

@@ -1,0 +1,287 @@
+/* A batch holds requests of any transfers, so that many small ones share a handle. Each handle
+ * belongs to one thread, and no lock is held around the library's calls. */
+#include "backends/gds/batch.h"
+
+#include "base/clock.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <stdlib.h>
+
+/* Cancelling costs a handle, and a tenth of a second. Most batches end by themselves sooner. */
+#define CANCEL_AFTER (10 * FAR_MILLISECOND)
+
+/* How long a batch is given to drain after a call on it has failed, which may lose events. */
+#define POLL_PATIENCE FAR_SECOND
+
+/* Nothing signals an event. After this long without one, a thread naps between its polls. */
+#define EAGER_POLLING FAR_MILLISECOND
+
+typedef struct far_gds_batch {
+    void *handle;          /* null until it is first needed */
+    far_request *requests; /* that await their events */
+    unsigned count;
+    int device;
+    bool cancelled;      /* so the handle is never used again */
+    uint64_t stopped_at; /* since when nobody has wanted any of them */
+    uint64_t failing_since;
+} batch;
+
+typedef struct worker {
+    far_gds_batches *engine;
+    batch *batches;
+    unsigned batch_count;
+    unsigned busy;
+    far_request *waiting; /* taken from the feed, and in no batch */
+    far_request *ended;
+} worker;
+
+static void push(far_request **list, far_request *request)
+{
+    request->next = *list;
+    *list = request;
+}
+
+/* The cookie is compared before it is followed: an event for anything else is dropped. */
+static void settle(worker *self, batch *sent, const void *cookie, int64_t result)
+{
+    far_request **at = &sent->requests;
+    while (*at && *at != cookie)
+        at = &(*at)->next;
+    far_request *request = *at;
+    if (!request)
+        return;
+    *at = request->next;
+    self->busy -= --sent->count == 0;
+    if (sent->device >= 0)
+        far_gds_unreserve();
+    push(far_gds_end(request, result) ? &self->ended : &self->waiting, request);
+}
+
+static void create_handle(const worker *self, batch *unused)
+{
+    if (far_gds->create_batch(self->engine->entries, &unused->handle) != 0)
+        unused->handle = NULL; /* tried again at each use */
+}
+
+/* Only now have the entries without an event stopped for sure. Those that are still wanted are
+ * done again with blocking calls. */
+static void replace_handle(worker *self, batch *sent)
+{
+    far_gds->destroy_batch(sent->handle);
+    while (sent->requests)
+        settle(self, sent, sent->requests, -ECANCELED);
+    create_handle(self, sent);
+}
+
+/* Returns whether there was an event. */
+static bool poll_batch(worker *self, batch *sent)
+{
+    far_gds_event events[FAR_GDS_BATCH_ENTRIES];
+    unsigned count;
+    (void)far_gds_bind(sent->device); /* it worked for the submit */
+    if (far_gds->poll(sent->handle, events, &count) != 0 && !sent->failing_since)
+        sent->failing_since = far_now();
+    for (unsigned i = 0; i < count; i++)
+        settle(self, sent, events[i].cookie, events[i].result);
+    return count > 0;
+}
+
+static bool is_failing(const batch *sent, uint64_t now)
+{
+    return sent->failing_since && now >= sent->failing_since + POLL_PATIENCE;
+}
+
+static bool is_wanted(const batch *sent)
+{
+    for (const far_request *request = sent->requests; request; request = request->next)
+        if (!far_request_stopped(request))
+            return true;
+    return false;
+}
+
+/* After a cancel that failed the batch drains, and the cancel is tried again now and then. */
+static void cancel_batch(worker *self, batch *sent, uint64_t now)
+{
+    sent->cancelled = true;
+    sent->stopped_at = now;
+    if (far_gds->cancel(sent->handle) == 0 || is_failing(sent, now)) {
+        (void)poll_batch(self, sent);
+        replace_handle(self, sent);
+    }
+}
+
+static bool tend(worker *self, batch *sent, uint64_t now)
+{
+    bool worked = poll_batch(self, sent);
+    if (!sent->count) {
+        if (sent->cancelled)
+            replace_handle(self, sent);
+        return worked;
+    }
+    if (!sent->stopped_at && !is_wanted(sent))
+        sent->stopped_at = now;
+    if (is_failing(sent, now) || (sent->stopped_at && now >= sent->stopped_at + CANCEL_AFTER))
+        cancel_batch(self, sent, now);
+    return worked || !sent->count;
+}
+
+static void take_requests(worker *self, unsigned most)
+{
+    far_request **end = &self->waiting;
+    for (; *end && most; end = &(*end)->next)
+        most--;
+    if (!most || !far_feed_ready(self->engine->feed))
+        return;
+    *end = far_feed_take(self->engine->feed, most);
+    while (*end) {
+        far_request *request = *end;
+        if (far_request_begin(request)) {
+            end = &request->next;
+        } else {
+            *end = request->next;
+            push(&self->ended, request);
+        }
+    }
+}
+
+/* Gives FAR_GDS_ISSUED if the request has an entry in the batch now. */
+static far_gds_step place(worker *self, batch *unused, far_request *request, far_gds_entry *entry)
+{
+    int device = far_gds_device(request);
+    if ((unused->count && device != unused->device) || (device >= 0 && !far_gds_reserve()))
+        return FAR_GDS_LATER;
+
+    far_gds_step step = far_gds_begin(self->engine->edges, request, entry);
+    if (step == FAR_GDS_ISSUED && unused->handle && !request->blocking) {
+        unused->device = device;
+        return step;
+    }
+    if (step == FAR_GDS_ISSUED)
+        step = far_gds_move(request, entry) ? FAR_GDS_ENDED : FAR_GDS_LATER;
+    if (device >= 0)
+        far_gds_unreserve();
+    return step;
+}
+
+static bool is_full(const worker *self, const batch *unused)
+{
+    return unused->count ==
+           (unused->device < 0 ? self->engine->host_entries : self->engine->entries);
+}
+
+/* Returns whether any waiting request has moved on. */
+static bool send(worker *self, batch *unused)
+{
+    far_gds_entry entries[FAR_GDS_BATCH_ENTRIES];
+    if (!unused->handle)
+        create_handle(self, unused);
+    *unused = (batch){.handle = unused->handle};
+    far_request **end = &unused->requests;
+    bool worked = false;
+    for (far_request **at = &self->waiting; *at && !is_full(self, unused);) {
+        far_request *request = *at;
+        far_gds_step step = place(self, unused, request, &entries[unused->count]);
+        if (step == FAR_GDS_LATER) {
+            at = &request->next;
+            continue;
+        }
+        worked = true;
+        *at = request->next;
+        push(step == FAR_GDS_ENDED ? &self->ended : end, request);
+        if (step == FAR_GDS_ISSUED) {
+            end = &request->next;
+            unused->count++;
+        }
+    }
+    if (!unused->count)
+        return worked;
+
+    /* A submit that fails may have started any of the entries. The others never get an event. */
+    self->busy++;
+    if (far_gds->submit(unused->handle, entries, unused->count) != 0) {
+        unused->failing_since = far_now();
+        cancel_batch(self, unused, unused->failing_since);
+    }
+    return true;
+}
+
+/* Requests that wait for a handle need none to be cancelled. */
+static void drop_stopped(worker *self)
+{
+    for (far_request **at = &self->waiting; *at;) {
+        far_request *request = *at;
+        request->cancelled = far_request_stopped(request);
+        if (request->cancelled) {
+            *at = request->next;
+            push(&self->ended, request);
+        } else {
+            at = &request->next;
+        }
+    }
+}
+
+static void return_ended(worker *self)
+{
+    if (self->ended)
+        far_feed_return(self->engine->feed, self->ended);
+    self->ended = NULL;
+}
+
+static bool take_turn(worker *self, uint64_t now)
+{
+    bool worked = false;
+    batch *unused = NULL;
+    for (unsigned i = self->batch_count; i-- > 0;) {
+        if (self->batches[i].count)
+            worked |= tend(self, &self->batches[i], now);
+        return_ended(self);
+        if (!self->batches[i].count)
+            unused = &self->batches[i];
+    }
+    if (unused)
+        take_requests(self, self->engine->entries);
+    drop_stopped(self);
+    if (unused && self->waiting)
+        worked |= send(self, unused);
+    return_ended(self);
+    return worked;
+}
+
+static void *serve(void *argument)
+{
+    far_gds_batches *engine = argument;
+    unsigned number = atomic_fetch_add(&engine->started, 1);
+    unsigned first = number * engine->handles / engine->threads;
+    worker self = {.engine = engine,
+                   .batches = engine->pool + first,
+                   .batch_count = (number + 1) * engine->handles / engine->threads - first};
+    uint64_t worked_at = 0;
+    while (self.busy || self.waiting || far_feed_wait(engine->feed)) {
+        uint64_t now = far_now();
+        if (take_turn(&self, now))
+            worked_at = now;
+        else if (now - worked_at < EAGER_POLLING)
+            (void)sched_yield();
+        else if (self.busy || self.waiting)
+            far_nap(far_min((now - worked_at) / 16, FAR_MILLISECOND));
+    }
+    for (unsigned i = 0; i < self.batch_count; i++)
+        if (self.batches[i].handle)
+            far_gds->destroy_batch(self.batches[i].handle);
+    return NULL;
+}
+
+far_status far_gds_batches_start(far_gds_batches *engine)
+{
+    engine->pool = calloc(engine->handles, sizeof *engine->pool);
+    if (!engine->pool)
+        return FAR_FAIL_MEMORY("a pool of batches");
+    return far_feed_start(engine->feed, "far-gds", engine->threads, serve, engine);
+}
+
+void far_gds_batches_free(far_gds_batches *engine)
+{
+    free(engine->pool);
+    engine->pool = NULL;
+}

@@ -1,0 +1,245 @@
+/* NVIDIA's cuFile, opened at run time. */
+#include "backends/gds/vendor.h"
+
+#include "memory/cuda/device.h"
+#include "memory/gpu_copy.h"
+
+#include <cufile.h>
+#include <dlfcn.h>
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#define LIBRARY "libcufile.so.0"
+
+enum {
+    FIRST_RELEASE = 1000, /* versions are 1000 * major + 10 * minor */
+    SLAB_SIZES = 3,
+    USUAL_SLABS = 64,
+};
+
+#define CALLS(EACH)                                                                                \
+    EACH(cuFileGetVersion)                                                                         \
+    EACH(cuFileDriverOpen)                                                                         \
+    EACH(cuFileDriverGetProperties)                                                                \
+    EACH(cuFileHandleRegister)                                                                     \
+    EACH(cuFileHandleDeregister)                                                                   \
+    EACH(cuFileBufRegister)                                                                        \
+    EACH(cuFileBufDeregister)                                                                      \
+    EACH(cuFileRead)                                                                               \
+    EACH(cuFileWrite)                                                                              \
+    EACH(cuFileBatchIOSetUp)                                                                       \
+    EACH(cuFileBatchIOSubmit)                                                                      \
+    EACH(cuFileBatchIOGetStatus)                                                                   \
+    EACH(cuFileBatchIOCancel)                                                                      \
+    EACH(cuFileBatchIODestroy)
+
+static struct {
+#define MEMBER(name) __typeof__(name) *name; /* NOLINT(bugprone-macro-parentheses) */
+    CALLS(MEMBER)
+#undef MEMBER
+    CUfileError_t (*get_slabs)(size_t *sizes, size_t *counts, int length); /* from cuFile 1.15 */
+} calls;
+
+/* cuFile may read the entries until their events. */
+typedef struct batch {
+    CUfileBatchHandle_t handle;
+    unsigned submitted;
+    CUfileIOParams_t entries[];
+} batch;
+
+static const char *explain(int code)
+{
+    return cufileop_status_error((CUfileOpError)code);
+}
+
+static bool find(void *library, const char *name, void *slot)
+{
+    void *function = dlsym(library, name);
+    memcpy(slot, (void *)&function, sizeof function);
+    return function;
+}
+
+static far_status load(far_gds_facts *facts)
+{
+    char gpus[FAR_MESSAGE_BYTES];
+    if (!far_gpu_probe(gpus, sizeof gpus))
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "cuFile needs a GPU: %s", gpus);
+    void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+    if (!library) /* NOLINTNEXTLINE(concurrency-mt-unsafe): the text is per thread */
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "cuFile is missing: %s", dlerror());
+#define FIND(name)                                                                                 \
+    if (!find(library, #name, (void *)&calls.name))                                                \
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "cuFile is too old: it has no %s", #name);
+    CALLS(FIND)
+#undef FIND
+    (void)find(library, "cuFileGetParameterPosixPoolSlabArray", (void *)&calls.get_slabs);
+
+    int version = 0;
+    (void)calls.cuFileGetVersion(&version);
+    (void)snprintf(facts->name, sizeof facts->name, "cuFile %d.%d", version / 1000,
+                   version % 1000 / 10);
+    /* cuFileDriverOpen reads that file until its end, and spins for ever if it cannot. */
+    if (version >= FIRST_RELEASE && access("/proc/modules", R_OK) != 0)
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "%s cannot start without /proc/modules", facts->name);
+    facts->dma = access("/proc/driver/nvidia-fs", F_OK) == 0;
+    return FAR_OK;
+}
+
+/* Each entry that cuFile cannot do by DMA takes a slab when it is submitted, and frees it when it
+ * is polled. A submit that finds none waits for ever. */
+static unsigned fewest_slabs(void)
+{
+    size_t sizes[SLAB_SIZES];
+    size_t counts[SLAB_SIZES];
+    if (!calls.get_slabs || calls.get_slabs(sizes, counts, SLAB_SIZES).err != CU_FILE_SUCCESS)
+        return USUAL_SLABS;
+    uint64_t fewest = UINT32_MAX;
+    for (size_t i = 0; i < SLAB_SIZES; i++)
+        fewest = far_min(fewest, counts[i]);
+    return (unsigned)far_max(fewest, 1);
+}
+
+static far_status open_driver(far_gds_facts *facts)
+{
+    CUfileDrvProps_t properties = {0};
+    int code = (int)calls.cuFileDriverOpen().err;
+    if (code == CU_FILE_SUCCESS || code == CU_FILE_DRIVER_ALREADY_OPEN)
+        code = (int)calls.cuFileDriverGetProperties(&properties).err;
+    if (code != CU_FILE_SUCCESS)
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "%s did not start: %s (%d)", facts->name,
+                        explain(code), code);
+    facts->dma = properties.nvfs.dstatusflags != 0; /* a bit for each kind of storage */
+    facts->batch_limit = (unsigned)far_max(properties.max_batch_io_size, 1);
+    /* At a batch's first event cuFile 1.15 frees what it knows of all its host buffers, and then
+     * crashes on the next. */
+    facts->host_limit = 1;
+    if (!facts->dma || (properties.nvfs.dcontrolflags & 1U << CU_FILE_ALLOW_COMPAT_MODE))
+        facts->gpu_limit = fewest_slabs();
+    return FAR_OK;
+}
+
+static int add_file(int descriptor, void **file)
+{
+    CUfileDescr_t described = {.type = CU_FILE_HANDLE_TYPE_OPAQUE_FD, .handle.fd = descriptor};
+    return (int)calls.cuFileHandleRegister(file, &described).err;
+}
+
+static void remove_file(void *file)
+{
+    calls.cuFileHandleDeregister(file);
+}
+
+static int add_buffer(void *base, uint64_t length)
+{
+    return (int)calls.cuFileBufRegister(base, length, 0).err;
+}
+
+static void remove_buffer(void *base, int device)
+{
+    far_cuda_scope scope;
+    bool entered = device >= 0 && far_cuda_enter_device(device, &scope) == FAR_OK;
+    (void)calls.cuFileBufDeregister(base); /* fails only for one that is not registered */
+    if (entered)
+        far_cuda_leave(&scope);
+}
+
+static int64_t move(const far_gds_entry *entry)
+{
+    off_t from = (off_t)entry->file_offset;
+    off_t within = (off_t)entry->base_offset;
+    errno = 0;
+    ssize_t result = entry->write
+                         ? calls.cuFileWrite(entry->file, entry->base, entry->length, from, within)
+                         : calls.cuFileRead(entry->file, entry->base, entry->length, from, within);
+    if (result != -1)
+        return result;
+    return errno ? -errno : -EIO;
+}
+
+static int create_batch(unsigned entries, void **created)
+{
+    batch *made = malloc(sizeof *made + entries * sizeof *made->entries);
+    if (!made)
+        return ENOMEM;
+    int code = (int)calls.cuFileBatchIOSetUp(&made->handle, entries).err;
+    if (code == CU_FILE_SUCCESS)
+        *created = made;
+    else
+        free(made);
+    return code;
+}
+
+static int submit(void *opaque, const far_gds_entry *entries, unsigned count)
+{
+    batch *self = opaque;
+    for (unsigned i = 0; i < count; i++)
+        self->entries[i] = (CUfileIOParams_t){
+            .mode = CUFILE_BATCH,
+            .u.batch = {.devPtr_base = entries[i].base,
+                        .file_offset = (off_t)entries[i].file_offset,
+                        .devPtr_offset = (off_t)entries[i].base_offset,
+                        .size = entries[i].length},
+            .fh = entries[i].file,
+            .opcode = entries[i].write ? CUFILE_WRITE : CUFILE_READ,
+            .cookie = entries[i].cookie,
+        };
+    self->submitted = count;
+    return (int)calls.cuFileBatchIOSubmit(self->handle, count, self->entries, 0).err;
+}
+
+/* The count is unsigned and may hold a negative error, even beside CUFILE_COMPLETE. An errno does
+ * not come with -1, as it does from the blocking calls. */
+static int64_t result_of(const CUfileIOEvents_t *event)
+{
+    int64_t result = (int64_t)event->ret;
+    if (event->status == CUFILE_CANCELED)
+        return -ECANCELED;
+    if (result < -1 && result >= -INT32_MAX)
+        return result;
+    return event->status == CUFILE_COMPLETE && result >= 0 ? result : FAR_GDS_UNEXPLAINED;
+}
+
+static int poll_batch(void *opaque, far_gds_event events[FAR_GDS_BATCH_ENTRIES], unsigned *count)
+{
+    const batch *self = opaque;
+    CUfileIOEvents_t found[FAR_GDS_BATCH_ENTRIES];
+    struct timespec no_wait = {0}; /* a null pointer would block */
+    unsigned given = self->submitted;
+    *count = 0;
+    int code = (int)calls.cuFileBatchIOGetStatus(self->handle, 0, &given, found, &no_wait).err;
+    for (unsigned i = 0; code == CU_FILE_SUCCESS && i < far_min(given, self->submitted); i++)
+        if (found[i].status != CUFILE_WAITING && found[i].status != CUFILE_PENDING)
+            events[(*count)++] = (far_gds_event){found[i].cookie, result_of(&found[i])};
+    return code;
+}
+
+static int cancel(void *opaque)
+{
+    const batch *self = opaque;
+    return (int)calls.cuFileBatchIOCancel(self->handle).err;
+}
+
+static void destroy_batch(void *opaque)
+{
+    batch *self = opaque;
+    calls.cuFileBatchIODestroy(self->handle);
+    free(self);
+}
+
+const far_gds_vendor far_cufile = {
+    .load = load,
+    .open = open_driver,
+    .explain = explain,
+    .add_file = add_file,
+    .remove_file = remove_file,
+    .add_buffer = add_buffer,
+    .remove_buffer = remove_buffer,
+    .move = move,
+    .create_batch = create_batch,
+    .submit = submit,
+    .poll = poll_batch,
+    .cancel = cancel,
+    .destroy_batch = destroy_batch,
+};

@@ -1,0 +1,154 @@
+#include "backends/gds/driver.h"
+
+#include "base/fork.h"
+#include "core/pin.h"
+#include "memory/gpu.h"
+
+#include <stdio.h>
+
+/* The GPU's pages are pinned in these, so a smaller region is not worth registering. */
+#define LEAST_BUFFER (64 * FAR_KIB)
+
+enum { NOT_LOADED, LOADED, OPEN, REFUSALS = 64 };
+
+const far_gds_vendor *const far_gds = &far_cufile;
+
+/* Opening takes too long to hold up a fork for it, so a child may inherit `lock` held. It never
+ * takes it then: `first_used` is set before, and tells it that the library is its parent's. */
+static far_mutex lock = FAR_MUTEX_INIT;
+static _Atomic uint32_t first_used; /* the fork epoch plus 1 */
+static int stage = NOT_LOADED;
+static far_gds_facts known; /* fixed once the library is open */
+
+static _Atomic bool any_refused;
+static char refusals[REFUSALS][160]; /* by code; each is written once, under `lock` */
+
+static _Atomic unsigned reserved;
+
+static far_status advance_to(int wanted, far_gds_facts *facts)
+{
+    far_status status = FAR_OK;
+    uint32_t epoch = 0;
+    if (!atomic_compare_exchange_strong(&first_used, &epoch, far_fork_epoch + 1) &&
+        epoch != far_fork_epoch + 1)
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED,
+                        "cuFile was in use before a fork, and is the parent's");
+    far_lock(&lock);
+    while (status == FAR_OK && stage < wanted) {
+        status = stage == NOT_LOADED ? far_gds->load(&known) : far_gds->open(&known);
+        stage += status == FAR_OK;
+    }
+    *facts = known;
+    far_unlock(&lock);
+    return status;
+}
+
+far_status far_gds_probe(far_gds_facts *facts)
+{
+    return advance_to(LOADED, facts);
+}
+
+far_status far_gds_open(far_gds_facts *facts)
+{
+    return advance_to(OPEN, facts);
+}
+
+far_status far_gds_bind(int device)
+{
+    return device < 0 ? FAR_OK : far_gpu_bind(device);
+}
+
+static void refuse(far_file *file, int code)
+{
+    char *text = refusals[code % REFUSALS];
+    far_lock(&lock);
+    if (!*text)
+        (void)snprintf(text, sizeof refusals[0], "%s refuses the file: %s (%d)", known.name,
+                       far_gds->explain(code), code);
+    far_unlock(&lock);
+    atomic_store(&file->refusal, code);
+    atomic_store(&any_refused, true);
+}
+
+void *far_gds_handle(far_file *file)
+{
+    void *handle = atomic_load(&file->handle);
+    if (handle)
+        return handle;
+    far_lock(&file->lock);
+    handle = atomic_load(&file->handle);
+    if (!handle && !atomic_load(&file->refusal)) {
+        int code = far_gds->add_file(file->descriptor, &handle);
+        if (code) {
+            handle = NULL;
+            refuse(file, code);
+        }
+        file->release_handle = far_gds->remove_file;
+        atomic_store(&file->handle, handle);
+    }
+    far_unlock(&file->lock);
+    return handle;
+}
+
+static far_status pin(far_registrar *registrar, far_registration *buffer)
+{
+    (void)registrar;
+    int code = far_gds->add_buffer(far_pointer(buffer->address), buffer->length);
+    if (!code)
+        return FAR_OK;
+    far_log(FAR_LOG_INFO, "gds: %" PRIu64 " bytes at %#" PRIx64 " stay unregistered: %s (%d)",
+            buffer->length, buffer->address, far_gds->explain(code), code);
+    return FAR_FAIL(FAR_ERR_UNSUPPORTED, "%s", far_gds->explain(code));
+}
+
+static void unpin(far_registrar *registrar, const far_registration *buffer)
+{
+    (void)registrar;
+    far_gds->remove_buffer(far_pointer(buffer->address), buffer->device);
+}
+
+/* The library knows a buffer by its first byte. A request that starts there is taken to lie in it,
+ * even if it is of an overlapping region that could not be registered. */
+far_registration *far_gds_buffer(far_region *region, uint64_t address)
+{
+    static far_registrar buffers = {
+        .kind = FAR_CACHE_CUFILE, .exclusive = true, .pin = pin, .unpin = unpin};
+    const far_region_view *view = far_region_view_of(region);
+    if (view->kind != FAR_KIND_GPU)
+        return NULL;
+    far_cache_request first_byte = {.address = address, .length = 1, .device = view->device};
+    far_registration *buffer = NULL;
+    if ((view->length >= LEAST_BUFFER && far_region_pin(region, &buffers, &buffer) == FAR_OK) ||
+        far_cache_find(&buffers, &first_byte, &buffer) == FAR_OK)
+        return buffer;
+    return NULL;
+}
+
+const char *far_gds_refusal(const far_side *files)
+{
+    for (size_t i = 0; atomic_load(&any_refused) && i < files->count; i++) {
+        if (far_region_enter(files->regions[i]) != FAR_OK)
+            continue; /* its blocks will say so */
+        int code = atomic_load(&far_file_of(files->regions[i])->refusal);
+        far_region_leave(files->regions[i]);
+        if (code)
+            return refusals[code % REFUSALS];
+    }
+    return NULL;
+}
+
+bool far_gds_reserve(void)
+{
+    if (!known.gpu_limit)
+        return true;
+    for (unsigned seen = atomic_load(&reserved); seen < known.gpu_limit;)
+        if (atomic_compare_exchange_weak(&reserved, &seen, seen + 1))
+            return true;
+    return false;
+}
+
+void far_gds_unreserve(void)
+{
+    if (known.gpu_limit)
+        atomic_fetch_sub(&reserved, 1);
+}

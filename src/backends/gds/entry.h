@@ -1,0 +1,35 @@
+/* Requests as entries for the vendor's library: what both engines do with one. */
+#ifndef FAR_BACKENDS_GDS_ENTRY_H
+#define FAR_BACKENDS_GDS_ENTRY_H
+
+#include "backends/gds/driver.h"
+#include "memory/staging.h"
+#include "storage/request.h"
+
+/* What to ask of far_staging_create for `edges`: the largest page. */
+#define FAR_GDS_EDGE_BYTES (64 * FAR_KIB)
+
+typedef enum far_gds_step {
+    FAR_GDS_ENDED,  /* the request is over, well or badly */
+    FAR_GDS_LATER,  /* try again */
+    FAR_GDS_ISSUED, /* carry out the entry, and pass its result to far_gds_end */
+} far_gds_step;
+
+static inline int far_gds_device(const far_request *request)
+{
+    return far_region_view_of(request->memory_region)->device;
+}
+
+/* Makes the entry for what remains of a request that has begun, and binds the thread to its GPU. */
+far_gds_step far_gds_begin(far_staging *edges, far_request *request, far_gds_entry *entry);
+
+/* Returns true if the request has ended, and false if the rest needs another entry. */
+bool far_gds_end(far_request *request, int64_t result);
+
+/* The same after carrying out the entry with a blocking call. */
+bool far_gds_move(far_request *request, const far_gds_entry *entry);
+
+/* Carries out a request that has begun, with blocking calls. A far_feed_handler. */
+void far_gds_perform(void *edges, far_request *request);
+
+#endif
