@@ -1,0 +1,20 @@
+add_library(farcopy_file_testing STATIC cases.c media.c)
+target_link_libraries(farcopy_file_testing PUBLIC farcopy_gpu_media farcopy_testing)
+set(libraries farcopy_harness farcopy_file_testing)
+set(standin LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/standin)
+
+farcopy_add_test(file_regions SOURCES test_regions.c LIBRARIES ${libraries})
+farcopy_add_test(file_engines SOURCES test_engines.c INTERNAL LIBRARIES ${libraries}
+                 ENVIRONMENT ${standin})
+farcopy_add_test(file_staged COMMAND file_engines ARGS staged* LABELS gpu)
+
+farcopy_add_conformance(conformance_file SETUPS uring threads SOURCES conformance.c
+                        LIBRARIES farcopy_file_testing)
+foreach(setup uring_cached threads_cached narrow staged_narrow)
+  farcopy_add_test(conformance_file.${setup}_standin COMMAND conformance_file ARGS ${setup}/*
+                   LABELS conformance slow TIMEOUT 300 ENVIRONMENT ${standin})
+endforeach()
+farcopy_add_test(conformance_file.staged_standin COMMAND conformance_file ARGS staged/*
+                 LABELS conformance TIMEOUT 300 ENVIRONMENT ${standin})
+farcopy_add_test(conformance_file.staged COMMAND conformance_file ARGS staged/*
+                 LABELS conformance gpu TIMEOUT 300)
