@@ -1,0 +1,143 @@
+#include "file/plain.h"
+
+#include "base/sync.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#ifdef CLI_HAS_URING
+#include <liburing.h>
+#endif
+
+far_status plain_check(const struct mover *self, int64_t result)
+{
+    if (result == (int64_t)self->work->shape.block_size)
+        return FAR_OK;
+    return FAR_FAIL(FAR_ERR_IO, "a plain %s of %" PRIu64 " bytes gave %" PRId64,
+                    self->write ? "write" : "read", self->work->shape.block_size, result);
+}
+
+struct crew {
+    const struct mover *mover;
+    plain_call *call;
+    _Atomic uint32_t started;
+    _Atomic uint32_t working;
+    _Atomic size_t next;
+    _Atomic int64_t result; /* a whole block, unless some call gave less */
+};
+
+static void *serve(void *argument)
+{
+    struct crew *crew = argument;
+    const struct workload *work = crew->mover->work;
+    while (!atomic_load(&crew->started))
+        far_futex_wait(&crew->started, 0, FAR_FOREVER);
+    for (size_t number; (number = atomic_fetch_add(&crew->next, 1)) < work->count;) {
+        int64_t result = crew->call(crew->mover, workload_place(work, number));
+        if (result != (int64_t)work->shape.block_size)
+            atomic_store(&crew->result, result);
+    }
+    if (atomic_fetch_sub(&crew->working, 1) == 1)
+        far_futex_wake(&crew->working, 1);
+    return NULL;
+}
+
+far_status plain_threads(const struct mover *self, size_t threads, plain_call *call,
+                         struct bench_round *round)
+{
+    struct crew crew = {self, call, .result = (int64_t)self->work->shape.block_size};
+    pthread_t ids[WORKLOAD_MAX_DEPTH];
+    uint32_t count = 0;
+    int error = 0;
+    while (count < far_min(threads, self->work->depth) &&
+           !(error = pthread_create(&ids[count], NULL, serve, &crew)))
+        count++;
+    atomic_store(&crew.working, count);
+
+    bench_start(round);
+    atomic_store(&crew.started, 1);
+    far_futex_wake(&crew.started, INT32_MAX);
+    for (uint32_t left; (left = atomic_load(&crew.working));)
+        far_futex_wait(&crew.working, left, FAR_FOREVER);
+    bench_stop(round);
+    while (count)
+        (void)pthread_join(ids[--count], NULL);
+    return error ? far_fail_errno(error, "cannot start a thread") : plain_check(self, crew.result);
+}
+
+static int64_t system_call(const struct mover *self, struct place place)
+{
+    int descriptor = self->work->descriptors[place.file];
+    char *memory = self->pool->memory + place.memory_offset;
+    size_t length = self->work->shape.block_size;
+    ssize_t result = self->write ? pwrite(descriptor, memory, length, (off_t)place.offset)
+                                 : pread(descriptor, memory, length, (off_t)place.offset);
+    return result < 0 ? -errno : result;
+}
+
+#ifdef CLI_HAS_URING
+
+static bool open_ring(struct io_uring *ring, size_t depth)
+{
+#ifdef IORING_SETUP_DEFER_TASKRUN
+    if (io_uring_queue_init((unsigned)depth, ring,
+                            IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN) == 0)
+        return true;
+#endif
+    return io_uring_queue_init((unsigned)depth, ring, 0) == 0;
+}
+
+static far_status drive_ring(const struct mover *self, struct io_uring *ring)
+{
+    const struct workload *work = self->work;
+    far_status status = FAR_OK;
+    for (size_t sent = 0, done = 0; done < work->count;) {
+        for (; sent < work->count && sent - done < work->depth; sent++) {
+            struct place place = workload_place(work, sent);
+            io_uring_prep_rw(self->write ? IORING_OP_WRITE : IORING_OP_READ, io_uring_get_sqe(ring),
+                             work->descriptors[place.file],
+                             self->pool->memory + place.memory_offset,
+                             (unsigned)work->shape.block_size, place.offset);
+        }
+        int result = io_uring_submit_and_wait(ring, 1);
+        if (result < 0 && result != -EINTR)
+            return far_fail_errno(-result, "io_uring_enter");
+        struct io_uring_cqe *completion;
+        for (; io_uring_cq_ready(ring) && io_uring_peek_cqe(ring, &completion) == 0; done++) {
+            if (status == FAR_OK)
+                status = plain_check(self, completion->res);
+            io_uring_cqe_seen(ring, completion);
+        }
+    }
+    return status;
+}
+
+#endif
+
+far_status plain_move(struct mover *self, struct bench_round *round)
+{
+#ifdef CLI_HAS_URING
+    struct io_uring ring;
+    if (open_ring(&ring, self->work->depth)) {
+        bench_start(round);
+        far_status status = drive_ring(self, &ring);
+        bench_stop(round);
+        io_uring_queue_exit(&ring);
+        return status;
+    }
+#endif
+    return plain_threads(self, self->work->depth, system_call, round);
+}
+
+const char *plain_name(void)
+{
+#ifdef CLI_HAS_URING
+    struct io_uring ring;
+    if (open_ring(&ring, 1)) {
+        io_uring_queue_exit(&ring);
+        return "io_uring";
+    }
+#endif
+    return "pread and pwrite";
+}

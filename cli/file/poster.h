@@ -1,0 +1,26 @@
+/* farcopy as a method: a transfer for every I/O, whose ends come through a queue. */
+#ifndef CLI_FILE_POSTER_H
+#define CLI_FILE_POSTER_H
+
+#include "file/workload.h"
+
+/* Set `mover` but for its function, and zero the rest. */
+struct file_poster {
+    struct mover mover;
+    far_agent *agent;
+    far_region *memory;
+    far_region *files[WORKLOAD_MAX_FILES];
+    far_list *local;
+    far_list *remote;
+    far_queue *queue;
+    far_block *blocks; /* of one transfer, for --request create */
+    far_transfer **transfers;
+    char path[32];
+    char reason[FAR_MESSAGE_BYTES];
+};
+
+/* Close it even if this fails. */
+far_status file_poster_open(struct file_poster *self, const far_agent_options *options);
+void file_poster_close(struct file_poster *self);
+
+#endif

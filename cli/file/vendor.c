@@ -1,0 +1,124 @@
+#include "file/vendor.h"
+
+#include "backends/gds/driver.h"
+#include "file/plain.h"
+
+static far_status check(int code, const char *what)
+{
+    if (!code)
+        return FAR_OK;
+    return FAR_FAIL(FAR_ERR_DEVICE, "cuFile cannot %s: %s (%d)", what, far_gds->explain(code),
+                    code);
+}
+
+static far_gds_entry entry_for(const struct mover *mover, struct place place)
+{
+    const struct vendor_calls *self = FAR_CONTAINER(mover, struct vendor_calls, mover);
+    uint64_t within = self->buffer ? place.memory_offset : 0;
+    return (far_gds_entry){.file = self->files[place.file],
+                           .base = mover->pool->memory + place.memory_offset - within,
+                           .base_offset = within,
+                           .file_offset = place.offset,
+                           .length = mover->work->shape.block_size,
+                           .write = mover->write};
+}
+
+static int64_t blocking_call(const struct mover *mover, struct place place)
+{
+    far_gds_entry entry = entry_for(mover, place);
+    if (mover->pool->kind == POOL_GPU && far_gds_bind(0) != FAR_OK)
+        return -1;
+    return far_gds->move(&entry);
+}
+
+static far_status move_blocking(struct mover *mover, struct bench_round *round)
+{
+    const struct vendor_calls *self = FAR_CONTAINER(mover, struct vendor_calls, mover);
+    return plain_threads(mover, self->threads, blocking_call, round);
+}
+
+static far_status refill(struct vendor_calls *self, struct vendor_batch *batch, size_t *sent)
+{
+    far_gds_entry entries[FAR_GDS_BATCH_ENTRIES];
+    const struct workload *work = self->mover.work;
+    while (batch->pending < self->entries && *sent < work->count)
+        entries[batch->pending++] = entry_for(&self->mover, workload_place(work, (*sent)++));
+    return check(far_gds->submit(batch->handle, entries, batch->pending), "submit a batch");
+}
+
+static far_status reap(struct vendor_calls *self, struct vendor_batch *batch, size_t *done)
+{
+    far_gds_event events[FAR_GDS_BATCH_ENTRIES];
+    unsigned count;
+    FAR_TRY(check(far_gds->poll(batch->handle, events, &count), "poll a batch"));
+    batch->pending -= count;
+    *done += count;
+    for (unsigned i = 0; i < count; i++)
+        FAR_TRY(plain_check(&self->mover, events[i].result));
+    return FAR_OK;
+}
+
+static far_status move_batches(struct mover *mover, struct bench_round *round)
+{
+    struct vendor_calls *self = FAR_CONTAINER(mover, struct vendor_calls, mover);
+    int device = mover->pool->kind == POOL_GPU ? 0 : -1;
+    bench_start(round);
+    for (size_t sent = 0, done = 0; done < mover->work->count;)
+        for (size_t i = 0; i < self->batch_count; i++) {
+            struct vendor_batch *batch = &self->batches[i];
+            FAR_TRY(far_gds_bind(device));
+            if (batch->pending)
+                FAR_TRY(reap(self, batch, &done));
+            else if (sent < mover->work->count)
+                FAR_TRY(refill(self, batch, &sent));
+        }
+    bench_stop(round);
+    return FAR_OK;
+}
+
+static far_status open_batches(struct vendor_calls *self, const far_gds_facts *facts,
+                               size_t batches)
+{
+    uint64_t depth = self->mover.work->depth;
+    if (self->mover.pool->kind == POOL_GPU && facts->gpu_limit)
+        depth = far_min(depth, facts->gpu_limit);
+    self->entries = (unsigned)far_min(far_max(depth / batches, 1),
+                                      far_min(facts->batch_limit, FAR_GDS_BATCH_ENTRIES));
+    if (self->mover.pool->kind != POOL_GPU)
+        self->entries = (unsigned)far_min(self->entries, facts->host_limit);
+    for (; self->batch_count < far_min(depth / self->entries, VENDOR_MAX_BATCHES);
+         self->batch_count++)
+        FAR_TRY(
+            check(far_gds->create_batch(self->entries, &self->batches[self->batch_count].handle),
+                  "set up a batch"));
+    return FAR_OK;
+}
+
+far_status vendor_open(struct vendor_calls *self, const struct file_poster *poster, size_t batches)
+{
+    const struct workload *work = self->mover.work;
+    far_gds_facts facts;
+    FAR_TRY(far_gds_open(&facts));
+    self->mover.move = batches ? move_batches : move_blocking;
+    self->threads = far_agent_settings(poster->agent)->gds_threads;
+    FAR_TRY(far_region_enter(poster->memory));
+    self->buffer = far_gds_buffer(poster->memory, (uintptr_t)self->mover.pool->memory);
+    far_region_leave(poster->memory);
+    for (size_t i = 0; i < work->file_count; i++) {
+        self->files[i] = far_gds_handle(far_file_of(poster->files[i]));
+        if (!self->files[i])
+            return FAR_FAIL(FAR_ERR_UNSUPPORTED, "%s",
+                            far_gds_refusal(&(far_side){.count = 1, .regions = &poster->files[i]}));
+    }
+    return batches ? open_batches(self, &facts, batches) : FAR_OK;
+}
+
+void vendor_close(struct vendor_calls *self)
+{
+    for (size_t i = 0; i < self->batch_count; i++) {
+        if (self->batches[i].pending)
+            (void)far_gds->cancel(self->batches[i].handle);
+        far_gds->destroy_batch(self->batches[i].handle);
+    }
+    far_cache_release(self->buffer);
+}
