@@ -222,7 +222,7 @@ static far_status open_contest(struct contest *contest, const struct bench *benc
     }
     struct vendor_calls *vendors = contest->vendors;
     vendors[0].mover = vendors[1].mover = chosen;
-    if (shape->engine == FILE_MT) {
+    if (shape->engine == FILE_MT || shape->memory == FILE_HOST) {
         enter(contest, bench, "cuFile, blocking calls", &vendors[0].mover);
         return vendor_open(&vendors[0], &contest->farcopy, 0);
     }

@@ -61,12 +61,11 @@ static far_status reap(struct vendor_calls *self, struct vendor_batch *batch, si
 static far_status move_batches(struct mover *mover, struct bench_round *round)
 {
     struct vendor_calls *self = FAR_CONTAINER(mover, struct vendor_calls, mover);
-    int device = mover->pool->kind == POOL_GPU ? 0 : -1;
     bench_start(round);
     for (size_t sent = 0, done = 0; done < mover->work->count;)
         for (size_t i = 0; i < self->batch_count; i++) {
             struct vendor_batch *batch = &self->batches[i];
-            FAR_TRY(far_gds_bind(device));
+            FAR_TRY(far_gds_bind(0));
             if (batch->pending)
                 FAR_TRY(reap(self, batch, &done));
             else if (sent < mover->work->count)
@@ -80,12 +79,10 @@ static far_status open_batches(struct vendor_calls *self, const far_gds_facts *f
                                size_t batches)
 {
     uint64_t depth = self->mover.work->depth;
-    if (self->mover.pool->kind == POOL_GPU && facts->gpu_limit)
+    if (facts->gpu_limit)
         depth = far_min(depth, facts->gpu_limit);
     self->entries = (unsigned)far_min(far_max(depth / batches, 1),
                                       far_min(facts->batch_limit, FAR_GDS_BATCH_ENTRIES));
-    if (self->mover.pool->kind != POOL_GPU)
-        self->entries = (unsigned)far_min(self->entries, facts->host_limit);
     for (; self->batch_count < far_min(depth / self->entries, VENDOR_MAX_BATCHES);
          self->batch_count++)
         FAR_TRY(

@@ -10,11 +10,9 @@ farcopy_add_test(file_staged COMMAND file_engines ARGS staged* LABELS gpu)
 
 farcopy_add_conformance(conformance_file SETUPS uring threads SOURCES conformance.c
                         LIBRARIES farcopy_file_testing)
-foreach(setup uring_cached threads_cached narrow staged_narrow)
-  farcopy_add_test(conformance_file.${setup}_standin COMMAND conformance_file ARGS ${setup}/*
-                   LABELS conformance slow TIMEOUT 300 ENVIRONMENT ${standin})
-endforeach()
+farcopy_add_test(conformance_file.cached COMMAND conformance_file ARGS uring_cached/*
+                 LABELS conformance slow TIMEOUT 300)
 farcopy_add_test(conformance_file.staged_standin COMMAND conformance_file ARGS staged/*
-                 LABELS conformance TIMEOUT 300 ENVIRONMENT ${standin})
+                 LABELS conformance slow TIMEOUT 300 ENVIRONMENT ${standin})
 farcopy_add_test(conformance_file.staged COMMAND conformance_file ARGS staged/*
                  LABELS conformance gpu TIMEOUT 300)

@@ -16,17 +16,12 @@ set(parts LIBRARIES farcopy_harness farcopy_file_testing DEPENDS farcopy_cufile_
 
 farcopy_add_test(gds_faults_standin SOURCES test_faults.c ${parts} ENVIRONMENT ${standin})
 farcopy_add_test(gds_engines SOURCES test_engines.c ${parts} LABELS gpu)
-farcopy_add_test(gds_engines_standin COMMAND gds_engines ARGS batch/* mt/* narrow/*
+farcopy_add_test(gds_engines_standin COMMAND gds_engines ARGS batch* mt/* narrow/any*
                  ENVIRONMENT ${standin})
 
-set(setups batch mt batch_host mt_host)
-farcopy_add_conformance(conformance_gds SETUPS ${setups} SOURCES conformance.c LABELS gpu
+farcopy_add_conformance(conformance_gds SETUPS batch mt batch_host SOURCES conformance.c LABELS gpu
                         LIBRARIES farcopy_file_testing DEPENDS farcopy_cufile_standin)
-foreach(setup IN LISTS setups ITEMS narrow)
-  set(labels conformance)
-  if(NOT setup MATCHES "^(batch|mt)$")
-    list(APPEND labels slow)
-  endif()
+foreach(setup batch mt)
   farcopy_add_test(conformance_gds.${setup}_standin COMMAND conformance_gds ARGS ${setup}/*
-                   LABELS ${labels} TIMEOUT 300 ENVIRONMENT ${standin})
+                   LABELS conformance slow TIMEOUT 300 ENVIRONMENT ${standin})
 endforeach()

@@ -25,7 +25,6 @@ static const setup setups[] = {
     SETUP("batch", "gds_mode=batch", gpu, direct),
     SETUP("mt", "gds_mode=mt", gpu, direct),
     SETUP("batch_host", "gds_mode=batch", host, direct),
-    SETUP("mt_host", "gds_mode=mt", host, direct),
     SETUP("narrow", "gds_batch_limit=1 gds_batch_pool_size=1 gds_max_request_size=64KiB", gpu,
           cached),
 };

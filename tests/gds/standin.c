@@ -197,7 +197,6 @@ static void admit(entry *self, const CUfileIOParams_t *wanted)
                     .buffer = find_buffer(wanted->u.batch.devPtr_base),
                     .event.cookie = wanted->cookie};
     uintptr_t address = (uintptr_t)wanted->u.batch.devPtr_base;
-    RULE(self->context || !wanted->u.batch.devPtr_offset, "a host offset may be ignored");
     RULE(self->context || !target->direct || address % 4 == 0, "host memory is not aligned");
     target->users++;
     if (self->buffer) {
@@ -365,8 +364,8 @@ CUfileError_t cuFileBatchIOSubmit(CUfileBatchHandle_t batch_idp, unsigned nr,
     for (; self->used < (fails ? nr / 2 : nr); self->used++) {
         entry *added = &self->entries[self->used];
         admit(added, &iocbp[self->used]);
-        RULE(added->context || nr == 1, "several entries of host memory may crash a poll");
-        slabs_taken += added->context != NULL;
+        RULE(added->context, "host memory in a batch may move wrongly, or crash a poll");
+        slabs_taken++;
         *queue_end = added;
         queue_end = &added->next;
     }
@@ -384,7 +383,7 @@ CUfileError_t cuFileBatchIOSubmit(CUfileBatchHandle_t batch_idp, unsigned nr,
 static void forget(batch *self, entry *reported)
 {
     reported->state = UNUSED;
-    slabs_taken -= reported->context != NULL;
+    slabs_taken--;
     self->used--;
 }
 

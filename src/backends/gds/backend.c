@@ -21,14 +21,16 @@ typedef struct gds_state {
     bool batched;
     far_staging *edges;
     far_link *link; /* to the agent itself */
-    far_route *route;
+    far_route *blocking_route;
+    far_route *batch_route; /* its chunks have a rail_context */
 
     _Atomic phase phase; /* READY and FAILED publish what follows */
     pthread_t starter;
     bool has_starter;
-    far_feed *feed;
+    far_feed *blocking; /* all of `mt`, and the host memory of `batch` */
     far_gds_batches batches;
     char reason[FAR_MESSAGE_BYTES];
+    char host_reason[FAR_MESSAGE_BYTES];
 } gds_state;
 
 static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowed, void **opened)
@@ -53,17 +55,18 @@ static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowe
     return FAR_OK;
 }
 
-static void stop_engine(gds_state *state)
+static void stop_engines(gds_state *state)
 {
-    far_feed_destroy(state->feed);
+    far_feed_destroy(state->blocking);
+    far_feed_destroy(state->batches.feed);
     far_gds_batches_free(&state->batches);
-    state->feed = NULL;
+    state->blocking = state->batches.feed = NULL;
 }
 
 static void close_backend(void *opened)
 {
     gds_state *state = opened;
-    stop_engine(state);
+    stop_engines(state);
     far_staging_destroy(state->edges);
     free(state);
 }
@@ -88,34 +91,40 @@ static bool probe(void *opened, unsigned path, char *detail, size_t size)
     return true;
 }
 
-static far_status start_engine(gds_state *state, const far_gds_facts *facts)
+static far_request_rules rules_for(const gds_state *state, unsigned spread)
+{
+    return (far_request_rules){.most_bytes = state->settings->gds_max_request_size,
+                               .most_parts = 1,
+                               .spread = spread,
+                               .vendor = true};
+}
+
+static far_status start_threads(gds_state *state)
+{
+    unsigned threads = (unsigned)state->settings->gds_threads;
+    far_request_rules rules = rules_for(state, threads);
+    FAR_TRY(far_feed_create(state->agent, &rules, threads, &state->blocking));
+    return far_feed_start_blocking(state->blocking, "far-gds", threads, far_gds_perform,
+                                   state->edges);
+}
+
+static far_status start_batches(gds_state *state, const far_gds_facts *facts)
 {
     const far_agent_options *settings = state->settings;
-    unsigned threads = (unsigned)settings->gds_threads;
-    far_request_rules rules = {.most_bytes = settings->gds_max_request_size,
-                               .most_parts = 1,
-                               .spread = state->batched ? 1 : threads,
-                               .vendor = true};
-    if (!state->batched) {
-        FAR_TRY(far_feed_create(state->agent, &rules, threads, &state->feed));
-        return far_feed_start_blocking(state->feed, "far-gds", threads, far_gds_perform,
-                                       state->edges);
-    }
     far_gds_batches *batches = &state->batches;
-    batches->edges = state->edges;
-    batches->handles = (unsigned)settings->gds_batch_pool_size;
-    batches->entries = (unsigned)far_min(settings->gds_batch_limit,
-                                         far_min(facts->batch_limit, FAR_GDS_BATCH_ENTRIES));
-    batches->threads = (unsigned)far_min(far_min(threads, batches->handles),
-                                         far_cpus_usable(far_agent_cpus(state->agent)));
+    uint64_t threads = far_min(far_min(settings->gds_threads, settings->gds_batch_pool_size),
+                               far_cpus_usable(far_agent_cpus(state->agent)));
+    uint64_t entries =
+        far_min(settings->gds_batch_limit, far_min(facts->batch_limit, FAR_GDS_BATCH_ENTRIES));
     /* Entries under that limit are copied by the thread that submits or polls: share them out. */
     if (facts->gpu_limit)
-        batches->entries =
-            (unsigned)far_min(batches->entries, far_max(facts->gpu_limit / batches->threads, 1));
-    batches->host_entries = (unsigned)far_min(batches->entries, facts->host_limit);
-    FAR_TRY(far_feed_create(state->agent, &rules, (size_t)batches->handles * batches->entries,
-                            &state->feed));
-    batches->feed = state->feed;
+        entries = far_min(entries, far_max(facts->gpu_limit / threads, 1));
+    batches->edges = state->edges;
+    batches->handles = (unsigned)settings->gds_batch_pool_size;
+    batches->entries = (unsigned)entries;
+    batches->threads = (unsigned)threads;
+    far_request_rules rules = rules_for(state, 1);
+    FAR_TRY(far_feed_create(state->agent, &rules, batches->handles * entries, &batches->feed));
     return far_gds_batches_start(batches);
 }
 
@@ -125,12 +134,16 @@ static void *start(void *argument)
     far_gds_facts facts;
     far_status status = far_gds_open(&facts);
     if (status == FAR_OK)
-        status = start_engine(state, &facts);
+        status = start_threads(state);
+    if (status == FAR_OK && state->batched)
+        status = start_batches(state, &facts);
     if (status == FAR_OK) {
         describe(state, &facts, state->reason, sizeof state->reason);
+        (void)snprintf(state->host_reason, sizeof state->host_reason, "%s%s", state->reason,
+                       state->batched ? "; host memory takes blocking calls" : "");
     } else {
         (void)snprintf(state->reason, sizeof state->reason, "%s", far_last_error());
-        stop_engine(state);
+        stop_engines(state);
     }
     atomic_store(&state->phase, status == FAR_OK ? READY : FAILED);
     far_link_changed(state->link);
@@ -157,9 +170,9 @@ static far_status open_link(void *opened, far_link *link, void **context)
         return FAR_OK;
     *context = state;
     state->link = link;
-    return far_storage_route(link, "gds",
-                             far_max(state->settings->gds_max_request_size, LEAST_CHUNK_BYTES),
-                             WINDOW, NULL, &state->route);
+    uint64_t bytes = far_max(state->settings->gds_max_request_size, LEAST_CHUNK_BYTES);
+    FAR_TRY(far_storage_route(link, "gds", bytes, WINDOW, NULL, &state->blocking_route));
+    return far_storage_route(link, "gds batches", bytes, WINDOW, state, &state->batch_route);
 }
 
 static void close_link(void *context)
@@ -172,30 +185,38 @@ static void close_link(void *context)
 static far_status route(void *context, const far_query *query, far_answer *answer)
 {
     gds_state *state = context;
-    if (!far_storage_wanted(query, answer) || (query->local.kind != FAR_KIND_GPU && !query->named))
+    bool gpu = query->local.kind == FAR_KIND_GPU;
+    if (!far_storage_wanted(query, answer) || (!gpu && !query->named))
         return FAR_ERR_NO_PATH;
     phase reached = ensure_started(state);
     if (reached == STARTING)
         return FAR_PENDING;
     const char *denial = reached == FAILED ? state->reason : far_gds_refusal(&query->remote);
-    answer->route = denial ? NULL : state->route;
-    answer->reason = denial ? denial : state->reason;
-    answer->fallback = denial;
-    return denial ? FAR_ERR_NO_PATH : FAR_OK;
+    if (denial) {
+        answer->reason = denial;
+        answer->fallback = true;
+        return FAR_ERR_NO_PATH;
+    }
+    answer->route = gpu && state->batched ? state->batch_route : state->blocking_route;
+    answer->reason = gpu ? state->reason : state->host_reason;
+    return FAR_OK;
 }
 
 static void submit(void *context, far_chunk *chunk)
 {
     const gds_state *state = context;
-    far_feed_submit(state->feed, chunk, NULL);
+    far_feed_submit(chunk->rail_context ? state->batches.feed : state->blocking, chunk, NULL);
 }
 
 /* The engines look at each request's order themselves. */
 static void sweep(void *context)
 {
     const gds_state *state = context;
-    if (state && atomic_load(&state->phase) == READY)
-        far_feed_sweep(state->feed);
+    if (!state || atomic_load(&state->phase) != READY)
+        return;
+    far_feed_sweep(state->blocking);
+    if (state->batched)
+        far_feed_sweep(state->batches.feed);
 }
 
 const far_backend far_gds_backend = {

@@ -53,8 +53,7 @@ static void settle(worker *self, batch *sent, const void *cookie, int64_t result
         return;
     *at = request->next;
     self->busy -= --sent->count == 0;
-    if (sent->device >= 0)
-        far_gds_unreserve();
+    far_gds_unreserve();
     push(far_gds_end(request, result) ? &self->ended : &self->waiting, request);
 }
 
@@ -149,7 +148,7 @@ static void take_requests(worker *self, unsigned most)
 static far_gds_step place(worker *self, batch *unused, far_request *request, far_gds_entry *entry)
 {
     int device = far_gds_device(request);
-    if ((unused->count && device != unused->device) || (device >= 0 && !far_gds_reserve()))
+    if ((unused->count && device != unused->device) || !far_gds_reserve())
         return FAR_GDS_LATER;
 
     far_gds_step step = far_gds_begin(self->engine->edges, request, entry);
@@ -159,15 +158,8 @@ static far_gds_step place(worker *self, batch *unused, far_request *request, far
     }
     if (step == FAR_GDS_ISSUED)
         step = far_gds_move(request, entry) ? FAR_GDS_ENDED : FAR_GDS_LATER;
-    if (device >= 0)
-        far_gds_unreserve();
+    far_gds_unreserve();
     return step;
-}
-
-static bool is_full(const worker *self, const batch *unused)
-{
-    return unused->count ==
-           (unused->device < 0 ? self->engine->host_entries : self->engine->entries);
 }
 
 /* Returns whether any waiting request has moved on. */
@@ -179,7 +171,7 @@ static bool send(worker *self, batch *unused)
     *unused = (batch){.handle = unused->handle};
     far_request **end = &unused->requests;
     bool worked = false;
-    for (far_request **at = &self->waiting; *at && !is_full(self, unused);) {
+    for (far_request **at = &self->waiting; *at && unused->count < self->engine->entries;) {
         far_request *request = *at;
         far_gds_step step = place(self, unused, request, &entries[unused->count]);
         if (step == FAR_GDS_LATER) {

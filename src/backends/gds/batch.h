@@ -1,4 +1,7 @@
-/* The engine `batch`: threads that share out a pool of batch handles, fill them and poll them. */
+/* The engine `batch`: threads that share out a pool of batch handles, fill them and poll them.
+ *
+ * It is given GPU memory alone. A batch of cuFile 1.15 ignores the offset into a registered host
+ * buffer, and frees its record of an unregistered one at the first poll, finished or not. */
 #ifndef FAR_BACKENDS_GDS_BATCH_H
 #define FAR_BACKENDS_GDS_BATCH_H
 
@@ -11,7 +14,6 @@ typedef struct far_gds_batches {
     far_feed *feed;
     unsigned handles;
     unsigned entries; /* in each; FAR_GDS_BATCH_ENTRIES at most */
-    unsigned host_entries;
     unsigned threads; /* no more than handles */
     _Atomic unsigned started;
     struct far_gds_batch *pool;

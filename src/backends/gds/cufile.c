@@ -112,9 +112,6 @@ static far_status open_driver(far_gds_facts *facts)
                         explain(code), code);
     facts->dma = properties.nvfs.dstatusflags != 0; /* a bit for each kind of storage */
     facts->batch_limit = (unsigned)far_max(properties.max_batch_io_size, 1);
-    /* At a batch's first event cuFile 1.15 frees what it knows of all its host buffers, and then
-     * crashes on the next. */
-    facts->host_limit = 1;
     if (!facts->dma || (properties.nvfs.dcontrolflags & 1U << CU_FILE_ALLOW_COMPAT_MODE))
         facts->gpu_limit = fewest_slabs();
     return FAR_OK;

@@ -22,10 +22,8 @@ far_status far_gds_bind(int device);
 void *far_gds_handle(far_file *file);
 
 /* The registered buffer around `address`, which lies in an entered region, for far_cache_release.
- * It may end before the region does. With null the library copies through buffers of its own.
- *
- * Host memory is never registered: a batch of cuFile 1.15 ignores the offset into a host buffer,
- * moves the bytes at its base, and reports success. */
+ * It may end before the region does. With null the library copies through buffers of its own,
+ * or takes host memory as it is. */
 far_registration *far_gds_buffer(far_region *region, uint64_t address);
 
 /* Why one of these file regions was refused, as a static text, or null if none was. */

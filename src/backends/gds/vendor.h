@@ -33,8 +33,7 @@ typedef struct far_gds_facts {
     char name[32];        /* with the version */
     bool dma;             /* false: it copies through host buffers of its own */
     unsigned batch_limit; /* entries in a batch */
-    unsigned host_limit;  /* the same, if they are of host memory */
-    unsigned gpu_limit;   /* entries with GPU memory in all of the process's batches; 0: any */
+    unsigned gpu_limit;   /* entries in all of the process's batches; 0: any */
 } far_gds_facts;
 
 typedef struct far_gds_vendor {
@@ -51,8 +50,9 @@ typedef struct far_gds_vendor {
 
     int64_t (*move)(const far_gds_entry *entry); /* blocks; gives bytes, or minus a code */
 
-    /* A batch takes new entries only once all earlier ones have had their event. Poll never waits.
-     * Cancel may wait, and may swallow events. No entry runs on after destroy. */
+    /* A batch takes GPU memory alone, and new entries only once all earlier ones have had their
+     * event. Poll never waits. Cancel may wait, and may swallow events. No entry runs on after
+     * destroy. */
     int (*create_batch)(unsigned entries, void **batch);
     int (*submit)(void *batch, const far_gds_entry *entries, unsigned count);
     int (*poll)(void *batch, far_gds_event events[FAR_GDS_BATCH_ENTRIES], unsigned *count);
