@@ -54,6 +54,7 @@ void far_rail_set_latency(far_rail *rail, uint64_t latency)
 {
     far_lock(&rail->route->lock);
     rail->latency = latency;
+    rail->sampler.least_time = 2 * latency;
     far_unlock(&rail->route->lock);
 }
 

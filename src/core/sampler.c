@@ -51,7 +51,7 @@ bool far_sampler_end(far_sampler *sampler, uint32_t generation, uint64_t bytes, 
     sampler->time += now - sampler->since;
     sampler->since = now;
     sampler->look_at = sampler->bytes + sampler->speed / (LOOKS * FAR_SECOND / FAR_SAMPLE_TIME);
-    uint64_t enough = sampler->speed ? FAR_SAMPLE_TIME : FAR_SAMPLE_TIME / 4;
+    uint64_t enough = far_max(FAR_SAMPLE_TIME / (sampler->speed ? 1 : 4), sampler->least_time);
     if (sampler->time < (idle && sampler->probing ? 1 : enough))
         return false;
 

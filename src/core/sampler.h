@@ -17,7 +17,8 @@ typedef struct far_sample {
 /* Zero it and set `clock`. */
 typedef struct far_sampler {
     uint64_t (*clock)(void);
-    uint64_t speed; /* the estimate; 0 until there is a sample */
+    uint64_t least_time; /* of a sample, where completions come in bursts */
+    uint64_t speed;      /* the estimate; 0 until there is a sample */
     uint64_t samples;
     uint64_t sampled_at;
     uint32_t generation; /* grows with each restart */

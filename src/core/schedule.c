@@ -101,7 +101,7 @@ static double latency_of(const far_rail *rail)
 static uint64_t window_of(const far_rail *rail)
 {
     uint64_t earned = FIRST_WINDOW + rail->proven / 2;
-    double useful = (double)rail->sampler.speed * (QUEUE_TIME + 2 * latency_of(rail));
+    double useful = (double)rail->sampler.speed * (QUEUE_TIME + 3 * latency_of(rail));
     return rail->sampler.speed ? far_min(earned, (uint64_t)useful) : earned;
 }
 
@@ -122,7 +122,9 @@ static struct offer offer_of(far_rail *rail, const struct outlook *all, const fa
     double speed = rail->sampler.speed ? (double)rail->sampler.speed : all->guess;
     /* Towards the end a chunk is half of the rail's share of what is left. */
     double last = (double)demand->remaining / all->speed / 2;
-    double time = last < CHUNK_TIME ? last : CHUNK_TIME;
+    /* A long link has so much in flight that the window's chunks must be larger to hold it. */
+    double usual = CHUNK_TIME + 3 * latency_of(rail) / rail->route->shape.window;
+    double time = last < usual ? last : usual;
     uint64_t bytes =
         bounded(rail->route, demand, far_min((uint64_t)(speed * time), window_of(rail) / 4));
     double finish = latency_of(rail) + (double)(rail->bytes_in_flight + bytes) / speed;

@@ -11,11 +11,22 @@ foreach(setup gpu gpu_scarce)
                    ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/standin)
 endforeach()
 
-add_library(farcopy_tcp_testing STATIC duo.c lab.c traffic.c)
+add_library(farcopy_tcp_testing STATIC duo.c lab.c raw.c relay.c traffic.c)
 target_link_libraries(farcopy_tcp_testing PUBLIC farcopy_testing)
 set(helpers farcopy_tcp_testing farcopy_harness)
 
-farcopy_add_test(tcp_links SOURCES test_links.c LIBRARIES ${helpers} DEPENDS farcopy_cli TIMEOUT 300)
+foreach(name guards listener schedule)
+  farcopy_add_test(tcp_${name} SOURCES test_${name}.c INTERNAL LIBRARIES ${helpers})
+endforeach()
+farcopy_add_test(tcp_connections SOURCES test_connections.c INTERNAL LIBRARIES ${helpers}
+                 ARGS "-a_million*")
+farcopy_add_test(tcp_connections.million COMMAND tcp_connections ARGS "a_million*" LABELS slow
+                 TIMEOUT 300)
+
+# These mostly wait for their links.
+farcopy_add_test(tcp_links SOURCES test_links.c LIBRARIES ${helpers} DEPENDS farcopy_cli
+                 ARGS "-*/read" TIMEOUT 300)
+farcopy_add_test(tcp_links.read COMMAND tcp_links ARGS "*/read" LABELS slow TIMEOUT 300)
 
 # For scripts/bench-links.
 farcopy_add_program(measure_links FALSE measure_links.c "${helpers}" "")

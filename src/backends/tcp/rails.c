@@ -218,9 +218,15 @@ static void on_bulk_dialled(far_dial *dial, far_status status)
     far_tcp_lane *lane = FAR_CONTAINER(dial, far_tcp_lane, dial);
     if (status == FAR_OK)
         status = far_tcp_stream_connect(&lane->stream, dial->channel, dial->handshake.ticket);
+    far_tcp_rail *rail = lane->rail;
     lane->quiet_since = 0;
-    if (status != FAR_OK)
-        far_tcp_rail_fail(lane->rail, status == FAR_ERR_TIMEOUT && !dial->connected);
+    if (status != FAR_OK) {
+        far_tcp_rail_fail(rail, status == FAR_ERR_TIMEOUT && !dial->connected);
+        return;
+    }
+    /* Whatever else a handshake had to wait for only adds to it. */
+    rail->latency = far_min(rail->latency, dial->handshake.round_trip);
+    far_rail_set_latency(rail->core, rail->latency);
 }
 
 /* While other rails carry the traffic there is no hurry: a rail that flaps is kept out for longer

@@ -1,0 +1,17 @@
+# libFuzzer needs the whole library compiled for it by clang, so `run` makes a build of its own.
+farcopy_add_test(fuzz COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run ARGS ${PROJECT_BINARY_DIR}/fuzz
+                 LABELS slow TIMEOUT 600)
+
+# Other builds only compile the targets, which keeps them from rotting and shows them to clang-tidy.
+add_custom_target(fuzzers)
+foreach(name metadata server wire)
+  set(sources ${name}.c fuzz.c ../tcp/raw.c)
+  if(CMAKE_C_FLAGS MATCHES fuzzer-no-link)
+    farcopy_add_program(fuzz_${name} TRUE "${sources}" "" "")
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(fuzz_${name} OBJECT ${name}.c fuzz.c)
+    target_link_libraries(fuzz_${name} PRIVATE farcopy_testing)
+  endif()
+  add_dependencies(fuzzers fuzz_${name})
+endforeach()

@@ -1,0 +1,31 @@
+/* Stands between two agents on loopback, as the network would: it keeps what passes, and can hold
+ * bytes back and deliver them late. Connections are numbered in the order in which they came. */
+#ifndef TESTS_TCP_RELAY_H
+#define TESTS_TCP_RELAY_H
+
+#include "tcp/duo.h"
+
+typedef struct relay relay;
+typedef enum heading { TO_OWNER, TO_CALLER } heading;
+
+/* Opens a duo in this process whose owner advertises a new relay. */
+duo *relay_open(relay **made, uint64_t bytes, const char *caller_options,
+                const char *owner_options);
+
+unsigned relay_connections(relay *self);
+
+/* While bytes are held, so is the news that their sender has closed. */
+void relay_hold(relay *self, unsigned connection, heading way, bool held);
+
+/* Closes the caller's side alone, and leaves the owner's as it is. */
+void relay_sever(relay *self, unsigned connection);
+
+/* Whether the owner has closed its side. */
+bool relay_ended(relay *self, unsigned connection);
+
+size_t relay_held_bytes(relay *self, unsigned connection, heading way);
+
+/* A copy of all that has come in so far. */
+blob relay_record(relay *self, unsigned connection, heading way);
+
+#endif

@@ -1,0 +1,251 @@
+/* Connections on loopback: what is late, what is hidden, how many there are, and their options. */
+#include "harness/census.h"
+#include "tcp/relay.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { EXPRESS, WRITES };
+
+/* After this the relay has the express connection and one for writes. */
+static duo *open_relayed(relay **between)
+{
+    test_log_capture();
+    duo *two = relay_open(between, FAR_MIB, "tcp_streams=1", "");
+    plan_verify(duo_bulk(two, FAR_WRITE), NULL);
+    check(relay_connections(*between) == 2);
+    buffer_fill(two->local);
+    return two;
+}
+
+static void deliver_late(relay *between, const duo *two)
+{
+    relay_hold(between, WRITES, TO_OWNER, false);
+    check_soon(relay_ended(between, WRITES));
+    buffer_check(two->remote);
+}
+
+/* ---- Late bytes ---------------------------------------------------------------------------- */
+
+static void a_late_copy_of_a_retried_chunk_does_not_land(void)
+{
+    relay *between;
+    duo *two = open_relayed(&between);
+    relay_hold(between, WRITES, TO_OWNER, true);
+    plan *moves = duo_bulk(two, FAR_WRITE);
+    job *moving = job_start(moves, NULL);
+    check_soon(relay_held_bytes(between, WRITES, TO_OWNER) > 4 * FAR_KIB);
+    relay_sever(between, WRITES);
+    check_ok(job_wait(moving, PATIENCE));
+    plan_apply(moves);
+    buffer_check(two->remote);
+
+    buffer_fill(two->remote);
+    deliver_late(between, two);
+}
+
+static void a_write_is_not_retried_before_the_fence(void)
+{
+    relay *between;
+    duo *two = open_relayed(&between);
+    relay_hold(between, WRITES, TO_OWNER, true);
+    relay_hold(between, EXPRESS, TO_OWNER, true);
+    job *moving = job_start(duo_small(two, FAR_WRITE, 100000), NULL);
+    check_soon(relay_held_bytes(between, WRITES, TO_OWNER) > 100000);
+    relay_sever(between, WRITES);
+    check_status(job_wait(moving, 100 * FAR_MILLISECOND), FAR_PENDING);
+    buffer_check(two->remote);
+    relay_hold(between, EXPRESS, TO_OWNER, false);
+    check_ok(job_wait(moving, PATIENCE));
+}
+
+static void an_abandoned_write_stays_behind_though_its_peer_is_added_anew(void)
+{
+    relay *between;
+    duo *two = open_relayed(&between);
+    relay_hold(between, WRITES, TO_OWNER, true);
+    relay_hold(between, EXPRESS, TO_OWNER, true);
+    job *moving = job_start(duo_small(two, FAR_WRITE, 100000), NULL);
+    check_soon(relay_held_bytes(between, WRITES, TO_OWNER) > 100000);
+    check_ok(node_remove(two->caller, two->peer));
+    check_status(job_wait(moving, 0), FAR_ERR_UNKNOWN_OUTCOME);
+
+    two->peer = node_meet(two->caller, two->owner);
+    buffer_fill(two->local);
+    plan_verify(duo_small(two, FAR_WRITE, 1000), NULL);
+    deliver_late(between, two);
+}
+
+/* The session, which remembers notifications, ends with its only connection. */
+static void a_notification_whose_reply_is_lost_arrives_once(void)
+{
+    relay *between;
+    duo *two = relay_open(&between, FAR_MIB, "", "");
+    plan_verify(duo_small(two, FAR_READ, 8), NULL);
+    for (heading lost = TO_OWNER; lost <= TO_CALLER; lost++) {
+        unsigned express = relay_connections(between) - 1;
+        relay_hold(between, express, lost, true);
+        job *moving =
+            job_start(duo_small(two, FAR_WRITE, 0),
+                      &(far_transfer_options){.notification = "x", .notification_length = 1});
+        check_soon(relay_held_bytes(between, express, lost) > 0);
+        relay_sever(between, express);
+        check_ok(job_wait(moving, PATIENCE));
+        relay_hold(between, express, lost, false);
+        duo_check_notified_once(two);
+    }
+}
+
+static void small_transfers_pass_bulk_data_that_is_stuck(void)
+{
+    relay *between;
+    duo *two = open_relayed(&between);
+    relay_hold(between, WRITES, TO_OWNER, true);
+    plan *moves = duo_bulk(two, FAR_WRITE);
+    job *moving = job_start(moves, NULL);
+    check_soon(relay_held_bytes(between, WRITES, TO_OWNER) > 0);
+    check_ok(plan_run(duo_small(two, FAR_WRITE, 64 * FAR_KIB), NULL).status);
+    check_ok(node_notify(two->caller, two->peer, "x", 1));
+    check(job_outcome(moving).bytes_done == 0);
+    relay_hold(between, WRITES, TO_OWNER, false);
+    check_ok(job_wait(moving, PATIENCE));
+}
+
+/* ---- TLS ----------------------------------------------------------------------------------- */
+
+static bool shows(const char *caller_options, const char *owner_options)
+{
+    static const char words[] = "a notification to keep secret";
+    relay *between;
+    duo *two = relay_open(&between, FAR_MIB, caller_options, owner_options);
+    plan_verify(
+        duo_small(two, FAR_WRITE, 200000),
+        &(far_transfer_options){.notification = words, .notification_length = sizeof words});
+    plan_verify(duo_small(two, FAR_READ, 200000), NULL);
+    unsigned found = 0;
+    for (unsigned i = 0; i < 2 * relay_connections(between); i++) {
+        blob record = relay_record(between, i / 2, (heading)(i % 2));
+        const uint8_t *secret = far_agent_identity(two->owner->agent)->secret;
+        check(!memmem(record.bytes, record.length, secret, FAR_SECRET_BYTES));
+        found |= memmem(record.bytes, record.length, two->local->model + 100, 32) ? 1U : 0;
+        found |= memmem(record.bytes, record.length, words, sizeof words) ? 2U : 0;
+        found |= memmem(record.bytes, record.length, "caller", 6) ? 4U : 0;
+    }
+    check(found == 0 || found == 7);
+    return found;
+}
+
+static void either_end_can_demand_tls_which_hides_everything(void)
+{
+    check(shows("", ""));
+    check(!shows("tls=on", ""));
+    check(!shows("", "tls=on"));
+}
+
+/* ---- Sockets ------------------------------------------------------------------------------- */
+
+static void transfers_use_a_constant_number_of_sockets(void)
+{
+    enum { TOGETHER = 50 };
+    unsigned total = test_rounds(*(const unsigned *)test_data());
+    duo *two = duo_open(process_start(NULL), FAR_MIB, "tcp_streams=1", "");
+    plan_verify(duo_bulk(two, FAR_READ), NULL);
+    plan_verify(duo_bulk(two, FAR_WRITE), NULL);
+    unsigned here = census_descriptors(getpid());
+    unsigned there = census_descriptors(process_id(two->owner->home));
+    for (unsigned done = 0; done < total; done += TOGETHER) {
+        far_transfer *transfers[TOGETHER];
+        for (unsigned i = 0; i < TOGETHER; i++) {
+            uint64_t length = i == 0 ? 100000 : 64;
+            uint64_t offset = i == 0 ? 8192 : 64 * i;
+            far_block local = buffer_block(two->local, offset, length);
+            far_block remote = buffer_block(two->remote, offset, length);
+            check_ok(far_transfer_create(two->caller->agent,
+                                         (i + done / TOGETHER) % 2 ? FAR_READ : FAR_WRITE, &local,
+                                         two->peer, &remote, 1, NULL, &transfers[i]));
+            check_ok(far_transfer_post(transfers[i]));
+        }
+        for (unsigned i = 0; i < TOGETHER; i++) {
+            check_ok(far_transfer_wait(transfers[i], PATIENCE));
+            check_ok(far_transfer_release(transfers[i]));
+        }
+    }
+    check(census_descriptors(getpid()) == here);
+    check(census_descriptors(process_id(two->owner->home)) == there);
+    check(duo_rail(two, "lo").failures == 0);
+}
+
+static void check_refused(const char *name, const char *value, far_status status)
+{
+    far_agent *agent;
+    far_agent_options options = FAR_INIT(options);
+    check_ok(far_option_parse(&options, name, value));
+    check_error(far_agent_create(NULL, &options, &agent), status, name);
+}
+
+static void options_that_make_no_sense_are_named(void)
+{
+    static const char *const ports[] = {"0", "65536", "7-", "-7", "9-8", "a", "1-2-3"};
+    for (size_t i = 0; i < FAR_COUNT(ports); i++)
+        check_refused("ports", ports[i], FAR_ERR_INVALID);
+    static const char *const hosts[] = {"127.0.0.1:0", "127.0.0.1:x", "[::1", ":7", "127.0.0.1,,"};
+    for (size_t i = 0; i < FAR_COUNT(hosts); i++)
+        check_refused("advertise", hosts[i], FAR_ERR_INVALID);
+    check_refused("interfaces", "lo,missing7", FAR_ERR_INVALID);
+    check_refused("ports", test_text("%u", port_of(node_start(NULL, "first", NULL))), FAR_ERR_BUSY);
+}
+
+/* ---- Metrics ------------------------------------------------------------------------------- */
+
+static void metrics_give_each_rail_and_escape_names(void)
+{
+    duo *two = duo_open(NULL, FAR_MIB, "", "");
+    node *odd = node_start(NULL, "a\"b\\c\nd", "paths=tcp");
+    check_ok(node_notify(two->caller, node_meet(two->caller, odd), "12345", 5));
+    plan *moves = duo_bulk(two, FAR_READ);
+    plan_verify(moves, NULL);
+
+    far_rail_info rail = duo_rail(two, "lo>127.0.0.1");
+    check(rail.up && rail.bytes == moves->bytes && rail.bytes_in_flight == 0);
+    check(strcmp(rail.peer, "owner") == 0 && strcmp(rail.path, "tcp") == 0);
+    size_t count;
+    check_ok(far_agent_rails(two->caller->agent, NULL, NULL, 0, &count));
+    check(count == 2);
+    check_status(far_agent_rails(two->caller->agent, NULL, &(far_rail_info){0}, 1, &count),
+                 FAR_ERR_INVALID);
+    check_status(far_agent_rails(two->owner->agent, two->peer, NULL, 0, &count), FAR_ERR_INVALID);
+
+    char *text;
+    check_ok(far_agent_metrics(two->caller->agent, &text));
+    test_defer(far_free, text);
+    const char *labels = test_text("{agent=\"caller\",peer=\"owner\",incarnation=\"%016" PRIx64
+                                   "\",path=\"tcp\",rail=\"lo>127.0.0.1\"}",
+                                   rail.incarnation);
+    check(strstr(text, test_text("\nfarcopy_rail_up%s 1\n", labels)));
+    check(
+        strstr(text, test_text("\nfarcopy_rail_bytes_total%s %" PRIu64 "\n", labels, rail.bytes)));
+    check(strstr(text, "# TYPE farcopy_rail_bytes_total counter\n"));
+    check(strstr(text, "# TYPE farcopy_rail_speed_bytes_per_second gauge\n"));
+    check(strstr(text, "\nfarcopy_transfers_done_total{agent=\"caller\"} 2\n"));
+    check(strstr(text, "peer=\"a\\\"b\\\\c\\nd\""));
+}
+
+int main(int argc, char **argv)
+{
+    static const unsigned counts[] = {20000, 1000000};
+    static const test_case cases[] = {
+        TEST(a_late_copy_of_a_retried_chunk_does_not_land),
+        TEST(a_write_is_not_retried_before_the_fence),
+        TEST(an_abandoned_write_stays_behind_though_its_peer_is_added_anew),
+        TEST(a_notification_whose_reply_is_lost_arrives_once),
+        TEST(small_transfers_pass_bulk_data_that_is_stuck),
+        TEST(either_end_can_demand_tls_which_hides_everything),
+        {"transfers_use_a_constant_number_of_sockets", transfers_use_a_constant_number_of_sockets,
+         &counts[0]},
+        {"a_million_transfers_do_too", transfers_use_a_constant_number_of_sockets, &counts[1]},
+        TEST(options_that_make_no_sense_are_named),
+        TEST(metrics_give_each_rail_and_escape_names),
+    };
+    return test_main(argc, argv, cases, FAR_COUNT(cases));
+}
