@@ -152,6 +152,8 @@ static void the_log_obeys_its_level_and_its_handler(void)
 
 static void a_forked_child_makes_an_agent_and_reaches_its_parent(void)
 {
+    if (TEST_TSAN)
+        skip_because("ThreadSanitizer cannot start threads in a forked child");
     buffer *owned = fixture_buffer("parent", FAR_MIB);
     buffer *shared = buffer_create(owned->owner, &mapped_medium, FAR_MIB);
     buffer_open(shared, 0);
