@@ -68,8 +68,8 @@ lint: configure-tests
 	scripts/lint
 
 soak: configure-tests
-	$(compile) soak
-	FARCOPY_SOAK=$(DURATION) FARCOPY_TEST_SEED=$(SEED) $(BUILD)/tests/soak
+	$(compile) chaos
+	FARCOPY_SOAK=$(DURATION) FARCOPY_TEST_SEED=$(SEED) $(BUILD)/tests/chaos
 
 # Each bench/SCENARIO/peers installs its peers, and prints its rows.
 peers = $(wildcard bench/$(or $(ONLY),*)/peers)

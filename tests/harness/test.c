@@ -225,6 +225,11 @@ uint64_t test_random(void)
     return scramble(stream);
 }
 
+void test_seed_thread(uint64_t value)
+{
+    stream = scramble(value) | 1;
+}
+
 uint64_t test_between(uint64_t least, uint64_t most)
 {
     return least + test_random() % (most - least + 1);

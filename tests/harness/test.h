@@ -98,6 +98,7 @@ const char *test_program_directory(void);
 
 /* The numbers depend on FARCOPY_TEST_SEED, the case's name and the thread's order of first use. */
 uint64_t test_random(void);
+void test_seed_thread(uint64_t value);
 uint64_t test_between(uint64_t least, uint64_t most);
 
 /* The same, with each power of two equally likely. */

@@ -1,4 +1,7 @@
 farcopy_add_conformance(conformance_local SOURCES setups.c
                         SETUPS mapped cma ring agents self containers seccomp)
+# These two run the same code as the others, in other surroundings.
+set_property(TEST conformance_local.containers conformance_local.seccomp APPEND
+             PROPERTY LABELS unsanitized)
 farcopy_add_test(local_choice SOURCES test_choice.c LIBRARIES farcopy_harness)
 farcopy_add_test(local_sockets SOURCES test_sockets.c INTERNAL LIBRARIES farcopy_harness)

@@ -1,0 +1,144 @@
+/* FARCOPY_SOAK says how long to go on. Each round has fresh processes and a seed of its own, which
+ * fixes what every thread tries, though not how they interleave. */
+#include "soak.h"
+
+#include "base/parse.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define LONGEST_ROUND (20 * FAR_SECOND)
+
+static uint64_t round_time = 5 * FAR_SECOND;
+
+board *board_open(void)
+{
+    int file = open(test_text("%s/board", test_directory()), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    check(file >= 0 && ftruncate(file, sizeof(board)) == 0);
+    board *shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    check(shared != MAP_FAILED && close(file) == 0);
+    return shared;
+}
+
+static void board_close(void *shared)
+{
+    check(munmap(shared, sizeof(board)) == 0);
+    check(unlink(test_text("%s/board", test_directory())) == 0);
+}
+
+static process *start_member(unsigned number, unsigned life)
+{
+    process *home = process_start(NULL);
+    member joining = {.number = number, .life = life, .seed = test_random()};
+    check_ok(process_call(home, member_join, &joining, sizeof joining));
+    return home;
+}
+
+static far_status answer(void *unused)
+{
+    (void)unused;
+    return FAR_OK;
+}
+
+/* A member that has found a fault has aborted, and killing it would hide that. */
+static void check_alive(process *home)
+{
+    check_ok(process_call(home, answer, NULL, 0));
+}
+
+/* Every mover must get through to every member again, several times. */
+static void await_recovery(board *shared, process **homes)
+{
+    shared->calm = true;
+    uint64_t before[MEMBERS * MOVERS][MEMBERS];
+    for (unsigned i = 0; i < MEMBERS * MOVERS * MEMBERS; i++)
+        before[i / MEMBERS][i % MEMBERS] = shared->done[i / MEMBERS][i % MEMBERS];
+    uint64_t until = far_now() + 2 * PATIENCE;
+    for (unsigned i = 0; i < MEMBERS * MOVERS * MEMBERS; i++) {
+        unsigned mover = i / MEMBERS;
+        unsigned owner = i % MEMBERS;
+        while (shared->done[mover][owner] < before[mover][owner] + 10) {
+            check_alive(homes[mover / MOVERS]);
+            check_alive(homes[owner]);
+            check_that(far_now() < until, "mover %u no longer reaches member %u", mover, owner);
+            test_sleep(10 * FAR_MILLISECOND);
+        }
+    }
+}
+
+static void report(board *shared, unsigned stops, unsigned kills)
+{
+    printf("%u stops, %u kills, %" PRIu64 " doors shut; checked %" PRIu64 " MiB and %" PRIu64
+           " notifications; transfers:",
+           stops, kills, (uint64_t)shared->doors_shut, shared->bytes_checked / FAR_MIB,
+           (uint64_t)shared->stamps_checked);
+    for (far_status status = FAR_OK; status <= FAR_ERR_FORKED; status++)
+        if (shared->endings[status])
+            printf(" %" PRIu64 " %s,", (uint64_t)shared->endings[status], far_status_name(status));
+    printf(" none wrong\n");
+}
+
+static void one_round(void)
+{
+    board *shared = board_open();
+    test_defer(board_close, shared);
+    process *homes[MEMBERS];
+    unsigned lives[MEMBERS] = {0};
+    unsigned stops = 0;
+    unsigned kills = 0;
+    for (unsigned i = 0; i < MEMBERS; i++)
+        homes[i] = start_member(i, 0);
+
+    for (uint64_t until = far_now() + round_time; far_now() < until;) {
+        test_sleep(test_between(0, 300 * FAR_MILLISECOND));
+        unsigned victim = (unsigned)test_between(0, MEMBERS - 1);
+        uint64_t fate = test_between(0, 5);
+        check_alive(homes[victim]);
+        if (fate > 0) {
+            process_stop(homes[victim]);
+            test_sleep(test_magnitude(FAR_MILLISECOND, FAR_SECOND));
+            stops++;
+        }
+        if (fate > 1) {
+            process_resume(homes[victim]);
+            continue;
+        }
+        process_kill(homes[victim]);
+        homes[victim] = start_member(victim, ++lives[victim]);
+        kills++;
+    }
+
+    await_recovery(shared, homes);
+    for (unsigned i = 0; i < MEMBERS; i++)
+        check_ok(process_call(homes[i], member_leave, NULL, 0));
+    check(shared->bytes_checked > 0);
+    report(shared, stops, kills);
+}
+
+int main(int argc, char **argv)
+{
+    const char *text = getenv("FARCOPY_SOAK");
+    uint64_t duration = round_time;
+    check_that(!text || (far_parse_duration(text, &duration) && duration > 0),
+               "FARCOPY_SOAK: '%s' is not a duration, such as 90s or 30m", text);
+    size_t count = (duration + LONGEST_ROUND - 1) / LONGEST_ROUND;
+    round_time = duration / count;
+
+    struct {
+        char text[32];
+    } *names = calloc(count, sizeof *names);
+    test_case *rounds = calloc(count, sizeof *rounds);
+    check(names && rounds);
+    for (size_t i = 0; i < count; i++) {
+        snprintf(names[i].text, sizeof names[i].text, "round_%zu", i + 1);
+        rounds[i] = (test_case){names[i].text, one_round, NULL};
+    }
+    int status = test_main(argc, argv, rounds, count);
+    free(rounds);
+    free(names);
+    return status;
+}

@@ -1,0 +1,104 @@
+/* The chaos test. Each *member* is a process with an agent, whose threads check the promises for
+ * themselves:
+ *
+ *     soak.c     the director: stops, kills and restarts members, and sees that all recover
+ *     keeper.c   a member's shelves, which it deregisters and frees; revoking; scarcity
+ *     mover.c    its threads that read and write any member's shelves, and cancel at will
+ *
+ * A *shelf* is a region. It begins with its stock, whose bytes follow from a seed, and then has a
+ * slice for each mover to write. */
+#ifndef FAR_TESTS_SOAK_H
+#define FAR_TESTS_SOAK_H
+
+#include "harness/buffer.h"
+
+#include <pthread.h>
+
+enum {
+    MEMBERS = 3,
+    MOVERS = 3, /* in each member */
+    LIVES = 3,  /* a dead member's writes may still land, so its successors use other slices */
+    SLICES = MEMBERS * MOVERS * LIVES,
+    STAMPS = 64, /* a slice begins with the numbers of its latest writes */
+};
+
+#define STOCK_BYTES FAR_MIB
+#define SLICE_BYTES (192 * FAR_KIB)
+#define SHELF_BYTES (STOCK_BYTES + SLICES * SLICE_BYTES)
+
+typedef enum shelf_kind { HOST_SHELF, MAPPED_SHELF, FILE_SHELF, SHELF_KINDS } shelf_kind;
+
+typedef struct shelf {
+    uint64_t seed; /* new with each registration; 0 while there is none */
+    uint64_t address;
+    uint64_t file;
+} shelf;
+
+/* What a member tells the others. `version` is odd while it is being written. */
+typedef struct notice {
+    _Atomic uint64_t version;
+    shelf shelves[SHELF_KINDS];
+    size_t length;
+    uint8_t blob[4 * FAR_KIB];
+} notice;
+
+/* A file that all processes map. */
+typedef struct board {
+    atomic_bool calm; /* no more mischief */
+    notice notices[MEMBERS];
+    _Atomic uint64_t last_stamp[SLICES];
+
+    _Atomic uint64_t done[MEMBERS * MOVERS][MEMBERS]; /* by mover and owner */
+    _Atomic uint64_t endings[FAR_ERR_FORKED + 1];
+    _Atomic uint64_t bytes_checked;
+    _Atomic uint64_t stamps_checked;
+    _Atomic uint64_t doors_shut;
+} board;
+
+board *board_open(void);
+
+/* The notification of a write. */
+typedef struct receipt {
+    uint64_t seed;
+    uint64_t stamp;
+    uint32_t slice;
+    shelf_kind kind;
+} receipt;
+
+/* What this member knows of one, itself included. The lock is held while a transfer is made, so
+ * that the transfer gets the keys of these shelves. */
+typedef struct contact {
+    pthread_mutex_t lock;
+    far_peer *peer;
+    uint64_t version;
+    shelf shelves[SHELF_KINDS];
+} contact;
+
+typedef struct member {
+    unsigned number;
+    unsigned life;
+    uint64_t seed;
+
+    board *board;
+    far_agent *agent;
+    contact contacts[MEMBERS];
+    atomic_bool leaving;
+} member;
+
+/* For process_call. The first takes a member with its first three fields set. */
+far_status member_join(void *argument);
+far_status member_leave(void *unused);
+
+void mover_prepare(member *ours, unsigned number);
+void mover_run(unsigned number);
+
+/* Writes `length` bytes of a stock, from `offset` on. */
+void stock_generate(uint64_t seed, uint64_t offset, uint8_t *bytes, size_t length);
+
+/* True once in `times` calls, and never when all is calm. */
+static inline bool mischief(const member *self, uint64_t times)
+{
+    return !self->board->calm && test_between(1, times) == 1;
+}
+
+#endif
