@@ -29,6 +29,7 @@ typedef struct far_route far_route;
 typedef struct far_rail far_rail;
 typedef struct far_session far_session;
 typedef struct far_loop far_loop;
+typedef struct far_aperture far_aperture;
 
 /* ---- Errors and the log -------------------------------------------------------------------- */
 
@@ -460,6 +461,12 @@ typedef struct far_backend {
 
     /* Optional. Brackets a spell of polling, in which the backend need wake nobody. Calls nest. */
     void (*attend)(void *context, bool attending);
+
+    /* Optional, and for the built-in same-host backend alone; one that stacks on it passes them
+     * down. Map opens a peer's region to direct stores, or gives FAR_PENDING or FAR_ERR_NO_PATH.
+     * Occupied follows revoke, and says whether an agent of that name may still be storing. */
+    far_status (*map)(void *context, const far_region_view *region, far_aperture **aperture);
+    bool (*occupied)(void *state, const char *name);
 } far_backend;
 
 /* Each *.so in the `backend_dir` folder exports this function. It gets the core's

@@ -60,6 +60,7 @@ typedef struct far_agent_info {
     uint64_t bytes_done;       /* of the transfers that this agent posted */
     uint64_t notifications_received;
     uint64_t notifications_dropped; /* because the queue was full */
+    uint64_t workers;               /* that threads have used; one that exits passes its own on */
 } far_agent_info;
 
 FAR_API far_status far_agent_describe(far_agent *agent, far_agent_info *info);
@@ -77,7 +78,9 @@ FAR_API far_status far_agent_path(far_agent *agent, size_t index, far_path_info 
 
 /* Ends the sessions of every agent called `name`, whether or not it is one of this agent's peers.
  * On return no byte of its earlier transfers will land here, and none of its reads that overlapped
- * the call is reported as done. It gets FAR_ERR_REVOKED until it loads metadata made after this. */
+ * the call is reported as done. It gets FAR_ERR_REVOKED until it loads metadata made after this.
+ * FAR_ERR_BUSY says that it was stopped in the midst of a store into an allocated window: it is
+ * shut out, but that store may yet land. Call again until it has ended or that process has died. */
 FAR_API far_status far_agent_revoke(far_agent *agent, const char *name);
 
 /* ---- Memory and regions -------------------------------------------------------------------- */

@@ -1,5 +1,6 @@
 #include "core/agent.h"
 
+#include "base/error.h"
 #include "base/log.h"
 #include "base/loop.h"
 #include "base/options.h"
@@ -106,10 +107,10 @@ far_status far_agent_create(const char *name, const far_agent_options *options, 
 
     far_status status = start(made, name, options);
     if (status != FAR_OK) {
-        char cause[FAR_MESSAGE_BYTES];
-        (void)snprintf(cause, sizeof cause, "%s", far_last_error());
+        far_error error;
+        far_error_keep(&error, status);
         stop(made);
-        return far_fail(status, "%s", cause);
+        return far_error_raise(&error);
     }
     *agent = made;
     return FAR_OK;

@@ -6,8 +6,6 @@
 #include "core/link.h"
 #include "core/transfer.h"
 
-#include <time.h>
-
 /* A backend that must be polled is polled without a pause for this long, and then between naps. */
 #define EAGER_POLLING (2 * FAR_MILLISECOND)
 #define NAP (50 * FAR_MICROSECOND)
@@ -52,12 +50,10 @@ static bool carry_on(struct patience *patience, far_poll last, uint64_t now)
     uint64_t idle = now - patience->idle_since;
     if (last == FAR_POLL_LATER || (last == FAR_POLL_SOON && idle >= patience->spin))
         return false;
-    if (idle < far_max(patience->spin, patience->spin ? EAGER_POLLING : 0)) {
+    if (idle < far_max(patience->spin, patience->spin ? EAGER_POLLING : 0))
         far_relax();
-    } else {
-        struct timespec nap = far_timespec(NAP);
-        (void)nanosleep(&nap, NULL); /* an early return is as good */
-    }
+    else
+        far_nap(NAP);
     return true;
 }
 

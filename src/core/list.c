@@ -245,6 +245,19 @@ far_status far_list_fill(far_list *list, far_peer *peer, far_kind kind, const fa
     return fill(list, peer, kind, blocks, NULL, count, side);
 }
 
+far_status far_list_fill_within(far_list *list, far_peer *peer, far_region *region, uint64_t offset,
+                                uint64_t length)
+{
+    struct builder builder = {.list = list};
+    far_run run = {.address = region->view.address + offset, .length = length, .count = 1};
+    list->peer = peer;
+    list->mapped = true;
+    list->bytes = length;
+    FAR_TRY(index_region(&builder, region));
+    FAR_TRY(append(&builder, &run, 1));
+    return index_runs(list);
+}
+
 void far_list_empty(far_list *list)
 {
     for (size_t i = 0; i < list->region_count; i++)

@@ -46,6 +46,10 @@ struct far_list {
 far_status far_list_fill(far_list *list, far_peer *peer, far_kind kind, const far_block *blocks,
                          size_t count, const char *side);
 
+/* The same with one block, at `offset` in a region that need not be in the peer's map. */
+far_status far_list_fill_within(far_list *list, far_peer *peer, far_region *region, uint64_t offset,
+                                uint64_t length);
+
 /* Drops the regions, and keeps the arrays for the next use. */
 void far_list_empty(far_list *list);
 void far_list_free_arrays(far_list *list);

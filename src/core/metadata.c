@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 #define MAGIC "farcopy" /* with its zero byte */
-enum { VERSION = 1, FLAG_WHOLE = 1, HEADER_BYTES = 20, REGION_BYTES = 64 };
+enum { VERSION = 1, FLAG_WHOLE = 1, HEADER_BYTES = 20 };
 
 /* ---- Addresses: for each backend, its name and its bytes ---- */
 
@@ -65,7 +65,7 @@ const void *far_metadata_address(const far_peer *peer, const char *backend, size
 
 /* ---- Regions ---- */
 
-static void write_region(far_writer *writer, const far_region_view *view)
+void far_region_write(far_writer *writer, const far_region_view *view)
 {
     far_write_number(writer, view->key, 8);
     far_write_number(writer, view->address, 8);
@@ -78,9 +78,9 @@ static void write_region(far_writer *writer, const far_region_view *view)
     far_write_bytes(writer, view->uuid, sizeof view->uuid);
 }
 
-static far_region_view read_region(const far_metadata *metadata, size_t index)
+far_region_view far_region_read(const uint8_t *record)
 {
-    far_reader reader = {metadata->regions + index * metadata->region_bytes, REGION_BYTES, false};
+    far_reader reader = {record, FAR_REGION_RECORD_BYTES, false};
     far_region_view view = {0};
     view.key = far_read_number(&reader, 8);
     view.address = far_read_number(&reader, 8);
@@ -95,7 +95,12 @@ static far_region_view read_region(const far_metadata *metadata, size_t index)
     return view;
 }
 
-static bool is_sound(const far_region_view *view)
+static far_region_view read_region(const far_metadata *metadata, size_t index)
+{
+    return far_region_read(metadata->regions + index * metadata->region_bytes);
+}
+
+bool far_region_view_is_sound(const far_region_view *view)
 {
     return FAR_KEY_GENERATION(view->key) && view->address && view->length &&
            far_within(view->address, view->length, UINT64_MAX) &&
@@ -124,14 +129,14 @@ static void write_blob(far_writer *writer, far_agent *agent, far_region *const *
     far_write_bytes(writer, self->name, strlen(self->name));
     far_write_number(writer, self->addresses_length, 4);
     far_write_bytes(writer, self->addresses, self->addresses_length);
-    far_write_number(writer, REGION_BYTES, 2);
+    far_write_number(writer, FAR_REGION_RECORD_BYTES, 2);
 
     size_t position = 0;
     for (size_t i = 0; i < (regions ? count : self->regions.slots.count); i++) {
         const far_region *region =
             regions ? regions[i] : far_table_next(&self->regions.slots, &position);
         if (region->view.kind != FAR_KIND_FILE)
-            write_region(writer, &region->view);
+            far_region_write(writer, &region->view);
     }
 }
 
@@ -221,7 +226,7 @@ far_status far_metadata_parse(const void *blob, size_t length, far_metadata *met
     metadata->addresses = far_read_bytes(&reader, metadata->addresses_length);
     metadata->region_bytes = far_read_number(&reader, 2);
     if (reader.failed || !name || !name_length || memchr(name, 0, name_length) ||
-        metadata->region_bytes < REGION_BYTES || reader.left % metadata->region_bytes)
+        metadata->region_bytes < FAR_REGION_RECORD_BYTES || reader.left % metadata->region_bytes)
         return FAR_FAIL(FAR_ERR_METADATA, "the metadata is malformed");
     memcpy(metadata->name, name, name_length);
     metadata->name[name_length] = '\0';
@@ -236,7 +241,7 @@ far_status far_metadata_parse(const void *blob, size_t length, far_metadata *met
     metadata->region_count = reader.left / metadata->region_bytes;
     for (size_t i = 0; i < metadata->region_count; i++) {
         far_region_view view = read_region(metadata, i);
-        if (!is_sound(&view))
+        if (!far_region_view_is_sound(&view))
             return FAR_FAIL(FAR_ERR_METADATA, "the metadata's region %zu is malformed", i);
     }
     return FAR_OK;

@@ -2,7 +2,7 @@
 #ifndef FAR_CORE_METADATA_H
 #define FAR_CORE_METADATA_H
 
-#include "base/common.h"
+#include "base/bytes.h"
 
 /* A blob that has been checked from end to end. Its pointers lead into the blob. */
 typedef struct far_metadata {
@@ -20,6 +20,14 @@ typedef struct far_metadata {
 } far_metadata;
 
 far_status far_metadata_parse(const void *blob, size_t length, far_metadata *metadata);
+
+/* A memory region as it crosses to a peer. */
+#define FAR_REGION_RECORD_BYTES 64
+void far_region_write(far_writer *writer, const far_region_view *view);
+far_region_view far_region_read(const uint8_t *record);
+
+/* Whether what a peer says of a memory region makes sense. */
+bool far_region_view_is_sound(const far_region_view *view);
 
 /* Adds what a blob says to a peer, or on failure changes nothing. */
 far_status far_metadata_load(const far_metadata *metadata, far_peer *peer);

@@ -116,11 +116,26 @@ static far_status add_new(far_agent *agent, const far_metadata *metadata, far_pe
     return FAR_OK;
 }
 
+static far_peer *row_of(far_agent *agent, uint64_t incarnation)
+{
+    return incarnation == agent->self->identity.incarnation
+               ? agent->self
+               : far_table_get(&agent->peers.by_incarnation, incarnation);
+}
+
+far_peer *far_peer_hold_known(far_agent *agent, uint64_t incarnation)
+{
+    far_lock(&agent->peers.lock);
+    far_peer *known = row_of(agent, incarnation);
+    if (known)
+        far_refs_hold(&known->refs);
+    far_unlock(&agent->peers.lock);
+    return known;
+}
+
 static far_status add_locked(far_agent *agent, const far_metadata *metadata, far_peer **peer)
 {
-    far_peer *known = metadata->incarnation == agent->self->identity.incarnation
-                          ? agent->self
-                          : far_table_get(&agent->peers.by_incarnation, metadata->incarnation);
+    far_peer *known = row_of(agent, metadata->incarnation);
     if (!known)
         return add_new(agent, metadata, peer);
     if (strcmp(known->name, metadata->name) != 0 ||

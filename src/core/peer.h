@@ -47,6 +47,9 @@ void far_peers_close(far_agent *agent);
 far_status far_peer_create(far_agent *agent, const far_identity *identity, far_peer **peer);
 void far_peer_drop(far_peer *peer);
 
+/* The row of an incarnation, held, which may be the agent's own. Null if there is none. */
+far_peer *far_peer_hold_known(far_agent *agent, uint64_t incarnation);
+
 /* Turns the `peer` argument of a public call, which may be null, into a row of `agent`. */
 far_status far_peer_resolve(far_agent *agent, far_peer **peer);
 

@@ -1,6 +1,7 @@
 #include "core/session.h"
 
 #include "base/array.h"
+#include "base/clock.h"
 #include "core/agent.h"
 #include "core/queue.h"
 
@@ -9,6 +10,8 @@
 
 /* How many notifications a sender may deliver while an earlier one is still unconfirmed. */
 enum { MOST_REMEMBERED = 1 << 22 };
+
+#define VACANCY_PATIENCE (100 * FAR_MILLISECOND)
 
 struct far_session {
     far_agent *agent;
@@ -176,6 +179,29 @@ static far_status shut_out(far_agent *agent, const char *name, far_session **rev
     return FAR_OK;
 }
 
+static bool is_occupied(far_agent *agent, const char *name)
+{
+    for (unsigned i = 0; i < agent->backends.count; i++) {
+        const far_backend_slot *slot = &agent->backends.slots[i];
+        if (slot->open && slot->table->occupied && slot->table->occupied(slot->state, name))
+            return true;
+    }
+    return false;
+}
+
+/* A process that runs ends its access within moments. */
+static far_status await_vacancy(far_agent *agent, const char *name)
+{
+    for (uint64_t until = far_now() + VACANCY_PATIENCE; is_occupied(agent, name);) {
+        if (far_now() >= until)
+            return FAR_FAIL(FAR_ERR_BUSY,
+                            "'%s' is shut out, and still in the midst of an access to a window",
+                            name);
+        far_nap(FAR_MILLISECOND);
+    }
+    return FAR_OK;
+}
+
 far_status far_agent_revoke(far_agent *agent, const char *name)
 {
     FAR_CHECK_HANDLE(agent);
@@ -201,7 +227,8 @@ far_status far_agent_revoke(far_agent *agent, const char *name)
         far_session_close(session);
     }
     far_unlock(&agent->sessions.revoking);
-    return status;
+    FAR_TRY(status);
+    return await_vacancy(agent, name);
 }
 
 /* ---- Notifications ---- */

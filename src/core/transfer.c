@@ -321,6 +321,16 @@ far_status far_transfer_make(far_operation operation, far_list *local, const voi
                     transfer);
 }
 
+/* Makes a transfer a one-step one, whose lists are its own. */
+static far_status take_local_blocks(far_transfer *made, const far_block *local)
+{
+    far_refs_hold(&made->peer->refs);
+    made->local = &made->own[0];
+    made->remote = &made->own[1];
+    return far_list_fill(made->local, made->agent->self, FAR_KIND_MEMORY, local, made->blocks,
+                         "local ");
+}
+
 far_status far_transfer_create(far_agent *agent, far_operation operation, const far_block *local,
                                far_peer *peer, const far_block *remote, size_t count,
                                const far_transfer_options *options, far_transfer **transfer)
@@ -332,12 +342,20 @@ far_status far_transfer_create(far_agent *agent, far_operation operation, const 
     FAR_TRY(far_peer_resolve(agent, &peer));
     FAR_TRY(read_options(options, &given));
     FAR_TRY(begin(peer, operation, count, &made));
-    far_refs_hold(&peer->refs);
-    made->local = &made->own[0];
-    made->remote = &made->own[1];
-    far_status status =
-        far_list_fill(made->local, agent->self, FAR_KIND_MEMORY, local, count, "local ");
+    far_status status = take_local_blocks(made, local);
     if (status == FAR_OK)
         status = far_list_fill(made->remote, peer, given.remote_kind, remote, count, "remote ");
     return complete(made, status, &given, transfer);
+}
+
+far_status far_transfer_create_within(far_peer *peer, far_region *region, uint64_t offset,
+                                      far_operation operation, const far_block *local,
+                                      far_transfer **transfer)
+{
+    far_transfer *made = NULL;
+    FAR_TRY(begin(peer, operation, 1, &made));
+    far_status status = take_local_blocks(made, local);
+    if (status == FAR_OK)
+        status = far_list_fill_within(made->remote, peer, region, offset, local->length);
+    return complete(made, status, &(far_transfer_options){0}, transfer);
 }

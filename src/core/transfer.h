@@ -151,6 +151,15 @@ size_t far_transfer_footprint(const far_transfer *transfer);
 /* Gives up what a transfer that is not running holds, and returns it to its worker. */
 void far_transfer_recycle(far_transfer *transfer);
 
+/* As far_transfer_create with one block, whose remote side is a range of a region that the caller
+ * has checked. The region need not be in the peer's map. */
+far_status far_transfer_create_within(far_peer *peer, far_region *region, uint64_t offset,
+                                      far_operation operation, const far_block *local,
+                                      far_transfer **transfer);
+
+/* wait.c: posts, waits and releases. */
+far_status far_transfer_run(far_transfer *transfer);
+
 /* run.c. The caller of each has a hold. */
 void far_transfer_drop(far_transfer *transfer);
 

@@ -16,6 +16,7 @@ static bool exit_hook_works;
 
 static void return_number(void *number)
 {
+    own_number = 0; /* a later destructor of this thread may still call the library */
     atomic_fetch_and(&numbers_taken, ~(UINT64_C(1) << ((uintptr_t)number - 1)));
 }
 
@@ -40,6 +41,13 @@ static unsigned take_number(void)
     return atomic_fetch_add(&numbers_shared, 1) % FAR_WORKERS;
 }
 
+unsigned far_worker_number(void)
+{
+    if (FAR_UNLIKELY(!own_number))
+        own_number = 1 + take_number();
+    return own_number - 1;
+}
+
 void far_workers_init(far_workers *workers)
 {
     for (size_t i = 0; i < FAR_WORKERS; i++) {
@@ -60,6 +68,7 @@ void far_workers_free(far_workers *workers)
 void far_workers_tally(far_workers *workers, far_agent_info *info)
 {
     for (size_t i = 0; i < FAR_WORKERS; i++) {
+        info->workers += atomic_load(&workers->each[i].used);
         info->transfers_done += atomic_load(&workers->each[i].done);
         info->transfers_failed += atomic_load(&workers->each[i].failed);
         info->bytes_done += atomic_load(&workers->each[i].bytes);
@@ -68,9 +77,7 @@ void far_workers_tally(far_workers *workers, far_agent_info *info)
 
 far_transfer *far_worker_lend(far_agent *agent)
 {
-    if (!own_number)
-        own_number = 1 + take_number();
-    far_worker *worker = &agent->workers.each[own_number - 1];
+    far_worker *worker = &agent->workers.each[far_worker_number()];
     far_transfer *transfer = NULL;
     far_lock(&worker->lock);
     if (!far_chain_empty(&worker->cached)) {
@@ -81,6 +88,7 @@ far_transfer *far_worker_lend(far_agent *agent)
     far_unlock(&worker->lock);
 
     if (!transfer && (transfer = far_transfer_allocate())) {
+        atomic_store(&worker->used, true);
         transfer->agent = agent;
         transfer->worker = worker;
         transfer->epoch = agent->epoch;

@@ -14,6 +14,7 @@ typedef struct far_worker {
     far_chain cached;
     size_t cached_bytes;
     far_chain running;
+    atomic_bool used;
     _Atomic uint64_t done;
     _Atomic uint64_t failed;
     _Atomic uint64_t bytes;
@@ -27,6 +28,9 @@ typedef struct far_workers {
     atomic_bool watching;
     unsigned idle_rounds;
 } far_workers;
+
+/* The calling thread's, which is the same in every agent. */
+unsigned far_worker_number(void);
 
 void far_workers_init(far_workers *workers);
 void far_workers_free(far_workers *workers);

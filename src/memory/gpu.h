@@ -29,6 +29,10 @@ far_status far_gpu_dmabuf(int device, uint64_t address, uint64_t length, int *de
 /* As sysfs names it, such as 0000:3b:00.0. */
 far_status far_gpu_bus_id(int device, char *text, size_t size);
 
+/* Whether far_gpu_identify is worth calling, in a few nanoseconds and with no lock. It may miss a
+ * driver for a tick of the clock, in which none gets as far as an allocation. */
+bool far_gpu_may_be_in_use(void);
+
 /* For the library's own threads, before they call another vendor library: makes a GPU's primary
  * context current for good, and keeps the thread from disturbing the capture of a graph. */
 far_status far_gpu_bind(int device);

@@ -16,19 +16,16 @@
 /* Carries an outcome from the loop's thread to the one that called it. */
 struct opening {
     far_local *local;
-    far_status status;
-    char message[FAR_MESSAGE_BYTES];
+    far_error outcome;
 };
 
 static void open_on_loop(void *argument)
 {
     struct opening *opening = argument;
     far_local *local = opening->local;
-    opening->status =
+    far_status status =
         far_control_create(&local->control, far_agent_identity(local->agent)->incarnation);
-    if (opening->status == FAR_OK)
-        opening->status = far_guests_open(local);
-    (void)snprintf(opening->message, sizeof opening->message, "%s", far_last_error());
+    far_error_keep(&opening->outcome, status == FAR_OK ? far_guests_open(local) : status);
 }
 
 static void close_on_loop(void *argument)
@@ -59,7 +56,7 @@ static far_status start(far_local *local)
                                 local->settings->runtime_dir));
     struct opening opening = {.local = local};
     far_loop_call(local->loop, open_on_loop, &opening);
-    return opening.status == FAR_OK ? FAR_OK : far_fail(opening.status, "%s", opening.message);
+    return far_error_raise(&opening.outcome);
 }
 
 static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowed, void **state)
@@ -74,6 +71,7 @@ static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowe
     local->allowed = allowed;
     far_mutex_init(&local->lock);
     far_chain_init(&local->guests);
+    far_chain_init(&local->lingering);
     far_chain_init(&local->ends);
     far_status status = start(local);
     if (status != FAR_OK) {
@@ -166,6 +164,25 @@ static void revoke_sessions(void *state)
     far_loop_call(local->loop, revoke_on_loop, local);
 }
 
+struct inquiry {
+    far_local *local;
+    const char *name;
+    bool occupied;
+};
+
+static void inquire_on_loop(void *argument)
+{
+    struct inquiry *inquiry = argument;
+    inquiry->occupied = far_guests_linger(inquiry->local, inquiry->name);
+}
+
+static bool is_occupied(void *state, const char *name)
+{
+    struct inquiry inquiry = {state, name, false};
+    far_loop_call(inquiry.local->loop, inquire_on_loop, &inquiry);
+    return inquiry.occupied;
+}
+
 static const char *const paths[] = {
     [FAR_PATH_MAPPED] = "mapped",
     [FAR_PATH_CMA] = "cma",
@@ -194,4 +211,6 @@ const far_backend far_local_backend = {
     .sweep = far_local_sweep,
     .poll = far_local_poll,
     .attend = far_local_attend,
+    .map = far_local_map,
+    .occupied = is_occupied,
 };

@@ -4,9 +4,7 @@
 #ifndef FAR_LOCAL_CONTROL_H
 #define FAR_LOCAL_CONTROL_H
 
-#include "base/common.h"
-
-#include <linux/futex.h>
+#include "base/life.h"
 
 typedef struct far_control {
     uint64_t incarnation;
@@ -50,11 +48,5 @@ static inline bool far_control_has_key(const far_control *page, uint64_t key)
 
 /* The word that far_life_goes_on reads, or null. */
 const _Atomic uint32_t *far_control_life(const far_control *page);
-
-static inline bool far_life_goes_on(const _Atomic uint32_t *life)
-{
-    uint32_t word = atomic_load_explicit(life, memory_order_acquire);
-    return word & FUTEX_TID_MASK && !(word & FUTEX_OWNER_DIED);
-}
 
 #endif

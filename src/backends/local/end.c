@@ -116,10 +116,47 @@ void far_end_stop(far_end *end)
     end->watch.descriptor = -1;
 }
 
+struct far_anchor {
+    far_refs refs;
+    const far_lane *lane;
+    uint32_t lane_units;
+    const far_control *control;
+};
+
+static void unmap_pages(const far_lane *lane, uint32_t lane_units, const far_control *control)
+{
+    far_shared_unmap(lane, far_lane_bytes(lane_units));
+    far_shared_unmap(control, sizeof(far_control));
+}
+
+far_status far_end_hold_anchor(far_end *end, far_anchor **anchor)
+{
+    far_lock(&end->lock);
+    if (!end->anchor && (end->anchor = malloc(sizeof *end->anchor)))
+        *end->anchor = (far_anchor){1, end->lane, end->lane_units, end->control};
+    *anchor = end->anchor;
+    far_unlock(&end->lock);
+    if (!*anchor)
+        return FAR_FAIL_MEMORY("a window");
+    far_refs_hold(&(*anchor)->refs);
+    return FAR_OK;
+}
+
+void far_anchor_drop(far_anchor *anchor)
+{
+    if (!anchor || !far_refs_drop(&anchor->refs))
+        return;
+    unmap_pages(anchor->lane, anchor->lane_units, anchor->control);
+    free(anchor);
+}
+
 void far_end_unmap(far_end *end)
 {
-    far_shared_unmap(end->lane, far_lane_bytes(end->lane_units));
-    far_shared_unmap(end->control, sizeof(far_control));
+    if (end->anchor)
+        far_anchor_drop(end->anchor);
+    else
+        unmap_pages(end->lane, end->lane_units, end->control);
+    end->anchor = NULL;
     end->lane = NULL;
     end->control = NULL;
     end->life = NULL;

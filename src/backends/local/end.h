@@ -15,6 +15,9 @@ typedef enum far_denial {
     FAR_DENIAL_SYSTEM,
 } far_denial;
 
+/* Keeps a connection's lane and control page mapped for its apertures, which may outlast it. */
+typedef struct far_anchor far_anchor;
+
 typedef struct far_end {
     far_local *local;
     const char *name; /* of the other agent */
@@ -38,6 +41,7 @@ typedef struct far_end {
     size_t letters;
     far_table lent; /* this process's allocations that the other was offered */
     uint64_t last_serial;
+    far_anchor *anchor; /* made on first use */
 
     far_chain node; /* under the backend's lock */
 
@@ -56,6 +60,10 @@ void far_end_start(far_end *end);
 /* The same. Closes the socket and ends all loans; the lane and the control page stay mapped. */
 void far_end_stop(far_end *end);
 void far_end_unmap(far_end *end);
+
+/* The caller of the first holds `use`. The second ignores null. */
+far_status far_end_hold_anchor(far_end *end, far_anchor **anchor);
+void far_anchor_drop(far_anchor *anchor);
 
 /* Under `lock`. Sends in order, now or later. The descriptors stay the caller's. */
 far_status far_end_send(far_end *end, const far_parcel *parcel);

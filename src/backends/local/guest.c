@@ -24,6 +24,32 @@ void far_guest_drop(far_guest *guest)
     free(guest);
 }
 
+static bool is_inside(const far_end *end)
+{
+    if (!end->lane || (end->life && !far_life_goes_on(end->life)))
+        return false;
+    for (size_t i = 0; i < FAR_COUNT(end->lane->accesses); i++)
+        if (atomic_load(&end->lane->accesses[i].count))
+            return true;
+    return false;
+}
+
+/* Lets go of those that have left meanwhile. */
+bool far_guests_linger(far_local *local, const char *name)
+{
+    bool found = false;
+    FAR_CHAIN_EACH (node, &local->lingering) {
+        far_guest *guest = FAR_CONTAINER(node, far_guest, node);
+        if (name && is_inside(&guest->end)) {
+            found |= strcmp(guest->name, name) == 0;
+        } else {
+            far_chain_remove(node);
+            far_guest_drop(guest);
+        }
+    }
+    return found;
+}
+
 /* Once the initiator sees the socket close, nothing of its requests is under way here. */
 static void dismiss(far_guest *guest, far_status why)
 {
@@ -38,7 +64,8 @@ static void dismiss(far_guest *guest, far_status why)
     if (guest->session)
         far_session_close(guest->session);
     far_chain_remove(&guest->node);
-    far_guest_drop(guest);
+    far_chain_append(&end->local->lingering, &guest->node);
+    (void)far_guests_linger(end->local, "");
 }
 
 /* ---- A guest's messages ---- */
@@ -208,6 +235,7 @@ void far_guests_close(far_local *local)
         far_acceptor_destroy(local->acceptor);
     FAR_CHAIN_EACH (node, &local->guests)
         dismiss(FAR_CONTAINER(node, far_guest, node), FAR_ERR_PEER_LOST);
+    (void)far_guests_linger(local, NULL);
 }
 
 void far_guests_dismiss_revoked(far_local *local)

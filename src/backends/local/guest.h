@@ -27,6 +27,9 @@ far_status far_guests_open(far_local *local);
 void far_guests_close(far_local *local);
 void far_guests_dismiss_revoked(far_local *local);
 
+/* Whether a dismissed guest of this name is still inside an aperture. Null forgets them all. */
+bool far_guests_linger(far_local *local, const char *name);
+
 void far_guest_drop(far_guest *guest);
 
 /* serve.c */

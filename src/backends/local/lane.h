@@ -6,7 +6,7 @@
 #ifndef FAR_LOCAL_LANE_H
 #define FAR_LOCAL_LANE_H
 
-#include "base/common.h"
+#include "core/aperture.h"
 
 #define FAR_LANE_UNIT (16 * FAR_KIB)
 #define FAR_LANE_MOST_UNITS 512
@@ -33,6 +33,7 @@ typedef struct far_lane {
     far_lane_queue urgent;
     far_lane_queue bulk;
     far_lane_queue answers;
+    far_access_count accesses[FAR_WORKERS]; /* through the initiator's apertures */
     _Alignas(4096) uint8_t arena[];
 } far_lane;
 

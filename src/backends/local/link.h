@@ -154,6 +154,9 @@ far_status far_local_route(void *context, const far_query *query, far_answer *an
 far_status far_local_copy_within(far_chunk *chunk);
 far_status far_local_pull(far_local_link *link, far_chunk *chunk);
 
+/* Under the end's lock: asks for the allocation around a source, unless it is here or asked for. */
+far_status far_local_want(far_local_link *link, const far_region_view *source);
+
 /* Asks for the allocations around the sources. Gives FAR_PENDING once the chunk is parked. */
 far_status far_local_await_loans(far_local_link *link, far_chunk *chunk,
                                  const far_region_view *const *sources, uint32_t count);
@@ -167,6 +170,10 @@ far_status far_cuda_pull(far_local_link *link, far_chunk *chunk);
 /* Copies between this agent's GPU regions and a request's payload. Gives FAR_PENDING if
  * far_local_resume will follow. */
 far_status far_cuda_relay(far_local_link *link, const far_slot *slot, uint8_t *payload);
+
+/* ---- aperture.c ---- */
+
+far_status far_local_map(void *context, const far_region_view *region, far_aperture **aperture);
 
 /* ---- request.c ---- */
 

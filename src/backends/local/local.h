@@ -9,7 +9,7 @@
  *     lane         the shared memory of a connection: requests, and their queues
  *     job          checking and copying a batch of segments
  *     race         timing `cma` against `ring`
- *     link, dial, choose, pull, request   the initiator
+ *     link, dial, choose, pull, request, aperture   the initiator
  *     guest, serve                        the owner
  *     cuda_*                              all that has a GPU at one end: see cuda.h
  *
@@ -42,6 +42,7 @@ typedef struct far_local {
     /* The loop's thread alone. */
     far_acceptor *acceptor;
     far_chain guests;
+    far_chain lingering; /* dismissed in the midst of an access through an aperture */
 
     far_mutex lock;
     far_chain ends;        /* those that are connected */

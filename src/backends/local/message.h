@@ -3,6 +3,7 @@
 #ifndef FAR_LOCAL_MESSAGE_H
 #define FAR_LOCAL_MESSAGE_H
 
+#include "base/error.h"
 #include "memory/gpu_mapping.h"
 
 #define FAR_LOCAL_VERSION 1
@@ -110,11 +111,5 @@ far_status far_transcript_prove(far_transcript *transcript, far_message_type typ
                                 const uint8_t *secret, uint8_t *proof);
 far_status far_transcript_check(far_transcript *transcript, far_message_type type,
                                 const uint8_t *secret, const uint8_t *proof);
-
-/* A status from the other process, as one that is an error here. */
-static inline far_status far_error_from_peer(uint32_t status)
-{
-    return status > FAR_PENDING && status <= FAR_ERR_FORKED ? (far_status)status : FAR_ERR_PROTOCOL;
-}
 
 #endif

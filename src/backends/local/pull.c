@@ -53,8 +53,7 @@ far_status far_local_copy_within(far_chunk *chunk)
     return status;
 }
 
-/* Under the end's lock. */
-static far_status ask_for(far_local_link *link, const far_region_view *source)
+far_status far_local_want(far_local_link *link, const far_region_view *source)
 {
     uint64_t address;
     if (far_share_locate(&link->end, source, &address) != FAR_PENDING ||
@@ -74,7 +73,7 @@ far_status far_local_await_loans(far_local_link *link, far_chunk *chunk,
     far_lock(&link->end.lock);
     far_status status = atomic_load(&link->mapped_denied) ? FAR_REQUEST_DENIED : FAR_OK;
     for (uint32_t i = 0; status == FAR_OK && i < count; i++)
-        status = ask_for(link, sources[i]);
+        status = far_local_want(link, sources[i]);
     if (status == FAR_OK)
         far_local_park(link, chunk);
     far_unlock(&link->end.lock);

@@ -4,9 +4,12 @@
 #include "memory/allocation.h"
 #include "memory/shared.h"
 
+#include <errno.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
-struct mapping {
+struct far_mapping {
+    far_refs refs; /* the end's, and one for each aperture */
     void *address;
     uint64_t length;
 };
@@ -105,10 +108,11 @@ far_status far_share_grant(far_end *end, const far_loan *wanted)
 
 /* ---- The borrower ---- */
 
-static void unmap(struct mapping *mapping)
+void far_share_drop(far_mapping *mapping)
 {
-    if (mapping)
-        far_shared_unmap(mapping->address, mapping->length);
+    if (!mapping || !far_refs_drop(&mapping->refs))
+        return;
+    far_shared_unmap(mapping->address, mapping->length);
     free(mapping);
 }
 
@@ -120,9 +124,10 @@ far_status far_share_borrow(far_end *end, const far_parcel *offer)
     if (offer->descriptor_count != 1)
         return FAR_FAIL(FAR_ERR_LIMIT, "no descriptor is free for an allocation of '%s'",
                         end->name);
-    struct mapping *mapping = calloc(1, sizeof *mapping);
+    far_mapping *mapping = calloc(1, sizeof *mapping);
     if (!mapping)
         return FAR_FAIL_MEMORY("a mapping");
+    mapping->refs = 1;
     mapping->length = loan->length;
     far_status status =
         far_shared_map(offer->descriptors[0], loan->length, false, &mapping->address);
@@ -132,22 +137,22 @@ far_status far_share_borrow(far_end *end, const far_parcel *offer)
         far_write_unlock(&end->use);
     }
     if (status != FAR_OK)
-        unmap(mapping);
+        far_share_drop(mapping);
     return status;
 }
 
 void far_share_forget(far_end *end, uint64_t allocation)
 {
     far_write_lock(&end->use);
-    struct mapping *mapping = far_table_remove(&end->borrowed, allocation);
+    far_mapping *mapping = far_table_remove(&end->borrowed, allocation);
     far_write_unlock(&end->use);
     far_cuda_forget_alias(end, allocation);
-    unmap(mapping);
+    far_share_drop(mapping);
 }
 
 far_status far_share_find(const far_end *end, uint64_t allocation, void **address, uint64_t *length)
 {
-    const struct mapping *mapping = far_table_get(&end->borrowed, allocation);
+    const far_mapping *mapping = far_table_get(&end->borrowed, allocation);
     if (!mapping)
         return FAR_PENDING;
     *address = mapping->address;
@@ -157,7 +162,7 @@ far_status far_share_find(const far_end *end, uint64_t allocation, void **addres
 
 far_status far_share_locate(const far_end *end, const far_region_view *region, uint64_t *address)
 {
-    const struct mapping *mapping = far_table_get(&end->borrowed, region->allocation);
+    const far_mapping *mapping = far_table_get(&end->borrowed, region->allocation);
     if (!mapping)
         return FAR_PENDING;
     if (!far_within(region->allocation_offset, region->length, mapping->length))
@@ -167,11 +172,21 @@ far_status far_share_locate(const far_end *end, const far_region_view *region, u
     return FAR_OK;
 }
 
+far_status far_share_hold_writable(const far_end *end, uint64_t allocation, far_mapping **held)
+{
+    far_mapping *mapping = far_table_get(&end->borrowed, allocation);
+    if (mprotect(mapping->address, mapping->length, PROT_READ | PROT_WRITE) != 0)
+        return far_fail_errno(errno, "cannot open an allocation of '%s' to stores", end->name);
+    far_refs_hold(&mapping->refs);
+    *held = mapping;
+    return FAR_OK;
+}
+
 void far_share_end_all(far_end *end)
 {
-    struct mapping *mapping;
+    far_mapping *mapping;
     for (size_t position = 0; (mapping = far_table_next(&end->borrowed, &position));)
-        unmap(mapping);
+        far_share_drop(mapping);
     far_table_clear(&end->borrowed);
     far_table_clear(&end->lent);
 }

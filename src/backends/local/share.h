@@ -31,6 +31,11 @@ far_status far_share_find(const far_end *end, uint64_t allocation, void **addres
                           uint64_t *length);
 far_status far_share_locate(const far_end *end, const far_region_view *region, uint64_t *address);
 
+/* Keeps an allocation that was located mapped, and writable, past its loan. Drop ignores null. */
+typedef struct far_mapping far_mapping;
+far_status far_share_hold_writable(const far_end *end, uint64_t allocation, far_mapping **held);
+void far_share_drop(far_mapping *mapping);
+
 /* Both sides of it, for an end that has stopped. */
 void far_share_end_all(far_end *end);
 

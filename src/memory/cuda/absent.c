@@ -14,6 +14,11 @@ static far_status absent(void)
     return FAR_FAIL(FAR_ERR_UNSUPPORTED, WHY);
 }
 
+bool far_gpu_may_be_in_use(void)
+{
+    return false;
+}
+
 far_status far_gpu_identify(far_region_view *view)
 {
     return FAR_OK;

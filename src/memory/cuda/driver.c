@@ -2,10 +2,12 @@
 
 #include "base/fork.h"
 #include "base/sync.h"
+#include "memory/gpu.h"
 
 #include <dlfcn.h>
 #include <link.h>
 #include <string.h>
+#include <time.h>
 
 #define LIBRARY "libcuda.so.1"
 #define QUOTE(name) #name
@@ -79,6 +81,22 @@ bool far_cuda_present(void)
         return true;
     if (found >= 0)
         atomic_store(&objects_seen, objects);
+    return false;
+}
+
+bool far_gpu_may_be_in_use(void)
+{
+    static _Atomic long absent_at = -1;
+    struct timespec now;
+    if (atomic_load_explicit(&loaded, memory_order_relaxed))
+        return true;
+    (void)clock_gettime(CLOCK_MONOTONIC_COARSE, &now); /* cannot fail for this clock */
+    long tick = now.tv_sec * 1000 + now.tv_nsec / 1000000;
+    if (tick == atomic_load_explicit(&absent_at, memory_order_relaxed))
+        return false;
+    if (far_cuda_present())
+        return true;
+    atomic_store_explicit(&absent_at, tick, memory_order_relaxed);
     return false;
 }
 

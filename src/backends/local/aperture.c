@@ -1,0 +1,88 @@
+/* The initiator's apertures onto its owner's allocations. */
+#include "backends/local/link.h"
+
+#include "backends/local/share.h"
+
+#include <stdlib.h>
+
+struct opening {
+    far_aperture aperture;
+    far_anchor *anchor;
+    far_mapping *mapping;
+};
+
+static void close_opening(far_aperture *aperture)
+{
+    struct opening *opening = FAR_CONTAINER(aperture, struct opening, aperture);
+    far_share_drop(opening->mapping);
+    far_anchor_drop(opening->anchor);
+    free(opening);
+}
+
+static far_status ask_for_loan(far_local_link *link, const far_region_view *region)
+{
+    far_lock(&link->end.lock);
+    far_status status = far_local_want(link, region);
+    far_unlock(&link->end.lock);
+    return status == FAR_OK ? FAR_PENDING : status;
+}
+
+/* The caller holds `use`, and the end is up. Without a word that shows the owner's death, a store
+ * could not tell that it is in vain. */
+static far_status open_on_connection(far_local_link *link, const far_region_view *region,
+                                     far_aperture **aperture)
+{
+    far_end *end = &link->end;
+    uint64_t address = 0;
+    if (!end->life || atomic_load(&link->mapped_denied))
+        return FAR_ERR_NO_PATH;
+    FAR_TRY(far_end_check_key(end, region));
+    far_status status = far_share_locate(end, region, &address);
+    if (status != FAR_OK)
+        return status == FAR_PENDING ? ask_for_loan(link, region) : status;
+
+    struct opening *opening = calloc(1, sizeof *opening);
+    if (!opening)
+        return FAR_FAIL_MEMORY("a window");
+    status = far_end_hold_anchor(end, &opening->anchor);
+    if (status == FAR_OK)
+        status = far_share_hold_writable(end, region->allocation, &opening->mapping);
+    if (status != FAR_OK) {
+        close_opening(&opening->aperture);
+        return status;
+    }
+    opening->aperture = (far_aperture){.address = far_pointer(address),
+                                       .accesses = end->lane->accesses,
+                                       .closed = &end->lane->closed,
+                                       .life = end->life,
+                                       .key_shown = &end->control->keys[FAR_KEY_SLOT(region->key)],
+                                       .key = region->key,
+                                       .close = close_opening};
+    *aperture = &opening->aperture;
+    return FAR_OK;
+}
+
+static bool has_failed_to_dial(far_local_link *link)
+{
+    far_lock(&link->end.lock);
+    bool failed = link->dial.state == FAR_DIAL_FAILED;
+    far_unlock(&link->end.lock);
+    return failed;
+}
+
+far_status far_local_map(void *context, const far_region_view *region, far_aperture **aperture)
+{
+    far_local_link *link = context;
+    far_end *end = &link->end;
+    if (!link->same_host || !region->allocation || region->flags ||
+        !(end->local->allowed & FAR_PATH_BIT(FAR_PATH_MAPPED)))
+        return FAR_ERR_NO_PATH;
+    far_read_lock(&end->use);
+    far_status status;
+    if (end->up)
+        status = open_on_connection(link, region, aperture);
+    else
+        status = has_failed_to_dial(link) ? FAR_ERR_NO_PATH : FAR_PENDING;
+    far_read_unlock(&end->use);
+    return status;
+}

@@ -1,0 +1,34 @@
+/* An outcome that has to outlast further calls, or to cross to another thread. */
+#ifndef FAR_BASE_ERROR_H
+#define FAR_BASE_ERROR_H
+
+#include "base/common.h"
+
+#include <stdio.h>
+
+typedef struct far_error {
+    far_status status;
+    char message[FAR_MESSAGE_BYTES];
+} far_error;
+
+/* Takes this thread's message too, unless all is well. */
+static inline void far_error_keep(far_error *error, far_status status)
+{
+    error->status = status;
+    if (status != FAR_OK)
+        (void)snprintf(error->message, sizeof error->message, "%s", far_last_error());
+}
+
+/* Returns the status, and makes its message this thread's. */
+static inline far_status far_error_raise(const far_error *error)
+{
+    return error->status == FAR_OK ? FAR_OK : far_fail(error->status, "%s", error->message);
+}
+
+/* A status from another process, as one that is an error here. */
+static inline far_status far_error_from_peer(uint32_t status)
+{
+    return status > FAR_PENDING && status <= FAR_ERR_FORKED ? (far_status)status : FAR_ERR_PROTOCOL;
+}
+
+#endif

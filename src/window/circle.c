@@ -1,0 +1,278 @@
+#include "window/circle.h"
+
+#include "base/clock.h"
+#include "window/group.h"
+#include "window/window.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define PING_PERIOD (100 * FAR_MILLISECOND)
+
+/* Each rank is at most one exchange ahead of this one, so real use stays far below this. */
+#define MOST_LETTER_BYTES (256 * FAR_MIB)
+
+#define BROKEN (UINT64_MAX - 1)
+#define GONE UINT64_MAX
+
+struct letter {
+    uint64_t exchange_length; /* what its sender gives to the exchange, which must equal ours */
+    size_t length;
+    uint8_t bytes[];
+};
+
+void far_circle_init(far_circle *circle, far_group *group, uint64_t serial)
+{
+    *circle = (far_circle){.group = group, .serial = serial};
+    circle->id = far_circle_id(group->id, serial);
+}
+
+/* ---- As the owner ---- */
+
+static uint64_t letter_key(uint64_t circle_id, uint64_t step)
+{
+    return circle_id + step;
+}
+
+far_status far_circle_answer_mail(far_hub *hub, const far_ask *ask)
+{
+    uint64_t key = letter_key(ask->head.words[0], ask->head.words[1]);
+    size_t size = sizeof(struct letter) + ask->body_length;
+    if (ask->reply_length)
+        return far_ask_refuse(ask);
+    struct letter *letter = malloc(size);
+    if (!letter)
+        return FAR_FAIL_MEMORY("a rank's message");
+    *letter = (struct letter){ask->head.words[2], ask->body_length};
+    memcpy(letter->bytes, ask->body, ask->body_length);
+
+    far_status status;
+    far_lock(&hub->lock);
+    if (far_table_get(&hub->letters, key))
+        status = FAR_FAIL(FAR_ERR_MISMATCH, "two ranks have sent the same step of an exchange");
+    else if (hub->letter_bytes + size > MOST_LETTER_BYTES)
+        status = FAR_FAIL(FAR_ERR_LIMIT, "too many messages of other ranks are unread");
+    else if ((status = far_table_put(&hub->letters, key, letter)) == FAR_OK)
+        hub->letter_bytes += size;
+    far_unlock(&hub->lock);
+    if (status != FAR_OK) {
+        free(letter);
+        return status;
+    }
+    atomic_fetch_add(&hub->arrivals, 1); /* a reader counts itself a sleeper, and then loads this */
+    if (atomic_load(&hub->sleepers))
+        far_futex_wake(&hub->arrivals, INT32_MAX);
+    return FAR_OK;
+}
+
+/* Under the hub's lock. A circle that is not made yet has sent nothing. */
+static uint64_t steps_sent(far_hub *hub, uint64_t lineage, uint64_t instance, uint64_t serial)
+{
+    if (instance > (uintptr_t)far_table_get(&hub->lineages, lineage))
+        return 0;
+    const far_group *group = far_table_get(&hub->groups, far_group_id(lineage, instance));
+    if (!group)
+        return GONE;
+    if (!serial)
+        return atomic_load(&group->circle.sent);
+    if (serial > group->windows_made)
+        return 0;
+    const far_window *window = far_table_get(&hub->windows, far_circle_id(group->id, serial));
+    return window ? atomic_load(&window->circle.sent) : GONE;
+}
+
+far_status far_circle_answer_ping(far_hub *hub, const far_ask *ask)
+{
+    uint64_t sent;
+    if (ask->reply_length != sizeof sent)
+        return far_ask_refuse(ask);
+    far_lock(&hub->lock);
+    sent = steps_sent(hub, ask->head.words[0], ask->head.words[1], ask->head.words[2]);
+    far_unlock(&hub->lock);
+    memcpy(ask->reply, &sent, sizeof sent);
+    return FAR_OK;
+}
+
+/* ---- Waiting for a letter ---- */
+
+static far_status ask_steps(const far_circle *circle, uint32_t rank, uint64_t *sent)
+{
+    const far_group *group = circle->group;
+    far_ask ask = {
+        .head = {FAR_VERB_PING, .words = {group->lineage, group->instance, circle->serial}},
+        .reply = sent,
+        .reply_length = sizeof *sent};
+    far_status status = far_ask_now(group->members[rank].peer, &ask);
+    /* A ping changes nothing, so its outcome does not matter. */
+    return status == FAR_ERR_UNKNOWN_OUTCOME ? FAR_ERR_PEER_LOST : status;
+}
+
+far_status far_circle_ping(const far_circle *circle, uint32_t rank)
+{
+    uint64_t sent = 0;
+    FAR_TRY(ask_steps(circle, rank, &sent));
+    return sent == GONE ? FAR_FAIL(FAR_ERR_PEER_LOST, "it has released the window") : FAR_OK;
+}
+
+static struct letter *take_letter(far_hub *hub, uint64_t key)
+{
+    far_lock(&hub->lock);
+    struct letter *letter = far_table_remove(&hub->letters, key);
+    if (letter)
+        hub->letter_bytes -= sizeof *letter + letter->length;
+    far_unlock(&hub->lock);
+    return letter;
+}
+
+/* Null if it has not come by `until`. */
+static struct letter *await_letter(far_hub *hub, uint64_t key, uint64_t until)
+{
+    uint64_t spin_until = far_min(until, far_now() + hub->agent->spin);
+    for (;;) {
+        uint32_t seen = atomic_load(&hub->arrivals);
+        struct letter *letter = take_letter(hub, key);
+        if (letter || far_now() >= until)
+            return letter;
+        while (atomic_load(&hub->arrivals) == seen && far_now() < spin_until)
+            far_relax();
+        atomic_fetch_add(&hub->sleepers, 1);
+        if (atomic_load(&hub->arrivals) == seen)
+            far_futex_wait(&hub->arrivals, seen, until);
+        atomic_fetch_sub(&hub->sleepers, 1);
+    }
+}
+
+static far_status receive(far_circle *circle, uint32_t from, uint64_t step, uint64_t deadline,
+                          struct letter **letter)
+{
+    far_hub *hub = circle->group->hub;
+    uint64_t key = letter_key(circle->id, step);
+    while (!(*letter = await_letter(hub, key, far_min(deadline, far_now() + PING_PERIOD)))) {
+        uint64_t sent = 0;
+        far_status status = far_now() < deadline
+                                ? ask_steps(circle, from, &sent)
+                                : far_fail(FAR_ERR_TIMEOUT, "it did not come within the timeout");
+        if (status == FAR_OK && sent > step)
+            status = far_fail(FAR_ERR_PEER_LOST, "it has %s",
+                              sent == GONE ? "released the group or window"
+                                           : "given up, since another rank has failed");
+        /* It may have sent the letter, and finished, meanwhile. */
+        if (status != FAR_OK)
+            return (*letter = take_letter(hub, key)) ? FAR_OK : status;
+    }
+    return FAR_OK;
+}
+
+/* ---- Exchanges ---- */
+
+/* What one step sends, and where that of the other rank goes. */
+struct step {
+    uint32_t to;
+    uint32_t from;
+    const uint8_t *out;
+    uint8_t *in;
+    size_t length;
+};
+
+static far_status take_step(far_circle *circle, const struct step *step, size_t exchange_length,
+                            uint64_t deadline)
+{
+    uint64_t number = atomic_load(&circle->sent);
+    far_ask ask = {.head = {FAR_VERB_MAIL, .words = {circle->id, number, exchange_length}},
+                   .body = step->out,
+                   .body_length = step->length};
+    circle->culprit = step->to;
+    /* A rank may have the letter, finish and exit before it has answered. If it has died without
+     * it, those who wait for it find out. */
+    far_status status = far_ask_now(circle->group->members[step->to].peer, &ask);
+    if (status != FAR_ERR_PEER_LOST && status != FAR_ERR_UNKNOWN_OUTCOME)
+        FAR_TRY(status);
+    atomic_store(&circle->sent, number + 1);
+
+    struct letter *letter = NULL;
+    circle->culprit = step->from;
+    FAR_TRY(receive(circle, step->from, number, deadline, &letter));
+    status = FAR_OK;
+    if (letter->exchange_length != exchange_length || letter->length != step->length)
+        status = FAR_FAIL(FAR_ERR_MISMATCH,
+                          "it gives %" PRIu64 " bytes to the exchange, and this rank %zu",
+                          letter->exchange_length, exchange_length);
+    else if (step->length)
+        memcpy(step->in, letter->bytes, step->length);
+    free(letter);
+    return status;
+}
+
+/* Bruck's algorithm: `turned` gathers the ranks' parts from this one's on, and doubles in each
+ * round. A rank thus talks to a logarithmic number of others, and to the same ones each time. */
+static far_status gather_turned(far_circle *circle, uint8_t *turned, size_t length)
+{
+    const far_group *group = circle->group;
+    uint64_t deadline = far_after(far_now(), group->timeout);
+    for (uint32_t have = 1; have < group->size; have *= 2) {
+        size_t bytes = far_min(have, group->size - have) * length;
+        size_t done = 0;
+        do {
+            struct step step = {.to = (group->rank + group->size - have) % group->size,
+                                .from = (group->rank + have) % group->size,
+                                .out = turned + done,
+                                .in = turned + have * length + done,
+                                .length = far_min(bytes - done, FAR_MAX_BODY)};
+            FAR_TRY(take_step(circle, &step, length, deadline));
+            done += step.length;
+        } while (done < bytes);
+    }
+    return FAR_OK;
+}
+
+static far_status gather(far_circle *circle, const void *own, void *all, size_t length)
+{
+    const far_group *group = circle->group;
+    uint8_t nothing = 0;
+    if (!length)
+        return gather_turned(circle, &nothing, 0);
+    circle->culprit = group->rank;
+    uint8_t *turned = reallocarray(NULL, group->size, length);
+    if (!turned)
+        return FAR_FAIL_MEMORY("an exchange");
+    memcpy(turned, own, length);
+    far_status status = gather_turned(circle, turned, length);
+    if (status == FAR_OK) {
+        size_t before = group->rank * length;
+        size_t after = (group->size - group->rank) * length;
+        memcpy((uint8_t *)all + before, turned, after);
+        memcpy(all, turned + after, before);
+    }
+    free(turned);
+    return status;
+}
+
+static void mark_broken(far_circle *circle, far_status cause)
+{
+    circle->failure = cause;
+    atomic_store(&circle->sent, BROKEN);
+}
+
+void far_circle_break(far_circle *circle, far_status cause)
+{
+    far_lock(&circle->lock);
+    if (circle->failure == FAR_OK) {
+        circle->culprit = circle->group->rank;
+        mark_broken(circle, cause);
+    }
+    far_unlock(&circle->lock);
+}
+
+far_status far_circle_gather(far_circle *circle, const void *own, void *all, size_t length)
+{
+    far_lock(&circle->lock);
+    far_status status = circle->failure;
+    if (status != FAR_OK) {
+        far_fail(status, "an earlier collective call failed with rank %" PRIu32, circle->culprit);
+    } else if ((status = gather(circle, own, all, length)) != FAR_OK) {
+        far_fail(status, "rank %" PRIu32 ": %s", circle->culprit, far_last_error());
+        mark_broken(circle, status);
+    }
+    far_unlock(&circle->lock);
+    return status;
+}

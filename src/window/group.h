@@ -1,0 +1,55 @@
+/* A group maps ranks onto rows of the agent's address table. It never changes. */
+#ifndef FAR_WINDOW_GROUP_H
+#define FAR_WINDOW_GROUP_H
+
+#include "window/circle.h"
+
+typedef struct far_member {
+    far_peer *peer; /* held */
+    uint32_t world_rank;
+} far_member;
+
+struct far_group {
+    far_hub *hub;
+    uint32_t epoch;
+    far_refs refs; /* the handle's, and one for each window */
+
+    /* Every member counts the groups that it makes of the same agents in the same order, so all
+     * arrive at one id without a word. */
+    uint64_t lineage;
+    uint64_t instance; /* from 1 */
+    uint64_t id;
+    uint64_t windows_made; /* under the hub's lock */
+
+    far_circle circle;
+    uint64_t timeout;
+    uint64_t addresses_exchanged;
+    uint32_t rank;
+    uint32_t size;
+    far_member members[];
+};
+
+static inline uint64_t far_group_id(uint64_t lineage, uint64_t instance)
+{
+    return far_hash_number(lineage + instance);
+}
+
+void far_group_drop(far_group *group);
+
+static inline far_status far_group_check_rank(const far_group *group, uint32_t rank)
+{
+    if (FAR_UNLIKELY(rank >= group->size))
+        return FAR_FAIL(FAR_ERR_RANGE, "there is no rank %" PRIu32 " in a group of %" PRIu32, rank,
+                        group->size);
+    return FAR_OK;
+}
+
+/* Gives every rank the `length` bytes of each, or says why not. */
+typedef far_status far_gatherer(void *context, const void *own, void *all, size_t length);
+
+/* far_group_create, with options that have been read. */
+far_status far_group_gather_world(far_agent *agent, uint32_t rank, uint32_t size,
+                                  far_gatherer *gatherer, void *context, uint64_t timeout,
+                                  far_group **group);
+
+#endif

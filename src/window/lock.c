@@ -1,0 +1,179 @@
+/* Locks. The target keeps a line of tickets. A locker asks until its ticket is granted, and
+ * meanwhile pings whoever heads the line, so that no thread of the target has to wait or to send.
+ */
+#include "window/window.h"
+
+#include "base/clock.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define LONGEST_PAUSE FAR_MILLISECOND
+#define PING_PERIOD (100 * FAR_MILLISECOND)
+
+enum { MOST_LOCKERS = 1 << 20 };
+
+struct locker {
+    far_chain node;
+    uint64_t ticket; /* unique within its rank, and never 0 */
+    uint32_t rank;
+    bool exclusive;
+    bool told; /* that it holds the lock */
+};
+
+/* The reply to a LOCK: the head of the line, or a ticket of 0 if the lock is granted. */
+struct obstacle {
+    uint64_t ticket;
+    uint64_t rank;
+};
+
+/* ---- As the target, under the hub's lock ---- */
+
+static far_status queue_up(far_window *window, const far_head *head, struct obstacle *obstacle)
+{
+    uint64_t ticket = head->words[1];
+    struct locker *own = NULL;
+    bool exclusive = head->type == FAR_LOCK_EXCLUSIVE;
+    size_t ahead = 0;
+    for (far_chain *node = window->lockers.next; node != &window->lockers; node = node->next) {
+        struct locker *locker = FAR_CONTAINER(node, struct locker, node);
+        if (locker->rank == head->rank && locker->ticket == ticket) {
+            own = locker;
+            break;
+        }
+        exclusive |= locker->exclusive;
+        ahead++;
+    }
+    if (!own) {
+        if (ahead == MOST_LOCKERS)
+            return FAR_FAIL(FAR_ERR_LIMIT, "too many wait for the lock");
+        if (!(own = malloc(sizeof *own)))
+            return FAR_FAIL_MEMORY("a lock");
+        *own = (struct locker){
+            .ticket = ticket, .rank = head->rank, .exclusive = head->type == FAR_LOCK_EXCLUSIVE};
+        far_chain_append(&window->lockers, &own->node);
+    }
+    const struct locker *first = FAR_CONTAINER(window->lockers.next, struct locker, node);
+    own->told = !ahead || !exclusive;
+    *obstacle = own->told ? (struct obstacle){0} : (struct obstacle){first->ticket, first->rank};
+    return FAR_OK;
+}
+
+/* A ticket of 0 stands for a lock that the rank holds. */
+static far_status leave_line(far_window *window, const far_head *head)
+{
+    uint64_t ticket = head->words[1];
+    FAR_CHAIN_EACH (node, &window->lockers) {
+        struct locker *locker = FAR_CONTAINER(node, struct locker, node);
+        if (locker->rank == head->rank && (ticket ? locker->ticket == ticket : locker->told)) {
+            far_chain_remove(node);
+            free(locker);
+            return FAR_OK;
+        }
+    }
+    return FAR_FAIL(FAR_ERR_INVALID, "rank %" PRIu32 " holds no lock there", head->rank);
+}
+
+far_status far_lock_answer(far_hub *hub, const far_ask *ask)
+{
+    const far_head *head = &ask->head;
+    bool locking = head->verb == FAR_VERB_LOCK;
+    struct obstacle obstacle = {0};
+    far_window *window = NULL;
+    if (ask->reply_length != (locking ? sizeof obstacle : 0) || (locking && !head->words[1]))
+        return far_ask_refuse(ask);
+    far_lock(&hub->lock);
+    far_status status = far_window_find(hub, head->words[0], &window);
+    if (status == FAR_OK)
+        status = locking ? queue_up(window, head, &obstacle) : leave_line(window, head);
+    far_unlock(&hub->lock);
+    if (locking)
+        memcpy(ask->reply, &obstacle, sizeof obstacle);
+    return status;
+}
+
+void far_lockers_free(far_window *window)
+{
+    FAR_CHAIN_EACH (node, &window->lockers)
+        free(FAR_CONTAINER(node, struct locker, node));
+}
+
+/* ---- As the locker ---- */
+
+static far_status ask_to_leave(far_window *window, uint32_t rank, uint64_t ticket)
+{
+    far_ask ask = {.head = {FAR_VERB_UNLOCK, .rank = window->group->rank,
+                            .words = {window->circle.id, ticket}}};
+    return far_ask_now(window->group->members[rank].peer, &ask);
+}
+
+/* Fails if the head of the line is gone, and did not unlock before it went. */
+static far_status check_on(far_window *window, far_peer *target, const far_ask *ask)
+{
+    const struct obstacle *obstacle = ask->reply;
+    struct obstacle before = *obstacle;
+    if (before.rank >= window->group->size)
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "the lock is held by a rank that does not exist");
+    far_error pinged;
+    far_error_keep(&pinged, far_circle_ping(&window->circle, (uint32_t)before.rank));
+    if (pinged.status == FAR_OK)
+        return FAR_OK;
+    FAR_TRY(far_ask_now(target, ask));
+    if (obstacle->ticket != before.ticket || obstacle->rank != before.rank)
+        return FAR_OK;
+    return far_fail(pinged.status, "rank %" PRIu64 " holds the lock: %s", before.rank,
+                    pinged.message);
+}
+
+/* The pause grows with the wait, so it adds at most an eighth. */
+static far_status wait_in_line(far_window *window, far_peer *target, const far_ask *ask)
+{
+    const struct obstacle *obstacle = ask->reply;
+    FAR_TRY(far_ask_now(target, ask));
+    uint64_t since = obstacle->ticket ? far_now() : 0;
+    for (uint64_t pinged_at = since; obstacle->ticket;) {
+        uint64_t now = far_now();
+        if (now - since >= window->group->timeout)
+            return FAR_FAIL(FAR_ERR_TIMEOUT, "rank %" PRIu64 " has held the lock past the timeout",
+                            obstacle->rank);
+        if (now - pinged_at >= PING_PERIOD) {
+            pinged_at = now;
+            FAR_TRY(check_on(window, target, ask));
+            continue;
+        }
+        if (now - since >= window->hub->agent->spin)
+            far_nap(far_min((now - since) / 8, LONGEST_PAUSE));
+        FAR_TRY(far_ask_now(target, ask));
+    }
+    return FAR_OK;
+}
+
+far_status far_window_lock(far_window *window, uint32_t rank, far_lock_mode mode)
+{
+    FAR_CHECK_HANDLE(window);
+    FAR_TRY(far_group_check_rank(window->group, rank));
+    if (mode != FAR_LOCK_SHARED && mode != FAR_LOCK_EXCLUSIVE)
+        return FAR_FAIL(FAR_ERR_INVALID, "%d is not a far_lock_mode", (int)mode);
+    uint64_t ticket = atomic_fetch_add(&window->last_ticket, 1) + 1;
+    struct obstacle obstacle = {0};
+    far_ask ask = {.head = {FAR_VERB_LOCK, (uint8_t)mode, .rank = window->group->rank,
+                            .words = {window->circle.id, ticket}},
+                   .reply = &obstacle,
+                   .reply_length = sizeof obstacle};
+    far_error waited;
+    far_error_keep(&waited, wait_in_line(window, window->group->members[rank].peer, &ask));
+    if (waited.status != FAR_OK)
+        (void)ask_to_leave(window, rank, ticket); /* the target may be what has failed */
+    return far_error_raise(&waited);
+}
+
+far_status far_window_unlock(far_window *window, uint32_t rank)
+{
+    FAR_CHECK_HANDLE(window);
+    FAR_TRY(far_group_check_rank(window->group, rank));
+    far_error flushed;
+    far_error_keep(&flushed, far_window_flush(window, rank));
+    far_status status = ask_to_leave(window, rank, 0);
+    FAR_TRY(far_error_raise(&flushed));
+    return status;
+}

@@ -1,0 +1,264 @@
+/* Operations in flight. Each lies on the desk of the worker that began it, so threads submit
+ * without a common lock, and a rank that is not addressed costs nothing. A desk outlives its
+ * thread. */
+#include "window/window.h"
+
+#include <stdlib.h>
+
+/* Beyond this, beginning an operation first waits for the desk's oldest. */
+enum { MOST_RUNNING = 256 };
+
+struct far_request {
+    uint32_t epoch;
+    far_refs refs; /* the desk's, the handle's, and one for each thread that waits */
+    far_transfer *transfer;
+    far_desk *desk;
+    uint64_t serial;
+    uint32_t rank;
+    bool copied;
+
+    /* Under the desk's lock. */
+    far_chain node;
+    far_window *window; /* null once it is off the desk */
+    bool failed;        /* it stays until its own worker has been told */
+    bool told_another;
+};
+
+static far_request done;
+
+far_request *far_request_done(void)
+{
+    return &done;
+}
+
+static void drop(far_request *request)
+{
+    if (!far_refs_drop(&request->refs))
+        return;
+    (void)far_transfer_release(request->transfer); /* cannot fail, and leaves the message */
+    free(request);
+}
+
+/* ---- A desk, under its lock. The caller has a reference beside the desk's ---- */
+
+static void retire(far_request *request)
+{
+    if (!request->window)
+        return;
+    far_chain_remove(&request->node);
+    request->desk->running -= !request->failed;
+    atomic_fetch_sub_explicit(&request->window->requests, 1, memory_order_release);
+    request->window = NULL;
+    (void)far_refs_drop(&request->refs);
+}
+
+/* One failure for each target is enough to report, and keeps their number bounded. */
+static void keep_failure(far_request *request, bool told)
+{
+    request->told_another |= told;
+    if (!request->window || request->failed)
+        return;
+    FAR_CHAIN_EACH (node, &request->desk->requests) {
+        far_request *other = FAR_CONTAINER(node, far_request, node);
+        if (other->failed && other->window == request->window && other->rank == request->rank) {
+            other->told_another &= told;
+            retire(request);
+            return;
+        }
+    }
+    request->failed = true;
+    request->desk->running--;
+}
+
+/* Waits without the lock. Gives the request's status, and the caller drops it. */
+static far_status await(far_request *request, uint64_t timeout)
+{
+    far_desk *desk = request->desk;
+    far_refs_hold(&request->refs);
+    far_unlock(&desk->lock);
+    far_status status = far_transfer_wait(request->transfer, timeout);
+    far_lock(&desk->lock);
+    if (status == FAR_OK)
+        retire(request);
+    return status;
+}
+
+static void make_room(far_desk *desk)
+{
+    while (desk->running >= MOST_RUNNING) {
+        far_chain *node = desk->requests.next;
+        while (FAR_CONTAINER(node, far_request, node)->failed)
+            node = node->next;
+        far_request *oldest = FAR_CONTAINER(node, far_request, node);
+        if (await(oldest, FAR_FOREVER) != FAR_OK)
+            keep_failure(oldest, false);
+        drop(oldest);
+    }
+}
+
+/* ---- Beginning ---- */
+
+far_status far_pending_start(far_window *window, uint32_t rank, far_transfer *transfer, bool copied,
+                             far_request **request)
+{
+    far_hub *hub = window->hub;
+    unsigned number = far_worker_number();
+    far_desk *desk = &hub->desks[number];
+    far_request *made = malloc(sizeof *made);
+    far_status status = FAR_ERR_NO_MEMORY;
+    if (made)
+        status = far_transfer_post(transfer);
+    else
+        far_fail(status, "out of memory for an operation");
+    if (status != FAR_OK) {
+        (void)far_transfer_release(transfer); /* cannot fail, and leaves the message */
+        free(made);
+        return status;
+    }
+    *made = (far_request){.epoch = window->epoch,
+                          .refs = request ? 2 : 1,
+                          .transfer = transfer,
+                          .desk = desk,
+                          .rank = rank,
+                          .copied = copied,
+                          .window = window};
+    if (!(atomic_load(&hub->desks_used) >> number & 1))
+        atomic_fetch_or(&hub->desks_used, UINT64_C(1) << number);
+    atomic_fetch_add(&window->requests, 1);
+
+    far_lock(&desk->lock);
+    make_room(desk);
+    made->serial = ++desk->last_serial;
+    far_chain_append(&desk->requests, &made->node);
+    desk->running++;
+    far_unlock(&desk->lock);
+    if (request)
+        *request = made;
+    return FAR_OK;
+}
+
+/* ---- Requests ---- */
+
+far_status far_request_wait(far_request *request, uint64_t timeout)
+{
+    if (request == &done)
+        return FAR_OK;
+    FAR_CHECK_HANDLE(request);
+    far_status status = far_transfer_wait(request->transfer, timeout);
+    if (status != FAR_PENDING) {
+        far_lock(&request->desk->lock);
+        if (!request->failed) /* it may stand for other failures too */
+            retire(request);
+        far_unlock(&request->desk->lock);
+    }
+    return status;
+}
+
+far_status far_request_release(far_request *request)
+{
+    if (request == &done)
+        return FAR_OK;
+    FAR_CHECK_HANDLE(request);
+    drop(request);
+    return FAR_OK;
+}
+
+/* ---- Flushing ---- */
+
+struct flush {
+    far_window *window;
+    uint32_t rank;
+    enum { AT_TARGET, HERE, CANCEL } reach;
+    far_error failure; /* the first */
+};
+
+static bool covers(const struct flush *flush, const far_request *request, bool own)
+{
+    return request->window == flush->window &&
+           (flush->rank == FAR_ALL_RANKS || flush->rank == request->rank) &&
+           (flush->reach != HERE || !request->copied) && (own || !request->told_another);
+}
+
+/* The first that it covers among those numbered above `after` and up to `last`. */
+static far_request *next_covered(const struct flush *flush, far_desk *desk, bool own,
+                                 uint64_t after, uint64_t last)
+{
+    FAR_CHAIN_EACH (node, &desk->requests) {
+        far_request *request = FAR_CONTAINER(node, far_request, node);
+        if (request->serial > last)
+            break;
+        if (request->serial > after && covers(flush, request, own))
+            return request;
+    }
+    return NULL;
+}
+
+static void flush_desk(struct flush *flush, far_desk *desk, bool own)
+{
+    far_request *request;
+    far_lock(&desk->lock);
+    uint64_t last = desk->last_serial;
+    for (uint64_t after = 0; (request = next_covered(flush, desk, own, after, last));) {
+        after = request->serial;
+        far_status status = await(request, flush->reach == CANCEL ? 0 : FAR_FOREVER);
+        if (status == FAR_PENDING) {
+            far_unlock(&desk->lock);
+            (void)far_transfer_cancel(request->transfer); /* the wait outlasts any draining */
+            status = far_transfer_wait(request->transfer, FAR_FOREVER);
+            far_lock(&desk->lock);
+        }
+        if (status != FAR_OK && flush->failure.status == FAR_OK)
+            far_error_keep(&flush->failure, far_fail(status, "rank %" PRIu32 ": %s", request->rank,
+                                                     far_last_error()));
+        if (own)
+            retire(request);
+        else if (status != FAR_OK)
+            keep_failure(request, true);
+        drop(request);
+    }
+    far_unlock(&desk->lock);
+}
+
+static far_status flush_desks(far_window *window, uint32_t rank, unsigned reach)
+{
+    far_hub *hub = window->hub;
+    struct flush flush;
+    flush.window = window;
+    flush.rank = rank;
+    flush.reach = reach;
+    flush.failure.status = FAR_OK;
+    unsigned own = far_worker_number();
+    for (uint64_t used = atomic_load(&hub->desks_used); used; used &= used - 1) {
+        unsigned number = (unsigned)__builtin_ctzll(used);
+        flush_desk(&flush, &hub->desks[number], number == own || reach == CANCEL);
+    }
+    return far_error_raise(&flush.failure);
+}
+
+/* Direct accesses are complete when they return. The fence orders them before what follows. */
+static inline far_status flush(far_window *window, uint32_t rank, unsigned reach)
+{
+    if (rank != FAR_ALL_RANKS)
+        FAR_TRY(far_group_check_rank(window->group, rank));
+    atomic_thread_fence(memory_order_seq_cst);
+    if (!atomic_load_explicit(&window->requests, memory_order_acquire))
+        return FAR_OK;
+    return flush_desks(window, rank, reach);
+}
+
+far_status far_window_flush(far_window *window, uint32_t rank)
+{
+    FAR_CHECK_HANDLE(window);
+    return flush(window, rank, AT_TARGET);
+}
+
+far_status far_window_flush_local(far_window *window, uint32_t rank)
+{
+    FAR_CHECK_HANDLE(window);
+    return flush(window, rank, HERE);
+}
+
+void far_pending_cancel(far_window *window)
+{
+    (void)flush(window, FAR_ALL_RANKS, CANCEL);
+}

@@ -1,0 +1,364 @@
+/* Making and ending windows, and attaching memory to dynamic ones. */
+#include "window/window.h"
+
+#include "base/array.h"
+#include "base/sized.h"
+#include "core/metadata.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum flavor { OVER_MEMORY = 1, ALLOCATED, DYNAMIC };
+
+/* What each rank tells the others of its part. */
+struct part {
+    uint32_t status;
+    uint32_t flavor;
+    uint8_t region[FAR_REGION_RECORD_BYTES]; /* zero if it has none */
+};
+
+static size_t size_for(const far_group *group)
+{
+    return sizeof(far_window) + group->size * sizeof(far_target);
+}
+
+/* ---- Regions ---- */
+
+static far_status open_region(far_agent *agent, void *address, size_t length, far_region **region)
+{
+    if (!far_gate_enter(&agent->open))
+        return FAR_FAIL(FAR_ERR_CLOSED, "the agent was destroyed");
+    far_status status = far_region_register(agent, address, length, NULL, region);
+    if (status == FAR_OK)
+        far_region_hold(*region);
+    far_gate_leave(&agent->open);
+    return status;
+}
+
+/* An agent that was destroyed has deregistered it. */
+static void close_region(far_agent *agent, far_region *region)
+{
+    if (far_gate_enter(&agent->open)) {
+        (void)far_region_deregister(region); /* the handle is good */
+        far_gate_leave(&agent->open);
+    }
+    far_region_drop(region);
+}
+
+static void export_region(void *record, const far_region *region)
+{
+    far_region_write(&(far_writer){.buffer = record, .capacity = FAR_REGION_RECORD_BYTES},
+                     &region->view);
+}
+
+/* ---- Life ---- */
+
+static void destroy(far_window *window)
+{
+    far_hub *hub = window->hub;
+    far_group *group = window->group;
+    far_pending_cancel(window);
+    far_lock(&hub->lock);
+    far_table_remove(&hub->windows, window->circle.id);
+    far_unlock(&hub->lock);
+
+    for (uint32_t rank = 0; rank < group->size; rank++)
+        far_aperture_close(atomic_load(&window->targets[rank].aperture));
+    for (size_t i = 0; i < window->attached_count; i++)
+        close_region(hub->agent, window->attached[i]);
+    if (window->region)
+        close_region(hub->agent, window->region);
+    if (window->allocation && far_memory_free(window->allocation) != FAR_OK)
+        far_log(FAR_LOG_WARN, "a window's memory is kept: %s", far_last_error());
+    far_lockers_free(window);
+    free(window->attached);
+    free(window);
+    far_group_drop(group);
+}
+
+/* It takes its serial in any case, to stay in step with the other ranks. */
+static far_status enroll(far_group *group, far_window **window)
+{
+    far_hub *hub = group->hub;
+    far_window *made = calloc(1, size_for(group));
+    far_lock(&hub->lock);
+    uint64_t serial = ++group->windows_made;
+    far_status status = made ? far_table_reserve(&hub->windows, 1) : FAR_ERR_NO_MEMORY;
+    if (status == FAR_OK) {
+        made->group = group;
+        made->hub = hub;
+        made->epoch = group->epoch;
+        far_circle_init(&made->circle, group, serial);
+        far_chain_init(&made->lockers);
+        (void)far_table_put(&hub->windows, made->circle.id, made); /* has room */
+    }
+    far_unlock(&hub->lock);
+    if (status != FAR_OK) {
+        free(made);
+        return FAR_FAIL_MEMORY("a window");
+    }
+    far_refs_hold(&group->refs);
+    *window = made;
+    return FAR_OK;
+}
+
+static far_status furnish(far_window *window, enum flavor flavor, void *address, size_t length)
+{
+    window->dynamic = flavor == DYNAMIC;
+    if (!length)
+        return FAR_OK;
+    if (flavor == ALLOCATED) {
+        FAR_TRY(far_memory_allocate(length, &window->allocation));
+        address = window->allocation;
+    }
+    return open_region(window->hub->agent, address, length, &window->region);
+}
+
+static far_status take_parts(far_window *window, const struct part *parts)
+{
+    const far_group *group = window->group;
+    for (uint32_t rank = 0; rank < group->size; rank++) {
+        const struct part *part = &parts[rank];
+        if (part->status != FAR_OK)
+            return far_fail(far_error_from_peer(part->status),
+                            "rank %" PRIu32 " could not make its part of the window", rank);
+        if (part->flavor != parts[group->rank].flavor)
+            return FAR_FAIL(FAR_ERR_MISMATCH, "rank %" PRIu32 " makes another kind of window",
+                            rank);
+        far_region_view view = far_region_read(part->region);
+        if (view.length && !far_region_view_is_sound(&view))
+            return FAR_FAIL(FAR_ERR_PROTOCOL, "the part of rank %" PRIu32 " is malformed", rank);
+        window->targets[rank].view = view;
+        window->targets[rank].distant =
+            part->flavor == DYNAMIC || (part->flavor == OVER_MEMORY && rank != group->rank);
+    }
+    return FAR_OK;
+}
+
+/* A rank that has failed by itself still takes part, so that the group stays usable. */
+static far_status agree(far_window *window, enum flavor flavor, far_status own_status)
+{
+    far_group *group = window->group;
+    far_error own_error;
+    far_error_keep(&own_error, own_status);
+    struct part own = {.status = own_status, .flavor = flavor};
+    if (window->region)
+        export_region(own.region, window->region);
+
+    struct part *parts = calloc(group->size, sizeof *parts);
+    if (!parts) {
+        far_circle_break(&group->circle, FAR_ERR_NO_MEMORY);
+        return FAR_FAIL_MEMORY("a window");
+    }
+    far_status status = far_circle_gather(&group->circle, &own, parts, sizeof own);
+    if (own_status != FAR_OK)
+        status = far_error_raise(&own_error);
+    else if (status == FAR_OK)
+        status = take_parts(window, parts);
+    free(parts);
+    return status;
+}
+
+static far_status create(far_group *group, enum flavor flavor, void *address, size_t length,
+                         far_window **window)
+{
+    far_window *made = NULL;
+    far_status status = enroll(group, &made);
+    if (status != FAR_OK) {
+        far_circle_break(&group->circle, status);
+        return status;
+    }
+    status = agree(made, flavor, furnish(made, flavor, address, length));
+    if (status != FAR_OK) {
+        destroy(made);
+        return status;
+    }
+    *window = made;
+    return FAR_OK;
+}
+
+far_status far_window_create(far_group *group, void *address, size_t length, far_window **window)
+{
+    FAR_CHECK_HANDLE(group);
+    FAR_REQUIRE(window);
+    return create(group, OVER_MEMORY, address, length, window);
+}
+
+far_status far_window_allocate(far_group *group, size_t length, void **address, far_window **window)
+{
+    FAR_CHECK_HANDLE(group);
+    FAR_REQUIRE(address);
+    FAR_REQUIRE(window);
+    FAR_TRY(create(group, ALLOCATED, NULL, length, window));
+    *address = (*window)->allocation;
+    return FAR_OK;
+}
+
+far_status far_window_create_dynamic(far_group *group, far_window **window)
+{
+    FAR_CHECK_HANDLE(group);
+    FAR_REQUIRE(window);
+    return create(group, DYNAMIC, NULL, 0, window);
+}
+
+far_status far_window_fence(far_window *window)
+{
+    FAR_CHECK_HANDLE(window);
+    far_error flushed;
+    far_error_keep(&flushed, far_window_flush(window, FAR_ALL_RANKS));
+    far_status status = far_circle_gather(&window->circle, NULL, NULL, 0);
+    FAR_TRY(far_error_raise(&flushed));
+    return status;
+}
+
+far_status far_window_free(far_window *window)
+{
+    FAR_CHECK_HANDLE(window);
+    far_error fenced;
+    far_error_keep(&fenced, far_window_fence(window));
+    destroy(window);
+    return far_error_raise(&fenced);
+}
+
+far_status far_window_release(far_window *window)
+{
+    FAR_CHECK_HANDLE(window);
+    destroy(window);
+    return FAR_OK;
+}
+
+far_status far_window_describe(far_window *window, uint32_t rank, far_window_info *info)
+{
+    FAR_CHECK_HANDLE(window);
+    FAR_REQUIRE(info);
+    FAR_TRY(far_group_check_rank(window->group, rank));
+    const far_target *target = &window->targets[rank];
+    far_lock(&window->hub->lock);
+    size_t regions = window->attached_count + (window->region != NULL);
+    far_window_info ours = {
+        .address = target->view.address,
+        .length = target->view.length,
+        .kind = target->view.kind,
+        .direct = atomic_load(&target->aperture) != NULL,
+        .footprint = size_for(window->group) + regions * sizeof(far_region) +
+                     window->attached_capacity * sizeof(far_region *),
+    };
+    far_unlock(&window->hub->lock);
+    return far_sized_write(info, &ours, sizeof ours, "far_window_info");
+}
+
+far_status far_window_find(far_hub *hub, uint64_t id, far_window **window)
+{
+    *window = far_table_get(&hub->windows, id);
+    return *window ? FAR_OK : FAR_FAIL(FAR_ERR_STALE, "the target has released the window");
+}
+
+/* ---- Dynamic windows. The static functions run under the hub's lock ---- */
+
+/* How many attached ranges start at or below `address`. */
+static size_t rank_of(const far_window *window, uint64_t address)
+{
+    size_t low = 0;
+    for (size_t high = window->attached_count; low < high;) {
+        size_t middle = low + (high - low) / 2;
+        if (window->attached[middle]->view.address <= address)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static far_status insert(far_window *window, far_region *region)
+{
+    const far_region_view *view = &region->view;
+    size_t at = rank_of(window, view->address + view->length - 1);
+    const far_region_view *before = at ? &window->attached[at - 1]->view : NULL;
+    if (before && before->address + before->length > view->address)
+        return FAR_FAIL(FAR_ERR_BUSY, "the range overlaps the one attached at 0x%" PRIx64,
+                        before->address);
+    FAR_TRY(FAR_RESERVE(window->attached, window->attached_capacity, window->attached_count + 1));
+    memmove(&window->attached[at + 1], &window->attached[at],
+            (window->attached_count++ - at) * sizeof(far_region *));
+    window->attached[at] = region;
+    return FAR_OK;
+}
+
+static far_region *extract(far_window *window, uint64_t address)
+{
+    size_t at = rank_of(window, address);
+    if (!at || window->attached[at - 1]->view.address != address)
+        return NULL;
+    far_region *region = window->attached[at - 1];
+    memmove(&window->attached[at - 1], &window->attached[at],
+            (window->attached_count-- - at) * sizeof(far_region *));
+    return region;
+}
+
+static far_status find_attached(far_hub *hub, const uint64_t *words, void *record)
+{
+    far_window *window = NULL;
+    uint64_t address = words[1];
+    uint64_t length = words[2];
+    FAR_TRY(far_window_find(hub, words[0], &window));
+    size_t at = rank_of(window, address);
+    const far_region *region = at ? window->attached[at - 1] : NULL;
+    if (!region || !far_within(address - region->view.address, length, region->view.length))
+        return FAR_FAIL(FAR_ERR_RANGE,
+                        "%" PRIu64 " bytes at 0x%" PRIx64 " are not inside one attached range",
+                        length, address);
+    export_region(record, region);
+    return FAR_OK;
+}
+
+far_status far_window_attach(far_window *window, void *address, size_t length)
+{
+    FAR_CHECK_HANDLE(window);
+    if (!window->dynamic)
+        return FAR_FAIL(FAR_ERR_INVALID, "memory can be attached to a dynamic window alone");
+    far_region *region = NULL;
+    FAR_TRY(open_region(window->hub->agent, address, length, &region));
+    far_lock(&window->hub->lock);
+    far_status status = insert(window, region);
+    far_unlock(&window->hub->lock);
+    if (status != FAR_OK)
+        close_region(window->hub->agent, region);
+    return status;
+}
+
+far_status far_window_detach(far_window *window, void *address)
+{
+    FAR_CHECK_HANDLE(window);
+    far_lock(&window->hub->lock);
+    far_region *region = extract(window, (uintptr_t)address);
+    far_unlock(&window->hub->lock);
+    if (!region)
+        return FAR_FAIL(FAR_ERR_NOT_FOUND, "no range is attached at %p", address);
+    close_region(window->hub->agent, region);
+    return FAR_OK;
+}
+
+far_status far_window_answer_look_up(far_hub *hub, const far_ask *ask)
+{
+    if (ask->reply_length != FAR_REGION_RECORD_BYTES)
+        return far_ask_refuse(ask);
+    far_lock(&hub->lock);
+    far_status status = find_attached(hub, ask->head.words, ask->reply);
+    far_unlock(&hub->lock);
+    return status;
+}
+
+far_status far_window_look_up(far_window *window, uint32_t rank, uint64_t address, uint64_t length,
+                              far_region_view *view)
+{
+    uint8_t record[FAR_REGION_RECORD_BYTES];
+    far_ask ask = {.head = {FAR_VERB_LOOK_UP, .words = {window->circle.id, address, length}},
+                   .reply = record,
+                   .reply_length = sizeof record};
+    FAR_TRY(far_ask_now(window->group->members[rank].peer, &ask));
+    *view = far_region_read(record);
+    if (!far_region_view_is_sound(view) ||
+        !far_within(address - view->address, length, view->length))
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "rank %" PRIu32 " named a malformed range", rank);
+    return FAR_OK;
+}

@@ -1,0 +1,137 @@
+#include "window/ranks.h"
+
+#include "base/socket.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+const char *const mixed_paths[] = {"threads=1", "threads=1 paths=tcp", "threads=1 paths=ring",
+                                   "threads=1 paths=cma", NULL};
+const char *const default_paths[] = {"", NULL};
+const char *const tcp_paths[] = {"paths=tcp", NULL};
+
+struct crowd {
+    rank *ranks;
+    const void **parts;
+    pthread_barrier_t barrier;
+    void (*function)(rank *self);
+};
+
+void ranks_meet(rank *self)
+{
+    int outcome = pthread_barrier_wait(&self->crowd->barrier);
+    check(outcome == 0 || outcome == PTHREAD_BARRIER_SERIAL_THREAD);
+}
+
+int ranks_allgather(void *context, const void *own, void *all, size_t length)
+{
+    rank *self = context;
+    self->crowd->parts[self->number] = own;
+    ranks_meet(self);
+    for (uint32_t i = 0; i < self->size; i++)
+        memcpy((char *)all + i * length, self->crowd->parts[i], length);
+    ranks_meet(self);
+    return 0;
+}
+
+static void run_rank(unsigned number, void *shared)
+{
+    struct crowd *crowd = shared;
+    rank *self = &crowd->ranks[number];
+    check_ok(far_group_create(self->agent, number, self->size, ranks_allgather, self, NULL,
+                              &self->world));
+    crowd->function(self);
+    if (self->world)
+        check_ok(far_group_release(self->world));
+}
+
+void ranks_run(uint32_t size, const char *const *options, void (*function)(rank *self))
+{
+    struct crowd crowd = {.ranks = test_memory(size, sizeof(rank)),
+                          .parts = test_memory(size, sizeof(void *)),
+                          .function = function};
+    for (uint32_t i = 0, turn = 0; i < size; i++, turn = options[turn + 1] ? turn + 1 : 0)
+        crowd.ranks[i] =
+            (rank){.number = i,
+                   .size = size,
+                   .agent = node_start(NULL, test_text("rank%u", i), options[turn])->agent,
+                   .crowd = &crowd};
+    check(pthread_barrier_init(&crowd.barrier, NULL, size) == 0);
+    test_threads(size, run_rank, &crowd);
+    check(pthread_barrier_destroy(&crowd.barrier) == 0);
+}
+
+static bool is_direct_after_a_get(far_window *window, uint32_t target)
+{
+    char byte;
+    far_window_info info = FAR_INIT(info);
+    check_ok(far_window_get(window, &byte, 1, target, 0, NULL));
+    check_ok(far_window_flush(window, target));
+    check_ok(far_window_describe(window, target, &info));
+    return info.direct;
+}
+
+void await_direct(far_window *window, uint32_t target)
+{
+    check_soon(is_direct_after_a_get(window, target));
+}
+
+unsigned free_port(void)
+{
+    far_ports ports;
+    far_address loopback = far_address_make((const uint8_t[]){127, 0, 0, 1}, 4, 0);
+    check_ok(far_ports_open(&ports, &loopback, 1, 0));
+    unsigned port = ports.port;
+    far_ports_close(&ports);
+    return port;
+}
+
+struct joining {
+    far_agent *agent;
+    far_group *world;
+    uint32_t number;
+    uint32_t size;
+    unsigned port;
+    uint64_t timeout;
+};
+
+static far_status join_there(void *arguments)
+{
+    struct joining *joining = arguments;
+    char text[32];
+    (void)snprintf(text, sizeof text, "%u", joining->number);
+    check(setenv("FARCOPY_RANK", text, 1) == 0);
+    (void)snprintf(text, sizeof text, "%u", joining->size);
+    check(setenv("FARCOPY_SIZE", text, 1) == 0);
+    (void)snprintf(text, sizeof text, "127.0.0.1:%u", joining->port);
+    far_group_options options = {sizeof options, joining->timeout, text, "a token"};
+    return far_group_join(joining->agent, &options, &joining->world);
+}
+
+struct muster {
+    member *members;
+    struct joining joining;
+};
+
+static void join_member(unsigned number, void *shared)
+{
+    const struct muster *muster = shared;
+    member *self = &muster->members[number];
+    struct joining joining = muster->joining;
+    joining.agent = self->node->agent;
+    joining.number = number;
+    check_ok(process_call(self->node->home, join_there, &joining, sizeof joining));
+    self->world = joining.world;
+}
+
+member *members_start(uint32_t size, const char *options, uint64_t timeout)
+{
+    struct muster muster = {.members = test_memory(size, sizeof(member))};
+    for (uint32_t i = 0; i < size; i++)
+        muster.members[i].node = node_start(process_start(NULL), test_text("rank%u", i), options);
+    muster.joining = (struct joining){.size = size, .port = free_port(), .timeout = timeout};
+    test_threads(size, join_member, &muster);
+    return muster.members;
+}

@@ -1,0 +1,459 @@
+/* Put, get, atomics and flushes, on each kind of window and over mixed paths. */
+#include "window/ranks.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum flavor { OVER_MEMORY, ALLOCATED, DYNAMIC, FLAVORS };
+
+/* A window of any kind, with the offset at which each rank's memory begins. */
+struct pane {
+    far_window *window;
+    enum flavor flavor;
+    uint8_t *memory;
+    uint64_t bases[8];
+};
+
+static struct pane open_pane(rank *self, enum flavor flavor, size_t length)
+{
+    struct pane pane = {.flavor = flavor};
+    void *memory = flavor == ALLOCATED ? NULL : calloc(1, length);
+    if (flavor == OVER_MEMORY) {
+        check_ok(far_window_create(self->world, memory, length, &pane.window));
+    } else if (flavor == ALLOCATED) {
+        check_ok(far_window_allocate(self->world, length, &memory, &pane.window));
+    } else {
+        uint64_t address = (uintptr_t)memory;
+        check_ok(far_window_create_dynamic(self->world, &pane.window));
+        check_ok(far_window_attach(pane.window, memory, length));
+        check_ok(far_group_allgather(self->world, &address, pane.bases, sizeof address));
+    }
+    pane.memory = memory;
+    return pane;
+}
+
+static void close_pane(struct pane *pane)
+{
+    check_ok(far_window_free(pane->window));
+    if (pane->flavor != ALLOCATED)
+        free(pane->memory);
+}
+
+/* The sanitizer sees no order in what goes through a second mapping or a socket. */
+static void fence(rank *self, const struct pane *pane)
+{
+    check_ok(far_window_fence(pane->window));
+    ranks_meet(self);
+}
+
+/* ---- Put and get ---- */
+
+static uint8_t pattern(uint32_t writer, size_t at)
+{
+    return (uint8_t)(at * 7 + at / 253 + writer + 1);
+}
+
+static void pass_around(rank *self, struct pane *pane, size_t length)
+{
+    enum { OFFSET = 3 };
+    uint32_t right = (self->number + 1) % self->size;
+    uint32_t left = (self->number + self->size - 1) % self->size;
+    uint8_t *origin = malloc(length + 1);
+    check(origin);
+    memset(pane->memory, 0, OFFSET + length + 1);
+    for (size_t at = 0; at < length; at++)
+        origin[at] = pattern(self->number, at);
+    fence(self, pane);
+
+    check_ok(
+        far_window_put(pane->window, origin, length, right, pane->bases[right] + OFFSET, NULL));
+    check_ok(far_window_flush_local(pane->window, right));
+    memset(origin, 0, length + 1);
+    fence(self, pane);
+    check(!pane->memory[OFFSET - 1] && !pane->memory[OFFSET + length]);
+    for (size_t at = 0; at < length; at++)
+        check(pane->memory[OFFSET + at] == pattern(left, at));
+
+    far_request *request = NULL;
+    check_ok(
+        far_window_get(pane->window, origin, length, right, pane->bases[right] + OFFSET, &request));
+    check_ok(far_request_wait(request, FAR_FOREVER));
+    check_ok(far_request_wait(request, 0));
+    check_ok(far_request_release(request));
+    for (size_t at = 0; at < length; at++)
+        check(origin[at] == pattern(self->number, at));
+    check(!origin[length]);
+    fence(self, pane);
+    free(origin);
+}
+
+static void pass_every_length(rank *self)
+{
+    static const size_t lengths[] = {0, 1, 8, 4097, 16384, 16385, 300000, (3 << 20) + 5};
+    for (enum flavor flavor = 0; flavor < FLAVORS; flavor++) {
+        struct pane pane = open_pane(self, flavor, 4 << 20);
+        for (size_t i = 0; i < FAR_COUNT(lengths); i++)
+            pass_around(self, &pane, lengths[i]);
+        close_pane(&pane);
+    }
+}
+
+static void puts_and_gets_move_every_length(void)
+{
+    ranks_run(1, default_paths, pass_every_length);
+    ranks_run(2, default_paths, pass_every_length);
+    ranks_run(4, mixed_paths, pass_every_length);
+}
+
+/* ---- Atomics ---- */
+
+#define CHECK_REDUCTION(pane, target, c_type, type, reduction, before, operand, after)             \
+    do {                                                                                           \
+        c_type given_[] = {(before), (operand), (after)};                                          \
+        check_reduction((pane), (target), (type), (reduction), given_, sizeof(c_type));            \
+    } while (0)
+
+static void check_reduction(const struct pane *pane, uint32_t target, far_type type,
+                            far_reduction reduction, const void *values, size_t width)
+{
+    const char *before = values;
+    const char *operand = before + width;
+    const char *after = operand + width;
+    uint64_t offset = pane->bases[target] + 8;
+    uint64_t result = 0;
+    check_ok(far_window_swap(pane->window, before, &result, type, target, offset));
+    check_ok(
+        far_window_fetch_and_op(pane->window, operand, &result, type, reduction, target, offset));
+    check_that(memcmp(&result, before, width) == 0, "type %d, reduction %d", type, reduction);
+    check_ok(far_window_swap(pane->window, before, &result, type, target, offset));
+    check_that(memcmp(&result, after, width) == 0, "type %d, reduction %d", type, reduction);
+
+    check_ok(far_window_accumulate(pane->window, operand, 1, type, reduction, target, offset));
+    check_ok(far_window_flush(pane->window, target));
+    check_ok(far_window_fetch_and_op(pane->window, NULL, &result, type, FAR_KEEP, target, offset));
+    check_that(memcmp(&result, after, width) == 0, "type %d, reduction %d", type, reduction);
+}
+
+static void check_comparisons(const struct pane *pane, uint32_t target)
+{
+    uint64_t offset = pane->bases[target] + 16;
+    uint64_t wide = 1;
+    uint32_t narrow = 1;
+    far_window *window = pane->window;
+    check_ok(far_window_compare_and_swap(window, &(uint64_t){0}, &(uint64_t){UINT64_MAX}, &wide,
+                                         FAR_UINT64, target, offset));
+    check(wide == 0);
+    check_ok(far_window_compare_and_swap(window, &(uint64_t){UINT32_MAX}, &(uint64_t){5}, &wide,
+                                         FAR_UINT64, target, offset));
+    check(wide == UINT64_MAX);
+    check_ok(far_window_compare_and_swap(window, &(int32_t){-1}, &(int32_t){7}, &narrow, FAR_INT32,
+                                         target, offset + 4));
+    check(narrow == UINT32_MAX);
+    check_ok(far_window_fetch_and_op(window, NULL, &wide, FAR_UINT64, FAR_KEEP, target, offset));
+    check(wide == 0x7ffffffff);
+}
+
+static void reduce_every_way(rank *self)
+{
+    uint32_t right = (self->number + 1) % self->size;
+    for (enum flavor flavor = 0; flavor < FLAVORS; flavor++) {
+        struct pane pane = open_pane(self, flavor, 64);
+        CHECK_REDUCTION(&pane, right, int32_t, FAR_INT32, FAR_SUM, INT32_MAX, 1, INT32_MIN);
+        CHECK_REDUCTION(&pane, right, int32_t, FAR_INT32, FAR_PRODUCT, -3, 5, -15);
+        CHECK_REDUCTION(&pane, right, int32_t, FAR_INT32, FAR_MINIMUM, 3, -5, -5);
+        CHECK_REDUCTION(&pane, right, uint32_t, FAR_UINT32, FAR_MAXIMUM, 3, UINT32_MAX, UINT32_MAX);
+        CHECK_REDUCTION(&pane, right, uint32_t, FAR_UINT32, FAR_AND, 12, 10, 8);
+        CHECK_REDUCTION(&pane, right, float, FAR_FLOAT, FAR_SUM, 1.5F, 0.25F, 1.75F);
+        CHECK_REDUCTION(&pane, right, float, FAR_FLOAT, FAR_MINIMUM, -1.0F, -2.0F, -2.0F);
+        uint32_t beside = 1;
+        check_ok(far_window_fetch_and_op(pane.window, NULL, &beside, FAR_UINT32, FAR_KEEP, right,
+                                         pane.bases[right] + 12));
+        check(beside == 0);
+        CHECK_REDUCTION(&pane, right, int64_t, FAR_INT64, FAR_MAXIMUM, -3, 2, 2);
+        CHECK_REDUCTION(&pane, right, int64_t, FAR_INT64, FAR_SUM, UINT32_MAX, 1, 1LL << 32);
+        CHECK_REDUCTION(&pane, right, uint64_t, FAR_UINT64, FAR_MINIMUM, UINT64_MAX, 2, 2);
+        CHECK_REDUCTION(&pane, right, uint64_t, FAR_UINT64, FAR_OR, 12, 1ULL << 40,
+                        (1ULL << 40) + 12);
+        CHECK_REDUCTION(&pane, right, uint64_t, FAR_UINT64, FAR_XOR, 12, 10, 6);
+        CHECK_REDUCTION(&pane, right, uint64_t, FAR_UINT64, FAR_REPLACE, 12, 10, 10);
+        CHECK_REDUCTION(&pane, right, double, FAR_DOUBLE, FAR_PRODUCT, 1.5, -4.0, -6.0);
+        CHECK_REDUCTION(&pane, right, double, FAR_DOUBLE, FAR_MAXIMUM, -1.0, -2.0, -1.0);
+        check_comparisons(&pane, right);
+        close_pane(&pane);
+    }
+}
+
+static void each_reduction_gives_its_value(void)
+{
+    ranks_run(4, mixed_paths, reduce_every_way);
+}
+
+static void accumulate_vectors(rank *self)
+{
+    enum { COUNT = 20000 };
+    struct pane pane = open_pane(self, ALLOCATED, COUNT * sizeof(double));
+    double *operands = calloc(COUNT, sizeof *operands);
+    check(operands);
+    for (size_t i = 0; i < COUNT; i++)
+        operands[i] = (double)i;
+    check_ok(far_window_accumulate(pane.window, operands, COUNT, FAR_DOUBLE, FAR_SUM, 0, 0));
+    free(operands);
+    fence(self, &pane);
+    for (size_t i = 0; self->number == 0 && i < COUNT; i++)
+        check(((const double *)(void *)pane.memory)[i] == (double)(i * self->size));
+    close_pane(&pane);
+}
+
+static void long_accumulates_add_up(void)
+{
+    ranks_run(4, mixed_paths, accumulate_vectors);
+}
+
+enum { ADDERS = 4 };
+
+static unsigned additions;
+
+static void add_to_counter(unsigned number, void *shared)
+{
+    const struct pane *pane = shared;
+    far_window *window = pane->window;
+    uint64_t offset = pane->bases[0];
+    uint64_t one = 1;
+    uint64_t last = 0;
+    for (unsigned i = 0; i < additions; i++) {
+        uint64_t seen = 0;
+        if ((i + number) % 3 == 0) {
+            check_ok(far_window_accumulate(window, &one, 1, FAR_UINT64, FAR_SUM, 0, offset));
+            continue;
+        }
+        uint64_t next = last + 1;
+        check_ok(far_window_compare_and_swap(window, &last, &next, &seen, FAR_UINT64, 0, offset));
+        if (seen != last)
+            check_ok(far_window_fetch_and_op(window, &one, &seen, FAR_UINT64, FAR_SUM, 0, offset));
+        check(seen >= last);
+        last = seen + 1;
+    }
+}
+
+static void count_together(rank *self)
+{
+    for (enum flavor flavor = 0; flavor < FLAVORS; flavor++) {
+        struct pane pane = open_pane(self, flavor, 8);
+        _Atomic uint64_t *counter = (void *)pane.memory;
+        if (flavor == ALLOCATED && self->number % 4 == 0)
+            await_direct(pane.window, 0);
+        fence(self, &pane);
+        for (unsigned i = 0; self->number == 0 && i < additions; i++, test_sleep(1000))
+            atomic_fetch_add(counter, 1);
+        test_threads(ADDERS, add_to_counter, &pane); /* they exit with operations in flight */
+        fence(self, &pane);
+        check(self->number != 0 || *counter == (uint64_t)additions * (self->size * ADDERS + 1));
+        close_pane(&pane);
+    }
+}
+
+static void eight_ranks_of_four_threads_count_exactly_over_mixed_paths(void)
+{
+    additions = test_rounds(450);
+    ranks_run(8, mixed_paths, count_together);
+}
+
+/* ---- Flushes ---- */
+
+enum { PUTTERS = 8, PUTS = 600 };
+
+static void put_and_exit(unsigned number, void *shared)
+{
+    static const uint8_t mark = 1;
+    const struct pane *pane = shared;
+    for (size_t i = 0; i < PUTS; i++)
+        check_ok(far_window_put(pane->window, &mark, 1, 1, number * PUTS + i, NULL));
+}
+
+static void flush_for_others(rank *self)
+{
+    struct pane pane = open_pane(self, OVER_MEMORY, PUTTERS * PUTS);
+    if (self->number == 0) {
+        test_threads(PUTTERS, put_and_exit, &pane);
+        check_ok(far_window_flush(pane.window, 1));
+    }
+    ranks_meet(self);
+    for (size_t at = 0; self->number == 1 && at < PUTTERS * PUTS; at++)
+        check(pane.memory[at] == 1);
+    close_pane(&pane);
+}
+
+static void a_flush_covers_threads_that_have_exited(void)
+{
+    ranks_run(2, default_paths, flush_for_others);
+    ranks_run(2, tcp_paths, flush_for_others);
+}
+
+static void flush_and_fail(unsigned number, void *window)
+{
+    (void)number;
+    check_error(far_window_flush(window, FAR_ALL_RANKS), FAR_ERR_STALE, "rank 1");
+    check_ok(far_window_flush(window, FAR_ALL_RANKS));
+}
+
+static void put_into_a_released_window(rank *self)
+{
+    uint64_t word = 0;
+    far_window *window = NULL;
+    check_ok(far_window_create(self->world, &word, sizeof word, &window));
+    if (self->number == 1)
+        check_ok(far_window_release(window));
+    ranks_meet(self);
+    if (self->number == 0) {
+        for (int i = 0; i < 1000; i++)
+            check_ok(far_window_put(window, "12345678", 8, 1, 0, NULL));
+        check_ok(far_window_flush(window, 0));
+        test_threads(1, flush_and_fail, window);
+        check_status(far_window_flush(window, 1), FAR_ERR_STALE);
+        check_ok(far_window_flush(window, 1));
+        check_error(far_window_free(window), FAR_ERR_PEER_LOST, "released");
+    }
+    ranks_meet(self);
+    check(word == 0);
+}
+
+static void a_failure_reaches_the_thread_that_began_the_operation(void)
+{
+    ranks_run(2, default_paths, put_into_a_released_window);
+    ranks_run(2, tcp_paths, put_into_a_released_window);
+}
+
+/* ---- Dynamic windows ---- */
+
+static void attach_and_detach(rank *self)
+{
+    static uint64_t words[2][4];
+    uint32_t other = 1 - self->number;
+    uint64_t *own = memset(words[self->number], 0, sizeof words[0]);
+    uint64_t theirs = (uintptr_t)words[other];
+    uint64_t value = 7;
+    far_window *window = NULL;
+    check_ok(far_window_create_dynamic(self->world, &window));
+    check_ok(far_window_flush(window, FAR_ALL_RANKS));
+    check_ok(far_window_flush_local(window, other));
+    check_ok(far_window_free(window));
+
+    check_ok(far_window_create_dynamic(self->world, &window));
+    check_error(far_window_put(window, &value, 8, other, theirs, NULL), FAR_ERR_RANGE, "attached");
+    for (int round = 0; round < 2; round++) {
+        ranks_meet(self);
+        check_ok(far_window_attach(window, own, 16));
+        check_ok(far_window_attach(window, own + 2, 16));
+        check_error(far_window_attach(window, own + 1, 16), FAR_ERR_BUSY, "overlaps");
+        ranks_meet(self);
+        check_ok(far_window_accumulate(window, &value, 1, FAR_UINT64, FAR_SUM, other, theirs + 24));
+        check_status(far_window_put(window, words, 16, other, theirs + 8, NULL), FAR_ERR_RANGE);
+        check_ok(far_window_fence(window));
+        check_error(far_window_detach(window, own + 1), FAR_ERR_NOT_FOUND, "attached");
+        check_ok(far_window_detach(window, own + 2));
+        check_ok(far_window_detach(window, own));
+        ranks_meet(self);
+        check_status(far_window_get(window, &value, 8, other, theirs + 24, NULL), FAR_ERR_RANGE);
+        check_status(far_window_swap(window, &value, &value, FAR_UINT64, other, theirs),
+                     FAR_ERR_RANGE);
+    }
+    check_ok(far_window_free(window));
+    check(own[0] == 0 && own[1] == 0 && own[2] == 0 && own[3] == 14);
+}
+
+static void a_dynamic_window_reaches_only_what_is_attached(void)
+{
+    ranks_run(2, default_paths, attach_and_detach);
+    ranks_run(2, tcp_paths, attach_and_detach);
+}
+
+/* ---- Bad input ---- */
+
+static void misuse(rank *self)
+{
+    far_window *window = NULL;
+    void *memory = NULL;
+    uint64_t word = 5;
+    check_error(far_window_create(self->world, self->number ? &word : NULL, 8, &window),
+                FAR_ERR_INVALID, self->number ? "rank 0" : "null");
+    check_error(self->number ? far_window_create_dynamic(self->world, &window)
+                             : far_window_create(self->world, &word, 8, &window),
+                FAR_ERR_MISMATCH, "another kind");
+    check(!window);
+
+    check_ok(far_window_allocate(self->world, self->number ? 16 : 0, &memory, &window));
+    check((memory != NULL) == (self->number == 1));
+    check_error(far_window_put(window, &word, 8, 2, 0, NULL), FAR_ERR_RANGE, "rank 2");
+    check_error(far_window_put(window, &word, 1, 0, 0, NULL), FAR_ERR_RANGE, "outside");
+    check_error(far_window_put(window, &word, 8, 1, 9, NULL), FAR_ERR_RANGE, "outside");
+    check_status(far_window_get(window, &word, 8, 1, UINT64_MAX - 3, NULL), FAR_ERR_RANGE);
+    check_error(far_window_get(window, NULL, 8, 1, 0, NULL), FAR_ERR_INVALID, "null");
+    check_error(far_window_swap(window, &word, &word, FAR_UINT64, 1, 4), FAR_ERR_INVALID,
+                "aligned");
+    check_error(far_window_swap(window, &word, &word, 0, 1, 0), FAR_ERR_INVALID, "far_type");
+    check_error(far_window_accumulate(window, &word, 1, FAR_INT64, 10, 1, 0), FAR_ERR_INVALID,
+                "far_reduction");
+    check_error(far_window_accumulate(window, &word, 1, FAR_DOUBLE, FAR_XOR, 1, 0), FAR_ERR_INVALID,
+                "integers");
+    check_status(far_window_accumulate(window, &word, SIZE_MAX / 4, FAR_INT64, FAR_SUM, 1, 0),
+                 FAR_ERR_RANGE);
+    check_status(far_window_flush(window, 2), FAR_ERR_RANGE);
+    check_error(far_window_attach(window, &word, 8), FAR_ERR_INVALID, "dynamic");
+    check_ok(far_window_get(window, &word, 8, 1, 8, NULL));
+    check_ok(far_window_fence(window));
+    check(word == 0);
+    check_ok(far_window_free(window));
+}
+
+static void bad_input_is_refused_and_leaves_the_window_usable(void)
+{
+    ranks_run(2, default_paths, misuse);
+}
+
+static int gather_alone(void *context, const void *own, void *all, size_t length)
+{
+    (void)context;
+    memcpy(all, own, length);
+    return 0;
+}
+
+static void handles_outlive_their_agent_and_die_in_a_child(void)
+{
+    node *self = node_start(NULL, "alone", NULL);
+    far_group *group = NULL;
+    far_window *window = NULL;
+    far_window *second = NULL;
+    void *memory = NULL;
+    check_ok(far_group_create(self->agent, 0, 1, gather_alone, NULL, NULL, &group));
+    check_ok(far_window_allocate(group, 64, &memory, &window));
+    pid_t child = test_fork();
+    if (child == 0) {
+        check_status(far_window_put(window, "x", 1, 0, 0, NULL), FAR_ERR_FORKED);
+        check_status(far_group_allgather(group, NULL, NULL, 0), FAR_ERR_FORKED);
+        _Exit(0);
+    }
+    test_join(child);
+
+    node_destroy(self);
+    check_status(far_window_allocate(group, 64, &memory, &second), FAR_ERR_CLOSED);
+    check_status(far_window_lock(window, 0, FAR_LOCK_SHARED), FAR_ERR_CLOSED);
+    check_ok(far_group_release(group));
+    check_ok(far_window_release(window));
+}
+
+int main(int argc, char **argv)
+{
+    static const test_case cases[] = {
+        TEST(puts_and_gets_move_every_length),
+        TEST(each_reduction_gives_its_value),
+        TEST(long_accumulates_add_up),
+        TEST(eight_ranks_of_four_threads_count_exactly_over_mixed_paths),
+        TEST(a_flush_covers_threads_that_have_exited),
+        TEST(a_failure_reaches_the_thread_that_began_the_operation),
+        TEST(a_dynamic_window_reaches_only_what_is_attached),
+        TEST(bad_input_is_refused_and_leaves_the_window_usable),
+        TEST(handles_outlive_their_agent_and_die_in_a_child),
+    };
+    return test_main(argc, argv, cases, FAR_COUNT(cases));
+}

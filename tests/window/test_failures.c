@@ -1,0 +1,268 @@
+/* Ranks in processes of their own, which die, stop and are revoked. */
+#include "window/ranks.h"
+
+#include "harness/census.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { RANKS = 5, LENGTH = 1 << 16, GO_AHEAD = 0x60a4ead };
+
+enum deed { ALLOCATE, GO_DIRECT, FENCE, LOCK, PUT, ADD, STOP_IN_A_PUT, JOIN_PUTTER, PEEK, RELEASE };
+
+struct order {
+    enum deed deed;
+    uint32_t target;
+    far_group *world;
+    uint64_t value;
+};
+
+/* In a rank's process. */
+static far_window *window;
+static void *memory;
+static void *trap;
+static pthread_t putter;
+
+/* Stops the process in the midst of the copy that has run into the trap. */
+static void stop_here(int signal)
+{
+    (void)signal;
+    (void)mprotect(trap, LENGTH, PROT_READ);
+    (void)raise(SIGSTOP);
+}
+
+/* It waits for the test's word, so that the order that started it is answered first. */
+static void *put_from_a_trap(void *target)
+{
+    struct sigaction action = {.sa_handler = stop_here, .sa_flags = (int)SA_RESETHAND};
+    trap = mmap(NULL, LENGTH, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    check(trap != MAP_FAILED);
+    memset(trap, 1, LENGTH);
+    check(mprotect(trap, LENGTH, PROT_NONE) == 0 && sigaction(SIGSEGV, &action, NULL) == 0);
+    check_soon(atomic_load((_Atomic uint32_t *)process_scratch(NULL)) == GO_AHEAD);
+    check_ok(far_window_put(window, trap, LENGTH, (uint32_t)(uintptr_t)target, 0, NULL));
+    return NULL;
+}
+
+static far_status obey(void *arguments)
+{
+    struct order *order = arguments;
+    switch (order->deed) {
+    case ALLOCATE:
+        return far_window_allocate(order->world, LENGTH, &memory, &window);
+    case GO_DIRECT:
+        await_direct(window, order->target);
+        return FAR_OK;
+    case FENCE:
+        return far_window_fence(window);
+    case LOCK:
+        return far_window_lock(window, order->target, FAR_LOCK_EXCLUSIVE);
+    case PUT:
+        FAR_TRY(far_window_put(window, &order->value, 8, order->target, 0, NULL));
+        return far_window_flush(window, order->target);
+    case ADD:
+        return far_window_fetch_and_op(window, &order->value, &order->value, FAR_UINT64, FAR_SUM,
+                                       order->target, 0);
+    case STOP_IN_A_PUT:
+        check(pthread_create(&putter, NULL, put_from_a_trap, far_pointer(order->target)) == 0);
+        return FAR_OK;
+    case JOIN_PUTTER:
+        check(pthread_join(putter, NULL) == 0);
+        return FAR_OK;
+    case PEEK:
+        order->value = atomic_load((_Atomic uint64_t *)memory);
+        return FAR_OK;
+    default:
+        FAR_TRY(far_window_release(window));
+        return far_group_release(order->world);
+    }
+}
+
+static far_status tell(const member *self, enum deed deed, uint32_t target)
+{
+    struct order order = {deed, target, self->world, 2};
+    return process_call(self->node->home, obey, &order, sizeof order);
+}
+
+static uint64_t peek(const member *self)
+{
+    struct order order = {.deed = PEEK};
+    check_ok(process_call(self->node->home, obey, &order, sizeof order));
+    return order.value;
+}
+
+static void allocate(unsigned number, void *members)
+{
+    check_ok(tell((member *)members + number, ALLOCATE, 0));
+}
+
+static member *start(uint32_t size)
+{
+    member *members = members_start(size, test_data(), 0);
+    test_threads(size, allocate, members);
+    return members;
+}
+
+static void finish(const member *members, uint32_t size)
+{
+    for (uint32_t i = 0; i < size; i++)
+        if (process_alive(members[i].node->home))
+            check_ok(tell(&members[i], RELEASE, 0));
+}
+
+static void check_lost(far_status status)
+{
+    check_that(status == FAR_ERR_PEER_LOST || status == FAR_ERR_UNKNOWN_OUTCOME, "it gave %s: %s",
+               far_status_name(status), far_last_error());
+}
+
+/* ---- Death ---- */
+
+static void fence_or_die(unsigned number, void *members)
+{
+    const member *self = (member *)members + number;
+    if (number == 3) {
+        test_sleep(250 * FAR_MILLISECOND);
+        process_kill(self->node->home);
+        return;
+    }
+    check_status(tell(self, FENCE, 0), FAR_ERR_PEER_LOST);
+    check_error(tell(self, FENCE, 0), FAR_ERR_PEER_LOST, "earlier");
+}
+
+static void a_death_ends_a_fence(void)
+{
+    member *members = start(RANKS);
+    test_threads(RANKS, fence_or_die, members);
+    check_ok(tell(&members[0], PUT, 1));
+    check(peek(&members[1]) == 2);
+    finish(members, RANKS);
+}
+
+static void lock_or_die(unsigned number, void *members)
+{
+    const member *self = (member *)members + number;
+    if (number == 2) {
+        test_sleep(250 * FAR_MILLISECOND);
+        process_kill(self->node->home);
+        return;
+    }
+    check_error(tell(self, LOCK, 0), FAR_ERR_PEER_LOST, "rank 2 holds the lock");
+}
+
+static void a_death_with_a_lock_fails_those_who_wait(void)
+{
+    member *members = start(3);
+    check_ok(tell(&members[2], LOCK, 0));
+    test_threads(3, lock_or_die, members);
+    check_lost(tell(&members[0], LOCK, 2));
+    check_ok(tell(&members[0], LOCK, 1));
+    finish(members, 3);
+}
+
+static void operations_on_a_dead_rank_fail(void)
+{
+    member *members = start(2);
+    if (!strstr(test_data(), "tcp"))
+        check_ok(tell(&members[0], GO_DIRECT, 1));
+    check_ok(tell(&members[0], ADD, 1));
+    process_kill(members[1].node->home);
+    check_lost(tell(&members[0], PUT, 1));
+    check_lost(tell(&members[0], ADD, 1));
+    check_ok(tell(&members[0], ADD, 0));
+    finish(members, 2);
+}
+
+static void an_atomic_on_a_stopped_rank_happens_at_most_once(void)
+{
+    member *members = start(2);
+    check_ok(tell(&members[0], ADD, 1));
+    process_stop(members[1].node->home);
+    far_status status = tell(&members[0], ADD, 1);
+    check(status == FAR_ERR_TIMEOUT || status == FAR_ERR_UNKNOWN_OUTCOME);
+    process_resume(members[1].node->home);
+    check_soon(tell(&members[0], LOCK, 1) == FAR_OK);
+    uint64_t counter = peek(&members[1]);
+    check(counter == 2 || (counter == 4 && status == FAR_ERR_UNKNOWN_OUTCOME));
+    finish(members, 2);
+}
+
+/* ---- Direct stores ---- */
+
+static void a_stopped_rank_can_be_stored_to_and_a_released_one_cannot(void)
+{
+    member *members = start(2);
+    check_ok(tell(&members[0], GO_DIRECT, 1));
+    process_stop(members[1].node->home);
+    check_ok(tell(&members[0], ADD, 1));
+    process_resume(members[1].node->home);
+    check(peek(&members[1]) == 2);
+    check_ok(tell(&members[1], RELEASE, 0));
+    check_status(tell(&members[0], PUT, 1), FAR_ERR_STALE);
+    check_status(tell(&members[0], ADD, 1), FAR_ERR_STALE);
+    finish(members, 1);
+}
+
+static member *stop_in_a_store(void)
+{
+    if (TEST_TSAN)
+        skip_because("ThreadSanitizer holds signals back in memmove");
+    member *members = start(2);
+    check_ok(tell(&members[0], GO_DIRECT, 1));
+    check_ok(tell(&members[0], STOP_IN_A_PUT, 1));
+    atomic_store((_Atomic uint32_t *)process_scratch(members[0].node->home), GO_AHEAD);
+    check_soon(census_is_stopped(process_id(members[0].node->home)));
+    process_stop(members[0].node->home); /* so that the harness knows */
+    check_error(node_revoke(members[1].node, "rank0"), FAR_ERR_BUSY, "in the midst");
+    check_status(node_revoke(members[1].node, "rank0"), FAR_ERR_BUSY);
+    return members;
+}
+
+static void revoking_is_busy_until_a_store_has_ended(void)
+{
+    member *members = stop_in_a_store();
+    process_resume(members[0].node->home);
+    check_soon(node_revoke(members[1].node, "rank0") == FAR_OK);
+    uint64_t settled = peek(&members[1]);
+    check(settled == 0x0101010101010101);
+    check_status(tell(&members[0], PUT, 1), FAR_ERR_REVOKED);
+    check_status(tell(&members[0], ADD, 1), FAR_ERR_REVOKED);
+    check(peek(&members[1]) == settled);
+    check_ok(tell(&members[0], JOIN_PUTTER, 0));
+    finish(members, 2);
+}
+
+static void revoking_is_busy_until_the_storing_rank_has_died(void)
+{
+    member *members = stop_in_a_store();
+    process_kill(members[0].node->home);
+    check_ok(node_revoke(members[1].node, "rank0"));
+    finish(members, 2);
+}
+
+#define ON(path, function, options)                                                                \
+    {                                                                                              \
+        path "/" #function, function, options                                                      \
+    }
+
+int main(int argc, char **argv)
+{
+    static const test_case cases[] = {
+        ON("local", a_death_ends_a_fence, ""),
+        ON("tcp", a_death_ends_a_fence, "paths=tcp"),
+        ON("local", a_death_with_a_lock_fails_those_who_wait, ""),
+        ON("tcp", a_death_with_a_lock_fails_those_who_wait, "paths=tcp"),
+        ON("local", operations_on_a_dead_rank_fail, ""),
+        ON("tcp", operations_on_a_dead_rank_fail, "paths=tcp"),
+        ON("ring", an_atomic_on_a_stopped_rank_happens_at_most_once, "paths=ring timeout=1s"),
+        ON("tcp", an_atomic_on_a_stopped_rank_happens_at_most_once, "paths=tcp timeout=1s"),
+        ON("local", a_stopped_rank_can_be_stored_to_and_a_released_one_cannot, ""),
+        ON("local", revoking_is_busy_until_a_store_has_ended, ""),
+        ON("local", revoking_is_busy_until_the_storing_rank_has_died, ""),
+    };
+    return test_main(argc, argv, cases, FAR_COUNT(cases));
+}

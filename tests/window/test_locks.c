@@ -1,0 +1,88 @@
+/* Shared and exclusive locks. */
+#include "window/ranks.h"
+
+enum { LOCKERS = 2 };
+
+static unsigned turns;
+
+/* Two words that are equal whenever no exclusive lock is held. */
+static void change_or_read_a_pair(unsigned number, void *window)
+{
+    for (unsigned i = 0; i < turns; i++) {
+        bool writes = (i + number) % 2;
+        uint64_t pair[2];
+        check_ok(far_window_lock(window, 0, writes ? FAR_LOCK_EXCLUSIVE : FAR_LOCK_SHARED));
+        for (size_t k = 0; k < 2; k++)
+            check_ok(
+                far_window_fetch_and_op(window, NULL, &pair[k], FAR_UINT64, FAR_KEEP, 0, 8 * k));
+        check(pair[0] == pair[1]);
+        for (size_t k = 0; writes && k < 2; k++) {
+            pair[k]++;
+            check_ok(far_window_accumulate(window, &pair[k], 1, FAR_UINT64, FAR_REPLACE, 0, 8 * k));
+        }
+        check_ok(far_window_unlock(window, 0));
+    }
+}
+
+static void contend(rank *self)
+{
+    _Atomic uint64_t pair[2] = {0};
+    far_window *window = NULL;
+    check_ok(far_window_create(self->world, (void *)pair, sizeof pair, &window));
+    test_threads(LOCKERS, change_or_read_a_pair, window);
+    check_ok(far_window_free(window));
+    check(self->number != 0 || pair[0] == (uint64_t)self->size * turns);
+}
+
+static void an_exclusive_lock_excludes_ranks_and_threads(void)
+{
+    turns = test_rounds(90);
+    ranks_run(4, mixed_paths, contend);
+}
+
+static void share_and_wait(rank *self)
+{
+    far_group_options options = {.size = sizeof options, .timeout = 300 * FAR_MILLISECOND};
+    far_group *hasty = NULL;
+    far_window *window = NULL;
+    check_ok(far_group_create(self->agent, self->number, self->size, ranks_allgather, self,
+                              &options, &hasty));
+    check_ok(far_window_create(hasty, NULL, 0, &window));
+    check_ok(far_group_release(hasty));
+    check_error(far_window_unlock(window, 1), FAR_ERR_INVALID, "holds no lock");
+    check_error(far_window_lock(window, 1, 0), FAR_ERR_INVALID, "far_lock_mode");
+    check_status(far_window_lock(window, 3, FAR_LOCK_SHARED), FAR_ERR_RANGE);
+
+    if (self->number != 2)
+        check_ok(far_window_lock(window, 1, FAR_LOCK_SHARED));
+    ranks_meet(self);
+    if (self->number == 2) {
+        check_error(far_window_lock(window, 1, FAR_LOCK_EXCLUSIVE), FAR_ERR_TIMEOUT, "has held");
+        /* It has left the line, which would else bar this. */
+        check_ok(far_window_lock(window, 1, FAR_LOCK_SHARED));
+    }
+    ranks_meet(self);
+    check_ok(far_window_unlock(window, 1));
+    ranks_meet(self);
+    if (self->number == 2) {
+        check_ok(far_window_lock(window, 1, FAR_LOCK_EXCLUSIVE));
+        check_ok(far_window_unlock(window, 1));
+        check_error(far_window_fence(window), FAR_ERR_TIMEOUT, "rank 0");
+    }
+    ranks_meet(self);
+    check_ok(far_window_release(window));
+}
+
+static void shared_locks_coexist_and_waits_keep_the_timeout(void)
+{
+    ranks_run(3, default_paths, share_and_wait);
+}
+
+int main(int argc, char **argv)
+{
+    static const test_case cases[] = {
+        TEST(an_exclusive_lock_excludes_ranks_and_threads),
+        TEST(shared_locks_coexist_and_waits_keep_the_timeout),
+    };
+    return test_main(argc, argv, cases, FAR_COUNT(cases));
+}
