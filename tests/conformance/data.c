@@ -325,7 +325,7 @@ static void a_transfer_spans_160_regions(void)
 
 static void a_transfer_spans_very_many_regions(void)
 {
-    move_among_regions(TEST_TSAN || TEST_ASAN ? 10000 : 100000, 32, 1);
+    move_among_regions(TEST_SANITIZED ? 10000 : 100000, 32, 1);
 }
 
 const promise data_promises[] = {

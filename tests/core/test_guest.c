@@ -217,7 +217,7 @@ static void an_idle_agent_never_wakes(void)
 /* Any system call but the last ends this child with SIGSYS. */
 static void making_a_transfer_needs_no_system_call(void)
 {
-    if (TEST_TSAN || TEST_ASAN)
+    if (TEST_SANITIZED)
         skip_because("the sanitizers make system calls of their own");
     pid_t child = test_fork();
     if (child != 0) {

@@ -273,7 +273,7 @@ static uint64_t number_from(const char *variable, uint64_t otherwise)
 
 unsigned test_rounds(unsigned plain)
 {
-    unsigned rounds = TEST_TSAN || TEST_ASAN ? (plain + 2) / 3 : plain;
+    unsigned rounds = TEST_SANITIZED ? (plain + 2) / 3 : plain;
     return rounds * (unsigned)number_from("FARCOPY_TEST_ROUNDS", 1);
 }
 

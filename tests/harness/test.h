@@ -26,6 +26,11 @@
 #else
 #define TEST_ASAN 0
 #endif
+#if TEST_TSAN || TEST_ASAN
+#define TEST_SANITIZED 1
+#else
+#define TEST_SANITIZED 0
+#endif
 
 /* How long a test waits for what must happen. Only a broken library makes it wait that long. */
 #define PATIENCE (20 * FAR_SECOND)

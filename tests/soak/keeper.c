@@ -199,7 +199,7 @@ static void keep(void)
         if (mischief(&self, 10))
             withhold_memory();
         /* The sanitizers need descriptors of their own to check addresses and to report. */
-        if (!TEST_ASAN && !TEST_TSAN && mischief(&self, 10))
+        if (!TEST_SANITIZED && mischief(&self, 10))
             withhold_descriptors();
     }
 }
