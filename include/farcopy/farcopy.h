@@ -159,6 +159,10 @@ FAR_API far_status far_peer_find(far_agent *agent, const char *name, far_peer **
  * often it was added. That peer's own transfers towards this agent go on. */
 FAR_API far_status far_peer_remove(far_peer *peer);
 
+/* Forgets a peer's regions, and keeps its handle and its connections: the next blob starts afresh.
+ * Lists and transfers keep the keys that they have. */
+FAR_API far_status far_peer_forget(far_peer *peer);
+
 typedef struct far_peer_info {
     size_t size;
     const char *name; /* lives as long as the peer */

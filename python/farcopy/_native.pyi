@@ -294,6 +294,8 @@ class Peer(_Handle):
     def describe(self) -> PeerInfo: ...
     def regions(self) -> list[RegionInfo]:
         """Its regions, oldest first."""
+    def forget(self) -> None:
+        """Forgets its regions and keeps its connections: the next blob starts afresh."""
     def remove(self) -> None:
         """Cancels the transfers to it and disconnects. Its own transfers go on."""
 

@@ -190,7 +190,16 @@ static far_status remove_peer(void *native)
     return far_peer_remove(native);
 }
 
+static PyObject *forget_regions(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    if (!handle_usable((handle *)self))
+        return NULL;
+    far_status status = far_peer_forget(native_of((handle *)self));
+    return status == FAR_OK ? Py_NewRef(Py_None) : raise_status(status);
+}
+
 static PyMethodDef methods[] = {
+    PLAIN_METHOD("forget", forget_regions, "Forgets its regions, and keeps its connections."),
     PLAIN_METHOD("describe", describe, "Its name, incarnation and number of regions."),
     PLAIN_METHOD("regions", regions, "Its regions, oldest first."),
     PLAIN_METHOD("remove", handle_close_method, "Cancels the transfers to it and disconnects."),

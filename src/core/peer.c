@@ -206,6 +206,17 @@ far_status far_peer_remove(far_peer *peer)
     return FAR_OK;
 }
 
+far_status far_peer_forget(far_peer *peer)
+{
+    FAR_CHECK_HANDLE(peer);
+    if (peer == peer->agent->self)
+        return FAR_FAIL(FAR_ERR_INVALID, "an agent cannot forget its own regions: deregister them");
+    far_write_lock(&peer->regions.lock);
+    far_region_map_clear(&peer->regions);
+    far_write_unlock(&peer->regions.lock);
+    return FAR_OK;
+}
+
 void far_peers_close(far_agent *agent)
 {
     far_peers *peers = &agent->peers;

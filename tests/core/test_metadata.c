@@ -45,6 +45,27 @@ static far_status list_block(node *user, far_peer *peer, const buffer *memory, u
     return far_list_release(list);
 }
 
+static void a_forgotten_peer_keeps_its_session_and_its_lists(void)
+{
+    buffer *local = fixture_buffer("user", 4096);
+    buffer *remote = fixture_buffer("owner", 4096);
+    far_peer *peer = node_meet(local->owner, remote->owner);
+    far_list *ours = fixture_list(local->owner, NULL, local, 0, 8, 10);
+    far_list *theirs = fixture_list(local->owner, peer, remote, 0, 8, 10);
+    check_ok(node_notify(local->owner, peer, "", 0));
+
+    check_ok(far_peer_forget(peer));
+    check_status(list_block(local->owner, peer, remote, 0), FAR_ERR_RANGE);
+    check(node_describe(remote->owner).sessions == 1);
+    far_transfer *transfer;
+    check_ok(far_transfer_make(FAR_READ, ours, NULL, theirs, NULL, 10, NULL, &transfer));
+    check_ok(fixture_finish(transfer));
+
+    check(node_meet(local->owner, remote->owner) == peer);
+    check_ok(list_block(local->owner, peer, remote, 0));
+    check_status(far_peer_forget(node_meet(local->owner, local->owner)), FAR_ERR_INVALID);
+}
+
 static void partial_blobs_add_up(void)
 {
     node *user = node_start(NULL, "user", NULL);
@@ -235,6 +256,7 @@ int main(int argc, char **argv)
 {
     static const test_case cases[] = {
         TEST(a_peer_shows_the_owners_regions_oldest_first),
+        TEST(a_forgotten_peer_keeps_its_session_and_its_lists),
         TEST(partial_blobs_add_up),
         TEST(blobs_may_arrive_out_of_order),
         TEST(a_peer_does_not_hoard_deregistered_regions),
