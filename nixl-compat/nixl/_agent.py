@@ -1,0 +1,555 @@
+"""The raw agent. Its lists and transfers are integers, and live until they are released."""
+
+import functools
+import itertools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import farcopy
+import numpy as np
+
+from . import _backends
+from ._backends import Backend
+from ._constants import (
+    BLK_SEG,
+    DEFAULT_COMM_PORT,
+    FILE_SEG,
+    NIXL_COST_ANALYTICAL_BACKEND,
+    NIXL_ERR_NOT_FOUND,
+    NIXL_IN_PROG,
+    NIXL_READ,
+    NIXL_SUCCESS,
+    NIXL_THREAD_SYNC_DEFAULT,
+    NIXL_WRITE,
+    OBJ_SEG,
+    nixl_mem_t,
+    nixl_status_t,
+    nixl_thread_sync_t,
+    nixl_xfer_op_t,
+)
+from ._descriptors import check_array, nixlRegDList, nixlXferDList
+from ._errors import (
+    nixlBackendError,
+    nixlInvalidParamError,
+    nixlNoTelemetryError,
+    nixlNotFoundError,
+    nixlNotPostedError,
+    nixlNotSupportedError,
+    translate,
+)
+from ._network import Network, Remote
+from ._registry import Registry
+from ._requests import (
+    Prepared,
+    Request,
+    as_indices,
+    cancel_to,
+    create_list,
+    create_transfer,
+    nixlXferTelemetry,
+)
+from ._text import Text, as_bytes, as_str
+
+_OPERATIONS = {NIXL_READ: farcopy.READ, NIXL_WRITE: farcopy.WRITE}
+_SWITCHED_ON = ("1", "y", "yes", "on", "true", "enable")
+
+# Asking whether a transfer is done may move a chunk of it, so a post asks only up to this size.
+_FEW_BLOCKS = 64
+
+# A caller that asks about one transfer again within _SPINNING seconds has nothing else to do. It is
+# held until the end, for _NAP at most, so that its processor copies and does not run Python.
+_SPINNING = 20e-6
+_NAP = 1e-3
+
+# No two agents share a handle, so one that reaches the wrong agent is refused.
+_handles = itertools.count(1)
+
+
+class nixlAgentConfig:
+    """farcopy is always thread-safe and always has its threads, so only three fields matter:
+    `useListenThread`, `listenPort` and `captureTelemetry`."""
+
+    def __init__(
+        self,
+        use_progress_thread: bool = False,
+        use_listen_thread: bool = False,
+        listen_port: int = DEFAULT_COMM_PORT,
+        sync_mode: nixl_thread_sync_t = NIXL_THREAD_SYNC_DEFAULT,
+        workers: int = 1,
+        progress_delay: int = 0,
+        listen_delay: int = 100_000,
+        capture_telemetry: bool = False,
+        /,
+    ) -> None:
+        self.useProgThread = use_progress_thread
+        self.useListenThread = use_listen_thread
+        self.listenPort = listen_port
+        self.syncMode = sync_mode
+        self.pthrDelay = progress_delay
+        self.lthrDelay = listen_delay
+        self.captureTelemetry = capture_telemetry
+        self.etcdWatchTimeout = timedelta(seconds=5)
+
+
+def _require(descs: object, kind: type) -> None:
+    if not isinstance(descs, kind):
+        raise TypeError(f"expected a {kind.__name__}, not {type(descs).__name__}")
+
+
+class nixlAgent:
+    def __init__(self, name: Text, config: nixlAgentConfig, /) -> None:
+        _require(config, nixlAgentConfig)
+        self._name = as_str(name)
+        if not 0 < len(as_bytes(name)) <= farcopy.MAX_NAME:
+            raise ValueError(f"an agent's name must have 1 to {farcopy.MAX_NAME} bytes")
+        wish = os.environ.get("NIXL_TELEMETRY_ENABLE", "").lower()
+        self._telemetry = config.captureTelemetry or wish in _SWITCHED_ON
+        self._itself = Remote(self._name)
+        self._network: Network | None = None
+        self._backends: dict[int, Backend] = {}  # replaced and never changed, so read with no lock
+        self._lists: dict[int, Prepared] = {}
+        self._requests: dict[int, Request] = {}
+        self._last_polled, self._polled_at = 0, 0.0
+        self._lock = threading.Lock()
+        if config.useListenThread:
+            try:
+                self._start_network().listen(config.listenPort)
+            except farcopy.Error as error:
+                raise RuntimeError(f"cannot listen on port {config.listenPort}: {error}") from error
+
+    def _start_network(self) -> Network:
+        if not self._network:
+            self._network = Network(self._name, functools.partial(cancel_to, self._requests))
+            weakref.finalize(self, self._network.close)
+        return self._network
+
+    # Backends
+
+    def getAvailPlugins(self) -> list[str]:
+        return _backends.available()
+
+    def getPluginParams(self, name: str, /) -> tuple[dict[str, str], list[str]]:
+        plugin = _backends.find(name)
+        return _backends.defaults(plugin), plugin.type_names()
+
+    def getBackendParams(self, backend: int, /) -> tuple[dict[str, str], list[str]]:
+        (found,) = self._among([backend])
+        return dict(found.parameters), found.plugin.type_names()
+
+    def createBackend(self, name: str, parameters: Mapping[str, str], /) -> int:
+        given = {as_str(key): as_str(value) for key, value in parameters.items()}
+        plugin = _backends.find(name)
+        with self._lock:
+            for other in self._backends.values():
+                if other.name == name or (plugin.path and other.plugin.path == plugin.path):
+                    raise nixlInvalidParamError(f"cannot add {name}: the agent has {other.name}")
+            options = _backends.options_of(name, given)
+            try:
+                if plugin.path:
+                    registry = Registry(farcopy.Agent(self._name, **options))
+                else:
+                    registry = self._start_network().registry
+            except farcopy.Error as error:
+                raise translate(error) from error
+            backend = Backend(name, next(_handles), plugin, given, registry)
+            self._backends = {**self._backends, backend.handle: backend}
+        if name == "LIBFABRIC":
+            _backends.warn_of_efa(registry.agent)
+        return backend.handle
+
+    def _among(self, handles: Sequence[int]) -> list[Backend]:
+        """The backends that are named, or all."""
+        try:
+            return [self._backends[handle] for handle in handles or self._backends]
+        except KeyError as error:
+            raise nixlInvalidParamError(f"{error} is not a backend of this agent") from None
+
+    def _for_type(self, kind: nixl_mem_t, handles: Sequence[int]) -> list[Backend]:
+        found = [backend for backend in self._among(handles) if kind in backend.plugin.types]
+        if found:
+            return found
+        if kind is OBJ_SEG:
+            raise nixlNotFoundError("farcopy does not support object stores")
+        if kind is BLK_SEG:
+            raise nixlNotFoundError("farcopy has no backend for BLOCK: register the device as FILE")
+        raise nixlNotFoundError(f"no backend{' named here' if handles else ''} takes {kind.name}")
+
+    def _networked(self, error: type[Exception] = nixlInvalidParamError) -> Network:
+        if not self._network:
+            raise error("the agent has no backend that reaches other agents, such as UCX")
+        return self._network
+
+    def _remote(self, name: Text) -> Remote:
+        if not self._network and as_str(name) == self._name:
+            return self._itself
+        return self._networked(nixlNotFoundError).find(name)
+
+    # Registering
+
+    def _registries(self, descs: nixlRegDList, handles: Sequence[int]) -> list[Registry]:
+        _require(descs, nixlRegDList)
+        backends = self._for_type(descs._type, handles)
+        return list({backend.registry: None for backend in backends})
+
+    def registerMem(self, descs: nixlRegDList, backends: Sequence[int] = ()) -> nixl_status_t:
+        _require(descs, nixlRegDList)
+        if backends and not any(descs._type in b.plugin.types for b in self._among(backends)):
+            raise nixlBackendError(f"no backend named here takes {descs._type.name}")
+        registries = self._registries(descs, backends)
+        for index, registry in enumerate(registries):
+            try:
+                registry.add(descs)
+            except BaseException:
+                for earlier in registries[:index]:
+                    earlier.remove(descs)
+                raise
+        return NIXL_SUCCESS
+
+    def deregisterMem(self, descs: nixlRegDList, backends: Sequence[int] = ()) -> nixl_status_t:
+        removed = [registry.remove(descs) for registry in self._registries(descs, backends)]
+        if not any(removed):
+            raise nixlNotFoundError("a range is not registered, so none was deregistered")
+        return NIXL_SUCCESS
+
+    def queryMem(self, descs: nixlRegDList, backend: int) -> list[dict[str, str] | None]:
+        _require(descs, nixlRegDList)
+        if not self._among([backend])[0].plugin.path:
+            raise nixlNotSupportedError("only a backend for files answers queries")
+        return [
+            {"size": str(info.length), "mode": str(info.mode), "mtime": str(int(info.modified))}
+            if info.status is farcopy.Status.OK
+            else None
+            for info in farcopy.query_files(descs._texts)
+        ]
+
+    # Lists
+
+    def prepXferDlist(self, *positional: Any, **named: Any) -> int:
+        """Takes (descs), (agent_name, descs) or (agent_name, mem_type, descs), then `backend`.
+
+        In the last form `descs` is an array: N x 5 for runs, or N x 3.
+        """
+        if "agent_name" not in named and not (positional and isinstance(positional[0], Text)):
+            positional = ("", *positional)
+        if "mem_type" in named or any(isinstance(item, nixl_mem_t) for item in positional[:2]):
+            return self._prepare_array(*positional, **named)
+        return self._prepare_descs(*positional, **named)
+
+    def _prepare_descs(
+        self, agent_name: Text, descs: nixlXferDList, backend: Sequence[int] = ()
+    ) -> int:
+        _require(descs, nixlXferDList)
+        return self._prepare_array(agent_name, descs._type, descs._rows(), backend)
+
+    def _prepare_array(
+        self, agent_name: Text, mem_type: nixl_mem_t, descs: np.ndarray, backend: Sequence[int] = ()
+    ) -> int:
+        _require(descs, np.ndarray)
+        check_array(descs, 3 if descs.shape[1:] == (3,) else 5)
+        if descs.shape[1] == 5 and not (descs[:, 4].all() and (descs[:, 3] >= descs[:, 1]).all()):
+            raise nixlNotFoundError("a run needs a count, and a stride of at least its length")
+        remote = self._remote(agent_name) if agent_name else None
+        lists: dict[int, farcopy.List] = {}
+        failure = None
+        for candidate in self._for_type(mem_type, backend):
+            if remote and not _reaches(candidate, remote, mem_type):
+                continue
+            try:
+                lists[candidate.handle] = create_list(candidate, remote, mem_type, descs)
+            except nixlNotFoundError as error:
+                failure = error
+        if not lists:
+            raise failure or nixlNotFoundError(f"no backend reaches {mem_type.name} of {remote}")
+        handle = next(_handles)
+        self._lists[handle] = Prepared(remote, mem_type, lists)
+        return handle
+
+    def releasedDlistH(self, handle: int, /) -> nixl_status_t:
+        self._lists.pop(handle, None)
+        return NIXL_SUCCESS
+
+    def prepMemView(self, dlist: object, backends: Sequence[int] = ()) -> int:
+        raise nixlNotSupportedError("farcopy has no device-side memory views")
+
+    def releaseMemView(self, mvh: int) -> None:
+        raise nixlNotSupportedError("farcopy has no device-side memory views")
+
+    # Making transfers
+
+    def makeXferReq(
+        self,
+        operation: nixl_xfer_op_t,
+        local_side: int,
+        local_indices: Any,
+        remote_side: int,
+        remote_indices: Any,
+        notif_msg: Text = "",
+        backend: Sequence[int] = (),
+        skip_desc_merg: bool = False,
+    ) -> int:
+        try:
+            local, other = self._lists[local_side], self._lists[remote_side]
+        except KeyError:
+            raise nixlInvalidParamError("a list was released, or is another agent's") from None
+        if local.remote or not other.remote:
+            raise nixlInvalidParamError("the local list alone is prepared for NIXL_INIT_AGENT")
+        if other.remote.removed:
+            raise other.remote.gone()
+        for handle in backend or other.lists:
+            if handle in local.lists and handle in other.lists:
+                break
+        else:
+            raise nixlInvalidParamError("no backend has the blocks of both lists registered")
+        if local_indices is None or remote_indices is None:
+            raise RuntimeError("indices must be a sequence of integers")
+        blocks = len(local_indices)
+        if not blocks:
+            raise nixlInvalidParamError("there are no indices")
+
+        chosen = self._backends[handle]
+        message = _message(chosen, notif_msg) if notif_msg else None
+        make = chosen.registry.agent.make_transfer
+        way, here, there = _OPERATIONS[operation], local.lists[handle], other.lists[handle]
+        try:
+            try:
+                transfer = make(
+                    way, here, local_indices, there, remote_indices, notification=message
+                )
+            except TypeError:
+                ours, theirs = as_indices(local_indices), as_indices(remote_indices)
+                transfer = make(way, here, ours, there, theirs, notification=message)
+        except farcopy.RangeError as error:
+            raise translate(error, nixlInvalidParamError) from error
+        except farcopy.Error as error:
+            raise translate(error) from error
+        number = next(_handles)
+        self._requests[number] = Request(transfer, chosen, other.remote, blocks)
+        return number
+
+    def createXferReq(
+        self,
+        operation: nixl_xfer_op_t,
+        local_descs: nixlXferDList,
+        remote_descs: nixlXferDList,
+        remote_agent: Text,
+        notif_msg: Text = "",
+        backend: Sequence[int] = (),
+    ) -> int:
+        _require(local_descs, nixlXferDList)
+        _require(remote_descs, nixlXferDList)
+        remote, kind = self._remote(remote_agent), remote_descs._type
+        here, there = local_descs._rows(), remote_descs._rows()
+        if len(here) != len(there):
+            raise nixlInvalidParamError(f"{len(here)} local blocks, and {len(there)} remote ones")
+        if not len(here):
+            raise nixlNotFoundError("there are no blocks")
+        if local_descs._type is FILE_SEG:
+            raise nixlInvalidParamError("a file is always the remote side of a transfer")
+
+        failure: Exception | None = None
+        for chosen in self._for_type(kind, backend):
+            if local_descs._type not in chosen.plugin.types:
+                continue
+            if not _reaches(chosen, remote, kind):
+                if not remote.peer:
+                    failure = failure or nixlInvalidParamError(f"{chosen.name} needs a file")
+                continue
+            message = _message(chosen, notif_msg) if notif_msg else None
+            agent, way = chosen.registry.agent, _OPERATIONS[operation]
+            try:
+                transfer = create_transfer(agent, way, here, remote, there, kind, message)
+            except nixlNotFoundError as error:
+                failure = error
+                continue
+            number = next(_handles)
+            self._requests[number] = Request(transfer, chosen, remote, len(here))
+            return number
+        raise failure or nixlNotFoundError(
+            f"no backend joins {local_descs._type.name} with {kind.name} of {remote}"
+        )
+
+    # Running transfers
+
+    def _request(self, handle: int) -> Request:
+        try:
+            return self._requests[handle]
+        except KeyError:
+            raise nixlInvalidParamError("the transfer was released, or is another's") from None
+
+    def postXferReq(self, reqh: int, notif_msg: Text = "") -> nixl_status_t:
+        request = self._request(reqh)
+        transfer, remote = request.transfer, request.remote
+        if remote.removed:
+            raise remote.gone()
+        try:
+            if notif_msg:
+                transfer.configure(notification=_message(request.backend, notif_msg))
+            transfer.post()
+            request.posted = True
+            if remote.removed:  # by another thread, which may have missed this post
+                transfer.cancel()
+            done = request.blocks <= _FEW_BLOCKS and transfer.test()
+        except farcopy.Error as error:
+            raise translate(error) from error
+        request.running = not done
+        return NIXL_SUCCESS if done else NIXL_IN_PROG
+
+    def getXferStatus(self, reqh: int, /) -> nixl_status_t:
+        request = self._request(reqh)
+        if not request.posted:
+            raise nixlNotPostedError("the transfer has not been posted")
+        try:
+            if not request.running:
+                return NIXL_SUCCESS if request.transfer.test() else NIXL_IN_PROG
+            spinning = self._last_polled == reqh and time.monotonic() < self._polled_at + _SPINNING
+            if not request.transfer.wait(_NAP if spinning else 0):
+                self._last_polled, self._polled_at = reqh, time.monotonic()
+                return NIXL_IN_PROG
+            request.running = False
+            request.remote.learn(request.transfer.describe())
+        except farcopy.Error as error:
+            raise translate(error) from error
+        return NIXL_SUCCESS
+
+    def releaseXferReq(self, reqh: int, /) -> nixl_status_t:
+        """Cancels it if it runs. On return its local memory is never written again."""
+        if request := self._requests.pop(reqh, None):
+            request.transfer.release()
+        return NIXL_SUCCESS
+
+    def queryXferBackend(self, reqh: int, /) -> int:
+        return self._request(reqh).backend.handle
+
+    def getXferTelemetry(self, reqh: int) -> nixlXferTelemetry:
+        if not self._telemetry:
+            raise nixlNoTelemetryError("set capture_telemetry, or NIXL_TELEMETRY_ENABLE=y")
+        self.getXferStatus(reqh)
+        request = self._request(reqh)
+        info = request.transfer.describe()
+        start, post, whole = (
+            int(seconds * 1e6) for seconds in (info.posted_at, info.post_time, info.transfer_time)
+        )
+        return nixlXferTelemetry(
+            start, post, whole and max(post, whole), info.bytes, request.blocks
+        )
+
+    def estimateXferCost(self, req_handle: int) -> tuple[int, int, int]:
+        """The duration and its margin in microseconds, or zeros until there is a sample."""
+        request = self._request(req_handle)
+        if request.backend.plugin.path:
+            raise nixlNotSupportedError("there are no estimates for files")
+        try:
+            speed = self._networked().speed_to(request.remote)
+        except farcopy.Error as error:
+            raise translate(error) from error
+        duration = max(1, round(request.transfer.describe().bytes * 1e6 / speed)) if speed else 0
+        return duration, duration // 2, int(NIXL_COST_ANALYTICAL_BACKEND)
+
+    # Notifications
+
+    def getNotifs(
+        self, notif_map: Mapping[str, Sequence[bytes]], backends: Sequence[int] = ()
+    ) -> dict[str, list[bytes]]:
+        """A copy of `notif_map` with the new notifications appended."""
+        network = self._networked(nixlBackendError)
+        if backends and all(backend.plugin.path for backend in self._among(backends)):
+            raise nixlBackendError("a backend for files has no notifications")
+        gathered = {sender: list(messages) for sender, messages in notif_map.items()}
+        try:
+            network.take_notifications(gathered)
+        except farcopy.Error as error:
+            raise translate(error) from error
+        return gathered
+
+    def genNotif(
+        self, remote_agent: Text, msg: Text, backends: Sequence[int] = ()
+    ) -> nixl_status_t:
+        network = self._networked(nixlBackendError)
+        if backends and all(backend.plugin.path for backend in self._among(backends)):
+            raise nixlBackendError("a backend for files has no notifications")
+        remote = network.find(remote_agent)
+        try:
+            network.notify(remote, as_bytes(msg))
+        except farcopy.Error as error:
+            raise translate(error) from error
+        return NIXL_SUCCESS
+
+    # Metadata
+
+    def getLocalMD(self) -> bytes:
+        try:
+            return self._networked().agent.metadata()
+        except farcopy.Error as error:
+            raise translate(error) from error
+
+    def getLocalPartialMD(
+        self, descs: nixlRegDList, inc_conn_info: bool = False, backends: Sequence[int] = ()
+    ) -> bytes:
+        """Every blob says how to connect, whatever `inc_conn_info` is."""
+        _require(descs, nixlRegDList)
+        try:
+            return self._networked().registry.metadata(descs)
+        except farcopy.Error as error:
+            raise translate(error) from error
+
+    def loadRemoteMD(self, metadata: Text, /) -> bytes:
+        return as_bytes(self._networked().load(as_bytes(metadata)))
+
+    def invalidateRemoteMD(self, name: Text, /) -> nixl_status_t:
+        if self._network:
+            self._network.remove(name)
+        return NIXL_SUCCESS
+
+    def checkRemoteMD(self, name: Text, descs: nixlXferDList, /) -> nixl_status_t:
+        _require(descs, nixlXferDList)
+        try:
+            self._remote(name)
+            if not descs.isEmpty():
+                self.releasedDlistH(self._prepare_descs(name, descs))
+        except nixlNotFoundError:
+            return NIXL_ERR_NOT_FOUND
+        return NIXL_SUCCESS
+
+    def makeConnection(self, name: Text, backends: Sequence[int], /) -> nixl_status_t:
+        """Checks the name. farcopy connects on first use."""
+        if not self._remote(name).peer:
+            raise nixlNotFoundError("an agent needs no connection to itself")
+        return NIXL_SUCCESS
+
+    def sendLocalMD(self, ip_addr: Text = "", port: int = 0) -> None:
+        self._networked().send(ip_addr, port, self.getLocalMD())
+
+    def sendLocalPartialMD(
+        self,
+        descs: nixlRegDList,
+        inc_conn_info: bool = False,
+        backends: Sequence[int] = (),
+        ip_addr: Text = "",
+        port: int = 0,
+        label: Text = "",
+    ) -> None:
+        self._networked().send(ip_addr, port, self.getLocalPartialMD(descs))
+
+    def fetchRemoteMD(
+        self, remote_agent: Text, ip_addr: Text = "", port: int = 0, label: Text = ""
+    ) -> None:
+        self._networked().fetch(ip_addr, port)
+
+    def invalidateLocalMD(self, ip_addr: Text = "", port: int = 0) -> None:
+        self._networked().send_farewell(ip_addr, port)
+
+
+def _reaches(backend: Backend, remote: Remote, kind: nixl_mem_t) -> bool:
+    """The remote side of a storage backend is always a file of the agent's own."""
+    return not backend.plugin.path or (kind is FILE_SEG and not remote.peer)
+
+
+def _message(backend: Backend, text: Text) -> bytes:
+    if backend.plugin.path:
+        raise nixlBackendError(f"{backend.name} has no notifications")
+    return as_bytes(text)

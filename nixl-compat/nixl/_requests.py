@@ -1,0 +1,100 @@
+"""What the raw agent's integer handles stand for: prepared lists and transfers."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import farcopy
+import numpy as np
+
+from ._backends import Backend
+from ._constants import nixl_mem_t
+from ._errors import nixlInvalidParamError, nixlNotFoundError, translate
+from ._network import Remote
+from ._registry import KINDS, with_empty_blocks_moved
+
+
+@dataclass(frozen=True)
+class nixlXferTelemetry:
+    """Times are microseconds, and the start is on the monotonic clock."""
+
+    startTime: int = 0
+    postDuration: int = 0
+    xferDuration: int = 0
+    totalBytes: int = 0
+    descCount: int = 0
+
+
+class Prepared(NamedTuple):
+    remote: Remote | None  # None for the initiator's side
+    kind: nixl_mem_t
+    lists: dict[int, farcopy.List]  # by the handle of each backend that has its blocks registered
+
+
+@dataclass(slots=True)
+class Request:
+    transfer: farcopy.Transfer
+    backend: Backend
+    remote: Remote
+    blocks: int
+    posted: bool = False
+    running: bool = False  # as far as the caller has been told
+
+
+def cancel_to(requests: dict[int, Request], remote: Remote) -> None:
+    for request in requests.copy().values():
+        if request.remote is remote:
+            with contextlib.suppress(farcopy.ClosedError):
+                request.transfer.cancel()
+
+
+def create_list(
+    backend: Backend, remote: Remote | None, kind: nixl_mem_t, rows: np.ndarray
+) -> farcopy.List:
+    agent, peer = backend.registry.agent, remote.peer if remote else None
+    try:
+        return agent.create_list(rows, peer, kind=KINDS[kind])
+    except farcopy.Error as error:
+        if (moved := with_empty_blocks_moved(rows)) is None:
+            raise translate(error, nixlNotFoundError) from error
+    try:
+        return agent.create_list(moved, peer, kind=KINDS[kind])
+    except farcopy.Error as error:
+        raise translate(error, nixlNotFoundError) from error
+
+
+def create_transfer(
+    agent: farcopy.Agent,
+    operation: farcopy.Operation,
+    local: np.ndarray,
+    remote: Remote,
+    rows: np.ndarray,
+    kind: nixl_mem_t,
+    message: bytes | None,
+) -> farcopy.Transfer:
+    """Only after a failure does Python look at the blocks."""
+    try:
+        return agent.create_transfer(
+            operation, local, remote.peer, rows, notification=message, remote_kind=KINDS[kind]
+        )
+    except farcopy.Error as error:
+        if not np.array_equal(local[:, 1], rows[:, 1]):
+            raise translate(error, nixlInvalidParamError) from error
+        full = local[:, 1] != 0
+        if full.all():
+            unknown = isinstance(error, (farcopy.MismatchError, farcopy.InvalidError))
+            raise translate(error, nixlNotFoundError if unknown else None) from error
+    # An empty registration has no region for an empty block to lie in.
+    return create_transfer(agent, operation, local[full], remote, rows[full], kind, message)
+
+
+def as_indices(given: Any) -> np.ndarray:
+    """For indices that farcopy refuses: NIXL casts an array of any numbers."""
+    if not isinstance(given, np.ndarray):
+        array = np.asarray(given)
+        if array.dtype.kind not in "iu" or array.ndim != 1:
+            raise RuntimeError("indices must be a sequence of integers")
+        return array
+    if given.ndim != 1:
+        raise ValueError(f"indices must have one dimension, and their shape is {given.shape}")
+    return given.astype(np.int64)
