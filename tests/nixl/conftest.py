@@ -1,0 +1,123 @@
+import logging
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from scenarios.tools import PATIENCE, Side, library, until
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(autouse=True)
+def on_farcopy(monkeypatch):
+    monkeypatch.setenv("FARCOPY_INTERFACES", "lo")
+    assert library() == "farcopy"
+
+
+@pytest.fixture(params=["", "ring", "tcp"], ids=["default", "ring", "tcp"])
+def path(request, monkeypatch):
+    monkeypatch.setenv("FARCOPY_PATHS", request.param)
+    if not request.param:
+        monkeypatch.delenv("FARCOPY_PATHS")
+    return request.param
+
+
+def serve(pipe, name, size, variables):
+    os.environ.clear()
+    os.environ.update(variables)
+    side = Side(name, size)
+    pipe.send((side.base, side.agent.get_agent_metadata()))
+    while request := pipe.recv():
+        function, arguments = request
+        pipe.send(function(side, *arguments))
+
+
+class Target(Side):
+    """A Side in another process. `call` runs a function of a module there, on that Side."""
+
+    def __init__(self, near, name, size):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["nixl", "numpy.random", "pytest"])
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(
+            target=serve, args=(theirs, name, size, dict(os.environ)), daemon=True
+        )
+        self.process.start()
+        theirs.close()
+        self.name = name
+        self.agent = near.agent  # only makes descriptor lists
+        self.base, self.blob = self.result()
+
+    def begin(self, function, *arguments):
+        self.pipe.send((function, arguments))
+
+    def result(self):
+        assert self.pipe.poll(2 * PATIENCE)
+        return self.pipe.recv()
+
+    def call(self, function, *arguments):
+        self.begin(function, *arguments)
+        return self.result()
+
+    def stop(self):
+        os.kill(self.process.pid, signal.SIGSTOP)
+        threads = Path(f"/proc/{self.process.pid}/task")
+        assert until(lambda: all(") T " in file.read_text() for file in threads.glob("*/stat")))
+
+    def resume(self):
+        os.kill(self.process.pid, signal.SIGCONT)
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+
+@pytest.fixture
+def apart():
+    """Makes an initiator here, and a target that it knows in another process."""
+    targets = []
+
+    def make(size=1 << 16, near=None):
+        near = near or Side("near", size, capture_telemetry=True)
+        targets.append(Target(near, "far", size))
+        near.agent.add_remote_agent(targets[-1].blob)
+        return near, targets[-1]
+
+    yield make
+    for target in targets:
+        target.kill()
+
+
+@pytest.fixture(scope="session")
+def run_isolated(tmp_path_factory):
+    """Runs Python with loopback alone, and with these sets of packages ahead of its own."""
+    probe = subprocess.run([HERE / "isolated", "true"], capture_output=True, text=True)
+    if probe.returncode:
+        pytest.skip(f"cannot make a network namespace: {probe.stderr}")
+
+    def run(packages, *arguments, **variables):
+        install = [[HERE / "packages/install", name, sys.executable] for name in packages]
+        folders = [subprocess.check_output(command, text=True).strip() for command in install]
+        inherited = os.environ.get("PYTHONPATH")
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, str(HERE), inherited]))
+        variables["HOME"] = str(tmp_path_factory.mktemp("home"))
+        # With a process namespace too, nothing that it started outlives it.
+        command = [HERE / "isolated", "unshare", "--pid", "--kill-child", "--mount-proc"]
+        command += ["sh", "-c", '"$@"; exit', "sh", sys.executable, *arguments]
+        done = subprocess.run(
+            command, env={**os.environ, **variables}, capture_output=True, text=True, timeout=400
+        )
+        assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-8000:]
+        return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("nixl"), "propagate", True)
+    return caplog
