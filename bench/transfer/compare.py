@@ -1,0 +1,262 @@
+"""farcopy with its defaults against its peers at their best, in turns. Prints one JSON row a case.
+
+Usage: compare.py [host | tcp | post | latency | ray | mooncake]...
+"""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+KIB, MIB = 1 << 10, 1 << 20
+ROUNDS = int(os.environ.get("ROUNDS", "5"))
+ROUND_SECONDS = 0.15
+PATIENCE = 60
+
+
+@dataclass
+class Setup:
+    name: str
+    library: str
+    variables: dict[str, str] = field(default_factory=dict)
+    parameters: dict[str, str] = field(default_factory=dict)
+    pinned: bool = False
+
+
+def farcopy(tcp: bool) -> Setup:
+    return Setup("farcopy", "farcopy", {"FARCOPY_PATHS": "tcp"} if tcp else {})
+
+
+def nixl(tcp: bool) -> list[Setup]:
+    """Each end on a core of its own, and no progress thread at the initiator. Giving up UCX's
+    detection of dead peers lets it use shared memory; each row takes whichever is faster."""
+    variables = {"PYTHONPATH": os.environ["NVIDIA_PACKAGES"], "NIXL_LOG_LEVEL": "ERROR"}
+    if tcp:
+        variables.update(UCX_TLS="tcp", UCX_TCP_TX_SEG_SIZE="256K", UCX_TCP_RX_SEG_SIZE="256K")
+    careless = {"ucx_error_handling_mode": "none"}
+    return [
+        Setup("NIXL", "nvidia", variables, {}, True),
+        Setup("NIXL, no error handling", "nvidia", variables, careless, True),
+    ]
+
+
+def mooncake() -> list[Setup]:
+    variables = {
+        "PYTHONPATH": os.environ["MOONCAKE_PACKAGES"],
+        "MC_FORCE_TCP": "1",
+        "MC_TCP_BIND_ADDRESS": "127.0.0.1",
+        "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+        "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
+        "MC_LOG_LEVEL": "ERROR",
+    }
+    return [Setup("Mooncake", "mooncake", variables)]
+
+
+class Endpoint:
+    def __init__(self, setup: Setup, name: str, stack: contextlib.ExitStack) -> None:
+        ours, theirs = socket.socketpair()
+        command = [
+            sys.executable,
+            str(Path(__file__).with_name("endpoint.py")),
+            str(theirs.fileno()),
+        ]
+        if setup.pinned:
+            cores = sorted(os.sched_getaffinity(0))
+            command = ["taskset", "-c", str(cores[0 if name == "initiator" else -1]), *command]
+        with theirs:
+            variables = {**os.environ, **setup.variables, "OPENBLAS_NUM_THREADS": "1"}
+            self.process = subprocess.Popen(
+                command, env=variables, pass_fds=[theirs.fileno()], stdout=sys.stderr
+            )
+        stack.callback(self.process.wait)
+        stack.callback(self.process.kill)
+        self.connection = Connection(ours.detach())
+        if setup.library == "mooncake":
+            self.connection.send(("mooncake", (name,)))
+        else:
+            progress_thread = name == "target" or not setup.pinned
+            self.connection.send(("nixl", (name, progress_thread, setup.parameters)))
+
+    def answer(self) -> Any:
+        if not self.connection.poll(PATIENCE):
+            raise TimeoutError(f"no answer in {PATIENCE} s")
+        return self.connection.recv()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        self.connection.send((method, arguments))
+        return self.answer()
+
+
+class Contestant:
+    """Two processes, which are stopped between their turns so that none can spin in another's."""
+
+    def __init__(self, setup: Setup, stack: contextlib.ExitStack) -> None:
+        self.name = setup.name
+        self.ends = [Endpoint(setup, name, stack) for name in ("initiator", "target")]
+        self.initiator, self.target = self.ends
+        for end in self.ends:
+            if (loaded := end.answer()) != setup.library:
+                raise RuntimeError(f"{setup.name} loaded the library '{loaded}'")
+        self.initiator.call("meet", *self.target.call("introduce"))
+        self.signal(signal.SIGSTOP)
+
+    def signal(self, number: int) -> None:
+        for end in self.ends:
+            end.process.send_signal(number)
+
+    @contextlib.contextmanager
+    def awake(self) -> Iterator[None]:
+        self.signal(signal.SIGCONT)
+        yield
+        self.signal(signal.SIGSTOP)
+
+    def turn(self, block: int, method: str, *arguments: Any) -> dict[str, Any]:
+        with self.awake():
+            used = self.target.call("processor_time")
+            result: dict[str, Any] = self.initiator.call(method, *arguments)
+            if "busy" in result:
+                result["peer_cpu"] = (self.target.call("processor_time") - used) / result["busy"]
+            sums = [end.call("checksum", block, at) for end, at in zip(self.ends, result["picks"])]
+        return {**result, "verified": sums[0] == sums[1]}
+
+
+@contextlib.contextmanager
+def field_of(tcp: bool, peers: list[Setup]) -> Iterator[list[Contestant]]:
+    with contextlib.ExitStack() as stack:
+        yield [Contestant(setup, stack) for setup in (farcopy(tcp), *peers)]
+
+
+def report(row: dict[str, Any]) -> None:
+    rounded = {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in row.items()}
+    print(json.dumps({"scenario": "transfer", **rounded}), flush=True)
+    if not row["verified"]:
+        raise SystemExit(f"wrong bytes in '{row['case']}'")
+
+
+def contest(
+    contestants: list[Contestant], case: str, unit: str, target: float | None, *call: Any
+) -> None:
+    turns: dict[str, list[dict[str, Any]]] = {each.name: [] for each in contestants}
+    for _ in range(ROUNDS):
+        for each in contestants:
+            turns[each.name].append(each.turn(*call))
+
+    def middle(name: str, key: str = "value") -> float:
+        return float(median(turn[key] for turn in turns[name]))
+
+    more_is_better = unit == "GB/s"
+    peers = [each.name for each in contestants[1:]]
+    best = (max if more_is_better else min)(peers, key=middle)
+    ratio = middle("farcopy") / middle(best)
+    row = {
+        "case": case,
+        "value": middle("farcopy"),
+        "unit": unit,
+        "baseline": best,
+        "baseline_value": middle(best),
+        "ratio": ratio if more_is_better else 1 / ratio,
+        "verified": all(turn["verified"] for results in turns.values() for turn in results),
+    }
+    if target:
+        row["target_ratio"] = target
+    if more_is_better:
+        for prefix, name in (("", "farcopy"), ("baseline_", best)):
+            row.update({prefix + key: middle(name, key) for key in ("cpu", "peer_cpu")})
+    row["other_baselines"] = {name: round(middle(name), 3) for name in peers if name != best}
+    report(row)
+
+
+def size_name(size: int) -> str:
+    unit, name = next(u for u in ((MIB, "MiB"), (KIB, "KiB"), (1, "B")) if size >= u[0])
+    return f"{size // unit} {name}"
+
+
+def bandwidth(tcp: bool, peers: list[Setup], targets: dict[int, float | None]) -> None:
+    with field_of(tcp, peers) as contestants:
+        for block, target in targets.items():
+            count = min(64 * MIB // block, 32768 if peers[0].library == "nvidia" else 4096)
+            for operation in ("READ", "WRITE"):
+                case = f"{'tcp' if tcp else 'host'} {operation.lower()} {size_name(block)}"
+                arguments = (operation, block, count, ROUND_SECONDS)
+                contest(contestants, case, "GB/s", target, block, "bandwidth", *arguments)
+
+
+def run_host() -> None:
+    bandwidth(False, nixl(False), {256: 8, 4 * KIB: 2.5, 32 * KIB: 1.5, 2 * MIB: 1.3})
+
+
+def run_tcp() -> None:
+    bandwidth(True, nixl(True), {4 * KIB: 2.5, 32 * KIB: 0.95, 256 * KIB: 0.95, 2 * MIB: 0.95})
+
+
+def run_mooncake() -> None:
+    try:
+        bandwidth(True, mooncake(), dict.fromkeys([4 * KIB, 32 * KIB, 2 * MIB]))
+    except (EOFError, ConnectionError, TimeoutError) as error:
+        print(f"Mooncake does not run here: {error!r}", file=sys.stderr)
+
+
+def run_post() -> None:
+    with field_of(False, nixl(False)) as contestants:
+        for operation in ("READ", "WRITE"):
+            case = f"make and post a {operation.lower()} of 100,000 x 4 KiB"
+            contest(contestants, case, "us", 100, 4 * KIB, "posting", operation, 4 * KIB, 100_000)
+
+
+def run_latency() -> None:
+    for tcp in (False, True):
+        with field_of(tcp, nixl(tcp)) as contestants:
+            for operation in ("READ", "WRITE"):
+                case = f"{'tcp' if tcp else 'host'} {operation.lower()} of one 4 KiB block"
+                contest(contestants, case, "us", None, 4 * KIB, "latency", operation, 4 * KIB, 2000)
+
+
+def wear(ours: Contestant, case: str, block: int) -> None:
+    """The cycle after 10,000 rounds, against the same processes before them."""
+
+    def state() -> tuple[float, list[tuple[int, int]]]:
+        time = median(ours.turn(block, "ray_cycle", block, 200)["value"] for _ in range(ROUNDS))
+        with ours.awake():
+            return time, [end.call("footprint") for end in ours.ends]
+
+    first, before = state()
+    verified = ours.turn(block, "ray_cycle", block, 10_000)["verified"]
+    last, after = state()
+    files, memory = ([now[i] - then[i] for now, then in zip(after, before)] for i in (0, 1))
+    row = {"case": f"{case}, after 10,000", "value": last, "unit": "us"}
+    row.update(baseline="farcopy at first", baseline_value=first, ratio=first / last)
+    report({**row, "verified": verified, "files_gained": files, "bytes_gained": memory})
+
+
+def run_ray() -> None:
+    block = 64 * KIB
+    for tcp in (False, True):
+        case = f"{'tcp' if tcp else 'host'} Ray's cycle, {size_name(block)}"
+        with field_of(tcp, nixl(tcp)) as contestants:
+            contest(contestants, case, "us", 2, block, "ray_cycle", block, 50)
+            wear(contestants[0], case, block)
+
+
+GROUPS = {
+    "host": run_host,
+    "tcp": run_tcp,
+    "post": run_post,
+    "latency": run_latency,
+    "ray": run_ray,
+    "mooncake": run_mooncake,
+}
+
+if __name__ == "__main__":
+    if set(sys.argv[1:]) - set(GROUPS):
+        sys.exit(__doc__)
+    for group in sys.argv[1:] or GROUPS:
+        GROUPS[group]()
