@@ -8,6 +8,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#define LEAST_TRIAL_BYTES (4 * FAR_MIB)
+
 enum { USUAL_DEPTH = 64, MOST_CASES = 1024, BASELINES = 2, SEVERAL_BATCHES = 8 };
 
 static const char *const memories[] = {"host", "gpu", NULL};
@@ -176,6 +178,21 @@ static far_status run_round(void *context, struct bench_round *round)
     return FAR_OK;
 }
 
+/* Sizes the stretches by time, so that a slow disk does not make a long run. */
+static far_status calibrate(const struct bench *bench, struct mover *mover)
+{
+    struct bench_round round = {0};
+    workload_resize(mover->work, LEAST_TRIAL_BYTES / mover->work->shape.block_size);
+    for (int trial = 0; trial < 2; trial++) { /* the first starts the engine */
+        round = (struct bench_round){0};
+        workload_deal(mover->work);
+        FAR_TRY(mover->move(mover, &round));
+    }
+    double share = 2 * (double)bench->round_time / (double)round.time;
+    workload_resize(mover->work, (uint64_t)(share * (double)mover->work->count));
+    return FAR_OK;
+}
+
 struct contest {
     struct file_poster farcopy;
     struct file_poster to_host;
@@ -263,6 +280,8 @@ static far_status run_case(struct bench *bench, struct workload *work,
 
     struct contest contest = {0};
     far_status status = open_contest(&contest, bench, work);
+    if (status == FAR_OK)
+        status = calibrate(bench, &contest.farcopy.mover);
     if (status == FAR_OK)
         status = bench_compare(bench, contest.methods, contest.count, 0, &row);
     for (size_t i = 0; i < BASELINES; i++)

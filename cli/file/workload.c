@@ -13,7 +13,7 @@
 #define POOL_BYTES (256 * FAR_MIB)
 #define FILL_BYTES (16 * FAR_MIB)
 
-enum { FILE_KEY = 1, MEMORY_KEY = 2, STRETCH_BLOCKS = 4096 };
+enum { FILE_KEY = 1, MEMORY_KEY = 2, STRETCH_BLOCKS = 16384 };
 
 /* A slot lies where its number says, so each file is a whole number of blocks. */
 static uint64_t file_size_for(const struct workload *work, const struct file_case *shape)
@@ -94,13 +94,20 @@ static far_status prepare_pool(struct pool *pool, enum pool_kind kind, uint64_t 
     return pool_fill(pool, MEMORY_KEY);
 }
 
+/* Two fillings of the queue at least, so that it is refilled while it drains. */
+void workload_resize(struct workload *work, uint64_t count)
+{
+    work->count = far_min(far_max(count / work->depth, 2) * work->depth, work->most);
+    work->distinct = work->shape.request == REQUEST_REPOST ? work->depth : work->count;
+}
+
 static far_status prepare_slots(struct workload *work, uint64_t seed)
 {
     const struct file_case *shape = &work->shape;
     uint64_t slots = file_size_for(work, shape) / shape->block_size * shape->files;
     uint64_t count = far_min(far_min(POOL_BYTES / shape->block_size, STRETCH_BLOCKS), slots);
-    work->count = far_max(count / work->depth, 1) * work->depth;
-    work->distinct = shape->request == REQUEST_REPOST ? work->depth : work->count;
+    work->most = far_max(count / work->depth, 1) * work->depth;
+    workload_resize(work, work->most);
     work->random = seed;
     free(work->file_slots);
     work->file_slots = calloc(2 * work->count, sizeof *work->file_slots);

@@ -47,6 +47,7 @@ struct workload {
 
     struct bench_deck deck;
     uint64_t random;
+    size_t most;
     size_t count;         /* I/Os in a stretch */
     size_t distinct;      /* I/O n is the same as n modulo this */
     uint32_t *file_slots; /* these count through one file after another */
@@ -86,6 +87,9 @@ far_status workload_check(const struct workload *work, const struct file_case *s
 
 far_status workload_prepare(struct workload *work, const struct file_case *shape, uint64_t seed);
 void workload_destroy(struct workload *work);
+
+/* Has about `count` I/Os in a stretch. It has the most after workload_prepare. */
+void workload_resize(struct workload *work, uint64_t count);
 
 void workload_deal(struct workload *work);
 
