@@ -154,6 +154,11 @@ static far_rail *probe(far_rail *rail, far_demand *demand)
 
 static far_rail *first_to_finish(far_route *route, far_demand *demand)
 {
+    bool room = false;
+    EACH_RAIL_UP (rail, route)
+        room |= has_room(rail, demand);
+    if (!room)
+        return NULL;
     struct outlook all = survey(route, demand);
     struct offer best = {0};
     struct offer open = {0}; /* the best of those with room */

@@ -59,8 +59,8 @@ static double iperf(lab *hosts, far_operation operation)
 /* `bytes` in blocks of one size, from random places to random places. */
 static plan *shuffled(const duo *two, far_operation operation, uint64_t block, uint64_t bytes)
 {
-    const uint32_t *here = test_permutation(POOL / block);
-    const uint32_t *there = test_permutation(POOL / block);
+    const uint32_t *here = test_permutation(two->local->place.length / block);
+    const uint32_t *there = test_permutation(two->remote->place.length / block);
     plan *moves = plan_create(operation, two->local, two->peer, two->remote, bytes / block);
     for (size_t i = 0; i < bytes / block; i++)
         plan_add(moves, here[i] * block, there[i] * block, block);
@@ -228,6 +228,18 @@ static void samples(void)
     report_samples(moves, "after a failover");
 }
 
+/* For an instruction counter. */
+static void work(void)
+{
+    duo *two = test_data() ? traffic_open(lab_open(), test_data(), POOL / 8, "spin=off")
+                           : duo_open(NULL, POOL / 8, "spin=off", "spin=off");
+    job *moving = job_create(shuffled(two, FAR_WRITE, 4 * FAR_KIB, POOL / 8), NULL);
+    for (unsigned round = test_data() ? 20 : 100; round > 0; round--) {
+        check_ok(job_post(moving));
+        check_ok(job_wait(moving, PATIENCE));
+    }
+}
+
 int main(int argc, char **argv)
 {
     static const test_case cases[] = {
@@ -237,6 +249,8 @@ int main(int argc, char **argv)
         EACH_WAY(slowdown),
         EACH_WAY(failover),
         TEST(samples),
+        {"work/loopback", work, NULL},
+        {"work/links", work, unequal},
     };
     return lab_main(argc, argv, cases, FAR_COUNT(cases));
 }

@@ -154,7 +154,12 @@ static far_status furnish(far_tcp_rail *rail, const far_tcp_way *way)
 
     char text[FAR_ADDRESS_TEXT];
     far_address remote = way->pairing.remote;
-    far_address_set_port(&remote, 0);
+    bool ambiguous = false; /* without its port */
+    FAR_TCP_EACH (other, link->ways, link->way_count)
+        ambiguous |= other->rail != rail && other->pairing.local == way->pairing.local &&
+                     far_address_match(&other->pairing.remote, &remote, 128);
+    if (!ambiguous)
+        far_address_set_port(&remote, 0);
     (void)snprintf(rail->name, sizeof rail->name, "%s>%s", way->pairing.local->name,
                    far_address_format(&remote, text));
     return FAR_OK;

@@ -29,14 +29,14 @@ static bool hear(far_tcp_rail *rail, uint64_t now)
     return rail->heard_at == now;
 }
 
-static uint64_t limit_of(const far_tcp_lane *lane)
+static uint64_t limit_of(const far_tcp_lane *lane, const far_tcp_pulse *pulse)
 {
     const far_tcp_rail *rail = lane->rail;
     if (rail->heard_at < lane->witnessed_at)
         return RAIL_LIMIT;
     /* A lane that was never answered may be waiting for something slow at the owner. */
     uint64_t limit = rail->link->rails_up > 1 ? LANE_LIMIT : LAST_RAIL_LIMIT;
-    return limit << far_min(lane->stream.fruitless / 2, 4);
+    return limit << far_min(pulse->fruitless / 2, 4);
 }
 
 static bool is_dead(far_tcp_lane *lane, bool peer_heard, uint64_t now)
@@ -65,7 +65,7 @@ static bool is_dead(far_tcp_lane *lane, bool peer_heard, uint64_t now)
     uint64_t trips = 2 * far_max(lane->rail->latency, pulse.round_trip);
     return pulse.retransmissions >= MOST_RETRANSMISSIONS ||
            (lane->witnessed_at && now - lane->witnessed_at >= AFTER_WITNESS + trips &&
-            now - lane->quiet_since >= limit_of(lane) + trips);
+            now - lane->quiet_since >= limit_of(lane, &pulse) + trips);
 }
 
 uint64_t far_tcp_listen(far_tcp_link *link, uint64_t now)

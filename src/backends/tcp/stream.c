@@ -315,6 +315,7 @@ far_tcp_pulse far_tcp_stream_pulse(far_tcp_stream *stream)
         pulse.held_up = false;
     }
     pulse.progress = conduit->received + conduit->sent - (uint64_t)unconfirmed;
+    pulse.fruitless = stream->fruitless;
     pulse.retransmissions = info.tcpi_retransmits;
     pulse.round_trip = info.tcpi_rtt * FAR_MICROSECOND;
     far_unlock(&stream->lock);

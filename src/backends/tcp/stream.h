@@ -120,6 +120,7 @@ typedef struct far_tcp_pulse {
     uint64_t progress; /* grows with bytes received, and with bytes that the other host confirms */
     bool held_up;      /* by this host, and not by the network or the owner */
     unsigned retransmissions; /* in a row, without an answer */
+    unsigned fruitless;
     uint64_t round_trip;
 } far_tcp_pulse;
 
