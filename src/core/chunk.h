@@ -4,6 +4,7 @@
 #define FAR_CORE_CHUNK_H
 
 #include "base/chain.h"
+#include "base/picks.h"
 
 /* How far a transfer's blocks have been cut. */
 typedef struct far_slicer {
@@ -40,6 +41,12 @@ static inline far_piece *far_piece_of(const far_chunk *chunk)
 /* Makes `piece` the next chunk of the transfer's phase, within these limits. */
 void far_slice(far_transfer *transfer, far_route *route, uint64_t max_bytes, uint64_t max_blocks,
                far_piece *piece);
+
+/* Resolves a whole chunk into picks, if it lends itself to that (pick.c). Fills `batch` but for its
+ * segments. `indices` gets two arrays, which lie in the transfer or in `room`. `picks` and both
+ * arrays together are no larger than the chunk's segments would be. */
+bool far_chunk_pick(const far_chunk *chunk, far_picks *picks, const uint32_t **indices,
+                    uint32_t *room, far_batch *batch);
 
 /* The block that holds a byte of a chunk. */
 uint32_t far_piece_block_at(const far_piece *piece, uint64_t byte);

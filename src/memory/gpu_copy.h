@@ -45,6 +45,13 @@ static inline void far_gpu_copy_add(far_gpu_copy *copy, uint64_t to, uint64_t fr
     copy->bytes += length;
 }
 
+/* For a loop that writes pieces of one length by itself, and has got as far as `next`. */
+static inline void far_gpu_copy_wrote(far_gpu_copy *copy, far_gpu_piece *next, uint32_t length)
+{
+    copy->bytes += (uint64_t)(next - copy->next) * length;
+    copy->next = next;
+}
+
 /* Follows the last add. */
 void far_gpu_copy_start(far_gpu_copy *copy);
 

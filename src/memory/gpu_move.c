@@ -2,7 +2,7 @@
  * gives FAR_PENDING to be called again, or gives an error. None fails while the GPU is at work. */
 #include "memory/gpu_move.h"
 
-#include <string.h>
+#define SPANS 128
 
 /* A checked segment. */
 typedef struct span {
@@ -13,19 +13,44 @@ typedef struct span {
     uint32_t length;
 } span;
 
+/* A block that is in no run gets no region. */
+static void read_pick(const far_gpu_move *move, unsigned side, uint32_t block, uint64_t *offset,
+                      uint32_t *region)
+{
+    const far_pick_list *list = &move->picks->lists[side];
+    uint32_t index = ((const volatile uint32_t *)move->indices[side])[block];
+    uint32_t run = far_pick_run_of(list->inverse, index);
+    index -= run * list->per_run;
+    bool known = run < far_min(list->run_count, FAR_PICK_RUNS) && index < list->runs[run].count;
+    *offset = known ? list->runs[run].offset + index * list->runs[run].stride : 0;
+    *region = known ? list->runs[run].region : UINT32_MAX;
+}
+
 static inline bool read_span(const far_gpu_move *move, uint32_t index, span *found)
 {
-    const volatile far_segment *shared = &move->segments[index];
-    uint64_t local = shared->local;
-    uint64_t remote = shared->remote;
-    uint32_t local_region = shared->local_region;
-    uint32_t remote_region = shared->remote_region;
+    uint64_t local;
+    uint64_t remote;
+    uint32_t local_region;
+    uint32_t remote_region;
+    uint32_t length;
+    if (move->picks) {
+        read_pick(move, FAR_PICK_LOCAL, index, &local, &local_region);
+        read_pick(move, FAR_PICK_REMOTE, index, &remote, &remote_region);
+        length = move->picks->length;
+    } else {
+        const volatile far_segment *shared = &move->segments[index];
+        local = shared->local;
+        remote = shared->remote;
+        local_region = shared->local_region;
+        remote_region = shared->remote_region;
+        length = shared->length;
+    }
     uint32_t to = move->into_remote ? remote_region : local_region;
     uint32_t from = move->into_remote ? local_region : remote_region;
     if (FAR_UNLIKELY(to >= move->to.count || from >= move->from.count))
         return false;
     *found = (span){&move->to.ends[to], &move->from.ends[from], move->into_remote ? remote : local,
-                    move->into_remote ? local : remote, shared->length};
+                    move->into_remote ? local : remote, length};
     return found->length && far_within(found->to_offset, found->length, found->to->length) &&
            far_within(found->from_offset, found->length, found->from->length);
 }
@@ -54,6 +79,8 @@ static far_region_view view_of(const far_gpu_end *end)
 static far_status walk(far_gpu_move *move, bool filling)
 {
     far_stage *stage = move->stage;
+    far_span spans[SPANS];
+    size_t count = 0;
     far_gpu_place at = move->first;
     size_t position = 0;
     while (at.segment < move->count && position < stage->capacity) {
@@ -67,20 +94,25 @@ static far_status walk(far_gpu_move *move, bool filling)
         const far_gpu_end *end = filling ? each.from : each.to;
         uint64_t offset = (filling ? each.from_offset : each.to_offset) + at.offset;
         size_t length = far_min(each.length - at.offset, stage->capacity - position);
-        void *bytes = far_pointer(end->address + offset);
+        uint64_t outside = end->address + offset;
+        uint64_t inside = (uintptr_t)stage->bytes + position;
         if (end->device >= 0) {
             far_region_view view = view_of(end);
             FAR_TRY(far_stage_add(stage, &view, offset, position, length));
-        } else if (filling) {
-            memcpy(stage->bytes + position, bytes, length);
         } else {
-            memcpy(bytes, stage->bytes + position, length);
+            spans[count++] =
+                filling ? (far_span){inside, outside, length} : (far_span){outside, inside, length};
+        }
+        if (count == SPANS) {
+            far_copy_spans(spans, count, move->style);
+            count = 0;
         }
         position += length;
         at.offset += (uint32_t)length;
         if (at.offset == each.length)
             at = (far_gpu_place){at.segment + 1, 0};
     }
+    far_copy_spans(spans, count, move->style);
     move->end = at;
     return FAR_OK;
 }
@@ -169,6 +201,102 @@ static far_status add_spans(far_gpu_move *move)
     return FAR_OK;
 }
 
+/* Picks whose runs were checked as wholes, and lie at the addresses that the GPU sees. */
+typedef struct placed {
+    const volatile uint32_t *indices;
+    uint64_t inverse;
+    uint32_t per_run;
+    uint32_t run_count;
+    far_pick_run *runs;
+} placed;
+
+static bool place_runs(const far_gpu_move *move, const far_gpu_side *side, unsigned which,
+                       placed *list)
+{
+    const far_pick_list *given = &move->picks->lists[which];
+    *list = (placed){move->indices[which], given->inverse, given->per_run, given->run_count,
+                     list->runs};
+    if (!list->run_count || list->run_count > FAR_PICK_RUNS)
+        return false;
+    for (uint32_t i = 0; i < list->run_count; i++) {
+        far_pick_run *run = &list->runs[i];
+        uint64_t last;
+        *run = given->runs[i];
+        if (!run->count)
+            continue;
+        if (run->region >= side->count || !side->ends[run->region].seen ||
+            __builtin_mul_overflow(run->stride, run->count - 1, &last) ||
+            __builtin_add_overflow(last, run->offset, &last) ||
+            !far_within(last, move->picks->length, side->ends[run->region].length))
+            return false;
+        run->offset += side->ends[run->region].seen;
+    }
+    return true;
+}
+
+/* Gives 0 for an index that is in no run. */
+static inline uint64_t address_of(const placed *list, uint32_t block, bool one_run)
+{
+    uint32_t index = list->indices[block];
+    uint32_t run = one_run ? 0 : far_pick_run_of(list->inverse, index);
+    index -= run * list->per_run;
+    if (FAR_UNLIKELY((!one_run && run >= list->run_count) || index >= list->runs[run].count))
+        return 0;
+    return list->runs[run].offset + index * list->runs[run].stride;
+}
+
+__attribute__((always_inline)) static inline far_status add_placed(far_gpu_move *move, placed to,
+                                                                   placed from, bool one_run)
+{
+    far_gpu_copy *copy = move->copy;
+    const uint32_t length = move->picks->length;
+    const uint32_t count = move->count;
+    far_gpu_piece *next = copy->next;
+    far_gpu_piece *end = copy->end;
+    uint32_t block = 0;
+    for (; block < count; block++) {
+        uint64_t target = address_of(&to, block, one_run);
+        uint64_t source = address_of(&from, block, one_run);
+        if (FAR_UNLIKELY(!target || !source))
+            break;
+        if (FAR_UNLIKELY(next == end)) {
+            far_gpu_copy_wrote(copy, next, length);
+            far_gpu_copy_add_slowly(copy, target, source, length);
+            next = copy->next;
+            end = copy->end;
+        } else {
+            *next++ = far_gpu_piece_make(target, source, length);
+        }
+    }
+    far_gpu_copy_wrote(copy, next, length);
+    return block < count ? bad_segment(block) : FAR_OK;
+}
+
+static bool all_fall_to(const far_gpu_move *move)
+{
+    const far_gpu_side *side = move->to.ends[0].device >= 0 ? &move->to : &move->from;
+    for (uint32_t i = 0; i < side->count; i++)
+        if (side->ends[i].device != move->device)
+            return false;
+    return true;
+}
+
+/* The usual picks take a loop of their own. Whatever is unusual or wrong is left to add_spans. */
+static far_status add_all(far_gpu_move *move)
+{
+    far_pick_run runs[2][FAR_PICK_RUNS];
+    placed to = {.runs = runs[0]};
+    placed from = {.runs = runs[1]};
+    if (!move->picks || !move->picks->length || move->picks->length > FAR_GPU_PIECE_BYTES ||
+        !all_fall_to(move) ||
+        !place_runs(move, &move->to, move->into_remote ? FAR_PICK_REMOTE : FAR_PICK_LOCAL, &to) ||
+        !place_runs(move, &move->from, move->into_remote ? FAR_PICK_LOCAL : FAR_PICK_REMOTE, &from))
+        return add_spans(move);
+    if (to.run_count == 1 && from.run_count == 1)
+        return add_placed(move, to, from, true);
+    return add_placed(move, to, from, false);
+}
+
 static far_status await_copy(far_gpu_move *move)
 {
     far_status status = far_gpu_copy_test(move->copy);
@@ -191,7 +319,7 @@ static far_status launch(far_gpu_move *move)
         return FAR_OK;
     }
     FAR_TRY(far_gpu_copy_begin(&plan, &move->copy));
-    move->outcome = add_spans(move);
+    move->outcome = add_all(move);
     far_gpu_copy_start(move->copy);
     move->step = await_copy;
     return FAR_OK;

@@ -3,6 +3,8 @@
 #ifndef FAR_MEMORY_GPU_MOVE_H
 #define FAR_MEMORY_GPU_MOVE_H
 
+#include "base/picks.h"
+#include "memory/copy.h"
 #include "memory/gpu_copy.h"
 #include "memory/gpu_mapping.h"
 #include "memory/staging.h"
@@ -43,9 +45,13 @@ typedef struct far_gpu_move {
     int device;
     uint64_t multiprocessors;
     far_staging *staging;
+    far_copy_style style; /* of the processor's copies */
 
-    /* Each segment is checked as it is used, so they may lie in memory that a peer can write. */
+    /* Either segments, or picks with their local and remote indices. Each segment or index is
+     * checked as it is used, so those may lie in memory that a peer can write. */
     const far_segment *segments;
+    const far_picks *picks;
+    const uint32_t *indices[2];
     uint32_t count;
     bool into_remote; /* their `remote` side is the destination */
     far_gpu_side to;

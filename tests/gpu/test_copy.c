@@ -184,8 +184,14 @@ static void the_programs_own_pin_is_used_and_left(void **state)
     uint8_t *pinned = gpu_allocate(0, GPU_PINNED, FAR_MIB);
     far_cache_owner owner = {0};
     far_gpu_host_range range = {(uintptr_t)pinned + 5, FAR_MIB - 5, &owner, true};
+    far_gpu_host_range ownerless = {range.address, range.length, NULL, true};
     far_gpu_pin *pin = NULL;
+    far_gpu_pin *second = NULL;
     uint64_t address = 0;
+    assert_int_equal(far_gpu_pin_enter(0, &ownerless, &pin, &address), FAR_OK);
+    assert_int_equal(far_gpu_pin_enter(0, &ownerless, &second, &address), FAR_OK);
+    far_gpu_pin_leave(pin);
+    far_gpu_pin_leave(second);
     assert_int_equal(far_gpu_pin_enter(0, &range, &pin, &address), FAR_OK);
     far_gpu_pin_leave(pin);
     far_cache_disown(&owner);

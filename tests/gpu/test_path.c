@@ -150,6 +150,72 @@ static void many_small_blocks_fill_several_launches(void)
     verify(scattered(two, FAR_WRITE, 100000, 64), false);
 }
 
+/* Each side is LAYERS regions of equally spaced blocks, as a KV cache is. */
+enum { LAYERS = 6, LAYER_BLOCKS = 700, BLOCK = 200, BLOCK_STRIDE = 209, LAYER_STRIDE = 150000 };
+
+static far_list *list_layers(node *here, far_peer *peer, const buffer *memory)
+{
+    far_run runs[LAYERS];
+    for (uint64_t i = 0; i < LAYERS; i++)
+        runs[i] = (far_run){memory->place.address + i * LAYER_STRIDE, BLOCK, 0, BLOCK_STRIDE,
+                            LAYER_BLOCKS};
+    far_list *list;
+    check_ok(far_list_create_runs(here->agent, peer, FAR_KIND_MEMORY, runs, LAYERS, &list));
+    return list;
+}
+
+static uint64_t offset_of_block(uint32_t index)
+{
+    return (uint64_t)index / LAYER_BLOCKS * LAYER_STRIDE +
+           (uint64_t)index % LAYER_BLOCKS * BLOCK_STRIDE;
+}
+
+/* The last layer is deregistered on both sides, and only a transfer that touches it may notice. */
+static void check_layers(node *here, const medium *kind, node *there)
+{
+    enum { COUNT = (LAYERS - 1) * LAYER_BLOCKS, BYTES = LAYERS * LAYER_STRIDE };
+    buffer *local = buffer_create(here, kind, BYTES);
+    buffer *remote = buffer_create(there, &gpu_medium, BYTES);
+    far_region **ours = buffer_register_many(local, LAYER_STRIDE, LAYER_STRIDE, LAYERS);
+    far_region **theirs = buffer_register_many(remote, LAYER_STRIDE, LAYER_STRIDE, LAYERS);
+    far_peer *peer = here == there ? NULL : node_meet(here, there);
+    far_list *lists[] = {list_layers(here, NULL, local), list_layers(here, peer, remote)};
+    check_ok(node_deregister(here, ours[LAYERS - 1]));
+    check_ok(node_deregister(there, theirs[LAYERS - 1]));
+    for (int round = 0; round < 6; round++) {
+        bool stale = round >= 4;
+        plan *moves = plan_create(round % 2 ? FAR_WRITE : FAR_READ, local, peer, remote, COUNT);
+        uint32_t *mine = round < 2 ? NULL : test_permutation(COUNT);
+        uint32_t *its = test_permutation(COUNT);
+        its[COUNT / 2] = stale ? COUNT : its[COUNT / 2];
+        for (uint32_t i = 0; i < COUNT; i++)
+            plan_add(moves, offset_of_block(mine ? mine[i] : i), offset_of_block(its[i]), BLOCK);
+        buffer_fill(plan_source(moves));
+        far_transfer *transfer;
+        check_ok(far_transfer_make(moves->operation, lists[0], mine, lists[1], its, COUNT, NULL,
+                                   &transfer));
+        check_ok(far_transfer_post(transfer));
+        check_status(far_transfer_wait(transfer, PATIENCE), stale ? FAR_ERR_STALE : FAR_OK);
+        check_ok(far_transfer_release(transfer));
+        if (!stale) {
+            plan_apply(moves);
+            buffer_check(plan_destination(moves));
+        }
+    }
+    check_ok(far_list_release(lists[0]));
+    check_ok(far_list_release(lists[1]));
+}
+
+static void indices_pick_blocks_from_layers(void)
+{
+    node *here = start(NULL, "here", NULL);
+    node *there = start_apart("there", NULL);
+    check_layers(here, &gpu_medium, there);
+    check_layers(here, &mapped_medium, there);
+    check_layers(here, &host_medium, there);
+    check_layers(here, &pinned_medium, here);
+}
+
 static void a_forbidden_fallback_moves_nothing(void)
 {
     couple two = join(start(NULL, "here", NULL), &unshareable_medium, start_apart("there", NULL),
@@ -365,23 +431,18 @@ static void a_transfer_waits_for_its_stream_and_no_other_does(void)
 }
 
 /* The driver lets go of an import only once the GPU is idle. */
-static void a_busy_gpu_delays_unmapping_and_nothing_else(void)
+static void a_busy_importer_delays_neither_deregistering_nor_its_agent(void)
 {
     node *here = start(NULL, "here", NULL);
     node *there = start_apart("there", NULL);
-    couple gone = join(here, &gpu_medium, there, &gpu_medium, 3 * FAR_MIB);
-    couple kept = join(here, &gpu_medium, there, &gpu_medium, 3 * FAR_MIB);
-    verify_way(gone, FAR_READ, false);
-    verify_way(kept, FAR_READ, false);
-    char *spare = far_pointer(gone.local->place.address);
-    gpu_stall *stall = gpu_stall_begin(spare, spare + 8, 8);
-    test_defer(end_stall, stall);
-    buffer_close(gone.remote);
-    plan *moves = scattered(kept, FAR_READ, 1000, 8000);
-    check_ok(plan_run(moves, &(far_transfer_options){.notification = ""}).status);
-    gpu_stall_lift(stall);
-    plan_apply(moves);
-    buffer_check(kept.local);
+    couple two = join(here, &gpu_medium, there, &gpu_medium, 3 * FAR_MIB);
+    couple hosts = join(here, &host_medium, there, &host_medium, FAR_MIB);
+    verify_way(two, FAR_READ, false);
+    char *spare = far_pointer(two.local->place.address);
+    test_defer(end_stall, gpu_stall_begin(spare, spare + FAR_MIB, FAR_MIB));
+    buffer_close(two.remote);
+    plan_verify(scattered(hosts, FAR_WRITE, 1000, 8000),
+                &(far_transfer_options){.notification = ""});
 }
 
 static void a_slow_gpu_drains_while_waits_return(void)
@@ -484,6 +545,7 @@ int main(int argc, char **argv)
         TEST(a_chain_of_many_links_is_imported_whole),
         TEST(many_views_of_one_allocation_move_together),
         TEST(many_small_blocks_fill_several_launches),
+        TEST(indices_pick_blocks_from_layers),
         TEST(a_forbidden_fallback_moves_nothing),
         TEST(host_memory_reaches_a_gpu_where_cma_is_denied),
         TEST(ordinary_memory_is_pinned_only_on_request),
@@ -496,7 +558,7 @@ int main(int argc, char **argv)
         TEST(the_cap_holds_for_every_launch),
         TEST(a_graph_capture_is_not_disturbed),
         TEST(a_transfer_waits_for_its_stream_and_no_other_does),
-        TEST(a_busy_gpu_delays_unmapping_and_nothing_else),
+        TEST(a_busy_importer_delays_neither_deregistering_nor_its_agent),
         TEST(a_slow_gpu_drains_while_waits_return),
         TEST(an_import_goes_with_its_region),
         TEST(an_import_goes_with_its_peer),

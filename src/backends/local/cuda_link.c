@@ -3,6 +3,8 @@
 #include "backends/local/link.h"
 #include "core/route.h"
 
+#include <string.h>
+
 /* Telling whether host memory is pinned takes a call for each region, so only some are asked. */
 #define PIN_SAMPLES 8
 
@@ -122,11 +124,23 @@ static far_local_link *link_of(const far_pull *pull)
     return FAR_CONTAINER(pull->end, far_local_link, end);
 }
 
-static void resolve(far_pull *pull, far_cursor *cursor, uint64_t max_bytes, far_batch *batch)
+static void resolve(far_pull *pull, uint64_t max_bytes, far_batch *batch)
 {
     batch->segments = pull->segments;
     batch->capacity = FAR_PULL_SEGMENTS;
-    far_chunk_resolve(pull->chunk, cursor, max_bytes, batch);
+    far_chunk_resolve(pull->chunk, &pull->cursor, max_bytes, batch);
+    pull->move.count = batch->count;
+}
+
+static bool pick(far_pull *pull, far_batch *batch)
+{
+    if (pull->cursor.bytes ||
+        !far_chunk_pick(pull->chunk, &pull->picks, pull->move.indices, pull->indices, batch))
+        return false;
+    pull->cursor.bytes = batch->bytes;
+    pull->move.picks = &pull->picks;
+    pull->move.count = batch->count;
+    return true;
 }
 
 static void note_sources(far_pull *pull, const far_region_table *sources)
@@ -176,7 +190,8 @@ static far_status pull_batch(far_local_link *link, far_chunk *chunk, far_cursor 
         pull->chunk = chunk;
         pull->finish = finish_batch;
         pull->cursor = from;
-        resolve(pull, &pull->cursor, UINT64_MAX, &batch);
+        if (!pick(pull, &batch))
+            resolve(pull, UINT64_MAX, &batch);
         far_status status =
             far_pull_regions(pull, FAR_PULL_TO, read ? &batch.local : &batch.remote);
         if (status == FAR_OK && self) {
@@ -188,7 +203,7 @@ static far_status pull_batch(far_local_link *link, far_chunk *chunk, far_cursor 
         /* Only the first GPU's imports have been looked at. */
         bool unsure = status == FAR_OK && pull->imports && !lent && spans_gpus(&batch.local);
         if (status != FAR_PENDING && !unsure)
-            return far_pull_start(pull, status, batch.segments, batch.count);
+            return far_pull_start(pull, status);
         far_pull_discard(pull);
         FAR_TRY(await_loans(link, chunk, &batch));
     }
@@ -208,6 +223,20 @@ static void finish_batch(far_pull *pull, far_status status)
 far_status far_cuda_pull(far_local_link *link, far_chunk *chunk)
 {
     return pull_batch(link, chunk, (far_cursor){0});
+}
+
+/* ---- Writes ---- */
+
+bool far_cuda_write_picks(const far_chunk *chunk, uint8_t *body, far_batch *batch)
+{
+    uint32_t *room = (void *)(body + sizeof(far_picks));
+    const uint32_t *indices[2];
+    if (!far_chunk_pick(chunk, (void *)body, indices, room, batch))
+        return false;
+    for (size_t side = 0; side < 2; side++, room += batch->count)
+        if (indices[side] != room)
+            memcpy(room, indices[side], batch->count * sizeof *room);
+    return true;
 }
 
 /* ---- The initiator's half of a relay ---- */
@@ -230,15 +259,14 @@ far_status far_cuda_relay(far_local_link *link, const far_slot *slot, uint8_t *p
     pull->finish = finish_relay;
     pull->number = (uint32_t)(slot - link->slots);
     pull->cursor = slot->begin;
-    resolve(pull, &pull->cursor, slot->end.bytes - slot->begin.bytes, &batch);
+    resolve(pull, slot->end.bytes - slot->begin.bytes, &batch);
     if (read)
         note_sources(pull, &batch.remote);
     far_status status = far_pull_regions(pull, read ? FAR_PULL_TO : FAR_PULL_FROM, &batch.local);
     if (status == FAR_OK)
-        status = far_pull_payload(pull, read ? FAR_PULL_FROM : FAR_PULL_TO, payload, batch.bytes,
-                                  batch.count);
+        status = far_pull_payload(pull, read ? FAR_PULL_FROM : FAR_PULL_TO, payload, batch.bytes);
     far_route *route = link->routes[FAR_WAY_RELAY];
-    status = far_pull_start(pull, status, batch.segments, batch.count);
+    status = far_pull_start(pull, status);
     /* An answer may be taken on the loop, while the route has no driver. */
     if (status == FAR_PENDING && !atomic_load(&route->drivers))
         far_route_summon(route);

@@ -51,11 +51,14 @@ far_status far_pull_create(far_end *end, far_chunk_kind kind, uint32_t flags, fa
     pull->entered[FAR_PULL_TO].count = pull->entered[FAR_PULL_FROM].count = 0;
     pull->may_pin = !(flags & FAR_CHUNK_URGENT); /* a post must not wait for that */
     pull->imports = pull->stages = false;
-    pull->move = (far_gpu_move){.multiprocessors = end->local->settings->gpu_multiprocessors,
-                                .staging = end->local->cuda.staging,
-                                .into_remote = kind == FAR_CHUNK_WRITE,
-                                .to.ends = pull->ends[FAR_PULL_TO],
-                                .from.ends = pull->ends[FAR_PULL_FROM]};
+    pull->move =
+        (far_gpu_move){.multiprocessors = end->local->settings->gpu_multiprocessors,
+                       .staging = end->local->cuda.staging,
+                       .style = flags & FAR_CHUNK_LARGE ? FAR_COPY_STREAMED : FAR_COPY_CACHED,
+                       .segments = pull->segments,
+                       .into_remote = kind == FAR_CHUNK_WRITE,
+                       .to.ends = pull->ends[FAR_PULL_TO],
+                       .from.ends = pull->ends[FAR_PULL_FROM]};
     *made = pull;
     return FAR_OK;
 }
@@ -160,11 +163,11 @@ static far_status add_alias(far_pull *pull, far_pull_side side, uint64_t allocat
 }
 
 far_status far_pull_payload(far_pull *pull, far_pull_side side, const uint8_t *payload,
-                            uint64_t length, uint32_t count)
+                            uint64_t length)
 {
     bool remote = (side == FAR_PULL_TO) == pull->move.into_remote;
     uint64_t position = 0;
-    for (far_segment *each = pull->segments; each < pull->segments + count; each++) {
+    for (far_segment *each = pull->segments; each < pull->segments + pull->move.count; each++) {
         *(remote ? &each->remote : &each->local) = position;
         *(remote ? &each->remote_region : &each->local_region) = 0;
         position += each->length;
@@ -283,12 +286,8 @@ static void enqueue(far_pull *pull)
     far_unlock(&cuda->lock);
 }
 
-far_status far_pull_start(far_pull *pull, far_status prepared, const far_segment *segments,
-                          uint32_t count)
+far_status far_pull_start(far_pull *pull, far_status prepared)
 {
-    far_gpu_move *move = &pull->move;
-    move->segments = segments;
-    move->count = count;
     far_status status = prepared == FAR_OK ? choose_devices(pull) : prepared;
     if (status == FAR_OK)
         status = start_device(pull);

@@ -36,7 +36,13 @@ typedef struct far_pull {
     far_holding *held[FAR_BATCH_REGIONS];
     far_gpu_move move;
     far_gpu_end ends[2][FAR_BATCH_REGIONS];
-    far_segment segments[FAR_PULL_SEGMENTS]; /* for those who have nowhere else to keep them */
+
+    /* For those who have nowhere else to keep them. */
+    far_picks picks;
+    union {
+        far_segment segments[FAR_PULL_SEGMENTS];
+        uint32_t indices[2 * FAR_PULL_SEGMENTS];
+    };
 } far_pull;
 
 /* `kind` and `flags` are a chunk's. It is followed by far_pull_start, whatever happens. */
@@ -45,17 +51,16 @@ far_status far_pull_create(far_end *end, far_chunk_kind kind, uint32_t flags, fa
 /* Each side is set by one of these three, the destination first. */
 far_status far_pull_regions(far_pull *pull, far_pull_side side, const far_region_table *own);
 
-/* The segments lie back to back in the lane. They are in `pull->segments`, and are changed. */
+/* The segments lie back to back in the lane. They must be in `pull->segments`, and are changed. */
 far_status far_pull_payload(far_pull *pull, far_pull_side side, const uint8_t *payload,
-                            uint64_t length, uint32_t count);
+                            uint64_t length);
 
 /* The source is `pull->sources`. Gives FAR_PENDING if one has not been lent. */
 far_status far_pull_sources(far_pull *pull);
 
-/* Takes the status of the preparation. Gives FAR_PENDING if `finish` will be called, and otherwise
- * frees the pull. */
-far_status far_pull_start(far_pull *pull, far_status prepared, const far_segment *segments,
-                          uint32_t count);
+/* Takes the status of the preparation, in which the move was given its `count` and its segments or
+ * picks. Gives FAR_PENDING if `finish` will be called, and otherwise frees the pull. */
+far_status far_pull_start(far_pull *pull, far_status prepared);
 void far_pull_discard(far_pull *pull);
 
 /* Advances one pull. No lock is held for these three. */

@@ -70,8 +70,9 @@ static far_status next_spans(const far_job *job, struct progress *progress, far_
 far_status far_job_copy(const far_job *job)
 {
     const far_face *destination = job->kind == FAR_CHUNK_READ ? &job->local : &job->remote;
+    bool read_soon = destination->packed && !(job->flags & FAR_ERRAND_RELAYED);
     far_copy_style style =
-        job->flags & FAR_CHUNK_LARGE && !destination->packed ? FAR_COPY_STREAMED : FAR_COPY_CACHED;
+        job->flags & FAR_CHUNK_LARGE && !read_soon ? FAR_COPY_STREAMED : FAR_COPY_CACHED;
     far_span spans[SPANS];
     for (struct progress progress = {0}; progress.segments < job->count;) {
         size_t count = 0;

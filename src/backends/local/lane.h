@@ -61,8 +61,13 @@ typedef struct far_errand {
     uint64_t floor;
 } far_errand;
 
-/* Among an errand's flags: the other end of this payload is a GPU, which needs no threads. */
-#define FAR_ERRAND_RELAYED (1U << 15)
+/* Among an errand's flags. */
+enum {
+    FAR_ERRAND_RELAYED =
+        1 << 15,                /* the other end of the payload is a GPU, which needs no threads */
+    FAR_ERRAND_GPUS = 1 << 14,  /* both ends are GPU memory */
+    FAR_ERRAND_PICKS = 1 << 13, /* in place of the segments: far_picks, then all indices */
+};
 
 typedef struct far_request {
     _Atomic uint32_t state;

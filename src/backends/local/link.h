@@ -167,6 +167,9 @@ void far_cuda_shape(far_way way, unsigned threads, far_route_shape *shape);
 far_status far_cuda_route(far_local_link *link, const far_query *query, far_answer *answer);
 far_status far_cuda_pull(far_local_link *link, far_chunk *chunk);
 
+/* Writes a whole chunk into a request's body as picks, if it lends itself to that. */
+bool far_cuda_write_picks(const far_chunk *chunk, uint8_t *body, far_batch *batch);
+
 /* Copies between this agent's GPU regions and a request's payload. Gives FAR_PENDING if
  * far_local_resume will follow. */
 far_status far_cuda_relay(far_local_link *link, const far_slot *slot, uint8_t *payload);

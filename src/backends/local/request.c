@@ -82,6 +82,13 @@ static void set_posted(far_local_link *link, far_slot *slot, bool posted)
 
 /* ---- Posting. The caller holds `use`, and has the slot to itself ---- */
 
+static uint32_t flags_of(const far_chunk *chunk)
+{
+    far_way way = far_way_of(chunk);
+    return chunk->flags | (way == FAR_WAY_RELAY ? FAR_ERRAND_RELAYED : 0) |
+           (way == FAR_WAY_GPU_WRITE ? FAR_ERRAND_GPUS : 0);
+}
+
 static void write_tables(far_request *request, const far_errand *errand, const far_batch *batch)
 {
     far_layout layout = far_layout_of(errand);
@@ -97,7 +104,7 @@ static void write_tables(far_request *request, const far_errand *errand, const f
 static far_status copy_payload(const far_chunk *chunk, const far_batch *batch, uint8_t *payload)
 {
     far_job job;
-    far_job_begin(&job, chunk->kind, chunk->flags, batch->segments, batch->count);
+    far_job_begin(&job, chunk->kind, flags_of(chunk), batch->segments, batch->count);
     far_face_of_buffer(&job.remote, payload, batch->bytes);
     FAR_TRY(far_face_of_regions(&job.local, &batch->local));
     FAR_TRY(far_regions_enter(&batch->local));
@@ -111,16 +118,21 @@ static far_status fill(far_local_link *link, far_slot *slot, far_batch *batch)
 {
     const far_chunk *chunk = slot->chunk;
     far_request *request = request_of(link, slot);
-    bool ring = far_path_of(far_way_of(chunk)) == FAR_PATH_RING;
+    far_way way = far_way_of(chunk);
+    bool ring = far_path_of(way) == FAR_PATH_RING;
     slot->begin = slot->end;
     batch->segments = (void *)request->body;
     batch->capacity = (uint32_t)chunk->blocks;
-    if (!far_chunk_resolve(chunk, &slot->end, UINT64_MAX, batch))
+    bool picks = far_path_of(way) == FAR_PATH_CUDA && !slot->begin.bytes &&
+                 far_cuda_write_picks(chunk, request->body, batch);
+    if (picks)
+        slot->end.bytes = chunk->bytes;
+    else if (!far_chunk_resolve(chunk, &slot->end, UINT64_MAX, batch))
         slot->end.bytes = batch->bytes = chunk->bytes; /* a message */
 
     far_errand errand = {.kind = (uint8_t)chunk->kind,
-                         .path = (uint8_t)far_path_of(far_way_of(chunk)),
-                         .flags = (uint16_t)chunk->flags,
+                         .path = (uint8_t)far_path_of(way),
+                         .flags = (uint16_t)(flags_of(chunk) | (picks ? FAR_ERRAND_PICKS : 0)),
                          .keys = (uint16_t)batch->remote.count,
                          .views = ring ? 0 : (uint16_t)batch->local.count,
                          .segments = batch->count,
@@ -129,7 +141,6 @@ static far_status fill(far_local_link *link, far_slot *slot, far_batch *batch)
                          .transfer = chunk->transfer,
                          .number = chunk->number,
                          .floor = chunk->floor};
-    errand.flags |= far_way_of(chunk) == FAR_WAY_RELAY ? FAR_ERRAND_RELAYED : 0;
     request->errand = errand;
     atomic_store_explicit(&request->state, FAR_REQUEST_POSTED, memory_order_relaxed);
     write_tables(request, &errand, batch);

@@ -13,8 +13,11 @@
 /* An initiator that sleeps through a long write is woken for one answer in this many. */
 enum { ANSWERS_A_BELL = 16 };
 
-/* One server launches while the other checks segments. */
-enum { GPU_SERVERS = 2 };
+/* Waking takes as long as a GPU needs for a whole transfer, and between two the initiator has
+ * indices to copy. So after a GPU's work a server spins this many times as long. */
+enum { GPU_PATIENCE = 8 };
+
+enum { MOST_LAUNCHES_ON_LOOP = 16 };
 
 /* A GPU is polled without a pause for this long, and then between naps. */
 #define EAGER_POLLING (2 * FAR_MILLISECOND)
@@ -97,11 +100,33 @@ static void finish_on_gpu(far_pull *pull, far_status status)
     answer(FAR_CONTAINER(pull->end, far_guest, end), &turn, status);
 }
 
+static far_status take_picks(far_pull *pull, const struct turn *turn)
+{
+    const uint32_t *indices = (const void *)(turn->request->body + sizeof(far_picks));
+    if (sizeof(far_picks) + 2 * sizeof *indices * pull->move.count > turn->layout.keys)
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "the request has no room for its indices");
+    const far_picks *given = (const void *)turn->request->body;
+    pull->picks.length = given->length;
+    for (size_t side = 0; side < 2; side++) {
+        far_pick_list *list = &pull->picks.lists[side];
+        memcpy(list, &given->lists[side], offsetof(far_pick_list, runs));
+        memcpy(list->runs, given->lists[side].runs,
+               far_min(list->run_count, FAR_PICK_RUNS) * sizeof *list->runs);
+        pull->move.indices[side] = indices + side * pull->move.count;
+    }
+    pull->move.picks = &pull->picks;
+    return FAR_OK;
+}
+
 static far_status reach_other_side(far_pull *pull, const struct turn *turn)
 {
     const far_errand *errand = &turn->errand;
     uint8_t *body = turn->request->body;
+    pull->move.count = errand->segments;
     if (errand->path == FAR_PATH_CUDA) {
+        pull->move.segments = (const void *)body;
+        if (errand->flags & FAR_ERRAND_PICKS)
+            FAR_TRY(take_picks(pull, turn));
         pull->source_count = errand->views;
         memcpy(pull->sources, body + turn->layout.views, errand->views * sizeof *pull->sources);
         far_status status = far_pull_sources(pull);
@@ -113,7 +138,7 @@ static far_status reach_other_side(far_pull *pull, const struct turn *turn)
         return FAR_FAIL(FAR_ERR_PROTOCOL, "the request has too many segments");
     memcpy(pull->segments, body, errand->segments * sizeof *pull->segments);
     return far_pull_payload(pull, errand->kind == FAR_CHUNK_READ ? FAR_PULL_TO : FAR_PULL_FROM,
-                            body + turn->layout.payload, errand->payload, errand->segments);
+                            body + turn->layout.payload, errand->payload);
 }
 
 /* Gives FAR_PENDING if the answer will follow. It needs no place in the session, since revoking
@@ -131,9 +156,7 @@ static far_status start_on_gpu(far_end *end, const struct turn *turn,
         pull, errand->kind == FAR_CHUNK_READ ? FAR_PULL_FROM : FAR_PULL_TO, regions);
     if (status == FAR_OK)
         status = reach_other_side(pull, turn);
-    const void *segments = turn->request->body;
-    return far_pull_start(pull, status, errand->path == FAR_PATH_CUDA ? segments : pull->segments,
-                          errand->segments);
+    return far_pull_start(pull, status);
 }
 
 static bool needs_gpu(const far_errand *errand, const far_region_table *regions)
@@ -234,7 +257,7 @@ static unsigned servers_for(const far_guest *guest, const far_errand *errand)
 {
     unsigned threads = (unsigned)guest->end.local->settings->threads;
     if (errand->path == FAR_PATH_CUDA && !guest->end.cuda.staging)
-        return (unsigned)far_min(threads, GPU_SERVERS);
+        return 1;
     bool shared = errand->path == FAR_PATH_RING && !(errand->flags & FAR_ERRAND_RELAYED);
     return shared ? (threads + 1) / 2 : threads;
 }
@@ -278,8 +301,9 @@ static void count_servers(far_guest *guest, int change)
  * work waits for a thread. */
 static bool await_request(far_guest *guest, far_agent *agent, uint64_t spin)
 {
-    for (uint64_t since = 0;; far_relax()) {
+    for (uint64_t since = 0, patience = spin;; far_relax()) {
         far_poll polled = far_cuda_poll(&guest->end);
+        patience = polled == FAR_POLL_LATER ? patience : GPU_PATIENCE * spin;
         if (far_task_should_yield(agent))
             return false;
         if (has_urgent(guest) || has_bulk(guest))
@@ -288,7 +312,7 @@ static bool await_request(far_guest *guest, far_agent *agent, uint64_t spin)
         since = since && polled != FAR_POLL_WORKED ? since : now;
         if (guest->servers > 1 && !guest->end.cuda.staging)
             return false;
-        if (polled == FAR_POLL_LATER && now - since >= spin)
+        if (polled == FAR_POLL_LATER && now - since >= patience)
             return false;
         if (polled == FAR_POLL_NEEDED && (!spin || now - since >= EAGER_POLLING)) {
             struct timespec nap = far_timespec(NAP);
@@ -322,11 +346,23 @@ void far_guest_serve(far_task *task)
     far_guest_drop(guest);
 }
 
-/* A small request is served here and now, which saves it a second thread's waking. */
+/* The flags are only a hint here. */
+static bool launch_is_next(const far_guest *guest)
+{
+    far_lane *lane = guest->end.lane;
+    uint32_t next = has_bulk(guest) ? far_lane_peek(&lane->bulk, guest->bulk_taken) : UINT32_MAX;
+    return next < guest->end.lane_units &&
+           far_lane_request(lane, next)->errand.flags & FAR_ERRAND_GPUS;
+}
+
+/* A small request is served here and now, which saves it a second thread's waking. So is one that
+ * takes no more than a launch. */
 void far_guest_wake(far_guest *guest)
 {
     atomic_store(&guest->end.lane->owner.rung, 0);
     bool served = serve_one(guest, false);
+    for (int i = 0; i < MOST_LAUNCHES_ON_LOOP && !guest->servers && launch_is_next(guest); i++)
+        served |= serve_one(guest, true);
     bool more = has_urgent(guest) || has_bulk(guest) || (served && guest->end.cuda.pulling);
     if (more || (served && guest->end.local->settings->spin != FAR_OFF))
         summon(guest);

@@ -58,6 +58,21 @@ static void unpin_host(far_registrar *registrar, const far_registration *pin)
 static far_registrar host_pins = {
     .kind = FAR_CACHE_HOST_PIN, .exclusive = true, .pin = pin_host, .unpin = unpin_host};
 
+/* The program's pin is not kept. While it is listed it would shut out the next copy, as one of ours
+ * does that overlaps, so only one thread at a time looks. */
+static far_status find_pin(const far_cache_request *request, far_gpu_pin **pin)
+{
+    static far_mutex lock = FAR_MUTEX_INIT;
+    far_lock(&lock);
+    far_status status = far_cache_acquire(&host_pins, request, pin);
+    if (status == FAR_OK && !(*pin)->handle) {
+        far_cache_release(*pin);
+        *pin = NULL;
+    }
+    far_unlock(&lock);
+    return status;
+}
+
 far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
                              uint64_t *address)
 {
@@ -68,8 +83,10 @@ far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gp
     *pin = NULL;
     FAR_TRY(far_cuda_enter_device(device, &scope));
     far_status status;
-    if (range->owner || is_pinned(range->address, &pointer))
+    if (range->owner)
         status = far_cache_acquire(&host_pins, &request, pin);
+    else if (is_pinned(range->address, &pointer))
+        status = find_pin(&request, pin);
     else
         status = FAR_FAIL(FAR_ERR_UNSUPPORTED, "it is not pinned");
     CUdeviceptr seen = 0;
