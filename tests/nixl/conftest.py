@@ -105,6 +105,8 @@ def run_isolated(tmp_path_factory):
         inherited = os.environ.get("PYTHONPATH")
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, str(HERE), inherited]))
         variables["HOME"] = str(tmp_path_factory.mktemp("home"))
+        # Ray starts a dozen processes, and gives up if they are slow to import it.
+        variables["PYTHONDONTWRITEBYTECODE"] = ""
         # With a process namespace too, nothing that it started outlives it.
         command = [HERE / "isolated", "unshare", "--pid", "--kill-child", "--mount-proc"]
         command += ["sh", "-c", '"$@"; exit', "sh", sys.executable, *arguments]
