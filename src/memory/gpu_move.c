@@ -2,6 +2,8 @@
  * gives FAR_PENDING to be called again, or gives an error. None fails while the GPU is at work. */
 #include "memory/gpu_move.h"
 
+#include "memory/gdrcopy.h"
+
 #define SPANS 128
 
 /* A checked segment. */
@@ -325,6 +327,59 @@ static far_status launch(far_gpu_move *move)
     return FAR_OK;
 }
 
+/* ---- By the processor ---------------------------------------------------------------------- */
+
+enum { MOST_MAPPED_SPANS = 64 };
+
+/* Whether each span is between host memory and this GPU's own, and all together are small. */
+static bool suits_mappings(const far_gpu_move *move, span *spans)
+{
+    uint64_t cost = 0;
+    for (uint32_t i = 0; i < move->count; i++) {
+        if (!read_span(move, i, &spans[i]))
+            return false;
+        bool inward = spans[i].from->kind == FAR_GPU_END_HOST;
+        const far_gpu_end *gpu = inward ? spans[i].to : spans[i].from;
+        if (gpu->kind != FAR_GPU_END_DEVICE || gpu->device != move->device ||
+            (!inward && spans[i].to->kind != FAR_GPU_END_HOST))
+            return false;
+        cost += (uint64_t)spans[i].length * (inward ? 1 : FAR_GDRCOPY_READ_PENALTY);
+    }
+    return cost <= move->gdrcopy_bytes;
+}
+
+static far_status copy_mapped(const span *each, bool last)
+{
+    bool inward = each->from->kind == FAR_GPU_END_HOST;
+    const far_gpu_end *gpu = inward ? each->to : each->from;
+    uint64_t to = each->to->address + each->to_offset;
+    uint64_t from = each->from->address + each->from_offset;
+    far_cache_request request = {gpu->address,        gpu->length, gpu->device,
+                                 gpu->around.written, false,       gpu->around.owner};
+    far_registration *mapping;
+    FAR_TRY(far_gdrcopy_map(&request, &mapping));
+    far_status status = inward ? far_gdrcopy_write(mapping, to, far_pointer(from), each->length)
+                               : far_gdrcopy_read(mapping, far_pointer(to), from, each->length);
+    uint8_t byte;
+    if (status == FAR_OK && inward && last)
+        status = far_gdrcopy_read(mapping, &byte, to + each->length - 1, 1);
+    far_cache_release(mapping);
+    return status;
+}
+
+/* If it gives up halfway, the GPU copies it all again. */
+static bool move_through_mappings(const far_gpu_move *move)
+{
+    span spans[MOST_MAPPED_SPANS];
+    if (!move->gdrcopy_bytes || move->count > MOST_MAPPED_SPANS || !far_gdrcopy_present() ||
+        !suits_mappings(move, spans))
+        return false;
+    for (uint32_t i = 0; i < move->count; i++)
+        if (copy_mapped(&spans[i], i + 1 == move->count) != FAR_OK)
+            return false;
+    return true;
+}
+
 /* ---- The chain ----------------------------------------------------------------------------- */
 
 far_status far_gpu_move_advance(far_gpu_move *move, bool stop)
@@ -348,7 +403,7 @@ far_status far_gpu_move_advance(far_gpu_move *move, bool stop)
 
 far_status far_gpu_move_start(far_gpu_move *move)
 {
-    move->step = launch;
+    move->step = move_through_mappings(move) ? NULL : launch;
     move->outcome = FAR_OK;
     move->staged = false;
     move->copy = NULL;

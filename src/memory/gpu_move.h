@@ -21,7 +21,8 @@ typedef struct far_gpu_end {
     int device; /* -1 for host memory */
     uint64_t address;
     uint64_t length;
-    far_gpu_host_range around; /* FAR_GPU_END_HOST: what is pinned for it */
+    far_gpu_host_range
+        around; /* FAR_GPU_END_HOST: what is pinned for it; for a device, its owner */
 
     /* The move's. */
     uint64_t seen; /* its address on the moving GPU, or 0 */
@@ -44,6 +45,7 @@ typedef struct far_gpu_move {
      * to another GPU than this one are left out. */
     int device;
     uint64_t multiprocessors;
+    uint64_t gdrcopy_bytes; /* the option gdrcopy_threshold, with 0 for off */
     far_staging *staging;
     far_copy_style style; /* of the processor's copies */
 

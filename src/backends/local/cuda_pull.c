@@ -2,6 +2,7 @@
 
 #include "backends/local/job.h"
 #include "base/clock.h"
+#include "base/options.h"
 #include "core/pin.h"
 #include "core/region.h"
 #include "memory/allocation.h"
@@ -56,6 +57,7 @@ far_status far_pull_create(far_end *end, far_chunk_kind kind, uint32_t flags, fa
                        .staging = end->local->cuda.staging,
                        .style = flags & FAR_CHUNK_LARGE ? FAR_COPY_STREAMED : FAR_COPY_CACHED,
                        .segments = pull->segments,
+                       .gdrcopy_bytes = far_or_zero(end->local->settings->gdrcopy_threshold),
                        .into_remote = kind == FAR_CHUNK_WRITE,
                        .to.ends = pull->ends[FAR_PULL_TO],
                        .from.ends = pull->ends[FAR_PULL_FROM]};
@@ -116,8 +118,9 @@ static far_gpu_end own_end(const far_pull *pull, far_region *region)
 {
     const far_region_view *view = far_region_view_of(region);
     if (view->kind == FAR_KIND_GPU)
-        return (far_gpu_end){FAR_GPU_END_DEVICE, view->device, view->address,
-                             .length = view->length};
+        return (far_gpu_end){FAR_GPU_END_DEVICE, view->device, view->address, view->length,
+                             .around = {.owner = far_region_owner(region),
+                                        .written = !(view->flags & FAR_REGION_READ_ONLY)}};
     if (view->allocation) {
         far_allocation *allocation = far_region_owned(region);
         far_gpu_host_range whole = {allocation->address, allocation->length, &allocation->pins,

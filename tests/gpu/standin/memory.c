@@ -43,6 +43,7 @@ typedef struct ipc_handle {
 } ipc_handle;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static unsigned long long last_id;
 static range *ranges; /* newest first, so a mapping comes before its reservation */
 
 static range *find(uint64_t address, bool reserved)
@@ -81,7 +82,6 @@ static uint64_t insert(range entry)
     if (added->backing)
         added->bytes = map(NULL, added->size, added->backing->descriptor);
     pthread_mutex_lock(&lock);
-    static unsigned long long last_id;
     added->id = ++last_id;
     added->next = ranges;
     ranges = added;
@@ -176,6 +176,22 @@ void standin_move(CUcontext context, uint64_t to, uint64_t from, size_t length, 
         memmove(target, source, part);
         pthread_mutex_unlock(&lock);
     }
+}
+
+unsigned long long standin_bar_moment(void)
+{
+    pthread_mutex_lock(&lock);
+    unsigned long long id = last_id;
+    pthread_mutex_unlock(&lock);
+    return id;
+}
+
+void *standin_bar_bytes(uint64_t address, size_t length, unsigned long long moment)
+{
+    range found = look_up(address, false);
+    bool valid = found.backing && found.kind != IMPORTED && found.id <= moment &&
+                 length <= found.size - (address - found.address);
+    return valid ? found.bytes + (address - found.address) : NULL;
 }
 
 CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize)
