@@ -231,6 +231,7 @@ enum far_transfer_flags {
     FAR_TRANSFER_NO_FALLBACK = 1 << 1,  /* fail where the best path is denied */
     FAR_TRANSFER_AFTER_STREAM = 1 << 2, /* start once the work now queued on `stream` is done */
     FAR_TRANSFER_DURABLE = 1 << 3,      /* a write to a file is done only once it is on the disk */
+    FAR_TRANSFER_REGISTERED_ONLY = 1 << 4, /* refuse local blocks that are in no region */
 };
 
 typedef struct far_transfer_options {
@@ -257,7 +258,10 @@ FAR_API far_status far_transfer_make(far_operation operation, far_list *local,
                                      const far_transfer_options *options, far_transfer **transfer);
 
 /* The same in one step, from `count` pairs of blocks. With no blocks and a notification, this is a
- * way to notify without waiting. */
+ * way to notify without waiting.
+ *
+ * A local block lies inside a region, or else touches none. Such unregistered memory stays closed
+ * to peers, and must be mapped in this call and from each post until the end. */
 FAR_API far_status far_transfer_create(far_agent *agent, far_operation operation,
                                        const far_block *local, far_peer *peer,
                                        const far_block *remote, size_t count,

@@ -132,6 +132,8 @@ static bool request_in(request *self, PyObject *agent, far_operation operation,
                       self->local.count, self->remote.count);
     if (self->local.files)
         return REFUSE(FAR_ERR_INVALID, "a file can only be the remote side of a transfer");
+    /* Only a region keeps the object behind an address alive. */
+    self->settings.options.flags |= FAR_TRANSFER_REGISTERED_ONLY;
     if (self->remote.files)
         self->settings.options.remote_kind = FAR_KIND_FILE;
     return true;

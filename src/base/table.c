@@ -54,11 +54,13 @@ far_status far_table_reserve(far_table *table, size_t more)
 
 far_status far_table_put(far_table *table, uint64_t key, void *value)
 {
-    if (!far_table_get(table, key)) {
+    struct far_table_entry *entry = table->capacity ? probe(table, key) : NULL;
+    if (!entry || (!entry->value && 2 * (table->count + 1) > table->capacity)) {
         FAR_TRY(far_table_reserve(table, 1));
-        table->count++;
+        entry = probe(table, key);
     }
-    *probe(table, key) = (struct far_table_entry){key, value};
+    table->count += !entry->value;
+    *entry = (struct far_table_entry){key, value};
     return FAR_OK;
 }
 

@@ -14,7 +14,8 @@ struct builder {
     far_list *list;
     const char *side;
     bool files;
-    far_table indices; /* by key: 1 + the index of a region in the list */
+    const far_loose *loose; /* or null */
+    far_table indices;      /* by key: 1 + the index of a region in the list */
 
     far_region *region; /* of the last block */
     uint32_t index;
@@ -26,10 +27,14 @@ static const char *const kind_names[] = {"memory", "host memory", "GPU memory", 
 /* Whether every range inside the last block's region resolves to it. */
 static bool is_clear(struct builder *builder)
 {
-    if (builder->view == UNKNOWN)
-        builder->view = far_region_map_shadowed(&builder->list->peer->regions, builder->region)
-                            ? SHADOWED
-                            : CLEAR;
+    const far_region_map *map = &builder->list->peer->regions;
+    const far_region *region = builder->region;
+    if (builder->view == UNKNOWN) {
+        bool shadowed = region->hidden
+                            ? far_region_map_touches(map, region->view.address, region->view.length)
+                            : far_region_map_shadowed(map, region);
+        builder->view = shadowed ? SHADOWED : CLEAR;
+    }
     return builder->view == CLEAR;
 }
 
@@ -88,6 +93,9 @@ static far_status resolve(struct builder *builder, const far_run *run)
 
     region = far_region_map_find(&list->peer->regions, builder->files ? &run->file : NULL,
                                  run->address, run->length);
+    if (!region && builder->loose &&
+        !far_region_map_touches(&list->peer->regions, run->address, far_max(run->length, 1)))
+        region = far_loose_find(builder->loose, run->address, run->length);
     if (!region)
         return reject(builder, run);
     if (list->kind != FAR_KIND_MEMORY && list->kind != region->view.kind)
@@ -205,7 +213,7 @@ static far_status index_runs(far_list *list)
 
 /* Takes either blocks or runs. */
 static far_status fill(far_list *list, far_peer *peer, far_kind kind, const far_block *blocks,
-                       const far_run *runs, size_t count, const char *side)
+                       const far_run *runs, size_t count, const far_loose *loose, const char *side)
 {
     if ((unsigned)kind > FAR_KIND_FILE)
         return FAR_FAIL(FAR_ERR_INVALID, "%d is not a kind of region", (int)kind);
@@ -220,7 +228,8 @@ static far_status fill(far_list *list, far_peer *peer, far_kind kind, const far_
     list->kind = kind;
     list->mapped = true;
 
-    struct builder builder = {.list = list, .side = side, .files = kind == FAR_KIND_FILE};
+    struct builder builder = {
+        .list = list, .side = side, .loose = loose, .files = kind == FAR_KIND_FILE};
     far_status status = FAR_OK;
     far_read_lock(&peer->regions.lock);
     for (size_t i = 0; status == FAR_OK && i < count;) {
@@ -240,9 +249,9 @@ static far_status fill(far_list *list, far_peer *peer, far_kind kind, const far_
 }
 
 far_status far_list_fill(far_list *list, far_peer *peer, far_kind kind, const far_block *blocks,
-                         size_t count, const char *side)
+                         size_t count, const far_loose *loose, const char *side)
 {
-    return fill(list, peer, kind, blocks, NULL, count, side);
+    return fill(list, peer, kind, blocks, NULL, count, loose, side);
 }
 
 far_status far_list_fill_within(far_list *list, far_peer *peer, far_region *region, uint64_t offset,
@@ -290,7 +299,7 @@ static far_status create(far_agent *agent, far_peer *peer, far_kind kind, const 
     far_list *made = calloc(1, sizeof *made);
     if (!made)
         return FAR_FAIL_MEMORY("a list");
-    far_status status = fill(made, peer, kind, blocks, runs, count, "");
+    far_status status = fill(made, peer, kind, blocks, runs, count, NULL, "");
     if (status != FAR_OK) {
         far_list_free_arrays(made);
         free(made);

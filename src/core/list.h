@@ -2,7 +2,7 @@
 #ifndef FAR_CORE_LIST_H
 #define FAR_CORE_LIST_H
 
-#include "core/region.h"
+#include "core/loose.h"
 
 #define FAR_MIXED_LENGTHS UINT64_MAX
 
@@ -42,9 +42,9 @@ struct far_list {
 };
 
 /* Fills a list that is zero or was emptied. `side` begins its errors, such as "local ". On failure
- * it is empty. It takes no reference to `peer`. */
+ * it is empty. It takes no reference to `peer`. `loose` may be null. */
 far_status far_list_fill(far_list *list, far_peer *peer, far_kind kind, const far_block *blocks,
-                         size_t count, const char *side);
+                         size_t count, const far_loose *loose, const char *side);
 
 /* The same with one block, at `offset` in a region that need not be in the peer's map. */
 far_status far_list_fill_within(far_list *list, far_peer *peer, far_region *region, uint64_t offset,

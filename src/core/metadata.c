@@ -135,7 +135,7 @@ static void write_blob(far_writer *writer, far_agent *agent, far_region *const *
     for (size_t i = 0; i < (regions ? count : self->regions.slots.count); i++) {
         const far_region *region =
             regions ? regions[i] : far_table_next(&self->regions.slots, &position);
-        if (region->view.kind != FAR_KIND_FILE)
+        if (region->view.kind != FAR_KIND_FILE && !region->hidden)
             far_region_write(writer, &region->view);
     }
 }

@@ -5,7 +5,7 @@
 
 far_cache_owner *far_region_owner(far_region *region)
 {
-    return &region->pins;
+    return region->hidden ? NULL : &region->pins;
 }
 
 static far_cache_request request_for(far_region *region)
@@ -14,7 +14,7 @@ static far_cache_request request_for(far_region *region)
                                .length = region->view.length,
                                .device = region->view.device,
                                .writable = !(region->view.flags & FAR_REGION_READ_ONLY),
-                               .owner = far_region_owner(region)};
+                               .owner = &region->pins};
 }
 
 far_status far_region_pin_around(far_cache_owner *owner, far_registrar *registrar,
@@ -45,5 +45,7 @@ far_status far_region_pin(far_region *region, far_registrar *registrar,
                           far_registration **registration)
 {
     far_cache_request request = request_for(region);
+    if (region->hidden && registrar->exclusive)
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "it is in no registered region");
     return far_cache_acquire(registrar, &request, registration);
 }

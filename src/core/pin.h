@@ -11,7 +11,8 @@
 far_status far_region_pin(far_region *region, far_registrar *registrar,
                           far_registration **registration);
 
-/* The region as the owner in a request of the caller's own making, which is widened likewise. */
+/* The region as the owner in a request of the caller's own making, which is widened likewise.
+ * Null for unregistered memory. */
 far_cache_owner *far_region_owner(far_region *region);
 
 /* A region's `widen`. Gives FAR_ERR_NOT_FOUND if nothing is wider. */

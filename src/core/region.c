@@ -9,6 +9,7 @@
 #include "memory/host.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 void far_region_hold(far_region *region)
 {
@@ -111,128 +112,229 @@ static far_status take_key(far_agent *agent, uint64_t *key)
     return FAR_OK;
 }
 
-/* Closes a drained region in the first `count` backends, and frees its slot. */
-static void retire(far_agent *agent, far_region *region, unsigned count)
+/* Closes a drained region in the first `count` backends. */
+static void close_in_backends(far_agent *agent, far_region *region, unsigned count)
 {
     while (count-- > 0) {
         const far_backend_slot *slot = &agent->backends.slots[count];
         if (slot->open && slot->table->region_close)
             slot->table->region_close(slot->state, region);
     }
-    far_write_lock(&agent->self->regions.lock);
-    agent->free_slots[agent->free_slot_count++] = (uint32_t)FAR_KEY_SLOT(region->view.key);
-    far_write_unlock(&agent->self->regions.lock);
 }
 
-static far_status publish(far_agent *agent, far_region *region)
+static void free_slot(far_agent *agent, const far_region *region)
+{
+    agent->free_slots[agent->free_slot_count++] = (uint32_t)FAR_KEY_SLOT(region->view.key);
+}
+
+static far_status open_in_backends(far_agent *agent, far_region *region)
+{
+    for (unsigned i = 0; i < agent->backends.count; i++) {
+        const far_backend_slot *slot = &agent->backends.slots[i];
+        if (!slot->open || !slot->table->region_open)
+            continue;
+        far_status status = slot->table->region_open(slot->state, region);
+        if (status != FAR_OK) {
+            close_in_backends(agent, region, i);
+            return status;
+        }
+    }
+    return FAR_OK;
+}
+
+/* Called with the write lock, which it releases. */
+static far_status publish_and_unlock(far_agent *agent, far_region *region)
 {
     far_region_map *map = &agent->self->regions;
-    far_write_lock(&map->lock);
     far_status status = take_key(agent, &region->view.key);
     far_write_unlock(&map->lock);
     FAR_TRY(status);
 
-    for (unsigned i = 0; i < agent->backends.count; i++) {
-        const far_backend_slot *slot = &agent->backends.slots[i];
-        if (slot->open && slot->table->region_open)
-            status = slot->table->region_open(slot->state, region);
-        if (status != FAR_OK) {
-            retire(agent, region, i);
-            return status;
-        }
-    }
+    status = open_in_backends(agent, region);
     far_write_lock(&map->lock);
-    far_region_map_insert(map, region);
+    if (status == FAR_OK)
+        far_region_map_insert(map, region);
+    else
+        free_slot(agent, region);
     far_write_unlock(&map->lock);
-    return FAR_OK;
+    return status;
+}
+
+static inline far_region *allocate_region(far_agent *agent)
+{
+    far_region *made = malloc(sizeof *made);
+    if (!made)
+        return NULL;
+    /* In parts, since compilers zero this much at once with a slow string instruction. */
+    made->view = (far_region_view){.kind = FAR_KIND_HOST, .device = -1};
+    made->file = 0;
+    made->children[0] = made->children[1] = NULL;
+    atomic_init(&made->refs, 1);
+    atomic_init(&made->gate, 0);
+    made->hidden = false;
+    made->pins = (far_cache_owner){.widen = far_region_pin_around};
+    made->owned = NULL;
+    made->release = NULL;
+    memset(made->contexts, 0, sizeof made->contexts);
+    made->epoch = agent->epoch;
+    made->agent = agent;
+    made->pins.since = far_cache_moment();
+    return made;
 }
 
 far_status far_region_add(far_agent *agent, const far_region_view *view, uint64_t file, void *owned,
                           void (*release)(void *owned), far_region **region)
 {
-    far_region *made = malloc(sizeof *made);
+    far_region *made = allocate_region(agent);
     if (!made)
         return FAR_FAIL_MEMORY("a region");
-    *made = (far_region){.view = *view,
-                         .file = file,
-                         .refs = 1,
-                         .epoch = agent->epoch,
-                         .agent = agent,
-                         .pins = {.since = far_cache_moment(), .widen = far_region_pin_around},
-                         .owned = owned,
-                         .release = release};
-    far_status status = publish(agent, made);
-    if (status != FAR_OK) {
+    made->view = *view;
+    made->file = file;
+    made->owned = owned;
+    made->release = release;
+    far_write_lock(&agent->self->regions.lock);
+    far_status status = publish_and_unlock(agent, made);
+    if (status == FAR_OK)
+        *region = made;
+    else
         free(made);
-        return status;
-    }
-    *region = made;
-    return FAR_OK;
+    return status;
 }
 
+/* The caller has closed its gate. One that has to drain first stops answering for its addresses. */
 static void close_region(far_region *region)
 {
     far_agent *agent = region->agent;
     far_region_map *map = &agent->self->regions;
-    far_gate_close(&region->gate);
+    bool busy = atomic_load_explicit(&region->gate, memory_order_acquire) != FAR_GATE_CLOSED;
+    if (busy) {
+        far_write_lock(&map->lock);
+        far_region_map_remove(map, region);
+        far_write_unlock(&map->lock);
+        far_gate_drain(&region->gate);
+    }
+    close_in_backends(agent, region, agent->backends.count);
     far_write_lock(&map->lock);
-    far_region_map_remove(map, region);
+    if (!busy)
+        far_region_map_remove(map, region);
+    free_slot(agent, region);
     far_write_unlock(&map->lock);
 
-    far_gate_drain(&region->gate);
-    retire(agent, region, agent->backends.count);
     far_cache_disown(&region->pins);
     if (region->release)
         region->release(region->owned);
-    far_region_drop(region);
+    /* Out of the map, a region gets new holds only from those who have one. */
+    if (atomic_load_explicit(&region->refs, memory_order_acquire) == 1)
+        free(region);
+    else
+        far_region_drop(region);
 }
 
 far_status far_region_deregister(far_region *region)
 {
     FAR_CHECK_HANDLE(region);
+    far_gate_close(&region->gate);
     close_region(region);
     return FAR_OK;
 }
 
+/* A transfer's release may be dismissing a hidden one meanwhile, and then gets there first. */
 void far_regions_close(far_agent *agent)
 {
-    while (agent->self->regions.root)
-        close_region(agent->self->regions.root);
+    far_region_map *map = &agent->self->regions;
+    for (size_t position = 0, left = 1; left;) {
+        far_read_lock(&map->lock);
+        left = map->slots.count;
+        far_region *region = far_table_next(&map->slots, &position);
+        bool ours = region && far_gate_close(&region->gate);
+        far_read_unlock(&map->lock);
+        if (ours)
+            close_region(region);
+        position = region ? position : 0;
+    }
+}
+
+void far_region_dismiss(far_region *region)
+{
+    far_agent *agent = region->agent;
+    if (far_gate_enter(&agent->open)) {
+        if (far_gate_close(&region->gate))
+            close_region(region);
+        far_gate_leave(&agent->open);
+    }
+    far_region_drop(region);
 }
 
 /* ---- Memory ---- */
 
-/* A view of registered, writable host memory needs no system call to vouch for it. */
-static bool is_known_writable(far_agent *agent, const far_region_view *view)
+static void release_allocation(void *allocation)
 {
-    far_region_map *map = &agent->self->regions;
-    far_read_lock(&map->lock);
-    const far_region *around = far_region_map_find(map, NULL, view->address, view->length);
-    bool known = around && around->view.kind == FAR_KIND_HOST &&
-                 !(around->view.flags & FAR_REGION_READ_ONLY);
-    far_read_unlock(&map->lock);
-    return known;
+    far_allocation_release(allocation);
 }
 
-static far_status inspect(far_agent *agent, far_region_view *view, far_kind expected)
+static void place_in(far_region *region, far_allocation *allocation)
 {
-    if (!is_known_writable(agent, view)) {
-        FAR_TRY(far_gpu_identify(view));
-        bool writable = true;
-        if (view->kind == FAR_KIND_HOST && expected != FAR_KIND_GPU)
-            FAR_TRY(far_host_probe(view->address, view->length, &writable));
-        view->flags |= writable ? 0 : FAR_REGION_READ_ONLY;
+    region->owned = allocation;
+    region->release = release_allocation;
+    region->view.allocation = allocation->id;
+    region->view.allocation_offset = region->view.address - allocation->address;
+}
+
+/* Under the lock. A view of registered, writable host memory needs no system call to vouch for it.
+ */
+static bool inherit(far_agent *agent, far_region *region)
+{
+    const far_region *around =
+        far_region_map_find(&agent->self->regions, NULL, region->view.address, region->view.length);
+    if (!around || around->view.kind != FAR_KIND_HOST || around->view.flags & FAR_REGION_READ_ONLY)
+        return false;
+    region->pins.since = around->pins.since;
+    if (around->view.allocation) {
+        far_allocation_hold(around->owned);
+        place_in(region, around->owned);
     }
+    return true;
+}
+
+static far_status inspect(far_region *region, far_kind expected)
+{
+    far_region_view *view = &region->view;
+    FAR_TRY(far_gpu_identify(view));
     if (expected != FAR_KIND_MEMORY && expected != view->kind)
         return FAR_FAIL(FAR_ERR_MISMATCH, "0x%" PRIx64 " is not %s memory", view->address,
                         expected == FAR_KIND_GPU ? "GPU" : "host");
+    if (view->kind == FAR_KIND_GPU)
+        return FAR_OK;
+    bool writable = true;
+    far_allocation *allocation = far_allocation_acquire(view->address, view->length);
+    if (allocation)
+        place_in(region, allocation);
+    FAR_TRY(far_host_probe(view->address, view->length, &writable));
+    view->flags |= writable ? 0 : FAR_REGION_READ_ONLY;
     return FAR_OK;
 }
 
-static void release_allocation(void *allocation)
+/* Takes a region with its range and flags, and frees it if it fails. */
+static inline far_status add_memory(far_region *made, far_kind expected)
 {
-    if (allocation)
-        far_allocation_release(allocation);
+    far_agent *agent = made->agent;
+    far_rwlock *lock = &agent->self->regions.lock;
+    far_status status = FAR_OK;
+    far_write_lock(lock);
+    if (expected == FAR_KIND_GPU || !inherit(agent, made)) {
+        far_write_unlock(lock);
+        status = inspect(made, expected);
+        if (status == FAR_OK)
+            far_write_lock(lock);
+    }
+    if (status == FAR_OK)
+        status = publish_and_unlock(agent, made);
+    if (status == FAR_OK)
+        return FAR_OK;
+    if (made->release)
+        made->release(made->owned);
+    free(made);
+    return status;
 }
 
 far_status far_region_register(far_agent *agent, void *address, size_t length,
@@ -241,8 +343,9 @@ far_status far_region_register(far_agent *agent, void *address, size_t length,
     FAR_CHECK_HANDLE(agent);
     FAR_REQUIRE(address);
     FAR_REQUIRE(region);
-    far_region_options given;
-    FAR_TRY(far_sized_read(&given, sizeof given, options, "far_region_options"));
+    far_region_options given = {0};
+    if (options)
+        FAR_TRY(far_sized_read(&given, sizeof given, options, "far_region_options"));
     if (given.flags & ~(uint32_t)FAR_REGION_FLAGS)
         return FAR_FAIL(FAR_ERR_INVALID, "unknown region flags 0x%" PRIx32, given.flags);
     if ((unsigned)given.kind > FAR_KIND_GPU)
@@ -253,21 +356,30 @@ far_status far_region_register(far_agent *agent, void *address, size_t length,
         return FAR_FAIL(FAR_ERR_RANGE, "%zu bytes at %p overflow the address space", length,
                         address);
 
-    far_region_view view = {.address = (uintptr_t)address,
-                            .length = length,
-                            .kind = FAR_KIND_HOST,
-                            .flags = given.flags,
-                            .device = -1};
-    FAR_TRY(inspect(agent, &view, given.kind));
-    far_allocation *allocation = far_allocation_acquire(view.address, length);
-    if (allocation) {
-        view.allocation = allocation->id;
-        view.allocation_offset = view.address - allocation->address;
-    }
-    far_status status = far_region_add(agent, &view, 0, allocation, release_allocation, region);
-    if (status != FAR_OK)
-        release_allocation(allocation);
-    return status;
+    far_region *made = allocate_region(agent);
+    if (!made)
+        return FAR_FAIL_MEMORY("a region");
+    made->view.address = (uintptr_t)address;
+    made->view.length = length;
+    made->view.flags = given.flags;
+    FAR_TRY(add_memory(made, given.kind));
+    *region = made;
+    return FAR_OK;
+}
+
+far_status far_region_hide(far_agent *agent, uint64_t address, uint64_t length, far_region **region)
+{
+    far_region *made = allocate_region(agent);
+    if (!made)
+        return FAR_FAIL_MEMORY("a region");
+    made->view.address = address;
+    made->view.length = length;
+    made->view.flags = FAR_REGION_NO_REMOTE_READ | FAR_REGION_NO_REMOTE_WRITE;
+    made->hidden = true;
+    atomic_init(&made->refs, 2);
+    FAR_TRY(add_memory(made, FAR_KIND_MEMORY));
+    *region = made;
+    return FAR_OK;
 }
 
 far_region_info far_region_summary(const far_region *region)

@@ -17,11 +17,14 @@ struct far_region {
     uint64_t furthest;
     uint64_t newest;
 
+    uint32_t rank;
+
     far_refs refs; /* its map's, and one for each list */
 
     /* The rest is for the agent's own regions. */
     far_gate gate;
     uint32_t epoch;
+    bool hidden; /* made for one transfer: no address resolves to it, and no metadata lists it */
     far_agent *agent;
     far_cache_owner pins;
     void *owned;
@@ -37,6 +40,11 @@ void *far_region_owned(const far_region *region);
 
 /* far_region_admit, refusing a region that has one of the flags `bans`. */
 far_status far_region_enter_key(far_agent *agent, uint64_t key, uint32_t bans, far_region **region);
+/* A region over unregistered memory, which peers cannot name. It comes with a hold for the caller,
+ * which dismissing gives up; that may follow the end of the agent. */
+far_status far_region_hide(far_agent *agent, uint64_t address, uint64_t length,
+                           far_region **region);
+void far_region_dismiss(far_region *region);
 
 /* Deregisters all of the agent's regions. */
 void far_regions_close(far_agent *agent);

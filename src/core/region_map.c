@@ -47,7 +47,7 @@ static int side_for(const far_region *node, const far_region *region)
 
 static bool outranks(const far_region *a, const far_region *b)
 {
-    return far_hash_number(a->view.key) > far_hash_number(b->view.key);
+    return a->rank > b->rank;
 }
 
 static far_region *refresh(far_region *node)
@@ -69,8 +69,11 @@ static far_region *insert(far_region *node, far_region *region)
     int side = side_for(node, region);
     far_region *child = insert(node->children[side], region);
     node->children[side] = child;
-    if (!outranks(child, node))
-        return refresh(node);
+    if (!outranks(child, node)) {
+        node->furthest = far_max(node->furthest, end_of(region));
+        node->newest = far_max(node->newest, generation_of(region));
+        return node;
+    }
     node->children[side] = child->children[!side];
     child->children[!side] = refresh(node);
     return refresh(child);
@@ -94,7 +97,8 @@ static far_region *extract(far_region *node, far_region *region)
         return join(node->children[0], node->children[1]);
     int side = side_for(node, region);
     node->children[side] = extract(node->children[side], region);
-    return refresh(node);
+    bool decisive = node->furthest == end_of(region) || node->newest == generation_of(region);
+    return decisive ? refresh(node) : node;
 }
 
 static void look(far_region *node, struct search *search)
@@ -130,6 +134,15 @@ static far_region *widen(far_region *node, far_region *best)
 
 /* NOLINTEND(misc-no-recursion) */
 
+/* The latest region is a tree of one. */
+static far_region *search_map(const far_region_map *map, struct search *search)
+{
+    if (map->latest)
+        look(map->latest, search);
+    look(map->root, search);
+    return search->found;
+}
+
 far_status far_region_map_reserve(far_region_map *map, size_t total)
 {
     return far_table_reserve(&map->slots, total - far_min(total, map->slots.count));
@@ -138,13 +151,26 @@ far_status far_region_map_reserve(far_region_map *map, size_t total)
 void far_region_map_insert(far_region_map *map, far_region *region)
 {
     (void)far_table_put(&map->slots, FAR_KEY_SLOT(region->view.key), region); /* has room */
-    map->root = insert(map->root, region);
+    if (region->hidden) {
+        map->hidden++;
+        return;
+    }
+    if (map->latest) {
+        map->latest->rank = (uint32_t)far_hash_number(map->latest->view.key);
+        map->root = insert(map->root, map->latest);
+    }
+    map->latest = refresh(region);
 }
 
 void far_region_map_remove(far_region_map *map, far_region *region)
 {
     far_table_remove(&map->slots, FAR_KEY_SLOT(region->view.key));
-    map->root = extract(map->root, region);
+    if (region == map->latest)
+        map->latest = NULL;
+    else if (region->hidden)
+        map->hidden--;
+    else
+        map->root = extract(map->root, region);
 }
 
 far_region *far_region_map_at(const far_region_map *map, uint64_t slot)
@@ -156,13 +182,18 @@ far_region *far_region_map_find(const far_region_map *map, const uint64_t *file,
                                 uint64_t length)
 {
     struct search search = {file != NULL, file ? *file : 0, address, address + length, 0, NULL};
-    look(map->root, &search);
-    return search.found;
+    return search_map(map, &search);
 }
 
 far_region *far_region_map_widest(const far_region_map *map, far_region *region)
 {
-    return widen(map->root, region);
+    return widen(map->root, widen(map->latest, region));
+}
+
+bool far_region_map_touches(const far_region_map *map, uint64_t address, uint64_t length)
+{
+    struct search search = {false, 0, address + length - 1, address + 1, 0, NULL};
+    return search_map(map, &search);
 }
 
 bool far_region_map_shadowed(const far_region_map *map, const far_region *region)
@@ -170,14 +201,13 @@ bool far_region_map_shadowed(const far_region_map *map, const far_region *region
     struct search search = {
         region->view.kind == FAR_KIND_FILE, region->file,          end_of(region) - 1,
         region->view.address + 1,           generation_of(region), NULL};
-    look(map->root, &search);
-    return search.found;
+    return search_map(map, &search);
 }
 
 size_t far_region_map_count(far_region_map *map)
 {
     far_read_lock(&map->lock);
-    size_t count = map->slots.count;
+    size_t count = map->slots.count - map->hidden;
     far_read_unlock(&map->lock);
     return count;
 }
@@ -188,5 +218,5 @@ void far_region_map_clear(far_region_map *map)
     for (size_t position = 0; (region = far_table_next(&map->slots, &position));)
         far_region_drop(region);
     far_table_clear(&map->slots);
-    map->root = NULL;
+    map->root = map->latest = NULL;
 }

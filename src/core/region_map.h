@@ -10,7 +10,9 @@
 typedef struct far_region_map {
     far_rwlock lock;
     far_region *root;
+    far_region *latest; /* joins the tree when the next one comes, so a brief view never does */
     far_table slots;
+    size_t hidden; /* regions that are in `slots` alone */
 } far_region_map;
 
 /* Makes room for `total` regions in all. */
@@ -29,6 +31,9 @@ far_region *far_region_map_find(const far_region_map *map, const uint64_t *file,
 
 /* The longest region of the same kind around a memory region that is writable if that is. */
 far_region *far_region_map_widest(const far_region_map *map, far_region *region);
+
+/* Whether any memory region shares a byte with the range. */
+bool far_region_map_touches(const far_region_map *map, uint64_t address, uint64_t length);
 
 /* Whether a newer region overlaps this one. If not, it is the answer for every range inside it. */
 bool far_region_map_shadowed(const far_region_map *map, const far_region *region);

@@ -195,6 +195,8 @@ static far_status settle_status(far_transfer *transfer)
 static void end_and_unlock(far_transfer *transfer, uint64_t now)
 {
     far_peer *peer = transfer->peer;
+    if (FAR_UNLIKELY(transfer->loose.count))
+        far_loose_rest(&transfer->loose);
     far_status status = settle_status(transfer);
     transfer->run.ended_at = now;
     far_worker_account(transfer, status);
@@ -241,6 +243,8 @@ static far_status arm(far_transfer *transfer, uint64_t now)
     }
     if (transfer->queue)
         far_queue_retract(transfer->queue, &transfer->entry);
+    if (FAR_UNLIKELY(transfer->loose.count))
+        far_loose_wake(&transfer->loose);
     memset(&transfer->run, 0, sizeof transfer->run);
     transfer->run.posted_at = now;
     transfer->run.metadata_epoch = atomic_load(&transfer->peer->metadata_epoch);

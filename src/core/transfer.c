@@ -10,7 +10,7 @@
 
 #define KNOWN_FLAGS                                                                                \
     (FAR_TRANSFER_INDICES_64 | FAR_TRANSFER_NO_FALLBACK | FAR_TRANSFER_AFTER_STREAM |              \
-     FAR_TRANSFER_DURABLE)
+     FAR_TRANSFER_DURABLE | FAR_TRANSFER_REGISTERED_ONLY)
 
 far_transfer *far_transfer_allocate(void)
 {
@@ -29,6 +29,7 @@ void far_transfer_free(far_transfer *transfer)
 {
     far_list_free_arrays(&transfer->own[0]);
     far_list_free_arrays(&transfer->own[1]);
+    free(transfer->loose.regions);
     free(transfer->indices);
     free(transfer->notification);
     free(transfer->failures);
@@ -39,7 +40,8 @@ size_t far_transfer_footprint(const far_transfer *transfer)
 {
     return sizeof *transfer + far_list_footprint(&transfer->own[0]) +
            far_list_footprint(&transfer->own[1]) + transfer->index_capacity * sizeof(uint32_t) +
-           transfer->notification_capacity + transfer->failure_capacity * sizeof(far_failure);
+           transfer->loose.capacity * sizeof(void *) + transfer->notification_capacity +
+           transfer->failure_capacity * sizeof(far_failure);
 }
 
 static void leave_queue(far_transfer *transfer)
@@ -62,6 +64,7 @@ void far_transfer_recycle(far_transfer *transfer)
     if (one_step) {
         far_list_empty(local);
         far_list_empty(remote);
+        far_loose_dismiss(&transfer->loose);
     }
     far_worker_give_back(transfer);
     if (one_step) {
@@ -322,12 +325,18 @@ far_status far_transfer_make(far_operation operation, far_list *local, const voi
 }
 
 /* Makes a transfer a one-step one, whose lists are its own. */
-static far_status take_local_blocks(far_transfer *made, const far_block *local)
+static far_status take_local_blocks(far_transfer *made, const far_block *local, uint32_t flags)
 {
     far_refs_hold(&made->peer->refs);
     made->local = &made->own[0];
     made->remote = &made->own[1];
-    return far_list_fill(made->local, made->agent->self, FAR_KIND_MEMORY, local, made->blocks,
+    far_peer *self = made->agent->self;
+    far_status status =
+        far_list_fill(made->local, self, FAR_KIND_MEMORY, local, made->blocks, NULL, "local ");
+    if (status != FAR_ERR_RANGE || flags & FAR_TRANSFER_REGISTERED_ONLY)
+        return status;
+    FAR_TRY(far_loose_gather(&made->loose, made->agent, local, made->blocks));
+    return far_list_fill(made->local, self, FAR_KIND_MEMORY, local, made->blocks, &made->loose,
                          "local ");
 }
 
@@ -342,9 +351,10 @@ far_status far_transfer_create(far_agent *agent, far_operation operation, const 
     FAR_TRY(far_peer_resolve(agent, &peer));
     FAR_TRY(read_options(options, &given));
     FAR_TRY(begin(peer, operation, count, &made));
-    far_status status = take_local_blocks(made, local);
+    far_status status = take_local_blocks(made, local, given.flags);
     if (status == FAR_OK)
-        status = far_list_fill(made->remote, peer, given.remote_kind, remote, count, "remote ");
+        status =
+            far_list_fill(made->remote, peer, given.remote_kind, remote, count, NULL, "remote ");
     return complete(made, status, &given, transfer);
 }
 
@@ -354,7 +364,7 @@ far_status far_transfer_create_within(far_peer *peer, far_region *region, uint64
 {
     far_transfer *made = NULL;
     FAR_TRY(begin(peer, operation, 1, &made));
-    far_status status = take_local_blocks(made, local);
+    far_status status = take_local_blocks(made, local, FAR_TRANSFER_REGISTERED_ONLY);
     if (status == FAR_OK)
         status = far_list_fill_within(made->remote, peer, region, offset, local->length);
     return complete(made, status, &(far_transfer_options){0}, transfer);

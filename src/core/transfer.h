@@ -117,6 +117,7 @@ struct far_transfer {
 
     /* These are kept from one use to the next. */
     far_list own[2];
+    far_loose loose;
     uint32_t *indices;
     size_t index_capacity;
     char *notification;

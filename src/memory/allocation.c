@@ -60,6 +60,11 @@ far_allocation *far_allocation_acquire(uint64_t address, uint64_t length)
     return found;
 }
 
+void far_allocation_hold(far_allocation *allocation)
+{
+    atomic_fetch_add_explicit(&allocation->users, 1, memory_order_relaxed);
+}
+
 void far_allocation_release(far_allocation *allocation)
 {
     atomic_fetch_sub_explicit(&allocation->users, 1, memory_order_release);

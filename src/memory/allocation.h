@@ -17,6 +17,7 @@ typedef struct far_allocation {
 /* Finds the allocation that covers a range, and keeps it from being freed. Null if there is none.
  */
 far_allocation *far_allocation_acquire(uint64_t address, uint64_t length);
+void far_allocation_hold(far_allocation *allocation); /* one that another user keeps */
 void far_allocation_release(far_allocation *allocation);
 
 #endif

@@ -28,6 +28,7 @@ static far_status pin(far_registrar *registrar, far_registration *registration)
     uint64_t count = (registration->address + registration->length - 1) / page_bytes() + 1 - first;
     uint64_t *stamps = calloc(count, sizeof *stamps);
     check(stamps);
+    registration->holds_memory = self->holds_memory;
     for (uint64_t i = 0; !self->blind && i < count; i++)
         stamps[i] = stamp_of(first + i);
     registration->handle = stamps;

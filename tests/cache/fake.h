@@ -11,6 +11,7 @@ typedef struct fake {
     uint64_t most_bytes; /* it answers FAR_ERR_LIMIT beyond these */
     far_status answer;   /* if not FAR_OK, to every pin */
     bool blind;          /* it reads no stamps */
+    bool holds_memory;
     void (*pinning)(struct fake *self);
     _Atomic uint64_t asked;
     _Atomic uint64_t pins;

@@ -1,0 +1,24 @@
+/* The unregistered local memory of a one-step transfer, as hidden regions. Zero is none. */
+#ifndef FAR_CORE_LOOSE_H
+#define FAR_CORE_LOOSE_H
+
+#include "core/region.h"
+
+typedef struct far_loose {
+    far_region **regions; /* disjoint, and by address */
+    size_t count;
+    size_t capacity;
+} far_loose;
+
+/* Covers the blocks that touch no region. After a failure too, dismiss what it has made. */
+far_status far_loose_gather(far_loose *loose, far_agent *agent, const far_block *blocks,
+                            size_t count);
+void far_loose_dismiss(far_loose *loose);
+
+far_region *far_loose_find(const far_loose *loose, uint64_t address, uint64_t length);
+
+/* The memory may be freed between runs, so it vouches for registrations only during one. */
+void far_loose_wake(far_loose *loose);
+void far_loose_rest(far_loose *loose);
+
+#endif
