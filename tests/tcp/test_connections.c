@@ -52,7 +52,7 @@ static void a_write_is_not_retried_before_the_fence(void)
     relay_hold(between, WRITES, TO_OWNER, true);
     relay_hold(between, EXPRESS, TO_OWNER, true);
     job *moving = job_start(duo_small(two, FAR_WRITE, 100000), NULL);
-    check_soon(relay_held_bytes(between, WRITES, TO_OWNER) > 100000);
+    check_soon(relay_held_bytes(between, WRITES, TO_OWNER) > 4 * FAR_KIB);
     relay_sever(between, WRITES);
     check_status(job_wait(moving, 100 * FAR_MILLISECOND), FAR_PENDING);
     buffer_check(two->remote);
@@ -67,7 +67,7 @@ static void an_abandoned_write_stays_behind_though_its_peer_is_added_anew(void)
     relay_hold(between, WRITES, TO_OWNER, true);
     relay_hold(between, EXPRESS, TO_OWNER, true);
     job *moving = job_start(duo_small(two, FAR_WRITE, 100000), NULL);
-    check_soon(relay_held_bytes(between, WRITES, TO_OWNER) > 100000);
+    check_soon(relay_held_bytes(between, WRITES, TO_OWNER) > 4 * FAR_KIB);
     check_ok(node_remove(two->caller, two->peer));
     check_status(job_wait(moving, 0), FAR_ERR_UNKNOWN_OUTCOME);
 
