@@ -364,7 +364,7 @@ far_status far_transfer_create_within(far_peer *peer, far_region *region, uint64
 {
     far_transfer *made = NULL;
     FAR_TRY(begin(peer, operation, 1, &made));
-    far_status status = take_local_blocks(made, local, FAR_TRANSFER_REGISTERED_ONLY);
+    far_status status = take_local_blocks(made, local, 0);
     if (status == FAR_OK)
         status = far_list_fill_within(made->remote, peer, region, offset, local->length);
     return complete(made, status, &(far_transfer_options){0}, transfer);
