@@ -46,7 +46,7 @@ typedef struct far_registrar {
 /* Something that keeps memory mapped, such as a region. Set the first two fields, or leave
  * them zero like the rest. */
 typedef struct far_cache_owner {
-    uint64_t since; /* far_cache_moment, at a time from which the memory has been mapped */
+    uint64_t since; /* far_cache_moment, at a time from which the memory has been mapped; or 0 */
 
     /* Called on a miss, to acquire something wider that its neighbours can share. */
     far_status (*widen)(struct far_cache_owner *owner, far_registrar *registrar,

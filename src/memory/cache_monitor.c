@@ -163,12 +163,12 @@ void far_monitor_stop(void)
 
 uint64_t far_cache_moment(void)
 {
-    return atomic_load(&moments_begun);
+    return atomic_load(&moments_begun) + 1;
 }
 
 bool far_monitor_has_passed(uint64_t moment)
 {
-    return atomic_load(&moments_passed) > moment;
+    return moment && atomic_load(&moments_passed) >= moment;
 }
 
 /* From before an unmap lets go of the address space until its event has been read, the kernel
