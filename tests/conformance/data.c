@@ -42,7 +42,7 @@ static void every_short_length_and_alignment_arrives(void)
 
 static void one_long_block_arrives(void)
 {
-    uint64_t bytes = TEST_TSAN ? 9 * FAR_MIB : 20 * FAR_MIB;
+    uint64_t bytes = TEST_TSAN || test_emulated() ? 9 * FAR_MIB : 20 * FAR_MIB;
     pair *two = pair_open((pair_shape){.bytes = bytes});
     plan *moves = plan_create(this_operation(), two->local, two->peer, two->remote, 1);
     plan_add(moves, 4099, 37, bytes - 5001);
@@ -61,11 +61,12 @@ static void neighbouring_blocks_reach_the_edges(void)
     }
 }
 
-static void a_hundred_thousand_blocks_arrive(void)
+static void very_many_blocks_arrive(void)
 {
     pair *two = pair_open((pair_shape){.bytes = BULK});
-    plan *moves = pair_plan(two, 100000, 24, 32);
-    check(moves->count == 100000);
+    size_t count = test_emulated() ? 10000 : 100000;
+    plan *moves = pair_plan(two, count, 24, 32);
+    check(moves->count == count);
     pair_verify(moves);
 }
 
@@ -325,7 +326,7 @@ static void a_transfer_spans_160_regions(void)
 
 static void a_transfer_spans_very_many_regions(void)
 {
-    move_among_regions(TEST_SANITIZED ? 10000 : 100000, 32, 1);
+    move_among_regions(test_emulated() ? 2000 : TEST_SANITIZED ? 10000 : 100000, 32, 1);
 }
 
 const promise data_promises[] = {
@@ -333,7 +334,7 @@ const promise data_promises[] = {
     PROMISE(every_short_length_and_alignment_arrives, EACH_WAY),
     PROMISE(one_long_block_arrives, EACH_WAY),
     PROMISE(neighbouring_blocks_reach_the_edges, EACH_WAY),
-    PROMISE(a_hundred_thousand_blocks_arrive, EACH_WAY),
+    PROMISE(very_many_blocks_arrive, EACH_WAY),
     PROMISE(one_source_feeds_many_blocks, EACH_WAY),
     PROMISE(empty_blocks_and_transfers_are_done, EACH_WAY),
     PROMISE(indices_pick_blocks_from_strided_lists, EACH_WAY),

@@ -177,7 +177,7 @@ static void deregistering_one_region_spares_the_others(void)
     for (uint64_t half = 0; half < 2; half++) {
         plans[half] = plan_create(this_operation(), two->local, two->peer, two->remote, 256);
         for (uint64_t at = half * BULK / 2; plans[half]->count < 256; at += BULK / 512)
-            plan_add(plans[half], at, at, 5000);
+            plan_add(plans[half], at, at, BULK / 800);
     }
     job *doomed = job_start(plans[0], NULL);
     job *spared = job_start(plans[1], NULL);

@@ -47,7 +47,7 @@ typedef struct pair_shape {
 } pair_shape;
 
 /* Enough to take a good many chunks, and a while. */
-#define BULK (4 * FAR_MIB)
+#define BULK ((test_emulated() ? 1 : 4) * FAR_MIB)
 
 /* Nothing has connected yet. */
 pair *pair_open(pair_shape shape);

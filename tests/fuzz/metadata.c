@@ -1,9 +1,9 @@
 /* Metadata, and the addresses in it. The length and the checksum are put right first, or nothing
  * would get past them. No address is ever dialled. */
+#include "core/metadata.h"
 #include "base/bytes.h"
 #include "base/crypto.h"
 #include "base/station.h"
-#include "core/metadata.h"
 #include "fuzz/fuzz.h"
 
 #include <stdlib.h>

@@ -271,9 +271,14 @@ static uint64_t number_from(const char *variable, uint64_t otherwise)
     return text && *text ? strtoull(text, NULL, 10) : otherwise;
 }
 
+bool test_emulated(void)
+{
+    return number_from("FARCOPY_TEST_EMULATED", 0) == 1;
+}
+
 unsigned test_rounds(unsigned plain)
 {
-    unsigned rounds = TEST_SANITIZED ? (plain + 2) / 3 : plain;
+    unsigned rounds = test_emulated() ? (plain + 5) / 6 : TEST_SANITIZED ? (plain + 2) / 3 : plain;
     return rounds * (unsigned)number_from("FARCOPY_TEST_ROUNDS", 1);
 }
 

@@ -32,8 +32,11 @@
 #define TEST_SANITIZED 0
 #endif
 
+/* Whether FARCOPY_TEST_EMULATED is 1: the machine is emulated, and some fifty times slower. */
+bool test_emulated(void);
+
 /* How long a test waits for what must happen. Only a broken library makes it wait that long. */
-#define PATIENCE (20 * FAR_SECOND)
+#define PATIENCE ((test_emulated() ? 100 : 20) * FAR_SECOND)
 
 typedef struct test_case {
     const char *name;
@@ -114,7 +117,8 @@ void test_random_bytes(void *bytes, size_t length);
 /* 0 to count - 1 in a random order, until the case ends. */
 uint32_t *test_permutation(size_t count);
 
-/* `plain` rounds, a third of that under a sanitizer, and FARCOPY_TEST_ROUNDS times as many. */
+/* `plain` rounds, a third of that under a sanitizer or a sixth under emulation, and
+ * FARCOPY_TEST_ROUNDS times as many. */
 unsigned test_rounds(unsigned plain);
 
 /* Spins below 100 us, which a sleep would overshoot. */

@@ -15,8 +15,6 @@ static const char *lacks_gpu(void)
     return lacks_devices() ? lacks_devices() : gpu_lacking();
 }
 
-static const exemption exemptions[] = {{0}};
-
 #define TWO_RAILS "paths=rdma rdma_devices=rxe0,rxe1 spin=off"
 #define ONE_RAIL "paths=rdma rdma_devices=rxe0 spin=off"
 
@@ -26,8 +24,7 @@ static const setup setups[] = {
      .options = TWO_RAILS,
      .local = &host_medium,
      .remote = &host_medium,
-     .unavailable = lacks_devices,
-     .exemptions = exemptions},
+     .unavailable = lacks_devices},
     {.name = "rdma_windowless",
      .path = "rdma",
      .options = ONE_RAIL " rdma_windows=off",

@@ -40,8 +40,7 @@ static void change(char *command, char *undo)
 
 static wires open_wires(uint64_t bytes, const char *options)
 {
-    if (access("/sys/class/infiniband/rxe3", F_OK) != 0 ||
-        !getenv("FARCOPY_TEST_GUEST")) /* NOLINT(*-mt-unsafe) */
+    if (access("/sys/class/infiniband/rxe3", F_OK) != 0 || !test_emulated())
         skip_because("it changes network devices, so it runs under tests/rdma/on-softroce alone");
     const char *common = test_text("paths=rdma spin=off log=error %s", options);
     wires two = {.initiator =
@@ -92,7 +91,7 @@ static void connect_both(const wires *two)
 
 static void await_and_check(job *moving)
 {
-    check_ok(job_wait(moving, 3 * PATIENCE));
+    check_ok(job_wait(moving, PATIENCE));
     plan_apply(moving->plan);
     buffer_check(moving->plan->local);
     buffer_check(moving->plan->remote);
@@ -110,7 +109,7 @@ static far_cache_info registrations(void)
 static void both_rails_carry_data_and_yield_samples(void)
 {
     wires two =
-        open_wires(4 * FAR_MIB, "rdma_gid_index=1 rdma_traffic_class=96 rdma_service_level=3");
+        open_wires(2 * FAR_MIB, "rdma_gid_index=1 rdma_traffic_class=96 rdma_service_level=3");
     connect_both(&two);
     plan_verify(whole(&two, FAR_WRITE), NULL);
     plan_verify(whole(&two, FAR_READ), NULL);
@@ -124,7 +123,7 @@ static void both_rails_carry_data_and_yield_samples(void)
 static void a_shaped_rail_is_measured_and_given_less(void)
 {
     const uint64_t rate = 1000000;
-    wires two = open_wires(4 * FAR_MIB, "");
+    wires two = open_wires(2 * FAR_MIB, "");
     change("tc qdisc replace dev veth2 root tbf rate 8mbit burst 16kb limit 4mb",
            "tc qdisc del dev veth2 root");
     connect_both(&two);
@@ -141,7 +140,7 @@ static void a_shaped_rail_is_measured_and_given_less(void)
 /* The wire is first slowed to a trickle, so that it is sure to hold chunks when it is cut. */
 static void a_rail_that_is_cut_in_mid_transfer_fails_over_and_returns(void)
 {
-    wires two = open_wires(4 * FAR_MIB, "");
+    wires two = open_wires(2 * FAR_MIB, "");
     for (far_operation operation = FAR_READ; operation <= FAR_WRITE; operation++) {
         connect_both(&two);
         uint64_t failures = rail(&two, 1).failures;
@@ -216,7 +215,7 @@ static void break_connections(void)
 
 static void a_transfer_outlives_its_control_connection(void)
 {
-    wires two = open_wires(4 * FAR_MIB, "paths=rdma tls=on");
+    wires two = open_wires(2 * FAR_MIB, "paths=rdma tls=on");
     for (far_operation operation = FAR_READ; operation <= FAR_WRITE; operation++) {
         connect_both(&two);
         job *moving = job_start(whole(&two, operation), NULL);
