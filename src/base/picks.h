@@ -34,4 +34,7 @@ static inline uint32_t far_pick_run_of(uint64_t inverse, uint32_t index)
     return (uint32_t)(__extension__(unsigned __int128) inverse * index >> 64);
 }
 
+/* Copies 32-bit indices, which need not be aligned. Returns whether none is above `last`. */
+bool far_indices_copy(uint32_t *to, const void *from, size_t count, uint32_t last);
+
 #endif

@@ -140,21 +140,7 @@ far_status far_transfer_configure(far_transfer *transfer, const far_transfer_opt
 
 /* ---- Indices ---- */
 
-/* These two have no branch in their loops, so that they vectorize. `last` is below 2^31, so the top
- * bit of `wrong` is set by any index above it. */
-static bool copy_narrow(uint32_t *restrict to, const void *restrict from, size_t count,
-                        uint32_t last)
-{
-    uint32_t wrong = 0;
-    for (size_t i = 0; i < count; i++) {
-        uint32_t index;
-        memcpy(&index, (const char *)from + i * sizeof index, sizeof index);
-        wrong |= index | (last - index);
-        to[i] = index;
-    }
-    return !(wrong >> 31);
-}
-
+/* far_indices_copy, for 64-bit indices. */
 static bool copy_wide(uint32_t *restrict to, const void *restrict from, size_t count, uint64_t last)
 {
     uint64_t wrong = 0;
@@ -186,7 +172,7 @@ static far_status copy_indices(uint32_t *to, const void *from, size_t count, boo
                         count, side, list->blocks);
     if (!from || !count ||
         (list->blocks && (wide ? copy_wide(to, from, count, list->blocks - 1)
-                               : copy_narrow(to, from, count, list->blocks - 1))))
+                               : far_indices_copy(to, from, count, list->blocks - 1))))
         return FAR_OK;
 
     size_t position = 0;

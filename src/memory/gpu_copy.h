@@ -52,6 +52,19 @@ static inline void far_gpu_copy_wrote(far_gpu_copy *copy, far_gpu_piece *next, u
     copy->next = next;
 }
 
+#define FAR_GPU_MOST_PICKS 16384U
+
+typedef struct far_gpu_picks {
+    far_gpu_row row;
+    uint32_t blocks; /* in the row; not 0 */
+    const uint32_t *indices;
+} far_gpu_picks;
+
+/* In place of all adds: `count` pieces of `length` bytes, within the limits of both. Returns false,
+ * and copies nothing, if an index is outside its row. */
+bool far_gpu_copy_pick(far_gpu_copy *copy, const far_gpu_picks *to, const far_gpu_picks *from,
+                       uint32_t count, uint32_t length);
+
 /* Follows the last add. */
 void far_gpu_copy_start(far_gpu_copy *copy);
 

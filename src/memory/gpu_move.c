@@ -5,6 +5,7 @@
 #include "memory/gdrcopy.h"
 
 #define SPANS 128
+#define SHEET_AHEAD 1024 /* bytes; the GPU has taken a sheet out of this core's cache */
 
 /* A checked segment. */
 typedef struct span {
@@ -205,7 +206,7 @@ static far_status add_spans(far_gpu_move *move)
 
 /* Picks whose runs were checked as wholes, and lie at the addresses that the GPU sees. */
 typedef struct placed {
-    const volatile uint32_t *indices;
+    const uint32_t *indices;
     uint64_t inverse;
     uint32_t per_run;
     uint32_t run_count;
@@ -237,18 +238,17 @@ static bool place_runs(const far_gpu_move *move, const far_gpu_side *side, unsig
 }
 
 /* Gives 0 for an index that is in no run. */
-static inline uint64_t address_of(const placed *list, uint32_t block, bool one_run)
+static inline uint64_t address_of(const placed *list, uint32_t block)
 {
-    uint32_t index = list->indices[block];
-    uint32_t run = one_run ? 0 : far_pick_run_of(list->inverse, index);
+    uint32_t index = ((const volatile uint32_t *)list->indices)[block];
+    uint32_t run = far_pick_run_of(list->inverse, index);
     index -= run * list->per_run;
-    if (FAR_UNLIKELY((!one_run && run >= list->run_count) || index >= list->runs[run].count))
+    if (FAR_UNLIKELY(run >= list->run_count || index >= list->runs[run].count))
         return 0;
     return list->runs[run].offset + index * list->runs[run].stride;
 }
 
-__attribute__((always_inline)) static inline far_status add_placed(far_gpu_move *move, placed to,
-                                                                   placed from, bool one_run)
+static far_status add_placed(far_gpu_move *move, placed to, placed from)
 {
     far_gpu_copy *copy = move->copy;
     const uint32_t length = move->picks->length;
@@ -257,8 +257,8 @@ __attribute__((always_inline)) static inline far_status add_placed(far_gpu_move 
     far_gpu_piece *end = copy->end;
     uint32_t block = 0;
     for (; block < count; block++) {
-        uint64_t target = address_of(&to, block, one_run);
-        uint64_t source = address_of(&from, block, one_run);
+        uint64_t target = address_of(&to, block);
+        uint64_t source = address_of(&from, block);
         if (FAR_UNLIKELY(!target || !source))
             break;
         if (FAR_UNLIKELY(next == end)) {
@@ -267,6 +267,7 @@ __attribute__((always_inline)) static inline far_status add_placed(far_gpu_move 
             next = copy->next;
             end = copy->end;
         } else {
+            __builtin_prefetch(far_pointer((uintptr_t)next + SHEET_AHEAD), 1);
             *next++ = far_gpu_piece_make(target, source, length);
         }
     }
@@ -283,7 +284,19 @@ static bool all_fall_to(const far_gpu_move *move)
     return true;
 }
 
-/* The usual picks take a loop of their own. Whatever is unusual or wrong is left to add_spans. */
+static bool is_row(const placed *list)
+{
+    return list->run_count == 1 && list->runs[0].count;
+}
+
+static far_gpu_picks row_of(const placed *list)
+{
+    return (far_gpu_picks){
+        {list->runs[0].offset, list->runs[0].stride}, list->runs[0].count, list->indices};
+}
+
+/* The GPU resolves picks from one run each by itself, and others take a loop of their own. Whatever
+ * is unusual or wrong is left to add_spans. */
 static far_status add_all(far_gpu_move *move)
 {
     far_pick_run runs[2][FAR_PICK_RUNS];
@@ -294,9 +307,12 @@ static far_status add_all(far_gpu_move *move)
         !place_runs(move, &move->to, move->into_remote ? FAR_PICK_REMOTE : FAR_PICK_LOCAL, &to) ||
         !place_runs(move, &move->from, move->into_remote ? FAR_PICK_LOCAL : FAR_PICK_REMOTE, &from))
         return add_spans(move);
-    if (to.run_count == 1 && from.run_count == 1)
-        return add_placed(move, to, from, true);
-    return add_placed(move, to, from, false);
+    if (!is_row(&to) || !is_row(&from) || move->count > FAR_GPU_MOST_PICKS)
+        return add_placed(move, to, from);
+    far_gpu_picks rows[] = {row_of(&to), row_of(&from)};
+    if (far_gpu_copy_pick(move->copy, &rows[0], &rows[1], move->count, move->picks->length))
+        return FAR_OK;
+    return FAR_ERR_RANGE;
 }
 
 static far_status await_copy(far_gpu_move *move)

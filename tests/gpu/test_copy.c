@@ -115,6 +115,41 @@ static void one_long_block(void **state)
     check_moves(GPU_PLAIN, GPU_CHAIN, FAR_OFF, &whole, 1, POOL);
 }
 
+static void the_gpu_picks_blocks_by_index(void **state)
+{
+    (void)state;
+    enum { BLOCKS = 3000, COUNT = 2000, LENGTH = 1001, TO = 1024, FROM = 1003, SPAN = BLOCKS * TO };
+    static uint32_t targets[COUNT];
+    static uint32_t sources[COUNT];
+    uint8_t *to = gpu_allocate(0, GPU_PLAIN, SPAN);
+    uint8_t *from = gpu_allocate(0, GPU_PLAIN, SPAN);
+    memset(expected, 0xa5, SPAN);
+    gpu_copy(to, expected, SPAN);
+    gpu_copy(from, noise, SPAN);
+    far_gpu_picks rows[] = {{{(uintptr_t)to, TO}, BLOCKS, targets},
+                            {{(uintptr_t)from, FROM}, BLOCKS, sources}};
+    for (int wrong = 0; wrong < 3; wrong++) {
+        for (uint32_t i = 0; i < COUNT; i++) {
+            targets[i] = i * 7 % BLOCKS;
+            sources[i] = (uint32_t)draw(BLOCKS);
+            if (!wrong)
+                memcpy(expected + (size_t)targets[i] * TO, noise + (size_t)sources[i] * FROM,
+                       LENGTH);
+        }
+        if (wrong)
+            *(wrong == 1 ? &targets[3] : &sources[COUNT - 1]) = BLOCKS;
+        far_gpu_copy *copy = NULL;
+        assert_int_equal(far_gpu_copy_begin(&(far_gpu_plan){0, FAR_OFF, false}, &copy), FAR_OK);
+        assert_int_equal(far_gpu_copy_pick(copy, &rows[0], &rows[1], COUNT, LENGTH), !wrong);
+        far_gpu_copy_start(copy);
+        assert_int_equal(far_gpu_copy_wait(copy), FAR_OK);
+        gpu_copy(seen, to, SPAN);
+        assert_true(memcmp(seen, expected, SPAN) == 0);
+    }
+    gpu_free(to);
+    gpu_free(from);
+}
+
 static void the_cap_bounds_each_launch(void **state)
 {
     (void)state;
@@ -279,6 +314,7 @@ int main(void)
         cmocka_unit_test(blocks_that_fill_their_allocation),
         cmocka_unit_test(odd_sizes_between_all_kinds),
         cmocka_unit_test(one_long_block),
+        cmocka_unit_test(the_gpu_picks_blocks_by_index),
         cmocka_unit_test(the_cap_bounds_each_launch),
         cmocka_unit_test(memory_is_told_apart_and_bounded),
         cmocka_unit_test(a_pin_is_lent_and_ends_with_its_owner),

@@ -6,7 +6,8 @@
 #include <string.h>
 #include <sys/syscall.h>
 
-#define LARGE (96 * FAR_MIB) /* stands out among what a driver allocates for itself */
+/* Stands out among what a driver allocates for itself. */
+#define LARGE ((gpu_is_standin() ? 4 : 96) * FAR_MIB)
 
 typedef struct couple {
     buffer *local;

@@ -87,6 +87,12 @@ void far_gpu_copy_add_slowly(far_gpu_copy *copy, uint64_t to, uint64_t from, uin
 {
 }
 
+bool far_gpu_copy_pick(far_gpu_copy *copy, const far_gpu_picks *to, const far_gpu_picks *from,
+                       uint32_t count, uint32_t length)
+{
+    return false;
+}
+
 void far_gpu_copy_start(far_gpu_copy *copy)
 {
 }

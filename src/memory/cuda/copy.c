@@ -1,6 +1,7 @@
 /* A copy writes its pieces on sheets of pinned memory, and launches the kernel on each sheet as it
  * fills, so the GPU works while the host goes on. A few pieces travel within the launch itself. */
 #include "base/clock.h"
+#include "base/picks.h"
 #include "memory/cuda/device.h"
 #include "memory/gpu_copy.h"
 
@@ -24,7 +25,10 @@
 #define NAP (20 * FAR_MICROSECOND)
 
 typedef struct far_cuda_sheet {
-    far_gpu_piece pieces[SHEET_PIECES];
+    union {
+        far_gpu_piece pieces[SHEET_PIECES];
+        uint32_t indices[2 * FAR_GPU_MOST_PICKS];
+    };
     struct far_cuda_sheet *next;
 } sheet;
 
@@ -115,16 +119,14 @@ far_status far_gpu_copy_begin(const far_gpu_plan *plan, far_gpu_copy **copy)
     return FAR_OK;
 }
 
-/* Within a scope. Launches the pieces that were written since the last launch. */
-static void launch(job *self)
+/* Within a scope. Launches what is on the first sheet, or with none in the launch itself. */
+static void launch_pieces(job *self, uint32_t count, uint64_t bytes)
 {
     far_gpu_launch *arguments = &self->launch;
-    far_gpu_piece *first = self->sheets ? self->sheets->pieces : arguments->few;
-    uint32_t count = (uint32_t)(self->head.next - first);
     if (count == 0 || self->failure != CUDA_SUCCESS)
         return;
 
-    uint32_t tiles = (uint32_t)((self->head.bytes / count - 1) / FAR_GPU_TILE_BYTES + 1);
+    uint32_t tiles = (uint32_t)((bytes / count - 1) / FAR_GPU_TILE_BYTES + 1);
     uint16_t split = 0;
     while (2U << split <= tiles)
         split++;
@@ -135,7 +137,7 @@ static void launch(job *self)
     if (self->cap)
         blocks = (uint32_t)far_min(blocks, self->cap);
 
-    arguments->sheet = self->sheets ? (uintptr_t)first : 0; /* addressing is unified */
+    arguments->sheet = (uintptr_t)self->sheets; /* addressing is unified */
     arguments->count = count;
     arguments->group = (uint16_t)group;
     arguments->split = split;
@@ -145,6 +147,14 @@ static void launch(job *self)
                                  self->cap ? WIDE_BLOCK : NARROW_BLOCK, 1, 1, 0, self->stream,
                                  parameters, NULL),
          "cuLaunchKernel");
+}
+
+/* Within a scope. Launches the pieces that were written since the last launch. */
+static void launch(job *self)
+{
+    const far_gpu_piece *first = self->sheets ? self->sheets->pieces : self->launch.few;
+    self->launch.length = 0;
+    launch_pieces(self, (uint32_t)(self->head.next - first), self->head.bytes);
 }
 
 /* Within a scope. Sheets are never freed, because that would wait for the whole GPU. */
@@ -219,6 +229,28 @@ void far_gpu_copy_add_slowly(far_gpu_copy *copy, uint64_t to, uint64_t from, uin
         *copy->next++ = far_gpu_piece_make(to + done, from + done, part);
         copy->bytes += part;
     }
+}
+
+bool far_gpu_copy_pick(far_gpu_copy *copy, const far_gpu_picks *to, const far_gpu_picks *from,
+                       uint32_t count, uint32_t length)
+{
+    job *self = job_of(copy);
+    far_cuda_scope scope;
+    if (!turn_sheet(self))
+        return true; /* the failure shows when the copy ends */
+    uint32_t *indices = self->sheets->indices;
+    copy->next = self->sheets->pieces;
+    if (!far_indices_copy(indices, to->indices, count, to->blocks - 1) ||
+        !far_indices_copy(indices + count, from->indices, count, from->blocks - 1))
+        return false;
+    self->launch.length = length;
+    self->launch.to = to->row;
+    self->launch.from = from->row;
+    if (enter(self, &scope)) {
+        launch_pieces(self, count, (uint64_t)count * length);
+        far_cuda_leave(&scope);
+    }
+    return true;
 }
 
 void far_gpu_copy_start(far_gpu_copy *copy)

@@ -90,6 +90,16 @@ __device__ void move_piece(far_gpu_piece piece, uint32_t part, uint32_t parts)
         to_bytes[tail + lane] = from_bytes[tail + lane];
 }
 
+__device__ far_gpu_piece fetch(const far_gpu_launch &launch, uint32_t number)
+{
+    if (launch.length) {
+        const auto *indices = reinterpret_cast<const uint32_t *>(launch.sheet);
+        return far_gpu_piece_pick(&launch, indices[number], indices[launch.count + number]);
+    }
+    return launch.sheet ? reinterpret_cast<const far_gpu_piece *>(launch.sheet)[number]
+                        : launch.few[number];
+}
+
 } // namespace
 
 // A thread block has at least `launch.group` threads.
@@ -97,15 +107,13 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     far_copy_pieces(const __grid_constant__ far_gpu_launch launch)
 {
     __shared__ far_gpu_piece pieces[FAR_GPU_GROUP_PIECES];
-    const auto *all =
-        launch.sheet ? reinterpret_cast<const far_gpu_piece *>(launch.sheet) : launch.few;
     uint32_t parts = 1U << launch.split;
 
     for (uint32_t first = blockIdx.x * launch.group; first < launch.count;
          first += gridDim.x * launch.group) {
         uint32_t count = min(static_cast<uint32_t>(launch.group), launch.count - first);
         if (threadIdx.x < count)
-            pieces[threadIdx.x] = all[first + threadIdx.x];
+            pieces[threadIdx.x] = fetch(launch, first + threadIdx.x);
         __syncthreads();
         for (uint32_t unit = threadIdx.x / lanes; unit < count * parts; unit += blockDim.x / lanes)
             move_piece(pieces[unit >> launch.split], unit & (parts - 1), parts);

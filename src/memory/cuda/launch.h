@@ -39,13 +39,33 @@ FAR_GPU_SHARED uint32_t far_gpu_piece_length(far_gpu_piece piece)
     return (uint32_t)(piece.to >> 56 | piece.from >> 56 << 8);
 }
 
+/* Evenly spaced blocks, which the GPU finds by their indices. */
+typedef struct far_gpu_row {
+    uint64_t address;
+    uint64_t stride;
+} far_gpu_row;
+
 /* The kernel's one parameter. */
 typedef struct far_gpu_launch {
     uint64_t sheet; /* the address of the pieces in pinned memory, or 0 if they are in `few` */
     uint32_t count;
     uint16_t group; /* pieces that a thread block takes at a time */
     uint16_t split; /* 2^split warps share each piece */
+
+    /* If not 0, the length of all pieces. The sheet then holds `count` 32-bit indices into `to`,
+     * followed by as many into `from`. */
+    uint32_t length;
+    far_gpu_row to;
+    far_gpu_row from;
+
     far_gpu_piece few[FAR_GPU_INLINE_PIECES];
 } far_gpu_launch;
+
+FAR_GPU_SHARED far_gpu_piece far_gpu_piece_pick(const far_gpu_launch *launch, uint32_t to,
+                                                uint32_t from)
+{
+    return far_gpu_piece_make(launch->to.address + to * launch->to.stride,
+                              launch->from.address + from * launch->from.stride, launch->length);
+}
 
 #endif

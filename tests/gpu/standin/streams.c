@@ -49,11 +49,22 @@ static char kernel;
 /* The most thread blocks in a launch since a test last cleared this. */
 _Atomic unsigned standin_widest_launch;
 
+static uint32_t index_at(CUcontext context, const far_gpu_launch *launch, uint32_t number)
+{
+    uint32_t index;
+    standin_move(context, (uintptr_t)&index, launch->sheet + number * sizeof(index), sizeof(index),
+                 true);
+    return index;
+}
+
 static void run_kernel(CUcontext context, const far_gpu_launch *launch)
 {
     for (uint32_t i = 0; i < launch->count; i++) {
         far_gpu_piece piece;
-        if (launch->sheet)
+        if (launch->length)
+            piece = far_gpu_piece_pick(launch, index_at(context, launch, i),
+                                       index_at(context, launch, launch->count + i));
+        else if (launch->sheet)
             standin_move(context, (uintptr_t)&piece, launch->sheet + i * sizeof(piece),
                          sizeof(piece), true);
         else
