@@ -139,6 +139,10 @@ uint64_t bench_cpu_time(pid_t process);
 /* The processors that this process may run on. */
 size_t bench_processors(void);
 
+/* Leaves this processor, if the thread is on it and may run elsewhere. One that was just started or
+ * woken may share its waker's for milliseconds. */
+void bench_step_aside(int processor);
+
 /* ---- Percentiles --------------------------------------------------------------------------- */
 
 /* Sorts `values`, and gives the one of nearest rank, or 0 if there are none. */

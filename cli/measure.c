@@ -55,6 +55,18 @@ size_t bench_processors(void)
     return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? (size_t)CPU_COUNT(&allowed) : 1;
 }
 
+void bench_step_aside(int processor)
+{
+    cpu_set_t allowed;
+    if (processor < 0 || sched_getcpu() != processor ||
+        sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+        return;
+    cpu_set_t others = allowed;
+    CPU_CLR((size_t)processor, &others);
+    if (sched_setaffinity(0, sizeof others, &others) == 0)
+        (void)sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 /* The sums wrap below zero here, and come back in bench_stop. */
 void bench_start(struct bench_round *round)
 {

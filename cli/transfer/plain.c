@@ -374,24 +374,11 @@ static void record(struct crew *crew, far_status status)
         (void)snprintf(crew->message, sizeof crew->message, "%s", far_last_error());
 }
 
-/* A thread that was just started or woken may share its waker's processor for milliseconds. */
-static void step_aside(int processor)
-{
-    cpu_set_t allowed;
-    if (processor < 0 || sched_getcpu() != processor ||
-        sched_getaffinity(0, sizeof allowed, &allowed) != 0)
-        return;
-    cpu_set_t others = allowed;
-    CPU_CLR((size_t)processor, &others);
-    if (sched_setaffinity(0, sizeof others, &others) == 0)
-        (void)sched_setaffinity(0, sizeof allowed, &allowed);
-}
-
 static void *assist(void *argument)
 {
     struct member *member = argument;
     struct crew *crew = member->crew;
-    step_aside(crew->first_processor);
+    bench_step_aside(crew->first_processor);
     atomic_fetch_add(&crew->ready, 1);
     far_status status = await(crew, &crew->started, 1);
     record(crew, status == FAR_OK ? work(crew, member->lane) : status);
@@ -417,7 +404,7 @@ static far_status meet_other_side(struct crew *crew)
         atomic_store(leaders_processor, sched_getcpu());
     FAR_TRY(meet_at_rings(crew));
     if (!job->leads)
-        step_aside(atomic_load(leaders_processor));
+        bench_step_aside(atomic_load(leaders_processor));
     return meet_at_rings(crew);
 }
 

@@ -145,6 +145,15 @@ def test_a_path_that_cannot_serve_says_so():
     assert "no allowed path" in done.stderr
 
 
+@pytest.mark.skipif(not (BUILD / "standin").is_dir(), reason="built without the CUDA toolkit")
+def test_gpu_rows_on_the_stand_in_driver():
+    kinds = ["gpu", "gpu-self", "pinned-gpu", "pinned-gpu-self", "mapped-gpu", "host-gpu"]
+    found = bench(f"--memory {','.join(kinds)} --block-size 32k", LD_LIBRARY_PATH=BUILD / "standin")
+    assert [row["memory"] for row in found[::2]] == kinds
+    for row in found:
+        assert (row["path"], row["baseline"], row["verified"]) == ("cuda", "contiguous copy", True)
+
+
 @pytest.fixture
 def under_way():
     """A run of many cases that has printed its first, and a pidfd of its second process."""

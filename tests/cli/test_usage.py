@@ -24,10 +24,11 @@ def test_help_goes_to_stdout(command, mentions, flag):
     assert not done.stderr
 
 
-def test_the_manual_has_every_flag_of_bench_transfer():
+@pytest.mark.parametrize("scenario", ["transfer", "window"])
+def test_the_manual_has_every_flag(scenario):
     manual = (ROOT / "docs/cli.md").read_text()
-    flags = re.findall(r"^  (--[a-z-]+)", run("bench", "transfer", "--help").stdout, re.MULTILINE)
-    assert len(flags) > 10
+    flags = re.findall(r"^  (--[a-z-]+)", run("bench", scenario, "--help").stdout, re.MULTILINE)
+    assert "--rounds" in flags
     assert [flag for flag in flags if f"`{flag}" not in manual] == []
 
 
@@ -43,6 +44,8 @@ def test_the_manual_has_every_flag_of_bench_transfer():
         ("info --json=yes", "--json takes no value"),
         ("bench", "name a scenario"),
         ("bench --json", "name a scenario"),
+        ("bench window --window static", "'static' is not one of allocated, created, tcp"),
+        ("bench window --only swap", "'swap' is not one of put, get"),
         ("bench transfers", "unknown scenario 'transfers'"),
     ],
 )
