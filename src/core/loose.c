@@ -62,6 +62,14 @@ static size_t join_neighbours(const struct stray *strays, size_t count, uint64_t
     return joined;
 }
 
+far_status far_loose_cover(far_loose *loose, far_agent *agent, uint64_t address, uint64_t length)
+{
+    FAR_TRY(FAR_RESERVE(loose->regions, loose->capacity, loose->count + 1));
+    FAR_TRY(far_region_hide(agent, address, length, &loose->regions[loose->count]));
+    loose->count++;
+    return FAR_OK;
+}
+
 static far_status cover(far_loose *loose, far_agent *agent, const struct stray *strays,
                         size_t count)
 {
@@ -69,14 +77,11 @@ static far_status cover(far_loose *loose, far_agent *agent, const struct stray *
     for (size_t i = 0; i < count;) {
         uint64_t end = strays[i].end;
         size_t joined = singly ? 1 : join_neighbours(strays + i, count - i, &end);
-        FAR_TRY(FAR_RESERVE(loose->regions, loose->capacity, loose->count + 1));
-        far_status status = far_region_hide(agent, strays[i].start, end - strays[i].start,
-                                            &loose->regions[loose->count]);
+        far_status status = far_loose_cover(loose, agent, strays[i].start, end - strays[i].start);
         if (status != FAR_OK && joined == 1)
             return far_fail(status, "local block %zu is in no region: %s", strays[i].block,
                             far_last_error());
         singly |= status != FAR_OK;
-        loose->count += status == FAR_OK;
         i += status == FAR_OK ? joined : 0;
     }
     return FAR_OK;

@@ -13,6 +13,9 @@ typedef struct far_loose {
 /* Covers the blocks that touch no region. After a failure too, dismiss what it has made. */
 far_status far_loose_gather(far_loose *loose, far_agent *agent, const far_block *blocks,
                             size_t count);
+
+/* Covers one range, which lies above all that are covered so far. */
+far_status far_loose_cover(far_loose *loose, far_agent *agent, uint64_t address, uint64_t length);
 void far_loose_dismiss(far_loose *loose);
 
 far_region *far_loose_find(const far_loose *loose, uint64_t address, uint64_t length);

@@ -350,7 +350,13 @@ far_status far_transfer_create_within(far_peer *peer, far_region *region, uint64
 {
     far_transfer *made = NULL;
     FAR_TRY(begin(peer, operation, 1, &made));
-    far_status status = take_local_blocks(made, local, 0);
+    far_status status = take_local_blocks(made, local, FAR_TRANSFER_REGISTERED_ONLY);
+    /* Here a block may lie across the edge of a region too, such as another window's. */
+    if (status == FAR_ERR_RANGE &&
+        (status = far_loose_cover(&made->loose, made->agent, local->address, local->length)) ==
+            FAR_OK)
+        status = far_list_fill_within(made->local, made->agent->self, made->loose.regions[0], 0,
+                                      local->length);
     if (status == FAR_OK)
         status = far_list_fill_within(made->remote, peer, region, offset, local->length);
     return complete(made, status, &(far_transfer_options){0}, transfer);

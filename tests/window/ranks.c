@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-const char *const mixed_paths[] = {"threads=1", "threads=1 paths=tcp", "threads=1 paths=ring",
-                                   "threads=1 paths=cma", NULL};
+const char *const mixed_paths[] = {"threads=1", "threads=1 paths=tcp", "threads=1 paths=ring,tcp",
+                                   "threads=1 paths=cma,tcp", NULL};
 const char *const default_paths[] = {"", NULL};
 const char *const tcp_paths[] = {"paths=tcp", NULL};
 

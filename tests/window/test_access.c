@@ -106,6 +106,27 @@ static void puts_and_gets_move_every_length(void)
     ranks_run(4, mixed_paths, pass_every_length);
 }
 
+static void put_from_across_the_edge(rank *self)
+{
+    enum { HALF = 40000 };
+    static uint8_t memory[2][3 * HALF];
+    uint8_t *own = memory[self->number];
+    far_window *window = NULL;
+    for (size_t at = 0; at < sizeof memory[0]; at++)
+        own[at] = pattern(self->number, at);
+    check_ok(far_window_create(self->world, own, 2 * HALF, &window));
+    if (self->number == 0)
+        check_ok(far_window_put(window, own + HALF, 2 * HALF, 1, 0, NULL));
+    check_ok(far_window_free(window));
+    for (size_t at = 0; self->number == 1 && at < 2 * HALF; at++)
+        check(own[at] == pattern(0, HALF + at));
+}
+
+static void an_origin_may_lie_partly_in_a_window(void)
+{
+    ranks_run(2, default_paths, put_from_across_the_edge);
+}
+
 /* ---- Atomics ---- */
 
 #define CHECK_REDUCTION(pane, target, c_type, type, reduction, before, operand, after)             \
@@ -446,6 +467,7 @@ int main(int argc, char **argv)
 {
     static const test_case cases[] = {
         TEST(puts_and_gets_move_every_length),
+        TEST(an_origin_may_lie_partly_in_a_window),
         TEST(each_reduction_gives_its_value),
         TEST(long_accumulates_add_up),
         TEST(eight_ranks_of_four_threads_count_exactly_over_mixed_paths),
