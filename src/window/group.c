@@ -13,9 +13,10 @@
 static far_status allocate(far_agent *agent, uint32_t size, far_group **group)
 {
     far_hub *hub = NULL;
-    if (!size || size > FAR_MAX_RANKS)
-        return far_fail(size ? FAR_ERR_LIMIT : FAR_ERR_INVALID,
-                        "a group has 1 to %u ranks, and not %" PRIu32, FAR_MAX_RANKS, size);
+    if (!size)
+        return FAR_FAIL(FAR_ERR_INVALID, "a group cannot have 0 ranks");
+    if (size > FAR_MAX_RANKS)
+        return FAR_FAIL(FAR_ERR_LIMIT, "a group has at most %u ranks", FAR_MAX_RANKS);
     FAR_TRY(far_hub_of(agent, &hub));
     far_group *made = calloc(1, sizeof *made + size * sizeof *made->members);
     if (!made)

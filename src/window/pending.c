@@ -87,6 +87,7 @@ static void make_room(far_desk *desk)
 {
     while (desk->running >= MOST_RUNNING) {
         far_chain *node = desk->requests.next;
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the desk has a reference to what is on it */
         while (FAR_CONTAINER(node, far_request, node)->failed)
             node = node->next;
         far_request *oldest = FAR_CONTAINER(node, far_request, node);
@@ -183,6 +184,7 @@ static bool covers(const struct flush *flush, const far_request *request, bool o
 static far_request *next_covered(const struct flush *flush, far_desk *desk, bool own,
                                  uint64_t after, uint64_t last)
 {
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the desk has a reference to what is on it */
     FAR_CHAIN_EACH (node, &desk->requests) {
         far_request *request = FAR_CONTAINER(node, far_request, node);
         if (request->serial > last)

@@ -25,7 +25,7 @@ extern const char *const tcp_paths[];
 void ranks_run(uint32_t size, const char *const *options, void (*function)(rank *self));
 
 /* An all-gather among those threads, which takes the rank as its context. */
-int ranks_allgather(void *self, const void *own, void *all, size_t length);
+int ranks_allgather(void *context, const void *own, void *all, size_t length);
 
 /* A barrier that uses nothing of farcopy. */
 void ranks_meet(rank *self);
