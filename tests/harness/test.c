@@ -45,6 +45,14 @@ const char *__tsan_default_options(void)
     return "halt_on_error=1 die_after_fork=0 atexit_sleep_ms=0 allocator_may_return_null=1";
 }
 
+/* A send is recorded as a read only after it has returned. By then the peer may have had the bytes
+ * and written there, in an order that passes through the socket and another process. */
+const char *__tsan_default_suppressions(void);
+const char *__tsan_default_suppressions(void)
+{
+    return "race:send_requested_bytes";
+}
+
 /* The CUDA driver maps memory where AddressSanitizer keeps its gap. */
 const char *__asan_default_options(void);
 const char *__asan_default_options(void)

@@ -231,7 +231,8 @@ static void samples(void)
 /* For an instruction counter. */
 static void work(void)
 {
-    duo *two = test_data() ? traffic_open(lab_open(), test_data(), POOL / 8, "spin=off")
+    lab *hosts = lab_open();
+    duo *two = test_data() ? traffic_open(hosts, test_data(), POOL / 8, "spin=off")
                            : duo_open(NULL, POOL / 8, "spin=off", "spin=off");
     job *moving = job_create(shuffled(two, FAR_WRITE, 4 * FAR_KIB, POOL / 8), NULL);
     for (unsigned round = test_data() ? 20 : 100; round > 0; round--) {

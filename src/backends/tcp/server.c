@@ -304,7 +304,7 @@ static far_status receive_payload(struct server *server)
     return FAR_OK;
 }
 
-static far_status send_payload(struct server *server)
+static far_status send_requested_bytes(struct server *server)
 {
     far_status status = far_tcp_payload_send(&server->payload, &server->conduit);
     if (status == FAR_PENDING || status == FAR_ERR_PEER_LOST)
@@ -334,7 +334,8 @@ static far_status serve(struct server *server)
         if (server->phase == READING_REQUEST)
             status = read_request(server);
         else
-            status = server->phase == RECEIVING ? receive_payload(server) : send_payload(server);
+            status =
+                server->phase == RECEIVING ? receive_payload(server) : send_requested_bytes(server);
     }
     if (status != FAR_OK && status != FAR_PENDING)
         return status;
