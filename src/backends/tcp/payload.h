@@ -22,6 +22,7 @@ typedef struct far_tcp_payload {
     size_t bytes;
     size_t moved;    /* through the conduit */
     bool discarding; /* what is still to come */
+    bool warm;       /* its pieces have been prefetched */
     uint32_t count;
     uint32_t next;
     struct iovec slots[FAR_TCP_MAX_SEGMENTS + 2]; /* the pieces, with a spare at each end */
