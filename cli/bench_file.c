@@ -42,7 +42,7 @@ static const struct flag flags[] = {
     {"engine", FLAG_CHOICE, &given.engine, .choices = engines, .list = true, .preset = "auto",
      .help = "of the file path; batch and mt are those of gds"},
     {"directory", FLAG_TEXT, &given.directory, .preset = ".", .operand = "FOLDER",
-     .help = "where the files are made; none is left behind"},
+     .help = "where the files are made, and removed again"},
     {"size", FLAG_SIZE, &given.size, .least = 1, .most = FAR_GIB << 12, .preset = "512MiB",
      .help = "of all files together"},
     {"cached", FLAG_SWITCH, &given.cached, .help = "use the page cache, and not O_DIRECT"},
@@ -72,6 +72,7 @@ static far_status add(struct cases *cases, struct file_case shape)
     if (!shape.in_flight)
         shape.in_flight = far_max(far_min(USUAL_DEPTH, bytes / shape.block_size) / shape.blocks, 1);
     cases->at[cases->count++] = shape;
+    cases->work.named |= is_gds(&shape);
     return workload_check(&cases->work, &shape);
 }
 

@@ -8,6 +8,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #define POOL_BYTES (256 * FAR_MIB)
@@ -41,11 +42,15 @@ far_status workload_check(const struct workload *work, const struct file_case *s
 
 static void close_files(struct workload *work)
 {
-    while (work->file_count)
+    while (work->file_count) {
         (void)close(work->descriptors[--work->file_count]);
+        if (work->paths[work->file_count])
+            (void)unlink(work->paths[work->file_count]);
+        free(work->paths[work->file_count]);
+    }
 }
 
-/* It has no name from the start, so that no end of this process leaves it behind. */
+/* Without a name, no end of this process leaves it behind. */
 static far_status add_file(struct workload *work)
 {
     char path[PATH_MAX];
@@ -53,7 +58,9 @@ static far_status add_file(struct workload *work)
     int descriptor = mkostemp(path, O_CLOEXEC);
     if (descriptor < 0)
         return far_fail_errno(errno, "--directory: cannot make a file in %s", work->directory);
-    (void)unlink(path);
+    work->paths[work->file_count] = work->named ? strdup(path) : NULL;
+    if (!work->paths[work->file_count])
+        (void)unlink(path);
     uint64_t start = work->file_count * work->file_size;
     work->descriptors[work->file_count++] = descriptor;
     if (!work->cached && fcntl(descriptor, F_SETFL, O_DIRECT) != 0)

@@ -28,17 +28,19 @@ struct file_case {
     uint64_t request;
 };
 
-/* Set the first three, and zero the rest. What one case makes is kept for the next. */
+/* Set the first four, and zero the rest. What one case makes is kept for the next. */
 struct workload {
     const char *directory;
     uint64_t size; /* of all files together */
     bool cached;
+    bool named; /* cuFile refuses a file that has no name */
 
     struct file_case shape;
     bool write;
     size_t depth; /* blocks in flight */
     size_t file_count;
     int descriptors[WORKLOAD_MAX_FILES];
+    char *paths[WORKLOAD_MAX_FILES];
     uint64_t file_size;
     bool overwritten;
     struct pool host;

@@ -6,11 +6,27 @@
 #include "core/agent.h"
 #include "storage/backlog.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 /* A copy that has run for this long is queued behind other work on the GPU: nap between looks. */
 #define SLOW_COPY FAR_MILLISECOND
 #define NAP (100 * FAR_MICROSECOND)
+
+#define PAGE (4 * FAR_KIB)
+
+/* A buffer in use. Small chunks of one direction share it, and all that are ready go in one copy:
+ * a copy for each would cost more than the disk does. Its room comes back when the last has ended.
+ */
+typedef struct tray {
+    struct tray *next;
+    far_stage *stage;
+    bool write;
+    uint64_t used;
+    unsigned jobs;
+    far_job *ready; /* for the next copy */
+    far_job *copying;
+} tray;
 
 struct far_stager {
     far_staging *pool;
@@ -27,7 +43,9 @@ struct far_stager {
     _Atomic bool sleeping;
     _Atomic bool stopping;
 
-    far_stage *copying; /* the thread's alone; each has its job as its context */
+    /* The thread's alone. */
+    tray *trays;        /* newest first */
+    far_chunk *next_up; /* has left the backlog */
 };
 
 uint64_t far_stager_chunk_bytes(const far_staging *pool)
@@ -45,32 +63,39 @@ static void signal_event(far_stager *stager)
         far_futex_wake(&stager->events, 1);
 }
 
-static far_stage *stage_of(const far_job *job)
+static tray *tray_of(const far_job *job)
 {
     return job->chunk->scratch[1].pointer;
+}
+
+static void push(far_job **list, far_job *job)
+{
+    job->next = *list;
+    *list = job;
 }
 
 static void take_back(far_job *job)
 {
     far_stager *stager = job->owner;
     far_lock(&stager->lock);
-    job->next = stager->returned;
-    stager->returned = job;
+    push(&stager->returned, job);
     far_unlock(&stager->lock);
     signal_event(stager);
 }
 
 static void finish(far_job *job, far_status status)
 {
-    far_stage_release(stage_of(job));
+    tray_of(job)->jobs--;
     far_job_close(job, status);
 }
 
+/* ---- Onto a tray ---- */
+
 /* Places each segment so that O_DIRECT needs no bounce for it, as far as there is room. */
-static void lay_out(far_job *job, const far_stage *stage)
+static void lay_out(far_job *job, tray *onto)
 {
-    uint64_t spare = stage->capacity - job->batch.bytes;
-    uint64_t position = 0;
+    uint64_t position = onto->used;
+    uint64_t spare = onto->stage->capacity - position - job->batch.bytes;
     for (uint32_t i = 0; i < job->batch.count; i++) {
         const far_segment *segment = &job->batch.segments[i];
         const far_file *file = far_file_of(far_job_file_region(job, segment));
@@ -80,71 +105,72 @@ static void lay_out(far_job *job, const far_stage *stage)
             spare -= gap;
             position += gap;
         }
-        job->pieces[i].memory = stage->bytes + position;
+        job->pieces[i].memory = onto->stage->bytes + position;
         position += segment->length;
     }
+    onto->used = far_round_up(position, PAGE);
+    onto->jobs++;
 }
 
-static far_status start_copy(far_stager *stager, far_job *job)
+/* Gives FAR_PENDING while every buffer is taken. */
+static far_status find_tray(far_stager *stager, const far_chunk *chunk, tray **found)
 {
-    far_stage *stage = stage_of(job);
-    for (uint32_t i = 0; i < job->batch.count; i++) {
-        const far_segment *segment = &job->batch.segments[i];
-        const struct far_job_piece *piece = &job->pieces[i];
-        if (piece->good)
-            FAR_TRY(far_stage_add(stage, far_region_view_of(far_job_memory_region(job, segment)),
-                                  segment->local, (size_t)(piece->memory - stage->bytes),
-                                  piece->good));
+    bool write = chunk->kind == FAR_CHUNK_WRITE;
+    tray *newest = stager->trays;
+    while (newest && newest->write != write)
+        newest = newest->next;
+    if (newest && newest->used + chunk->bytes + PAGE <= newest->stage->capacity) {
+        *found = newest;
+        return FAR_OK;
     }
-    FAR_TRY(job->chunk->kind == FAR_CHUNK_READ ? far_stage_scatter(stage)
-                                               : far_stage_gather(stage));
-    stage->context = job;
-    stage->next = stager->copying;
-    stager->copying = stage;
+    far_stage *stage;
+    FAR_TRY(far_stage_acquire(stager->pool, &stage));
+    *found = malloc(sizeof **found);
+    if (!*found) {
+        far_stage_release(stage);
+        return FAR_FAIL_MEMORY("staging");
+    }
+    **found = (tray){.next = stager->trays, .stage = stage, .write = write};
+    stager->trays = *found;
     return FAR_OK;
 }
 
-static void begin(far_stager *stager, far_chunk *chunk, far_stage *stage)
+/* Returns false, with the chunk untouched, if it has to wait. */
+static bool begin(far_stager *stager, far_chunk *chunk)
 {
-    far_job *job;
-    far_status status = far_job_open(chunk, &job);
+    tray *onto = NULL;
+    far_job *job = NULL;
+    far_status status = far_chunk_order(chunk) == FAR_ORDER_GO ? find_tray(stager, chunk, &onto)
+                                                               : FAR_ERR_CANCELLED;
+    if (status == FAR_OK)
+        status = far_job_open(chunk, &job);
+    if (status == FAR_PENDING)
+        return false;
     if (status != FAR_OK) {
-        far_stage_release(stage);
         far_chunk_done(chunk, status);
-        return;
+        return true;
     }
-    chunk->scratch[1].pointer = stage;
+    chunk->scratch[1].pointer = onto;
     job->detour = take_back;
     job->owner = stager;
-    lay_out(job, stage);
-    if (chunk->kind == FAR_CHUNK_READ) {
+    lay_out(job, onto);
+    if (onto->write)
+        push(&onto->ready, job);
+    else
         far_feed_submit(stager->feed, chunk, job);
-        return;
-    }
-    status = start_copy(stager, job);
-    if (status != FAR_OK)
-        finish(job, status);
+    return true;
 }
 
 static bool begin_waiting(far_stager *stager)
 {
-    far_lock(&stager->lock);
-    bool empty = far_backlog_empty(&stager->backlog);
-    far_unlock(&stager->lock);
-    far_stage *stage = NULL;
-    far_status status = empty ? FAR_PENDING : far_stage_acquire(stager->pool, &stage);
-    if (status == FAR_PENDING)
+    if (!stager->next_up) {
+        far_lock(&stager->lock);
+        stager->next_up = far_backlog_pop(&stager->backlog);
+        far_unlock(&stager->lock);
+    }
+    if (!stager->next_up || !begin(stager, stager->next_up))
         return false;
-
-    far_lock(&stager->lock);
-    far_chunk *chunk = far_backlog_pop(&stager->backlog); /* a sweep may have come between */
-    far_unlock(&stager->lock);
-    if (chunk && status == FAR_OK)
-        begin(stager, chunk, stage);
-    else if (chunk)
-        far_chunk_done(chunk, status);
-    else if (status == FAR_OK)
-        far_stage_release(stage);
+    stager->next_up = NULL;
     return true;
 }
 
@@ -158,31 +184,80 @@ static bool continue_returned(far_stager *stager)
     bool worked = job != NULL;
     for (far_job *next; job; job = next) {
         next = job->next;
-        bool scatter = job->chunk->kind == FAR_CHUNK_READ && job->status == FAR_OK;
-        far_status status = scatter ? start_copy(stager, job) : job->status;
-        if (!scatter || status != FAR_OK)
-            finish(job, status);
+        if (job->chunk->kind == FAR_CHUNK_READ && job->status == FAR_OK)
+            push(&tray_of(job)->ready, job);
+        else
+            finish(job, job->status);
     }
     return worked;
 }
 
-static bool continue_copied(far_stager *stager)
+/* ---- Copies ---- */
+
+static far_status add_pieces(far_stage *stage, const far_job *job)
 {
-    bool worked = false;
-    for (far_stage **at = &stager->copying; *at;) {
-        far_stage *stage = *at;
-        far_status status = far_stage_test(stage);
-        if (status == FAR_PENDING) {
-            at = &stage->next;
-            continue;
-        }
-        *at = stage->next;
-        worked = true;
-        far_job *job = stage->context;
-        if (status == FAR_OK && job->chunk->kind == FAR_CHUNK_WRITE)
+    for (uint32_t i = 0; i < job->batch.count; i++) {
+        const far_segment *segment = &job->batch.segments[i];
+        const struct far_job_piece *piece = &job->pieces[i];
+        FAR_TRY(far_stage_add(stage, far_region_view_of(far_job_memory_region(job, segment)),
+                              segment->local, (size_t)(piece->memory - stage->bytes), piece->good));
+    }
+    return FAR_OK;
+}
+
+static void end_copy(far_stager *stager, tray *self, far_status status)
+{
+    char cause[FAR_MESSAGE_BYTES];
+    if (status != FAR_OK) /* ending one job may change the message */
+        (void)snprintf(cause, sizeof cause, "%s", far_last_error());
+    for (far_job *job; (job = self->copying);) {
+        self->copying = job->next;
+        if (status != FAR_OK)
+            finish(job, far_fail(status, "%s", cause));
+        else if (self->write)
             far_feed_submit(stager->feed, job->chunk, job);
         else
-            finish(job, status);
+            finish(job, FAR_OK);
+    }
+}
+
+/* Pieces that were added must run, and end, before their regions are left. */
+static void start_copy(far_stager *stager, tray *self)
+{
+    far_status added = FAR_OK;
+    self->copying = self->ready;
+    self->ready = NULL;
+    for (const far_job *job = self->copying; job && added == FAR_OK; job = job->next)
+        added = add_pieces(self->stage, job);
+    far_status status =
+        self->write ? far_stage_gather(self->stage) : far_stage_scatter(self->stage);
+    if (added != FAR_OK)
+        (void)far_stage_wait(self->stage);
+    if (added != FAR_OK || status != FAR_OK)
+        end_copy(stager, self, added != FAR_OK ? added : status);
+}
+
+/* Returns whether a copy began or ended, or a buffer came free. */
+static bool tend_trays(far_stager *stager, bool *copying)
+{
+    bool worked = false;
+    for (tray **at = &stager->trays; *at;) {
+        tray *self = *at;
+        far_status status = self->copying ? far_stage_test(self->stage) : FAR_PENDING;
+        if (status != FAR_PENDING)
+            end_copy(stager, self, status);
+        bool starts = self->ready && !self->copying;
+        if (starts)
+            start_copy(stager, self);
+        worked |= status != FAR_PENDING || starts || !self->jobs;
+        *copying |= self->copying != NULL;
+        if (self->jobs) {
+            at = &self->next;
+            continue;
+        }
+        *at = self->next;
+        far_stage_release(self->stage);
+        free(self);
     }
     return worked;
 }
@@ -193,21 +268,22 @@ static void *serve(void *argument)
     uint64_t worked_at = 0;
     for (;;) {
         uint32_t events = atomic_load(&stager->events);
-        if (atomic_load(&stager->stopping))
+        if (atomic_load(&stager->stopping) && !stager->trays)
             return NULL;
         bool worked = continue_returned(stager);
-        worked |= continue_copied(stager);
+        bool copying = false;
         while (begin_waiting(stager))
             worked = true;
+        worked |= tend_trays(stager, &copying);
 
         uint64_t now = far_now();
         if (worked) {
             worked_at = now;
-        } else if (now - worked_at < (stager->copying ? SLOW_COPY : stager->spin)) {
+        } else if (now - worked_at < (copying ? SLOW_COPY : stager->spin)) {
             (void)sched_yield();
         } else {
             atomic_store(&stager->sleeping, true);
-            far_futex_wait(&stager->events, events, stager->copying ? now + NAP : FAR_FOREVER);
+            far_futex_wait(&stager->events, events, copying ? now + NAP : FAR_FOREVER);
             atomic_store(&stager->sleeping, false);
         }
     }
@@ -260,6 +336,7 @@ void far_stager_sweep(far_stager *stager)
     far_lock(&stager->lock);
     far_chunk *stopped = far_backlog_sweep(&stager->backlog);
     far_unlock(&stager->lock);
+    signal_event(stager); /* for `next_up` */
     for (far_chunk *next; stopped; stopped = next) {
         next = stopped->next;
         far_chunk_done(stopped, FAR_ERR_CANCELLED);

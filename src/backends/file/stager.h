@@ -1,4 +1,4 @@
-/* Takes GPU memory to and from files through pinned buffers. Each chunk has a buffer of its own, so
+/* Takes GPU memory to and from files through pinned buffers. Each chunk has a place of its own, so
  * the GPU copies some chunks while the disk moves others. One thread makes all the GPU's calls. */
 #ifndef FAR_BACKENDS_FILE_STAGER_H
 #define FAR_BACKENDS_FILE_STAGER_H
