@@ -209,7 +209,7 @@ static void admit(far_feed *feed, far_chunk *chunk)
     far_job *job = chunk->scratch[0].pointer;
     bool stopped = far_chunk_order(chunk) != FAR_ORDER_GO;
     far_status status = job || stopped ? FAR_OK : far_job_open(chunk, &job);
-    if (!stopped && status == FAR_OK && job->batch.count) {
+    if (!stopped && status == FAR_OK && job->count) {
         feed->current = job;
         return;
     }

@@ -1,7 +1,6 @@
 #include "storage/job.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 static far_status enter(const far_batch *batch)
 {
@@ -12,41 +11,56 @@ static far_status enter(const far_batch *batch)
     return status;
 }
 
+/* A batch is 4 KiB with its tables. A job keeps only what is used of it, which for a small chunk
+ * comes from the allocator's per-thread cache. */
+static far_job *keep(const far_batch *batch)
+{
+    size_t regions = batch->local.count + batch->remote.count;
+    far_job *job = malloc(sizeof *job + regions * sizeof(far_region *) +
+                          batch->count * (sizeof *job->segments + sizeof *job->pieces));
+    if (!job)
+        return NULL;
+    *job = (far_job){.count = batch->count, .segments = (void *)(job + 1), .region_count = regions};
+    job->pieces = (void *)(job->segments + batch->count);
+    job->regions = (void *)(job->pieces + batch->count);
+    job->files = job->regions + batch->local.count;
+    for (uint32_t i = 0; i < batch->local.count; i++)
+        job->regions[i] = batch->local.regions[i];
+    for (uint32_t i = 0; i < batch->remote.count; i++)
+        job->files[i] = batch->remote.regions[i];
+    for (uint32_t i = 0; i < batch->count; i++) {
+        const far_segment *segment = &batch->segments[i];
+        uint64_t base = far_region_view_of(batch->local.regions[segment->local_region])->address;
+        job->segments[i] = *segment;
+        job->pieces[i] =
+            (struct far_job_piece){far_pointer(base + segment->local), segment->length};
+    }
+    return job;
+}
+
 far_status far_job_open(far_chunk *chunk, far_job **job)
 {
-    size_t capacity = chunk->blocks;
-    far_job *made =
-        malloc(sizeof *made + capacity * (sizeof(far_segment) + sizeof(struct far_job_piece)));
+    far_segment segments[FAR_JOB_BLOCKS];
+    far_batch batch; /* resolving fills in the rest */
+    batch.segments = segments;
+    batch.capacity = FAR_JOB_BLOCKS;
+    (void)far_chunk_resolve(chunk, &(far_cursor){0}, chunk->bytes, &batch);
+    far_job *made = keep(&batch);
     if (!made)
         return FAR_FAIL_MEMORY("a file transfer");
-    memset(made, 0, offsetof(far_job, batch.local)); /* the tables are large, and filled below */
     made->chunk = chunk;
-    made->batch.segments = (void *)(made + 1);
-    made->batch.capacity = (uint32_t)capacity;
-    made->batch.local.count = made->batch.remote.count = 0;
-    made->pieces = (void *)(made->batch.segments + capacity);
-
-    far_cursor cursor = {0};
-    (void)far_chunk_resolve(chunk, &cursor, chunk->bytes, &made->batch);
-    far_status status = enter(&made->batch);
-    if (status != FAR_OK) {
+    far_status status = enter(&batch);
+    if (status == FAR_OK)
+        *job = made;
+    else
         free(made);
-        return status;
-    }
-    for (uint32_t i = 0; i < made->batch.count; i++) {
-        const far_segment *segment = &made->batch.segments[i];
-        uint64_t base = far_region_view_of(far_job_memory_region(made, segment))->address;
-        made->pieces[i].memory = far_pointer(base + segment->local);
-        made->pieces[i].good = segment->length;
-    }
-    *job = made;
-    return FAR_OK;
+    return status;
 }
 
 void far_job_discard(far_job *job)
 {
-    far_regions_leave(&job->batch.local);
-    far_regions_leave(&job->batch.remote);
+    for (size_t i = 0; i < job->region_count; i++)
+        far_region_leave(job->regions[i]);
     free(job);
 }
 
@@ -65,8 +79,8 @@ void far_job_close(far_job *job, far_status status)
 static uint64_t cut_pieces(far_job *job, uint64_t from, uint64_t to)
 {
     uint64_t start = 0;
-    for (uint32_t i = 0; i < job->batch.count && start < to; i++) {
-        uint64_t end = start + job->batch.segments[i].length;
+    for (uint32_t i = 0; i < job->count && start < to; i++) {
+        uint64_t end = start + job->segments[i].length;
         if (end > from)
             job->pieces[i].good =
                 (uint32_t)far_min(job->pieces[i].good, far_max(from, start) - start);

@@ -27,7 +27,11 @@ typedef struct far_job {
         uint8_t *memory;
         uint32_t good; /* with a detour: the leading bytes of the segment that have not failed */
     } * pieces;        /* one for each segment */
-    far_batch batch;
+    far_segment *segments;
+    uint32_t count;
+    far_region **regions; /* those of memory, and then */
+    far_region **files;
+    size_t region_count; /* of both */
 } far_job;
 
 far_status far_job_open(far_chunk *chunk, far_job **job);
@@ -43,12 +47,12 @@ void far_job_fail(far_job *job, uint64_t position, uint64_t length, far_status s
 
 static inline far_region *far_job_file_region(const far_job *job, const far_segment *segment)
 {
-    return job->batch.remote.regions[segment->remote_region];
+    return job->files[segment->remote_region];
 }
 
 static inline far_region *far_job_memory_region(const far_job *job, const far_segment *segment)
 {
-    return job->batch.local.regions[segment->local_region];
+    return job->regions[segment->local_region];
 }
 
 static inline uint64_t far_job_file_offset(const far_job *job, const far_segment *segment)

@@ -22,8 +22,8 @@ static uint64_t collect(far_request *request, const far_job *job, uint64_t limit
     uint64_t length = 0;
     uint64_t within = job->within;
     request->part_count = 0;
-    for (uint32_t i = job->segment; i < job->batch.count && length < limit; i++, within = 0) {
-        const far_segment *segment = &job->batch.segments[i];
+    for (uint32_t i = job->segment; i < job->count && length < limit; i++, within = 0) {
+        const far_segment *segment = &job->segments[i];
         if (length && (request->part_count == request->rules->most_parts ||
                        far_job_file_offset(job, segment) != request->start + length ||
                        far_file_of(far_job_file_region(job, segment)) != request->file))
@@ -118,14 +118,13 @@ static void consume(far_job *job, uint64_t length)
 {
     job->position += length;
     job->within += length;
-    while (job->segment < job->batch.count &&
-           job->within >= job->batch.segments[job->segment].length)
-        job->within -= job->batch.segments[job->segment++].length;
+    while (job->segment < job->count && job->within >= job->segments[job->segment].length)
+        job->within -= job->segments[job->segment++].length;
 }
 
 bool far_request_cut(far_request *request, far_job *job)
 {
-    const far_segment *segment = &job->batch.segments[job->segment];
+    const far_segment *segment = &job->segments[job->segment];
     const far_request_rules *rules = request->rules;
     request->job = job;
     request->file = far_file_of(far_job_file_region(job, segment));
@@ -151,7 +150,7 @@ bool far_request_cut(far_request *request, far_job *job)
 
     consume(job, request->length);
     job->requests++;
-    return job->segment < job->batch.count;
+    return job->segment < job->count;
 }
 
 /* The bytes that a bounced read fetches before those that are wanted. */

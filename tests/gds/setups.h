@@ -5,11 +5,15 @@
 #include "file/cases.h"
 #include "gpu/media.h"
 
+static exemption exemptions[2];
+
 static const char *gds_lacking(void)
 {
     static far_path_info info;
     if (gpu_lacking())
         return gpu_lacking();
+    if (!gpu_is_standin())
+        exemptions[0] = (exemption){"idle_agents_sleep", "cuFile's own threads poll while idle"};
     if (!info.size)
         info = path_probe("paths=gds", "gds");
     return info.available ? direct_lacking() : info.detail;
@@ -18,7 +22,8 @@ static const char *gds_lacking(void)
 #define SETUP(title, settings, memory, file)                                                       \
     {                                                                                              \
         .name = (title), .path = "gds", .options = "paths=gds " settings, .placement = SAME_AGENT, \
-        .local = &memory##_medium, .remote = &file##_medium, .unavailable = gds_lacking            \
+        .local = &memory##_medium, .remote = &file##_medium, .unavailable = gds_lacking,           \
+        .exemptions = exemptions                                                                   \
     }
 
 static const setup setups[] = {

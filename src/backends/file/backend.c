@@ -215,8 +215,8 @@ static bool read_cached(far_chunk *chunk)
     if (direct || far_job_open(chunk, &job) != FAR_OK)
         return false;
 
-    const far_segment *segment = job->batch.segments;
-    const far_file *file = job->batch.count ? far_file_of(far_job_file_region(job, segment)) : NULL;
+    const far_segment *segment = job->segments;
+    const far_file *file = job->count ? far_file_of(far_job_file_region(job, segment)) : NULL;
     bool done =
         file && !file->direct &&
         preadv2(file->descriptor, &(struct iovec){job->pieces->memory, chunk->bytes}, 1,

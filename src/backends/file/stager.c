@@ -95,9 +95,9 @@ static void finish(far_job *job, far_status status)
 static void lay_out(far_job *job, tray *onto)
 {
     uint64_t position = onto->used;
-    uint64_t spare = onto->stage->capacity - position - job->batch.bytes;
-    for (uint32_t i = 0; i < job->batch.count; i++) {
-        const far_segment *segment = &job->batch.segments[i];
+    uint64_t spare = onto->stage->capacity - position - job->chunk->bytes;
+    for (uint32_t i = 0; i < job->count; i++) {
+        const far_segment *segment = &job->segments[i];
         const far_file *file = far_file_of(far_job_file_region(job, segment));
         uint64_t gap =
             (far_job_file_offset(job, segment) - position) & (file->memory_alignment - 1);
@@ -196,8 +196,8 @@ static bool continue_returned(far_stager *stager)
 
 static far_status add_pieces(far_stage *stage, const far_job *job)
 {
-    for (uint32_t i = 0; i < job->batch.count; i++) {
-        const far_segment *segment = &job->batch.segments[i];
+    for (uint32_t i = 0; i < job->count; i++) {
+        const far_segment *segment = &job->segments[i];
         const struct far_job_piece *piece = &job->pieces[i];
         FAR_TRY(far_stage_add(stage, far_region_view_of(far_job_memory_region(job, segment)),
                               segment->local, (size_t)(piece->memory - stage->bytes), piece->good));

@@ -7,6 +7,7 @@
 
 #include <errno.h>
 #include <liburing.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -181,7 +182,7 @@ static void serve(far_uring *engine)
         } else if (!idle_since) {
             idle_since = far_now();
         } else if (far_now() - idle_since < engine->spin) {
-            far_relax();
+            (void)sched_yield(); /* the thread that would post may be waiting for this processor */
         } else if (far_feed_doze(engine->feed)) {
             enter(engine, 1);
             far_feed_rouse(engine->feed);
