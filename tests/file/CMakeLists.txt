@@ -16,3 +16,8 @@ farcopy_add_test(conformance_file.staged_standin COMMAND conformance_file ARGS s
                  LABELS conformance slow TIMEOUT 300 ENVIRONMENT ${standin})
 farcopy_add_test(conformance_file.staged COMMAND conformance_file ARGS staged/*
                  LABELS conformance gpu TIMEOUT 300)
+
+# The sanitizer builds run no pytest, so they meet the benchmark here.
+farcopy_add_test(bench_file COMMAND farcopy_cli
+                 ARGS bench file --cached --size 2M --block-size 4k --request make,create,repost
+                      --rounds 1 --round-time 1us)
