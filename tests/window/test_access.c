@@ -1,6 +1,8 @@
 /* Put, get, atomics and flushes, on each kind of window and over mixed paths. */
 #include "window/ranks.h"
 
+#include "harness/buffer.h"
+
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -40,13 +42,6 @@ static void close_pane(struct pane *pane)
         free(pane->memory);
 }
 
-/* The sanitizer sees no order in what goes through a second mapping or a socket. */
-static void fence(rank *self, const struct pane *pane)
-{
-    check_ok(far_window_fence(pane->window));
-    ranks_meet(self);
-}
-
 /* ---- Put and get ---- */
 
 static uint8_t pattern(uint32_t writer, size_t at)
@@ -60,20 +55,22 @@ static void pass_around(rank *self, struct pane *pane, size_t length)
     uint32_t right = (self->number + 1) % self->size;
     uint32_t left = (self->number + self->size - 1) % self->size;
     uint8_t *origin = malloc(length + 1);
-    check(origin);
-    memset(pane->memory, 0, OFFSET + length + 1);
+    uint8_t *seen = calloc(1, OFFSET + length + 1);
+    check(origin && seen);
+    bytes_copy(pane->memory, seen, OFFSET + length + 1);
     for (size_t at = 0; at < length; at++)
         origin[at] = pattern(self->number, at);
-    fence(self, pane);
+    check_ok(far_window_fence(pane->window));
 
     check_ok(
         far_window_put(pane->window, origin, length, right, pane->bases[right] + OFFSET, NULL));
     check_ok(far_window_flush_local(pane->window, right));
     memset(origin, 0, length + 1);
-    fence(self, pane);
-    check(!pane->memory[OFFSET - 1] && !pane->memory[OFFSET + length]);
+    check_ok(far_window_fence(pane->window));
+    bytes_copy(seen, pane->memory, OFFSET + length + 1);
+    check(!seen[OFFSET - 1] && !seen[OFFSET + length]);
     for (size_t at = 0; at < length; at++)
-        check(pane->memory[OFFSET + at] == pattern(left, at));
+        check(seen[OFFSET + at] == pattern(left, at));
 
     far_request *request = NULL;
     check_ok(
@@ -84,8 +81,9 @@ static void pass_around(rank *self, struct pane *pane, size_t length)
     for (size_t at = 0; at < length; at++)
         check(origin[at] == pattern(self->number, at));
     check(!origin[length]);
-    fence(self, pane);
+    check_ok(far_window_fence(pane->window));
     free(origin);
+    free(seen);
 }
 
 static void pass_every_length(rank *self)
@@ -219,10 +217,12 @@ static void accumulate_vectors(rank *self)
     for (size_t i = 0; i < COUNT; i++)
         operands[i] = (double)i;
     check_ok(far_window_accumulate(pane.window, operands, COUNT, FAR_DOUBLE, FAR_SUM, 0, 0));
-    free(operands);
-    fence(self, &pane);
+    memset(operands, 0, COUNT * sizeof *operands);
+    check_ok(far_window_fence(pane.window));
+    bytes_copy(operands, pane.memory, COUNT * sizeof *operands);
     for (size_t i = 0; self->number == 0 && i < COUNT; i++)
-        check(((const double *)(void *)pane.memory)[i] == (double)(i * self->size));
+        check(operands[i] == (double)(i * self->size));
+    free(operands);
     close_pane(&pane);
 }
 
@@ -264,11 +264,11 @@ static void count_together(rank *self)
         _Atomic uint64_t *counter = (void *)pane.memory;
         if (flavor == ALLOCATED && self->number % 4 == 0)
             await_direct(pane.window, 0);
-        fence(self, &pane);
+        check_ok(far_window_fence(pane.window));
         for (unsigned i = 0; self->number == 0 && i < additions; i++, test_sleep(1000))
             atomic_fetch_add(counter, 1);
         test_threads(ADDERS, add_to_counter, &pane); /* they exit with operations in flight */
-        fence(self, &pane);
+        check_ok(far_window_fence(pane.window));
         check(self->number != 0 || *counter == (uint64_t)additions * (self->size * ADDERS + 1));
         close_pane(&pane);
     }
@@ -300,8 +300,10 @@ static void flush_for_others(rank *self)
         check_ok(far_window_flush(pane.window, 1));
     }
     ranks_meet(self);
-    for (size_t at = 0; self->number == 1 && at < PUTTERS * PUTS; at++)
-        check(pane.memory[at] == 1);
+    uint8_t seen[PUTTERS * PUTS];
+    bytes_copy(seen, pane.memory, sizeof seen);
+    for (size_t at = 0; self->number == 1 && at < sizeof seen; at++)
+        check(seen[at] == 1);
     close_pane(&pane);
 }
 

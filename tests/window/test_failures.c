@@ -1,6 +1,7 @@
 /* Ranks in processes of their own, which die, stop and are revoked. */
 #include "window/ranks.h"
 
+#include "harness/buffer.h"
 #include "harness/census.h"
 
 #include <pthread.h>
@@ -74,7 +75,7 @@ static far_status obey(void *arguments)
         check(pthread_join(putter, NULL) == 0);
         return FAR_OK;
     case PEEK:
-        order->value = atomic_load((_Atomic uint64_t *)memory);
+        bytes_copy(&order->value, memory, sizeof order->value);
         return FAR_OK;
     default:
         FAR_TRY(far_window_release(window));
