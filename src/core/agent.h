@@ -32,8 +32,9 @@ struct far_agent {
     far_service *_Atomic service;
 
     /* Under the lock of self's regions. */
-    uint64_t generation; /* of the newest region */
-    uint32_t slots_used; /* no key has a slot this high */
+    uint64_t generation;     /* of the newest region */
+    uint32_t slots_used;     /* no key has a slot this high */
+    far_region *last_around; /* that the last view lay in, or null */
     uint32_t *free_slots;
     size_t free_slot_count;
     size_t free_slot_capacity;

@@ -155,6 +155,8 @@ static far_status open_slot(far_agent *agent, unsigned index)
         return FAR_OK;
     far_status status = slot->table->open(agent, index, allowed, &slot->state);
     slot->open = status == FAR_OK;
+    if (slot->open && (slot->table->region_open || slot->table->region_close))
+        agent->backends.watchers |= UINT32_C(1) << index;
     if (status != FAR_ERR_UNSUPPORTED)
         return status;
     (void)snprintf(slot->absence, sizeof slot->absence, "%s", far_last_error());

@@ -20,6 +20,7 @@ typedef struct far_backend_slot {
 typedef struct far_backends {
     far_backend_slot slots[FAR_MAX_BACKENDS]; /* by rank */
     unsigned count;
+    uint32_t watchers; /* a bit for each open slot that hears of regions */
     far_paths allowed;
     const char *_Atomic fallbacks_logged[32]; /* their reasons */
 } far_backends;

@@ -122,7 +122,8 @@ static void write_blob(far_writer *writer, far_agent *agent, far_region *const *
     far_write_number(writer, self->identity.incarnation, 8);
     far_write_number(writer, atomic_load(&self->metadata_epoch), 8);
     /* A region that is being registered has its key, and is not in the map yet. */
-    bool settled = self->regions.slots.count + agent->free_slot_count == agent->slots_used;
+    bool settled =
+        far_region_map_size(&self->regions) + agent->free_slot_count == agent->slots_used;
     far_write_number(writer, settled ? agent->generation : 0, 8);
     far_write_bytes(writer, self->secret, sizeof self->secret);
     far_write_number(writer, strlen(self->name), 1);
@@ -132,9 +133,9 @@ static void write_blob(far_writer *writer, far_agent *agent, far_region *const *
     far_write_number(writer, FAR_REGION_RECORD_BYTES, 2);
 
     size_t position = 0;
-    for (size_t i = 0; i < (regions ? count : self->regions.slots.count); i++) {
+    for (size_t i = 0; i < (regions ? count : far_region_map_size(&self->regions)); i++) {
         const far_region *region =
-            regions ? regions[i] : far_table_next(&self->regions.slots, &position);
+            regions ? regions[i] : far_region_map_next(&self->regions, &position);
         if (region->view.kind != FAR_KIND_FILE && !region->hidden)
             far_region_write(writer, &region->view);
     }

@@ -263,10 +263,10 @@ far_status far_peer_regions(far_peer *peer, far_region_info *regions, size_t cap
         FAR_REQUIRE(regions);
 
     far_read_lock(&peer->regions.lock);
-    size_t total = peer->regions.slots.count - peer->regions.hidden;
+    size_t total = far_region_map_size(&peer->regions) - peer->regions.hidden;
     far_region_info *all = calloc(total + 1, sizeof *all);
     for (size_t i = 0, position = 0; all && i < total;) {
-        const far_region *region = far_table_next(&peer->regions.slots, &position);
+        const far_region *region = far_region_map_next(&peer->regions, &position);
         if (!region->hidden)
             all[i++] = far_region_summary(region);
     }

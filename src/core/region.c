@@ -97,7 +97,7 @@ far_status far_region_admit(far_agent *agent, uint64_t key, far_operation operat
 /* ---- Opening and closing ---- */
 
 /* Also reserves what giving the slot back and mapping the region will need. */
-static far_status take_key(far_agent *agent, uint64_t *key)
+static inline far_status take_key(far_agent *agent, uint64_t *key)
 {
     if (!agent->free_slot_count) {
         if (agent->slots_used == FAR_MAX_REGIONS)
@@ -112,12 +112,12 @@ static far_status take_key(far_agent *agent, uint64_t *key)
     return FAR_OK;
 }
 
-/* Closes a drained region in the first `count` backends. */
-static void close_in_backends(far_agent *agent, far_region *region, unsigned count)
+/* Closes a drained region in the backends that have a bit in `which`. */
+static inline void close_in_backends(far_agent *agent, far_region *region, uint32_t which)
 {
-    while (count-- > 0) {
-        const far_backend_slot *slot = &agent->backends.slots[count];
-        if (slot->open && slot->table->region_close)
+    for (; which; which &= which - 1) {
+        const far_backend_slot *slot = &agent->backends.slots[__builtin_ctz(which)];
+        if (slot->table->region_close)
             slot->table->region_close(slot->state, region);
     }
 }
@@ -129,13 +129,12 @@ static void free_slot(far_agent *agent, const far_region *region)
 
 static far_status open_in_backends(far_agent *agent, far_region *region)
 {
-    for (unsigned i = 0; i < agent->backends.count; i++) {
-        const far_backend_slot *slot = &agent->backends.slots[i];
-        if (!slot->open || !slot->table->region_open)
-            continue;
-        far_status status = slot->table->region_open(slot->state, region);
+    for (uint32_t left = agent->backends.watchers; left; left &= left - 1) {
+        const far_backend_slot *slot = &agent->backends.slots[__builtin_ctz(left)];
+        far_status status =
+            slot->table->region_open ? slot->table->region_open(slot->state, region) : FAR_OK;
         if (status != FAR_OK) {
-            close_in_backends(agent, region, i);
+            close_in_backends(agent, region, agent->backends.watchers & ~left);
             return status;
         }
     }
@@ -143,7 +142,7 @@ static far_status open_in_backends(far_agent *agent, far_region *region)
 }
 
 /* Called with the write lock, which it releases. */
-static far_status publish_and_unlock(far_agent *agent, far_region *region)
+static inline far_status publish_and_unlock(far_agent *agent, far_region *region)
 {
     far_region_map *map = &agent->self->regions;
     far_status status = take_key(agent, &region->view.key);
@@ -178,7 +177,6 @@ static inline far_region *allocate_region(far_agent *agent)
     memset(made->contexts, 0, sizeof made->contexts);
     made->epoch = agent->epoch;
     made->agent = agent;
-    made->pins.since = far_cache_moment();
     return made;
 }
 
@@ -201,6 +199,13 @@ far_status far_region_add(far_agent *agent, const far_region_view *view, uint64_
     return status;
 }
 
+static void remove_region(far_agent *agent, far_region *region)
+{
+    if (agent->last_around == region)
+        agent->last_around = NULL;
+    far_region_map_remove(&agent->self->regions, region);
+}
+
 /* The caller has closed its gate. One that has to drain first stops answering for its addresses. */
 static void close_region(far_region *region)
 {
@@ -209,18 +214,19 @@ static void close_region(far_region *region)
     bool busy = atomic_load_explicit(&region->gate, memory_order_acquire) != FAR_GATE_CLOSED;
     if (busy) {
         far_write_lock(&map->lock);
-        far_region_map_remove(map, region);
+        remove_region(agent, region);
         far_write_unlock(&map->lock);
         far_gate_drain(&region->gate);
     }
-    close_in_backends(agent, region, agent->backends.count);
+    close_in_backends(agent, region, agent->backends.watchers);
     far_write_lock(&map->lock);
     if (!busy)
-        far_region_map_remove(map, region);
+        remove_region(agent, region);
     free_slot(agent, region);
     far_write_unlock(&map->lock);
 
-    far_cache_disown(&region->pins);
+    if (far_cache_owns_any(&region->pins))
+        far_cache_disown(&region->pins);
     if (region->release)
         region->release(region->owned);
     /* Out of the map, a region gets new holds only from those who have one. */
@@ -244,8 +250,8 @@ void far_regions_close(far_agent *agent)
     far_region_map *map = &agent->self->regions;
     for (size_t position = 0, left = 1; left;) {
         far_read_lock(&map->lock);
-        left = map->slots.count;
-        far_region *region = far_table_next(&map->slots, &position);
+        left = far_region_map_size(map);
+        far_region *region = far_region_map_next(map, &position);
         bool ours = region && far_gate_close(&region->gate);
         far_read_unlock(&map->lock);
         if (ours)
@@ -282,12 +288,16 @@ static void place_in(far_region *region, far_allocation *allocation)
 
 /* Under the lock. A view of registered, writable host memory needs no system call to vouch for it.
  */
-static bool inherit(far_agent *agent, far_region *region)
+static inline bool inherit(far_agent *agent, far_region *region)
 {
-    const far_region *around =
-        far_region_map_find(&agent->self->regions, NULL, region->view.address, region->view.length);
+    far_region *around = agent->last_around;
+    if (!around || !far_within(region->view.address - around->view.address, region->view.length,
+                               around->view.length))
+        around = far_region_map_find(&agent->self->regions, NULL, region->view.address,
+                                     region->view.length);
     if (!around || around->view.kind != FAR_KIND_HOST || around->view.flags & FAR_REGION_READ_ONLY)
         return false;
+    agent->last_around = around;
     region->pins.since = around->pins.since;
     if (around->view.allocation) {
         far_allocation_hold(around->owned);
@@ -296,9 +306,10 @@ static bool inherit(far_agent *agent, far_region *region)
     return true;
 }
 
-static far_status inspect(far_region *region, far_kind expected)
+static __attribute__((noinline)) far_status inspect(far_region *region, far_kind expected)
 {
     far_region_view *view = &region->view;
+    region->pins.since = far_cache_moment();
     FAR_TRY(far_gpu_identify(view));
     if (expected != FAR_KIND_MEMORY && expected != view->kind)
         return FAR_FAIL(FAR_ERR_MISMATCH, "0x%" PRIx64 " is not %s memory", view->address,
@@ -344,8 +355,11 @@ far_status far_region_register(far_agent *agent, void *address, size_t length,
     FAR_REQUIRE(address);
     FAR_REQUIRE(region);
     far_region_options given = {0};
-    if (options)
-        FAR_TRY(far_sized_read(&given, sizeof given, options, "far_region_options"));
+    if (options) {
+        far_region_options read;
+        FAR_TRY(far_sized_read(&read, sizeof read, options, "far_region_options"));
+        given = read;
+    }
     if (given.flags & ~(uint32_t)FAR_REGION_FLAGS)
         return FAR_FAIL(FAR_ERR_INVALID, "unknown region flags 0x%" PRIx32, given.flags);
     if ((unsigned)given.kind > FAR_KIND_GPU)

@@ -148,34 +148,55 @@ far_status far_region_map_reserve(far_region_map *map, size_t total)
     return far_table_reserve(&map->slots, total - far_min(total, map->slots.count));
 }
 
-void far_region_map_insert(far_region_map *map, far_region *region)
+static __attribute__((noinline)) void index_region(far_region_map *map, far_region *region)
 {
     (void)far_table_put(&map->slots, FAR_KEY_SLOT(region->view.key), region); /* has room */
-    if (region->hidden) {
-        map->hidden++;
-        return;
+    map->hidden += region->hidden;
+    region->rank = (uint32_t)far_hash_number(region->view.key);
+    if (!region->hidden)
+        map->root = insert(map->root, region);
+}
+
+void far_region_map_insert(far_region_map *map, far_region *region)
+{
+    far_region *ripe = region;
+    if (region->agent && !region->hidden) {
+        ripe = map->latest;
+        map->latest = region;
+        region->furthest = end_of(region);
+        region->newest = generation_of(region);
     }
-    if (map->latest) {
-        map->latest->rank = (uint32_t)far_hash_number(map->latest->view.key);
-        map->root = insert(map->root, map->latest);
-    }
-    map->latest = refresh(region);
+    if (ripe)
+        index_region(map, ripe);
+}
+
+static __attribute__((noinline)) void unindex_region(far_region_map *map, far_region *region)
+{
+    far_table_remove(&map->slots, FAR_KEY_SLOT(region->view.key));
+    map->hidden -= region->hidden;
+    if (!region->hidden)
+        map->root = extract(map->root, region);
 }
 
 void far_region_map_remove(far_region_map *map, far_region *region)
 {
-    far_table_remove(&map->slots, FAR_KEY_SLOT(region->view.key));
     if (region == map->latest)
         map->latest = NULL;
-    else if (region->hidden)
-        map->hidden--;
     else
-        map->root = extract(map->root, region);
+        unindex_region(map, region);
 }
 
 far_region *far_region_map_at(const far_region_map *map, uint64_t slot)
 {
+    if (map->latest && FAR_KEY_SLOT(map->latest->view.key) == slot)
+        return map->latest;
     return far_table_get(&map->slots, slot);
+}
+
+far_region *far_region_map_next(const far_region_map *map, size_t *position)
+{
+    far_region *region = far_table_next(&map->slots, position);
+    return region || (*position)++ > map->slots.capacity ? region : map->latest;
 }
 
 far_region *far_region_map_find(const far_region_map *map, const uint64_t *file, uint64_t address,
@@ -207,7 +228,7 @@ bool far_region_map_shadowed(const far_region_map *map, const far_region *region
 size_t far_region_map_count(far_region_map *map)
 {
     far_read_lock(&map->lock);
-    size_t count = map->slots.count - map->hidden;
+    size_t count = far_region_map_size(map) - map->hidden;
     far_read_unlock(&map->lock);
     return count;
 }
@@ -215,7 +236,7 @@ size_t far_region_map_count(far_region_map *map)
 void far_region_map_clear(far_region_map *map)
 {
     far_region *region;
-    for (size_t position = 0; (region = far_table_next(&map->slots, &position));)
+    for (size_t position = 0; (region = far_region_map_next(map, &position));)
         far_region_drop(region);
     far_table_clear(&map->slots);
     map->root = map->latest = NULL;

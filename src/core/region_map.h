@@ -10,9 +10,12 @@
 typedef struct far_region_map {
     far_rwlock lock;
     far_region *root;
-    far_region *latest; /* joins the tree when the next one comes, so a brief view never does */
     far_table slots;
     size_t hidden; /* regions that are in `slots` alone */
+
+    /* In an agent's own map: joins the other two when the next comes, so a brief view never does.
+     */
+    far_region *latest;
 } far_region_map;
 
 /* Makes room for `total` regions in all. */
@@ -23,6 +26,14 @@ void far_region_map_insert(far_region_map *map, far_region *region);
 void far_region_map_remove(far_region_map *map, far_region *region);
 
 far_region *far_region_map_at(const far_region_map *map, uint64_t slot);
+
+/* Hidden regions are among these. Stepping is as with far_table_next. */
+static inline size_t far_region_map_size(const far_region_map *map)
+{
+    return map->slots.count + (map->latest != NULL);
+}
+
+far_region *far_region_map_next(const far_region_map *map, size_t *position);
 
 /* The newest region that covers a range, which must not overflow: of the file `*file`, or of memory
  * if `file` is null. */

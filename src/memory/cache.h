@@ -84,6 +84,12 @@ void far_cache_release(far_registration *registration);
  * registrations, so those must not be held while waiting for a peer. */
 void far_cache_disown(far_cache_owner *owner);
 
+/* Entries are added only by calls that have ended, so an owner without any needs no lock. */
+static inline bool far_cache_owns_any(const far_cache_owner *owner)
+{
+    return atomic_load_explicit(&owner->entries, memory_order_acquire) != 0;
+}
+
 /* Ends all of a registrar's registrations, and waits for those that are still in use. */
 void far_cache_close(far_registrar *registrar);
 

@@ -227,10 +227,9 @@ void far_cache_release(far_registration *registration)
         tidy();
 }
 
-/* Entries are added only by calls that have ended, so an owner without any needs no lock. */
 void far_cache_disown(far_cache_owner *owner)
 {
-    if (atomic_load_explicit(&owner->entries, memory_order_acquire) == 0)
+    if (!far_cache_owns_any(owner))
         return;
     far_chain dropped;
     far_cache_lock(&dropped);
