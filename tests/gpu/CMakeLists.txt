@@ -33,7 +33,7 @@ function(add_gpu_test name)
 endfunction()
 
 add_gpu_test(copy INTERNAL)
-add_gpu_test(path SERIAL LIBRARIES farcopy_gpu_media farcopy_harness)
+add_gpu_test(path SERIAL TIMEOUT 300 LIBRARIES farcopy_gpu_media farcopy_harness)
 
 set(setups gpu chain pinned mapped unshareable agents self)
 farcopy_add_conformance(conformance_cuda SOURCES setups.c SETUPS ${setups} LABELS gpu

@@ -2,6 +2,7 @@
 #include "gpu/device.h"
 #include "memory/gpu_copy.h"
 #include "memory/gpu_mapping.h"
+#include "memory/gpu_move.h"
 #include "memory/staging.h"
 
 #include <setjmp.h>
@@ -234,6 +235,66 @@ static void the_programs_own_pin_is_used_and_left(void **state)
     gpu_free(pinned);
 }
 
+static far_status finish(far_gpu_move batch)
+{
+    far_status status = far_gpu_move_start(&batch);
+    while (status == FAR_PENDING)
+        status = far_gpu_move_advance(&batch, false);
+    return status;
+}
+
+/* What a peer has written is checked before the GPU sees it. */
+static void a_move_refuses_what_lies_outside_its_regions(void **state)
+{
+    (void)state;
+    enum { BLOCK = 64, BLOCKS = 8, BYTES = BLOCK * BLOCKS };
+    uint8_t *memory = gpu_allocate(0, GPU_PLAIN, (size_t)2 * BYTES);
+    gpu_copy(memory, noise, (size_t)2 * BYTES);
+    far_gpu_end to = {FAR_GPU_END_DEVICE, 0, (uintptr_t)memory, .length = BYTES};
+    far_gpu_end from = {FAR_GPU_END_DEVICE, 0, (uintptr_t)memory + BYTES, .length = BYTES};
+    far_gpu_move batch = {
+        .multiprocessors = FAR_OFF, .count = 1, .to = {1, &to}, .from = {1, &from}};
+
+    static const far_segment segments[] = {{BYTES, 0, 1, 0, 0},
+                                           {0, UINT64_MAX, 2, 0, 0},
+                                           {0, 0, 1, 1, 0},
+                                           {0, 0, 1, 0, 1},
+                                           {0, 0, 0, 0, 0}};
+    for (batch.segments = segments; batch.segments < segments + FAR_COUNT(segments);
+         batch.segments++)
+        assert_int_equal(finish(batch), FAR_ERR_RANGE);
+
+    static const struct {
+        far_pick_run run;
+        uint32_t run_count;
+        uint32_t index;
+    } wrong[] = {
+        {{0, BLOCK, BLOCKS, 0}, 1, BLOCKS},
+        {{0, BLOCK, BLOCKS, 0}, 2, BLOCKS},
+        {{0, BLOCK, BLOCKS, 0}, 2, UINT32_MAX},
+        {{1, BLOCK, BLOCKS, 0}, 1, BLOCKS - 1},
+        {{0, UINT64_MAX, BLOCKS, 0}, 1, 1},
+        {{0, BLOCK, BLOCKS, 1}, 1, 0},
+        {{0, BLOCK, 0, 0}, 1, 0},
+        {{0, BLOCK, BLOCKS, 0}, UINT32_MAX, UINT32_MAX},
+    };
+    static far_picks picks;
+    const uint32_t first = 0;
+    batch.picks = &picks;
+    for (size_t i = 0; i < 2 * FAR_COUNT(wrong); i++) {
+        far_pick_list sound = {UINT64_MAX / BLOCKS + 1, BLOCKS, 1, {{0, BLOCK, BLOCKS, 0}}};
+        picks = (far_picks){BLOCK, {sound, sound}};
+        picks.lists[i % 2].runs[0] = wrong[i / 2].run;
+        picks.lists[i % 2].run_count = wrong[i / 2].run_count;
+        batch.indices[i % 2] = &wrong[i / 2].index;
+        batch.indices[1 - i % 2] = &first;
+        assert_int_equal(finish(batch), FAR_ERR_RANGE);
+    }
+    gpu_copy(seen, memory, (size_t)2 * BYTES);
+    assert_memory_equal(seen, noise, (size_t)2 * BYTES);
+    gpu_free(memory);
+}
+
 static far_staging *small_pool(void)
 {
     far_agent_options settings = {.staging_memory = 2 * FAR_MIB, .gpu_multiprocessors = FAR_OFF};
@@ -319,6 +380,7 @@ int main(void)
         cmocka_unit_test(memory_is_told_apart_and_bounded),
         cmocka_unit_test(a_pin_is_lent_and_ends_with_its_owner),
         cmocka_unit_test(the_programs_own_pin_is_used_and_left),
+        cmocka_unit_test(a_move_refuses_what_lies_outside_its_regions),
         cmocka_unit_test(staging_keeps_within_its_memory),
         cmocka_unit_test(a_stage_scatters_and_gathers_over_all_gpus),
     };

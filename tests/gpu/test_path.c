@@ -3,6 +3,7 @@
 #include "harness/plan.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
 
@@ -345,13 +346,13 @@ static void gpus_are_named_by_uuid(void)
 
 static void a_process_that_sees_no_gpu_is_served(void)
 {
-    node *here = start(NULL, "here", NULL);
-    test_setenv("CUDA_VISIBLE_DEVICES", "");
+    node *sighted = start(NULL, "sighted", NULL);
+    test_setenv("CUDA_VISIBLE_DEVICES", "-1");
     node *blind = start_apart("blind", NULL);
-    couple two = join(blind, &host_medium, here, &gpu_medium, 3 * FAR_MIB);
+    couple two = join(blind, &host_medium, sighted, &gpu_medium, 3 * FAR_MIB);
     verify_way(two, FAR_READ, true);
     verify_way(two, FAR_WRITE, false);
-    verify_way(join(here, &gpu_medium, blind, &mapped_medium, 3 * FAR_MIB), FAR_WRITE, true);
+    verify_way(join(sighted, &gpu_medium, blind, &mapped_medium, 3 * FAR_MIB), FAR_WRITE, true);
 }
 
 /* ---- Sharing the GPU with the program ------------------------------------------------------ */
@@ -394,6 +395,12 @@ static void a_graph_capture_is_not_disturbed(void)
     }
 }
 
+static void need_streams(void)
+{
+    if (getenv("FARCOPY_TEST_COMPUTE_SANITIZER"))
+        skip_because("under compute-sanitizer no launch passes a stalled stream");
+}
+
 static void end_stall(void *stall)
 {
     gpu_stall_end(stall);
@@ -401,6 +408,7 @@ static void end_stall(void *stall)
 
 static void a_transfer_waits_for_its_stream_and_no_other_does(void)
 {
+    need_streams();
     node *here = start(NULL, "here", NULL);
     node *there = start_apart("there", NULL);
     couple two = join(here, &gpu_medium, there, &gpu_medium, FAR_MIB);
@@ -434,6 +442,7 @@ static void a_transfer_waits_for_its_stream_and_no_other_does(void)
 /* The driver lets go of an import only once the GPU is idle. */
 static void a_busy_importer_delays_neither_deregistering_nor_its_agent(void)
 {
+    need_streams();
     node *here = start(NULL, "here", NULL);
     node *there = start_apart("there", NULL);
     couple two = join(here, &gpu_medium, there, &gpu_medium, 3 * FAR_MIB);

@@ -1,4 +1,4 @@
-"""PyTorch's CUDA tensors between two processes, from both of its allocators."""
+"""PyTorch's CUDA tensors between two processes, from each of its allocators, and managed memory."""
 
 import multiprocessing
 import os
@@ -11,6 +11,12 @@ pytestmark = pytest.mark.slow
 BLOCK = 4096
 BLOCKS = 16384  # 64 MiB, which is several allocations of an expandable segment
 PATIENCE = 60
+ALLOCATORS = {
+    "cudaMalloc": "expandable_segments:False",
+    "expandable": "expandable_segments:True",
+    "cudaMallocAsync": "backend:cudaMallocAsync",
+    "managed": "backend:native",
+}
 
 
 def pattern(torch, seed):
@@ -19,17 +25,27 @@ def pattern(torch, seed):
     return torch.randint(256, shape, dtype=torch.uint8, device="cuda", generator=generator)
 
 
-def own(pipe, expandable):
-    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = f"expandable_segments:{expandable}"
+def allocate_managed(torch):
+    import cupy
+
+    array = cupy.ndarray((BLOCKS, BLOCK), "uint8", cupy.cuda.malloc_managed(BLOCKS * BLOCK))
+    return torch.as_tensor(array, device="cuda")
+
+
+def own(pipe, allocator):
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = ALLOCATORS[allocator]
     import torch
 
     ahead = torch.empty(3 << 20, dtype=torch.uint8, device="cuda")  # moves it off a boundary
     cache = pattern(torch, 1)
+    if allocator == "managed":
+        cache = allocate_managed(torch).copy_(cache)
+    if allocator == "expandable":
+        assert all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
     torch.cuda.synchronize()
     with farcopy.Agent("owner") as agent:
         region = agent.register(cache)
-        segments = torch.cuda.memory_snapshot()
-        pipe.send((agent.metadata(), region.address, any(s["is_expandable"] for s in segments)))
+        pipe.send((agent.metadata(), region.address))
         while (seed := pipe.recv()) is not None:
             pipe.send(torch.equal(cache, pattern(torch, seed)))
             cache.copy_(pattern(torch, 1))
@@ -47,10 +63,10 @@ def torch():
 
 
 class Owner:
-    def __init__(self, pipe, expandable):
+    def __init__(self, pipe, allocator):
         self.pipe = pipe
-        self.metadata, self.address, is_expandable = self.receive()
-        assert is_expandable == expandable
+        self.metadata, self.address = self.receive()
+        self.exports = allocator in ("cudaMalloc", "expandable")
 
     def receive(self):
         assert self.pipe.poll(PATIENCE)
@@ -64,12 +80,15 @@ class Owner:
         return equal
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["cudaMalloc", "expandable"])
+@pytest.fixture(scope="module", params=ALLOCATORS)
 def owner(torch, request):
+    if request.param == "managed":
+        pytest.importorskip("cupy")
     context = multiprocessing.get_context("spawn")
     pipe, theirs = context.Pipe()
     process = context.Process(target=own, args=(theirs, request.param), daemon=True)
     process.start()
+    theirs.close()
     yield Owner(pipe, request.param)
     pipe.send(None)
     process.join(PATIENCE)
@@ -90,9 +109,9 @@ def test_blocks_are_read_and_written(torch, owner, place):
     tensor = tensor.cuda() if place == "cuda" else tensor
     torch.cuda.synchronize()
     with farcopy.Agent() as agent:
-        read = make(agent, farcopy.READ, tensor, None, owner, order, fallback=False)
+        read = make(agent, farcopy.READ, tensor, None, owner, order)
         assert read.post().wait(PATIENCE)
-        assert read.describe().path == "cuda"
+        assert (read.describe().path, read.describe().fallback) == ("cuda", not owner.exports)
         assert torch.equal(tensor.cuda(), pattern(torch, 1)[order])
 
         tensor.copy_(pattern(torch, 2)[order])

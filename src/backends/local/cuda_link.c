@@ -155,7 +155,7 @@ static far_status await_loans(far_local_link *link, far_chunk *chunk, const far_
 {
     const far_region_view *sources[FAR_BATCH_REGIONS];
     uint32_t count = far_sources_of(&batch->remote, sources);
-    if (sources[0]->kind == FAR_KIND_HOST)
+    if (far_region_view_of(batch->remote.regions[0])->kind == FAR_KIND_HOST)
         return far_local_await_loans(link, chunk, sources, count);
     far_lock(&link->end.lock);
     far_status status = far_cuda_borrow(&link->end, &batch->remote, &batch->local);

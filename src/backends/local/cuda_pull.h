@@ -46,7 +46,7 @@ typedef struct far_pull {
 } far_pull;
 
 /* `kind` and `flags` are a chunk's. It is followed by far_pull_start, whatever happens. */
-far_status far_pull_create(far_end *end, far_chunk_kind kind, uint32_t flags, far_pull **pull);
+far_status far_pull_create(far_end *end, far_chunk_kind kind, uint32_t flags, far_pull **made);
 
 /* Each side is set by one of these three, the destination first. */
 far_status far_pull_regions(far_pull *pull, far_pull_side side, const far_region_table *own);
