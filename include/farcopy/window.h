@@ -33,6 +33,12 @@ typedef struct far_group_options {
     /* For far_group_join. */
     const char *rendezvous; /* "host:port" of rank 0 */
     const char *token;      /* as for a listener: WITHOUT ONE, WHOEVER REACHES THE PORT IS LET IN */
+
+    /* If not null, a thread that waits for another rank calls this about every 100 ms. Other than 0
+     * ends the wait with FAR_ERR_CANCELLED, as a timeout would. It must not use the group or window
+     * that waits. Subgroups inherit it. */
+    int (*interrupted)(void *context);
+    void *context;
 } far_group_options;
 
 /* Collective. Makes a world group, in which this agent has `rank`. Its members become peers, and

@@ -152,6 +152,8 @@ static far_status receive(far_circle *circle, uint32_t from, uint64_t step, uint
         far_status status = far_now() < deadline
                                 ? ask_steps(circle, from, &sent)
                                 : far_fail(FAR_ERR_TIMEOUT, "it did not come within the timeout");
+        if (status == FAR_OK)
+            status = far_interrupter_poll(&circle->group->interrupter);
         if (status == FAR_OK && sent > step)
             status = far_fail(FAR_ERR_PEER_LOST, "it has %s",
                               sent == GONE ? "released the group or window"

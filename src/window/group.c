@@ -216,13 +216,14 @@ static far_status meet(struct meeting *meeting)
 }
 
 far_status far_group_gather_world(far_agent *agent, uint32_t rank, uint32_t size,
-                                  far_gatherer *gatherer, void *context, uint64_t timeout,
-                                  far_group **group)
+                                  far_gatherer *gatherer, void *context,
+                                  const far_group_options *options, far_group **group)
 {
     struct meeting meeting = {.gatherer = gatherer, .context = context};
     FAR_TRY(allocate(agent, size, &meeting.group));
     meeting.group->rank = rank;
-    meeting.group->timeout = timeout ? timeout : FAR_FOREVER;
+    meeting.group->timeout = options->timeout ? options->timeout : FAR_FOREVER;
+    meeting.group->interrupter = (far_interrupter){options->interrupted, options->context};
     far_status status = meet(&meeting);
     far_free(meeting.address);
     free(meeting.cards);
@@ -253,8 +254,7 @@ far_status far_group_create(far_agent *agent, uint32_t rank, uint32_t size,
     far_group_options given;
     FAR_TRY(far_sized_read(&given, sizeof given, options, "far_group_options"));
     struct callers_gather gather = {allgather, context};
-    return far_group_gather_world(agent, rank, size, gather_by_caller, &gather, given.timeout,
-                                  group);
+    return far_group_gather_world(agent, rank, size, gather_by_caller, &gather, &given, group);
 }
 
 /* ---- Subgroups ---- */
@@ -263,6 +263,7 @@ static far_status pick(far_group *group, const far_group *parent, const uint32_t
 {
     group->rank = group->size;
     group->timeout = parent->timeout;
+    group->interrupter = parent->interrupter;
     for (uint32_t rank = 0; rank < group->size; rank++) {
         FAR_TRY(far_group_check_rank(parent, ranks[rank]));
         group->members[rank] = parent->members[ranks[rank]];

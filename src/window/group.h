@@ -9,6 +9,18 @@ typedef struct far_member {
     uint32_t world_rank;
 } far_member;
 
+typedef struct far_interrupter {
+    int (*function)(void *context);
+    void *context;
+} far_interrupter;
+
+static inline far_status far_interrupter_poll(const far_interrupter *interrupter)
+{
+    if (interrupter->function && interrupter->function(interrupter->context))
+        return FAR_FAIL(FAR_ERR_CANCELLED, "the wait was interrupted");
+    return FAR_OK;
+}
+
 struct far_group {
     far_hub *hub;
     uint32_t epoch;
@@ -23,6 +35,7 @@ struct far_group {
 
     far_circle circle;
     uint64_t timeout;
+    far_interrupter interrupter;
     uint64_t addresses_exchanged;
     uint32_t rank;
     uint32_t size;
@@ -49,7 +62,7 @@ typedef far_status far_gatherer(void *context, const void *own, void *all, size_
 
 /* far_group_create, with options that have been read. */
 far_status far_group_gather_world(far_agent *agent, uint32_t rank, uint32_t size,
-                                  far_gatherer *gatherer, void *context, uint64_t timeout,
-                                  far_group **group);
+                                  far_gatherer *gatherer, void *context,
+                                  const far_group_options *options, far_group **group);
 
 #endif

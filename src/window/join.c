@@ -24,6 +24,7 @@ struct rendezvous {
     uint32_t port;
     const char *token;
     uint64_t deadline;
+    far_interrupter interrupter;
     uint32_t round;
     far_listener *listener;
 };
@@ -151,8 +152,13 @@ static far_status collect_part(const struct rendezvous *rendezvous, bool *come, 
     void *part = NULL;
     far_reader reader = {0};
     uint32_t rank = 0;
-    far_status status =
-        far_listener_receive(rendezvous->listener, time_left(rendezvous), &part, &reader.left);
+    far_status status = FAR_PENDING;
+    while (status == FAR_PENDING && far_now() < rendezvous->deadline) {
+        FAR_TRY(far_interrupter_poll(&rendezvous->interrupter));
+        status = far_listener_receive(rendezvous->listener,
+                                      far_min(time_left(rendezvous), LONGEST_PAUSE), &part,
+                                      &reader.left);
+    }
     if (status == FAR_PENDING) {
         while (come[rank])
             rank++;
@@ -185,15 +191,15 @@ static far_status host_round(const struct rendezvous *rendezvous, void *all, siz
     return publish(rendezvous, all, rendezvous->size * length);
 }
 
-static far_fetch_options fetch_options(const struct rendezvous *rendezvous, uint32_t flags)
+static far_fetch_options fetch_options(const struct rendezvous *rendezvous)
 {
     return (far_fetch_options){sizeof(far_fetch_options), rendezvous->token, time_left(rendezvous),
-                               flags};
+                               0};
 }
 
 static far_status fetch_whole(const struct rendezvous *rendezvous, void *all, size_t length)
 {
-    far_fetch_options options = fetch_options(rendezvous, 0);
+    far_fetch_options options = fetch_options(rendezvous);
     void *whole = NULL;
     far_reader reader = {0};
     uint32_t rank = 0;
@@ -206,21 +212,36 @@ static far_status fetch_whole(const struct rendezvous *rendezvous, void *all, si
     return status;
 }
 
+/* In the first round rank 0 may not listen yet, nor its name be known. */
+static far_status send_part(const struct rendezvous *rendezvous, const far_writer *part)
+{
+    for (uint64_t pause = FAR_MILLISECOND;; pause = far_min(2 * pause, LONGEST_PAUSE)) {
+        far_fetch_options options = fetch_options(rendezvous);
+        far_status status = far_metadata_send(rendezvous->host, rendezvous->port, &options,
+                                              part->buffer, part->used);
+        if (rendezvous->round > 1 || (status != FAR_ERR_PEER_LOST && status != FAR_ERR_NOT_FOUND))
+            return status;
+        if (time_left(rendezvous) <= pause)
+            return far_fail(FAR_ERR_TIMEOUT, "nothing came to listen in time: %s",
+                            far_last_error());
+        far_nap(pause);
+        FAR_TRY(far_interrupter_poll(&rendezvous->interrupter));
+    }
+}
+
 static far_status attend_round(const struct rendezvous *rendezvous, const void *own, void *all,
                                size_t length)
 {
     far_writer part;
-    far_fetch_options options =
-        fetch_options(rendezvous, rendezvous->round == 1 ? FAR_FETCH_WAIT : 0);
     FAR_TRY(label(rendezvous, own, length, &part));
-    far_status status =
-        far_metadata_send(rendezvous->host, rendezvous->port, &options, part.buffer, part.used);
+    far_status status = send_part(rendezvous, &part);
     free(part.buffer);
     FAR_TRY(status);
 
     for (uint64_t pause = FAR_MILLISECOND; far_now() < rendezvous->deadline;
          pause = far_min(2 * pause, LONGEST_PAUSE)) {
         far_nap(pause);
+        FAR_TRY(far_interrupter_poll(&rendezvous->interrupter));
         status = fetch_whole(rendezvous, all, rendezvous->size * length);
         if (status != FAR_PENDING)
             return status;
@@ -268,14 +289,14 @@ static far_status adjourn(struct rendezvous *rendezvous, far_group *group)
     return FAR_OK;
 }
 
-static far_status meet(far_agent *agent, struct rendezvous *rendezvous, uint64_t timeout,
-                       far_group **group)
+static far_status meet(far_agent *agent, struct rendezvous *rendezvous,
+                       const far_group_options *options, far_group **group)
 {
     far_group *made = NULL;
     if (rendezvous->rank == 0 && rendezvous->size > 1)
         FAR_TRY(open_door(agent, rendezvous));
     FAR_TRY(far_group_gather_world(agent, rendezvous->rank, rendezvous->size, gather, rendezvous,
-                                   timeout, &made));
+                                   options, &made));
     far_status status = adjourn(rendezvous, made);
     if (status != FAR_OK) {
         far_group_drop(made);
@@ -293,13 +314,14 @@ far_status far_group_join(far_agent *agent, const far_group_options *options, fa
     FAR_TRY(far_sized_read(&given, sizeof given, options, "far_group_options"));
     struct rendezvous rendezvous = {
         .token = given.token,
+        .interrupter = {given.interrupted, given.context},
         .deadline = far_after(far_now(), given.timeout ? given.timeout : DEFAULT_PATIENCE)};
     FAR_TRY(find_rank(&rendezvous));
     if (rendezvous.size <= 1)
-        return meet(agent, &rendezvous, given.timeout, group);
+        return meet(agent, &rendezvous, &given, group);
 
     FAR_TRY(find_place(&rendezvous, given.rendezvous));
-    far_status status = meet(agent, &rendezvous, given.timeout, group);
+    far_status status = meet(agent, &rendezvous, &given, group);
     if (status != FAR_OK)
         far_fail(status, "at the rendezvous %s:%" PRIu32 ": %s", rendezvous.host, rendezvous.port,
                  far_last_error());

@@ -138,6 +138,7 @@ static far_status wait_in_line(far_window *window, far_peer *target, const far_a
                             obstacle->rank);
         if (now - pinged_at >= PING_PERIOD) {
             pinged_at = now;
+            FAR_TRY(far_interrupter_poll(&window->group->interrupter));
             FAR_TRY(check_on(window, target, ask));
             continue;
         }

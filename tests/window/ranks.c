@@ -106,7 +106,10 @@ static far_status join_there(void *arguments)
     (void)snprintf(text, sizeof text, "%u", joining->size);
     check(setenv("FARCOPY_SIZE", text, 1) == 0);
     (void)snprintf(text, sizeof text, "127.0.0.1:%u", joining->port);
-    far_group_options options = {sizeof options, joining->timeout, text, "a token"};
+    far_group_options options = {.size = sizeof options,
+                                 .timeout = joining->timeout,
+                                 .rendezvous = text,
+                                 .token = "a token"};
     return far_group_join(joining->agent, &options, &joining->world);
 }
 
