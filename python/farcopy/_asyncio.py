@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from ._errors import ClosedError
-from ._native import Agent, Queue, Transfer
+from ._native import Agent, Queue, Request, Transfer
 
 _FIRST_PAUSE = 0.0005
 _LONGEST_PAUSE = 0.005
@@ -100,9 +100,9 @@ async def _sleep_until_end(transfer: Transfer) -> None:
                     del _awaiting[key]
 
 
-async def _poll_until_end(transfer: Transfer) -> None:
+async def _poll_until_end(work: Transfer | Request) -> None:
     pause = _FIRST_PAUSE
-    while not transfer.test():
+    while not work.test():
         await asyncio.sleep(pause)
         pause = min(pause * 2, _LONGEST_PAUSE)
 
@@ -118,6 +118,10 @@ def await_transfer(transfer: Transfer) -> Generator[Any, None, None]:
         with contextlib.suppress(ClosedError):
             transfer.cancel()
         raise
+
+
+def await_request(request: Request) -> Generator[Any, None, None]:
+    yield from _poll_until_end(request).__await__()
 
 
 async def get_event(queue: Queue[Any]) -> Any:

@@ -58,3 +58,28 @@ class State(IntEnum):
     RUNNING = 1
     DRAINING = 2
     ENDED = 3
+
+
+class Type(IntEnum):
+    """What an atomic acts on."""
+
+    INT32 = 1
+    UINT32 = 2
+    INT64 = 3
+    UINT64 = 4
+    FLOAT = 5
+    DOUBLE = 6
+
+
+class Reduction(IntEnum):
+    """What an atomic does. Integers wrap around, and KEEP changes nothing: an atomic read."""
+
+    SUM = 1
+    PRODUCT = 2
+    MINIMUM = 3
+    MAXIMUM = 4
+    AND = 5
+    OR = 6
+    XOR = 7
+    REPLACE = 8
+    KEEP = 9

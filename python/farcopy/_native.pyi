@@ -1,17 +1,34 @@
+# The keywords `id` and `type` are the names of the C API.
+# ruff: noqa: A002
+
 from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import AbstractContextManager
 from os import PathLike
 from types import GenericAlias
-from typing import Any, Final, Generic, Protocol, TypeAlias, TypedDict, TypeVar, final
+from typing import (
+    Any,
+    Final,
+    Generic,
+    Literal,
+    Protocol,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+    final,
+    overload,
+)
 
 from typing_extensions import Buffer, Self, Unpack
 
-from ._enums import Kind, Operation, Status
+from ._enums import Kind, Operation, Reduction, Status, Type
 from ._records import (
     AgentInfo,
     CacheInfo,
     Completion,
     FileInfo,
+    GroupInfo,
     ListInfo,
+    Member,
     Notification,
     OptionInfo,
     PathInfo,
@@ -19,10 +36,12 @@ from ._records import (
     RailInfo,
     RegionInfo,
     TransferInfo,
+    WindowInfo,
 )
 
 MAX_NAME: Final[int]
 MAX_REGIONS: Final[int]
+MAX_RANKS: Final[int]
 MAX_BLOCKS: Final[int]
 MAX_NOTIFICATION: Final[int]
 
@@ -163,7 +182,7 @@ class Agent(_Handle):
         *,
         offset: int = 0,
         length: int | None = None,
-        id: int | None = None,  # noqa: A002
+        id: int | None = None,
         read_only: bool = False,
     ) -> Region:
         """Registers a range of an open file, which the caller may then close.
@@ -177,7 +196,7 @@ class Agent(_Handle):
         *,
         offset: int = 0,
         length: int | None = None,
-        id: int | None = None,  # noqa: A002
+        id: int | None = None,
         read_only: bool = False,
         create: bool = False,
         direct: bool = False,
@@ -214,7 +233,11 @@ class Agent(_Handle):
         remote: _Blocks,
         **options: Unpack[_TransferOptions],
     ) -> Transfer:
-        """Pairs blocks in one step. With no peer, `remote` is this agent's memory or files."""
+        """Pairs blocks in one step. With no peer, `remote` is this agent's memory or files.
+
+        Where `local` is a sequence of arrays alone, they need not be registered. The transfer keeps
+        them alive.
+        """
     def read(
         self,
         local: _Blocks,
@@ -255,6 +278,29 @@ class Agent(_Handle):
 
         Without a token, here or in FARCOPY_TOKEN, everyone who can reach the port can read and
         write the agent's regions.
+        """
+    def create_group(
+        self,
+        rank: int,
+        size: int,
+        allgather: Callable[[bytes], Iterable[Buffer]],
+        *,
+        timeout: float | None = None,
+    ) -> Group:
+        """Collective. `allgather` takes this rank's bytes and gives every rank's, as mpi4py's does.
+
+        `timeout` is the longest wait for a living rank, in a collective call or for a lock.
+        """
+    def join_group(
+        self,
+        rendezvous: str | None = None,
+        *,
+        token: str | None = None,
+        timeout: float | None = None,
+    ) -> Group:
+        """The same for the processes of mpirun, srun or torchrun. They meet at "host:port".
+
+        Without a token, here or in FARCOPY_TOKEN, whoever reaches that port is let in.
         """
     def _ends_descriptor(self) -> int: ...
     def _take_ends(self) -> list[int]: ...
@@ -350,3 +396,107 @@ class Queue(_Handle, Generic[_Event]):
     def __aiter__(self) -> Self: ...
     async def __anext__(self) -> _Event: ...
     def __class_getitem__(cls, item: Any, /) -> GenericAlias: ...
+
+@final
+class Group(_Handle):
+    """Ranks, each of them an agent. Every rank makes the collective calls, in the same order."""
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def describe(self) -> GroupInfo: ...
+    def member(self, rank: int) -> Member: ...
+    def select(self, ranks: Iterable[int]) -> Group:
+        """The group of these ranks, in this order. Each of them calls it, and it sends nothing."""
+    def allgather(self, own: Buffer) -> list[bytes]:
+        """Collective. Every rank gives bytes of the same length."""
+    def barrier(self) -> None:
+        """Collective."""
+    def create_window(self, memory: _Array | None = None) -> Window:
+        """Collective. Exposes a writable array on the host or a GPU, and keeps it alive."""
+    def allocate_window(self, length: int) -> Window:
+        """Collective. Exposes new, zeroed host memory: the fastest kind of window."""
+    def create_dynamic_window(self) -> Window:
+        """Collective. In such a window, an offset is an address in the target's process."""
+    def release(self) -> None:
+        """Not collective. Its windows keep working."""
+
+@final
+class Request(_Handle):
+    """A put or a get that has begun. It goes on when this is dropped, and a flush covers it."""
+
+    def test(self) -> bool:
+        """True once it is complete at both ends, and False until then. Raises if it failed."""
+    def wait(self, timeout: float | None = None) -> bool: ...
+    def release(self) -> None: ...
+    def __await__(self) -> Generator[Any]: ...
+
+@final
+class Window(_Handle):
+    """Memory that a group exposes. Offsets are bytes.
+
+    A `with` block ends in `close`. An exception, or dropping it, calls `release`.
+    """
+
+    @property
+    def group(self) -> Group: ...
+    @property
+    def memory(self) -> Any:
+        """This rank's part: the array that it gave, a Memory if it was allocated, or None."""
+    def describe(self, rank: int) -> WindowInfo: ...
+    @overload
+    def put(
+        self, origin: _Array, rank: int, offset: int = 0, *, request: Literal[False] = False
+    ) -> None:
+        """Begins to copy to a rank. `origin` is kept alive until a flush or the request's end."""
+    @overload
+    def put(
+        self, origin: _Array, rank: int, offset: int = 0, *, request: Literal[True]
+    ) -> Request: ...
+    @overload
+    def get(
+        self, origin: _Array, rank: int, offset: int = 0, *, request: Literal[False] = False
+    ) -> None:
+        """Begins to copy from a rank. `origin` is kept alive until a flush or the request's end."""
+    @overload
+    def get(
+        self, origin: _Array, rank: int, offset: int = 0, *, request: Literal[True]
+    ) -> Request: ...
+    def accumulate(
+        self, operands: _Array, rank: int, offset: int = 0, reduction: Reduction = ...
+    ) -> None:
+        """Begins to add each element atomically, or as `reduction` says, in the array's type."""
+    def fetch_and_op(
+        self,
+        operand: float,
+        rank: int,
+        offset: int = 0,
+        reduction: Reduction = ...,
+        *,
+        type: Type = ...,
+    ) -> Any:
+        """Returns what the target held before. The defaults are SUM and INT64."""
+    def swap(self, value: float, rank: int, offset: int = 0, *, type: Type = ...) -> Any: ...
+    def compare_and_swap(
+        self, expected: float, value: float, rank: int, offset: int = 0, *, type: Type = ...
+    ) -> Any:
+        """Returns what the target held. If that has the bits of `expected`, it is replaced."""
+    def flush(self, rank: int | None = None) -> None:
+        """Waits until every thread's operations towards one rank, or all, are complete there."""
+    def flush_local(self, rank: int | None = None) -> None:
+        """The same until origins may be reused, and gets have their bytes."""
+    def fence(self) -> None:
+        """Collective. Completes the operations that any rank began before its call."""
+    def lock(self, rank: int, *, shared: bool = False) -> None:
+        """Waits for the lock on one rank's part. It excludes other locks, and bars no operation."""
+    def unlock(self, rank: int) -> None:
+        """Flushes that rank, and gives up the lock."""
+    def locked(self, rank: int, *, shared: bool = False) -> AbstractContextManager[None]: ...
+    def attach(self, memory: _Array) -> int:
+        """Exposes an array in a dynamic window, keeps it alive, and returns its address."""
+    def detach(self, address: int) -> None: ...
+    def close(self) -> None:
+        """Collective: a fence, and then `release`."""
+    def release(self) -> None:
+        """Not collective. Cancels this rank's operations, and closes its memory to the others."""

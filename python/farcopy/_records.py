@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ._enums import Kind, State, Status
 
 if TYPE_CHECKING:
-    from ._native import Transfer
+    from ._native import Peer, Transfer
 
 
 class AgentInfo(NamedTuple):
@@ -22,6 +22,7 @@ class AgentInfo(NamedTuple):
     bytes_done: int
     notifications_received: int
     notifications_dropped: int
+    workers: int
 
 
 class PathInfo(NamedTuple):
@@ -117,6 +118,31 @@ class FileInfo(NamedTuple):
     mode: int
     length: int
     modified: float
+
+
+class GroupInfo(NamedTuple):
+    """`addresses_exchanged` counts those that were sent to make this group."""
+
+    rank: int
+    ranks: int
+    addresses_exchanged: int
+
+
+class Member(NamedTuple):
+    """A rank of a group: its rank in the world group, and its row of the address table."""
+
+    world_rank: int
+    peer: "Peer"
+
+
+class WindowInfo(NamedTuple):
+    """One rank's part. `direct` says whether this rank loads and stores it directly by now."""
+
+    address: int
+    length: int
+    kind: Kind
+    direct: bool
+    footprint: int
 
 
 class CacheInfo(NamedTuple):

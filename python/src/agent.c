@@ -3,6 +3,7 @@
 #include "arguments.h"
 #include "queue.h"
 #include "transfer.h"
+#include "window.h"
 
 static far_chain agents = {&agents, &agents};
 
@@ -153,10 +154,11 @@ static PyObject *describe(PyObject *object, PyObject *Py_UNUSED(unused))
         if (status != FAR_OK)
             raise_status(status);
         else if (fill_options(options, info.options))
-            described = record_out(AGENT_INFO, "(OKOKKKKKKKK)", self->name, info.incarnation,
-                                   options, info.regions, info.peers, info.sessions,
-                                   info.transfers_done, info.transfers_failed, info.bytes_done,
-                                   info.notifications_received, info.notifications_dropped);
+            described =
+                record_out(AGENT_INFO, "(OKOKKKKKKKKK)", self->name, info.incarnation, options,
+                           info.regions, info.peers, info.sessions, info.transfers_done,
+                           info.transfers_failed, info.bytes_done, info.notifications_received,
+                           info.notifications_dropped, info.workers);
     }
     Py_XDECREF(options);
     return described;
@@ -278,6 +280,10 @@ static PyMethodDef methods[] = {
     PLAIN_METHOD("metrics", agent_metrics, "Counters and rails in Prometheus's text format."),
     METHOD("listen", agent_listen, "($self, port=0, *, host=None, token=None, receives=False)",
            "Serves this agent's metadata by host and port."),
+    METHOD("create_group", agent_create_group, "($self, rank, size, allgather, *, timeout=None)",
+           "Collective: makes a world group through the program's all-gather."),
+    METHOD("join_group", agent_join_group, "($self, rendezvous=None, *, token=None, timeout=None)",
+           "Collective: makes the world group of a launcher's processes."),
     PLAIN_METHOD("_ends_descriptor", ends_descriptor, "For _asyncio."),
     PLAIN_METHOD("_take_ends", take_ends, "For _asyncio."),
     {0},

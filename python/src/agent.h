@@ -41,6 +41,10 @@ PyObject *agent_metadata(PyObject *self, PARAMETERS);
 PyObject *agent_add_peer(PyObject *self, PARAMETERS);
 PyObject *agent_find_peer(PyObject *self, PARAMETERS);
 
+/* Gives the object for the peer that `find` names, which runs no Python code unless it fails. */
+typedef bool peer_finder(far_agent *agent, void *context, far_peer **peer);
+PyObject *peer_look_up(agent_handle *agent, peer_finder *find, void *context);
+
 /* list.c */
 PyObject *agent_create_list(PyObject *self, PARAMETERS);
 

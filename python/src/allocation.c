@@ -7,10 +7,14 @@
 
 #include "base/chain.h"
 
+#include <errno.h>
+#include <sys/mman.h>
+
 typedef struct allocation {
     far_chain link; /* on `abandoned` */
     void *address;
     size_t length;
+    bool alias;
 } allocation;
 
 typedef struct memory_object {
@@ -30,7 +34,11 @@ static allocation *allocation_of(PyObject *self)
 static void free_or_abandon(allocation *block)
 {
     PyThreadState *thread = PyEval_SaveThread();
-    far_status status = block->address ? far_memory_free(block->address) : FAR_OK;
+    far_status status = FAR_OK;
+    if (block->address && block->alias)
+        (void)munmap(block->address, block->length); /* cannot fail for a whole mapping */
+    else if (block->address)
+        status = far_memory_free(block->address);
     PyEval_RestoreThread(thread);
     if (status == FAR_ERR_BUSY)
         far_chain_append(&abandoned, &block->link);
@@ -49,6 +57,35 @@ void memory_free_abandoned(void)
     }
 }
 
+static memory_object *memory_new(size_t length)
+{
+    allocation *block = PyMem_Calloc(1, sizeof *block);
+    memory_object *self = block ? PyObject_New(memory_object, memory_type) : NULL;
+    if (!self) {
+        PyMem_Free(block);
+        return (memory_object *)PyErr_NoMemory();
+    }
+    self->allocation = block;
+    block->length = length;
+    return self;
+}
+
+PyObject *memory_alias(void *address, size_t length)
+{
+    memory_object *self = memory_new(length);
+    if (!self || length == 0)
+        return (PyObject *)self;
+    void *alias = mremap(address, 0, length, MREMAP_MAYMOVE);
+    if (alias == MAP_FAILED) {
+        raise_text(FAR_ERR_SYSTEM, "mremap of %zu bytes failed with errno %d", length, errno);
+        Py_DECREF((PyObject *)self);
+        return NULL;
+    }
+    self->allocation->address = alias;
+    self->allocation->alias = true;
+    return (PyObject *)self;
+}
+
 PyObject *memory_allocate(PyObject *Py_UNUSED(module), PARAMETERS)
 {
     static signature wanted = {"allocate", 1, 1, .names = {"length"}};
@@ -56,17 +93,12 @@ PyObject *memory_allocate(PyObject *Py_UNUSED(module), PARAMETERS)
     uint64_t length = 0;
     if (!parse(&wanted, ARGUMENTS, &given) || !number_in(given, "length", &length))
         return NULL;
-    allocation *block = PyMem_Calloc(1, sizeof *block);
-    memory_object *self = block ? PyObject_New(memory_object, memory_type) : NULL;
-    if (!self) {
-        PyMem_Free(block);
-        return PyErr_NoMemory();
-    }
-    self->allocation = block;
-    block->length = length;
+    memory_object *self = memory_new(length);
+    if (!self)
+        return NULL;
 
     PyThreadState *thread = PyEval_SaveThread();
-    far_status status = far_memory_allocate(length, &block->address);
+    far_status status = far_memory_allocate(length, &self->allocation->address);
     PyEval_RestoreThread(thread);
     if (status == FAR_OK)
         return (PyObject *)self;

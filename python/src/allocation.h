@@ -8,6 +8,10 @@ bool memory_init(PyObject *module);
 PyObject *memory_allocate(PyObject *module, PARAMETERS);
 PyObject *memory_block_of(PyObject *module, PyObject *object);
 
+/* Maps the library's shared memory a second time, as a Memory. Arrays that are views of it thus
+ * stay safe to touch after the library has unmapped its own. */
+PyObject *memory_alias(void *address, size_t length);
+
 /* Frees allocations that lost their last reference while a region, registered by its address, still
  * lay inside them. Cannot fail. */
 void memory_free_abandoned(void);

@@ -102,6 +102,14 @@ bool seconds_in(PyObject *object, const char *what, uint64_t *nanoseconds)
     return true;
 }
 
+bool timeout_in(PARAMETERS, uint64_t *timeout)
+{
+    static signature wanted = {"wait", 0, 1, .names = {"timeout"}};
+    PyObject *given = NULL;
+    *timeout = FAR_FOREVER;
+    return parse(&wanted, ARGUMENTS, &given) && seconds_in(given, "timeout", timeout);
+}
+
 bool flag_in(PyObject *object, bool when, uint32_t flag, uint32_t *flags)
 {
     if (!object)

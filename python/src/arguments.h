@@ -27,6 +27,9 @@ bool kind_in(PyObject *object, const char *what, far_kind *kind);
 /* Seconds become nanoseconds, and infinity FAR_FOREVER. */
 bool seconds_in(PyObject *object, const char *what, uint64_t *nanoseconds);
 
+/* The arguments of a method `wait(timeout=None)`. */
+bool timeout_in(PARAMETERS, uint64_t *timeout);
+
 /* Sets `flag` in `*flags` if the object's truth is `when`. */
 bool flag_in(PyObject *object, bool when, uint32_t flag, uint32_t *flags);
 

@@ -2,7 +2,7 @@
 
 /* The layouts and numbers that the DLPack standard fixes, as of its version 1. */
 enum { DL_CPU = 1, DL_CUDA = 2, DL_CUDA_HOST = 3, DL_CUDA_MANAGED = 13 };
-enum { DL_INT = 0, DL_UINT = 1 };
+enum { DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2 };
 enum { DL_READ_ONLY = 1 << 0, DL_COPIED = 1 << 1, DL_PADDED = 1 << 2 };
 
 struct dl_tensor {
@@ -101,6 +101,7 @@ static bool open_dlpack(array *self, PyObject *object)
     self->data = far_pointer((uintptr_t)tensor->data + tensor->offset);
     self->on_gpu = device == DL_CUDA || device == DL_CUDA_MANAGED;
     self->read_only = flags & DL_READ_ONLY;
+    self->floats = tensor->type == DL_FLOAT && tensor->lanes == 1;
     self->is_signed = tensor->type == DL_INT;
     self->integers =
         (self->is_signed || tensor->type == DL_UINT) && tensor->lanes == 1 &&
@@ -129,6 +130,7 @@ static bool measure_buffer(array *self)
     if (*format == '@' || *format == '=' || *format == (PY_LITTLE_ENDIAN ? '<' : '>'))
         format++;
     self->integers = format[0] && !format[1] && strchr("bhilqnBHILQN", format[0]);
+    self->floats = (format[0] == 'f' || format[0] == 'd') && !format[1];
     self->is_signed = format[0] >= 'a';
     self->data = view->buf;
     self->bytes = (uint64_t)view->len;
@@ -192,6 +194,37 @@ void array_close(array *self)
     PyErr_Fetch(&type, &value, &traceback);
     Py_DECREF(capsule);
     PyErr_Restore(type, value, traceback);
+}
+
+bool array_open_memory(array *self, PyObject *object, bool to_be_written)
+{
+    if (!array_open_contiguous(self, object))
+        return false;
+    if (to_be_written && self->read_only)
+        return REFUSE(FAR_ERR_PERMISSION, "the array is read-only");
+    return true;
+}
+
+static void hold_destroy(PyObject *hold)
+{
+    array *memory = PyCapsule_GetPointer(hold, NULL);
+    array_close(memory);
+    PyMem_Free(memory);
+}
+
+PyObject *hold_new(PyObject *object, bool to_be_written, const array **memory)
+{
+    array *opened = PyMem_Malloc(sizeof *opened);
+    PyObject *hold = opened ? PyCapsule_New(opened, NULL, hold_destroy) : PyErr_NoMemory();
+    if (!hold) {
+        PyMem_Free(opened);
+        return NULL;
+    }
+    array_init(opened);
+    *memory = opened;
+    if (!array_open_memory(opened, object, to_be_written))
+        Py_CLEAR(hold);
+    return hold;
 }
 
 uint64_t array_integer(const array *self, size_t row, size_t column)

@@ -15,6 +15,7 @@ typedef struct array {
     int64_t strides[2]; /* in bytes */
     size_t item_bytes;
     bool integers; /* in this machine's byte order */
+    bool floats;   /* likewise, and of IEEE 754 */
     bool is_signed;
     bool contiguous; /* in C's order */
     bool read_only;
@@ -37,7 +38,13 @@ bool array_open(array *self, PyObject *object);
 /* The same, for memory that is to be copied as one range. */
 bool array_open_contiguous(array *self, PyObject *object);
 
+/* The same, and with `to_be_written` it refuses what is read-only. */
+bool array_open_memory(array *self, PyObject *object, bool to_be_written);
+
 void array_close(array *self);
+
+/* Gives a *hold*: an object that keeps such an array open, and lends it. */
+PyObject *hold_new(PyObject *object, bool to_be_written, const array **memory);
 
 /* Reads an element of an array of integers in host memory, extending its sign. */
 uint64_t array_integer(const array *self, size_t row, size_t column);

@@ -4,8 +4,10 @@
 
 #include <pthread.h>
 #include <structmember.h>
+#include <unistd.h>
 
 static uint32_t fork_epoch;
+static _Thread_local library_call *patient_call;
 
 static void note_fork(void)
 {
@@ -63,6 +65,7 @@ bool call_begin(library_call *self, bool takes_long, handle *const *handles, siz
 {
     self->thread = NULL;
     self->entered = 0;
+    self->patient = false;
     for (size_t i = 0; i < count; i++)
         if (handles[i] && !handle_usable(handles[i]))
             return false;
@@ -90,6 +93,46 @@ void call_end(library_call *self)
     call_leave_gates(self);
     if (self->thread)
         PyEval_RestoreThread(self->thread);
+}
+
+bool call_finish(library_call *self, far_status status)
+{
+    if (self->patient)
+        patient_call = self->outer;
+    call_end(self);
+    return !PyErr_Occurred() && (status == FAR_OK || raise_status(status));
+}
+
+bool handle_not_suspended(const handle *self)
+{
+    for (const library_call *call = patient_call; call; call = call->outer)
+        if (call->gates[0] == self->gate)
+            return REFUSE(FAR_ERR_BUSY, "a signal has interrupted a wait on this %s",
+                          self->class->name);
+    return true;
+}
+
+bool call_begin_patient(library_call *self, handle *used)
+{
+    if (!handle_not_suspended(used) || !CALL_BEGIN(self, true, used))
+        return false;
+    self->patient = true;
+    self->outer = patient_call;
+    patient_call = self;
+    return true;
+}
+
+int call_interrupted(void *Py_UNUSED(unused))
+{
+    library_call *call = patient_call;
+    if (!call || call->gates[0]->state != OPEN)
+        return call != NULL;
+    if (gettid() != getpid()) /* signal handlers run on the main thread alone */
+        return false;
+    PyEval_RestoreThread(call->thread);
+    bool raised = PyErr_Occurred() || PyErr_CheckSignals() < 0;
+    call->thread = PyEval_SaveThread();
+    return raised;
 }
 
 bool handle_wait(handle *self, wait_function *wait, void *context, uint64_t timeout, bool polls,
@@ -151,6 +194,8 @@ bool handle_close(handle *self)
 {
     gate *outer = self->class->member ? &self->agent->own : self->gate;
     bool ours = self->gate->epoch == fork_epoch;
+    if (self->gate->users > 0 && !handle_not_suspended(self))
+        return false;
     for (;;) {
         /* Read once: a closer that fails opens the gate again without the GIL. */
         int state = self->gate->state;
@@ -175,7 +220,7 @@ bool handle_close(handle *self)
 
 PyObject *handle_close_method(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    return handle_close((handle *)self) ? Py_NewRef(Py_None) : NULL;
+    return none_if(handle_close((handle *)self));
 }
 
 handle *handle_new(const handle_class *class, handle *agent)

@@ -2,9 +2,9 @@
  *
  * The library forbids using a handle during or after the call that frees it. So a thread that lets
  * go of the GIL first enters the handle's gate, and the thread that closes the handle shuts the
- * gate and waits until it is empty. No Python code runs inside a gate, so a signal handler or a
- * finalizer never waits for its own thread. A thread leaves before it takes the GIL again, so a
- * daemon thread that the exiting interpreter stops there holds nobody up. */
+ * gate and waits until it is empty. Outside a patient call no Python code runs inside a gate, so a
+ * signal handler or a finalizer never waits for its own thread. A thread leaves before it takes the
+ * GIL again, so a daemon thread that the exiting interpreter stops there holds nobody up. */
 #ifndef FAR_PYTHON_HANDLE_H
 #define FAR_PYTHON_HANDLE_H
 
@@ -86,6 +86,8 @@ typedef struct library_call {
     PyThreadState *thread; /* null while the GIL is held */
     size_t entered;
     gate *gates[6];
+    bool patient;
+    struct library_call *outer; /* the patient call that this one interrupts, or null */
 } library_call;
 
 /* Checks the handles, of which some may be null. Where the call may take long, it also enters
@@ -96,6 +98,16 @@ typedef struct library_call {
 bool call_begin(library_call *self, bool takes_long, handle *const *handles, size_t count);
 void call_leave_gates(library_call *self);
 void call_end(library_call *self);
+
+/* Ends the call, and raises `status` unless that is FAR_OK or Python code has raised meanwhile. */
+bool call_finish(library_call *self, far_status status);
+
+/* A *patient* call may wait for another rank without limit. The library then polls
+ * call_interrupted, which runs Python's signal handlers and gives up if one raises or if the handle
+ * is being closed. Such a handler can neither close that handle nor wait on it again. */
+bool call_begin_patient(library_call *self, handle *used);
+int call_interrupted(void *unused);
+bool handle_not_suspended(const handle *self);
 
 /* Up to this many blocks or indices, the work is shorter than winning the GIL back can be. */
 #define FEW_BLOCKS 256

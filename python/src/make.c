@@ -122,6 +122,7 @@ static bool request_in(request *self, PyObject *agent, far_operation operation,
     self->operation = operation;
     rows_init(&self->local);
     rows_init(&self->remote);
+    self->local.keep = operation == FAR_READ ? KEEP_TARGETS : KEEP_SOURCES;
     if (!settings_in(&self->settings, self->agent, given + 3) ||
         !handle_in(given[1], "peer", &peer_class, self->agent, true, &self->peer) ||
         !rows_in(&self->local, given[0], "local", false) ||
@@ -132,8 +133,9 @@ static bool request_in(request *self, PyObject *agent, far_operation operation,
                       self->local.count, self->remote.count);
     if (self->local.files)
         return REFUSE(FAR_ERR_INVALID, "a file can only be the remote side of a transfer");
-    /* Only a region keeps the object behind an address alive. */
-    self->settings.options.flags |= FAR_TRANSFER_REGISTERED_ONLY;
+    /* Only a region keeps the object behind a bare address alive. */
+    if (!self->local.holds || (size_t)PyList_Size(self->local.holds) != self->local.count)
+        self->settings.options.flags |= FAR_TRANSFER_REGISTERED_ONLY;
     if (self->remote.files)
         self->settings.options.remote_kind = FAR_KIND_FILE;
     return true;
@@ -156,6 +158,7 @@ static far_status create(const request *self, far_transfer **native)
 static bool create_object(transfer_handle *transfer, request *asked)
 {
     library_call call;
+    transfer->holds = Py_XNewRef(asked->local.holds);
     if (!transfer_prepare(transfer, &asked->settings) ||
         !CALL_BEGIN(&call, asked->local.count > FEW_BLOCKS, asked->agent, asked->peer,
                     asked->settings.queue))
@@ -241,7 +244,7 @@ PyObject *agent_write(PyObject *self, PARAMETERS)
     return parse(&wanted, ARGUMENTS, given) ? run_request(self, FAR_WRITE, given) : NULL;
 }
 
-/* A transfer of no blocks, and not far_notify, whose wait no signal could end. */
+/* A transfer of no blocks, since the library's own call has a wait that no signal could end. */
 PyObject *agent_notify(PyObject *self, PARAMETERS)
 {
     static signature wanted = {"notify", 2, 2, .names = {"peer", "message", "timeout"}};

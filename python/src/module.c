@@ -2,6 +2,7 @@
 #include "agent.h"
 #include "allocation.h"
 #include "transfer.h"
+#include "window.h"
 
 static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
@@ -37,13 +38,15 @@ __attribute__((visibility("default"))) PyObject *PyInit__native(void);
 
 PyObject *PyInit__native(void)
 {
-    handle_class *const classes[] = {&agent_class,    &region_class, &peer_class,    &list_class,
-                                     &transfer_class, &queue_class,  &listener_class};
+    handle_class *const classes[] = {&agent_class,    &region_class, &peer_class,     &list_class,
+                                     &transfer_class, &queue_class,  &listener_class, &group_class,
+                                     &window_class,   &request_class};
     PyObject *module = PyModule_Create(&definition);
     if (module && values_init() && transfers_init() && memory_init(module) &&
         handles_init(module, classes, FAR_COUNT(classes)) &&
         PyModule_AddIntConstant(module, "MAX_NAME", FAR_MAX_NAME) == 0 &&
         PyModule_AddIntConstant(module, "MAX_REGIONS", FAR_MAX_REGIONS) == 0 &&
+        PyModule_AddIntConstant(module, "MAX_RANKS", FAR_MAX_RANKS) == 0 &&
         PyModule_AddIntConstant(module, "MAX_BLOCKS", FAR_MAX_BLOCKS) == 0 &&
         PyModule_AddIntConstant(module, "MAX_NOTIFICATION", FAR_MAX_NOTIFICATION) == 0)
         return module;

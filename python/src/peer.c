@@ -84,21 +84,16 @@ static bool open_record(agent_handle *agent, member *record, far_peer *native)
     return true;
 }
 
-/* Adds `blob`, or else finds `name`. The library may answer with a handle that Python already has,
+/* The library may answer with a handle that Python already has,
  * so the GIL is kept: no removal can then begin between the answer and the look at the records. */
-static PyObject *look_up(agent_handle *agent, const Py_buffer *blob, const char *name)
+PyObject *peer_look_up(agent_handle *agent, peer_finder *find, void *context)
 {
     member_handle *fresh = member_new(&peer_class, &agent->base);
     PyObject *found = NULL;
     while (fresh && handle_usable(&agent->base)) {
-        far_agent *owner = native_of(&agent->base);
         far_peer *native;
-        far_status status = blob ? far_peer_add(owner, blob->buf, (size_t)blob->len, &native)
-                                 : far_peer_find(owner, name, &native);
-        if (status != FAR_OK) {
-            raise_status(status);
+        if (!find(native_of(&agent->base), context, &native))
             break;
-        }
         member *record = record_of(agent, native);
         if (record && record->gate.state != OPEN) {
             await_removal(record);
@@ -116,6 +111,19 @@ static PyObject *look_up(agent_handle *agent, const Py_buffer *blob, const char 
     return found;
 }
 
+static bool add_blob(far_agent *agent, void *context, far_peer **peer)
+{
+    const Py_buffer *blob = context;
+    far_status status = far_peer_add(agent, blob->buf, (size_t)blob->len, peer);
+    return status == FAR_OK || raise_status(status);
+}
+
+static bool find_name(far_agent *agent, void *name, far_peer **peer)
+{
+    far_status status = far_peer_find(agent, name, peer);
+    return status == FAR_OK || raise_status(status);
+}
+
 PyObject *agent_add_peer(PyObject *self, PARAMETERS)
 {
     static signature wanted = {"add_peer", 1, 1, .names = {"metadata"}};
@@ -123,7 +131,7 @@ PyObject *agent_add_peer(PyObject *self, PARAMETERS)
     Py_buffer blob;
     if (!parse(&wanted, ARGUMENTS, &given) || PyObject_GetBuffer(given, &blob, PyBUF_SIMPLE) < 0)
         return NULL;
-    PyObject *peer = look_up((agent_handle *)self, &blob, NULL);
+    PyObject *peer = peer_look_up((agent_handle *)self, add_blob, &blob);
     PyBuffer_Release(&blob);
     return peer;
 }
@@ -136,7 +144,7 @@ PyObject *agent_find_peer(PyObject *self, PARAMETERS)
     const char *name = NULL;
     if (!parse(&wanted, ARGUMENTS, &given) || !text_in(given, "name", &bytes, &name))
         return NULL;
-    PyObject *peer = look_up((agent_handle *)self, NULL, name);
+    PyObject *peer = peer_look_up((agent_handle *)self, find_name, (void *)name);
     Py_XDECREF(bytes);
     return peer;
 }

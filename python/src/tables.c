@@ -41,6 +41,8 @@ void rows_init(rows *self)
 {
     self->files = false;
     self->items = NULL;
+    self->keep = KEEP_NOTHING;
+    self->holds = NULL;
     self->copy = NULL;
     array_init(&self->source);
 }
@@ -49,6 +51,7 @@ void rows_close(rows *self)
 {
     PyMem_Free(self->copy);
     Py_XDECREF(self->items);
+    Py_XDECREF(self->holds);
     array_close(&self->source);
 }
 
@@ -120,6 +123,22 @@ static bool read_numbers(PyObject *item, size_t count, uint64_t *out)
     return true;
 }
 
+static bool read_array(rows *self, PyObject *item, uint64_t *out)
+{
+    const array *memory;
+    PyObject *hold = hold_new(item, self->keep == KEEP_TARGETS, &memory);
+    if (!hold)
+        return false;
+    out[0] = (uintptr_t)memory->data;
+    out[1] = memory->bytes;
+    if (self->keep != KEEP_NOTHING && !self->holds)
+        self->holds = PyList_New(0);
+    bool read =
+        self->keep == KEEP_NOTHING || (self->holds && PyList_Append(self->holds, hold) == 0);
+    Py_DECREF(hold);
+    return read;
+}
+
 static bool read_row(rows *self, PyObject *item, const char *what, uint64_t *out)
 {
     out[FILE_COLUMN] = 0;
@@ -151,15 +170,7 @@ static bool read_row(rows *self, PyObject *item, const char *what, uint64_t *out
     if (!is_array(item))
         return REFUSE_TYPE("%s must hold rows such as (address, length), regions or arrays, not %R",
                            what, Py_TYPE(item));
-    array memory;
-    array_init(&memory);
-    bool opened = array_open_contiguous(&memory, item);
-    if (opened) {
-        out[0] = (uintptr_t)memory.data;
-        out[1] = memory.bytes;
-    }
-    array_close(&memory);
-    return opened;
+    return read_array(self, item, out);
 }
 
 static bool any_run(PyObject *items, Py_ssize_t count)

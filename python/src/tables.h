@@ -13,6 +13,8 @@ typedef struct rows {
     size_t columns;
     bool files;      /* whether a file's Region was among them */
     PyObject *items; /* the tuple that they came from, unless that was an array */
+    enum { KEEP_NOTHING, KEEP_SOURCES, KEEP_TARGETS } keep; /* set before rows_in */
+    PyObject *holds; /* null, or with `keep` a list of holds on the arrays among `items` */
     array source;
     uint64_t *copy;
     uint64_t few[4 * BLOCK_COLUMNS]; /* spares short sequences an allocation */

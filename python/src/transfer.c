@@ -163,12 +163,8 @@ static PyObject *test(PyObject *self, PyObject *Py_UNUSED(unused))
 
 static PyObject *wait_for_end(PyObject *self, PARAMETERS)
 {
-    static signature wanted = {"wait", 0, 1, .names = {"timeout"}};
-    PyObject *given = NULL;
-    uint64_t timeout = FAR_FOREVER;
-    if (!parse(&wanted, ARGUMENTS, &given) || !seconds_in(given, "timeout", &timeout))
-        return NULL;
-    return wait_up_to(self, timeout);
+    uint64_t timeout;
+    return timeout_in(ARGUMENTS, &timeout) ? wait_up_to(self, timeout) : NULL;
 }
 
 static PyObject *cancel(PyObject *self, PyObject *Py_UNUSED(unused))
@@ -281,6 +277,7 @@ static void let_go(handle *self)
 {
     static const settings none;
     transfer_keep((transfer_handle *)self, &none);
+    Py_CLEAR(((transfer_handle *)self)->holds);
 }
 
 static int traverse(PyObject *object, visitproc visit, void *arg)

@@ -12,6 +12,7 @@ typedef struct transfer_handle {
     queue_handle *queue;
     PyObject *tag;
     PyObject *stream;
+    PyObject *holds;     /* null, or a list of holds on its local arrays */
     bool running;        /* false only if it is known not to run */
     _Atomic int posting; /* threads inside far_transfer_post, which rewrites the texts */
 } transfer_handle;

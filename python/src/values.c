@@ -47,12 +47,14 @@ static bool load_members(const char *enumeration, PyObject **members, size_t cou
 bool values_init(void)
 {
     static const char *const names[RECORDS] = {
-        [AGENT_INFO] = "AgentInfo",   [CACHE_INFO] = "CacheInfo",
-        [COMPLETION] = "Completion",  [FILE_INFO] = "FileInfo",
-        [LIST_INFO] = "ListInfo",     [NOTIFICATION] = "Notification",
-        [OPTION_INFO] = "OptionInfo", [PATH_INFO] = "PathInfo",
-        [PEER_INFO] = "PeerInfo",     [RAIL_INFO] = "RailInfo",
-        [REGION_INFO] = "RegionInfo", [TRANSFER_INFO] = "TransferInfo",
+        [AGENT_INFO] = "AgentInfo",       [CACHE_INFO] = "CacheInfo",
+        [COMPLETION] = "Completion",      [FILE_INFO] = "FileInfo",
+        [GROUP_INFO] = "GroupInfo",       [MEMBER] = "Member",
+        [WINDOW_INFO] = "WindowInfo",     [LIST_INFO] = "ListInfo",
+        [NOTIFICATION] = "Notification",  [OPTION_INFO] = "OptionInfo",
+        [PATH_INFO] = "PathInfo",         [PEER_INFO] = "PeerInfo",
+        [RAIL_INFO] = "RailInfo",         [REGION_INFO] = "RegionInfo",
+        [TRANSFER_INFO] = "TransferInfo",
     };
     for (size_t i = 0; i < RECORDS; i++) {
         records[i] = import_name("farcopy._records", names[i]);

@@ -17,6 +17,11 @@ static inline double seconds_out(uint64_t nanoseconds)
     return (double)nanoseconds / 1e9;
 }
 
+static inline PyObject *none_if(bool succeeded)
+{
+    return succeeded ? Py_NewRef(Py_None) : NULL;
+}
+
 /* These cannot fail, and lend their result. */
 PyObject *status_out(far_status status);
 PyObject *kind_out(far_kind kind);
@@ -29,7 +34,9 @@ enum record {
     CACHE_INFO,
     COMPLETION,
     FILE_INFO,
+    GROUP_INFO,
     LIST_INFO,
+    MEMBER,
     NOTIFICATION,
     OPTION_INFO,
     PATH_INFO,
@@ -37,6 +44,7 @@ enum record {
     RAIL_INFO,
     REGION_INFO,
     TRANSFER_INFO,
+    WINDOW_INFO,
     RECORDS
 };
 

@@ -37,6 +37,15 @@ def spare_process():
         yield process
 
 
+@pytest.fixture
+def partner(spare_process):
+    """Like `other`, but only its agent is new, which is quicker."""
+    spare_process("agent.close(); agent = farcopy.Agent('other')")
+    yield spare_process
+    spare_process.resume()
+    spare_process("agent.close()")  # or it would pass for the restart of a killed "other"
+
+
 class Stall:
     """A connected peer that is stopped, so that no write to it can end."""
 
@@ -60,7 +69,5 @@ class Stall:
 
 
 @pytest.fixture
-def stall(agent, spare_process):
-    spare_process("agent.close(); agent = farcopy.Agent('other')")
-    yield Stall(agent, spare_process)
-    spare_process.resume()
+def stall(agent, partner):
+    return Stall(agent, partner)

@@ -6,11 +6,14 @@ import pickle
 import re
 import select
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import farcopy
 import numpy as np
@@ -74,8 +77,14 @@ class Other:
 
     def __call__(self, source, **variables):
         """Evaluates an expression, or runs statements, and raises what they raise."""
+        self.begin(source, **variables)
+        return self.finish()
+
+    def begin(self, source, **variables):
         pickle.dump((textwrap.dedent(source), variables), self.process.stdin)
         self.process.stdin.flush()
+
+    def finish(self):
         assert select.select([self.process.stdout], [], [], PATIENCE)[0], "it does not answer"
         failed, value = pickle.load(self.process.stdout)
         if failed:
@@ -122,6 +131,42 @@ class Other:
         finally:
             self.kill()
             self.process.stdout.close()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def pair_with(other, agent, **options):
+    """Makes a group in which `agent` has rank 0. The other process has it as `group`."""
+    place = f"127.0.0.1:{free_port()}"
+    other("import os; os.environ.update(FARCOPY_RANK='1', FARCOPY_SIZE='2')")
+    other.begin("group = agent.join_group(place, token='pair', timeout=60)", place=place)
+    with mock.patch.dict(os.environ, FARCOPY_RANK="0", FARCOPY_SIZE="2"):
+        group = agent.join_group(place, token="pair", **options)
+    other.finish()
+    return group
+
+
+@contextlib.contextmanager
+def ctrl_c():
+    """Sends SIGINT to the main thread shortly, and expects the block to end by it, and soon."""
+    timer = threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & ignores it
+    began = time.monotonic()
+    try:
+        timer.start()
+        yield
+    except KeyboardInterrupt:
+        assert time.monotonic() - began < 20  # and so not by a timeout of 30 s
+    else:
+        raise AssertionError("the block ended by itself")
+    finally:
+        timer.cancel()
+        timer.join()
+        signal.signal(signal.SIGINT, before)
 
 
 def serve():

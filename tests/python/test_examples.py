@@ -8,7 +8,9 @@ from others import ROOT, guide_programs, run_program
 
 
 @pytest.mark.parametrize("source", guide_programs(gpu=False), ids=itertools.count())
-def test_guide(source, tmp_path):
+def test_guide(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("FARCOPY_RANK", "0")
+    monkeypatch.setenv("FARCOPY_SIZE", "1")
     (tmp_path / "program.py").write_text(source)
     run_program(sys.executable, "-X", "dev", tmp_path / "program.py")
 

@@ -9,7 +9,7 @@ import farcopy
 import numpy as np
 import pytest
 from farcopy import READ, WRITE, Kind
-from others import ROOT, Other, guide_programs, run_program
+from others import ROOT, Other, guide_programs, pair_with, run_program
 
 pytestmark = [
     pytest.mark.slow,
@@ -92,6 +92,29 @@ def test_cupy_arrays_and_streams(agent):
         source.set(np.arange(4096, dtype=np.int32))
         agent.read([target], None, [source], stream=stream)
     assert np.array_equal(target.get(), np.arange(4096))
+
+
+def test_put_and_get_on_a_window_over_a_tensor(torch, other):
+    other("import torch; pool = torch.zeros(1 << 20, dtype=torch.int32, device='cuda')")
+    other("torch.cuda.synchronize()")
+    with farcopy.Agent() as agent:
+        group = pair_with(other, agent)
+        other.begin("window = group.create_window(pool)")
+        window = group.create_window()
+        other.finish()
+        assert window.describe(1).kind is Kind.GPU
+        for count in (2, 1 << 19):
+            for device in ("cuda", "cpu"):
+                origin = torch.randint(1, 1 << 30, (count,), dtype=torch.int32, device=device)
+                back = torch.zeros_like(origin)
+                torch.cuda.synchronize()
+                window.put(origin, 1, 12)
+                window.flush(1)
+                assert np.array_equal(other(f"pool[3:3 + {count}].cpu().numpy()"), origin.cpu())
+                assert window.get(back, 1, 12, request=True).wait()
+                assert torch.equal(back, origin)
+        with pytest.raises(farcopy.UnsupportedError, match="host memory"):
+            window.fetch_and_op(1, 1)
 
 
 def test_guide(torch):

@@ -13,7 +13,7 @@ from others import ROOT, run_script, wait_until
 
 HEADERS = "".join(
     (ROOT / "include/farcopy" / f"{name}.h").read_text()
-    for name in ("farcopy", "status", "options", "file", "network", "cache")
+    for name in ("farcopy", "status", "options", "file", "network", "cache", "window")
 )
 
 
@@ -24,6 +24,8 @@ HEADERS = "".join(
         (farcopy.Kind, "far_kind"),
         (farcopy.Operation, "far_operation"),
         (farcopy.State, "far_state"),
+        (farcopy.Type, "far_type"),
+        (farcopy.Reduction, "far_reduction"),
     ],
 )
 def test_enumerations_are_those_of_c(enumeration, name):
@@ -41,10 +43,12 @@ def test_each_failure_has_its_exception():
 def test_every_c_function_is_bound():
     sources = "".join(path.read_text() for path in (ROOT / "python/src").glob("*.c"))
     declared = set(re.findall(r"FAR_API [^(;#]*\b(far_\w+)\(", HEADERS))
-    # Status has the names, and Agent.notify is a transfer, so that Ctrl-C can end it.
-    assert declared - set(re.findall(r"\bfar_\w+(?= ?[(:)])", sources)) == {
+    # Status has the names. Agent.notify is a transfer, and Window.close a fence and a release,
+    # so that Ctrl-C and other threads can end them.
+    assert declared - set(re.findall(r"\bfar_\w+(?= ?[(:),])", sources)) == {
         "far_status_name",
         "far_notify",
+        "far_window_free",
     }
 
 

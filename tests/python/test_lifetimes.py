@@ -72,6 +72,24 @@ def test_an_allocation_outlasts_a_region_that_names_its_address(agent):
     assert before <= descriptors() == held - 1
 
 
+def test_a_transfer_keeps_its_unregistered_arrays(agent, partner):
+    peer, remote = partner.share(agent, 1 << 18)
+    memory = bytearray(1 << 18)
+    with agent.create_transfer(READ, [memory], peer, remote) as transfer:
+        with pytest.raises(BufferError):
+            memory.clear()
+        assert transfer.post().wait()
+    assert memory == bytes(pattern(1 << 18))
+    agent.write([bytes(1 << 18)], peer, remote)
+    assert not partner("memory.any()")
+
+    with pytest.raises(farcopy.PermissionDeniedError):
+        agent.read([bytes(1 << 18)], peer, remote)
+    with pytest.raises(farcopy.RangeError, match="registered"):
+        agent.read([memory, farcopy.block_of(memory)], peer, [remote, remote])
+    memory.clear()
+
+
 def test_a_handle_keeps_its_agent():
     agent = farcopy.Agent()
     alive = weakref.ref(agent)

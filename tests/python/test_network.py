@@ -1,12 +1,10 @@
 """The listener, rails and metrics, on loopback alone."""
 
-import signal
 import socket
-import threading
 
 import farcopy
 import pytest
-from others import PATIENCE, pattern
+from others import PATIENCE, ctrl_c, pattern
 
 HOST = "127.0.0.1"
 
@@ -55,14 +53,8 @@ def test_a_port_that_refuses_or_stays_silent():
         with pytest.raises(farcopy.TimedOutError):
             farcopy.fetch_metadata(HOST, port, timeout=0.05)
 
-        before = signal.signal(signal.SIGINT, signal.default_int_handler)
-        try:
-            with pytest.raises(KeyboardInterrupt):
-                main = threading.main_thread().ident
-                threading.Timer(0.05, signal.pthread_kill, (main, signal.SIGINT)).start()
-                farcopy.fetch_metadata(HOST, port)
-        finally:
-            signal.signal(signal.SIGINT, before)
+        with ctrl_c():
+            farcopy.fetch_metadata(HOST, port)
 
 
 def test_a_bad_port_is_refused(agent):

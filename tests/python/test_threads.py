@@ -13,7 +13,7 @@ import farcopy
 import numpy as np
 import pytest
 from farcopy import READ, Status
-from others import PATIENCE, pattern, wait_until
+from others import PATIENCE, ctrl_c, pattern, wait_until
 
 WAITS = {
     "transfer": lambda stall: stall.post().wait(),
@@ -38,18 +38,8 @@ def test_a_wait_lets_other_threads_run(stall, wait):
 
 @pytest.mark.parametrize("wait", WAITS)
 def test_ctrl_c_ends_a_wait(stall, wait):
-    main = threading.main_thread().ident
-    timer = threading.Timer(0.05, signal.pthread_kill, (main, signal.SIGINT))
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & ignores it
-    began = time.monotonic()
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            timer.start()
-            WAITS[wait](stall)
-    finally:
-        timer.join()
-        signal.signal(signal.SIGINT, before)
-    assert time.monotonic() - began < 20  # and so not by the timeout of 30 s
+    with ctrl_c():
+        WAITS[wait](stall)
     stall.other.resume()
     stall.write()
 

@@ -1,0 +1,367 @@
+/* Window: its life, its memory, and its flushes, fences and locks. */
+#include "window.h"
+
+#include "allocation.h"
+#include "arguments.h"
+
+/* ---- Making one ---- */
+
+static window_handle *window_new(PyObject *group)
+{
+    window_handle *self = (window_handle *)handle_new(&window_class, ((handle *)group)->agent);
+    if (self)
+        self->group = (handle *)Py_NewRef(group);
+    return self;
+}
+
+/* Ends the call that made `native`, and takes the reference to `self`. */
+static PyObject *finish(window_handle *self, library_call *making, far_status status,
+                        far_window *native)
+{
+    bool made = call_finish(making, status);
+    if (status == FAR_OK)
+        gate_open(&self->base.own, native);
+    if (!made)
+        Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+/* After a bad argument this rank still takes part, with memory that the library refuses. So the
+ * other ranks get an error too, and do not wait. It takes the reference to `self`. */
+static PyObject *fail_on_all_ranks(PyObject *group, window_handle *self)
+{
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    library_call call;
+    far_window *none;
+    if (call_begin_patient(&call, (handle *)group))
+        (void)call_finish(&call, far_window_create(native_of((handle *)group), NULL, 1, &none));
+    PyErr_Restore(type, value, traceback);
+    Py_XDECREF((PyObject *)self);
+    return NULL;
+}
+
+PyObject *group_create_window(PyObject *group, PARAMETERS)
+{
+    static signature wanted = {"create_window", 0, 1, .names = {"memory"}};
+    PyObject *given = NULL;
+    window_handle *self = parse(&wanted, ARGUMENTS, &given) ? window_new(group) : NULL;
+    library_call call;
+    if (!self || (given && !array_open_memory(&self->exposed, given, true)) ||
+        !call_begin_patient(&call, self->group))
+        return fail_on_all_ranks(group, self);
+    far_window *native = NULL;
+    far_status status =
+        far_window_create(native_of(self->group), self->exposed.data, self->exposed.bytes, &native);
+    if (!finish(self, &call, status, native))
+        return NULL;
+    self->memory = Py_XNewRef(given);
+    return (PyObject *)self;
+}
+
+PyObject *group_allocate_window(PyObject *group, PARAMETERS)
+{
+    static signature wanted = {"allocate_window", 1, 1, .names = {"length"}};
+    PyObject *given = NULL;
+    uint64_t length = 0;
+    window_handle *self = parse(&wanted, ARGUMENTS, &given) ? window_new(group) : NULL;
+    library_call call;
+    if (!self || !number_in(given, "length", &length) || !call_begin_patient(&call, self->group))
+        return fail_on_all_ranks(group, self);
+    void *address = NULL;
+    far_window *native = NULL;
+    far_status status = far_window_allocate(native_of(self->group), length, &address, &native);
+    if (!finish(self, &call, status, native))
+        return NULL;
+    self->memory = memory_alias(address, length);
+    if (!self->memory)
+        Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+PyObject *group_create_dynamic_window(PyObject *group, PyObject *Py_UNUSED(unused))
+{
+    window_handle *self = window_new(group);
+    library_call call;
+    if (self)
+        self->attached = PyDict_New();
+    if (!self || !self->attached || !call_begin_patient(&call, self->group))
+        return fail_on_all_ranks(group, self);
+    far_window *native = NULL;
+    far_status status = far_window_create_dynamic(native_of(self->group), &native);
+    return finish(self, &call, status, native);
+}
+
+/* ---- Dynamic windows. These keep the GIL, so that `attached` and the library always agree ---- */
+
+static PyObject *attach(PyObject *object, PARAMETERS)
+{
+    static signature wanted = {"attach", 1, 1, .names = {"memory"}};
+    window_handle *self = (window_handle *)object;
+    PyObject *given = NULL;
+    const array *memory;
+    PyObject *hold = parse(&wanted, ARGUMENTS, &given) ? hold_new(given, true, &memory) : NULL;
+    PyObject *address =
+        hold && handle_usable(&self->base) ? PyLong_FromVoidPtr(memory->data) : NULL;
+    if (address) {
+        far_status status = far_window_attach(native_of(&self->base), memory->data, memory->bytes);
+        if (status != FAR_OK) {
+            Py_CLEAR(address);
+            raise_status(status);
+        } else if (PyDict_SetItem(self->attached, address, hold) < 0) {
+            (void)far_window_detach(native_of(&self->base), memory->data);
+            Py_CLEAR(address);
+        }
+    }
+    Py_XDECREF(hold);
+    return address;
+}
+
+static PyObject *detach(PyObject *object, PARAMETERS)
+{
+    static signature wanted = {"detach", 1, 1, .names = {"address"}};
+    window_handle *self = (window_handle *)object;
+    PyObject *given = NULL;
+    uint64_t address = 0;
+    if (!parse(&wanted, ARGUMENTS, &given) || !number_in(given, "address", &address) ||
+        !handle_usable(&self->base))
+        return NULL;
+    PyObject *key = PyLong_FromUnsignedLongLong(address);
+    if (!key)
+        return NULL;
+    far_status status = far_window_detach(native_of(&self->base), far_pointer(address));
+    PyObject *result =
+        status == FAR_OK ? none_if(PyDict_DelItem(self->attached, key) == 0) : raise_status(status);
+    Py_DECREF(key);
+    return result;
+}
+
+/* ---- Completion and locks ---- */
+
+/* Gives the holds of the operations begun so far towards `rank`, or null. Runs no Python code. */
+static PyObject *take_origins(window_handle *self, uint32_t rank)
+{
+    PyObject *origins = self->origins;
+    if (!origins || rank == FAR_ALL_RANKS) {
+        self->origins = NULL;
+        return origins;
+    }
+    PyObject *key = PyLong_FromUnsignedLong(rank);
+    PyObject *holds = key ? Py_XNewRef(PyDict_GetItem(origins, key)) : NULL;
+    if (holds)
+        (void)PyDict_DelItem(origins, key);
+    Py_XDECREF(key);
+    PyErr_Clear(); /* they then stay until the next flush */
+    return holds;
+}
+
+/* Makes a call after which those operations have ended here, whether or not it fails. */
+static bool complete(PyObject *object, far_status (*flush)(far_window *, uint32_t), uint32_t rank)
+{
+    window_handle *self = (window_handle *)object;
+    if (!handle_usable(&self->base) || !handle_not_suspended(&self->base))
+        return false;
+    PyObject *holds = take_origins(self, rank);
+    library_call call;
+    (void)call_begin_patient(&call, &self->base); /* no Python code has run since the checks */
+    bool done = call_finish(&call, flush(native_of(&self->base), rank));
+    Py_XDECREF(holds);
+    return done;
+}
+
+static PyObject *complete_rank(PyObject *self, signature *wanted,
+                               far_status (*flush)(far_window *, uint32_t), PARAMETERS)
+{
+    PyObject *given = NULL;
+    uint32_t rank = FAR_ALL_RANKS;
+    return none_if(parse(wanted, ARGUMENTS, &given) && rank_in(given, "rank", &rank) &&
+                   complete(self, flush, rank));
+}
+
+static PyObject *flush(PyObject *self, PARAMETERS)
+{
+    static signature wanted = {"flush", 0, 1, .names = {"rank"}};
+    return complete_rank(self, &wanted, far_window_flush, ARGUMENTS);
+}
+
+static PyObject *flush_local(PyObject *self, PARAMETERS)
+{
+    static signature wanted = {"flush_local", 0, 1, .names = {"rank"}};
+    return complete_rank(self, &wanted, far_window_flush_local, ARGUMENTS);
+}
+
+static PyObject *unlock(PyObject *self, PARAMETERS)
+{
+    static signature wanted = {"unlock", 1, 1, .names = {"rank"}};
+    return complete_rank(self, &wanted, far_window_unlock, ARGUMENTS);
+}
+
+static far_status fence_all(far_window *window, uint32_t Py_UNUSED(rank))
+{
+    return far_window_fence(window);
+}
+
+static PyObject *fence(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    return none_if(complete(self, fence_all, FAR_ALL_RANKS));
+}
+
+static PyObject *lock(PyObject *self, PARAMETERS)
+{
+    static signature wanted = {"lock", 1, 1, .names = {"rank", "shared"}};
+    PyObject *given[2] = {0};
+    uint32_t rank = 0;
+    uint32_t shared = 0;
+    library_call call;
+    if (!parse(&wanted, ARGUMENTS, given) || !rank_in(given[0], "rank", &rank) ||
+        !flag_in(given[1], true, 1, &shared) || !call_begin_patient(&call, (handle *)self))
+        return NULL;
+    far_lock_mode mode = shared ? FAR_LOCK_SHARED : FAR_LOCK_EXCLUSIVE;
+    return none_if(call_finish(&call, far_window_lock(native_of((handle *)self), rank, mode)));
+}
+
+static PyObject *locked(PyObject *self, PARAMETERS)
+{
+    static signature wanted = {"locked", 1, 1, .names = {"rank", "shared"}};
+    PyObject *given[2] = {0};
+    if (!parse(&wanted, ARGUMENTS, given))
+        return NULL;
+    return call_helper("farcopy._windows", "locked", "(OOO)", self, given[0],
+                       given[1] ? given[1] : Py_False);
+}
+
+/* ---- The rest ---- */
+
+/* What far_window_free does, in two steps: the fence must leave the window open to other threads,
+ * one of which may release it to end the wait. */
+static PyObject *close_together(PyObject *object, PyObject *Py_UNUSED(unused))
+{
+    handle *self = (handle *)object;
+    bool fenced = true;
+    if (handle_usable(self) && handle_usable(self->agent))
+        fenced = complete(object, fence_all, FAR_ALL_RANKS);
+    else
+        PyErr_Clear();
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    bool closed = handle_close(self);
+    if (!fenced)
+        PyErr_Restore(type, value, traceback);
+    return none_if(fenced && closed);
+}
+
+/* A rank that leaves by an exception may be out of step, so it does not wait for the others. */
+static PyObject *exit_block(PyObject *self, PyObject *const *args, Py_ssize_t nargs)
+{
+    return (nargs > 0 && args[0] != Py_None ? handle_close_method : close_together)(self, NULL);
+}
+
+static PyObject *describe(PyObject *self, PARAMETERS)
+{
+    static signature wanted = {"describe", 1, 1, .names = {"rank"}};
+    PyObject *given = NULL;
+    uint32_t rank = 0;
+    if (!parse(&wanted, ARGUMENTS, &given) || !rank_in(given, "rank", &rank) ||
+        !handle_usable((handle *)self))
+        return NULL;
+    far_window_info info = FAR_INIT(info);
+    far_status status = far_window_describe(native_of((handle *)self), rank, &info);
+    if (status != FAR_OK)
+        return raise_status(status);
+    return record_out(WINDOW_INFO, "(KKOOK)", info.address, info.length, kind_out(info.kind),
+                      bool_out(info.direct), info.footprint);
+}
+
+static PyObject *get_memory(PyObject *object, void *Py_UNUSED(unused))
+{
+    window_handle *self = (window_handle *)object;
+    return handle_usable(&self->base) ? Py_NewRef(self->memory ? self->memory : Py_None) : NULL;
+}
+
+static PyObject *get_group(PyObject *self, void *Py_UNUSED(unused))
+{
+    return Py_NewRef((PyObject *)((window_handle *)self)->group);
+}
+
+static far_status release(void *native)
+{
+    return far_window_release(native);
+}
+
+static void let_go(handle *base)
+{
+    window_handle *self = (window_handle *)base;
+    Py_CLEAR(self->origins);
+    Py_CLEAR(self->attached);
+    Py_CLEAR(self->memory);
+    array_close(&self->exposed);
+}
+
+static void forget(handle *self)
+{
+    Py_CLEAR(((window_handle *)self)->group);
+}
+
+static int traverse(PyObject *object, visitproc visit, void *arg)
+{
+    window_handle *self = (window_handle *)object;
+    Py_VISIT(self->group);
+    Py_VISIT(self->memory);
+    Py_VISIT(self->exposed.view.obj);
+    return 0;
+}
+
+#define AT "rank, offset=0"
+
+static PyMethodDef methods[] = {
+    METHOD("put", window_put, "($self, origin, " AT ", *, request=False)",
+           "Begins to copy an array to a rank."),
+    METHOD("get", window_get, "($self, origin, " AT ", *, request=False)",
+           "Begins to fill an array from a rank."),
+    METHOD("accumulate", window_accumulate, "($self, operands, " AT ", reduction=1)",
+           "Begins to combine each element with a rank's, atomically."),
+    METHOD("fetch_and_op", window_fetch_and_op, "($self, operand, " AT ", reduction=1, *, type=3)",
+           "Combines a number with a rank's, and returns what that was."),
+    METHOD("swap", window_swap, "($self, value, " AT ", *, type=3)",
+           "Stores a number, and returns the old one."),
+    METHOD("compare_and_swap", window_compare_and_swap,
+           "($self, expected, value, " AT ", *, type=3)",
+           "Stores a number if the old one is `expected`, and returns the old one."),
+    METHOD("flush", flush, "($self, rank=None)", "Completes operations at their targets."),
+    METHOD("flush_local", flush_local, "($self, rank=None)", "Completes operations here."),
+    PLAIN_METHOD("fence", fence, "Collective: completes every rank's operations."),
+    METHOD("lock", lock, "($self, rank, *, shared=False)", "Waits for the lock on a rank's part."),
+    METHOD("unlock", unlock, "($self, rank)", "Flushes that rank, and gives up its lock."),
+    METHOD("locked", locked, "($self, rank, *, shared=False)", "The lock, for a `with` block."),
+    METHOD("attach", attach, "($self, memory)", "Exposes an array, and returns its address."),
+    METHOD("detach", detach, "($self, address)", "On return nothing lands in that array."),
+    METHOD("describe", describe, "($self, rank)", "The address, length and kind of a rank's part."),
+    PLAIN_METHOD("close", close_together, "Collective: a fence, and then release."),
+    PLAIN_METHOD("release", handle_close_method, "Cancels its operations, and closes its memory."),
+    METHOD_OF(METH_FASTCALL, "__exit__", exit_block, "($self, *exception)",
+              "Closes the window, or after an exception releases it."),
+    {0},
+};
+
+static PyGetSetDef properties[] = {
+    {"memory", get_memory, NULL, "This rank's part, or None.", NULL},
+    {"group", get_group, NULL, "The group that made it.", NULL},
+    {0},
+};
+
+handle_class window_class = {
+    .name = "farcopy.Window",
+    .when_closed = "the window is closed",
+    .bytes = sizeof(window_handle),
+    .slots =
+        (PyType_Slot[]){
+            {Py_tp_doc, "Memory that a group exposes for put, get and atomics."},
+            {Py_tp_methods, methods},
+            {Py_tp_getset, properties},
+            {0},
+        },
+    .free = release,
+    .let_go = let_go,
+    .forget = forget,
+    .traverse = traverse,
+};
