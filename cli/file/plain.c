@@ -1,9 +1,10 @@
 #include "file/plain.h"
 
+#include "backends/file/uring.h"
 #include "base/sync.h"
 
 #include <errno.h>
-#include <stdlib.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #ifdef CLI_HAS_URING
@@ -113,31 +114,57 @@ static far_status drive_ring(const struct mover *self, struct io_uring *ring)
     return status;
 }
 
+struct ring_run {
+    const struct mover *mover;
+    struct bench_round *round;
+    far_status status;
+    char message[FAR_MESSAGE_BYTES];
+};
+
+static void *run_ring(void *argument)
+{
+    struct ring_run *run = argument;
+    struct io_uring ring;
+    if (!open_ring(&ring, run->mover->work->depth))
+        return NULL;
+    bench_start(run->round);
+    run->status = drive_ring(run->mover, &ring);
+    bench_stop(run->round);
+    io_uring_queue_exit(&ring);
+    (void)snprintf(run->message, sizeof run->message, "%s", far_last_error());
+    return NULL;
+}
+
+/* Closing a ring interrupts its thread a moment later, and cuFile takes that for a failure. */
+static far_status move_with_ring(const struct mover *self, struct bench_round *round)
+{
+    struct ring_run run = {self, round, FAR_ERR_SYSTEM, "cannot set up an io_uring"};
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, run_ring, &run) == 0)
+        (void)pthread_join(thread, NULL);
+    return run.status == FAR_OK ? FAR_OK : far_fail(run.status, "%s", run.message);
+}
+
 #endif
+
+static bool has_ring(void)
+{
+    static far_status probed = FAR_PENDING;
+    if (probed == FAR_PENDING)
+        probed = far_uring_probe();
+    return probed == FAR_OK;
+}
 
 far_status plain_move(struct mover *self, struct bench_round *round)
 {
 #ifdef CLI_HAS_URING
-    struct io_uring ring;
-    if (open_ring(&ring, self->work->depth)) {
-        bench_start(round);
-        far_status status = drive_ring(self, &ring);
-        bench_stop(round);
-        io_uring_queue_exit(&ring);
-        return status;
-    }
+    if (has_ring())
+        return move_with_ring(self, round);
 #endif
     return plain_threads(self, self->work->depth, system_call, round);
 }
 
 const char *plain_name(void)
 {
-#ifdef CLI_HAS_URING
-    struct io_uring ring;
-    if (open_ring(&ring, 1)) {
-        io_uring_queue_exit(&ring);
-        return "io_uring";
-    }
-#endif
-    return "pread and pwrite";
+    return has_ring() ? "io_uring" : "pread and pwrite";
 }

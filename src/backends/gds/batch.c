@@ -73,14 +73,24 @@ static void replace_handle(worker *self, batch *sent)
     create_handle(self, sent);
 }
 
+static void note_failure(batch *sent, const char *call, int code)
+{
+    static atomic_flag warned = ATOMIC_FLAG_INIT;
+    sent->failing_since = far_now();
+    far_log(atomic_flag_test_and_set(&warned) ? FAR_LOG_DEBUG : FAR_LOG_WARN,
+            "gds: cannot %s a batch, so what it leaves undone takes blocking calls: %s (%d)", call,
+            far_gds->explain(code), code);
+}
+
 /* Returns whether there was an event. */
 static bool poll_batch(worker *self, batch *sent)
 {
     far_gds_event events[FAR_GDS_BATCH_ENTRIES];
     unsigned count;
     (void)far_gds_bind(sent->device); /* it worked for the submit */
-    if (far_gds->poll(sent->handle, events, &count) != 0 && !sent->failing_since)
-        sent->failing_since = far_now();
+    int code = far_gds->poll(sent->handle, events, &count);
+    if (code && !sent->failing_since)
+        note_failure(sent, "poll", code);
     for (unsigned i = 0; i < count; i++)
         settle(self, sent, events[i].cookie, events[i].result);
     return count > 0;
@@ -191,8 +201,9 @@ static bool send(worker *self, batch *unused)
 
     /* A submit that fails may have started any of the entries. The others never get an event. */
     self->busy++;
-    if (far_gds->submit(unused->handle, entries, unused->count) != 0) {
-        unused->failing_since = far_now();
+    int code = far_gds->submit(unused->handle, entries, unused->count);
+    if (code) {
+        note_failure(unused, "submit", code);
         cancel_batch(self, unused, unused->failing_since);
     }
     return true;
