@@ -27,13 +27,6 @@ static void settle(far_tcp_link *link, struct doubt *doubt)
     doubt->unsettling = false;
 }
 
-static void forget(far_tcp_link *link, struct doubt *doubt)
-{
-    far_chain_remove(&doubt->node);
-    link->doubt_count--;
-    free(doubt);
-}
-
 static void fail_all(far_tcp_chunks *chunks, far_status status)
 {
     for (far_chunk *chunk = chunks->first; chunk; chunk = chunk->next)
@@ -75,19 +68,18 @@ static void decide(far_chunk *chunk, const far_tcp_fence *fence)
                                              "a connection broke, and its replies were lost"));
 }
 
-static void resolve(far_tcp_link *link, const far_tcp_fence *fence)
+/* Moves the doubt that a fence answers to `resolved`, unless another rail was first. */
+static void resolve(far_tcp_link *link, const far_tcp_fence *fence, far_chain *resolved)
 {
     FAR_CHAIN_EACH (node, &link->doubts) {
         struct doubt *doubt = doubt_of(node);
         if (doubt->ticket != fence->ticket)
             continue;
-        far_tcp_chunks chunks = doubt->chunks;
-        for (far_chunk *chunk = chunks.first; chunk; chunk = chunk->next)
+        for (far_chunk *chunk = doubt->chunks.first; chunk; chunk = chunk->next)
             decide(chunk, fence);
-        settle(link, doubt);
-        forget(link, doubt);
-        far_tcp_hand_back(&chunks);
-        return;
+        far_chain_remove(node);
+        far_chain_append(resolved, node);
+        link->doubt_count--;
     }
 }
 
@@ -109,16 +101,23 @@ static void obey_orders(far_tcp_link *link, struct doubt *doubt)
 
 void far_tcp_doubts_tend(far_tcp_link *link)
 {
+    far_chain resolved;
+    far_chain_init(&resolved);
     FAR_TCP_EACH (rail, link->rails, link->rail_count) {
         far_tcp_fence fence;
         while (rail->way && far_tcp_stream_take_fence(&rail->lanes->stream, &fence))
-            resolve(link, &fence);
+            resolve(link, &fence, &resolved);
     }
     FAR_CHAIN_EACH (node, &link->doubts) {
         obey_orders(link, doubt_of(node));
         FAR_TCP_EACH (rail, link->rails, link->rail_count)
             if (rail->way)
                 far_tcp_stream_fence(&rail->lanes->stream, doubt_of(node)->ticket);
+    }
+    FAR_CHAIN_EACH (node, &resolved) {
+        settle(link, doubt_of(node));
+        far_tcp_hand_back(&doubt_of(node)->chunks);
+        free(doubt_of(node));
     }
 }
 
