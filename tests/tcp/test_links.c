@@ -1,4 +1,6 @@
 /* Several links between two hosts: finding them, sharing the work, and losing them. */
+#include <farcopy/window.h>
+
 #include "tcp/traffic.h"
 
 #include <string.h>
@@ -252,6 +254,94 @@ static void a_stopped_peer_costs_no_rail(void)
     buffer_check(plan_destination(moves));
 }
 
+/* ---- Atomics ------------------------------------------------------------------------------- */
+
+struct rank {
+    far_agent *agent;
+    far_window *window;
+    _Atomic uint64_t *counter;
+    uint64_t counted;
+};
+
+static far_status join_ranks(void *argument)
+{
+    struct rank *rank = argument;
+    far_group *group;
+    far_group_options options = {sizeof options, PATIENCE, "10.77.1.1:7200", "lab", NULL, NULL};
+    FAR_TRY(far_group_join(rank->agent, &options, &group));
+    far_status status = far_window_allocate(group, 8, (void **)&rank->counter, &rank->window);
+    check_ok(far_group_release(group));
+    return status;
+}
+
+static far_status leave_ranks(void *argument)
+{
+    struct rank *rank = argument;
+    rank->counted = atomic_load(rank->counter);
+    return far_window_release(rank->window);
+}
+
+struct count {
+    lab *hosts;
+    struct rank ranks[2];
+    atomic_bool over;
+    uint64_t done;
+    uint64_t unknown;
+};
+
+static void join_both(unsigned number, void *shared)
+{
+    struct count *count = shared;
+    check_ok(process_call(number ? count->hosts->far : NULL, join_ranks, &count->ranks[number],
+                          sizeof count->ranks[number]));
+}
+
+static void add_or_disturb(unsigned number, void *shared)
+{
+    struct count *count = shared;
+    for (uint64_t least = 0; number == 0 && !atomic_load(&count->over);) {
+        uint64_t before;
+        far_status status = far_window_fetch_and_op(count->ranks[0].window, &(uint64_t){1}, &before,
+                                                    FAR_UINT64, FAR_SUM, 1, 0);
+        count->unknown += status == FAR_ERR_UNKNOWN_OUTCOME;
+        if (status == FAR_ERR_UNKNOWN_OUTCOME)
+            continue;
+        check_ok(status);
+        check(before >= least && before <= count->done + count->unknown);
+        least = before + 1;
+        count->done++;
+    }
+    for (unsigned round = 0; number == 1 && round < 6; round++) {
+        void (*set_broken)(lab *, unsigned, bool) = round % 3 ? lab_blackhole : lab_cut;
+        set_broken(count->hosts, round % 2, true);
+        test_sleep(350 * FAR_MILLISECOND);
+        set_broken(count->hosts, round % 2, false);
+        test_sleep(100 * FAR_MILLISECOND);
+    }
+    atomic_store(&count->over, true);
+}
+
+static void an_atomic_happens_at_most_once_while_links_come_and_go(void)
+{
+    test_log_capture();
+    test_setenv("FARCOPY_SIZE", "2");
+    test_setenv("FARCOPY_RANK", "1");
+    struct count count = {.hosts = lab_open()};
+    test_setenv("FARCOPY_RANK", "0");
+    duo *two = traffic_open(count.hosts, even, FAR_MIB, "");
+    count.ranks[0].agent = two->caller->agent;
+    count.ranks[1].agent = two->owner->agent;
+    test_threads(2, join_both, &count);
+    test_threads(2, add_or_disturb, &count);
+    check_ok(leave_ranks(&count.ranks[0]));
+    check_ok(process_call(count.hosts->far, leave_ranks, &count.ranks[1], sizeof count.ranks[1]));
+    uint64_t counted = count.ranks[1].counted;
+    check(count.done > 0 && counted >= count.done && counted <= count.done + count.unknown);
+    check(duo_rail(two, "near0").failures + duo_rail(two, "near1").failures > 0);
+}
+
+/* ---- The command --------------------------------------------------------------------------- */
+
 static void the_benchmark_runs_across_two_hosts(void)
 {
     lab *hosts = lab_open();
@@ -285,6 +375,7 @@ int main(int argc, char **argv)
         EACH_WAY(with_every_link_cut_it_fails_by_its_timeout),
         EACH_WAY(a_link_with_delay_is_not_taken_for_dead),
         EACH_WAY(a_stopped_peer_costs_no_rail),
+        TEST(an_atomic_happens_at_most_once_while_links_come_and_go),
         TEST(the_benchmark_runs_across_two_hosts),
     };
     return lab_main(argc, argv, cases, FAR_COUNT(cases));

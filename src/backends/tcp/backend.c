@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 /* One stream fills about 25 Gbit/s, and costs a thread at each end. */
-enum { DEFAULT_MOST_STREAMS = 4 };
+enum { DEFAULT_MOST_STREAMS = 8 };
 
 far_loop *far_tcp_bulk_loop(far_tcp *tcp)
 {
@@ -45,7 +45,8 @@ static far_status open_tcp(far_agent *agent, unsigned index, uint32_t allowed, v
     tcp->tls = settings->tls == FAR_ON;
     tcp->streams = (unsigned)settings->tcp_streams;
     if (!tcp->streams)
-        tcp->streams = (unsigned)far_min(far_max(settings->threads / 2, 1), DEFAULT_MOST_STREAMS);
+        tcp->streams =
+            settings->threads <= 2 ? 1 : (unsigned)far_min(settings->threads, DEFAULT_MOST_STREAMS);
     tcp->bulk_loop_count = (unsigned)far_min(settings->threads, FAR_TCP_MAX_LOOPS);
     far_chain_init(&tcp->servers);
     far_chain_init(&tcp->orphans);

@@ -104,7 +104,7 @@ void far_tcp_doubts_tend(far_tcp_link *link)
     far_chain resolved;
     far_chain_init(&resolved);
     FAR_TCP_EACH (rail, link->rails, link->rail_count) {
-        far_tcp_fence fence;
+        far_tcp_fence fence = {0};
         while (rail->way && far_tcp_stream_take_fence(&rail->lanes->stream, &fence))
             resolve(link, &fence, &resolved);
     }

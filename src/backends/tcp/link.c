@@ -7,6 +7,10 @@
 #define LONG_WAIT (3 * FAR_SECOND)
 #define SLOW_TICK (250 * FAR_MILLISECOND)
 
+/* A further stream is used once those before it each hold this much. The scheduler gives a rail
+ * work by its speed, so a slow one makes do with one stream and a fast one gets them all. */
+#define SPILL_BYTES FAR_MIB
+
 /* ---- Tending ------------------------------------------------------------------------------- */
 
 /* Makes sure that the task runs, and sees that the link is wanted. */
@@ -208,7 +212,8 @@ void far_tcp_link_submit(void *context, far_chunk *chunk)
     if (!(chunk->flags & FAR_CHUNK_URGENT) || chunk->bytes > FAR_TCP_SMALL_BYTES) {
         unsigned first = chunk->kind == FAR_CHUNK_READ ? 1 : 2;
         stream = &lanes[first].stream;
-        for (unsigned i = first + 2; i < link->lane_count; i += 2)
+        for (unsigned i = first + 2;
+             i < link->lane_count && atomic_load(&stream->load) >= SPILL_BYTES; i += 2)
             if (atomic_load(&lanes[i].stream.load) < atomic_load(&stream->load))
                 stream = &lanes[i].stream;
     }
