@@ -4,6 +4,7 @@
 #   make demo                           a KV cache handed from one process to another
 #   make demo-model                     the same with a language model, from Python
 #   make test [ONLY=PATTERN]            the quick tests, or those whose names match
+#   make test-slow [ONLY=PATTERN]       the others, which need PyTorch, QEMU and more
 #   make lint                           formatters, clang-tidy and mypy
 #   make soak [DURATION=30m] [SEED=1]   the chaos test
 #   make bench-peers [ONLY=SCENARIO]    farcopy beside other libraries
@@ -15,6 +16,8 @@
 comma := ,
 BUILD ?= build$(if $(SANITIZE),-$(subst $(comma),-,$(SANITIZE)))
 JOBS ?= $(shell nproc)
+# Many tests mostly wait.
+TEST_JOBS ?= $(shell echo $$(($(JOBS) + 2)))
 DURATION ?= 1m
 SEED ?= 1
 VENV := build/venv
@@ -26,7 +29,7 @@ configure = cmake -S . -B $(BUILD) --log-level=WARNING -DFARCOPY_SANITIZE=$(SANI
 	-DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF $(1) $(CMAKE_FLAGS) >/dev/null
 compile = echo "Building in $(BUILD)/" >&2 && cmake --build $(BUILD) --parallel $(JOBS) --target
 
-.PHONY: all demo demo-model test test-programs configure-tests lint soak bench-peers clean
+.PHONY: all demo demo-model test test-slow test-programs configure-tests lint soak bench-peers clean
 .NOTPARALLEL:
 .SILENT:
 
@@ -51,8 +54,12 @@ test-programs: configure-tests
 
 # The sanitizer builds leave out the Python suites, which use the package as users install it.
 test: test-programs $(if $(SANITIZE),,$(VENV)/installed)
-	scripts/run-tests $(BUILD) -j $(JOBS) -LE '^(slow$(if $(SANITIZE),|unsanitized))$$' \
+	scripts/run-tests $(BUILD) -j $(TEST_JOBS) -LE '^(slow$(if $(SANITIZE),|unsanitized))$$' \
 		$(if $(ONLY),-R '$(ONLY)')
+
+test-slow: test-programs $(VENV)/installed
+	scripts/setup slow venv-slow
+	scripts/run-tests $(BUILD) -j $(TEST_JOBS) -L '^slow$$' $(if $(ONLY),-R '$(ONLY)')
 
 $(VENV)/installed: pyproject.toml CMakeLists.txt tests/requirements.txt \
 		$(shell find cli cmake include python src $(wildcard nixl-compat) -type f \
