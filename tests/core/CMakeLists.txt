@@ -8,7 +8,9 @@ endforeach()
 farcopy_add_test(core_regions SOURCES test_regions.c ${shared} ARGS -the_limit_*)
 farcopy_add_test(core_regions.limit COMMAND core_regions ARGS the_limit_* LABELS slow)
 farcopy_add_test(core_metadata SOURCES test_metadata.c INTERNAL ${shared})
-farcopy_add_test(core_scarcity SOURCES test_scarcity.c INTERNAL ${shared} farcopy_allocator)
+farcopy_add_test(core_scarcity SOURCES test_scarcity.c INTERNAL ${shared} farcopy_allocator
+                 ARGS -*/tcp)
+farcopy_add_test(core_scarcity.tcp COMMAND core_scarcity ARGS */tcp)
 farcopy_add_test(core_exports COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/exports LABELS unsanitized
                  ARGS $<TARGET_FILE:farcopy> $<TARGET_FILE:farcopy_static>
                       ${PROJECT_SOURCE_DIR}/include/farcopy)

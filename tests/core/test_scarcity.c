@@ -4,6 +4,9 @@
 
 #include "harness/allocator.h"
 #include "harness/census.h"
+#include "harness/gathering.h"
+
+#include <farcopy/window.h>
 
 #include <sys/resource.h>
 #include <unistd.h>
@@ -125,9 +128,9 @@ static far_status live(struct life *life)
 }
 
 /* Taking down must work with nothing to spare. */
-static far_status live_and_die(void)
+static far_status live_and_die(const char *paths)
 {
-    struct life life = {.paths = test_data()};
+    struct life life = {.paths = paths};
     far_fail(FAR_OK, "%s", "");
     far_status status = live(&life);
     check_that(status == FAR_OK || *far_last_error(), "'%s' came without a message",
@@ -146,15 +149,109 @@ static far_status live_and_die(void)
     return status;
 }
 
+/* ---- The same for two ranks and their windows ---- */
+
+struct ranks {
+    const char *paths;
+    gathering gathering;
+    far_status statuses[2];
+};
+
+struct rank {
+    struct ranks *both;
+    unsigned number;
+    far_agent *agent;
+    far_group *group;
+    far_window *windows[2];
+    uint64_t memory[PIECE];
+};
+
+static int gather(void *context, const void *own, void *all, size_t length)
+{
+    struct rank *self = context;
+    return gathering_join(&self->both->gathering, self->number, 2, own, all, length);
+}
+
+static far_status use_window(far_window *window, uint32_t other)
+{
+    static const uint64_t five = 5;
+    uint64_t before;
+    FAR_TRY(far_window_lock(window, other, FAR_LOCK_EXCLUSIVE));
+    FAR_TRY(far_window_put(window, &five, sizeof five, other, 0, NULL));
+    FAR_TRY(far_window_unlock(window, other));
+    FAR_TRY(far_window_accumulate(window, &five, 1, FAR_UINT64, FAR_SUM, other, 0));
+    FAR_TRY(far_window_fence(window));
+    FAR_TRY(far_window_swap(window, &five, &before, FAR_UINT64, other, 0));
+    check(before == 10);
+    return far_window_fence(window);
+}
+
+static far_status live_as_a_rank(struct rank *self)
+{
+    far_agent_options options = {sizeof options, .paths = self->both->paths, .log = "off",
+                                 .timeout = 2 * FAR_SECOND};
+    void *address;
+    FAR_TRY(far_agent_create(NULL, &options, &self->agent));
+    FAR_TRY(far_group_create(self->agent, self->number, 2, gather, self,
+                             &(far_group_options){sizeof(far_group_options), .timeout = PATIENCE},
+                             &self->group));
+    FAR_TRY(far_window_allocate(self->group, PIECE, &address, &self->windows[0]));
+    FAR_TRY(far_window_create(self->group, self->memory, sizeof self->memory, &self->windows[1]));
+    FAR_TRY(use_window(self->windows[0], !self->number));
+    return use_window(self->windows[1], !self->number);
+}
+
+static void run_rank(unsigned number, void *both)
+{
+    struct rank self = {.both = both, .number = number};
+    uint64_t began = far_now();
+    self.both->statuses[number] = live_as_a_rank(&self);
+    check_that(self.both->statuses[number] != FAR_ERR_TIMEOUT || far_now() - began < PATIENCE,
+               "a rank waited for one that had gone: %s", far_last_error());
+    self.both->gathering.abandoned = true;
+    for (size_t i = 0; i < FAR_COUNT(self.windows); i++)
+        if (self.windows[i])
+            check_ok(far_window_release(self.windows[i]));
+    if (self.group)
+        check_ok(far_group_release(self.group));
+    if (self.agent)
+        check_ok(far_agent_destroy(self.agent));
+}
+
+static far_status live_and_die_as_ranks(const char *paths)
+{
+    struct ranks both = {.paths = paths};
+    test_threads(2, run_rank, &both);
+    return both.statuses[both.statuses[0] == FAR_OK];
+}
+
+/* ---- Running short ---- */
+
+struct story {
+    far_status (*run)(const char *paths);
+    const char *paths;
+};
+
+static const struct story mapped = {live_and_die, "mapped"};
+static const struct story ring = {live_and_die, "ring"};
+static const struct story tcp = {live_and_die, "tcp"};
+static const struct story windows = {live_and_die_as_ranks, "mapped,cma,ring"};
+
+static far_status run_story(void)
+{
+    const struct story *story = test_data();
+    return story->run(story->paths);
+}
+
 static void any_allocation_may_fail(void)
 {
-    check_ok(live_and_die());
+    check_ok(run_story());
     unsigned descriptors = census_descriptors(getpid());
     unsigned mappings = census_mappings(getpid());
     unsigned failures = 0;
     for (uint64_t spared = 0;; spared++) {
         allocator_fail(spared, 1);
-        far_status status = live_and_die();
+        far_status status = run_story();
         bool struck = allocator_relent() > 0;
         check_that(census_descriptors(getpid()) <= descriptors &&
                        census_mappings(getpid()) <= mappings,
@@ -175,7 +272,7 @@ static void restore_limit(void *limit)
 
 static void descriptors_may_run_out_anywhere(void)
 {
-    check_ok(live_and_die());
+    check_ok(run_story());
     struct rlimit *usual = test_memory(1, sizeof *usual);
     check(getrlimit(RLIMIT_NOFILE, usual) == 0);
     test_defer(restore_limit, usual);
@@ -184,16 +281,16 @@ static void descriptors_may_run_out_anywhere(void)
     for (rlim_t most = descriptors; status != FAR_OK; most++) {
         check(most < descriptors + 100);
         check(setrlimit(RLIMIT_NOFILE, &(struct rlimit){most, usual->rlim_max}) == 0);
-        status = live_and_die();
+        status = run_story();
         restore_limit(usual);
         check_that(census_descriptors(getpid()) <= descriptors, "a limit of %ju leaks some",
                    (uintmax_t)most);
     }
 }
 
-#define ON(function, path)                                                                         \
+#define ON(function, story)                                                                        \
     {                                                                                              \
-#function "/" path, (function), (path)                                                     \
+#function "/" #story, (function), &(story)                                                 \
     }
 
 int main(int argc, char **argv)
@@ -202,10 +299,14 @@ int main(int argc, char **argv)
         TEST(mapped_transfers_allocate_nothing),
         TEST(cma_transfers_allocate_nothing),
         TEST(ring_transfers_allocate_nothing),
-        ON(any_allocation_may_fail, "mapped"),
-        ON(any_allocation_may_fail, "ring"),
-        ON(descriptors_may_run_out_anywhere, "mapped"),
-        ON(descriptors_may_run_out_anywhere, "ring"),
+        ON(any_allocation_may_fail, mapped),
+        ON(any_allocation_may_fail, ring),
+        ON(any_allocation_may_fail, tcp),
+        ON(any_allocation_may_fail, windows),
+        ON(descriptors_may_run_out_anywhere, mapped),
+        ON(descriptors_may_run_out_anywhere, ring),
+        ON(descriptors_may_run_out_anywhere, tcp),
+        ON(descriptors_may_run_out_anywhere, windows),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));
 }

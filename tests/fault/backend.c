@@ -299,6 +299,16 @@ static void revoke_sessions(void *state)
     below->revoke(state_below(state));
 }
 
+static far_status map(void *context, const far_region_view *region, far_aperture **aperture)
+{
+    return below->map(((struct link *)context)->below, region, aperture);
+}
+
+static bool occupied(void *state, const char *name)
+{
+    return below->occupied(state_below(state), name);
+}
+
 static far_backend stack_on(const far_backend *lower)
 {
     return (far_backend){
@@ -321,6 +331,8 @@ static far_backend stack_on(const far_backend *lower)
         .sweep = sweep,
         .poll = lower->poll ? poll_link : NULL,
         .attend = lower->attend ? attend : NULL,
+        .map = lower->map ? map : NULL,
+        .occupied = lower->occupied ? occupied : NULL,
     };
 }
 

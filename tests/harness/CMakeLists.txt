@@ -1,5 +1,5 @@
 # An object library, so that its hooks for the sanitizers are linked though nothing calls them.
-add_library(farcopy_harness OBJECT buffer.c census.c node.c plan.c process.c test.c)
+add_library(farcopy_harness OBJECT buffer.c census.c gathering.c node.c plan.c process.c test.c)
 target_link_libraries(farcopy_harness PUBLIC farcopy_testing)
 
 add_library(farcopy_allocator OBJECT allocator.c)

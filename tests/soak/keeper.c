@@ -228,7 +228,7 @@ far_status member_join(void *argument)
     self.number = joining->number;
     self.life = joining->life;
     self.seed = joining->seed;
-    self.board = board_open();
+    self.board = board_open(sizeof(board));
     test_seed_thread(self.seed);
     for (unsigned i = 0; i < MEMBERS; i++)
         check(pthread_mutex_init(&self.contacts[i].lock, NULL) == 0);

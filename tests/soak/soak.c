@@ -13,21 +13,29 @@
 
 #define LONGEST_ROUND (20 * FAR_SECOND)
 
-static uint64_t round_time = 5 * FAR_SECOND;
+static uint64_t round_time = 8 * FAR_SECOND;
 
-board *board_open(void)
+void *board_open(size_t size)
 {
     int file = open(test_text("%s/board", test_directory()), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-    check(file >= 0 && ftruncate(file, sizeof(board)) == 0);
-    board *shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    check(file >= 0 && ftruncate(file, (off_t)size) == 0);
+    void *shared = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     check(shared != MAP_FAILED && close(file) == 0);
     return shared;
 }
 
-static void board_close(void *shared)
+static void board_destroy(void *place)
 {
-    check(munmap(shared, sizeof(board)) == 0);
+    host_medium.release(place);
     check(unlink(test_text("%s/board", test_directory())) == 0);
+}
+
+void *board_create(size_t size)
+{
+    store *place = test_memory(1, sizeof *place);
+    *place = (store){.length = size, .address = (uintptr_t)board_open(size)};
+    test_defer(board_destroy, place);
+    return far_pointer(place->address);
 }
 
 static process *start_member(unsigned number, unsigned life)
@@ -44,8 +52,7 @@ static far_status answer(void *unused)
     return FAR_OK;
 }
 
-/* A member that has found a fault has aborted, and killing it would hide that. */
-static void check_alive(process *home)
+void check_alive(process *home)
 {
     check_ok(process_call(home, answer, NULL, 0));
 }
@@ -82,10 +89,9 @@ static void report(board *shared, unsigned stops, unsigned kills)
     printf(" none wrong\n");
 }
 
-static void one_round(void)
+static void transfers(void)
 {
-    board *shared = board_open();
-    test_defer(board_close, shared);
+    board *shared = board_create(sizeof *shared);
     process *homes[MEMBERS];
     unsigned lives[MEMBERS] = {0};
     unsigned stops = 0;
@@ -93,7 +99,7 @@ static void one_round(void)
     for (unsigned i = 0; i < MEMBERS; i++)
         homes[i] = start_member(i, 0);
 
-    for (uint64_t until = far_now() + round_time; far_now() < until;) {
+    for (uint64_t until = far_now() + round_time * 3 / 4; far_now() < until;) {
         test_sleep(test_between(0, 300 * FAR_MILLISECOND));
         unsigned victim = (unsigned)test_between(0, MEMBERS - 1);
         uint64_t fate = test_between(0, 5);
@@ -119,6 +125,11 @@ static void one_round(void)
     report(shared, stops, kills);
 }
 
+static void windows(void)
+{
+    windows_round(round_time / 4);
+}
+
 int main(int argc, char **argv)
 {
     const char *text = getenv("FARCOPY_SOAK");
@@ -127,6 +138,7 @@ int main(int argc, char **argv)
                "FARCOPY_SOAK: '%s' is not a duration, such as 90s or 30m", text);
     size_t count = (duration + LONGEST_ROUND - 1) / LONGEST_ROUND;
     round_time = duration / count;
+    count *= 2;
 
     struct {
         char text[32];
@@ -134,8 +146,9 @@ int main(int argc, char **argv)
     test_case *rounds = calloc(count, sizeof *rounds);
     check(names && rounds);
     for (size_t i = 0; i < count; i++) {
-        snprintf(names[i].text, sizeof names[i].text, "round_%zu", i + 1);
-        rounds[i] = (test_case){names[i].text, one_round, NULL};
+        snprintf(names[i].text, sizeof names[i].text, "%s_%zu", i % 2 ? "windows" : "transfers",
+                 i / 2 + 1);
+        rounds[i] = (test_case){names[i].text, i % 2 ? windows : transfers, NULL};
     }
     int status = test_main(argc, argv, rounds, count);
     free(rounds);

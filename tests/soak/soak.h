@@ -4,6 +4,7 @@
  *     soak.c     the director: stops, kills and restarts members, and sees that all recover
  *     keeper.c   a member's shelves, which it deregisters and frees; revoking; scarcity
  *     mover.c    its threads that read and write any member's shelves, and cancel at will
+ *     windows.c  rounds of their own, since a group does not outlive a member
  *
  * A *shelf* is a region. It begins with its stock, whose bytes follow from a seed, and then has a
  * slice for each mover to write. */
@@ -55,7 +56,14 @@ typedef struct board {
     _Atomic uint64_t doors_shut;
 } board;
 
-board *board_open(void);
+/* The director creates the round's board, zeroed, and its processes open it. */
+void *board_create(size_t size);
+void *board_open(size_t size);
+
+/* A process that has found a fault has aborted, and killing it would hide that. */
+void check_alive(process *home);
+
+void windows_round(uint64_t duration);
 
 /* The notification of a write. */
 typedef struct receipt {
