@@ -25,10 +25,4 @@ static inline far_status far_error_raise(const far_error *error)
     return error->status == FAR_OK ? FAR_OK : far_fail(error->status, "%s", error->message);
 }
 
-/* A status from another process, as one that is an error here. */
-static inline far_status far_error_from_peer(uint32_t status)
-{
-    return status > FAR_PENDING && status <= FAR_ERR_FORKED ? (far_status)status : FAR_ERR_PROTOCOL;
-}
-
 #endif

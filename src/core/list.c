@@ -22,8 +22,6 @@ struct builder {
     enum { UNKNOWN, CLEAR, SHADOWED } view; /* whether a newer region overlaps it */
 };
 
-static const char *const kind_names[] = {"memory", "host memory", "GPU memory", "a file"};
-
 /* Whether every range inside the last block's region resolves to it. */
 static bool is_clear(struct builder *builder)
 {
@@ -100,8 +98,8 @@ static far_status resolve(struct builder *builder, const far_run *run)
         return reject(builder, run);
     if (list->kind != FAR_KIND_MEMORY && list->kind != region->view.kind)
         return FAR_FAIL(FAR_ERR_MISMATCH, "%sblock %" PRIu32 " is in %s, and the list is of %s",
-                        builder->side, list->blocks, kind_names[region->view.kind],
-                        kind_names[list->kind]);
+                        builder->side, list->blocks, far_kind_name(region->view.kind),
+                        far_kind_name(list->kind));
     return region == builder->region ? FAR_OK : index_region(builder, region);
 }
 

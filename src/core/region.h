@@ -51,6 +51,12 @@ void far_regions_close(far_agent *agent);
 
 far_region_info far_region_summary(const far_region *region);
 
+static inline const char *far_kind_name(far_kind kind)
+{
+    static const char *const names[] = {"memory", "host memory", "GPU memory", "a file"};
+    return names[kind];
+}
+
 /* The flags that forbid `operation` on the remote side of a transfer. */
 static inline uint32_t far_region_bans(far_operation operation)
 {

@@ -52,7 +52,6 @@ static far_status ask(far_transfer *transfer, unsigned backend_index, const far_
 
 static far_status explain_no_path(const far_transfer *transfer, const struct choice *choice)
 {
-    static const char *const kinds[] = {"memory", "host memory", "GPU memory", "a file"};
     if (choice->error != FAR_OK)
         return far_fail(choice->error, "%s", choice->message);
     if (transfer->run.phase == FAR_PHASE_NOTIFY)
@@ -60,7 +59,8 @@ static far_status explain_no_path(const far_transfer *transfer, const struct cho
                  transfer->calls ? "call" : "notification", transfer->peer->name);
     else
         far_fail(FAR_ERR_NO_PATH, "no allowed path joins %s with %s of '%s'",
-                 kinds[transfer->local->kind], kinds[transfer->remote->kind], transfer->peer->name);
+                 far_kind_name(transfer->local->kind), far_kind_name(transfer->remote->kind),
+                 transfer->peer->name);
     for (size_t i = 0; i < choice->reason_count; i++)
         far_fail(FAR_ERR_NO_PATH, "%s%s %s", far_last_error(), i ? ";" : ":", choice->reasons[i]);
 

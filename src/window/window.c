@@ -120,7 +120,7 @@ static far_status take_parts(far_window *window, const struct part *parts)
     for (uint32_t rank = 0; rank < group->size; rank++) {
         const struct part *part = &parts[rank];
         if (part->status != FAR_OK)
-            return far_fail(far_error_from_peer(part->status),
+            return far_fail(far_status_of_peer(part->status),
                             "rank %" PRIu32 " could not make its part of the window", rank);
         if (part->flavor != parts[group->rank].flavor)
             return FAR_FAIL(FAR_ERR_MISMATCH, "rank %" PRIu32 " makes another kind of window",

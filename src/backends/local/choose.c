@@ -145,5 +145,5 @@ far_status far_local_route(void *context, const far_query *query, far_answer *an
     bool up = link->end.up;
     far_status status = up ? choose(link, query, answer) : FAR_PENDING;
     far_read_unlock(&link->end.use);
-    return up ? status : far_dial_request(link, query, answer);
+    return up ? status : far_local_dial_request(link, query, answer);
 }

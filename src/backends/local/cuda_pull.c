@@ -365,8 +365,7 @@ void far_cuda_drain(far_end *end)
 {
     atomic_store(&end->cuda.closing, true);
     for (far_poll polled; (polled = far_cuda_poll(end)) != FAR_POLL_LATER;) {
-        struct timespec nap = far_timespec(DRAIN_NAP);
         if (polled != FAR_POLL_WORKED)
-            (void)nanosleep(&nap, NULL);
+            far_nap(DRAIN_NAP);
     }
 }

@@ -17,9 +17,9 @@
 /* An owner hangs up on a handshake that takes too long, as it does when this process is stopped. */
 enum { MOST_HANG_UPS = 3 };
 
-far_status far_dial_request(far_local_link *link, const far_query *query, far_answer *answer)
+far_status far_local_dial_request(far_local_link *link, const far_query *query, far_answer *answer)
 {
-    far_dial *dial = &link->dial;
+    far_local_dial *dial = &link->dial;
     far_status status = FAR_PENDING;
     far_lock(&link->end.lock);
     if (dial->state == FAR_DIAL_FAILED &&
@@ -48,7 +48,7 @@ static void hang_up(far_local_link *link)
 
 static void finish(far_local_link *link, far_status status, bool final)
 {
-    far_dial *dial = &link->dial;
+    far_local_dial *dial = &link->dial;
     if (status != FAR_OK)
         hang_up(link);
     dial->hang_ups = 0;
@@ -94,7 +94,7 @@ static far_status say_hello(far_local_link *link)
     return status == FAR_ERR_PEER_LOST ? FAR_OK : status; /* the watch tells of that */
 }
 
-void far_dial_run(far_task *task)
+void far_local_dial_run(far_task *task)
 {
     far_local_link *link = FAR_CONTAINER(task, far_local_link, dial.task);
     far_local *local = link->end.local;
@@ -161,7 +161,7 @@ static far_status take_welcome(far_local_link *link, const far_parcel *welcome)
     far_end *end = &link->end;
     const far_verdict *verdict = &welcome->message.verdict;
     if (welcome->message.status != FAR_OK)
-        return far_fail(far_error_from_peer(welcome->message.status), "'%s' has refused: %.*s",
+        return far_fail(far_status_of_peer(welcome->message.status), "'%s' has refused: %.*s",
                         end->name, (int)sizeof verdict->text, verdict->text);
     if (welcome->descriptor_count != 1)
         return FAR_FAIL(FAR_ERR_LIMIT, "no descriptor is free to connect to '%s'", end->name);
@@ -184,9 +184,9 @@ static far_status take_welcome(far_local_link *link, const far_parcel *welcome)
     return FAR_OK;
 }
 
-void far_dial_advance(far_local_link *link)
+void far_local_dial_advance(far_local_link *link)
 {
-    far_dial *dial = &link->dial;
+    far_local_dial *dial = &link->dial;
     far_parcel parcel;
     far_status status = far_parcel_receive(link->end.watch.descriptor, &parcel);
     if (status == FAR_OK) {
@@ -202,7 +202,7 @@ void far_dial_advance(far_local_link *link)
 
     if (status == FAR_ERR_PEER_LOST && ++dial->hang_ups < MOST_HANG_UPS) {
         hang_up(link);
-        far_dial_run(&dial->task);
+        far_local_dial_run(&dial->task);
     } else if (status == FAR_ERR_PEER_LOST) {
         finish(link, far_end_explain_loss(&link->end, false), true);
     } else if (status != FAR_PENDING) {

@@ -168,7 +168,7 @@ static far_status handle(far_end *end, const far_parcel *parcel)
 {
     far_local_link *link = FAR_CONTAINER(end, far_local_link, end);
     const far_message *message = &parcel->message;
-    far_status status = message->status == FAR_OK ? FAR_OK : far_error_from_peer(message->status);
+    far_status status = message->status == FAR_OK ? FAR_OK : far_status_of_peer(message->status);
     switch (message->type) {
     case FAR_MESSAGE_OFFER:
         note_loan(link, status == FAR_OK ? far_share_borrow(end, parcel) : status);
@@ -201,7 +201,7 @@ static void on_socket(far_watch *watch, uint32_t events)
 {
     far_local_link *link = FAR_CONTAINER(watch, far_local_link, end.watch);
     if (!link->end.up) {
-        far_dial_advance(link);
+        far_local_dial_advance(link);
         return;
     }
     far_status status = far_end_exchange(&link->end, events, handle);
@@ -224,7 +224,7 @@ far_status far_local_link_open(void *state, far_link *core_link, void **context)
     far_end_init(&link->end, local, far_link_identity(core_link)->name, on_socket);
     link->end.cuda.settled = on_import_settled;
     link->link = core_link;
-    link->dial.task.run = far_dial_run;
+    link->dial.task.run = far_local_dial_run;
     link->pulse.run = run_pulse;
     for (size_t i = 0; i < FAR_COUNT(link->races); i++)
         far_race_init(&link->races[i]);

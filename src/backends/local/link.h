@@ -24,15 +24,15 @@ typedef enum far_way {
     FAR_WAYS,
 } far_way;
 
-typedef enum far_dial_state {
+typedef enum far_local_dial_state {
     FAR_DIAL_IDLE, /* or connected */
     FAR_DIAL_BUSY,
     FAR_DIAL_FAILED,
-} far_dial_state;
+} far_local_dial_state;
 
-typedef struct far_dial {
+typedef struct far_local_dial {
     /* Under the end's lock. */
-    far_dial_state state;
+    far_local_dial_state state;
     uint64_t begun_at;
     far_status failure;
     bool final; /* no other backend could reach the peer either */
@@ -45,7 +45,7 @@ typedef struct far_dial {
     bool proved;
     bool was_up;
     bool died;
-} far_dial;
+} far_local_dial;
 
 /* The initiator's record of a request. */
 typedef struct far_slot {
@@ -64,7 +64,7 @@ typedef struct far_local_link {
     far_end end;
     far_link *link;
     bool same_host;
-    far_dial dial;
+    far_local_dial dial;
     far_task pulse;
 
     /* Like the end's fields under `use`. Each connection has routes of its own, so that a transfer
@@ -138,11 +138,11 @@ void far_local_keep_pulse(far_local_link *link);
 /* ---- dial.c ---- */
 
 /* Gives FAR_PENDING, or why the peer could not be reached. Sets `answer` with the latter. */
-far_status far_dial_request(far_local_link *link, const far_query *query, far_answer *answer);
+far_status far_local_dial_request(far_local_link *link, const far_query *query, far_answer *answer);
 
 /* On the loop. */
-void far_dial_run(far_task *task);
-void far_dial_advance(far_local_link *link);
+void far_local_dial_run(far_task *task);
+void far_local_dial_advance(far_local_link *link);
 
 /* ---- choose.c ---- */
 

@@ -261,7 +261,7 @@ static far_status read_answer(far_local_link *link, const far_slot *slot)
     const far_request *request = request_of(link, slot);
     uint32_t status = atomic_load_explicit(&request->status, memory_order_relaxed);
     if (status != FAR_OK)
-        return far_fail(far_error_from_peer(status), "at '%s': %.*s", link->end.name,
+        return far_fail(far_status_of_peer(status), "at '%s': %.*s", link->end.name,
                         FAR_MESSAGE_BYTES, (const char *)request->body);
     const far_chunk *chunk = slot->chunk;
     if (chunk->reply_length)

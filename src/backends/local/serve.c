@@ -315,8 +315,7 @@ static bool await_request(far_guest *guest, far_agent *agent, uint64_t spin)
         if (polled == FAR_POLL_LATER && now - since >= patience)
             return false;
         if (polled == FAR_POLL_NEEDED && (!spin || now - since >= EAGER_POLLING)) {
-            struct timespec nap = far_timespec(NAP);
-            (void)nanosleep(&nap, NULL); /* an early return is as good */
+            far_nap(NAP);
         }
     }
 }

@@ -303,11 +303,10 @@ far_status far_gpu_copy_wait(far_gpu_copy *copy)
     uint64_t spin_until = far_now() + SPIN;
     far_status status = FAR_PENDING;
     while ((status = far_gpu_copy_test(copy)) == FAR_PENDING) {
-        struct timespec nap = far_timespec(NAP);
         if (far_now() < spin_until)
             far_relax();
         else
-            (void)nanosleep(&nap, NULL);
+            far_nap(NAP);
     }
     return status;
 }
