@@ -186,7 +186,7 @@ static far_status route(void *context, const far_query *query, far_answer *answe
 {
     gds_state *state = context;
     bool gpu = query->local.kind == FAR_KIND_GPU;
-    if (!far_storage_wanted(query, answer) || (!gpu && !query->named))
+    if (!far_storage_wanted(query, answer) || !state || (!gpu && !query->named))
         return FAR_ERR_NO_PATH;
     phase reached = ensure_started(state);
     if (reached == STARTING)
