@@ -9,6 +9,10 @@ endif()
 if(CMAKE_C_COMPILER_ID STREQUAL GNU)
   # Messages are cut to their buffers on purpose.
   list(APPEND c_flags -Wno-format-truncation)
+  if(FARCOPY_SANITIZE MATCHES undefined)
+    # Its checks hide the ranges of values, so conversions that are safe would be warned of.
+    list(APPEND c_flags -Wno-conversion -Wno-sign-conversion)
+  endif()
   if(FARCOPY_SANITIZE MATCHES thread AND CMAKE_C_COMPILER_VERSION VERSION_GREATER_EQUAL 11)
     # The fences order memory between processes, which ThreadSanitizer does not see anyway.
     list(APPEND c_flags -Wno-tsan)
