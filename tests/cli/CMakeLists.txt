@@ -17,4 +17,8 @@ set_target_properties(lossy_backend PROPERTIES LIBRARY_OUTPUT_DIRECTORY
 farcopy_add_test(bench_transfer COMMAND farcopy_cli
                  ARGS bench transfer --only host,latency,idle --block-size 256,64k --in-flight 2
                       --request make,create --pool-size 1M --rounds 1 --round-time 1us)
+# Its checks of written bytes are ordered through the other process, which ThreadSanitizer cannot see.
+if(FARCOPY_SANITIZE MATCHES thread)
+  set_property(TEST bench_transfer APPEND PROPERTY LABELS unsanitized)
+endif()
 farcopy_add_test(bench_window COMMAND farcopy_cli ARGS bench window --rounds 1 --round-time 1us)
