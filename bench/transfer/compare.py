@@ -30,6 +30,7 @@ class Setup:
     variables: dict[str, str] = field(default_factory=dict)
     parameters: dict[str, str] = field(default_factory=dict)
     pinned: bool = False
+    polls: bool = False  # the target calls the library without a pause, and has no thread
 
 
 def farcopy(tcp: bool) -> Setup:
@@ -37,8 +38,8 @@ def farcopy(tcp: bool) -> Setup:
 
 
 def nixl(tcp: bool) -> list[Setup]:
-    """Each end on a core of its own, and no progress thread at the initiator. Giving up UCX's
-    detection of dead peers lets it use shared memory; each row takes whichever is faster."""
+    """Each end on a core of its own, and no progress thread at the initiator. NIXL can gain more by
+    not noticing dead peers, and from a target that only polls. Each row takes the fastest."""
     variables = {"PYTHONPATH": os.environ["NVIDIA_PACKAGES"], "NIXL_LOG_LEVEL": "ERROR"}
     if tcp:
         variables.update(UCX_TLS="tcp", UCX_TCP_TX_SEG_SIZE="256K", UCX_TCP_RX_SEG_SIZE="256K")
@@ -46,6 +47,7 @@ def nixl(tcp: bool) -> list[Setup]:
     return [
         Setup("NIXL", "nvidia", variables, {}, True),
         Setup("NIXL, no error handling", "nvidia", variables, careless, True),
+        Setup("NIXL, no error handling, polling target", "nvidia", variables, careless, True, True),
     ]
 
 
@@ -83,8 +85,9 @@ class Endpoint:
         if setup.library == "mooncake":
             self.connection.send(("mooncake", (name,)))
         else:
-            progress_thread = name == "target" or not setup.pinned
-            self.connection.send(("nixl", (name, progress_thread, setup.parameters)))
+            progress_thread = not setup.pinned or (name == "target" and not setup.polls)
+            polls = name == "target" and setup.polls
+            self.connection.send(("nixl", (name, progress_thread, polls, setup.parameters)))
 
     def answer(self) -> Any:
         if not self.connection.poll(PATIENCE):
@@ -183,7 +186,7 @@ def size_name(size: int) -> str:
 def bandwidth(tcp: bool, peers: list[Setup], targets: dict[int, float | None]) -> None:
     with field_of(tcp, peers) as contestants:
         for block, target in targets.items():
-            count = min(64 * MIB // block, 32768 if peers[0].library == "nvidia" else 4096)
+            count = min(max(16 * MIB // block, 16), 4096)  # NIXL slows down on larger requests
             for operation in ("READ", "WRITE"):
                 case = f"{'tcp' if tcp else 'host'} {operation.lower()} {size_name(block)}"
                 arguments = (operation, block, count, ROUND_SECONDS)

@@ -34,6 +34,9 @@ class End(ABC):
     def prepare(self, block: int, count: int, operation: str) -> Callable[[Picks], None]:
         """Gives a function that moves one set of blocks, with a new request."""
 
+    def next_call(self, connection: Connection) -> Any:
+        return connection.recv()
+
     def pick(self, block: int, count: int) -> Picks:
         draw = self.random.choice
         here, there = (draw(POOL // block, count, replace=False).astype(np.int32) for _ in "ab")
@@ -51,7 +54,7 @@ class End(ABC):
         picks = self.pick(block, count)
         began = time.perf_counter()
         move(picks)
-        repeats = int(min(max(seconds / (time.perf_counter() - began), 2), 64))
+        repeats = int(min(max(seconds / (time.perf_counter() - began), 2), 256))
         batches = [self.pick(block, count) for _ in range(repeats)]
         began, used = time.perf_counter(), time.process_time()
         for picks in batches:
@@ -68,17 +71,26 @@ class End(ABC):
 
 
 class NixlEnd(End):
-    def __init__(self, name: str, progress_thread: bool, parameters: dict[str, str]) -> None:
+    def __init__(
+        self, name: str, progress_thread: bool, polls: bool, parameters: dict[str, str]
+    ) -> None:
         super().__init__(name)
         from nixl import nixl_agent, nixl_agent_config
 
         self.agent = nixl_agent(name, nixl_agent_config(progress_thread, backends=[]))
         self.agent.create_backend("UCX", parameters)
         self.agent.register_memory([(self.base, POOL, 0, "")], "DRAM")
+        self.polls = polls
         self.lists: dict[int, tuple[Any, Any]] = {}
 
     def library(self) -> str:
         return "farcopy" if "farcopy" in sys.modules else "nvidia"
+
+    def next_call(self, connection: Connection) -> Any:
+        while self.polls and not connection.poll():
+            for _ in range(1000):
+                self.agent.agent.getNotifs({})
+        return connection.recv()
 
     def introduce(self) -> tuple[bytes, int]:
         return self.agent.get_agent_metadata(), self.base
@@ -204,7 +216,7 @@ def main() -> None:
     end = {"nixl": NixlEnd, "mooncake": MooncakeEnd}[kind](*arguments)
     connection.send(end.library())
     while True:
-        method, arguments = connection.recv()
+        method, arguments = end.next_call(connection)
         connection.send(getattr(end, method)(*arguments))
 
 
