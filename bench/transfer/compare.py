@@ -232,7 +232,11 @@ def wear(ours: Contestant, case: str, block: int) -> None:
             return time, [end.call("footprint") for end in ours.ends]
 
     first, before = state()
-    verified = ours.turn(block, "ray_cycle", block, 10_000)["verified"]
+    verified = True
+    for _ in range(20):
+        verified &= ours.turn(block, "ray_cycle", block, 500)["verified"]
+        with ours.awake():
+            ours.target.call("footprint")  # collects, so that the queue's peak stays out of it
     last, after = state()
     files, memory = ([now[i] - then[i] for now, then in zip(after, before)] for i in (0, 1))
     row = {"case": f"{case}, after 10,000", "value": last, "unit": "us"}

@@ -112,6 +112,7 @@ class nixlAgent:
         self._itself = Remote(self._name)
         self._network: Network | None = None
         self._backends: dict[int, Backend] = {}  # replaced and never changed, so read with no lock
+        self._by_type: dict[nixl_mem_t, list[Backend]] = {}  # likewise
         self._lists: dict[int, Prepared] = {}
         self._requests: dict[int, Request] = {}
         self._last_polled, self._polled_at = 0, 0.0
@@ -158,6 +159,8 @@ class nixlAgent:
                 raise translate(error) from error
             backend = Backend(name, next(_handles), plugin, given, registry)
             self._backends = {**self._backends, backend.handle: backend}
+            for kind in plugin.types:
+                self._by_type[kind] = [*self._by_type.get(kind, ()), backend]
         if name == "LIBFABRIC":
             _backends.warn_of_efa(registry.agent)
         return backend.handle
@@ -170,7 +173,9 @@ class nixlAgent:
             raise nixlInvalidParamError(f"{error} is not a backend of this agent") from None
 
     def _for_type(self, kind: nixl_mem_t, handles: Sequence[int]) -> list[Backend]:
-        found = [backend for backend in self._among(handles) if kind in backend.plugin.types]
+        found = self._by_type.get(kind)
+        if handles:
+            found = [backend for backend in self._among(handles) if kind in backend.plugin.types]
         if found:
             return found
         if kind is OBJ_SEG:
@@ -192,8 +197,9 @@ class nixlAgent:
     # Registering
 
     def _registries(self, descs: nixlRegDList, handles: Sequence[int]) -> list[Registry]:
-        _require(descs, nixlRegDList)
         backends = self._for_type(descs._type, handles)
+        if len(backends) == 1:
+            return [backends[0].registry]
         return list({backend.registry: None for backend in backends})
 
     def registerMem(self, descs: nixlRegDList, backends: Sequence[int] = ()) -> nixl_status_t:
@@ -211,8 +217,11 @@ class nixlAgent:
         return NIXL_SUCCESS
 
     def deregisterMem(self, descs: nixlRegDList, backends: Sequence[int] = ()) -> nixl_status_t:
-        removed = [registry.remove(descs) for registry in self._registries(descs, backends)]
-        if not any(removed):
+        _require(descs, nixlRegDList)
+        removed = False
+        for registry in self._registries(descs, backends):
+            removed |= registry.remove(descs)
+        if not removed:
             raise nixlNotFoundError("a range is not registered, so none was deregistered")
         return NIXL_SUCCESS
 

@@ -3,7 +3,7 @@
 import struct
 from array import array
 from collections.abc import Iterable
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
 import numpy as np
@@ -63,9 +63,11 @@ class _DList:
             self._texts = [b""] * self.descCount()
 
     def _split(self, rows: list[Row]) -> tuple["array[int]", list[bytes]]:
-        if set(map(len, rows)) - {self._width}:
-            raise ValueError(f"each descriptor must be a tuple of {self._width}")
-        fields = list(chain.from_iterable(rows))
+        fields: list[Any] = []
+        for row in rows:
+            if len(row) != self._width:
+                raise ValueError(f"each descriptor must be a tuple of {self._width}")
+            fields += row
         if self._width == 3:
             return _pack(fields), []
         try:
@@ -159,8 +161,8 @@ class nixlRegDList(_SearchableDList):
 
     def trim(self) -> nixlXferDList:
         """The same ranges without their texts."""
-        trimmed = nixlXferDList(self._type)
-        trimmed._numbers += self._numbers
+        trimmed = nixlXferDList.__new__(nixlXferDList)
+        trimmed._type, trimmed._numbers, trimmed._texts = self._type, self._numbers[:], []
         return trimmed
 
 

@@ -127,11 +127,17 @@ class Network:
             if self._remotes.get(remote.name) is not remote:
                 return
             del self._remotes[remote.name]
-            remote.peer.forget()
-            self._lingering[remote.peer] = time.monotonic() + LINGER
-            if not self._sweeping:
-                self._outbox.submit("removed peers", self._sweep)
-                self._sweeping = True
+            try:
+                self._linger(remote.peer)
+            except (farcopy.Error, RuntimeError):  # from a finalizer, at exit or after a fork
+                remote.peer.remove()
+
+    def _linger(self, peer: farcopy.Peer) -> None:
+        peer.forget()
+        if not self._sweeping:
+            self._outbox.submit("removed peers", self._sweep)
+            self._sweeping = True
+        self._lingering[peer] = time.monotonic() + LINGER
 
     def _sweep(self) -> None:
         while True:

@@ -4,8 +4,8 @@ import contextlib
 import os
 import re
 import threading
-from collections import Counter
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 
 import farcopy
@@ -36,7 +36,7 @@ class _Entry:
 
 def _keys(descs: nixlRegDList) -> list[_Key]:
     numbers = iter(descs._numbers)
-    return [(descs._type, *row) for row in zip(numbers, numbers, numbers)]
+    return list(zip(repeat(descs._type), numbers, numbers, numbers))
 
 
 def with_empty_blocks_moved(rows: np.ndarray) -> np.ndarray | None:
@@ -112,7 +112,9 @@ class Registry:
         """Deregisters all of the ranges, or none if one is not registered."""
         keys = _keys(descs)
         with self._lock:
-            for key, times in Counter(keys).items() if len(keys) > 1 else zip(keys, [1]):
+            wanted: dict[_Key, int] = {}
+            for key in keys:
+                times = wanted[key] = wanted.get(key, 0) + 1
                 if key not in self._entries or self._entries[key].count < times:
                     return False
             self._drop(keys)

@@ -44,7 +44,7 @@ class Request:
 def cancel_to(requests: dict[int, Request], remote: Remote) -> None:
     for request in requests.copy().values():
         if request.remote is remote:
-            with contextlib.suppress(farcopy.ClosedError):
+            with contextlib.suppress(farcopy.ClosedError, farcopy.ForkedError):
                 request.transfer.cancel()
 
 

@@ -10,8 +10,10 @@ def as_str(text: Text) -> str:
 
 
 def as_bytes(text: Text) -> bytes:
-    if isinstance(text, (bytes, bytearray)):
-        return bytes(text)
+    if isinstance(text, bytes):
+        return text
     if isinstance(text, str):
-        return text.encode(errors="surrogateescape")
+        return text.encode("utf-8", "surrogateescape")
+    if isinstance(text, bytearray):
+        return bytes(text)
     raise TypeError(f"expected str or bytes, not {type(text).__name__}")

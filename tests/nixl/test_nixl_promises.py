@@ -319,6 +319,11 @@ if not os.fork():
     sys.exit(1)
 assert os.wait()[1] == 0 and finish(near.agent, handle) == "DONE"
 assert "torch" not in sys.modules
+class Client:
+    def __del__(self, agent=near.agent, registered=near.registered):
+        agent.remove_remote_agent("far")
+        agent.deregister_memory(registered)
+client = Client()
 near.agent.transfer(handle)
 """
 
