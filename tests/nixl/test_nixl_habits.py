@@ -105,7 +105,9 @@ def fetch(agent, blob, remote, size):
     registered = agent.register_memory([(copy.ctypes.data, size, 0, "")], "DRAM")
     name = agent.add_remote_agent(blob)
     handle = agent.initialize_xfer("READ", registered.trim(), remote, name, b"UUID")
-    assert finish(agent, handle) == "DONE"
+    state = agent.transfer(handle)
+    while state == "PROC":
+        state = agent.check_xfer_state(handle)
     agent.release_xfer_handle(handle)
     agent.remove_remote_agent(name)
     agent.deregister_memory(registered)
@@ -147,8 +149,11 @@ def test_rays_cycle_leaves_nothing_behind(apart, path, rounds):
     remote, wanted = far.descs((0, 1 << 16)), far.call(checksum)
 
     def cycles(count):
-        for _ in range(count):
-            assert fetch(near.agent, far.blob, remote, 1 << 16) == wanted
+        for _ in range(count // 100):
+            for _ in range(100):
+                assert fetch(near.agent, far.blob, remote, 1 << 16) == wanted
+            # Or the allocators would keep the room of 10,000 notifications.
+            assert far.call(notifications, 100) == {"near": [b"UUID"] * 100}
 
     def measure():
         assert until(lambda: far.call(sessions) == 0)
