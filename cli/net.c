@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/parse.h"
+#include "base/thread.h"
 
 #include <errno.h>
 #include <netdb.h>
@@ -77,6 +78,14 @@ static bool limit_waits(int socket)
 far_status net_limit_waits(int socket)
 {
     return limit_waits(socket) ? FAR_OK : far_fail_errno(errno, "cannot set a socket's timeout");
+}
+
+void net_use_reno(int connected, bool reno)
+{
+    char name[32] = "reno";
+    if (!reno && !far_read_text("/proc/sys/net/ipv4/tcp_congestion_control", name, sizeof name))
+        return;
+    (void)setsockopt(connected, IPPROTO_TCP, TCP_CONGESTION, name, (socklen_t)strcspn(name, "\n"));
 }
 
 /* These two give 0 or an errno value. */

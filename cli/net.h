@@ -29,6 +29,10 @@ far_status net_connect_again(int connected, int *socket);
 /* From now on a call on this socket fails after NET_PATIENCE_SECONDS without progress. */
 far_status net_limit_waits(int socket);
 
+/* Switches to Reno's congestion control, or back to the system's. One that refuses keeps its own.
+ */
+void net_use_reno(int connected, bool reno);
+
 far_status net_write(int socket, const void *bytes, size_t length);
 far_status net_read(int socket, void *bytes, size_t length);
 

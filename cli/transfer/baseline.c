@@ -13,6 +13,7 @@ static const char *const method_names[PLAIN_METHODS] = {
     [PLAIN_RING] = "shared ring",
     [PLAIN_RING_STREAM] = "shared ring, streaming",
     [PLAIN_SOCKET] = "scatter/gather socket",
+    [PLAIN_SOCKET_RENO] = "scatter/gather socket, Reno",
 };
 
 static struct pool *source_beside_twin(struct leader *leader)
@@ -55,7 +56,7 @@ static far_status move_plainly(struct mover *mover, struct bench_round *round)
     FAR_TRY(answer_receive(side, &answer));
     free(answer.blob);
     /* The clock that counts is that of the side which learns that the last byte has landed. */
-    round->time += receives || baseline->method == PLAIN_SOCKET ? own.time : answer.values[0];
+    round->time += receives || baseline->method >= PLAIN_SOCKET ? own.time : answer.values[0];
     round->cpu += own.cpu;
     round->peer_cpu += answer.values[1];
     return FAR_OK;
@@ -102,7 +103,7 @@ static void add(struct leader *leader, struct baselines *baselines, enum plain_m
     struct baseline *baseline = &baselines->all[baselines->count++];
     *baseline = (struct baseline){
         .mover = {leader, baseline->name, move_plainly, .uses_twin = method < PLAIN_VM_READ,
-                  .check_flags = method == PLAIN_SOCKET ? CHECK_SOCKET : 0},
+                  .check_flags = method >= PLAIN_SOCKET ? CHECK_SOCKET : 0},
         .run = run_plainly,
         .method = method,
         .threads = threads,
@@ -165,6 +166,8 @@ far_status baselines_choose(struct leader *leader, const char *path, bool bare,
     }
     if (networked || !leader->side.link.other) {
         add_both(leader, baselines, PLAIN_SOCKET, lanes_for(leader, threads));
+        if (leader->side.link.other)
+            add_both(leader, baselines, PLAIN_SOCKET_RENO, lanes_for(leader, threads));
         return leader_open_sockets(leader, lanes_for(leader, threads));
     }
     add_same_host(leader, baselines, threads, bare);

@@ -39,8 +39,8 @@ static far_status accept_socket(struct plain_link *link, int listener, uint64_t 
 
 static bool can_run(const struct side *side, uint64_t method, uint64_t threads)
 {
-    if (method == PLAIN_SOCKET)
-        return threads >= 1 && threads <= side->link.socket_count;
+    if (method >= PLAIN_SOCKET)
+        return method < PLAIN_METHODS && threads >= 1 && threads <= side->link.socket_count;
     /* Only a leader that forked this process has the rings, and its orders are trusted. */
     return side->link.rings != NULL;
 }

@@ -358,6 +358,7 @@ static far_status work(struct crew *crew, size_t lane)
 {
     switch (crew->job->method) {
     case PLAIN_SOCKET:
+    case PLAIN_SOCKET_RENO:
         return through_socket(crew->job, lane);
     case PLAIN_RING:
     case PLAIN_RING_STREAM:
@@ -395,7 +396,7 @@ static far_status meet_at_rings(struct crew *crew)
 static far_status meet_other_side(struct crew *crew)
 {
     const struct plain_job *job = crew->job;
-    if (job->method == PLAIN_SOCKET)
+    if (job->method >= PLAIN_SOCKET)
         return pass_byte(job->link->sockets[0], !job->leads);
     if (job->method < PLAIN_RING)
         return FAR_OK;
@@ -428,6 +429,8 @@ far_status plain_run(const struct plain_job *job, struct bench_round *round)
     struct member members[PLAN_MAX_THREADS];
     size_t count = 1;
     int error = 0;
+    for (size_t lane = 0; job->method >= PLAIN_SOCKET && lane < job->threads; lane++)
+        net_use_reno(job->link->sockets[lane], job->method == PLAIN_SOCKET_RENO);
     while (count < job->threads && !error) {
         members[count] = (struct member){.crew = &crew, .lane = count};
         error = pthread_create(&members[count].thread, NULL, assist, &members[count]);

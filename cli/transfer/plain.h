@@ -16,6 +16,7 @@ enum plain_method {
     PLAIN_RING,        /* the rest by both processes at once */
     PLAIN_RING_STREAM, /* leaves the ring by streaming stores */
     PLAIN_SOCKET,
+    PLAIN_SOCKET_RENO, /* on loopback, the pacing of BBR can halve a socket's speed */
     PLAIN_METHODS,
 };
 

@@ -108,7 +108,7 @@ far_status side_plain_job(struct side *side, uint64_t method, uint64_t threads,
                           struct plain_job *job)
 {
     struct pool *pool = &side->own.pool;
-    if (method == PLAIN_SOCKET)
+    if (method >= PLAIN_SOCKET)
         FAR_TRY(pool_for_socket(side, &pool));
     bool receives = side_receives(side);
     *job = (struct plain_job){
