@@ -36,6 +36,7 @@ def main() -> None:
     order = random.permutation(MANY)
     table = np.stack([there + 8 * order, np.full(MANY, 8), np.zeros(MANY, np.int64)], axis=1)
     one = agent.make_transfer(farcopy.READ, ours, [1], theirs, [1])
+    window = agent.create_group(0, 1, lambda own: [own]).allocate_window(8)
     names: dict[str, Any] = locals() | {"READ": farcopy.READ, "make": agent.make_transfer}
     names |= {"narrow": order.astype(np.int32), "listed": order.tolist(), "pick": order[:1]}
     names["rows"] = [tuple(row) for row in table.tolist()]
@@ -51,6 +52,8 @@ def main() -> None:
         ("make and release, 100,000 in lists", 5, "make(READ, ours, listed, theirs, listed)"),
         ("create a list, 100,000 x 3 array", 5, "agent.create_list(table)"),
         ("create a list, 100,000 tuples", 5, "agent.create_list(rows)"),
+        ("put and flush, 8 bytes", 20_000, "window.put(pick, 0); window.flush(0)"),
+        ("fetch-and-add", 20_000, "window.fetch_and_op(1, 0)"),
     ]
     one.post().wait()
     for case, count, statement in cases:

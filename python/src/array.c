@@ -215,7 +215,9 @@ static void hold_destroy(PyObject *hold)
 PyObject *hold_new(PyObject *object, bool to_be_written, const array **memory)
 {
     array *opened = PyMem_Malloc(sizeof *opened);
-    PyObject *hold = opened ? PyCapsule_New(opened, NULL, hold_destroy) : PyErr_NoMemory();
+    if (!opened)
+        return PyErr_NoMemory();
+    PyObject *hold = PyCapsule_New(opened, NULL, hold_destroy);
     if (!hold) {
         PyMem_Free(opened);
         return NULL;

@@ -28,9 +28,9 @@ PyObject *agent_join_group(PyObject *self, PARAMETERS);
 bool rank_in(PyObject *object, const char *what, uint32_t *rank);
 
 /* window.c */
-PyObject *group_create_window(PyObject *self, PARAMETERS);
-PyObject *group_allocate_window(PyObject *self, PARAMETERS);
-PyObject *group_create_dynamic_window(PyObject *self, PyObject *unused);
+PyObject *group_create_window(PyObject *group, PARAMETERS);
+PyObject *group_allocate_window(PyObject *group, PARAMETERS);
+PyObject *group_create_dynamic_window(PyObject *group, PyObject *unused);
 
 /* access.c */
 PyObject *window_put(PyObject *self, PARAMETERS);

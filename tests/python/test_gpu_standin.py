@@ -4,9 +4,12 @@ import os
 from pathlib import Path
 
 import pytest
-from others import ROOT, Other
+from others import ROOT, Other, free_port
 
 DRIVER = Path(os.environ.get("FARCOPY_BUILD", ROOT / "build"), "standin")
+pytestmark = pytest.mark.skipif(
+    not (DRIVER / "libcuda.so.1").exists(), reason="the stand-in CUDA driver was not built"
+)
 
 TENSOR = '''
 import ctypes
@@ -41,9 +44,6 @@ class Stream:
 '''
 
 
-@pytest.mark.skipif(
-    not (DRIVER / "libcuda.so.1").exists(), reason="the stand-in CUDA driver was not built"
-)
 def test_a_cuda_tensor_is_registered_and_copied():
     with Other({"LD_LIBRARY_PATH": str(DRIVER)}) as other:
         other(TENSOR)
@@ -63,3 +63,28 @@ def test_a_cuda_tensor_is_registered_and_copied():
             other("agent.create_list(tensor)")
         with pytest.raises(Exception, match="device type 10"):
             other("agent.register(Tensor(64, device=10))")
+
+
+def test_a_window_over_a_cuda_tensor():
+    place = f"127.0.0.1:{free_port()}"
+    shared = {"LD_LIBRARY_PATH": str(DRIVER), "FARCOPY_SIZE": "2", "FARCOPY_RENDEZVOUS": place}
+    with Other(shared | {"FARCOPY_RANK": "0"}) as one, Other(shared | {"FARCOPY_RANK": "1"}) as two:
+        for rank in (one, two):
+            rank(TENSOR)
+            rank.begin("window = agent.join_group(token='pair').create_window(Tensor(1 << 17))")
+        one.finish(), two.finish()
+        assert one("window.describe(1).kind.name") == "GPU"
+        for length in (8, 1 << 16):
+            one(
+                """
+                origin, back = Tensor(length), np.zeros(length, np.uint8)
+                window.put(pattern(length), 1)
+                window.flush()
+                window.get(origin, 1, request=True).wait()
+                window.put(origin, 1, 1 << 16, request=True).wait()
+                window.get(back, 1, 1 << 16)
+                window.flush_local()
+                """,
+                length=length,
+            )
+            assert one("np.array_equal(back, pattern(length))")

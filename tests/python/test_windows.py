@@ -1,7 +1,9 @@
 """Groups and windows. This process is rank 0, and another is rank 1."""
 
 import asyncio
+import contextlib
 import gc
+import random
 import signal
 import socket
 import threading
@@ -300,6 +302,31 @@ def test_releasing_ends_another_thread_s_wait(partner, window, wait):
         window.group.release()
         error = waiting.exception(PATIENCE)
     assert isinstance(error, (farcopy.CancelledError, farcopy.ClosedError)) or wait == "close"
+
+
+def test_a_window_may_be_released_while_threads_use_it(partner, group):
+    """Origins are dropped at once, so one that is let go too early shows under the sanitizer."""
+
+    def work(window, seed):
+        generator = random.Random(seed)
+        uses = [
+            lambda: window.get(bytearray(100_000), 1),
+            lambda: window.get(bytearray(64), 1, request=True).wait(0),
+            lambda: window.put(bytearray(100_000), 1, request=True),
+            lambda: window.flush(1),
+            window.flush_local,
+        ]
+        with contextlib.suppress(farcopy.ClosedError):
+            for _ in range(generator.randrange(10, 60)):
+                generator.choice(uses)()
+        window.release()
+
+    with ThreadPoolExecutor(4) as pool:
+        for turn in range(10):
+            window = window_of(partner, group)
+            list(pool.map(work, [window] * 4, range(4 * turn, 4 * turn + 4)))
+            assert window.closed
+    together(partner, "group.barrier()", group=group)
 
 
 def test_a_signal_handler_that_returns_leaves_the_fence_waiting(partner, window):
