@@ -4,6 +4,7 @@
  *                 rxe2 veth2 --- veth3 rxe3
  */
 #include "harness/plan.h"
+#include "window/ranks.h"
 
 #include <farcopy/cache.h>
 #include <farcopy/network.h>
@@ -38,10 +39,15 @@ static void change(char *command, char *undo)
     test_defer(run, undo);
 }
 
-static wires open_wires(uint64_t bytes, const char *options)
+static void need_guest(void)
 {
     if (access("/sys/class/infiniband/rxe3", F_OK) != 0 || !test_emulated())
         skip_because("it changes network devices, so it runs under tests/rdma/on-softroce alone");
+}
+
+static wires open_wires(uint64_t bytes, const char *options)
+{
+    need_guest();
     const char *common = test_text("paths=rdma spin=off log=error %s", options);
     wires two = {.initiator =
                      node_start(NULL, "initiator", test_text("rdma_devices=rxe0,rxe2 %s", common)),
@@ -157,8 +163,9 @@ static void a_rail_that_is_cut_in_mid_transfer_fails_over_and_returns(void)
     }
     connect_both(&two);
     uint64_t before = rail(&two, 1).bytes;
-    plan_verify(whole(&two, FAR_WRITE), NULL);
-    check(rail(&two, 1).bytes > before);
+    /* It is still thought slow, so it first gets a probe. */
+    check_soon(plan_verify(whole(&two, FAR_WRITE), NULL).status == FAR_OK &&
+               rail(&two, 1).bytes > before);
 }
 
 static void a_rail_whose_link_goes_down_fails_over(void)
@@ -244,6 +251,39 @@ static void a_silent_control_connection_is_replaced_and_notifies_once(void)
     connect_both(&two);
 }
 
+enum { ADDITIONS = 20, PUT_BYTES = 200000 };
+
+/* Atomics are calls, and the large put has an unregistered origin. */
+static void use_a_window(rank *self)
+{
+    uint64_t *memory = calloc(1, 8 + PUT_BYTES);
+    uint8_t *origin = malloc(PUT_BYTES);
+    far_window *window;
+    check(memory && origin);
+    check_ok(far_window_create(self->world, memory, 8 + PUT_BYTES, &window));
+    for (uint64_t i = 0, one = 1, before; i < ADDITIONS; i++) {
+        check_ok(
+            far_window_fetch_and_op(window, &one, &before, FAR_UINT64, FAR_SUM, !self->number, 0));
+        check(before == i);
+    }
+    memset(origin, 7, PUT_BYTES);
+    check_ok(far_window_put(window, origin, PUT_BYTES, !self->number, 8, NULL));
+    check_ok(far_window_fence(window));
+    check(memory[0] == ADDITIONS && memcmp(memory + 1, origin, PUT_BYTES) == 0);
+    check_ok(far_window_release(window));
+    free(origin);
+    free(memory);
+}
+
+static void windows_work_over_rdma(void)
+{
+    need_guest();
+    uint64_t before = registrations().misses;
+    ranks_run(2, (const char *const[]){"paths=rdma rdma_devices=rxe0 spin=off", NULL},
+              use_a_window);
+    check(registrations().misses > before);
+}
+
 /* ---- Pinning ------------------------------------------------------------------------------- */
 
 static far_status count_misses(void *misses)
@@ -325,7 +365,7 @@ static void the_locked_memory_limit_evicts_and_then_is_named(void)
 
 static void options_that_name_no_port_are_refused(void)
 {
-    open_wires(FAR_MIB, "");
+    need_guest();
     far_agent *agent;
     far_agent_options options = {.size = sizeof options, .rdma_devices = "rxe0,rxe1:2"};
     check_error(far_agent_create(NULL, &options, &agent), FAR_ERR_INVALID, "item 2");
@@ -351,6 +391,7 @@ int main(int argc, char **argv)
         TEST(tcp_takes_over_where_no_packet_passes),
         TEST(a_transfer_outlives_its_control_connection),
         TEST(a_silent_control_connection_is_replaced_and_notifies_once),
+        TEST(windows_work_over_rdma),
         TEST(views_share_one_registration_on_each_side),
         TEST(memory_is_pinned_again_only_once_it_has_changed),
         TEST(the_locked_memory_limit_evicts_and_then_is_named),
