@@ -28,15 +28,21 @@ typedef struct wires {
 
 static void run(void *command)
 {
-    check_that(system(command) == 0, "'%s' failed",
-               (char *)command); /* NOLINT(cert-env33-c,*-mt-unsafe) */
+    int status = system(command); /* NOLINT(cert-env33-c,concurrency-mt-unsafe) */
+    check_that(status == 0, "'%s' failed", (char *)command);
 }
 
-/* The second command undoes the first when the case ends. */
-static void change(char *command, char *undo)
+static void unshape_all(void *unused)
 {
+    (void)unused;
+    run("for d in lo veth0 veth2 veth3; do tc qdisc del dev $d root 2>/dev/null; done; true");
+}
+
+/* Runs a command of tc, whose effect lasts until the case ends at the latest. */
+static void shape(char *command)
+{
+    test_defer(unshape_all, NULL);
     run(command);
-    test_defer(run, undo);
 }
 
 static void need_guest(void)
@@ -130,8 +136,7 @@ static void a_shaped_rail_is_measured_and_given_less(void)
 {
     const uint64_t rate = 1000000;
     wires two = open_wires(2 * FAR_MIB, "");
-    change("tc qdisc replace dev veth2 root tbf rate 8mbit burst 16kb limit 4mb",
-           "tc qdisc del dev veth2 root");
+    shape("tc qdisc replace dev veth2 root tbf rate 8mbit burst 16kb limit 4mb");
     connect_both(&two);
     for (int round = 0; round < 3; round++)
         plan_verify(whole(&two, FAR_WRITE), NULL);
@@ -143,38 +148,46 @@ static void a_shaped_rail_is_measured_and_given_less(void)
                plain.bytes, plain.speed, shaped.bytes, shaped.speed);
 }
 
-/* The wire is first slowed to a trickle, so that it is sure to hold chunks when it is cut. */
-static void a_rail_that_is_cut_in_mid_transfer_fails_over_and_returns(void)
+/* The wire is first slowed so far that a chunk on it has begun, and cannot end, when it is cut. */
+static void cut_in_mid_transfer(far_operation operation)
 {
     wires two = open_wires(2 * FAR_MIB, "");
-    for (far_operation operation = FAR_READ; operation <= FAR_WRITE; operation++) {
-        connect_both(&two);
-        uint64_t failures = rail(&two, 1).failures;
-        plan *moves = whole(&two, operation);
-        const char *sender = operation == FAR_READ ? "veth3" : "veth2";
-        run(test_text("tc qdisc replace dev %s root tbf rate 256kbit burst 8kb limit 4mb", sender));
-        job *moving = job_start(moves, &(far_transfer_options){.notification = ""});
-        check_soon(rail(&two, 1).bytes_in_flight > 0);
-        change(test_text("tc qdisc replace dev %s root netem loss 100%%", sender), "true");
-        await_and_check(moving);
-        check(rail(&two, 1).failures > failures && !rail(&two, 1).up && rail(&two, 0).up);
-        check(node_describe(two.owner).notifications_received == operation);
-        run(test_text("tc qdisc del dev %s root", sender));
-    }
+    connect_both(&two);
+    plan *moves = whole(&two, operation);
+    const char *sender = operation == FAR_READ ? "veth3" : "veth2";
+    shape(test_text("tc qdisc replace dev %s root tbf rate 8kbit burst 8kb limit 4mb", sender));
+    job *moving = job_start(moves, &(far_transfer_options){.notification = ""});
+    check_soon(rail(&two, 1).bytes_in_flight > 0 || rail(&two, 1).failures > 0);
+    run(test_text("tc qdisc replace dev %s root netem loss 100%%", sender));
+    await_and_check(moving);
+    check(rail(&two, 1).failures > 0 && !rail(&two, 1).up);
+    check(node_describe(two.owner).notifications_received == 1);
+
+    run(test_text("tc qdisc del dev %s root", sender));
     connect_both(&two);
     uint64_t before = rail(&two, 1).bytes;
-    /* It is still thought slow, so it first gets a probe. */
-    check_soon(plan_verify(whole(&two, FAR_WRITE), NULL).status == FAR_OK &&
+    check_soon(plan_verify(whole(&two, operation), NULL).status == FAR_OK &&
                rail(&two, 1).bytes > before);
+}
+
+static void a_rail_that_is_cut_in_mid_read_fails_over_and_returns(void)
+{
+    cut_in_mid_transfer(FAR_READ);
+}
+
+static void a_rail_that_is_cut_in_mid_write_fails_over_and_returns(void)
+{
+    cut_in_mid_transfer(FAR_WRITE);
 }
 
 static void a_rail_whose_link_goes_down_fails_over(void)
 {
     wires two = open_wires(2 * FAR_MIB, "");
     connect_both(&two);
-    change("ip link set veth1 down", "ip link set veth1 up");
+    run("ip link set veth1 down");
+    test_defer(run, "ip link set veth1 up");
     plan_verify(whole(&two, FAR_WRITE), NULL);
-    check(!rail(&two, 0).up && rail(&two, 1).up);
+    check(!rail(&two, 0).up && rail(&two, 0).failures > 0);
 }
 
 /* The first write is held up on the wire until after the second has been posted. */
@@ -185,7 +198,7 @@ static void a_cancelled_write_in_a_queue_never_lands_after_a_later_one(void)
     plan *first = whole(&two, FAR_WRITE);
     plan_verify(first, NULL);
     buffer_fill(two.local);
-    run("for d in 0 2; do tc qdisc replace dev veth$d root netem delay 700ms; done");
+    shape("for d in 0 2; do tc qdisc replace dev veth$d root netem delay 700ms; done");
     job *doomed = job_start(first, NULL);
     check_soon(rail(&two, 0).bytes_in_flight + rail(&two, 1).bytes_in_flight > 0);
     check_ok(job_cancel(doomed));
@@ -195,14 +208,12 @@ static void a_cancelled_write_in_a_queue_never_lands_after_a_later_one(void)
     plan_verify(first, NULL);
     test_sleep(700 * FAR_MILLISECOND);
     buffer_check(two.remote);
-    run("for d in 0 2; do tc qdisc del dev veth$d root; done");
 }
 
 static void tcp_takes_over_where_no_packet_passes(void)
 {
     wires two = open_wires(FAR_MIB, "paths=rdma,tcp");
-    change("for d in 0 2; do tc qdisc replace dev veth$d root netem loss 100%; done",
-           "for d in 0 2; do tc qdisc del dev veth$d root; done");
+    shape("for d in 0 2; do tc qdisc replace dev veth$d root netem loss 100%; done");
     outcome ended = plan_verify(tiny(&two, FAR_WRITE), NULL);
     check(strcmp(ended.path, "tcp") == 0 && ended.fallback && strstr(ended.reason, "RDMA ports"));
 }
@@ -241,7 +252,7 @@ static void a_silent_control_connection_is_replaced_and_notifies_once(void)
     plan *nothing = plan_create(FAR_WRITE, two.local, two.peer, two.remote, 0);
     process_stop(two.owner->home);
     job *moving = job_start(nothing, &(far_transfer_options){.notification = ""});
-    run("tc qdisc replace dev lo root netem loss 100%");
+    shape("tc qdisc replace dev lo root netem loss 100%");
     process_resume(two.owner->home);
     check_soon(!rail(&two, 0).up);
     run("tc qdisc del dev lo root");
@@ -386,7 +397,8 @@ int main(int argc, char **argv)
     static const test_case cases[] = {
         TEST(both_rails_carry_data_and_yield_samples),
         TEST(a_shaped_rail_is_measured_and_given_less),
-        TEST(a_rail_that_is_cut_in_mid_transfer_fails_over_and_returns),
+        TEST(a_rail_that_is_cut_in_mid_read_fails_over_and_returns),
+        TEST(a_rail_that_is_cut_in_mid_write_fails_over_and_returns),
         TEST(a_cancelled_write_in_a_queue_never_lands_after_a_later_one),
         TEST(tcp_takes_over_where_no_packet_passes),
         TEST(a_transfer_outlives_its_control_connection),

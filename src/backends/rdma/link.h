@@ -203,7 +203,7 @@ void far_rdma_rail_release(far_rdma_rail *rail); /* on the loop, without a conne
 void far_rdma_on_completions(far_watch *watch, uint32_t events);
 
 /* flight.c. The first two and the last are called without the lock. */
-far_status far_rdma_flight_create(far_chunk *chunk, far_rdma_flight **flight);
+far_status far_rdma_flight_create(far_chunk *chunk, far_rdma_flight **made);
 far_status far_rdma_flight_fill_stage(far_rdma_flight *flight);
 void far_rdma_flight_advance(far_rdma_link *link, far_rdma_flight *flight);
 void far_rdma_flight_landed(far_rdma_link *link, far_rdma_flight *flight);

@@ -68,8 +68,8 @@ static inline far_cache_request far_rdma_stage_request(const far_stage *stage,
 
 /* server.c. Each runs on the serving loop, with the backend as its argument. After the first,
  * `acceptor` is null if it failed. */
-void far_rdma_serving_start(void *rdma);
-void far_rdma_serving_revoke(void *rdma);
-void far_rdma_serving_stop(void *rdma);
+void far_rdma_serving_start(void *argument);
+void far_rdma_serving_revoke(void *argument);
+void far_rdma_serving_stop(void *argument);
 
 #endif
