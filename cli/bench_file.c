@@ -10,6 +10,10 @@
 
 #define LEAST_TRIAL_BYTES (4 * FAR_MIB)
 
+/* A throttled disk lets short bursts through at any speed, so a stretch is longer than a round
+ * need be. */
+#define STRETCH_ROUND_TIMES 5
+
 enum { USUAL_DEPTH = 64, MOST_CASES = 1024, BASELINES = 2, SEVERAL_BATCHES = 8 };
 
 static const char *const memories[] = {"host", "gpu", NULL};
@@ -43,7 +47,7 @@ static const struct flag flags[] = {
      .help = "of the file path; batch and mt are those of gds"},
     {"directory", FLAG_TEXT, &given.directory, .preset = ".", .operand = "FOLDER",
      .help = "where the files are made, and removed again"},
-    {"size", FLAG_SIZE, &given.size, .least = 1, .most = FAR_GIB << 12, .preset = "512MiB",
+    {"size", FLAG_SIZE, &given.size, .least = 1, .most = FAR_GIB << 12, .preset = "256MiB",
      .help = "of all files together"},
     {"cached", FLAG_SWITCH, &given.cached, .help = "use the page cache, and not O_DIRECT"},
     {0},
@@ -189,7 +193,7 @@ static far_status calibrate(const struct bench *bench, struct mover *mover)
         workload_deal(mover->work);
         FAR_TRY(mover->move(mover, &round));
     }
-    double share = 2 * (double)bench->round_time / (double)round.time;
+    double share = STRETCH_ROUND_TIMES * (double)bench->round_time / (double)round.time;
     workload_resize(mover->work, (uint64_t)(share * (double)mover->work->count));
     return FAR_OK;
 }
