@@ -124,11 +124,12 @@ static void both_rails_carry_data_and_yield_samples(void)
         open_wires(2 * FAR_MIB, "rdma_gid_index=1 rdma_traffic_class=96 rdma_service_level=3");
     connect_both(&two);
     plan_verify(whole(&two, FAR_WRITE), NULL);
-    plan_verify(whole(&two, FAR_READ), NULL);
+    check_soon(plan_verify(whole(&two, FAR_READ), NULL).status == FAR_OK &&
+               far_min(rail(&two, 0).bytes, rail(&two, 1).bytes) >= 64 * FAR_KIB);
     for (int wire = 0; wire < 2; wire++) {
         far_rail_info info = rail(&two, wire);
         check(strcmp(info.path, "rdma") == 0 && info.samples > 0 && info.speed > 0);
-        check(info.bytes >= 64 * FAR_KIB && info.bytes_in_flight == 0);
+        check(info.bytes_in_flight == 0);
     }
 }
 

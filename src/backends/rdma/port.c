@@ -46,7 +46,10 @@ static struct ibv_mr *register_dmabuf(far_rdma_port *port, const far_registratio
 far_status far_rdma_register(far_rdma_port *port, far_registration *range, uint64_t card_address,
                              int remote_access)
 {
-    int access = remote_access | (range->writable ? IBV_ACCESS_LOCAL_WRITE : 0);
+    /* To the processor, GPU memory is a mapping without access. For reading alone, some kernels
+     * force their way into that and pin pages of zeros; for writing they refuse. */
+    int access =
+        remote_access | (range->writable || range->device >= 0 ? IBV_ACCESS_LOCAL_WRITE : 0);
     if (range->device >= 0)
         far_gpu_expose(range->device, range->address);
     range->handle = far_verbs.reg_mr_iova(port->domain, far_pointer(range->address), range->length,
