@@ -190,11 +190,15 @@ static void idle_agents_sleep(void)
     exercise(two);
     pid_t id = process_id(two->owner->home);
     for (uint64_t until = far_now() + PATIENCE;;) {
+        uint64_t driver_there = census_driver_time(id);
+        uint64_t driver_here = census_driver_time(getpid());
         uint64_t there = census_cpu_time(id);
         uint64_t here = census_cpu_time(getpid());
         test_sleep(span);
         here = census_cpu_time(getpid()) - here;
         there = census_cpu_time(id) - there;
+        here -= far_min(here, census_driver_time(getpid()) - driver_here);
+        there -= far_min(there, census_driver_time(id) - driver_there);
         uint64_t allowed = TEST_TSAN ? span / 100 : span / 1000; /* its own thread wakes often */
         if (here < allowed && there < allowed)
             return;

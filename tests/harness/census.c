@@ -100,3 +100,30 @@ uint64_t census_cpu_time(pid_t id)
     check(clock_getcpuclockid(id, &clock) == 0 && clock_gettime(clock, &time) == 0);
     return (uint64_t)time.tv_sec * FAR_SECOND + (uint64_t)time.tv_nsec;
 }
+
+static bool read_line(pid_t id, const char *thread, const char *name, char *line, int size)
+{
+    char path[320];
+    snprintf(path, sizeof path, "/proc/%d/task/%s/%s", id, thread, name);
+    FILE *file = fopen(path, "re");
+    bool read = file && fgets(line, size, file);
+    if (file)
+        fclose(file);
+    return read;
+}
+
+uint64_t census_driver_time(pid_t id)
+{
+    char line[128];
+    uint64_t sum = 0;
+    snprintf(line, sizeof line, "/proc/%d/task", id);
+    DIR *threads = opendir(line);
+    check(threads != NULL);
+    for (struct dirent *entry; (entry = readdir(threads));)
+        if (entry->d_name[0] != '.' && read_line(id, entry->d_name, "comm", line, sizeof line) &&
+            strncmp(line, "cuda", strlen("cuda")) == 0 &&
+            read_line(id, entry->d_name, "schedstat", line, sizeof line))
+            sum += strtoull(line, NULL, 10);
+    closedir(threads);
+    return sum;
+}

@@ -21,6 +21,9 @@ bool census_is_stopped(pid_t id);
 /* Processor time of all threads. */
 uint64_t census_cpu_time(pid_t id);
 
+/* The part of that in the CUDA driver's own threads, which wake by themselves. */
+uint64_t census_driver_time(pid_t id);
+
 /* How often its threads have gone to sleep. */
 uint64_t census_sleeps(pid_t id);
 
