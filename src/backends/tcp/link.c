@@ -210,10 +210,11 @@ void far_tcp_link_submit(void *context, far_chunk *chunk)
     far_tcp_lane *lanes = ((far_tcp_rail *)chunk->rail_context)->lanes;
     far_tcp_stream *stream = &lanes->stream;
     if (!(chunk->flags & FAR_CHUNK_URGENT) || chunk->bytes > FAR_TCP_SMALL_BYTES) {
-        unsigned first = chunk->kind == FAR_CHUNK_READ ? 1 : 2;
+        unsigned streams = link->tcp->streams;
+        unsigned first = chunk->kind == FAR_CHUNK_READ ? 1 : 1 + streams;
         stream = &lanes[first].stream;
-        for (unsigned i = first + 2;
-             i < link->lane_count && atomic_load(&stream->load) >= SPILL_BYTES; i += 2)
+        for (unsigned i = first + 1;
+             i < first + streams && atomic_load(&stream->load) >= SPILL_BYTES; i++)
             if (atomic_load(&lanes[i].stream.load) < atomic_load(&stream->load))
                 stream = &lanes[i].stream;
     }

@@ -37,7 +37,8 @@ typedef struct far_tcp_lane {
     uint64_t witnessed_at; /* when, during that wait, the peer was heard on another lane */
 } far_tcp_lane;
 
-/* A pair of cards. Lane 0 is express, and the others carry reads and writes in turn. The rail is up
+/* A pair of cards. Lane 0 is express, then come those for reads and those for writes, so that
+ * each direction is dealt to all loops. The rail is up
  * while the express lane is connected; the others connect when they get work. */
 struct far_tcp_rail {
     far_tcp_link *link;

@@ -35,7 +35,7 @@ typedef struct far_tcp {
     uint64_t tickets;
     struct far_tcp_account *accounts; /* a ring, of connections that have ended */
     uint64_t account_count;
-    far_loop *bulk_loops[FAR_TCP_MAX_LOOPS]; /* each is started when it is first needed */
+    far_loop *bulk_loops[FAR_TCP_MAX_LOOPS]; /* started when the first is needed */
     unsigned bulk_loop_count;
     unsigned next_bulk_loop;
     far_chain orphans; /* the doubts of links that were closed */
