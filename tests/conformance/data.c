@@ -199,7 +199,7 @@ static void a_transfer_ends_under_polling_and_with_no_call(void)
     job *moving = job_start(moves, &(far_transfer_options){.queue = initiator->queue});
     struct pollfd watch = {.events = POLLIN};
     check_ok(far_queue_descriptor(initiator->queue, &watch.fd));
-    check(poll(&watch, 1, PATIENCE / FAR_MILLISECOND) == 1);
+    check(poll(&watch, 1, (int)(PATIENCE / FAR_MILLISECOND)) == 1);
     plan_apply(moves);
     buffer_check(plan_destination(moves));
 

@@ -98,7 +98,7 @@ static int reap(process *target)
 static void await_answer(process *target)
 {
     struct pollfd watch = {target->channel, POLLIN, 0};
-    check_that(TEMP_FAILURE_RETRY(poll(&watch, 1, 3 * PATIENCE / FAR_MILLISECOND)) == 1,
+    check_that(TEMP_FAILURE_RETRY(poll(&watch, 1, (int)(3 * PATIENCE / FAR_MILLISECOND))) == 1,
                "the peer process does not answer");
     char byte;
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(struct ucred))];

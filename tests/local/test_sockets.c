@@ -123,7 +123,7 @@ static void junk_is_hung_up_on(void)
         (void)send(caller, junk, length,
                    MSG_NOSIGNAL); /* in case the first passed for a greeting */
         struct pollfd watch = {caller, POLLRDHUP, 0};
-        check(poll(&watch, 1, PATIENCE / FAR_MILLISECOND) == 1);
+        check(poll(&watch, 1, (int)(PATIENCE / FAR_MILLISECOND)) == 1);
         close(caller);
     }
     check_soon(census_descriptors(getpid()) <= descriptors);

@@ -531,8 +531,8 @@ CUresult cuMemGetAccess(unsigned long long *flags, const CUmemLocation *location
     int gpu = standin_gpu(location->id);
     if (!found.size || found.kind != MAPPED || gpu < 0)
         return CUDA_ERROR_INVALID_VALUE;
-    *flags = found.writers & 1U << gpu   ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-             : found.readers & 1U << gpu ? CU_MEM_ACCESS_FLAGS_PROT_READ
-                                         : CU_MEM_ACCESS_FLAGS_PROT_NONE;
+    *flags = (unsigned)(found.writers & 1U << gpu   ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+                        : found.readers & 1U << gpu ? CU_MEM_ACCESS_FLAGS_PROT_READ
+                                                    : CU_MEM_ACCESS_FLAGS_PROT_NONE);
     return CUDA_SUCCESS;
 }
