@@ -5,7 +5,6 @@
 #include "backends/local/share.h"
 #include "base/clock.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -107,18 +106,23 @@ static far_chunk *disconnect(far_local_link *link, unsigned *unsettled)
 /* The next transfer dials again, and so learns what has become of the peer. */
 static void lose(far_local_link *link, far_status status)
 {
-    char message[FAR_MESSAGE_BYTES];
-    if (status == FAR_ERR_PEER_LOST)
-        status = far_end_explain_loss(&link->end, far_end_is_revoked(&link->end));
-    (void)snprintf(message, sizeof message, "%s", far_last_error());
-    far_log(FAR_LOG_DEBUG, "%s", message);
+    /* An owner that has closed the connection, or died, has stopped. Any other stops before it
+     * welcomes the next one. */
+    bool stopped = status == FAR_ERR_PEER_LOST;
+    far_error cause;
+    far_error_keep(&cause, stopped
+                               ? far_end_explain_loss(&link->end, far_end_is_revoked(&link->end))
+                               : status);
+    far_log(FAR_LOG_DEBUG, "%s", cause.message);
     link->dial.died = link->end.life && !far_life_goes_on(link->end.life);
     far_local_reap(link);
 
     unsigned unsettled = 0;
     for (far_chunk *chunk = disconnect(link, &unsettled), *next; chunk; chunk = next) {
         next = chunk->next;
-        far_chunk_done(chunk, far_fail(status, "%s", message));
+        status = far_error_raise(&cause);
+        far_chunk_done(chunk,
+                       stopped || chunk->kind == FAR_CHUNK_READ ? status : FAR_ERR_UNKNOWN_OUTCOME);
     }
     while (unsettled-- > 0)
         far_link_settle(link->link);
