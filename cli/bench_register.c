@@ -153,12 +153,17 @@ static far_status compare_passes(struct bench *bench, struct known_memory *known
     void *allocation;
     FAR_TRY(far_memory_allocate(count * SMALL_VIEW, &allocation));
     far_region **views = calloc(count, sizeof(far_region *));
-    far_status status = views ? FAR_OK : far_fail(FAR_ERR_NO_MEMORY, "out of memory for the views");
+    far_region *whole = NULL;
+    far_status status =
+        views ? far_region_register(known->agent, allocation, count * SMALL_VIEW, NULL, &whole)
+              : far_fail(FAR_ERR_NO_MEMORY, "out of memory for the views");
     for (size_t pass = 0; views && status == FAR_OK && pass < passes; pass++) {
         bench_progress(bench, "views", pass + 1, passes);
         status = pass_over_views(&locker, allocation, views, count, &times[pass]);
     }
     free(views);
+    if (whole)
+        (void)far_region_deregister(whole);
     (void)far_memory_free(allocation);
     far_cache_close(&locker.registrar);
     FAR_TRY(status);
