@@ -249,7 +249,7 @@ def run_ray() -> None:
     for tcp in (False, True):
         case = f"{'tcp' if tcp else 'host'} Ray's cycle, {size_name(block)}"
         with field_of(tcp, nixl(tcp)) as contestants:
-            contest(contestants, case, "us", 2, block, "ray_cycle", block, 50)
+            contest(contestants, case, "us", 2, block, "ray_cycle", block, 300)
             wear(contestants[0], case, block)
 
 
