@@ -137,9 +137,9 @@ static far_status wait_in_line(far_window *window, far_peer *target, const far_a
             return FAR_FAIL(FAR_ERR_TIMEOUT, "rank %" PRIu64 " has held the lock past the timeout",
                             obstacle->rank);
         if (now - pinged_at >= PING_PERIOD) {
-            pinged_at = now;
             FAR_TRY(far_interrupter_poll(&window->group->interrupter));
             FAR_TRY(check_on(window, target, ask));
+            pinged_at = far_now(); /* or a slow ping would leave no time to ask again */
             continue;
         }
         if (now - since >= window->hub->agent->spin)

@@ -78,11 +78,52 @@ static void shared_locks_coexist_and_waits_keep_the_timeout(void)
     ranks_run(3, default_paths, share_and_wait);
 }
 
+static atomic_bool polled;
+
+static int poll_slowly(void *context)
+{
+    (void)context;
+    polled = true;
+    test_sleep(150 * FAR_MILLISECOND);
+    return 0;
+}
+
+static void wait_with_slow_pings(rank *self)
+{
+    far_group_options options = {.size = sizeof options,
+                                 .timeout = PATIENCE,
+                                 .interrupted = self->number ? poll_slowly : NULL};
+    far_group *slow = NULL;
+    far_window *window = NULL;
+    check_ok(far_group_create(self->agent, self->number, self->size, ranks_allgather, self,
+                              &options, &slow));
+    check_ok(far_window_create(slow, NULL, 0, &window));
+    check_ok(far_group_release(slow));
+    if (self->number == 0)
+        check_ok(far_window_lock(window, 0, FAR_LOCK_EXCLUSIVE));
+    else
+        polled = false;
+    ranks_meet(self);
+    if (self->number == 0) {
+        check_soon(polled);
+    } else {
+        check_ok(far_window_lock(window, 0, FAR_LOCK_EXCLUSIVE));
+    }
+    check_ok(far_window_unlock(window, 0));
+    check_ok(far_window_free(window));
+}
+
+static void a_waiter_whose_pings_are_slow_gets_the_lock(void)
+{
+    ranks_run(2, default_paths, wait_with_slow_pings);
+}
+
 int main(int argc, char **argv)
 {
     static const test_case cases[] = {
         TEST(an_exclusive_lock_excludes_ranks_and_threads),
         TEST(shared_locks_coexist_and_waits_keep_the_timeout),
+        TEST(a_waiter_whose_pings_are_slow_gets_the_lock),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));
 }
