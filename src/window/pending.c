@@ -52,7 +52,7 @@ static void retire(far_request *request)
     (void)far_refs_drop(&request->refs);
 }
 
-/* One failure for each target is enough to report, and keeps their number bounded. */
+/* One failure stands for all that the same flushes cover, which keeps their number bounded. */
 static void keep_failure(far_request *request, bool told)
 {
     request->told_another |= told;
@@ -60,7 +60,8 @@ static void keep_failure(far_request *request, bool told)
         return;
     FAR_CHAIN_EACH (node, &request->desk->requests) {
         far_request *other = FAR_CONTAINER(node, far_request, node);
-        if (other->failed && other->window == request->window && other->rank == request->rank) {
+        if (other->failed && other->window == request->window && other->rank == request->rank &&
+            other->copied == request->copied) {
             other->told_another &= told;
             retire(request);
             return;

@@ -192,6 +192,32 @@ static void an_atomic_on_a_stopped_rank_happens_at_most_once(void)
     finish(members, 2);
 }
 
+static void get_among_failing_puts(rank *self)
+{
+    uint64_t exposed = 0;
+    uint64_t word = 0;
+    uint64_t got = 0;
+    far_window *gone = NULL;
+    check_ok(far_window_create(self->world, &exposed, sizeof exposed, &gone));
+    if (self->number == 1)
+        check_ok(far_window_release(gone));
+    ranks_meet(self);
+    if (self->number == 1)
+        return;
+    check_ok(far_window_put(gone, &word, sizeof word, 1, 0, NULL));
+    check_ok(far_window_get(gone, &got, sizeof got, 1, 0, NULL));
+    for (int i = 0; i < 1000; i++) /* more than a thread may have in flight */
+        check_ok(far_window_put(gone, &word, sizeof word, 1, 0, NULL));
+    check_status(far_window_flush_local(gone, 1), FAR_ERR_STALE);
+    check_status(far_window_flush(gone, 1), FAR_ERR_STALE);
+    check_ok(far_window_release(gone));
+}
+
+static void a_failed_put_does_not_hide_a_failed_get(void)
+{
+    ranks_run(2, default_paths, get_among_failing_puts);
+}
+
 /* ---- Direct stores ---- */
 
 static void a_stopped_rank_can_be_stored_to_and_a_released_one_cannot(void)
@@ -261,6 +287,7 @@ int main(int argc, char **argv)
         ON("tcp", operations_on_a_dead_rank_fail, "paths=tcp"),
         ON("ring", an_atomic_on_a_stopped_rank_happens_at_most_once, "paths=ring timeout=1s"),
         ON("tcp", an_atomic_on_a_stopped_rank_happens_at_most_once, "paths=tcp timeout=1s"),
+        ON("local", a_failed_put_does_not_hide_a_failed_get, ""),
         ON("local", a_stopped_rank_can_be_stored_to_and_a_released_one_cannot, ""),
         ON("local", revoking_is_busy_until_a_store_has_ended, ""),
         ON("local", revoking_is_busy_until_the_storing_rank_has_died, ""),
