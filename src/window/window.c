@@ -129,8 +129,9 @@ static far_status take_parts(far_window *window, const struct part *parts)
         if (view.length && !far_region_view_is_sound(&view))
             return FAR_FAIL(FAR_ERR_PROTOCOL, "the part of rank %" PRIu32 " is malformed", rank);
         window->targets[rank].view = view;
-        window->targets[rank].distant =
-            part->flavor == DYNAMIC || (part->flavor == OVER_MEMORY && rank != group->rank);
+        window->targets[rank].distant = part->flavor == DYNAMIC ||
+                                        view.flags & FAR_REGION_READ_ONLY ||
+                                        (part->flavor == OVER_MEMORY && rank != group->rank);
     }
     return FAR_OK;
 }

@@ -234,6 +234,26 @@ static void a_stopped_rank_can_be_stored_to_and_a_released_one_cannot(void)
     finish(members, 1);
 }
 
+static void write_to_own_constants(rank *self)
+{
+    uint64_t word = 1;
+    far_window *own = NULL;
+    void *constants = mmap(NULL, LENGTH, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    check(constants != MAP_FAILED);
+    check_ok(far_window_create(self->world, constants, LENGTH, &own));
+    check_ok(far_window_put(own, &word, sizeof word, 0, 0, NULL));
+    check_status(far_window_flush(own, 0), FAR_ERR_PERMISSION);
+    check_status(far_window_swap(own, &word, &word, FAR_UINT64, 0, 0), FAR_ERR_PERMISSION);
+    check_ok(far_window_get(own, &word, sizeof word, 0, 0, NULL));
+    check_ok(far_window_free(own));
+    check(word == 0 && munmap(constants, LENGTH) == 0);
+}
+
+static void read_only_memory_refuses_its_own_rank_too(void)
+{
+    ranks_run(1, default_paths, write_to_own_constants);
+}
+
 static member *stop_in_a_store(void)
 {
     if (TEST_TSAN)
@@ -289,6 +309,7 @@ int main(int argc, char **argv)
         ON("tcp", an_atomic_on_a_stopped_rank_happens_at_most_once, "paths=tcp timeout=1s"),
         ON("local", a_failed_put_does_not_hide_a_failed_get, ""),
         ON("local", a_stopped_rank_can_be_stored_to_and_a_released_one_cannot, ""),
+        ON("local", read_only_memory_refuses_its_own_rank_too, ""),
         ON("local", revoking_is_busy_until_a_store_has_ended, ""),
         ON("local", revoking_is_busy_until_the_storing_rank_has_died, ""),
     };
