@@ -244,7 +244,7 @@ far_status far_region_deregister(far_region *region)
     return FAR_OK;
 }
 
-/* A transfer's release may be dismissing a hidden one meanwhile, and then gets there first. */
+/* A transfer's or a window's release may be dismissing one meanwhile, and then gets there first. */
 void far_regions_close(far_agent *agent)
 {
     far_region_map *map = &agent->self->regions;
@@ -266,6 +266,8 @@ void far_region_dismiss(far_region *region)
     if (far_gate_enter(&agent->open)) {
         if (far_gate_close(&region->gate))
             close_region(region);
+        else /* the agent is being destroyed, and the caller may unmap the memory next */
+            far_gate_drain(&region->gate);
         far_gate_leave(&agent->open);
     }
     far_region_drop(region); /* NOLINT(clang-analyzer-unix.Malloc): the caller's hold kept it */

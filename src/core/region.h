@@ -40,10 +40,11 @@ void *far_region_owned(const far_region *region);
 
 /* far_region_admit, refusing a region that has one of the flags `bans`. */
 far_status far_region_enter_key(far_agent *agent, uint64_t key, uint32_t bans, far_region **region);
-/* A region over unregistered memory, which peers cannot name. It comes with a hold for the caller,
- * which dismissing gives up; that may follow the end of the agent. */
+/* A region over unregistered memory, which peers cannot name. The caller gets a hold. */
 far_status far_region_hide(far_agent *agent, uint64_t address, uint64_t length,
                            far_region **region);
+
+/* Deregisters a region and gives up the caller's hold, also during or after the agent's end. */
 void far_region_dismiss(far_region *region);
 
 /* Deregisters all of the agent's regions. */

@@ -24,6 +24,7 @@ static size_t size_for(const far_group *group)
 
 /* ---- Regions ---- */
 
+/* The region is held, until far_region_dismiss. */
 static far_status open_region(far_agent *agent, void *address, size_t length, far_region **region)
 {
     if (!far_gate_enter(&agent->open))
@@ -33,16 +34,6 @@ static far_status open_region(far_agent *agent, void *address, size_t length, fa
         far_region_hold(*region);
     far_gate_leave(&agent->open);
     return status;
-}
-
-/* An agent that was destroyed has deregistered it. */
-static void close_region(far_agent *agent, far_region *region)
-{
-    if (far_gate_enter(&agent->open)) {
-        (void)far_region_deregister(region); /* the handle is good */
-        far_gate_leave(&agent->open);
-    }
-    far_region_drop(region);
 }
 
 static void export_region(void *record, const far_region *region)
@@ -65,9 +56,9 @@ static void destroy(far_window *window)
     for (uint32_t rank = 0; rank < group->size; rank++)
         far_aperture_close(atomic_load(&window->targets[rank].aperture));
     for (size_t i = 0; i < window->attached_count; i++)
-        close_region(hub->agent, window->attached[i]);
+        far_region_dismiss(window->attached[i]);
     if (window->region)
-        close_region(hub->agent, window->region);
+        far_region_dismiss(window->region);
     if (window->allocation && far_memory_free(window->allocation) != FAR_OK)
         far_log(FAR_LOG_WARN, "a window's memory is kept: %s", far_last_error());
     far_lockers_free(window);
@@ -323,7 +314,7 @@ far_status far_window_attach(far_window *window, void *address, size_t length)
     far_status status = insert(window, region);
     far_unlock(&window->hub->lock);
     if (status != FAR_OK)
-        close_region(window->hub->agent, region);
+        far_region_dismiss(region);
     return status;
 }
 
@@ -335,7 +326,7 @@ far_status far_window_detach(far_window *window, void *address)
     far_unlock(&window->hub->lock);
     if (!region)
         return FAR_FAIL(FAR_ERR_NOT_FOUND, "no range is attached at %p", address);
-    close_region(window->hub->agent, region);
+    far_region_dismiss(region);
     return FAR_OK;
 }
 
