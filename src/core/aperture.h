@@ -46,6 +46,12 @@ static inline bool far_aperture_still_stands(const far_aperture *aperture)
     return far_aperture_stands(aperture);
 }
 
+/* The look that follows an atomic, whose result stays true if only the session has ended. */
+static inline bool far_aperture_key_stands(const far_aperture *aperture)
+{
+    return atomic_load(aperture->key_shown) == aperture->key;
+}
+
 static inline void far_aperture_leave(far_aperture *aperture, unsigned worker)
 {
     atomic_fetch_sub_explicit(&aperture->accesses[worker].count, 1, memory_order_release);

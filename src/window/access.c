@@ -323,7 +323,14 @@ fetch(far_window *window, const far_ask *ask, uint32_t rank, uint64_t offset)
 {
     struct spot spot;
     FAR_TRY(locate_atomic(window, ask->head.type, rank, offset, ask->reply_length, &spot));
-    return go_directly(window, rank, &spot, ask) ? FAR_OK : call_now(window, rank, &spot, *ask);
+    if (!go_directly(window, rank, &spot, ask))
+        return call_now(window, rank, &spot, *ask);
+    /* A released window's pages are given back, and then read as zero. */
+    if (FAR_UNLIKELY(!far_aperture_key_stands(
+            atomic_load_explicit(&window->targets[rank].aperture, memory_order_relaxed))))
+        return FAR_FAIL(FAR_ERR_UNKNOWN_OUTCOME,
+                        "rank %" PRIu32 " released the window during the atomic", rank);
+    return FAR_OK;
 }
 
 far_status far_window_fetch_and_op(far_window *window, const void *operand, void *result,

@@ -13,7 +13,19 @@
 
 enum { RANKS = 5, LENGTH = 1 << 16, GO_AHEAD = 0x60a4ead };
 
-enum deed { ALLOCATE, GO_DIRECT, FENCE, LOCK, PUT, ADD, STOP_IN_A_PUT, JOIN_PUTTER, PEEK, RELEASE };
+enum deed {
+    ALLOCATE,
+    GO_DIRECT,
+    FENCE,
+    LOCK,
+    PUT,
+    ADD,
+    STOP_IN_A_PUT,
+    STOP_IN_AN_ADD,
+    JOIN_PUTTER,
+    PEEK,
+    RELEASE
+};
 
 struct order {
     enum deed deed;
@@ -37,7 +49,7 @@ static void stop_here(int signal)
 }
 
 /* It waits for the test's word, so that the order that started it is answered first. */
-static void *put_from_a_trap(void *target)
+static void set_trap(void)
 {
     struct sigaction action = {.sa_handler = stop_here, .sa_flags = (int)SA_RESETHAND};
     trap = mmap(NULL, LENGTH, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -45,7 +57,22 @@ static void *put_from_a_trap(void *target)
     memset(trap, 1, LENGTH);
     check(mprotect(trap, LENGTH, PROT_NONE) == 0 && sigaction(SIGSEGV, &action, NULL) == 0);
     check_soon(atomic_load((_Atomic uint32_t *)process_scratch(NULL)) == GO_AHEAD);
+}
+
+static void *put_from_a_trap(void *target)
+{
+    set_trap();
     check_ok(far_window_put(window, trap, LENGTH, (uint32_t)(uintptr_t)target, 0, NULL));
+    return NULL;
+}
+
+static void *add_from_a_trap(void *target)
+{
+    uint64_t before;
+    set_trap();
+    check_status(far_window_fetch_and_op(window, trap, &before, FAR_UINT64, FAR_SUM,
+                                         (uint32_t)(uintptr_t)target, 0),
+                 FAR_ERR_UNKNOWN_OUTCOME);
     return NULL;
 }
 
@@ -70,6 +97,9 @@ static far_status obey(void *arguments)
                                        order->target, 0);
     case STOP_IN_A_PUT:
         check(pthread_create(&putter, NULL, put_from_a_trap, far_pointer(order->target)) == 0);
+        return FAR_OK;
+    case STOP_IN_AN_ADD:
+        check(pthread_create(&putter, NULL, add_from_a_trap, far_pointer(order->target)) == 0);
         return FAR_OK;
     case JOIN_PUTTER:
         check(pthread_join(putter, NULL) == 0);
@@ -254,16 +284,31 @@ static void read_only_memory_refuses_its_own_rank_too(void)
     ranks_run(1, default_paths, write_to_own_constants);
 }
 
-static member *stop_in_a_store(void)
+static member *stop_in(enum deed deed)
 {
     if (TEST_TSAN)
         skip_because("ThreadSanitizer holds signals back in memmove");
     member *members = start(2);
     check_ok(tell(&members[0], GO_DIRECT, 1));
-    check_ok(tell(&members[0], STOP_IN_A_PUT, 1));
+    check_ok(tell(&members[0], deed, 1));
     atomic_store((_Atomic uint32_t *)process_scratch(members[0].node->home), GO_AHEAD);
     check_soon(census_is_stopped(process_id(members[0].node->home)));
     process_stop(members[0].node->home); /* so that the harness knows */
+    return members;
+}
+
+static void an_atomic_that_a_release_overtakes_is_not_done(void)
+{
+    member *members = stop_in(STOP_IN_AN_ADD);
+    check_ok(tell(&members[1], RELEASE, 0));
+    process_resume(members[0].node->home);
+    check_ok(tell(&members[0], JOIN_PUTTER, 0));
+    finish(members, 1);
+}
+
+static member *stop_in_a_store(void)
+{
+    member *members = stop_in(STOP_IN_A_PUT);
     check_error(node_revoke(members[1].node, "rank0"), FAR_ERR_BUSY, "in the midst");
     check_status(node_revoke(members[1].node, "rank0"), FAR_ERR_BUSY);
     return members;
@@ -310,6 +355,7 @@ int main(int argc, char **argv)
         ON("local", a_failed_put_does_not_hide_a_failed_get, ""),
         ON("local", a_stopped_rank_can_be_stored_to_and_a_released_one_cannot, ""),
         ON("local", read_only_memory_refuses_its_own_rank_too, ""),
+        ON("local", an_atomic_that_a_release_overtakes_is_not_done, ""),
         ON("local", revoking_is_busy_until_a_store_has_ended, ""),
         ON("local", revoking_is_busy_until_the_storing_rank_has_died, ""),
     };
