@@ -164,6 +164,7 @@ static void take_opened(far_rdma_link *link, const far_rdma_message *answer)
     link->state = FAR_RDMA_LINK_OPEN;
     link->dial_pause = 0;
     pass_fence(link, answer);
+    link->session = answer->words[0];
     far_rdma_tick_by(link, 0);
     far_link_changed(link->core);
 }

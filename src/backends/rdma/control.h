@@ -23,7 +23,7 @@ enum {
 
 /* Each with the words of the request, and after the arrow those of the answer. */
 typedef enum far_rdma_kind {
-    /* Ends the caller's earlier connections. Epoch -> whether the session has lived on. */
+    /* Ends the caller's earlier connections. Epoch -> a number that no other session has had. */
     FAR_RDMA_OPEN = 1,
     /* Rail, the owner's port, an end for each lane; the tail is the caller's address
      * -> rail, 0, the owner's ends, the address and key of its sink. */

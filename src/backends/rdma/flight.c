@@ -335,10 +335,11 @@ static far_status take_reply(const far_chunk *chunk, const far_rdma_message *ans
 
 /* An eviction follows the last request that was served, and a session that has lived on can tell a
  * repeated notification. */
-static bool may_repeat(const far_rdma_flight *flight, const far_rdma_message *fence)
+static bool may_repeat(const far_rdma_link *link, const far_rdma_flight *flight,
+                       const far_rdma_message *fence)
 {
     return flight->rail || fence->kind == FAR_RDMA_EVICTED ||
-           (flight->chunk->kind == FAR_CHUNK_NOTIFY && fence->words[0]);
+           (flight->chunk->kind == FAR_CHUNK_NOTIFY && fence->words[0] == link->session);
 }
 
 void far_rdma_flight_answered(far_rdma_link *link, far_rdma_flight *flight,
@@ -347,7 +348,7 @@ void far_rdma_flight_answered(far_rdma_link *link, far_rdma_flight *flight,
     far_status status;
     if (flight->await == FAR_RDMA_AWAIT_ANSWER)
         status = take_reply(flight->chunk, answer);
-    else if (may_repeat(flight, answer))
+    else if (may_repeat(link, flight, answer))
         status = after_fence(link, flight);
     else
         status = FAR_FAIL(FAR_ERR_UNKNOWN_OUTCOME, "the connection broke before the answer came");

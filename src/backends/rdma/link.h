@@ -141,6 +141,7 @@ typedef struct far_rdma_link {
     uint64_t asked;      /* the number of the last request */
     uint64_t answered;   /* all up to this one */
     uint64_t heard_at;   /* or began to wait */
+    uint64_t session;    /* the owner's number for it, as of the last open that was passed */
     uint64_t epoch;      /* that it opens with; older transfers are refused */
     bool revoked;        /* under that epoch */
     uint64_t settled_by; /* 0, or the answer after which abandoned requests have stopped */

@@ -18,6 +18,7 @@ struct server {
 
     /* These exist while it has a session. */
     far_session *session;
+    uint64_t session_number; /* the ticket of the connection that began it */
     struct ibv_qp *pairs[FAR_RDMA_PORTS][FAR_RDMA_LANES];
     far_rdma_grants grants;
     far_staging *staging;
@@ -90,14 +91,16 @@ static far_status open_session(struct server *server, uint64_t epoch, far_rdma_m
         return malformed(server);
     far_status status = far_session_open(server->rdma->agent, hello->name, hello->incarnation,
                                          hello->link, epoch, &server->session);
-    answer->words[0] = false;
+    server->session_number = server->ticket;
     FAR_CHAIN_EACH (node, &server->rdma->servers) {
         struct server *other = FAR_CONTAINER(node, struct server, node);
         if (other->hello.incarnation != hello->incarnation || other->ticket >= server->ticket)
             continue;
-        answer->words[0] |= status == FAR_OK && other->session == server->session;
+        if (status == FAR_OK && other->session == server->session)
+            server->session_number = other->session_number;
         end(other);
     }
+    answer->words[0] = server->session_number;
     return status;
 }
 
