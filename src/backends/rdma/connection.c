@@ -95,7 +95,8 @@ void far_rdma_connection_close(far_rdma_link *link)
     settle(link);
 }
 
-/* The owner is gone or will not have us, so nothing of ours can take effect there any more. */
+/* The owner is gone or will not have us, so nothing of ours can take effect there any more. A call
+ * that is unanswered may have done so already. */
 static void give_up(far_rdma_link *link, far_status status)
 {
     (void)snprintf(link->cause, sizeof link->cause, "%s", far_last_error());
@@ -103,8 +104,11 @@ static void give_up(far_rdma_link *link, far_status status)
     link->failed_at = far_now();
     far_rdma_connection_close(link);
     (void)far_fail(status, "%s", link->cause);
-    FAR_CHAIN_EACH (node, &link->asking)
-        far_rdma_flight_finish(link, far_rdma_flight_at(node), status);
+    FAR_CHAIN_EACH (node, &link->asking) {
+        far_rdma_flight *flight = far_rdma_flight_at(node);
+        bool in_doubt = flight->chunk->kind == FAR_CHUNK_CALL && status != FAR_ERR_PEER_LOST;
+        far_rdma_flight_finish(link, flight, in_doubt ? FAR_ERR_UNKNOWN_OUTCOME : status);
+    }
     far_rdma_routes_fail(link, status);
     far_link_changed(link->core);
 }
