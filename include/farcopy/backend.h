@@ -8,8 +8,9 @@
  *     chunk    a piece of a transfer, which the backend resolves into batches of segments
  *     session  another agent's standing with this one, as the owner sees it
  *
- * The core holds none of its locks while it calls a backend. The backend must hold none of its own
- * when it hands a chunk back, because the core may go straight on to route and submit.
+ * While it calls a backend, the core holds no lock that the calls below take. The backend must hold
+ * none of its own when it hands a chunk back, because the core may go straight on to route and
+ * submit.
  */
 #ifndef FARCOPY_BACKEND_H
 #define FARCOPY_BACKEND_H
@@ -441,8 +442,8 @@ typedef struct far_backend {
     /* Optional. Shuts out the sessions for which far_session_revoked has become true. */
     void (*revoke)(void *state);
 
-    /* Open connects nothing yet. Close is called with no chunk in flight and no other call on the
-     * link under way. */
+    /* Open connects nothing yet, and is not called again for a peer once it has succeeded. Close is
+     * called with no chunk in flight and no other call on the link under way. */
     far_status (*link_open)(void *state, far_link *link, void **context);
     void (*link_close)(void *context);
 

@@ -14,12 +14,8 @@ static void free_link(far_link *link)
     free(link);
 }
 
-far_status far_link_get(far_peer *peer, unsigned backend_index, far_link **link)
+static far_status open_link(far_peer *peer, unsigned backend_index)
 {
-    *link = atomic_load_explicit(&peer->links[backend_index], memory_order_acquire);
-    if (*link)
-        return FAR_OK;
-
     const far_backend_slot *slot = &peer->agent->backends.slots[backend_index];
     far_link *made = calloc(1, sizeof *made);
     if (!made)
@@ -30,14 +26,24 @@ far_status far_link_get(far_peer *peer, unsigned backend_index, far_link **link)
     far_chain_init(&made->routes);
     far_chain_init(&made->unconfirmed);
     far_status status = slot->table->link_open(slot->state, made, &made->context);
-    if (status == FAR_OK &&
-        atomic_compare_exchange_strong(&peer->links[backend_index], link, made)) {
-        *link = made;
+    if (status == FAR_OK)
+        atomic_store(&peer->links[backend_index], made);
+    else
+        free_link(made);
+    return status;
+}
+
+far_status far_link_get(far_peer *peer, unsigned backend_index, far_link **link)
+{
+    *link = atomic_load_explicit(&peer->links[backend_index], memory_order_acquire);
+    if (*link)
         return FAR_OK;
-    }
-    if (status == FAR_OK) /* another thread was first, and `*link` is its link */
-        slot->table->link_close(made->context);
-    free_link(made);
+
+    far_lock(&peer->linking);
+    far_status status =
+        atomic_load(&peer->links[backend_index]) ? FAR_OK : open_link(peer, backend_index);
+    far_unlock(&peer->linking);
+    *link = atomic_load(&peer->links[backend_index]);
     return status;
 }
 

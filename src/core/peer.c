@@ -20,6 +20,7 @@ far_status far_peer_create(far_agent *agent, const far_identity *identity, far_p
     made->agent = agent;
     made->epoch = agent->epoch;
     made->refs = 1;
+    far_mutex_init(&made->linking);
     far_mutex_init(&made->lock);
     far_chain_init(&made->waiting);
     made->reconsider.run = far_routing_reconsider;

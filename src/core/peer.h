@@ -13,6 +13,7 @@ struct far_peer {
     /* A running transfer is inside, and so is any thread that calls a backend about a link. */
     far_gate gate;
     far_link *_Atomic links[FAR_MAX_BACKENDS]; /* made on first use, and freed with the peer */
+    far_mutex linking;                         /* held while one is made, and for nothing else */
     _Atomic uint32_t unsettled;
     _Atomic uint32_t changes; /* grows when a route that was pending may no longer be */
 

@@ -1,5 +1,7 @@
 /* The engines of the `file` path, and the choice between them. */
 #include "base/thread.h"
+#include "core/agent.h"
+#include "core/link.h"
 #include "file/setups.h"
 
 #include <errno.h>
@@ -57,12 +59,46 @@ static void blocks_that_are_neighbours_in_the_file_merge(void)
     check_that(calls <= 32, "1024 blocks took %" PRIu64 " calls", calls);
 }
 
+static far_backend slow_backend;
+static atomic_uint links_opened;
+
+static far_status open_link_slowly(void *state, far_link *link, void **context)
+{
+    links_opened++;
+    test_sleep(20 * FAR_MILLISECOND);
+    return far_backend_builtin("file")->link_open(state, link, context);
+}
+
+static void get_slow_link(unsigned number, void *shared)
+{
+    (void)number;
+    far_agent *agent = shared;
+    far_link *link;
+    for (unsigned i = 0; i < agent->backends.count; i++)
+        if (agent->backends.slots[i].table == &slow_backend)
+            check_ok(far_link_get(agent->self, i, &link));
+}
+
+/* The backend keeps the routes of the last link that it has opened. */
+static void threads_that_post_first_together_open_one_link(void)
+{
+    far_agent *agent = node_start(NULL, "crowd", "paths=file")->agent;
+    slow_backend = *far_backend_builtin("file");
+    slow_backend.link_open = open_link_slowly;
+    for (unsigned i = 0; i < agent->backends.count; i++)
+        if (strcmp(agent->backends.slots[i].table->name, "file") == 0)
+            agent->backends.slots[i].table = &slow_backend;
+    test_threads(4, get_slow_link, agent);
+    check(links_opened == 1);
+}
+
 int main(int argc, char **argv)
 {
     static const test_case others[] = {
         TEST(threads_take_over_where_io_uring_is_denied),
         TEST(a_named_engine_never_falls_back),
         TEST(blocks_that_are_neighbours_in_the_file_merge),
+        TEST(threads_that_post_first_together_open_one_link),
     };
     return storage_main(argc, argv, setups, FAR_COUNT(setups), others, FAR_COUNT(others));
 }
