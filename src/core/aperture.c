@@ -22,6 +22,7 @@ static far_status open_own(const far_region_view *region, far_aperture **apertur
     *made = (far_aperture){.address = far_pointer(region->address),
                            .accesses = unread,
                            .closed = &never_closed,
+                           .unsettled = &never_closed,
                            .life = &alive,
                            .key_shown = &no_key,
                            .close = close_own};
@@ -50,6 +51,8 @@ far_status far_aperture_open(far_peer *peer, const far_region_view *region, far_
         return open_own(region, aperture);
     FAR_TRY(far_peer_enter(peer));
     far_status status = open_through_backend(peer, region, aperture);
+    if (status == FAR_OK)
+        (*aperture)->unsettled = &peer->unsettled;
     far_gate_leave(&peer->gate);
     return status;
 }

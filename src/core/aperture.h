@@ -22,6 +22,7 @@ struct far_aperture {
     const _Atomic uint32_t *life;
     const _Atomic uint64_t *key_shown;
     uint64_t key;
+    const _Atomic uint32_t *unsettled; /* the peer's; the core sets it, and the caller holds that */
     void (*close)(far_aperture *aperture);
 };
 
@@ -60,7 +61,8 @@ static inline void far_aperture_leave(far_aperture *aperture, unsigned worker)
 static inline bool far_aperture_enter(far_aperture *aperture, unsigned worker)
 {
     atomic_fetch_add(&aperture->accesses[worker].count, 1);
-    if (far_aperture_stands(aperture))
+    /* A write whose outcome is unknown must not land after this access. */
+    if (far_aperture_stands(aperture) && !atomic_load(aperture->unsettled))
         return true;
     far_aperture_leave(aperture, worker);
     return false;
