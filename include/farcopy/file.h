@@ -39,7 +39,8 @@ typedef struct far_file_options {
 
 /* Registers a range of an open regular file or block device. farcopy keeps a descriptor of its own,
  * so the caller's may be closed at once. Regions of one file with the same flags share that
- * descriptor, which is closed when the last of them, and the last transfer on them, is gone. */
+ * descriptor, which is closed when the last of them, and the last transfer on them, is gone.
+ * It is a duplicate, so the caller must not set O_APPEND or O_DIRECT on its own afterwards. */
 FAR_API far_status far_file_register(far_agent *agent, int descriptor,
                                      const far_file_options *options, far_region **region);
 
