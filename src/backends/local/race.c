@@ -5,10 +5,7 @@
 #define SAMPLE_BYTES (32 * FAR_MIB)
 
 /* Trials grow rarer while the leader keeps winning. */
-enum { SHORTEST_LAP = 4, LONGEST_LAP = 256 };
-
-/* `ring` needs both processes to run, so it has to win by this many percent. */
-enum { RING_HANDICAP = 5 };
+enum { SHORTEST_LAP = 4, LONGEST_LAP = 64 };
 
 void far_race_init(far_race *race)
 {
@@ -16,10 +13,9 @@ void far_race_init(far_race *race)
     race->lap = SHORTEST_LAP;
 }
 
-/* Whatever else runs only ever slows a sample down, so the better of two says more. */
 static void judge_trial(far_race *race, uint64_t speed)
 {
-    if (speed > far_max(race->speeds[0], race->speeds[1])) {
+    if (2 * speed > race->speeds[0] + race->speeds[1]) {
         atomic_store(&race->ring_leads, !race->ring_leads);
         race->speeds[0] = race->speeds[1] = speed;
         race->lap = SHORTEST_LAP;
@@ -30,12 +26,10 @@ static void judge_trial(far_race *race, uint64_t speed)
     atomic_store(&race->trial, false);
 }
 
-static void close_sample(far_race *race, bool ring)
+static void close_sample(far_race *race)
 {
     uint64_t speed = race->bytes * FAR_MILLISECOND / far_max(race->busy, 1);
     race->bytes = race->busy = 0;
-    if (ring)
-        speed -= speed * RING_HANDICAP / 100;
     if (race->trial) {
         judge_trial(race, speed);
         return;
@@ -54,7 +48,7 @@ void far_race_note(far_race *race, bool ring, uint64_t bytes, uint64_t begun_at,
         race->busy += ended_at - far_min(ended_at, far_max(begun_at, race->last_end));
         race->bytes += bytes;
         if (race->bytes >= SAMPLE_BYTES)
-            close_sample(race, ring);
+            close_sample(race);
     }
     race->last_end = far_max(race->last_end, ended_at);
     far_unlock(&race->lock);
