@@ -7,7 +7,7 @@ far_status far_array_grow(void *array_pointer, size_t *capacity, size_t needed, 
 {
     void *array;
     memcpy(&array, array_pointer, sizeof array);
-    size_t grown = far_max(needed, 2 * *capacity);
+    size_t grown = far_max(far_max(needed, 1), 2 * *capacity);
     array = reallocarray(array, grown, element);
     if (!array)
         return FAR_FAIL(FAR_ERR_NO_MEMORY, "out of memory for %zu entries of %zu bytes", grown,

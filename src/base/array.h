@@ -7,9 +7,10 @@
 /* Makes the pointer `array`, which has room for `capacity` elements, hold at least `needed`. It
  * keeps the elements, and changes nothing if it fails. */
 #define FAR_RESERVE(array, capacity, needed)                                                       \
-    ((needed) <= (capacity) ? FAR_OK                                                               \
-                            : far_array_grow(&(array), &(capacity), (needed),                      \
-                                             sizeof *(array))) /* NOLINT(*-sizeof-expression) */
+    ((array) && (needed) <= (capacity)                                                             \
+         ? FAR_OK                                                                                  \
+         : far_array_grow(&(array), &(capacity), (needed),                                         \
+                          sizeof *(array))) /* NOLINT(*-sizeof-expression) */
 
 far_status far_array_grow(void *array_pointer, size_t *capacity, size_t needed, size_t element);
 

@@ -18,9 +18,9 @@ static inline uint64_t far_now(void)
 }
 
 /* A sum that stops at FAR_FOREVER. */
-static inline uint64_t far_after(uint64_t time, uint64_t duration)
+static inline uint64_t far_after(uint64_t moment, uint64_t duration)
 {
-    return duration > FAR_FOREVER - time ? FAR_FOREVER : time + duration;
+    return duration > FAR_FOREVER - moment ? FAR_FOREVER : moment + duration;
 }
 
 static inline struct timespec far_timespec(uint64_t time)

@@ -62,21 +62,19 @@ static far_status index_region(struct builder *builder, far_region *region)
     return FAR_OK;
 }
 
-static far_status reject(const struct builder *builder, const far_run *run)
+static void explain_outside(const struct builder *builder, const far_run *run)
 {
     const far_list *list = builder->list;
     if (builder->files)
-        return FAR_FAIL(FAR_ERR_RANGE,
-                        "%sblock %" PRIu32 ": %" PRIu64 " bytes at offset %" PRIu64
-                        " are not inside one registered region of file %" PRIu64,
-                        builder->side, list->blocks, run->length, run->address, run->file);
-    if (!run->address)
-        return FAR_FAIL(FAR_ERR_INVALID, "%sblock %" PRIu32 " has a null address", builder->side,
-                        list->blocks);
-    return FAR_FAIL(FAR_ERR_RANGE,
-                    "%sblock %" PRIu32 ": %" PRIu64 " bytes at 0x%" PRIx64
-                    " are not inside one registered region of '%s'",
-                    builder->side, list->blocks, run->length, run->address, list->peer->name);
+        far_fail(FAR_ERR_RANGE,
+                 "%sblock %" PRIu32 ": %" PRIu64 " bytes at offset %" PRIu64
+                 " are not inside one registered region of file %" PRIu64,
+                 builder->side, list->blocks, run->length, run->address, run->file);
+    else
+        far_fail(FAR_ERR_RANGE,
+                 "%sblock %" PRIu32 ": %" PRIu64 " bytes at 0x%" PRIx64
+                 " are not inside one registered region of '%s'",
+                 builder->side, list->blocks, run->length, run->address, list->peer->name);
 }
 
 /* Makes the region of the first block of `run` the builder's. */
@@ -94,8 +92,13 @@ static far_status resolve(struct builder *builder, const far_run *run)
     if (!region && builder->loose &&
         !far_region_map_touches(&list->peer->regions, run->address, far_max(run->length, 1)))
         region = far_loose_find(builder->loose, run->address, run->length);
-    if (!region)
-        return reject(builder, run);
+    if (!region && !builder->files && !run->address)
+        return FAR_FAIL(FAR_ERR_INVALID, "%sblock %" PRIu32 " has a null address", builder->side,
+                        list->blocks);
+    if (!region) {
+        explain_outside(builder, run);
+        return FAR_ERR_RANGE;
+    }
     if (list->kind != FAR_KIND_MEMORY && list->kind != region->view.kind)
         return FAR_FAIL(FAR_ERR_MISMATCH, "%sblock %" PRIu32 " is in %s, and the list is of %s",
                         builder->side, list->blocks, far_kind_name(region->view.kind),

@@ -53,14 +53,6 @@ far_status far_peer_resolve(far_agent *agent, far_peer **peer)
     return FAR_OK;
 }
 
-far_status far_peer_enter(far_peer *peer)
-{
-    if (far_gate_enter(&peer->gate))
-        return FAR_OK;
-    return FAR_FAIL(FAR_ERR_CLOSED, "the peer '%s' was removed, or the agent destroyed",
-                    peer->name);
-}
-
 /* ---- The table ---- */
 
 void far_peers_init(far_peers *peers)

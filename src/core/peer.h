@@ -54,7 +54,15 @@ far_peer *far_peer_hold_known(far_agent *agent, uint64_t incarnation);
 /* Turns the `peer` argument of a public call, which may be null, into a row of `agent`. */
 far_status far_peer_resolve(far_agent *agent, far_peer **peer);
 
-/* Enters the gate, or says why it is closed. */
-far_status far_peer_enter(far_peer *peer);
+static inline far_status far_peer_explain_closed(const far_peer *peer)
+{
+    return FAR_FAIL(FAR_ERR_CLOSED, "the peer '%s' was removed, or the agent destroyed",
+                    peer->name);
+}
+
+static inline far_status far_peer_enter(far_peer *peer)
+{
+    return far_gate_enter(&peer->gate) ? FAR_OK : far_peer_explain_closed(peer);
+}
 
 #endif

@@ -253,7 +253,7 @@ static far_status begin(far_peer *peer, far_operation operation, size_t count,
     if (count > FAR_MAX_BLOCKS)
         return FAR_FAIL(FAR_ERR_LIMIT, "a transfer has at most %u blocks", FAR_MAX_BLOCKS);
     if (far_gate_closed(&peer->gate))
-        return far_peer_enter(peer);
+        return far_peer_explain_closed(peer);
     far_transfer *made = far_worker_lend(peer->agent);
     if (!made)
         return FAR_FAIL_MEMORY("a transfer");

@@ -67,7 +67,7 @@ static far_status explain(far_transfer *transfer, uint64_t now)
         [FAR_PHASE_END] = "ending",
     };
     if (far_gate_closed(&transfer->peer->gate))
-        return far_peer_enter(transfer->peer);
+        return far_peer_explain_closed(transfer->peer);
 
     const char *doing = transfer->calls ? "waiting for an answer" : doings[transfer->run.phase];
     if (transfer->run.phase != FAR_PHASE_STREAM && !atomic_load(&transfer->run.route))

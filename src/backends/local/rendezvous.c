@@ -186,6 +186,7 @@ static void describe_here(far_rendezvous *rendezvous)
     /* Without /proc the host's name has to do. The handshake catches a wrong guess. */
     if (!far_read_text("/proc/sys/kernel/random/boot_id", text, sizeof text))
         (void)gethostname(text, sizeof text - 1);
+    /* NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): `here` is a member, and not null */
     memcpy(here->host, text, sizeof here->host);
     if (stat("/proc/thread-self/ns/net", &network) == 0)
         here->network = network.st_ino;

@@ -12,12 +12,13 @@ enum { DEFAULT_MOST_STREAMS = 8 };
 
 far_loop *far_tcp_bulk_loop(far_tcp *tcp)
 {
-    for (unsigned i = 0; tcp->next_bulk_loop == 0 && i < tcp->bulk_loop_count; i++)
+    unsigned turn = tcp->next_bulk_loop++ % tcp->bulk_loop_count;
+    for (unsigned i = 0; tcp->next_bulk_loop == 1 && i < tcp->bulk_loop_count; i++)
         if (!tcp->bulk_loops[i] &&
             far_loop_create("far-tcp", far_agent_cpus(tcp->agent), &tcp->bulk_loops[i]) != FAR_OK)
             far_log(FAR_LOG_WARN, "tcp: bulk data has to share the agent's loop: %s",
                     far_last_error());
-    far_loop *loop = tcp->bulk_loops[tcp->next_bulk_loop++ % tcp->bulk_loop_count];
+    far_loop *loop = tcp->bulk_loops[turn];
     return loop ? loop : tcp->loop;
 }
 

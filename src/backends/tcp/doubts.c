@@ -73,6 +73,7 @@ static void resolve(far_tcp_link *link, const far_tcp_fence *fence, far_chain *r
 {
     FAR_CHAIN_EACH (node, &link->doubts) {
         struct doubt *doubt = doubt_of(node);
+        /* NOLINTNEXTLINE(clang-analyzer-core.*): it takes the head of `resolved` for a doubt */
         if (doubt->ticket != fence->ticket)
             continue;
         for (far_chunk *chunk = doubt->chunks.first; chunk; chunk = chunk->next)
