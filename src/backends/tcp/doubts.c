@@ -34,20 +34,21 @@ static void fail_all(far_tcp_chunks *chunks, far_status status)
     far_tcp_hand_back(chunks);
 }
 
-void far_tcp_doubts_add(far_tcp_link *link, far_tcp_remains *remains)
+far_status far_tcp_doubts_reserve(far_tcp_lane *lane)
 {
+    if (!lane->doubt && !(lane->doubt = calloc(1, sizeof *lane->doubt)))
+        return FAR_FAIL_MEMORY("a connection");
+    return FAR_OK;
+}
+
+void far_tcp_doubts_add(far_tcp_lane *lane, far_tcp_remains *remains)
+{
+    far_tcp_link *link = lane->rail->link;
     /* Without chunks a fence only spares the owner a dead connection. */
     if (!remains->ticket || (!remains->doubtful.first && link->doubt_count >= MOST_IDLE_DOUBTS))
         return;
-    struct doubt *doubt = calloc(1, sizeof *doubt);
-    if (!doubt) {
-        /* Nothing can remember the ticket, so nothing may ever follow these writes. */
-        if (remains->doubtful.first)
-            far_link_unsettle(link->core);
-        fail_all(&remains->doubtful,
-                 FAR_FAIL(FAR_ERR_UNKNOWN_OUTCOME, "out of memory for a fence"));
-        return;
-    }
+    struct doubt *doubt = lane->doubt;
+    lane->doubt = NULL;
     doubt->incarnation = far_link_identity(link->core)->incarnation;
     doubt->ticket = remains->ticket;
     doubt->chunks = remains->doubtful;

@@ -104,8 +104,12 @@ static void tend(far_task *task)
 
 static void free_link(far_tcp_link *link)
 {
-    for (size_t i = 0; i < link->rail_count; i++)
-        free(link->rails[i].lanes);
+    for (size_t r = 0; r < link->rail_count; r++) {
+        far_tcp_rail *rail = &link->rails[r];
+        for (unsigned i = 0; rail->lanes && i < link->lane_count; i++)
+            free(rail->lanes[i].doubt);
+        free(rail->lanes);
+    }
     free(link->rails);
     free(link->ways);
     free(link);

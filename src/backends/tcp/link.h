@@ -29,7 +29,8 @@ typedef struct far_tcp_way {
 typedef struct far_tcp_lane {
     far_tcp_stream stream;
     far_tcp_rail *rail;
-    far_dial dial; /* for bulk data */
+    far_dial dial;       /* for bulk data */
+    struct doubt *doubt; /* kept ready, since a connection must be fenced whatever memory is left */
     uint64_t heard;
     uint64_t progress;
     uint64_t looked_at;    /* when that was asked for */
@@ -118,7 +119,8 @@ far_status far_tcp_rails_judge(const far_tcp_link *link);
 uint64_t far_tcp_listen(far_tcp_link *link, uint64_t now);
 
 /* doubts.c. A doubt is a connection that has ended here, and that the owner may still serve. */
-void far_tcp_doubts_add(far_tcp_link *link, far_tcp_remains *remains);
+far_status far_tcp_doubts_reserve(far_tcp_lane *lane); /* before each connection */
+void far_tcp_doubts_add(far_tcp_lane *lane, far_tcp_remains *remains);
 void far_tcp_doubts_tend(far_tcp_link *link);
 
 /* Whether an abandoned write may still land, so that no new transfer may begin. */

@@ -76,7 +76,7 @@ static void reset_lane(far_tcp_lane *lane)
     far_dial_cancel(&lane->dial);
     far_tcp_remains remains = far_tcp_stream_reset(&lane->stream);
     lane->quiet_since = 0;
-    far_tcp_doubts_add(lane->rail->link, &remains);
+    far_tcp_doubts_add(lane, &remains);
     far_tcp_hand_back(&remains.clear);
 }
 
@@ -165,6 +165,17 @@ static far_status furnish(far_tcp_rail *rail, const far_tcp_way *way)
     return FAR_OK;
 }
 
+/* Takes the dial's channel, also if it fails. */
+static far_status connect_lane(far_tcp_lane *lane, far_dial *dial)
+{
+    far_status status = far_tcp_doubts_reserve(lane);
+    if (status != FAR_OK) {
+        far_channel_close(&dial->channel);
+        return status;
+    }
+    return far_tcp_stream_connect(&lane->stream, dial->channel, dial->handshake.ticket);
+}
+
 static far_status bring_up(far_tcp_way *way)
 {
     far_tcp_rail *rail = way->rail;
@@ -175,7 +186,7 @@ static far_status bring_up(far_tcp_way *way)
         far_channel_close(&dial->channel);
         return status;
     }
-    FAR_TRY(far_tcp_stream_connect(&rail->lanes->stream, dial->channel, dial->handshake.ticket));
+    FAR_TRY(connect_lane(rail->lanes, dial));
     if (rail->core) {
         far_rail_set_up(rail->core, true);
     } else if ((status = far_rail_add(link->route, rail->name, rail, &rail->core)) != FAR_OK) {
@@ -222,7 +233,7 @@ static void on_bulk_dialled(far_dial *dial, far_status status)
 {
     far_tcp_lane *lane = FAR_CONTAINER(dial, far_tcp_lane, dial);
     if (status == FAR_OK)
-        status = far_tcp_stream_connect(&lane->stream, dial->channel, dial->handshake.ticket);
+        status = connect_lane(lane, dial);
     far_tcp_rail *rail = lane->rail;
     lane->quiet_since = 0;
     if (status != FAR_OK) {
