@@ -1,6 +1,7 @@
 #include "backends/local/end.h"
 
 #include "backends/local/share.h"
+#include "base/clock.h"
 #include "memory/shared.h"
 
 #include <errno.h>
@@ -15,6 +16,8 @@ enum {
     MESSAGES_A_TURN = 64,
     MOST_LETTERS = 1 << 16, /* beyond that the other end has stopped reading, and keeps asking */
 };
+
+#define DYING_PATIENCE (500 * FAR_MILLISECOND)
 
 /* A parcel in the outbox. It has descriptors of its own. */
 struct letter {
@@ -52,6 +55,8 @@ static far_denial probe_cma(far_end *end, uint64_t incarnation)
     struct iovec theirs = {far_pointer(end->control->address + offsetof(far_control, incarnation)),
                            sizeof seen};
     bool read = process_vm_readv(end->pid, &ours, 1, &theirs, 1, 0) == sizeof seen;
+    if (!read && errno == ESRCH)
+        (void)far_end_other_is_dying(end); /* then no transfer takes that for a denial */
     return read && seen == incarnation ? FAR_DENIAL_NONE : FAR_DENIAL_SYSTEM;
 }
 
@@ -72,6 +77,16 @@ bool far_end_has_hung_up(const far_end *end)
 {
     struct pollfd socket = {.fd = end->watch.descriptor, .events = POLLRDHUP};
     return poll(&socket, 1, 0) > 0;
+}
+
+bool far_end_other_is_dying(const far_end *end)
+{
+    for (uint64_t until = far_now() + DYING_PATIENCE; far_end_other_lives(end);) {
+        if (far_now() >= until)
+            return false;
+        far_nap(FAR_MILLISECOND);
+    }
+    return true;
 }
 
 far_status far_end_explain_loss(const far_end *end, bool revoked)

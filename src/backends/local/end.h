@@ -82,6 +82,10 @@ static inline bool far_end_other_lives(const far_end *end)
     return end->life ? far_life_goes_on(end->life) : !far_end_has_hung_up(end);
 }
 
+/* For a process that the system says is gone. Its threads die one by one, so this waits a moment
+ * for the one that shows its life. */
+bool far_end_other_is_dying(const far_end *end);
+
 static inline bool far_end_is_revoked(const far_end *end)
 {
     return end->lane && atomic_load(&end->lane->closed) == FAR_ERR_REVOKED;
