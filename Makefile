@@ -10,6 +10,7 @@
 #   make bench-peers [ONLY=SCENARIO]    farcopy beside other libraries
 #   make clean
 #
+# EXCEPT=PATTERN leaves tests out.
 # SANITIZE=address,undefined or SANITIZE=thread builds in a folder of its own, and CMAKE_FLAGS goes
 # to cmake.
 
@@ -28,6 +29,7 @@ export FARCOPY_BUILD := $(abspath $(BUILD))
 configure = cmake -S . -B $(BUILD) --log-level=WARNING -DFARCOPY_SANITIZE=$(SANITIZE) \
 	-DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF $(1) $(CMAKE_FLAGS) >/dev/null
 compile = echo "Building in $(BUILD)/" >&2 && cmake --build $(BUILD) --parallel $(JOBS) --target
+chosen = $(if $(ONLY),-R '$(ONLY)') $(if $(EXCEPT),-E '$(EXCEPT)')
 
 .PHONY: all demo demo-model test test-slow test-programs configure-tests lint soak bench-peers clean
 .NOTPARALLEL:
@@ -55,11 +57,11 @@ test-programs: configure-tests
 # The sanitizer builds leave out the Python suites, which use the package as users install it.
 test: test-programs $(if $(SANITIZE),,$(VENV)/installed)
 	scripts/run-tests $(BUILD) -j $(TEST_JOBS) -LE '^(slow$(if $(SANITIZE),|unsanitized))$$' \
-		$(if $(ONLY),-R '$(ONLY)')
+		$(chosen)
 
 test-slow: test-programs $(VENV)/installed
 	scripts/setup slow venv-slow
-	scripts/run-tests $(BUILD) -j $(TEST_JOBS) -L '^slow$$' $(if $(ONLY),-R '$(ONLY)')
+	scripts/run-tests $(BUILD) -j $(TEST_JOBS) -L '^slow$$' $(chosen)
 
 $(VENV)/installed: pyproject.toml CMakeLists.txt tests/requirements.txt \
 		$(shell find cli cmake include python src $(wildcard nixl-compat) -type f \

@@ -12,3 +12,5 @@ farcopy_add_conformance(conformance_rdma SOURCES setups.c LIBRARIES farcopy_gpu_
 farcopy_add_program(test_rdma TRUE "test_rdma.c;../window/ranks.c" farcopy_harness "")
 farcopy_add_test(rdma_softroce COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/on-softroce
                  LABELS slow TIMEOUT 900)
+# It is the longest and keeps a core busy, so it starts first and counts as two jobs.
+set_tests_properties(rdma_softroce PROPERTIES COST 1000 PROCESSORS 2)
