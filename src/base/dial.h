@@ -28,6 +28,13 @@ typedef struct far_dial {
  * the other host's kernel; its process then has some seconds more. */
 void far_dial_start(far_dial *dial, far_loop *loop, const far_pairing *pairing, uint64_t patience);
 
+/* Whether a failure, at an address where the agent has answered before, shows that it has ended.
+ * After any other it may still be serving an earlier connection. */
+static inline bool far_dial_shows_gone(far_status status)
+{
+    return status == FAR_ERR_PEER_LOST || status == FAR_ERR_NOT_FOUND || status == FAR_ERR_STALE;
+}
+
 /* Drops a dial without a callback. Does nothing unless it is active. */
 void far_dial_cancel(far_dial *dial);
 

@@ -3,6 +3,7 @@
  * Queue pairs and grants last no longer than their connection. When it is lost, whatever may still
  * take effect waits for the answer to the next open, before which the owner ends the old one. */
 #include "backends/rdma/link.h"
+#include "base/error.h"
 
 #include <netinet/tcp.h>
 #include <stdio.h>
@@ -95,8 +96,14 @@ void far_rdma_connection_close(far_rdma_link *link)
     settle(link);
 }
 
-/* The owner is gone or will not have us, so nothing of ours can take effect there any more. A call
- * that is unanswered may have done so already. */
+/* Without a connection: whether a request of an earlier one may still take effect. */
+static bool is_in_doubt(const far_rdma_link *link)
+{
+    return link->settled_by || !far_chain_empty(&link->asking);
+}
+
+/* Nothing of ours can take effect any more: nothing is in doubt, or the owner is gone or has
+ * refused an open. A call that is unanswered may have done so already. */
 static void give_up(far_rdma_link *link, far_status status)
 {
     (void)snprintf(link->cause, sizeof link->cause, "%s", far_last_error());
@@ -122,13 +129,18 @@ static void dial_later(far_rdma_link *link)
 }
 
 /* It dials even with nothing to do, since a refusal is what tells that the owner has died. */
-static void lose(far_rdma_link *link)
+static void lose(far_rdma_link *link, far_status status)
 {
+    far_error cause;
+    far_error_keep(&cause, status);
     far_log(FAR_LOG_DEBUG, "rdma: the connection to '%s' has ended: %s", peer_name(link),
-            far_last_error());
+            cause.message);
     suspend(link, FAR_RDMA_LINK_DIALING);
     far_rdma_control_close(&link->control);
-    dial_later(link);
+    if (status == FAR_ERR_PROTOCOL && !is_in_doubt(link))
+        give_up(link, far_error_raise(&cause));
+    else
+        dial_later(link);
 }
 
 /* ---- Answers ---- */
@@ -241,10 +253,8 @@ static void on_ready(far_watch *watch, uint32_t events)
         if (status == FAR_OK)
             status = take(link, &message);
     }
-    if (status == FAR_ERR_PROTOCOL)
-        give_up(link, status);
-    else if (status > FAR_PENDING)
-        lose(link);
+    if (status > FAR_PENDING)
+        lose(link, status);
     far_rdma_unlock(link);
 }
 
@@ -278,9 +288,12 @@ static void conclude(far_rdma_link *link, far_status last)
 
 static void take_failure(far_rdma_link *link, size_t index, far_status status)
 {
+    bool known = link->known_pairing == index + 1;
+    if (is_in_doubt(link) && !(known && far_dial_shows_gone(status)))
+        status = FAR_ERR_TIMEOUT; /* it tells no more than silence does */
     link->dials[index].status = status;
     bool elsewhere = status == FAR_ERR_PEER_LOST || status == FAR_ERR_NOT_FOUND;
-    if (status != FAR_ERR_TIMEOUT && (!elsewhere || link->known_pairing == index + 1)) {
+    if (status != FAR_ERR_TIMEOUT && (!elsewhere || known)) {
         give_up(link, far_fail(elsewhere ? FAR_ERR_PEER_LOST : status, "rdma has lost '%s': %s",
                                peer_name(link), far_last_error()));
         return;
@@ -342,8 +355,7 @@ static void watch_for_silence(far_rdma_link *link, uint64_t now)
     (void)getsockopt(link->control.channel.descriptor, IPPROTO_TCP, TCP_INFO, &info, &length);
     if (info.tcpi_retransmits >= SILENT_RETRANSMISSIONS ||
         info.tcpi_probes >= SILENT_RETRANSMISSIONS) {
-        (void)far_fail(FAR_ERR_TIMEOUT, "its host does not answer");
-        lose(link);
+        lose(link, far_fail(FAR_ERR_TIMEOUT, "its host does not answer"));
         return;
     }
     if (now >= link->heard_at + PING_PERIOD && !info.tcpi_unacked &&

@@ -131,6 +131,14 @@ bool far_tcp_doubts_block(const far_tcp_link *link)
     return false;
 }
 
+bool far_tcp_doubts_matter(const far_tcp_link *link)
+{
+    FAR_CHAIN_EACH (node, &link->doubts)
+        if (doubt_of(node)->abandoned || doubt_of(node)->chunks.first)
+            return true;
+    return false;
+}
+
 /* The doubts stay: should the verdict be wrong, they are fenced before anything else is sent. */
 void far_tcp_doubts_condemn(far_tcp_link *link, far_status verdict)
 {

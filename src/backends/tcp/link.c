@@ -46,7 +46,7 @@ static void hear_appeal(far_tcp_link *link)
 static void judge(far_tcp_link *link)
 {
     far_status verdict = far_tcp_rails_judge(link);
-    if (verdict == FAR_OK)
+    if (verdict == FAR_OK || (!far_dial_shows_gone(verdict) && far_tcp_doubts_matter(link)))
         return;
     set_verdict(link, verdict);
     far_tcp_rails_hang_up(link);

@@ -126,6 +126,9 @@ void far_tcp_doubts_tend(far_tcp_link *link);
 /* Whether an abandoned write may still land, so that no new transfer may begin. */
 bool far_tcp_doubts_block(const far_tcp_link *link);
 
+/* Whether any request may still take effect, abandoned or not. */
+bool far_tcp_doubts_matter(const far_tcp_link *link);
+
 /* The peer is gone: fails the chunks in doubt, with this thread's message. */
 void far_tcp_doubts_condemn(far_tcp_link *link, far_status verdict);
 
