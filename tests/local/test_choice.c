@@ -165,6 +165,32 @@ static void a_denial_in_mid_transfer_loses_nothing(void)
     }
 }
 
+/* A dying process's first thread can go before the one that shows its life. A filter stands in for
+ * that moment. Returns false if the death came later than the library waits for it. */
+static bool die_slowly(bool connected)
+{
+    struct ends ends = open_ends(&host_medium, &host_medium, "paths=cma,ring");
+    struct ends trial = join(ends.remote, ends.local);
+    skip_without_cma(connected ? &ends : &trial);
+    process_deny(ends.local->owner->home, SYS_process_vm_readv, ESRCH);
+    job *moving = job_create(plan_of(&ends, FAR_READ, LARGE), NULL);
+    uint64_t began = far_now();
+    check_ok(job_post(moving));
+    test_sleep(100 * FAR_MILLISECOND);
+    process_kill(ends.remote->owner->home);
+    if (far_now() - began > 400 * FAR_MILLISECOND)
+        return false;
+    check_status(job_wait(moving, PATIENCE), FAR_ERR_PEER_LOST);
+    check(!job_outcome(moving).fallback);
+    return true;
+}
+
+static void a_dying_process_is_not_taken_for_a_denial(void)
+{
+    check_soon(die_slowly(true));
+    check_soon(die_slowly(false));
+}
+
 static void a_forbidden_fallback_fails_and_moves_nothing(void)
 {
     struct ends ends = open_ends(&host_medium, &host_medium, "");
@@ -268,6 +294,7 @@ int main(int argc, char **argv)
         TEST(each_direction_falls_back_on_its_own),
         TEST(a_denial_after_connecting_falls_back_too),
         TEST(a_denial_in_mid_transfer_loses_nothing),
+        TEST(a_dying_process_is_not_taken_for_a_denial),
         TEST(a_forbidden_fallback_fails_and_moves_nothing),
         TEST(two_containers_that_share_one_directory_meet),
         TEST(containers_that_share_nothing_are_told_so),

@@ -1,4 +1,4 @@
-/* The runtime directory, and what an agent does with a caller that lacks its secret. */
+/* The runtime directory, and what an agent does with junk or a caller that lacks its secret. */
 #include "harness/census.h"
 #include "harness/plan.h"
 
@@ -144,6 +144,57 @@ static void silent_callers_keep_nobody_out(void)
         close(callers[i]);
 }
 
+/* On the one connection that this process has accepted. */
+static far_status send_junk(void *unused)
+{
+    (void)unused;
+    for (int descriptor = 3; descriptor < 256; descriptor++) {
+        struct sockaddr_un own = {0};
+        socklen_t length = sizeof own;
+        if (getsockname(descriptor, (struct sockaddr *)&own, &length) == 0 &&
+            own.sun_family == AF_UNIX && length > sizeof own.sun_family &&
+            send(descriptor, "junk", 4, MSG_NOSIGNAL) == 4)
+            return FAR_OK;
+    }
+    fail_because("no connection was accepted");
+}
+
+static atomic_bool loop_held;
+
+static void hold_loop(far_task *task)
+{
+    (void)task;
+    loop_held = true;
+    check_soon(!loop_held);
+}
+
+/* The owner has not hung up, so it may yet serve the write. */
+static void a_write_on_a_connection_that_its_caller_drops_has_an_unknown_outcome(void)
+{
+    static far_task task = {.run = hold_loop};
+    const char *folder = fresh_folder();
+    buffer *local = open_buffer("caller", folder);
+    node *owner =
+        node_start(process_start(NULL), "owner", test_text(HOST_PATHS " runtime_dir=%s", folder));
+    buffer *remote = buffer_create(owner, &host_medium, 64 * FAR_KIB);
+    buffer_open(remote, 0);
+    plan *moves = plan_create(FAR_WRITE, local, node_meet(local->owner, owner), remote, 1);
+    plan_add(moves, 0, 0, 100);
+    plan_verify(moves, NULL);
+
+    far_loop_defer(far_agent_loop(local->owner->agent), &task, 0);
+    check_soon(loop_held);
+    check_ok(process_call(owner->home, send_junk, NULL, 0));
+    process_stop(owner->home);
+    job *moving = job_start(moves, NULL);
+    loop_held = false;
+    check_status(job_wait(moving, PATIENCE), FAR_ERR_UNKNOWN_OUTCOME);
+
+    process_resume(owner->home);
+    buffer_fill(local);
+    plan_verify(moves, NULL);
+}
+
 int main(int argc, char **argv)
 {
     static const test_case cases[] = {
@@ -153,6 +204,7 @@ int main(int argc, char **argv)
         TEST(a_wrong_secret_opens_nothing),
         TEST(junk_is_hung_up_on),
         TEST(silent_callers_keep_nobody_out),
+        TEST(a_write_on_a_connection_that_its_caller_drops_has_an_unknown_outcome),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));
 }

@@ -18,8 +18,8 @@ set(helpers farcopy_tcp_testing farcopy_harness)
 foreach(name guards listener schedule)
   farcopy_add_test(tcp_${name} SOURCES test_${name}.c INTERNAL LIBRARIES ${helpers})
 endforeach()
-farcopy_add_test(tcp_connections SOURCES test_connections.c INTERNAL LIBRARIES ${helpers}
-                 ARGS "-a_million*")
+farcopy_add_test(tcp_connections SOURCES test_connections.c INTERNAL
+                 LIBRARIES ${helpers} farcopy_allocator ARGS "-a_million*")
 farcopy_add_test(tcp_connections.million COMMAND tcp_connections ARGS "a_million*" LABELS slow
                  TIMEOUT 300)
 

@@ -1,12 +1,13 @@
 #include "tcp/relay.h"
 
+#include "base/handshake.h"
 #include "base/socket.h"
 
 #include <errno.h>
 #include <poll.h>
 #include <pthread.h>
-#include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 enum { MOST_CONNECTIONS = 32, MOST_BYTES = 16 << 20 };
@@ -15,6 +16,8 @@ struct flow {
     uint8_t *bytes;
     size_t received;
     size_t forwarded;
+    size_t passage; /* bytes that pass although it is held */
+    size_t spoiled; /* 1 + the offset of a byte to damage, or 0 */
     bool held;
     bool ended;
 };
@@ -45,9 +48,14 @@ static bool advance(struct connection *connection, heading way)
         flow->received += got > 0 ? (size_t)got : 0;
         flow->ended = got == 0 || (got < 0 && errno != EAGAIN);
     }
-    if (!flow->held && flow->forwarded < flow->received) {
-        sent = send(connection->sockets[!way], flow->bytes + flow->forwarded,
-                    flow->received - flow->forwarded, MSG_NOSIGNAL);
+    if (flow->spoiled && flow->spoiled <= flow->received) {
+        flow->bytes[flow->spoiled - 1] ^= 0xff;
+        flow->spoiled = 0;
+    }
+    size_t end = flow->held ? far_min(flow->passage, flow->received) : flow->received;
+    if (flow->forwarded < end) {
+        sent = send(connection->sockets[!way], flow->bytes + flow->forwarded, end - flow->forwarded,
+                    MSG_NOSIGNAL);
         flow->forwarded += sent > 0 ? (size_t)sent : 0;
     } else if (!flow->held && flow->ended) {
         (void)shutdown(connection->sockets[!way], SHUT_WR);
@@ -64,8 +72,11 @@ static void admit(relay *self)
     struct connection *connection = &self->connections[self->count++];
     connection->sockets[TO_OWNER] = caller;
     connection->sockets[TO_CALLER] = far_socket_connect(&self->owner, NULL, NULL);
-    for (int way = 0; way < 2; way++)
-        check((connection->flows[way].bytes = malloc(MOST_BYTES)));
+    for (int way = 0; way < 2; way++) { /* not from the heap, which a test may exhaust */
+        connection->flows[way].bytes =
+            mmap(NULL, MOST_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        check(connection->flows[way].bytes != MAP_FAILED);
+    }
 }
 
 static void *run(void *argument)
@@ -94,18 +105,24 @@ static void stop(void *argument)
     far_ports_close(&self->ports);
     for (unsigned i = 0; i < 2 * self->count; i++) {
         far_descriptor_close(self->connections[i / 2].sockets[i % 2]);
-        free(self->connections[i / 2].flows[i % 2].bytes);
+        (void)munmap(self->connections[i / 2].flows[i % 2].bytes, MOST_BYTES);
     }
 }
 
 duo *relay_open(relay **made, uint64_t bytes, const char *caller_options, const char *owner_options)
+{
+    return relay_open_to(port_of, made, bytes, caller_options, owner_options);
+}
+
+duo *relay_open_to(uint16_t (*port)(const node *owner), relay **made, uint64_t bytes,
+                   const char *caller_options, const char *owner_options)
 {
     relay *self = test_memory(1, sizeof *self);
     self->owner = far_address_make((const uint8_t[]){127, 0, 0, 1}, 4, 0);
     check_ok(far_ports_open(&self->ports, &self->owner, 1, 0));
     duo *two = duo_open(NULL, bytes, caller_options,
                         test_text("advertise=127.0.0.1:%u %s", self->ports.port, owner_options));
-    far_address_set_port(&self->owner, port_of(two->owner));
+    far_address_set_port(&self->owner, port(two->owner));
     pthread_mutex_init(&self->lock, NULL);
     check(pthread_create(&self->thread, NULL, run, self) == 0);
     test_defer(stop, self);
@@ -126,6 +143,26 @@ void relay_hold(relay *self, unsigned connection, heading way, bool held)
     pthread_mutex_lock(&self->lock);
     self->connections[connection].flows[way].held = held;
     pthread_mutex_unlock(&self->lock);
+}
+
+void relay_hold_after(relay *self, unsigned connection, heading way, size_t bytes)
+{
+    pthread_mutex_lock(&self->lock);
+    self->connections[connection].flows[way].passage = bytes;
+    self->connections[connection].flows[way].held = true;
+    pthread_mutex_unlock(&self->lock);
+}
+
+void relay_spoil(relay *self, unsigned connection, heading way, size_t offset)
+{
+    pthread_mutex_lock(&self->lock);
+    self->connections[connection].flows[way].spoiled = offset + 1;
+    pthread_mutex_unlock(&self->lock);
+}
+
+void relay_spoil_handshake(relay *self, unsigned connection)
+{
+    relay_spoil(self, connection, TO_CALLER, FAR_GREETING_BYTES + FAR_WELCOME_BYTES - 1);
 }
 
 void relay_sever(relay *self, unsigned connection)

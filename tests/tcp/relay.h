@@ -12,10 +12,23 @@ typedef enum heading { TO_OWNER, TO_CALLER } heading;
 duo *relay_open(relay **made, uint64_t bytes, const char *caller_options,
                 const char *owner_options);
 
+/* The same for a path whose port is not that of tcp. */
+duo *relay_open_to(uint16_t (*port)(const node *owner), relay **made, uint64_t bytes,
+                   const char *caller_options, const char *owner_options);
+
 unsigned relay_connections(relay *self);
 
 /* While bytes are held, so is the news that their sender has closed. */
 void relay_hold(relay *self, unsigned connection, heading way, bool held);
+
+/* Holds all but the first `bytes`. The connection need not have come yet. */
+void relay_hold_after(relay *self, unsigned connection, heading way, size_t bytes);
+
+/* Damages the owner's proof on a connection that is yet to come, so that its handshake fails. */
+void relay_spoil_handshake(relay *self, unsigned connection);
+
+/* Damages the byte at `offset`, which must not have passed yet. */
+void relay_spoil(relay *self, unsigned connection, heading way, size_t offset);
 
 /* Closes the caller's side alone, and leaves the owner's as it is. */
 void relay_sever(relay *self, unsigned connection);

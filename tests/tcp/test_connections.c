@@ -1,4 +1,5 @@
 /* Connections on loopback: what is late, what is hidden, how many there are, and their options. */
+#include "harness/allocator.h"
 #include "harness/census.h"
 #include "tcp/relay.h"
 
@@ -45,14 +46,21 @@ static void a_late_copy_of_a_retried_chunk_does_not_land(void)
     deliver_late(between, two);
 }
 
-static void a_write_is_not_retried_before_the_fence(void)
+/* A fence is held up as well. */
+static job *start_held_write(relay *between, const duo *two)
 {
-    relay *between;
-    duo *two = open_relayed(&between);
     relay_hold(between, WRITES, TO_OWNER, true);
     relay_hold(between, EXPRESS, TO_OWNER, true);
     job *moving = job_start(duo_small(two, FAR_WRITE, 100000), NULL);
     check_soon(relay_held_bytes(between, WRITES, TO_OWNER) > 4 * FAR_KIB);
+    return moving;
+}
+
+static void a_write_is_not_retried_before_the_fence(void)
+{
+    relay *between;
+    duo *two = open_relayed(&between);
+    job *moving = start_held_write(between, two);
     relay_sever(between, WRITES);
     check_status(job_wait(moving, 100 * FAR_MILLISECOND), FAR_PENDING);
     buffer_check(two->remote);
@@ -60,14 +68,45 @@ static void a_write_is_not_retried_before_the_fence(void)
     check_ok(job_wait(moving, PATIENCE));
 }
 
+static void check_lands_and_is_fenced(relay *between, const duo *two, job *moving)
+{
+    check_ok(job_wait(moving, PATIENCE));
+    plan_apply(moving->plan);
+    buffer_check(two->remote);
+    buffer_fill(two->local);
+    plan_verify(duo_small(two, FAR_WRITE, 1000), NULL);
+    deliver_late(between, two);
+}
+
+static void a_connection_that_breaks_while_memory_is_out_is_fenced(void)
+{
+    relay *between;
+    duo *two = open_relayed(&between);
+    job *moving = start_held_write(between, two);
+    allocator_fail(0, UINT32_MAX);
+    relay_sever(between, WRITES);
+    far_status status = job_wait(moving, 100 * FAR_MILLISECOND);
+    allocator_relent();
+    check_status(status, FAR_PENDING);
+    relay_hold(between, EXPRESS, TO_OWNER, false);
+    check_lands_and_is_fenced(between, two, moving);
+}
+
+static void a_failed_handshake_does_not_pass_for_a_fence(void)
+{
+    relay *between;
+    duo *two = open_relayed(&between);
+    job *moving = start_held_write(between, two);
+    relay_spoil_handshake(between, relay_connections(between));
+    relay_sever(between, EXPRESS);
+    check_lands_and_is_fenced(between, two, moving);
+}
+
 static void an_abandoned_write_stays_behind_though_its_peer_is_added_anew(void)
 {
     relay *between;
     duo *two = open_relayed(&between);
-    relay_hold(between, WRITES, TO_OWNER, true);
-    relay_hold(between, EXPRESS, TO_OWNER, true);
-    job *moving = job_start(duo_small(two, FAR_WRITE, 100000), NULL);
-    check_soon(relay_held_bytes(between, WRITES, TO_OWNER) > 4 * FAR_KIB);
+    job *moving = start_held_write(between, two);
     check_ok(node_remove(two->caller, two->peer));
     check_status(job_wait(moving, 0), FAR_ERR_UNKNOWN_OUTCOME);
 
@@ -237,6 +276,8 @@ int main(int argc, char **argv)
     static const test_case cases[] = {
         TEST(a_late_copy_of_a_retried_chunk_does_not_land),
         TEST(a_write_is_not_retried_before_the_fence),
+        TEST(a_connection_that_breaks_while_memory_is_out_is_fenced),
+        TEST(a_failed_handshake_does_not_pass_for_a_fence),
         TEST(an_abandoned_write_stays_behind_though_its_peer_is_added_anew),
         TEST(a_notification_whose_reply_is_lost_arrives_once),
         TEST(small_transfers_pass_bulk_data_that_is_stuck),

@@ -1,0 +1,100 @@
+/* Moments that are too short to meet by chance, held open through the core. */
+#include "core/agent.h"
+#include "core/link.h"
+#include "window/window.h"
+
+#include "window/ranks.h"
+
+#include <string.h>
+
+/* A link is unsettled while a write whose outcome is unknown may still land. */
+static void put_while_unsettled(rank *self)
+{
+    static _Atomic uint64_t *words[2];
+    far_window *window = NULL;
+    check_ok(
+        far_window_allocate(self->world, sizeof(uint64_t), (void **)&words[self->number], &window));
+    ranks_meet(self);
+    if (self->number == 0) {
+        uint64_t word = 7;
+        far_peer *peer = NULL;
+        far_link *link = NULL;
+        await_direct(window, 1);
+        check_ok(far_peer_find(self->agent, "rank1", &peer));
+        check_ok(far_link_get(peer, 0, &link));
+        far_link_unsettle(link);
+        check_ok(far_window_put(window, &word, sizeof word, 1, 0, NULL));
+        test_sleep(20 * FAR_MILLISECOND);
+        uint64_t meanwhile = *words[1];
+        far_link_settle(link);
+        check_ok(far_window_flush(window, 1));
+        check(meanwhile == 0 && *words[1] == word);
+    }
+    check_ok(far_window_free(window));
+}
+
+static void a_direct_store_waits_behind_a_write_whose_outcome_is_unknown(void)
+{
+    ranks_run(2, default_paths, put_while_unsettled);
+}
+
+struct ending {
+    node *owner;
+    far_agent *agent;
+    far_window *window;
+    far_region *region;
+    atomic_uint closings;
+};
+
+static int gather_alone(void *context, const void *own, void *all, size_t length)
+{
+    (void)context;
+    memcpy(all, own, length);
+    return 0;
+}
+
+static void count_closing(void *ending)
+{
+    ((struct ending *)ending)->closings++;
+}
+
+/* The region is occupied until both the agent and the window wait for it. */
+static void end_together(unsigned number, void *shared)
+{
+    struct ending *ending = shared;
+    if (number == 0) {
+        node_destroy(ending->owner);
+    } else if (number == 1) {
+        check_soon(far_gate_closed(&ending->region->gate));
+        check_ok(far_window_release(ending->window));
+    } else {
+        check_soon(far_gate_closed(&ending->region->gate) && atomic_load(&ending->agent->open));
+        far_region_leave(ending->region);
+    }
+}
+
+static void a_window_that_is_released_while_its_agent_ends_closes_its_region_once(void)
+{
+    static uint64_t word;
+    struct ending ending = {.owner = node_start(NULL, "alone", NULL)};
+    far_group *group = NULL;
+    ending.agent = ending.owner->agent;
+    check_ok(far_group_create(ending.agent, 0, 1, gather_alone, NULL, NULL, &group));
+    check_ok(far_window_create(group, &word, sizeof word, &ending.window));
+    ending.region = ending.window->region;
+    ending.region->owned = &ending;
+    ending.region->release = count_closing;
+    check_ok(far_region_enter(ending.region));
+    test_threads(3, end_together, &ending);
+    check(ending.closings == 1);
+    check_ok(far_group_release(group));
+}
+
+int main(int argc, char **argv)
+{
+    static const test_case cases[] = {
+        TEST(a_direct_store_waits_behind_a_write_whose_outcome_is_unknown),
+        TEST(a_window_that_is_released_while_its_agent_ends_closes_its_region_once),
+    };
+    return test_main(argc, argv, cases, FAR_COUNT(cases));
+}
