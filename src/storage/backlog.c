@@ -2,20 +2,20 @@
 
 void far_backlog_push(far_backlog *backlog, far_chunk *chunk)
 {
-    struct far_lane *lane = &backlog->lanes[!!(chunk->flags & FAR_CHUNK_URGENT)];
+    struct far_backlog_line *line = &backlog->lines[!!(chunk->flags & FAR_CHUNK_URGENT)];
     chunk->next = NULL;
-    *(lane->first ? &lane->last->next : &lane->first) = chunk;
-    lane->last = chunk;
+    *(line->first ? &line->last->next : &line->first) = chunk;
+    line->last = chunk;
 }
 
 far_chunk *far_backlog_pop(far_backlog *backlog)
 {
-    if (backlog->lanes[!backlog->turn].first)
+    if (backlog->lines[!backlog->turn].first)
         backlog->turn = !backlog->turn;
-    struct far_lane *lane = &backlog->lanes[backlog->turn];
-    far_chunk *chunk = lane->first;
+    struct far_backlog_line *line = &backlog->lines[backlog->turn];
+    far_chunk *chunk = line->first;
     if (chunk)
-        lane->first = chunk->next;
+        line->first = chunk->next;
     return chunk;
 }
 

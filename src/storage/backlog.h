@@ -7,16 +7,16 @@
 #include "base/common.h"
 
 typedef struct far_backlog {
-    struct far_lane {
+    struct far_backlog_line {
         far_chunk *first;
         far_chunk *last;
-    } lanes[2];
+    } lines[2];
     bool turn;
 } far_backlog;
 
 static inline bool far_backlog_empty(const far_backlog *backlog)
 {
-    return !backlog->lanes[0].first && !backlog->lanes[1].first;
+    return !backlog->lines[0].first && !backlog->lines[1].first;
 }
 
 void far_backlog_push(far_backlog *backlog, far_chunk *chunk);

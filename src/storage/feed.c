@@ -12,10 +12,10 @@
 
 struct far_feed {
     far_agent *agent;
-    far_request_rules rules;
+    far_storage_request_rules rules;
     far_flusher flusher;
     uint64_t spin;
-    far_request *requests;
+    far_storage_request *requests;
     size_t request_count;
     struct iovec *parts;
 
@@ -26,8 +26,8 @@ struct far_feed {
 
     far_mutex lock;
     far_backlog backlog;
-    far_job *current; /* the one job that is partly cut into requests */
-    far_request *free;
+    far_storage_job *current; /* the one job that is partly cut into requests */
+    far_storage_request *free;
 
     /* A thread counts itself as idle and then reads `ready`; whoever sets that reads the counts
      * next. All of these are sequentially consistent, so one of the two sees the other. */
@@ -39,8 +39,8 @@ struct far_feed {
     _Atomic int doorbell;
 };
 
-far_status far_feed_create(far_agent *agent, const far_request_rules *rules, size_t requests,
-                           far_feed **feed)
+far_status far_feed_create(far_agent *agent, const far_storage_request_rules *rules,
+                           size_t requests, far_feed **feed)
 {
     far_feed *made = calloc(1, sizeof *made);
     if (!made)
@@ -87,10 +87,10 @@ static void *serve_blocking(void *argument)
 {
     far_feed *feed = argument;
     while (far_feed_wait(feed)) {
-        far_request *request = far_feed_take(feed, 1);
+        far_storage_request *request = far_feed_take(feed, 1);
         if (!request)
             continue;
-        if (far_request_begin(request))
+        if (far_storage_request_begin(request))
             feed->handler(feed->handler_context, request);
         far_feed_return(feed, request);
     }
@@ -152,7 +152,7 @@ static void unlock_and_wake(far_feed *feed)
         wake(feed, 1);
 }
 
-void far_feed_submit(far_feed *feed, far_chunk *chunk, far_job *job)
+void far_feed_submit(far_feed *feed, far_chunk *chunk, far_storage_job *job)
 {
     if (chunk->kind == FAR_CHUNK_FLUSH) {
         far_flusher_submit(&feed->flusher, chunk);
@@ -164,17 +164,17 @@ void far_feed_submit(far_feed *feed, far_chunk *chunk, far_job *job)
     unlock_and_wake(feed);
 }
 
-static void end_job(far_job *job)
+static void end_job(far_storage_job *job)
 {
     if (job->detour)
         job->detour(job);
     else
-        far_job_close(job, job->status);
+        far_storage_job_close(job, job->status);
 }
 
 static void cancel_waiting(far_chunk *chunk)
 {
-    far_job *job = chunk->scratch[0].pointer;
+    far_storage_job *job = chunk->scratch[0].pointer;
     if (!job) {
         far_chunk_done(chunk, FAR_ERR_CANCELLED);
         return;
@@ -187,7 +187,7 @@ void far_feed_sweep(far_feed *feed)
 {
     far_lock(&feed->lock);
     far_chunk *stopped = far_backlog_sweep(&feed->backlog);
-    far_job *ended = NULL;
+    far_storage_job *ended = NULL;
     if (feed->current && far_chunk_order(feed->current->chunk) != FAR_ORDER_GO) {
         feed->current->status = FAR_ERR_CANCELLED;
         ended = feed->current->requests ? NULL : feed->current;
@@ -206,9 +206,9 @@ void far_feed_sweep(far_feed *feed)
 /* Makes the next chunk the current job, or else hands it back, letting go of the lock for that. */
 static void admit(far_feed *feed, far_chunk *chunk)
 {
-    far_job *job = chunk->scratch[0].pointer;
+    far_storage_job *job = chunk->scratch[0].pointer;
     bool stopped = far_chunk_order(chunk) != FAR_ORDER_GO;
-    far_status status = job || stopped ? FAR_OK : far_job_open(chunk, &job);
+    far_status status = job || stopped ? FAR_OK : far_storage_job_open(chunk, &job);
     if (!stopped && status == FAR_OK && job->count) {
         feed->current = job;
         return;
@@ -223,10 +223,10 @@ static void admit(far_feed *feed, far_chunk *chunk)
     far_lock(&feed->lock);
 }
 
-far_request *far_feed_take(far_feed *feed, size_t most)
+far_storage_request *far_feed_take(far_feed *feed, size_t most)
 {
-    far_request *taken = NULL;
-    far_request **end = &taken;
+    far_storage_request *taken = NULL;
+    far_storage_request **end = &taken;
     far_lock(&feed->lock);
     while (most && feed->free) {
         if (!feed->current) {
@@ -236,9 +236,9 @@ far_request *far_feed_take(far_feed *feed, size_t most)
             admit(feed, chunk);
             continue;
         }
-        far_request *request = feed->free;
+        far_storage_request *request = feed->free;
         feed->free = request->next;
-        if (!far_request_cut(request, feed->current))
+        if (!far_storage_request_cut(request, feed->current))
             feed->current = NULL;
         *end = request;
         end = &request->next;
@@ -249,14 +249,14 @@ far_request *far_feed_take(far_feed *feed, size_t most)
     return taken;
 }
 
-void far_feed_return(far_feed *feed, far_request *requests)
+void far_feed_return(far_feed *feed, far_storage_request *requests)
 {
-    far_job *ended = NULL;
-    far_job **end = &ended;
+    far_storage_job *ended = NULL;
+    far_storage_job **end = &ended;
     far_lock(&feed->lock);
-    for (far_request *next; requests; requests = next) {
-        far_job *job = requests->job;
-        far_request_report(requests);
+    for (far_storage_request *next; requests; requests = next) {
+        far_storage_job *job = requests->job;
+        far_storage_request_report(requests);
         if (!job->requests && job != feed->current) {
             *end = job;
             end = &job->next;
@@ -268,7 +268,7 @@ void far_feed_return(far_feed *feed, far_request *requests)
     *end = NULL;
     (void)unlock(feed); /* the caller takes what this has made ready */
 
-    for (far_job *next; ended; ended = next) {
+    for (far_storage_job *next; ended; ended = next) {
         next = ended->next;
         end_job(ended);
     }

@@ -11,15 +11,15 @@
 
 typedef struct far_feed far_feed;
 
-far_status far_feed_create(far_agent *agent, const far_request_rules *rules, size_t requests,
-                           far_feed **feed);
+far_status far_feed_create(far_agent *agent, const far_storage_request_rules *rules,
+                           size_t requests, far_feed **feed);
 
 /* Starts `count` threads that each run `function` until far_feed_wait returns false. */
 far_status far_feed_start(far_feed *feed, const char *name, unsigned count,
                           void *(*function)(void *), void *argument);
 
 /* The same for an engine that makes one blocking call after another. */
-typedef void far_feed_handler(void *context, far_request *request);
+typedef void far_feed_handler(void *context, far_storage_request *request);
 far_status far_feed_start_blocking(far_feed *feed, const char *name, unsigned count,
                                    far_feed_handler *handler, void *context);
 
@@ -27,16 +27,16 @@ far_status far_feed_start_blocking(far_feed *feed, const char *name, unsigned co
 void far_feed_destroy(far_feed *feed);
 
 /* A read, a write or a flush. `job` is null, or the chunk's job if that is open already. */
-void far_feed_submit(far_feed *feed, far_chunk *chunk, far_job *job);
+void far_feed_submit(far_feed *feed, far_chunk *chunk, far_storage_job *job);
 
 /* Ends what has been ordered to stop and has not reached the engine. */
 void far_feed_sweep(far_feed *feed);
 
 /* Gives up to `most` requests, linked through `next`, without waiting. */
-far_request *far_feed_take(far_feed *feed, size_t most);
+far_storage_request *far_feed_take(far_feed *feed, size_t most);
 
 /* Takes back a list of requests that have ended, and hands back the chunks that they complete. */
-void far_feed_return(far_feed *feed, far_request *requests);
+void far_feed_return(far_feed *feed, far_storage_request *requests);
 
 /* Whether far_feed_take has something to give. */
 bool far_feed_ready(const far_feed *feed);

@@ -13,14 +13,15 @@ static far_status enter(const far_batch *batch)
 
 /* A batch is 4 KiB with its tables. A job keeps only what is used of it, which for a small chunk
  * comes from the allocator's per-thread cache. */
-static far_job *keep(const far_batch *batch)
+static far_storage_job *keep(const far_batch *batch)
 {
     size_t regions = batch->local.count + batch->remote.count;
-    far_job *job = malloc(sizeof *job + regions * sizeof(far_region *) +
-                          batch->count * (sizeof *job->segments + sizeof *job->pieces));
+    far_storage_job *job = malloc(sizeof *job + regions * sizeof(far_region *) +
+                                  batch->count * (sizeof *job->segments + sizeof *job->pieces));
     if (!job)
         return NULL;
-    *job = (far_job){.count = batch->count, .segments = (void *)(job + 1), .region_count = regions};
+    *job = (far_storage_job){
+        .count = batch->count, .segments = (void *)(job + 1), .region_count = regions};
     job->pieces = (void *)(job->segments + batch->count);
     job->regions = (void *)(job->pieces + batch->count);
     job->files = job->regions + batch->local.count;
@@ -33,19 +34,19 @@ static far_job *keep(const far_batch *batch)
         uint64_t base = far_region_view_of(batch->local.regions[segment->local_region])->address;
         job->segments[i] = *segment;
         job->pieces[i] =
-            (struct far_job_piece){far_pointer(base + segment->local), segment->length};
+            (struct far_storage_job_piece){far_pointer(base + segment->local), segment->length};
     }
     return job;
 }
 
-far_status far_job_open(far_chunk *chunk, far_job **job)
+far_status far_storage_job_open(far_chunk *chunk, far_storage_job **job)
 {
-    far_segment segments[FAR_JOB_BLOCKS];
+    far_segment segments[FAR_STORAGE_JOB_BLOCKS];
     far_batch batch; /* resolving fills in the rest */
     batch.segments = segments;
-    batch.capacity = FAR_JOB_BLOCKS;
+    batch.capacity = FAR_STORAGE_JOB_BLOCKS;
     (void)far_chunk_resolve(chunk, &(far_cursor){0}, chunk->bytes, &batch);
-    far_job *made = keep(&batch);
+    far_storage_job *made = keep(&batch);
     if (!made)
         return FAR_FAIL_MEMORY("a file transfer");
     made->chunk = chunk;
@@ -57,18 +58,18 @@ far_status far_job_open(far_chunk *chunk, far_job **job)
     return status;
 }
 
-void far_job_discard(far_job *job)
+void far_storage_job_discard(far_storage_job *job)
 {
     for (size_t i = 0; i < job->region_count; i++)
         far_region_leave(job->regions[i]);
     free(job);
 }
 
-void far_job_close(far_job *job, far_status status)
+void far_storage_job_close(far_storage_job *job, far_status status)
 {
     far_chunk *chunk = job->chunk;
     bool reroute = job->reroute && status == FAR_OK;
-    far_job_discard(job);
+    far_storage_job_discard(job);
     if (reroute)
         far_chunk_reroute(chunk);
     else
@@ -76,7 +77,7 @@ void far_job_close(far_job *job, far_status status)
 }
 
 /* What a detour copies onwards is the start of each segment, so the rest of one fails too. */
-static uint64_t cut_pieces(far_job *job, uint64_t from, uint64_t to)
+static uint64_t cut_pieces(far_storage_job *job, uint64_t from, uint64_t to)
 {
     uint64_t start = 0;
     for (uint32_t i = 0; i < job->count && start < to; i++) {
@@ -89,7 +90,8 @@ static uint64_t cut_pieces(far_job *job, uint64_t from, uint64_t to)
     return start;
 }
 
-void far_job_fail(far_job *job, uint64_t position, uint64_t length, far_status status)
+void far_storage_job_fail(far_storage_job *job, uint64_t position, uint64_t length,
+                          far_status status)
 {
     if (job->detour && job->chunk->kind == FAR_CHUNK_READ)
         length = cut_pieces(job, position, position + length) - position;

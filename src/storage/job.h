@@ -5,9 +5,9 @@
 #include "base/common.h"
 
 /* The most in a chunk, so that it always resolves into one batch. */
-#define FAR_JOB_BLOCKS FAR_BATCH_REGIONS
+#define FAR_STORAGE_JOB_BLOCKS FAR_BATCH_REGIONS
 
-typedef struct far_job {
+typedef struct far_storage_job {
     far_chunk *chunk;
     far_status status; /* FAR_OK, or FAR_ERR_CANCELLED if some of it was left undone on order */
     bool reroute;
@@ -19,11 +19,11 @@ typedef struct far_job {
 
     /* Set where `memory` points into a buffer that stands in for the local regions. The job is then
      * handed to `detour` in place of being closed. */
-    void (*detour)(struct far_job *job);
+    void (*detour)(struct far_storage_job *job);
     void *owner;
-    struct far_job *next;
+    struct far_storage_job *next;
 
-    struct far_job_piece {
+    struct far_storage_job_piece {
         uint8_t *memory;
         uint32_t good; /* with a detour: the leading bytes of the segment that have not failed */
     } * pieces;        /* one for each segment */
@@ -32,32 +32,36 @@ typedef struct far_job {
     far_region **regions; /* those of memory, and then */
     far_region **files;
     size_t region_count; /* of both */
-} far_job;
+} far_storage_job;
 
-far_status far_job_open(far_chunk *chunk, far_job **job);
+far_status far_storage_job_open(far_chunk *chunk, far_storage_job **job);
 
 /* Leaves the regions and frees the job. */
-void far_job_discard(far_job *job);
+void far_storage_job_discard(far_storage_job *job);
 
 /* The same, and hands its chunk back. Hold no lock. */
-void far_job_close(far_job *job, far_status status);
+void far_storage_job_close(far_storage_job *job, far_status status);
 
 /* Fails the blocks in a range of the chunk's bytes, with this thread's message. */
-void far_job_fail(far_job *job, uint64_t position, uint64_t length, far_status status);
+void far_storage_job_fail(far_storage_job *job, uint64_t position, uint64_t length,
+                          far_status status);
 
-static inline far_region *far_job_file_region(const far_job *job, const far_segment *segment)
+static inline far_region *far_storage_job_file_region(const far_storage_job *job,
+                                                      const far_segment *segment)
 {
     return job->files[segment->remote_region];
 }
 
-static inline far_region *far_job_memory_region(const far_job *job, const far_segment *segment)
+static inline far_region *far_storage_job_memory_region(const far_storage_job *job,
+                                                        const far_segment *segment)
 {
     return job->regions[segment->local_region];
 }
 
-static inline uint64_t far_job_file_offset(const far_job *job, const far_segment *segment)
+static inline uint64_t far_storage_job_file_offset(const far_storage_job *job,
+                                                   const far_segment *segment)
 {
-    return far_region_view_of(far_job_file_region(job, segment))->address + segment->remote;
+    return far_region_view_of(far_storage_job_file_region(job, segment))->address + segment->remote;
 }
 
 #endif

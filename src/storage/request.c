@@ -17,7 +17,7 @@ static uint64_t round_down(uint64_t value, uint64_t unit)
 }
 
 /* Collects the memory of the segments that follow one another in the file. */
-static uint64_t collect(far_request *request, const far_job *job, uint64_t limit)
+static uint64_t collect(far_storage_request *request, const far_storage_job *job, uint64_t limit)
 {
     uint64_t length = 0;
     uint64_t within = job->within;
@@ -25,8 +25,8 @@ static uint64_t collect(far_request *request, const far_job *job, uint64_t limit
     for (uint32_t i = job->segment; i < job->count && length < limit; i++, within = 0) {
         const far_segment *segment = &job->segments[i];
         if (length && (request->part_count == request->rules->most_parts ||
-                       far_job_file_offset(job, segment) != request->start + length ||
-                       far_file_of(far_job_file_region(job, segment)) != request->file))
+                       far_storage_job_file_offset(job, segment) != request->start + length ||
+                       far_file_of(far_storage_job_file_region(job, segment)) != request->file))
             break;
         uint64_t bytes = far_min(segment->length - within, limit - length);
         uint8_t *memory = job->pieces[i].memory + within;
@@ -43,7 +43,7 @@ static uint64_t collect(far_request *request, const far_job *job, uint64_t limit
 }
 
 /* How many leading bytes O_DIRECT can move as they lie. */
-static uint64_t aligned_bytes(const far_request *request)
+static uint64_t aligned_bytes(const far_storage_request *request)
 {
     uint64_t bytes = 0;
     for (unsigned i = 0; i < request->part_count; i++) {
@@ -58,7 +58,7 @@ static uint64_t aligned_bytes(const far_request *request)
     return bytes;
 }
 
-static bool needs_alignment(const far_request *request)
+static bool needs_alignment(const far_storage_request *request)
 {
     return request->file->direct &&
            !(request->rules->vendor &&
@@ -66,7 +66,7 @@ static bool needs_alignment(const far_request *request)
 }
 
 /* These two choose the form, and return how many of `length` bytes the request takes. */
-static uint64_t shape_read(far_request *request, uint64_t length)
+static uint64_t shape_read(far_storage_request *request, uint64_t length)
 {
     const far_file *file = request->file;
     if (!needs_alignment(request))
@@ -76,7 +76,7 @@ static uint64_t shape_read(far_request *request, uint64_t length)
     if (aligned == length || aligned >= WORTH_A_REQUEST)
         return aligned;
 
-    request->form = FAR_REQUEST_BOUNCED;
+    request->form = FAR_FORM_BOUNCED;
     uint64_t head = file->sector - into_sector;
     const struct iovec *first = request->parts;
     if (into_sector && first->iov_len >= head + WORTH_A_REQUEST &&
@@ -85,14 +85,14 @@ static uint64_t shape_read(far_request *request, uint64_t length)
     return far_min(length, request->rules->bounce_bytes - into_sector);
 }
 
-static uint64_t shape_write(far_request *request, uint64_t length)
+static uint64_t shape_write(far_storage_request *request, uint64_t length)
 {
     const far_file *file = request->file;
     if (!file->direct && !request->rules->vendor)
         return length;
     uint64_t into_page = request->start & (file->page - 1);
     if (into_page || length < file->page) {
-        request->form = FAR_REQUEST_EDGE;
+        request->form = FAR_FORM_EDGE;
         return far_min(length, file->page - into_page);
     }
     length = round_down(length, file->page);
@@ -100,11 +100,11 @@ static uint64_t shape_write(far_request *request, uint64_t length)
         needs_alignment(request) ? round_down(aligned_bytes(request), file->page) : length;
     if (aligned == length || aligned >= WORTH_A_REQUEST)
         return aligned;
-    request->form = FAR_REQUEST_BOUNCED;
+    request->form = FAR_FORM_BOUNCED;
     return far_min(length, request->rules->bounce_bytes);
 }
 
-static void trim_parts(far_request *request)
+static void trim_parts(far_storage_request *request)
 {
     uint64_t left = request->length;
     unsigned last = 0;
@@ -114,7 +114,7 @@ static void trim_parts(far_request *request)
     request->part_count = last + 1;
 }
 
-static void consume(far_job *job, uint64_t length)
+static void consume(far_storage_job *job, uint64_t length)
 {
     job->position += length;
     job->within += length;
@@ -122,17 +122,17 @@ static void consume(far_job *job, uint64_t length)
         job->within -= job->segments[job->segment++].length;
 }
 
-bool far_request_cut(far_request *request, far_job *job)
+bool far_storage_request_cut(far_storage_request *request, far_storage_job *job)
 {
     const far_segment *segment = &job->segments[job->segment];
-    const far_request_rules *rules = request->rules;
+    const far_storage_request_rules *rules = request->rules;
     request->job = job;
-    request->file = far_file_of(far_job_file_region(job, segment));
-    request->memory_region = far_job_memory_region(job, segment);
+    request->file = far_file_of(far_storage_job_file_region(job, segment));
+    request->memory_region = far_storage_job_memory_region(job, segment);
     request->write = job->chunk->kind == FAR_CHUNK_WRITE;
     request->position = job->position;
-    request->start = far_job_file_offset(job, segment) + job->within;
-    request->form = FAR_REQUEST_PLAIN;
+    request->start = far_storage_job_file_offset(job, segment) + job->within;
+    request->form = FAR_FORM_PLAIN;
     request->moved = request->retries = 0;
     request->error = 0;
     request->cause = NULL;
@@ -154,18 +154,18 @@ bool far_request_cut(far_request *request, far_job *job)
 }
 
 /* The bytes that a bounced read fetches before those that are wanted. */
-static uint64_t lead(const far_request *request)
+static uint64_t lead(const far_storage_request *request)
 {
-    return request->form == FAR_REQUEST_BOUNCED ? request->start & (request->file->sector - 1) : 0;
+    return request->form == FAR_FORM_BOUNCED ? request->start & (request->file->sector - 1) : 0;
 }
 
-static uint64_t bytes_done(const far_request *request)
+static uint64_t bytes_done(const far_storage_request *request)
 {
     uint64_t skipped = lead(request);
     return far_min(far_max(request->moved, skipped) - skipped, request->length);
 }
 
-static void copy_parts(const far_request *request, uint64_t length)
+static void copy_parts(const far_storage_request *request, uint64_t length)
 {
     uint8_t *bounce = request->bounce + lead(request);
     for (const struct iovec *part = request->parts; length; part++) {
@@ -179,7 +179,7 @@ static void copy_parts(const far_request *request, uint64_t length)
     }
 }
 
-static bool begin_bounce(far_request *request)
+static bool begin_bounce(far_storage_request *request)
 {
     if (!request->bounce)
         request->bounce = aligned_alloc(WORTH_A_REQUEST, request->rules->bounce_bytes);
@@ -198,11 +198,11 @@ static bool begin_bounce(far_request *request)
     return true;
 }
 
-bool far_request_begin(far_request *request)
+bool far_storage_request_begin(far_storage_request *request)
 {
-    if (request->form == FAR_REQUEST_BOUNCED)
+    if (request->form == FAR_FORM_BOUNCED)
         return begin_bounce(request);
-    if (request->form == FAR_REQUEST_EDGE)
+    if (request->form == FAR_FORM_EDGE)
         request->descriptor = far_file_cached_descriptor(request->file);
     if (request->descriptor >= 0)
         return true;
@@ -212,7 +212,7 @@ bool far_request_begin(far_request *request)
 }
 
 /* Returns false if trying the rest could only find the end of the file again. */
-static bool skip_moved(far_request *request, uint64_t bytes)
+static bool skip_moved(far_storage_request *request, uint64_t bytes)
 {
     request->offset += bytes;
     for (; bytes >= request->vectors->iov_len; request->vector_count--)
@@ -223,7 +223,7 @@ static bool skip_moved(far_request *request, uint64_t bytes)
            !(request->offset & (request->file->sector - 1));
 }
 
-bool far_request_advance(far_request *request, int64_t result)
+bool far_storage_request_advance(far_storage_request *request, int64_t result)
 {
     if ((result == -EINTR || result == -EAGAIN) && request->retries++ < MOST_RETRIES)
         return false;
@@ -234,22 +234,22 @@ bool far_request_advance(far_request *request, int64_t result)
         if (bytes_done(request) < request->length && skip_moved(request, (uint64_t)result))
             return false;
     }
-    if (request->form == FAR_REQUEST_BOUNCED && !request->write)
+    if (request->form == FAR_FORM_BOUNCED && !request->write)
         copy_parts(request, bytes_done(request));
     return true;
 }
 
-void far_request_perform(far_request *request)
+void far_storage_request_perform(far_storage_request *request)
 {
     ssize_t result;
     do {
         result =
             (request->write ? pwritev : preadv)(request->descriptor, request->vectors,
                                                 (int)request->vector_count, (off_t)request->offset);
-    } while (!far_request_advance(request, result < 0 ? -errno : result));
+    } while (!far_storage_request_advance(request, result < 0 ? -errno : result));
 }
 
-static far_status explain(const far_request *request, uint64_t offset)
+static far_status explain(const far_storage_request *request, uint64_t offset)
 {
     const char *verb = request->write ? "write" : "read";
     const char *cause = request->cause;
@@ -270,9 +270,9 @@ static far_status explain(const far_request *request, uint64_t offset)
     return status == FAR_ERR_SYSTEM || status == FAR_ERR_NOT_FOUND ? FAR_ERR_IO : status;
 }
 
-void far_request_report(const far_request *request)
+void far_storage_request_report(const far_storage_request *request)
 {
-    far_job *job = request->job;
+    far_storage_job *job = request->job;
     uint64_t done = bytes_done(request);
     job->requests--;
     if (request->write && (job->chunk->flags & FAR_CHUNK_DURABLE))
@@ -284,6 +284,6 @@ void far_request_report(const far_request *request)
     else if (request->cancelled)
         job->status = FAR_ERR_CANCELLED;
     else
-        far_job_fail(job, request->position + done, request->length - done,
-                     explain(request, request->start + done));
+        far_storage_job_fail(job, request->position + done, request->length - done,
+                             explain(request, request->start + done));
 }

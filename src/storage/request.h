@@ -14,7 +14,7 @@
 #include <sys/uio.h>
 
 /* How an engine wants jobs cut. */
-typedef struct far_request_rules {
+typedef struct far_storage_request_rules {
     uint64_t most_bytes;
     unsigned most_parts; /* ranges of memory in one request */
     unsigned spread;     /* a large chunk becomes at least this many requests */
@@ -23,27 +23,27 @@ typedef struct far_request_rules {
     /* A GPU vendor's library takes GPU memory at any alignment. It may use O_DIRECT on any file, so
      * it always gets edges apart. */
     bool vendor;
-} far_request_rules;
+} far_storage_request_rules;
 
-typedef enum far_request_form {
-    FAR_REQUEST_PLAIN,
-    FAR_REQUEST_BOUNCED,
-    FAR_REQUEST_EDGE, /* a write within one page */
-} far_request_form;
+typedef enum far_storage_request_form {
+    FAR_FORM_PLAIN,
+    FAR_FORM_BOUNCED,
+    FAR_FORM_EDGE, /* a write within one page */
+} far_storage_request_form;
 
-typedef struct far_request {
-    struct far_request *next; /* these two are the holder's */
+typedef struct far_storage_request {
+    struct far_storage_request *next; /* these two are the holder's */
     void *held;
 
-    /* What remains to be done. far_request_advance moves these on. */
+    /* What remains to be done. far_storage_request_advance moves these on. */
     int descriptor;
     bool write;
     uint64_t offset;
     struct iovec *vectors;
     unsigned vector_count;
 
-    far_request_form form;
-    far_job *job;
+    far_storage_request_form form;
+    far_storage_job *job;
     far_file *file;
     far_region *memory_region; /* of the first part */
     uint64_t position;         /* in the chunk's bytes */
@@ -61,32 +61,32 @@ typedef struct far_request {
     bool refused; /* the transfer should take another path */
 
     /* These stay with the slot. */
-    const far_request_rules *rules;
+    const far_storage_request_rules *rules;
     struct iovec *parts;
     unsigned part_count;
     uint8_t *bounce;
     struct iovec bounce_vector;
-} far_request;
+} far_storage_request;
 
 /* Makes the job's next request. Returns whether the job has more. */
-bool far_request_cut(far_request *request, far_job *job);
+bool far_storage_request_cut(far_storage_request *request, far_storage_job *job);
 
-static inline bool far_request_stopped(const far_request *request)
+static inline bool far_storage_request_stopped(const far_storage_request *request)
 {
     return far_chunk_order(request->job->chunk) != FAR_ORDER_GO;
 }
 
 /* Readies the descriptor and the bounce buffer. Returns false if the request has failed. */
-bool far_request_begin(far_request *request);
+bool far_storage_request_begin(far_storage_request *request);
 
 /* Takes the bytes that one attempt moved, or minus an errno value. Returns true if the request has
  * ended, and false if the rest is to be tried again. */
-bool far_request_advance(far_request *request, int64_t result);
+bool far_storage_request_advance(far_storage_request *request, int64_t result);
 
 /* Carries out a request that has begun, with blocking system calls. */
-void far_request_perform(far_request *request);
+void far_storage_request_perform(far_storage_request *request);
 
 /* Records in the job how the request ended. */
-void far_request_report(const far_request *request);
+void far_storage_request_report(const far_storage_request *request);
 
 #endif

@@ -8,9 +8,9 @@ far_status far_storage_route(far_link *link, const char *name, uint64_t chunk_by
     far_route_shape shape = {
         .flags = FAR_ROUTE_FLUSHES | FAR_ROUTE_DIRECT, /* a feed is a queue already */
         .chunk_bytes = chunk_bytes,
-        .chunk_blocks = FAR_JOB_BLOCKS,
+        .chunk_blocks = FAR_STORAGE_JOB_BLOCKS,
         .small_bytes = far_min(chunk_bytes, FAR_MIB),
-        .small_blocks = FAR_JOB_BLOCKS,
+        .small_blocks = FAR_STORAGE_JOB_BLOCKS,
         .window = window,
         .drivers = 1,
     };

@@ -105,7 +105,7 @@ static bool probe(void *opened, unsigned path, char *detail, size_t size)
 static far_status create_feed(const file_state *state, unsigned requests, unsigned spread,
                               far_feed **feed)
 {
-    far_request_rules rules = {
+    far_storage_request_rules rules = {
         .most_bytes = CHUNK_BYTES, .most_parts = MOST_PARTS, .spread = spread};
     return far_feed_create(state->agent, &rules, requests, feed);
 }
@@ -124,10 +124,10 @@ static far_status start_uring(file_state *state, far_feed **feed)
     return status;
 }
 
-static void perform(void *context, far_request *request)
+static void perform(void *context, far_storage_request *request)
 {
     (void)context;
-    far_request_perform(request);
+    far_storage_request_perform(request);
 }
 
 static far_status start_threads(const file_state *state, far_feed **feed)
@@ -211,20 +211,21 @@ static bool read_cached(far_chunk *chunk)
         return false;
     bool direct = far_file_of(files[0])->direct; /* a guess at the chunk's own file, to save time */
     far_region_leave(files[0]);
-    far_job *job;
-    if (direct || far_job_open(chunk, &job) != FAR_OK)
+    far_storage_job *job;
+    if (direct || far_storage_job_open(chunk, &job) != FAR_OK)
         return false;
 
     const far_segment *segment = job->segments;
-    const far_file *file = job->count ? far_file_of(far_job_file_region(job, segment)) : NULL;
-    bool done =
-        file && !file->direct &&
-        preadv2(file->descriptor, &(struct iovec){job->pieces->memory, chunk->bytes}, 1,
-                (off_t)far_job_file_offset(job, segment), RWF_NOWAIT) == (ssize_t)chunk->bytes;
+    const far_file *file =
+        job->count ? far_file_of(far_storage_job_file_region(job, segment)) : NULL;
+    bool done = file && !file->direct &&
+                preadv2(file->descriptor, &(struct iovec){job->pieces->memory, chunk->bytes}, 1,
+                        (off_t)far_storage_job_file_offset(job, segment),
+                        RWF_NOWAIT) == (ssize_t)chunk->bytes;
     if (done)
-        far_job_close(job, FAR_OK);
+        far_storage_job_close(job, FAR_OK);
     else
-        far_job_discard(job);
+        far_storage_job_discard(job);
     return done;
 }
 

@@ -24,8 +24,8 @@ typedef struct tray {
     bool write;
     uint64_t used;
     unsigned jobs;
-    far_job *ready; /* for the next copy */
-    far_job *copying;
+    far_storage_job *ready; /* for the next copy */
+    far_storage_job *copying;
 } tray;
 
 struct far_stager {
@@ -35,8 +35,8 @@ struct far_stager {
     pthread_t thread;
 
     far_mutex lock;
-    far_backlog backlog; /* chunks that wait for a buffer */
-    far_job *returned;   /* by the feed */
+    far_backlog backlog;       /* chunks that wait for a buffer */
+    far_storage_job *returned; /* by the feed */
 
     /* As in the feed, the thread sets `sleeping` before it looks at `events` for the last time. */
     _Atomic uint32_t events;
@@ -63,18 +63,18 @@ static void signal_event(far_stager *stager)
         far_futex_wake(&stager->events, 1);
 }
 
-static tray *tray_of(const far_job *job)
+static tray *tray_of(const far_storage_job *job)
 {
     return job->chunk->scratch[1].pointer;
 }
 
-static void push(far_job **list, far_job *job)
+static void push(far_storage_job **list, far_storage_job *job)
 {
     job->next = *list;
     *list = job;
 }
 
-static void take_back(far_job *job)
+static void take_back(far_storage_job *job)
 {
     far_stager *stager = job->owner;
     far_lock(&stager->lock);
@@ -83,24 +83,24 @@ static void take_back(far_job *job)
     signal_event(stager);
 }
 
-static void finish(far_job *job, far_status status)
+static void finish(far_storage_job *job, far_status status)
 {
     tray_of(job)->jobs--;
-    far_job_close(job, status);
+    far_storage_job_close(job, status);
 }
 
 /* ---- Onto a tray ---- */
 
 /* Places each segment so that O_DIRECT needs no bounce for it, as far as there is room. */
-static void lay_out(far_job *job, tray *onto)
+static void lay_out(far_storage_job *job, tray *onto)
 {
     uint64_t position = onto->used;
     uint64_t spare = onto->stage->capacity - position - job->chunk->bytes;
     for (uint32_t i = 0; i < job->count; i++) {
         const far_segment *segment = &job->segments[i];
-        const far_file *file = far_file_of(far_job_file_region(job, segment));
+        const far_file *file = far_file_of(far_storage_job_file_region(job, segment));
         uint64_t gap =
-            (far_job_file_offset(job, segment) - position) & (file->memory_alignment - 1);
+            (far_storage_job_file_offset(job, segment) - position) & (file->memory_alignment - 1);
         if (file->direct && gap <= spare) {
             spare -= gap;
             position += gap;
@@ -139,11 +139,11 @@ static far_status find_tray(far_stager *stager, const far_chunk *chunk, tray **f
 static bool begin(far_stager *stager, far_chunk *chunk)
 {
     tray *onto = NULL;
-    far_job *job = NULL;
+    far_storage_job *job = NULL;
     far_status status = far_chunk_order(chunk) == FAR_ORDER_GO ? find_tray(stager, chunk, &onto)
                                                                : FAR_ERR_CANCELLED;
     if (status == FAR_OK)
-        status = far_job_open(chunk, &job);
+        status = far_storage_job_open(chunk, &job);
     if (status == FAR_PENDING)
         return false;
     if (status != FAR_OK) {
@@ -177,12 +177,12 @@ static bool begin_waiting(far_stager *stager)
 static bool continue_returned(far_stager *stager)
 {
     far_lock(&stager->lock);
-    far_job *job = stager->returned;
+    far_storage_job *job = stager->returned;
     stager->returned = NULL;
     far_unlock(&stager->lock);
 
     bool worked = job != NULL;
-    for (far_job *next; job; job = next) {
+    for (far_storage_job *next; job; job = next) {
         next = job->next;
         if (job->chunk->kind == FAR_CHUNK_READ && job->status == FAR_OK)
             push(&tray_of(job)->ready, job);
@@ -194,12 +194,13 @@ static bool continue_returned(far_stager *stager)
 
 /* ---- Copies ---- */
 
-static far_status add_pieces(far_stage *stage, const far_job *job)
+static far_status add_pieces(far_stage *stage, const far_storage_job *job)
 {
     for (uint32_t i = 0; i < job->count; i++) {
         const far_segment *segment = &job->segments[i];
-        const struct far_job_piece *piece = &job->pieces[i];
-        FAR_TRY(far_stage_add(stage, far_region_view_of(far_job_memory_region(job, segment)),
+        const struct far_storage_job_piece *piece = &job->pieces[i];
+        FAR_TRY(far_stage_add(stage,
+                              far_region_view_of(far_storage_job_memory_region(job, segment)),
                               segment->local, (size_t)(piece->memory - stage->bytes), piece->good));
     }
     return FAR_OK;
@@ -210,7 +211,7 @@ static void end_copy(far_stager *stager, tray *self, far_status status)
     char cause[FAR_MESSAGE_BYTES];
     if (status != FAR_OK) /* ending one job may change the message */
         (void)snprintf(cause, sizeof cause, "%s", far_last_error());
-    for (far_job *job; (job = self->copying);) {
+    for (far_storage_job *job; (job = self->copying);) {
         self->copying = job->next;
         if (status != FAR_OK)
             finish(job, far_fail(status, "%s", cause));
@@ -227,7 +228,7 @@ static void start_copy(far_stager *stager, tray *self)
     far_status added = FAR_OK;
     self->copying = self->ready;
     self->ready = NULL;
-    for (const far_job *job = self->copying; job && added == FAR_OK; job = job->next)
+    for (const far_storage_job *job = self->copying; job && added == FAR_OK; job = job->next)
         added = add_pieces(self->stage, job);
     far_status status =
         self->write ? far_stage_gather(self->stage) : far_stage_scatter(self->stage);

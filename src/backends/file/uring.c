@@ -95,7 +95,7 @@ far_status far_uring_probe(void)
     return denied(error ? error : result);
 }
 
-static void queue_request(far_uring *engine, far_request *request)
+static void queue_request(far_uring *engine, far_storage_request *request)
 {
     struct io_uring_sqe *entry = io_uring_get_sqe(&engine->ring);
     const struct iovec *vectors = request->vectors;
@@ -123,12 +123,12 @@ static bool take_requests(far_uring *engine)
 {
     if (!far_feed_ready(engine->feed))
         return false;
-    far_request *next;
-    for (far_request *request = far_feed_take(engine->feed, engine->depth); request;
+    far_storage_request *next;
+    for (far_storage_request *request = far_feed_take(engine->feed, engine->depth); request;
          request = next) {
         next = request->next;
         request->next = NULL;
-        if (far_request_begin(request))
+        if (far_storage_request_begin(request))
             queue_request(engine, request);
         else
             far_feed_return(engine->feed, request);
@@ -140,14 +140,14 @@ static bool reap(far_uring *engine)
 {
     struct io_uring_cqe *completions[REAP];
     unsigned count = io_uring_peek_batch_cqe(&engine->ring, completions, REAP);
-    far_request *ended = NULL;
+    far_storage_request *ended = NULL;
     for (unsigned i = count; i-- > 0;) {
-        far_request *request = io_uring_cqe_get_data(completions[i]);
+        far_storage_request *request = io_uring_cqe_get_data(completions[i]);
         if (!request) {
             engine->listening = false;
             continue;
         }
-        if (far_request_advance(request, completions[i]->res)) {
+        if (far_storage_request_advance(request, completions[i]->res)) {
             request->next = ended;
             ended = request;
         } else {

@@ -91,18 +91,18 @@ static bool probe(void *opened, unsigned path, char *detail, size_t size)
     return true;
 }
 
-static far_request_rules rules_for(const gds_state *state, unsigned spread)
+static far_storage_request_rules rules_for(const gds_state *state, unsigned spread)
 {
-    return (far_request_rules){.most_bytes = state->settings->gds_max_request_size,
-                               .most_parts = 1,
-                               .spread = spread,
-                               .vendor = true};
+    return (far_storage_request_rules){.most_bytes = state->settings->gds_max_request_size,
+                                       .most_parts = 1,
+                                       .spread = spread,
+                                       .vendor = true};
 }
 
 static far_status start_threads(gds_state *state)
 {
     unsigned threads = (unsigned)state->settings->gds_threads;
-    far_request_rules rules = rules_for(state, threads);
+    far_storage_request_rules rules = rules_for(state, threads);
     FAR_TRY(far_feed_create(state->agent, &rules, threads, &state->blocking));
     return far_feed_start_blocking(state->blocking, "far-gds", threads, far_gds_perform,
                                    state->edges);
@@ -123,7 +123,7 @@ static far_status start_batches(gds_state *state, const far_gds_facts *facts)
     batches->handles = (unsigned)settings->gds_batch_pool_size;
     batches->entries = (unsigned)entries;
     batches->threads = (unsigned)threads;
-    far_request_rules rules = rules_for(state, 1);
+    far_storage_request_rules rules = rules_for(state, 1);
     FAR_TRY(far_feed_create(state->agent, &rules, batches->handles * entries, &batches->feed));
     return far_gds_batches_start(batches);
 }

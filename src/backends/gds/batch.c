@@ -18,8 +18,8 @@
 #define EAGER_POLLING FAR_MILLISECOND
 
 typedef struct far_gds_batch {
-    void *handle;          /* null until it is first needed */
-    far_request *requests; /* that await their events */
+    void *handle;                  /* null until it is first needed */
+    far_storage_request *requests; /* that await their events */
     unsigned count;
     int device;
     bool cancelled;      /* so the handle is never used again */
@@ -32,11 +32,11 @@ typedef struct worker {
     batch *batches;
     unsigned batch_count;
     unsigned busy;
-    far_request *waiting; /* taken from the feed, and in no batch */
-    far_request *ended;
+    far_storage_request *waiting; /* taken from the feed, and in no batch */
+    far_storage_request *ended;
 } worker;
 
-static void push(far_request **list, far_request *request)
+static void push(far_storage_request **list, far_storage_request *request)
 {
     request->next = *list;
     *list = request;
@@ -45,10 +45,10 @@ static void push(far_request **list, far_request *request)
 /* The cookie is compared before it is followed: an event for anything else is dropped. */
 static void settle(worker *self, batch *sent, const void *cookie, int64_t result)
 {
-    far_request **at = &sent->requests;
+    far_storage_request **at = &sent->requests;
     while (*at && *at != cookie)
         at = &(*at)->next;
-    far_request *request = *at;
+    far_storage_request *request = *at;
     if (!request)
         return;
     *at = request->next;
@@ -103,8 +103,8 @@ static bool is_failing(const batch *sent, uint64_t now)
 
 static bool is_wanted(const batch *sent)
 {
-    for (const far_request *request = sent->requests; request; request = request->next)
-        if (!far_request_stopped(request))
+    for (const far_storage_request *request = sent->requests; request; request = request->next)
+        if (!far_storage_request_stopped(request))
             return true;
     return false;
 }
@@ -137,15 +137,15 @@ static bool tend(worker *self, batch *sent, uint64_t now)
 
 static void take_requests(worker *self, unsigned most)
 {
-    far_request **end = &self->waiting;
+    far_storage_request **end = &self->waiting;
     for (; *end && most; end = &(*end)->next)
         most--;
     if (!most || !far_feed_ready(self->engine->feed))
         return;
     *end = far_feed_take(self->engine->feed, most);
     while (*end) {
-        far_request *request = *end;
-        if (far_request_begin(request)) {
+        far_storage_request *request = *end;
+        if (far_storage_request_begin(request)) {
             end = &request->next;
         } else {
             *end = request->next;
@@ -155,7 +155,8 @@ static void take_requests(worker *self, unsigned most)
 }
 
 /* Gives FAR_GDS_ISSUED if the request has an entry in the batch now. */
-static far_gds_step place(worker *self, batch *unused, far_request *request, far_gds_entry *entry)
+static far_gds_step place(worker *self, batch *unused, far_storage_request *request,
+                          far_gds_entry *entry)
 {
     int device = far_gds_device(request);
     if ((unused->count && device != unused->device) || !far_gds_reserve())
@@ -179,10 +180,10 @@ static bool send(worker *self, batch *unused)
     if (!unused->handle)
         create_handle(self, unused);
     *unused = (batch){.handle = unused->handle};
-    far_request **end = &unused->requests;
+    far_storage_request **end = &unused->requests;
     bool worked = false;
-    for (far_request **at = &self->waiting; *at && unused->count < self->engine->entries;) {
-        far_request *request = *at;
+    for (far_storage_request **at = &self->waiting; *at && unused->count < self->engine->entries;) {
+        far_storage_request *request = *at;
         far_gds_step step = place(self, unused, request, &entries[unused->count]);
         if (step == FAR_GDS_LATER) {
             at = &request->next;
@@ -212,9 +213,9 @@ static bool send(worker *self, batch *unused)
 /* Requests that wait for a handle need none to be cancelled. */
 static void drop_stopped(worker *self)
 {
-    for (far_request **at = &self->waiting; *at;) {
-        far_request *request = *at;
-        request->cancelled = far_request_stopped(request);
+    for (far_storage_request **at = &self->waiting; *at;) {
+        far_storage_request *request = *at;
+        request->cancelled = far_storage_request_stopped(request);
         if (request->cancelled) {
             *at = request->next;
             push(&self->ended, request);

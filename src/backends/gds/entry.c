@@ -4,7 +4,7 @@
 
 #include <errno.h>
 
-static far_gds_step fail_on_gpu(far_request *request, const char *cause)
+static far_gds_step fail_on_gpu(far_storage_request *request, const char *cause)
 {
     far_log(FAR_LOG_ERROR, "gds: %s: %s", cause, far_last_error());
     request->cause = cause;
@@ -12,11 +12,11 @@ static far_gds_step fail_on_gpu(far_request *request, const char *cause)
 }
 
 /* The library promises nothing for writes that share a sector, so it never sees part of a page. */
-static far_gds_step write_edge(far_staging *edges, far_request *request)
+static far_gds_step write_edge(far_staging *edges, far_storage_request *request)
 {
     const far_region_view *view = far_region_view_of(request->memory_region);
     if (view->kind != FAR_KIND_GPU) {
-        far_request_perform(request);
+        far_storage_request_perform(request);
         return FAR_GDS_ENDED;
     }
     far_stage *stage;
@@ -33,15 +33,15 @@ static far_gds_step write_edge(far_staging *edges, far_request *request)
         status = far_stage_wait(stage);
     if (status == FAR_OK) {
         request->vectors->iov_base = stage->bytes;
-        far_request_perform(request);
+        far_storage_request_perform(request);
     }
     far_stage_release(stage);
     return status == FAR_OK ? FAR_GDS_ENDED : fail_on_gpu(request, "the copy from the GPU failed");
 }
 
-far_gds_step far_gds_begin(far_staging *edges, far_request *request, far_gds_entry *entry)
+far_gds_step far_gds_begin(far_staging *edges, far_storage_request *request, far_gds_entry *entry)
 {
-    request->cancelled = far_request_stopped(request);
+    request->cancelled = far_storage_request_stopped(request);
     if (request->cancelled)
         return FAR_GDS_ENDED;
     if (far_gds_bind(far_gds_device(request)) != FAR_OK)
@@ -50,7 +50,7 @@ far_gds_step far_gds_begin(far_staging *edges, far_request *request, far_gds_ent
     request->refused = !file;
     if (request->refused)
         return FAR_GDS_ENDED;
-    if (request->form == FAR_REQUEST_EDGE)
+    if (request->form == FAR_FORM_EDGE)
         return write_edge(edges, request);
 
     uint64_t address = (uintptr_t)request->vectors->iov_base;
@@ -70,7 +70,7 @@ far_gds_step far_gds_begin(far_staging *edges, far_request *request, far_gds_ent
     return FAR_GDS_ISSUED;
 }
 
-bool far_gds_end(far_request *request, int64_t result)
+bool far_gds_end(far_storage_request *request, int64_t result)
 {
     far_cache_release(request->held);
     if (result == FAR_GDS_UNEXPLAINED || result == -ECANCELED) {
@@ -81,16 +81,16 @@ bool far_gds_end(far_request *request, int64_t result)
         request->cause = "cuFile reported more bytes than were asked for";
     else if (result <= -FAR_GDS_OWN_CODES)
         request->cause = far_gds->explain((int)-result);
-    return request->cause || far_request_advance(request, result);
+    return request->cause || far_storage_request_advance(request, result);
 }
 
-bool far_gds_move(far_request *request, const far_gds_entry *entry)
+bool far_gds_move(far_storage_request *request, const far_gds_entry *entry)
 {
     int64_t result = far_gds->move(entry);
     return far_gds_end(request, result == -ECANCELED ? -EIO : result);
 }
 
-void far_gds_perform(void *edges, far_request *request)
+void far_gds_perform(void *edges, far_storage_request *request)
 {
     for (;;) {
         far_gds_entry entry;

@@ -15,21 +15,21 @@ typedef enum far_gds_step {
     FAR_GDS_ISSUED, /* carry out the entry, and pass its result to far_gds_end */
 } far_gds_step;
 
-static inline int far_gds_device(const far_request *request)
+static inline int far_gds_device(const far_storage_request *request)
 {
     return far_region_view_of(request->memory_region)->device;
 }
 
 /* Makes the entry for what remains of a request that has begun, and binds the thread to its GPU. */
-far_gds_step far_gds_begin(far_staging *edges, far_request *request, far_gds_entry *entry);
+far_gds_step far_gds_begin(far_staging *edges, far_storage_request *request, far_gds_entry *entry);
 
 /* Returns true if the request has ended, and false if the rest needs another entry. */
-bool far_gds_end(far_request *request, int64_t result);
+bool far_gds_end(far_storage_request *request, int64_t result);
 
 /* The same after carrying out the entry with a blocking call. */
-bool far_gds_move(far_request *request, const far_gds_entry *entry);
+bool far_gds_move(far_storage_request *request, const far_gds_entry *entry);
 
 /* Carries out a request that has begun, with blocking calls. A far_feed_handler. */
-void far_gds_perform(void *edges, far_request *request);
+void far_gds_perform(void *edges, far_storage_request *request);
 
 #endif
