@@ -1,7 +1,8 @@
 #include "gpu.h"
 
+#include "base/library.h"
+
 #include <dlfcn.h>
-#include <string.h>
 
 #define PINNED_PORTABLE_AND_MAPPED 3U
 
@@ -53,12 +54,9 @@ static far_status open_driver(void)
         library = dlopen("libcuda.so.1", RTLD_NOW);
     if (!library)
         return FAR_FAIL(FAR_ERR_UNSUPPORTED, "GPU memory needs the CUDA driver: %s", dlerror());
-    for (size_t i = 0; i < FAR_COUNT(symbols); i++) {
-        void *function = dlsym(library, symbols[i].name);
-        if (!function)
+    for (size_t i = 0; i < FAR_COUNT(symbols); i++)
+        if (!far_library_bind(library, symbols[i].name, symbols[i].slot))
             return FAR_FAIL(FAR_ERR_UNSUPPORTED, "the CUDA driver lacks %s", symbols[i].name);
-        memcpy(symbols[i].slot, (void *)&function, sizeof function);
-    }
     return check(driver.init(0), "start CUDA");
 }
 

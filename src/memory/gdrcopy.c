@@ -1,6 +1,7 @@
 #include "memory/gdrcopy.h"
 
 #include "base/fork.h"
+#include "base/library.h"
 #include "memory/gpu.h"
 
 #include <dlfcn.h>
@@ -45,7 +46,7 @@ static void load(void)
     void *library = dlopen("libgdrapi.so.2", RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return;
-#define BIND(name) (*(void **)&gdr.name = dlsym(library, "gdr_" #name))
+#define BIND(name) far_library_bind(library, "gdr_" #name, (void *)&gdr.name)
     if (BIND(open) && BIND(pin_buffer) && BIND(unpin_buffer) && BIND(map) && BIND(unmap) &&
         BIND(copy_to_mapping) && BIND(copy_from_mapping))
         driver = gdr.open();

@@ -1,6 +1,7 @@
 /* NVIDIA's cuFile, opened at run time. */
 #include "backends/gds/vendor.h"
 
+#include "base/library.h"
 #include "memory/cuda/device.h"
 #include "memory/gpu_copy.h"
 
@@ -54,13 +55,6 @@ static const char *explain(int code)
     return cufileop_status_error((CUfileOpError)code);
 }
 
-static bool find(void *library, const char *name, void *slot)
-{
-    void *function = dlsym(library, name);
-    memcpy(slot, (void *)&function, sizeof function);
-    return function;
-}
-
 static far_status load(far_gds_facts *facts)
 {
     char gpus[FAR_MESSAGE_BYTES];
@@ -70,11 +64,12 @@ static far_status load(far_gds_facts *facts)
     if (!library) /* NOLINTNEXTLINE(concurrency-mt-unsafe): the text is per thread */
         return FAR_FAIL(FAR_ERR_UNSUPPORTED, "cuFile is missing: %s", dlerror());
 #define FIND(name)                                                                                 \
-    if (!find(library, #name, (void *)&calls.name))                                                \
+    if (!far_library_bind(library, #name, (void *)&calls.name))                                    \
         return FAR_FAIL(FAR_ERR_UNSUPPORTED, "cuFile is too old: it has no %s", #name);
     CALLS(FIND)
 #undef FIND
-    (void)find(library, "cuFileGetParameterPosixPoolSlabArray", (void *)&calls.get_slabs);
+    (void)far_library_bind(library, "cuFileGetParameterPosixPoolSlabArray",
+                           (void *)&calls.get_slabs);
 
     int version = 0;
     (void)calls.cuFileGetVersion(&version);

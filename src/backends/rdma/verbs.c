@@ -1,5 +1,7 @@
 #include "backends/rdma/verbs.h"
 
+#include "base/library.h"
+
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -10,13 +12,6 @@ far_verbs_library far_verbs;
 
 static char trouble[256];
 
-static bool bind_call(void *library, const char *name, void *field)
-{
-    void *function = dlsym(library, name);
-    memcpy(field, &function, sizeof function);
-    return function;
-}
-
 /* The library is never closed, since the providers that it loads stay. */
 static void load(void)
 {
@@ -26,11 +21,11 @@ static void load(void)
         return;
     }
 #define BIND(name)                                                                                 \
-    if (!bind_call(library, "ibv_" #name, &far_verbs.name))                                        \
+    if (!far_library_bind(library, "ibv_" #name, &far_verbs.name))                                 \
         strcpy(trouble, "libibverbs has no ibv_" #name);
     FAR_VERBS_CALLS(BIND)
 #undef BIND
-    (void)bind_call(library, "ibv_reg_dmabuf_mr", &far_verbs.reg_dmabuf_mr);
+    (void)far_library_bind(library, "ibv_reg_dmabuf_mr", &far_verbs.reg_dmabuf_mr);
 }
 
 far_status far_verbs_load(void)

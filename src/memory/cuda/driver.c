@@ -1,6 +1,7 @@
 #include "memory/cuda/driver.h"
 
 #include "base/fork.h"
+#include "base/library.h"
 #include "base/sync.h"
 #include "memory/gpu.h"
 
@@ -30,11 +31,9 @@ static far_status resolve(void *library)
 #undef ENTRY
     };
     for (size_t i = 0; i < FAR_COUNT(calls); i++) {
-        void *function = dlsym(library, calls[i].name);
-        if (!function)
+        if (!far_library_bind(library, calls[i].name, (char *)&far_cuda + calls[i].offset))
             return FAR_FAIL(FAR_ERR_UNSUPPORTED, "the CUDA driver is too old: it has no %s",
                             calls[i].name);
-        memcpy((char *)&far_cuda + calls[i].offset, &function, sizeof(function));
     }
     atomic_store(&loaded, true);
     return FAR_OK;
