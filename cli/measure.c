@@ -79,8 +79,7 @@ void bench_start(struct bench_round *round)
 void bench_stop(struct bench_round *round)
 {
     round->time += far_now();
-    struct timespec pause = far_timespec(SETTLING_TIME);
-    (void)nanosleep(&pause, NULL);
+    far_nap(SETTLING_TIME);
     round->cpu += bench_cpu_time(0);
     if (round->peer)
         round->peer_cpu += bench_cpu_time(round->peer);

@@ -1,6 +1,7 @@
 #include "file/plain.h"
 
 #include "backends/file/uring.h"
+#include "base/error.h"
 #include "base/sync.h"
 
 #include <errno.h>
@@ -117,8 +118,7 @@ static far_status drive_ring(const struct mover *self, struct io_uring *ring)
 struct ring_run {
     const struct mover *mover;
     struct bench_round *round;
-    far_status status;
-    char message[FAR_MESSAGE_BYTES];
+    far_error outcome;
 };
 
 static void *run_ring(void *argument)
@@ -128,21 +128,21 @@ static void *run_ring(void *argument)
     if (!open_ring(&ring, run->mover->work->depth))
         return NULL;
     bench_start(run->round);
-    run->status = drive_ring(run->mover, &ring);
+    far_status status = drive_ring(run->mover, &ring);
     bench_stop(run->round);
     io_uring_queue_exit(&ring);
-    (void)snprintf(run->message, sizeof run->message, "%s", far_last_error());
+    far_error_keep(&run->outcome, status);
     return NULL;
 }
 
 /* Closing a ring interrupts its thread a moment later, and cuFile takes that for a failure. */
 static far_status move_with_ring(const struct mover *self, struct bench_round *round)
 {
-    struct ring_run run = {self, round, FAR_ERR_SYSTEM, "cannot set up an io_uring"};
+    struct ring_run run = {self, round, {FAR_ERR_SYSTEM, "cannot set up an io_uring"}};
     pthread_t thread;
     if (pthread_create(&thread, NULL, run_ring, &run) == 0)
         (void)pthread_join(thread, NULL);
-    return run.status == FAR_OK ? FAR_OK : far_fail(run.status, "%s", run.message);
+    return far_error_raise(&run.outcome);
 }
 
 #endif

@@ -24,8 +24,8 @@ void gate_open(gate *self, void *native)
 /* Closing a handle that is in use is rare, so this polls, and entering a gate stays cheap. */
 static void nap(uint64_t *length)
 {
-    struct timespec time = far_timespec(*length = far_min(*length * 2 + 10000, FAR_MILLISECOND));
-    (void)nanosleep(&time, NULL);
+    *length = far_min(*length * 2 + 10 * FAR_MICROSECOND, FAR_MILLISECOND);
+    far_nap(*length);
 }
 
 void gate_settle(gate *self)

@@ -1,14 +1,8 @@
 /* Prepared lists: how small they are, what their indices mean, and what they refuse. */
 #include "fixture.h"
+#include "harness/census.h"
 
-#include <malloc.h>
 #include <string.h>
-
-static size_t heap_in_use(void)
-{
-    struct mallinfo2 heap = mallinfo2();
-    return heap.uordblks + heap.hblkhd;
-}
 
 /* As a server has them: 160 layers of 50,000 pages, each layer a region of its own. */
 static void eight_million_blocks_take_under_a_mebibyte(void)
@@ -27,9 +21,9 @@ static void eight_million_blocks_take_under_a_mebibyte(void)
     }
 
     far_list *list;
-    size_t before = heap_in_use();
+    size_t before = census_heap();
     check_ok(far_list_create(owner->agent, NULL, FAR_KIND_MEMORY, blocks, COUNT, &list));
-    check(heap_in_use() < before + FAR_MIB);
+    check(census_heap() < before + FAR_MIB);
     far_list_info info = fixture_describe(list);
     check(info.blocks == COUNT && info.bytes == (uint64_t)COUNT * BLOCK && info.runs == LAYERS);
     check(info.kind == FAR_KIND_HOST && info.footprint < FAR_MIB);

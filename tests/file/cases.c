@@ -1,10 +1,11 @@
 #include "file/cases.h"
 
+#include "harness/census.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <limits.h>
-#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -290,12 +291,6 @@ static void a_durable_write_is_done_only_once_it_is_flushed(void)
 
 /* ---- Scale ---- */
 
-static size_t heap_bytes(void)
-{
-    struct mallinfo2 heap = mallinfo2();
-    return heap.uordblks + heap.hblkhd;
-}
-
 /* The first transfer is of a tenth of the blocks, and makes whatever is made on demand. */
 static void a_hundred_thousand_blocks_need_no_more_memory(void)
 {
@@ -310,11 +305,11 @@ static void a_hundred_thousand_blocks_need_no_more_memory(void)
         plan_add(moves, i * LENGTH, (uint64_t)order[i] * LENGTH, LENGTH);
     job *moving = job_create(moves, NULL);
 
-    size_t before = heap_bytes();
+    size_t before = census_heap();
     size_t most = before;
     check_ok(job_post(moving));
     while (job_wait(moving, 200 * FAR_MICROSECOND) == FAR_PENDING)
-        most = far_max(most, heap_bytes());
+        most = far_max(most, census_heap());
     check_ok(job_wait(moving, 0));
     check_that(most - before < 2 * FAR_MIB, "the heap grew by %zu bytes", most - before);
     plan_apply(moves);

@@ -2,9 +2,16 @@
 
 #include <dirent.h>
 #include <glob.h>
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+size_t census_heap(void)
+{
+    struct mallinfo2 heap = mallinfo2();
+    return heap.uordblks + heap.hblkhd;
+}
 
 unsigned census_entries(const char *folder)
 {

@@ -12,6 +12,9 @@ unsigned census_threads(pid_t id);
 /* Shared mappings, which is what rings, control pages and peers' allocations are. */
 unsigned census_mappings(pid_t id);
 
+/* The bytes of this process's heap that are in use. A sanitizer's heap does not count. */
+size_t census_heap(void);
+
 /* Entries of a folder; 0 if it is missing. */
 unsigned census_entries(const char *folder);
 

@@ -61,11 +61,6 @@ bool process_is_peer(int argc, char **argv)
     return argc == 2 && strcmp(argv[1], PEER_FLAG) == 0;
 }
 
-bool process_serving(void)
-{
-    return served != NULL;
-}
-
 int process_serve(void)
 {
     check(prctl(PR_SET_PDEATHSIG, SIGKILL) == 0);

@@ -54,7 +54,4 @@ void process_deny(process *target, long system_call, int error);
 bool process_is_peer(int argc, char **argv);
 int process_serve(void);
 
-/* Whether this is a peer process. */
-bool process_serving(void);
-
 #endif

@@ -1,10 +1,10 @@
 /* What an owner does with callers that lack its secret, or send what farcopy never would. After
  * each refusal its memory is as it was, and it still serves its real peer. */
 #include "base/handshake.h"
+#include "harness/census.h"
 #include "tcp/raw.h"
 #include "tcp/relay.h"
 
-#include <malloc.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -268,7 +268,7 @@ static void a_caller_that_stops_reading_holds_little_and_delays_nobody(void)
     far_writer writer = fresh_writer(FAR_MIB);
     while (writer.capacity - writer.used >= 64)
         raw_write_move(&writer, FAR_TCP_READ, key_of(two->remote->region), 0, FAR_TCP_MAX_MOVE);
-    size_t before = mallinfo2().uordblks + mallinfo2().hblkhd;
+    size_t before = census_heap();
     for (int bulk = 0; bulk <= 1; bulk++) {
         far_channel *channel = call_and_prove(two, bulk);
         far_status status = FAR_OK;
@@ -277,7 +277,7 @@ static void a_caller_that_stops_reading_holds_little_and_delays_nobody(void)
         check_status(status, FAR_PENDING);
     }
     test_sleep(50 * FAR_MILLISECOND);
-    check(mallinfo2().uordblks + mallinfo2().hblkhd < before + FAR_MIB);
+    check(census_heap() < before + FAR_MIB);
     check_still_serves(two);
     plan_verify(duo_small(two, FAR_READ, 8), NULL);
     buffer_close(two->remote); /* its unfinished reads do not hold the region */

@@ -1,12 +1,12 @@
 #include "backends/file/stager.h"
 
 #include "base/clock.h"
+#include "base/error.h"
 #include "base/options.h"
 #include "base/thread.h"
 #include "core/agent.h"
 #include "storage/backlog.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 /* A copy that has run for this long is queued behind other work on the GPU: nap between looks. */
@@ -208,13 +208,12 @@ static far_status add_pieces(far_stage *stage, const far_storage_job *job)
 
 static void end_copy(far_stager *stager, tray *self, far_status status)
 {
-    char cause[FAR_MESSAGE_BYTES];
-    if (status != FAR_OK) /* ending one job may change the message */
-        (void)snprintf(cause, sizeof cause, "%s", far_last_error());
+    far_error cause; /* ending one job may change the message */
+    far_error_keep(&cause, status);
     for (far_storage_job *job; (job = self->copying);) {
         self->copying = job->next;
         if (status != FAR_OK)
-            finish(job, far_fail(status, "%s", cause));
+            finish(job, far_error_raise(&cause));
         else if (self->write)
             far_feed_submit(stager->feed, job->chunk, job);
         else

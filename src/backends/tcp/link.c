@@ -1,6 +1,5 @@
 #include "backends/tcp/link.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 /* A peer that has been silent for long is looked after less often. */
@@ -24,10 +23,9 @@ static void rouse(far_tcp_link *link, uint64_t delay)
 static void set_verdict(far_tcp_link *link, far_status verdict)
 {
     far_lock(&link->lock);
-    link->verdict = verdict;
+    far_error_keep(&link->verdict, verdict);
     link->judged_at = far_now();
     link->appealed = false;
-    (void)snprintf(link->message, sizeof link->message, "%s", far_last_error());
     far_unlock(&link->lock);
     link->judged = verdict != FAR_OK;
 }
@@ -51,13 +49,13 @@ static void judge(far_tcp_link *link)
     set_verdict(link, verdict);
     far_tcp_rails_hang_up(link);
     far_route_fail(link->route, verdict);
-    far_tcp_doubts_condemn(link, far_fail(verdict, "%s", link->message));
+    far_tcp_doubts_condemn(link, far_error_raise(&link->verdict));
     far_link_changed(link->core);
 }
 
 static void publish(far_tcp_link *link)
 {
-    if (link->rails_up > 0 && link->verdict != FAR_OK)
+    if (link->rails_up > 0 && link->verdict.status != FAR_OK)
         set_verdict(link, FAR_OK);
     bool usable = link->rails_up > 0 && !far_tcp_doubts_block(link);
     if (atomic_exchange(&link->usable, usable) != usable && usable)
@@ -180,10 +178,10 @@ static far_status await_rail(far_tcp_link *link, const far_query *query)
 {
     far_status status = FAR_PENDING;
     far_lock(&link->lock);
-    bool appeal = link->verdict != FAR_OK && query->posted_at > link->judged_at;
+    bool appeal = link->verdict.status != FAR_OK && query->posted_at > link->judged_at;
     link->appealed |= appeal;
-    if (link->verdict != FAR_OK && !appeal)
-        status = far_fail(link->verdict, "%s", link->message);
+    if (link->verdict.status != FAR_OK && !appeal)
+        status = far_error_raise(&link->verdict);
     far_unlock(&link->lock);
     if (status == FAR_PENDING) {
         atomic_store(&link->started, true);

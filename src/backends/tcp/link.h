@@ -7,6 +7,7 @@
 #include "backends/tcp/stream.h"
 #include "base/clock.h"
 #include "base/dial.h"
+#include "base/error.h"
 
 #define FAR_TCP_TICK (20 * FAR_MILLISECOND)
 
@@ -77,9 +78,8 @@ struct far_tcp_link {
 
     /* That the peer is gone. The loop writes these under the lock. */
     far_mutex lock;
-    far_status verdict;
+    far_error verdict;
     uint64_t judged_at;
-    char message[FAR_MESSAGE_BYTES];
     bool appealed; /* by a transfer that was posted since */
 
     bool judged; /* so nothing is dialled */
