@@ -1,5 +1,6 @@
 #include "net.h"
 
+#include "base/address.h"
 #include "base/clock.h"
 #include "base/parse.h"
 #include "base/thread.h"
@@ -23,16 +24,11 @@ struct endpoint {
 
 static far_status split(const char *text, struct endpoint *endpoint)
 {
-    const char *colon = strrchr(text, ':');
-    size_t length = colon ? (size_t)(colon - text) : 0;
-    bool bracketed = length > 2 && text[0] == '[' && text[length - 1] == ']';
-    uint64_t port;
-    if (length == 0 || length >= sizeof endpoint->host || !far_parse_count(colon + 1, &port) ||
-        port > UINT16_MAX || (!bracketed && strcspn(text, ":[]") < length))
+    int port = -1;
+    if (!far_parse_host(text, strlen(text), endpoint->host, sizeof endpoint->host, &port) ||
+        port < 0)
         return FAR_FAIL(FAR_ERR_INVALID, "'%s' is not HOST:PORT or [IPV6]:PORT", text);
-    (void)snprintf(endpoint->host, sizeof endpoint->host, "%.*s",
-                   (int)(bracketed ? length - 2 : length), text + bracketed);
-    (void)snprintf(endpoint->port, sizeof endpoint->port, "%" PRIu64, port);
+    (void)snprintf(endpoint->port, sizeof endpoint->port, "%u", (uint16_t)port);
     return FAR_OK;
 }
 
@@ -124,15 +120,11 @@ far_status net_listen(const char *address, int *listener)
 
 far_status net_port(int socket, unsigned *port)
 {
-    union {
-        struct sockaddr any;
-        struct sockaddr_in four;
-        struct sockaddr_in6 six;
-    } address = {0};
+    far_address address = {0};
     socklen_t length = sizeof address;
     if (getsockname(socket, &address.any, &length) != 0)
         return far_fail_errno(errno, "cannot find a socket's port");
-    *port = ntohs(address.any.sa_family == AF_INET ? address.four.sin_port : address.six.sin6_port);
+    *port = far_address_port(&address);
     return FAR_OK;
 }
 

@@ -100,6 +100,40 @@ bool far_parse_switch(const char *text, bool *value)
     return false;
 }
 
+bool far_parse_port(const char *text, size_t length, uint16_t *port)
+{
+    char digits[8];
+    uint64_t value;
+    if (length >= sizeof digits)
+        return false;
+    memcpy(digits, text, length);
+    digits[length] = '\0';
+    if (!far_parse_count(digits, &value) || value > UINT16_MAX)
+        return false;
+    *port = (uint16_t)value;
+    return true;
+}
+
+bool far_parse_host(const char *text, size_t length, char *host, size_t size, int *port)
+{
+    const char *end = text + length;
+    const char *colon = memrchr(text, ':', length);
+    bool bracketed = length > 0 && text[0] == '[';
+    if (colon && (bracketed ? colon[-1] == ']' : colon == memchr(text, ':', length))) {
+        uint16_t given;
+        if (!far_parse_port(colon + 1, (size_t)(end - colon - 1), &given))
+            return false;
+        *port = given;
+        end = colon;
+    }
+    if (bracketed && (text++, *--end != ']'))
+        return false;
+    if (end <= text || (size_t)(end - text) >= size)
+        return false;
+    (void)snprintf(host, size, "%.*s", (int)(end - text), text);
+    return !strpbrk(host, "[]");
+}
+
 bool far_parse_item(const char **text, const char **item, size_t *length)
 {
     if (!*text)

@@ -12,6 +12,11 @@ bool far_parse_duration(const char *text, uint64_t *value); /* 2s, 500ms, 1.5m; 
 bool far_parse_switch(const char *text, bool *value);   /* on, off, 1, 0, yes, no, true, false */
 bool far_parse_cpus(const char *text, cpu_set_t *cpus); /* 0-3,8 */
 
+/* These two take `length` characters. The second takes host, host:port, an IPv6 address or
+ * [address]:port, and leaves `*port` as it is if the text has none. */
+bool far_parse_port(const char *text, size_t length, uint16_t *port);
+bool far_parse_host(const char *text, size_t length, char *host, size_t size, int *port);
+
 /* Steps through a comma-separated text: gives the next item without the blanks around it, which may
  * be empty, and moves `*text` on. Returns false after the last. */
 bool far_parse_item(const char **text, const char **item, size_t *length);

@@ -30,20 +30,6 @@ static uint64_t identify_host(void)
     return far_name_digest(text, &digest) == FAR_OK ? digest : 0;
 }
 
-static bool parse_port(const char *text, size_t length, uint16_t *port)
-{
-    char digits[8];
-    uint64_t value;
-    if (length >= sizeof digits)
-        return false;
-    memcpy(digits, text, length);
-    digits[length] = '\0';
-    if (!far_parse_count(digits, &value) || value == 0 || value > UINT16_MAX)
-        return false;
-    *port = (uint16_t)value;
-    return true;
-}
-
 static far_status listen_in_range(far_ports *ports, const far_address *addresses, size_t count,
                                   const char *range)
 {
@@ -51,8 +37,8 @@ static far_status listen_in_range(far_ports *ports, const far_address *addresses
     uint16_t last;
     size_t dash = strcspn(range, "-");
     const char *second = range[dash] ? range + dash + 1 : range;
-    if (!parse_port(range, dash, &first) || !parse_port(second, strlen(second), &last) ||
-        first > last)
+    if (!far_parse_port(range, dash, &first) || !far_parse_port(second, strlen(second), &last) ||
+        first == 0 || first > last)
         return FAR_FAIL(FAR_ERR_INVALID,
                         "ports (FARCOPY_PORTS): '%s' is not a port or a range such as 7000-7099",
                         range);
@@ -81,39 +67,20 @@ static far_status listen_by_name(far_ports *ports, const far_address *addresses,
     return FAR_ERR_UNSUPPORTED;
 }
 
-/* Takes host, host:port, an IPv6 address, or [address]:port. */
-static bool split_host(const char *item, size_t length, char *name, size_t size, uint16_t *port)
-{
-    const char *end = item + length;
-    const char *colon = memrchr(item, ':', length);
-    bool bracketed = length > 0 && item[0] == '[';
-    if (colon && (bracketed ? colon[-1] == ']' : colon == memchr(item, ':', length))) {
-        if (!parse_port(colon + 1, (size_t)(end - colon - 1), port))
-            return false;
-        end = colon;
-    }
-    if (bracketed && (item++, *--end != ']'))
-        return false;
-    if (end <= item || (size_t)(end - item) >= size)
-        return false;
-    (void)snprintf(name, size, "%.*s", (int)(end - item), item);
-    return true;
-}
-
 static far_status list_advertised(const char *text, uint16_t own_port, far_endpoints *endpoints)
 {
     const char *item;
     size_t length;
     for (unsigned number = 0; far_parse_item(&text, &item, &length); number++) {
         char name[256];
-        uint16_t port = own_port;
+        int port = own_port;
         far_address found[4];
         size_t count;
-        if (!split_host(item, length, name, sizeof name, &port))
+        if (!far_parse_host(item, length, name, sizeof name, &port) || port == 0)
             return FAR_FAIL(FAR_ERR_INVALID,
                             "advertise (FARCOPY_ADVERTISE): '%.*s' is not host or host:port",
                             (int)length, item);
-        if (far_address_resolve(name, port, found, FAR_COUNT(found), &count) != FAR_OK)
+        if (far_address_resolve(name, (uint16_t)port, found, FAR_COUNT(found), &count) != FAR_OK)
             return FAR_FAIL(FAR_ERR_INVALID, "advertise (FARCOPY_ADVERTISE): %s", far_last_error());
         if (endpoints->count + count > FAR_MAX_ADDRESSES)
             return FAR_FAIL(FAR_ERR_LIMIT, "advertise (FARCOPY_ADVERTISE): more than %d addresses",
