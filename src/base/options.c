@@ -98,7 +98,7 @@ static const struct option table[] = {
     {NAMED(gds_max_request_size, GDS_MAX_REQUEST_SIZE), WITHIN(SIZE, 4 * FAR_KIB, FAR_GIB), "16MiB",
      "bytes in one cuFile request"},
     {NAMED(gds_threads, GDS_THREADS), WITHIN(COUNT, 1, 1024), "8",
-     "threads of the cuFile engine mt"},
+     "threads that make blocking cuFile calls, and the most that drive batches"},
 
     {NAMED(cache_entries, CACHE_ENTRIES), OFF_OR(COUNT, 1, 1 << 24), "",
      "registrations kept without a region, for the whole process; or off; unset: 4096"},
