@@ -1,6 +1,7 @@
 #include "base/acceptor.h"
 
 #include "base/clock.h"
+#include "base/error.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -155,6 +156,19 @@ static void accept_callers(far_watch *watch, uint32_t events)
     }
 }
 
+struct opening {
+    far_acceptor *acceptor;
+    far_error outcome;
+};
+
+static void open_doors(void *argument)
+{
+    struct opening *opening = argument;
+    far_error_keep(&opening->outcome, watch_doors(opening->acceptor, false));
+    if (opening->outcome.status != FAR_OK)
+        far_acceptor_destroy(opening->acceptor);
+}
+
 far_status far_acceptor_create(far_loop *loop, const far_ports *ports, const far_caller_kind *kind,
                                void *context, far_acceptor **acceptor)
 {
@@ -169,11 +183,9 @@ far_status far_acceptor_create(far_loop *loop, const far_ports *ports, const far
     made->door_count = ports->count;
     for (size_t i = 0; i < ports->count; i++)
         made->doors[i] = (struct door){{accept_callers, ports->descriptors[i]}, made};
-    far_status status = watch_doors(made, false);
-    if (status != FAR_OK) {
-        far_acceptor_destroy(made);
-        return status;
-    }
+    struct opening opening = {.acceptor = made};
+    far_loop_call(loop, open_doors, &opening);
+    FAR_TRY(far_error_raise(&opening.outcome));
     *acceptor = made;
     return FAR_OK;
 }

@@ -1,5 +1,5 @@
 /* Accepts connections on a loop, and bounds the number and the time of those that have not proved
- * themselves yet. Every call, and every callback, is on that loop. */
+ * themselves yet. Every callback, and every call but far_acceptor_create, is on that loop. */
 #ifndef FAR_BASE_ACCEPTOR_H
 #define FAR_BASE_ACCEPTOR_H
 

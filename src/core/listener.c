@@ -228,15 +228,6 @@ static far_status open_ports(far_listener *listener, const far_listener_options 
     return far_ports_open(&listener->ports, addresses, count, (uint16_t)options->port);
 }
 
-static void start_accepting(void *argument)
-{
-    static const far_caller_kind kind = {sizeof(struct visitor), advance_visitor, release_visitor};
-    far_listener *listener = argument;
-    /* A failure shows as no acceptor. */
-    (void)far_acceptor_create(listener->loop, &listener->ports, &kind, listener,
-                              &listener->acceptor);
-}
-
 static void stop_accepting(void *argument)
 {
     far_acceptor_destroy(((far_listener *)argument)->acceptor);
@@ -244,13 +235,13 @@ static void stop_accepting(void *argument)
 
 static far_status start(far_listener *listener, const far_listener_options *options)
 {
+    static const far_caller_kind kind = {sizeof(struct visitor), advance_visitor, release_visitor};
     bool secret;
     FAR_TRY(far_exchange_key(options->token, listener->key, &secret));
     FAR_TRY(open_ports(listener, options));
     FAR_TRY(far_loop_create("far-listener", far_agent_cpus(listener->agent), &listener->loop));
-    far_loop_call(listener->loop, start_accepting, listener);
-    if (!listener->acceptor)
-        return FAR_FAIL(FAR_ERR_SYSTEM, "cannot watch the listener's sockets");
+    FAR_TRY(far_acceptor_create(listener->loop, &listener->ports, &kind, listener,
+                                &listener->acceptor));
     far_log(FAR_LOG_INFO, "listening on port %u, %s", listener->ports.port,
             secret ? "with a token" : "without a token: whoever reaches it gets the metadata");
     return FAR_OK;

@@ -53,10 +53,7 @@ static far_status start(far_rdma *rdma)
         FAR_TRY(far_loop_watch(rdma->loop, &port->watch, EPOLLIN));
     }
     FAR_TRY(far_loop_create("far-rdma-serve", far_agent_cpus(rdma->agent), &rdma->serving_loop));
-    far_loop_call(rdma->serving_loop, far_rdma_serving_start, rdma);
-    if (!rdma->acceptor)
-        return FAR_FAIL(FAR_ERR_SYSTEM, "cannot watch the listening sockets of rdma");
-    return FAR_OK;
+    return far_rdma_serving_start(rdma);
 }
 
 static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowed, void **state)

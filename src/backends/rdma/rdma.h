@@ -66,9 +66,8 @@ static inline far_cache_request far_rdma_stage_request(const far_stage *stage,
     return (far_cache_request){(uintptr_t)stage->bytes, stage->capacity, -1, true, false, owner};
 }
 
-/* server.c. Each runs on the serving loop, with the backend as its argument. After the first,
- * `acceptor` is null if it failed. */
-void far_rdma_serving_start(void *argument);
+/* server.c. The last two run on the serving loop, with the backend as their argument. */
+far_status far_rdma_serving_start(far_rdma *rdma);
 void far_rdma_serving_revoke(void *argument);
 void far_rdma_serving_stop(void *argument);
 

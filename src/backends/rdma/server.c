@@ -340,13 +340,11 @@ static far_status admit(far_caller *base)
     return FAR_OK;
 }
 
-void far_rdma_serving_start(void *argument)
+far_status far_rdma_serving_start(far_rdma *rdma)
 {
     static const far_caller_kind kind = {sizeof(struct caller), admit, NULL};
-    far_rdma *rdma = argument;
-    if (far_acceptor_create(rdma->serving_loop, &rdma->station.ports, &kind, rdma,
-                            &rdma->acceptor) != FAR_OK)
-        rdma->acceptor = NULL;
+    return far_acceptor_create(rdma->serving_loop, &rdma->station.ports, &kind, rdma,
+                               &rdma->acceptor);
 }
 
 /* The connection stays, so that the caller learns exactly which of its requests were served. */

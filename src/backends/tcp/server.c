@@ -449,28 +449,16 @@ static far_status advance_caller(far_caller *base)
     return status == FAR_OK ? start_server(tcp, caller) : status;
 }
 
+far_status far_tcp_servers_open(far_tcp *tcp)
+{
+    static const far_caller_kind kind = {sizeof(struct caller), advance_caller, NULL};
+    return far_acceptor_create(tcp->loop, &tcp->station.ports, &kind, tcp, &tcp->acceptor);
+}
+
 struct errand {
     far_tcp *tcp;
     far_status status;
 };
-
-static void start_accepting(void *argument)
-{
-    static const far_caller_kind kind = {sizeof(struct caller), advance_caller, NULL};
-    struct errand *errand = argument;
-    far_tcp *tcp = errand->tcp;
-    errand->status =
-        far_acceptor_create(tcp->loop, &tcp->station.ports, &kind, tcp, &tcp->acceptor);
-}
-
-far_status far_tcp_servers_open(far_tcp *tcp)
-{
-    struct errand errand = {tcp, FAR_OK};
-    far_loop_call(tcp->loop, start_accepting, &errand);
-    if (errand.status != FAR_OK)
-        return FAR_FAIL(errand.status, "cannot watch the listening TCP sockets");
-    return FAR_OK;
-}
 
 static void stop_serving(void *argument)
 {
