@@ -232,7 +232,9 @@ FAR_API uint64_t far_link_epoch(const far_link *link);
 /* Has the transfers that were told FAR_PENDING routed again. */
 FAR_API void far_link_changed(far_link *link);
 
-/* Between these two, which nest, no new transfer to the peer begins on any path. */
+/* Between these two, which nest, no new transfer to the peer begins on any path. If the link is
+ * closed in between, that lasts until the next one towards that agent gives a route for a
+ * notification. */
 FAR_API void far_link_unsettle(far_link *link);
 FAR_API void far_link_settle(far_link *link);
 
@@ -250,6 +252,9 @@ enum far_route_flags {
     /* Submit is quick, so the thread that makes room for a chunk submits it, and no copy thread is
      * woken. Poll is then only called by threads that wait. */
     FAR_ROUTE_EAGER = 1 << 3,
+
+    /* Poll never gives FAR_POLL_NEEDED for its chunks, so a thread that posts does not call it. */
+    FAR_ROUTE_SIGNALLED = 1 << 4,
 };
 
 typedef struct far_route_shape {
@@ -329,7 +334,7 @@ FAR_API far_status far_region_admit(far_agent *agent, uint64_t key, far_operatio
                                     far_region **region);
 
 /* Queues a notification, unless the session has had this number. The sender will never again send
- * one below `floor`. */
+ * one below `floor`, provided that all notifications of a session take one route. */
 FAR_API far_status far_session_notify(far_session *session, uint64_t number, uint64_t floor,
                                       const void *message, size_t length);
 
@@ -452,6 +457,7 @@ typedef struct far_backend {
      * message, which the transfer gets if no later backend takes it. */
     far_status (*route)(void *context, const far_query *query, far_answer *answer);
 
+    /* Threads that post call it, several at once. It should not make one wait for another. */
     void (*submit)(void *context, far_chunk *chunk);
 
     /* Acts on far_chunk_order for each chunk that the link has. Repeated until they are back. */

@@ -26,18 +26,26 @@ void far_futex_wake(_Atomic uint32_t *word, int threads)
     errno = saved_errno;
 }
 
-/* A thread that has slept cannot know whether others still do, so it leaves the mark. */
-void far_lock_slowly(far_mutex *mutex)
+bool far_try_lock_again(far_mutex *mutex)
 {
     for (int turn = 0; turn < SPINS; turn++) {
         far_relax();
         if (atomic_load_explicit(&mutex->word, memory_order_relaxed) == FAR_MUTEX_FREE &&
             far_try_lock(mutex))
-            return;
+            return true;
     }
-    while (atomic_exchange_explicit(&mutex->word, FAR_MUTEX_SLEEPERS, memory_order_acquire) !=
-           FAR_MUTEX_FREE)
-        far_futex_wait(&mutex->word, FAR_MUTEX_SLEEPERS, FAR_FOREVER);
+    return false;
+}
+
+/* A thread that has slept cannot know whether others still do, so it leaves the mark. */
+void far_lock_slowly(far_mutex *mutex)
+{
+    const uint32_t marks = FAR_MUTEX_HELD | FAR_MUTEX_SLEEPERS;
+    if (far_try_lock_again(mutex))
+        return;
+    for (uint32_t seen;
+         (seen = atomic_fetch_or_explicit(&mutex->word, marks, memory_order_acquire));)
+        far_futex_wait(&mutex->word, seen | marks, FAR_FOREVER);
 }
 
 void far_gate_drain(far_gate *gate)

@@ -17,13 +17,14 @@ typedef struct far_mutex {
     _Atomic uint32_t word;
 } far_mutex;
 
-enum { FAR_MUTEX_FREE, FAR_MUTEX_HELD, FAR_MUTEX_SLEEPERS };
+enum { FAR_MUTEX_FREE = 0, FAR_MUTEX_HELD = 1, FAR_MUTEX_SLEEPERS = 2, FAR_MUTEX_TOLD = 4 };
 
 #define FAR_MUTEX_INIT                                                                             \
     {                                                                                              \
         FAR_MUTEX_FREE                                                                             \
     }
 
+bool far_try_lock_again(far_mutex *mutex);
 void far_lock_slowly(far_mutex *mutex);
 
 static inline void far_mutex_init(far_mutex *mutex)
@@ -46,9 +47,37 @@ static inline void far_lock(far_mutex *mutex)
 
 static inline void far_unlock(far_mutex *mutex)
 {
-    if (FAR_UNLIKELY(atomic_exchange_explicit(&mutex->word, FAR_MUTEX_FREE, memory_order_release) ==
+    if (FAR_UNLIKELY(atomic_exchange_explicit(&mutex->word, FAR_MUTEX_FREE, memory_order_release) &
                      FAR_MUTEX_SLEEPERS))
         far_futex_wake(&mutex->word, 1);
+}
+
+/* Tries for about as long as a short section lasts, and never sleeps. */
+static inline bool far_try_lock_briefly(far_mutex *mutex)
+{
+    return far_try_lock(mutex) || far_try_lock_again(mutex);
+}
+
+/* Takes the lock, or else tells its holder that there is more to do and returns false. A mutex that
+ * is told is always left through far_unlock_unless_told. */
+static inline bool far_lock_or_tell(far_mutex *mutex)
+{
+    for (uint32_t seen = FAR_MUTEX_FREE;;)
+        if (atomic_compare_exchange_weak(&mutex->word, &seen,
+                                         seen ? seen | FAR_MUTEX_TOLD : FAR_MUTEX_HELD))
+            return !seen;
+}
+
+/* Returns false, with the lock still held, if it has been told since the last such call. */
+static inline bool far_unlock_unless_told(far_mutex *mutex)
+{
+    uint32_t seen = FAR_MUTEX_HELD;
+    while (!atomic_compare_exchange_weak(&mutex->word, &seen,
+                                         seen & FAR_MUTEX_TOLD ? seen ^ FAR_MUTEX_TOLD : 0))
+        continue;
+    if (FAR_UNLIKELY(seen == (FAR_MUTEX_HELD | FAR_MUTEX_SLEEPERS)))
+        far_futex_wake(&mutex->word, 1);
+    return !(seen & FAR_MUTEX_TOLD);
 }
 
 /* Counts the threads inside something that can be closed for good. Zero is open and empty. */

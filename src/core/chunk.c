@@ -1,7 +1,6 @@
 #include "core/chunk.h"
 
 #include "base/array.h"
-#include "core/link.h"
 #include "core/route.h"
 #include "core/transfer.h"
 
@@ -95,11 +94,6 @@ void far_chunk_done(far_chunk *chunk, far_status status)
         note_success(piece);
     else
         stops = note_failure(piece, status);
-    if (piece->chunk.kind == FAR_CHUNK_NOTIFY) {
-        far_lock(&piece->route->link->lock);
-        far_chain_remove(&piece->unconfirmed);
-        far_unlock(&piece->route->link->lock);
-    }
     far_route_finish(piece, status);
     if (stops)
         far_transfer_halt(transfer);

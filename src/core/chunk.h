@@ -30,7 +30,7 @@ typedef struct far_piece {
 
     bool counted;          /* in its route's and rail's windows */
     uint32_t generation;   /* of its rail's sampler */
-    far_chain unconfirmed; /* a notification's place in its link */
+    far_chain unconfirmed; /* a notification's place in its route */
 } far_piece;
 
 static inline far_piece *far_piece_of(const far_chunk *chunk)

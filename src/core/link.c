@@ -24,7 +24,6 @@ static far_status open_link(far_peer *peer, unsigned backend_index)
     made->backend = slot->table;
     far_mutex_init(&made->lock);
     far_chain_init(&made->routes);
-    far_chain_init(&made->unconfirmed);
     far_status status = slot->table->link_open(slot->state, made, &made->context);
     if (status == FAR_OK)
         atomic_store(&peer->links[backend_index], made);

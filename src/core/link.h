@@ -11,14 +11,18 @@ struct far_link {
     const far_backend *backend;
     void *context;
 
-    far_mutex lock; /* taken after a route's */
+    _Atomic uint32_t unsettled;   /* its share of the peer's */
+    _Atomic uint64_t last_number; /* of a notification */
+
+    far_mutex lock;
     far_chain routes;
-    uint64_t last_number;  /* of a notification */
-    far_chain unconfirmed; /* notifications that may be sent again, oldest first */
 };
 
 /* The peer's link for one of the agent's open backends. The caller is inside the peer's gate. */
 far_status far_link_get(far_peer *peer, unsigned backend_index, far_link **link);
+
+/* A bit for each backend whose link is unsettled. */
+uint32_t far_links_unsettled(const far_peer *peer);
 
 void far_links_close(far_peer *peer);
 void far_links_free(far_peer *peer);

@@ -36,7 +36,7 @@ static far_status count_rail(struct census *census, const far_rail *rail)
     return FAR_OK;
 }
 
-/* A link's lock is taken after a route's, so it is not kept. Routes are only ever added. */
+/* Routes are only ever added. */
 static far_route *next_route(far_link *link, const far_route *route)
 {
     far_lock(&link->lock);
@@ -52,7 +52,7 @@ static far_status count_route(struct census *census, far_route *route)
     FAR_CHAIN_EACH (node, &route->rails)
         if (status == FAR_OK)
             status = count_rail(census, FAR_CONTAINER(node, far_rail, node));
-    far_unlock(&route->lock);
+    far_route_unlock(route);
     return status;
 }
 

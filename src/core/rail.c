@@ -55,7 +55,7 @@ void far_rail_set_latency(far_rail *rail, uint64_t latency)
     far_lock(&rail->route->lock);
     rail->latency = latency;
     rail->sampler.least_time = 2 * latency;
-    far_unlock(&rail->route->lock);
+    far_route_unlock(rail->route);
 }
 
 /* An urgent chunk's time is mostly a round trip, which says nothing of the rail's speed. */

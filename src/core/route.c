@@ -33,6 +33,8 @@ far_status far_route_create(far_link *link, const far_route_shape *shape, far_ro
         shape->flags & FAR_ROUTE_SAMPLED && link->peer->agent->options.rail_sampling != FAR_OFF;
     made->task.run = far_route_run;
     far_mutex_init(&made->lock);
+    made->inbox = FAR_INBOX_OF(far_transfer, next_in_inbox);
+    far_chain_init(&made->unconfirmed);
     far_chain_init(&made->rails);
     far_chain_init(&made->small);
     far_chain_init(&made->bulk);
@@ -73,36 +75,73 @@ static bool is_wanted(const far_transfer *transfer)
     return !far_transfer_stopping(transfer) && !atomic_load(&transfer->run.rerouting);
 }
 
+static far_chain *queue_for(far_route *route, const far_transfer *transfer)
+{
+    return transfer->run.slicer.small ? &route->small : &route->bulk;
+}
+
 static void enqueue(far_route *route, far_transfer *transfer)
 {
     if (!far_chain_empty(&transfer->route_node))
         return;
     far_refs_hold(&transfer->holds);
-    far_chain_append(transfer->run.slicer.small ? &route->small : &route->bulk,
-                     &transfer->route_node);
+    far_chain_append(queue_for(route, transfer), &transfer->route_node);
+}
+
+static void empty_inbox(far_route *route)
+{
+    for (far_transfer *each = far_inbox_take(&route->inbox); each; each = each->next_in_inbox)
+        far_chain_append(queue_for(route, each), &each->route_node);
 }
 
 /* The eager route whose chunks this thread is issuing. A chunk that comes back within submit must
  * not start that again, or the stack would grow with the transfer. */
 static _Thread_local const far_route *issuing;
 
+/* Sets `ready` and returns it. It is true in any case if another thread has left work meanwhile. */
+static bool unlock(far_route *route, bool ready)
+{
+    for (;; ready = true) {
+        if (ready != atomic_load_explicit(&route->ready, memory_order_relaxed))
+            atomic_store(&route->ready, ready);
+        if (far_unlock_unless_told(&route->lock))
+            return ready;
+        empty_inbox(route);
+    }
+}
+
+/* The same, and makes sure that a route which is ready has a thread. */
+static bool unlock_and_summon(far_route *route, bool ready)
+{
+    ready = unlock(route, ready);
+    if (ready && issuing != route && atomic_load(&route->drivers) == 0)
+        far_route_summon(route);
+    return ready;
+}
+
+void far_route_unlock(far_route *route)
+{
+    if (far_unlock_unless_told(&route->lock))
+        return;
+    empty_inbox(route);
+    (void)unlock_and_summon(route, true);
+}
+
 static bool issue_and_unlock(far_route *route, far_transfer *preferred);
 
 void far_route_unlock_and_resume(far_route *route)
 {
     bool queued = is_queued(route);
-    if (queued && route->shape.flags & FAR_ROUTE_EAGER && !issuing) {
-        issuing = route;
-        for (bool more = issue_and_unlock(route, NULL); more;)
-            more = far_route_issue(route, NULL);
-        issuing = NULL;
+    if (!queued || !(route->shape.flags & FAR_ROUTE_EAGER) || issuing) {
+        (void)unlock_and_summon(route, queued);
         return;
     }
-    if (queued != atomic_load_explicit(&route->ready, memory_order_relaxed))
-        atomic_store(&route->ready, queued);
-    far_unlock(&route->lock);
-    if (queued && issuing != route && atomic_load(&route->drivers) == 0)
-        far_route_summon(route);
+    issuing = route;
+    while (issue_and_unlock(route, NULL) &&
+           atomic_load_explicit(&route->ready, memory_order_relaxed) &&
+           (far_try_lock_briefly(&route->lock) || far_lock_or_tell(&route->lock)))
+        continue;
+    issuing = NULL;
 }
 
 void far_route_fail(far_route *route, far_status status)
@@ -118,20 +157,21 @@ bool far_route_is_busy(far_route *route)
 {
     far_lock(&route->lock);
     bool busy = is_queued(route) || atomic_load(&route->in_flight);
-    far_unlock(&route->lock);
+    far_route_unlock(route);
     return busy;
 }
 
 void far_route_withdraw(far_route *route, far_transfer *transfer)
 {
     far_lock(&route->lock);
+    empty_inbox(route);
     /* The transfer may have moved on to another route, whose lock then guards these fields. */
     bool here = atomic_load(&transfer->run.route) == route;
     bool queued = here && far_chain_remove(&transfer->route_node);
     far_piece *retries = here ? transfer->run.retries : NULL;
     if (here)
         transfer->run.retries = NULL;
-    far_unlock(&route->lock);
+    far_route_unlock(route);
 
     while (retries) {
         far_piece *piece = retries;
@@ -219,8 +259,7 @@ static void fail_and_unlock(far_route *route, far_transfer *transfer)
     far_status status = far_fail(route->failure, "%s",
                                  route->failure_message ? route->failure_message : "no rail is up");
     far_refs_hold(&transfer->holds);
-    atomic_store(&route->ready, true);
-    far_unlock(&route->lock);
+    (void)unlock_and_summon(route, true);
     far_transfer_stop(transfer, status);
     far_route_withdraw(route, transfer);
     far_transfer_drop(transfer);
@@ -236,11 +275,8 @@ static bool issue_and_unlock(far_route *route, far_transfer *preferred)
         fail_and_unlock(route, transfer);
         return true;
     }
-    if (!rail) {
-        atomic_store_explicit(&route->ready, false, memory_order_relaxed);
-        far_unlock(&route->lock);
-        return false;
-    }
+    if (!rail)
+        return unlock_and_summon(route, false);
     far_piece *piece = next_piece(route, transfer, max_bytes);
     if (piece)
         count_out(route, piece, rail);
@@ -248,12 +284,8 @@ static bool issue_and_unlock(far_route *route, far_transfer *preferred)
     far_chain_remove(&transfer->route_node);
     if (transfer->run.retries || !transfer->run.slicer.finished)
         enqueue(route, transfer);
-    bool more = is_queued(route);
-    if (more != atomic_load_explicit(&route->ready, memory_order_relaxed))
-        atomic_store(&route->ready, more);
-    far_unlock(&route->lock);
 
-    if (more && issuing != route)
+    if (unlock(route, is_queued(route)) && issuing != route)
         far_route_summon(route);
     if (piece)
         submit(route, transfer, piece, rail);
@@ -286,12 +318,34 @@ static void prepare_slicer(const far_route_shape *shape, far_transfer *transfer)
     }
 }
 
+/* Queues the transfer and returns with the lock. If that is held, it goes through the inbox
+ * instead, and this returns false. */
+static bool lock_and_enqueue(far_route *route, far_transfer *transfer)
+{
+    if (far_try_lock_briefly(&route->lock)) {
+        empty_inbox(route); /* this thread may have left an earlier one there */
+        if (is_wanted(transfer))
+            enqueue(route, transfer);
+        return true;
+    }
+    far_refs_hold(&transfer->holds);
+    (void)far_inbox_put(&route->inbox, transfer);
+    if (far_lock_or_tell(&route->lock)) {
+        empty_inbox(route);
+        far_route_unlock_and_resume(route);
+    }
+    /* Whoever stops it stores the order and then empties the inbox, so one of us sees the other. */
+    if (!is_wanted(transfer))
+        far_route_withdraw(route, transfer);
+    return false;
+}
+
 void far_route_start(far_route *route, far_transfer *transfer)
 {
     prepare_slicer(&route->shape, transfer);
     atomic_store(&transfer->run.route, route);
     bool small = transfer->run.slicer.small;
-    if (small && route->shape.flags & FAR_ROUTE_DIRECT) {
+    if (small && route->shape.flags & FAR_ROUTE_DIRECT && transfer->run.phase != FAR_PHASE_NOTIFY) {
         if (!is_wanted(transfer))
             return;
         far_refs_hold(&transfer->holds);
@@ -300,9 +354,8 @@ void far_route_start(far_route *route, far_transfer *transfer)
         return;
     }
 
-    far_lock(&route->lock);
-    if (is_wanted(transfer))
-        enqueue(route, transfer);
+    if (!lock_and_enqueue(route, transfer))
+        return;
     if (!small || route->urgent_chunks >= MOST_URGENT_CHUNKS ||
         route->shape.flags & FAR_ROUTE_EAGER) {
         far_route_unlock_and_resume(route);
@@ -311,6 +364,7 @@ void far_route_start(far_route *route, far_transfer *transfer)
     /* The caller may never wait, so a backend that needs polling gets a driver. */
     const far_link *link = route->link;
     if (issue_and_unlock(route, NULL) && link->backend->poll &&
+        !(route->shape.flags & FAR_ROUTE_SIGNALLED) &&
         atomic_load_explicit(&route->in_flight, memory_order_relaxed) &&
         atomic_load(&route->drivers) == 0)
         far_route_nudge(route, NULL);
@@ -339,6 +393,8 @@ void far_route_finish(far_piece *piece, far_status status)
         return;
     far_lock(&route->lock);
     count_back(route, piece, status);
+    if (piece->chunk.kind == FAR_CHUNK_NOTIFY)
+        far_chain_remove(&piece->unconfirmed);
     if (!embedded) {
         piece->next = route->spares;
         route->spares = piece;
@@ -352,7 +408,7 @@ bool far_route_retry(far_piece *piece)
     far_transfer *transfer = piece->transfer;
     far_lock(&route->lock);
     if (!is_wanted(transfer)) {
-        far_unlock(&route->lock);
+        far_route_unlock(route);
         return false;
     }
     count_back(route, piece, FAR_ERR_CANCELLED);

@@ -4,7 +4,7 @@
 #ifndef FAR_CORE_ROUTE_H
 #define FAR_CORE_ROUTE_H
 
-#include "base/sync.h"
+#include "base/inbox.h"
 #include "core/chunk.h"
 
 struct far_route {
@@ -14,11 +14,15 @@ struct far_route {
     far_chain node; /* in the link */
     bool sampling;
 
-    far_mutex lock; /* never held together with a transfer's */
+    /* Never held together with a transfer's. A thread that posts does not wait for it: it leaves
+     * the transfer, with a hold, in the inbox. */
+    far_mutex lock;
+    far_inbox inbox;
     far_chain rails;
     far_chain small;        /* transfers with chunks to issue, which each give the queue a hold */
     far_chain bulk;         /* served in turns */
     unsigned urgent_chunks; /* in flight */
+    far_chain unconfirmed;  /* notifications that may be sent again, oldest first */
     far_piece *spares;
     far_status failure; /* from far_route_fail */
     char *failure_message;
@@ -50,6 +54,9 @@ void far_route_finish(far_piece *piece, far_status status);
 
 /* Takes back a chunk to issue it again. Returns false, and does nothing, if it is not wanted. */
 bool far_route_retry(far_piece *piece);
+
+/* The lock is left through these two alone. */
+void far_route_unlock(far_route *route);
 
 /* Unlocks after a change that may let a chunk go, and makes sure that somebody will issue it. */
 void far_route_unlock_and_resume(far_route *route);

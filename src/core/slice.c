@@ -75,14 +75,13 @@ static void cut_data(far_transfer *transfer, uint64_t max_bytes, uint64_t max_bl
         slicer->block = transfer->blocks; /* past any empty ones */
 }
 
-static void number_notification(far_link *link, far_piece *piece)
+/* Under the route's lock. */
+static void number_notification(far_route *route, far_piece *piece)
 {
-    far_lock(&link->lock);
-    piece->chunk.number = ++link->last_number;
-    far_chain_append(&link->unconfirmed, &piece->unconfirmed);
+    piece->chunk.number = atomic_fetch_add(&route->link->last_number, 1) + 1;
+    far_chain_append(&route->unconfirmed, &piece->unconfirmed);
     piece->chunk.floor =
-        FAR_CONTAINER(link->unconfirmed.next, far_piece, unconfirmed)->chunk.number;
-    far_unlock(&link->lock);
+        FAR_CONTAINER(route->unconfirmed.next, far_piece, unconfirmed)->chunk.number;
 }
 
 void far_slice(far_transfer *transfer, far_route *route, uint64_t max_bytes, uint64_t max_blocks,
@@ -111,7 +110,7 @@ void far_slice(far_transfer *transfer, far_route *route, uint64_t max_bytes, uin
         chunk->reply = transfer->reply;
         chunk->reply_length = transfer->reply_length;
     } else {
-        number_notification(route->link, piece);
+        number_notification(route, piece);
     }
 }
 

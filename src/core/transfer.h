@@ -110,6 +110,7 @@ struct far_transfer {
     far_chain watch_node; /* under the worker's lock; also chains the cache */
     far_chain wait_node;  /* under the peer's lock */
     far_chain route_node; /* under the route's lock */
+    far_transfer *next_in_inbox;
     far_queue_entry entry;
     far_task stream_task;
     far_gpu_mark *mark;

@@ -1,6 +1,7 @@
 #include "storage/feed.h"
 
 #include "base/clock.h"
+#include "base/inbox.h"
 #include "base/options.h"
 #include "base/thread.h"
 #include "core/agent.h"
@@ -25,6 +26,7 @@ struct far_feed {
     void *handler_context;
 
     far_mutex lock;
+    far_inbox inbox; /* of chunks, on their way to the backlog; the lock is told of each */
     far_backlog backlog;
     far_storage_job *current; /* the one job that is partly cut into requests */
     far_storage_request *free;
@@ -53,6 +55,7 @@ far_status far_feed_create(far_agent *agent, const far_storage_request_rules *ru
     made->spin = far_or_zero(far_agent_settings(agent)->spin);
     made->doorbell = -1;
     far_mutex_init(&made->lock);
+    made->inbox = FAR_INBOX_OF(far_chunk, next);
     far_flusher_init(&made->flusher, agent);
     made->requests = calloc(requests, sizeof *made->requests);
     made->parts = calloc(requests * rules->most_parts, sizeof *made->parts);
@@ -136,10 +139,16 @@ void far_feed_destroy(far_feed *feed)
 /* Returns whether the feed is ready. */
 static bool unlock(far_feed *feed)
 {
-    bool ready = feed->free && (feed->current || !far_backlog_empty(&feed->backlog));
-    if (ready != atomic_load_explicit(&feed->ready, memory_order_relaxed))
-        atomic_store(&feed->ready, ready);
-    far_unlock(&feed->lock);
+    bool ready;
+    do {
+        for (far_chunk *chunk = far_inbox_take(&feed->inbox), *next; chunk; chunk = next) {
+            next = chunk->next;
+            far_backlog_push(&feed->backlog, chunk);
+        }
+        ready = feed->free && (feed->current || !far_backlog_empty(&feed->backlog));
+        if (ready != atomic_load_explicit(&feed->ready, memory_order_relaxed))
+            atomic_store(&feed->ready, ready);
+    } while (!far_unlock_unless_told(&feed->lock));
     return ready;
 }
 
@@ -159,9 +168,9 @@ void far_feed_submit(far_feed *feed, far_chunk *chunk, far_storage_job *job)
         return;
     }
     chunk->scratch[0].pointer = job;
-    far_lock(&feed->lock);
-    far_backlog_push(&feed->backlog, chunk);
-    unlock_and_wake(feed);
+    (void)far_inbox_put(&feed->inbox, chunk);
+    if (far_lock_or_tell(&feed->lock))
+        unlock_and_wake(feed);
 }
 
 static void end_job(far_storage_job *job)
@@ -193,7 +202,7 @@ void far_feed_sweep(far_feed *feed)
         ended = feed->current->requests ? NULL : feed->current;
         feed->current = NULL;
     }
-    (void)unlock(feed);
+    unlock_and_wake(feed);
 
     if (ended)
         end_job(ended);

@@ -19,12 +19,14 @@ far_status far_local_make_route(far_local_link *link, far_way way, far_route **r
         far_cuda_shape(way, threads, &shape);
     } else if (way == FAR_WAY_RING) {
         /* The window fits the second-level cache, and each side gets half of the threads. */
+        shape.flags = FAR_ROUTE_SIGNALLED;
         shape.chunk_bytes = 128 * FAR_KIB;
         shape.least_chunk_bytes = shape.small_bytes = 32 * FAR_KIB;
         shape.drivers = (threads + 1) / 2;
         shape.window = 4 + 4 * shape.drivers;
     } else if (way == FAR_WAY_MAPPED_WRITE || way == FAR_WAY_CMA_WRITE) {
         /* The window is deep, so that the initiator can sleep while the owner copies. */
+        shape.flags = FAR_ROUTE_SIGNALLED;
         shape.drivers = 1;
         shape.window = 64;
     } else {

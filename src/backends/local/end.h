@@ -39,7 +39,8 @@ typedef struct far_end {
     far_mutex lock;
     far_chain outbox; /* what the socket has had no room for */
     size_t letters;
-    far_table lent; /* this process's allocations that the other was offered */
+    far_table lent;             /* this process's allocations that the other was offered */
+    _Atomic uint64_t taken[64]; /* some that it has mapped, by their low bits; read with no lock */
     uint64_t last_serial;
     far_anchor *anchor; /* made on first use */
 

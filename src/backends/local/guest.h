@@ -16,7 +16,7 @@ typedef struct far_guest {
     _Atomic uint32_t urgent_taken;
     _Atomic uint32_t bulk_taken;
     _Atomic unsigned servers;
-    uint32_t answers_put;
+    _Atomic uint32_t answers_put;
     unsigned unrung; /* answers since the last bell */
 
     char name[];

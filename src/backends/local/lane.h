@@ -11,10 +11,10 @@
 #define FAR_LANE_UNIT (16 * FAR_KIB)
 #define FAR_LANE_MOST_UNITS 512
 
-/* One end's threads put, and the other's take, each under their end's lock. */
+/* One end's threads put, with no lock, and the other's take in that order under their end's lock.
+ * The cell of the nth put holds the low 16 bits of n over the request's number. */
 typedef struct far_lane_queue {
-    _Alignas(FAR_CACHE_LINE) _Atomic uint32_t put;
-    _Atomic uint16_t numbers[FAR_LANE_MOST_UNITS];
+    _Alignas(FAR_CACHE_LINE) _Atomic uint32_t cells[FAR_LANE_MOST_UNITS];
 } far_lane_queue;
 
 /* Whoever puts then loads `attended`, and the last to stop attending then looks at the queues. */
@@ -110,21 +110,21 @@ static inline far_request *far_lane_request(far_lane *lane, uint32_t number)
 }
 
 /* `*put` and `taken` are each end's own counts. */
-static inline void far_lane_put(far_lane_queue *queue, uint32_t *put, uint32_t number)
+static inline void far_lane_put(far_lane_queue *queue, _Atomic uint32_t *put, uint32_t number)
 {
-    atomic_store_explicit(&queue->numbers[*put % FAR_LANE_MOST_UNITS], (uint16_t)number,
-                          memory_order_relaxed);
-    atomic_store(&queue->put, ++*put);
+    uint32_t before = atomic_fetch_add_explicit(put, 1, memory_order_relaxed);
+    atomic_store(&queue->cells[before % FAR_LANE_MOST_UNITS], (before + 1) << 16 | number);
 }
 
 static inline bool far_lane_has_more(const far_lane_queue *queue, uint32_t taken)
 {
-    return atomic_load(&queue->put) != taken;
+    return atomic_load(&queue->cells[taken % FAR_LANE_MOST_UNITS]) >> 16 == (uint16_t)(taken + 1);
 }
 
 static inline uint32_t far_lane_peek(const far_lane_queue *queue, uint32_t taken)
 {
-    return atomic_load_explicit(&queue->numbers[taken % FAR_LANE_MOST_UNITS], memory_order_relaxed);
+    return (uint16_t)atomic_load_explicit(&queue->cells[taken % FAR_LANE_MOST_UNITS],
+                                          memory_order_relaxed);
 }
 
 #endif

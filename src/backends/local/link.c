@@ -136,9 +136,8 @@ void far_local_take_pulse(far_local_link *link)
 
 void far_local_keep_pulse(far_local_link *link)
 {
-    if (!link->pulsing)
+    if (!atomic_load(&link->pulsing) && !atomic_exchange(&link->pulsing, true))
         far_loop_defer(link->end.local->loop, &link->pulse, PULSE_PERIOD);
-    link->pulsing = true;
 }
 
 static void run_pulse(far_task *task)
@@ -152,8 +151,8 @@ static void run_pulse(far_task *task)
     if (link->posted || link->parked)
         far_local_keep_pulse(link);
     far_unlock(&end->lock);
-    far_local_unpark(
-        link); /* a request that failed before it was posted has left room unannounced */
+    /* A request that failed before it was posted has left room unannounced. */
+    far_local_unpark(link);
 }
 
 /* ---- Messages ---- */

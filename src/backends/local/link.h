@@ -51,7 +51,8 @@ typedef struct far_local_dial {
 typedef struct far_slot {
     far_chunk *chunk; /* null if that was handed back early */
     uint32_t units;
-    bool posted; /* and its answer has not been taken; until then the rest is the sweeper's too */
+    /* And its answer has not been taken. Meanwhile the rest is under the end's lock. */
+    atomic_bool posted;
     bool unsettled;
     bool on_gpu;      /* its local side */
     far_cursor begin; /* a chunk of very many regions takes several requests in a row */
@@ -77,16 +78,18 @@ typedef struct far_local_link {
     atomic_bool mapped_denied;
     far_race races[2]; /* for reads, and for writes */
 
-    /* Written under the end's lock. */
-    uint64_t busy_units[FAR_LANE_MOST_UNITS / 64];
-    uint32_t urgent_put;
-    uint32_t bulk_put;
-    _Atomic uint32_t answers_taken;
+    /* A thread that posts changes these with no lock. */
+    _Atomic uint64_t busy_units[FAR_LANE_MOST_UNITS / 64];
+    _Atomic uint32_t urgent_put;
+    _Atomic uint32_t bulk_put;
     _Atomic uint32_t posted;      /* requests */
     _Atomic uint64_t posted_work; /* the sum of theirs */
     _Atomic uint64_t eager_until; /* an answer from a GPU is due before this time */
+    atomic_bool pulsing; /* looked at after `posted` has grown, and cleared before it is read */
+
+    /* Written under the end's lock. */
+    _Atomic uint32_t answers_taken;
     uint32_t attendants;
-    bool pulsing;
     far_chunk *parked; /* they wait for room in the lane, or for a loan */
     far_table wanted;  /* the allocations that were asked for */
 } far_local_link;
@@ -131,7 +134,7 @@ void far_local_hand_back(far_local_link *link, far_chunk *chunk, far_status stat
 void far_local_park(far_local_link *link, far_chunk *chunk);
 void far_local_unpark(far_local_link *link);
 
-/* Has the loop look whether the owner lives: now, or under the end's lock from time to time. */
+/* Has the loop look whether the owner lives: now, or from time to time while chunks are out. */
 void far_local_take_pulse(far_local_link *link);
 void far_local_keep_pulse(far_local_link *link);
 

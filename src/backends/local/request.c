@@ -17,7 +17,7 @@
 /* A GPU answers sooner than a sleeper wakes, and takes no processor from the initiator. */
 #define GPU_ANSWER_TIME FAR_MILLISECOND
 
-/* ---- Room in the lane, under the end's lock ---- */
+/* ---- Room in the lane ---- */
 
 static uint32_t units_for(const far_chunk *chunk)
 {
@@ -32,26 +32,45 @@ static uint32_t units_for(const far_chunk *chunk)
     return (uint32_t)(far_round_up(bytes, FAR_LANE_UNIT) / FAR_LANE_UNIT);
 }
 
-static void flip_units(far_local_link *link, uint32_t first, uint32_t units)
+/* The units from `unit` to `end` that lie in its word of `busy_units`. */
+static uint64_t bits_of(uint32_t unit, uint32_t end)
 {
-    for (uint32_t unit = first; unit < first + units; unit++)
-        link->busy_units[unit / 64] ^= UINT64_C(1) << unit % 64;
+    return UINT64_MAX >> (64 - far_min(end - unit, 64)) << unit % 64;
+}
+
+static void free_units(far_local_link *link, uint32_t first, uint32_t end)
+{
+    for (uint32_t unit = first; unit < end; unit += 64 - unit % 64)
+        atomic_fetch_and(&link->busy_units[unit / 64], ~bits_of(unit, end));
+}
+
+/* Takes them all and returns `first`, or takes none and returns a unit just past a busy one. */
+static uint32_t claim_units(far_local_link *link, uint32_t first, uint32_t end)
+{
+    for (uint32_t unit = first; unit < end; unit += 64 - unit % 64) {
+        _Atomic uint64_t *word = &link->busy_units[unit / 64];
+        uint64_t bits = bits_of(unit, end);
+        uint64_t seen = atomic_load(word);
+        while (!(seen & bits) && !atomic_compare_exchange_weak(word, &seen, seen | bits))
+            continue;
+        if (seen & bits) {
+            free_units(link, first, unit);
+            return unit - unit % 64 + 64 - (uint32_t)__builtin_clzll(seen & bits);
+        }
+    }
+    return first;
 }
 
 /* Takes the lowest room, which is the likeliest to be in a cache. */
 static far_slot *reserve(far_local_link *link, far_chunk *chunk)
 {
     uint32_t units = units_for(chunk);
-    for (uint32_t first = 0, unit = 0; unit < link->end.lane_units; unit++) {
-        if (link->busy_units[unit / 64] >> unit % 64 & 1) {
-            unit += link->slots[unit].units - 1;
-            first = unit + 1;
-        } else if (unit + 1 - first == units) {
-            flip_units(link, first, units);
-            link->slots[first] = (far_slot){.chunk = chunk, .units = units};
+    for (uint32_t first = 0, next; first + units <= link->end.lane_units; first = next)
+        if ((next = claim_units(link, first, first + units)) == first) {
+            link->slots[first].chunk = chunk;
+            link->slots[first].units = units;
             return &link->slots[first];
         }
-    }
     return NULL;
 }
 
@@ -65,19 +84,21 @@ static far_request *request_of(const far_local_link *link, const far_slot *slot)
     return far_lane_request(link->end.lane, number_of(link, slot));
 }
 
+/* Under the end's lock, so that no chunk is parked just after the room has come. */
 static void vacate(far_local_link *link, far_slot *slot)
 {
-    flip_units(link, number_of(link, slot), slot->units);
+    uint32_t end = number_of(link, slot) + slot->units;
     *slot = (far_slot){0};
+    free_units(link, number_of(link, slot), end);
 }
 
 static void set_posted(far_local_link *link, far_slot *slot, bool posted)
 {
     uint64_t sign = posted ? 1 : UINT64_MAX;
-    slot->posted = posted;
-    atomic_store_explicit(&link->posted, link->posted + (uint32_t)sign, memory_order_relaxed);
-    atomic_store_explicit(&link->posted_work, link->posted_work + sign * slot->work,
-                          memory_order_relaxed);
+    atomic_fetch_add(&link->posted, (uint32_t)sign);
+    if (slot->work)
+        atomic_fetch_add_explicit(&link->posted_work, sign * slot->work, memory_order_relaxed);
+    atomic_store_explicit(&slot->posted, posted, memory_order_release);
 }
 
 /* ---- Posting. The caller holds `use`, and has the slot to itself ---- */
@@ -186,33 +207,52 @@ static far_status lend(far_local_link *link, const far_slot *slot, const far_bat
     return status;
 }
 
+/* Whether `lend` is known to have nothing to do. */
+static bool is_lent(const far_local_link *link, far_way way, const far_region_table *sources)
+{
+    if (way != FAR_WAY_MAPPED_WRITE)
+        return far_path_of(way) != FAR_PATH_CUDA;
+    for (uint32_t i = 0; i < sources->count; i++)
+        if (!far_share_is_taken(&link->end, far_region_view_of(sources->regions[i])->allocation))
+            return false;
+    return !atomic_load(&link->mapped_denied);
+}
+
+/* Once it is posted, a sweep may hand the chunk back. */
+static void enqueue(far_local_link *link, far_slot *slot)
+{
+    far_end *end = &link->end;
+    bool urgent = slot->chunk->flags & FAR_CHUNK_URGENT;
+    if (far_way_of(slot->chunk) == FAR_WAY_GPU_WRITE && end->local->settings->spin != FAR_OFF)
+        atomic_store_explicit(&link->eager_until, far_now() + GPU_ANSWER_TIME,
+                              memory_order_relaxed);
+    set_posted(link, slot, true);
+    far_lane_put(urgent ? &end->lane->urgent : &end->lane->bulk,
+                 urgent ? &link->urgent_put : &link->bulk_put, number_of(link, slot));
+    far_local_keep_pulse(link);
+}
+
 /* Takes the status of filling it. `batch` is null if nothing is lent. */
 static far_status publish(far_local_link *link, far_slot *slot, const far_batch *batch,
                           far_status status)
 {
     far_end *end = &link->end;
     far_chunk *chunk = slot->chunk;
-    far_way way = far_way_of(chunk);
-    far_lock(&end->lock);
-    if (status == FAR_OK && batch)
-        status = lend(link, slot, batch);
-    if (status != FAR_OK) {
-        vacate(link, slot);
+    if (status == FAR_OK && (!batch || is_lent(link, far_way_of(chunk), &batch->local))) {
+        enqueue(link, slot);
+    } else {
+        far_lock(&end->lock);
+        if (status == FAR_OK)
+            status = lend(link, slot, batch);
+        if (status == FAR_OK)
+            enqueue(link, slot);
+        else
+            vacate(link, slot);
         if (status == FAR_PENDING)
             far_local_park(link, chunk);
         far_unlock(&end->lock);
-        return status;
+        FAR_TRY(status);
     }
-    set_posted(link, slot, true);
-    if (way == FAR_WAY_GPU_WRITE && end->local->settings->spin != FAR_OFF)
-        atomic_store_explicit(&link->eager_until, far_now() + GPU_ANSWER_TIME,
-                              memory_order_relaxed);
-    if (chunk->flags & FAR_CHUNK_URGENT)
-        far_lane_put(&end->lane->urgent, &link->urgent_put, number_of(link, slot));
-    else
-        far_lane_put(&end->lane->bulk, &link->bulk_put, number_of(link, slot));
-    far_local_keep_pulse(link);
-    far_unlock(&end->lock);
     far_end_ring(end, &end->lane->owner);
     return FAR_PENDING;
 }
@@ -229,11 +269,13 @@ static far_status post(far_local_link *link, far_slot *slot)
 far_status far_local_request(far_local_link *link, far_chunk *chunk)
 {
     FAR_TRY(far_end_check(&link->end));
-    far_lock(&link->end.lock);
     far_slot *slot = reserve(link, chunk);
-    if (!slot)
-        far_local_park(link, chunk);
-    far_unlock(&link->end.lock);
+    if (!slot) {
+        far_lock(&link->end.lock);
+        if (!(slot = reserve(link, chunk)))
+            far_local_park(link, chunk);
+        far_unlock(&link->end.lock);
+    }
     return slot ? post(link, slot) : FAR_PENDING;
 }
 
@@ -463,7 +505,7 @@ far_chunk *far_local_abandon_requests(far_local_link *link, unsigned *unsettled)
     free(link->slots);
     link->slots = NULL;
     link->parked = NULL;
-    memset(link->busy_units, 0, sizeof link->busy_units);
+    free_units(link, 0, FAR_LANE_MOST_UNITS);
     link->urgent_put = link->bulk_put = 0;
     link->answers_taken = link->posted = 0;
     link->posted_work = 0;

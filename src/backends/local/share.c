@@ -34,6 +34,8 @@ static void call_in(far_end *end, uint64_t allocation)
 {
     far_parcel parcel = {.message = {.type = FAR_MESSAGE_FORGET, .loan.allocation = allocation}};
     far_lock(&end->lock);
+    if (far_share_is_taken(end, allocation))
+        atomic_store(&end->taken[allocation % FAR_COUNT(end->taken)], 0);
     if (far_table_remove(&end->lent, allocation))
         (void)far_end_send(end, &parcel);
     far_unlock(&end->lock);
@@ -68,10 +70,14 @@ static far_status offer(far_end *end, far_region *region)
 
 far_status far_share_lend(far_end *end, far_region *region)
 {
-    uintptr_t entry = (uintptr_t)far_table_get(&end->lent, far_region_view_of(region)->allocation);
+    uint64_t allocation = far_region_view_of(region)->allocation;
+    uintptr_t entry = (uintptr_t)far_table_get(&end->lent, allocation);
     if (!entry)
         FAR_TRY(offer(end, region));
-    return entry & TAKEN ? FAR_OK : FAR_PENDING;
+    if (!(entry & TAKEN))
+        return FAR_PENDING;
+    atomic_store(&end->taken[allocation % FAR_COUNT(end->taken)], allocation);
+    return FAR_OK;
 }
 
 void far_share_note_taken(far_end *end, const far_message *message)
@@ -189,4 +195,6 @@ void far_share_end_all(far_end *end)
         far_share_drop(mapping);
     far_table_clear(&end->borrowed);
     far_table_clear(&end->lent);
+    for (size_t i = 0; i < FAR_COUNT(end->taken); i++)
+        atomic_store_explicit(&end->taken[i], 0, memory_order_relaxed);
 }

@@ -14,6 +14,13 @@ void far_share_discount_region(far_local *local, uint64_t allocation);
  * offer, and gives FAR_PENDING until the other end has taken it. */
 far_status far_share_lend(far_end *end, far_region *region);
 
+/* With no lock: whether far_share_lend is known to give FAR_OK. If the loan ends just afterwards,
+ * the other end finds the region's key gone. */
+static inline bool far_share_is_taken(const far_end *end, uint64_t allocation)
+{
+    return atomic_load(&end->taken[allocation % FAR_COUNT(end->taken)]) == allocation;
+}
+
 /* The other end's answer to that offer. */
 void far_share_note_taken(far_end *end, const far_message *message);
 

@@ -1,6 +1,8 @@
 /* A link as the core sees it: routes, submission and polling. */
 #include "backends/rdma/link.h"
 
+#include "base/error.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -8,7 +10,7 @@
 #define SILENCE_HOLDS (10 * FAR_SECOND)
 
 static const far_route_shape data_shape = {
-    .flags = FAR_ROUTE_SAMPLED,
+    .flags = FAR_ROUTE_SAMPLED | FAR_ROUTE_SIGNALLED,
     .chunk_bytes = FAR_RDMA_CHUNK_BYTES,
     .chunk_blocks = FAR_RDMA_CHUNK_BLOCKS,
     .least_chunk_bytes = 32 * FAR_KIB,
@@ -31,7 +33,6 @@ void far_rdma_tick_by(far_rdma_link *link, uint64_t time)
 
 static void take_all(far_chain *from, far_chain *to)
 {
-    far_chain_init(to);
     for (far_chain *node; (node = far_chain_pop(from));)
         far_chain_append(to, node);
 }
@@ -39,6 +40,8 @@ static void take_all(far_chain *from, far_chain *to)
 /* A flight that ends may free a slot for one before it, and arming may reap. */
 static void move_on(far_rdma_link *link)
 {
+    for (far_rdma_flight *each = far_inbox_take(&link->inbox); each; each = each->next_in_inbox)
+        far_chain_append(&link->waiting, &each->node);
     for (bool again = true; again;) {
         const far_chain *last_finished = link->finished.previous;
         link->starving = false;
@@ -59,10 +62,13 @@ void far_rdma_unlock(far_rdma_link *link)
 {
     for (;;) {
         far_chain finished;
-        move_on(link);
-        take_all(&link->finished, &finished);
-        far_chain *chore = far_chain_pop(&link->chores);
-        far_unlock(&link->lock);
+        far_chain *chore = NULL;
+        far_chain_init(&finished);
+        do {
+            move_on(link);
+            take_all(&link->finished, &finished);
+            chore = chore ? chore : far_chain_pop(&link->chores);
+        } while (!far_unlock_unless_told(&link->lock));
         for (far_chain *node; (node = far_chain_pop(&finished));)
             far_rdma_flight_hand_back(far_rdma_flight_at(node));
         if (!chore)
@@ -80,6 +86,13 @@ void far_rdma_unlock(far_rdma_link *link)
         else
             far_rdma_flight_finish(link, flight, status);
     }
+}
+
+/* For a holder of the lock that has changed no flight. */
+static void unlock_unchanged(far_rdma_link *link)
+{
+    if (!far_unlock_unless_told(&link->lock))
+        far_rdma_unlock(link);
 }
 
 static void on_tick(far_task *task)
@@ -245,8 +258,10 @@ far_status far_rdma_link_route(void *context, const far_query *query, far_answer
             status = need_rail(link, query, answer);
         if (status == FAR_OK && !notifies)
             status = need_route(link, ports, &route);
-        far_unlock(&link->lock); /* no flight has changed */
-        FAR_TRY(status);
+        far_error outcome;
+        far_error_keep(&outcome, status);
+        unlock_unchanged(link);
+        FAR_TRY(far_error_raise(&outcome));
     }
     answer->route = route;
     answer->reason = "both agents have RDMA ports that reach each other";
@@ -264,11 +279,14 @@ void far_rdma_link_submit(void *context, far_chunk *chunk)
         far_chunk_done(chunk, status);
         return;
     }
-    far_lock(&link->lock);
-    if (status == FAR_OK)
-        far_chain_append(&link->waiting, &flight->node);
-    else
+    if (status == FAR_OK) {
+        (void)far_inbox_put(&link->inbox, flight);
+        if (!far_lock_or_tell(&link->lock))
+            return;
+    } else {
+        far_lock(&link->lock);
         far_rdma_flight_finish(link, flight, status);
+    }
     far_rdma_unlock(link);
 }
 
@@ -308,7 +326,7 @@ far_poll far_rdma_link_poll(void *context)
     if (worked)
         far_rdma_unlock(link);
     else
-        far_unlock(&link->lock);
+        unlock_unchanged(link);
     return worked ? FAR_POLL_WORKED : FAR_POLL_SOON;
 }
 
@@ -358,7 +376,7 @@ static far_status read_address(far_rdma_link *link, far_reader reader)
             far_chain_init(&rail->lanes[lane].posted);
     }
     far_route_shape shape = data_shape;
-    shape.flags = 0;
+    shape.flags = FAR_ROUTE_SIGNALLED;
     FAR_TRY(far_random(&link->id, sizeof link->id));
     FAR_TRY(far_route_create(link->core, &shape, &link->notifications));
     return far_rail_add(link->notifications, "control", NULL, NULL);
@@ -375,6 +393,7 @@ far_status far_rdma_link_open(void *state, far_link *core, void **context)
     link->tick.run = on_tick;
     link->tick_at = FAR_RDMA_NEVER;
     far_mutex_init(&link->lock);
+    link->inbox = FAR_INBOX_OF(far_rdma_flight, next_in_inbox);
     far_chain_init(&link->waiting);
     far_chain_init(&link->asking);
     far_chain_init(&link->chores);

@@ -8,6 +8,7 @@
 #include "backends/rdma/rdma.h"
 #include "base/clock.h"
 #include "base/dial.h"
+#include "base/inbox.h"
 
 #define FAR_RDMA_ROUTES 16
 
@@ -77,6 +78,7 @@ typedef enum far_rdma_await {
 /* A chunk. It is on one of the link's lists, or with a thread that is filling its stage. */
 typedef struct far_rdma_flight {
     far_chain node;
+    struct far_rdma_flight *next_in_inbox;
     far_chunk *chunk;
     far_rdma_rail *rail; /* null for a notification or a call */
 
@@ -122,6 +124,7 @@ typedef struct far_rdma_link {
     far_route *notifications;
 
     far_mutex lock;
+    far_inbox inbox;      /* of flights; the lock is told of each */
     atomic_bool usable;   /* it is open, and a rail is up */
     atomic_bool degraded; /* a rail has failed */
     far_task tick;

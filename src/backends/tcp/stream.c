@@ -27,18 +27,17 @@ static bool is_connected(const far_tcp_stream *stream)
 
 static void empty_inbox(far_tcp_stream *stream)
 {
-    if (!atomic_load(&stream->inbox))
-        return;
-    far_chunk *oldest = NULL;
-    for (far_chunk *chunk = atomic_exchange(&stream->inbox, NULL), *next; chunk; chunk = next) {
+    for (far_chunk *chunk = far_inbox_take(&stream->inbox), *next; chunk; chunk = next) {
         next = chunk->next;
-        chunk->next = oldest;
-        oldest = chunk;
+        far_tcp_chunks_push(&stream->waiting, chunk);
     }
-    for (far_chunk *next; oldest; oldest = next) {
-        next = oldest->next;
-        far_tcp_chunks_push(&stream->waiting, oldest);
-    }
+}
+
+/* For a holder of the lock that takes no turn. */
+static void unlock(far_tcp_stream *stream)
+{
+    while (!far_unlock_unless_told(&stream->lock))
+        kick(stream);
 }
 
 /* The reset drops what has not left yet. */
@@ -69,8 +68,7 @@ static far_status converse(far_tcp_stream *stream, bool receiving)
     return far_tcp_turn_end(conduit, !awaits_gpu && !atomic_load(&stream->muted));
 }
 
-/* Called with the lock, which it releases. Returns whether any chunk has ended. */
-static bool turn_and_unlock(far_tcp_stream *stream, bool receiving)
+static void turn(far_tcp_stream *stream, bool receiving)
 {
     empty_inbox(stream);
     far_status status = FAR_OK;
@@ -88,9 +86,20 @@ static bool turn_and_unlock(far_tcp_stream *stream, bool receiving)
     atomic_store_explicit(&stream->heard, stream->conduit.received, memory_order_relaxed);
     atomic_store_explicit(&stream->awaited, (unsigned)(stream->asked - stream->answered),
                           memory_order_relaxed);
-    far_tcp_chunks finished = stream->finished;
-    stream->finished = (far_tcp_chunks){0};
-    far_unlock(&stream->lock);
+}
+
+/* Called with the lock, which it releases. Returns whether any chunk has ended. What other threads
+ * submit during a turn leaves together in the next. */
+static bool turn_and_unlock(far_tcp_stream *stream, bool receiving)
+{
+    far_tcp_chunks finished;
+    for (;; stream->finished = finished, receiving = false) {
+        turn(stream, receiving);
+        finished = stream->finished;
+        stream->finished = (far_tcp_chunks){0};
+        if (far_unlock_unless_told(&stream->lock))
+            break;
+    }
     bool any = finished.first;
     far_tcp_hand_back(&finished);
     return any;
@@ -120,18 +129,11 @@ void far_tcp_stream_submit(far_tcp_stream *stream, far_chunk *chunk)
 {
     far_tcp_chunk_take(chunk);
     atomic_fetch_add(&stream->load, far_tcp_load_of(chunk));
-    if (!stream->bulk) {
-        far_lock(&stream->lock);
-        far_tcp_chunks_push(&stream->waiting, chunk);
-        (void)turn_and_unlock(stream, false);
-        return;
-    }
-    far_chunk *newest = atomic_load(&stream->inbox);
-    do
-        chunk->next = newest;
-    while (!atomic_compare_exchange_weak(&stream->inbox, &newest, chunk));
-    if (!newest)
+    bool first = far_inbox_put(&stream->inbox, chunk);
+    if (stream->bulk && first)
         kick(stream);
+    else if (!stream->bulk && far_lock_or_tell(&stream->lock))
+        (void)turn_and_unlock(stream, false);
 }
 
 void far_tcp_stream_sweep(far_tcp_stream *stream)
@@ -173,6 +175,7 @@ void far_tcp_stream_init(far_tcp_stream *stream, far_tcp *tcp, far_task *alarm, 
     stream->tcp = tcp;
     stream->alarm = alarm;
     stream->bulk = bulk;
+    stream->inbox = FAR_INBOX_OF(far_chunk, next);
     far_mutex_init(&stream->lock);
     stream->conduit.channel.descriptor = -1;
     stream->conduit.loop = bulk ? far_tcp_bulk_loop(tcp) : tcp->loop;
@@ -223,7 +226,7 @@ far_status far_tcp_stream_connect(far_tcp_stream *stream, far_channel channel, u
     } else {
         far_channel_close(&channel);
     }
-    far_unlock(&stream->lock);
+    unlock(stream);
     return status;
 }
 
@@ -246,7 +249,7 @@ far_tcp_remains far_tcp_stream_reset(far_tcp_stream *stream)
     memset(stream->fences, 0, sizeof stream->fences);
     atomic_store(&stream->awaited, 0);
     atomic_store(&stream->condition, FAR_TCP_UNCONNECTED);
-    far_unlock(&stream->lock);
+    unlock(stream);
     return remains;
 }
 
@@ -271,7 +274,7 @@ void far_tcp_stream_fence(far_tcp_stream *stream, uint64_t ticket)
             known |= stream->fences[i].ticket == ticket;
     }
     if (known || !place) {
-        far_unlock(&stream->lock);
+        unlock(stream);
         return;
     }
     *place = (far_tcp_fence){.step = FAR_TCP_FENCE_WANTED, .ticket = ticket};
@@ -290,7 +293,7 @@ bool far_tcp_stream_take_fence(far_tcp_stream *stream, far_tcp_fence *answer)
             stream->fences[i].step = FAR_TCP_FENCE_FREE;
         }
     }
-    far_unlock(&stream->lock);
+    unlock(stream);
     return found;
 }
 
@@ -318,6 +321,6 @@ far_tcp_pulse far_tcp_stream_pulse(far_tcp_stream *stream)
     pulse.fruitless = stream->fruitless;
     pulse.retransmissions = info.tcpi_retransmits;
     pulse.round_trip = info.tcpi_rtt * FAR_MICROSECOND;
-    far_unlock(&stream->lock);
+    unlock(stream);
     return pulse;
 }

@@ -5,6 +5,7 @@
 
 #include "backends/tcp/custody.h"
 #include "backends/tcp/tcp.h"
+#include "base/inbox.h"
 
 enum { FAR_TCP_MOST_REQUESTS = 256, FAR_TCP_MOST_FENCES = 16 };
 
@@ -50,7 +51,7 @@ typedef struct far_tcp_stream {
     bool bulk;
 
     /* These need no lock, which a turn of bulk data holds for long. */
-    far_chunk *_Atomic inbox; /* newest first */
+    far_inbox inbox;          /* of chunks; the lock is told of those that are express */
     _Atomic uint64_t load;    /* of its chunks: their bytes, and one for each */
     _Atomic unsigned awaited; /* replies */
     _Atomic uint64_t heard;   /* grows with input */
