@@ -46,6 +46,16 @@ far_status far_link_get(far_peer *peer, unsigned backend_index, far_link **link)
     return status;
 }
 
+uint32_t far_links_unsettled(const far_peer *peer)
+{
+    uint32_t backends = 0;
+    for (size_t i = 0; i < FAR_MAX_BACKENDS; i++) {
+        const far_link *link = atomic_load(&peer->links[i]);
+        backends |= (uint32_t)(link && atomic_load(&link->unsettled)) << i;
+    }
+    return backends;
+}
+
 void far_links_close(far_peer *peer)
 {
     for (size_t i = 0; i < FAR_MAX_BACKENDS; i++) {
@@ -91,13 +101,14 @@ void far_link_changed(far_link *link)
 
 void far_link_unsettle(far_link *link)
 {
+    atomic_fetch_add(&link->unsettled, 1);
     atomic_fetch_add(&link->peer->unsettled, 1);
 }
 
 void far_link_settle(far_link *link)
 {
-    if (atomic_fetch_sub(&link->peer->unsettled, 1) == 1)
-        far_routing_changed(link->peer);
+    atomic_fetch_sub(&link->unsettled, 1);
+    far_routing_settle(link->peer);
 }
 
 void far_link_hold(far_link *link)

@@ -105,6 +105,10 @@ static far_status add_new(far_agent *agent, const far_metadata *metadata, far_pe
         far_peer_drop(made);
         return status;
     }
+    uint32_t debtors =
+        (uint32_t)(uintptr_t)far_table_remove(&agent->peers.debtors, metadata->incarnation);
+    atomic_store(&made->debtors, debtors);
+    atomic_store(&made->unsettled, (uint32_t)__builtin_popcount(debtors));
     *peer = made;
     return FAR_OK;
 }
@@ -178,9 +182,22 @@ static void begin_closing(far_peer *peer)
         far_watchdog_wake(peer->agent, 0);
 }
 
+static void note_debtors(far_peer *peer)
+{
+    far_peers *peers = &peer->agent->peers;
+    uint32_t debtors = atomic_load(&peer->debtors) | far_links_unsettled(peer);
+    if (!debtors)
+        return;
+    far_lock(&peers->lock);
+    if (far_table_put(&peers->debtors, peer->identity.incarnation, far_pointer(debtors)) != FAR_OK)
+        far_log(FAR_LOG_WARN, "a write to '%s' that may still land is forgotten", peer->name);
+    far_unlock(&peers->lock);
+}
+
 static void finish_closing(far_peer *peer)
 {
     far_gate_drain(&peer->gate);
+    note_debtors(peer);
     far_links_close(peer);
 }
 
@@ -224,6 +241,7 @@ void far_peers_close(far_agent *agent)
     }
     far_table_clear(&peers->by_incarnation);
     far_table_clear(&peers->by_name);
+    far_table_clear(&peers->debtors);
 }
 
 /* ---- Descriptions ---- */

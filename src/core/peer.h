@@ -15,6 +15,10 @@ struct far_peer {
     far_link *_Atomic links[FAR_MAX_BACKENDS]; /* made on first use, and freed with the peer */
     far_mutex linking;                         /* held while one is made, and for nothing else */
     _Atomic uint32_t unsettled;
+
+    /* A bit for each backend that was unsettled when an earlier row of this agent was removed. Each
+     * counts once in `unsettled`, until that backend has connected anew. */
+    _Atomic uint32_t debtors;
     _Atomic uint32_t changes; /* grows when a route that was pending may no longer be */
 
     far_mutex lock;
@@ -36,6 +40,7 @@ typedef struct far_peers {
     far_mutex lock;
     far_table by_incarnation;
     far_table by_name;
+    far_table debtors; /* of removed rows, by incarnation */
 } far_peers;
 
 void far_peers_init(far_peers *peers);

@@ -102,6 +102,29 @@ static far_status choose(far_transfer *transfer, struct choice *choice)
     return explain_no_path(transfer, choice);
 }
 
+/* Connecting stops what a backend had left running at the peer. Gives FAR_OK once all is settled.
+ */
+static far_status collect_debts(far_transfer *transfer, struct choice *choice)
+{
+    far_peer *peer = transfer->peer;
+    const far_backends *backends = &transfer->agent->backends;
+    for (uint32_t rest = atomic_load(&peer->debtors); rest; rest &= rest - 1) {
+        unsigned index = (unsigned)__builtin_ctz(rest);
+        far_query query = {.kind = FAR_CHUNK_NOTIFY,
+                           .allowed = far_paths_of(&backends->slots[index], backends->allowed),
+                           .named = true,
+                           .posted_at = transfer->run.posted_at};
+        far_status status = ask(transfer, index, &query, choice);
+        if (status > FAR_PENDING)
+            return far_fail(status, "an earlier write to '%s' cannot be stopped: %s", peer->name,
+                            choice->error != FAR_OK ? choice->message : "its path is gone");
+        if (status == FAR_OK && atomic_fetch_and(&peer->debtors, ~(1U << index)) >> index & 1)
+            far_routing_settle(peer);
+    }
+    *choice = (struct choice){.message = choice->message};
+    return atomic_load(&peer->unsettled) ? FAR_PENDING : FAR_OK;
+}
+
 static void log_fallback_once(far_transfer *transfer, const struct choice *choice)
 {
     far_backends *backends = &transfer->agent->backends;
@@ -182,7 +205,9 @@ void far_routing_start(far_transfer *transfer)
     do {
         changes = atomic_load(&peer->changes);
         choice = (struct choice){.message = message};
-        status = atomic_load(&peer->unsettled) ? FAR_PENDING : choose(transfer, &choice);
+        status = atomic_load(&peer->unsettled) ? collect_debts(transfer, &choice) : FAR_OK;
+        if (status == FAR_OK)
+            status = choose(transfer, &choice);
     } while (status == FAR_PENDING && !wait_for_change(transfer, changes));
 
     if (status == FAR_OK)
@@ -213,6 +238,12 @@ void far_routing_changed(far_peer *peer)
     far_refs_hold(&peer->refs);
     if (!far_task_schedule(peer->agent, &peer->reconsider))
         far_peer_drop(peer);
+}
+
+void far_routing_settle(far_peer *peer)
+{
+    if (atomic_fetch_sub(&peer->unsettled, 1) == 1)
+        far_routing_changed(peer);
 }
 
 void far_routing_reconsider(far_task *task)

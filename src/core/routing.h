@@ -12,6 +12,7 @@ void far_routing_withdraw(far_transfer *transfer);
 
 /* Has the peer's waiting transfers routed again, by its `reconsider` task. */
 void far_routing_changed(far_peer *peer);
+void far_routing_settle(far_peer *peer); /* takes one from `unsettled` */
 void far_routing_reconsider(far_task *task);
 
 #endif

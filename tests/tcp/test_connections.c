@@ -116,6 +116,28 @@ static void an_abandoned_write_stays_behind_though_its_peer_is_added_anew(void)
     deliver_late(between, two);
 }
 
+static void an_abandoned_write_stays_behind_one_on_another_path(void)
+{
+    const far_transfer_options over_tcp = {.paths = "tcp"};
+    relay *between;
+    duo *two = relay_open(&between, FAR_MIB, "paths=tcp,ring tcp_streams=1", "paths=tcp,ring");
+    plan_verify(duo_bulk(two, FAR_WRITE), &over_tcp);
+    buffer_fill(two->local);
+    relay_hold(between, WRITES, TO_OWNER, true);
+    relay_hold(between, EXPRESS, TO_OWNER, true);
+    job *moving = job_start(duo_small(two, FAR_WRITE, 100000), &over_tcp);
+    check_soon(relay_held_bytes(between, WRITES, TO_OWNER) > 4 * FAR_KIB);
+    check_ok(node_remove(two->caller, two->peer));
+    check_status(job_wait(moving, 0), FAR_ERR_UNKNOWN_OUTCOME);
+
+    /* A row that is never used passes it on. */
+    check_ok(node_remove(two->caller, node_meet(two->caller, two->owner)));
+    two->peer = node_meet(two->caller, two->owner);
+    buffer_fill(two->local);
+    check(strcmp(plan_verify(duo_small(two, FAR_WRITE, 1000), NULL).path, "ring") == 0);
+    deliver_late(between, two);
+}
+
 /* The session, which remembers notifications, ends with its only connection. */
 static void a_notification_whose_reply_is_lost_arrives_once(void)
 {
@@ -279,6 +301,7 @@ int main(int argc, char **argv)
         TEST(a_connection_that_breaks_while_memory_is_out_is_fenced),
         TEST(a_failed_handshake_does_not_pass_for_a_fence),
         TEST(an_abandoned_write_stays_behind_though_its_peer_is_added_anew),
+        TEST(an_abandoned_write_stays_behind_one_on_another_path),
         TEST(a_notification_whose_reply_is_lost_arrives_once),
         TEST(small_transfers_pass_bulk_data_that_is_stuck),
         TEST(either_end_can_demand_tls_which_hides_everything),
