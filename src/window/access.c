@@ -126,17 +126,16 @@ static inline far_status locate(far_window *window, uint32_t rank, uint64_t offs
         FAR_TRY(far_window_look_up(window, rank, offset, length, &spot->looked_up));
         spot->view = &spot->looked_up;
         spot->offset -= spot->view->address;
-    } else if (FAR_UNLIKELY(!far_within(offset, length, spot->view->length))) {
+    } else if (FAR_UNLIKELY(!far_within(offset, length, window->targets[rank].length))) {
         return FAR_FAIL(FAR_ERR_RANGE,
                         "%" PRIu64 " bytes at offset %" PRIu64 " are outside the %" PRIu64
                         " that rank %" PRIu32 " has in the window",
-                        length, offset, spot->view->length, rank);
+                        length, offset, window->targets[rank].length, rank);
     }
     return FAR_OK;
 }
 
-/* Null while it has none. Until then operations go by call, which also connects. */
-static far_aperture *open_aperture(far_window *window, uint32_t rank)
+far_aperture *far_target_open(far_window *window, uint32_t rank)
 {
     far_target *target = &window->targets[rank];
     far_aperture *made = NULL;
@@ -151,17 +150,13 @@ static far_aperture *open_aperture(far_window *window, uint32_t rank)
     return made;
 }
 
-/* Returns false, with nothing done, if the aperture is missing or shut. A call then says why. */
+/* Returns false, with nothing done, if the aperture is missing or shut. */
 __attribute__((always_inline)) static inline bool
 go_directly(far_window *window, uint32_t rank, const struct spot *spot, const far_ask *ask)
 {
-    far_target *target = &window->targets[rank];
-    far_aperture *aperture = atomic_load_explicit(&target->aperture, memory_order_acquire);
-    if (FAR_UNLIKELY(!aperture) && (atomic_load_explicit(&target->distant, memory_order_relaxed) ||
-                                    !(aperture = open_aperture(window, rank))))
-        return false;
     unsigned slot = far_worker_number();
-    if (FAR_UNLIKELY(!far_aperture_enter(aperture, slot)))
+    far_aperture *aperture = far_target_enter(window, rank, slot);
+    if (!aperture)
         return false;
     carry_out(ask, aperture->address + spot->offset);
     /* What was read from a window that was released meanwhile is not its content. */

@@ -127,14 +127,11 @@ static struct letter *take_letter(far_hub *hub, uint64_t key)
 /* Null if it has not come by `until`. */
 static struct letter *await_letter(far_hub *hub, uint64_t key, uint64_t until)
 {
-    uint64_t spin_until = far_min(until, far_now() + hub->agent->spin);
     for (;;) {
         uint32_t seen = atomic_load(&hub->arrivals);
         struct letter *letter = take_letter(hub, key);
         if (letter || far_now() >= until)
             return letter;
-        while (atomic_load(&hub->arrivals) == seen && far_now() < spin_until)
-            far_relax();
         atomic_fetch_add(&hub->sleepers, 1);
         if (atomic_load(&hub->arrivals) == seen)
             far_futex_wait(&hub->arrivals, seen, until);
@@ -142,12 +139,35 @@ static struct letter *await_letter(far_hub *hub, uint64_t key, uint64_t until)
     }
 }
 
+/* Returns whether the step has come, as `*letter` or on the board. If not, it will come as mail. */
+static bool spin_for(far_circle *circle, uint64_t step, struct letter **letter)
+{
+    far_hub *hub = circle->group->hub;
+    far_board *board = circle->serial ? FAR_CONTAINER(circle, far_window, circle)->board : NULL;
+    uint64_t until = far_now() + hub->agent->spin;
+    uint32_t seen = atomic_load(&hub->arrivals) - 1;
+    for (; !board || !far_board_is_signalled(board, step); far_relax()) {
+        uint32_t arrivals = atomic_load(&hub->arrivals);
+        if (arrivals != seen && (*letter = take_letter(hub, letter_key(circle->id, step))))
+            return true;
+        seen = arrivals;
+        if (far_now() >= until)
+            return board && !far_board_ask_for_mail(board, step);
+    }
+    return true;
+}
+
+/* Leaves `*letter` null if the step came on the board. */
 static far_status receive(far_circle *circle, uint32_t from, uint64_t step, uint64_t deadline,
                           struct letter **letter)
 {
     far_hub *hub = circle->group->hub;
     uint64_t key = letter_key(circle->id, step);
-    while (!(*letter = await_letter(hub, key, far_min(deadline, far_now() + PING_PERIOD)))) {
+    far_agent_count_spinner(hub->agent, true);
+    bool come = spin_for(circle, step, letter);
+    far_agent_count_spinner(hub->agent, false);
+    while (!come &&
+           !(*letter = await_letter(hub, key, far_min(deadline, far_now() + PING_PERIOD)))) {
         uint64_t sent = 0;
         far_status status = far_now() < deadline
                                 ? ask_steps(circle, from, &sent)
@@ -176,25 +196,36 @@ struct step {
     size_t length;
 };
 
+/* A window's circle carries fences alone, whose steps have no bytes. */
+static far_status send_step(far_circle *circle, const struct step *step, uint64_t number,
+                            size_t exchange_length)
+{
+    if (circle->serial &&
+        far_board_signal(FAR_CONTAINER(circle, far_window, circle), step->to, number))
+        return FAR_OK;
+    far_ask ask = {.head = {FAR_VERB_MAIL, .words = {circle->id, number, exchange_length}},
+                   .body = step->out,
+                   .body_length = step->length};
+    /* A rank may have the letter, finish and exit before it has answered. If it has died without
+     * it, those who wait for it find out. */
+    far_status status = far_ask_now(circle->group->members[step->to].peer, &ask);
+    return status == FAR_ERR_PEER_LOST || status == FAR_ERR_UNKNOWN_OUTCOME ? FAR_OK : status;
+}
+
 static far_status take_step(far_circle *circle, const struct step *step, size_t exchange_length,
                             uint64_t deadline)
 {
     uint64_t number = atomic_load(&circle->sent);
-    far_ask ask = {.head = {FAR_VERB_MAIL, .words = {circle->id, number, exchange_length}},
-                   .body = step->out,
-                   .body_length = step->length};
     circle->culprit = step->to;
-    /* A rank may have the letter, finish and exit before it has answered. If it has died without
-     * it, those who wait for it find out. */
-    far_status status = far_ask_now(circle->group->members[step->to].peer, &ask);
-    if (status != FAR_ERR_PEER_LOST && status != FAR_ERR_UNKNOWN_OUTCOME)
-        FAR_TRY(status);
+    FAR_TRY(send_step(circle, step, number, exchange_length));
     atomic_store(&circle->sent, number + 1);
 
     struct letter *letter = NULL;
     circle->culprit = step->from;
     FAR_TRY(receive(circle, step->from, number, deadline, &letter));
-    status = FAR_OK;
+    if (!letter)
+        return FAR_OK;
+    far_status status = FAR_OK;
     if (letter->exchange_length != exchange_length || letter->length != step->length)
         status = FAR_FAIL(FAR_ERR_MISMATCH,
                           "it gives %" PRIu64 " bytes to the exchange, and this rank %zu",

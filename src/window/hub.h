@@ -6,6 +6,7 @@
  *     window     exposed memory
  *     access     put, get and atomics: directly, by a call, or by a transfer
  *     atomic     the arithmetic
+ *     board      words in an allocated window, for locks and fences without calls
  *     pending    operations in flight, and flushes
  *     lock       each window's line of lockers */
 #ifndef FAR_WINDOW_HUB_H

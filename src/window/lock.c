@@ -1,5 +1,7 @@
 /* Locks. The target keeps a line of tickets. A locker asks until its ticket is granted, and
  * meanwhile pings whoever heads the line, so that no thread of the target has to wait or to send.
+ * While there is no line, a lock can be taken on the board, and whoever has it there heads the
+ * next.
  */
 #include "window/window.h"
 
@@ -26,6 +28,8 @@ struct obstacle {
     uint64_t ticket;
     uint64_t rank;
 };
+
+#define TICKET_OF_THE_BOARD UINT64_MAX
 
 /* ---- As the target, under the hub's lock ---- */
 
@@ -54,8 +58,16 @@ static far_status queue_up(far_window *window, const far_head *head, struct obst
         far_chain_append(&window->lockers, &own->node);
     }
     const struct locker *first = FAR_CONTAINER(window->lockers.next, struct locker, node);
+    *obstacle = (struct obstacle){first->ticket, first->rank};
+    uint64_t direct = window->board ? atomic_fetch_or(&window->board->lock, FAR_BOARD_LINE) : 0;
+    if (direct & FAR_BOARD_HOLDER) {
+        *obstacle = (struct obstacle){TICKET_OF_THE_BOARD, (direct & FAR_BOARD_HOLDER) - 1};
+        exclusive |= (direct & FAR_BOARD_EXCLUSIVE) != 0;
+        ahead++;
+    }
     own->told = !ahead || !exclusive;
-    *obstacle = own->told ? (struct obstacle){0} : (struct obstacle){first->ticket, first->rank};
+    if (own->told)
+        *obstacle = (struct obstacle){0};
     return FAR_OK;
 }
 
@@ -68,9 +80,13 @@ static far_status leave_line(far_window *window, const far_head *head)
         if (locker->rank == head->rank && (ticket ? locker->ticket == ticket : locker->told)) {
             far_chain_remove(node);
             free(locker);
+            if (window->board && far_chain_empty(&window->lockers))
+                atomic_fetch_and(&window->board->lock, ~FAR_BOARD_LINE);
             return FAR_OK;
         }
     }
+    if (!ticket && window->board && far_board_release(window->board, head->rank))
+        return FAR_OK;
     return FAR_FAIL(FAR_ERR_INVALID, "rank %" PRIu32 " holds no lock there", head->rank);
 }
 
@@ -155,6 +171,8 @@ far_status far_window_lock(far_window *window, uint32_t rank, far_lock_mode mode
     FAR_TRY(far_group_check_rank(window->group, rank));
     if (mode != FAR_LOCK_SHARED && mode != FAR_LOCK_EXCLUSIVE)
         return FAR_FAIL(FAR_ERR_INVALID, "%d is not a far_lock_mode", (int)mode);
+    if (far_board_lock(window, rank, mode))
+        return FAR_OK;
     uint64_t ticket = atomic_fetch_add(&window->last_ticket, 1) + 1;
     struct obstacle obstacle = {0};
     far_ask ask = {.head = {FAR_VERB_LOCK, (uint8_t)mode, .rank = window->group->rank,
@@ -174,7 +192,7 @@ far_status far_window_unlock(far_window *window, uint32_t rank)
     FAR_TRY(far_group_check_rank(window->group, rank));
     far_error flushed;
     far_error_keep(&flushed, far_window_flush(window, rank));
-    far_status status = ask_to_leave(window, rank, 0);
+    far_status status = far_board_unlock(window, rank) ? FAR_OK : ask_to_leave(window, rank, 0);
     FAR_TRY(far_error_raise(&flushed));
     return status;
 }

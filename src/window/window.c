@@ -14,6 +14,7 @@ enum flavor { OVER_MEMORY = 1, ALLOCATED, DYNAMIC };
 struct part {
     uint32_t status;
     uint32_t flavor;
+    uint64_t length;                         /* without the board */
     uint8_t region[FAR_REGION_RECORD_BYTES]; /* zero if it has none */
 };
 
@@ -99,10 +100,26 @@ static far_status furnish(far_window *window, enum flavor flavor, void *address,
     if (!length)
         return FAR_OK;
     if (flavor == ALLOCATED) {
+        if (length > FAR_BOARD_MOST_BEFORE)
+            return FAR_FAIL(FAR_ERR_NO_MEMORY, "a window of %zu bytes cannot be allocated", length);
+        size_t offset = far_board_offset(length);
+        length = offset + sizeof(far_board);
         FAR_TRY(far_memory_allocate(length, &window->allocation));
         address = window->allocation;
+        window->board = (void *)((uint8_t *)address + offset);
     }
     return open_region(window->hub->agent, address, length, &window->region);
+}
+
+static bool is_sound(const struct part *part, const far_region_view *view)
+{
+    if (!part->length)
+        return !view->length;
+    if (part->flavor != ALLOCATED)
+        return far_region_view_is_sound(view) && view->length == part->length;
+    return far_region_view_is_sound(view) && part->length <= FAR_BOARD_MOST_BEFORE &&
+           view->length == far_board_offset(part->length) + sizeof(far_board) &&
+           !view->allocation_offset;
 }
 
 static far_status take_parts(far_window *window, const struct part *parts)
@@ -117,9 +134,10 @@ static far_status take_parts(far_window *window, const struct part *parts)
             return FAR_FAIL(FAR_ERR_MISMATCH, "rank %" PRIu32 " makes another kind of window",
                             rank);
         far_region_view view = far_region_read(part->region);
-        if (view.length && !far_region_view_is_sound(&view))
+        if (!is_sound(part, &view))
             return FAR_FAIL(FAR_ERR_PROTOCOL, "the part of rank %" PRIu32 " is malformed", rank);
         window->targets[rank].view = view;
+        window->targets[rank].length = part->length;
         window->targets[rank].distant = part->flavor == DYNAMIC ||
                                         view.flags & FAR_REGION_READ_ONLY ||
                                         (part->flavor == OVER_MEMORY && rank != group->rank);
@@ -128,12 +146,13 @@ static far_status take_parts(far_window *window, const struct part *parts)
 }
 
 /* A rank that has failed by itself still takes part, so that the group stays usable. */
-static far_status agree(far_window *window, enum flavor flavor, far_status own_status)
+static far_status agree(far_window *window, enum flavor flavor, size_t length,
+                        far_status own_status)
 {
     far_group *group = window->group;
     far_error own_error;
     far_error_keep(&own_error, own_status);
-    struct part own = {.status = own_status, .flavor = flavor};
+    struct part own = {.status = own_status, .flavor = flavor, .length = length};
     if (window->region)
         export_region(own.region, window->region);
 
@@ -160,7 +179,7 @@ static far_status create(far_group *group, enum flavor flavor, void *address, si
         far_circle_break(&group->circle, status);
         return status;
     }
-    status = agree(made, flavor, furnish(made, flavor, address, length));
+    status = agree(made, flavor, length, furnish(made, flavor, address, length));
     if (status != FAR_OK) {
         destroy(made);
         return status;
@@ -229,7 +248,7 @@ far_status far_window_describe(far_window *window, uint32_t rank, far_window_inf
     size_t regions = window->attached_count + (window->region != NULL);
     far_window_info ours = {
         .address = target->view.address,
-        .length = target->view.length,
+        .length = target->length,
         .kind = target->view.kind,
         .direct = atomic_load(&target->aperture) != NULL,
         .footprint = size_for(window->group) + regions * sizeof(far_region) +

@@ -4,11 +4,13 @@
 #define FAR_WINDOW_WINDOW_H
 
 #include "core/aperture.h"
+#include "window/board.h"
 #include "window/group.h"
 
 /* One rank's part. */
 typedef struct far_target {
     far_region_view view; /* zero if it has none */
+    uint64_t length;      /* less than the view's if a board follows */
     far_aperture *_Atomic aperture;
     atomic_bool distant; /* it will never have an aperture */
 } far_target;
@@ -23,6 +25,7 @@ struct far_window {
 
     far_region *region; /* held; null if this rank has no part */
     void *allocation;
+    far_board *board; /* in that */
 
     /* Under the hub's lock. */
     far_region **attached; /* held, and sorted by address */
@@ -47,6 +50,20 @@ far_status far_window_find(far_hub *hub, uint64_t id, far_window **window);
 /* ---- access.c ---- */
 
 far_status far_access_answer(far_hub *hub, const far_ask *ask);
+
+/* Null while the rank has none. Until then operations go by call, which also connects. */
+far_aperture *far_target_open(far_window *window, uint32_t rank);
+
+/* Enters the rank's aperture. Gives null if that is missing or shut, and a call then says why. */
+static inline far_aperture *far_target_enter(far_window *window, uint32_t rank, unsigned worker)
+{
+    far_target *target = &window->targets[rank];
+    far_aperture *aperture = atomic_load_explicit(&target->aperture, memory_order_acquire);
+    if (FAR_UNLIKELY(!aperture) && (atomic_load_explicit(&target->distant, memory_order_relaxed) ||
+                                    !(aperture = far_target_open(window, rank))))
+        return NULL;
+    return FAR_UNLIKELY(!far_aperture_enter(aperture, worker)) ? NULL : aperture;
+}
 
 /* ---- pending.c ---- */
 

@@ -188,6 +188,8 @@ static void lock_or_die(unsigned number, void *members)
 static void a_death_with_a_lock_fails_those_who_wait(void)
 {
     member *members = start(3);
+    if (!*(const char *)test_data())
+        check_ok(tell(&members[2], GO_DIRECT, 0));
     check_ok(tell(&members[2], LOCK, 0));
     test_threads(3, lock_or_die, members);
     check_lost(tell(&members[0], LOCK, 2));
@@ -347,6 +349,7 @@ int main(int argc, char **argv)
         ON("local", a_death_ends_a_fence, ""),
         ON("tcp", a_death_ends_a_fence, "paths=tcp"),
         ON("local", a_death_with_a_lock_fails_those_who_wait, ""),
+        ON("ring", a_death_with_a_lock_fails_those_who_wait, "paths=ring"),
         ON("tcp", a_death_with_a_lock_fails_those_who_wait, "paths=tcp"),
         ON("local", operations_on_a_dead_rank_fail, ""),
         ON("tcp", operations_on_a_dead_rank_fail, "paths=tcp"),

@@ -34,10 +34,26 @@ static void contend(rank *self)
     check(self->number != 0 || pair[0] == (uint64_t)self->size * turns);
 }
 
+static void contend_in_allocated_memory(rank *self)
+{
+    void *pair = NULL;
+    uint64_t total = 0;
+    far_window *window = NULL;
+    check_ok(far_window_allocate(self->world, 16, &pair, &window));
+    test_threads(LOCKERS, change_or_read_a_pair, window);
+    check_ok(far_window_fence(window));
+    check_ok(far_window_fetch_and_op(window, NULL, &total, FAR_UINT64, FAR_KEEP, 0, 0));
+    check_ok(far_window_free(window));
+    check(total == (uint64_t)self->size * turns);
+}
+
 static void an_exclusive_lock_excludes_ranks_and_threads(void)
 {
     turns = test_rounds(90);
     ranks_run(4, mixed_paths, contend);
+    ranks_run(4, mixed_paths, contend_in_allocated_memory);
+    turns = test_rounds(3000);
+    ranks_run(2, default_paths, contend_in_allocated_memory);
 }
 
 static void share_and_wait(rank *self)
