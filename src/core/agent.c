@@ -24,8 +24,10 @@ static far_status settle_options(far_agent *agent, const far_agent_options *opti
         FAR_TRY(far_log_configure(agent->options.log));
     far_cache_configure(agent->options.cache_entries, agent->options.cache_memory);
     FAR_TRY(far_cpus_choose(agent->options.affinity, &agent->cpus));
+    unsigned processors = far_cpus_usable(&agent->cpus);
+    far_courtesy_init(&agent->courtesy, processors);
     if (!agent->options.threads)
-        agent->options.threads = far_min(far_cpus_usable(&agent->cpus), DEFAULT_MOST_THREADS);
+        agent->options.threads = far_min(processors, DEFAULT_MOST_THREADS);
     agent->spin = far_or_zero(agent->options.spin);
     return FAR_OK;
 }

@@ -2,6 +2,7 @@
 #ifndef FAR_CORE_AGENT_H
 #define FAR_CORE_AGENT_H
 
+#include "base/courtesy.h"
 #include "base/fork.h"
 #include "base/pool.h"
 #include "core/backends.h"
@@ -20,6 +21,7 @@ struct far_agent {
     far_agent_options options;
     cpu_set_t cpus;
     uint64_t spin; /* the option, with 0 for off */
+    far_courtesy courtesy;
 
     far_loop *loop;
     far_pool *pool;

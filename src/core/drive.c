@@ -13,7 +13,8 @@
 /* How long a driver has found nothing to do. */
 struct patience {
     uint64_t spin;
-    uint64_t idle_since; /* 0 while there is work */
+    uint64_t idle_since;    /* 0 while there is work */
+    far_courtesy *courtesy; /* for a thread of the program that waits for a call's answer */
 };
 
 static void attend(const far_route *route, bool attending)
@@ -50,10 +51,12 @@ static bool carry_on(struct patience *patience, far_poll last, uint64_t now)
     uint64_t idle = now - patience->idle_since;
     if (last == FAR_POLL_LATER || (last == FAR_POLL_SOON && idle >= patience->spin))
         return false;
-    if (idle < far_max(patience->spin, patience->spin ? EAGER_POLLING : 0))
-        far_relax();
-    else
+    if (idle >= far_max(patience->spin, patience->spin ? EAGER_POLLING : 0))
         far_nap(NAP);
+    else if (patience->courtesy)
+        far_courtesy_pause(patience->courtesy, idle, now);
+    else
+        far_relax();
     return true;
 }
 
@@ -99,7 +102,8 @@ void far_route_nudge(far_route *route, far_transfer *preferred)
 /* A waiting thread takes a seat even if none is free, and a copy thread then gives up its own. */
 void far_route_drive(far_route *route, far_transfer *awaited, uint64_t until)
 {
-    struct patience patience = {awaited->agent->spin, 0};
+    struct patience patience = {awaited->agent->spin, 0,
+                                awaited->calls ? &awaited->agent->courtesy : NULL};
     atomic_fetch_add(&route->drivers, 1);
     attend(route, true);
     for (;;) {
@@ -132,7 +136,7 @@ void far_route_run(far_task *task)
     far_peer *peer = route->link->peer;
     if (far_gate_enter(&peer->gate)) {
         if (take_free_seat(route)) {
-            struct patience patience = {peer->agent->spin, 0};
+            struct patience patience = {.spin = peer->agent->spin};
             attend(route, true);
             while (carry_on(&patience, take_turn(route, NULL), far_now()) &&
                    atomic_load(&route->drivers) <= route->shape.drivers &&

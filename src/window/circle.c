@@ -60,8 +60,10 @@ far_status far_circle_answer_mail(far_hub *hub, const far_ask *ask)
         return status;
     }
     atomic_fetch_add(&hub->arrivals, 1); /* a reader counts itself a sleeper, and then loads this */
-    if (atomic_load(&hub->sleepers))
+    if (atomic_load(&hub->sleepers)) {
+        far_courtesy_make_way(&hub->agent->courtesy);
         far_futex_wake(&hub->arrivals, INT32_MAX);
+    }
     return FAR_OK;
 }
 
@@ -144,15 +146,17 @@ static bool spin_for(far_circle *circle, uint64_t step, struct letter **letter)
 {
     far_hub *hub = circle->group->hub;
     far_board *board = circle->serial ? FAR_CONTAINER(circle, far_window, circle)->board : NULL;
-    uint64_t until = far_now() + hub->agent->spin;
+    uint64_t since = far_now();
     uint32_t seen = atomic_load(&hub->arrivals) - 1;
-    for (; !board || !far_board_is_signalled(board, step); far_relax()) {
+    while (!board || !far_board_is_signalled(board, step)) {
         uint32_t arrivals = atomic_load(&hub->arrivals);
         if (arrivals != seen && (*letter = take_letter(hub, letter_key(circle->id, step))))
             return true;
         seen = arrivals;
-        if (far_now() >= until)
+        uint64_t now = far_now();
+        if (now - since >= hub->agent->spin)
             return board && !far_board_ask_for_mail(board, step);
+        far_courtesy_pause(&hub->agent->courtesy, now - since, now);
     }
     return true;
 }
@@ -163,9 +167,7 @@ static far_status receive(far_circle *circle, uint32_t from, uint64_t step, uint
 {
     far_hub *hub = circle->group->hub;
     uint64_t key = letter_key(circle->id, step);
-    far_agent_count_spinner(hub->agent, true);
     bool come = spin_for(circle, step, letter);
-    far_agent_count_spinner(hub->agent, false);
     while (!come &&
            !(*letter = await_letter(hub, key, far_min(deadline, far_now() + PING_PERIOD)))) {
         uint64_t sent = 0;

@@ -5,6 +5,7 @@
 #include "backends/local/job.h"
 #include "base/clock.h"
 #include "base/options.h"
+#include "core/agent.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -312,7 +313,8 @@ static bool await_request(far_guest *guest, far_agent *agent, uint64_t spin)
         since = since && polled != FAR_POLL_WORKED ? since : now;
         if (guest->servers > 1 && !guest->end.cuda.staging)
             return false;
-        if (polled == FAR_POLL_LATER && now - since >= patience)
+        if (polled == FAR_POLL_LATER &&
+            (now - since >= patience || far_courtesy_bars_spinning(&agent->courtesy)))
             return false;
         if (polled == FAR_POLL_NEEDED && (!spin || now - since >= EAGER_POLLING)) {
             far_nap(NAP);
@@ -363,6 +365,7 @@ void far_guest_wake(far_guest *guest)
     for (int i = 0; i < MOST_LAUNCHES_ON_LOOP && !guest->servers && launch_is_next(guest); i++)
         served |= serve_one(guest, true);
     bool more = has_urgent(guest) || has_bulk(guest) || (served && guest->end.cuda.pulling);
-    if (more || (served && guest->end.local->settings->spin != FAR_OFF))
+    const far_agent *agent = guest->end.local->agent;
+    if (more || (served && agent->spin && !far_courtesy_bars_spinning(&agent->courtesy)))
         summon(guest);
 }
