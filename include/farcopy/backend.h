@@ -94,8 +94,8 @@ typedef enum far_chunk_kind {
     FAR_CHUNK_NOTIFY = 3, /* done once far_session_notify has returned at the peer */
     FAR_CHUNK_FLUSH = 4, /* follows the writes of a durable transfer, on a route that asks for it */
     /* For a backend that declares FAR_BACKEND_CALLS; routed as a notification. It is done once
-     * far_session_call has returned at the peer and its reply is here. It may be an atomic, so it
-     * is never sent twice: if its connection breaks after it may have left, it ends with
+     * far_session_call has returned at the peer and its reply is here. Unless it is repeatable it
+     * must not be served twice: if its connection breaks and it may have been served, it ends with
      * FAR_ERR_UNKNOWN_OUTCOME, or with FAR_ERR_PEER_LOST if the peer is known to be dead. */
     FAR_CHUNK_CALL = 5,
 } far_chunk_kind;
@@ -108,6 +108,7 @@ enum far_chunk_flags {
     FAR_CHUNK_LARGE = 1 << 1,   /* its transfer has FAR_LARGE_BYTES: stream the stores */
     FAR_CHUNK_DURABLE = 1 << 2, /* its transfer has FAR_TRANSFER_DURABLE */
     FAR_CHUNK_RETRIED = 1 << 3,
+    FAR_CHUNK_REPEATABLE = 1 << 4, /* a call that may be sent again once it has stopped */
 };
 
 typedef struct far_chunk {

@@ -43,6 +43,7 @@ far_status far_call_make(far_peer *peer, const far_call *call, far_transfer **tr
     made->notification_length = length;
     made->notifies = true;
     made->calls = true;
+    made->repeatable = call->repeatable;
     made->reply = call->reply;
     made->reply_length = call->reply_length;
     *transfer = made;

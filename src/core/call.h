@@ -28,6 +28,7 @@ typedef struct far_call {
     size_t body_length;
     void *reply; /* written before the transfer ends as done, and never after it has ended */
     size_t reply_length;
+    bool repeatable; /* answering it twice does no harm */
 } far_call;
 
 /* Makes a transfer that carries the call. */

@@ -107,6 +107,7 @@ void far_slice(far_transfer *transfer, far_route *route, uint64_t max_bytes, uin
     chunk->message = transfer->notification ? transfer->notification : "";
     chunk->bytes = transfer->notification_length;
     if (transfer->calls) {
+        chunk->flags |= transfer->repeatable ? FAR_CHUNK_REPEATABLE : 0;
         chunk->reply = transfer->reply;
         chunk->reply_length = transfer->reply_length;
     } else {

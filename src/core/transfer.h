@@ -89,7 +89,8 @@ struct far_transfer {
     far_paths paths;
     bool paths_named;
     bool notifies;
-    bool calls; /* the notification is a call */
+    bool calls;      /* the notification is a call */
+    bool repeatable; /* of a call */
     void *reply;
     size_t reply_length;
     uint64_t timeout;

@@ -71,10 +71,22 @@ far_status far_hub_of(far_agent *agent, far_hub **hub)
     return FAR_OK;
 }
 
+/* Asking for a lock again, with the same ticket, keeps the place in line. */
+static bool is_repeatable(far_verb verb)
+{
+    return verb == FAR_VERB_PUT || verb == FAR_VERB_GET || verb == FAR_VERB_LOOK_UP ||
+           verb == FAR_VERB_LOCK || verb == FAR_VERB_PING;
+}
+
 far_status far_ask_make(far_peer *peer, const far_ask *ask, far_transfer **transfer)
 {
-    far_call call = {&ask->head,       sizeof ask->head, ask->body,
-                     ask->body_length, ask->reply,       ask->reply_length};
+    far_call call = {&ask->head,
+                     sizeof ask->head,
+                     ask->body,
+                     ask->body_length,
+                     ask->reply,
+                     ask->reply_length,
+                     is_repeatable(ask->head.verb)};
     return far_call_make(peer, &call, transfer);
 }
 

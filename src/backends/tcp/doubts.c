@@ -56,13 +56,15 @@ void far_tcp_doubts_add(far_tcp_lane *lane, far_tcp_remains *remains)
     link->doubt_count++;
 }
 
-/* A write may be done twice, and a notification or a call may not. */
+/* What may be done twice, or was not done, is left to be sent again. Of the rest the fence tells
+ * all that a lost reply held, unless that was a result or a refusal. */
 static void decide(far_chunk *chunk, const far_tcp_fence *fence)
 {
     uint64_t number = chunk->scratch[FAR_TCP_REQUEST].number - 1;
-    if (chunk->kind == FAR_CHUNK_WRITE || number >= fence->served)
+    if (chunk->kind == FAR_CHUNK_WRITE || chunk->flags & FAR_CHUNK_REPEATABLE ||
+        number >= fence->served)
         return;
-    if (chunk->kind == FAR_CHUNK_NOTIFY && number >= fence->refused)
+    if ((chunk->kind == FAR_CHUNK_NOTIFY || !chunk->reply_length) && number >= fence->refused)
         far_tcp_chunk_decide(chunk, FAR_OK);
     else
         far_tcp_chunk_decide(chunk, FAR_FAIL(FAR_ERR_UNKNOWN_OUTCOME,

@@ -14,7 +14,7 @@ struct far_tcp_account {
     uint64_t ticket;
     uint64_t incarnation;
     uint64_t served;  /* this many were carried out or refused, */
-    uint64_t refused; /* and from this one on no notification was refused */
+    uint64_t refused; /* and from this one on no notification or call was refused */
 };
 
 enum phase { READING_REQUEST, RECEIVING, SENDING };
@@ -138,7 +138,8 @@ static void finish_request(struct server *server)
     release_request(server);
     server->phase = READING_REQUEST;
     server->account.served++;
-    if (server->verdict != FAR_OK && server->request.kind == FAR_TCP_NOTIFY)
+    if (server->verdict != FAR_OK &&
+        (server->request.kind == FAR_TCP_NOTIFY || server->request.kind == FAR_TCP_CALL))
         server->account.refused = server->account.served;
 }
 
