@@ -73,7 +73,9 @@ static far_status enroll(far_peers *peers, far_peer *peer)
     uint64_t hash = far_hash_text(peer->name);
     FAR_TRY(far_table_reserve(&peers->by_name, 1));
     FAR_TRY(far_table_put(&peers->by_incarnation, peer->identity.incarnation, peer));
-    peer->namesake = far_table_get(&peers->by_name, hash);
+    peer->older = far_table_get(&peers->by_name, hash);
+    if (peer->older)
+        peer->older->newer = peer;
     return far_table_put(&peers->by_name, hash, peer);
 }
 
@@ -81,16 +83,14 @@ static void unenroll(far_peers *peers, far_peer *peer)
 {
     uint64_t hash = far_hash_text(peer->name);
     far_table_remove(&peers->by_incarnation, peer->identity.incarnation);
-    far_peer *newer = far_table_get(&peers->by_name, hash);
-    if (newer != peer) {
-        while (newer->namesake != peer)
-            newer = newer->namesake;
-        newer->namesake = peer->namesake;
-    } else if (peer->namesake) {
-        (void)far_table_put(&peers->by_name, hash, peer->namesake); /* replaces */
-    } else {
+    if (peer->older)
+        peer->older->newer = peer->newer;
+    if (peer->newer)
+        peer->newer->older = peer->older;
+    else if (peer->older)
+        (void)far_table_put(&peers->by_name, hash, peer->older); /* replaces */
+    else
         far_table_remove(&peers->by_name, hash);
-    }
 }
 
 static far_status add_new(far_agent *agent, const far_metadata *metadata, far_peer **peer)
@@ -166,7 +166,7 @@ far_status far_peer_find(far_agent *agent, const char *name, far_peer **peer)
     far_lock(&agent->peers.lock);
     far_peer *found = far_table_get(&agent->peers.by_name, far_hash_text(name));
     while (found && strcmp(found->name, name) != 0)
-        found = found->namesake;
+        found = found->older;
     far_unlock(&agent->peers.lock);
     if (!found)
         return FAR_FAIL(FAR_ERR_NOT_FOUND, "there is no peer called '%s'", name);

@@ -30,7 +30,8 @@ struct far_peer {
     uint8_t *addresses; /* as in a blob */
     size_t addresses_length;
 
-    far_peer *namesake; /* the next older row whose name has the same hash */
+    far_peer *older; /* its neighbours among the rows whose names have the same hash */
+    far_peer *newer;
     far_identity identity;
     uint8_t secret[FAR_SECRET_BYTES];
     char name[];

@@ -101,18 +101,27 @@ static far_region *extract(far_region *node, far_region *region)
     return decisive ? refresh(node) : node;
 }
 
+static uint64_t newest_below(const far_region *node, int side)
+{
+    return node->children[side] ? node->children[side]->newest : 0;
+}
+
+/* The newer side goes first, since what is found there may rule out all of the other. */
 static void look(far_region *node, struct search *search)
 {
     while (node && node->furthest >= search->earliest_end && node->newest > search->generation) {
         int space = compare_space(node, search->in_file, search->file);
-        if (space == 0 && node->view.address <= search->latest_start) {
-            look(node->children[1], search);
-            if (end_of(node) >= search->earliest_end && generation_of(node) > search->generation) {
-                search->generation = generation_of(node);
-                search->found = node;
-            }
+        if (space != 0 || node->view.address > search->latest_start) {
+            node = node->children[space < 0];
+            continue;
         }
-        node = node->children[space < 0];
+        if (end_of(node) >= search->earliest_end && generation_of(node) > search->generation) {
+            search->generation = generation_of(node);
+            search->found = node;
+        }
+        int newer = newest_below(node, 1) >= newest_below(node, 0);
+        look(node->children[newer], search);
+        node = node->children[!newer];
     }
 }
 

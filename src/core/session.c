@@ -20,7 +20,7 @@ struct far_session {
     far_gate gate;
 
     /* Under the sessions' lock. */
-    far_chain node;
+    far_interval node;
     size_t users;
     far_session *next_revoked;
 
@@ -35,7 +35,7 @@ struct far_session {
 
 /* Agents of this name need metadata of at least this epoch. */
 struct ban {
-    far_chain node;
+    far_interval node;
     uint64_t epoch;
     char name[];
 };
@@ -44,8 +44,6 @@ void far_sessions_init(far_sessions *sessions)
 {
     far_mutex_init(&sessions->revoking);
     far_mutex_init(&sessions->lock);
-    far_chain_init(&sessions->open);
-    far_chain_init(&sessions->bans);
 }
 
 size_t far_sessions_count(far_sessions *sessions)
@@ -58,13 +56,27 @@ size_t far_sessions_count(far_sessions *sessions)
 
 void far_sessions_free(far_sessions *sessions)
 {
-    FAR_CHAIN_EACH (node, &sessions->bans)
+    for (far_interval *node; (node = sessions->bans);) {
+        far_intervals_remove(&sessions->bans, node);
         free(FAR_CONTAINER(node, struct ban, node));
+    }
+}
+
+static void file_under(far_interval **root, far_interval *node, const char *name)
+{
+    node->start = node->end = far_hash_text(name);
+    far_intervals_insert(root, node);
+}
+
+static far_interval_query filed_under(const char *name)
+{
+    uint64_t hash = far_hash_text(name);
+    return far_covering(hash, hash);
 }
 
 static struct ban *find_ban(far_sessions *sessions, const char *name)
 {
-    FAR_CHAIN_EACH (node, &sessions->bans) {
+    FAR_INTERVALS_EACH (node, sessions->bans, filed_under(name)) {
         struct ban *ban = FAR_CONTAINER(node, struct ban, node);
         if (strcmp(ban->name, name) == 0)
             return ban;
@@ -85,7 +97,7 @@ static far_status open_locked(far_agent *agent, const char *name, uint64_t incar
     const struct ban *ban = find_ban(sessions, name);
     if (ban && epoch < ban->epoch)
         return refuse(agent, name);
-    FAR_CHAIN_EACH (node, &sessions->open) {
+    FAR_INTERVALS_EACH (node, sessions->open, filed_under(name)) {
         far_session *session = FAR_CONTAINER(node, far_session, node);
         if (session->incarnation == incarnation && session->id == id &&
             !far_gate_closed(&session->gate) && strcmp(session->name, name) == 0) {
@@ -105,7 +117,7 @@ static far_status open_locked(far_agent *agent, const char *name, uint64_t incar
     session->users = 1;
     far_mutex_init(&session->lock);
     memcpy(session->name, name, name_size);
-    far_chain_append(&sessions->open, &session->node);
+    file_under(&sessions->open, &session->node, name);
     sessions->count++;
     *opened = session;
     return FAR_OK;
@@ -126,7 +138,7 @@ void far_session_close(far_session *session)
     far_lock(&sessions->lock);
     bool last = --session->users == 0;
     if (last) {
-        far_chain_remove(&session->node);
+        far_intervals_remove(&sessions->open, &session->node);
         sessions->count--;
     }
     far_unlock(&sessions->lock);
@@ -164,11 +176,11 @@ static far_status shut_out(far_agent *agent, const char *name, far_session **rev
         if (!ban)
             return FAR_FAIL_MEMORY("a revocation");
         memcpy(ban->name, name, name_size);
-        far_chain_append(&sessions->bans, &ban->node);
+        file_under(&sessions->bans, &ban->node, name);
     }
     ban->epoch = atomic_fetch_add(&agent->self->metadata_epoch, 1) + 1;
 
-    FAR_CHAIN_EACH (node, &sessions->open) {
+    FAR_INTERVALS_EACH (node, sessions->open, filed_under(name)) {
         far_session *session = FAR_CONTAINER(node, far_session, node);
         if (strcmp(session->name, name) == 0 && far_gate_close(&session->gate)) {
             session->users++;

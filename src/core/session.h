@@ -2,15 +2,15 @@
 #ifndef FAR_CORE_SESSION_H
 #define FAR_CORE_SESSION_H
 
-#include "base/chain.h"
+#include "base/intervals.h"
 #include "base/sync.h"
 
 typedef struct far_sessions {
     far_mutex revoking; /* one revocation at a time; taken before `lock` */
     far_mutex lock;
-    far_chain open;
+    far_interval *open; /* these two hold points: the hashes of names */
+    far_interval *bans;
     size_t count;
-    far_chain bans;
 } far_sessions;
 
 void far_sessions_init(far_sessions *sessions);
