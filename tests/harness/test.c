@@ -136,6 +136,13 @@ static void run_deferred(void)
     }
 }
 
+void test_clean_up(void)
+{
+    finished = true;
+    run_deferred();
+    finished = false;
+}
+
 void *test_memory(size_t count, size_t size)
 {
     void *memory = calloc(count ? count : 1, size);
@@ -389,8 +396,7 @@ static void run_case(void **state)
     uint64_t began = far_now();
     alarm(CASE_SECONDS * (unsigned)number_from("FARCOPY_TEST_ROUNDS", 1));
     running->run();
-    finished = true;
-    run_deferred();
+    test_clean_up();
     printf("[   TIME   ] %" PRIu64 " ms\n", (far_now() - began) / FAR_MILLISECOND);
 }
 

@@ -88,6 +88,9 @@ _Noreturn void test_wrong_status(const char *file, int line, const char *call, f
 /* Calls `function` when the case ends, however it ends; the last one deferred runs first. */
 void test_defer(void (*function)(void *), void *argument);
 
+/* Calls the deferred functions now, for a case that starts afresh. */
+void test_clean_up(void);
+
 /* Whether the running case has failed or skipped, so that clean-up should check nothing. */
 bool test_abandoned(void);
 

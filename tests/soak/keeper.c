@@ -68,7 +68,11 @@ static void publish(void)
     notice *ours = &self.board->notices[self.number];
     check_ok(far_agent_metadata(self.agent, regions, FAR_COUNT(regions), &bytes, &length));
     check(length <= sizeof ours->blob);
+    standing stated = {self.life, .needy = self.needy};
+    for (unsigned i = 0; i < MEMBERS; i++)
+        stated.revocations[i] = self.board->records[self.number].revocations[i];
     ours->version |= 1;
+    bytes_copy(&ours->standing, &stated, sizeof stated);
     bytes_copy(ours->shelves, self.contacts[self.number].shelves, FILE_SHELF * sizeof(shelf));
     bytes_copy(&ours->length, &length, sizeof length);
     bytes_copy(ours->blob, bytes, length);
@@ -80,6 +84,7 @@ static void show(shelf_kind kind, shelf shown)
 {
     contact *own = &self.contacts[self.number];
     pthread_mutex_lock(&own->lock);
+    self.board->records[self.number].seeds[kind] = shown.seed;
     own->shelves[kind] = shown;
     pthread_mutex_unlock(&own->lock);
 }
@@ -170,19 +175,34 @@ static void withhold_memory(void)
     allocator_relent();
 }
 
+static void limit_descriptors(rlim_t most)
+{
+    struct rlimit limit;
+    check(getrlimit(RLIMIT_NOFILE, &limit) == 0);
+    limit.rlim_cur = far_min(most, limit.rlim_max);
+    check(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+}
+
 static void withhold_descriptors(void)
 {
-    struct rlimit usual;
-    check(getrlimit(RLIMIT_NOFILE, &usual) == 0);
-    check(setrlimit(RLIMIT_NOFILE, &(struct rlimit){test_between(16, 64), usual.rlim_max}) == 0);
+    limit_descriptors(test_between(16, 64));
     read_notifications(20 * FAR_MILLISECOND);
-    check(setrlimit(RLIMIT_NOFILE, &usual) == 0);
+    limit_descriptors(RLIM_INFINITY);
+}
+
+/* AddressSanitizer calls this before a report, for whose symbols it needs descriptors. */
+__attribute__((visibility("default"))) void __asan_on_error(void);
+void __asan_on_error(void)
+{
+    limit_descriptors(RLIM_INFINITY);
 }
 
 static void revoke_somebody(void)
 {
     char name[32];
-    snprintf(name, sizeof name, "member %" PRIu64, test_between(0, MEMBERS - 1));
+    uint64_t other = test_between(0, MEMBERS - 1);
+    snprintf(name, sizeof name, "member %" PRIu64, other);
+    self.board->records[self.number].revocations[other]++;
     check_ok(far_agent_revoke(self.agent, name));
     read_notifications(test_magnitude(1, 10 * FAR_MILLISECOND));
     publish();
@@ -196,10 +216,9 @@ static void keep(void)
             renew_shelf((shelf_kind)test_between(0, SHELF_KINDS - 1));
         if (mischief(&self, 10))
             revoke_somebody();
-        if (mischief(&self, 10))
+        if (self.needy && mischief(&self, 5))
             withhold_memory();
-        /* The sanitizers need descriptors of their own to check addresses and to report. */
-        if (!TEST_SANITIZED && mischief(&self, 10))
+        if (self.needy && mischief(&self, 5))
             withhold_descriptors();
     }
 }
@@ -228,6 +247,8 @@ far_status member_join(void *argument)
     self.number = joining->number;
     self.life = joining->life;
     self.seed = joining->seed;
+    self.linked = joining->linked;
+    self.needy = joining->needy;
     self.board = board_open(sizeof(board));
     test_seed_thread(self.seed);
     for (unsigned i = 0; i < MEMBERS; i++)

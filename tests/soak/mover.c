@@ -21,6 +21,9 @@ struct move {
     uint64_t length;
 };
 
+/* What a mover does to its own transfer as it runs. */
+typedef enum blow { SPARED, DEREGISTERED, CANCELLED, RELEASED } blow;
+
 /* Static, since allocations may fail at any time. */
 static struct mover {
     member *member;
@@ -38,6 +41,9 @@ static struct mover {
     shelf_kind kind;
     unsigned side;
     uint64_t seed;
+    standing standing; /* of the owner, as known when it was made */
+    uint64_t removals;
+    blow blow;
     size_t count;
     struct move moves[MOST_BLOCKS];
     far_status results[MOST_BLOCKS];
@@ -56,13 +62,19 @@ static uint64_t slice_offset(const struct mover *self)
 
 /* ---- Contacts ---- */
 
+static void remove_peer(contact *known)
+{
+    known->removals++;
+    check_ok(far_peer_remove(known->peer));
+}
+
 /* Under the contact's lock. Anything may fail for want of memory, and is tried again later. */
 static void catch_up(member *ours, unsigned owner)
 {
     contact *known = &ours->contacts[owner];
     notice *posted = &ours->board->notices[owner];
     if (known->peer && mischief(ours, 300)) {
-        check_ok(far_peer_remove(known->peer));
+        remove_peer(known);
         known->peer = NULL;
         known->version = 0;
         memset(known->shelves, 0, sizeof known->shelves);
@@ -77,12 +89,13 @@ static void catch_up(member *ours, unsigned owner)
     if (posted->version != version)
         return;
     far_status status = far_peer_add(ours->agent, copy.blob, copy.length, &peer);
-    if (status == FAR_ERR_NO_MEMORY)
+    if (status == FAR_ERR_NO_MEMORY && ours->needy)
         return;
     check_ok(status);
     if (known->peer && known->peer != peer)
-        check_ok(far_peer_remove(known->peer));
+        remove_peer(known);
     known->peer = peer;
+    known->standing = copy.standing;
     known->version = version;
     memcpy(known->shelves, copy.shelves, sizeof known->shelves);
 }
@@ -95,6 +108,8 @@ static far_status make_locked(struct mover *self, far_operation operation, recei
     if (!target->seed || (self->seed && self->seed != target->seed) || !self->regions[self->side])
         return FAR_ERR_NOT_FOUND;
     self->seed = target->seed;
+    self->standing = known->standing;
+    self->removals = known->removals;
     if (notification) {
         notification->seed = target->seed;
         options->notification = notification;
@@ -109,7 +124,7 @@ static far_status make_locked(struct mover *self, far_operation operation, recei
     }
     far_status status = far_transfer_create(self->member->agent, operation, local, known->peer,
                                             remote, self->count, options, transfer);
-    if (status != FAR_ERR_NO_MEMORY)
+    if (status != FAR_ERR_NO_MEMORY || !self->member->needy)
         check_ok(status);
     return status;
 }
@@ -126,28 +141,50 @@ static void reopen_local_memory(struct mover *self)
         *region = NULL;
 }
 
-static void check_ending(const struct mover *self, far_transfer *transfer, bool hurried)
+/* No link is lost for as long as the agent's timeout, so that by itself explains nothing. */
+static bool is_explained(const struct mover *self, const far_transfer_info *info, uint64_t limit)
+{
+    const member *ours = self->member;
+    const record *owner = &ours->board->records[self->owner];
+    bool other = self->owner != ours->number;
+    bool departed = other && owner->departures != self->standing.departures;
+    bool needy = ours->needy || self->standing.needy;
+    switch (info->cause) {
+    case FAR_ERR_CANCELLED:
+        return self->blow == CANCELLED;
+    case FAR_ERR_CLOSED:
+        return ours->contacts[self->owner].removals != self->removals;
+    case FAR_ERR_STALE:
+        return self->blow == DEREGISTERED || owner->seeds[self->kind] != self->seed || departed;
+    case FAR_ERR_REVOKED:
+        return other &&
+               owner->revocations[ours->number] != self->standing.revocations[ours->number];
+    case FAR_ERR_PEER_LOST:
+        return departed || (other && needy);
+    case FAR_ERR_NO_MEMORY:
+    case FAR_ERR_LIMIT:
+        return needy;
+    case FAR_ERR_TIMEOUT:
+        return limit && info->transfer_time >= limit;
+    default:
+        return false;
+    }
+}
+
+/* `limit` is the transfer's own deadline or timeout, if it has one. */
+static void check_ending(const struct mover *self, far_transfer *transfer, uint64_t limit)
 {
     far_transfer_info info = FAR_INIT(info);
     check_ok(far_transfer_describe(transfer, &info));
     self->member->board->endings[info.status]++;
-    switch (info.cause) {
-    case FAR_OK:
+    if (info.cause == FAR_OK) {
         check(info.bytes_done == info.bytes);
         self->member->board->done[self->number][self->owner]++;
         return;
-    case FAR_ERR_CANCELLED:
-    case FAR_ERR_CLOSED:
-    case FAR_ERR_STALE:
-    case FAR_ERR_REVOKED:
-    case FAR_ERR_PEER_LOST:
-    case FAR_ERR_NO_MEMORY:
-    case FAR_ERR_LIMIT:
-        return;
-    default:
-        check_that(info.cause == FAR_ERR_TIMEOUT && hurried, "a transfer on '%s' gave '%s': %s",
-                   info.path, far_status_name(info.cause), info.message);
     }
+    check_that(is_explained(self, &info, limit),
+               "mover %u with member %u on '%s': no fault explains '%s': %s", self->number,
+               self->owner, info.path, far_status_name(info.cause), info.message);
 }
 
 /* Leaves each block's result. Returns false if nothing was posted. */
@@ -158,8 +195,12 @@ static bool run(struct mover *self, far_operation operation, receipt *notificati
     far_transfer_options options = FAR_INIT(options);
     if (!gently && mischief(ours, 10))
         options.deadline = moment;
+    else if (!gently && mischief(ours, 3))
+        options.timeout = test_magnitude(20 * FAR_MILLISECOND, FAR_SECOND);
     if (self->kind == FILE_SHELF)
         options.remote_kind = FAR_KIND_FILE;
+    else if (ours->linked && are_apart(ours->number, self->owner) && test_between(0, 3))
+        options.paths = "tcp";
     else if (self->owner != ours->number)
         options.paths = paths[test_between(0, FAR_COUNT(paths) - 1)];
 
@@ -176,23 +217,22 @@ static bool run(struct mover *self, far_operation operation, receipt *notificati
     for (size_t i = 0; i < self->count; i++)
         self->results[i] = FAR_ERR_CANCELLED;
     status = far_transfer_post(transfer);
-    check(status == FAR_OK || status == FAR_ERR_CLOSED);
+    check(status == FAR_OK || (status == FAR_ERR_CLOSED && known->removals != self->removals));
+    self->blow = SPARED;
     if (status == FAR_OK && !gently && mischief(ours, 3)) {
         if (test_between(0, 1))
             test_sleep(moment);
         else
             (void)far_transfer_wait(transfer, moment);
-        uint64_t blow = test_between(0, 2);
-        if (blow == 0)
+        self->blow = (blow)test_between(DEREGISTERED, RELEASED);
+        if (self->blow == DEREGISTERED)
             reopen_local_memory(self);
-        else if (blow == 1)
+        else if (self->blow == CANCELLED)
             (void)far_transfer_cancel(transfer);
-        else
-            status = FAR_ERR_CANCELLED; /* released as it runs */
     }
-    if (status == FAR_OK) {
+    if (status == FAR_OK && self->blow != RELEASED) {
         check_that(far_transfer_wait(transfer, 2 * PATIENCE) != FAR_PENDING, "a transfer hangs");
-        check_ending(self, transfer, options.deadline);
+        check_ending(self, transfer, far_max(options.deadline, options.timeout));
         check_ok(far_transfer_results(transfer, 0, self->count, self->results));
     }
     check_ok(far_transfer_release(transfer));

@@ -3,6 +3,7 @@
 #include "soak.h"
 
 #include "base/parse.h"
+#include "tcp/lab.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -11,9 +12,17 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define LONGEST_ROUND (20 * FAR_SECOND)
+/* A cycle has one round of each kind. */
+#define LONGEST_CYCLE (40 * FAR_SECOND)
 
-static uint64_t round_time = 8 * FAR_SECOND;
+struct kind {
+    const char *name;
+    void (*run)(network *hosts, uint64_t duration);
+    bool linked;
+    unsigned eighths; /* of the cycle */
+};
+
+static uint64_t cycle_time = 12 * FAR_SECOND;
 
 void *board_open(size_t size)
 {
@@ -38,10 +47,11 @@ void *board_create(size_t size)
     return far_pointer(place->address);
 }
 
-static process *start_member(unsigned number, unsigned life)
+static process *start_member(network *hosts, unsigned number, unsigned life)
 {
-    process *home = process_start(NULL);
-    member joining = {.number = number, .life = life, .seed = test_random()};
+    process *home = network_start(hosts, number);
+    member joining = {.number = number, .life = life, .seed = test_random(), .linked = hosts};
+    joining.needy = test_between(0, 1);
     check_ok(process_call(home, member_join, &joining, sizeof joining));
     return home;
 }
@@ -89,7 +99,7 @@ static void report(board *shared, unsigned stops, unsigned kills)
     printf(" none wrong\n");
 }
 
-static void transfers(void)
+static void transfers_round(network *hosts, uint64_t duration)
 {
     board *shared = board_create(sizeof *shared);
     process *homes[MEMBERS];
@@ -97,48 +107,64 @@ static void transfers(void)
     unsigned stops = 0;
     unsigned kills = 0;
     for (unsigned i = 0; i < MEMBERS; i++)
-        homes[i] = start_member(i, 0);
+        homes[i] = start_member(hosts, i, 0);
 
-    for (uint64_t until = far_now() + round_time * 3 / 4; far_now() < until;) {
+    for (uint64_t until = far_now() + duration; far_now() < until;) {
+        network_disturb(hosts);
         test_sleep(test_between(0, 300 * FAR_MILLISECOND));
         unsigned victim = (unsigned)test_between(0, MEMBERS - 1);
         uint64_t fate = test_between(0, 5);
         check_alive(homes[victim]);
         if (fate > 0) {
             process_stop(homes[victim]);
+            network_disturb(hosts);
             test_sleep(test_magnitude(FAR_MILLISECOND, FAR_SECOND));
             stops++;
         }
-        if (fate > 1) {
+        /* What a dead member sent may wait out a link's loss, so no slice is used twice. */
+        if (fate > 1 || (hosts && lives[victim] == LIVES - 1)) {
             process_resume(homes[victim]);
             continue;
         }
+        shared->records[victim].departures++;
         process_kill(homes[victim]);
-        homes[victim] = start_member(victim, ++lives[victim]);
+        homes[victim] = start_member(hosts, victim, ++lives[victim]);
         kills++;
     }
 
+    network_mend(hosts);
     await_recovery(shared, homes);
-    for (unsigned i = 0; i < MEMBERS; i++)
+    for (unsigned i = 0; i < MEMBERS; i++) {
+        shared->records[i].departures++;
         check_ok(process_call(homes[i], member_leave, NULL, 0));
+    }
     check(shared->bytes_checked > 0);
     report(shared, stops, kills);
 }
 
-static void windows(void)
+static void run_round(void)
 {
-    windows_round(round_time / 4);
+    const struct kind *kind = test_data();
+    network *hosts = kind->linked ? network_open() : NULL;
+    kind->run(hosts, cycle_time / 8 * kind->eighths);
+    network_report(hosts);
 }
 
 int main(int argc, char **argv)
 {
+    static const struct kind kinds[] = {
+        {"transfers", transfers_round, false, 3},
+        {"windows", windows_round, false, 1},
+        {"linked_transfers", transfers_round, true, 3},
+        {"linked_windows", windows_round, true, 1},
+    };
     const char *text = getenv("FARCOPY_SOAK");
-    uint64_t duration = round_time;
+    uint64_t duration = cycle_time;
     check_that(!text || (far_parse_duration(text, &duration) && duration > 0),
                "FARCOPY_SOAK: '%s' is not a duration, such as 90s or 30m", text);
-    size_t count = (duration + LONGEST_ROUND - 1) / LONGEST_ROUND;
-    round_time = duration / count;
-    count *= 2;
+    size_t count = (duration + LONGEST_CYCLE - 1) / LONGEST_CYCLE;
+    cycle_time = duration / count;
+    count *= FAR_COUNT(kinds);
 
     struct {
         char text[32];
@@ -146,11 +172,12 @@ int main(int argc, char **argv)
     test_case *rounds = calloc(count, sizeof *rounds);
     check(names && rounds);
     for (size_t i = 0; i < count; i++) {
-        snprintf(names[i].text, sizeof names[i].text, "%s_%zu", i % 2 ? "windows" : "transfers",
-                 i / 2 + 1);
-        rounds[i] = (test_case){names[i].text, i % 2 ? windows : transfers, NULL};
+        const struct kind *kind = &kinds[i % FAR_COUNT(kinds)];
+        snprintf(names[i].text, sizeof names[i].text, "%s_%zu", kind->name,
+                 i / FAR_COUNT(kinds) + 1);
+        rounds[i] = (test_case){names[i].text, run_round, kind};
     }
-    int status = test_main(argc, argv, rounds, count);
+    int status = lab_main(argc, argv, rounds, count);
     free(rounds);
     free(names);
     return status;

@@ -4,6 +4,7 @@
  *     soak.c     the director: stops, kills and restarts members, and sees that all recover
  *     keeper.c   a member's shelves, which it deregisters and frees; revoking; scarcity
  *     mover.c    its threads that read and write any member's shelves, and cancel at will
+ *     network.c  in half of the rounds, two hosts whose links come and go
  *     windows.c  rounds of their own, since a group does not outlive a member
  *
  * A *shelf* is a region. It begins with its stock, whose bytes follow from a seed, and then has a
@@ -17,8 +18,9 @@
 
 enum {
     MEMBERS = 3,
-    MOVERS = 3, /* in each member */
-    LIVES = 3,  /* a dead member's writes may still land, so its successors use other slices */
+    LONER = MEMBERS - 1, /* the one on the far host, where there are two */
+    MOVERS = 3,          /* in each member */
+    LIVES = 3, /* a dead member's writes may still land, so its successors use other slices */
     SLICES = MEMBERS * MOVERS * LIVES,
     STAMPS = 64, /* a slice begins with the numbers of its latest writes */
 };
@@ -35,9 +37,25 @@ typedef struct shelf {
     uint64_t file;
 } shelf;
 
+/* The faults that a member has met. Each is recorded before it is caused, and a transfer may fail
+ * only for one that came after the notice which it relies on. */
+typedef struct record {
+    _Atomic uint64_t departures;
+    _Atomic uint64_t revocations[MEMBERS]; /* of that member, by this one */
+    _Atomic uint64_t seeds[SHELF_KINDS];   /* of the shelves that it has now */
+} record;
+
+/* What a notice says of its member, beside the shelves. */
+typedef struct standing {
+    uint64_t departures;
+    uint64_t revocations[MEMBERS];
+    bool needy;
+} standing;
+
 /* What a member tells the others. `version` is odd while it is being written. */
 typedef struct notice {
     _Atomic uint64_t version;
+    standing standing;
     shelf shelves[SHELF_KINDS];
     size_t length;
     uint8_t blob[4 * FAR_KIB];
@@ -47,6 +65,7 @@ typedef struct notice {
 typedef struct board {
     atomic_bool calm; /* no more mischief */
     notice notices[MEMBERS];
+    record records[MEMBERS];
     _Atomic uint64_t last_stamp[SLICES];
 
     _Atomic uint64_t done[MEMBERS * MOVERS][MEMBERS]; /* by mover and owner */
@@ -63,7 +82,22 @@ void *board_open(size_t size);
 /* A process that has found a fault has aborted, and killing it would hide that. */
 void check_alive(process *home);
 
-void windows_round(uint64_t duration);
+/* A null network is one host with nothing but loopback, to which nothing happens. */
+typedef struct network network;
+
+network *network_open(void);
+process *network_start(network *self, unsigned number); /* on that member's host */
+void network_disturb(network *self);
+void network_mend(network *self);
+void network_report(const network *self);
+
+/* Whether the way between two members is over the links, where there are any. */
+static inline bool are_apart(unsigned one, unsigned other)
+{
+    return (one == LONER) != (other == LONER);
+}
+
+void windows_round(network *hosts, uint64_t duration);
 
 /* The notification of a write. */
 typedef struct receipt {
@@ -79,6 +113,8 @@ typedef struct contact {
     pthread_mutex_t lock;
     far_peer *peer;
     uint64_t version;
+    _Atomic uint64_t removals;
+    standing standing;
     shelf shelves[SHELF_KINDS];
 } contact;
 
@@ -86,6 +122,8 @@ typedef struct member {
     unsigned number;
     unsigned life;
     uint64_t seed;
+    bool linked; /* the round has two hosts */
+    bool needy;  /* it runs out of memory and descriptors */
 
     board *board;
     far_agent *agent;
@@ -93,7 +131,7 @@ typedef struct member {
     atomic_bool leaving;
 } member;
 
-/* For process_call. The first takes a member with its first three fields set. */
+/* For process_call. The first takes a member with its first five fields set. */
 far_status member_join(void *argument);
 far_status member_leave(void *unused);
 

@@ -1,11 +1,13 @@
-/* A round of windows. The ranks of a group count, put, get and lock on one another while they are
- * stopped and resumed, which must cause no error. Then one is killed, and the others must notice.
- */
+/* A round of windows. The ranks of a group count, put, get, lock and fence while they are stopped
+ * and resumed and links come and go. That must cause no error, except that a lost link may take the
+ * result of an atomic with it. Then one is killed, and the others must notice. */
 #include "soak.h"
 
 #include "harness/gathering.h"
 
 #include <farcopy/window.h>
+
+#include <stdlib.h>
 
 enum { THREADS = 2, WINDOWS = 2, PIECE_BYTES = 64 * 1024 };
 
@@ -19,15 +21,18 @@ struct part {
 struct tally {
     _Atomic uint64_t begun;
     _Atomic uint64_t confirmed;
+    _Atomic uint64_t unknown;
     _Atomic uint64_t guarded;
     atomic_uint inside; /* of the lock */
 };
 
 struct window_board {
     gathering gathering;
-    atomic_uint ready;
+    _Atomic uint64_t ready;
     atomic_bool killing;
-    atomic_uint finished;
+    _Atomic uint64_t finished;
+    _Atomic uint64_t fences[MEMBERS]; /* that each has begun */
+    _Atomic uint64_t deeds[MEMBERS * (THREADS + 1)];
     struct tally tallies[WINDOWS][MEMBERS];
 };
 
@@ -35,6 +40,7 @@ struct window_board {
 static struct rank {
     unsigned number;
     uint64_t seed;
+    bool linked;
     struct window_board *board;
     far_agent *agent;
     far_window *windows[WINDOWS];
@@ -55,8 +61,13 @@ static far_status count(struct worker *worker, unsigned which, uint32_t target)
     uint64_t one = 1;
     uint64_t before;
     tally->begun++;
-    FAR_TRY(far_window_fetch_and_op(self.windows[which], &one, &before, FAR_UINT64, FAR_SUM, target,
-                                    offsetof(struct part, counter)));
+    far_status status = far_window_fetch_and_op(self.windows[which], &one, &before, FAR_UINT64,
+                                                FAR_SUM, target, offsetof(struct part, counter));
+    if (status == FAR_ERR_UNKNOWN_OUTCOME && self.linked && are_apart(self.number, target)) {
+        tally->unknown++;
+        return FAR_OK;
+    }
+    FAR_TRY(status);
     check(before >= worker->seen[which][target] && before < tally->begun);
     worker->seen[which][target] = before + 1;
     tally->confirmed++;
@@ -101,22 +112,38 @@ static far_status take_the_lock(unsigned which, uint32_t target)
     return status == FAR_OK ? unlocked : status;
 }
 
-static void work(unsigned number, void *unused)
+static far_status fence(void)
+{
+    uint64_t number = ++self.board->fences[self.number];
+    FAR_TRY(far_window_fence(self.windows[number % WINDOWS]));
+    for (unsigned i = 0; i < MEMBERS; i++)
+        check_that(self.board->fences[i] >= number, "a fence did not wait for rank %u", i);
+    test_sleep(test_magnitude(1, 10 * FAR_MILLISECOND));
+    return FAR_OK;
+}
+
+static far_status operate(unsigned number)
 {
     static struct worker workers[THREADS];
     struct worker *worker = &workers[number];
+    worker->piece = self.number * THREADS + number;
+    unsigned which = (unsigned)test_between(0, WINDOWS - 1);
+    uint32_t target = (uint32_t)test_between(0, MEMBERS - 1);
+    uint64_t deed = test_between(0, 9);
+    if (deed == 0)
+        return take_the_lock(which, target);
+    return deed % 2 ? count(worker, which, target) : put_and_get(worker, which, target);
+}
+
+/* One thread more than THREADS makes the fences. */
+static void work(unsigned number, void *unused)
+{
     far_status status = FAR_OK;
     (void)unused;
     test_seed_thread(self.seed + number);
-    worker->piece = self.number * THREADS + number;
     while (status == FAR_OK) {
-        unsigned which = (unsigned)test_between(0, WINDOWS - 1);
-        uint32_t target = (uint32_t)test_between(0, MEMBERS - 1);
-        uint64_t deed = test_between(0, 9);
-        if (deed == 0)
-            status = take_the_lock(which, target);
-        else
-            status = deed % 2 ? count(worker, which, target) : put_and_get(worker, which, target);
+        status = number < THREADS ? operate(number) : fence();
+        self.board->deeds[self.number * (THREADS + 1) + number]++;
     }
     check_that(self.board->killing &&
                    (status == FAR_ERR_PEER_LOST || status == FAR_ERR_UNKNOWN_OUTCOME),
@@ -141,7 +168,7 @@ static void *run_rank(void *unused)
     self.parts[0] = allocated;
     self.parts[1] = &own;
     self.board->ready++;
-    test_threads(THREADS, work, unused);
+    test_threads(THREADS + 1, work, unused);
     self.board->finished++;
     return NULL;
 }
@@ -152,7 +179,9 @@ static far_status rank_join(void *argument)
     self = *(const struct rank *)argument;
     self.board = board_open(sizeof *self.board);
     far_agent_options options = {sizeof options, .paths = paths[self.seed % FAR_COUNT(paths)],
-                                 .log = "error"};
+                                 .log = getenv("FARCOPY_LOG") ? NULL : "error"};
+    if (self.linked && self.number == LONER)
+        options.paths = "tcp";
     check_ok(far_agent_create(NULL, &options, &self.agent));
     check(pthread_create(&self.crew, NULL, run_rank, NULL) == 0);
     return FAR_OK;
@@ -172,10 +201,11 @@ static far_status rank_leave(void *unused)
     return far_agent_destroy(self.agent);
 }
 
-static void await_ranks(process **homes, const atomic_uint *arrived, unsigned expected)
+static void await_count(process **homes, const _Atomic uint64_t *count, uint64_t least,
+                        const char *what)
 {
-    for (uint64_t until = far_now() + PATIENCE; *arrived < expected;) {
-        check_that(far_now() < until, "%u of %u ranks got there", *arrived, expected);
+    for (uint64_t until = far_now() + PATIENCE; *count < least;) {
+        check_that(far_now() < until, "%s stay at %" PRIu64, what, (uint64_t)*count);
         for (unsigned i = 0; i < MEMBERS; i++)
             if (process_alive(homes[i]))
                 check_alive(homes[i]);
@@ -183,40 +213,49 @@ static void await_ranks(process **homes, const atomic_uint *arrived, unsigned ex
     }
 }
 
-void windows_round(uint64_t duration)
+void windows_round(network *hosts, uint64_t duration)
 {
     struct window_board *shared = board_create(sizeof *shared);
     process *homes[MEMBERS];
     for (unsigned i = 0; i < MEMBERS; i++) {
-        struct rank joining = {.number = i, .seed = test_random()};
-        homes[i] = process_start(NULL);
+        struct rank joining = {.number = i, .seed = test_random(), .linked = hosts};
+        homes[i] = network_start(hosts, i);
         check_ok(process_call(homes[i], rank_join, &joining, sizeof joining));
     }
-    await_ranks(homes, &shared->ready, MEMBERS);
+    await_count(homes, &shared->ready, MEMBERS, "the ranks that are ready");
     for (uint64_t until = far_now() + duration; far_now() < until;) {
         process *victim = homes[test_between(0, MEMBERS - 1)];
-        test_sleep(test_between(0, 100 * FAR_MILLISECOND));
+        network_disturb(hosts);
+        test_sleep(test_between(0, (hosts ? 400 : 100) * FAR_MILLISECOND));
         check_alive(victim);
         process_stop(victim);
+        network_disturb(hosts);
         test_sleep(test_magnitude(FAR_MILLISECOND, FAR_SECOND / 2));
         process_resume(victim);
     }
+    network_mend(hosts);
+    for (size_t i = 0; i < FAR_COUNT(shared->deeds); i++)
+        await_count(homes, &shared->deeds[i], shared->deeds[i] + 10, "a thread's operations");
 
     process *victim = homes[test_between(0, MEMBERS - 1)];
     check_alive(victim);
     shared->killing = true;
     process_kill(victim);
-    await_ranks(homes, &shared->finished, MEMBERS - 1);
+    await_count(homes, &shared->finished, MEMBERS - 1, "the ranks that have noticed the death");
     uint64_t atomics = 0;
+    uint64_t unknown = 0;
     uint64_t locks = 0;
     for (unsigned i = 0; i < MEMBERS; i++) {
         if (homes[i] != victim)
             check_ok(process_call(homes[i], rank_leave, NULL, 0));
         for (unsigned which = 0; which < WINDOWS; which++) {
             atomics += shared->tallies[which][i].confirmed;
+            unknown += shared->tallies[which][i].unknown;
             locks += shared->tallies[which][i].guarded;
         }
     }
     check(atomics > 0);
-    print_message("%" PRIu64 " atomics and %" PRIu64 " locks, none wrong\n", atomics, locks);
+    print_message("%" PRIu64 " atomics, %" PRIu64 " more of unknown outcome, %" PRIu64
+                  " locks and %" PRIu64 " fences, none wrong\n",
+                  atomics, unknown, locks, (uint64_t)shared->fences[0]);
 }

@@ -13,10 +13,20 @@
 
 #define INSIDE "FARCOPY_TEST_LAB"
 
+/* Also for the cases that open no lab, and so must not need `ip`. */
+static void raise_loopback(void)
+{
+    struct ifreq request = {.ifr_name = "lo", .ifr_flags = IFF_UP};
+    int control = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    check(control >= 0 && ioctl(control, SIOCSIFFLAGS, &request) == 0 && close(control) == 0);
+}
+
 int lab_main(int argc, char **argv, const test_case *cases, size_t count)
 {
     static const char *const as_root[] = {"unshare", "--net", NULL};
     static const char *const as_user[] = {"unshare", "--net", "--map-root-user", NULL};
+    if (getenv(INSIDE) && !process_is_peer(argc, argv))
+        raise_loopback();
     if (process_is_peer(argc, argv) || getenv(INSIDE))
         return test_main(argc, argv, cases, count);
     const char *const *launcher = process_can_launch(as_root) ? as_root : as_user;
@@ -66,7 +76,7 @@ static void remove_links(void *argument)
 lab *lab_open(void)
 {
     static const char *const launcher[] = {"unshare", "--net", NULL};
-    static char trial[] = "ip link set lo up && ip link add trial type veth peer other && "
+    static char trial[] = "ip link add trial type veth peer other && "
                           "tc qdisc add dev trial root tbf rate 1mbit burst 4kb latency 1ms && "
                           "ip link del trial";
     static bool tried;
@@ -81,6 +91,12 @@ lab *lab_open(void)
     lab_run(self->far, "ip link set lo up");
     test_defer(remove_links, self);
     return self;
+}
+
+process *lab_start_far(const lab *self)
+{
+    const char *space = test_text("--net=/proc/%d/ns/net", process_id(self->far));
+    return process_start((const char *const[]){"nsenter", space, NULL});
 }
 
 static void address(lab *self, unsigned link)

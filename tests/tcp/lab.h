@@ -16,6 +16,9 @@ typedef struct lab {
 /* Skips the case where namespaces or links cannot be made. They go when the case ends. */
 lab *lab_open(void);
 
+/* Starts a further process on the far host. */
+process *lab_start_far(const lab *self);
+
 /* Runs a shell command on one host, which is null for the near one, and checks that it succeeds. */
 void lab_run(process *host, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
