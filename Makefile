@@ -7,6 +7,7 @@
 #   make test-slow [ONLY=PATTERN]       the others, which need PyTorch, QEMU and more
 #   make lint                           formatters, clang-tidy and mypy
 #   make soak [DURATION=30m] [SEED=1]   the chaos test
+#   make scale [ONLY=GLOB]              time and memory at ten times the usual sizes
 #   make bench-peers [ONLY=SCENARIO]    farcopy beside other libraries
 #   make clean
 #
@@ -31,7 +32,7 @@ configure = cmake -S . -B $(BUILD) --log-level=WARNING -DFARCOPY_SANITIZE=$(SANI
 compile = echo "Building in $(BUILD)/" >&2 && cmake --build $(BUILD) --parallel $(JOBS) --target
 chosen = $(if $(ONLY),-R '$(ONLY)') $(if $(EXCEPT),-E '$(EXCEPT)')
 
-.PHONY: all demo demo-model test test-slow test-programs configure-tests lint soak bench-peers clean
+.PHONY: all demo demo-model test test-slow test-programs configure-tests lint soak scale bench-peers clean
 .NOTPARALLEL:
 .SILENT:
 
@@ -79,6 +80,10 @@ lint: configure-tests
 soak: configure-tests
 	$(compile) chaos
 	FARCOPY_SOAK=$(DURATION) FARCOPY_TEST_SEED=$(SEED) $(BUILD)/tests/chaos
+
+scale: configure-tests
+	$(compile) growth
+	FARCOPY_SCALE=full $(BUILD)/tests/growth '$(or $(ONLY),*)'
 
 # Each bench/SCENARIO/peers installs its peers, and prints its rows.
 peers = $(wildcard bench/$(or $(ONLY),*)/peers)
