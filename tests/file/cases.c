@@ -166,7 +166,9 @@ static void writes_that_share_a_sector_all_land(void)
 {
     enum { PIECES = 200, LONGEST = 9000 };
     rig both = open_rig(NULL, NULL, (uint64_t)PIECES * LONGEST);
-    buffer twins[] = {*both.memory, *both.file};
+    buffer *twins = test_memory(2, sizeof *twins); /* the jobs' clean-up reads them */
+    twins[0] = *both.memory;
+    twins[1] = *both.file;
     twins[0].owner = twins[1].owner = node_start(NULL, "second", this_setup()->options);
     buffer_open(&twins[0], 0);
     buffer_open(&twins[1], 0);
