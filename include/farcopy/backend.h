@@ -131,7 +131,7 @@ typedef struct far_chunk {
     union {
         void *pointer;
         uint64_t number;
-    } scratch[4];
+    } scratch[8];
 } far_chunk;
 
 /* Neighbouring blocks merged, or a part of a long one. It is never empty. */
@@ -360,7 +360,10 @@ FAR_API far_status far_random(void *bytes, size_t length);
 typedef struct far_task {
     void (*run)(struct far_task *task);
     struct far_task *next;
+    struct far_task *previous;
+    struct far_task *child;
     uint64_t due;
+    uint64_t turn;
     bool queued;
 } far_task;
 

@@ -1,5 +1,6 @@
 #include "base/loop.h"
 
+#include "base/agenda.h"
 #include "base/clock.h"
 #include "base/sync.h"
 
@@ -17,8 +18,7 @@ struct far_loop {
     far_watch timer; /* expires when the first task is due; it is also how the loop is woken */
 
     far_mutex lock;
-    far_task *first; /* sorted by `due` */
-    far_task *last;
+    far_agenda tasks;
     uint64_t armed; /* when the timer expires; 0 while the loop is running tasks */
 
     /* The loop's thread alone. */
@@ -40,29 +40,6 @@ static void arm(far_loop *loop, uint64_t due)
     (void)timerfd_settime(loop->timer.descriptor, TFD_TIMER_ABSTIME, &setting, NULL); /* is valid */
 }
 
-static void insert(far_loop *loop, far_task *task)
-{
-    far_task **at = loop->last && loop->last->due <= task->due ? &loop->last->next : &loop->first;
-    while (*at && (*at)->due <= task->due)
-        at = &(*at)->next;
-    task->next = *at;
-    *at = task;
-    if (!task->next)
-        loop->last = task;
-    task->queued = true;
-}
-
-static void extract(far_loop *loop, far_task *task)
-{
-    far_task *before = NULL;
-    for (far_task *other = loop->first; other && other != task; other = other->next)
-        before = other;
-    *(before ? &before->next : &loop->first) = task->next;
-    if (loop->last == task)
-        loop->last = before;
-    task->queued = false;
-}
-
 bool far_loop_defer(far_loop *loop, far_task *task, uint64_t delay)
 {
     uint64_t due = far_after(far_now(), delay);
@@ -70,10 +47,9 @@ bool far_loop_defer(far_loop *loop, far_task *task, uint64_t delay)
     bool fresh = !task->queued;
     if (!fresh) {
         due = far_min(due, task->due);
-        extract(loop, task);
+        far_agenda_remove(&loop->tasks, task);
     }
-    task->due = due;
-    insert(loop, task);
+    far_agenda_add(&loop->tasks, task, due);
     if (delay == 0 && current == loop)
         loop->busy = true;
     else if (due < loop->armed)
@@ -87,7 +63,7 @@ bool far_loop_recall(far_loop *loop, far_task *task)
     far_lock(&loop->lock);
     bool queued = task->queued;
     if (queued)
-        extract(loop, task);
+        far_agenda_remove(&loop->tasks, task);
     far_unlock(&loop->lock);
     return queued;
 }
@@ -100,14 +76,14 @@ static void run_due_tasks(far_loop *loop, bool expired)
     uint64_t armed = loop->armed;
     loop->armed = 0;
     loop->busy = false;
-    while (loop->first && loop->first->due <= now) {
-        far_task *task = loop->first;
-        extract(loop, task);
+    while (loop->tasks.first && loop->tasks.first->due <= now) {
+        far_task *task = loop->tasks.first;
+        far_agenda_remove(&loop->tasks, task);
         far_unlock(&loop->lock);
         task->run(task);
         far_lock(&loop->lock);
     }
-    uint64_t due = loop->first && !loop->busy ? loop->first->due : FAR_FOREVER;
+    uint64_t due = loop->tasks.first && !loop->busy ? loop->tasks.first->due : FAR_FOREVER;
     if (expired || due < armed)
         arm(loop, due); /* also clears the expiry */
     else

@@ -1,0 +1,62 @@
+/* A pairing heap. A task's children are chained by `next`, and `previous` leads back along that
+ * chain and then to the parent. In a root those two mean nothing. */
+#include "base/agenda.h"
+
+static far_task *join(far_task *one, far_task *other)
+{
+    if (!one || !other)
+        return one ? one : other;
+    bool leads = one->due != other->due ? one->due < other->due : one->turn < other->turn;
+    far_task *parent = leads ? one : other;
+    far_task *child = leads ? other : one;
+    child->previous = parent;
+    child->next = parent->child;
+    if (child->next)
+        child->next->previous = child;
+    parent->child = child;
+    return parent;
+}
+
+/* Joining them in pairs first is what keeps the cost logarithmic. */
+static far_task *join_siblings(far_task *task)
+{
+    far_task *pairs = NULL;
+    while (task) {
+        far_task *rest = task->next ? task->next->next : NULL;
+        far_task *pair = join(task, task->next);
+        pair->next = pairs;
+        pairs = pair;
+        task = rest;
+    }
+    far_task *root = NULL;
+    while (pairs) {
+        far_task *rest = pairs->next;
+        root = join(root, pairs);
+        pairs = rest;
+    }
+    return root;
+}
+
+void far_agenda_add(far_agenda *agenda, far_task *task, uint64_t due)
+{
+    task->due = due;
+    task->turn = agenda->turns++;
+    task->child = NULL;
+    task->queued = true;
+    agenda->first = join(agenda->first, task);
+}
+
+void far_agenda_remove(far_agenda *agenda, far_task *task)
+{
+    far_task *children = join_siblings(task->child);
+    task->queued = false;
+    if (task == agenda->first) {
+        agenda->first = children;
+        return;
+    }
+    far_task *previous = task->previous;
+    *(previous->child == task ? &previous->child : &previous->next) = task->next;
+    if (task->next)
+        task->next->previous = previous;
+    agenda->first = join(agenda->first, children);
+}
