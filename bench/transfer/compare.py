@@ -1,9 +1,10 @@
 """farcopy with its defaults against its peers at their best, in turns. Prints one JSON row a case.
 
-Usage: compare.py [host | tcp | post | latency | ray | mooncake]...
+Usage: compare.py [host | tcp | post | latency | ray | mooncake | ucx | gpu]...
 """
 
 import contextlib
+import ctypes
 import json
 import os
 import signal
@@ -11,7 +12,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
@@ -21,6 +22,8 @@ KIB, MIB = 1 << 10, 1 << 20
 ROUNDS = int(os.environ.get("ROUNDS", "5"))
 ROUND_SECONDS = 0.15
 PATIENCE = 60
+BLOCKS = [4 * KIB, 32 * KIB, 2 * MIB]
+DOES_NOT_RUN = (EOFError, ConnectionError, TimeoutError)
 
 
 @dataclass
@@ -48,6 +51,15 @@ def nixl(tcp: bool) -> list[Setup]:
         Setup("NIXL", "nvidia", variables, {}, True),
         Setup("NIXL, no error handling", "nvidia", variables, careless, True),
         Setup("NIXL, no error handling, polling target", "nvidia", variables, careless, True, True),
+    ]
+
+
+def ucx() -> list[Setup]:
+    """Each end on a core of its own, no error handling, and a target that only polls."""
+    segments = {"UCX_MM_SEG_SIZE": "64K"}
+    return [
+        Setup("UCX", "ucx", pinned=True),
+        Setup("UCX, 64 KiB segments", "ucx", segments, pinned=True),
     ]
 
 
@@ -82,8 +94,8 @@ class Endpoint:
         stack.callback(self.process.wait)
         stack.callback(self.process.kill)
         self.connection = Connection(ours.detach())
-        if setup.library == "mooncake":
-            self.connection.send(("mooncake", (name,)))
+        if setup.library in ("mooncake", "ucx"):
+            self.connection.send((setup.library, (name,)))
         else:
             progress_thread = not setup.pinned or (name == "target" and not setup.polls)
             polls = name == "target" and setup.polls
@@ -133,9 +145,9 @@ class Contestant:
 
 
 @contextlib.contextmanager
-def field_of(tcp: bool, peers: list[Setup]) -> Iterator[list[Contestant]]:
+def field_of(*setups: Setup) -> Iterator[list[Contestant]]:
     with contextlib.ExitStack() as stack:
-        yield [Contestant(setup, stack) for setup in (farcopy(tcp), *peers)]
+        yield [Contestant(setup, stack) for setup in setups]
 
 
 def report(row: dict[str, Any]) -> None:
@@ -183,33 +195,68 @@ def size_name(size: int) -> str:
     return f"{size // unit} {name}"
 
 
-def bandwidth(tcp: bool, peers: list[Setup], targets: dict[int, float | None]) -> None:
-    with field_of(tcp, peers) as contestants:
+def bandwidth(where: str, setups: list[Setup], targets: dict[int, float | None]) -> None:
+    request = (256 if where == "gpu" else 16) * MIB
+    with field_of(*setups) as contestants:
         for block, target in targets.items():
-            count = min(max(16 * MIB // block, 16), 4096)  # NIXL slows down on larger requests
+            count = min(max(request // block, 16), 4096)  # NIXL slows down on larger requests
             for operation in ("READ", "WRITE"):
-                case = f"{'tcp' if tcp else 'host'} {operation.lower()} {size_name(block)}"
+                case = f"{where} {operation.lower()} {size_name(block)}"
                 arguments = (operation, block, count, ROUND_SECONDS)
                 contest(contestants, case, "GB/s", target, block, "bandwidth", *arguments)
 
 
 def run_host() -> None:
-    bandwidth(False, nixl(False), {256: 8, 4 * KIB: 2.5, 32 * KIB: 1.5, 2 * MIB: 1.3})
+    bandwidth("host", [farcopy(False), *nixl(False)], {256: 8, 4 * KIB: 2.5, 32 * KIB: 1.5, 2 * MIB: 1.3})
 
 
 def run_tcp() -> None:
-    bandwidth(True, nixl(True), {4 * KIB: 2.5, 32 * KIB: 0.95, 256 * KIB: 0.95, 2 * MIB: 0.95})
+    bandwidth("tcp", [farcopy(True), *nixl(True)], {4 * KIB: 2.5, 32 * KIB: 0.95, 256 * KIB: 0.95, 2 * MIB: 0.95})
 
 
 def run_mooncake() -> None:
     try:
-        bandwidth(True, mooncake(), dict.fromkeys([4 * KIB, 32 * KIB, 2 * MIB]))
-    except (EOFError, ConnectionError, TimeoutError) as error:
+        bandwidth("tcp", [farcopy(True), *mooncake()], dict.fromkeys(BLOCKS))
+    except DOES_NOT_RUN as error:
         print(f"Mooncake does not run here: {error!r}", file=sys.stderr)
 
 
+def run_ucx() -> None:
+    if peers := list(filter(runs, ucx())):
+        bandwidth("host", [farcopy(False), *peers], dict.fromkeys([256, *BLOCKS]))
+
+
+def varied(setup: Setup, label: str = "", **variables: str) -> Setup:
+    return replace(setup, name=setup.name + label, variables={**setup.variables, **variables})
+
+
+def runs(setup: Setup) -> bool:
+    try:
+        with field_of(setup) as (alone,):
+            return bool(alone.turn(MIB, "bandwidth", "WRITE", MIB, 1, 0)["verified"])
+    except DOES_NOT_RUN as error:
+        print(f"{setup.name} does not run here: {error!r}", file=sys.stderr)
+        return False
+
+
+def run_gpu() -> None:
+    """UCX may leave CUDA IPC unused for a get, unless it is told to use it."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        print("The GPU's rows are left out: there is no CUDA driver", file=sys.stderr)
+        return
+    tuning = {"UCX_RCACHE_ENABLE": "n", "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
+    peers = [ucx()[0], nixl(False)[-1]]
+    peers += [varied(peer, ", no rcache, IPC for gets", **tuning) for peer in peers]
+    ours, *peers = (varied(each, POOL_MEMORY="gpu") for each in (farcopy(False), *peers))
+    if not (peers := list(filter(runs, peers))):
+        raise SystemExit("no peer runs on this GPU")
+    bandwidth("gpu", [ours, *peers], dict.fromkeys(BLOCKS))
+
+
 def run_post() -> None:
-    with field_of(False, nixl(False)) as contestants:
+    with field_of(farcopy(False), *nixl(False)) as contestants:
         for operation in ("READ", "WRITE"):
             case = f"make and post a {operation.lower()} of 100,000 x 4 KiB"
             contest(contestants, case, "us", 100, 4 * KIB, "posting", operation, 4 * KIB, 100_000)
@@ -217,7 +264,7 @@ def run_post() -> None:
 
 def run_latency() -> None:
     for tcp in (False, True):
-        with field_of(tcp, nixl(tcp)) as contestants:
+        with field_of(farcopy(tcp), *nixl(tcp)) as contestants:
             for operation in ("READ", "WRITE"):
                 case = f"{'tcp' if tcp else 'host'} {operation.lower()} of one 4 KiB block"
                 contest(contestants, case, "us", None, 4 * KIB, "latency", operation, 4 * KIB, 2000)
@@ -248,7 +295,7 @@ def run_ray() -> None:
     block = 64 * KIB
     for tcp in (False, True):
         case = f"{'tcp' if tcp else 'host'} Ray's cycle, {size_name(block)}"
-        with field_of(tcp, nixl(tcp)) as contestants:
+        with field_of(farcopy(tcp), *nixl(tcp)) as contestants:
             contest(contestants, case, "us", 2, block, "ray_cycle", block, 300)
             wear(contestants[0], case, block)
 
@@ -260,6 +307,8 @@ GROUPS = {
     "latency": run_latency,
     "ray": run_ray,
     "mooncake": run_mooncake,
+    "ucx": run_ucx,
+    "gpu": run_gpu,
 }
 
 if __name__ == "__main__":

@@ -19,15 +19,38 @@ POOL = 512 << 20
 Picks = tuple[np.ndarray, np.ndarray]
 
 
+class GpuMirror:
+    """A copy of an array on the first GPU. The driver is all that it needs."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.driver = ctypes.CDLL("libcuda.so.1")
+        self.host, self.size = ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes)
+        self.address, context = ctypes.c_uint64(), ctypes.c_void_p()
+        self.call("cuInit", 0)
+        self.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+        self.call("cuCtxSetCurrent", context)
+        self.call("cuMemAlloc_v2", ctypes.byref(self.address), self.size)
+        self.call("cuMemcpyHtoD_v2", self.address, self.host, self.size)
+        self.call("cuCtxSynchronize")
+
+    def call(self, function: str, *arguments: Any) -> None:
+        if error := getattr(self.driver, function)(*arguments):
+            raise RuntimeError(f"{function} gave error {error}")
+
+    def fetch(self) -> None:
+        self.call("cuMemcpyDtoH_v2", self.host, self.address, self.size)
+
+
 class End(ABC):
-    """A pool in which no two words are alike."""
+    """A pool in which no two words are alike. POOL_MEMORY=gpu puts it on the GPU."""
 
     def __init__(self, name: str) -> None:
         words = np.arange(POOL // 8, dtype=np.uint64)
         words += np.uint64(zlib.crc32(name.encode()) << 32)
         self.name = name
         self.pool = words.view(np.uint8)
-        self.base = self.pool.ctypes.data
+        self.gpu = GpuMirror(self.pool) if os.environ.get("POOL_MEMORY") == "gpu" else None
+        self.base = self.gpu.address.value if self.gpu else self.pool.ctypes.data
         self.random = np.random.default_rng(1)
 
     @abstractmethod
@@ -43,6 +66,8 @@ class End(ABC):
         return here, there
 
     def checksum(self, block: int, indices: np.ndarray) -> int:
+        if self.gpu:
+            self.gpu.fetch()
         return zlib.crc32(self.pool.reshape(-1, block)[indices].data)
 
     def processor_time(self) -> float:
@@ -79,7 +104,8 @@ class NixlEnd(End):
 
         self.agent = nixl_agent(name, nixl_agent_config(progress_thread, backends=[]))
         self.agent.create_backend("UCX", parameters)
-        self.agent.register_memory([(self.base, POOL, 0, "")], "DRAM")
+        self.memory = "VRAM" if self.gpu else "DRAM"
+        self.agent.register_memory([(self.base, POOL, 0, "")], self.memory)
         self.polls = polls
         self.lists: dict[int, tuple[Any, Any]] = {}
 
@@ -104,7 +130,7 @@ class NixlEnd(End):
             rows = np.zeros((POOL // block, 3), np.uint64)
             rows[:, 0] = base + block * np.arange(len(rows))
             rows[:, 1] = block
-            return self.agent.prep_xfer_dlist(name, rows, "DRAM")
+            return self.agent.prep_xfer_dlist(name, rows, self.memory)
 
         if block not in self.lists:
             local = prepare("NIXL_INIT_AGENT", self.base)
@@ -210,10 +236,49 @@ class MooncakeEnd(End):
         return move
 
 
+class UcxEnd(End):
+    """ucx.c, which BENCH_UCX_END names, does the work."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.code = ctypes.CDLL(os.environ["BENCH_UCX_END"])
+        self.code.ucs_status_string.restype = ctypes.c_char_p
+        self.card = (ctypes.c_size_t * 4)()
+        base, length = ctypes.c_void_p(self.base), ctypes.c_size_t(POOL)
+        self.call("end_open", base, length, bool(self.gpu), self.card)
+
+    def call(self, function: str, *arguments: Any) -> None:
+        if status := getattr(self.code, function)(*arguments):
+            raise RuntimeError(f"{function}: {self.code.ucs_status_string(status).decode()}")
+
+    def library(self) -> str:
+        return "ucx"
+
+    def next_call(self, connection: Connection) -> Any:
+        while self.name == "target" and not connection.poll():
+            self.call("end_serve")
+        return connection.recv()
+
+    def introduce(self) -> tuple[bytes, bytes, int]:
+        return ctypes.string_at(*self.card[:2]), ctypes.string_at(*self.card[2:]), self.base
+
+    def meet(self, address: bytes, key: bytes, base: int) -> None:
+        self.call("end_meet", address, key, ctypes.c_uint64(base))
+
+    def prepare(self, block: int, count: int, operation: str) -> Callable[[Picks], None]:
+        size, number = ctypes.c_size_t(block), ctypes.c_size_t(count)
+
+        def move(picks: Picks) -> None:
+            here, there = (indices.ctypes for indices in picks)
+            self.call("end_move", operation == "WRITE", size, here, there, number)
+
+        return move
+
+
 def main() -> None:
     connection = Connection(int(sys.argv[1]))
     kind, arguments = connection.recv()
-    end = {"nixl": NixlEnd, "mooncake": MooncakeEnd}[kind](*arguments)
+    end = {"nixl": NixlEnd, "mooncake": MooncakeEnd, "ucx": UcxEnd}[kind](*arguments)
     connection.send(end.library())
     while True:
         method, arguments = end.next_call(connection)
