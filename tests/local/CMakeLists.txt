@@ -5,3 +5,4 @@ set_property(TEST conformance_local.containers conformance_local.seccomp APPEND
              PROPERTY LABELS unsanitized)
 farcopy_add_test(local_choice SOURCES test_choice.c LIBRARIES farcopy_harness)
 farcopy_add_test(local_sockets SOURCES test_sockets.c INTERNAL LIBRARIES farcopy_harness)
+farcopy_add_test(local_race SOURCES test_race.c INTERNAL LIBRARIES farcopy_harness)

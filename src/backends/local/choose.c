@@ -85,7 +85,7 @@ static far_status choose_for_host(far_local_link *link, const far_query *query, 
                                  : (far_denial)atomic_load(&link->end.lane->cma_denial);
         const far_race *race = far_race_of(link, query->kind);
         if (!denial && ring && !threshold && query->bytes >= FAR_LARGE_BYTES &&
-            far_race_picks_ring(race))
+            far_race_picks_second(race))
             return take(link, FAR_WAY_RING,
                         race->trial ? "ring is being timed against cma"
                                     : "ring was measured to be faster than cma with this peer",

@@ -32,6 +32,7 @@ void far_end_init(far_end *end, far_local *local, const char *name,
     end->name = name;
     end->watch = (far_watch){ready, -1};
     far_mutex_init(&end->lock);
+    far_race_init(&end->filling, 8 * FAR_MIB);
     far_chain_init(&end->outbox);
     far_chain_init(&end->node);
     far_cuda_end_init(&end->cuda);

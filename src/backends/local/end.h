@@ -5,6 +5,7 @@
 #include "backends/local/lane.h"
 #include "backends/local/local.h"
 #include "backends/local/message.h"
+#include "backends/local/race.h"
 #include "base/rwlock.h"
 
 /* Why a process cannot read another's memory. The numbers cross the lane. */
@@ -35,6 +36,7 @@ typedef struct far_end {
     far_table borrowed; /* the other's allocations that are mapped here */
 
     _Atomic far_denial cma_denial;
+    far_race filling; /* of the lane: with cached stores against streamed ones */
 
     far_mutex lock;
     far_chain outbox; /* what the socket has had no room for */

@@ -1,6 +1,7 @@
 #include "backends/local/job.h"
 
 #include "backends/local/share.h"
+#include "base/clock.h"
 #include "memory/copy.h"
 
 #include <errno.h>
@@ -67,18 +68,33 @@ static far_status next_spans(const far_job *job, struct progress *progress, far_
     return FAR_OK;
 }
 
-far_status far_job_copy(const far_job *job)
+static far_status copy(const far_job *job, bool streamed)
 {
-    const far_face *destination = job->kind == FAR_CHUNK_READ ? &job->local : &job->remote;
-    bool read_soon = destination->packed && !(job->flags & FAR_ERRAND_RELAYED);
-    far_copy_style style =
-        job->flags & FAR_CHUNK_LARGE && !read_soon ? FAR_COPY_STREAMED : FAR_COPY_CACHED;
     far_span spans[SPANS];
     for (struct progress progress = {0}; progress.segments < job->count;) {
         size_t count = 0;
         FAR_TRY(next_spans(job, &progress, spans, &count));
-        far_copy_spans(spans, count, style);
+        far_copy_spans(spans, count, streamed ? FAR_COPY_STREAMED : FAR_COPY_CACHED);
     }
+    return FAR_OK;
+}
+
+far_status far_job_copy(const far_job *job)
+{
+    return copy(job, job->flags & FAR_CHUNK_LARGE);
+}
+
+/* Where the two processors share a cache, a payload is best left there. Where they do not, each
+ * line would first have to be taken from the other's, and streaming is nearly twice as fast. */
+far_status far_job_copy_payload(const far_job *job, far_end *end)
+{
+    const far_face *destination = job->kind == FAR_CHUNK_READ ? &job->local : &job->remote;
+    if (!destination->packed || !(job->flags & FAR_CHUNK_LARGE) || job->flags & FAR_ERRAND_RELAYED)
+        return far_job_copy(job);
+    bool streamed = far_race_picks_second(&end->filling);
+    uint64_t begun_at = far_now();
+    FAR_TRY(copy(job, streamed));
+    far_race_note(&end->filling, streamed, destination->extents[0].length, begun_at, far_now());
     return FAR_OK;
 }
 

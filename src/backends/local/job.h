@@ -58,6 +58,9 @@ static inline uint32_t far_sources_of(const far_region_table *table,
 /* Copies within this process. */
 far_status far_job_copy(const far_job *job);
 
+/* The same, into or out of a payload in the lane. */
+far_status far_job_copy_payload(const far_job *job, far_end *end);
+
 /* Copies from the other process, on `mapped` or `cma`, and vouches for the bytes. `sources` are its
  * regions, and make the source's face. Gives FAR_PENDING, with nothing copied, if one is not mapped
  * here, and FAR_REQUEST_DENIED if the path has turned out to be denied. */

@@ -230,7 +230,7 @@ far_status far_local_link_open(void *state, far_link *core_link, void **context)
     link->dial.task.run = far_local_dial_run;
     link->pulse.run = run_pulse;
     for (size_t i = 0; i < FAR_COUNT(link->races); i++)
-        far_race_init(&link->races[i]);
+        far_race_init(&link->races[i], 32 * FAR_MIB);
 
     size_t length = 0;
     const void *address = far_link_address(core_link, &length);

@@ -3,7 +3,6 @@
 #define FAR_LOCAL_LINK_H
 
 #include "backends/local/end.h"
-#include "backends/local/race.h"
 
 /* How a chunk is moved. Each has a route. */
 typedef enum far_way {
@@ -76,7 +75,7 @@ typedef struct far_local_link {
     bool revoked;    /* that is how the last connection ended */
 
     atomic_bool mapped_denied;
-    far_race races[2]; /* for reads, and for writes */
+    far_race races[2]; /* of `cma` against `ring`: for reads, and for writes */
 
     /* A thread that posts changes these with no lock. */
     _Atomic uint64_t busy_units[FAR_LANE_MOST_UNITS / 64];

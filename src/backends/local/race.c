@@ -2,21 +2,26 @@
 
 #include "base/clock.h"
 
-#define SAMPLE_BYTES (32 * FAR_MIB)
-
 /* Trials grow rarer while the leader keeps winning. */
 enum { SHORTEST_LAP = 4, LONGEST_LAP = 64 };
 
-void far_race_init(far_race *race)
+void far_race_init(far_race *race, uint64_t sample_bytes)
 {
     far_mutex_init(&race->lock);
+    race->sample_bytes = sample_bytes;
     race->lap = SHORTEST_LAP;
+}
+
+static uint64_t leaders_speed(const far_race *race)
+{
+    return (race->speeds[0] + race->speeds[1]) / 2;
 }
 
 static void judge_trial(far_race *race, uint64_t speed)
 {
-    if (2 * speed > race->speeds[0] + race->speeds[1]) {
-        atomic_store(&race->ring_leads, !race->ring_leads);
+    race->rival = far_min(speed, leaders_speed(race));
+    if (speed > leaders_speed(race)) {
+        atomic_store(&race->second_leads, !race->second_leads);
         race->speeds[0] = race->speeds[1] = speed;
         race->lap = SHORTEST_LAP;
     } else {
@@ -35,19 +40,21 @@ static void close_sample(far_race *race)
         return;
     }
     race->speeds[race->laps_done++ % 2] = speed;
-    atomic_store(&race->trial, race->laps_done == race->lap);
+    /* A leader that has fallen clearly behind does not get to finish its lap. */
+    bool fallen = race->laps_done >= 2 && leaders_speed(race) < race->rival - race->rival / 8;
+    atomic_store(&race->trial, fallen || race->laps_done == race->lap);
 }
 
-void far_race_note(far_race *race, bool ring, uint64_t bytes, uint64_t begun_at, uint64_t ended_at)
+void far_race_note(far_race *race, bool second, uint64_t bytes, uint64_t begun_at, uint64_t ended_at)
 {
     far_lock(&race->lock);
-    if (ring != far_race_picks_ring(race)) {
-        race->bytes = race->busy = 0; /* the two paths have shared the processors */
+    if (second != far_race_picks_second(race)) {
+        race->bytes = race->busy = 0; /* the two ways have shared the processors */
     } else {
         /* Time in which several chunks were under way counts once. */
         race->busy += ended_at - far_min(ended_at, far_max(begun_at, race->last_end));
         race->bytes += bytes;
-        if (race->bytes >= SAMPLE_BYTES)
+        if (race->bytes >= race->sample_bytes)
             close_sample(race);
     }
     race->last_end = far_max(race->last_end, ended_at);

@@ -1,6 +1,6 @@
-/* Whether `cma` or `ring` is faster for large blocks depends on the processor and on the size of
- * the pages, by a third either way. So each link times both on its large transfers, uses the
- * leader, and gives the other a trial from time to time. */
+/* A choice between two ways to copy, of which the faster depends on the processor, the size of the
+ * pages and where the two processes happen to run. Both are timed on real work: the leader is used,
+ * and the other gets a trial from time to time. */
 #ifndef FAR_LOCAL_RACE_H
 #define FAR_LOCAL_RACE_H
 
@@ -8,28 +8,31 @@
 
 typedef struct far_race {
     far_mutex lock;
-    atomic_bool ring_leads;
-    atomic_bool trial; /* new transfers take the other path */
+    uint64_t sample_bytes;
+    atomic_bool second_leads;
+    atomic_bool trial; /* new work goes the other way */
 
-    /* The open sample, of the path that new transfers take. */
+    /* The open sample, of the way that new work goes. */
     uint64_t bytes;
     uint64_t busy;
     uint64_t last_end;
 
     uint64_t speeds[2]; /* the leader's last two, in bytes a millisecond */
+    uint64_t rival;     /* the other's last */
     unsigned lap;       /* the leader's samples from one trial to the next */
     unsigned laps_done;
 } far_race;
 
-void far_race_init(far_race *race);
+void far_race_init(far_race *race, uint64_t sample_bytes);
 
-static inline bool far_race_picks_ring(const far_race *race)
+static inline bool far_race_picks_second(const far_race *race)
 {
-    return atomic_load_explicit(&race->ring_leads, memory_order_relaxed) !=
+    return atomic_load_explicit(&race->second_leads, memory_order_relaxed) !=
            atomic_load_explicit(&race->trial, memory_order_relaxed);
 }
 
-/* Counts a chunk that was under way from `begun_at` to `ended_at`. */
-void far_race_note(far_race *race, bool ring, uint64_t bytes, uint64_t begun_at, uint64_t ended_at);
+/* Counts a piece of work that was under way from `begun_at` to `ended_at`. */
+void far_race_note(far_race *race, bool second, uint64_t bytes, uint64_t begun_at,
+                   uint64_t ended_at);
 
 #endif

@@ -122,14 +122,14 @@ static void write_tables(far_request *request, const far_errand *errand, const f
 }
 
 /* Copies between this agent's regions and a request's payload, either way. */
-static far_status copy_payload(const far_chunk *chunk, const far_batch *batch, uint8_t *payload)
+static far_status copy_payload(far_end *end, const far_chunk *chunk, const far_batch *batch, uint8_t *payload)
 {
     far_job job;
     far_job_begin(&job, chunk->kind, flags_of(chunk), batch->segments, batch->count);
     far_face_of_buffer(&job.remote, payload, batch->bytes);
     FAR_TRY(far_face_of_regions(&job.local, &batch->local));
     FAR_TRY(far_regions_enter(&batch->local));
-    far_status status = far_job_copy(&job);
+    far_status status = far_job_copy_payload(&job, end);
     far_regions_leave(&batch->local);
     return status;
 }
@@ -174,7 +174,7 @@ static far_status fill(far_local_link *link, far_slot *slot, far_batch *batch)
         memcpy(request->body + slot->payload, chunk->message, chunk->bytes);
     else if (ring && chunk->kind == FAR_CHUNK_WRITE)
         return slot->on_gpu ? far_cuda_relay(link, slot, request->body + slot->payload)
-                            : copy_payload(chunk, batch, request->body + slot->payload);
+                            : copy_payload(&link->end, chunk, batch, request->body + slot->payload);
     return FAR_OK;
 }
 
@@ -292,7 +292,7 @@ static far_status scatter(far_local_link *link, const far_slot *slot)
     uint8_t *payload = request_of(link, slot)->body + slot->payload;
     for (far_cursor at = slot->begin; at.bytes < slot->end.bytes; payload += batch.bytes) {
         far_chunk_resolve(slot->chunk, &at, slot->end.bytes - at.bytes, &batch);
-        FAR_TRY(copy_payload(slot->chunk, &batch, payload));
+        FAR_TRY(copy_payload(&link->end, slot->chunk, &batch, payload));
         FAR_TRY(far_sources_check(&link->end, sources, far_sources_of(&batch.remote, sources)));
     }
     return FAR_OK;

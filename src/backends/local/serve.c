@@ -89,7 +89,7 @@ static far_status copy(far_end *end, const struct turn *turn, const far_region_t
     if (errand->path != FAR_PATH_RING)
         return pull(end, turn, &job);
     far_face_of_buffer(&job.local, turn->request->body + turn->layout.payload, errand->payload);
-    return far_job_copy(&job);
+    return far_job_copy_payload(&job, end);
 }
 
 static void answer(far_guest *guest, const struct turn *turn, far_status status);
