@@ -13,9 +13,10 @@ static struct pair {
     _Atomic uint64_t words[2];
 
     far_status (*operation)(far_window *window);
+    void (*meanwhile)(void); /* between the owner's answer and the break */
     far_status outcome;
     unsigned express;
-} *two;
+} * two;
 
 static int gather(void *rank, const void *own, void *all, size_t length)
 {
@@ -56,6 +57,8 @@ static void operate_or_sever(unsigned number, void *unused)
         return;
     }
     check_soon(relay_held_bytes(two->between, two->express, TO_CALLER) > 0);
+    if (two->meanwhile)
+        two->meanwhile();
     relay_sever(two->between, two->express);
 }
 
@@ -89,6 +92,19 @@ static void a_put_and_a_get_are_done_all_the_same(void)
     check_ok(lose_reply_to(put));
     check_ok(lose_reply_to(get));
     check(two->words[1] == seven && found == seven);
+}
+
+static void take_word(void)
+{
+    check(atomic_exchange(&two->words[1], 0) == seven);
+}
+
+static void a_put_that_has_landed_does_not_land_again(void)
+{
+    open_window();
+    two->meanwhile = take_word;
+    check_ok(lose_reply_to(put));
+    check(two->words[1] == 0);
 }
 
 static far_status lock(far_window *window)
@@ -140,6 +156,7 @@ int main(int argc, char **argv)
 {
     static const test_case cases[] = {
         TEST(a_put_and_a_get_are_done_all_the_same),
+        TEST(a_put_that_has_landed_does_not_land_again),
         TEST(a_lock_is_taken_and_given_up_once),
         TEST(an_atomic_happens_once_and_only_its_result_is_lost),
         TEST(a_refusal_that_is_lost_is_not_taken_for_success),

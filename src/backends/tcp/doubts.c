@@ -56,17 +56,16 @@ void far_tcp_doubts_add(far_tcp_lane *lane, far_tcp_remains *remains)
     link->doubt_count++;
 }
 
-/* What may be done twice, or was not done, is left to be sent again. Of the rest the fence tells
- * all that a lost reply held, unless that was a result or a refusal. */
+/* The fence tells all that a lost reply held, unless that was a result or a refusal. What was not
+ * done, or is still unknown and may be done twice, is left to be sent again. */
 static void decide(far_chunk *chunk, const far_tcp_fence *fence)
 {
     uint64_t number = chunk->scratch[FAR_TCP_REQUEST].number - 1;
-    if (chunk->kind == FAR_CHUNK_WRITE || chunk->flags & FAR_CHUNK_REPEATABLE ||
-        number >= fence->served)
+    if (chunk->kind == FAR_CHUNK_WRITE || number >= fence->served)
         return;
     if ((chunk->kind == FAR_CHUNK_NOTIFY || !chunk->reply_length) && number >= fence->refused)
         far_tcp_chunk_decide(chunk, FAR_OK);
-    else
+    else if (!(chunk->flags & FAR_CHUNK_REPEATABLE))
         far_tcp_chunk_decide(chunk, FAR_FAIL(FAR_ERR_UNKNOWN_OUTCOME,
                                              "a connection broke, and its replies were lost"));
 }
