@@ -149,7 +149,8 @@ FAR_API void far_free(void *memory);
 
 /* Loads a blob. Nothing connects until the first transfer. Further blobs of the same agent add
  * their regions and give the same handle; a restarted agent is a new peer. An agent's own blob
- * gives a handle for itself, which is what a null peer means elsewhere. */
+ * gives a handle for itself, which is what a null peer means elsewhere. If another thread is
+ * removing that peer, this waits until it has. */
 FAR_API far_status far_peer_add(far_agent *agent, const void *blob, size_t length, far_peer **peer);
 
 /* Finds the peer of this name that was added last. */

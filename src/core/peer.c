@@ -1,5 +1,6 @@
 #include "core/peer.h"
 
+#include "base/clock.h"
 #include "base/sized.h"
 #include "core/agent.h"
 #include "core/link.h"
@@ -58,6 +59,7 @@ far_status far_peer_resolve(far_agent *agent, far_peer **peer)
 void far_peers_init(far_peers *peers)
 {
     far_mutex_init(&peers->lock);
+    far_chain_init(&peers->leaving);
 }
 
 size_t far_peers_count(far_peers *peers)
@@ -145,6 +147,25 @@ static far_status add_locked(far_agent *agent, const far_metadata *metadata, far
     return FAR_OK;
 }
 
+static bool is_leaving(far_peers *peers, uint64_t incarnation)
+{
+    FAR_CHAIN_EACH (node, &peers->leaving)
+        if (FAR_CONTAINER(node, far_peer, leaving_node)->identity.incarnation == incarnation)
+            return true;
+    return false;
+}
+
+/* Under the lock. Only a row that has left can tell its successor which writes may still land. */
+static void await_departure(far_peers *peers, uint64_t incarnation)
+{
+    while (is_leaving(peers, incarnation)) {
+        uint32_t seen = atomic_load(&peers->departures);
+        far_unlock(&peers->lock);
+        far_futex_wait(&peers->departures, seen, FAR_FOREVER);
+        far_lock(&peers->lock);
+    }
+}
+
 far_status far_peer_add(far_agent *agent, const void *blob, size_t length, far_peer **peer)
 {
     FAR_CHECK_HANDLE(agent);
@@ -153,6 +174,7 @@ far_status far_peer_add(far_agent *agent, const void *blob, size_t length, far_p
     far_metadata metadata;
     FAR_TRY(far_metadata_parse(blob, length, &metadata));
     far_lock(&agent->peers.lock);
+    await_departure(&agent->peers, metadata.incarnation);
     far_status status = add_locked(agent, &metadata, peer);
     far_unlock(&agent->peers.lock);
     return status;
@@ -207,11 +229,19 @@ far_status far_peer_remove(far_peer *peer)
     far_agent *agent = peer->agent;
     if (peer == agent->self)
         return FAR_OK;
-    far_lock(&agent->peers.lock);
-    unenroll(&agent->peers, peer);
-    far_unlock(&agent->peers.lock);
+    far_peers *peers = &agent->peers;
+    far_lock(&peers->lock);
+    unenroll(peers, peer);
+    far_chain_append(&peers->leaving, &peer->leaving_node);
+    far_unlock(&peers->lock);
     begin_closing(peer);
     finish_closing(peer);
+
+    far_lock(&peers->lock);
+    far_chain_remove(&peer->leaving_node);
+    atomic_fetch_add(&peers->departures, 1);
+    far_unlock(&peers->lock);
+    far_futex_wake(&peers->departures, INT32_MAX);
     far_peer_drop(peer);
     return FAR_OK;
 }

@@ -32,6 +32,7 @@ struct far_peer {
 
     far_peer *older; /* its neighbours among the rows whose names have the same hash */
     far_peer *newer;
+    far_chain leaving_node;
     far_identity identity;
     uint8_t secret[FAR_SECRET_BYTES];
     char name[];
@@ -42,6 +43,10 @@ typedef struct far_peers {
     far_table by_incarnation;
     far_table by_name;
     far_table debtors; /* of removed rows, by incarnation */
+
+    /* Rows that are out of the table, and whose links are not closed yet. */
+    far_chain leaving;
+    _Atomic uint32_t departures; /* grows when one has left; far_peer_add sleeps on it */
 } far_peers;
 
 void far_peers_init(far_peers *peers);

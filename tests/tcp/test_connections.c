@@ -116,17 +116,25 @@ static void an_abandoned_write_stays_behind_though_its_peer_is_added_anew(void)
     deliver_late(between, two);
 }
 
-static void an_abandoned_write_stays_behind_one_on_another_path(void)
+/* The same between agents that have `ring` too. */
+static duo *open_with_held_write(relay **between, job **moving)
 {
     const far_transfer_options over_tcp = {.paths = "tcp"};
-    relay *between;
-    duo *two = relay_open(&between, FAR_MIB, "paths=tcp,ring tcp_streams=1", "paths=tcp,ring");
+    duo *two = relay_open(between, FAR_MIB, "paths=tcp,ring tcp_streams=1", "paths=tcp,ring");
     plan_verify(duo_bulk(two, FAR_WRITE), &over_tcp);
     buffer_fill(two->local);
-    relay_hold(between, WRITES, TO_OWNER, true);
-    relay_hold(between, EXPRESS, TO_OWNER, true);
-    job *moving = job_start(duo_small(two, FAR_WRITE, 100000), &over_tcp);
-    check_soon(relay_held_bytes(between, WRITES, TO_OWNER) > 4 * FAR_KIB);
+    relay_hold(*between, WRITES, TO_OWNER, true);
+    relay_hold(*between, EXPRESS, TO_OWNER, true);
+    *moving = job_start(duo_small(two, FAR_WRITE, 100000), &over_tcp);
+    check_soon(relay_held_bytes(*between, WRITES, TO_OWNER) > 4 * FAR_KIB);
+    return two;
+}
+
+static void an_abandoned_write_stays_behind_one_on_another_path(void)
+{
+    relay *between;
+    job *moving;
+    duo *two = open_with_held_write(&between, &moving);
     check_ok(node_remove(two->caller, two->peer));
     check_status(job_wait(moving, 0), FAR_ERR_UNKNOWN_OUTCOME);
 
@@ -135,6 +143,43 @@ static void an_abandoned_write_stays_behind_one_on_another_path(void)
     two->peer = node_meet(two->caller, two->owner);
     buffer_fill(two->local);
     check(strcmp(plan_verify(duo_small(two, FAR_WRITE, 1000), NULL).path, "ring") == 0);
+    deliver_late(between, two);
+}
+
+struct turnover {
+    const duo *two;
+    blob metadata;
+    far_peer *added;
+};
+
+/* The removal lasts until the write is abandoned. */
+static void remove_or_add(unsigned number, void *shared)
+{
+    struct turnover *turnover = shared;
+    const duo *two = turnover->two;
+    far_agent *agent = two->caller->agent;
+    far_peer *found;
+    if (number == 0) {
+        check_ok(far_peer_remove(two->peer));
+        return;
+    }
+    check_soon(far_peer_find(agent, two->owner->name, &found) == FAR_ERR_NOT_FOUND);
+    check_ok(
+        far_peer_add(agent, turnover->metadata.bytes, turnover->metadata.length, &turnover->added));
+}
+
+static void an_abandoned_write_stays_behind_though_its_peer_is_added_during_the_removal(void)
+{
+    relay *between;
+    job *moving;
+    duo *two = open_with_held_write(&between, &moving);
+    struct turnover turnover = {two, node_metadata(two->owner, NULL, 0), NULL};
+    test_threads(2, remove_or_add, &turnover);
+    check_status(job_wait(moving, 0), FAR_ERR_UNKNOWN_OUTCOME);
+
+    two->peer = turnover.added;
+    buffer_fill(two->local);
+    plan_verify(duo_small(two, FAR_WRITE, 1000), NULL);
     deliver_late(between, two);
 }
 
@@ -302,6 +347,7 @@ int main(int argc, char **argv)
         TEST(a_failed_handshake_does_not_pass_for_a_fence),
         TEST(an_abandoned_write_stays_behind_though_its_peer_is_added_anew),
         TEST(an_abandoned_write_stays_behind_one_on_another_path),
+        TEST(an_abandoned_write_stays_behind_though_its_peer_is_added_during_the_removal),
         TEST(a_notification_whose_reply_is_lost_arrives_once),
         TEST(small_transfers_pass_bulk_data_that_is_stuck),
         TEST(either_end_can_demand_tls_which_hides_everything),
