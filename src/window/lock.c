@@ -20,7 +20,14 @@ struct locker {
     uint64_t ticket; /* unique within its rank, and never 0 */
     uint32_t rank;
     bool exclusive;
-    bool told; /* that it holds the lock */
+};
+
+/* A ticket of this rank that was granted. An unlock names it, since the target cannot tell it from
+ * one whose grant has not reached another thread here. */
+struct grant {
+    far_chain node;
+    uint64_t ticket;
+    uint32_t target;
 };
 
 /* The reply to a LOCK: the head of the line, or a ticket of 0 if the lock is granted. */
@@ -65,19 +72,18 @@ static far_status queue_up(far_window *window, const far_head *head, struct obst
         exclusive |= (direct & FAR_BOARD_EXCLUSIVE) != 0;
         ahead++;
     }
-    own->told = !ahead || !exclusive;
-    if (own->told)
+    if (!ahead || !exclusive)
         *obstacle = (struct obstacle){0};
     return FAR_OK;
 }
 
-/* A ticket of 0 stands for a lock that the rank holds. */
+/* A ticket of 0 stands for a lock that the rank took on the board. */
 static far_status leave_line(far_window *window, const far_head *head)
 {
     uint64_t ticket = head->words[1];
     FAR_CHAIN_EACH (node, &window->lockers) {
         struct locker *locker = FAR_CONTAINER(node, struct locker, node);
-        if (locker->rank == head->rank && (ticket ? locker->ticket == ticket : locker->told)) {
+        if (locker->rank == head->rank && locker->ticket == ticket) {
             far_chain_remove(node);
             free(locker);
             if (window->board && far_chain_empty(&window->lockers))
@@ -112,6 +118,8 @@ void far_lockers_free(far_window *window)
 {
     FAR_CHAIN_EACH (node, &window->lockers)
         free(FAR_CONTAINER(node, struct locker, node));
+    FAR_CHAIN_EACH (node, &window->grants)
+        free(FAR_CONTAINER(node, struct grant, node));
 }
 
 /* ---- As the locker ---- */
@@ -121,6 +129,43 @@ static far_status ask_to_leave(far_window *window, uint32_t rank, uint64_t ticke
     far_ask ask = {.head = {FAR_VERB_UNLOCK, .rank = window->group->rank,
                             .words = {window->circle.id, ticket}}};
     return far_ask_now(window->group->members[rank].peer, &ask);
+}
+
+static void keep_grant(far_window *window, struct grant *grant)
+{
+    far_lock(&window->hub->lock);
+    far_chain_append(&window->grants, &grant->node);
+    far_unlock(&window->hub->lock);
+}
+
+/* Null if there is none. */
+static struct grant *take_grant(far_window *window, uint32_t target)
+{
+    struct grant *found = NULL;
+    far_lock(&window->hub->lock);
+    for (far_chain *node = window->grants.next; node != &window->grants && !found;
+         node = node->next)
+        if (FAR_CONTAINER(node, struct grant, node)->target == target)
+            found = FAR_CONTAINER(node, struct grant, node);
+    if (found)
+        far_chain_remove(&found->node);
+    far_unlock(&window->hub->lock);
+    return found;
+}
+
+/* A grant is kept if its call fails, for another try. The target may have let it go even so. */
+static far_status unlock_by_call(far_window *window, uint32_t rank)
+{
+    for (struct grant *grant; (grant = take_grant(window, rank));) {
+        far_status status = ask_to_leave(window, rank, grant->ticket);
+        if (status == FAR_OK || status == FAR_ERR_INVALID)
+            free(grant);
+        else
+            keep_grant(window, grant);
+        if (status != FAR_ERR_INVALID)
+            return status;
+    }
+    return ask_to_leave(window, rank, 0);
 }
 
 /* Fails if the head of the line is gone, and did not unlock before it went. */
@@ -174,6 +219,10 @@ far_status far_window_lock(far_window *window, uint32_t rank, far_lock_mode mode
     if (far_board_lock(window, rank, mode))
         return FAR_OK;
     uint64_t ticket = atomic_fetch_add(&window->last_ticket, 1) + 1;
+    struct grant *grant = malloc(sizeof *grant);
+    if (!grant)
+        return FAR_FAIL_MEMORY("a lock");
+    *grant = (struct grant){.ticket = ticket, .target = rank};
     struct obstacle obstacle = {0};
     far_ask ask = {.head = {FAR_VERB_LOCK, (uint8_t)mode, .rank = window->group->rank,
                             .words = {window->circle.id, ticket}},
@@ -181,8 +230,12 @@ far_status far_window_lock(far_window *window, uint32_t rank, far_lock_mode mode
                    .reply_length = sizeof obstacle};
     far_error waited;
     far_error_keep(&waited, wait_in_line(window, window->group->members[rank].peer, &ask));
-    if (waited.status != FAR_OK)
-        (void)ask_to_leave(window, rank, ticket); /* the target may be what has failed */
+    if (waited.status == FAR_OK) {
+        keep_grant(window, grant);
+        return FAR_OK;
+    }
+    free(grant);
+    (void)ask_to_leave(window, rank, ticket); /* the target may be what has failed */
     return far_error_raise(&waited);
 }
 
@@ -192,7 +245,7 @@ far_status far_window_unlock(far_window *window, uint32_t rank)
     FAR_TRY(far_group_check_rank(window->group, rank));
     far_error flushed;
     far_error_keep(&flushed, far_window_flush(window, rank));
-    far_status status = far_board_unlock(window, rank) ? FAR_OK : ask_to_leave(window, rank, 0);
+    far_status status = far_board_unlock(window, rank) ? FAR_OK : unlock_by_call(window, rank);
     FAR_TRY(far_error_raise(&flushed));
     return status;
 }

@@ -32,6 +32,7 @@ struct far_window {
     size_t attached_count;
     size_t attached_capacity;
     far_chain lockers; /* in the order of asking */
+    far_chain grants;  /* the locks that this rank got by calls */
 
     _Atomic uint64_t last_ticket;
     far_target targets[];

@@ -90,11 +90,39 @@ static void a_window_that_is_released_while_its_agent_ends_closes_its_region_onc
     check_ok(far_group_release(group));
 }
 
+static far_status ask_as_another_thread(far_window *window, far_verb verb)
+{
+    uint64_t obstacle[2];
+    far_ask ask = {.head = {verb, FAR_LOCK_SHARED, .words = {window->circle.id, 1000}},
+                   .reply = obstacle,
+                   .reply_length = verb == FAR_VERB_LOCK ? sizeof obstacle : 0};
+    return far_ask_now(window->group->members[0].peer, &ask);
+}
+
+/* The other thread's lock is granted, but it times out before it hears so, and leaves the line. */
+static void an_unlock_spares_the_ticket_of_a_thread_that_still_asks(void)
+{
+    const far_group_options options = {.size = sizeof options, .timeout = 50 * FAR_MILLISECOND};
+    far_agent *agent = node_start(NULL, "alone", NULL)->agent;
+    far_group *group = NULL;
+    far_window *window = NULL;
+    check_ok(far_group_create(agent, 0, 1, gather_alone, NULL, &options, &group));
+    check_ok(far_window_create(group, NULL, 0, &window));
+    check_ok(ask_as_another_thread(window, FAR_VERB_LOCK));
+    check_ok(far_window_lock(window, 0, FAR_LOCK_SHARED));
+    check_ok(far_window_unlock(window, 0));
+    (void)ask_as_another_thread(window, FAR_VERB_UNLOCK);
+    check_ok(far_window_lock(window, 0, FAR_LOCK_EXCLUSIVE));
+    check_ok(far_window_release(window));
+    check_ok(far_group_release(group));
+}
+
 int main(int argc, char **argv)
 {
     static const test_case cases[] = {
         TEST(a_direct_store_waits_behind_a_write_whose_outcome_is_unknown),
         TEST(a_window_that_is_released_while_its_agent_ends_closes_its_region_once),
+        TEST(an_unlock_spares_the_ticket_of_a_thread_that_still_asks),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));
 }
