@@ -344,9 +344,9 @@ far_status far_transfer_create(far_agent *agent, far_operation operation, const 
     return complete(made, status, &given, transfer);
 }
 
-far_status far_transfer_create_within(far_peer *peer, far_region *region, uint64_t offset,
-                                      far_operation operation, const far_block *local,
-                                      far_transfer **transfer)
+static far_status create_within(far_peer *peer, far_region *region, uint64_t offset,
+                                far_operation operation, const far_block *local,
+                                far_transfer **transfer)
 {
     far_transfer *made = NULL;
     FAR_TRY(begin(peer, operation, 1, &made));
@@ -360,4 +360,15 @@ far_status far_transfer_create_within(far_peer *peer, far_region *region, uint64
     if (status == FAR_OK)
         status = far_list_fill_within(made->remote, peer, region, offset, local->length);
     return complete(made, status, &(far_transfer_options){0}, transfer);
+}
+
+/* A window outlives its agent. The gate keeps that from ending while the origin is registered. */
+far_status far_transfer_create_within(far_peer *peer, far_region *region, uint64_t offset,
+                                      far_operation operation, const far_block *local,
+                                      far_transfer **transfer)
+{
+    FAR_TRY(far_peer_enter(peer));
+    far_status status = create_within(peer, region, offset, operation, local, transfer);
+    far_gate_leave(&peer->gate);
+    return status;
 }

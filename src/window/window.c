@@ -25,15 +25,16 @@ static size_t size_for(const far_group *group)
 
 /* ---- Regions ---- */
 
-/* The region is held, until far_region_dismiss. */
+/* The region is held, until far_region_dismiss. An agent that ends empties its own row's gate
+ * before it closes its regions. */
 static far_status open_region(far_agent *agent, void *address, size_t length, far_region **region)
 {
-    if (!far_gate_enter(&agent->open))
+    if (!far_gate_enter(&agent->self->gate))
         return FAR_FAIL(FAR_ERR_CLOSED, "the agent was destroyed");
     far_status status = far_region_register(agent, address, length, NULL, region);
     if (status == FAR_OK)
         far_region_hold(*region);
-    far_gate_leave(&agent->open);
+    far_gate_leave(&agent->self->gate);
     return status;
 }
 

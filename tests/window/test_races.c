@@ -90,6 +90,82 @@ static void a_window_that_is_released_while_its_agent_ends_closes_its_region_onc
     check_ok(far_group_release(group));
 }
 
+/* A window's call is held up in the midst of registering, while the agent is destroyed. */
+static struct {
+    node *owner;
+    far_window *window;
+    far_status (*call)(void);
+    const far_backend *backend;
+    atomic_bool registering;
+    bool outlasted; /* the closing of the agent's regions */
+    uint8_t attached[64 * FAR_KIB];
+    uint8_t other[64 * FAR_KIB];
+} late;
+
+static far_status open_region_slowly(void *state, far_region *region)
+{
+    const far_agent *agent = region->agent;
+    late.registering = true;
+    check_soon(far_gate_closed(&agent->self->gate));
+    test_sleep(50 * FAR_MILLISECOND);
+    late.outlasted = far_gate_closed(&agent->open);
+    return late.outlasted ? FAR_ERR_CLOSED : late.backend->region_open(state, region);
+}
+
+static void call_or_destroy(unsigned number, void *unused)
+{
+    (void)unused;
+    if (number == 0) {
+        (void)late.call();
+        return;
+    }
+    check_soon(late.registering);
+    node_destroy(late.owner);
+}
+
+static void destroy_during(far_status (*call)(void))
+{
+    static far_backend slow;
+    far_group *group = NULL;
+    late.owner = node_start(NULL, "alone", NULL);
+    late.call = call;
+    late.registering = false;
+    check_ok(far_group_create(late.owner->agent, 0, 1, gather_alone, NULL, NULL, &group));
+    check_ok(far_window_create_dynamic(group, &late.window));
+    check_ok(far_window_attach(late.window, late.attached, sizeof late.attached));
+
+    far_backend_slot *slot = &late.owner->agent->backends.slots[0];
+    late.backend = slot->table;
+    slow = *slot->table;
+    slow.region_open = open_region_slowly;
+    slot->table = &slow;
+    test_threads(2, call_or_destroy, NULL);
+    check_ok(far_window_release(late.window));
+    check_ok(far_group_release(group));
+    check(!late.outlasted);
+}
+
+static far_status attach_other(void)
+{
+    return far_window_attach(late.window, late.other, sizeof late.other);
+}
+
+static far_status put_other(void)
+{
+    return far_window_put(late.window, late.other, sizeof late.other, 0, (uintptr_t)late.attached,
+                          NULL);
+}
+
+static void an_agent_that_ends_waits_for_an_attach(void)
+{
+    destroy_during(attach_other);
+}
+
+static void an_agent_that_ends_waits_for_a_put_to_register_its_origin(void)
+{
+    destroy_during(put_other);
+}
+
 static far_status ask_as_another_thread(far_window *window, far_verb verb)
 {
     uint64_t obstacle[2];
@@ -122,6 +198,8 @@ int main(int argc, char **argv)
     static const test_case cases[] = {
         TEST(a_direct_store_waits_behind_a_write_whose_outcome_is_unknown),
         TEST(a_window_that_is_released_while_its_agent_ends_closes_its_region_once),
+        TEST(an_agent_that_ends_waits_for_an_attach),
+        TEST(an_agent_that_ends_waits_for_a_put_to_register_its_origin),
         TEST(an_unlock_spares_the_ticket_of_a_thread_that_still_asks),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));
