@@ -33,6 +33,8 @@ struct far_agent {
     far_sessions sessions;
     far_service *_Atomic service;
 
+    far_mutex closing_regions; /* held throughout far_regions_close */
+
     /* Under the lock of self's regions. */
     uint64_t generation;     /* of the newest region */
     uint32_t slots_used;     /* no key has a slot this high */

@@ -248,6 +248,7 @@ far_status far_region_deregister(far_region *region)
 void far_regions_close(far_agent *agent)
 {
     far_region_map *map = &agent->self->regions;
+    far_lock(&agent->closing_regions);
     for (size_t position = 0, left = 1; left;) {
         far_read_lock(&map->lock);
         left = far_region_map_size(map);
@@ -258,16 +259,19 @@ void far_regions_close(far_agent *agent)
             close_region(region);
         position = region ? position : 0;
     }
+    far_unlock(&agent->closing_regions);
 }
 
 void far_region_dismiss(far_region *region)
 {
     far_agent *agent = region->agent;
     if (far_gate_enter(&agent->open)) {
-        if (far_gate_close(&region->gate))
+        if (far_gate_close(&region->gate)) {
             close_region(region);
-        else /* the agent is being destroyed, and the caller may unmap the memory next */
-            far_gate_drain(&region->gate);
+        } else { /* the agent's end is closing it, and the caller may free the memory next */
+            far_lock(&agent->closing_regions);
+            far_unlock(&agent->closing_regions);
+        }
         far_gate_leave(&agent->open);
     }
     far_region_drop(region); /* NOLINT(clang-analyzer-unix.Malloc): the caller's hold kept it */

@@ -55,6 +55,7 @@ static int gather_alone(void *context, const void *own, void *all, size_t length
 
 static void count_closing(void *ending)
 {
+    test_sleep(20 * FAR_MILLISECOND);
     ((struct ending *)ending)->closings++;
 }
 
@@ -67,6 +68,7 @@ static void end_together(unsigned number, void *shared)
     } else if (number == 1) {
         check_soon(far_gate_closed(&ending->region->gate));
         check_ok(far_window_release(ending->window));
+        check(ending->closings == 1); /* or its memory could not be freed */
     } else {
         check_soon(far_gate_closed(&ending->region->gate) && atomic_load(&ending->agent->open));
         far_region_leave(ending->region);
