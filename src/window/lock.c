@@ -22,9 +22,9 @@ struct locker {
     bool exclusive;
 };
 
-/* A ticket of this rank that was granted. An unlock names it, since the target cannot tell it from
- * one whose grant has not reached another thread here. */
-struct grant {
+/* A ticket of this rank. An unlock names it, since the target cannot tell it from one whose grant
+ * has not reached another thread here. */
+struct stub {
     far_chain node;
     uint64_t ticket;
     uint32_t target;
@@ -119,7 +119,9 @@ void far_lockers_free(far_window *window)
     FAR_CHAIN_EACH (node, &window->lockers)
         free(FAR_CONTAINER(node, struct locker, node));
     FAR_CHAIN_EACH (node, &window->grants)
-        free(FAR_CONTAINER(node, struct grant, node));
+        free(FAR_CONTAINER(node, struct stub, node));
+    FAR_CHAIN_EACH (node, &window->strays)
+        free(FAR_CONTAINER(node, struct stub, node));
 }
 
 /* ---- As the locker ---- */
@@ -131,41 +133,57 @@ static far_status ask_to_leave(far_window *window, uint32_t rank, uint64_t ticke
     return far_ask_now(window->group->members[rank].peer, &ask);
 }
 
-static void keep_grant(far_window *window, struct grant *grant)
+static void keep_stub(far_window *window, far_chain *stubs, struct stub *stub)
 {
     far_lock(&window->hub->lock);
-    far_chain_append(&window->grants, &grant->node);
+    far_chain_append(stubs, &stub->node);
     far_unlock(&window->hub->lock);
 }
 
 /* Null if there is none. */
-static struct grant *take_grant(far_window *window, uint32_t target)
+static struct stub *take_stub(far_window *window, far_chain *stubs, uint32_t target)
 {
-    struct grant *found = NULL;
+    struct stub *found = NULL;
     far_lock(&window->hub->lock);
-    for (far_chain *node = window->grants.next; node != &window->grants && !found;
-         node = node->next)
-        if (FAR_CONTAINER(node, struct grant, node)->target == target)
-            found = FAR_CONTAINER(node, struct grant, node);
+    for (far_chain *node = stubs->next; node != stubs && !found; node = node->next)
+        if (FAR_CONTAINER(node, struct stub, node)->target == target)
+            found = FAR_CONTAINER(node, struct stub, node);
     if (found)
         far_chain_remove(&found->node);
     far_unlock(&window->hub->lock);
     return found;
 }
 
-/* A grant is kept if its call fails, for another try. The target may have let it go even so. */
+/* Frees the stub if its ticket is out of the line, and else keeps it on `stubs` for another try. */
+static far_status hand_in(far_window *window, far_chain *stubs, struct stub *stub)
+{
+    far_status status = ask_to_leave(window, stub->target, stub->ticket);
+    if (status == FAR_OK || status == FAR_ERR_INVALID)
+        free(stub);
+    else
+        keep_stub(window, stubs, stub);
+    return status;
+}
+
+/* An unlock that failed may have taken its ticket out even so. */
 static far_status unlock_by_call(far_window *window, uint32_t rank)
 {
-    for (struct grant *grant; (grant = take_grant(window, rank));) {
-        far_status status = ask_to_leave(window, rank, grant->ticket);
-        if (status == FAR_OK || status == FAR_ERR_INVALID)
-            free(grant);
-        else
-            keep_grant(window, grant);
+    for (struct stub *stub; (stub = take_stub(window, &window->grants, rank));) {
+        far_status status = hand_in(window, &window->grants, stub);
         if (status != FAR_ERR_INVALID)
             return status;
     }
     return ask_to_leave(window, rank, 0);
+}
+
+static far_status withdraw_strays(far_window *window, uint32_t rank)
+{
+    for (struct stub *stub; (stub = take_stub(window, &window->strays, rank));) {
+        far_status status = hand_in(window, &window->strays, stub);
+        if (status != FAR_OK && status != FAR_ERR_INVALID)
+            return status;
+    }
+    return FAR_OK;
 }
 
 /* Fails if the head of the line is gone, and did not unlock before it went. */
@@ -218,11 +236,12 @@ far_status far_window_lock(far_window *window, uint32_t rank, far_lock_mode mode
         return FAR_FAIL(FAR_ERR_INVALID, "%d is not a far_lock_mode", (int)mode);
     if (far_board_lock(window, rank, mode))
         return FAR_OK;
+    FAR_TRY(withdraw_strays(window, rank));
     uint64_t ticket = atomic_fetch_add(&window->last_ticket, 1) + 1;
-    struct grant *grant = malloc(sizeof *grant);
-    if (!grant)
+    struct stub *stub = malloc(sizeof *stub);
+    if (!stub)
         return FAR_FAIL_MEMORY("a lock");
-    *grant = (struct grant){.ticket = ticket, .target = rank};
+    *stub = (struct stub){.ticket = ticket, .target = rank};
     struct obstacle obstacle = {0};
     far_ask ask = {.head = {FAR_VERB_LOCK, (uint8_t)mode, .rank = window->group->rank,
                             .words = {window->circle.id, ticket}},
@@ -230,12 +249,10 @@ far_status far_window_lock(far_window *window, uint32_t rank, far_lock_mode mode
                    .reply_length = sizeof obstacle};
     far_error waited;
     far_error_keep(&waited, wait_in_line(window, window->group->members[rank].peer, &ask));
-    if (waited.status == FAR_OK) {
-        keep_grant(window, grant);
-        return FAR_OK;
-    }
-    free(grant);
-    (void)ask_to_leave(window, rank, ticket); /* the target may be what has failed */
+    if (waited.status == FAR_OK)
+        keep_stub(window, &window->grants, stub);
+    else
+        (void)hand_in(window, &window->strays, stub); /* the target may be what has failed */
     return far_error_raise(&waited);
 }
 

@@ -84,6 +84,7 @@ static far_status enroll(far_group *group, far_window **window)
         far_circle_init(&made->circle, group, serial);
         far_chain_init(&made->lockers);
         far_chain_init(&made->grants);
+        far_chain_init(&made->strays);
         (void)far_table_put(&hub->windows, made->circle.id, made); /* has room */
     }
     far_unlock(&hub->lock);

@@ -33,6 +33,7 @@ struct far_window {
     size_t attached_capacity;
     far_chain lockers; /* in the order of asking */
     far_chain grants;  /* the locks that this rank got by calls */
+    far_chain strays;  /* its tickets that it has given up, and could not withdraw */
 
     _Atomic uint64_t last_ticket;
     far_target targets[];

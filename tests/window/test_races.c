@@ -195,6 +195,50 @@ static void an_unlock_spares_the_ticket_of_a_thread_that_still_asks(void)
     check_ok(far_group_release(group));
 }
 
+/* Has the wait end, and no call get through from then on. */
+static int cut_off(void *link)
+{
+    far_link **once = link;
+    if (!*once)
+        return 0;
+    far_link_unsettle(*once);
+    *once = NULL;
+    return 1;
+}
+
+static void fail_to_leave_the_line(rank *self)
+{
+    far_link *to_cut = NULL;
+    far_group_options options = {
+        .size = sizeof options, .timeout = PATIENCE, .interrupted = cut_off, .context = &to_cut};
+    far_group *group = NULL;
+    far_window *window = NULL;
+    check_ok(far_group_create(self->agent, self->number, self->size, ranks_allgather, self,
+                              &options, &group));
+    check_ok(far_window_create(group, NULL, 0, &window));
+    if (self->number == 0)
+        check_ok(far_window_lock(window, 0, FAR_LOCK_EXCLUSIVE));
+    ranks_meet(self);
+    if (self->number == 1) {
+        far_link *link = NULL;
+        check_ok(far_link_get(group->members[0].peer, 0, &link));
+        to_cut = link;
+        check_status(far_window_lock(window, 0, FAR_LOCK_EXCLUSIVE), FAR_ERR_CANCELLED);
+        far_link_settle(link);
+    }
+    ranks_meet(self);
+    if (self->number == 1)
+        check_ok(far_window_lock(window, 0, FAR_LOCK_EXCLUSIVE));
+    check_ok(far_window_unlock(window, 0));
+    check_ok(far_window_free(window));
+    check_ok(far_group_release(group));
+}
+
+static void a_rank_does_not_wait_behind_a_ticket_that_it_failed_to_withdraw(void)
+{
+    ranks_run(2, (const char *const[]){"timeout=1s", NULL}, fail_to_leave_the_line);
+}
+
 int main(int argc, char **argv)
 {
     static const test_case cases[] = {
@@ -203,6 +247,7 @@ int main(int argc, char **argv)
         TEST(an_agent_that_ends_waits_for_an_attach),
         TEST(an_agent_that_ends_waits_for_a_put_to_register_its_origin),
         TEST(an_unlock_spares_the_ticket_of_a_thread_that_still_asks),
+        TEST(a_rank_does_not_wait_behind_a_ticket_that_it_failed_to_withdraw),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));
 }
