@@ -136,26 +136,23 @@ void far_feed_destroy(far_feed *feed)
     free(feed);
 }
 
-/* Returns whether the feed is ready. */
-static bool unlock(far_feed *feed)
+/* Chunks that were left in the inbox wake a thread in any case. One that takes work and leaves some
+ * wakes the next, so one at a time is enough. */
+static void unlock(far_feed *feed, bool wakes)
 {
     bool ready;
     do {
         for (far_chunk *chunk = far_inbox_take(&feed->inbox), *next; chunk; chunk = next) {
             next = chunk->next;
             far_backlog_push(&feed->backlog, chunk);
+            wakes = true;
         }
         ready = feed->free && (feed->current || !far_backlog_empty(&feed->backlog));
         if (ready != atomic_load_explicit(&feed->ready, memory_order_relaxed))
             atomic_store(&feed->ready, ready);
     } while (!far_unlock_unless_told(&feed->lock));
-    return ready;
-}
 
-/* A thread that takes work and leaves some calls this too, so one wake at a time is enough. */
-static void unlock_and_wake(far_feed *feed)
-{
-    if (!unlock(feed) || atomic_load(&feed->spinning) || !atomic_load(&feed->sleeping))
+    if (!wakes || !ready || atomic_load(&feed->spinning) || !atomic_load(&feed->sleeping))
         return;
     if (atomic_load(&feed->doorbell) < 0 || atomic_exchange(&feed->sleeping, 0))
         wake(feed, 1);
@@ -170,7 +167,7 @@ void far_feed_submit(far_feed *feed, far_chunk *chunk, far_storage_job *job)
     chunk->scratch[0].pointer = job;
     (void)far_inbox_put(&feed->inbox, chunk);
     if (far_lock_or_tell(&feed->lock))
-        unlock_and_wake(feed);
+        unlock(feed, true);
 }
 
 static void end_job(far_storage_job *job)
@@ -202,7 +199,7 @@ void far_feed_sweep(far_feed *feed)
         ended = feed->current->requests ? NULL : feed->current;
         feed->current = NULL;
     }
-    unlock_and_wake(feed);
+    unlock(feed, true);
 
     if (ended)
         end_job(ended);
@@ -222,7 +219,7 @@ static void admit(far_feed *feed, far_chunk *chunk)
         feed->current = job;
         return;
     }
-    (void)unlock(feed);
+    unlock(feed, false);
     if (stopped)
         cancel_waiting(chunk);
     else if (status == FAR_OK)
@@ -254,7 +251,7 @@ far_storage_request *far_feed_take(far_feed *feed, size_t most)
         most--;
     }
     *end = NULL;
-    unlock_and_wake(feed);
+    unlock(feed, true);
     return taken;
 }
 
@@ -275,7 +272,7 @@ void far_feed_return(far_feed *feed, far_storage_request *requests)
         feed->free = requests;
     }
     *end = NULL;
-    (void)unlock(feed); /* the caller takes what this has made ready */
+    unlock(feed, false); /* the caller takes what this has made ready */
 
     for (far_storage_job *next; ended; ended = next) {
         next = ended->next;
