@@ -28,6 +28,7 @@ static far_status answer(far_service *service, const void *message, size_t lengt
         return far_window_answer_look_up(hub, &ask);
     case FAR_VERB_LOCK:
     case FAR_VERB_UNLOCK:
+    case FAR_VERB_DISOWN:
         return far_lock_answer(hub, &ask);
     case FAR_VERB_MAIL:
         return far_circle_answer_mail(hub, &ask);
@@ -75,7 +76,7 @@ far_status far_hub_of(far_agent *agent, far_hub **hub)
 static bool is_repeatable(far_verb verb)
 {
     return verb == FAR_VERB_PUT || verb == FAR_VERB_GET || verb == FAR_VERB_LOOK_UP ||
-           verb == FAR_VERB_LOCK || verb == FAR_VERB_PING;
+           verb == FAR_VERB_LOCK || verb == FAR_VERB_PING || verb == FAR_VERB_DISOWN;
 }
 
 far_status far_ask_make(far_peer *peer, const far_ask *ask, far_transfer **transfer)

@@ -56,6 +56,7 @@ typedef enum far_verb {
     FAR_VERB_UNLOCK = 7,
     FAR_VERB_MAIL = 8,
     FAR_VERB_PING = 9,
+    FAR_VERB_DISOWN = 10,
 } far_verb;
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "calls are little-endian structs");

@@ -96,6 +96,15 @@ static far_status leave_line(far_window *window, const far_head *head)
     return FAR_FAIL(FAR_ERR_INVALID, "rank %" PRIu32 " holds no lock there", head->rank);
 }
 
+/* For a rank that waits behind one of this rank's tickets. */
+static far_status disown(far_window *window, uint64_t ticket)
+{
+    FAR_CHAIN_EACH (node, &window->strays)
+        if (FAR_CONTAINER(node, struct stub, node)->ticket == ticket)
+            return FAR_OK;
+    return FAR_FAIL(FAR_ERR_BUSY, "the ticket has not been given up");
+}
+
 far_status far_lock_answer(far_hub *hub, const far_ask *ask)
 {
     const far_head *head = &ask->head;
@@ -106,7 +115,9 @@ far_status far_lock_answer(far_hub *hub, const far_ask *ask)
         return far_ask_refuse(ask);
     far_lock(&hub->lock);
     far_status status = far_window_find(hub, head->words[0], &window);
-    if (status == FAR_OK)
+    if (status == FAR_OK && head->verb == FAR_VERB_DISOWN)
+        status = disown(window, head->words[1]);
+    else if (status == FAR_OK)
         status = locking ? queue_up(window, head, &obstacle) : leave_line(window, head);
     far_unlock(&hub->lock);
     if (locking)
@@ -186,6 +197,18 @@ static far_status withdraw_strays(far_window *window, uint32_t rank)
     return FAR_OK;
 }
 
+/* Withdraws a ticket for a rank that has given it up and could not. A failure here only means
+ * that the next look tries again. */
+static void clear_if_stray(far_window *window, far_peer *target, const struct obstacle *obstacle)
+{
+    far_ask ask = {.head = {FAR_VERB_DISOWN, .rank = (uint32_t)obstacle->rank,
+                            .words = {window->circle.id, obstacle->ticket}}};
+    if (far_ask_now(window->group->members[obstacle->rank].peer, &ask) != FAR_OK)
+        return;
+    ask.head.verb = FAR_VERB_UNLOCK;
+    (void)far_ask_now(target, &ask);
+}
+
 /* Fails if the head of the line is gone, and did not unlock before it went. */
 static far_status check_on(far_window *window, far_peer *target, const far_ask *ask)
 {
@@ -195,8 +218,10 @@ static far_status check_on(far_window *window, far_peer *target, const far_ask *
         return FAR_FAIL(FAR_ERR_PROTOCOL, "the lock is held by a rank that does not exist");
     far_error pinged;
     far_error_keep(&pinged, far_circle_ping(&window->circle, (uint32_t)before.rank));
-    if (pinged.status == FAR_OK)
+    if (pinged.status == FAR_OK) {
+        clear_if_stray(window, target, &before);
         return FAR_OK;
+    }
     FAR_TRY(far_ask_now(target, ask));
     if (obstacle->ticket != before.ticket || obstacle->rank != before.rank)
         return FAR_OK;

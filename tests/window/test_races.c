@@ -227,9 +227,11 @@ static void fail_to_leave_the_line(rank *self)
         far_link_settle(link);
     }
     ranks_meet(self);
-    if (self->number == 1)
+    bool locks = self->number == self->size - 1;
+    if (locks)
         check_ok(far_window_lock(window, 0, FAR_LOCK_EXCLUSIVE));
-    check_ok(far_window_unlock(window, 0));
+    if (locks || self->number == 0)
+        check_ok(far_window_unlock(window, 0));
     check_ok(far_window_free(window));
     check_ok(far_group_release(group));
 }
@@ -237,6 +239,11 @@ static void fail_to_leave_the_line(rank *self)
 static void a_rank_does_not_wait_behind_a_ticket_that_it_failed_to_withdraw(void)
 {
     ranks_run(2, (const char *const[]){"timeout=1s", NULL}, fail_to_leave_the_line);
+}
+
+static void no_rank_waits_behind_anothers_ticket_that_was_given_up(void)
+{
+    ranks_run(3, (const char *const[]){"timeout=1s", NULL}, fail_to_leave_the_line);
 }
 
 int main(int argc, char **argv)
@@ -248,6 +255,7 @@ int main(int argc, char **argv)
         TEST(an_agent_that_ends_waits_for_a_put_to_register_its_origin),
         TEST(an_unlock_spares_the_ticket_of_a_thread_that_still_asks),
         TEST(a_rank_does_not_wait_behind_a_ticket_that_it_failed_to_withdraw),
+        TEST(no_rank_waits_behind_anothers_ticket_that_was_given_up),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));
 }
