@@ -22,6 +22,10 @@ enum { AHEAD = 8, HEAD_BYTES = 256 };
 /* Below this, the partly written lines at the two ends cost more than streaming saves. */
 enum { LEAST_STREAMED = 256 };
 
+/* A streamed block of a page or so also asks for the line this far ahead, which near its end lies
+ * in the next block. That gains a tenth at 4 KiB, and would cost as much at 1 KiB. */
+enum { LEAD_BYTES = 1024, LEAST_LED = 3 * LEAD_BYTES };
+
 static inline void fetch_head(uint64_t address, uint64_t length)
 {
     uint64_t end = address + far_min(length, HEAD_BYTES);
@@ -62,7 +66,7 @@ __attribute__((target("avx2"))) static inline void stream_line_avx2(uint64_t to,
         _mm256_stream_si256(far_pointer(to + at), _mm256_loadu_si256(far_pointer(from + at)));
 }
 
-__attribute__((always_inline)) static inline void stream_span(far_span span,
+__attribute__((always_inline)) static inline void stream_span(far_span span, uint64_t next,
                                                               line_streamer *stream_line)
 {
     if (span.length < LEAST_STREAMED || span.to - span.from < span.length ||
@@ -73,6 +77,12 @@ __attribute__((always_inline)) static inline void stream_span(far_span span,
     uint64_t at = -span.to % LINE;
     if (at)
         move(span.to, span.from, at);
+    for (; span.length >= LEAST_LED && at + LINE <= span.length; at += LINE) {
+        uint64_t lead = at + LEAD_BYTES;
+        __builtin_prefetch(
+            far_pointer(lead < span.length ? span.from + lead : next + (lead - span.length)));
+        stream_line(span.to + at, span.from + at);
+    }
     for (; at + LINE <= span.length; at += LINE)
         stream_line(span.to + at, span.from + at);
     if (at < span.length)
@@ -85,7 +95,7 @@ __attribute__((always_inline)) static inline void stream_spans(const far_span *s
     for (size_t i = 0; i < count; i++) {
         if (i + AHEAD < count)
             fetch_head(spans[i + AHEAD].from, spans[i + AHEAD].length);
-        stream_span(spans[i], stream_line);
+        stream_span(spans[i], spans[i + 1 < count ? i + 1 : i].from, stream_line);
     }
     _mm_sfence();
 }
