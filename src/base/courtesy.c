@@ -3,7 +3,7 @@
 #include <sched.h>
 
 /* An answer from a thread that is spinning elsewhere takes less than this. */
-#define YIELD_AFTER (2 * FAR_MICROSECOND)
+#define YIELD_AFTER (5 * FAR_MICROSECOND)
 
 /* Longer than the gaps between the waits of one exchange. */
 #define WANTED_FOR (100 * FAR_MICROSECOND)
