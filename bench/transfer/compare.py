@@ -207,11 +207,17 @@ def bandwidth(where: str, setups: list[Setup], targets: dict[int, float | None])
 
 
 def run_host() -> None:
-    bandwidth("host", [farcopy(False), *nixl(False)], {256: 8, 4 * KIB: 2.5, 32 * KIB: 1.5, 2 * MIB: 1.3})
+    bandwidth(
+        "host", [farcopy(False), *nixl(False)], {256: 8, 4 * KIB: 2.5, 32 * KIB: 1.5, 2 * MIB: 1.3}
+    )
 
 
 def run_tcp() -> None:
-    bandwidth("tcp", [farcopy(True), *nixl(True)], {4 * KIB: 2.5, 32 * KIB: 0.95, 256 * KIB: 0.95, 2 * MIB: 0.95})
+    bandwidth(
+        "tcp",
+        [farcopy(True), *nixl(True)],
+        {4 * KIB: 2.5, 32 * KIB: 0.95, 256 * KIB: 0.95, 2 * MIB: 0.95},
+    )
 
 
 def run_mooncake() -> None:

@@ -81,9 +81,10 @@ typedef struct far_local_link {
     _Atomic uint64_t busy_units[FAR_LANE_MOST_UNITS / 64];
     _Atomic uint32_t urgent_put;
     _Atomic uint32_t bulk_put;
-    _Atomic uint32_t posted;      /* requests */
-    _Atomic uint64_t posted_work; /* the sum of theirs */
-    _Atomic uint64_t eager_until; /* an answer from a GPU is due before this time */
+    _Atomic uint32_t next_in_round; /* the unit where a large transfer looks for room first */
+    _Atomic uint32_t posted;        /* requests */
+    _Atomic uint64_t posted_work;   /* the sum of theirs */
+    _Atomic uint64_t eager_until;   /* an answer from a GPU is due before this time */
     atomic_bool pulsing; /* looked at after `posted` has grown, and cleared before it is read */
 
     /* Written under the end's lock. */

@@ -45,7 +45,8 @@ static void close_sample(far_race *race)
     atomic_store(&race->trial, fallen || race->laps_done == race->lap);
 }
 
-void far_race_note(far_race *race, bool second, uint64_t bytes, uint64_t begun_at, uint64_t ended_at)
+void far_race_note(far_race *race, bool second, uint64_t bytes, uint64_t begun_at,
+                   uint64_t ended_at)
 {
     far_lock(&race->lock);
     if (second != far_race_picks_second(race)) {

@@ -17,6 +17,8 @@
 /* A GPU answers sooner than a sleeper wakes, and takes no processor from the initiator. */
 #define GPU_ANSWER_TIME FAR_MILLISECOND
 
+#define ROUND_BYTES FAR_MIB
+
 /* ---- Room in the lane ---- */
 
 static uint32_t units_for(const far_chunk *chunk)
@@ -61,11 +63,10 @@ static uint32_t claim_units(far_local_link *link, uint32_t first, uint32_t end)
     return first;
 }
 
-/* Takes the lowest room, which is the likeliest to be in a cache. */
-static far_slot *reserve(far_local_link *link, far_chunk *chunk)
+static far_slot *reserve_from(far_local_link *link, far_chunk *chunk, uint32_t first)
 {
     uint32_t units = units_for(chunk);
-    for (uint32_t first = 0, next; first + units <= link->end.lane_units; first = next)
+    for (uint32_t next; first + units <= link->end.lane_units; first = next)
         if ((next = claim_units(link, first, first + units)) == first) {
             link->slots[first].chunk = chunk;
             link->slots[first].units = units;
@@ -77,6 +78,20 @@ static far_slot *reserve(far_local_link *link, far_chunk *chunk)
 static uint32_t number_of(const far_local_link *link, const far_slot *slot)
 {
     return (uint32_t)(slot - link->slots);
+}
+
+/* Takes the lowest room, which is the likeliest to be in a cache. But a large transfer on `ring`
+ * goes round, since a line that the reader's own cache still has is slow to write. */
+static far_slot *reserve(far_local_link *link, far_chunk *chunk)
+{
+    if (far_way_of(chunk) != FAR_WAY_RING || !(chunk->flags & FAR_CHUNK_LARGE))
+        return reserve_from(link, chunk, 0);
+    uint32_t first = atomic_load_explicit(&link->next_in_round, memory_order_relaxed);
+    far_slot *slot = reserve_from(link, chunk, first < ROUND_BYTES / FAR_LANE_UNIT ? first : 0);
+    if (slot || (slot = reserve_from(link, chunk, 0)))
+        atomic_store_explicit(&link->next_in_round, number_of(link, slot) + slot->units,
+                              memory_order_relaxed);
+    return slot;
 }
 
 static far_request *request_of(const far_local_link *link, const far_slot *slot)
@@ -122,7 +137,8 @@ static void write_tables(far_request *request, const far_errand *errand, const f
 }
 
 /* Copies between this agent's regions and a request's payload, either way. */
-static far_status copy_payload(far_end *end, const far_chunk *chunk, const far_batch *batch, uint8_t *payload)
+static far_status copy_payload(far_end *end, const far_chunk *chunk, const far_batch *batch,
+                               uint8_t *payload)
 {
     far_job job;
     far_job_begin(&job, chunk->kind, flags_of(chunk), batch->segments, batch->count);
