@@ -145,18 +145,25 @@ static void silent_callers_keep_nobody_out(void)
 }
 
 /* On the one connection that this process has accepted. */
-static far_status send_junk(void *unused)
+static void send_junk(void *result)
 {
-    (void)unused;
-    for (int descriptor = 3; descriptor < 256; descriptor++) {
+    bool *sent = result;
+    for (int descriptor = 3; descriptor < 256 && !*sent; descriptor++) {
         struct sockaddr_un own = {0};
         socklen_t length = sizeof own;
-        if (getsockname(descriptor, (struct sockaddr *)&own, &length) == 0 &&
-            own.sun_family == AF_UNIX && length > sizeof own.sun_family &&
-            send(descriptor, "junk", 4, MSG_NOSIGNAL) == 4)
-            return FAR_OK;
+        *sent = getsockname(descriptor, (struct sockaddr *)&own, &length) == 0 &&
+                own.sun_family == AF_UNIX && length > sizeof own.sun_family &&
+                send(descriptor, "junk", 4, MSG_NOSIGNAL) == 4;
     }
-    fail_because("no connection was accepted");
+}
+
+/* The loop owns the agent's descriptors. */
+static far_status send_junk_from_loop(void *agent)
+{
+    bool sent = false;
+    far_loop_call(far_agent_loop(*(far_agent **)agent), send_junk, &sent);
+    check(sent);
+    return FAR_OK;
 }
 
 static atomic_bool loop_held;
@@ -184,7 +191,7 @@ static void a_write_on_a_connection_that_its_caller_drops_has_an_unknown_outcome
 
     far_loop_defer(far_agent_loop(local->owner->agent), &task, 0);
     check_soon(loop_held);
-    check_ok(process_call(owner->home, send_junk, NULL, 0));
+    check_ok(process_call(owner->home, send_junk_from_loop, &owner->agent, sizeof(far_agent *)));
     process_stop(owner->home);
     job *moving = job_start(moves, NULL);
     loop_held = false;

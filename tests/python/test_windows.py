@@ -1,7 +1,6 @@
 """Groups and windows. This process is rank 0, and another is rank 1."""
 
 import asyncio
-import contextlib
 import gc
 import random
 import signal
@@ -316,9 +315,11 @@ def test_a_window_may_be_released_while_threads_use_it(partner, group):
             lambda: window.flush(1),
             window.flush_local,
         ]
-        with contextlib.suppress(farcopy.ClosedError):
+        try:
             for _ in range(generator.randrange(10, 60)):
                 generator.choice(uses)()
+        except (farcopy.ClosedError, farcopy.CancelledError):  # a release cancels the requests
+            assert window.closed
         window.release()
 
     with ThreadPoolExecutor(4) as pool:
