@@ -108,12 +108,11 @@ void scale_connections(const workload *self, size_t count)
         test_memory(count, sizeof(far_peer *)), (uintptr_t)process_static(home, memory)};
     check_ok(register_here(&here->agent));
     for (size_t i = 0; i < count; i++) {
-        node *there = crowd.nodes[i] =
-            node_start(home, names[i] = name_of(DISTINCT, i),
-                       test_text("%s threads=1 spin=off", self->options));
-        check_ok(process_call(home, register_here, &there->agent, sizeof(far_agent *)));
-        crowd.hosts[i] = node_meet(there, here);
-        crowd.peers[i] = node_meet(here, there);
+        crowd.nodes[i] = node_start(home, names[i] = name_of(DISTINCT, i),
+                                    test_text("%s threads=1 spin=off", self->options));
+        check_ok(process_call(home, register_here, &crowd.nodes[i]->agent, sizeof(far_agent *)));
+        crowd.hosts[i] = node_meet(crowd.nodes[i], here);
+        crowd.peers[i] = node_meet(here, crowd.nodes[i]);
     }
 
     read_from_each(here->agent, &crowd, "connect and read");
