@@ -297,7 +297,7 @@ far_status far_window_accumulate(far_window *window, const void *operands, size_
     if (kind != FAR_KIND_HOST)
         return FAR_FAIL(FAR_ERR_UNSUPPORTED, "the operands of an atomic must be in host memory");
 
-    far_ask ask = {.head = {FAR_VERB_REDUCE, (uint8_t)type, (uint8_t)reduction}};
+    far_ask ask = {.head = {FAR_VERB_REDUCE, (uint8_t)type, .reduction = (uint8_t)reduction}};
     for (size_t done = 0; done < length; done += ask.body_length, spot.offset += ask.body_length) {
         ask.body = (const uint8_t *)operands + done;
         ask.body_length = far_min(length - done, FAR_MAX_BODY);

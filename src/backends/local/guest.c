@@ -161,7 +161,7 @@ static void dismiss_earlier(far_local *local, uint64_t incarnation)
 
 static far_status welcome(far_guest *guest, far_status verdict)
 {
-    far_parcel parcel = {.message = {FAR_MESSAGE_WELCOME, verdict}};
+    far_parcel parcel = {.message = {.type = FAR_MESSAGE_WELCOME, .status = verdict}};
     if (verdict == FAR_OK)
         parcel.descriptors[parcel.descriptor_count++] = guest->end.local->control.descriptor;
     else
