@@ -182,6 +182,8 @@ static far_status settle_status(far_transfer *transfer)
     if (run->cause == FAR_OK)
         far_transfer_order_stop(transfer,
                                 FAR_FAIL(FAR_ERR_SYSTEM, "a backend lost part of the transfer"));
+    if (run->cause == FAR_ERR_PEER_LOST)
+        atomic_store(&transfer->peer->suspected, true);
     if (!run->unknown)
         return run->cause;
     size_t used = strlen(transfer->message);

@@ -21,6 +21,12 @@ struct letter {
     uint8_t bytes[];
 };
 
+/* The reply to a PING. */
+struct standing {
+    uint64_t sent;
+    uint64_t suspect; /* 1 + a rank, or 0. There is none while an exchange is under way. */
+};
+
 void far_circle_init(far_circle *circle, far_group *group, uint64_t serial)
 {
     *circle = (far_circle){.group = group, .serial = serial};
@@ -67,54 +73,114 @@ far_status far_circle_answer_mail(far_hub *hub, const far_ask *ask)
     return FAR_OK;
 }
 
+/* The first from rank `first` on, going round. */
+static uint64_t find_suspect(const far_group *group, uint64_t first)
+{
+    for (uint64_t i = 0; i < group->size; i++) {
+        uint64_t rank = (first % group->size + i) % group->size;
+        if (atomic_load(&group->members[rank].peer->suspected))
+            return rank + 1;
+    }
+    return 0;
+}
+
 /* Under the hub's lock. A circle that is not made yet has sent nothing. */
-static uint64_t steps_sent(far_hub *hub, uint64_t lineage, uint64_t instance, uint64_t serial)
+static struct standing find_standing(far_hub *hub, uint64_t lineage, uint64_t instance,
+                                     uint64_t serial, uint64_t first_suspect)
 {
     if (instance > (uintptr_t)far_table_get(&hub->lineages, lineage))
-        return 0;
-    const far_group *group = far_table_get(&hub->groups, far_group_id(lineage, instance));
+        return (struct standing){0};
+    far_group *group = far_table_get(&hub->groups, far_group_id(lineage, instance));
     if (!group)
-        return GONE;
-    if (!serial)
-        return atomic_load(&group->circle.sent);
+        return (struct standing){.sent = GONE};
+    uint64_t suspect = find_suspect(group, first_suspect);
     if (serial > group->windows_made)
-        return 0;
-    const far_window *window = far_table_get(&hub->windows, far_circle_id(group->id, serial));
-    return window ? atomic_load(&window->circle.sent) : GONE;
+        return (struct standing){0, suspect};
+    far_window *window = far_table_get(&hub->windows, far_circle_id(group->id, serial));
+    if (serial && !window)
+        return (struct standing){GONE, suspect};
+
+    far_circle *circle = serial ? &window->circle : &group->circle;
+    bool idle = far_try_lock(&circle->lock);
+    uint64_t sent = atomic_load(&circle->sent);
+    if (idle)
+        far_unlock(&circle->lock);
+    return (struct standing){sent, idle || sent == BROKEN ? suspect : 0};
 }
 
 far_status far_circle_answer_ping(far_hub *hub, const far_ask *ask)
 {
-    uint64_t sent;
-    if (ask->reply_length != sizeof sent)
+    const uint64_t *words = ask->head.words;
+    if (ask->reply_length != sizeof(struct standing))
         return far_ask_refuse(ask);
     far_lock(&hub->lock);
-    sent = steps_sent(hub, ask->head.words[0], ask->head.words[1], ask->head.words[2]);
+    struct standing standing = find_standing(hub, words[0], words[1], words[2], words[3]);
     far_unlock(&hub->lock);
-    memcpy(ask->reply, &sent, sizeof sent);
+    memcpy(ask->reply, &standing, sizeof standing);
     return FAR_OK;
 }
 
-/* ---- Waiting for a letter ---- */
+/* ---- Pinging ---- */
 
-static far_status ask_steps(const far_circle *circle, uint32_t rank, uint64_t *sent)
+static void suspect_rank(const far_group *group, uint64_t rank)
+{
+    atomic_store(&group->members[rank].peer->suspected, true);
+}
+
+/* Asks for the next suspect after the one in `standing`, so that none can hide another. */
+static far_status ask_standing(const far_circle *circle, uint32_t rank, struct standing *standing)
 {
     const far_group *group = circle->group;
-    far_ask ask = {
-        .head = {FAR_VERB_PING, .words = {group->lineage, group->instance, circle->serial}},
-        .reply = sent,
-        .reply_length = sizeof *sent};
+    far_ask ask = {.head = {FAR_VERB_PING, .words = {group->lineage, group->instance,
+                                                     circle->serial, standing->suspect}},
+                   .reply = standing,
+                   .reply_length = sizeof *standing};
     far_status status = far_ask_now(group->members[rank].peer, &ask);
     /* A ping changes nothing, so its outcome does not matter. */
-    return status == FAR_ERR_UNKNOWN_OUTCOME ? FAR_ERR_PEER_LOST : status;
+    FAR_TRY(status == FAR_ERR_UNKNOWN_OUTCOME ? FAR_ERR_PEER_LOST : status);
+    if (standing->suspect > group->size)
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "it suspects a rank that does not exist");
+    /* Whoever waits for this rank in another circle is to hear why it may not come. */
+    if (standing->sent >= BROKEN && standing->suspect)
+        suspect_rank(group, standing->suspect - 1);
+    if (standing->sent == GONE)
+        suspect_rank(group, rank);
+    return FAR_OK;
 }
 
 far_status far_circle_ping(const far_circle *circle, uint32_t rank)
 {
-    uint64_t sent = 0;
-    FAR_TRY(ask_steps(circle, rank, &sent));
-    return sent == GONE ? FAR_FAIL(FAR_ERR_PEER_LOST, "it has released the window") : FAR_OK;
+    struct standing standing = {0};
+    FAR_TRY(ask_standing(circle, rank, &standing));
+    return standing.sent == GONE ? FAR_FAIL(FAR_ERR_PEER_LOST, "it has released the window")
+                                 : FAR_OK;
 }
+
+/* Fails if the step is not to be expected from that rank any more. */
+static far_status check_on(far_circle *circle, uint32_t from, uint64_t step,
+                           struct standing *standing)
+{
+    FAR_TRY(ask_standing(circle, from, standing));
+    if (standing->sent > step)
+        return far_fail(FAR_ERR_PEER_LOST, "it has %s",
+                        standing->sent == GONE ? "released the group or window"
+                                               : "given up, since another rank has failed");
+    if (!standing->suspect)
+        return FAR_OK;
+    uint32_t suspect = (uint32_t)(standing->suspect - 1);
+    far_error pinged;
+    far_error_keep(&pinged, far_circle_ping(circle, suspect));
+    if (pinged.status != FAR_ERR_PEER_LOST)
+        return FAR_OK;
+    /* The suspect can have finished the exchange before it went only if `from` has begun it. */
+    FAR_TRY(ask_standing(circle, from, standing));
+    if (!standing->suspect || standing->sent > step)
+        return FAR_OK;
+    circle->culprit = suspect;
+    return far_error_raise(&pinged);
+}
+
+/* ---- Waiting for a letter ---- */
 
 static struct letter *take_letter(far_hub *hub, uint64_t key)
 {
@@ -167,19 +233,15 @@ static far_status receive(far_circle *circle, uint32_t from, uint64_t step, uint
 {
     far_hub *hub = circle->group->hub;
     uint64_t key = letter_key(circle->id, step);
+    struct standing standing = {0};
     bool come = spin_for(circle, step, letter);
     while (!come &&
            !(*letter = await_letter(hub, key, far_min(deadline, far_now() + PING_PERIOD)))) {
-        uint64_t sent = 0;
         far_status status = far_now() < deadline
-                                ? ask_steps(circle, from, &sent)
+                                ? check_on(circle, from, step, &standing)
                                 : far_fail(FAR_ERR_TIMEOUT, "it did not come within the timeout");
         if (status == FAR_OK)
             status = far_interrupter_poll(&circle->group->interrupter);
-        if (status == FAR_OK && sent > step)
-            status = far_fail(FAR_ERR_PEER_LOST, "it has %s",
-                              sent == GONE ? "released the group or window"
-                                           : "given up, since another rank has failed");
         /* It may have sent the letter, and finished, meanwhile. */
         if (status != FAR_OK)
             return (*letter = take_letter(hub, key)) ? FAR_OK : status;

@@ -3,7 +3,9 @@
  *
  * In each step a rank sends one letter and waits for one. While it waits it pings the sender, and
  * gives up if that has died or has gone past the step, as a rank does whose circle has broken. So a
- * failure spreads without any message of its own. */
+ * failure spreads without any message of its own. A sender that has met the failure elsewhere may
+ * never begin the exchange, so it names the rank that it suspects, and the waiter pings that too.
+ */
 #ifndef FAR_WINDOW_CIRCLE_H
 #define FAR_WINDOW_CIRCLE_H
 

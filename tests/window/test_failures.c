@@ -1,4 +1,6 @@
 /* Ranks in processes of their own, which die, stop and are revoked. */
+#include "core/peer.h"
+
 #include "window/ranks.h"
 
 #include "harness/buffer.h"
@@ -172,6 +174,36 @@ static void a_death_ends_a_fence(void)
     check_ok(tell(&members[0], PUT, 1));
     check(peek(&members[1]) == 2);
     finish(members, RANKS);
+}
+
+/* Each waits for the rank one after its own, and then two after. Rank 3 never begins the fence.
+ * Rank 0 hears of the death from rank 2 alone, and never begins to make the window. */
+static void a_death_ends_the_wait_for_a_rank_that_has_met_it_elsewhere(void)
+{
+    member *members = start(7);
+    process_kill(members[4].node->home);
+    check_lost(tell(&members[3], PUT, 4));
+    check_error(tell(&members[2], FENCE, 0), FAR_ERR_PEER_LOST, "rank 4");
+    check_error(tell(&members[1], FENCE, 0), FAR_ERR_PEER_LOST, "rank 4");
+    check_error(tell(&members[0], FENCE, 0), FAR_ERR_PEER_LOST, "given up");
+    check_error(tell(&members[6], ALLOCATE, 0), FAR_ERR_PEER_LOST, "rank 4");
+    finish(members, 7);
+}
+
+static void come_late_with_suspicions(rank *self)
+{
+    for (uint32_t i = 0; self->number == 1 && i < self->size; i++) {
+        far_peer *peer = NULL;
+        check_ok(far_group_member(self->world, i, NULL, &peer));
+        atomic_store(&peer->suspected, true);
+        test_sleep(200 * FAR_MILLISECOND);
+    }
+    check_ok(far_group_allgather(self->world, NULL, NULL, 0));
+}
+
+static void suspecting_living_ranks_fails_nothing(void)
+{
+    ranks_run(3, default_paths, come_late_with_suspicions);
 }
 
 static void lock_or_die(unsigned number, void *members)
@@ -348,6 +380,9 @@ int main(int argc, char **argv)
     static const test_case cases[] = {
         ON("local", a_death_ends_a_fence, ""),
         ON("tcp", a_death_ends_a_fence, "paths=tcp"),
+        ON("local", a_death_ends_the_wait_for_a_rank_that_has_met_it_elsewhere, ""),
+        ON("tcp", a_death_ends_the_wait_for_a_rank_that_has_met_it_elsewhere, "paths=tcp"),
+        ON("local", suspecting_living_ranks_fails_nothing, ""),
         ON("local", a_death_with_a_lock_fails_those_who_wait, ""),
         ON("ring", a_death_with_a_lock_fails_those_who_wait, "paths=ring"),
         ON("tcp", a_death_with_a_lock_fails_those_who_wait, "paths=tcp"),
