@@ -1,19 +1,34 @@
 #include "base/pool.h"
 
+#include "base/clock.h"
 #include "base/sync.h"
 
 #include <stdlib.h>
+
+/* A thread that is woken onto an idle processor starts sooner than this. */
+#define LATE (50 * FAR_MICROSECOND)
+
+struct hand {
+    far_pool *pool;
+    pthread_t thread;
+    _Atomic uint32_t called; /* the word that it sleeps on */
+    struct hand *next_asleep;
+};
 
 struct far_pool {
     far_mutex lock;
     far_task *first;
     far_task **end;
     bool stopping;
-    unsigned sleeping;
-    _Atomic uint32_t wakes; /* the word that threads sleep on */
-    _Atomic int backlog;    /* queued tasks less free threads; written under the lock */
+    struct hand *asleep;
+    struct hand *expected; /* the last to be woken, until it runs */
+
+    /* Written under the lock. */
+    _Atomic uint64_t expected_by; /* or 0 if none is expected */
+    _Atomic int backlog;          /* queued tasks less free threads */
+
     unsigned count;
-    pthread_t threads[];
+    struct hand hands[];
 };
 
 static void add_backlog(far_pool *pool, int change)
@@ -27,11 +42,41 @@ bool far_pool_crowded(far_pool *pool)
     return atomic_load_explicit(&pool->backlog, memory_order_relaxed) > 0;
 }
 
+/* Under the lock. */
+static void expect(far_pool *pool, struct hand *hand)
+{
+    pool->expected = hand;
+    atomic_store_explicit(&pool->expected_by, hand ? far_now() + LATE : 0, memory_order_relaxed);
+}
+
+/* Under the lock. The caller then wakes it. Null if none sleeps. */
+static struct hand *call_one(far_pool *pool)
+{
+    struct hand *hand = pool->asleep;
+    if (hand) {
+        pool->asleep = hand->next_asleep;
+        atomic_store_explicit(&hand->called, 1, memory_order_relaxed);
+        expect(pool, hand);
+    }
+    return hand;
+}
+
+void far_pool_spread(far_pool *pool)
+{
+    uint64_t expected_by = atomic_load_explicit(&pool->expected_by, memory_order_relaxed);
+    if (!expected_by || far_now() < expected_by || !far_try_lock(&pool->lock))
+        return;
+    if (pool->expected) /* which cannot exit without the lock */
+        far_thread_move_away(pool->expected->thread);
+    expect(pool, NULL);
+    far_unlock(&pool->lock);
+}
+
 bool far_pool_schedule(far_pool *pool, far_task *task)
 {
     far_lock(&pool->lock);
     bool fresh = !task->queued;
-    bool wake = fresh && pool->sleeping > 0;
+    struct hand *called = fresh ? call_one(pool) : NULL;
     if (fresh) {
         task->queued = true;
         task->next = NULL;
@@ -39,27 +84,35 @@ bool far_pool_schedule(far_pool *pool, far_task *task)
         pool->end = &task->next;
         add_backlog(pool, 1);
     }
-    if (wake)
-        atomic_fetch_add_explicit(&pool->wakes, 1, memory_order_relaxed);
     far_unlock(&pool->lock);
-    if (wake)
-        far_futex_wake(&pool->wakes, 1);
+    if (called)
+        far_futex_wake(&called->called, 1);
     return fresh;
+}
+
+/* Called with the lock, and returns with it. */
+static void sleep_until_called(far_pool *pool, struct hand *self)
+{
+    atomic_store_explicit(&self->called, 0, memory_order_relaxed);
+    self->next_asleep = pool->asleep;
+    pool->asleep = self;
+    far_unlock(&pool->lock);
+    while (!atomic_load_explicit(&self->called, memory_order_relaxed))
+        far_futex_wait(&self->called, 0, FAR_FOREVER);
+    far_lock(&pool->lock);
+    if (pool->expected == self)
+        expect(pool, NULL);
 }
 
 static void *serve(void *argument)
 {
-    far_pool *pool = argument;
+    struct hand *self = argument;
+    far_pool *pool = self->pool;
     far_lock(&pool->lock);
     while (pool->first || !pool->stopping) {
         far_task *task = pool->first;
         if (!task) {
-            uint32_t wakes = atomic_load_explicit(&pool->wakes, memory_order_relaxed);
-            pool->sleeping++;
-            far_unlock(&pool->lock);
-            far_futex_wait(&pool->wakes, wakes, FAR_FOREVER);
-            far_lock(&pool->lock);
-            pool->sleeping--;
+            sleep_until_called(pool, self);
             continue;
         }
         pool->first = task->next;
@@ -78,14 +131,16 @@ static void *serve(void *argument)
 far_status far_pool_create(const char *name, unsigned threads, const cpu_set_t *cpus,
                            far_pool **pool)
 {
-    far_pool *made = calloc(1, sizeof *made + threads * sizeof made->threads[0]);
+    far_pool *made = calloc(1, sizeof *made + threads * sizeof made->hands[0]);
     if (!made)
         return FAR_FAIL_MEMORY("a thread pool");
     far_mutex_init(&made->lock);
     made->end = &made->first;
     made->backlog = -(int)threads;
     for (; made->count < threads; made->count++) {
-        far_status status = far_thread_start(&made->threads[made->count], name, cpus, serve, made);
+        struct hand *hand = &made->hands[made->count];
+        hand->pool = made;
+        far_status status = far_thread_start(&hand->thread, name, cpus, serve, hand);
         if (status != FAR_OK) {
             far_pool_destroy(made);
             return status;
@@ -99,10 +154,10 @@ void far_pool_destroy(far_pool *pool)
 {
     far_lock(&pool->lock);
     pool->stopping = true;
-    atomic_fetch_add_explicit(&pool->wakes, 1, memory_order_relaxed);
+    for (struct hand *hand; (hand = call_one(pool));)
+        far_futex_wake(&hand->called, 1);
     far_unlock(&pool->lock);
-    far_futex_wake(&pool->wakes, INT32_MAX);
     for (unsigned i = 0; i < pool->count; i++)
-        (void)pthread_join(pool->threads[i], NULL);
+        (void)pthread_join(pool->hands[i].thread, NULL);
     free(pool);
 }

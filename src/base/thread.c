@@ -35,6 +35,18 @@ far_status far_thread_start(pthread_t *thread, const char *name, const cpu_set_t
     return FAR_OK;
 }
 
+void far_thread_move_away(pthread_t thread)
+{
+    cpu_set_t allowed;
+    int here = sched_getcpu();
+    if (here < 0 || pthread_getaffinity_np(thread, sizeof allowed, &allowed) != 0)
+        return;
+    cpu_set_t elsewhere = allowed;
+    CPU_CLR((size_t)here, &elsewhere);
+    if (CPU_COUNT(&elsewhere) && pthread_setaffinity_np(thread, sizeof elsewhere, &elsewhere) == 0)
+        (void)pthread_setaffinity_np(thread, sizeof allowed, &allowed); /* it has just had these */
+}
+
 bool far_read_text(const char *path, char *text, size_t size)
 {
     int file = open(path, O_RDONLY | O_CLOEXEC);

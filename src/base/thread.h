@@ -12,6 +12,10 @@
 far_status far_thread_start(pthread_t *thread, const char *name, const cpu_set_t *cpus,
                             void *(*function)(void *), void *argument);
 
+/* Has the thread leave the caller's processor if it may use another. Its affinity ends up as it
+ * was, so two calls for one thread must not overlap. */
+void far_thread_move_away(pthread_t thread);
+
 /* The processors that `affinity` names, or if it is null the caller's on its present NUMA node. */
 far_status far_cpus_choose(const char *affinity, cpu_set_t *cpus);
 

@@ -182,5 +182,6 @@ bool far_task_schedule(far_agent *agent, far_task *task)
 
 bool far_task_should_yield(far_agent *agent)
 {
+    far_pool_spread(agent->pool);
     return far_pool_crowded(agent->pool);
 }

@@ -114,6 +114,7 @@ void far_route_drive(far_route *route, far_transfer *awaited, uint64_t until)
         /* What is left is in other threads' hands, for no longer than a chunk takes. */
         if (last == FAR_POLL_LATER && route->shape.flags & FAR_ROUTE_DIRECT)
             last = FAR_POLL_SOON;
+        far_pool_spread(awaited->agent->pool);
         uint64_t now = far_now();
         if (now >= until || !carry_on(&patience, last, now))
             break;
