@@ -55,7 +55,7 @@ typedef struct far_errand {
     uint32_t segments;
     uint32_t payload;
     uint32_t reply;
-    uint32_t unused;
+    uint32_t processor; /* that the initiator was on; only a hint */
     uint64_t transfer;
     uint64_t number;
     uint64_t floor;

@@ -6,6 +6,7 @@
 #include "backends/local/share.h"
 #include "base/clock.h"
 
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -175,6 +176,7 @@ static far_status fill(far_local_link *link, far_slot *slot, far_batch *batch)
                          .segments = batch->count,
                          .payload = ring ? (uint32_t)batch->bytes : 0,
                          .reply = (uint32_t)chunk->reply_length,
+                         .processor = (uint32_t)sched_getcpu(),
                          .transfer = chunk->transfer,
                          .number = chunk->number,
                          .floor = chunk->floor};

@@ -24,6 +24,9 @@ enum { MOST_LAUNCHES_ON_LOOP = 16 };
 #define EAGER_POLLING (2 * FAR_MILLISECOND)
 #define NAP (50 * FAR_MICROSECOND)
 
+/* A move takes tens of microseconds, and gains nothing if all processors are busy. */
+#define BETWEEN_MOVES (2 * FAR_MILLISECOND)
+
 /* A request that a server has taken. */
 struct turn {
     uint32_t number;
@@ -253,14 +256,30 @@ static void summon(far_guest *guest)
         far_guest_drop(guest);
 }
 
-/* On `ring` the initiator copies too, and needs its half of the processors. */
+static bool initiator_copies_too(const far_errand *errand)
+{
+    return errand->path == FAR_PATH_RING && !(errand->flags & FAR_ERRAND_RELAYED);
+}
+
+/* Two threads that wake each other in turns are apt to be kept on one processor while another
+ * idles, above all in a virtual machine on a busy host. */
+static void keep_apart(const far_errand *errand)
+{
+    static _Thread_local uint64_t moved_at;
+    if (!initiator_copies_too(errand) || !(errand->flags & FAR_CHUNK_LARGE) ||
+        errand->processor != (uint32_t)sched_getcpu() || far_now() - moved_at < BETWEEN_MOVES)
+        return;
+    far_thread_move_away(pthread_self());
+    moved_at = far_now();
+}
+
+/* An initiator that copies needs its half of the processors. */
 static unsigned servers_for(const far_guest *guest, const far_errand *errand)
 {
     unsigned threads = (unsigned)guest->end.local->settings->threads;
     if (errand->path == FAR_PATH_CUDA && !guest->end.cuda.staging)
         return 1;
-    bool shared = errand->path == FAR_PATH_RING && !(errand->flags & FAR_ERRAND_RELAYED);
-    return shared ? (threads + 1) / 2 : threads;
+    return initiator_copies_too(errand) ? (threads + 1) / 2 : threads;
 }
 
 /* Returns false if there was nothing to serve. The caller holds `use`, and the end is up. */
@@ -282,6 +301,7 @@ static bool serve_one(far_guest *guest, bool bulk_too)
     turn.layout = far_layout_of(&turn.errand);
     if (bulk_too && has_bulk(guest) && guest->servers < servers_for(guest, &turn.errand))
         summon(guest);
+    keep_apart(&turn.errand);
     far_status status =
         claimed ? carry_out(guest, &turn) : far_fail(FAR_ERR_CANCELLED, "it was recalled");
     if (status != FAR_PENDING)
