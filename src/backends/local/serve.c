@@ -266,7 +266,7 @@ static bool initiator_copies_too(const far_errand *errand)
 static void keep_apart(const far_errand *errand)
 {
     static _Thread_local uint64_t moved_at;
-    if (!initiator_copies_too(errand) || !(errand->flags & FAR_CHUNK_LARGE) ||
+    if (!initiator_copies_too(errand) || errand->flags & FAR_CHUNK_URGENT ||
         errand->processor != (uint32_t)sched_getcpu() || far_now() - moved_at < BETWEEN_MOVES)
         return;
     far_thread_move_away(pthread_self());
