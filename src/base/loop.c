@@ -114,7 +114,7 @@ static void run_call(far_task *task)
 
 void far_loop_call(far_loop *loop, void (*function)(void *), void *argument)
 {
-    if (far_loop_is_current(loop)) {
+    if (current == loop) {
         function(argument);
         return;
     }
@@ -124,9 +124,9 @@ void far_loop_call(far_loop *loop, void (*function)(void *), void *argument)
         far_futex_wait(&call.done, 0, FAR_FOREVER);
 }
 
-bool far_loop_is_current(const far_loop *loop)
+const far_loop *far_loop_current(void)
 {
-    return current == loop;
+    return current;
 }
 
 far_status far_loop_watch(far_loop *loop, far_watch *watch, uint32_t events)

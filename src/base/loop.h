@@ -9,7 +9,8 @@ far_status far_loop_create(const char *name, const cpu_set_t *cpus, far_loop **l
 /* Runs the tasks that are due, and joins the thread. Later tasks are forgotten. */
 void far_loop_destroy(far_loop *loop);
 
-bool far_loop_is_current(const far_loop *loop);
+/* The one that this thread runs, or null. */
+const far_loop *far_loop_current(void);
 
 /* Stops watching, from any thread. The watch may be called once more. */
 void far_loop_ignore(far_loop *loop, far_watch *watch);

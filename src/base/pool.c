@@ -1,6 +1,7 @@
 #include "base/pool.h"
 
 #include "base/clock.h"
+#include "base/loop.h"
 #include "base/sync.h"
 
 #include <stdlib.h>
@@ -12,6 +13,7 @@ struct hand {
     far_pool *pool;
     pthread_t thread;
     _Atomic uint32_t called; /* the word that it sleeps on */
+    int callers_processor;   /* or -1 if the caller is a loop, which is about to sleep */
     struct hand *next_asleep;
 };
 
@@ -55,6 +57,7 @@ static struct hand *call_one(far_pool *pool)
     struct hand *hand = pool->asleep;
     if (hand) {
         pool->asleep = hand->next_asleep;
+        hand->callers_processor = far_loop_current() ? -1 : sched_getcpu();
         atomic_store_explicit(&hand->called, 1, memory_order_relaxed);
         expect(pool, hand);
     }
@@ -90,7 +93,8 @@ bool far_pool_schedule(far_pool *pool, far_task *task)
     return fresh;
 }
 
-/* Called with the lock, and returns with it. */
+/* Called with the lock, and returns with it. A thread that is woken on its caller's processor has
+ * displaced it, perhaps in the midst of a post. */
 static void sleep_until_called(far_pool *pool, struct hand *self)
 {
     atomic_store_explicit(&self->called, 0, memory_order_relaxed);
@@ -102,6 +106,11 @@ static void sleep_until_called(far_pool *pool, struct hand *self)
     far_lock(&pool->lock);
     if (pool->expected == self)
         expect(pool, NULL);
+    if (self->callers_processor == sched_getcpu()) {
+        far_unlock(&pool->lock);
+        far_thread_move_away(pthread_self());
+        far_lock(&pool->lock);
+    }
 }
 
 static void *serve(void *argument)
