@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import pickle
+import sys
 import threading
 import time
 import zlib
@@ -134,6 +135,9 @@ def test_removing_a_peer_leaves_its_own_transfers_running(apart, path, monkeypat
 def footprint(side):
     """Descriptors, mappings, threads and resident bytes."""
     side.agent.get_new_notifs()
+    # Python's table of interned strings grows once, by a megabyte, after enough have come and gone.
+    for number in range(100_000):
+        sys.intern(f"passing {number}")
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     with open("/proc/self/maps") as maps, open("/proc/self/statm") as sizes:

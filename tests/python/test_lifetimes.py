@@ -239,6 +239,10 @@ def test_an_exit_handler_can_use_an_agent_made_after_it():
     assert run_script(source) == "b'bye'\nTrue\n"
 
 
+@pytest.mark.skipif(
+    "libasan" in os.environ.get("LD_PRELOAD", ""),
+    reason="AddressSanitizer's own locks are not safe across a fork",
+)
 def test_fork_during_traffic():
     run_script(
         BUSY
