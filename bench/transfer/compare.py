@@ -36,21 +36,28 @@ class Setup:
     polls: bool = False  # the target calls the library without a pause, and has no thread
 
 
+def varied(setup: Setup, label: str = "", **variables: str) -> Setup:
+    return replace(setup, name=setup.name + label, variables={**setup.variables, **variables})
+
+
 def farcopy(tcp: bool) -> Setup:
     return Setup("farcopy", "farcopy", {"FARCOPY_PATHS": "tcp"} if tcp else {})
 
 
 def nixl(tcp: bool) -> list[Setup]:
     """Each end on a core of its own, and no progress thread at the initiator. NIXL can gain more by
-    not noticing dead peers, and from a target that only polls. Each row takes the fastest."""
+    not noticing dead peers, from a target that only polls, and by handing UCX a whole list in one
+    call. Each row takes the fastest."""
     variables = {"PYTHONPATH": os.environ["NVIDIA_PACKAGES"], "NIXL_LOG_LEVEL": "ERROR"}
     if tcp:
         variables.update(UCX_TLS="tcp", UCX_TCP_TX_SEG_SIZE="256K", UCX_TCP_RX_SEG_SIZE="256K")
     careless = {"ucx_error_handling_mode": "none"}
+    polling = Setup("NIXL, no error handling, polling", "nvidia", variables, careless, True, True)
     return [
         Setup("NIXL", "nvidia", variables, {}, True),
         Setup("NIXL, no error handling", "nvidia", variables, careless, True),
-        Setup("NIXL, no error handling, polling target", "nvidia", variables, careless, True, True),
+        polling,
+        varied(polling, ", lists", NIXL_UCX_SGL_ENABLE="true"),
     ]
 
 
@@ -232,10 +239,6 @@ def run_ucx() -> None:
         bandwidth("host", [farcopy(False), *peers], dict.fromkeys([256, *BLOCKS]))
 
 
-def varied(setup: Setup, label: str = "", **variables: str) -> Setup:
-    return replace(setup, name=setup.name + label, variables={**setup.variables, **variables})
-
-
 def runs(setup: Setup) -> bool:
     try:
         with field_of(setup) as (alone,):
@@ -245,17 +248,28 @@ def runs(setup: Setup) -> bool:
         return False
 
 
+def threaded(setup: Setup, threads: int) -> Setup:
+    parameters = {**setup.parameters, "num_threads": str(threads), "split_batch_size": "32"}
+    return replace(varied(setup, f", {threads} threads"), parameters=parameters, pinned=False)
+
+
+def gpu_peers() -> list[Setup]:
+    """UCX may leave CUDA IPC unused for a get, unless it is told to use it. With cores to spare,
+    NIXL can post from several threads."""
+    tuning = {"UCX_RCACHE_ENABLE": "n", "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
+    *_, polling, lists = nixl(False)
+    plain = [ucx()[0], polling]
+    tuned = [ucx()[0], lists, *(threaded(peer, n) for peer in (polling, lists) for n in (4, 8))]
+    return plain + [varied(peer, ", tuned", **tuning) for peer in tuned]
+
+
 def run_gpu() -> None:
-    """UCX may leave CUDA IPC unused for a get, unless it is told to use it."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         print("The GPU's rows are left out: there is no CUDA driver", file=sys.stderr)
         return
-    tuning = {"UCX_RCACHE_ENABLE": "n", "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
-    peers = [ucx()[0], nixl(False)[-1]]
-    peers += [varied(peer, ", no rcache, IPC for gets", **tuning) for peer in peers]
-    ours, *peers = (varied(each, POOL_MEMORY="gpu") for each in (farcopy(False), *peers))
+    ours, *peers = (varied(each, POOL_MEMORY="gpu") for each in (farcopy(False), *gpu_peers()))
     if not (peers := list(filter(runs, peers))):
         raise SystemExit("no peer runs on this GPU")
     bandwidth("gpu", [ours, *peers], dict.fromkeys(BLOCKS))

@@ -370,7 +370,8 @@ typedef struct far_task {
 /* Queues a task for the copy threads. Returns false if it was queued already. */
 FAR_API bool far_task_schedule(far_agent *agent, far_task *task);
 
-/* Whether other tasks lack a thread, so that a long one should queue itself again and return. */
+/* Whether other tasks lack a thread, so that a long one should queue itself again and return. Call
+ * it between steps: it also moves a copy thread that is stuck behind this one to another core. */
 FAR_API bool far_task_should_yield(far_agent *agent);
 
 /* A loop is one thread around epoll. Nothing on the agent's own loop may wait for a peer. */
