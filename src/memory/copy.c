@@ -22,9 +22,13 @@ enum { AHEAD = 8, HEAD_BYTES = 256 };
 /* Below this, the partly written lines at the two ends cost more than streaming saves. */
 enum { LEAST_STREAMED = 256 };
 
-/* A streamed block of a page or so also asks for the line this far ahead, which near its end lies
- * in the next block. That gains a tenth at 4 KiB, and would cost as much at 1 KiB. */
+/* A block of a page or so that is streamed alone also asks for the line this far ahead, which near
+ * its end lies in the next block. That gains a tenth at 4 KiB, and would cost as much at 1 KiB. */
 enum { LEAD_BYTES = 1024, LEAST_LED = 3 * LEAD_BYTES };
+
+/* One block at a time leaves memory idle while the prefetcher starts up on each page. So blocks of
+ * this length or more are streamed side by side, which gains a third at 4 KiB and half at 16 KiB. */
+enum { ABREAST = 4, LEAST_ABREAST = 2048 };
 
 static inline void fetch_head(uint64_t address, uint64_t length)
 {
@@ -66,17 +70,25 @@ __attribute__((target("avx2"))) static inline void stream_line_avx2(uint64_t to,
         _mm256_stream_si256(far_pointer(to + at), _mm256_loadu_si256(far_pointer(from + at)));
 }
 
-__attribute__((always_inline)) static inline void stream_span(far_span span, uint64_t next,
-                                                              line_streamer *stream_line)
+static inline bool suits_streaming(far_span span)
 {
-    if (span.length < LEAST_STREAMED || span.to - span.from < span.length ||
-        span.from - span.to < span.length) {
-        move(span.to, span.from, span.length);
-        return;
-    }
-    uint64_t at = -span.to % LINE;
-    if (at)
-        move(span.to, span.from, at);
+    return span.length >= LEAST_STREAMED && span.to - span.from >= span.length &&
+           span.from - span.to >= span.length;
+}
+
+/* Copies up to the first whole line of the destination, and gives what is left. */
+static inline far_span align(far_span span)
+{
+    uint64_t head = -span.to % LINE;
+    if (head)
+        move(span.to, span.from, head);
+    return (far_span){span.to + head, span.from + head, span.length - head};
+}
+
+/* Streams an aligned span from `at` on. */
+__attribute__((always_inline)) static inline void
+stream_rest(far_span span, uint64_t at, uint64_t next, line_streamer *stream_line)
+{
     for (; span.length >= LEAST_LED && at + LINE <= span.length; at += LINE) {
         uint64_t lead = at + LEAD_BYTES;
         __builtin_prefetch(
@@ -89,13 +101,57 @@ __attribute__((always_inline)) static inline void stream_span(far_span span, uin
         move(span.to + at, span.from + at, span.length - at);
 }
 
+static inline bool can_go_abreast(const far_span *spans)
+{
+    for (size_t i = 0; i < ABREAST; i++)
+        if (spans[i].length < LEAST_ABREAST || !suits_streaming(spans[i]))
+            return false;
+    return true;
+}
+
+/* Takes two lines of each span in turn, as far as the shortest goes. */
+__attribute__((always_inline)) static inline void stream_abreast(const far_span *spans,
+                                                                 line_streamer *stream_line)
+{
+    far_span rest[ABREAST];
+    uint64_t shortest = UINT64_MAX;
+    for (size_t i = 0; i < ABREAST; i++) {
+        rest[i] = align(spans[i]);
+        shortest = far_min(shortest, rest[i].length);
+    }
+    uint64_t at = 0;
+    for (; at + 2 * LINE <= shortest; at += 2 * LINE)
+        for (size_t i = 0; i < ABREAST; i++) {
+            stream_line(rest[i].to + at, rest[i].from + at);
+            stream_line(rest[i].to + at + LINE, rest[i].from + at + LINE);
+        }
+    for (size_t i = 0; i < ABREAST; i++)
+        stream_rest(rest[i], at, rest[i].from, stream_line);
+}
+
+static inline void fetch_ahead(const far_span *spans, size_t count, size_t i)
+{
+    if (i + AHEAD < count)
+        fetch_head(spans[i + AHEAD].from, spans[i + AHEAD].length);
+}
+
 __attribute__((always_inline)) static inline void stream_spans(const far_span *spans, size_t count,
                                                                line_streamer *stream_line)
 {
-    for (size_t i = 0; i < count; i++) {
-        if (i + AHEAD < count)
-            fetch_head(spans[i + AHEAD].from, spans[i + AHEAD].length);
-        stream_span(spans[i], spans[i + 1 < count ? i + 1 : i].from, stream_line);
+    for (size_t i = 0; i < count;) {
+        if (i + ABREAST <= count && can_go_abreast(spans + i)) {
+            for (size_t each = i; each < i + ABREAST; each++)
+                fetch_ahead(spans, count, each);
+            stream_abreast(spans + i, stream_line);
+            i += ABREAST;
+            continue;
+        }
+        fetch_ahead(spans, count, i);
+        if (suits_streaming(spans[i]))
+            stream_rest(align(spans[i]), 0, spans[i + 1 < count ? i + 1 : i].from, stream_line);
+        else
+            move(spans[i].to, spans[i].from, spans[i].length);
+        i++;
     }
     _mm_sfence();
 }

@@ -15,7 +15,8 @@ typedef enum far_copy_style {
     FAR_COPY_STREAMED, /* the stores go past the caches, which saves reading what they replace */
 } far_copy_style;
 
-/* A span may overlap itself. On return the stores are ordered like any others. */
+/* A span may overlap itself, but spans move in no set order. On return the stores are ordered like
+ * any others. */
 void far_copy_spans(const far_span *spans, size_t count, far_copy_style style);
 
 /* The instructions that stream on this processor, such as "AVX2". */

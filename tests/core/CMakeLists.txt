@@ -11,6 +11,7 @@ farcopy_add_test(core_metadata SOURCES test_metadata.c INTERNAL ${shared})
 farcopy_add_test(core_posting SOURCES test_posting.c INTERNAL LIBRARIES farcopy_harness)
 farcopy_add_test(core_agenda SOURCES test_agenda.c INTERNAL LIBRARIES farcopy_harness)
 farcopy_add_test(core_pool SOURCES test_pool.c INTERNAL LIBRARIES farcopy_harness)
+farcopy_add_test(core_copy SOURCES test_copy.c INTERNAL LIBRARIES farcopy_harness)
 farcopy_add_test(core_scarcity SOURCES test_scarcity.c INTERNAL ${shared} farcopy_allocator
                  ARGS -*/tcp)
 farcopy_add_test(core_scarcity.tcp COMMAND core_scarcity ARGS */tcp)
