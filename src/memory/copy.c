@@ -27,7 +27,7 @@ enum { LEAST_STREAMED = 256 };
 enum { LEAD_BYTES = 1024, LEAST_LED = 3 * LEAD_BYTES };
 
 /* One block at a time leaves memory idle while the prefetcher starts up on each page. So blocks of
- * this length or more are streamed side by side, which gains a third at 4 KiB and half at 16 KiB. */
+ * this length or more are streamed side by side, which gains about a third from 4 to 32 KiB. */
 enum { ABREAST = 4, LEAST_ABREAST = 2048 };
 
 static inline void fetch_head(uint64_t address, uint64_t length)
@@ -85,7 +85,7 @@ static inline far_span align(far_span span)
     return (far_span){span.to + head, span.from + head, span.length - head};
 }
 
-/* Streams an aligned span from `at` on. */
+/* Streams an aligned span from `at` on. `next` is the source that follows it. */
 __attribute__((always_inline)) static inline void
 stream_rest(far_span span, uint64_t at, uint64_t next, line_streamer *stream_line)
 {
@@ -138,20 +138,21 @@ static inline void fetch_ahead(const far_span *spans, size_t count, size_t i)
 __attribute__((always_inline)) static inline void stream_spans(const far_span *spans, size_t count,
                                                                line_streamer *stream_line)
 {
-    for (size_t i = 0; i < count;) {
-        if (i + ABREAST <= count && can_go_abreast(spans + i)) {
-            for (size_t each = i; each < i + ABREAST; each++)
+    for (size_t i = 0; i < count; i++) {
+        fetch_ahead(spans, count, i);
+        if (!suits_streaming(spans[i])) {
+            move(spans[i].to, spans[i].from, spans[i].length);
+        } else if (spans[i].length < LEAST_ABREAST) {
+            /* Small blocks lose a tenth if they share the next branch's code. */
+            stream_rest(align(spans[i]), 0, spans[i].from, stream_line);
+        } else if (count - i < ABREAST || !can_go_abreast(spans + i)) {
+            stream_rest(align(spans[i]), 0, spans[i + 1 < count ? i + 1 : i].from, stream_line);
+        } else {
+            for (size_t each = i + 1; each < i + ABREAST; each++)
                 fetch_ahead(spans, count, each);
             stream_abreast(spans + i, stream_line);
-            i += ABREAST;
-            continue;
+            i += ABREAST - 1;
         }
-        fetch_ahead(spans, count, i);
-        if (suits_streaming(spans[i]))
-            stream_rest(align(spans[i]), 0, spans[i + 1 < count ? i + 1 : i].from, stream_line);
-        else
-            move(spans[i].to, spans[i].from, spans[i].length);
-        i++;
     }
     _mm_sfence();
 }
