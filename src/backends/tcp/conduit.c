@@ -15,6 +15,8 @@ enum {
      * for a small payload, and whatever of a large payload comes with it is copied twice. */
     READ_AHEAD = 4096 + 256,
     EAGER_POLLS = 64,
+    /* The most that the kernel hands to a socket at a time. */
+    PACKET_BYTES = 64 * 1024,
 };
 
 _Static_assert(EXPRESS_BUFFER >= FAR_TCP_HEADER_BYTES + FAR_TCP_MAX_FIELDS + READ_AHEAD,
@@ -30,6 +32,7 @@ far_status far_tcp_conduit_prepare(far_tcp_conduit *conduit, bool bulk)
     conduit->out = (far_tcp_buffer){.bytes = bytes + conduit->capacity};
     conduit->sent = 0;
     conduit->received = 0;
+    conduit->received_when_dry = 0;
     return FAR_OK;
 }
 
@@ -73,8 +76,24 @@ static far_status listen_for(far_tcp_conduit *conduit, uint32_t events)
     return far_loop_watch(conduit->loop, &conduit->watch, events);
 }
 
+/* A receiver that outruns its sender would be woken for each packet, which slows a fast stream by a
+ * tenth or more. So the loop stays awake if, at the present pace, the next is due within `spin`. */
+static void linger_if_fast(far_tcp_conduit *conduit)
+{
+    uint64_t bytes = conduit->received - conduit->received_when_dry;
+    if (!bytes || far_loop_current() != conduit->loop)
+        return;
+    uint64_t now = far_now();
+    if ((double)(now - conduit->dry_at) / (double)bytes * PACKET_BYTES <= (double)conduit->spin)
+        far_loop_linger(conduit->loop, conduit->spin);
+    conduit->dry_at = now;
+    conduit->received_when_dry = conduit->received;
+}
+
 far_status far_tcp_turn_end(far_tcp_conduit *conduit, bool wants_input)
 {
+    if (conduit->spin && conduit->drained && wants_input)
+        linger_if_fast(conduit);
     conduit->polls = conduit->polling ? conduit->polls + 1 : 0;
     if (far_tcp_turn_is_over(conduit))
         far_loop_defer(conduit->loop, &conduit->again, 0);

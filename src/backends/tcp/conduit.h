@@ -30,6 +30,10 @@ typedef struct far_tcp_conduit {
     far_task again; /* both start a turn, and may do so in vain */
     uint32_t interest;
     unsigned polls; /* turns in a row that ended polling */
+
+    uint64_t spin;   /* how long the loop may wait awake for bulk input; or 0 */
+    uint64_t dry_at; /* when the socket last had nothing more */
+    uint64_t received_when_dry;
 } far_tcp_conduit;
 
 /* Allocates the buffers if there are none yet, and empties them. */

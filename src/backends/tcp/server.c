@@ -425,6 +425,7 @@ static far_status start_server(far_tcp *tcp, struct caller *caller)
     far_tcp_conduit *conduit = &server->conduit;
     conduit->channel = far_caller_take(&caller->base);
     conduit->loop = hello->bulk ? far_tcp_bulk_loop(tcp) : tcp->loop;
+    conduit->spin = hello->bulk ? tcp->spin : 0;
     conduit->watch = (far_watch){on_ready, conduit->channel.descriptor};
     conduit->again.run = on_again;
     memcpy(conduit->out.bytes, welcome, sizeof welcome);

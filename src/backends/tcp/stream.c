@@ -179,6 +179,7 @@ void far_tcp_stream_init(far_tcp_stream *stream, far_tcp *tcp, far_task *alarm, 
     far_mutex_init(&stream->lock);
     stream->conduit.channel.descriptor = -1;
     stream->conduit.loop = bulk ? far_tcp_bulk_loop(tcp) : tcp->loop;
+    stream->conduit.spin = bulk ? tcp->spin : 0;
     stream->conduit.watch = (far_watch){on_ready, -1};
     stream->conduit.again.run = on_again;
 }
