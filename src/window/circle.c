@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "window/group.h"
+#include "window/ping.h"
 #include "window/window.h"
 
 #include <stdlib.h>
@@ -12,19 +13,10 @@
 /* Each rank is at most one exchange ahead of this one, so real use stays far below this. */
 #define MOST_LETTER_BYTES (256 * FAR_MIB)
 
-#define BROKEN (UINT64_MAX - 1)
-#define GONE UINT64_MAX
-
 struct letter {
     uint64_t exchange_length; /* what its sender gives to the exchange, which must equal ours */
     size_t length;
     uint8_t bytes[];
-};
-
-/* The reply to a PING. */
-struct standing {
-    uint64_t sent;
-    uint64_t suspect; /* 1 + a rank, or 0. There is none while an exchange is under way. */
 };
 
 void far_circle_init(far_circle *circle, far_group *group, uint64_t serial)
@@ -71,113 +63,6 @@ far_status far_circle_answer_mail(far_hub *hub, const far_ask *ask)
         far_futex_wake(&hub->arrivals, INT32_MAX);
     }
     return FAR_OK;
-}
-
-/* The first from rank `first` on, going round. */
-static uint64_t find_suspect(const far_group *group, uint64_t first)
-{
-    for (uint64_t i = 0; i < group->size; i++) {
-        uint64_t rank = (first % group->size + i) % group->size;
-        if (atomic_load(&group->members[rank].peer->suspected))
-            return rank + 1;
-    }
-    return 0;
-}
-
-/* Under the hub's lock. A circle that is not made yet has sent nothing. */
-static struct standing find_standing(far_hub *hub, uint64_t lineage, uint64_t instance,
-                                     uint64_t serial, uint64_t first_suspect)
-{
-    if (instance > (uintptr_t)far_table_get(&hub->lineages, lineage))
-        return (struct standing){0};
-    far_group *group = far_table_get(&hub->groups, far_group_id(lineage, instance));
-    if (!group)
-        return (struct standing){.sent = GONE};
-    uint64_t suspect = find_suspect(group, first_suspect);
-    if (serial > group->windows_made)
-        return (struct standing){0, suspect};
-    far_window *window = far_table_get(&hub->windows, far_circle_id(group->id, serial));
-    if (serial && !window)
-        return (struct standing){GONE, suspect};
-
-    far_circle *circle = serial ? &window->circle : &group->circle;
-    bool idle = far_try_lock(&circle->lock);
-    uint64_t sent = atomic_load(&circle->sent);
-    if (idle)
-        far_unlock(&circle->lock);
-    return (struct standing){sent, idle || sent == BROKEN ? suspect : 0};
-}
-
-far_status far_circle_answer_ping(far_hub *hub, const far_ask *ask)
-{
-    const uint64_t *words = ask->head.words;
-    if (ask->reply_length != sizeof(struct standing))
-        return far_ask_refuse(ask);
-    far_lock(&hub->lock);
-    struct standing standing = find_standing(hub, words[0], words[1], words[2], words[3]);
-    far_unlock(&hub->lock);
-    memcpy(ask->reply, &standing, sizeof standing);
-    return FAR_OK;
-}
-
-/* ---- Pinging ---- */
-
-static void suspect_rank(const far_group *group, uint64_t rank)
-{
-    atomic_store(&group->members[rank].peer->suspected, true);
-}
-
-/* Asks for the next suspect after the one in `standing`, so that none can hide another. */
-static far_status ask_standing(const far_circle *circle, uint32_t rank, struct standing *standing)
-{
-    const far_group *group = circle->group;
-    far_ask ask = {.head = {FAR_VERB_PING, .words = {group->lineage, group->instance,
-                                                     circle->serial, standing->suspect}},
-                   .reply = standing,
-                   .reply_length = sizeof *standing};
-    far_status status = far_ask_now(group->members[rank].peer, &ask);
-    /* A ping changes nothing, so its outcome does not matter. */
-    FAR_TRY(status == FAR_ERR_UNKNOWN_OUTCOME ? FAR_ERR_PEER_LOST : status);
-    if (standing->suspect > group->size)
-        return FAR_FAIL(FAR_ERR_PROTOCOL, "it suspects a rank that does not exist");
-    /* Whoever waits for this rank in another circle is to hear why it may not come. */
-    if (standing->sent >= BROKEN && standing->suspect)
-        suspect_rank(group, standing->suspect - 1);
-    if (standing->sent == GONE)
-        suspect_rank(group, rank);
-    return FAR_OK;
-}
-
-far_status far_circle_ping(const far_circle *circle, uint32_t rank)
-{
-    struct standing standing = {0};
-    FAR_TRY(ask_standing(circle, rank, &standing));
-    return standing.sent == GONE ? FAR_FAIL(FAR_ERR_PEER_LOST, "it has released the window")
-                                 : FAR_OK;
-}
-
-/* Fails if the step is not to be expected from that rank any more. */
-static far_status check_on(far_circle *circle, uint32_t from, uint64_t step,
-                           struct standing *standing)
-{
-    FAR_TRY(ask_standing(circle, from, standing));
-    if (standing->sent > step)
-        return far_fail(FAR_ERR_PEER_LOST, "it has %s",
-                        standing->sent == GONE ? "released the group or window"
-                                               : "given up, since another rank has failed");
-    if (!standing->suspect)
-        return FAR_OK;
-    uint32_t suspect = (uint32_t)(standing->suspect - 1);
-    far_error pinged;
-    far_error_keep(&pinged, far_circle_ping(circle, suspect));
-    if (pinged.status != FAR_ERR_PEER_LOST)
-        return FAR_OK;
-    /* The suspect can have finished the exchange before it went only if `from` has begun it. */
-    FAR_TRY(ask_standing(circle, from, standing));
-    if (!standing->suspect || standing->sent > step)
-        return FAR_OK;
-    circle->culprit = suspect;
-    return far_error_raise(&pinged);
 }
 
 /* ---- Waiting for a letter ---- */
@@ -233,12 +118,12 @@ static far_status receive(far_circle *circle, uint32_t from, uint64_t step, uint
 {
     far_hub *hub = circle->group->hub;
     uint64_t key = letter_key(circle->id, step);
-    struct standing standing = {0};
+    far_standing standing = {0};
     bool come = spin_for(circle, step, letter);
     while (!come &&
            !(*letter = await_letter(hub, key, far_min(deadline, far_now() + PING_PERIOD)))) {
         far_status status = far_now() < deadline
-                                ? check_on(circle, from, step, &standing)
+                                ? far_circle_check_on(circle, from, step, &standing)
                                 : far_fail(FAR_ERR_TIMEOUT, "it did not come within the timeout");
         if (status == FAR_OK)
             status = far_interrupter_poll(&circle->group->interrupter);
@@ -347,7 +232,7 @@ static far_status gather(far_circle *circle, const void *own, void *all, size_t 
 static void mark_broken(far_circle *circle, far_status cause)
 {
     circle->failure = cause;
-    atomic_store(&circle->sent, BROKEN);
+    atomic_store(&circle->sent, FAR_SENT_BROKEN);
 }
 
 void far_circle_break(far_circle *circle, far_status cause)

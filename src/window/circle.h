@@ -1,11 +1,7 @@
 /* A group's ranks as they exchange mail in step with each other. The group has one circle, and so
  * has each window, so that fences on different windows need no order.
  *
- * In each step a rank sends one letter and waits for one. While it waits it pings the sender, and
- * gives up if that has died or has gone past the step, as a rank does whose circle has broken. So a
- * failure spreads without any message of its own. A sender that has met the failure elsewhere may
- * never begin the exchange, so it names the rank that it suspects, and the waiter pings that too.
- */
+ * In each step a rank sends one letter and waits for one. ping.h says when it gives up. */
 #ifndef FAR_WINDOW_CIRCLE_H
 #define FAR_WINDOW_CIRCLE_H
 
@@ -34,10 +30,6 @@ far_status far_circle_gather(far_circle *circle, const void *own, void *all, siz
 /* Makes the others' present and later exchanges fail, for a rank that cannot take part. */
 void far_circle_break(far_circle *circle, far_status cause);
 
-/* Gives FAR_OK if the rank lives and still has the circle. */
-far_status far_circle_ping(const far_circle *circle, uint32_t rank);
-
 far_status far_circle_answer_mail(far_hub *hub, const far_ask *ask);
-far_status far_circle_answer_ping(far_hub *hub, const far_ask *ask);
 
 #endif

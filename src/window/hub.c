@@ -2,6 +2,7 @@
 
 #include "core/transfer.h"
 #include "window/circle.h"
+#include "window/ping.h"
 #include "window/window.h"
 
 #include <stdlib.h>

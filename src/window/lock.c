@@ -6,6 +6,7 @@
 #include "window/window.h"
 
 #include "base/clock.h"
+#include "window/ping.h"
 
 #include <stdlib.h>
 #include <string.h>
