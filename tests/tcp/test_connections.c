@@ -9,11 +9,15 @@
 
 enum { EXPRESS, WRITES };
 
+/* A sampled rail cuts a write by its speed, and a chunk that has not left when its connection
+ * breaks needs no fence. Without sampling, a write of up to 512 KiB leaves as one chunk. */
+#define IN_ONE_CHUNK "rail_sampling=off"
+
 /* After this the relay has the express connection and one for writes. */
-static duo *open_relayed(relay **between)
+static duo *open_relayed(relay **between, const char *options)
 {
     test_log_capture();
-    duo *two = relay_open(between, FAR_MIB, "tcp_streams=1", "");
+    duo *two = relay_open(between, FAR_MIB, test_text("tcp_streams=1 %s", options), "");
     plan_verify(duo_bulk(two, FAR_WRITE), NULL);
     check(relay_connections(*between) == 2);
     buffer_fill(two->local);
@@ -32,7 +36,7 @@ static void deliver_late(relay *between, const duo *two)
 static void a_late_copy_of_a_retried_chunk_does_not_land(void)
 {
     relay *between;
-    duo *two = open_relayed(&between);
+    duo *two = open_relayed(&between, "");
     relay_hold(between, WRITES, TO_OWNER, true);
     plan *moves = duo_bulk(two, FAR_WRITE);
     job *moving = job_start(moves, NULL);
@@ -59,7 +63,7 @@ static job *start_held_write(relay *between, const duo *two)
 static void a_write_is_not_retried_before_the_fence(void)
 {
     relay *between;
-    duo *two = open_relayed(&between);
+    duo *two = open_relayed(&between, IN_ONE_CHUNK);
     job *moving = start_held_write(between, two);
     relay_sever(between, WRITES);
     check_status(job_wait(moving, 100 * FAR_MILLISECOND), FAR_PENDING);
@@ -81,7 +85,7 @@ static void check_lands_and_is_fenced(relay *between, const duo *two, job *movin
 static void a_connection_that_breaks_while_memory_is_out_is_fenced(void)
 {
     relay *between;
-    duo *two = open_relayed(&between);
+    duo *two = open_relayed(&between, IN_ONE_CHUNK);
     job *moving = start_held_write(between, two);
     allocator_fail(0, UINT32_MAX);
     relay_sever(between, WRITES);
@@ -95,7 +99,7 @@ static void a_connection_that_breaks_while_memory_is_out_is_fenced(void)
 static void a_failed_handshake_does_not_pass_for_a_fence(void)
 {
     relay *between;
-    duo *two = open_relayed(&between);
+    duo *two = open_relayed(&between, IN_ONE_CHUNK);
     job *moving = start_held_write(between, two);
     relay_spoil_handshake(between, relay_connections(between));
     relay_sever(between, EXPRESS);
@@ -105,7 +109,7 @@ static void a_failed_handshake_does_not_pass_for_a_fence(void)
 static void an_abandoned_write_stays_behind_though_its_peer_is_added_anew(void)
 {
     relay *between;
-    duo *two = open_relayed(&between);
+    duo *two = open_relayed(&between, IN_ONE_CHUNK);
     job *moving = start_held_write(between, two);
     check_ok(node_remove(two->caller, two->peer));
     check_status(job_wait(moving, 0), FAR_ERR_UNKNOWN_OUTCOME);
@@ -206,7 +210,7 @@ static void a_notification_whose_reply_is_lost_arrives_once(void)
 static void small_transfers_pass_bulk_data_that_is_stuck(void)
 {
     relay *between;
-    duo *two = open_relayed(&between);
+    duo *two = open_relayed(&between, "");
     relay_hold(between, WRITES, TO_OWNER, true);
     plan *moves = duo_bulk(two, FAR_WRITE);
     job *moving = job_start(moves, NULL);
