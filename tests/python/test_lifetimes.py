@@ -210,6 +210,7 @@ def test_exit_while_daemon_threads_are_inside_calls():
     run_script(
         BUSY
         + """
+spare = farcopy.allocate(8 << 20)  # a newer region over `memory` would serve the transfers
 started = threading.Barrier(5)
 def repeat(work):
     started.wait()
@@ -218,7 +219,7 @@ def repeat(work):
 for work in (
     lambda: agent.read(local, peer, remote),
     lambda: agent.create_transfer(farcopy.WRITE, local, peer, remote).post().wait(),
-    lambda: agent.register(memory).deregister(),
+    lambda: agent.register(spare).deregister(),
     agent.queue().wait,
 ):
     threading.Thread(target=repeat, args=(work,), daemon=True).start()
