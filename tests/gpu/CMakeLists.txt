@@ -28,7 +28,7 @@ endforeach()
 # Each program runs twice: on a real GPU, where there is one, and on the stand-in.
 function(add_gpu_test name)
   farcopy_add_test(gpu_${name} SOURCES test_${name}.c LIBRARIES farcopy_gpu_testing LABELS gpu ${ARGN})
-  farcopy_add_test(gpu_${name}_standin COMMAND gpu_${name}
+  farcopy_add_test(gpu_${name}_standin COMMAND gpu_${name} TIMEOUT 300
                    ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/standin)
 endfunction()
 

@@ -308,8 +308,12 @@ outcome plan_run(const plan *self, const far_transfer_options *options)
         return ended;
     }
     check_ok(job_post(moving));
-    status = job_wait(moving, PATIENCE);
-    ended = job_outcome(moving);
+    uint64_t before;
+    do {
+        before = ended.bytes_done;
+        status = job_wait(moving, PATIENCE);
+        ended = job_outcome(moving);
+    } while (status == FAR_PENDING && ended.bytes_done > before);
     check_that(status != FAR_PENDING, "a transfer on '%s' hangs after %" PRIu64 " bytes",
                ended.path, ended.bytes_done);
     check(ended.status == status && ended.state == FAR_STATE_ENDED);

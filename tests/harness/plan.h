@@ -75,7 +75,8 @@ outcome job_outcome(job *self);
 /* For each block; they last until the case ends. */
 far_status *job_results(job *self);
 
-/* Creates, posts, waits and releases. An error from creating it comes back as the status. */
+/* Creates, posts, waits and releases. An error from creating it comes back as the status. The case
+ * fails if no byte is done for PATIENCE. */
 outcome plan_run(const plan *self, const far_transfer_options *options);
 
 /* Runs it, and checks that it is done and that both buffers are right. */
