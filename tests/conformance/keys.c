@@ -105,6 +105,7 @@ static void a_restarted_owner_is_a_new_peer(void)
     pair_prove(two);
     job *old = job_create(pair_bulk_plan(two), NULL);
     far_peer *before = two->peer;
+    uint16_t port = node_port(two->owner);
     if (two->owner->home)
         process_kill(two->owner->home);
     else
@@ -118,8 +119,10 @@ static void a_restarted_owner_is_a_new_peer(void)
     check_ok(far_peer_find(two->initiator->agent, "owner", &found));
     check(two->peer != before && found == two->peer);
 
+    /* An agent of another test may have had the port that the name gives. */
+    far_status elsewhere = node_port(two->owner) == port ? FAR_OK : FAR_ERR_PEER_LOST;
     check_ok(job_post(old));
-    check(pair_await(old, FAR_ERR_STALE, FAR_OK).status != FAR_OK);
+    check(pair_await(old, FAR_ERR_STALE, elsewhere).status != FAR_OK);
     buffer_check(two->remote);
     buffer_fill(two->local);
     pair_verify(pair_bulk_plan(two));

@@ -1,6 +1,7 @@
 #include "harness/node.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* The arguments and results of every call below. Bulk data goes through the scratch memory. */
@@ -12,12 +13,13 @@ struct call {
     bool whole;
     size_t length;
     uint64_t timeout;
+    uint16_t port;
     char name[FAR_MAX_NAME + 1];
     far_agent_info info;
     note received;
 };
 
-static far_status run(node *self, far_status (*function)(void *), struct call *call)
+static far_status run(const node *self, far_status (*function)(void *), struct call *call)
 {
     call->agent = self->agent;
     call->queue = self->queue;
@@ -172,6 +174,24 @@ far_agent_info node_describe(node *self)
     struct call call = {.info.size = sizeof call.info};
     check_ok(run(self, describe_here, &call));
     return call.info;
+}
+
+static far_status port_here(void *argument)
+{
+    static const char lead[] = "port ";
+    struct call *call = argument;
+    far_path_info info = FAR_INIT(info);
+    for (size_t i = 0; far_agent_path(call->agent, i, &info) == FAR_OK; i++)
+        if (strcmp(info.name, "tcp") == 0 && strncmp(info.detail, lead, strlen(lead)) == 0)
+            call->port = (uint16_t)strtoul(info.detail + strlen(lead), NULL, 10);
+    return FAR_OK;
+}
+
+uint16_t node_port(const node *self)
+{
+    struct call call = {0};
+    check_ok(run(self, port_here, &call));
+    return call.port;
 }
 
 static far_status notify_here(void *argument)

@@ -35,6 +35,9 @@ far_status node_deregister(node *self, far_region *region);
 /* Its pointers mean nothing outside the node's process. */
 far_agent_info node_describe(node *self);
 
+/* Where its tcp path listens, or 0 if it has none. */
+uint16_t node_port(const node *self);
+
 far_status node_notify(node *self, far_peer *peer, const void *message, size_t length);
 
 typedef struct note {

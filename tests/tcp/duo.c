@@ -1,6 +1,5 @@
 #include "tcp/duo.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 const far_operation case_operations[2] = {FAR_READ, FAR_WRITE};
@@ -62,13 +61,4 @@ void duo_check_notified_once(const duo *two)
     note received;
     check_ok(node_receive(two->owner, 0, &received));
     check_status(node_receive(two->owner, 20 * FAR_MILLISECOND, &received), FAR_PENDING);
-}
-
-uint16_t port_of(const node *agent)
-{
-    far_path_info info = FAR_INIT(info);
-    for (size_t i = 0; !info.name || strcmp(info.name, "tcp") != 0; i++)
-        check_ok(far_agent_path(agent->agent, i, &info));
-    check(strncmp(info.detail, "port ", 5) == 0);
-    return (uint16_t)strtoul(info.detail + 5, NULL, 10);
 }

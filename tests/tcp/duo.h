@@ -35,9 +35,6 @@ far_rail_info duo_rail(const duo *two, const char *name);
 /* Checks that the owner has exactly one notification. */
 void duo_check_notified_once(const duo *two);
 
-/* The port on which an agent in this process listens. */
-uint16_t port_of(const node *agent);
-
 /* For a case that runs in each direction: EACH_WAY(function) in the table, and this in it. */
 far_operation case_operation(void);
 extern const far_operation case_operations[2];

@@ -111,7 +111,7 @@ static void stop(void *argument)
 
 duo *relay_open(relay **made, uint64_t bytes, const char *caller_options, const char *owner_options)
 {
-    return relay_open_to(port_of, made, bytes, caller_options, owner_options);
+    return relay_open_to(node_port, made, bytes, caller_options, owner_options);
 }
 
 duo *relay_open_to(uint16_t (*port)(const node *owner), relay **made, uint64_t bytes,

@@ -286,6 +286,32 @@ static void transfers_use_a_constant_number_of_sockets(void)
     check(duo_rail(two, "lo").failures == 0);
 }
 
+/* An agent of another test may have the port that a name gives, so several names are tried. */
+static void a_restarted_agent_comes_back_on_its_port(void)
+{
+    bool kept = false;
+    for (unsigned i = 0; i < 8 && !kept; i++) {
+        const char *name = test_text("returning%u", i);
+        node *first = node_start(NULL, name, "paths=tcp");
+        uint16_t port = node_port(first);
+        node_destroy(first);
+        kept = port >= 61000 && node_port(node_start(NULL, name, "paths=tcp")) == port;
+    }
+    check(kept);
+}
+
+static void metadata_of_an_agent_that_came_back_elsewhere_opens_nothing(void)
+{
+    duo *two = duo_open(NULL, FAR_MIB, "", "");
+    plan *moves = duo_bulk(two, FAR_READ);
+    plan_verify(moves, NULL);
+    node_start(NULL, "owner", "paths=tcp"); /* while its port is taken */
+    node_destroy(two->owner);
+    buffer_fill(two->local);
+    check_status(plan_run(moves, NULL).cause, FAR_ERR_PEER_LOST);
+    buffer_check(two->local);
+}
+
 static void check_refused(const char *name, const char *value, far_status status)
 {
     far_agent *agent;
@@ -303,7 +329,8 @@ static void options_that_make_no_sense_are_named(void)
     for (size_t i = 0; i < FAR_COUNT(hosts); i++)
         check_refused("advertise", hosts[i], FAR_ERR_INVALID);
     check_refused("interfaces", "lo,missing7", FAR_ERR_INVALID);
-    check_refused("ports", test_text("%u", port_of(node_start(NULL, "first", NULL))), FAR_ERR_BUSY);
+    check_refused("ports", test_text("%u", node_port(node_start(NULL, "first", NULL))),
+                  FAR_ERR_BUSY);
 }
 
 /* ---- Metrics ------------------------------------------------------------------------------- */
@@ -358,6 +385,8 @@ int main(int argc, char **argv)
         {"transfers_use_a_constant_number_of_sockets", transfers_use_a_constant_number_of_sockets,
          &counts[0]},
         {"a_million_transfers_do_too", transfers_use_a_constant_number_of_sockets, &counts[1]},
+        TEST(a_restarted_agent_comes_back_on_its_port),
+        TEST(metadata_of_an_agent_that_came_back_elsewhere_opens_nothing),
         TEST(options_that_make_no_sense_are_named),
         TEST(metrics_give_each_rail_and_escape_names),
     };

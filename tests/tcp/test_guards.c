@@ -29,7 +29,7 @@ static void hang_up(void *channel)
 static far_channel *call(const duo *two)
 {
     far_channel *channel = test_memory(1, sizeof *channel);
-    *channel = raw_connect(port_of(two->owner));
+    *channel = raw_connect(node_port(two->owner));
     test_defer(hang_up, channel);
     return channel;
 }

@@ -170,7 +170,7 @@ static void noise_gets_nothing_and_stops_nothing(void)
     check_ok(fetch(port, "t", &fetched));
     far_channel_close(&idle);
     /* The agent's own port hands out no metadata. */
-    check(fetch(port_of(owner), NULL, &fetched) > FAR_PENDING);
+    check(fetch(node_port(owner), NULL, &fetched) > FAR_PENDING);
 }
 
 int main(int argc, char **argv)
