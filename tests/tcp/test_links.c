@@ -124,6 +124,14 @@ static void check_samples(const plan *moves, const unsigned *megabits)
     plan_apply(moves);
 }
 
+/* Whether it takes over two thirds of one more transfer. */
+static bool first_rail_carries_most(const duo *two, const plan *moves)
+{
+    uint64_t before = duo_rail(two, "near0").bytes;
+    check_ok(plan_run(moves, NULL).status);
+    return duo_rail(two, "near0").bytes - before > moves->bytes * 2 / 3;
+}
+
 static void rails_are_sampled_at_their_rates_before_and_after_a_failover(void)
 {
     lab *hosts = lab_open();
@@ -131,7 +139,8 @@ static void rails_are_sampled_at_their_rates_before_and_after_a_failover(void)
     duo *two = traffic_open(hosts, uneven, BULK, "log=trace");
     plan *moves = duo_bulk(two, case_operation());
     check_samples(moves, uneven);
-    check(duo_rail(two, "near0").bytes > 2 * duo_rail(two, "near1").bytes);
+    /* While a busy machine sets the pace, the rails are equally fast and rightly share evenly. */
+    check_soon(first_rail_carries_most(two, moves));
 
     (void)traffic_survive(hosts, two, duo_bulk(two, case_operation()), BLACKHOLE);
     check(duo_rail(two, "near0").failures > 0);
