@@ -1,4 +1,5 @@
 /* Connections on loopback: what is late, what is hidden, how many there are, and their options. */
+#include "backends/tcp/wire.h"
 #include "harness/allocator.h"
 #include "harness/census.h"
 #include "tcp/relay.h"
@@ -207,6 +208,52 @@ static void a_notification_whose_reply_is_lost_arrives_once(void)
     }
 }
 
+/* Returns once the owner has answered it, on a connection whose replies are held. */
+static job *notify_unheard(relay *between, const duo *two)
+{
+    size_t before = relay_held_bytes(between, EXPRESS, TO_CALLER);
+    job *moving = job_start(duo_small(two, FAR_WRITE, 0),
+                            &(far_transfer_options){.notification = "x", .notification_length = 1});
+    check_soon(relay_held_bytes(between, EXPRESS, TO_CALLER) > before);
+    return moving;
+}
+
+static void lost_replies_do_not_hide_which_notifications_a_revocation_met(void)
+{
+    relay *between;
+    duo *two = relay_open(&between, FAR_MIB, "", "");
+    /* The three then lie across the end of the owner's ring of refusals. */
+    for (unsigned i = 0; i < FAR_TCP_MOST_REQUESTS - 2; i++)
+        check_ok(plan_run(duo_small(two, FAR_READ, 8), NULL).status);
+    relay_hold(between, EXPRESS, TO_CALLER, true);
+    job *early = notify_unheard(between, two);
+    check_ok(node_revoke(two->owner, two->caller->name));
+    job *late[] = {notify_unheard(between, two), notify_unheard(between, two)};
+    relay_sever(between, EXPRESS);
+    check_ok(job_wait(early, PATIENCE));
+    for (size_t i = 0; i < FAR_COUNT(late); i++)
+        check_status(job_wait(late[i], PATIENCE), FAR_ERR_REVOKED);
+    duo_check_notified_once(two);
+}
+
+static void a_tally_knows_the_fate_of_every_request_that_can_be_unanswered(void)
+{
+    far_tcp_tally kept = {0};
+    for (uint64_t served = 1; served < 4 * FAR_TCP_MOST_REQUESTS; served++) {
+        far_tcp_tally_add(&kept, (served - 1) % 3 == 0);
+        uint8_t fields[FAR_TCP_TALLY_BYTES];
+        far_tcp_write_tally(&(far_writer){fields, sizeof fields, 0, false}, &kept);
+        far_tcp_tally told = far_tcp_read_tally(fields);
+        check(far_tcp_fate_of(&told, served) == FAR_TCP_UNSERVED);
+        for (uint64_t request = 0; request < served; request++) {
+            far_tcp_fate fate = request % 3 == 0 ? FAR_TCP_REFUSED : FAR_TCP_CARRIED_OUT;
+            bool old = request + FAR_TCP_MOST_REQUESTS < served;
+            check(far_tcp_fate_of(&told, request) == (old ? FAR_TCP_FORGOTTEN : fate));
+        }
+    }
+    check(far_tcp_fate_of(&(far_tcp_tally){.served = UINT64_MAX}, 0) == FAR_TCP_FORGOTTEN);
+}
+
 static void small_transfers_pass_bulk_data_that_is_stuck(void)
 {
     relay *between;
@@ -380,6 +427,8 @@ int main(int argc, char **argv)
         TEST(an_abandoned_write_stays_behind_one_on_another_path),
         TEST(an_abandoned_write_stays_behind_though_its_peer_is_added_during_the_removal),
         TEST(a_notification_whose_reply_is_lost_arrives_once),
+        TEST(lost_replies_do_not_hide_which_notifications_a_revocation_met),
+        TEST(a_tally_knows_the_fate_of_every_request_that_can_be_unanswered),
         TEST(small_transfers_pass_bulk_data_that_is_stuck),
         TEST(either_end_can_demand_tls_which_hides_everything),
         {"transfers_use_a_constant_number_of_sockets", transfers_use_a_constant_number_of_sockets,

@@ -56,14 +56,18 @@ void far_tcp_doubts_add(far_tcp_lane *lane, far_tcp_remains *remains)
     link->doubt_count++;
 }
 
-/* The fence tells all that a lost reply held, unless that was a result or a refusal. What was not
- * done, or is still unknown and may be done twice, is left to be sent again. */
+/* The fence tells all that a lost reply held, unless that was a result or the cause of a refusal.
+ * What was not done, or is still unknown and may be done twice, is left to be sent again. So a
+ * refused notification learns its cause the next time; a refused call may have been done in part.
+ */
 static void decide(far_chunk *chunk, const far_tcp_fence *fence)
 {
-    uint64_t number = chunk->scratch[FAR_TCP_REQUEST].number - 1;
-    if (chunk->kind == FAR_CHUNK_WRITE || number >= fence->served)
+    far_tcp_fate fate = far_tcp_fate_of(&fence->tally, chunk->scratch[FAR_TCP_REQUEST].number - 1);
+    bool notification = chunk->kind == FAR_CHUNK_NOTIFY;
+    if (chunk->kind == FAR_CHUNK_WRITE || fate == FAR_TCP_UNSERVED ||
+        (notification && fate == FAR_TCP_REFUSED))
         return;
-    if ((chunk->kind == FAR_CHUNK_NOTIFY || !chunk->reply_length) && number >= fence->refused)
+    if (fate == FAR_TCP_CARRIED_OUT && (notification || !chunk->reply_length))
         far_tcp_chunk_decide(chunk, FAR_OK);
     else if (!(chunk->flags & FAR_CHUNK_REPEATABLE))
         far_tcp_chunk_decide(chunk, FAR_FAIL(FAR_ERR_UNKNOWN_OUTCOME,

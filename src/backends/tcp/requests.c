@@ -197,8 +197,8 @@ static void note_fence(far_tcp_stream *stream, uint64_t ticket, const uint8_t *f
 {
     for (size_t i = 0; i < FAR_TCP_MOST_FENCES; i++)
         if (stream->fences[i].step == FAR_TCP_FENCE_ASKED && stream->fences[i].ticket == ticket)
-            stream->fences[i] = (far_tcp_fence){FAR_TCP_FENCE_ANSWERED, ticket,
-                                                far_tcp_word(fields, 0), far_tcp_word(fields, 1)};
+            stream->fences[i] =
+                (far_tcp_fence){FAR_TCP_FENCE_ANSWERED, ticket, far_tcp_read_tally(fields)};
     far_loop_defer(stream->tcp->loop, stream->alarm, 0);
 }
 

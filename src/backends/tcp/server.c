@@ -13,8 +13,7 @@ enum { ACCOUNTS = 4096, LONGEST_REPLY = FAR_TCP_HEADER_BYTES + FAR_TCP_MAX_TEXT 
 struct far_tcp_account {
     uint64_t ticket;
     uint64_t incarnation;
-    uint64_t served;  /* this many were carried out or refused, */
-    uint64_t refused; /* and from this one on no notification or call was refused */
+    far_tcp_tally tally;
 };
 
 enum phase { READING_REQUEST, RECEIVING, SENDING };
@@ -61,7 +60,8 @@ static void release_request(struct server *server)
 static void close_account(struct server *server)
 {
     release_request(server);
-    server->account.served += server->phase == SENDING;
+    if (server->phase == SENDING)
+        far_tcp_tally_add(&server->account.tally, false);
     server->phase = READING_REQUEST;
 }
 
@@ -100,7 +100,7 @@ static far_status fence_ticket(struct server *asker, uint64_t ticket,
             return FAR_OK;
         }
     /* It has ended long ago, and any of its requests may have been refused or not. */
-    *account = (struct far_tcp_account){.served = UINT64_MAX, .refused = UINT64_MAX};
+    *account = (struct far_tcp_account){.tally.served = UINT64_MAX};
     return FAR_OK;
 }
 
@@ -115,21 +115,21 @@ static void refuse(struct server *server, far_status status)
 }
 
 /* Room for it was reserved before the request was read. */
-static void write_reply(struct server *server, const uint64_t *words, size_t count, size_t payload)
+static void write_reply(struct server *server, const far_tcp_tally *tally, size_t payload)
 {
     far_tcp_conduit *conduit = &server->conduit;
     bool refused = server->verdict != FAR_OK;
     size_t text = refused ? strlen(server->cause) : 0;
     far_tcp_header header = {.kind = server->request.kind,
                              .status = (uint8_t)server->verdict,
-                             .fields = (uint32_t)(text + 8 * count),
+                             .fields = (uint32_t)(text + (tally ? FAR_TCP_TALLY_BYTES : 0)),
                              .payload = (uint32_t)payload,
-                             .number = server->account.served};
+                             .number = server->account.tally.served};
     far_writer writer = {conduit->out.bytes, conduit->capacity, conduit->out.end, false};
     far_tcp_write_header(&writer, &header);
     far_write_bytes(&writer, server->cause, text);
-    for (size_t i = 0; i < count; i++)
-        far_write_number(&writer, words[i], 8);
+    if (tally)
+        far_tcp_write_tally(&writer, tally);
     far_tcp_conduit_commit(conduit, &writer);
 }
 
@@ -137,10 +137,7 @@ static void finish_request(struct server *server)
 {
     release_request(server);
     server->phase = READING_REQUEST;
-    server->account.served++;
-    if (server->verdict != FAR_OK &&
-        (server->request.kind == FAR_TCP_NOTIFY || server->request.kind == FAR_TCP_CALL))
-        server->account.refused = server->account.served;
+    far_tcp_tally_add(&server->account.tally, server->verdict != FAR_OK);
 }
 
 /* Each request carries the epoch of the metadata that its transfer began under. A revoked caller
@@ -207,7 +204,7 @@ static far_status serve_fence(struct server *server, const uint8_t *fields)
 {
     struct far_tcp_account account;
     FAR_TRY(fence_ticket(server, far_tcp_word(fields, 0), &account));
-    write_reply(server, (uint64_t[]){account.served, account.refused}, 2, 0);
+    write_reply(server, &account.tally, 0);
     finish_request(server);
     return FAR_OK;
 }
@@ -220,7 +217,7 @@ static far_status grant(struct server *server, const uint8_t *fields, const far_
     case FAR_TCP_READ:
         FAR_TRY(admit_ranges(server, ranges));
         server->reply_mark = far_tcp_conduit_mark(&server->conduit);
-        write_reply(server, NULL, 0, ranges->bytes);
+        write_reply(server, NULL, ranges->bytes);
         server->phase = SENDING;
         return FAR_OK;
     case FAR_TCP_WRITE:
@@ -277,7 +274,7 @@ static far_status answer_call(struct server *server)
     FAR_TRY(
         far_session_call(server->session, server->message, length, reply, server->reply_length));
     server->reply_mark = far_tcp_conduit_mark(&server->conduit);
-    write_reply(server, NULL, 0, server->reply_length);
+    write_reply(server, NULL, server->reply_length);
     far_tcp_payload_set(&server->payload, reply, server->reply_length);
     server->phase = SENDING;
     return FAR_OK;
@@ -300,7 +297,7 @@ static far_status receive_payload(struct server *server)
                                     server->request.payload);
     if (status != FAR_OK)
         refuse(server, status);
-    write_reply(server, NULL, 0, 0);
+    write_reply(server, NULL, 0);
     finish_request(server);
     return FAR_OK;
 }
@@ -318,7 +315,7 @@ static far_status send_requested_bytes(struct server *server)
         refuse(server, status);
         far_writer room;
         FAR_TRY(far_tcp_conduit_reserve(&server->conduit, LONGEST_REPLY, &room));
-        write_reply(server, NULL, 0, 0);
+        write_reply(server, NULL, 0);
     }
     finish_request(server);
     return FAR_OK;

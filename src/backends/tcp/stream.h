@@ -7,7 +7,7 @@
 #include "backends/tcp/tcp.h"
 #include "base/inbox.h"
 
-enum { FAR_TCP_MOST_REQUESTS = 256, FAR_TCP_MOST_FENCES = 16 };
+enum { FAR_TCP_MOST_FENCES = 16 };
 
 typedef enum far_tcp_condition {
     FAR_TCP_UNCONNECTED,
@@ -32,8 +32,7 @@ typedef struct far_tcp_fence {
         FAR_TCP_FENCE_ANSWERED
     } step;
     uint64_t ticket;
-    uint64_t served;
-    uint64_t refused;
+    far_tcp_tally tally;
 } far_tcp_fence;
 
 /* The large parts, which a stream gets when it first connects. */

@@ -11,6 +11,7 @@ enum {
     FAR_TCP_MAX_SEGMENTS = 1024,
     FAR_TCP_MAX_MOVE = 512 * 1024, /* bytes that one read or write moves */
     FAR_TCP_MAX_TEXT = 255,
+    FAR_TCP_MOST_REQUESTS = 256, /* that a caller leaves unanswered on a connection */
 };
 
 typedef enum far_tcp_kind {
@@ -76,5 +77,33 @@ static inline far_tcp_range far_tcp_range_at(const far_tcp_ranges *ranges, size_
     uint64_t rest = far_read_number(&reader, 4);
     return (far_tcp_range){offset, (uint32_t)(rest & 0xffffff), (uint8_t)(rest >> 24)};
 }
+
+/* What became of a connection's requests: the fields of the reply to a fence. */
+typedef struct far_tcp_tally {
+    uint64_t served; /* this many were carried out or refused; UINT64_MAX if that is forgotten */
+    uint64_t refused[FAR_TCP_MOST_REQUESTS / 64]; /* a ring, with a bit for each of the latest */
+} far_tcp_tally;
+
+enum { FAR_TCP_TALLY_BYTES = 8 + FAR_TCP_MOST_REQUESTS / 8 };
+
+typedef enum far_tcp_fate {
+    FAR_TCP_UNSERVED,
+    FAR_TCP_CARRIED_OUT,
+    FAR_TCP_REFUSED,
+    FAR_TCP_FORGOTTEN,
+} far_tcp_fate;
+
+/* Counts the next request as served. */
+static inline void far_tcp_tally_add(far_tcp_tally *tally, bool refused)
+{
+    uint64_t place = tally->served++ % FAR_TCP_MOST_REQUESTS;
+    uint64_t bit = UINT64_C(1) << place % 64;
+    uint64_t *word = &tally->refused[place / 64];
+    *word = refused ? *word | bit : *word & ~bit;
+}
+
+far_tcp_fate far_tcp_fate_of(const far_tcp_tally *tally, uint64_t request);
+void far_tcp_write_tally(far_writer *writer, const far_tcp_tally *tally);
+far_tcp_tally far_tcp_read_tally(const uint8_t *fields); /* reads FAR_TCP_TALLY_BYTES */
 
 #endif
