@@ -49,6 +49,7 @@ def nixl(tcp: bool) -> list[Setup]:
     not noticing dead peers, from a target that only polls, and by handing UCX a whole list in one
     call. Each row takes the fastest."""
     variables = {"PYTHONPATH": os.environ["NVIDIA_PACKAGES"], "NIXL_LOG_LEVEL": "ERROR"}
+    variables["FARCOPY_NIXL"] = "nvidia"
     if tcp:
         variables.update(UCX_TLS="tcp", UCX_TCP_TX_SEG_SIZE="256K", UCX_TCP_RX_SEG_SIZE="256K")
     careless = {"ucx_error_handling_mode": "none"}

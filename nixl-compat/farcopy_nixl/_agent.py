@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -57,6 +57,7 @@ from ._text import Text, as_bytes, as_str
 
 _OPERATIONS = {NIXL_READ: farcopy.READ, NIXL_WRITE: farcopy.WRITE}
 _SWITCHED_ON = ("1", "y", "yes", "on", "true", "enable")
+_SWITCHED_OFF = ("0", "n", "no", "off", "false", "disable")
 
 # Asking whether a transfer is done may move a chunk of it, so a post asks only up to this size.
 _FEW_BLOCKS = 64
@@ -101,14 +102,21 @@ def _require(descs: object, kind: type) -> None:
         raise TypeError(f"expected a {kind.__name__}, not {type(descs).__name__}")
 
 
+def _wants_telemetry(config: nixlAgentConfig) -> bool:
+    """The variable overrides the configuration, either way."""
+    wish = os.environ.get("NIXL_TELEMETRY_ENABLE", "").lower()
+    if wish and wish not in _SWITCHED_ON + _SWITCHED_OFF:
+        raise RuntimeError(f"NIXL_TELEMETRY_ENABLE is {wish!r}, not yes or no")
+    return wish in _SWITCHED_ON if wish else config.captureTelemetry
+
+
 class nixlAgent:
     def __init__(self, name: Text, config: nixlAgentConfig, /) -> None:
         _require(config, nixlAgentConfig)
         self._name = as_str(name)
         if not 0 < len(as_bytes(name)) <= farcopy.MAX_NAME:
             raise ValueError(f"an agent's name must have 1 to {farcopy.MAX_NAME} bytes")
-        wish = os.environ.get("NIXL_TELEMETRY_ENABLE", "").lower()
-        self._telemetry = config.captureTelemetry or wish in _SWITCHED_ON
+        self._telemetry = _wants_telemetry(config)
         self._itself = Remote(self._name)
         self._network: Network | None = None
         self._backends: dict[int, Backend] = {}  # replaced and never changed, so read with no lock
@@ -117,16 +125,32 @@ class nixlAgent:
         self._requests: dict[int, Request] = {}
         self._last_polled, self._polled_at = 0, 0.0
         self._lock = threading.Lock()
+        self._listen_port = config.listenPort if config.useListenThread else None
         if config.useListenThread:
             try:
-                self._start_network().listen(config.listenPort)
+                self._start_network({})
             except farcopy.Error as error:
                 raise RuntimeError(f"cannot listen on port {config.listenPort}: {error}") from error
 
-    def _start_network(self) -> Network:
+    def _start_network(self, options: Mapping[str, str]) -> Network:
+        """A listener starts before the first backend, and starts again with that one's options."""
+        if self._network and options:
+            if any(not backend.plugin.path for backend in self._backends.values()):
+                raise nixlInvalidParamError(
+                    "UCX's parameters apply to LIBFABRIC too, so create UCX first"
+                )
+            self._network = None
+            self._close_network()
         if not self._network:
-            self._network = Network(self._name, functools.partial(cancel_to, self._requests))
-            weakref.finalize(self, self._network.close)
+            network = Network(self._name, functools.partial(cancel_to, self._requests), **options)
+            self._close_network: Callable[[], object] = weakref.finalize(self, network.close)
+            if self._listen_port is not None:
+                try:
+                    network.listen(self._listen_port)
+                except farcopy.Error:
+                    self._close_network()
+                    raise
+            self._network = network
         return self._network
 
     # Backends
@@ -154,7 +178,7 @@ class nixlAgent:
                 if plugin.path:
                     registry = Registry(farcopy.Agent(self._name, **options))
                 else:
-                    registry = self._start_network().registry
+                    registry = self._start_network(options).registry
             except farcopy.Error as error:
                 raise translate(error) from error
             backend = Backend(name, next(_handles), plugin, given, registry)
@@ -436,7 +460,7 @@ class nixlAgent:
 
     def getXferTelemetry(self, reqh: int) -> nixlXferTelemetry:
         if not self._telemetry:
-            raise nixlNoTelemetryError("set capture_telemetry, or NIXL_TELEMETRY_ENABLE=y")
+            raise nixlNoTelemetryError("it is off: see capture_telemetry and NIXL_TELEMETRY_ENABLE")
         self.getXferStatus(reqh)
         request = self._request(reqh)
         info = request.transfer.describe()

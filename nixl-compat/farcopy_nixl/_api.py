@@ -117,6 +117,10 @@ class nixl_agent:
     ) -> None:
         config = nixl_conf or nixl_agent_config()
         raw = nixlBind.nixlAgentConfig(config.enable_pthread, config.enable_listen, config.port)
+        if config.sync_mode:
+            raw.syncMode = config.sync_mode.value
+        elif config.enable_listen:
+            raw.syncMode = nixlBind.NIXL_THREAD_SYNC_STRICT
         raw.captureTelemetry = config.capture_telemetry
         self.agent = nixlBind.nixlAgent(agent_name, raw)
         self.name = agent_name

@@ -13,6 +13,7 @@ from typing import Any
 
 import farcopy
 
+from . import _ucx
 from ._constants import DRAM_SEG, FILE_SEG, VRAM_SEG, nixl_mem_t
 from ._errors import nixlInvalidParamError, nixlNotFoundError, nixlNotSupportedError
 from ._registry import Registry
@@ -52,7 +53,7 @@ _PLUGINS = {
     "GDS_MT": Plugin("gds", (DRAM_SEG, VRAM_SEG, FILE_SEG), ("thread_count",)),
     "LIBFABRIC": Plugin(None, (DRAM_SEG, VRAM_SEG)),
     "POSIX": Plugin("file", (DRAM_SEG, FILE_SEG)),
-    "UCX": Plugin(None, (DRAM_SEG, VRAM_SEG)),
+    "UCX": Plugin(None, (DRAM_SEG, VRAM_SEG), _ucx.PARAMETERS),
 }
 _GDS_DEFAULTS = {
     "mode": "batch",
@@ -100,21 +101,23 @@ def find(name: str) -> Plugin:
 
 
 def defaults(plugin: Plugin) -> dict[str, str]:
-    return {key: _GDS_DEFAULTS[key] for key in plugin.parameters}
+    return {key: _GDS_DEFAULTS.get(key, "") for key in plugin.parameters}
 
 
 def options_of(name: str, parameters: Mapping[str, str]) -> dict[str, Any]:
     """The options of the farcopy agent for a backend. Logs the parameters that have none."""
     plugin = _PLUGINS[name]
+    # Names alone: a value may be a credential.
+    if ignored := [key for key in parameters if key not in plugin.parameters]:
+        _log.info("%s ignores %s: see `farcopy info --options`", name, ", ".join(ignored))
+    if not plugin.path:
+        return _ucx.options_of(parameters) if name == "UCX" else {}
     options = {"paths": plugin.path}
     if name == "GDS_MT":
         options["gds_mode"] = "mt"
     if name == "GDS" and parameters.get("mode", "batch") not in ("batch", "mt"):
         raise nixlInvalidParamError(f"GDS's mode is {parameters['mode']!r}, not batch or mt")
     options.update({_GDS_OPTIONS[k]: v for k, v in parameters.items() if k in plugin.parameters})
-    # Names alone: a value may be a credential.
-    if ignored := [key for key in parameters if key not in plugin.parameters]:
-        _log.info("%s ignores %s: see `farcopy info --options`", name, ", ".join(ignored))
     return options
 
 

@@ -62,9 +62,9 @@ class Remote:
 
 
 class Network:
-    def __init__(self, name: str, cancel: Callable[[Remote], None]) -> None:
+    def __init__(self, name: str, cancel: Callable[[Remote], None], **options: str) -> None:
         """`cancel` ends the transfers to a peer."""
-        self.agent = farcopy.Agent(name)
+        self.agent = farcopy.Agent(name, **options)
         self.registry = Registry(self.agent)
         self.itself = Remote(name)
         self._remotes = {name: self.itself}

@@ -104,6 +104,7 @@ def run_isolated(tmp_path_factory):
         folders = [subprocess.check_output(command, text=True).strip() for command in install]
         inherited = os.environ.get("PYTHONPATH")
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, str(HERE), inherited]))
+        variables["FARCOPY_NIXL"] = "nvidia" if "nvidia" in packages else "farcopy"
         variables["HOME"] = str(tmp_path_factory.mktemp("home"))
         # Ray starts a dozen processes, and gives up if they are slow to import it.
         variables["PYTHONDONTWRITEBYTECODE"] = ""

@@ -15,13 +15,19 @@ DOCS = Path(__file__).parents[2] / "docs/nixl.md"
 INTENDED = {
     "Plugins": {
         "surface.plugins: object store listed": "False",
-        "surface.plugins: UCX plugin parameters": "dict()",
+        "surface.plugins: UCX plugin parameters": (
+            "dict(tuple('device_list', ''), tuple('engine_config', ''))"
+        ),
         "surface.plugins: POSIX plugin parameters": "dict()",
     },
     "Device-side views": {
         "surface.names: nixl_ep": "False",
         "surface.names: HAVE_UCX_GPU_DEVICE_API": "False",
         "transfers.views: prepare": "raises nixlNotSupportedError",
+    },
+    "`device_list`": {
+        "settings.devices: interface": "dict(tuple('device_list', 'lo'))",
+        "settings.devices: empty": "dict(tuple('device_list', ''))",
     },
     "Agent names": {"surface.config: long name": "raises ValueError"},
     "Serialized descriptors": {

@@ -24,9 +24,9 @@ def parameters(function):
 
 def see_names(see):
     ours = ("nixl", "NIXL", "DEFAULT", "HAVE")
-    for module in (nixl, _bindings):
+    for label, module in (("nixl", nixl), ("_bindings", _bindings)):
         names = [n for n in public(module) if n.startswith(ours) or n.endswith("_SEG")]
-        see(module.__name__.rpartition(".")[2], lambda: names)
+        see(label, lambda: names)
     see("_api", lambda: [name for name in public(_api) if name.startswith(("nixl_", "DEFAULT"))])
     helpers = ["ba_buf", "free_passthru", "malloc_passthru", "verify_transfer"]
     see("_utils", lambda: [hasattr(m, name) for name in helpers for m in (nixl, _utils)])

@@ -1,0 +1,1 @@
+from farcopy_nixl import *  # noqa: F403

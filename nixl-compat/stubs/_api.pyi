@@ -1,0 +1,1 @@
+from farcopy_nixl._api import *  # noqa: F403

@@ -1,0 +1,1 @@
+from farcopy_nixl._bindings import *  # noqa: F403

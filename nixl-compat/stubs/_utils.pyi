@@ -1,0 +1,1 @@
+from farcopy_nixl._utils import *  # noqa: F403

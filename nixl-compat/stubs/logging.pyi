@@ -1,0 +1,1 @@
+from farcopy_nixl.logging import *  # noqa: F403
