@@ -1,19 +1,26 @@
 #include "json.h"
 
+#include "base/text.h"
+
 #include <math.h>
 
 /* Write errors are sticky: whoever owns the stream looks at ferror once. */
 
+/* JSON is UTF-8, so a byte that is no part of a printable character becomes the text \xNN. */
 static void put_string(FILE *stream, const char *text)
 {
     (void)fputc('"', stream);
-    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
-        if (*at == '"' || *at == '\\')
-            (void)fprintf(stream, "\\%c", *at);
-        else if (*at < ' ')
-            (void)fprintf(stream, "\\u%04x", *at);
+    for (size_t length; *text; text += far_max(length, 1)) {
+        unsigned char byte = (unsigned char)*text;
+        length = far_printable_length(text);
+        if (byte == '"' || byte == '\\')
+            (void)fprintf(stream, "\\%c", byte);
+        else if (length)
+            (void)fwrite(text, 1, length, stream);
+        else if (byte < 0x80)
+            (void)fprintf(stream, "\\u%04x", byte);
         else
-            (void)fputc(*at, stream);
+            (void)fprintf(stream, "\\\\x%02x", byte);
     }
     (void)fputc('"', stream);
 }

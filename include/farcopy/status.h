@@ -59,7 +59,8 @@ FAR_API const char *far_version(void);
 /* A short fixed name, such as "stale". */
 FAR_API const char *far_status_name(far_status status);
 
-/* The cause of the last error that a call gave on this thread. Valid until its next call. */
+/* The cause of the last error that a call gave on this thread. Valid until its next call.
+ * Like a log line it is one line of UTF-8: any other byte of a name or a path shows as \xNN. */
 FAR_API const char *far_last_error(void);
 
 typedef enum far_log_level {
@@ -71,11 +72,16 @@ typedef enum far_log_level {
     FAR_LOG_TRACE = 6,
 } far_log_level;
 
-/* Called on any thread, perhaps under farcopy's locks: it must not call farcopy, nor wait long. */
+/* Called for one line at a time, on a thread that does nothing else, so it may block. Meanwhile
+ * 1 MiB of lines can wait. Beyond that the oldest are dropped, and a warning says how many. */
 typedef void far_log_handler(far_log_level level, const char *line);
 
-/* Sends the process's log lines to `handler`, or with null to stderr again. */
+/* Flushes the log, and sends the process's further lines to `handler`, or with null to stderr. */
 FAR_API void far_log_redirect(far_log_handler *handler);
+
+/* Waits until the lines so far are written, or until one has been stuck for 2 s. `exit` does this
+ * by itself; `_exit`, `exec` and `abort` do not. */
+FAR_API void far_log_flush(void);
 
 #ifdef __cplusplus
 }

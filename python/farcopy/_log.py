@@ -1,6 +1,8 @@
 """The library's log as records of the `logging` module."""
 
+import atexit
 import os
+import sys
 import threading
 from typing import TYPE_CHECKING
 
@@ -20,6 +22,7 @@ class _Forwarder:
         import socket  # slow to import, and few programs come here
 
         self.logger = logger
+        self.active = False
         ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         for end in ends:
             end.setblocking(True)
@@ -28,7 +31,11 @@ class _Forwarder:
 
     def _run(self) -> None:
         while line := os.read(self.source, 65536):
-            self.logger.log(_LEVELS[line[0]], "%s", line[1:].decode(errors="backslashreplace"))
+            try:
+                self.logger.log(_LEVELS[line[0]], "%s", line[1:].decode())
+            except Exception as error:  # a filter or a handler has failed, and the next may not
+                sys.excepthook(type(error), error, error.__traceback__)
+            os.write(self.source, b"\0")
 
 
 _forwarder: _Forwarder | None = None
@@ -42,12 +49,24 @@ def redirect_log(logger: "logging.Logger | None") -> None:
     global _forwarder
     if logger is None:
         _native._redirect_log(-1)
+        if _forwarder:
+            _forwarder.active = False
         return
     if not callable(getattr(logger, "log", None)):
         raise TypeError(f"logger must be a logging.Logger or None, not {type(logger)!r}")
-    _forwarder = _forwarder or _Forwarder(logger)
+    _flush()
+    if not _forwarder:
+        _forwarder = _Forwarder(logger)
+        atexit.register(_flush)  # runs before `logging` closes its handlers
     _forwarder.logger = logger
+    _forwarder.active = True
     _native._redirect_log(_forwarder.sink)
+
+
+def _flush() -> None:
+    """Waits for the lines that are on their way to the logger, as every redirection does."""
+    if _forwarder and _forwarder.active:
+        _native._redirect_log(_forwarder.sink)
 
 
 def _leave_to_parent() -> None:
@@ -60,3 +79,6 @@ def _leave_to_parent() -> None:
 
 
 os.register_at_fork(after_in_child=_leave_to_parent)
+
+# This runs after the package has closed its agents, and before the reading thread is stopped.
+atexit.register(redirect_log, None)

@@ -1,4 +1,4 @@
-/* The process's log level. The calls that write lines are in <farcopy/backend.h>. */
+/* The process's log. The calls that write lines are in <farcopy/backend.h>. */
 #ifndef FAR_BASE_LOG_H
 #define FAR_BASE_LOG_H
 
@@ -6,5 +6,8 @@
 
 /* Takes a level's name, such as "debug". */
 far_status far_log_configure(const char *name);
+
+/* How many lines were dropped, because stderr or the handler fell too far behind. */
+uint64_t far_log_dropped(void);
 
 #endif

@@ -1,5 +1,5 @@
 /* Status names, and each thread's last error. */
-#include "base/common.h"
+#include "base/text.h"
 
 #include <errno.h>
 #include <stdarg.h>
@@ -65,7 +65,7 @@ set_message(const char *cause, const char *format, va_list arguments)
     size_t used = strlen(text);
     if (cause)
         (void)snprintf(text + used, sizeof text - used, ": %s", cause);
-    memcpy(last_error, text, sizeof text);
+    far_copy_printable(last_error, sizeof last_error, text);
 }
 
 far_status far_fail(far_status status, const char *format, ...)

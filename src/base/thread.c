@@ -12,8 +12,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-far_status far_thread_start(pthread_t *thread, const char *name, const cpu_set_t *cpus,
-                            void *(*function)(void *), void *argument)
+int far_thread_create(pthread_t *thread, void *(*function)(void *), void *argument)
 {
     sigset_t all;
     sigset_t before;
@@ -24,6 +23,13 @@ far_status far_thread_start(pthread_t *thread, const char *name, const cpu_set_t
     pthread_sigmask(SIG_SETMASK, &all, &before);
     int error = pthread_create(thread, NULL, function, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return error;
+}
+
+far_status far_thread_start(pthread_t *thread, const char *name, const cpu_set_t *cpus,
+                            void *(*function)(void *), void *argument)
+{
+    int error = far_thread_create(thread, function, argument);
     if (error)
         return far_fail_errno(error, "cannot start the thread %s", name);
 

@@ -7,6 +7,9 @@
 #include <pthread.h>
 #include <sched.h>
 
+/* pthread_create, with every signal blocked in the new thread. */
+int far_thread_create(pthread_t *thread, void *(*function)(void *), void *argument);
+
 /* Starts a thread with every signal blocked, on `cpus` whatever the caller is pinned to by now.
  * `name` has up to 15 characters. */
 far_status far_thread_start(pthread_t *thread, const char *name, const cpu_set_t *cpus,

@@ -2,7 +2,9 @@
 #include <farcopy/network.h>
 
 #include "base/array.h"
+#include "base/log.h"
 #include "base/sized.h"
+#include "base/text.h"
 #include "core/agent.h"
 #include "core/link.h"
 #include "core/rail.h"
@@ -124,6 +126,8 @@ static const struct metric agent_metrics[] = {
      OF_AGENT(notifications_dropped)},
 };
 
+static const struct metric log_drops = {"log_lines_dropped_total",
+                                        "Lines of the process's log that were dropped.", 0};
 static const struct metric rail_up = {"rail_up", "Whether the rail is given chunks.", 0};
 
 static const struct metric rail_metrics[] = {
@@ -141,13 +145,19 @@ static void write_heading(FILE *out, const struct metric *metric)
                   metric->name, strstr(metric->name, "_total") ? "counter" : "gauge");
 }
 
+/* The format takes only UTF-8, and has an escape for a newline alone. Any other byte that is not
+ * printable becomes the text \xNN. */
 static void write_label(FILE *out, const char *opening, const char *value)
 {
     (void)fprintf(out, "%s=\"", opening);
-    for (; *value; value++) {
+    for (size_t length; *value; value += far_max(length, 1)) {
+        length = far_printable_length(value);
         if (strchr("\\\"\n", *value))
-            (void)fputc('\\', out);
-        (void)fputc(*value == '\n' ? 'n' : *value, out);
+            (void)fprintf(out, "\\%c", *value == '\n' ? 'n' : *value);
+        else if (length)
+            (void)fwrite(value, 1, length, out);
+        else
+            (void)fprintf(out, "\\\\x%02x", (unsigned char)*value);
     }
     (void)fputc('"', out);
 }
@@ -179,6 +189,8 @@ static void write_metrics(FILE *out, const far_agent_info *agent, const struct c
         write_heading(out, &agent_metrics[i]);
         write_value(out, &agent_metrics[i], agent->name, NULL, value_of(agent, &agent_metrics[i]));
     }
+    write_heading(out, &log_drops);
+    write_value(out, &log_drops, agent->name, NULL, far_log_dropped());
     write_heading(out, &rail_up);
     for (size_t r = 0; r < census->count; r++)
         write_value(out, &rail_up, agent->name, &census->rails[r], census->rails[r].up != 0);

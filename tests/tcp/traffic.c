@@ -119,6 +119,7 @@ static void stop_collecting(void *unused)
 
 void traffic_collect(void)
 {
+    far_log_flush();
     pthread_mutex_lock(&lock);
     memset(counts, 0, sizeof counts);
     pthread_mutex_unlock(&lock);
@@ -135,6 +136,7 @@ static int ascending(const void *left, const void *right)
 
 double traffic_sample(unsigned link, double share, size_t least)
 {
+    far_log_flush();
     pthread_mutex_lock(&lock);
     size_t count = counts[link];
     qsort(samples[link], count, sizeof(double), ascending);
