@@ -86,6 +86,11 @@ FAR_API far_status far_group_allgather(far_group *group, const void *own, void *
 FAR_API far_status far_window_create(far_group *group, void *address, size_t length,
                                      far_window **window);
 
+/* The same with a tag for this rank's part, which every rank finds in far_window_info. It means
+ * nothing to the library. Python keeps the type of the array's items there, with 0 for bytes. */
+FAR_API far_status far_window_create_tagged(far_group *group, void *address, size_t length,
+                                            uint16_t tag, far_window **window);
+
 /* The same with zeroed host memory that lasts as long as the window. This is the fastest kind:
  * ranks on one host load and store it directly. */
 FAR_API far_status far_window_allocate(far_group *group, size_t length, void **address,
@@ -113,6 +118,7 @@ typedef struct far_window_info {
     far_kind kind;
     int direct;         /* whether this rank loads and stores it directly by now */
     uint64_t footprint; /* memory that the window's own records take on this rank */
+    uint64_t tag;       /* from far_window_create_tagged, or 0 */
 } far_window_info;
 
 FAR_API far_status far_window_describe(far_window *window, uint32_t rank, far_window_info *info);

@@ -13,7 +13,8 @@ enum flavor { OVER_MEMORY = 1, ALLOCATED, DYNAMIC };
 /* What each rank tells the others of its part. */
 struct part {
     uint32_t status;
-    uint32_t flavor;
+    uint16_t flavor;
+    uint16_t tag;
     uint64_t length;                         /* without the board */
     uint8_t region[FAR_REGION_RECORD_BYTES]; /* zero if it has none */
 };
@@ -141,6 +142,7 @@ static far_status take_parts(far_window *window, const struct part *parts)
             return FAR_FAIL(FAR_ERR_PROTOCOL, "the part of rank %" PRIu32 " is malformed", rank);
         window->targets[rank].view = view;
         window->targets[rank].length = part->length;
+        window->targets[rank].tag = part->tag;
         window->targets[rank].distant = part->flavor == DYNAMIC ||
                                         view.flags & FAR_REGION_READ_ONLY ||
                                         (part->flavor == OVER_MEMORY && rank != group->rank);
@@ -149,13 +151,14 @@ static far_status take_parts(far_window *window, const struct part *parts)
 }
 
 /* A rank that has failed by itself still takes part, so that the group stays usable. */
-static far_status agree(far_window *window, enum flavor flavor, size_t length,
+static far_status agree(far_window *window, enum flavor flavor, size_t length, uint16_t tag,
                         far_status own_status)
 {
     far_group *group = window->group;
     far_error own_error;
     far_error_keep(&own_error, own_status);
-    struct part own = {.status = own_status, .flavor = flavor, .length = length};
+    struct part own = {
+        .status = own_status, .flavor = (uint16_t)flavor, .tag = tag, .length = length};
     if (window->region)
         export_region(own.region, window->region);
 
@@ -174,7 +177,7 @@ static far_status agree(far_window *window, enum flavor flavor, size_t length,
 }
 
 static far_status create(far_group *group, enum flavor flavor, void *address, size_t length,
-                         far_window **window)
+                         uint16_t tag, far_window **window)
 {
     far_window *made = NULL;
     far_status status = enroll(group, &made);
@@ -182,7 +185,7 @@ static far_status create(far_group *group, enum flavor flavor, void *address, si
         far_circle_break(&group->circle, status);
         return status;
     }
-    status = agree(made, flavor, length, furnish(made, flavor, address, length));
+    status = agree(made, flavor, length, tag, furnish(made, flavor, address, length));
     if (status != FAR_OK) {
         destroy(made);
         return status;
@@ -193,9 +196,15 @@ static far_status create(far_group *group, enum flavor flavor, void *address, si
 
 far_status far_window_create(far_group *group, void *address, size_t length, far_window **window)
 {
+    return far_window_create_tagged(group, address, length, 0, window);
+}
+
+far_status far_window_create_tagged(far_group *group, void *address, size_t length, uint16_t tag,
+                                    far_window **window)
+{
     FAR_CHECK_HANDLE(group);
     FAR_REQUIRE(window);
-    return create(group, OVER_MEMORY, address, length, window);
+    return create(group, OVER_MEMORY, address, length, tag, window);
 }
 
 far_status far_window_allocate(far_group *group, size_t length, void **address, far_window **window)
@@ -203,7 +212,7 @@ far_status far_window_allocate(far_group *group, size_t length, void **address, 
     FAR_CHECK_HANDLE(group);
     FAR_REQUIRE(address);
     FAR_REQUIRE(window);
-    FAR_TRY(create(group, ALLOCATED, NULL, length, window));
+    FAR_TRY(create(group, ALLOCATED, NULL, length, 0, window));
     *address = (*window)->allocation;
     return FAR_OK;
 }
@@ -212,7 +221,7 @@ far_status far_window_create_dynamic(far_group *group, far_window **window)
 {
     FAR_CHECK_HANDLE(group);
     FAR_REQUIRE(window);
-    return create(group, DYNAMIC, NULL, 0, window);
+    return create(group, DYNAMIC, NULL, 0, 0, window);
 }
 
 far_status far_window_fence(far_window *window)
@@ -256,6 +265,7 @@ far_status far_window_describe(far_window *window, uint32_t rank, far_window_inf
         .direct = atomic_load(&target->aperture) != NULL,
         .footprint = size_for(window->group) + regions * sizeof(far_region) +
                      window->attached_capacity * sizeof(far_region *),
+        .tag = target->tag,
     };
     far_unlock(&window->hub->lock);
     return far_sized_write(info, &ours, sizeof ours, "far_window_info");

@@ -13,6 +13,7 @@ typedef struct far_target {
     uint64_t length;      /* less than the view's if a board follows */
     far_aperture *_Atomic aperture;
     atomic_bool distant; /* it will never have an aperture */
+    uint16_t tag;
 } far_target;
 
 struct far_window {
