@@ -26,6 +26,7 @@ typedef struct far_peer far_peer;
 typedef struct far_list far_list;
 typedef struct far_transfer far_transfer;
 typedef struct far_queue far_queue;
+struct far_block;
 
 /* Limits. Going over one gives FAR_ERR_LIMIT. */
 #define FAR_MAX_NAME 255                /* bytes in an agent's name */
@@ -117,6 +118,12 @@ typedef struct far_region_options {
 FAR_API far_status far_region_register(far_agent *agent, void *address, size_t length,
                                        const far_region_options *options, far_region **region);
 
+/* Registers each block as a region, or none. Many views of one pool take a fraction of the time
+ * that single calls would. `regions` has room for `count`, and is undefined after an error. */
+FAR_API far_status far_region_register_blocks(far_agent *agent, const struct far_block *blocks,
+                                              size_t count, const far_region_options *options,
+                                              far_region **regions);
+
 /* Closes a region and frees its handle. On return no transfer will write to it, and no read that
  * overlapped the call is reported as done, so the memory may be reused or freed. Transfers that
  * still need it fail with FAR_ERR_STALE. Blocks while a disk or GPU operation on it drains. */
@@ -184,7 +191,7 @@ FAR_API far_status far_peer_regions(far_peer *peer, far_region_info *regions, si
 typedef struct far_block {
     uint64_t address; /* in the owner's address space; for a file, an offset */
     uint64_t length;
-    uint64_t file; /* which file; ignored for memory */
+    uint64_t file; /* which file; ignored for memory, except under FAR_KIND_KEYED */
 } far_block;
 
 /* `count` blocks of `length` bytes, whose starts lie `stride` bytes apart. */

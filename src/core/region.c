@@ -1,6 +1,7 @@
 #include "core/region.h"
 
 #include "base/array.h"
+#include "base/error.h"
 #include "base/sized.h"
 #include "core/agent.h"
 #include "core/pin.h"
@@ -312,7 +313,8 @@ static inline bool inherit(far_agent *agent, far_region *region)
     return true;
 }
 
-static __attribute__((noinline)) far_status inspect(far_region *region, far_kind expected)
+static __attribute__((noinline)) far_status inspect(far_region *region, far_kind expected,
+                                                    far_host_span known)
 {
     far_region_view *view = &region->view;
     region->pins.since = far_cache_moment();
@@ -326,13 +328,14 @@ static __attribute__((noinline)) far_status inspect(far_region *region, far_kind
     far_allocation *allocation = far_allocation_acquire(view->address, view->length);
     if (allocation)
         place_in(region, allocation);
-    FAR_TRY(far_host_probe(view->address, view->length, &writable));
+    if (!far_host_span_covers(known, view->address, view->length))
+        FAR_TRY(far_host_probe(view->address, view->length, &writable));
     view->flags |= writable ? 0 : FAR_REGION_READ_ONLY;
     return FAR_OK;
 }
 
 /* Takes a region with its range and flags, and frees it if it fails. */
-static inline far_status add_memory(far_region *made, far_kind expected)
+static inline far_status add_memory(far_region *made, far_kind expected, far_host_span known)
 {
     far_agent *agent = made->agent;
     far_rwlock *lock = &agent->self->regions.lock;
@@ -340,7 +343,7 @@ static inline far_status add_memory(far_region *made, far_kind expected)
     far_write_lock(lock);
     if (expected == FAR_KIND_GPU || !inherit(agent, made)) {
         far_write_unlock(lock);
-        status = inspect(made, expected);
+        status = inspect(made, expected, known);
         if (status == FAR_OK)
             far_write_lock(lock);
     }
@@ -354,10 +357,10 @@ static inline far_status add_memory(far_region *made, far_kind expected)
     return status;
 }
 
-far_status far_region_register(far_agent *agent, void *address, size_t length,
-                               const far_region_options *options, far_region **region)
+__attribute__((always_inline)) static inline far_status
+register_memory(far_agent *agent, void *address, size_t length, const far_region_options *options,
+                far_host_span known, far_region **region)
 {
-    FAR_CHECK_HANDLE(agent);
     FAR_REQUIRE(address);
     FAR_REQUIRE(region);
     far_region_options given = {0};
@@ -382,8 +385,47 @@ far_status far_region_register(far_agent *agent, void *address, size_t length,
     made->view.address = (uintptr_t)address;
     made->view.length = length;
     made->view.flags = given.flags;
-    FAR_TRY(add_memory(made, given.kind));
+    FAR_TRY(add_memory(made, given.kind, known));
     *region = made;
+    return FAR_OK;
+}
+
+far_status far_region_register(far_agent *agent, void *address, size_t length,
+                               const far_region_options *options, far_region **region)
+{
+    FAR_CHECK_HANDLE(agent);
+    return register_memory(agent, address, length, options, (far_host_span){0}, region);
+}
+
+far_status far_region_register_blocks(far_agent *agent, const far_block *blocks, size_t count,
+                                      const far_region_options *options, far_region **regions)
+{
+    /* Looking up a mapping must pay off, so at least this many blocks follow each look. */
+    enum { BLOCKS_PER_LOOK = 256 };
+    FAR_CHECK_HANDLE(agent);
+    if (count) {
+        FAR_REQUIRE(blocks);
+        FAR_REQUIRE(regions);
+    }
+    far_host_span known = {0};
+    for (size_t i = 0, next_look = 0; i < count; i++) {
+        far_block block = blocks[i];
+        if (i >= next_look && count - i >= BLOCKS_PER_LOOK &&
+            !far_host_span_covers(known, block.address, block.length)) {
+            known = far_host_span_around(block.address);
+            /* After a look in vain, as at GPU memory, the next one waits ever longer. */
+            next_look = (known.length ? i : 2 * i) + BLOCKS_PER_LOOK;
+        }
+        far_status status = register_memory(agent, far_pointer(block.address), block.length,
+                                            options, known, &regions[i]);
+        if (status != FAR_OK) {
+            far_error error;
+            far_error_keep(&error, status);
+            while (i-- > 0)
+                (void)far_region_deregister(regions[i]); /* cannot fail for a new region */
+            return far_error_raise(&error);
+        }
+    }
     return FAR_OK;
 }
 
@@ -397,7 +439,7 @@ far_status far_region_hide(far_agent *agent, uint64_t address, uint64_t length, 
     made->view.flags = FAR_REGION_NO_REMOTE_READ | FAR_REGION_NO_REMOTE_WRITE;
     made->hidden = true;
     atomic_init(&made->refs, 2);
-    FAR_TRY(add_memory(made, FAR_KIND_MEMORY));
+    FAR_TRY(add_memory(made, FAR_KIND_MEMORY, (far_host_span){0}));
     *region = made;
     return FAR_OK;
 }

@@ -53,6 +53,7 @@ struct mapping {
     uint64_t start;
     uint64_t end;
     uint64_t inode; /* shared anonymous memory has one too */
+    bool writable;  /* and readable */
 };
 
 /* PROCMAP_QUERY of Linux 6.11, which spares reading the whole list. */
@@ -63,7 +64,7 @@ static bool query_mapping(FILE *maps, uint64_t address, struct mapping *mapping)
     } query = {.size = sizeof query, .address = address};
     if (ioctl(fileno(maps), _IOWR('f', 17, query), &query) != 0)
         return false;
-    *mapping = (struct mapping){query.start, query.end, query.inode};
+    *mapping = (struct mapping){query.start, query.end, query.inode, (query.permissions & 3) == 3};
     return true;
 }
 
@@ -78,6 +79,7 @@ static bool read_mapping(FILE *maps, uint64_t address, struct mapping *mapping)
         char *field = line;
         mapping->start = strtoull(field, &field, 16);
         mapping->end = strtoull(field + 1, &field, 16);
+        mapping->writable = strncmp(field, " rw", 3) == 0;
         for (int i = 0; field && i < 3; i++)
             field = strchr(field + 1, ' ');
         mapping->inode = field ? strtoull(field, NULL, 10) : UINT64_MAX;
@@ -85,6 +87,19 @@ static bool read_mapping(FILE *maps, uint64_t address, struct mapping *mapping)
     }
     free(line);
     return found;
+}
+
+far_host_span far_host_span_around(uint64_t address)
+{
+    FILE *maps = fopen("/proc/self/maps", "re");
+    if (!maps)
+        return (far_host_span){0};
+    struct mapping mapping;
+    bool found = query_mapping(maps, address, &mapping) || read_mapping(maps, address, &mapping);
+    (void)fclose(maps);
+    if (!found || !mapping.writable || mapping.inode != 0)
+        return (far_host_span){0};
+    return (far_host_span){mapping.start, mapping.end - mapping.start};
 }
 
 bool far_host_is_private(uint64_t start, uint64_t end)

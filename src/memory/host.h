@@ -8,6 +8,20 @@
  * written. Changes no byte. */
 far_status far_host_probe(uint64_t address, uint64_t length, bool *writable);
 
+/* Anonymous memory that can be read and written, so that no range inside it needs a probe. */
+typedef struct far_host_span {
+    uint64_t address;
+    uint64_t length;
+} far_host_span;
+
+/* Empty if the mapping there is of another kind. It can take as long as some hundred probes. */
+far_host_span far_host_span_around(uint64_t address);
+
+static inline bool far_host_span_covers(far_host_span span, uint64_t address, uint64_t length)
+{
+    return far_within(address - span.address, length, span.length);
+}
+
 /* Whether all from `start` to `end` is mapped, and private memory with no file behind it. */
 bool far_host_is_private(uint64_t start, uint64_t end);
 

@@ -187,9 +187,40 @@ static void the_limit_on_regions_is_reached_and_named(void)
     check_ok(far_region_register(agent, address, 1, NULL, &region));
 }
 
+static void blocks_are_registered_together_as_they_would_be_singly(void)
+{
+    enum { COUNT = 1000, SHUT = 300, HOLE = 900 };
+    node *owner = node_start(NULL, "owner", NULL);
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    void *pool =
+        mmap(NULL, COUNT * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    check(pool != MAP_FAILED);
+    far_block *blocks = test_memory(COUNT, sizeof *blocks);
+    far_region **regions = test_memory(COUNT, sizeof(far_region *));
+    for (size_t i = 0; i < COUNT; i++)
+        blocks[i] = (far_block){(uintptr_t)pool + i * page, page - 8, 0};
+    check(mprotect(far_pointer(blocks[SHUT].address), page, PROT_READ) == 0);
+    check_ok(far_region_register_blocks(owner->agent, blocks, COUNT, NULL, regions));
+    for (size_t i = 0; i < COUNT; i++) {
+        far_region_info info = describe(regions[i]);
+        check(info.address == blocks[i].address && info.length == blocks[i].length);
+        check(info.flags == (i == SHUT ? FAR_REGION_READ_ONLY : 0));
+        check_ok(far_region_deregister(regions[i]));
+    }
+
+    far_agent_info info = FAR_INIT(info);
+    check(mprotect(far_pointer(blocks[HOLE].address), page, PROT_NONE) == 0);
+    check_error(far_region_register_blocks(owner->agent, blocks, COUNT, NULL, regions),
+                FAR_ERR_PERMISSION, "cannot be read");
+    check_ok(far_agent_describe(owner->agent, &info));
+    check(info.regions == 0);
+    check(munmap(pool, COUNT * page) == 0);
+}
+
 int main(int argc, char **argv)
 {
     static const test_case cases[] = {
+        TEST(blocks_are_registered_together_as_they_would_be_singly),
         TEST(bad_ranges_and_options_are_refused),
         TEST(the_pages_are_looked_at),
         TEST(the_allocator_gives_zeroed_pages_and_guards_them),
