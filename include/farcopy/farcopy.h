@@ -91,6 +91,9 @@ typedef enum far_kind {
     FAR_KIND_HOST = 1,
     FAR_KIND_GPU = 2,
     FAR_KIND_FILE = 3,
+    /* For lists and remote blocks: memory, where a block's `file` is 0 or the key of its region.
+     * Once that region is gone the block gives FAR_ERR_STALE, whatever has taken its place. */
+    FAR_KIND_KEYED = 4,
 } far_kind;
 
 /* Allocates zeroed, page-aligned host memory that other processes on this host can map. Regions

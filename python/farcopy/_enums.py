@@ -36,12 +36,16 @@ class Status(IntEnum):
 
 
 class Kind(IntEnum):
-    """Where bytes lie. As an argument, MEMORY is host or GPU memory, whichever the address is."""
+    """Where bytes lie. As an argument, MEMORY is host or GPU memory, whichever the address is.
+
+    KEYED is such memory where each row's third number is 0 or the key of its region.
+    """
 
     MEMORY = 0
     HOST = 1
     GPU = 2
     FILE = 3
+    KEYED = 4
 
 
 class Operation(IntEnum):

@@ -14,6 +14,7 @@ struct builder {
     far_list *list;
     const char *side;
     bool files;
+    bool keyed;
     const far_loose *loose; /* or null */
     far_table indices;      /* by key: 1 + the index of a region in the list */
 
@@ -77,18 +78,39 @@ static void explain_outside(const struct builder *builder, const far_run *run)
                  builder->side, list->blocks, run->length, run->address, list->peer->name);
 }
 
+/* Finds the region whose key a block names, even where a newer one covers its addresses. */
+static far_status find_by_key(const struct builder *builder, const far_run *run, far_region **found)
+{
+    const far_list *list = builder->list;
+    const far_region_map *map = &list->peer->regions;
+    far_region *region = far_region_map_at(map, FAR_KEY_SLOT(run->file));
+    if (!region || region->view.key != run->file || region->hidden ||
+        region->view.kind == FAR_KIND_FILE)
+        return FAR_FAIL(FAR_ERR_STALE,
+                        "%sblock %" PRIu32 ": '%s' has deregistered the region at 0x%" PRIx64
+                        ", or it is in none of the metadata that was loaded",
+                        builder->side, list->blocks, list->peer->name, run->address);
+    bool inside = far_within(run->address - region->view.address, run->length, region->view.length);
+    *found = inside ? region : NULL;
+    return FAR_OK;
+}
+
 /* Makes the region of the first block of `run` the builder's. */
 static far_status resolve(struct builder *builder, const far_run *run)
 {
     far_list *list = builder->list;
     far_region *region = builder->region;
-    if (region &&
+    bool keyed = builder->keyed && run->file;
+    if (region && !keyed &&
         far_within(run->address - region->view.address, run->length, region->view.length) &&
         (!builder->files || region->file == run->file) && is_clear(builder))
         return FAR_OK;
 
-    region = far_region_map_find(&list->peer->regions, builder->files ? &run->file : NULL,
-                                 run->address, run->length);
+    if (keyed)
+        FAR_TRY(find_by_key(builder, run, &region));
+    else
+        region = far_region_map_find(&list->peer->regions, builder->files ? &run->file : NULL,
+                                     run->address, run->length);
     if (!region && builder->loose &&
         !far_region_map_touches(&list->peer->regions, run->address, far_max(run->length, 1)))
         region = far_loose_find(builder->loose, run->address, run->length);
@@ -216,7 +238,7 @@ static far_status index_runs(far_list *list)
 static far_status fill(far_list *list, far_peer *peer, far_kind kind, const far_block *blocks,
                        const far_run *runs, size_t count, const far_loose *loose, const char *side)
 {
-    if ((unsigned)kind > FAR_KIND_FILE)
+    if ((unsigned)kind > FAR_KIND_KEYED)
         return FAR_FAIL(FAR_ERR_INVALID, "%d is not a kind of region", (int)kind);
     if (kind == FAR_KIND_FILE && peer != peer->agent->self)
         return FAR_FAIL(FAR_ERR_UNSUPPORTED,
@@ -226,15 +248,19 @@ static far_status fill(far_list *list, far_peer *peer, far_kind kind, const far_
     if (count && !blocks && !runs)
         return FAR_FAIL(FAR_ERR_INVALID, "the array of %sblocks is null", side);
     list->peer = peer;
-    list->kind = kind;
+    list->kind = kind == FAR_KIND_KEYED ? FAR_KIND_MEMORY : kind;
     list->mapped = true;
 
-    struct builder builder = {
-        .list = list, .side = side, .loose = loose, .files = kind == FAR_KIND_FILE};
+    struct builder builder = {.list = list,
+                              .side = side,
+                              .loose = loose,
+                              .files = kind == FAR_KIND_FILE,
+                              .keyed = kind == FAR_KIND_KEYED};
     far_status status = FAR_OK;
     far_read_lock(&peer->regions.lock);
     for (size_t i = 0; status == FAR_OK && i < count;) {
-        far_run run = runs ? runs[i] : leading_run(blocks + i, count - i, builder.files);
+        far_run run =
+            runs ? runs[i] : leading_run(blocks + i, count - i, builder.files || builder.keyed);
         status = add_run(&builder, run);
         i += runs ? 1 : run.count;
     }

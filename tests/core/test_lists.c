@@ -186,6 +186,32 @@ static void lists_outlive_their_peer_and_their_agent(void)
     check(fixture_describe(theirs).blocks == 10);
 }
 
+static void a_block_with_a_key_is_in_that_region_alone(void)
+{
+    node *owner = node_start(NULL, "owner", NULL);
+    far_agent *agent = owner->agent;
+    uint64_t base = fixture_reserve(owner, 8192);
+    far_region *old;
+    far_region *newer;
+    far_region_info info = FAR_INIT(info);
+    check_ok(far_region_register(agent, far_pointer(base), 4096, NULL, &old));
+    check_ok(far_region_describe(old, &info));
+    check_ok(far_region_register(agent, far_pointer(base), 8192, NULL, &newer));
+
+    far_block blocks[] = {{base + 64, 64, 0}, {base, 64, info.key}, {base + 4096, 64, info.key}};
+    far_list *list;
+    far_transfer *transfer;
+    check_status(far_list_create(agent, NULL, FAR_KIND_KEYED, blocks, 3, &list), FAR_ERR_RANGE);
+    check_ok(far_list_create(agent, NULL, FAR_KIND_KEYED, blocks, 2, &list));
+    check(fixture_describe(list).kind == FAR_KIND_HOST);
+    check_ok(far_transfer_make(FAR_READ, list, NULL, list, &(uint32_t){1}, 1, NULL, &transfer));
+    check_ok(far_list_release(list));
+    check_ok(far_region_deregister(old));
+    check_status(fixture_finish(transfer), FAR_ERR_STALE);
+    check_error(far_list_create(agent, NULL, FAR_KIND_KEYED, blocks, 2, &list), FAR_ERR_STALE,
+                "block 1");
+}
+
 int main(int argc, char **argv)
 {
     static const test_case cases[] = {
@@ -195,6 +221,7 @@ int main(int argc, char **argv)
         TEST(bad_runs_are_refused_and_the_block_is_named),
         TEST(bad_kinds_and_arrays_are_refused),
         TEST(an_empty_list_has_no_index),
+        TEST(a_block_with_a_key_is_in_that_region_alone),
         TEST(lists_outlive_their_peer_and_their_agent),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));
