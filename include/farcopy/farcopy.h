@@ -255,7 +255,7 @@ typedef struct far_transfer_options {
     size_t notification_length;
     far_queue *queue;  /* if not null, gets an event whenever the transfer ends */
     uint64_t tag;      /* comes back in that event */
-    void *stream;      /* a CUstream or cudaStream_t, for FAR_TRANSFER_AFTER_STREAM */
+    void *stream;      /* for FAR_TRANSFER_AFTER_STREAM: as a far_stream whose `device` is -1 */
     const char *paths; /* narrows the agent's paths, such as "ring" or "cma,ring" */
 } far_transfer_options;
 
@@ -287,6 +287,22 @@ FAR_API far_status far_transfer_configure(far_transfer *transfer,
  * FAR_OK says that it was posted: how it went, even if it failed at once, comes from test, wait or
  * its queue. Posting a running transfer gives FAR_ERR_BUSY. */
 FAR_API far_status far_transfer_post(far_transfer *transfer);
+
+/* Each GPU has its own default streams, under the same handles (0, 1 and 2), so `device` says whose
+ * is meant. With -1 it is that of every GPU of this process that the transfer's memory lies on, and
+ * that of the calling thread's current GPU. Other streams know their GPU, and ignore `device`. */
+typedef struct far_stream {
+    void *handle; /* a CUstream or cudaStream_t */
+    int device;   /* an ordinal, or -1 */
+} far_stream;
+
+/* Like post, but this run starts once the work now queued on each of the streams is done. */
+FAR_API far_status far_transfer_post_after(far_transfer *transfer, const far_stream *streams,
+                                           size_t count);
+
+/* Waits until the work now queued on the streams is done, as is needed before memory that they
+ * write is registered or given to a window. Gives FAR_PENDING once `timeout` has run out. */
+FAR_API far_status far_streams_wait(const far_stream *streams, size_t count, uint64_t timeout);
 
 /* Gives FAR_PENDING until the transfer has ended, and from then on how it ended. After the end its
  * local memory is never written again. The calling thread may move a chunk on the way. */
@@ -326,6 +342,7 @@ typedef struct far_transfer_info {
     uint64_t posted_at;
     uint64_t post_time;     /* spent in the post call */
     uint64_t transfer_time; /* from the post to the end */
+    uint64_t gpus; /* a bit for the ordinal of each GPU that this agent's side, or sides, lie on */
 } far_transfer_info;
 
 FAR_API far_status far_transfer_describe(far_transfer *transfer, far_transfer_info *info);

@@ -56,6 +56,8 @@ static far_status index_region(struct builder *builder, far_region *region)
         list->kind = region->view.kind;
         list->flags |= region->view.flags;
         list->mapped &= region->view.allocation != 0;
+        if (region->view.kind == FAR_KIND_GPU && list->peer == list->peer->agent->self)
+            list->gpus |= UINT64_C(1) << region->view.device;
     }
     builder->region = region;
     builder->index = (uint32_t)index;
@@ -301,6 +303,7 @@ void far_list_empty(far_list *list)
     list->region_count = 0;
     list->run_count = 0;
     list->flags = 0;
+    list->gpus = 0;
     list->blocks = 0;
     list->length = 0;
     list->bytes = 0;

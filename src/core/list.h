@@ -23,6 +23,7 @@ struct far_list {
     bool mapped;    /* every region has an allocation */
     uint32_t flags; /* those that any of its regions has */
     uint32_t blocks;
+    uint64_t gpus;   /* a bit for the ordinal of each GPU of this process that it has memory on */
     uint64_t length; /* of every block, or FAR_MIXED_LENGTHS */
     uint64_t bytes;
 

@@ -51,15 +51,44 @@ void far_transfer_stop(far_transfer *transfer, far_status cause)
 /* ---- Waiting for a stream ---- */
 
 /* An event can only be polled. The pause grows with the wait, so it adds at most an eighth. */
+static uint64_t pause_after(uint64_t waited)
+{
+    return far_min(far_max(waited / 8, 10 * FAR_MICROSECOND), FAR_MILLISECOND);
+}
+
+static far_status mark_streams(const far_stream *streams, size_t count, uint64_t gpus,
+                               far_gpu_mark **mark)
+{
+    for (size_t i = 0; i < count; i++)
+        FAR_TRY(far_gpu_mark_record(streams[i], gpus, mark));
+    return FAR_OK;
+}
+
+far_status far_streams_wait(const far_stream *streams, size_t count, uint64_t timeout)
+{
+    if (count)
+        FAR_REQUIRE(streams);
+    far_gpu_mark *mark = NULL;
+    far_status status = mark_streams(streams, count, 0, &mark);
+    if (status == FAR_OK && mark) {
+        uint64_t began = far_now();
+        uint64_t waited;
+        while ((status = far_gpu_mark_test(mark)) == FAR_PENDING &&
+               (waited = far_now() - began) < timeout)
+            far_nap(pause_after(waited));
+    }
+    far_gpu_mark_release(mark);
+    return status;
+}
+
 static void watch_stream(far_task *task)
 {
     far_transfer *transfer = FAR_CONTAINER(task, far_transfer, stream_task);
     far_status status =
         far_transfer_stopping(transfer) ? FAR_ERR_CANCELLED : far_gpu_mark_test(transfer->mark);
     if (status == FAR_PENDING) {
-        uint64_t pause = (far_now() - transfer->run.posted_at) / 8;
         far_loop_defer(transfer->agent->loop, task,
-                       far_min(far_max(pause, 10 * FAR_MICROSECOND), FAR_MILLISECOND));
+                       pause_after(far_now() - transfer->run.posted_at));
         return;
     }
     if (status == FAR_OK)
@@ -231,13 +260,26 @@ void far_transfer_drop(far_transfer *transfer)
 
 /* ---- Posting ---- */
 
-static far_status arm(far_transfer *transfer, uint64_t now)
+static far_status follow_streams(far_transfer *transfer, const far_stream *streams, size_t count)
+{
+    uint64_t gpus = far_transfer_gpus(transfer);
+    far_status status = mark_streams(streams, count, gpus, &transfer->mark);
+    if (status == FAR_OK && transfer->flags & FAR_TRANSFER_AFTER_STREAM)
+        status = far_gpu_mark_record((far_stream){transfer->stream, -1}, gpus, &transfer->mark);
+    if (status != FAR_OK) {
+        far_gpu_mark_release(transfer->mark);
+        transfer->mark = NULL;
+    }
+    return status;
+}
+
+static far_status arm(far_transfer *transfer, const far_stream *streams, size_t count, uint64_t now)
 {
     if (far_transfer_state(transfer) == FAR_STATE_RUNNING)
         return FAR_FAIL(FAR_ERR_BUSY, "the transfer is still running, and cannot be posted");
     FAR_TRY(far_peer_enter(transfer->peer));
-    if (transfer->flags & FAR_TRANSFER_AFTER_STREAM) {
-        far_status status = far_gpu_mark_record(transfer->stream, &transfer->mark);
+    if (count || transfer->flags & FAR_TRANSFER_AFTER_STREAM) {
+        far_status status = follow_streams(transfer, streams, count);
         if (status != FAR_OK) {
             far_gate_leave(&transfer->peer->gate);
             return status;
@@ -261,9 +303,8 @@ static bool end_at_once(far_transfer *transfer, uint64_t now)
 {
     far_run_state *run = &transfer->run;
     uint32_t only_ours = 1;
-    if (transfer->notifies ||
-        transfer->flags & (FAR_TRANSFER_DURABLE | FAR_TRANSFER_AFTER_STREAM) ||
-        !is_phase_done(transfer) ||
+    if (transfer->notifies || transfer->flags & FAR_TRANSFER_DURABLE ||
+        run->phase == FAR_PHASE_STREAM || !is_phase_done(transfer) ||
         !atomic_compare_exchange_strong(&transfer->holds, &only_ours, 0))
         return false;
     far_lock(&transfer->lock);
@@ -272,12 +313,12 @@ static bool end_at_once(far_transfer *transfer, uint64_t now)
     return true;
 }
 
-far_status far_transfer_post(far_transfer *transfer)
+static far_status post(far_transfer *transfer, const far_stream *streams, size_t count)
 {
     FAR_CHECK_HANDLE(transfer);
     uint64_t posted_at = far_now();
     far_lock(&transfer->lock);
-    far_status status = arm(transfer, posted_at);
+    far_status status = arm(transfer, streams, count, posted_at);
     far_unlock(&transfer->lock);
     FAR_TRY(status);
 
@@ -289,4 +330,16 @@ far_status far_transfer_post(far_transfer *transfer)
         far_transfer_drop(transfer);
     }
     return FAR_OK;
+}
+
+far_status far_transfer_post(far_transfer *transfer)
+{
+    return post(transfer, NULL, 0);
+}
+
+far_status far_transfer_post_after(far_transfer *transfer, const far_stream *streams, size_t count)
+{
+    if (count)
+        FAR_REQUIRE(streams);
+    return post(transfer, streams, count);
 }

@@ -146,6 +146,11 @@ static inline bool far_transfer_stopping(const far_transfer *transfer)
     return atomic_load(&transfer->run.order) != FAR_ORDER_GO;
 }
 
+static inline uint64_t far_transfer_gpus(const far_transfer *transfer)
+{
+    return transfer->local->gpus | transfer->remote->gpus;
+}
+
 /* transfer.c */
 far_transfer *far_transfer_allocate(void);
 void far_transfer_free(far_transfer *transfer);

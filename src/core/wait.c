@@ -183,7 +183,8 @@ far_status far_transfer_describe(far_transfer *transfer, far_transfer_info *info
                               .path = "",
                               .reason = "",
                               .blocks = transfer->blocks,
-                              .bytes = transfer->bytes};
+                              .bytes = transfer->bytes,
+                              .gpus = far_transfer_gpus(transfer)};
     far_lock(&transfer->lock);
     ours.state = far_transfer_state(transfer);
     if (ours.state != FAR_STATE_MADE)

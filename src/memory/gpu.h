@@ -37,11 +37,14 @@ bool far_gpu_may_be_in_use(void);
  * context current for good, and keeps the thread from disturbing the capture of a graph. */
 far_status far_gpu_bind(int device);
 
-/* A point in a caller's stream. It is recorded on the caller's thread, and tested on any. */
+/* Points in a caller's streams. They are recorded on the caller's thread, and tested on any. */
 typedef struct far_gpu_mark far_gpu_mark;
 
-far_status far_gpu_mark_record(void *stream, far_gpu_mark **mark);
-far_status far_gpu_mark_test(far_gpu_mark *mark); /* FAR_PENDING until the stream has passed it */
+/* Adds a point to `*mark`, which starts as null and stays so while every stream is idle. `gpus`
+ * has a bit for each GPU whose default stream a device of -1 stands for, beside the current one.
+ * Release the mark after a failure too. */
+far_status far_gpu_mark_record(far_stream stream, uint64_t gpus, far_gpu_mark **mark);
+far_status far_gpu_mark_test(far_gpu_mark *mark); /* FAR_PENDING until all are passed */
 void far_gpu_mark_release(far_gpu_mark *mark);
 
 #endif

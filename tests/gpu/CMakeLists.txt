@@ -33,6 +33,7 @@ function(add_gpu_test name)
 endfunction()
 
 add_gpu_test(copy INTERNAL)
+add_gpu_test(streams LIBRARIES farcopy_harness)
 add_gpu_test(path SERIAL TIMEOUT 300 LIBRARIES farcopy_gpu_media farcopy_harness)
 
 set(setups gpu chain pinned mapped unshareable agents self)

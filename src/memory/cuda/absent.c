@@ -48,7 +48,7 @@ far_status far_gpu_bind(int device)
     return absent();
 }
 
-far_status far_gpu_mark_record(void *stream, far_gpu_mark **mark)
+far_status far_gpu_mark_record(far_stream stream, uint64_t gpus, far_gpu_mark **mark)
 {
     return absent();
 }

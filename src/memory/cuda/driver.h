@@ -56,6 +56,7 @@
     CALL(cuStreamCreateWithPriority)                                                               \
     CALL(cuStreamGetCtx)                                                                           \
     CALL(cuStreamIsCapturing)                                                                      \
+    CALL(cuStreamQuery)                                                                            \
     CALL(cuStreamSynchronize)                                                                      \
     CALL(cuThreadExchangeStreamCaptureMode)
 

@@ -120,73 +120,103 @@ bool far_gpu_reaches(int device, const far_region_view *region)
 struct far_gpu_mark {
     CUcontext context;
     CUevent event;
+    far_gpu_mark *next;
 };
 
-/* A default stream is that of the thread's context, or failing that of the first GPU in use. */
-static far_status stream_context(CUstream stream, CUcontext *context)
-{
-    if (stream && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD)
-        return FAR_CUDA(cuStreamGetCtx, stream, context);
-    FAR_TRY(FAR_CUDA(cuCtxGetCurrent, context));
-    if (*context)
-        return FAR_OK;
-    far_cuda_device *device = far_cuda_device_first();
-    if (!device)
-        return FAR_FAIL(FAR_ERR_INVALID, "this thread has no CUDA context, so no default stream");
-    *context = device->context;
-    return FAR_OK;
-}
-
-static far_status record(CUstream stream, CUevent *event)
+/* Within a scope. An event takes some microseconds to be reached even on an idle stream, so such a
+ * stream gets none. */
+static far_status record(CUstream stream, CUcontext context, far_gpu_mark **mark)
 {
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
     FAR_TRY(FAR_CUDA(cuStreamIsCapturing, stream, &capture));
     if (capture != CU_STREAM_CAPTURE_STATUS_NONE)
-        return FAR_FAIL(FAR_ERR_INVALID, "a transfer cannot wait for a stream that is captured");
-    FAR_TRY(FAR_CUDA(cuEventCreate, event, CU_EVENT_DISABLE_TIMING));
-    far_status status = FAR_CUDA(cuEventRecord, *event, stream);
-    if (status != FAR_OK)
-        (void)far_cuda.cuEventDestroy(*event);
+        return FAR_FAIL(FAR_ERR_INVALID, "farcopy cannot wait for a stream that is captured");
+    CUresult state = far_cuda.cuStreamQuery(stream);
+    if (state != CUDA_ERROR_NOT_READY)
+        return far_cuda_check(state, "the stream");
+
+    CUevent event = NULL;
+    FAR_TRY(FAR_CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING));
+    far_gpu_mark *made = malloc(sizeof(*made));
+    if (!made) {
+        (void)far_cuda.cuEventDestroy(event);
+        return FAR_FAIL_MEMORY("a stream's mark");
+    }
+    *made = (far_gpu_mark){context, event, *mark};
+    *mark = made;
+    return FAR_CUDA(cuEventRecord, event, stream);
+}
+
+static far_status record_in(CUcontext context, CUstream stream, far_gpu_mark **mark)
+{
+    far_cuda_scope scope;
+    FAR_TRY(far_cuda_enter(context, &scope));
+    far_status status = record(stream, context, mark);
+    far_cuda_leave(&scope);
     return status;
 }
 
-far_status far_gpu_mark_record(void *stream, far_gpu_mark **mark)
+/* With no GPU to go by, a default stream is that of the first one in use. */
+static far_status record_defaults(CUstream stream, uint64_t gpus, far_gpu_mark **mark)
+{
+    CUcontext current = NULL;
+    FAR_TRY(FAR_CUDA(cuCtxGetCurrent, &current));
+    if (!current && !gpus) {
+        far_cuda_device *first = far_cuda_device_first();
+        if (!first)
+            return FAR_FAIL(FAR_ERR_INVALID,
+                            "this thread has no CUDA context, so no default stream");
+        current = first->context;
+    }
+    for (; gpus; gpus &= gpus - 1) {
+        far_cuda_device *device = NULL;
+        FAR_TRY(far_cuda_device_open(__builtin_ctzll(gpus), &device));
+        if (device->context != current)
+            FAR_TRY(record_in(device->context, stream, mark));
+    }
+    return current ? record_in(current, stream, mark) : FAR_OK;
+}
+
+far_status far_gpu_mark_record(far_stream stream, uint64_t gpus, far_gpu_mark **mark)
 {
     if (!far_cuda_present())
         return FAR_FAIL(FAR_ERR_UNSUPPORTED, "this process does not use CUDA, so has no stream");
-    CUcontext context = NULL;
-    far_cuda_scope scope;
     FAR_TRY(far_cuda_start());
-    FAR_TRY(stream_context(stream, &context));
-    FAR_TRY(far_cuda_enter(context, &scope));
-    far_gpu_mark *made = malloc(sizeof(*made));
-    far_status status = made ? record(stream, &made->event)
-                             : far_fail(FAR_ERR_NO_MEMORY, "out of memory for a stream's mark");
-    far_cuda_leave(&scope);
-    if (!made || status != FAR_OK) {
-        free(made);
-        return status;
+    CUstream handle = stream.handle;
+    if (handle && handle != CU_STREAM_LEGACY && handle != CU_STREAM_PER_THREAD) {
+        CUcontext context = NULL;
+        FAR_TRY(FAR_CUDA(cuStreamGetCtx, handle, &context));
+        return record_in(context, handle, mark);
     }
-    made->context = context;
-    *mark = made;
-    return FAR_OK;
+    if (stream.device == -1)
+        return record_defaults(handle, gpus, mark);
+    far_cuda_device *device = NULL;
+    FAR_TRY(far_cuda_device_open(stream.device, &device));
+    return record_in(device->context, handle, mark);
 }
 
 far_status far_gpu_mark_test(far_gpu_mark *mark)
 {
-    far_cuda_scope scope;
-    FAR_TRY(far_cuda_enter(mark->context, &scope));
-    CUresult result = far_cuda.cuEventQuery(mark->event);
-    far_cuda_leave(&scope);
+    CUresult result = CUDA_SUCCESS;
+    for (; mark && result == CUDA_SUCCESS; mark = mark->next) {
+        far_cuda_scope scope;
+        FAR_TRY(far_cuda_enter(mark->context, &scope));
+        result = far_cuda.cuEventQuery(mark->event);
+        far_cuda_leave(&scope);
+    }
     return result == CUDA_ERROR_NOT_READY ? FAR_PENDING : far_cuda_check(result, "the stream");
 }
 
 void far_gpu_mark_release(far_gpu_mark *mark)
 {
-    far_cuda_scope scope;
-    if (mark && far_cuda_enter(mark->context, &scope) == FAR_OK) {
-        (void)far_cuda.cuEventDestroy(mark->event); /* it need not have been reached */
-        far_cuda_leave(&scope);
+    while (mark) {
+        far_gpu_mark *next = mark->next;
+        far_cuda_scope scope;
+        if (far_cuda_enter(mark->context, &scope) == FAR_OK) {
+            (void)far_cuda.cuEventDestroy(mark->event); /* it need not have been reached */
+            far_cuda_leave(&scope);
+        }
+        free(mark);
+        mark = next;
     }
-    free(mark);
 }

@@ -215,6 +215,20 @@ CUresult cuStreamSynchronize(CUstream hStream)
     return CUDA_SUCCESS;
 }
 
+CUresult cuStreamQuery(CUstream hStream)
+{
+    TRY(resolve(&hStream));
+    TRY(standin_unsafe());
+    pthread_mutex_lock(&lock);
+    bool captured = hStream->capturing;
+    bool idle = hStream->done == hStream->queued;
+    pthread_mutex_unlock(&lock);
+    if (!captured)
+        return idle ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+    capture_broken = true; /* in any mode */
+    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+}
+
 CUresult cuCtxSynchronize(void)
 {
     if (captures > 0)
