@@ -204,6 +204,7 @@ static void end_capture(void *unused)
 
 void test_log_capture(void)
 {
+    far_log_flush();
     pthread_mutex_lock(&log_lock);
     log_count = 0;
     pthread_mutex_unlock(&log_lock);
@@ -214,6 +215,7 @@ void test_log_capture(void)
 unsigned test_log_count(const char *words)
 {
     unsigned count = 0;
+    far_log_flush();
     pthread_mutex_lock(&log_lock);
     for (size_t i = 0; i < far_min(log_count, FAR_COUNT(log_lines)); i++)
         count += strcasestr(log_lines[i], words) != NULL;
