@@ -102,7 +102,12 @@ far_status vendor_open(struct vendor_calls *self, const struct file_poster *post
     self->buffer = far_gds_buffer(poster->memory, (uintptr_t)self->mover.pool->memory);
     far_region_leave(poster->memory);
     for (size_t i = 0; i < work->file_count; i++) {
-        self->files[i] = far_gds_handle(far_file_of(poster->files[i]));
+        far_file *file = far_file_of(poster->files[i]);
+        int error = far_file_enter(file);
+        if (error)
+            return far_fail_errno(error, "cannot use a file");
+        self->entered[i] = file;
+        self->files[i] = far_gds_handle(file);
         if (!self->files[i])
             return FAR_FAIL(FAR_ERR_UNSUPPORTED, "%s",
                             far_gds_refusal(&(far_side){.count = 1, .regions = &poster->files[i]}));
@@ -118,4 +123,6 @@ void vendor_close(struct vendor_calls *self)
         far_gds->destroy_batch(self->batches[i].handle);
     }
     far_cache_release(self->buffer);
+    for (size_t i = 0; i < FAR_COUNT(self->entered) && self->entered[i]; i++)
+        far_file_leave(self->entered[i]);
 }

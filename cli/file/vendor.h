@@ -11,6 +11,7 @@
 struct vendor_calls {
     struct mover mover;
     far_registration *buffer;
+    struct far_file *entered[WORKLOAD_MAX_FILES];
     void *files[WORKLOAD_MAX_FILES];
     size_t threads;
     unsigned entries; /* in a batch */

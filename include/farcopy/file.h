@@ -19,7 +19,7 @@ enum far_file_flags {
     FAR_FILE_USE_ID = 1 << 1,    /* `id` is meant even if it is zero */
 
     /* For far_file_open alone: a descriptor keeps the flags that it was opened with. */
-    FAR_FILE_CREATE = 1 << 2,  /* if it is missing, with mode 0666 less the umask */
+    FAR_FILE_CREATE = 1 << 2,  /* if it is missing */
     FAR_FILE_DIRECT = 1 << 3,  /* O_DIRECT; blocks may still have any address, offset and length */
     FAR_FILE_SYNC = 1 << 4,    /* O_SYNC */
     FAR_FILE_NOATIME = 1 << 5, /* O_NOATIME */
@@ -31,16 +31,21 @@ typedef struct far_file_options {
     uint64_t offset; /* where the region starts in the file */
     uint64_t length; /* may reach past the file's end, for writes that extend it; 0: no bound */
 
-    /* What blocks put in their `file` field. By default it is the descriptor's number, and for a
-     * path a number that no descriptor and no other default has. Where regions share an id, a block
-     * resolves to the newest that covers it. */
+    /* What blocks put in their `file` field. By default farcopy chooses a number from 2^48 up that
+     * will never name another file. Where you give regions one id, a block resolves to the newest
+     * that covers it. */
     uint64_t id;
+
+    uint32_t mode; /* of a file that FAR_FILE_CREATE makes, less the umask; 0: 0600 */
 } far_file_options;
 
 /* Registers a range of an open regular file or block device. farcopy keeps a descriptor of its own,
  * so the caller's may be closed at once. Regions of one file with the same flags share that
  * descriptor, which is closed when the last of them, and the last transfer on them, is gone.
- * It is a duplicate, so the caller must not set O_APPEND or O_DIRECT on its own afterwards. */
+ * It is a duplicate, so the caller must not set O_APPEND or O_DIRECT on its own afterwards.
+ *
+ * Unless you give an id, blocks may also name the file by the number of `descriptor`. While that
+ * number stands for several registered files, such a block gives FAR_ERR_INVALID. */
 FAR_API far_status far_file_register(far_agent *agent, int descriptor,
                                      const far_file_options *options, far_region **region);
 

@@ -5,17 +5,18 @@
 #include <farcopy/file.h>
 
 #define SHARED_NAMES "offset", "length", "id", "read_only"
-enum { TARGET, OFFSET, LENGTH, ID, READ_ONLY, CREATE, DIRECT, SYNC, NOATIME, ALL };
+enum { TARGET, OFFSET, LENGTH, ID, READ_ONLY, CREATE, DIRECT, SYNC, NOATIME, MODE, ALL };
 
 /* Registers `path` if there is one, and otherwise `descriptor`. */
 static PyObject *register_file(handle *agent, PyObject *const *given, int descriptor,
                                const char *path)
 {
     far_file_options options = FAR_INIT(options);
+    uint64_t mode = 0;
     options.flags = given[ID] ? FAR_FILE_USE_ID : 0;
     if (!number_in(given[OFFSET], "offset", &options.offset) ||
         !number_in(given[LENGTH], "length", &options.length) ||
-        !number_in(given[ID], "id", &options.id) ||
+        !number_in(given[ID], "id", &options.id) || !number_in(given[MODE], "mode", &mode) ||
         !flag_in(given[READ_ONLY], true, FAR_FILE_READ_ONLY, &options.flags) ||
         !flag_in(given[CREATE], true, FAR_FILE_CREATE, &options.flags) ||
         !flag_in(given[DIRECT], true, FAR_FILE_DIRECT, &options.flags) ||
@@ -24,6 +25,9 @@ static PyObject *register_file(handle *agent, PyObject *const *given, int descri
         return NULL;
     if (given[LENGTH] && options.length == 0) /* which the library would read as no bound */
         return raise_text(FAR_ERR_INVALID, "length is 0: pass None for no bound");
+    if (given[MODE] && (mode == 0 || mode > UINT32_MAX))
+        return raise_text(FAR_ERR_INVALID, "mode must be from 0o1 to 0o777");
+    options.mode = (uint32_t)mode;
 
     member_handle *region = member_new(&region_class, agent);
     library_call call;
@@ -52,7 +56,8 @@ PyObject *agent_register_file(PyObject *self, PARAMETERS)
 PyObject *agent_open_file(PyObject *self, PARAMETERS)
 {
     static signature wanted = {
-        "open_file", 1, 1, .names = {"path", SHARED_NAMES, "create", "direct", "sync", "noatime"}};
+        "open_file", 1, 1,
+        .names = {"path", SHARED_NAMES, "create", "direct", "sync", "noatime", "mode"}};
     PyObject *given[ALL] = {0};
     PyObject *path;
     if (!parse(&wanted, ARGUMENTS, given) || !PyUnicode_FSConverter(given[TARGET], &path))

@@ -42,6 +42,7 @@ struct far_agent {
     uint32_t *free_slots;
     size_t free_slot_count;
     size_t free_slot_capacity;
+    far_table file_numbers; /* what descriptors' numbers mean in blocks; see core/file_ids.h */
 };
 
 /* Returns from a public call unless `handle`, which has an `epoch`, is of this process. */

@@ -7,6 +7,7 @@
 #include "core/agent.h"
 #include "storage/backlog.h"
 #include "storage/flush.h"
+#include "storage/table.h"
 
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -30,6 +31,7 @@ struct far_feed {
     far_backlog backlog;
     far_storage_job *current; /* the one job that is partly cut into requests */
     far_storage_request *free;
+    size_t fetching; /* requests that are out, and may each need a descriptor */
 
     /* A thread counts itself as idle and then reads `ready`; whoever sets that reads the counts
      * next. All of these are sequentially consistent, so one of the two sees the other. */
@@ -136,6 +138,11 @@ void far_feed_destroy(far_feed *feed)
     free(feed);
 }
 
+static bool has_room(const far_feed *feed)
+{
+    return feed->free && feed->fetching < far_files_fetch_limit();
+}
+
 /* Chunks that were left in the inbox wake a thread in any case. One that takes work and leaves some
  * wakes the next, so one at a time is enough. */
 static void unlock(far_feed *feed, bool wakes)
@@ -147,7 +154,7 @@ static void unlock(far_feed *feed, bool wakes)
             far_backlog_push(&feed->backlog, chunk);
             wakes = true;
         }
-        ready = feed->free && (feed->current || !far_backlog_empty(&feed->backlog));
+        ready = has_room(feed) && (feed->current || !far_backlog_empty(&feed->backlog));
         if (ready != atomic_load_explicit(&feed->ready, memory_order_relaxed))
             atomic_store(&feed->ready, ready);
     } while (!far_unlock_unless_told(&feed->lock));
@@ -234,7 +241,7 @@ far_storage_request *far_feed_take(far_feed *feed, size_t most)
     far_storage_request *taken = NULL;
     far_storage_request **end = &taken;
     far_lock(&feed->lock);
-    while (most && feed->free) {
+    while (most && has_room(feed)) {
         if (!feed->current) {
             far_chunk *chunk = far_backlog_pop(&feed->backlog);
             if (!chunk)
@@ -246,6 +253,7 @@ far_storage_request *far_feed_take(far_feed *feed, size_t most)
         feed->free = request->next;
         if (!far_storage_request_cut(request, feed->current))
             feed->current = NULL;
+        feed->fetching += request->fetching;
         *end = request;
         end = &request->next;
         most--;
@@ -263,6 +271,7 @@ void far_feed_return(far_feed *feed, far_storage_request *requests)
     for (far_storage_request *next; requests; requests = next) {
         far_storage_job *job = requests->job;
         far_storage_request_report(requests);
+        feed->fetching -= requests->fetching;
         if (!job->requests && job != feed->current) {
             *end = job;
             end = &job->next;

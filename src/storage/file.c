@@ -1,52 +1,23 @@
 #include "storage/file.h"
 
-#include "base/fork.h"
+#include "core/file_ids.h"
 #include "core/region.h"
+#include "storage/table.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <linux/fs.h>
-#include <search.h>
+#include <linux/magic.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <unistd.h>
 
 enum {
-    KEPT_FLAGS = O_ACCMODE | O_DIRECT | O_SYNC | O_DSYNC | O_NOATIME,
     USUAL_SECTOR = 4096, /* suits every disk, where the kernel does not tell */
     LARGEST_BLOCK = 65536,
+    LINK_BYTES = 32,
 };
-
-/* A forked child inherits the entries, whose descriptors are closed; their epoch hides them. */
-static far_mutex table_lock = FAR_MUTEX_INIT;
-static void *table;
-
-#define ORDER(a, b) (((a) > (b)) - ((a) < (b)))
-
-static int compare(const void *left, const void *right)
-{
-    const far_file *a = left;
-    const far_file *b = right;
-    if (a->inode != b->inode)
-        return ORDER(a->inode, b->inode);
-    if (a->device != b->device)
-        return ORDER(a->device, b->device);
-    return a->flags != b->flags ? ORDER(a->flags, b->flags) : ORDER(a->epoch, b->epoch);
-}
-
-static void lock_table(void)
-{
-    far_fork_block();
-    far_lock(&table_lock);
-}
-
-static void unlock_table(void)
-{
-    far_unlock(&table_lock);
-    far_fork_unblock();
-}
 
 static void learn_alignment(far_file *file, int descriptor, const struct stat *facts)
 {
@@ -69,7 +40,13 @@ static void learn_alignment(far_file *file, int descriptor, const struct stat *f
     file->page = (uint32_t)far_max(far_max((uint64_t)sysconf(_SC_PAGESIZE), block), file->sector);
 }
 
-static far_status describe(int descriptor, far_file *file)
+static uint32_t file_system_of(int descriptor)
+{
+    struct statfs facts;
+    return fstatfs(descriptor, &facts) == 0 ? (uint32_t)facts.f_type : 0;
+}
+
+far_status far_file_describe(int descriptor, far_file *file)
 {
     struct stat facts;
     int flags = fcntl(descriptor, F_GETFL);
@@ -86,77 +63,65 @@ static far_status describe(int descriptor, far_file *file)
 
     file->device = facts.st_dev;
     file->inode = facts.st_ino;
-    file->flags = flags & KEPT_FLAGS;
-    file->epoch = far_fork_epoch;
+    file->flags = flags & FAR_FILE_IO_FLAGS;
     file->direct = flags & O_DIRECT;
+    file->block_device = S_ISBLK(facts.st_mode);
+    file->file_system = file->block_device ? 0 : file_system_of(descriptor);
     learn_alignment(file, descriptor, &facts);
     return FAR_OK;
 }
 
-static far_status insert(const far_file *wanted, int descriptor, far_file **file)
-{
-    far_file *made = malloc(sizeof *made);
-    if (!made)
-        return FAR_FAIL_MEMORY("a file");
-    *made = *wanted;
-    far_mutex_init(&made->lock);
-    far_mutex_init(&made->flush_lock);
-    made->descriptor = FAR_OWN(fcntl(descriptor, F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
-    if (made->descriptor >= 0 && tsearch(made, &table, compare)) {
-        *file = made;
-        return FAR_OK;
-    }
-    far_status status =
-        far_fail_errno(made->descriptor < 0 ? errno : ENOMEM, "keeping a descriptor");
-    far_descriptor_close(made->descriptor);
-    free(made);
-    return status;
-}
-
-far_status far_file_share(int descriptor, far_file **file)
-{
-    far_file wanted = {.regions = 1, .cached = -1};
-    FAR_TRY(describe(descriptor, &wanted));
-
-    far_status status = FAR_OK;
-    lock_table();
-    far_file **found = tfind(&wanted, &table, compare);
-    if (found) {
-        *file = *found;
-        (*file)->regions++;
-    } else {
-        status = insert(&wanted, descriptor, file);
-    }
-    unlock_table();
-    return status;
-}
-
-void far_file_release(far_file *file)
-{
-    lock_table();
-    bool last = --file->regions == 0;
-    if (last)
-        (void)tdelete(file, &table, compare);
-    unlock_table();
-    if (!last)
-        return;
-    if (file->handle)
-        file->release_handle(file->handle);
-    far_descriptor_close(file->cached);
-    far_descriptor_close(file->descriptor);
-    free(file);
-}
-
 far_file *far_file_of(const far_region *region)
 {
-    return far_region_owned(region);
+    return ((const far_file_entry *)far_region_owned(region))->file;
 }
 
-enum { LINK_BYTES = 32 };
+int far_file_own(int descriptor)
+{
+    int owned = FAR_OWN(descriptor);
+    if (owned < 0 || owned > STDERR_FILENO)
+        return owned;
+    int moved = FAR_OWN(fcntl(owned, F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
+    far_descriptor_close(owned);
+    return moved;
+}
 
 static void link_of(const far_file *file, char *link)
 {
     (void)snprintf(link, LINK_BYTES, "/proc/self/fd/%d", file->descriptor);
+}
+
+/* Whether every reader of the file sees what this host's page cache has: no other host can reach
+ * the file system, or it keeps the hosts' caches coherent. NFS does not, nor does a shared disk. */
+static bool is_cache_coherent(const far_file *file)
+{
+    static const uint32_t coherent[] = {
+        EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC,       BTRFS_SUPER_MAGIC, F2FS_SUPER_MAGIC, TMPFS_MAGIC,
+        FAR_ZFS_MAGIC,    OVERLAYFS_SUPER_MAGIC, FAR_LUSTRE_MAGIC,  FAR_GPFS_MAGIC,
+    };
+    for (size_t i = 0; i < FAR_COUNT(coherent); i++)
+        if (file->file_system == coherent[i])
+            return true;
+    return false;
+}
+
+/* O_DSYNC also keeps an NFS client from widening a write to its whole page, which would undo
+ * another host's write next to it. */
+static int open_cached(far_file *file)
+{
+    far_lock(&file->lock);
+    int cached = atomic_load(&file->cached);
+    if (cached < 0) {
+        char link[LINK_BYTES];
+        link_of(file, link);
+        int through = is_cache_coherent(file) ? 0 : O_DSYNC;
+        cached = far_file_own(open(link, (file->flags & ~O_DIRECT) | through | O_CLOEXEC));
+        atomic_store(&file->cached, cached);
+    }
+    int error = errno;
+    far_unlock(&file->lock);
+    errno = error;
+    return cached;
 }
 
 int far_file_cached_descriptor(far_file *file)
@@ -164,53 +129,28 @@ int far_file_cached_descriptor(far_file *file)
     int cached = file->direct ? atomic_load(&file->cached) : file->descriptor;
     if (cached >= 0)
         return cached;
-
-    far_lock(&file->lock);
-    cached = atomic_load(&file->cached);
-    if (cached < 0) {
-        char link[LINK_BYTES];
-        link_of(file, link);
-        cached = open(link, (file->flags & ~O_DIRECT) | O_CLOEXEC);
-        cached = cached < 0 ? cached : FAR_OWN(cached);
-        atomic_store(&file->cached, cached);
-    }
-    int error = errno;
-    far_unlock(&file->lock);
-    return cached < 0 ? -error : cached;
+    do
+        cached = open_cached(file);
+    while (far_files_make_room(cached));
+    return cached < 0 ? -errno : cached;
 }
 
-/* The kernel reports lost pages to one caller alone, and then counts them as clean. So flushes take
- * turns, and an error stays: it may concern any transfer that has written to the file. */
-far_status far_file_flush(far_file *file)
-{
-    uint64_t needed = atomic_load(&file->durable_writes);
-    far_lock(&file->flush_lock);
-    int error = 0;
-    if (file->flushed_writes < needed) {
-        uint64_t covered = atomic_load(&file->durable_writes);
-        if (!file->flush_error && fdatasync(file->descriptor) != 0)
-            file->flush_error = errno;
-        error = file->flush_error;
-        if (!error)
-            file->flushed_writes = covered;
-    }
-    far_unlock(&file->flush_lock);
-    if (!error)
-        return FAR_OK;
-
-    char name[FAR_MESSAGE_BYTES / 2];
-    far_file_name(file, name, sizeof name);
-    (void)far_fail_errno(error, "cannot flush %s to the disk", name);
-    return FAR_ERR_IO;
-}
-
-void far_file_name(const far_file *file, char *name, size_t size)
+bool far_file_path(const far_file *file, char *name, size_t size)
 {
     char link[LINK_BYTES];
     link_of(file, link);
     ssize_t length = readlink(link, name, size - 1);
-    if (length > 0)
-        name[length] = '\0';
-    else
+    name[length > 0 ? length : 0] = '\0';
+    return length > 0 && (size_t)length < size - 1;
+}
+
+void far_file_name(far_file *file, char *name, size_t size)
+{
+    *name = '\0';
+    if (far_file_try_enter(file)) {
+        (void)far_file_path(file, name, size); /* its start will do */
+        far_file_leave(file);
+    }
+    if (!*name)
         (void)snprintf(name, size, "inode %ju", (uintmax_t)file->inode);
 }

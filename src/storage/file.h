@@ -3,25 +3,48 @@
 #ifndef FAR_STORAGE_FILE_H
 #define FAR_STORAGE_FILE_H
 
+#include "base/chain.h"
 #include "base/sync.h"
+#include "storage/fdstore.h"
 
+#include <fcntl.h>
 #include <sys/types.h>
 
-typedef struct far_file {
-    dev_t device; /* these four identify it */
-    ino_t inode;
-    int flags; /* of open, as far as they bear on reading and writing */
-    uint32_t epoch;
-    size_t regions; /* under the lock of the table of files */
+/* The flags of open that bear on reading and writing. */
+#define FAR_FILE_IO_FLAGS (O_ACCMODE | O_DIRECT | O_SYNC | O_DSYNC | O_NOATIME)
 
-    int descriptor;
+/* Values of statfs's f_type that <linux/magic.h> lacks. */
+enum {
+    FAR_BEEGFS_MAGIC = 0x19830326,
+    FAR_GPFS_MAGIC = 0x47504653,
+    FAR_LUSTRE_MAGIC = 0x0bd00bd0,
+    FAR_WEKA_MAGIC = 0x18031977,
+    FAR_ZFS_MAGIC = 0x2fc12fc1,
+};
+
+typedef struct far_file {
+    dev_t device; /* these three identify it */
+    ino_t inode;
+    int flags;
+
     bool direct;
+    bool block_device;
+    uint32_t file_system;      /* statfs's f_type, or 0 */
     uint32_t sector;           /* O_DIRECT wants offsets and lengths in these, */
     uint32_t memory_alignment; /* and addresses in these */
     uint32_t page;             /* the unit in which the page cache writes back; whole sectors */
 
-    far_mutex lock;     /* for filling in `cached` and `handle` */
+    size_t references; /* these two are under the lock of the table of files */
+    far_chain node;
+
+    /* The descriptors and the handle may be used between far_file_enter and far_file_leave. While
+     * the gate is closed the file is parked: it has none of them, and `stored` keeps it open. */
+    far_gate gate;
+    far_mutex lock; /* for filling them in, and for parking */
+    int descriptor;
     _Atomic int cached; /* a second descriptor without O_DIRECT, or -1 */
+    far_stored_fd stored;
+    _Atomic bool was_parked;
 
     /* What a GPU vendor's library knows the file as, or else the code with which it refused it. */
     _Atomic(void *) handle;
@@ -31,22 +54,27 @@ typedef struct far_file {
     _Atomic uint64_t durable_writes; /* that have ended */
     far_mutex flush_lock;
     uint64_t flushed_writes;
+    bool flushed_name;
     int flush_error;
 } far_file;
 
-/* Finds or makes the file that `descriptor` is open on. The descriptor stays the caller's. */
-far_status far_file_share(int descriptor, far_file **file);
-void far_file_release(far_file *file);
-
 far_file *far_file_of(const far_region *region);
 
-/* A descriptor that writes through the page cache, or minus an errno value. */
+/* Fills in what is known of the file that `descriptor` is open on, or says why it cannot serve. */
+far_status far_file_describe(int descriptor, far_file *file);
+
+/* FAR_OWN for a file's new descriptor. In a program that has closed its standard streams, it also
+ * moves the descriptor off their numbers, so that nothing is ever printed into the file. */
+int far_file_own(int descriptor);
+
+/* For a file that is entered: a descriptor that writes through the page cache, or minus an errno
+ * value. For a file with O_DIRECT, other hosts can read such a write once it has returned. */
 int far_file_cached_descriptor(far_file *file);
 
-/* Puts the durable writes that have ended on the disk. Blocks. */
-far_status far_file_flush(far_file *file);
+/* The present path of a file that is entered. Returns false if that is unknown or too long. */
+bool far_file_path(const far_file *file, char *name, size_t size);
 
-/* Its present path, for messages. */
-void far_file_name(const far_file *file, char *name, size_t size);
+/* The same for messages, and for any file. */
+void far_file_name(far_file *file, char *name, size_t size);
 
 #endif

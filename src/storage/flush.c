@@ -1,7 +1,14 @@
 #include "storage/flush.h"
 
 #include "core/agent.h"
-#include "storage/file.h"
+#include "core/transfer.h"
+#include "storage/table.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 enum { THREADS = 8 };
 
@@ -19,21 +26,108 @@ void far_flusher_finish(far_flusher *flusher)
         far_pool_destroy(flusher->pool);
 }
 
-/* A region that is gone may have been written to, and can no longer be flushed: that is an error.
- */
+/* Opens the folder that holds the file now, or gives -1. */
+static int open_folder(const far_file *file)
+{
+    char path[PATH_MAX];
+    char *slash = far_file_path(file, path, sizeof path) ? strrchr(path, '/') : NULL;
+    if (!slash)
+        return -1;
+    *slash = '\0';
+    int folder = open(slash == path ? "/" : path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    struct stat facts;
+    if (folder < 0 || (fstatat(folder, slash + 1, &facts, AT_SYMLINK_NOFOLLOW) == 0 &&
+                       facts.st_ino == file->inode && facts.st_dev == file->device))
+        return folder;
+    (void)close(folder);
+    return -1;
+}
+
+/* A new file survives a crash only once its folder has been flushed. Where the folder cannot be
+ * found or read, flushing the whole file system does that too. Returns an errno value or 0. */
+static int flush_name(far_file *file)
+{
+    struct stat facts;
+    if (fstat(file->descriptor, &facts) != 0)
+        return errno;
+    if (!facts.st_nlink)
+        return 0; /* it may yet be given a name */
+    int folder = open_folder(file);
+    int error = (folder < 0 ? syncfs(file->descriptor) : fsync(folder)) == 0 ? 0 : errno;
+    if (folder >= 0)
+        (void)close(folder);
+    file->flushed_name = true;
+    return error == EINVAL ? 0 : error; /* a file system that has nothing to do for a folder */
+}
+
+/* The kernel reports lost pages to one caller alone, and then counts them as clean. So flushes take
+ * turns, and an error stays: it may concern any transfer that has written to the file. */
+static int flush_entered(far_file *file)
+{
+    uint64_t needed = atomic_load(&file->durable_writes);
+    far_lock(&file->flush_lock);
+    int error = 0;
+    if (file->flushed_writes < needed) {
+        uint64_t covered = atomic_load(&file->durable_writes);
+        if (!file->flush_error && fdatasync(file->descriptor) != 0)
+            file->flush_error = errno;
+        if (!file->flush_error && !file->flushed_name && !file->block_device)
+            file->flush_error = flush_name(file);
+        error = file->flush_error;
+        if (!error)
+            file->flushed_writes = covered;
+    }
+    far_unlock(&file->flush_lock);
+    return error;
+}
+
+static far_status flush_file(far_file *file)
+{
+    int error = far_file_enter(file);
+    if (!error) {
+        error = flush_entered(file);
+        far_file_leave(file);
+    }
+    if (!error)
+        return FAR_OK;
+    char name[FAR_MESSAGE_BYTES / 2];
+    far_file_name(file, name, sizeof name);
+    (void)far_fail_errno(error, "cannot flush %s to the disk", name);
+    return FAR_ERR_IO;
+}
+
+/* A region that was written to and is gone can no longer be flushed: that is an error. */
+static far_status flush_once(far_region *region, far_table *flushed)
+{
+    FAR_TRY(far_region_enter(region));
+    far_file *file = far_file_of(region);
+    far_status status = FAR_OK;
+    if (!far_table_get(flushed, (uintptr_t)file)) {
+        status = flush_file(file);
+        (void)far_table_put(flushed, (uintptr_t)file, file); /* or else it is flushed again */
+    }
+    far_region_leave(region);
+    return status;
+}
+
+/* Resolves all of the transfer's blocks once more, as one write, to find the files that they are
+ * in. Its list may have many others. */
 static far_status flush_files(const far_chunk *chunk)
 {
-    size_t count;
-    far_region *const *regions = far_chunk_remote_regions(chunk, &count);
-    for (size_t i = 0; i < count; i++) {
-        if (far_chunk_order(chunk) != FAR_ORDER_GO)
-            return FAR_ERR_CANCELLED;
-        FAR_TRY(far_region_enter(regions[i]));
-        far_status status = far_file_flush(far_file_of(regions[i]));
-        far_region_leave(regions[i]);
-        FAR_TRY(status);
-    }
-    return FAR_OK;
+    far_piece whole = {.transfer = far_piece_of(chunk)->transfer};
+    whole.chunk = (far_chunk){.kind = FAR_CHUNK_WRITE, .bytes = whole.transfer->bytes};
+    far_segment segments[FAR_BATCH_REGIONS];
+    far_batch batch = {.segments = segments, .capacity = FAR_COUNT(segments)};
+    far_cursor cursor = {0};
+    far_table flushed = {0};
+    far_status status = FAR_OK;
+    while (status == FAR_OK && far_chunk_resolve(&whole.chunk, &cursor, UINT32_MAX, &batch))
+        for (uint32_t i = 0; status == FAR_OK && i < batch.remote.count; i++)
+            status = far_chunk_order(chunk) == FAR_ORDER_GO
+                         ? flush_once(batch.remote.regions[i], &flushed)
+                         : FAR_ERR_CANCELLED;
+    far_table_clear(&flushed);
+    return status;
 }
 
 static void run_flush(far_task *task)

@@ -3,22 +3,22 @@
 
 #include "base/sized.h"
 #include "core/agent.h"
+#include "core/file_ids.h"
 #include "core/region.h"
-#include "storage/file.h"
+#include "storage/table.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <unistd.h>
+#include <stdlib.h>
 
 enum {
     COMMON_FLAGS = FAR_FILE_READ_ONLY | FAR_FILE_USE_ID,
     OPEN_FLAGS = FAR_FILE_CREATE | FAR_FILE_DIRECT | FAR_FILE_SYNC | FAR_FILE_NOATIME,
+    PRIVATE_MODE = 0600,
+    MODE_BITS = 0777,
 };
 
 #define LARGEST_OFFSET ((uint64_t)INT64_MAX)
-
-/* Above every descriptor, and exact in a double for callers that hold numbers in one. */
-static _Atomic uint64_t next_path_id = UINT64_C(1) << 48;
 
 static far_status read_options(const far_file_options *given, far_file_options *options)
 {
@@ -32,6 +32,13 @@ static far_status read_options(const far_file_options *given, far_file_options *
         return FAR_FAIL(FAR_ERR_RANGE,
                         "%" PRIu64 " bytes at offset %" PRIu64 " overflow a file's offsets",
                         options->length, options->offset);
+    if (options->mode && !(options->flags & FAR_FILE_CREATE))
+        return FAR_FAIL(FAR_ERR_INVALID, "a mode is only for FAR_FILE_CREATE");
+    if (options->mode & ~(uint32_t)MODE_BITS)
+        return FAR_FAIL(FAR_ERR_INVALID, "the mode %#o is not within %#o", options->mode,
+                        MODE_BITS);
+    if (!options->mode)
+        options->mode = PRIVATE_MODE;
     if (!options->length)
         options->length = LARGEST_OFFSET - options->offset;
     if (options->id)
@@ -39,16 +46,18 @@ static far_status read_options(const far_file_options *given, far_file_options *
     return FAR_OK;
 }
 
-static void release_file(void *file)
+static void release_entry(void *owned)
 {
-    far_file_release(file);
+    far_file_entry *entry = owned;
+    far_file_id_withdraw(entry);
+    far_file_release(entry->file);
+    free(entry);
 }
 
-static far_status add_region(far_agent *agent, int descriptor, const far_file_options *options,
-                             far_region **region)
+/* Takes over the reference to `file`. `descriptor` is the caller's, or -1. */
+static far_status add_region(far_agent *agent, far_file *file, int descriptor,
+                             const far_file_options *options, far_region **region)
 {
-    far_file *file;
-    FAR_TRY(far_file_share(descriptor, &file));
     bool read_only = (options->flags & FAR_FILE_READ_ONLY) || (file->flags & O_ACCMODE) == O_RDONLY;
     far_region_view view = {
         .address = options->offset,
@@ -57,9 +66,18 @@ static far_status add_region(far_agent *agent, int descriptor, const far_file_op
         .flags = read_only ? FAR_REGION_READ_ONLY : 0,
         .device = -1,
     };
-    far_status status = far_region_add(agent, &view, options->id, file, release_file, region);
-    if (status != FAR_OK)
+    far_file_entry *entry = malloc(sizeof *entry);
+    if (!entry) {
         far_file_release(file);
+        return FAR_FAIL_MEMORY("a file region");
+    }
+    *entry = (far_file_entry){agent, file, .device = file->device, .inode = file->inode};
+    const uint64_t *chosen = options->flags & FAR_FILE_USE_ID ? &options->id : NULL;
+    far_status status = far_file_id_assign(entry, chosen, descriptor);
+    if (status == FAR_OK)
+        status = far_region_add(agent, &view, entry->id, entry, release_entry, region);
+    if (status != FAR_OK)
+        release_entry(entry);
     return status;
 }
 
@@ -74,31 +92,39 @@ far_status far_file_register(far_agent *agent, int descriptor, const far_file_op
         return FAR_FAIL(FAR_ERR_INVALID,
                         "the flags %#x are for far_file_open: descriptor %d keeps its own",
                         settled.flags & OPEN_FLAGS, descriptor);
-    if (!(settled.flags & FAR_FILE_USE_ID))
-        settled.id = (uint64_t)descriptor;
 
-    far_status status = add_region(agent, descriptor, &settled, region);
+    far_file *file;
+    far_status status = far_file_share(descriptor, &file);
+    if (status == FAR_OK)
+        status = add_region(agent, file, descriptor, &settled, region);
     if (status != FAR_OK)
         return FAR_FAIL(status, "cannot register descriptor %d: %s", descriptor, far_last_error());
     return FAR_OK;
 }
 
-static far_status open_path(const char *path, uint32_t wanted, int *descriptor)
+static int flags_for(uint32_t wanted)
 {
     int flags = wanted & FAR_FILE_READ_ONLY ? O_RDONLY : O_RDWR;
     flags |= wanted & FAR_FILE_CREATE ? O_CREAT : 0;
     flags |= wanted & FAR_FILE_DIRECT ? O_DIRECT : 0;
     flags |= wanted & FAR_FILE_SYNC ? O_SYNC : 0;
     flags |= wanted & FAR_FILE_NOATIME ? O_NOATIME : 0;
+    return flags;
+}
 
+static far_status open_path(const char *path, int flags, mode_t mode, int *descriptor)
+{
     /* Without O_NONBLOCK, the path of a pipe would wait for a writer before it could be refused. */
-    *descriptor = open(path, flags | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0666);
+    int opened;
+    do
+        opened = open(path, flags | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, mode);
+    while (far_files_make_room(opened));
+    *descriptor = far_file_own(opened);
     if (*descriptor >= 0 && fcntl(*descriptor, F_SETFL, flags) == 0)
         return FAR_OK;
 
     int error = errno;
-    if (*descriptor >= 0)
-        (void)close(*descriptor);
+    far_descriptor_close(*descriptor);
     if (error == EINVAL && (flags & O_DIRECT))
         return FAR_FAIL(FAR_ERR_UNSUPPORTED, "cannot open %s: it does not support O_DIRECT", path);
     far_status status = far_fail_errno(error, "cannot open %s", path);
@@ -113,13 +139,17 @@ far_status far_file_open(far_agent *agent, const char *path, const far_file_opti
     FAR_REQUIRE(region);
     far_file_options settled;
     FAR_TRY(read_options(options, &settled));
-    if (!(settled.flags & FAR_FILE_USE_ID))
-        settled.id = atomic_fetch_add(&next_path_id, 1);
 
-    int descriptor;
-    FAR_TRY(open_path(path, settled.flags, &descriptor));
-    far_status status = add_region(agent, descriptor, &settled, region);
-    (void)close(descriptor); /* nothing was written through it */
+    int flags = flags_for(settled.flags);
+    far_status status = FAR_OK;
+    far_file *file = far_file_share_locked(path, flags);
+    if (!file) {
+        int descriptor;
+        FAR_TRY(open_path(path, flags, settled.mode, &descriptor));
+        status = far_file_adopt(descriptor, &file);
+    }
+    if (status == FAR_OK)
+        status = add_region(agent, file, -1, &settled, region);
     if (status != FAR_OK)
         return FAR_FAIL(status, "cannot register %s: %s", path, far_last_error());
     return FAR_OK;

@@ -1,5 +1,7 @@
 #include "storage/request.h"
 
+#include "storage/table.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -136,14 +138,14 @@ bool far_storage_request_cut(far_storage_request *request, far_storage_job *job)
     request->moved = request->retries = 0;
     request->error = 0;
     request->cause = NULL;
-    request->blocking = request->cancelled = request->refused = false;
+    request->entered = request->blocking = request->cancelled = request->refused = false;
+    request->fetching = atomic_load_explicit(&request->file->was_parked, memory_order_relaxed);
 
     uint64_t share = far_round_up((job->chunk->bytes - 1) / rules->spread + 1, LEAST_SPREAD);
     uint64_t limit = round_down(far_min(share, rules->most_bytes), request->file->page);
     uint64_t length = collect(request, job, far_max(limit, request->file->page));
     request->length = request->write ? shape_write(request, length) : shape_read(request, length);
     trim_parts(request);
-    request->descriptor = request->file->descriptor;
     request->offset = request->start;
     request->vectors = request->parts;
     request->vector_count = request->part_count;
@@ -200,6 +202,11 @@ static bool begin_bounce(far_storage_request *request)
 
 bool far_storage_request_begin(far_storage_request *request)
 {
+    request->error = far_file_enter(request->file);
+    request->entered = !request->error;
+    if (!request->entered)
+        return false;
+    request->descriptor = request->file->descriptor;
     if (request->form == FAR_FORM_BOUNCED)
         return begin_bounce(request);
     if (request->form == FAR_FORM_EDGE)
@@ -270,7 +277,7 @@ static far_status explain(const far_storage_request *request, uint64_t offset)
     return status == FAR_ERR_SYSTEM || status == FAR_ERR_NOT_FOUND ? FAR_ERR_IO : status;
 }
 
-void far_storage_request_report(const far_storage_request *request)
+static void record(const far_storage_request *request)
 {
     far_storage_job *job = request->job;
     uint64_t done = bytes_done(request);
@@ -286,4 +293,11 @@ void far_storage_request_report(const far_storage_request *request)
     else
         far_storage_job_fail(job, request->position + done, request->length - done,
                              explain(request, request->start + done));
+}
+
+void far_storage_request_report(const far_storage_request *request)
+{
+    record(request);
+    if (request->entered)
+        far_file_leave(request->file);
 }

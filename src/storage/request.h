@@ -52,6 +52,8 @@ typedef struct far_storage_request {
     uint64_t
         moved; /* counted from the sector's start for a bounced read, so it may pass `length` */
     unsigned retries;
+    bool entered;  /* its file */
+    bool fetching; /* it counts against far_files_fetch_limit */
     bool blocking; /* an engine that has a choice should make a blocking call for it */
 
     /* Why it ended early: an errno value, a text, both or neither. */
@@ -76,7 +78,7 @@ static inline bool far_storage_request_stopped(const far_storage_request *reques
     return far_chunk_order(request->job->chunk) != FAR_ORDER_GO;
 }
 
-/* Readies the descriptor and the bounce buffer. Returns false if the request has failed. */
+/* Enters the file and readies the bounce buffer. Returns false if the request has failed. */
 bool far_storage_request_begin(far_storage_request *request);
 
 /* Takes the bytes that one attempt moved, or minus an errno value. Returns true if the request has
@@ -86,7 +88,7 @@ bool far_storage_request_advance(far_storage_request *request, int64_t result);
 /* Carries out a request that has begun, with blocking system calls. */
 void far_storage_request_perform(far_storage_request *request);
 
-/* Records in the job how the request ended. */
+/* Records in the job how the request ended, and leaves the file. */
 void far_storage_request_report(const far_storage_request *request);
 
 #endif

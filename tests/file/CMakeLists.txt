@@ -1,9 +1,10 @@
-add_library(farcopy_file_testing STATIC cases.c media.c)
+add_library(farcopy_file_testing STATIC calls.c cases.c media.c)
 target_link_libraries(farcopy_file_testing PUBLIC farcopy_gpu_media farcopy_testing)
 set(libraries farcopy_harness farcopy_file_testing)
 set(standin LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/standin)
 
 farcopy_add_test(file_regions SOURCES test_regions.c LIBRARIES ${libraries})
+farcopy_add_test(file_durability SOURCES test_durability.c network_fs.c LIBRARIES ${libraries})
 farcopy_add_test(file_engines SOURCES test_engines.c INTERNAL LIBRARIES ${libraries}
                  ENVIRONMENT ${standin})
 farcopy_add_test(file_staged COMMAND file_engines ARGS staged* LABELS gpu)

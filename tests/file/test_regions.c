@@ -1,5 +1,5 @@
 /* Registering and querying files, and what is refused before a byte moves. */
-#include "file/cases.h"
+#include "file/calls.h"
 #include "harness/census.h"
 
 #include <fcntl.h>
@@ -8,59 +8,6 @@
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-#define OPTIONS(...) (&(far_file_options){.size = sizeof(far_file_options), __VA_ARGS__})
-
-static char *fresh_path(void)
-{
-    return test_text("%s/%" PRIx64, test_directory(), test_random());
-}
-
-static void close_descriptor(void *descriptor)
-{
-    check(close(*(int *)descriptor) == 0);
-}
-
-/* It is closed when the case ends. */
-static int open_for_case(const char *path, int flags)
-{
-    int *descriptor = test_memory(1, sizeof *descriptor);
-    *descriptor = open(path, flags | O_CLOEXEC, 0640);
-    if (*descriptor >= 0)
-        test_defer(close_descriptor, descriptor);
-    return *descriptor;
-}
-
-static rig open_rig(void)
-{
-    return rig_open(NULL, NULL, &host_medium, &cached_medium, FAR_MIB);
-}
-
-static far_region_info describe(const far_region *region)
-{
-    far_region_info info = FAR_INIT(info);
-    check_ok(far_region_describe(region, &info));
-    return info;
-}
-
-static far_status move(rig both, far_operation operation, far_block local, far_block remote,
-                       far_transfer_options options)
-{
-    far_transfer *transfer;
-    options.size = sizeof options;
-    FAR_TRY(far_transfer_create(both.owner->agent, operation, &local, NULL, &remote, 1, &options,
-                                &transfer));
-    check_ok(far_transfer_post(transfer));
-    far_status status = far_transfer_wait(transfer, PATIENCE);
-    check_ok(far_transfer_release(transfer));
-    return status;
-}
-
-static far_status move_file(rig both, far_operation operation, uint64_t at, far_block remote)
-{
-    return move(both, operation, buffer_block(both.memory, at, remote.length), remote,
-                (far_transfer_options){.remote_kind = FAR_KIND_FILE});
-}
 
 /* Writes the start of the memory to a place in the file, and reads it back to its middle. */
 static void check_round_trip(rig both, far_block remote)
@@ -73,19 +20,19 @@ static void check_round_trip(rig both, far_block remote)
 
 static void a_descriptor_may_be_closed_at_once(void)
 {
-    rig both = open_rig();
+    rig both = plain_rig();
     int descriptor = open(fresh_path(), O_RDWR | O_CREAT, 0600);
     far_region *region;
     check_ok(far_file_register(both.owner->agent, descriptor, NULL, &region));
     check(close(descriptor) == 0);
-    far_region_info info = describe(region);
-    check(info.kind == FAR_KIND_FILE && info.file == (uint64_t)descriptor && info.address == 0);
+    far_region_info info = describe_region(region);
+    check(info.kind == FAR_KIND_FILE && info.address == 0);
     check_round_trip(both, (far_block){5 * FAR_GIB + 1, 1000, info.file});
 }
 
 static void regions_of_one_file_share_a_descriptor_until_the_last_is_gone(void)
 {
-    rig both = open_rig();
+    rig both = plain_rig();
     check_round_trip(both, buffer_block(both.file, 0, 1)); /* starts the engine */
     const char *path = fresh_path();
     unsigned before = census_descriptors(getpid());
@@ -95,10 +42,10 @@ static void regions_of_one_file_share_a_descriptor_until_the_last_is_gone(void)
                                OPTIONS(.flags = FAR_FILE_CREATE, .offset = i * 100, .length = 100),
                                &regions[i]));
     check(census_descriptors(getpid()) == before + 1 && unlink(path) == 0);
-    check(describe(regions[0]).file != describe(regions[1]).file);
+    check(describe_region(regions[0]).file != describe_region(regions[1]).file);
     for (size_t i = 1; i < FAR_COUNT(regions); i++)
         check_ok(far_region_deregister(regions[i]));
-    check_round_trip(both, (far_block){0, 100, describe(regions[0]).file});
+    check_round_trip(both, (far_block){0, 100, describe_region(regions[0]).file});
     check_ok(far_region_deregister(regions[0]));
     check(census_descriptors(getpid()) == before);
 }
@@ -112,7 +59,7 @@ static void the_flags_reach_the_descriptor(void)
                  {FAR_FILE_SYNC, O_RDWR | O_SYNC},
                  {FAR_FILE_NOATIME, O_RDWR | O_NOATIME},
                  {FAR_FILE_DIRECT, O_RDWR | O_DIRECT}};
-    rig both = open_rig();
+    rig both = plain_rig();
     for (size_t i = 0; i < FAR_COUNT(flags) - (direct_lacking() != NULL); i++) {
         const char *path = fresh_path();
         far_region *region;
@@ -127,13 +74,13 @@ static void the_flags_reach_the_descriptor(void)
         int kept = O_ACCMODE | O_SYNC | O_NOATIME | O_DIRECT | O_NONBLOCK;
         check((fcntl(descriptor, F_GETFL) & kept) == flags[i].theirs);
         check(fcntl(descriptor, F_GETFD) == FD_CLOEXEC);
-        check(describe(region).flags == (i == 0 ? FAR_REGION_READ_ONLY : 0));
+        check(describe_region(region).flags == (i == 0 ? FAR_REGION_READ_ONLY : 0));
     }
 }
 
 static void a_block_device_is_a_file(void)
 {
-    rig both = open_rig();
+    rig both = plain_rig();
     int control = open_for_case("/dev/loop-control", O_RDWR);
     const char *path = test_text("/dev/loop%d", ioctl(control, LOOP_CTL_GET_FREE));
     struct loop_config config = {.fd = (uint32_t)both.file->place.handle,
@@ -146,7 +93,7 @@ static void a_block_device_is_a_file(void)
     check(S_ISBLK(info.mode) && info.length == FAR_MIB);
     far_region *region;
     check_ok(far_file_open(both.owner->agent, path, OPTIONS(.flags = FAR_FILE_DIRECT), &region));
-    uint64_t id = describe(region).file;
+    uint64_t id = describe_region(region).file;
     check_round_trip(both, (far_block){1001, 200000, id});
     check_error(move_file(both, FAR_READ, 0, (far_block){FAR_MIB - 10, 11, id}), FAR_ERR_IO,
                 "past the end");
@@ -184,7 +131,7 @@ static void a_query_answers_for_each_path(void)
 
 static void what_is_no_usable_file_is_refused(void)
 {
-    far_agent *agent = open_rig().owner->agent;
+    far_agent *agent = plain_rig().owner->agent;
     const char *path = fresh_path();
     const char *pipe = fresh_path();
     far_region *region = NULL;
@@ -205,7 +152,7 @@ static void what_is_no_usable_file_is_refused(void)
 
 static void an_unknown_mode_or_flag_is_named(void)
 {
-    rig both = open_rig();
+    rig both = plain_rig();
     const char *path = fresh_path();
     far_region *region;
     check_error(
@@ -224,7 +171,7 @@ static void an_unknown_mode_or_flag_is_named(void)
 
 static void bad_blocks_are_named_and_move_nothing(void)
 {
-    rig both = open_rig();
+    rig both = plain_rig();
     far_agent *agent = both.owner->agent;
     far_block memory = buffer_block(both.memory, 0, 100);
     far_block file = buffer_block(both.file, 0, 101);
@@ -260,7 +207,7 @@ static void bad_blocks_are_named_and_move_nothing(void)
 
 static void a_descriptor_keeps_its_access_mode(void)
 {
-    rig both = open_rig();
+    rig both = plain_rig();
     const char *path = fresh_path();
     far_region *region;
     check_ok(far_file_register(both.owner->agent, open_for_case(path, O_WRONLY | O_CREAT),
@@ -278,7 +225,7 @@ static void a_descriptor_keeps_its_access_mode(void)
 
 static void files_stay_out_of_metadata(void)
 {
-    rig both = open_rig();
+    rig both = plain_rig();
     far_peer_info info = FAR_INIT(info);
     check_ok(far_peer_describe(node_meet(node_start(NULL, "other", NULL), both.owner), &info));
     check(info.regions == 1);
@@ -286,7 +233,7 @@ static void files_stay_out_of_metadata(void)
 
 static void a_forked_child_cannot_use_the_parents_agent(void)
 {
-    rig both = open_rig();
+    rig both = plain_rig();
     const char *path = fresh_path();
     pid_t child = test_fork();
     if (child == 0) {

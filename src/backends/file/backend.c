@@ -3,6 +3,7 @@
 #include "backends/file/uring.h"
 #include "base/options.h"
 #include "storage/route.h"
+#include "storage/table.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -216,12 +217,14 @@ static bool read_cached(far_chunk *chunk)
         return false;
 
     const far_segment *segment = job->segments;
-    const far_file *file =
-        job->count ? far_file_of(far_storage_job_file_region(job, segment)) : NULL;
-    bool done = file && !file->direct &&
-                preadv2(file->descriptor, &(struct iovec){job->pieces->memory, chunk->bytes}, 1,
-                        (off_t)far_storage_job_file_offset(job, segment),
-                        RWF_NOWAIT) == (ssize_t)chunk->bytes;
+    far_file *file = job->count ? far_file_of(far_storage_job_file_region(job, segment)) : NULL;
+    bool done = false;
+    if (file && !file->direct && far_file_try_enter(file)) {
+        done = preadv2(file->descriptor, &(struct iovec){job->pieces->memory, chunk->bytes}, 1,
+                       (off_t)far_storage_job_file_offset(job, segment),
+                       RWF_NOWAIT) == (ssize_t)chunk->bytes;
+        far_file_leave(file);
+    }
     if (done)
         far_storage_job_close(job, FAR_OK);
     else

@@ -4,7 +4,7 @@
 
 #include "backends/gds/vendor.h"
 #include "memory/cache.h"
-#include "storage/file.h"
+#include "storage/table.h"
 
 extern const far_gds_vendor *const far_gds;
 
@@ -18,7 +18,7 @@ far_status far_gds_open(far_gds_facts *facts);
  * It goes before every call: cuFile may pop a context that it has not pushed. */
 far_status far_gds_bind(int device);
 
-/* Registers a file on first use. Null if the library refuses it. */
+/* Registers a file that is entered, on first use. Null if the library refuses it. */
 void *far_gds_handle(far_file *file);
 
 /* The registered buffer around `address`, which lies in an entered region, for far_cache_release.
