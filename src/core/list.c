@@ -3,6 +3,7 @@
 #include "base/array.h"
 #include "base/sized.h"
 #include "core/agent.h"
+#include "core/file_ids.h"
 
 #include <stdlib.h>
 
@@ -173,6 +174,11 @@ static far_status add_run(struct builder *builder, far_run run)
 {
     if (run.count)
         FAR_TRY(check_run(builder, &run));
+    if (run.count && builder->files && !far_file_id_resolve(builder->list->peer->agent, &run.file))
+        return FAR_FAIL(FAR_ERR_INVALID,
+                        "%sblock %" PRIu32 ": several files were registered as descriptor %" PRIu64
+                        ", so name the file by its region's id",
+                        builder->side, builder->list->blocks, run.file);
     while (run.count) {
         FAR_TRY(resolve(builder, &run));
         uint64_t inside = 1;

@@ -4,6 +4,7 @@ set(libraries farcopy_harness farcopy_file_testing)
 set(standin LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/standin)
 
 farcopy_add_test(file_regions SOURCES test_regions.c LIBRARIES ${libraries})
+farcopy_add_test(file_descriptors SOURCES test_descriptors.c LIBRARIES ${libraries})
 farcopy_add_test(file_durability SOURCES test_durability.c network_fs.c LIBRARIES ${libraries})
 farcopy_add_test(file_engines SOURCES test_engines.c INTERNAL LIBRARIES ${libraries}
                  ENVIRONMENT ${standin})

@@ -28,6 +28,7 @@ static void a_descriptor_may_be_closed_at_once(void)
     far_region_info info = describe_region(region);
     check(info.kind == FAR_KIND_FILE && info.address == 0);
     check_round_trip(both, (far_block){5 * FAR_GIB + 1, 1000, info.file});
+    check_round_trip(both, (far_block){3, 1000, (uint64_t)descriptor});
 }
 
 static void regions_of_one_file_share_a_descriptor_until_the_last_is_gone(void)

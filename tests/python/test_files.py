@@ -1,5 +1,7 @@
+import fcntl
 import os
 import stat
+import struct
 
 import farcopy
 import numpy as np
@@ -36,6 +38,60 @@ def test_a_range_of_an_open_file_is_a_block(agent, tmp_path):
         agent.write(local, None, file)
     with pytest.raises(farcopy.InvalidError, match="remote side"):
         agent.read(file, None, local)
+
+
+def test_files_registered_in_a_loop_stay_apart(agent, tmp_path):
+    files = []
+    for name in "abc":
+        (tmp_path / name).write_text(name)
+        with open(tmp_path / name, "r+b") as opened:
+            files.append(agent.register_file(opened, length=1))
+            number = opened.fileno()
+    memory = bytearray(1)
+    local = agent.register(memory)
+    for name, file in zip("abc", files):
+        agent.read(local, None, file)
+        assert memory.decode() == name
+        memory[:] = memory.upper()
+        agent.write(local, None, [(0, 1, file.file)], remote_kind=Kind.FILE)
+    with pytest.raises(farcopy.InvalidError, match="several files"):
+        agent.write(local, None, [(0, 1, number)], remote_kind=Kind.FILE)
+    assert [(tmp_path / name).read_text() for name in "abc"] == list("ABC")
+
+
+def test_a_new_file_is_private_unless_a_mode_is_given(agent, tmp_path):
+    mask = os.umask(0o022)
+    try:
+        agent.open_file(tmp_path / "spill", create=True)
+        agent.open_file(tmp_path / "shared", create=True, mode=0o660)
+    finally:
+        os.umask(mask)
+    assert stat.S_IMODE((tmp_path / "spill").stat().st_mode) == 0o600
+    assert stat.S_IMODE((tmp_path / "shared").stat().st_mode) == 0o640
+    for mode in (0, 644, 1 << 32 | 0o644):
+        with pytest.raises(farcopy.InvalidError, match="mode"):
+            agent.open_file(tmp_path / "odd", create=True, mode=mode)
+    assert not (tmp_path / "odd").exists()
+
+
+def test_a_durable_write_needs_only_the_files_that_it_touches(agent, tmp_path):
+    files = [agent.open_file(tmp_path / name, create=True) for name in "ab"]
+    slots = agent.create_list([(0, 4, file.file) for file in files], kind=Kind.FILE)
+    rows = agent.create_list([(agent.register(bytearray(b"kept")).address, 4)])
+    files[1].deregister()
+    assert agent.make_transfer(WRITE, rows, [0], slots, [0], durable=True).post().wait()
+    assert (tmp_path / "a").read_bytes() == b"kept"
+
+
+def test_a_lock_outlasts_the_files_regions(agent, tmp_path):
+    with open(tmp_path / "locked", "w+b") as opened:
+        fcntl.lockf(opened, fcntl.LOCK_EX)
+        agent.register_file(opened).deregister()
+        agent.open_file(tmp_path / "locked").deregister()
+        found = fcntl.fcntl(
+            opened, fcntl.F_OFD_GETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, *[0] * 4)
+        )
+        assert struct.unpack("hhqqi4x", found)[0] == fcntl.F_WRLCK
 
 
 def test_a_short_read_names_its_block(agent, tmp_path):
