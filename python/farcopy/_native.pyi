@@ -188,7 +188,7 @@ class Agent(_Handle):
         """Registers a range of an open file, which the caller may then close.
 
         `length` may reach past the file's end, and None is no bound. Blocks name the file by the
-        region's `file`, which is `id` or else the descriptor's number.
+        region's `file`, which is `id` or else a number that will never name another file.
         """
     def open_file(
         self,
@@ -202,8 +202,9 @@ class Agent(_Handle):
         direct: bool = False,
         sync: bool = False,
         noatime: bool = False,
+        mode: int | None = None,
     ) -> Region:
-        """The same by path. Nothing is ever truncated."""
+        """The same by path. Nothing is truncated. A new file's `mode` is 0o600 unless given."""
     def metadata(self, regions: Iterable[Region] | None = None) -> bytes:
         """A blob that lets its holder reach these regions, or all. It is a credential."""
     def add_peer(self, metadata: Buffer) -> Peer:

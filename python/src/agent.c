@@ -255,7 +255,7 @@ static PyMethodDef methods[] = {
            "Registers a range of an open file."),
     METHOD("open_file", agent_open_file,
            "($self, path, *, " FILE_KEYWORDS
-           ", create=False, direct=False, sync=False, noatime=False)",
+           ", create=False, direct=False, sync=False, noatime=False, mode=None)",
            "Registers a range of a file by its path."),
     METHOD("metadata", agent_metadata, "($self, regions=None)",
            "A blob that lets its holder reach this agent. It is a credential."),
