@@ -1,6 +1,7 @@
 """What is registered with one farcopy agent. NIXL names a registration by its range."""
 
 import contextlib
+import fcntl
 import os
 import re
 import threading
@@ -22,6 +23,7 @@ KINDS = {DRAM_SEG: Kind.MEMORY, VRAM_SEG: Kind.GPU, FILE_SEG: Kind.FILE}
 _MODE_AND_PATH = re.compile(rb"(ro|rw)((?:,(?:create|direct|sync|noatime))*):(.+)", re.DOTALL)
 
 _Key = tuple[nixl_mem_t, int, int, int]
+_OpenFile = tuple[int, int, int]  # the device, the inode and the flags behind a descriptor
 
 
 @dataclass(slots=True)
@@ -30,7 +32,7 @@ class _Entry:
 
     count: int = 0
     regions: list[farcopy.Region] = field(default_factory=list)
-    file: tuple[int, int] | None = None  # the device and inode behind a descriptor
+    file: _OpenFile | None = None
     by_path: bool = False
 
 
@@ -54,6 +56,7 @@ class Registry:
         self.agent = agent
         self._entries: dict[_Key, _Entry] = {}
         self._path_ids: set[int] = set()
+        self._meanings: dict[int, _OpenFile | None] = {}  # by descriptor, as last registered
         # Reentrant, because clients deregister in finalizers, which run at any point.
         self._lock = threading.RLock()
 
@@ -103,10 +106,14 @@ class Registry:
         file = None
         with contextlib.suppress(OSError, OverflowError):
             status = os.fstat(number)
-            file = (status.st_dev, status.st_ino)
-        if file is None or file != entry.file:
+            file = (status.st_dev, status.st_ino, fcntl.fcntl(number, fcntl.F_GETFL))
+        # A block resolves to the newest region, so one from before the last change will not do.
+        meaning = self._meanings.get(number)
+        if meaning is not None and meaning == file:
+            file = meaning
+        if file is None or file is not entry.file:
             entry.regions.append(self.agent.register_file(number, **options))
-            entry.file = file
+            entry.file = self._meanings[number] = file
 
     def remove(self, descs: nixlRegDList) -> bool:
         """Deregisters all of the ranges, or none if one is not registered."""
