@@ -2,6 +2,7 @@
 
 #include "base/array.h"
 #include "core/agent.h"
+#include "core/substitute.h"
 #include "core/transfer.h"
 
 #include <string.h>
@@ -55,6 +56,8 @@ far_status far_call_answer(far_agent *agent, const void *message, size_t length,
 {
     far_service *service = far_agent_service(agent);
     FAR_TRY(check_lengths(length, reply_length));
+    if (far_key_query_is(message, length))
+        return far_key_query_answer(agent, message, length, reply, reply_length);
     if (!service)
         return FAR_FAIL(FAR_ERR_NOT_FOUND, "'%s' is in no group", agent->self->name);
     return service->answer(service, message, length, reply, reply_length);

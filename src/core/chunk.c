@@ -2,6 +2,7 @@
 
 #include "base/array.h"
 #include "core/route.h"
+#include "core/substitute.h"
 #include "core/transfer.h"
 
 #include <stdio.h>
@@ -45,6 +46,7 @@ void far_chunk_fail_range(far_chunk *chunk, uint64_t offset, uint64_t length, fa
 
     far_lock(&transfer->lock);
     piece->failed_bytes += length;
+    piece->stale |= status == FAR_ERR_STALE;
     /* Chunks end in any order. Naming the lowest block makes the message the same every time. */
     if (run->cause == FAR_OK || failure.first + 1 < run->named_block) {
         run->cause = status;
@@ -85,11 +87,23 @@ static bool note_failure(const far_piece *piece, far_status status)
     return first;
 }
 
+static void begin_rerouting(far_piece *piece)
+{
+    atomic_store(&piece->transfer->run.rerouting, true);
+    far_route_withdraw(piece->route, piece->transfer);
+}
+
 void far_chunk_done(far_chunk *chunk, far_status status)
 {
     far_piece *piece = far_piece_of(chunk);
     far_transfer *transfer = piece->transfer;
     bool stops = false;
+    if (FAR_UNLIKELY(status == FAR_ERR_STALE || (status == FAR_OK && piece->stale)) &&
+        far_substitutes_may_serve(piece)) {
+        atomic_store(&transfer->run.substituting, true);
+        begin_rerouting(piece);
+        status = FAR_ERR_CANCELLED;
+    }
     if (status == FAR_OK)
         note_success(piece);
     else
@@ -110,8 +124,6 @@ void far_chunk_retry(far_chunk *chunk)
 
 void far_chunk_reroute(far_chunk *chunk)
 {
-    far_piece *piece = far_piece_of(chunk);
-    atomic_store(&piece->transfer->run.rerouting, true);
-    far_route_withdraw(piece->route, piece->transfer);
+    begin_rerouting(far_piece_of(chunk));
     far_chunk_done(chunk, FAR_ERR_CANCELLED);
 }

@@ -27,6 +27,7 @@ typedef struct far_piece {
     uint32_t end_block;
     uint64_t first_offset;
     uint64_t failed_bytes;
+    bool stale; /* some of those failed for a deregistered region */
 
     bool counted;          /* in its route's and rail's windows */
     uint32_t generation;   /* of its rail's sampler */

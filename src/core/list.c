@@ -21,6 +21,7 @@ struct builder {
 
     far_region *region; /* of the last block */
     uint32_t index;
+    bool exact;                             /* that block named its region */
     enum { UNKNOWN, CLEAR, SHADOWED } view; /* whether a newer region overlaps it */
 };
 
@@ -104,6 +105,7 @@ static far_status resolve(struct builder *builder, const far_run *run)
     far_list *list = builder->list;
     far_region *region = builder->region;
     bool keyed = builder->keyed && run->file;
+    builder->exact = keyed;
     if (region && !keyed &&
         far_within(run->address - region->view.address, run->length, region->view.length) &&
         (!builder->files || region->file == run->file) && is_clear(builder))
@@ -135,12 +137,16 @@ static far_status resolve(struct builder *builder, const far_run *run)
 static far_status append(struct builder *builder, const far_run *run, uint64_t count)
 {
     far_list *list = builder->list;
-    far_list_run next = {run->address - builder->region->view.address, run->length, run->stride,
-                         list->blocks, builder->index};
+    far_list_run next = {run->address - builder->region->view.address,
+                         run->length,
+                         run->stride,
+                         list->blocks,
+                         builder->index & INT32_MAX,
+                         builder->exact};
     const far_list_run *last = list->run_count ? &list->runs[list->run_count - 1] : NULL;
     if (!last || last->stride != next.stride || last->length != next.length ||
         last->offset + (next.first - last->first) * last->stride != next.offset ||
-        last->region != next.region) {
+        last->region != next.region || last->exact != next.exact) {
         FAR_TRY(FAR_RESERVE(list->runs, list->run_capacity, list->run_count + 1));
         list->runs[list->run_count++] = next;
     }
@@ -292,7 +298,7 @@ far_status far_list_fill(far_list *list, far_peer *peer, far_kind kind, const fa
 far_status far_list_fill_within(far_list *list, far_peer *peer, far_region *region, uint64_t offset,
                                 uint64_t length)
 {
-    struct builder builder = {.list = list};
+    struct builder builder = {.list = list, .exact = true};
     far_run run = {.address = region->view.address + offset, .length = length, .count = 1};
     list->peer = peer;
     list->mapped = true;
@@ -308,6 +314,7 @@ void far_list_empty(far_list *list)
         far_region_drop(list->regions[i]);
     list->region_count = 0;
     list->run_count = 0;
+    atomic_store_explicit(&list->has_stale, false, memory_order_relaxed);
     list->flags = 0;
     list->gpus = 0;
     list->blocks = 0;
@@ -328,6 +335,22 @@ size_t far_list_footprint(const far_list *list)
            list->region_capacity * sizeof(void *) + list->guide_capacity * sizeof *list->guide;
 }
 
+/* Takes a list from calloc and the status of filling it. */
+static far_status finish(far_list *made, far_status status, far_list **list)
+{
+    if (status != FAR_OK) {
+        far_list_empty(made);
+        far_list_free_arrays(made);
+        free(made);
+        return status;
+    }
+    made->epoch = made->peer->epoch;
+    made->refs = 1;
+    far_refs_hold(&made->peer->refs);
+    *list = made;
+    return FAR_OK;
+}
+
 static far_status create(far_agent *agent, far_peer *peer, far_kind kind, const far_block *blocks,
                          const far_run *runs, size_t count, far_list **list)
 {
@@ -335,17 +358,8 @@ static far_status create(far_agent *agent, far_peer *peer, far_kind kind, const 
     far_list *made = calloc(1, sizeof *made);
     if (!made)
         return FAR_FAIL_MEMORY("a list");
-    far_status status = fill(made, peer, kind, blocks, runs, count, NULL, "");
-    if (status != FAR_OK) {
-        far_list_free_arrays(made);
-        free(made);
-        return status;
-    }
-    made->epoch = agent->epoch;
-    made->refs = 1;
-    far_refs_hold(&peer->refs);
-    *list = made;
-    return FAR_OK;
+    made->peer = peer;
+    return finish(made, fill(made, peer, kind, blocks, runs, count, NULL, ""), list);
 }
 
 far_status far_list_create(far_agent *agent, far_peer *peer, far_kind kind, const far_block *blocks,
@@ -393,4 +407,79 @@ far_status far_list_describe(const far_list *list, far_list_info *info)
         .footprint = far_list_footprint(list),
     };
     return far_sized_write(info, &ours, sizeof ours, "far_list_info");
+}
+
+/* ---- Substitutes ---- */
+
+/* One selected block. */
+struct place {
+    far_region *region;
+    bool exact;
+    far_run block; /* with the stride of the run that it is in */
+};
+
+static struct place place_at(const far_selection *blocks, uint32_t position)
+{
+    uint32_t index = far_index_at(blocks->indices, position);
+    const far_list_run *run = far_list_run_of(blocks->list, index);
+    far_region *region = blocks->list->regions[run->region];
+    uint64_t address = region->view.address + run->offset + (index - run->first) * run->stride;
+    return (struct place){
+        region, run->exact, {.address = address, .length = run->length, .stride = run->stride}};
+}
+
+/* Under the lock of the peer's regions. Returns null if there is none. */
+static far_region *substitute_for(const far_selection *blocks, const struct place *place)
+{
+    if (place->exact)
+        return NULL;
+    far_region *older = far_region_map_find_older(&blocks->list->peer->regions, place->region,
+                                                  place->block.address, place->block.length);
+    bool serves = older && older->view.kind == place->region->view.kind &&
+                  !(older->view.flags & blocks->bans);
+    return serves ? older : NULL;
+}
+
+bool far_list_has_substitute(const far_selection *blocks, bool any_region)
+{
+    far_rwlock *lock = &blocks->list->peer->regions.lock;
+    bool found = false;
+    far_read_lock(lock);
+    for (uint32_t i = blocks->first; i < blocks->end && !found; i++) {
+        struct place place = place_at(blocks, i);
+        found =
+            (any_region || far_gate_closed(&place.region->gate)) && substitute_for(blocks, &place);
+    }
+    far_read_unlock(lock);
+    return found;
+}
+
+static far_status add_substitutes(struct builder *builder, const far_selection *blocks)
+{
+    for (uint32_t i = blocks->first; i < blocks->end; i++) {
+        struct place place = place_at(blocks, i);
+        far_region *older =
+            far_gate_closed(&place.region->gate) ? substitute_for(blocks, &place) : NULL;
+        far_region *region = older ? older : place.region;
+        if (!builder->region || region != builder->region)
+            FAR_TRY(index_region(builder, region));
+        builder->exact = place.exact;
+        FAR_TRY(append(builder, &place.block, 1));
+    }
+    return index_runs(builder->list);
+}
+
+far_status far_list_substitute(const far_selection *blocks, far_list **list)
+{
+    far_peer *peer = blocks->list->peer;
+    struct builder builder = {.list = calloc(1, sizeof(far_list))};
+    if (!builder.list)
+        return FAR_FAIL_MEMORY("a list");
+    builder.list->peer = peer;
+    builder.list->mapped = true;
+    far_read_lock(&peer->regions.lock);
+    far_status status = add_substitutes(&builder, blocks);
+    far_read_unlock(&peer->regions.lock);
+    far_table_clear(&builder.indices);
+    return finish(builder.list, status, list);
 }

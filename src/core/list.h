@@ -1,4 +1,5 @@
-/* Blocks that were resolved to regions, kept as strided runs. A finished list never changes. */
+/* Blocks that were resolved to regions, kept as strided runs. A finished list keeps its blocks and
+ * its regions for good. */
 #ifndef FAR_CORE_LIST_H
 #define FAR_CORE_LIST_H
 
@@ -10,8 +11,9 @@ typedef struct far_list_run {
     uint64_t offset; /* of its first block, in its region */
     uint64_t length;
     uint64_t stride;
-    uint32_t first;  /* the index of its first block */
-    uint32_t region; /* into the list's regions */
+    uint32_t first;       /* the index of its first block */
+    uint32_t region : 31; /* into the list's regions */
+    uint32_t exact : 1;   /* the caller named that region, so it has no substitute */
 } far_list_run;
 
 struct far_list {
@@ -19,9 +21,10 @@ struct far_list {
     uint32_t epoch;
     far_refs refs;
 
-    far_kind kind;  /* FAR_KIND_MEMORY only in an empty list */
-    bool mapped;    /* every region has an allocation */
-    uint32_t flags; /* those that any of its regions has */
+    far_kind kind;         /* FAR_KIND_MEMORY only in an empty list */
+    bool mapped;           /* every region has an allocation */
+    atomic_bool has_stale; /* a transfer has found a deregistered region in it */
+    uint32_t flags;        /* those that any of its regions has */
     uint32_t blocks;
     uint64_t gpus;   /* a bit for the ordinal of each GPU of this process that it has memory on */
     uint64_t length; /* of every block, or FAR_MIXED_LENGTHS */
@@ -51,12 +54,36 @@ far_status far_list_fill(far_list *list, far_peer *peer, far_kind kind, const fa
 far_status far_list_fill_within(far_list *list, far_peer *peer, far_region *region, uint64_t offset,
                                 uint64_t length);
 
+/* Some blocks of a list, as one side of a transfer uses them. When a block's region is
+ * deregistered, its *substitute* is the newest older region that covers the block and is still
+ * registered. That one covered the block when the list was made. There is none if it has one of the
+ * flags `bans`. */
+typedef struct far_selection {
+    far_list *list;
+    const uint32_t *indices; /* null stands for 0, 1, 2... */
+    uint32_t first;
+    uint32_t end;
+    uint32_t bans;
+} far_selection;
+
+/* Whether any of the blocks has a substitute and a closed region, or with `any_region` an open one.
+ */
+bool far_list_has_substitute(const far_selection *blocks, bool any_region);
+
+/* Makes a list of just these blocks, with the substitutes in place of the closed regions. */
+far_status far_list_substitute(const far_selection *blocks, far_list **list);
+
 /* Drops the regions, and keeps the arrays for the next use. */
 void far_list_empty(far_list *list);
 void far_list_free_arrays(far_list *list);
 size_t far_list_footprint(const far_list *list);
 
 void far_list_drop(far_list *list);
+
+static inline uint32_t far_index_at(const uint32_t *indices, uint32_t block)
+{
+    return indices ? indices[block] : block;
+}
 
 static inline const far_list_run *far_list_run_of(const far_list *list, uint32_t index)
 {

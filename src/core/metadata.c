@@ -289,6 +289,7 @@ static far_status make_plan(struct plan *plan, const far_metadata *metadata, far
 
 static void forget(far_region_map *map, far_region *region)
 {
+    far_gate_close(&region->gate);
     far_region_map_remove(map, region);
     far_region_drop(region);
 }

@@ -21,8 +21,9 @@ struct far_region {
 
     far_refs refs; /* its map's, and one for each list */
 
+    far_gate gate; /* a peer's region is closed once it is known to be deregistered */
+
     /* The rest is for the agent's own regions. */
-    far_gate gate;
     uint32_t epoch;
     bool hidden; /* made for one transfer: no address resolves to it, and no metadata lists it */
     far_agent *agent;
@@ -63,6 +64,12 @@ static inline uint32_t far_region_bans(far_operation operation)
 {
     return operation == FAR_READ ? FAR_REGION_NO_REMOTE_READ
                                  : FAR_REGION_NO_REMOTE_WRITE | FAR_REGION_READ_ONLY;
+}
+
+/* The same on the local side. */
+static inline uint32_t far_region_local_bans(far_operation operation)
+{
+    return operation == FAR_READ ? FAR_REGION_READ_ONLY : 0;
 }
 
 #endif

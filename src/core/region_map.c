@@ -12,6 +12,7 @@ struct search {
     uint64_t earliest_end;
     uint64_t generation; /* only newer regions count */
     far_region *found;
+    uint64_t ceiling; /* unless it is 0, only open regions of a lower generation count */
 };
 
 static int compare(uint64_t a, uint64_t b)
@@ -106,6 +107,13 @@ static uint64_t newest_below(const far_region *node, int side)
     return node->children[side] ? node->children[side]->newest : 0;
 }
 
+static bool counts(const far_region *node, const struct search *search)
+{
+    return generation_of(node) > search->generation &&
+           (!search->ceiling ||
+            (generation_of(node) < search->ceiling && !far_gate_closed(&node->gate)));
+}
+
 /* The newer side goes first, since what is found there may rule out all of the other. */
 static void look(far_region *node, struct search *search)
 {
@@ -115,7 +123,7 @@ static void look(far_region *node, struct search *search)
             node = node->children[space < 0];
             continue;
         }
-        if (end_of(node) >= search->earliest_end && generation_of(node) > search->generation) {
+        if (end_of(node) >= search->earliest_end && counts(node, search)) {
             search->generation = generation_of(node);
             search->found = node;
         }
@@ -211,8 +219,33 @@ far_region *far_region_map_next(const far_region_map *map, size_t *position)
 far_region *far_region_map_find(const far_region_map *map, const uint64_t *file, uint64_t address,
                                 uint64_t length)
 {
-    struct search search = {file != NULL, file ? *file : 0, address, address + length, 0, NULL};
+    struct search search = {file != NULL, file ? *file : 0, address, address + length, 0, NULL, 0};
     return search_map(map, &search);
+}
+
+far_region *far_region_map_find_older(const far_region_map *map, const far_region *region,
+                                      uint64_t address, uint64_t length)
+{
+    struct search search = {.in_file = region->view.kind == FAR_KIND_FILE,
+                            .file = region->file,
+                            .latest_start = address,
+                            .earliest_end = address + length,
+                            .ceiling = generation_of(region)};
+    return search_map(map, &search);
+}
+
+void far_region_map_retire(far_region_map *map, far_region *region)
+{
+    far_gate_close(&region->gate);
+    if (far_region_map_at(map, FAR_KEY_SLOT(region->view.key)) != region)
+        return;
+    far_region_map_remove(map, region);
+    if (far_region_map_find(map, NULL, region->view.address, region->view.length)) {
+        far_region_drop(region);
+        return;
+    }
+    region->children[0] = region->children[1] = NULL;
+    far_region_map_insert(map, region);
 }
 
 far_region *far_region_map_widest(const far_region_map *map, far_region *region)
@@ -222,15 +255,19 @@ far_region *far_region_map_widest(const far_region_map *map, far_region *region)
 
 bool far_region_map_touches(const far_region_map *map, uint64_t address, uint64_t length)
 {
-    struct search search = {false, 0, address + length - 1, address + 1, 0, NULL};
+    struct search search = {false, 0, address + length - 1, address + 1, 0, NULL, 0};
     return search_map(map, &search);
 }
 
 bool far_region_map_shadowed(const far_region_map *map, const far_region *region)
 {
-    struct search search = {
-        region->view.kind == FAR_KIND_FILE, region->file,          end_of(region) - 1,
-        region->view.address + 1,           generation_of(region), NULL};
+    struct search search = {region->view.kind == FAR_KIND_FILE,
+                            region->file,
+                            end_of(region) - 1,
+                            region->view.address + 1,
+                            generation_of(region),
+                            NULL,
+                            0};
     return search_map(map, &search);
 }
 

@@ -40,6 +40,14 @@ far_region *far_region_map_next(const far_region_map *map, size_t *position);
 far_region *far_region_map_find(const far_region_map *map, const uint64_t *file, uint64_t address,
                                 uint64_t length);
 
+/* The newest open region that is older than `region`, and covers a range inside it. */
+far_region *far_region_map_find_older(const far_region_map *map, const far_region *region,
+                                      uint64_t address, uint64_t length);
+
+/* Closes a peer's region that its owner has deregistered. It leaves the map only if another region
+ * covers it, so that its addresses stay stale and do not turn out of range. */
+void far_region_map_retire(far_region_map *map, far_region *region);
+
 /* The longest region of the same kind around a memory region that is writable if that is. */
 far_region *far_region_map_widest(const far_region_map *map, far_region *region);
 

@@ -5,6 +5,7 @@
 #include "core/agent.h"
 #include "core/route.h"
 #include "core/routing.h"
+#include "core/substitute.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -140,6 +141,11 @@ static void begin_phase(far_transfer *transfer)
         far_route_start(atomic_load(&transfer->run.route), transfer);
         break;
     case FAR_PHASE_DATA:
+        if (FAR_UNLIKELY(atomic_load_explicit(&transfer->run.substituting, memory_order_relaxed)))
+            far_substitutes_seek(transfer);
+        else
+            far_routing_start(transfer);
+        break;
     case FAR_PHASE_NOTIFY:
         far_routing_start(transfer);
         break;
@@ -161,7 +167,7 @@ static bool is_phase_done(const far_transfer *transfer)
 static bool start_afresh(far_transfer *transfer)
 {
     far_run_state *run = &transfer->run;
-    if (++run->reroutes > MOST_REROUTES) {
+    if (!atomic_load(&run->substituting) && ++run->reroutes > MOST_REROUTES) {
         far_transfer_order_stop(transfer,
                                 FAR_FAIL(FAR_ERR_NO_PATH, "every path handed the transfer on"));
         return false;

@@ -4,6 +4,7 @@
 #include "base/array.h"
 #include "base/sized.h"
 #include "core/agent.h"
+#include "core/substitute.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -56,6 +57,8 @@ static void leave_queue(far_transfer *transfer)
 /* The last reference may take the agent and its workers with it, so it goes last. */
 void far_transfer_recycle(far_transfer *transfer)
 {
+    if (FAR_UNLIKELY(transfer->replaced[0] || transfer->replaced[1]))
+        far_substitutes_drop(transfer);
     far_list *local = transfer->local;
     far_list *remote = transfer->remote;
     far_peer *peer = transfer->peer;
@@ -232,8 +235,7 @@ static far_status check_pairs(far_transfer *transfer)
 {
     const far_list *local = transfer->local;
     const far_list *remote = transfer->remote;
-    uint32_t local_bans =
-        local->flags & (transfer->operation == FAR_READ ? FAR_REGION_READ_ONLY : 0);
+    uint32_t local_bans = local->flags & far_region_local_bans(transfer->operation);
     uint32_t remote_bans = remote->flags & far_region_bans(transfer->operation);
     transfer->length = far_min(local->length, remote->length);
     if (local_bans || remote_bans || local->length != remote->length ||
@@ -241,6 +243,23 @@ static far_status check_pairs(far_transfer *transfer)
         __builtin_mul_overflow(transfer->length, transfer->blocks, &transfer->bytes))
         return check_each_pair(transfer, local_bans, remote_bans);
     return FAR_OK;
+}
+
+static bool has_stale(const far_list *list)
+{
+    return atomic_load_explicit(&list->has_stale, memory_order_relaxed);
+}
+
+/* A region that is known to be deregistered neither forbids the transfer nor costs it an attempt.
+ */
+static far_status check_blocks(far_transfer *transfer)
+{
+    far_status status = check_pairs(transfer);
+    if (FAR_UNLIKELY(status == FAR_ERR_PERMISSION || has_stale(transfer->local) ||
+                     has_stale(transfer->remote)) &&
+        far_substitutes_apply(transfer) == FAR_OK)
+        return check_pairs(transfer);
+    return status;
 }
 
 /* ---- The two ways to make one ---- */
@@ -271,7 +290,7 @@ static far_status complete(far_transfer *made, far_status status, const far_tran
                            far_transfer **transfer)
 {
     if (status == FAR_OK)
-        status = check_pairs(made);
+        status = check_blocks(made);
     if (status == FAR_OK)
         status = apply_options(made, given);
     if (status != FAR_OK) {

@@ -35,10 +35,13 @@ typedef struct far_run_state {
     far_phase phase;
     unsigned reroutes;
     bool flushed;
+    unsigned key_queries; /* how often the peer was asked which regions it still has */
+    bool stays_stale;     /* no substitute was found, so a stale chunk fails the run */
 
     _Atomic far_order order;
     atomic_bool rerouting;
-    atomic_bool phase_done; /* in a phase without data */
+    atomic_bool substituting; /* the run is rerouted in order to look for substitutes */
+    atomic_bool phase_done;   /* in a phase without data */
     _Atomic uint64_t bytes_done;
     _Atomic uint64_t progress; /* grows with each chunk that is done */
     far_route *_Atomic route;
@@ -79,6 +82,7 @@ struct far_transfer {
     far_peer *peer;
     far_list *local; /* held, unless they are `own` */
     far_list *remote;
+    far_list *replaced[2]; /* the first `local` and `remote`, once they have substitutes; or null */
     const uint32_t *local_indices; /* null stands for 0, 1, 2... */
     const uint32_t *remote_indices;
     uint32_t blocks;
@@ -134,11 +138,6 @@ static inline far_state far_transfer_state(const far_transfer *transfer)
 {
     return (far_state)(atomic_load_explicit(&transfer->state, memory_order_acquire) &
                        ~FAR_STATE_SLEEPERS);
-}
-
-static inline uint32_t far_index_at(const uint32_t *indices, uint32_t block)
-{
-    return indices ? indices[block] : block;
 }
 
 static inline bool far_transfer_stopping(const far_transfer *transfer)

@@ -99,6 +99,74 @@ static void the_newest_region_decides(void)
     pair_verify(inside);
 }
 
+/* The transfers are made while the views are the newest regions, and the initiator is never told
+ * that the owner's have gone. One view lies under another, and one outlasts the others. */
+static void the_pool_serves_a_deregistered_view(void)
+{
+    pair *two = pair_open((pair_shape){0});
+    for (int local = 0; local <= 1; local++) {
+        buffer *side = local ? two->local : two->remote;
+        uint64_t half = side->place.length / 2;
+        far_region *under = buffer_register(side, 0, half, 0);
+        far_region *over = buffer_register(side, 0, half, 0);
+        far_region *beside = buffer_register(side, half, half, 0);
+        pair_meet(two);
+        plan *tiny = plan_create(this_operation(), two->local, two->peer, two->remote, 1);
+        plan_add(tiny, 8, 8, 8);
+        job *jobs[] = {job_create(pair_bulk_plan(two), NULL), job_create(tiny, NULL)};
+        check_ok(node_deregister(side->owner, under));
+        check_ok(node_deregister(side->owner, over));
+        for (int round = 0; round < 2; round++) {
+            for (size_t i = 0; i < FAR_COUNT(jobs); i++) {
+                buffer_fill(plan_source(jobs[i]->plan));
+                check_ok(job_post(jobs[i]));
+                check_ok(job_wait(jobs[i], PATIENCE));
+                plan_apply(jobs[i]->plan);
+                buffer_check(two->local);
+                buffer_check(two->remote);
+            }
+            if (round == 0)
+                check_ok(node_deregister(side->owner, beside));
+        }
+        pair_verify(pair_bulk_plan(two));
+    }
+}
+
+/* Neither a pool that came later serves the block, nor one that has gone, nor one that forbids the
+ * access. */
+static void no_other_pool_serves_a_deregistered_view(void)
+{
+    enum { NEWER, GONE, FORBIDDING, POOLS };
+    pair *two = pair_open((pair_shape){0});
+    for (int turn = 0; turn < 2 * POOLS; turn++) {
+        int pool = turn / 2;
+        buffer *side = turn % 2 ? two->local : two->remote;
+        plan *moves = plan_create(this_operation(), two->local, two->peer, two->remote, 1);
+        plan_add(moves, 8, 8, 100);
+        if (pool == FORBIDDING && side != plan_destination(moves))
+            continue;
+        buffer_close(side);
+        if (pool != NEWER)
+            buffer_open(side, pool == FORBIDDING ? FAR_REGION_READ_ONLY : 0);
+        far_region *view = buffer_register(side, 0, 4096, 0);
+        pair_meet(two);
+        job *moving = job_create(moves, NULL);
+        if (pool == GONE)
+            buffer_close(side);
+        if (pool == NEWER) {
+            buffer_open(side, 0);
+            pair_meet(two);
+        }
+        check_ok(node_deregister(side->owner, view));
+        check_stale(moving);
+        check_stale(moving);
+        if (pool == FORBIDDING)
+            buffer_close(side);
+        if (pool != NEWER)
+            buffer_open(side, 0);
+    }
+}
+
 static void a_restarted_owner_is_a_new_peer(void)
 {
     pair *two = pair_open((pair_shape){0});
@@ -210,6 +278,8 @@ const promise key_promises[] = {
     PROMISE(a_list_keeps_the_keys_that_it_was_made_with, EACH_WAY),
     PROMISE(old_metadata_opens_no_new_region, EACH_WAY | TWO_AGENTS),
     PROMISE(the_newest_region_decides, ANY_SETUP),
+    PROMISE(the_pool_serves_a_deregistered_view, EACH_WAY),
+    PROMISE(no_other_pool_serves_a_deregistered_view, EACH_WAY),
     PROMISE(a_restarted_owner_is_a_new_peer, EACH_WAY | TWO_AGENTS),
     PROMISE(remote_permissions_hold, EACH_WAY | TWO_AGENTS),
     PROMISE(a_region_closed_to_peers_serves_its_own_agent, EACH_WAY),
