@@ -129,7 +129,8 @@ FAR_API far_status far_region_register_blocks(far_agent *agent, const struct far
 
 /* Closes a region and frees its handle. On return no transfer will write to it, and no read that
  * overlapped the call is reported as done, so the memory may be reused or freed. Transfers that
- * still need it fail with FAR_ERR_STALE. Blocks while a disk or GPU operation on it drains. */
+ * still need it fail with FAR_ERR_STALE. Blocks while a disk or GPU operation on it drains.
+ * Memory that also lies in an older region stays open through that one, which takes over. */
 FAR_API far_status far_region_deregister(far_region *region);
 
 typedef struct far_region_info {
