@@ -109,7 +109,16 @@ enum far_chunk_flags {
     FAR_CHUNK_DURABLE = 1 << 2, /* its transfer has FAR_TRANSFER_DURABLE */
     FAR_CHUNK_RETRIED = 1 << 3,
     FAR_CHUNK_REPEATABLE = 1 << 4, /* a call that may be sent again once it has stopped */
+
+    /* A backend may ignore these two. A harmless message may take effect at any later time, so it
+     * stops as a read does. An unconfirmed one is a harmless notification with the number 0. It is
+     * done once it is in a connection, behind the earlier ones, from which the peer can take it
+     * even after this process has ended. The core finds out if it is lost. */
+    FAR_CHUNK_HARMLESS = 1 << 5,
+    FAR_CHUNK_UNCONFIRMED = 1 << 6,
 };
+
+#define FAR_MAX_UNCONFIRMED (1U << 14) /* bytes in such a message */
 
 typedef struct far_chunk {
     far_chunk_kind kind;
@@ -335,7 +344,8 @@ FAR_API far_status far_region_admit(far_agent *agent, uint64_t key, far_operatio
                                     far_region **region);
 
 /* Queues a notification, unless the session has had this number. The sender will never again send
- * one below `floor`, provided that all notifications of a session take one route. */
+ * one below `floor`, provided that all notifications of a session take one route. Gives
+ * FAR_ERR_LIMIT if the queue is full. */
 FAR_API far_status far_session_notify(far_session *session, uint64_t number, uint64_t floor,
                                       const void *message, size_t length);
 

@@ -32,7 +32,7 @@ struct far_block;
 #define FAR_MAX_NAME 255                /* bytes in an agent's name */
 #define FAR_MAX_REGIONS (1U << 22)      /* regions registered with one agent at a time */
 #define FAR_MAX_BLOCKS 0x7fffffffU      /* blocks in a list, and in a transfer */
-#define FAR_MAX_NOTIFICATION (1U << 20) /* bytes in a notification */
+#define FAR_MAX_NOTIFICATION (1U << 26) /* bytes in a notification */
 
 /* As the timeout of a wait: no limit. A timeout of zero only looks. */
 #define FAR_FOREVER UINT64_MAX
@@ -44,6 +44,7 @@ FAR_API far_status far_agent_create(const char *name, const far_agent_options *o
                                     far_agent **agent);
 
 /* Cancels the agent's transfers, removes its peers, deregisters its regions and stops its threads.
+ * It first lets posted notifications arrive, for as long as their peers make progress.
  * Its region and peer handles go with it. Lists, transfers and queues are still released by their
  * own calls, before or after this one; afterwards they refuse new work with FAR_ERR_CLOSED. */
 FAR_API far_status far_agent_destroy(far_agent *agent);
@@ -60,7 +61,7 @@ typedef struct far_agent_info {
     uint64_t transfers_failed; /* cancelled and timed out ones too */
     uint64_t bytes_done;       /* of the transfers that this agent posted */
     uint64_t notifications_received;
-    uint64_t notifications_dropped; /* because the queue was full */
+    uint64_t notifications_dropped; /* refused, as the queue was full; their senders were told */
     uint64_t workers;               /* that threads have used; one that exits passes its own on */
 } far_agent_info;
 
@@ -168,7 +169,8 @@ FAR_API far_status far_peer_add(far_agent *agent, const void *blob, size_t lengt
 FAR_API far_status far_peer_find(far_agent *agent, const char *name, far_peer **peer);
 
 /* Cancels the transfers to a peer, disconnects, unmaps its memory and frees the handle, however
- * often it was added. That peer's own transfers towards this agent go on. */
+ * often it was added. That peer's own transfers towards this agent go on, and the notifications
+ * that were posted to it still arrive. */
 FAR_API far_status far_peer_remove(far_peer *peer);
 
 /* Forgets a peer's regions, and keeps its handle and its connections: the next blob starts afresh.
@@ -244,6 +246,9 @@ enum far_transfer_flags {
     FAR_TRANSFER_AFTER_STREAM = 1 << 2, /* start once the work now queued on `stream` is done */
     FAR_TRANSFER_DURABLE = 1 << 3,      /* a write to a file is done only once it is on the disk */
     FAR_TRANSFER_REGISTERED_ONLY = 1 << 4, /* refuse local blocks that are in no region */
+
+    /* Done once the last byte has landed: the notification follows as from far_notify_post. */
+    FAR_TRANSFER_POST_NOTIFICATION = 1 << 8,
 };
 
 typedef struct far_transfer_options {
@@ -317,6 +322,9 @@ FAR_API far_status far_transfer_wait(far_transfer *transfer, uint64_t timeout);
  * FAR_PENDING says that a disk or GPU operation is still draining after a second. */
 FAR_API far_status far_transfer_cancel(far_transfer *transfer);
 
+/* Has a transfer stop, and does not wait for its end. Many stop in the time of one that way. */
+FAR_API far_status far_transfer_cancel_async(far_transfer *transfer);
+
 /* Cancels the transfer if it runs, waits until it has ended, and frees it and its queued event. */
 FAR_API far_status far_transfer_release(far_transfer *transfer);
 
@@ -353,9 +361,25 @@ FAR_API far_status far_transfer_describe(far_transfer *transfer, far_transfer_in
 FAR_API far_status far_transfer_results(far_transfer *transfer, size_t first, size_t count,
                                         far_status *results);
 
-/* Sends a notification alone, and waits until the peer's queue has it or has counted it as dropped.
- * No order is promised among notifications that are under way together. */
+/* ---- Notifications ------------------------------------------------------------------------- */
+
+/* Sends a notification alone, and waits until the peer's queue has it. Gives FAR_ERR_LIMIT if that
+ * is full. No order is promised among notifications that are under way together. */
 FAR_API far_status far_notify(far_agent *agent, far_peer *peer, const void *message, size_t length);
+
+/* Takes a copy of a notification, and does not wait for the peer. With FAR_OK it arrives once, and
+ * after those that were posted to that peer before it, unless the peer dies or revokes this agent.
+ * That holds however long the peer is stopped or its queue is full. What has reached a connection
+ * also arrives if this process has ended by then.
+ *
+ * Gives FAR_ERR_LIMIT once what waits for the peer exceeds what is free of `notification_memory`,
+ * and the cause if the peer is known to be out of reach. */
+FAR_API far_status far_notify_post(far_agent *agent, far_peer *peer, const void *message,
+                                   size_t length);
+
+/* Waits until the peer's queue has all that was posted to it. Gives FAR_PENDING when `timeout` runs
+ * out, and an error if any notification was given up since the last call. */
+FAR_API far_status far_notify_flush(far_agent *agent, far_peer *peer, uint64_t timeout);
 
 /* ---- Queues -------------------------------------------------------------------------------- */
 

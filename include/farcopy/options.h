@@ -23,7 +23,7 @@ typedef struct far_agent_options {
     uint64_t timeout;        /* a transfer fails after this long without progress; or FAR_OFF */
     const char *log;         /* off, error, warn, info, debug or trace; for the whole process */
     const char *backend_dir; /* a folder of further backends */
-    uint64_t notification_memory; /* bytes of unread notifications before new ones are dropped */
+    uint64_t notification_memory; /* bytes of unread notifications, and again of undelivered ones */
 
     uint64_t threads;        /* that copy */
     const char *affinity;    /* their processors, such as "0-3,8" */

@@ -63,7 +63,8 @@ _SWITCHED_OFF = ("0", "n", "no", "off", "false", "disable")
 _FEW_BLOCKS = 64
 
 # A caller that asks about one transfer again within _SPINNING seconds has nothing else to do. It is
-# held until the end, for _NAP at most, so that its processor copies and does not run Python.
+# held until the end, for _NAP at most, so that its processor copies and does not run Python. That
+# goes on only while bytes land, so a stalled peer holds nobody.
 _SPINNING = 20e-6
 _NAP = 1e-3
 
@@ -345,23 +346,21 @@ class nixlAgent:
             raise nixlInvalidParamError("there are no indices")
 
         chosen = self._backends[handle]
-        message = _message(chosen, notif_msg) if notif_msg else None
+        notifying = _notifying(chosen, notif_msg) if notif_msg else {}
         make = chosen.registry.agent.make_transfer
         way, here, there = _OPERATIONS[operation], local.lists[handle], other.lists[handle]
         try:
             try:
-                transfer = make(
-                    way, here, local_indices, there, remote_indices, notification=message
-                )
+                transfer = make(way, here, local_indices, there, remote_indices, **notifying)
             except TypeError:
                 ours, theirs = as_indices(local_indices), as_indices(remote_indices)
-                transfer = make(way, here, ours, there, theirs, notification=message)
+                transfer = make(way, here, ours, there, theirs, **notifying)
         except farcopy.RangeError as error:
             raise translate(error, nixlInvalidParamError) from error
         except farcopy.Error as error:
             raise translate(error) from error
         number = next(_handles)
-        self._requests[number] = Request(transfer, chosen, other.remote, blocks)
+        self._requests[number] = Request(transfer, way, chosen, other.remote, blocks)
         return number
 
     def createXferReq(
@@ -392,15 +391,15 @@ class nixlAgent:
                 if not remote.peer:
                     failure = failure or nixlInvalidParamError(f"{chosen.name} needs a file")
                 continue
-            message = _message(chosen, notif_msg) if notif_msg else None
+            notifying = _notifying(chosen, notif_msg) if notif_msg else {}
             agent, way = chosen.registry.agent, _OPERATIONS[operation]
             try:
-                transfer = create_transfer(agent, way, here, remote, there, kind, message)
+                transfer = create_transfer(agent, way, here, remote, there, kind, notifying)
             except nixlNotFoundError as error:
                 failure = error
                 continue
             number = next(_handles)
-            self._requests[number] = Request(transfer, chosen, remote, len(here))
+            self._requests[number] = Request(transfer, way, chosen, remote, len(here))
             return number
         raise failure or nixlNotFoundError(
             f"no backend joins {local_descs._type.name} with {kind.name} of {remote}"
@@ -421,7 +420,7 @@ class nixlAgent:
             raise remote.gone()
         try:
             if notif_msg:
-                transfer.configure(notification=_message(request.backend, notif_msg))
+                transfer.configure(**_notifying(request.backend, notif_msg))
             transfer.post()
             request.posted = True
             if remote.removed:  # by another thread, which may have missed this post
@@ -429,7 +428,7 @@ class nixlAgent:
             done = request.blocks <= _FEW_BLOCKS and transfer.test()
         except farcopy.Error as error:
             raise translate(error) from error
-        request.running = not done
+        request.running, request.bytes_seen = not done, -1
         return NIXL_SUCCESS if done else NIXL_IN_PROG
 
     def getXferStatus(self, reqh: int, /) -> nixl_status_t:
@@ -440,7 +439,7 @@ class nixlAgent:
             if not request.running:
                 return NIXL_SUCCESS if request.transfer.test() else NIXL_IN_PROG
             spinning = self._last_polled == reqh and time.monotonic() < self._polled_at + _SPINNING
-            if not request.transfer.wait(_NAP if spinning else 0):
+            if not request.transfer.wait(_NAP if spinning and request.has_moved() else 0):
                 self._last_polled, self._polled_at = reqh, time.monotonic()
                 return NIXL_IN_PROG
             request.running = False
@@ -507,7 +506,7 @@ class nixlAgent:
             raise nixlBackendError("a backend for files has no notifications")
         remote = network.find(remote_agent)
         try:
-            network.notify(remote, as_bytes(msg))
+            network.agent.post_notification(remote.peer, as_bytes(msg))
         except farcopy.Error as error:
             raise translate(error) from error
         return NIXL_SUCCESS
@@ -582,7 +581,8 @@ def _reaches(backend: Backend, remote: Remote, kind: nixl_mem_t) -> bool:
     return not backend.plugin.path or (kind is FILE_SEG and not remote.peer)
 
 
-def _message(backend: Backend, text: Text) -> bytes:
+def _notifying(backend: Backend, text: Text) -> dict[str, Any]:
+    """The options of a transfer that is done without waiting for its notification."""
     if backend.plugin.path:
         raise nixlBackendError(f"{backend.name} has no notifications")
-    return as_bytes(text)
+    return {"notification": as_bytes(text), "post_notification": True}

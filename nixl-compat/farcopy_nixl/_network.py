@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import farcopy
 
+from ._background import Background
 from ._constants import DEFAULT_COMM_PORT
 from ._errors import (
     nixlInvalidParamError,
@@ -16,7 +17,6 @@ from ._errors import (
     nixlNotFoundError,
     translate,
 )
-from ._outbox import Outbox
 from ._registry import Registry
 from ._text import Text, as_bytes, as_str
 from .logging import get_logger
@@ -24,15 +24,9 @@ from .logging import get_logger
 _NVIDIA_MAGIC = b"nixlSerDes|"
 _FORGET_ME = b"farcopy-nixl forget\0"  # sent to a listener, followed by the sender's name
 
-# How long a notification holds its caller before it goes on in the background.
-_NOTIFY_PATIENCE = 0.05
-
 # How long the connections to a removed peer stay open. Ray removes a peer and adds it again between
 # fetches, and connecting costs ten times what the rest of a small fetch does.
 LINGER = 0.5
-
-# How long a closing agent waits for the notifications that are still under way.
-_CLOSING_PATIENCE = 1
 
 # Smaller transfers show latency, and not speed.
 _LEAST_SAMPLE = 256 << 10
@@ -69,7 +63,7 @@ class Network:
         self.itself = Remote(name)
         self._remotes = {name: self.itself}
         self._notifications = self.agent.queue()
-        self._outbox = Outbox()
+        self._background = Background()
         self._cancel = cancel
         self._lingering: dict[farcopy.Peer, float] = {}  # until when, earliest first
         self._sweeping = False
@@ -78,9 +72,6 @@ class Network:
 
     def close(self) -> None:
         """This object may outlive its owner in a thread, but the regions must not."""
-        deadline = time.monotonic() + _CLOSING_PATIENCE
-        for remote in list(self._remotes.values()):
-            self._outbox.flush(remote, max(deadline - time.monotonic(), 0))
         if self._listener:
             self._listener.release()
         self.agent.close()
@@ -116,11 +107,10 @@ class Network:
         )
 
     def remove(self, name: Text) -> None:
-        """Lets the notifications that were sent to it arrive, and cancels the transfers."""
+        """Cancels the transfers to it. The notifications that were sent to it still arrive."""
         remote = self._remotes.get(as_str(name))
         if not remote or not remote.peer:
             return
-        self._outbox.flush(remote)
         remote.removed = True
         self._cancel(remote)
         with self._lock:
@@ -135,7 +125,7 @@ class Network:
     def _linger(self, peer: farcopy.Peer) -> None:
         peer.forget()
         if not self._sweeping:
-            self._outbox.submit("removed peers", self._sweep)
+            self._background.submit("removed peers", self._sweep)
             self._sweeping = True
         self._lingering[peer] = time.monotonic() + LINGER
 
@@ -158,16 +148,6 @@ class Network:
         return sum(rail.speed for rail in rails if rail.up) or remote.speed
 
     # Notifications
-
-    def notify(self, remote: Remote, message: bytes) -> None:
-        """Keeps their order, and does not let a stalled peer hold the caller."""
-        transfer = self.agent.create_transfer(
-            farcopy.WRITE, (), remote.peer, (), notification=message
-        )
-        if self._outbox.is_busy(remote):
-            self._outbox.submit(remote, lambda: transfer.post().wait())
-        elif not transfer.post().wait(_NOTIFY_PATIENCE):
-            self._outbox.submit(remote, transfer.wait)
 
     def take_notifications(self, into: dict[str, list[bytes]]) -> None:
         for sender, _, message in self._notifications.wait(0):
@@ -198,14 +178,16 @@ class Network:
     def send(self, host: Text, port: int, blob: bytes) -> None:
         address = _address(host, port)
         job = functools.partial(farcopy.send_metadata, *address, blob, wait=True)
-        self._outbox.submit(address, job)
+        self._background.submit(address, job)
 
     def send_farewell(self, host: Text, port: int) -> None:
         self.send(host, port, _FORGET_ME + as_bytes(self.itself.name))
 
     def fetch(self, host: Text, port: int) -> None:
         address = _address(host, port)
-        self._outbox.submit(address, lambda: self.load(farcopy.fetch_metadata(*address, wait=True)))
+        self._background.submit(
+            address, lambda: self.load(farcopy.fetch_metadata(*address, wait=True))
+        )
 
 
 def _address(host: Text, port: int) -> tuple[str, int]:

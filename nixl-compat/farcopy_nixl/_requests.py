@@ -1,6 +1,7 @@
 """What the raw agent's integer handles stand for: prepared lists and transfers."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -34,18 +35,28 @@ class Prepared(NamedTuple):
 @dataclass(slots=True)
 class Request:
     transfer: farcopy.Transfer
+    operation: farcopy.Operation
     backend: Backend
     remote: Remote
     blocks: int
     posted: bool = False
     running: bool = False  # as far as the caller has been told
+    bytes_seen: int = -1
+
+    def has_moved(self) -> bool:
+        """Whether bytes have landed since the last call, or this is the first since the post."""
+        before, self.bytes_seen = self.bytes_seen, self.transfer.bytes_done
+        return self.bytes_seen > before
 
 
 def cancel_to(requests: dict[int, Request], remote: Remote) -> None:
-    for request in requests.copy().values():
-        if request.remote is remote:
-            with contextlib.suppress(farcopy.ClosedError, farcopy.ForkedError):
-                request.transfer.cancel()
+    """A read has ended on return. A write's end needs the peer, and is not waited for."""
+    doomed = [request for request in requests.copy().values() if request.remote is remote]
+    steps: list[Callable[[], object]] = [request.transfer.cancel_async for request in doomed]
+    steps += [request.transfer.cancel for request in doomed if request.operation is farcopy.READ]
+    for step in steps:
+        with contextlib.suppress(farcopy.ClosedError, farcopy.ForkedError):
+            step()
 
 
 def create_list(
@@ -70,12 +81,12 @@ def create_transfer(
     remote: Remote,
     rows: np.ndarray,
     kind: nixl_mem_t,
-    message: bytes | None,
+    options: dict[str, Any],
 ) -> farcopy.Transfer:
     """Only after a failure does Python look at the blocks."""
     try:
         return agent.create_transfer(
-            operation, local, remote.peer, rows, notification=message, remote_kind=KINDS[kind]
+            operation, local, remote.peer, rows, remote_kind=KINDS[kind], **options
         )
     except farcopy.Error as error:
         if not np.array_equal(local[:, 1], rows[:, 1]):
@@ -85,7 +96,7 @@ def create_transfer(
             unknown = isinstance(error, (farcopy.MismatchError, farcopy.InvalidError))
             raise translate(error, nixlNotFoundError if unknown else None) from error
     # An empty registration has no region for an empty block to lie in.
-    return create_transfer(agent, operation, local[full], remote, rows[full], kind, message)
+    return create_transfer(agent, operation, local[full], remote, rows[full], kind, options)
 
 
 def as_indices(given: Any) -> np.ndarray:

@@ -79,6 +79,7 @@ class _TransferOptions(TypedDict, total=False):
     fallback: bool
     """False: fail where the best path is denied."""
     durable: bool
+    post_notification: bool
     """A write to a file is done only once it is on the disk."""
     remote_kind: Kind
     """Kind.FILE where the remote blocks are rows that name files, and there is no list."""
@@ -259,6 +260,10 @@ class Agent(_Handle):
         self, peer: Peer | None, message: Buffer | str, *, timeout: float | None = None
     ) -> None:
         """Sends a notification alone, and waits until the peer has it."""
+    def post_notification(self, peer: Peer | None, message: Buffer | str) -> None:
+        """Sends a notification in the background. It arrives once, and in order."""
+    def flush_notifications(self, peer: Peer | None, timeout: float | None = None) -> bool:
+        """Waits until the peer has all that was posted to it. False if the time ran out."""
     def queue(self) -> Queue[Notification]:
         """A handle for the queue where this agent's notifications arrive."""
     def create_queue(self) -> Queue[Completion]:
@@ -363,6 +368,8 @@ class Transfer(_Handle):
     def queue(self) -> Queue[Completion] | None: ...
     @property
     def tag(self) -> Any: ...
+    @property
+    def bytes_done(self) -> int: ...
     def configure(self, **options: Unpack[_TransferOptions]) -> None:
         """Replaces all options of a transfer that is not running."""
     def post(self) -> Self:
@@ -371,6 +378,8 @@ class Transfer(_Handle):
         """True once it is done, and False while it runs. Raises if it failed."""
     def wait(self, timeout: float | None = None) -> bool:
         """Like test, but waits for up to `timeout`. After False the transfer goes on."""
+    def cancel_async(self) -> None:
+        """Has it stop, and does not wait for its end."""
     def cancel(self) -> bool:
         """Stops it. False says that a disk or GPU operation is still draining."""
     def release(self) -> None:

@@ -68,6 +68,8 @@ bool settings_in(settings *self, handle *agent, PyObject *const *given)
            text_in(given[SETTING_PATHS], "paths", &self->paths, &options->paths) &&
            flag_in(given[SETTING_FALLBACK], false, FAR_TRANSFER_NO_FALLBACK, &options->flags) &&
            flag_in(given[SETTING_DURABLE], true, FAR_TRANSFER_DURABLE, &options->flags) &&
+           flag_in(given[SETTING_POST_NOTIFICATION], true, FAR_TRANSFER_POST_NOTIFICATION,
+                   &options->flags) &&
            kind_in(given[SETTING_REMOTE_KIND], "remote_kind", &options->remote_kind);
 }
 

@@ -6,7 +6,7 @@
 
 #define SETTING_NAMES                                                                              \
     "notification", "timeout", "deadline", "queue", "tag", "stream", "paths", "fallback",          \
-        "durable", "remote_kind"
+        "durable", "remote_kind", "post_notification"
 
 enum {
     SETTING_NOTIFICATION,
@@ -19,6 +19,7 @@ enum {
     SETTING_FALLBACK,
     SETTING_DURABLE,
     SETTING_REMOTE_KIND,
+    SETTING_POST_NOTIFICATION,
     SETTINGS
 };
 

@@ -167,6 +167,15 @@ static PyObject *wait_for_end(PyObject *self, PARAMETERS)
     return timeout_in(ARGUMENTS, &timeout) ? wait_up_to(self, timeout) : NULL;
 }
 
+static PyObject *cancel_async(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    library_call call;
+    return CALL_BEGIN(&call, true, (handle *)self) &&
+                   call_finish(&call, far_transfer_cancel_async(native_of((handle *)self)))
+               ? Py_NewRef(Py_None)
+               : NULL;
+}
+
 static PyObject *cancel(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     library_call call;
@@ -243,6 +252,13 @@ static PyObject *get_queue(PyObject *self, void *Py_UNUSED(unused))
     return Py_NewRef(queue ? queue : Py_None);
 }
 
+static PyObject *get_bytes_done(PyObject *self, void *Py_UNUSED(unused))
+{
+    far_transfer_info info = FAR_INIT(info);
+    return read_info((transfer_handle *)self, &info) ? PyLong_FromUnsignedLongLong(info.bytes_done)
+                                                     : NULL;
+}
+
 static PyObject *get_tag(PyObject *self, void *Py_UNUSED(unused))
 {
     PyObject *tag = ((transfer_handle *)self)->tag;
@@ -294,6 +310,7 @@ static PyMethodDef methods[] = {
     PLAIN_METHOD("post", post, "Starts it, or starts it again, and returns it."),
     PLAIN_METHOD("test", test, "True once it is done, False while it runs. Raises if it failed."),
     METHOD("wait", wait_for_end, "($self, timeout=None)", "Like test, but waits up to `timeout`."),
+    PLAIN_METHOD("cancel_async", cancel_async, "Has it stop, and does not wait for its end."),
     PLAIN_METHOD("cancel", cancel, "Stops it. False says that it is still draining."),
     PLAIN_METHOD("release", handle_close_method, "Cancels it if it runs, and frees it."),
     PLAIN_METHOD("describe", describe, "Its state, path, sizes and times."),
@@ -303,6 +320,7 @@ static PyMethodDef methods[] = {
 
 static PyGetSetDef properties[] = {
     {"queue", get_queue, NULL, "The queue that it was given, or None.", NULL},
+    {"bytes_done", get_bytes_done, NULL, "How many bytes have landed so far.", NULL},
     {"tag", get_tag, NULL, "The tag that it was given, or None.", NULL},
     {0},
 };

@@ -43,5 +43,7 @@ PyObject *agent_create_transfer(PyObject *self, PARAMETERS);
 PyObject *agent_read(PyObject *self, PARAMETERS);
 PyObject *agent_write(PyObject *self, PARAMETERS);
 PyObject *agent_notify(PyObject *self, PARAMETERS);
+PyObject *agent_post_notification(PyObject *self, PARAMETERS);
+PyObject *agent_flush_notifications(PyObject *self, PARAMETERS);
 
 #endif

@@ -13,8 +13,13 @@
 typedef struct far_channel {
     int descriptor; /* or -1 */
     int error;      /* the errno value that ended it; 0 for the end of the stream */
+    bool keeps_input;
     struct far_tls *tls;
 } far_channel;
+
+/* For input that must be read even if its sender ends while this process is stopped. The kernel
+ * gets room for megabytes of it, and output to an end that has gone is discarded and no error. */
+void far_channel_keep_input(far_channel *channel);
 
 /* From here on all is encrypted. `key` has FAR_SECRET_BYTES. */
 far_status far_channel_secure(far_channel *channel, const uint8_t *key, bool accepting);

@@ -6,7 +6,7 @@
 #include "base/channel.h"
 
 enum {
-    FAR_WIRE_VERSION = 1,
+    FAR_WIRE_VERSION = 2,
     FAR_GREETING_BYTES = 64,
     FAR_CHOICE_BYTES = 8,
     FAR_HELLO_BYTES = 344,

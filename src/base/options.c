@@ -50,7 +50,7 @@ static const struct option table[] = {
      "off, error, warn, info, debug or trace, for the whole process; unset: warn"},
     {NAMED(backend_dir, BACKEND_DIR), IS_TEXT, "", "a folder of further backends to load"},
     {NAMED(notification_memory, NOTIFICATION_MEMORY), WITHIN(SIZE, FAR_KIB, FAR_GIB << 10),
-     "256MiB", "unread notifications that are kept before new ones are dropped"},
+     "256MiB", "the most that unread notifications take, and that undelivered ones do"},
 
     {NAMED(threads, THREADS), WITHIN(COUNT, 1, 256), "",
      "threads that copy; unset: the processors that affinity and cgroup allow, up to 8"},

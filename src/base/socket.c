@@ -135,6 +135,14 @@ bool far_socket_source(const far_address *to, far_address *from)
     return found;
 }
 
+/* Linux grows the buffer to hold the low-water mark, and leaves it so. SO_RCVBUF would be capped at
+ * net.core.rmem_max, which is far lower, and would stop the buffer from growing any further. */
+void far_socket_widen_input(int descriptor)
+{
+    tune(descriptor, SOL_SOCKET, SO_RCVLOWAT, INT32_MAX);
+    tune(descriptor, SOL_SOCKET, SO_RCVLOWAT, 1);
+}
+
 void far_socket_abort(int descriptor)
 {
     struct linger at_once = {.l_onoff = 1};

@@ -27,6 +27,9 @@ int far_socket_error(int descriptor);
 /* The address that the routing table would send from. Sends nothing. */
 bool far_socket_source(const far_address *to, far_address *from);
 
+/* Has the kernel take as much unread input as it allows: half of net.ipv4.tcp_rmem's maximum. */
+void far_socket_widen_input(int descriptor);
+
 /* Makes the close a reset: what is unsent is dropped, and the port is free at once. */
 void far_socket_abort(int descriptor);
 

@@ -79,6 +79,7 @@ static void stop(far_agent *agent)
         far_loop_destroy(agent->loop);
 
     far_sessions_free(&agent->sessions);
+    far_reassemblies_free(&agent->reassemblies);
     if (agent->queue) {
         far_queue_close(agent->queue);
         far_queue_drop(agent->queue);
@@ -106,6 +107,7 @@ far_status far_agent_create(const char *name, const far_agent_options *options, 
     far_workers_init(&made->workers);
     far_peers_init(&made->peers);
     far_sessions_init(&made->sessions);
+    far_reassemblies_init(&made->reassemblies);
 
     far_status status = start(made, name, options);
     if (status != FAR_OK) {

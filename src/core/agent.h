@@ -8,6 +8,7 @@
 #include "core/backends.h"
 #include "core/call.h"
 #include "core/peer.h"
+#include "core/reassembly.h"
 #include "core/session.h"
 #include "core/worker.h"
 
@@ -31,6 +32,8 @@ struct far_agent {
     far_peer *self; /* has the agent's identity, addresses and regions */
     far_peers peers;
     far_sessions sessions;
+    far_reassemblies reassemblies;
+    _Atomic uint64_t outbox_memory; /* that all peers' outboxes take */
     far_service *_Atomic service;
 
     far_mutex closing_regions; /* held throughout far_regions_close */

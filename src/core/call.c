@@ -1,6 +1,5 @@
 #include "core/call.h"
 
-#include "base/array.h"
 #include "core/agent.h"
 #include "core/substitute.h"
 #include "core/transfer.h"
@@ -32,17 +31,10 @@ far_status far_call_make(far_peer *peer, const far_call *call, far_transfer **tr
     size_t length = call->head_length + call->body_length;
     far_transfer *made = NULL;
     FAR_TRY(check_lengths(length, call->reply_length));
-    FAR_TRY(far_transfer_create(peer->agent, FAR_WRITE, NULL, peer, NULL, 0, NULL, &made));
-    far_status status = FAR_RESERVE(made->notification, made->notification_capacity, length);
-    if (status != FAR_OK) {
-        far_transfer_recycle(made);
-        return status;
-    }
+    FAR_TRY(far_transfer_create_message(peer, length, &made));
     memcpy(made->notification, call->head, call->head_length);
     if (call->body_length)
         memcpy(made->notification + call->head_length, call->body, call->body_length);
-    made->notification_length = length;
-    made->notifies = true;
     made->calls = true;
     made->repeatable = call->repeatable;
     made->reply = call->reply;

@@ -11,6 +11,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+static void retire(far_task *task);
+
 far_status far_peer_create(far_agent *agent, const far_identity *identity, far_peer **peer)
 {
     size_t name_size = strlen(identity->name) + 1;
@@ -25,6 +27,7 @@ far_status far_peer_create(far_agent *agent, const far_identity *identity, far_p
     far_mutex_init(&made->lock);
     far_chain_init(&made->waiting);
     made->reconsider.run = far_routing_reconsider;
+    made->retirement.run = retire;
     memcpy(made->name, identity->name, name_size);
     memcpy(made->secret, identity->secret, sizeof made->secret);
     made->identity = (far_identity){made->name, identity->incarnation, made->secret};
@@ -95,6 +98,14 @@ static void unenroll(far_peers *peers, far_peer *peer)
         far_table_remove(&peers->by_name, hash);
 }
 
+static void inherit_debts(far_peers *peers, far_peer *peer)
+{
+    uint32_t debtors =
+        (uint32_t)(uintptr_t)far_table_remove(&peers->debtors, peer->identity.incarnation);
+    atomic_store(&peer->debtors, debtors);
+    atomic_store(&peer->unsettled, (uint32_t)__builtin_popcount(debtors));
+}
+
 static far_status add_new(far_agent *agent, const far_metadata *metadata, far_peer **peer)
 {
     far_identity identity = {metadata->name, metadata->incarnation, metadata->secret};
@@ -107,10 +118,7 @@ static far_status add_new(far_agent *agent, const far_metadata *metadata, far_pe
         far_peer_drop(made);
         return status;
     }
-    uint32_t debtors =
-        (uint32_t)(uintptr_t)far_table_remove(&agent->peers.debtors, metadata->incarnation);
-    atomic_store(&made->debtors, debtors);
-    atomic_store(&made->unsettled, (uint32_t)__builtin_popcount(debtors));
+    inherit_debts(&agent->peers, made);
     *peer = made;
     return FAR_OK;
 }
@@ -134,7 +142,8 @@ far_peer *far_peer_hold_known(far_agent *agent, uint64_t incarnation)
 
 static far_status add_locked(far_agent *agent, const far_metadata *metadata, far_peer **peer)
 {
-    far_peer *known = row_of(agent, metadata->incarnation);
+    far_peer *lingering = far_table_get(&agent->peers.lingering, metadata->incarnation);
+    far_peer *known = lingering ? lingering : row_of(agent, metadata->incarnation);
     if (!known)
         return add_new(agent, metadata, peer);
     if (strcmp(known->name, metadata->name) != 0 ||
@@ -143,6 +152,11 @@ static far_status add_locked(far_agent *agent, const far_metadata *metadata, far
                         known->name);
     if (known != agent->self)
         FAR_TRY(far_metadata_load(metadata, known));
+    if (lingering) {
+        FAR_TRY(enroll(&agent->peers, lingering));
+        far_table_remove(&agent->peers.lingering, metadata->incarnation);
+        far_outbox_adopt(lingering);
+    }
     *peer = known;
     return FAR_OK;
 }
@@ -155,15 +169,13 @@ static bool is_leaving(far_peers *peers, uint64_t incarnation)
     return false;
 }
 
-/* Under the lock. Only a row that has left can tell its successor which writes may still land. */
-static void await_departure(far_peers *peers, uint64_t incarnation)
+/* Under the lock, which it leaves meanwhile. */
+static void await_departure(far_peers *peers)
 {
-    while (is_leaving(peers, incarnation)) {
-        uint32_t seen = atomic_load(&peers->departures);
-        far_unlock(&peers->lock);
-        far_futex_wait(&peers->departures, seen, FAR_FOREVER);
-        far_lock(&peers->lock);
-    }
+    uint32_t seen = atomic_load(&peers->departures);
+    far_unlock(&peers->lock);
+    far_futex_wait(&peers->departures, seen, FAR_FOREVER);
+    far_lock(&peers->lock);
 }
 
 far_status far_peer_add(far_agent *agent, const void *blob, size_t length, far_peer **peer)
@@ -174,7 +186,9 @@ far_status far_peer_add(far_agent *agent, const void *blob, size_t length, far_p
     far_metadata metadata;
     FAR_TRY(far_metadata_parse(blob, length, &metadata));
     far_lock(&agent->peers.lock);
-    await_departure(&agent->peers, metadata.incarnation);
+    /* Only a row that has left can tell its successor which writes may still land. */
+    while (is_leaving(&agent->peers, metadata.incarnation))
+        await_departure(&agent->peers);
     far_status status = add_locked(agent, &metadata, peer);
     far_unlock(&agent->peers.lock);
     return status;
@@ -223,27 +237,76 @@ static void finish_closing(far_peer *peer)
     far_links_close(peer);
 }
 
-far_status far_peer_remove(far_peer *peer)
+/* Under the lock. Makes a row without regions, through which a removed peer's outbox goes on. */
+static far_status linger(const far_peer *removed, far_outbox *outbox)
 {
-    FAR_CHECK_HANDLE(peer);
-    far_agent *agent = peer->agent;
-    if (peer == agent->self)
-        return FAR_OK;
-    far_peers *peers = &agent->peers;
-    far_lock(&peers->lock);
-    unenroll(peers, peer);
+    far_peers *peers = &removed->agent->peers;
+    far_peer *made = NULL;
+    FAR_TRY(far_table_reserve(&peers->lingering, 1));
+    FAR_TRY(far_peer_create(removed->agent, &removed->identity, &made));
+    if (!(made->addresses = malloc(removed->addresses_length + 1))) {
+        far_peer_drop(made);
+        return FAR_FAIL_MEMORY("a peer's addresses");
+    }
+    memcpy(made->addresses, removed->addresses, removed->addresses_length);
+    made->addresses_length = removed->addresses_length;
+    atomic_store(&made->metadata_epoch, atomic_load(&removed->metadata_epoch));
+    inherit_debts(peers, made);
+    far_outbox_linger(outbox, made);
+    return far_table_put(&peers->lingering, made->identity.incarnation, made); /* has room */
+}
+
+/* Called with the lock, which it releases, for a row that has just been taken out of its table. */
+static void depart_and_unlock(far_peer *peer)
+{
+    far_peers *peers = &peer->agent->peers;
     far_chain_append(&peers->leaving, &peer->leaving_node);
     far_unlock(&peers->lock);
     begin_closing(peer);
     finish_closing(peer);
+    far_outbox *outbox = far_outbox_detach(peer);
 
     far_lock(&peers->lock);
+    if (outbox && linger(peer, outbox) != FAR_OK)
+        far_outbox_free(outbox, peer);
     far_chain_remove(&peer->leaving_node);
     atomic_fetch_add(&peers->departures, 1);
     far_unlock(&peers->lock);
     far_futex_wake(&peers->departures, INT32_MAX);
     far_peer_drop(peer);
+}
+
+far_status far_peer_remove(far_peer *peer)
+{
+    FAR_CHECK_HANDLE(peer);
+    if (peer == peer->agent->self)
+        return FAR_OK;
+    far_lock(&peer->agent->peers.lock);
+    unenroll(&peer->agent->peers, peer);
+    depart_and_unlock(peer);
     return FAR_OK;
+}
+
+/* The peer may have been added again meanwhile, and then the row stays. */
+static void retire(far_task *task)
+{
+    far_peer *peer = FAR_CONTAINER(task, far_peer, retirement);
+    far_peers *peers = &peer->agent->peers;
+    far_lock(&peers->lock);
+    if (!peers->closing && far_table_get(&peers->lingering, peer->identity.incarnation) == peer) {
+        far_table_remove(&peers->lingering, peer->identity.incarnation);
+        depart_and_unlock(peer);
+    } else {
+        far_unlock(&peers->lock);
+    }
+    far_peer_drop(peer);
+}
+
+void far_peer_retire(far_peer *peer)
+{
+    far_refs_hold(&peer->refs);
+    if (!far_task_schedule(peer->agent, &peer->retirement))
+        far_peer_drop(peer);
 }
 
 far_status far_peer_forget(far_peer *peer)
@@ -257,18 +320,39 @@ far_status far_peer_forget(far_peer *peer)
     return FAR_OK;
 }
 
+static void for_each_row(far_peers *peers, void (*function)(far_peer *peer))
+{
+    const far_table *tables[] = {&peers->by_incarnation, &peers->lingering};
+    far_peer *peer;
+    for (size_t i = 0; i < FAR_COUNT(tables); i++)
+        for (size_t position = 0; (peer = far_table_next(tables[i], &position));)
+            function(peer);
+}
+
+static void close_for_good(far_peer *peer)
+{
+    finish_closing(peer);
+    far_outbox_free(far_outbox_detach(peer), peer);
+    far_peer_drop(peer);
+}
+
+/* Each step is begun for all peers before it is awaited, so stalled ones cost the time of one. */
 void far_peers_close(far_agent *agent)
 {
     far_peers *peers = &agent->peers;
-    far_peer *peer;
+    far_lock(&peers->lock);
+    peers->closing = true;
+    while (!far_chain_empty(&peers->leaving))
+        await_departure(peers);
+    far_unlock(&peers->lock);
+
     begin_closing(agent->self);
-    for (size_t position = 0; (peer = far_table_next(&peers->by_incarnation, &position));)
-        begin_closing(peer);
+    for_each_row(peers, far_outbox_hurry);
+    for_each_row(peers, far_outbox_drain);
+    for_each_row(peers, begin_closing);
     finish_closing(agent->self);
-    for (size_t position = 0; (peer = far_table_next(&peers->by_incarnation, &position));) {
-        finish_closing(peer);
-        far_peer_drop(peer);
-    }
+    for_each_row(peers, close_for_good);
+    far_table_clear(&peers->lingering);
     far_table_clear(&peers->by_incarnation);
     far_table_clear(&peers->by_name);
     far_table_clear(&peers->debtors);

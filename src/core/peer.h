@@ -3,6 +3,7 @@
 #define FAR_CORE_PEER_H
 
 #include "base/chain.h"
+#include "core/outbox.h"
 #include "core/region_map.h"
 
 struct far_peer {
@@ -26,6 +27,9 @@ struct far_peer {
     far_chain waiting; /* transfers without a route yet */
     far_task reconsider;
 
+    far_outbox *_Atomic outbox; /* made on first use */
+    far_task retirement;
+
     far_region_map regions;
     _Atomic uint64_t metadata_epoch;
     uint8_t *addresses; /* as in a blob */
@@ -45,6 +49,10 @@ typedef struct far_peers {
     far_table by_name;
     far_table debtors; /* of removed rows, by incarnation */
 
+    /* By incarnation: a row for each removed peer whose outbox is not empty yet. */
+    far_table lingering;
+    bool closing;
+
     /* Rows that are out of the table, and whose links are not closed yet. */
     far_chain leaving;
     _Atomic uint32_t departures; /* grows when one has left; far_peer_add sleeps on it */
@@ -59,6 +67,9 @@ void far_peers_close(far_agent *agent);
 /* Makes a row that is in no table. */
 far_status far_peer_create(far_agent *agent, const far_identity *identity, far_peer **peer);
 void far_peer_drop(far_peer *peer);
+
+/* Has a copy thread remove a row that only lingered for its outbox. */
+void far_peer_retire(far_peer *peer);
 
 /* The row of an incarnation, held, which may be the agent's own. Null if there is none. */
 far_peer *far_peer_hold_known(far_agent *agent, uint64_t incarnation);

@@ -28,6 +28,7 @@ struct far_queue {
     uint64_t notification_bytes;
     uint64_t received;
     uint64_t dropped;
+    uint64_t refusals; /* of room, also to senders that try again */
 };
 
 struct notification {
@@ -155,47 +156,89 @@ void far_queue_retract(far_queue *queue, far_queue_entry *entry)
     publish_and_unlock(queue);
 }
 
-static struct notification *copy_notification(const char *sender, uint64_t incarnation,
-                                              const void *message, size_t length)
+static far_status take_room(far_queue *queue, const char *sender, size_t bytes, bool any_size)
+{
+    far_lock(&queue->lock);
+    bool fits =
+        (any_size && !queue->notification_bytes) ||
+        far_within(queue->notification_bytes, bytes, queue->agent->options.notification_memory);
+    queue->notification_bytes += fits ? bytes : 0;
+    uint64_t refusals = queue->refusals += !fits;
+    far_unlock(&queue->lock);
+    if (fits)
+        return FAR_OK;
+    far_fail(FAR_ERR_LIMIT,
+             "'%s' has no room for a notification from '%s': with the unread ones it exceeds "
+             "notification_memory (FARCOPY_NOTIFICATION_MEMORY)",
+             queue->agent->self->name, sender);
+    if (!(refusals & (refusals - 1))) /* the first, the second, the fourth... */
+        far_log(FAR_LOG_WARN, "%s", far_last_error());
+    return FAR_ERR_LIMIT;
+}
+
+static void return_room(far_queue *queue, size_t bytes)
+{
+    far_lock(&queue->lock);
+    queue->notification_bytes -= bytes;
+    far_unlock(&queue->lock);
+}
+
+static far_status reserve(far_queue *queue, const char *sender, uint64_t incarnation, size_t length,
+                          bool any_size, far_notification **notification)
 {
     size_t sender_size = strlen(sender) + 1;
     size_t bytes = sizeof(struct notification) + length + 1 + sender_size;
-    struct notification *copy = malloc(bytes);
-    if (!copy)
-        return NULL;
-    if (length)
-        memcpy(copy->text, message, length);
-    copy->text[length] = '\0';
-    memcpy(copy->text + length + 1, sender, sender_size);
-    copy->shown = (far_notification){copy->text + length + 1, incarnation, copy->text, length};
-    copy->entry.event = (far_event){.notification = &copy->shown};
-    copy->bytes = bytes;
-    return copy;
+    FAR_TRY(take_room(queue, sender, bytes, any_size));
+    struct notification *made = malloc(bytes);
+    if (!made) {
+        return_room(queue, bytes);
+        return FAR_FAIL_MEMORY("a notification");
+    }
+    made->text[length] = '\0';
+    memcpy(made->text + length + 1, sender, sender_size);
+    made->shown = (far_notification){made->text + length + 1, incarnation, made->text, length};
+    made->entry.event = (far_event){.notification = &made->shown};
+    made->bytes = bytes;
+    *notification = &made->shown;
+    return FAR_OK;
 }
 
-void far_queue_notify(far_queue *queue, const char *sender, uint64_t incarnation,
-                      const void *message, size_t length)
+far_status far_queue_reserve(far_queue *queue, const char *sender, uint64_t incarnation,
+                             size_t length, far_notification **notification)
 {
-    struct notification *copy = copy_notification(sender, incarnation, message, length);
-    uint64_t dropped = 0;
-    far_lock(&queue->lock);
-    if (copy && far_within(queue->notification_bytes, copy->bytes,
-                           queue->agent->options.notification_memory)) {
-        queue->notification_bytes += copy->bytes;
-        queue->received++;
-        far_chain_append(&queue->entries, &copy->entry.node);
-        copy = NULL;
-    } else {
-        dropped = ++queue->dropped;
-    }
-    publish_and_unlock(queue);
+    return reserve(queue, sender, incarnation, length, true, notification);
+}
 
-    free(copy);
-    if (dropped && !(dropped & (dropped - 1))) /* the first, the second, the fourth... */
-        far_log(FAR_LOG_WARN,
-                "dropped a notification from '%s', %" PRIu64 " in all: unread ones fill "
-                "notification_memory (FARCOPY_NOTIFICATION_MEMORY)",
-                sender, dropped);
+void far_queue_deliver(far_queue *queue, far_notification *notification)
+{
+    far_lock(&queue->lock);
+    queue->received++;
+    far_chain_append(&queue->entries,
+                     &FAR_CONTAINER(notification, struct notification, shown)->entry.node);
+    publish_and_unlock(queue);
+}
+
+void far_queue_discard(far_queue *queue, far_notification *notification)
+{
+    return_room(queue, FAR_CONTAINER(notification, struct notification, shown)->bytes);
+    free(notification);
+}
+
+far_status far_queue_notify(far_queue *queue, const char *sender, uint64_t incarnation,
+                            const void *message, size_t length)
+{
+    far_notification *copy = NULL;
+    far_status status = reserve(queue, sender, incarnation, length, false, &copy);
+    if (status != FAR_OK) {
+        far_lock(&queue->lock);
+        queue->dropped++;
+        far_unlock(&queue->lock);
+        return status;
+    }
+    if (length)
+        memcpy((void *)copy->message, message, length);
+    far_queue_deliver(queue, copy);
+    return FAR_OK;
 }
 
 void far_queue_tally(far_queue *queue, far_agent_info *info)

@@ -19,9 +19,17 @@ void far_queue_push(far_queue *queue, far_queue_entry *entry);
 /* Takes an entry back if it is still queued. */
 void far_queue_retract(far_queue *queue, far_queue_entry *entry);
 
-/* Queues a copy of a notification, or counts it as dropped. */
-void far_queue_notify(far_queue *queue, const char *sender, uint64_t incarnation,
-                      const void *message, size_t length);
+/* Takes room for a notification, whose message the caller fills before it delivers or discards it.
+ * Gives FAR_ERR_LIMIT if the queue is full. An empty one has room for any size, since a posted
+ * notification that could never fit would hold up all those behind it. */
+far_status far_queue_reserve(far_queue *queue, const char *sender, uint64_t incarnation,
+                             size_t length, far_notification **notification);
+void far_queue_deliver(far_queue *queue, far_notification *notification);
+void far_queue_discard(far_queue *queue, far_notification *notification);
+
+/* Queues a copy of a notification, or counts it as refused. */
+far_status far_queue_notify(far_queue *queue, const char *sender, uint64_t incarnation,
+                            const void *message, size_t length);
 
 /* Tells the waiters of the agent's own queue, and of those made beside it, that nothing more comes.
  */

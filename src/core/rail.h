@@ -34,6 +34,7 @@ typedef struct far_demand {
     uint64_t remaining; /* bytes that are in no chunk yet */
     uint64_t bytes;     /* the most in this chunk; the scheduler may lower it, except for a retry */
     bool retry;
+    bool ordered; /* it must follow the others of its kind, so it takes the same rail */
 } far_demand;
 
 /* schedule.c. Null if the chunk has to wait until another is back or a rail is up. */

@@ -239,6 +239,7 @@ static far_rail *pick_rail(far_route *route, const far_transfer *transfer, uint6
         .remaining = transfer->bytes - run->slicer.bytes,
         .bytes = run->retries ? run->retries->chunk.bytes : run->slicer.chunk_bytes,
         .retry = run->retries,
+        .ordered = transfer->outbox,
     };
     far_rail *rail = far_schedule(route, &demand);
     *max_bytes = demand.urgent ? run->slicer.chunk_bytes : demand.bytes;
@@ -393,7 +394,7 @@ void far_route_finish(far_piece *piece, far_status status)
         return;
     far_lock(&route->lock);
     count_back(route, piece, status);
-    if (piece->chunk.kind == FAR_CHUNK_NOTIFY)
+    if (piece->chunk.number)
         far_chain_remove(&piece->unconfirmed);
     if (!embedded) {
         piece->next = route->spares;

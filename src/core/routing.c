@@ -177,18 +177,15 @@ static bool wait_for_change(far_transfer *transfer, uint32_t changes)
 static void notify_self(far_transfer *transfer)
 {
     const far_identity *self = &transfer->peer->identity;
-    far_status status = FAR_OK;
+    far_status status;
     if (transfer->calls)
         status =
             far_call_answer(transfer->agent, transfer->notification, transfer->notification_length,
                             transfer->reply, transfer->reply_length);
     else
-        far_queue_notify(transfer->agent->queue, self->name, self->incarnation,
-                         transfer->notification, transfer->notification_length);
-    if (status == FAR_OK)
-        atomic_store(&transfer->run.phase_done, true);
-    else
-        far_transfer_stop(transfer, status);
+        status = far_queue_notify(transfer->agent->queue, self->name, self->incarnation,
+                                  transfer->notification, transfer->notification_length);
+    far_transfer_conclude_phase(transfer, status);
 }
 
 void far_routing_start(far_transfer *transfer)

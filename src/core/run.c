@@ -49,6 +49,14 @@ void far_transfer_stop(far_transfer *transfer, far_status cause)
         far_transfer_halt(transfer);
 }
 
+void far_transfer_conclude_phase(far_transfer *transfer, far_status status)
+{
+    if (status == FAR_OK)
+        atomic_store(&transfer->run.phase_done, true);
+    else
+        far_transfer_stop(transfer, status);
+}
+
 /* ---- Waiting for a stream ---- */
 
 /* An event can only be polled. The pause grows with the wait, so it adds at most an eighth. */
@@ -92,10 +100,7 @@ static void watch_stream(far_task *task)
                        pause_after(far_now() - transfer->run.posted_at));
         return;
     }
-    if (status == FAR_OK)
-        atomic_store(&transfer->run.phase_done, true);
-    else
-        far_transfer_stop(transfer, status);
+    far_transfer_conclude_phase(transfer, status);
     far_gpu_mark_release(transfer->mark);
     transfer->mark = NULL;
     far_transfer_drop(transfer);
@@ -147,7 +152,12 @@ static void begin_phase(far_transfer *transfer)
             far_routing_start(transfer);
         break;
     case FAR_PHASE_NOTIFY:
-        far_routing_start(transfer);
+        if (transfer->flags & FAR_TRANSFER_POST_NOTIFICATION)
+            far_transfer_conclude_phase(transfer,
+                                        far_outbox_add(transfer->peer, transfer->notification,
+                                                       transfer->notification_length));
+        else
+            far_routing_start(transfer);
         break;
     default:
         break;
@@ -232,6 +242,7 @@ static far_status settle_status(far_transfer *transfer)
 static void end_and_unlock(far_transfer *transfer, uint64_t now)
 {
     far_peer *peer = transfer->peer;
+    far_outbox *outbox = transfer->outbox;
     if (FAR_UNLIKELY(transfer->loose.count))
         far_loose_rest(&transfer->loose);
     far_status status = settle_status(transfer);
@@ -247,6 +258,8 @@ static void end_and_unlock(far_transfer *transfer, uint64_t now)
     far_unlock(&transfer->lock);
     if (before & FAR_STATE_SLEEPERS)
         far_futex_wake(&transfer->state, INT32_MAX);
+    if (FAR_UNLIKELY(outbox))
+        far_outbox_wake(outbox);
     far_gate_leave(&peer->gate);
 }
 
@@ -309,8 +322,9 @@ static bool end_at_once(far_transfer *transfer, uint64_t now)
 {
     far_run_state *run = &transfer->run;
     uint32_t only_ours = 1;
-    if (transfer->notifies || transfer->flags & FAR_TRANSFER_DURABLE ||
-        run->phase == FAR_PHASE_STREAM || !is_phase_done(transfer) ||
+    if ((transfer->notifies && run->phase != FAR_PHASE_NOTIFY) ||
+        transfer->flags & FAR_TRANSFER_DURABLE || run->phase == FAR_PHASE_STREAM ||
+        !is_phase_done(transfer) ||
         !atomic_compare_exchange_strong(&transfer->holds, &only_ours, 0))
         return false;
     far_lock(&transfer->lock);

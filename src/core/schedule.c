@@ -190,6 +190,11 @@ static far_rail *alone(far_rail *rail, far_demand *demand)
 
 far_rail *far_schedule(far_route *route, far_demand *demand)
 {
+    if (demand->ordered) {
+        EACH_RAIL_UP (rail, route)
+            return rail;
+        return NULL;
+    }
     if (!(route->shape.flags & FAR_ROUTE_SAMPLED) || far_chain_empty(&route->rails))
         return least_loaded(route, demand);
     if (!route->sampling)

@@ -24,6 +24,8 @@ struct far_session {
     size_t users;
     far_session *next_revoked;
 
+    far_sender sender;
+
     far_mutex lock;
     uint64_t floor;
     uint64_t *seen; /* the notifications from `floor` up, sorted */
@@ -115,6 +117,7 @@ static far_status open_locked(far_agent *agent, const char *name, uint64_t incar
     session->incarnation = incarnation;
     session->id = id;
     session->users = 1;
+    session->sender = (far_sender){agent, session->name, incarnation, NULL};
     far_mutex_init(&session->lock);
     memcpy(session->name, name, name_size);
     file_under(&sessions->open, &session->node, name);
@@ -143,6 +146,7 @@ void far_session_close(far_session *session)
     }
     far_unlock(&sessions->lock);
     if (last) {
+        far_reassembly_release(&session->sender);
         free(session->seen);
         free(session);
     }
@@ -274,10 +278,11 @@ static far_status deliver_once(far_session *session, uint64_t number, uint64_t f
     if (session->seen_count == MOST_REMEMBERED)
         return FAR_FAIL(FAR_ERR_LIMIT, "too many notifications have passed an unconfirmed one");
     FAR_TRY(FAR_RESERVE(session->seen, session->seen_capacity, session->seen_count + 1));
+    FAR_TRY(far_queue_notify(session->agent->queue, session->name, session->incarnation, message,
+                             length));
     memmove(session->seen + rank + 1, session->seen + rank,
             (session->seen_count++ - rank) * sizeof *session->seen);
     session->seen[rank] = number;
-    far_queue_notify(session->agent->queue, session->name, session->incarnation, message, length);
     return FAR_OK;
 }
 
@@ -288,7 +293,8 @@ far_status far_session_notify(far_session *session, uint64_t number, uint64_t fl
         return FAR_FAIL(FAR_ERR_LIMIT, "a notification has at most %u bytes", FAR_MAX_NOTIFICATION);
     FAR_TRY(far_session_enter(session));
     far_lock(&session->lock);
-    far_status status = deliver_once(session, number, floor, message, length);
+    far_status status = number ? deliver_once(session, number, floor, message, length)
+                               : far_reassembly_take(&session->sender, message, length);
     far_unlock(&session->lock);
     far_session_leave(session);
     return status;
@@ -298,7 +304,9 @@ far_status far_session_call(far_session *session, const void *message, size_t le
                             size_t reply_length)
 {
     FAR_TRY(far_session_enter(session));
-    far_status status = far_call_answer(session->agent, message, length, reply, reply_length);
+    far_status status = far_is_receipt_request(message, length, reply_length)
+                            ? far_reassembly_answer(&session->sender, message, reply)
+                            : far_call_answer(session->agent, message, length, reply, reply_length);
     far_session_leave(session);
     return status;
 }

@@ -106,10 +106,13 @@ void far_slice(far_transfer *transfer, far_route *route, uint64_t max_bytes, uin
     chunk->kind = transfer->calls ? FAR_CHUNK_CALL : FAR_CHUNK_NOTIFY;
     chunk->message = transfer->notification ? transfer->notification : "";
     chunk->bytes = transfer->notification_length;
+    chunk->flags |= transfer->outbox ? FAR_CHUNK_HARMLESS : 0;
     if (transfer->calls) {
         chunk->flags |= transfer->repeatable ? FAR_CHUNK_REPEATABLE : 0;
         chunk->reply = transfer->reply;
         chunk->reply_length = transfer->reply_length;
+    } else if (transfer->outbox) {
+        chunk->flags |= FAR_CHUNK_UNCONFIRMED;
     } else {
         number_notification(route, piece);
     }

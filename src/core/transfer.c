@@ -11,7 +11,7 @@
 
 #define KNOWN_FLAGS                                                                                \
     (FAR_TRANSFER_INDICES_64 | FAR_TRANSFER_NO_FALLBACK | FAR_TRANSFER_AFTER_STREAM |              \
-     FAR_TRANSFER_DURABLE | FAR_TRANSFER_REGISTERED_ONLY)
+     FAR_TRANSFER_DURABLE | FAR_TRANSFER_REGISTERED_ONLY | FAR_TRANSFER_POST_NOTIFICATION)
 
 far_transfer *far_transfer_allocate(void)
 {
@@ -80,16 +80,22 @@ void far_transfer_recycle(far_transfer *transfer)
 
 /* ---- Options ---- */
 
+far_status far_notification_check(const void *message, size_t length)
+{
+    if (length && !message)
+        return FAR_FAIL(FAR_ERR_INVALID, "the notification is null, and its length is not 0");
+    if (length > FAR_MAX_NOTIFICATION)
+        return FAR_FAIL(FAR_ERR_LIMIT, "a notification has at most %u bytes, and this one has %zu",
+                        FAR_MAX_NOTIFICATION, length);
+    return FAR_OK;
+}
+
 static far_status read_options(const far_transfer_options *options, far_transfer_options *given)
 {
     FAR_TRY(far_sized_read(given, sizeof *given, options, "far_transfer_options"));
     if (given->flags & ~(uint32_t)KNOWN_FLAGS)
         return FAR_FAIL(FAR_ERR_INVALID, "unknown transfer flags 0x%" PRIx32, given->flags);
-    if (given->notification_length && !given->notification)
-        return FAR_FAIL(FAR_ERR_INVALID, "the notification is null, and its length is not 0");
-    if (given->notification_length > FAR_MAX_NOTIFICATION)
-        return FAR_FAIL(FAR_ERR_LIMIT, "a notification has at most %u bytes, and this one has %zu",
-                        FAR_MAX_NOTIFICATION, given->notification_length);
+    FAR_TRY(far_notification_check(given->notification, given->notification_length));
     if (given->stream && !(given->flags & FAR_TRANSFER_AFTER_STREAM))
         return FAR_FAIL(FAR_ERR_INVALID, "a stream is given without FAR_TRANSFER_AFTER_STREAM");
     return FAR_OK;
@@ -120,6 +126,7 @@ static far_status apply_options(far_transfer *transfer, const far_transfer_optio
     transfer->stream = given->stream;
     transfer->notifies = given->notification;
     transfer->calls = false;
+    transfer->outbox = NULL;
     transfer->notification_length = given->notification_length;
     if (given->notification && given->notification_length)
         memcpy(transfer->notification, given->notification, given->notification_length);
@@ -361,6 +368,21 @@ far_status far_transfer_create(far_agent *agent, far_operation operation, const 
         status =
             far_list_fill(made->remote, peer, given.remote_kind, remote, count, NULL, "remote ");
     return complete(made, status, &given, transfer);
+}
+
+far_status far_transfer_create_message(far_peer *peer, size_t length, far_transfer **transfer)
+{
+    far_transfer *made = NULL;
+    FAR_TRY(far_transfer_create(peer->agent, FAR_WRITE, NULL, peer, NULL, 0, NULL, &made));
+    far_status status = FAR_RESERVE(made->notification, made->notification_capacity, length);
+    if (status != FAR_OK) {
+        far_transfer_recycle(made);
+        return status;
+    }
+    made->notification_length = length;
+    made->notifies = true;
+    *transfer = made;
+    return FAR_OK;
 }
 
 static far_status create_within(far_peer *peer, far_region *region, uint64_t offset,

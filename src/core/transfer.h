@@ -6,6 +6,7 @@
 #include "core/backends.h"
 #include "core/chunk.h"
 #include "core/list.h"
+#include "core/outbox.h"
 #include "core/queue.h"
 #include "memory/gpu.h"
 
@@ -45,6 +46,7 @@ typedef struct far_run_state {
     _Atomic uint64_t bytes_done;
     _Atomic uint64_t progress; /* grows with each chunk that is done */
     far_route *_Atomic route;
+    atomic_bool in_line; /* it waits on that route behind older transfers, and has had no turn */
 
     /* Under the route's lock. */
     far_slicer slicer;
@@ -93,8 +95,9 @@ struct far_transfer {
     far_paths paths;
     bool paths_named;
     bool notifies;
-    bool calls;      /* the notification is a call */
-    bool repeatable; /* of a call */
+    bool calls;         /* the notification is a call */
+    bool repeatable;    /* of a call */
+    far_outbox *outbox; /* that it carries a piece or asks a receipt for; otherwise null */
     void *reply;
     size_t reply_length;
     uint64_t timeout;
@@ -158,6 +161,11 @@ size_t far_transfer_footprint(const far_transfer *transfer);
 /* Gives up what a transfer that is not running holds, and returns it to its worker. */
 void far_transfer_recycle(far_transfer *transfer);
 
+far_status far_notification_check(const void *message, size_t length);
+
+/* Makes a transfer without blocks. The caller fills the `length` bytes of its `notification`. */
+far_status far_transfer_create_message(far_peer *peer, size_t length, far_transfer **transfer);
+
 /* As far_transfer_create with one block, whose remote side is a range of a region that the caller
  * has checked. The region need not be in the peer's map. */
 far_status far_transfer_create_within(far_peer *peer, far_region *region, uint64_t offset,
@@ -172,6 +180,9 @@ void far_transfer_drop(far_transfer *transfer);
 
 /* Stops the run, with this thread's message as the cause unless it has one. */
 void far_transfer_stop(far_transfer *transfer, far_status cause);
+
+/* For a phase without chunks: marks it as done, or stops the run. */
+void far_transfer_conclude_phase(far_transfer *transfer, far_status status);
 
 /* Takes a stopping run off every queue, and has the backend look at its chunks. */
 void far_transfer_halt(far_transfer *transfer);

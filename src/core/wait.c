@@ -75,7 +75,7 @@ far_status far_transfer_test(far_transfer *transfer)
     return far_transfer_wait(transfer, 0);
 }
 
-static void cancel_and_await(far_transfer *transfer, uint64_t patience)
+static void order_cancel(far_transfer *transfer)
 {
     far_lock(&transfer->lock);
     /* Without a hold the run is between two phases, and finds the order before the next. */
@@ -88,7 +88,12 @@ static void cancel_and_await(far_transfer *transfer, uint64_t patience)
         far_transfer_halt(transfer);
         far_transfer_drop(transfer);
     }
-    /* It does not help: that would mean moving other transfers' chunks while the caller waits. */
+}
+
+/* It does not help: that would mean moving other transfers' chunks while the caller waits. */
+static void cancel_and_await(far_transfer *transfer, uint64_t patience)
+{
+    order_cancel(transfer);
     sleep_until_end(transfer, far_after(far_now(), patience));
 }
 
@@ -97,6 +102,13 @@ far_status far_transfer_cancel(far_transfer *transfer)
     FAR_CHECK_HANDLE(transfer);
     cancel_and_await(transfer, CANCEL_PATIENCE);
     return is_running(transfer) ? FAR_PENDING : FAR_OK;
+}
+
+far_status far_transfer_cancel_async(far_transfer *transfer)
+{
+    FAR_CHECK_HANDLE(transfer);
+    order_cancel(transfer);
+    return FAR_OK;
 }
 
 far_status far_transfer_release(far_transfer *transfer)

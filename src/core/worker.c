@@ -130,6 +130,8 @@ void far_worker_account(far_transfer *transfer, far_status status)
         far_chain_remove(&transfer->watch_node);
         far_unlock(&worker->lock);
     }
+    if (transfer->outbox)
+        return;
     uint64_t bytes = atomic_load_explicit(&transfer->run.bytes_done, memory_order_relaxed);
     atomic_fetch_add_explicit(status == FAR_OK ? &worker->done : &worker->failed, 1,
                               memory_order_relaxed);

@@ -106,10 +106,10 @@ static void a_cancelled_transfer_notifies_only_with_every_byte(void)
 
 static void notifications_of_any_length_arrive_alone(void)
 {
-    static const size_t lengths[] = {0, 1, 7, 4095, 4096, 65537, FAR_MAX_NOTIFICATION};
+    static const size_t lengths[] = {0, 1, 7, 4095, 4096, 65537, FAR_MIB, FAR_MIB + 1};
     pair *two = pair_open((pair_shape){0});
-    uint8_t *message = test_memory(FAR_MAX_NOTIFICATION + 1, 1);
-    test_random_bytes(message, FAR_MAX_NOTIFICATION);
+    uint8_t *message = test_memory(FAR_MIB + 1, 1);
+    test_random_bytes(message, FAR_MIB + 1);
     for (size_t i = 0; i < FAR_COUNT(lengths); i++) {
         check_ok(node_notify(two->initiator, two->peer, message, lengths[i]));
         check_note(two, 0, message, lengths[i]);
@@ -118,8 +118,11 @@ static void notifications_of_any_length_arrive_alone(void)
         far_transfer_options options = {.notification = message, .notification_length = lengths[i]};
         check_ok(plan_run(nothing, &options).status);
         check_note(two, 0, message, lengths[i]);
+
+        check_ok(far_notify_post(two->initiator->agent, two->peer, message, lengths[i]));
+        check_note(two, PATIENCE, message, lengths[i]);
     }
-    check_status(node_notify(two->initiator, two->peer, message, FAR_MAX_NOTIFICATION + 1),
+    check_status(far_notify(two->initiator->agent, two->peer, message, FAR_MAX_NOTIFICATION + 1),
                  FAR_ERR_LIMIT);
     check_no_note(two);
 }
@@ -161,25 +164,71 @@ static void notifications_arrive_after_the_peer_is_added_again(void)
     }
 }
 
-static void a_full_queue_drops_and_counts(void)
+static void a_full_queue_refuses(void)
 {
-    enum { SENT = 40 };
     pair *two = pair_open((pair_shape){.options = "notification_memory=16k log=error"});
     char message[1000] = "";
+    while (far_notify(two->initiator->agent, two->peer, message, sizeof message) == FAR_OK)
+        check(++message[0] <= 17);
+    check(message[0] >= 8 && test_error_says("notification_memory"));
+    char kept = message[0];
+
     far_transfer_options options = {.notification = message, .notification_length = sizeof message};
     plan *moves = pair_plan(two, 2, 1, 100);
-    for (message[0] = 0; message[0] < SENT; message[0]++)
-        check_ok(plan_run(moves, &options).status);
-
-    far_agent_info info = node_describe(two->owner);
-    uint64_t kept = SENT - info.notifications_dropped;
-    check_that(kept >= 8 && kept <= 17, "%" PRIu64 " were kept", kept);
-    for (message[0] = 0; message[0] < (char)kept; message[0]++)
+    check_status(plan_run(moves, &options).status, FAR_ERR_LIMIT);
+    check(node_describe(two->owner).notifications_dropped == 2);
+    for (message[0] = 0; message[0] < kept; message[0]++)
         check_note(two, 0, message, sizeof message);
     check_no_note(two);
 
     plan_verify(moves, &options);
     check_note(two, 0, message, sizeof message);
+}
+
+static void posted_notifications_follow_their_bytes_in_order(void)
+{
+    pair *two = pair_open((pair_shape){0});
+    far_transfer_options options = {.flags = FAR_TRANSFER_POST_NOTIFICATION,
+                                    .notification = "second",
+                                    .notification_length = 6};
+    for (unsigned round = test_rounds(6); round > 0; round--) {
+        plan *moves = pair_plan(two, 20, 1, 10000);
+        check_ok(far_notify_post(two->initiator->agent, two->peer, "first", 5));
+        job *moving = job_start(moves, &options);
+        check_note(two, PATIENCE, "first", 5);
+        check_note(two, PATIENCE, "second", 6);
+        plan_apply(moves);
+        if (moves->operation == FAR_WRITE)
+            buffer_check(two->remote);
+        buffer_fill(two->remote);
+        check_ok(job_wait(moving, PATIENCE));
+        buffer_check(two->local);
+    }
+    check_ok(far_notify_post(two->initiator->agent, two->peer, "last", 4));
+    check_ok(far_notify_flush(two->initiator->agent, two->peer, PATIENCE));
+    check_note(two, 0, "last", 4);
+    check_no_note(two);
+}
+
+static void posted_notifications_outlive_their_agent(void)
+{
+    enum { POSTED = 300 };
+    pair *two = pair_open((pair_shape){0});
+    check_ok(far_notify(two->initiator->agent, two->peer, "", 0));
+    check_note(two, 0, "", 0);
+    process_stop(two->owner->home);
+    for (unsigned number = 0; number < POSTED; number++)
+        check_ok(far_notify_post(two->initiator->agent, two->peer, &number, sizeof number));
+    check_status(far_notify_flush(two->initiator->agent, two->peer, 0), FAR_PENDING);
+    node_destroy(two->initiator);
+
+    process_resume(two->owner->home);
+    for (unsigned number = 0; number < POSTED; number++) {
+        note got;
+        check_ok(node_receive(two->owner, PATIENCE, &got));
+        check(got.length == sizeof number && memcmp(got.message, &number, sizeof number) == 0);
+    }
+    check_no_note(two);
 }
 
 const promise notification_promises[] = {
@@ -190,6 +239,8 @@ const promise notification_promises[] = {
     PROMISE(notifications_of_any_length_arrive_alone, ANY_SETUP),
     PROMISE(notifications_from_many_threads_arrive_once, ANY_SETUP),
     PROMISE(notifications_arrive_after_the_peer_is_added_again, TWO_AGENTS),
-    PROMISE(a_full_queue_drops_and_counts, ANY_SETUP),
+    PROMISE(a_full_queue_refuses, ANY_SETUP),
+    PROMISE(posted_notifications_follow_their_bytes_in_order, EACH_WAY),
+    PROMISE(posted_notifications_outlive_their_agent, TWO_PROCESSES),
     {0},
 };

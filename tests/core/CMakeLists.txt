@@ -2,7 +2,7 @@ add_library(farcopy_core_fixture OBJECT fixture.c)
 target_link_libraries(farcopy_core_fixture PUBLIC farcopy_testing)
 set(shared LIBRARIES farcopy_core_fixture farcopy_harness)
 
-foreach(topic options lists transfers queues guest log views)
+foreach(topic options lists transfers queues outbox guest log views)
   farcopy_add_test(core_${topic} SOURCES test_${topic}.c ${shared})
 endforeach()
 farcopy_add_test(core_regions SOURCES test_regions.c ${shared} ARGS -the_limit_*)

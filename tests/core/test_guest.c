@@ -133,7 +133,7 @@ static void logging_to_a_closed_pipe_is_harmless_and_stdout_stays_empty(void)
     buffer *owned = buffer_create(owner, &host_medium, FAR_MIB);
     buffer_open(owned, 0);
     visit(owned, NULL);
-    check_ok(node_notify(owner, NULL, test_memory(2000, 1), 2000)); /* dropped with a warning */
+    check_status(node_notify(owner, NULL, test_memory(2000, 1), 2000), FAR_ERR_LIMIT); /* warns */
     node_destroy(owner);
     struct stat output;
     check(stat(path, &output) == 0 && output.st_size == 0);
@@ -145,8 +145,10 @@ static void the_log_obeys_its_level_and_its_handler(void)
     static const char *const levels[] = {"log=error notification_memory=1k",
                                          "log=warn notification_memory=1k"};
     for (unsigned i = 0; i < FAR_COUNT(levels); i++) {
-        check_ok(node_notify(node_start(NULL, "a", levels[i]), NULL, test_memory(2000, 1), 2000));
-        check(test_log_count("dropped a notification") == i);
+        check_status(
+            node_notify(node_start(NULL, "a", levels[i]), NULL, test_memory(2000, 1), 2000),
+            FAR_ERR_LIMIT);
+        check(test_log_count("no room for a notification") == i);
     }
 }
 

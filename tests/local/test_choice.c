@@ -118,7 +118,7 @@ static void the_smallest_ring_carries_any_block(void)
         check_path(&ends, operation, 3 * FAR_MIB, "ring", NULL);
         check_path(&ends, operation, 1, "ring", NULL);
     }
-    check_ok(node_notify(ends.local->owner, ends.peer, ends.local->model, FAR_MAX_NOTIFICATION));
+    check_ok(node_notify(ends.local->owner, ends.peer, ends.local->model, FAR_MIB));
 }
 
 /* ---- seccomp ---- */

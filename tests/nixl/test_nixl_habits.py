@@ -80,7 +80,7 @@ def test_threads_share_an_agent_whatever_its_sync_mode(path):
             remote = far.descs((4096 * number, 4096))
             handle = agent.initialize_xfer("READ", registered.trim(), remote, "far", tag)
             assert finish(agent, handle) == "DONE"
-            assert far.agent.check_remote_xfer_done("near", tag)
+            assert until(lambda tag=tag: far.agent.check_remote_xfer_done("near", tag))
             assert np.array_equal(copy, far.data[4096 * number :][:4096])
             agent.deregister_memory(registered)
 
@@ -95,7 +95,8 @@ def test_a_call_that_waits_lets_go_of_the_gil(apart):
     near.agent.send_notif("far", b"late")
     resumer = threading.Timer(0.2, far.resume)
     resumer.start()
-    near.agent.remove_remote_agent("far")  # waits for the notification, so for that thread
+    core = core_of(near.agent)
+    assert core.flush_notifications(core.find_peer("far"))  # waits for that thread
     resumer.join()
     assert far.call(notifications, 1) == {"near": [b"late"]}
 
@@ -169,14 +170,15 @@ def test_rays_cycle_leaves_nothing_behind(apart, path, rounds):
     assert until(lambda: (measure() - before <= [0, 0, 8, MIB]).all(), 10), measure() - before
 
 
-def test_a_full_queue_neither_stalls_nor_fails_transfers(monkeypatch, capfd):
+def test_a_full_queue_neither_stalls_transfers_nor_loses_their_notifications(monkeypatch):
+    near = Side("near")
     monkeypatch.setenv("FARCOPY_NOTIFICATION_MEMORY", "4k")
-    near, far = pair()
+    far = Side("far")
+    near.meet(far)
     handle = near.request("READ", far, (0, 64), message=b"UUID")
-    assert {finish(near.agent, handle) for _ in range(500)} == {"DONE"}
-    dropped = core_of(far.agent).describe().notifications_dropped
-    assert 0 < dropped == 500 - len(far.agent.get_new_notifs()["near"])
-    assert "drop" in capfd.readouterr().err
+    assert {finish(near.agent, handle) for _ in range(200)} == {"DONE"}
+    assert core_of(far.agent).describe().notifications_received < 200
+    assert collect(far.agent, 200) == {"near": [b"UUID"] * 200}
 
 
 def test_the_default_queue_keeps_a_long_backlog():

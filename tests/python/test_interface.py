@@ -115,9 +115,10 @@ def test_the_log_goes_to_a_logger(caplog):
     farcopy.redirect_log(logging.getLogger("farcopy"))
     try:
         with farcopy.Agent(notification_memory=1024) as agent:
-            agent.notify(None, bytes(2048))
+            with pytest.raises(farcopy.LimitError):
+                agent.notify(None, bytes(2048))
             assert agent.describe().notifications_dropped == 1
-        wait_until(lambda: "dropped a notification" in caplog.text)
+        wait_until(lambda: "no room for a notification" in caplog.text)
     finally:
         farcopy.redirect_log(None)
     assert caplog.records[-1].levelno == logging.WARNING

@@ -126,6 +126,7 @@ void far_end_stop(far_end *end)
         discard_first_letter(end);
     far_cuda_end_stop(end);
     far_share_end_all(end);
+    far_spool_close(&end->spool);
     if (end->watch.descriptor >= 0)
         far_loop_unwatch(end->local->loop, &end->watch);
     far_descriptor_close(end->watch.descriptor);

@@ -6,6 +6,7 @@
 #include "backends/local/local.h"
 #include "backends/local/message.h"
 #include "backends/local/race.h"
+#include "backends/local/spool.h"
 #include "base/rwlock.h"
 
 /* Why a process cannot read another's memory. The numbers cross the lane. */
@@ -45,6 +46,7 @@ typedef struct far_end {
     _Atomic uint64_t taken[64]; /* some that it has mapped, by their low bits; read with no lock */
     uint64_t last_serial;
     far_anchor *anchor; /* made on first use */
+    far_spool spool;    /* at the owner, the loop's alone */
 
     far_chain node; /* under the backend's lock */
 

@@ -50,10 +50,28 @@ bool far_guests_linger(far_local *local, const char *name)
     return found;
 }
 
+/* An initiator that has gone may have left files of its spool in the socket. If it left messages
+ * of ours unread, the socket reports that once, and only then gives up the rest. */
+static void empty_spool(far_guest *guest)
+{
+    far_end *end = &guest->end;
+    far_status status = FAR_OK;
+    for (int errors = 0; status == FAR_OK && errors < 2 && far_end_has_hung_up(end);) {
+        far_parcel parcel;
+        errors += far_parcel_receive(end->watch.descriptor, &parcel) != FAR_OK;
+        if (parcel.message.type == FAR_MESSAGE_SPOOL)
+            status = far_spool_switch(end, guest->session, &parcel);
+        far_parcel_close(&parcel);
+    }
+    (void)far_spool_read(end, guest->session); /* the connection ends in any case */
+}
+
 /* Once the initiator sees the socket close, nothing of its requests is under way here. */
 static void dismiss(far_guest *guest, far_status why)
 {
     far_end *end = &guest->end;
+    if (end->up)
+        empty_spool(guest);
     if (end->lane)
         atomic_store(&end->lane->closed, why);
     atomic_thread_fence(memory_order_seq_cst); /* as in far_control_close_key */
@@ -84,8 +102,13 @@ static far_status take_offer(far_end *end, const far_parcel *offer)
 
 static far_status handle(far_end *end, const far_parcel *parcel)
 {
+    far_guest *guest = FAR_CONTAINER(end, far_guest, end);
     const far_message *message = &parcel->message;
     switch (message->type) {
+    case FAR_MESSAGE_SPOOL:
+        return far_spool_switch(end, guest->session, parcel);
+    case FAR_MESSAGE_REQUEST:
+        return far_guest_serve_attached(guest, parcel);
     case FAR_MESSAGE_WANT:
         return far_share_grant(end, &message->loan);
     case FAR_MESSAGE_OFFER:
@@ -102,6 +125,8 @@ static void on_socket(far_watch *watch, uint32_t events)
 {
     far_guest *guest = FAR_CONTAINER(watch, far_guest, end.watch);
     far_status status = far_end_exchange(&guest->end, events, handle);
+    if (status == FAR_OK)
+        status = far_spool_read(&guest->end, guest->session);
     if (status == FAR_OK) {
         far_guest_wake(guest);
         return;

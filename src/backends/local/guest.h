@@ -35,6 +35,9 @@ void far_guest_drop(far_guest *guest);
 /* serve.c */
 void far_guest_serve(far_task *task);
 
+/* On the loop: serves the notification that a FAR_MESSAGE_REQUEST brings. */
+far_status far_guest_serve_attached(far_guest *guest, const far_parcel *parcel);
+
 /* On the loop, after a bell: has the requests served. */
 void far_guest_wake(far_guest *guest);
 

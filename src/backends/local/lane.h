@@ -10,6 +10,7 @@
 
 #define FAR_LANE_UNIT (16 * FAR_KIB)
 #define FAR_LANE_MOST_UNITS 512
+#define FAR_LANE_MOST_MESSAGE FAR_MIB /* a longer one is attached to a message on the socket */
 
 /* One end's threads put, with no lock, and the other's take in that order under their end's lock.
  * The cell of the nth put holds the low 16 bits of n over the request's number. */
@@ -27,9 +28,11 @@ typedef struct far_lane {
     /* The owner's. */
     _Alignas(FAR_CACHE_LINE) _Atomic uint32_t closed; /* the status that ended the connection */
     _Atomic uint32_t cma_denial;                      /* a far_denial: why it cannot pull */
+    _Atomic uint32_t spool_files;                     /* that it has opened */
 
     far_bell owner;
     far_bell initiator;
+    far_bell spool; /* for the owner's loop, so never attended */
     far_lane_queue urgent;
     far_lane_queue bulk;
     far_lane_queue answers;

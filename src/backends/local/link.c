@@ -61,6 +61,8 @@ void far_local_submit(void *context, far_chunk *chunk)
             status = far_local_pull(link, chunk);
         else if (way >= FAR_WAY_GPU_PULL)
             status = far_cuda_pull(link, chunk);
+        else if (chunk->flags & FAR_CHUNK_UNCONFIRMED)
+            status = far_spool_write(&link->end, chunk->message, chunk->bytes);
         else
             status = far_local_request(link, chunk);
         far_read_unlock(&link->end.use);

@@ -1,5 +1,7 @@
 #include "backends/local/message.h"
 
+#include "memory/shared.h"
+
 #include <errno.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -82,6 +84,14 @@ void far_parcel_close(far_parcel *parcel)
 {
     while (parcel->descriptor_count)
         far_descriptor_close(parcel->descriptors[--parcel->descriptor_count]);
+}
+
+far_status far_attachment_map(const far_parcel *parcel, void **address)
+{
+    if (parcel->descriptor_count != 1)
+        return FAR_FAIL(FAR_ERR_LIMIT, "no descriptor is free to receive a notification");
+    return far_shared_map(parcel->descriptors[0], parcel->message.attachment.length, false,
+                          address);
 }
 
 /* ---- The handshake ---- */

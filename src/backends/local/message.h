@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "memory/gpu_mapping.h"
 
-#define FAR_LOCAL_VERSION 1
+#define FAR_LOCAL_VERSION 2
 #define FAR_NONCE_BYTES 16
 #define FAR_MESSAGE_DESCRIPTORS FAR_GPU_LINKS
 
@@ -18,6 +18,10 @@ typedef enum far_message_type {
     FAR_MESSAGE_WELCOME,   /* owner: a verdict, with its control page if that is FAR_OK */
 
     FAR_MESSAGE_BELL, /* either: look at the lane */
+
+    /* Each of these comes from the initiator, with an attachment in shared memory. */
+    FAR_MESSAGE_SPOOL,   /* the next file of the spool */
+    FAR_MESSAGE_REQUEST, /* in place of a queue of the lane: serve this long notification */
 
     /* Each of these is a loan. */
     FAR_MESSAGE_WANT,   /* initiator: lend me the allocation around this key */
@@ -52,6 +56,11 @@ typedef struct far_verdict {
     char text[FAR_MESSAGE_BYTES - 64]; /* why it is not FAR_OK */
 } far_verdict;
 
+typedef struct far_attachment {
+    uint64_t length;
+    uint64_t request; /* its number in the lane */
+} far_attachment;
+
 typedef struct far_loan {
     uint64_t allocation;
     uint64_t length;
@@ -73,6 +82,7 @@ typedef struct far_message {
         far_greeting greeting;
         far_introduction introduction;
         far_verdict verdict;
+        far_attachment attachment;
         far_loan loan;
         far_gpu_loan gpu_loan;
     };
@@ -91,6 +101,9 @@ far_status far_parcel_receive(int socket, far_parcel *parcel);
 
 /* Closes the descriptors of a parcel that was received. */
 void far_parcel_close(far_parcel *parcel);
+
+/* Maps a parcel's attachment to read. */
+far_status far_attachment_map(const far_parcel *parcel, void **address);
 
 /* What both ends of a handshake prove the secret over. */
 typedef struct far_transcript {

@@ -5,6 +5,7 @@
 #include "backends/local/job.h"
 #include "backends/local/share.h"
 #include "base/clock.h"
+#include "memory/shared.h"
 
 #include <sched.h>
 #include <stdlib.h>
@@ -22,8 +23,15 @@
 
 /* ---- Room in the lane ---- */
 
+static bool is_attached(const far_chunk *chunk)
+{
+    return chunk->kind == FAR_CHUNK_NOTIFY && chunk->bytes > FAR_LANE_MOST_MESSAGE;
+}
+
 static uint32_t units_for(const far_chunk *chunk)
 {
+    if (is_attached(chunk))
+        return 1;
     uint64_t regions = far_min(chunk->blocks, FAR_BATCH_REGIONS);
     bool ring = far_path_of(far_way_of(chunk)) == FAR_PATH_RING;
     far_errand most = {.segments = (uint32_t)chunk->blocks,
@@ -284,6 +292,38 @@ static far_status post(far_local_link *link, far_slot *slot)
     return status == FAR_PENDING ? status : publish(link, slot, &batch, status);
 }
 
+/* The same for a notification that is too long for the lane. */
+static far_status post_attached(far_local_link *link, far_slot *slot)
+{
+    const far_chunk *chunk = slot->chunk;
+    far_request *request = request_of(link, slot);
+    request->errand =
+        (far_errand){.kind = FAR_CHUNK_NOTIFY, .number = chunk->number, .floor = chunk->floor};
+    atomic_store_explicit(&request->state, FAR_REQUEST_POSTED, memory_order_release);
+    slot->end.bytes = chunk->bytes;
+
+    far_parcel parcel = {.message = {.type = FAR_MESSAGE_REQUEST,
+                                     .attachment = {chunk->bytes, number_of(link, slot)}}};
+    void *copy = NULL;
+    far_status status = far_shared_create("farcopy-note", chunk->bytes, parcel.descriptors, &copy);
+    if (status == FAR_OK) {
+        parcel.descriptor_count = 1;
+        far_shared_unmap(memcpy(copy, chunk->message, chunk->bytes), chunk->bytes);
+    }
+    far_lock(&link->end.lock);
+    if (status == FAR_OK)
+        status = far_end_send(&link->end, &parcel);
+    if (status == FAR_OK) {
+        set_posted(link, slot, true);
+        far_local_keep_pulse(link);
+    } else {
+        vacate(link, slot);
+    }
+    far_unlock(&link->end.lock);
+    far_parcel_close(&parcel);
+    return status == FAR_OK ? FAR_PENDING : status;
+}
+
 far_status far_local_request(far_local_link *link, far_chunk *chunk)
 {
     FAR_TRY(far_end_check(&link->end));
@@ -294,7 +334,9 @@ far_status far_local_request(far_local_link *link, far_chunk *chunk)
             far_local_park(link, chunk);
         far_unlock(&link->end.lock);
     }
-    return slot ? post(link, slot) : FAR_PENDING;
+    if (!slot)
+        return FAR_PENDING;
+    return is_attached(chunk) ? post_attached(link, slot) : post(link, slot);
 }
 
 /* ---- Answers ---- */
@@ -466,7 +508,7 @@ static bool recall(far_local_link *link, far_slot *slot, far_status *status)
         return false;
     if (atomic_compare_exchange_strong(&request_of(link, slot)->state, &posted,
                                        FAR_REQUEST_RECALLED) ||
-        slot->chunk->kind == FAR_CHUNK_READ)
+        slot->chunk->kind == FAR_CHUNK_READ || slot->chunk->flags & FAR_CHUNK_HARMLESS)
         return true;
     if (order != FAR_ORDER_ABANDON)
         return false;

@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/options.h"
 #include "core/agent.h"
+#include "memory/shared.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -282,6 +283,37 @@ static unsigned servers_for(const far_guest *guest, const far_errand *errand)
     return initiator_copies_too(errand) ? (threads + 1) / 2 : threads;
 }
 
+/* For a number that lies in the lane. Gives FAR_ERR_CANCELLED if the initiator was first. */
+static far_status claim(const far_end *end, struct turn *turn)
+{
+    turn->request = far_lane_request(end->lane, turn->number);
+    uint32_t posted = FAR_REQUEST_POSTED;
+    bool claimed =
+        atomic_compare_exchange_strong(&turn->request->state, &posted, FAR_REQUEST_CLAIMED);
+    turn->errand = *(const volatile far_errand *)&turn->request->errand;
+    turn->layout = far_layout_of(&turn->errand);
+    return claimed ? FAR_OK : far_fail(FAR_ERR_CANCELLED, "it was recalled");
+}
+
+far_status far_guest_serve_attached(far_guest *guest, const far_parcel *parcel)
+{
+    const far_attachment *attachment = &parcel->message.attachment;
+    if (attachment->request >= guest->end.lane_units)
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "a request lies outside the lane");
+    struct turn turn = {.number = (uint32_t)attachment->request};
+    void *message = NULL;
+    far_status status = claim(&guest->end, &turn);
+    if (status == FAR_OK)
+        status = far_attachment_map(parcel, &message);
+    if (status == FAR_OK)
+        status = far_session_notify(guest->session, turn.errand.number, turn.errand.floor, message,
+                                    attachment->length);
+    far_shared_unmap(message, attachment->length);
+    turn.errand.flags = FAR_CHUNK_URGENT;
+    answer(guest, &turn, status);
+    return FAR_OK;
+}
+
 /* Returns false if there was nothing to serve. The caller holds `use`, and the end is up. */
 static bool serve_one(far_guest *guest, bool bulk_too)
 {
@@ -293,17 +325,12 @@ static bool serve_one(far_guest *guest, bool bulk_too)
         (void)shutdown(end->watch.descriptor, SHUT_RD); /* the loop then dismisses the guest */
         return false;
     }
-    turn.request = far_lane_request(end->lane, turn.number);
-    uint32_t posted = FAR_REQUEST_POSTED;
-    bool claimed =
-        atomic_compare_exchange_strong(&turn.request->state, &posted, FAR_REQUEST_CLAIMED);
-    turn.errand = *(const volatile far_errand *)&turn.request->errand;
-    turn.layout = far_layout_of(&turn.errand);
+    far_status status = claim(end, &turn);
     if (bulk_too && has_bulk(guest) && guest->servers < servers_for(guest, &turn.errand))
         summon(guest);
     keep_apart(&turn.errand);
-    far_status status =
-        claimed ? carry_out(guest, &turn) : far_fail(FAR_ERR_CANCELLED, "it was recalled");
+    if (status == FAR_OK)
+        status = carry_out(guest, &turn);
     if (status != FAR_PENDING)
         answer(guest, &turn, status);
     return true;

@@ -38,9 +38,10 @@ typedef enum far_rdma_kind {
 
     /* These are not answered, and have the number 0. */
     FAR_RDMA_PING = 8,
-    FAR_RDMA_WITHDRAWN = 9, /* from the owner: port, region key */
-    FAR_RDMA_FORGET = 10,   /* in return, once nothing uses its remote key */
-    FAR_RDMA_EVICTED = 11,  /* from the owner: all is shut, and only an open will be heard */
+    FAR_RDMA_WITHDRAWN = 9,    /* from the owner: port, region key */
+    FAR_RDMA_FORGET = 10,      /* in return, once nothing uses its remote key */
+    FAR_RDMA_EVICTED = 11,     /* from the owner: all is shut, and only an open will be heard */
+    FAR_RDMA_UNCONFIRMED = 13, /* the tail is the message */
 } far_rdma_kind;
 
 typedef struct far_rdma_message {

@@ -257,6 +257,14 @@ static far_status try_to_send(far_rdma_link *link, far_rdma_flight *flight)
                                     .words = {chunk->number, chunk->floor},
                                     .tail = chunk->message,
                                     .tail_length = chunk->bytes};
+        /* Once the socket is full, waiting for an answer keeps the output from piling up. */
+        if (chunk->flags & FAR_CHUNK_UNCONFIRMED &&
+            link->control.out.start == link->control.out.end) {
+            request.kind = FAR_RDMA_UNCONFIRMED;
+            far_rdma_control_send(&link->control, &request);
+            far_rdma_flight_finish(link, flight, FAR_OK);
+            return FAR_OK;
+        }
         if (chunk->kind == FAR_CHUNK_CALL) {
             request.kind = FAR_RDMA_CALL;
             request.words[0] = chunk->reply_length;
@@ -338,7 +346,8 @@ static far_status take_reply(const far_chunk *chunk, const far_rdma_message *ans
 static bool may_repeat(const far_rdma_link *link, const far_rdma_flight *flight,
                        const far_rdma_message *fence)
 {
-    return flight->rail || fence->kind == FAR_RDMA_EVICTED ||
+    return flight->rail || flight->chunk->flags & FAR_CHUNK_HARMLESS ||
+           fence->kind == FAR_RDMA_EVICTED ||
            (flight->chunk->kind == FAR_CHUNK_NOTIFY && fence->words[0] == link->session);
 }
 
@@ -362,7 +371,8 @@ void far_rdma_flight_answered(far_rdma_link *link, far_rdma_flight *flight,
 /* For one that waits for an answer. */
 void far_rdma_flight_abandon(far_rdma_link *link, far_rdma_flight *flight)
 {
-    bool harmless = flight->chunk->kind == FAR_CHUNK_READ;
+    bool harmless =
+        flight->chunk->kind == FAR_CHUNK_READ || flight->chunk->flags & FAR_CHUNK_HARMLESS;
     if (!harmless && !link->settled_by)
         far_link_unsettle(link->core);
     if (!harmless)

@@ -292,7 +292,9 @@ void far_rdma_link_submit(void *context, far_chunk *chunk)
 
 static bool is_abandoned(far_chain *node)
 {
-    return far_chunk_order(far_rdma_flight_at(node)->chunk) == FAR_ORDER_ABANDON;
+    const far_chunk *chunk = far_rdma_flight_at(node)->chunk;
+    return far_chunk_order(chunk) >=
+           (chunk->flags & FAR_CHUNK_HARMLESS ? FAR_ORDER_STOP : FAR_ORDER_ABANDON);
 }
 
 /* What is posted is left to drain, which disturbs no other transfer. Only a rail that does not get

@@ -252,6 +252,9 @@ static far_status serve(struct server *server, const far_rdma_message *request)
         far_rdma_grant_forget(server->rdma, &server->grants, (unsigned)request->words[0],
                               request->words[1]);
         return FAR_OK;
+    case FAR_RDMA_UNCONFIRMED: /* The caller learns of a refusal from its next receipt. */
+        (void)far_session_notify(server->session, 0, 0, request->tail, request->tail_length);
+        return FAR_OK;
     case FAR_RDMA_PING:
         return FAR_OK;
     default:
@@ -335,6 +338,7 @@ static far_status admit(far_caller *base)
                               .grants.control = &server->control};
     far_chain_append(&rdma->servers, &server->node);
     far_rdma_control_open(&server->control, rdma->serving_loop, far_caller_take(base));
+    far_channel_keep_input(&server->control.channel);
     far_rdma_control_put(&server->control, welcome, sizeof welcome);
     far_rdma_control_flush(&server->control);
     return FAR_OK;

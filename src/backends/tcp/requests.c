@@ -8,6 +8,12 @@ static far_tcp_request *request_at(far_tcp_stream *stream, uint64_t number)
     return &stream->work->requests[number % FAR_TCP_MOST_REQUESTS];
 }
 
+/* Whether a chunk may be let go, or sent again, without the owner's word. */
+static bool is_harmless(const far_chunk *chunk)
+{
+    return chunk->kind == FAR_CHUNK_READ || chunk->flags & FAR_CHUNK_HARMLESS;
+}
+
 /* Gives up one hold, and returns whether it was the last. */
 static bool drop(far_tcp_stream *stream, far_chunk *chunk)
 {
@@ -61,7 +67,7 @@ static void record(far_tcp_stream *stream, const far_writer *writer, far_tcp_req
     if (!request.chunk)
         return;
     request.chunk->scratch[FAR_TCP_HOLDS].number++;
-    if (request.kind != FAR_TCP_READ)
+    if (!is_harmless(request.chunk))
         request.chunk->scratch[FAR_TCP_REQUEST].number = stream->asked;
 }
 
@@ -111,6 +117,17 @@ static void ask_to_deliver(far_tcp_stream *stream, far_writer *writer, far_chunk
     leave_queue(stream, FAR_OK);
 }
 
+static void send_unconfirmed(far_tcp_stream *stream, far_writer *writer, const far_chunk *chunk)
+{
+    far_tcp_write_header(writer, &(far_tcp_header){.kind = FAR_TCP_UNCONFIRMED,
+                                                   .fields = (uint32_t)chunk->bytes,
+                                                   .number = far_chunk_epoch(chunk)});
+    far_write_bytes(writer, chunk->message, chunk->bytes);
+    far_tcp_conduit_commit(&stream->conduit, writer);
+    stream->unconfirmed = true;
+    leave_queue(stream, FAR_OK);
+}
+
 static void ask_to_fence(far_tcp_stream *stream, far_writer *writer)
 {
     for (far_tcp_fence *fence = stream->fences; fence < stream->fences + FAR_TCP_MOST_FENCES;
@@ -144,6 +161,8 @@ static far_status ask(far_tcp_stream *stream)
         ask_to_fence(stream, &writer);
     } else if (far_chunk_order(chunk) != FAR_ORDER_GO || far_tcp_chunk_outcome(chunk) != FAR_OK) {
         leave_queue(stream, FAR_ERR_CANCELLED);
+    } else if (chunk->flags & FAR_CHUNK_UNCONFIRMED) {
+        send_unconfirmed(stream, &writer, chunk);
     } else if (chunk->kind > FAR_CHUNK_WRITE) {
         ask_to_deliver(stream, &writer, chunk);
     } else {
@@ -290,9 +309,11 @@ far_status far_tcp_obey_orders(far_tcp_stream *stream)
     for (uint64_t number = stream->answered; number < stream->asked; number++) {
         far_tcp_request *request = request_at(stream, number);
         far_order order = request->chunk ? far_chunk_order(request->chunk) : FAR_ORDER_GO;
-        if (request->kind != FAR_TCP_READ) {
+        if (order == FAR_ORDER_GO)
+            continue;
+        if (!is_harmless(request->chunk) || (stream->sending && number + 1 == stream->asked)) {
             abandoned |= order == FAR_ORDER_ABANDON;
-        } else if (order != FAR_ORDER_GO) {
+        } else {
             if (number == stream->answered && stream->receiving)
                 far_tcp_payload_detach(&stream->work->in);
             let_go(stream, request, FAR_ERR_CANCELLED);

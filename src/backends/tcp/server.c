@@ -258,6 +258,12 @@ static far_status read_request(struct server *server)
         FAR_TRY(far_tcp_parse_ranges(request, fields, &ranges));
     conduit->in.start += FAR_TCP_HEADER_BYTES + request->fields;
 
+    /* The caller learns of a refusal from its next receipt. */
+    if (request->kind == FAR_TCP_UNCONFIRMED) {
+        if (open_session(server) == FAR_OK)
+            (void)far_session_notify(server->session, 0, 0, fields, request->fields);
+        return FAR_OK;
+    }
     server->verdict = FAR_OK;
     far_status status = grant(server, fields, &ranges);
     if (status != FAR_OK) {
@@ -421,6 +427,8 @@ static far_status start_server(far_tcp *tcp, struct caller *caller)
 
     far_tcp_conduit *conduit = &server->conduit;
     conduit->channel = far_caller_take(&caller->base);
+    if (!hello->bulk)
+        far_channel_keep_input(&conduit->channel);
     conduit->loop = hello->bulk ? far_tcp_bulk_loop(tcp) : tcp->loop;
     conduit->spin = hello->bulk ? tcp->spin : 0;
     conduit->watch = (far_watch){on_ready, conduit->channel.descriptor};

@@ -187,7 +187,8 @@ void far_tcp_stream_init(far_tcp_stream *stream, far_tcp *tcp, far_task *alarm, 
 static void destroy(void *argument)
 {
     far_tcp_stream *stream = argument;
-    if (is_connected(stream))
+    /* Without a reset, the kernel goes on sending the unconfirmed messages that it has. */
+    if (is_connected(stream) && !stream->unconfirmed)
         disconnect(stream);
     far_tcp_conduit_destroy(&stream->conduit);
     free(stream->work);

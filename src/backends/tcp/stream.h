@@ -68,9 +68,10 @@ typedef struct far_tcp_stream {
     far_tcp_chunks finished; /* handed back after the turn */
     uint64_t asked;          /* requests on this connection */
     uint64_t answered;
-    bool sending;   /* the newest request's payload */
-    bool receiving; /* the oldest's */
-    uint64_t mark;  /* where the newest begins in the output */
+    bool sending;     /* the newest request's payload */
+    bool receiving;   /* the oldest's */
+    uint64_t mark;    /* where the newest begins in the output */
+    bool unconfirmed; /* it has carried such a message */
     bool ping_wanted;
     bool ping_asked;
     bool fences_wanted;

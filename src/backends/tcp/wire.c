@@ -4,6 +4,7 @@ _Static_assert(FAR_BATCH_REGIONS <= 256 && FAR_TCP_MAX_MOVE < 1 << 24, "a range'
 _Static_assert(4 + 8 * FAR_BATCH_REGIONS + FAR_TCP_RANGE_BYTES * FAR_TCP_MAX_SEGMENTS <=
                    FAR_TCP_MAX_FIELDS,
                "a full batch fits the fields");
+_Static_assert(FAR_MAX_UNCONFIRMED <= FAR_TCP_MAX_FIELDS, "an unconfirmed message fits the fields");
 
 void far_tcp_write_header(far_writer *writer, const far_tcp_header *header)
 {
@@ -37,6 +38,7 @@ static bool is_request(const far_tcp_header *header)
         return false;
     switch (header->kind) {
     case FAR_TCP_READ:
+    case FAR_TCP_UNCONFIRMED:
         return header->payload == 0;
     case FAR_TCP_WRITE:
         return header->payload <= FAR_TCP_MAX_MOVE;

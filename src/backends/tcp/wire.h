@@ -21,6 +21,7 @@ typedef enum far_tcp_kind {
     FAR_TCP_PING = 4,
     FAR_TCP_FENCE = 5,
     FAR_TCP_CALL = 6,
+    FAR_TCP_UNCONFIRMED = 7, /* its fields are the message; it is neither counted nor answered */
 } far_tcp_kind;
 
 /* A message is a header, then `fields` bytes that depend on its kind, then `payload` bytes. */

@@ -1,0 +1,679 @@
+#include "core/outbox.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/loop.h"
+#include "core/agent.h"
+#include "core/transfer.h"
+
+#include <stdlib.h>
+
+/* One receipt covers what was posted within this time. While receipts show no progress, the pause
+ * between them doubles up to the longest. */
+#define RECEIPT_DELAY (5 * FAR_MILLISECOND)
+#define LONGEST_PAUSE (250 * FAR_MILLISECOND)
+
+/* A silent peer is waited for without limit. One that refuses every connection for this long is
+ * gone, and so is one that was removed and has been silent for the second. */
+#define REFUSAL_LIMIT (5 * FAR_SECOND)
+#define REMOVED_LIMIT (3600 * FAR_SECOND)
+
+/* How long a caller waits, counted from the peer's last progress: for its notification to reach a
+ * connection; for room; and when the agent ends, for a receipt or for a connection. */
+#define HANDOVER_WAIT (5 * FAR_MILLISECOND)
+#define ROOM_WAIT (100 * FAR_MILLISECOND)
+#define CLOSING_WAIT (100 * FAR_MILLISECOND)
+#define UNSENT_CLOSING_WAIT (500 * FAR_MILLISECOND)
+
+#define PIECE_BYTES (FAR_MAX_UNCONFIRMED - FAR_PIECE_HEADER_BYTES)
+#define WHOLE_WINDOW (UINT64_C(1) << 62)
+
+enum { STEPS_ON_A_LOOP = 64 };
+
+/* One notification as it lies in the stream: its length, and then its bytes. */
+struct record {
+    far_chain node;
+    uint64_t start;
+    uint64_t end;
+    uint8_t bytes[];
+};
+
+struct far_outbox {
+    far_peer *peer; /* changes only while the outbox is detached */
+    uint64_t stream;
+    far_task task; /* on the agent's loop */
+
+    far_mutex lock; /* taken before a transfer's, and not held during a post */
+    far_chain records;
+    far_chain *cursor; /* the record that holds `sent`, or the head of the list */
+    uint64_t memory;
+    bool pumping;
+    bool lingering;
+
+    /* Offsets in the stream. */
+    uint64_t received; /* by the last receipt */
+    uint64_t sent;     /* where the next piece starts */
+    uint64_t furthest; /* no byte from here on has ever left */
+    uint64_t end;
+    uint64_t window; /* how far `sent` may be ahead of `received` */
+
+    far_transfer *piece;
+    uint64_t piece_start;
+    uint64_t piece_end;
+    far_transfer *request; /* for a receipt */
+    uint64_t expected;     /* `sent` when that was posted */
+    uint8_t receipt[FAR_RECEIPT_BYTES];
+
+    uint64_t due; /* when to ask for the next receipt; 0 if none is wanted */
+    uint64_t pause;
+    uint64_t timer;  /* when the task runs; 0 if that is not known */
+    unsigned misses; /* receipts in a row that showed a gap and no progress */
+    bool halted;     /* a piece has failed, and no other leaves before a receipt has come */
+    uint64_t failed_pieces;
+
+    unsigned failures; /* of requests, in a row */
+    uint64_t failing_since;
+    far_error error; /* the last failure since a receipt came */
+    bool refusing;   /* new notifications get `error`, until newer metadata is loaded */
+    uint64_t error_epoch;
+    bool lost; /* some were given up, and no flush has said so */
+
+    uint64_t progress_at;
+    unsigned waiters;
+    _Atomic uint32_t changes;
+};
+
+/* ---- Records; under the lock ---- */
+
+static struct record *record_of(far_chain *node)
+{
+    return FAR_CONTAINER(node, struct record, node);
+}
+
+static bool is_empty(const far_outbox *outbox)
+{
+    return far_chain_empty(&outbox->records);
+}
+
+static uint64_t floor_of(const far_outbox *outbox)
+{
+    return is_empty(outbox) ? outbox->end : record_of(outbox->records.next)->start;
+}
+
+static uint64_t cost_of(uint64_t length)
+{
+    return sizeof(struct record) + FAR_RECORD_HEADER_BYTES + length;
+}
+
+/* A peer may take as much as it leaves free, so one that has stalled does not shut out others. */
+static bool reserve(far_outbox *outbox, uint64_t cost)
+{
+    far_agent *agent = outbox->peer->agent;
+    uint64_t used = atomic_fetch_add(&agent->outbox_memory, cost);
+    if (used && used + outbox->memory + cost > agent->options.notification_memory) {
+        atomic_fetch_sub(&agent->outbox_memory, cost);
+        return false;
+    }
+    outbox->memory += cost;
+    return true;
+}
+
+static void unreserve(far_outbox *outbox, uint64_t cost)
+{
+    outbox->memory -= cost;
+    atomic_fetch_sub(&outbox->peer->agent->outbox_memory, cost);
+}
+
+static void free_record(far_outbox *outbox, struct record *record)
+{
+    if (outbox->cursor == &record->node)
+        outbox->cursor = record->node.next;
+    far_chain_remove(&record->node);
+    unreserve(outbox, cost_of(record->end - record->start - FAR_RECORD_HEADER_BYTES));
+    free(record);
+}
+
+static void seek(far_outbox *outbox, uint64_t offset)
+{
+    if (offset < outbox->sent)
+        outbox->cursor = outbox->records.next;
+    while (outbox->cursor != &outbox->records && record_of(outbox->cursor)->end <= offset)
+        outbox->cursor = outbox->cursor->next;
+    outbox->sent = offset;
+}
+
+static void confirm(far_outbox *outbox, uint64_t offset)
+{
+    outbox->received = offset;
+    if (offset > outbox->sent)
+        seek(outbox, offset);
+    FAR_CHAIN_EACH (node, &outbox->records) {
+        if (record_of(node)->end > offset)
+            break;
+        free_record(outbox, record_of(node));
+    }
+}
+
+/* What has reached a connection has most likely arrived, and only its receipt is missing. */
+static void give_up(far_outbox *outbox, const far_peer *peer, const char *cause)
+{
+    size_t count = 0;
+    FAR_CHAIN_EACH (node, &outbox->records)
+        count++;
+    if (count)
+        far_log(outbox->furthest < outbox->end || outbox->misses ? FAR_LOG_WARN : FAR_LOG_INFO,
+                "%zu notifications to '%s' may not have arrived: %s", count, peer->name, cause);
+    outbox->lost |= count > 0;
+    confirm(outbox, outbox->end);
+}
+
+/* ---- The outbox's own transfers; under the lock, which a post leaves for its time ---- */
+
+static void note_progress(far_outbox *outbox)
+{
+    outbox->progress_at = far_now();
+}
+
+static void keep_error(far_outbox *outbox, far_status status, uint64_t epoch)
+{
+    far_error_keep(&outbox->error, status);
+    outbox->error_epoch = epoch;
+}
+
+static void fail_piece(far_outbox *outbox, far_status status, uint64_t epoch)
+{
+    keep_error(outbox, status, epoch);
+    outbox->failed_pieces++;
+    outbox->halted = true;
+    outbox->due = far_now();
+    seek(outbox, floor_of(outbox));
+}
+
+static void fail_request(far_outbox *outbox, far_status status, uint64_t epoch)
+{
+    uint64_t now = far_now();
+    keep_error(outbox, status, epoch);
+    outbox->failing_since = outbox->failures++ ? outbox->failing_since : now;
+    bool revoked = status == FAR_ERR_REVOKED && epoch == atomic_load(&outbox->peer->metadata_epoch);
+    bool final = revoked || status == FAR_ERR_STALE ||
+                 (status == FAR_ERR_TIMEOUT && outbox->lingering) ||
+                 now - outbox->failing_since >= REFUSAL_LIMIT;
+    outbox->refusing = final || outbox->failures > 1;
+    if (final)
+        give_up(outbox, outbox->peer, outbox->error.message);
+    outbox->due = is_empty(outbox) ? 0 : now + outbox->pause;
+    outbox->pause = far_min(2 * outbox->pause, LONGEST_PAUSE);
+}
+
+/* Takes the status of making the transfer. */
+static far_status post(far_outbox *outbox, far_status status, far_transfer *made,
+                       far_transfer **place)
+{
+    FAR_TRY(status);
+    made->outbox = outbox;
+    made->timeout = FAR_OFF;
+    made->deadline = outbox->lingering ? REMOVED_LIMIT : FAR_OFF;
+    far_unlock(&outbox->lock);
+    status = far_transfer_post(made);
+    far_lock(&outbox->lock);
+    if (status == FAR_OK)
+        *place = made;
+    else
+        far_transfer_recycle(made);
+    return status;
+}
+
+/* No piece ends inside a record's header, so the receiver need not keep a part of one. */
+static void fill_piece(far_outbox *outbox, far_writer *writer)
+{
+    far_piece_header_write(writer,
+                           &(far_piece_header){outbox->stream, floor_of(outbox), outbox->sent});
+    uint64_t offset = outbox->piece_start = outbox->sent;
+    for (far_chain *node = outbox->cursor; node != &outbox->records; node = node->next) {
+        const struct record *record = record_of(node);
+        size_t room = writer->capacity - writer->used;
+        if (offset == record->start && room < FAR_RECORD_HEADER_BYTES)
+            break;
+        size_t length = far_min(room, record->end - offset);
+        far_write_bytes(writer, record->bytes + (offset - record->start), length);
+        offset += length;
+        if (offset < record->end)
+            break;
+    }
+    outbox->piece_end = offset;
+}
+
+static void send_piece(far_outbox *outbox)
+{
+    far_transfer *made = NULL;
+    size_t most = FAR_PIECE_HEADER_BYTES + far_min(outbox->end - outbox->sent, PIECE_BYTES);
+    far_status status = far_transfer_create_message(outbox->peer, most, &made);
+    if (status == FAR_OK) {
+        far_writer writer = {.buffer = (uint8_t *)made->notification, .capacity = most};
+        fill_piece(outbox, &writer);
+        made->notification_length = writer.used;
+    }
+    if ((status = post(outbox, status, made, &outbox->piece)) != FAR_OK)
+        fail_piece(outbox, status, 0);
+}
+
+static void ask_for_receipt(far_outbox *outbox)
+{
+    uint8_t message[FAR_RECEIPT_REQUEST_BYTES];
+    far_receipt_request_write(message, outbox->stream, floor_of(outbox));
+    far_call call = {.head = message,
+                     .head_length = sizeof message,
+                     .reply = outbox->receipt,
+                     .reply_length = sizeof outbox->receipt,
+                     .repeatable = true};
+    far_transfer *made = NULL;
+    outbox->expected = outbox->sent;
+    outbox->due = 0;
+    far_status status = far_call_make(outbox->peer, &call, &made);
+    if ((status = post(outbox, status, made, &outbox->request)) != FAR_OK)
+        fail_request(outbox, status, 0);
+}
+
+static bool has_ended(const far_transfer *transfer)
+{
+    return transfer && far_transfer_state(transfer) == FAR_STATE_ENDED;
+}
+
+static far_status collect(far_transfer **place, uint64_t *epoch)
+{
+    far_status status = far_transfer_test(*place);
+    *epoch = (*place)->run.metadata_epoch;
+    (void)far_transfer_release(*place); /* cannot fail, and leaves the message */
+    *place = NULL;
+    return status;
+}
+
+static void collect_piece(far_outbox *outbox)
+{
+    uint64_t epoch;
+    far_status status = collect(&outbox->piece, &epoch);
+    if ((status == FAR_OK || status == FAR_ERR_UNKNOWN_OUTCOME) &&
+        outbox->piece_end > outbox->furthest) {
+        outbox->furthest = outbox->piece_end;
+        note_progress(outbox);
+    }
+    if (status != FAR_OK)
+        fail_piece(outbox, status, epoch);
+    else if (outbox->sent == outbox->piece_start)
+        seek(outbox, outbox->piece_end);
+}
+
+/* A request may overtake the pieces before it, so one receipt with a gap proves no loss. After a
+ * second, the window starts small: the peer's queue may be full, and would refuse all of it. */
+static void take_receipt(far_outbox *outbox, uint64_t offset)
+{
+    bool progress = offset > outbox->received;
+    bool whole = offset >= outbox->expected;
+    bool held_back = outbox->halted || outbox->sent >= outbox->received + outbox->window;
+    confirm(outbox, far_max(offset, floor_of(outbox)));
+    outbox->error.status = FAR_OK;
+    outbox->halted = outbox->refusing = false;
+    outbox->failures = 0;
+    outbox->misses = progress || whole ? 0 : outbox->misses + 1;
+    outbox->pause = outbox->misses ? far_min(2 * outbox->pause, LONGEST_PAUSE) : RECEIPT_DELAY;
+    if (progress)
+        note_progress(outbox);
+    if (outbox->misses > 1) {
+        seek(outbox, outbox->received);
+        outbox->window = PIECE_BYTES;
+    } else if (whole) {
+        outbox->window =
+            is_empty(outbox) ? WHOLE_WINDOW : far_min(2 * outbox->window, WHOLE_WINDOW);
+    }
+    bool urgent = progress && (held_back || outbox->waiters);
+    outbox->due = is_empty(outbox) ? 0 : far_now() + (urgent ? 0 : outbox->pause);
+}
+
+static void collect_request(far_outbox *outbox)
+{
+    uint64_t epoch;
+    far_status status = collect(&outbox->request, &epoch);
+    uint64_t offset = far_receipt_read(outbox->receipt);
+    if (status == FAR_OK && offset > outbox->end)
+        status = FAR_FAIL(FAR_ERR_PROTOCOL, "'%s' confirmed notifications that were never sent",
+                          outbox->peer->name);
+    if (status == FAR_OK)
+        take_receipt(outbox, offset);
+    else
+        fail_request(outbox, status, epoch);
+}
+
+/* ---- Pumping; under the lock, and inside the peer's gate ---- */
+
+static bool take_step(far_outbox *outbox)
+{
+    if (far_gate_closed(&outbox->peer->gate))
+        return false;
+    if (has_ended(outbox->piece))
+        collect_piece(outbox);
+    else if (has_ended(outbox->request))
+        collect_request(outbox);
+    else if (!outbox->piece && !outbox->halted && outbox->sent < outbox->end &&
+             outbox->sent < outbox->received + outbox->window)
+        send_piece(outbox);
+    else if (!outbox->request && outbox->due && far_now() >= outbox->due)
+        ask_for_receipt(outbox);
+    else
+        return false;
+    return true;
+}
+
+static void run_at(far_outbox *outbox, uint64_t time)
+{
+    if (outbox->timer && outbox->timer <= time)
+        return;
+    uint64_t now = far_now();
+    outbox->timer = time;
+    far_loop_defer(outbox->peer->agent->loop, &outbox->task, time > now ? time - now : 0);
+}
+
+/* One thread pumps at a time, and it sees whatever the others change while it posts. */
+static void pump(far_outbox *outbox)
+{
+    if (outbox->pumping)
+        return;
+    outbox->pumping = true;
+    size_t steps = far_loop_current() ? STEPS_ON_A_LOOP : SIZE_MAX;
+    while (steps && take_step(outbox))
+        steps--;
+    outbox->pumping = false;
+
+    if (!steps || (!outbox->request && outbox->due))
+        run_at(outbox, steps ? outbox->due : far_now());
+    if (outbox->lingering && is_empty(outbox)) {
+        outbox->lingering = false;
+        far_peer_retire(outbox->peer);
+    }
+    atomic_fetch_add_explicit(&outbox->changes, 1, memory_order_relaxed);
+    if (outbox->waiters)
+        far_futex_wake(&outbox->changes, INT32_MAX);
+}
+
+static void run_task(far_task *task)
+{
+    far_outbox *outbox = FAR_CONTAINER(task, far_outbox, task);
+    far_peer *peer = outbox->peer;
+    if (!far_gate_enter(&peer->gate))
+        return;
+    far_lock(&outbox->lock);
+    outbox->timer = 0;
+    pump(outbox);
+    far_unlock(&outbox->lock);
+    far_gate_leave(&peer->gate);
+}
+
+void far_outbox_wake(far_outbox *outbox)
+{
+    far_lock(&outbox->lock);
+    if (!outbox->pumping)
+        run_at(outbox, far_now());
+    far_unlock(&outbox->lock);
+}
+
+static void hurry(far_outbox *outbox)
+{
+    if (!outbox->request && (!is_empty(outbox) || outbox->refusing))
+        outbox->due = far_now();
+    pump(outbox);
+}
+
+/* Returns false, without waiting, once the time is up. */
+static bool await_change(far_outbox *outbox, uint64_t until)
+{
+    if (far_now() >= until || far_gate_closed(&outbox->peer->gate))
+        return false;
+    uint32_t seen = atomic_load_explicit(&outbox->changes, memory_order_relaxed);
+    outbox->waiters++;
+    far_unlock(&outbox->lock);
+    far_futex_wait(&outbox->changes, seen, until);
+    far_lock(&outbox->lock);
+    outbox->waiters--;
+    return true;
+}
+
+/* ---- Accepting notifications ---- */
+
+static far_status outbox_of(far_peer *peer, far_outbox **outbox)
+{
+    if ((*outbox = atomic_load(&peer->outbox)))
+        return FAR_OK;
+    uint64_t stream;
+    FAR_TRY(far_random(&stream, sizeof stream));
+    far_outbox *made = malloc(sizeof *made);
+    if (!made)
+        return FAR_FAIL_MEMORY("an outbox");
+    *made = (far_outbox){.peer = peer,
+                         .stream = stream,
+                         .task.run = run_task,
+                         .cursor = &made->records,
+                         .window = WHOLE_WINDOW,
+                         .pause = RECEIPT_DELAY};
+    far_chain_init(&made->records);
+    if (atomic_compare_exchange_strong(&peer->outbox, outbox, made))
+        *outbox = made;
+    else
+        free(made);
+    return FAR_OK;
+}
+
+/* Under the lock. A refusal also asks the peer again, so that it ends if the peer is back. */
+static far_status admit(far_outbox *outbox, uint64_t cost, bool may_wait)
+{
+    if (outbox->refusing && outbox->error_epoch == atomic_load(&outbox->peer->metadata_epoch)) {
+        far_error error = outbox->error;
+        hurry(outbox);
+        return far_error_raise(&error);
+    }
+    if (is_empty(outbox) || outbox->refusing) {
+        outbox->halted = outbox->refusing = false;
+        outbox->failures = 0;
+        outbox->pause = RECEIPT_DELAY;
+        note_progress(outbox);
+    }
+    if (reserve(outbox, cost))
+        return FAR_OK;
+    if (may_wait && !outbox->misses)
+        hurry(outbox);
+    while (!reserve(outbox, cost))
+        if (!may_wait || is_empty(outbox) || !await_change(outbox, outbox->progress_at + ROOM_WAIT))
+            return FAR_FAIL(FAR_ERR_LIMIT,
+                            "'%s' has not taken %" PRIu64 " bytes of earlier notifications, and "
+                            "notification_memory (FARCOPY_NOTIFICATION_MEMORY) leaves it no more",
+                            outbox->peer->name, outbox->memory);
+    return FAR_OK;
+}
+
+/* Under the lock. Sends the newest record, and waits a moment for it to reach a connection, in case
+ * the caller exits next. If the peer turns out to be out of reach, the record is not accepted. */
+static far_status hand_over(far_outbox *outbox, uint64_t start)
+{
+    uint64_t end = outbox->end;
+    uint64_t failed_before = outbox->failed_pieces;
+    uint64_t until = far_now() + HANDOVER_WAIT;
+    pump(outbox);
+    while (outbox->furthest < end && outbox->received < end &&
+           outbox->failed_pieces == failed_before &&
+           await_change(outbox, far_min(until, outbox->progress_at + HANDOVER_WAIT)))
+        continue;
+    if (outbox->failed_pieces == failed_before || !outbox->halted || outbox->furthest > start ||
+        outbox->end != end)
+        return FAR_OK;
+    if (outbox->received < end) {
+        free_record(outbox, record_of(outbox->records.previous));
+        outbox->end = start;
+    }
+    return far_error_raise(&outbox->error);
+}
+
+static far_status add(far_peer *peer, const void *message, size_t length, bool may_wait)
+{
+    if (peer == peer->agent->self)
+        return far_queue_notify(peer->agent->queue, peer->name, peer->identity.incarnation, message,
+                                length);
+    far_outbox *outbox;
+    FAR_TRY(outbox_of(peer, &outbox));
+    far_lock(&outbox->lock);
+    far_status status = admit(outbox, cost_of(length), may_wait);
+    far_unlock(&outbox->lock);
+    FAR_TRY(status);
+
+    struct record *record = malloc(cost_of(length));
+    if (record) {
+        far_writer writer = {.buffer = record->bytes, .capacity = FAR_RECORD_HEADER_BYTES + length};
+        far_write_number(&writer, length, FAR_RECORD_HEADER_BYTES);
+        far_write_bytes(&writer, message, length);
+    }
+    far_lock(&outbox->lock);
+    if (record) {
+        uint64_t start = record->start = outbox->end;
+        record->end = outbox->end = start + FAR_RECORD_HEADER_BYTES + length;
+        far_chain_append(&outbox->records, &record->node);
+        if (outbox->cursor == &outbox->records)
+            outbox->cursor = &record->node;
+        if (!outbox->due && !outbox->request)
+            outbox->due = far_now() + outbox->pause;
+        if (may_wait)
+            status = hand_over(outbox, start);
+        else
+            pump(outbox);
+    } else {
+        unreserve(outbox, cost_of(length));
+        status = FAR_FAIL_MEMORY("a notification");
+    }
+    far_unlock(&outbox->lock);
+    return status;
+}
+
+far_status far_outbox_add(far_peer *peer, const void *message, size_t length)
+{
+    return add(peer, message, length, false);
+}
+
+far_status far_notify_post(far_agent *agent, far_peer *peer, const void *message, size_t length)
+{
+    FAR_CHECK_HANDLE(agent);
+    FAR_TRY(far_notification_check(message, length));
+    FAR_TRY(far_peer_resolve(agent, &peer));
+    FAR_TRY(far_peer_enter(peer));
+    far_status status = add(peer, message, length, true);
+    far_gate_leave(&peer->gate);
+    return status;
+}
+
+static far_status flush(far_outbox *outbox, uint64_t until)
+{
+    uint64_t end = outbox->end;
+    hurry(outbox);
+    while (outbox->received < end && await_change(outbox, until))
+        continue;
+    if (!outbox->lost)
+        return outbox->received < end ? FAR_PENDING : FAR_OK;
+    outbox->lost = false;
+    if (outbox->error.status != FAR_OK)
+        return far_error_raise(&outbox->error);
+    return FAR_FAIL(FAR_ERR_UNKNOWN_OUTCOME,
+                    "notifications to '%s' were given up while it refused this agent",
+                    outbox->peer->name);
+}
+
+far_status far_notify_flush(far_agent *agent, far_peer *peer, uint64_t timeout)
+{
+    FAR_CHECK_HANDLE(agent);
+    FAR_TRY(far_peer_resolve(agent, &peer));
+    FAR_TRY(far_peer_enter(peer));
+    far_outbox *outbox = atomic_load(&peer->outbox);
+    far_status status = FAR_OK;
+    if (outbox) {
+        far_lock(&outbox->lock);
+        status = flush(outbox, far_after(far_now(), timeout));
+        far_unlock(&outbox->lock);
+    }
+    far_gate_leave(&peer->gate);
+    return status;
+}
+
+/* ---- The end of a peer ---- */
+
+void far_outbox_hurry(far_peer *peer)
+{
+    far_outbox *outbox = atomic_load(&peer->outbox);
+    if (!outbox)
+        return;
+    far_lock(&outbox->lock);
+    hurry(outbox);
+    far_unlock(&outbox->lock);
+}
+
+void far_outbox_drain(far_peer *peer)
+{
+    far_outbox *outbox = atomic_load(&peer->outbox);
+    if (!outbox)
+        return;
+    far_lock(&outbox->lock);
+    while (!is_empty(outbox) && !outbox->refusing &&
+           await_change(outbox,
+                        outbox->progress_at +
+                            (outbox->furthest < outbox->end ? UNSENT_CLOSING_WAIT : CLOSING_WAIT)))
+        continue;
+    far_unlock(&outbox->lock);
+}
+
+static void stop_task(void *argument)
+{
+    far_outbox *outbox = argument;
+    far_loop_recall(outbox->peer->agent->loop, &outbox->task);
+    outbox->timer = 0;
+}
+
+far_outbox *far_outbox_detach(far_peer *peer)
+{
+    far_outbox *outbox = atomic_exchange(&peer->outbox, NULL);
+    if (!outbox)
+        return NULL;
+    far_loop_call(peer->agent->loop, stop_task, outbox);
+    if (outbox->piece)
+        collect_piece(outbox);
+    uint64_t epoch;
+    if (outbox->request && collect(&outbox->request, &epoch) == FAR_OK)
+        confirm(outbox,
+                far_min(far_max(far_receipt_read(outbox->receipt), outbox->received), outbox->end));
+    if (!is_empty(outbox))
+        return outbox;
+    free(outbox);
+    return NULL;
+}
+
+/* The old connection still delivers what it holds, so the new one begins with a receipt. */
+void far_outbox_linger(far_outbox *outbox, far_peer *peer)
+{
+    far_lock(&outbox->lock);
+    outbox->peer = peer;
+    outbox->lingering = outbox->halted = true;
+    outbox->due = far_now() + RECEIPT_DELAY;
+    seek(outbox, floor_of(outbox));
+    outbox->received = outbox->sent;
+    atomic_store(&peer->outbox, outbox);
+    run_at(outbox, outbox->due);
+    far_unlock(&outbox->lock);
+}
+
+void far_outbox_adopt(far_peer *peer)
+{
+    far_outbox *outbox = atomic_load(&peer->outbox);
+    far_lock(&outbox->lock);
+    outbox->lingering = outbox->halted = false;
+    far_unlock(&outbox->lock);
+}
+
+void far_outbox_free(far_outbox *outbox, const far_peer *peer)
+{
+    if (!outbox)
+        return;
+    give_up(outbox, peer, "the peer had not confirmed them when its connection was closed");
+    free(outbox);
+}
