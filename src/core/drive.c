@@ -32,9 +32,9 @@ static far_poll poll_link(far_route *route)
     return in_flight ? polled : FAR_POLL_LATER;
 }
 
-static far_poll take_turn(far_route *route, far_transfer *preferred)
+static far_poll take_turn(far_route *route)
 {
-    bool issued = far_route_issue(route, preferred);
+    bool issued = far_route_issue(route);
     far_poll polled = poll_link(route);
     return issued ? FAR_POLL_WORKED : polled;
 }
@@ -94,9 +94,9 @@ static void leave_seat(far_route *route)
     hand_over(route, last ? poll_link(route) : FAR_POLL_LATER);
 }
 
-void far_route_nudge(far_route *route, far_transfer *preferred)
+void far_route_nudge(far_route *route, bool issuing)
 {
-    hand_over(route, preferred ? take_turn(route, preferred) : poll_link(route));
+    hand_over(route, issuing ? take_turn(route) : poll_link(route));
 }
 
 /* A waiting thread takes a seat even if none is free, and a copy thread then gives up its own. */
@@ -107,7 +107,7 @@ void far_route_drive(far_route *route, far_transfer *awaited, uint64_t until)
     atomic_fetch_add(&route->drivers, 1);
     attend(route, true);
     for (;;) {
-        far_poll last = take_turn(route, awaited);
+        far_poll last = take_turn(route);
         if (far_transfer_state(awaited) != FAR_STATE_RUNNING ||
             atomic_load(&awaited->run.route) != route)
             break;
@@ -139,7 +139,7 @@ void far_route_run(far_task *task)
         if (take_free_seat(route)) {
             struct patience patience = {.spin = peer->agent->spin};
             attend(route, true);
-            while (carry_on(&patience, take_turn(route, NULL), far_now()) &&
+            while (carry_on(&patience, take_turn(route), far_now()) &&
                    atomic_load(&route->drivers) <= route->shape.drivers &&
                    !far_task_should_yield(peer->agent))
                 continue;

@@ -10,7 +10,8 @@
 
 enum {
     MOST_URGENT_CHUNKS = 64,
-    LEAST_CHUNKS = 16, /* into which a transfer is spread, where its chunks may shrink */
+    LEAST_CHUNKS = 16,  /* into which a transfer is spread, where its chunks may shrink */
+    PASSING_RATIO = 16, /* a transfer passes those that are at least this many times its size */
 };
 
 far_status far_route_create(far_link *link, const far_route_shape *shape, far_route **route)
@@ -37,7 +38,8 @@ far_status far_route_create(far_link *link, const far_route_shape *shape, far_ro
     far_chain_init(&made->unconfirmed);
     far_chain_init(&made->rails);
     far_chain_init(&made->small);
-    far_chain_init(&made->bulk);
+    for (size_t i = 0; i < FAR_BULK_QUEUES; i++)
+        far_chain_init(&made->bulk[i]);
     far_lock(&link->lock);
     far_chain_append(&link->routes, &made->node);
     far_unlock(&link->lock);
@@ -67,7 +69,10 @@ void far_route_sweep(far_route *route)
 
 static bool is_queued(const far_route *route)
 {
-    return !far_chain_empty(&route->small) || !far_chain_empty(&route->bulk);
+    bool any = !far_chain_empty(&route->small);
+    for (size_t i = 0; i < FAR_BULK_QUEUES; i++)
+        any |= !far_chain_empty(&route->bulk[i]);
+    return any;
 }
 
 static bool is_wanted(const far_transfer *transfer)
@@ -75,9 +80,25 @@ static bool is_wanted(const far_transfer *transfer)
     return !far_transfer_stopping(transfer) && !atomic_load(&transfer->run.rerouting);
 }
 
-static far_chain *queue_for(far_route *route, const far_transfer *transfer)
+static far_transfer *transfer_at(const far_chain *node)
 {
-    return transfer->run.slicer.small ? &route->small : &route->bulk;
+    return FAR_CONTAINER(node, far_transfer, route_node);
+}
+
+/* A transfer that comes back for a retry has had its turn, and goes to the front. */
+static void line_up(far_route *route, far_transfer *transfer)
+{
+    far_chain *queue = &route->small;
+    if (!transfer->run.slicer.small) {
+        queue = &route->bulk[transfer->operation == FAR_WRITE ? 2 : 0];
+        queue += !far_chain_empty(queue) &&
+                 transfer->bytes <=
+                     far_max(transfer_at(queue->next)->bytes, transfer_at(queue->previous)->bytes) /
+                         PASSING_RATIO;
+        atomic_store(&transfer->run.in_line, !transfer->run.retries);
+    }
+    bool ahead = transfer->run.retries && !transfer->run.slicer.small;
+    far_chain_append(ahead ? queue->next : queue, &transfer->route_node);
 }
 
 static void enqueue(far_route *route, far_transfer *transfer)
@@ -85,13 +106,13 @@ static void enqueue(far_route *route, far_transfer *transfer)
     if (!far_chain_empty(&transfer->route_node))
         return;
     far_refs_hold(&transfer->holds);
-    far_chain_append(queue_for(route, transfer), &transfer->route_node);
+    line_up(route, transfer);
 }
 
 static void empty_inbox(far_route *route)
 {
     for (far_transfer *each = far_inbox_take(&route->inbox); each; each = each->next_in_inbox)
-        far_chain_append(queue_for(route, each), &each->route_node);
+        line_up(route, each);
 }
 
 /* The eager route whose chunks this thread is issuing. A chunk that comes back within submit must
@@ -127,7 +148,7 @@ void far_route_unlock(far_route *route)
     (void)unlock_and_summon(route, true);
 }
 
-static bool issue_and_unlock(far_route *route, far_transfer *preferred);
+static bool issue_and_unlock(far_route *route);
 
 void far_route_unlock_and_resume(far_route *route)
 {
@@ -137,8 +158,7 @@ void far_route_unlock_and_resume(far_route *route)
         return;
     }
     issuing = route;
-    while (issue_and_unlock(route, NULL) &&
-           atomic_load_explicit(&route->ready, memory_order_relaxed) &&
+    while (issue_and_unlock(route) && atomic_load_explicit(&route->ready, memory_order_relaxed) &&
            (far_try_lock_briefly(&route->lock) || far_lock_or_tell(&route->lock)))
         continue;
     issuing = NULL;
@@ -195,21 +215,17 @@ static void submit(far_route *route, far_transfer *transfer, far_piece *piece, f
         far_route_sweep(route);
 }
 
-static far_transfer *next_in_line(far_route *route, far_transfer *preferred)
+/* Moves `*turn` on to the bulk queue that it picks from. */
+static far_transfer *next_in_line(far_route *route, unsigned *turn)
 {
     if (!far_chain_empty(&route->small) && route->urgent_chunks < MOST_URGENT_CHUNKS)
-        return FAR_CONTAINER(route->small.next, far_transfer, route_node);
-    if (far_chain_empty(&route->bulk))
-        return NULL;
-    /* Only the queue's own nodes may be looked at: `preferred` may be on another route by now. */
-    unsigned looked = 0;
-    FAR_CHAIN_EACH (node, &route->bulk) {
-        if (!preferred || ++looked > LEAST_CHUNKS)
-            break;
-        if (node == &preferred->route_node)
-            return preferred;
+        return transfer_at(route->small.next);
+    for (size_t i = 0; i < FAR_BULK_QUEUES; i++) {
+        *turn = (*turn + 1) % FAR_BULK_QUEUES;
+        if (!far_chain_empty(&route->bulk[*turn]))
+            return transfer_at(route->bulk[*turn].next);
     }
-    return FAR_CONTAINER(route->bulk.next, far_transfer, route_node);
+    return NULL;
 }
 
 /* Returns null if there is no memory for it. */
@@ -267,10 +283,11 @@ static void fail_and_unlock(far_route *route, far_transfer *transfer)
 }
 
 /* Called with the lock, which it releases. */
-static bool issue_and_unlock(far_route *route, far_transfer *preferred)
+static bool issue_and_unlock(far_route *route)
 {
     uint64_t max_bytes = 0;
-    far_transfer *transfer = next_in_line(route, preferred);
+    unsigned turn = route->turn;
+    far_transfer *transfer = next_in_line(route, &turn);
     far_rail *rail = transfer ? pick_rail(route, transfer, &max_bytes) : NULL;
     if (FAR_UNLIKELY(transfer && !rail && route->failure != FAR_OK)) {
         fail_and_unlock(route, transfer);
@@ -281,10 +298,13 @@ static bool issue_and_unlock(far_route *route, far_transfer *preferred)
     far_piece *piece = next_piece(route, transfer, max_bytes);
     if (piece)
         count_out(route, piece, rail);
-    /* The queue's hold becomes this thread's, and the transfer goes to the back if it has more. */
-    far_chain_remove(&transfer->route_node);
+    route->turn = turn;
+    atomic_store_explicit(&transfer->run.in_line, false, memory_order_relaxed);
+    /* This thread needs a hold. It gets the queue's if the transfer has nothing more to issue. */
     if (transfer->run.retries || !transfer->run.slicer.finished)
-        enqueue(route, transfer);
+        far_refs_hold(&transfer->holds);
+    else
+        far_chain_remove(&transfer->route_node);
 
     if (unlock(route, is_queued(route)) && issuing != route)
         far_route_summon(route);
@@ -296,12 +316,12 @@ static bool issue_and_unlock(far_route *route, far_transfer *preferred)
     return true;
 }
 
-bool far_route_issue(far_route *route, far_transfer *preferred)
+bool far_route_issue(far_route *route)
 {
     if (!atomic_load_explicit(&route->ready, memory_order_relaxed))
         return false;
     far_lock(&route->lock);
-    return issue_and_unlock(route, preferred);
+    return issue_and_unlock(route);
 }
 
 static void prepare_slicer(const far_route_shape *shape, far_transfer *transfer)
@@ -364,11 +384,11 @@ void far_route_start(far_route *route, far_transfer *transfer)
     }
     /* The caller may never wait, so a backend that needs polling gets a driver. */
     const far_link *link = route->link;
-    if (issue_and_unlock(route, NULL) && link->backend->poll &&
+    if (issue_and_unlock(route) && link->backend->poll &&
         !(route->shape.flags & FAR_ROUTE_SIGNALLED) &&
         atomic_load_explicit(&route->in_flight, memory_order_relaxed) &&
         atomic_load(&route->drivers) == 0)
-        far_route_nudge(route, NULL);
+        far_route_nudge(route, false);
 }
 
 /* ---- Chunks coming back ---- */
@@ -380,6 +400,8 @@ static void count_back(far_route *route, far_piece *piece, far_status status)
     piece->counted = false;
     route->urgent_chunks -= (piece->chunk.flags & FAR_CHUNK_URGENT) != 0;
     atomic_store_explicit(&route->in_flight, route->in_flight - 1, memory_order_relaxed);
+    if (status == FAR_OK && !(piece->chunk.flags & FAR_CHUNK_URGENT))
+        atomic_store_explicit(&route->progress, route->progress + 1, memory_order_relaxed);
     far_rail_end(piece->chunk.rail, piece, status);
 }
 

@@ -7,6 +7,10 @@
 #include "base/inbox.h"
 #include "core/chunk.h"
 
+/* Bulk transfers are served oldest first, in a queue for reads and one for writes. Each has a
+ * second, for transfers that are far smaller than those ahead of them. The queues take turns. */
+enum { FAR_BULK_QUEUES = 4 };
+
 struct far_route {
     far_link *link;
     far_route_shape shape;
@@ -19,8 +23,9 @@ struct far_route {
     far_mutex lock;
     far_inbox inbox;
     far_chain rails;
-    far_chain small;        /* transfers with chunks to issue, which each give the queue a hold */
-    far_chain bulk;         /* served in turns */
+    far_chain small; /* transfers with chunks to issue, which each give the queue a hold */
+    far_chain bulk[FAR_BULK_QUEUES];
+    unsigned turn;          /* the one of those that was served last */
     unsigned urgent_chunks; /* in flight */
     far_chain unconfirmed;  /* notifications that may be sent again, oldest first */
     far_piece *spares;
@@ -30,6 +35,7 @@ struct far_route {
     /* Written under the lock. */
     atomic_bool ready; /* a chunk can probably be issued */
     _Atomic unsigned in_flight;
+    _Atomic uint64_t progress; /* grows with each bulk chunk that is done */
 
     /* Whoever sets `ready` then loads this, and a driver that leaves then loads `ready`. */
     _Atomic unsigned drivers;
@@ -46,8 +52,8 @@ void far_route_withdraw(far_route *route, far_transfer *transfer);
 
 void far_route_sweep(far_route *route);
 
-/* Submits one chunk, of `preferred` if that is queued here. Returns false if there was none. */
-bool far_route_issue(far_route *route, far_transfer *preferred);
+/* Submits the chunk that is next in line. Returns false if there was none. */
+bool far_route_issue(far_route *route);
 
 /* Takes back a chunk that has ended, and frees it. */
 void far_route_finish(far_piece *piece, far_status status);
@@ -63,8 +69,8 @@ void far_route_unlock_and_resume(far_route *route);
 
 /* drive.c. The caller of the last two is inside the peer's gate. */
 void far_route_run(far_task *task);
-void far_route_summon(far_route *route); /* a copy thread, if a seat is free */
-void far_route_nudge(far_route *route, far_transfer *preferred); /* one turn, without a seat */
+void far_route_summon(far_route *route);              /* a copy thread, if a seat is free */
+void far_route_nudge(far_route *route, bool issuing); /* one turn, without a seat */
 void far_route_drive(far_route *route, far_transfer *awaited, uint64_t until);
 
 #endif

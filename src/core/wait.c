@@ -43,7 +43,7 @@ static void lend_a_hand(far_transfer *transfer, uint64_t until)
         if (until)
             far_route_drive(route, transfer, until);
         else
-            far_route_nudge(route, transfer);
+            far_route_nudge(route, true);
         helped = route;
     }
     far_gate_leave(&transfer->peer->gate);

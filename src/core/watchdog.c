@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/parse.h"
 #include "core/agent.h"
+#include "core/route.h"
 #include "core/transfer.h"
 
 #define PERIOD (10 * FAR_MILLISECOND)
@@ -32,6 +33,15 @@ static uint64_t expiry(const far_transfer *transfer)
                    far_after(transfer->run.seen_at, transfer->timeout));
 }
 
+/* A transfer that waits for its turn makes progress as long as those ahead of it do. */
+static uint64_t progress_of(const far_run_state *run)
+{
+    uint64_t progress = atomic_load_explicit(&run->progress, memory_order_relaxed);
+    if (atomic_load(&run->in_line))
+        progress += atomic_load_explicit(&atomic_load(&run->route)->progress, memory_order_relaxed);
+    return progress;
+}
+
 /* Holds the transfers of one worker that need attention, and adds them to `*due`. */
 static bool survey(far_worker *worker, uint64_t now, uint64_t *next, far_transfer **due)
 {
@@ -40,7 +50,7 @@ static bool survey(far_worker *worker, uint64_t now, uint64_t *next, far_transfe
     FAR_CHAIN_EACH (node, &worker->running) {
         far_transfer *transfer = FAR_CONTAINER(node, far_transfer, watch_node);
         far_run_state *run = &transfer->run;
-        uint64_t progress = atomic_load_explicit(&run->progress, memory_order_relaxed);
+        uint64_t progress = progress_of(run);
         if (progress != run->seen_progress) {
             run->seen_progress = progress;
             run->seen_at = now;
