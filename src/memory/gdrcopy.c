@@ -9,6 +9,7 @@
 #include <string.h>
 
 #define GPU_PAGE (64 * FAR_KIB)
+#define WINDOW_BYTES (2 * FAR_MIB)
 
 enum { ATTRIBUTE_PERSISTENT = 1 };
 
@@ -34,12 +35,13 @@ static int persistent; /* its pins keep freed memory from being reused */
 static uint32_t opened_in;
 static far_mutex lock = FAR_MUTEX_INIT; /* the library's list of pins has none */
 
-struct mapping {
+/* A registration's handle is an array of these, one for each aligned WINDOW_BYTES that it
+ * touches. The last two fields are set under `lock`, before `state`. */
+typedef struct window {
+    _Atomic enum { UNTRIED, MAPPED, REFUSED } state;
     handle pinned;
-    uint64_t start;
-    size_t size;
-    void *bytes;
-};
+    char *bytes;
+} window;
 
 static void load(void)
 {
@@ -65,42 +67,84 @@ bool far_gdrcopy_present(void)
     return driver && opened_in == far_fork_epoch;
 }
 
-/* Both ends must lie on pages of the GPU. */
+/* ---- Windows ---- */
+
+static size_t index_of(const far_registration *range, uint64_t address)
+{
+    return address / WINDOW_BYTES - range->address / WINDOW_BYTES;
+}
+
+static size_t window_count(const far_registration *range)
+{
+    return index_of(range, range->address + range->length - 1) + 1;
+}
+
+typedef struct extent {
+    uint64_t start;
+    size_t size;
+} extent;
+
+/* A window has those of its pages that the registration touches. */
+static extent extent_of(const far_registration *range, size_t index)
+{
+    uint64_t whole = (range->address / WINDOW_BYTES + index) * WINDOW_BYTES;
+    uint64_t start = far_max(whole, range->address - range->address % GPU_PAGE);
+    uint64_t end =
+        far_min(whole + WINDOW_BYTES, far_round_up(range->address + range->length, GPU_PAGE));
+    return (extent){start, end - start};
+}
+
+/* It waits for no other thread's mapping: the caller has another way to copy. */
+static void map_window(const far_registration *range, size_t index)
+{
+    window *self = (window *)range->handle + index;
+    extent pages = extent_of(range, index);
+    if (!far_try_lock(&lock))
+        return;
+    int error = 0;
+    if (atomic_load(&self->state) == UNTRIED) {
+        error = gdr.pin_buffer(driver, pages.start, pages.size, 0, 0, &self->pinned);
+        if (!error && (error = gdr.map(driver, self->pinned, (void **)&self->bytes, pages.size)))
+            (void)gdr.unpin_buffer(driver, self->pinned);
+        atomic_store(&self->state, error ? REFUSED : MAPPED);
+    }
+    far_unlock(&lock);
+    if (error)
+        far_log(FAR_LOG_INFO, "GDRCopy cannot map %zu bytes at %#" PRIx64 " (errno %d)", pages.size,
+                pages.start, error);
+}
+
+/* ---- Registrations ---- */
+
+/* Maps nothing yet. Memory that was put together with cuMemMap is never mapped: its allocator may
+ * put other pages there while the region lasts, and a mapping would still show the old ones. */
 static far_status pin(far_registrar *registrar, far_registration *range)
 {
     (void)registrar;
-    struct mapping *made = malloc(sizeof *made);
-    if (!made)
+    if (!far_gpu_buffer_of(range->address, range->length).id)
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "GDRCopy is only for memory from cudaMalloc");
+    range->handle = calloc(window_count(range), sizeof(window));
+    if (!range->handle)
         return FAR_FAIL_MEMORY("a mapping");
-    made->start = range->address - range->address % GPU_PAGE;
-    made->size = far_round_up(range->address + range->length - made->start, GPU_PAGE);
     far_gpu_expose(range->device, range->address);
-    far_lock(&lock);
-    int error = gdr.pin_buffer(driver, made->start, made->size, 0, 0, &made->pinned);
-    if (!error && (error = gdr.map(driver, made->pinned, &made->bytes, made->size)))
-        (void)gdr.unpin_buffer(driver, made->pinned);
-    far_unlock(&lock);
-    if (error) {
-        free(made);
-        (void)far_fail_errno(error, "GDRCopy cannot map %" PRIu64 " bytes", range->length);
-        far_log(FAR_LOG_INFO, "%s", far_last_error());
-        return FAR_ERR_UNSUPPORTED;
-    }
-    range->handle = made;
     range->holds_memory = persistent;
     return FAR_OK;
 }
 
-/* The memory may have been freed by now, which these two report and survive. */
+/* The memory may have been freed by now, which the library's calls report and survive. */
 static void unpin(far_registrar *registrar, const far_registration *range)
 {
     (void)registrar;
-    struct mapping *mapping = range->handle;
-    far_lock(&lock);
-    (void)gdr.unmap(driver, mapping->pinned, mapping->bytes, mapping->size);
-    (void)gdr.unpin_buffer(driver, mapping->pinned);
-    far_unlock(&lock);
-    free(mapping);
+    window *windows = range->handle;
+    for (size_t i = 0; i < window_count(range); i++) {
+        if (atomic_load(&windows[i].state) != MAPPED)
+            continue;
+        far_lock(&lock);
+        (void)gdr.unmap(driver, windows[i].pinned, windows[i].bytes, extent_of(range, i).size);
+        (void)gdr.unpin_buffer(driver, windows[i].pinned);
+        far_unlock(&lock);
+    }
+    free(windows);
 }
 
 far_status far_gdrcopy_map(const far_cache_request *request, far_registration **mapping)
@@ -112,26 +156,40 @@ far_status far_gdrcopy_map(const far_cache_request *request, far_registration **
     return far_cache_acquire(&registrar, request, mapping);
 }
 
-static void *locate(const struct mapping *mapping, uint64_t address)
-{
-    return (char *)mapping->bytes + (address - mapping->start);
-}
+/* ---- Copies ---- */
 
-static far_status check(int error)
+static far_status copy(const far_registration *range, uint64_t address, char *host, size_t length,
+                       bool write)
 {
-    return error ? FAR_FAIL(FAR_ERR_DEVICE, "a copy through GDRCopy gave errno %d", error) : FAR_OK;
+    while (length) {
+        size_t index = index_of(range, address);
+        const window *through = (const window *)range->handle + index;
+        if (atomic_load(&through->state) != MAPPED) {
+            map_window(range, index);
+            return FAR_ERR_UNSUPPORTED;
+        }
+        extent pages = extent_of(range, index);
+        char *mapped = through->bytes + (address - pages.start);
+        size_t bytes = far_min(length, pages.start + pages.size - address);
+        int error = write ? gdr.copy_to_mapping(through->pinned, mapped, host, bytes)
+                          : gdr.copy_from_mapping(through->pinned, host, mapped, bytes);
+        if (error)
+            return FAR_FAIL(FAR_ERR_DEVICE, "a copy through GDRCopy gave errno %d", error);
+        address += bytes;
+        host += bytes;
+        length -= bytes;
+    }
+    return FAR_OK;
 }
 
 far_status far_gdrcopy_write(const far_registration *mapping, uint64_t address, const void *from,
                              size_t length)
 {
-    const struct mapping *mapped = mapping->handle;
-    return check(gdr.copy_to_mapping(mapped->pinned, locate(mapped, address), from, length));
+    return copy(mapping, address, (char *)from, length, true);
 }
 
 far_status far_gdrcopy_read(const far_registration *mapping, void *to, uint64_t address,
                             size_t length)
 {
-    const struct mapping *mapped = mapping->handle;
-    return check(gdr.copy_from_mapping(mapped->pinned, to, locate(mapped, address), length));
+    return copy(mapping, address, to, length, false);
 }

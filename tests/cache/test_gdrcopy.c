@@ -15,7 +15,7 @@ typedef struct sides {
     buffer *gpu;
 } sides;
 
-static sides open_sides(const medium *host, const char *options)
+static sides open_unmapped(const medium *host, const char *options)
 {
     void *library = dlopen("libgdrapi.so.2", RTLD_NOW);
     gdr = library ? dlsym(library, "gdr_standin") : NULL;
@@ -39,6 +39,35 @@ static bool copy(const sides *two, far_operation operation, uint64_t offset, uin
     plan_add(moves, test_between(0, FAR_MIB - length), offset, length);
     check(strcmp(plan_verify(moves, NULL).path, "cuda") == 0);
     return gdr->written + gdr->read >= before + length;
+}
+
+/* The first copy to a part of the GPU's memory only maps it. */
+static sides open_sides(const medium *host, const char *options)
+{
+    sides two = open_unmapped(host, options);
+    (void)copy(&two, FAR_WRITE, 0, 1);
+    return two;
+}
+
+static void a_post_maps_one_window_at_most(void)
+{
+    enum { WINDOWS = 8, WINDOW = 2 << 20 };
+    sides two = open_unmapped(&host_medium, NULL);
+    gdr->largest = WINDOW;
+    two.gpu = buffer_create(two.gpu->owner, &gpu_medium, (uint64_t)WINDOWS * WINDOW);
+    buffer_open(two.gpu, 0);
+    plan *moves = plan_create(FAR_WRITE, two.host, NULL, two.gpu, WINDOWS - 1);
+    uint64_t edge = WINDOW - two.gpu->place.address % WINDOW;
+    for (uint64_t i = 0; i < WINDOWS - 1; i++) /* each block lies in two windows */
+        plan_add(moves, i * 100, edge + i * WINDOW - 50, 100);
+    for (unsigned post = 1; post <= WINDOWS + 2; post++) {
+        size_t before = gdr->written;
+        buffer_fill(two.host);
+        plan_verify(moves, NULL);
+        check(gdr->refusals == 0 && gdr->pins == far_min(post, WINDOWS));
+        check(post <= WINDOWS || gdr->written == before + (size_t)(WINDOWS - 1) * 100);
+    }
+    check(copy(&two, FAR_READ, edge - 50, 100));
 }
 
 static void repeated_copies_pin_and_map_once(void)
@@ -67,9 +96,9 @@ static void the_threshold_decides(void)
 
 static void memory_that_was_freed_is_mapped_afresh(void)
 {
-    sides two = open_sides(&host_medium, NULL);
+    sides two = open_unmapped(&host_medium, NULL);
     for (unsigned life = 1; life <= 5; life++) {
-        check(copy(&two, FAR_WRITE, 100, 100));
+        check(!copy(&two, FAR_WRITE, 100, 100) && copy(&two, FAR_WRITE, 100, 100));
         buffer_close(two.gpu);
         buffer_open(two.gpu, 0);
         check(copy(&two, FAR_READ, 100, 100) && gdr->pins == life);
@@ -82,15 +111,18 @@ static void memory_that_was_freed_is_mapped_afresh(void)
 
 static void the_gpu_copies_what_cannot_be_mapped(void)
 {
-    sides two = open_sides(&host_medium, NULL);
+    sides two = open_unmapped(&host_medium, NULL);
     gdr->largest = 128 * FAR_KIB;
-    check(!copy(&two, FAR_WRITE, 0, 8));
-    unsigned refusals = gdr->refusals;
-    check(!copy(&two, FAR_READ, 0, 8) && gdr->refusals == refusals);
+    check(!copy(&two, FAR_WRITE, 0, 8) && !copy(&two, FAR_READ, 0, 8));
+    check(gdr->refusals == 1 && gdr->pins == 0);
+}
 
-    buffer_close(two.gpu);
-    buffer_register(two.gpu, 4096, 4096, 0);
-    check(copy(&two, FAR_WRITE, 5000, 8) && gdr->pins == 1);
+static void memory_that_can_be_remapped_is_never_mapped(void)
+{
+    sides two = open_unmapped(&host_medium, NULL);
+    two.gpu = buffer_create(two.gpu->owner, &chain_medium, FAR_MIB);
+    buffer_open(two.gpu, 0);
+    check(!copy(&two, FAR_WRITE, 0, 8) && !copy(&two, FAR_READ, 0, 8) && gdr->pins == 0);
 }
 
 static void copy_on_a_thread(unsigned number, void *plans)
@@ -109,7 +141,7 @@ static void copy_on_a_thread(unsigned number, void *plans)
 
 static void threads_map_and_unmap_in_turn(void)
 {
-    sides two = open_sides(&host_medium, NULL);
+    sides two = open_sides(&pinned_medium, NULL);
     plan *plans[4];
     for (size_t i = 0; i < FAR_COUNT(plans); i++) {
         buffer *own = buffer_create(two.host->owner, &gpu_medium, 64 * FAR_KIB);
@@ -128,9 +160,13 @@ static void threads_map_and_unmap_in_turn(void)
 int main(int argc, char **argv)
 {
     static const test_case cases[] = {
-        TEST(repeated_copies_pin_and_map_once),       TEST(the_threshold_decides),
-        TEST(memory_that_was_freed_is_mapped_afresh), TEST(the_gpu_copies_what_cannot_be_mapped),
+        TEST(repeated_copies_pin_and_map_once),
+        TEST(the_threshold_decides),
+        TEST(memory_that_was_freed_is_mapped_afresh),
+        TEST(the_gpu_copies_what_cannot_be_mapped),
         TEST(threads_map_and_unmap_in_turn),
+        TEST(a_post_maps_one_window_at_most),
+        TEST(memory_that_can_be_remapped_is_never_mapped),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));
 }
