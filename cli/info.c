@@ -3,6 +3,11 @@
 #include "flags.h"
 #include "json.h"
 
+#include <farcopy/file.h>
+
+#include <stdlib.h>
+#include <string.h>
+
 static struct flag_value want_options;
 static struct flag_value want_json;
 
@@ -29,6 +34,27 @@ static void print_path(const far_path_info *path)
     putchar('\n');
 }
 
+/* cuFile starts with the first transfer, and only then is it known whether it works and does DMA.
+ * So this reads a byte of the program's own file. How that ends does not matter. */
+static void start_gds(far_agent *agent)
+{
+    static char byte;
+    far_file_options opening = {.size = sizeof opening, .flags = FAR_FILE_READ_ONLY, .id = 1};
+    far_transfer_options options = {
+        .size = sizeof options, .remote_kind = FAR_KIND_FILE, .paths = "gds"};
+    far_region *file;
+    far_transfer *transfer;
+    if (far_file_open(agent, "/proc/self/exe", &opening, &file) != FAR_OK)
+        return;
+    if (far_transfer_create(agent, FAR_READ, &(far_block){(uintptr_t)&byte, 1, 0}, NULL,
+                            &(far_block){0, 1, opening.id}, 1, &options, &transfer) == FAR_OK) {
+        if (far_transfer_post(transfer) == FAR_OK)
+            (void)far_transfer_wait(transfer, FAR_FOREVER);
+        (void)far_transfer_release(transfer);
+    }
+    (void)far_region_deregister(file);
+}
+
 static far_status list_paths(far_agent *agent)
 {
     if (!want_json.given)
@@ -37,6 +63,10 @@ static far_status list_paths(far_agent *agent)
     for (size_t i = 0;; i++) {
         far_path_info path = FAR_INIT(path);
         far_status status = far_agent_path(agent, i, &path);
+        if (status == FAR_OK && path.available && strcmp(path.name, "gds") == 0) {
+            start_gds(agent);
+            status = far_agent_path(agent, i, &path);
+        }
         if (status != FAR_OK)
             return status == FAR_ERR_NOT_FOUND ? FAR_OK : status;
         print_path(&path);
@@ -85,6 +115,8 @@ int command_info(int count, char **arguments)
     if (flags_parse((const struct flag *[]){flags, NULL}, count, arguments) != FAR_OK)
         return command_misused("farcopy info");
 
+    /* NOLINTNEXTLINE(concurrency-mt-unsafe): there is one thread yet */
+    (void)setenv("CUFILE_LOGFILE_PATH", "/dev/null", 0); /* or it leaves a log in this folder */
     far_agent *agent;
     if (far_agent_create("farcopy-info", NULL, &agent) != FAR_OK)
         return command_failed();

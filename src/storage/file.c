@@ -40,10 +40,39 @@ static void learn_alignment(far_file *file, int descriptor, const struct stat *f
     file->page = (uint32_t)far_max(far_max((uint64_t)sysconf(_SC_PAGESIZE), block), file->sector);
 }
 
-static uint32_t file_system_of(int descriptor)
+static _Atomic uint32_t file_systems_seen;
+
+uint32_t far_file_systems_seen(void)
 {
+    return atomic_load(&file_systems_seen);
+}
+
+static far_file_system file_system_of(int descriptor)
+{
+    static const struct {
+        uint32_t magic;
+        far_file_system kind;
+    } known[] = {
+        {EXT4_SUPER_MAGIC, FAR_FS_EXT4_OR_XFS},
+        {XFS_SUPER_MAGIC, FAR_FS_EXT4_OR_XFS},
+        {BTRFS_SUPER_MAGIC, FAR_FS_BTRFS_OR_ZFS},
+        {0x2fc12fc1, FAR_FS_BTRFS_OR_ZFS},
+        {F2FS_SUPER_MAGIC, FAR_FS_OTHER_LOCAL},
+        {OVERLAYFS_SUPER_MAGIC, FAR_FS_OTHER_LOCAL},
+        {TMPFS_MAGIC, FAR_FS_TMPFS},
+        {NFS_SUPER_MAGIC, FAR_FS_NFS},
+        {0x0bd00bd0, FAR_FS_LUSTRE},
+        {0x47504653, FAR_FS_GPFS},
+        {0x18031977, FAR_FS_WEKA},
+        {0x19830326, FAR_FS_BEEGFS},
+    };
     struct statfs facts;
-    return fstatfs(descriptor, &facts) == 0 ? (uint32_t)facts.f_type : 0;
+    if (fstatfs(descriptor, &facts) != 0)
+        return FAR_FS_OTHER;
+    for (size_t i = 0; i < FAR_COUNT(known); i++)
+        if ((uint32_t)facts.f_type == known[i].magic)
+            return known[i].kind;
+    return FAR_FS_OTHER;
 }
 
 far_status far_file_describe(int descriptor, far_file *file)
@@ -65,8 +94,8 @@ far_status far_file_describe(int descriptor, far_file *file)
     file->inode = facts.st_ino;
     file->flags = flags & FAR_FILE_IO_FLAGS;
     file->direct = flags & O_DIRECT;
-    file->block_device = S_ISBLK(facts.st_mode);
-    file->file_system = file->block_device ? 0 : file_system_of(descriptor);
+    file->file_system = S_ISBLK(facts.st_mode) ? FAR_FS_DEVICE : file_system_of(descriptor);
+    atomic_fetch_or(&file_systems_seen, 1U << file->file_system);
     learn_alignment(file, descriptor, &facts);
     return FAR_OK;
 }
@@ -95,14 +124,17 @@ static void link_of(const far_file *file, char *link)
  * the file system, or it keeps the hosts' caches coherent. NFS does not, nor does a shared disk. */
 static bool is_cache_coherent(const far_file *file)
 {
-    static const uint32_t coherent[] = {
-        EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC,       BTRFS_SUPER_MAGIC, F2FS_SUPER_MAGIC, TMPFS_MAGIC,
-        FAR_ZFS_MAGIC,    OVERLAYFS_SUPER_MAGIC, FAR_LUSTRE_MAGIC,  FAR_GPFS_MAGIC,
-    };
-    for (size_t i = 0; i < FAR_COUNT(coherent); i++)
-        if (file->file_system == coherent[i])
-            return true;
-    return false;
+    switch (file->file_system) {
+    case FAR_FS_EXT4_OR_XFS:
+    case FAR_FS_BTRFS_OR_ZFS:
+    case FAR_FS_OTHER_LOCAL:
+    case FAR_FS_TMPFS:
+    case FAR_FS_LUSTRE:
+    case FAR_FS_GPFS:
+        return true;
+    default:
+        return false;
+    }
 }
 
 /* O_DSYNC also keeps an NFS client from widening a write to its whole page, which would undo

@@ -13,14 +13,21 @@
 /* The flags of open that bear on reading and writing. */
 #define FAR_FILE_IO_FLAGS (O_ACCMODE | O_DIRECT | O_SYNC | O_DSYNC | O_NOATIME)
 
-/* Values of statfs's f_type that <linux/magic.h> lacks. */
-enum {
-    FAR_BEEGFS_MAGIC = 0x19830326,
-    FAR_GPFS_MAGIC = 0x47504653,
-    FAR_LUSTRE_MAGIC = 0x0bd00bd0,
-    FAR_WEKA_MAGIC = 0x18031977,
-    FAR_ZFS_MAGIC = 0x2fc12fc1,
-};
+/* What a file lies on, as far as farcopy tells the kinds apart. */
+typedef enum far_file_system {
+    FAR_FS_OTHER,
+    FAR_FS_DEVICE, /* the file is a block device */
+    FAR_FS_EXT4_OR_XFS,
+    FAR_FS_BTRFS_OR_ZFS,
+    FAR_FS_OTHER_LOCAL,
+    FAR_FS_TMPFS,
+    FAR_FS_NFS,
+    FAR_FS_LUSTRE,
+    FAR_FS_GPFS,
+    FAR_FS_WEKA,
+    FAR_FS_BEEGFS,
+    FAR_FS_COUNT,
+} far_file_system;
 
 typedef struct far_file {
     dev_t device; /* these three identify it */
@@ -28,8 +35,7 @@ typedef struct far_file {
     int flags;
 
     bool direct;
-    bool block_device;
-    uint32_t file_system;      /* statfs's f_type, or 0 */
+    far_file_system file_system;
     uint32_t sector;           /* O_DIRECT wants offsets and lengths in these, */
     uint32_t memory_alignment; /* and addresses in these */
     uint32_t page;             /* the unit in which the page cache writes back; whole sectors */
@@ -62,6 +68,9 @@ far_file *far_file_of(const far_region *region);
 
 /* Fills in what is known of the file that `descriptor` is open on, or says why it cannot serve. */
 far_status far_file_describe(int descriptor, far_file *file);
+
+/* A bit for each far_file_system of which this process has described a file. */
+uint32_t far_file_systems_seen(void);
 
 /* FAR_OWN for a file's new descriptor. In a program that has closed its standard streams, it also
  * moves the descriptor off their numbers, so that nothing is ever printed into the file. */

@@ -71,7 +71,7 @@ static int flush_entered(far_file *file)
         uint64_t covered = atomic_load(&file->durable_writes);
         if (!file->flush_error && fdatasync(file->descriptor) != 0)
             file->flush_error = errno;
-        if (!file->flush_error && !file->flushed_name && !file->block_device)
+        if (!file->flush_error && !file->flushed_name && file->file_system != FAR_FS_DEVICE)
             file->flush_error = flush_name(file);
         error = file->flush_error;
         if (!error)

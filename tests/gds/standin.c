@@ -12,6 +12,10 @@
 
 enum { MOST_ENTRIES = 128, SLABS = 64, WORKERS = 2, PAGE = 4096, FILES = 4096 };
 
+#ifndef STANDIN_CUDA_12_0
+#define STANDIN_CUDA_12_0 0
+#endif
+
 #define RULE(condition, text) ((condition) ? (void)0 : broken(text))
 #define RESULT(code) ((CUfileError_t){(code), CUDA_SUCCESS})
 
@@ -102,7 +106,19 @@ static CUcontext context_for(const void *memory)
                            &(void *){&type}, (uintptr_t)memory);
     if (type == CU_MEMORYTYPE_DEVICE)
         RULE(cuCtxGetCurrent(&context) == CUDA_SUCCESS && context, "GPU memory needs a context");
+    RULE(context || !STANDIN_CUDA_12_0, "host memory needs CUDA 12.2");
     return context;
+}
+
+/* cuFile 1.15 aborts on a range that leaves its allocation, even into one mapped right after it. */
+static void check_one_allocation(const void *memory, size_t length)
+{
+    CUdeviceptr base = 0;
+    size_t size = 0;
+    if (context_for(memory))
+        RULE(cuMemGetAddressRange(&base, &size, (uintptr_t)memory) == CUDA_SUCCESS &&
+                 (uintptr_t)memory + length <= base + size,
+             "a range leaves its allocation");
 }
 
 CUfileError_t cuFileHandleRegister(CUfileHandle_t *fh, CUfileDescr_t *descr)
@@ -112,6 +128,8 @@ CUfileError_t cuFileHandleRegister(CUfileHandle_t *fh, CUfileDescr_t *descr)
     int given = descr->handle.fd;
     if (faults->refuse_files || given >= FILES)
         return leave(CU_FILE_IO_NOT_SUPPORTED);
+    if (STANDIN_CUDA_12_0 && !(fcntl(given, F_GETFL) & O_DIRECT))
+        return leave(CU_FILE_INVALID_FILE_OPEN_FLAG);
     if (files[given].open)
         return leave(CU_FILE_HANDLE_ALREADY_REGISTERED);
     char link[32];
@@ -155,7 +173,7 @@ static buffer *find_buffer(const void *base)
 
 CUfileError_t cuFileBufRegister(const void *bufPtr_base, size_t length, int flags)
 {
-    (void)context_for(bufPtr_base);
+    check_one_allocation(bufPtr_base, length);
     enter();
     RULE(length && !flags, "a buffer is empty, or has flags");
     if (faults->refuse_buffers)
@@ -198,6 +216,7 @@ static void admit(entry *self, const CUfileIOParams_t *wanted)
                     .event.cookie = wanted->cookie};
     uintptr_t address = (uintptr_t)wanted->u.batch.devPtr_base;
     RULE(self->context || !target->direct || address % 4 == 0, "host memory is not aligned");
+    check_one_allocation(wanted->u.batch.devPtr_base, (size_t)wanted->u.batch.devPtr_offset + size);
     target->users++;
     if (self->buffer) {
         RULE((size_t)wanted->u.batch.devPtr_offset + size <= self->buffer->length,
@@ -402,7 +421,7 @@ CUfileError_t cuFileBatchIOGetStatus(CUfileBatchHandle_t batch_idp, unsigned min
         }
     *nr = given;
     bool loses_them = given && count_down(&faults->failing_polls);
-    return leave(loses_them ? CU_FILE_INTERNAL_BATCH_GETSTATUS_ERROR : CU_FILE_SUCCESS);
+    return leave(loses_them ? CU_FILE_INTERNAL_ERROR : CU_FILE_SUCCESS);
 }
 
 static void drain(batch *self)
@@ -423,7 +442,7 @@ CUfileError_t cuFileBatchIOCancel(CUfileBatchHandle_t batch_idp)
     counts->cancels += !self->cancelled;
     self->cancelled = true;
     if (manner == CANCEL_FAILS)
-        return leave(CU_FILE_INTERNAL_BATCH_CANCEL_ERROR);
+        return leave(CU_FILE_INTERNAL_ERROR);
     for (entry **at = &queue; *at;) {
         entry *each = *at;
         if (each < self->entries || each >= self->entries + MOST_ENTRIES) {
@@ -452,11 +471,16 @@ void cuFileBatchIODestroy(CUfileBatchHandle_t batch_idp)
 
 /* ---- The driver ---- */
 
+#if !STANDIN_CUDA_12_0
+/* NOLINTNEXTLINE(readability-redundant-declaration): old headers lack it */
+CUfileError_t cuFileGetVersion(int *version);
+
 CUfileError_t cuFileGetVersion(int *version)
 {
     *version = setting("STANDIN_CUFILE_VERSION") ? setting("STANDIN_CUFILE_VERSION") : 10;
     return RESULT(CU_FILE_SUCCESS);
 }
+#endif
 
 CUfileError_t cuFileDriverOpen(void)
 {
@@ -476,7 +500,7 @@ CUfileError_t cuFileDriverGetProperties(CUfileDrvProps_t *props)
 {
     *props = (CUfileDrvProps_t){.max_batch_io_size = MOST_ENTRIES};
     if (setting("STANDIN_CUFILE_DMA"))
-        props->nvfs.dstatusflags = 1U << CU_FILE_NVME_SUPPORTED;
+        props->nvfs.dstatusflags = (unsigned)setting("STANDIN_CUFILE_DMA");
     else
         props->nvfs.dcontrolflags = 1U << CU_FILE_ALLOW_COMPAT_MODE;
     return RESULT(opened ? CU_FILE_SUCCESS : CU_FILE_DRIVER_NOT_INITIALIZED);

@@ -1,9 +1,13 @@
 /* A stand-in for libcufile.so.0, on the stand-in CUDA driver. It aborts where cuFile would hang or
  * do something undefined. The environment is read when the library is first used:
  *
- *     STANDIN_CUFILE_DMA=1        claims that nvidia-fs is loaded and compatibility mode is off
+ *     STANDIN_CUFILE_DMA=16       claims DMA for the storage with these bits in `dstatusflags`, and
+ *                                 that compatibility mode is off
  *     STANDIN_CUFILE_BROKEN=1     cuFileDriverOpen fails
  *     STANDIN_CUFILE_VERSION=1150 in place of 0.1
+ *
+ * Built with STANDIN_CUDA_12_0, it is the cuFile of that time: it has no cuFileGetVersion, and
+ * takes neither host memory nor a file without O_DIRECT.
  *
  * A test finds the symbol `standin_cufile` with dlsym. */
 #ifndef TESTS_GDS_STANDIN_H

@@ -6,7 +6,10 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/statfs.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define BLOCK (64 * FAR_KIB)
@@ -105,8 +108,76 @@ static void check_taken_over(outcome ended, const char *words)
 
 static void dma_is_not_called_compatibility_mode(void)
 {
-    outcome ended = run_elsewhere("STANDIN_CUFILE_DMA", "1");
+    outcome ended = run_elsewhere("STANDIN_CUFILE_DMA", "16");
     check(strcmp(ended.path, "gds") == 0 && !strstr(ended.reason, "compatibility"));
+}
+
+/* Takes the place of the C library's, so that a peer process can see any file system. */
+/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
+int fstatfs(int descriptor, struct statfs *facts)
+{
+    const char *type = getenv("STANDIN_FILE_SYSTEM");
+    int result = (int)syscall(SYS_fstatfs, descriptor, facts);
+    if (type)
+        facts->f_type = strtol(type, NULL, 16);
+    return result;
+}
+
+static void the_reason_says_where_a_file_gets_no_dma(void)
+{
+    static const char every_kind[] = "1023";
+    static const char nvme[] = "16";
+    static const char nfs[] = "4";
+    static const struct {
+        const char *file_system, *storage_with_dma, *options, *words;
+    } cases[] = {
+        {"18031977", every_kind, "gds_mode=batch", "Weka in batches"},
+        {"47504653", every_kind, "gds_mode=batch", "Spectrum Scale in batches"},
+        {"19830326", every_kind, "gds_mode=batch", "BeeGFS in batches"},
+        {"18031977", every_kind, "gds_mode=mt", NULL},
+        {"18031977", nvme, "gds_mode=mt", "Weka"},
+        {"6969", nvme, "gds_mode=batch", "NFS"},
+        {"6969", nfs, "gds_mode=batch", NULL},
+        {"ef53", nfs, "gds_mode=batch", "a local disk"},
+        {"ef53", nvme, "gds_mode=batch", NULL},
+        {"01021994", every_kind, "gds_mode=mt", "tmpfs"},
+    };
+    find_standin();
+    for (size_t i = 0; i < FAR_COUNT(cases); i++) {
+        test_setenv("STANDIN_FILE_SYSTEM", cases[i].file_system);
+        test_setenv("STANDIN_CUFILE_DMA", cases[i].storage_with_dma);
+        rig both =
+            rig_open(process_start(NULL), cases[i].options, &gpu_medium, &cached_medium, BLOCK);
+        outcome ended = plan_verify(rig_plan(both, FAR_READ, 1, BLOCK), NULL);
+        const char *words =
+            test_text("no DMA for a file on %s", cases[i].words ? cases[i].words : "");
+        check_that(strcmp(ended.path, "gds") == 0 &&
+                       !strstr(ended.reason, words) == !cases[i].words,
+                   "case %zu took %s: %s", i, ended.path, ended.reason);
+        test_clean_up();
+    }
+}
+
+static void the_cufile_of_cuda_12_0_moves_what_it_can(void)
+{
+    find_standin();
+    if (direct_lacking())
+        skip_because("%s", direct_lacking());
+    const char *folder = test_text("%s/../standin", test_program_directory());
+    test_setenv("LD_LIBRARY_PATH", test_text("%s:%s/gds_12_0", folder, folder));
+    rig both = rig_open(process_start(NULL), "log=off", &gpu_medium, &direct_medium, FAR_MIB);
+    outcome ended = plan_verify(rig_plan(both, FAR_WRITE, 10, 100001), NULL);
+    check_that(strcmp(ended.path, "gds") == 0 && strstr(ended.reason, "cuFile 1.5.1"), "%s: %s",
+               ended.path, ended.reason);
+
+    rig other = {both.owner, both.memory, buffer_create(both.owner, &cached_medium, FAR_MIB)};
+    buffer_open(other.file, 0);
+    check_taken_over(plan_verify(rig_plan(other, FAR_READ, 4, BLOCK), NULL), "refuses the file");
+
+    both.memory = buffer_create(both.owner, &host_medium, FAR_MIB);
+    buffer_open(both.memory, 0);
+    ended = plan_run(rig_plan(both, FAR_READ, 4, BLOCK), &(far_transfer_options){.paths = "gds"});
+    check(ended.status == FAR_ERR_NO_PATH && strstr(ended.message, "no host memory"));
 }
 
 static void file_takes_over_where_cufile_is_missing(void)
@@ -188,6 +259,20 @@ static void regions_may_overlap_a_registered_buffer(void)
     verify_on("gds", rig_plan(both, FAR_READ, 2, 4 * BLOCK));
     check_ok(node_deregister(both.owner, first));
     verify_on("gds", rig_plan(both, FAR_READ, 2, 4 * BLOCK));
+}
+
+static void a_chain_of_allocations_stays_unregistered_and_gets_whole_pages(void)
+{
+    for (size_t i = 0; i < FAR_COUNT(modes); i++) {
+        rig both = open_rig(modes[i], 6 * FAR_MIB);
+        both.memory = buffer_create(both.owner, &chain_medium, 6 * FAR_MIB);
+        buffer_open(both.memory, 0);
+        plan *moves = plan_create(FAR_WRITE, both.memory, NULL, both.file, 1);
+        plan_add(moves, 512, 0, 5 * FAR_MIB);
+        verify_on("gds", moves);
+        check(!counts->buffers && counts->unregistered >= 3 && !counts->partial_page_writes);
+        buffer_close(both.memory);
+    }
 }
 
 static void a_transfer_larger_than_the_pool_queues(void)
@@ -339,6 +424,8 @@ int main(int argc, char **argv)
     static const test_case cases[] = {
         TEST(gpu_memory_takes_it_and_host_memory_only_when_asked),
         TEST(dma_is_not_called_compatibility_mode),
+        TEST(the_reason_says_where_a_file_gets_no_dma),
+        TEST(the_cufile_of_cuda_12_0_moves_what_it_can),
         TEST(file_takes_over_where_cufile_is_missing),
         TEST(file_takes_over_where_cufile_does_not_start),
         TEST(cufile_is_not_started_where_it_would_spin),
@@ -346,6 +433,7 @@ int main(int argc, char **argv)
         TEST(split_requests_pass_the_registered_base),
         TEST(memory_that_cufile_will_not_register_still_moves),
         TEST(regions_may_overlap_a_registered_buffer),
+        TEST(a_chain_of_allocations_stays_unregistered_and_gets_whole_pages),
         TEST(a_transfer_larger_than_the_pool_queues),
         TEST(batches_are_submitted_from_several_threads),
         TEST(mt_spreads_one_block_over_its_threads),

@@ -29,6 +29,8 @@ typedef struct gds_state {
     bool has_starter;
     far_feed *blocking; /* all of `mt`, and the host memory of `batch` */
     far_gds_batches batches;
+    far_gds_facts facts;
+    uint32_t without_dma; /* a bit for each file system that has such a text among the facts */
     char reason[FAR_MESSAGE_BYTES];
     char host_reason[FAR_MESSAGE_BYTES];
 } gds_state;
@@ -73,8 +75,7 @@ static void close_backend(void *opened)
 
 static void describe(const gds_state *state, const far_gds_facts *facts, char *text, size_t size)
 {
-    (void)snprintf(text, size, "%s, %s%s", facts->name, state->settings->gds_mode,
-                   facts->dma ? "" : ", in compatibility mode, which does no DMA");
+    (void)snprintf(text, size, "%s, %s, %s", facts->name, state->settings->gds_mode, facts->manner);
 }
 
 static bool probe(void *opened, unsigned path, char *detail, size_t size)
@@ -138,6 +139,9 @@ static void *start(void *argument)
     if (status == FAR_OK && state->batched)
         status = start_batches(state, &facts);
     if (status == FAR_OK) {
+        state->facts = facts;
+        for (unsigned i = 0; i < FAR_FS_COUNT; i++)
+            state->without_dma |= facts.without_dma[state->batched][i] ? 1U << i : 0;
         describe(state, &facts, state->reason, sizeof state->reason);
         (void)snprintf(state->host_reason, sizeof state->host_reason, "%s%s", state->reason,
                        state->batched ? "; host memory takes blocking calls" : "");
@@ -182,6 +186,20 @@ static void close_link(void *context)
         (void)pthread_join(state->starter, NULL);
 }
 
+static const char *lack_of_dma(const far_file *file, const void *state)
+{
+    const gds_state *self = state;
+    return self->facts.without_dma[self->batched][file->file_system];
+}
+
+static const char *gpu_reason(const gds_state *state, const far_side *files)
+{
+    const char *lack = state->without_dma & far_file_systems_seen()
+                           ? far_gds_ask_files(files, lack_of_dma, state)
+                           : NULL;
+    return lack ? lack : state->reason;
+}
+
 static far_status route(void *context, const far_query *query, far_answer *answer)
 {
     gds_state *state = context;
@@ -192,13 +210,15 @@ static far_status route(void *context, const far_query *query, far_answer *answe
     if (reached == STARTING)
         return FAR_PENDING;
     const char *denial = reached == FAILED ? state->reason : far_gds_refusal(&query->remote);
+    if (!denial && !gpu && !state->facts.host_memory)
+        denial = "cuFile takes no host memory before CUDA 12.2";
     if (denial) {
         answer->reason = denial;
         answer->fallback = true;
         return FAR_ERR_NO_PATH;
     }
     answer->route = gpu && state->batched ? state->batch_route : state->blocking_route;
-    answer->reason = gpu ? state->reason : state->host_reason;
+    answer->reason = gpu ? gpu_reason(state, &query->remote) : state->host_reason;
     return FAR_OK;
 }
 

@@ -1,4 +1,5 @@
-/* NVIDIA's cuFile, opened at run time. */
+/* NVIDIA's cuFile, opened at run time. The header and the library may each be of any release from
+ * CUDA 12.0 on, so nothing that came later is taken from the header. */
 #include "backends/gds/vendor.h"
 
 #include "base/library.h"
@@ -8,7 +9,10 @@
 #include <cufile.h>
 #include <dlfcn.h>
 #include <errno.h>
+#include <limits.h>
+#include <link.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -21,7 +25,6 @@ enum {
 };
 
 #define CALLS(EACH)                                                                                \
-    EACH(cuFileGetVersion)                                                                         \
     EACH(cuFileDriverOpen)                                                                         \
     EACH(cuFileDriverGetProperties)                                                                \
     EACH(cuFileHandleRegister)                                                                     \
@@ -40,6 +43,7 @@ static struct {
 #define MEMBER(name) __typeof__(name) *name; /* NOLINT(bugprone-macro-parentheses) */
     CALLS(MEMBER)
 #undef MEMBER
+    CUfileError_t (*get_version)(int *version); /* from after cuFile 1.7 */
     CUfileError_t (*get_slabs)(size_t *sizes, size_t *counts, int length); /* from cuFile 1.15 */
 } calls;
 
@@ -53,6 +57,19 @@ typedef struct batch {
 static const char *explain(int code)
 {
     return cufileop_status_error((CUfileOpError)code);
+}
+
+/* Releases that cannot tell their version are installed under a name that ends with it. */
+static void name_after_file(void *library, far_gds_facts *facts)
+{
+    struct link_map *loaded;
+    char path[PATH_MAX];
+    const char *found =
+        dlinfo(library, RTLD_DI_LINKMAP, &loaded) == 0 && realpath(loaded->l_name, path)
+            ? strstr(path, "libcufile.so.1")
+            : NULL;
+    (void)snprintf(facts->name, sizeof facts->name, "cuFile %.20s",
+                   found ? found + strlen("libcufile.so.") : "of an early release");
 }
 
 static far_status load(far_gds_facts *facts)
@@ -72,13 +89,19 @@ static far_status load(far_gds_facts *facts)
                            (void *)&calls.get_slabs);
 
     int version = 0;
-    (void)calls.cuFileGetVersion(&version);
-    (void)snprintf(facts->name, sizeof facts->name, "cuFile %d.%d", version / 1000,
-                   version % 1000 / 10);
+    if (far_library_bind(library, "cuFileGetVersion", (void *)&calls.get_version) &&
+        calls.get_version(&version).err == CU_FILE_SUCCESS)
+        (void)snprintf(facts->name, sizeof facts->name, "cuFile %d.%d", version / 1000,
+                       version % 1000 / 10);
+    else
+        name_after_file(library, facts);
+    /* cuFile 1.7 brought both host memory and calls on streams. */
+    facts->host_memory = calls.get_version || dlsym(library, "cuFileReadAsync");
     /* cuFileDriverOpen reads that file until its end, and spins for ever if it cannot. */
     if (version >= FIRST_RELEASE && access("/proc/modules", R_OK) != 0)
         return FAR_FAIL(FAR_ERR_UNSUPPORTED, "%s cannot start without /proc/modules", facts->name);
-    facts->dma = access("/proc/driver/nvidia-fs", F_OK) == 0;
+    (void)snprintf(facts->manner, sizeof facts->manner, "not started yet, and nvidia-fs is %s",
+                   access("/proc/driver/nvidia-fs", F_OK) == 0 ? "loaded" : "not loaded");
     return FAR_OK;
 }
 
@@ -96,6 +119,65 @@ static unsigned fewest_slabs(void)
     return (unsigned)far_max(fewest, 1);
 }
 
+#define NO_DMA(place) "cuFile does no DMA for a file on " place
+#define STORAGE(kind, name, flags, batches)                                                        \
+    {                                                                                              \
+        kind, flags, name, NO_DMA(name),                                                           \
+            (batches) ? NULL : NO_DMA(name " in batches, but does with gds_mode=mt")               \
+    }
+#define NETWORK_FLAGS                                                                              \
+    (1U << CU_FILE_NFS_SUPPORTED | 1U << CU_FILE_LUSTRE_SUPPORTED | 1U << CU_FILE_GPFS_SUPPORTED | \
+     1U << CU_FILE_WEKAFS_SUPPORTED | 1U << CU_FILE_BEEGFS_SUPPORTED | 1U << FLAG_YRCLOUDFILE |    \
+     1U << FLAG_SCATEFS | 1U << FLAG_VIRTIOFS)
+
+/* Bits of `dstatusflags` that old headers lack. */
+enum { FLAG_YRCLOUDFILE = 10, FLAG_SCATEFS = 12, FLAG_VIRTIOFS = 13 };
+
+/* `flags` are the bits of `dstatusflags` of which one says that the storage can get DMA. Which file
+ * systems get it in batches is from "Known Limitations of cuFile Batch APIs" in cuFile's manual. */
+static const struct storage {
+    far_file_system kind;
+    unsigned flags;
+    const char *name;
+    const char *without_flags;
+    const char *in_batches;
+} storages[] = {
+    STORAGE(FAR_FS_NFS, "NFS", 1U << CU_FILE_NFS_SUPPORTED, true),
+    STORAGE(FAR_FS_LUSTRE, "Lustre", 1U << CU_FILE_LUSTRE_SUPPORTED, true),
+    STORAGE(FAR_FS_GPFS, "Spectrum Scale", 1U << CU_FILE_GPFS_SUPPORTED, false),
+    STORAGE(FAR_FS_WEKA, "Weka", 1U << CU_FILE_WEKAFS_SUPPORTED, false),
+    STORAGE(FAR_FS_BEEGFS, "BeeGFS", 1U << CU_FILE_BEEGFS_SUPPORTED, false),
+    STORAGE(FAR_FS_EXT4_OR_XFS, "a local disk", ~NETWORK_FLAGS, true),
+    STORAGE(FAR_FS_BTRFS_OR_ZFS, "Btrfs or ZFS", 0, true),
+    STORAGE(FAR_FS_TMPFS, "tmpfs", 0, true),
+};
+
+static void add_to_manner(far_gds_facts *facts, const char *joint, const char *text)
+{
+    size_t used = strlen(facts->manner);
+    (void)snprintf(facts->manner + used, sizeof facts->manner - used, "%s%s", joint, text);
+}
+
+static void learn_dma(unsigned flags, far_gds_facts *facts)
+{
+    facts->dma = flags != 0;
+    (void)snprintf(facts->manner, sizeof facts->manner, "%s",
+                   facts->dma ? "with DMA" : "in compatibility mode, which does no DMA");
+    const char *joint = " for ";
+    for (size_t i = 0; facts->dma && i < FAR_COUNT(storages); i++) {
+        const struct storage *each = &storages[i];
+        bool able = flags & each->flags;
+        facts->without_dma[false][each->kind] = able ? NULL : each->without_flags;
+        facts->without_dma[true][each->kind] = able ? each->in_batches : each->without_flags;
+        if (able) {
+            add_to_manner(facts, joint, each->name);
+            joint = ", ";
+        }
+    }
+    if (access("/run/udev/data", F_OK) != 0)
+        add_to_manner(facts, "; ", "without /run/udev it may refuse files on local disks");
+}
+
 static far_status open_driver(far_gds_facts *facts)
 {
     CUfileDrvProps_t properties = {0};
@@ -105,7 +187,7 @@ static far_status open_driver(far_gds_facts *facts)
     if (code != CU_FILE_SUCCESS)
         return FAR_FAIL(FAR_ERR_UNSUPPORTED, "%s did not start: %s (%d)", facts->name,
                         explain(code), code);
-    facts->dma = properties.nvfs.dstatusflags != 0; /* a bit for each kind of storage */
+    learn_dma(properties.nvfs.dstatusflags, facts);
     facts->batch_limit = (unsigned)far_max(properties.max_batch_io_size, 1);
     if (!facts->dma || (properties.nvfs.dcontrolflags & 1U << CU_FILE_ALLOW_COMPAT_MODE))
         facts->gpu_limit = fewest_slabs();

@@ -90,9 +90,13 @@ void *far_gds_handle(far_file *file)
     return handle;
 }
 
+/* Memory that was put together with cuMemMap stays unregistered. Its allocator may map other pages
+ * there while the region lasts, and a registration would keep the old ones. */
 static far_status pin(far_registrar *registrar, far_registration *buffer)
 {
     (void)registrar;
+    if (!far_gpu_buffer_of(buffer->address, buffer->length).id)
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "the memory is not from cudaMalloc");
     int code = far_gds->add_buffer(far_pointer(buffer->address), buffer->length);
     if (!code)
         return FAR_OK;
@@ -124,17 +128,30 @@ far_registration *far_gds_buffer(far_region *region, uint64_t address)
     return NULL;
 }
 
-const char *far_gds_refusal(const far_side *files)
+const char *far_gds_ask_files(const far_side *files,
+                              const char *(*ask)(const far_file *file, const void *context),
+                              const void *context)
 {
-    for (size_t i = 0; atomic_load(&any_refused) && i < files->count; i++) {
+    const char *text = NULL;
+    for (size_t i = 0; !text && i < files->count; i++) {
         if (far_region_enter(files->regions[i]) != FAR_OK)
             continue; /* its blocks will say so */
-        int code = atomic_load(&far_file_of(files->regions[i])->refusal);
+        text = ask(far_file_of(files->regions[i]), context);
         far_region_leave(files->regions[i]);
-        if (code)
-            return refusals[code % REFUSALS];
     }
-    return NULL;
+    return text;
+}
+
+static const char *refusal_of(const far_file *file, const void *unused)
+{
+    (void)unused;
+    int code = atomic_load(&file->refusal);
+    return code ? refusals[code % REFUSALS] : NULL;
+}
+
+const char *far_gds_refusal(const far_side *files)
+{
+    return atomic_load(&any_refused) ? far_gds_ask_files(files, refusal_of, NULL) : NULL;
 }
 
 bool far_gds_reserve(void)

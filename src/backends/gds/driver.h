@@ -26,6 +26,11 @@ void *far_gds_handle(far_file *file);
  * or takes host memory as it is. */
 far_registration *far_gds_buffer(far_region *region, uint64_t address);
 
+/* The first text that `ask` gives for the file of one of these regions, or null. */
+const char *far_gds_ask_files(const far_side *files,
+                              const char *(*ask)(const far_file *file, const void *context),
+                              const void *context);
+
 /* Why one of these file regions was refused, as a static text, or null if none was. */
 const char *far_gds_refusal(const far_side *files);
 

@@ -1,8 +1,10 @@
 #include "backends/gds/entry.h"
 
 #include "base/clock.h"
+#include "memory/gpu_mapping.h"
 
 #include <errno.h>
+#include <unistd.h>
 
 static far_gds_step fail_on_gpu(far_storage_request *request, const char *cause)
 {
@@ -11,8 +13,9 @@ static far_gds_step fail_on_gpu(far_storage_request *request, const char *cause)
     return FAR_GDS_ENDED;
 }
 
-/* The library promises nothing for writes that share a sector, so it never sees part of a page. */
-static far_gds_step write_edge(far_staging *edges, far_storage_request *request)
+/* The library promises nothing for writes that share a sector, so it never sees part of a page.
+ * This writes the request's next `length` bytes, which lie in one page. */
+static far_gds_step write_page(far_staging *edges, far_storage_request *request, uint64_t length)
 {
     const far_region_view *view = far_region_view_of(request->memory_region);
     if (view->kind != FAR_KIND_GPU) {
@@ -26,17 +29,40 @@ static far_gds_step write_edge(far_staging *edges, far_storage_request *request)
     if (status != FAR_OK)
         return fail_on_gpu(request, "there is no staging buffer");
     status = far_stage_add(stage, view, (uintptr_t)request->vectors->iov_base - view->address, 0,
-                           request->length);
+                           length);
     if (status == FAR_OK)
         status = far_stage_gather(stage);
     if (status == FAR_OK)
         status = far_stage_wait(stage);
+    int64_t result = 0;
     if (status == FAR_OK) {
-        request->vectors->iov_base = stage->bytes;
-        far_storage_request_perform(request);
+        result = pwrite(request->descriptor, stage->bytes, length, (off_t)request->offset);
+        result = result < 0 ? -errno : result;
     }
     far_stage_release(stage);
-    return status == FAR_OK ? FAR_GDS_ENDED : fail_on_gpu(request, "the copy from the GPU failed");
+    if (status != FAR_OK)
+        return fail_on_gpu(request, "the copy from the GPU failed");
+    return far_storage_request_advance(request, result) ? FAR_GDS_ENDED : FAR_GDS_LATER;
+}
+
+/* How many of the request's next bytes one entry can take, or 0 if the first is not mapped. cuFile
+ * aborts the process on a range that leaves its allocation, and a region may span many. */
+static uint64_t entry_length(const far_storage_request *request, const far_registration *buffer)
+{
+    far_region_view around = *far_region_view_of(request->memory_region);
+    uint64_t address = (uintptr_t)request->vectors->iov_base;
+    if (buffer) {
+        around.address = buffer->address;
+        around.length = buffer->length;
+    } else if (around.kind == FAR_KIND_GPU) {
+        around.address = address;
+        around.length = 1;
+        if (far_gpu_widen(&around) != FAR_OK)
+            return 0;
+    } else {
+        return request->vectors->iov_len; /* it may be a bounce buffer, outside the region */
+    }
+    return far_min(request->vectors->iov_len, around.address + around.length - address);
 }
 
 far_gds_step far_gds_begin(far_staging *edges, far_storage_request *request, far_gds_entry *entry)
@@ -51,11 +77,21 @@ far_gds_step far_gds_begin(far_staging *edges, far_storage_request *request, far
     if (request->refused)
         return FAR_GDS_ENDED;
     if (request->form == FAR_FORM_EDGE)
-        return write_edge(edges, request);
+        return write_page(edges, request, request->vectors->iov_len);
 
     uint64_t address = (uintptr_t)request->vectors->iov_base;
-    uint64_t length = request->vectors->iov_len;
     far_registration *buffer = far_gds_buffer(request->memory_region, address);
+    uint64_t length = entry_length(request, buffer);
+    bool mapped = length > 0;
+    uint64_t page = request->file->page;
+    if (request->write && length < request->vectors->iov_len)
+        length -= length % page;
+    if (!length) {
+        far_cache_release(buffer);
+        if (!mapped)
+            return fail_on_gpu(request, "the GPU memory is not mapped");
+        return write_page(edges, request, far_min(page, request->vectors->iov_len));
+    }
     uint64_t base = buffer ? buffer->address : address;
     request->held = buffer;
     *entry = (far_gds_entry){
@@ -63,7 +99,7 @@ far_gds_step far_gds_begin(far_staging *edges, far_storage_request *request, far
         .base = far_pointer(base),
         .base_offset = address - base,
         .file_offset = request->offset,
-        .length = buffer ? far_min(length, base + buffer->length - address) : length,
+        .length = length,
         .write = request->write,
         .cookie = request,
     };

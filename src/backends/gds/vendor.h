@@ -4,7 +4,7 @@
 #ifndef FAR_BACKENDS_GDS_VENDOR_H
 #define FAR_BACKENDS_GDS_VENDOR_H
 
-#include "base/common.h"
+#include "storage/file.h"
 
 #define FAR_GDS_OWN_CODES 4096
 
@@ -30,15 +30,23 @@ typedef struct far_gds_event {
 } far_gds_event;
 
 typedef struct far_gds_facts {
-    char name[32];        /* with the version */
-    bool dma;             /* false: it copies through host buffers of its own */
+    char name[32];    /* with the version */
+    char manner[192]; /* whether it does DMA and for what, as far as that is known yet */
+    bool host_memory; /* it takes that too */
+
+    /* These are known once it is open. */
+    bool dma;             /* for some storage; otherwise it copies through buffers of its own */
     unsigned batch_limit; /* entries in a batch */
     unsigned gpu_limit;   /* entries in all of the process's batches; 0: any */
+
+    /* With `dma`, a static text for each file system that is known to get none: in blocking calls,
+     * and in batches. */
+    const char *without_dma[2][FAR_FS_COUNT];
 } far_gds_facts;
 
 typedef struct far_gds_vendor {
-    /* Load touches no GPU, and guesses the facts; open settles them, and may take seconds. Neither
-     * is ever undone, since the libraries do not survive that. */
+    /* Load touches no GPU, and gives the first facts; open gives the rest, and may take seconds.
+     * Neither is ever undone, since the libraries do not survive that. */
     far_status (*load)(far_gds_facts *facts);
     far_status (*open)(far_gds_facts *facts);
     const char *(*explain)(int code); /* one of its own; the text is static */
