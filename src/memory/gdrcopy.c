@@ -35,8 +35,8 @@ static int persistent; /* its pins keep freed memory from being reused */
 static uint32_t opened_in;
 static far_mutex lock = FAR_MUTEX_INIT; /* the library's list of pins has none */
 
-/* A registration's handle is an array of these, one for each aligned WINDOW_BYTES that it
- * touches. The last two fields are set under `lock`, before `state`. */
+/* A registration's handle is an array of these, one for each WINDOW_BYTES from its
+ * first page on. The last two fields are set under `lock`, before `state`. */
 typedef struct window {
     _Atomic enum { UNTRIED, MAPPED, REFUSED } state;
     handle pinned;
@@ -69,9 +69,14 @@ bool far_gdrcopy_present(void)
 
 /* ---- Windows ---- */
 
+static uint64_t first_page(const far_registration *range)
+{
+    return range->address - range->address % GPU_PAGE;
+}
+
 static size_t index_of(const far_registration *range, uint64_t address)
 {
-    return address / WINDOW_BYTES - range->address / WINDOW_BYTES;
+    return (address - first_page(range)) / WINDOW_BYTES;
 }
 
 static size_t window_count(const far_registration *range)
@@ -84,14 +89,12 @@ typedef struct extent {
     size_t size;
 } extent;
 
-/* A window has those of its pages that the registration touches. */
+/* The last window ends with the registration's last page. */
 static extent extent_of(const far_registration *range, size_t index)
 {
-    uint64_t whole = (range->address / WINDOW_BYTES + index) * WINDOW_BYTES;
-    uint64_t start = far_max(whole, range->address - range->address % GPU_PAGE);
-    uint64_t end =
-        far_min(whole + WINDOW_BYTES, far_round_up(range->address + range->length, GPU_PAGE));
-    return (extent){start, end - start};
+    uint64_t start = first_page(range) + index * WINDOW_BYTES;
+    uint64_t end = far_round_up(range->address + range->length, GPU_PAGE);
+    return (extent){start, far_min(end - start, WINDOW_BYTES)};
 }
 
 /* It waits for no other thread's mapping: the caller has another way to copy. */

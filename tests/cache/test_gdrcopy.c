@@ -57,7 +57,7 @@ static void a_post_maps_one_window_at_most(void)
     two.gpu = buffer_create(two.gpu->owner, &gpu_medium, (uint64_t)WINDOWS * WINDOW);
     buffer_open(two.gpu, 0);
     plan *moves = plan_create(FAR_WRITE, two.host, NULL, two.gpu, WINDOWS - 1);
-    uint64_t edge = WINDOW - two.gpu->place.address % WINDOW;
+    uint64_t edge = WINDOW - two.gpu->place.address % (64 * FAR_KIB); /* a page of the GPU */
     for (uint64_t i = 0; i < WINDOWS - 1; i++) /* each block lies in two windows */
         plan_add(moves, i * 100, edge + i * WINDOW - 50, 100);
     for (unsigned post = 1; post <= WINDOWS + 2; post++) {
