@@ -6,6 +6,7 @@
 #include "memory/cache_store.h"
 #include "memory/gpu.h"
 
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -89,8 +90,9 @@ far_status far_cache_find(far_registrar *registrar, const far_cache_request *req
 /* ---- Misses ---- */
 
 /* Unlists what the new entry proves stale, and an idle exclusive one that it takes in. Gives
- * FAR_PENDING if that has to be unpinned first. */
-static far_status clear_way(const entry *made, far_chain *dropped)
+ * FAR_PENDING if that has to be unpinned first, or if another thread has evicted one of `owner`'s
+ * and is unpinning it. */
+static far_status clear_way(const entry *made, const far_cache_owner *owner, far_chain *dropped)
 {
     far_status status = FAR_OK;
     FAR_INTERVALS_EACH (range, far_cache.tree,
@@ -100,6 +102,8 @@ static far_status clear_way(const entry *made, far_chain *dropped)
             far_cache_invalidate(it, dropped);
         if (it->registrar != made->registrar || !it->registrar->exclusive)
             continue;
+        if (!it->listed && owner && it->owner == owner)
+            return FAR_PENDING;
         if (!it->listed || atomic_load(&it->refs) > 1 || range->start < made->range.start ||
             range->end > made->range.end)
             return FAR_ERR_UNSUPPORTED;
@@ -167,7 +171,7 @@ static far_status add(const entry *plan, const far_cache_request *request, struc
     far_chain dropped;
     far_cache_lock(&dropped);
     entry *earlier = look_up(plan->registrar, request, proof);
-    far_status status = earlier ? FAR_PENDING : clear_way(made, &dropped);
+    far_status status = earlier ? FAR_PENDING : clear_way(made, request->owner, &dropped);
     if (status == FAR_OK) {
         (void)far_gate_enter(&made->registrar->entries); /* open until far_cache_close */
         far_cache_list(made, request->owner);
@@ -194,9 +198,8 @@ static far_status add_surely(const entry *plan, const far_cache_request *request
                              struct proof *proof, bool optional, far_registration **registration)
 {
     far_status status;
-    do
-        status = add(plan, request, proof, optional, registration);
-    while (status == FAR_PENDING);
+    while ((status = add(plan, request, proof, optional, registration)) == FAR_PENDING)
+        (void)sched_yield();
     return status;
 }
 

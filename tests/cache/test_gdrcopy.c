@@ -141,7 +141,7 @@ static void copy_on_a_thread(unsigned number, void *plans)
 
 static void threads_map_and_unmap_in_turn(void)
 {
-    sides two = open_sides(&pinned_medium, NULL);
+    sides two = open_sides(&host_medium, NULL);
     plan *plans[4];
     for (size_t i = 0; i < FAR_COUNT(plans); i++) {
         buffer *own = buffer_create(two.host->owner, &gpu_medium, 64 * FAR_KIB);
