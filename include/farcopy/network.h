@@ -38,11 +38,11 @@ FAR_API far_status far_agent_metrics(far_agent *agent, char **text);
 
 /* ---- The listener -------------------------------------------------------------------------- */
 
-/* A listener gives an agent's metadata to whoever asks, by host and port. Metadata is a credential,
- * so WITHOUT A TOKEN EVERYONE WHO CAN REACH THE PORT CAN READ AND WRITE THE AGENT'S REGIONS.
+/* A listener gives an agent's metadata, by host and port, to whoever has its token.
  *
- * A null `token` stands for the variable FARCOPY_TOKEN, and an empty or unset one for none. The
- * token never crosses the wire: both ends prove it, and it keys the exchange's encryption. */
+ * A null or empty `token` stands for the variable FARCOPY_TOKEN, and if that is unset or empty for
+ * a random one in ~/.farcopy-token, which is made on first use and which only the user can read.
+ * The token never crosses the wire: both ends prove it, and it keys the exchange's encryption. */
 typedef struct far_listener far_listener;
 
 #define FAR_MAX_LISTENER_BLOB (1U << 28) /* bytes that are fetched or sent at a time */

@@ -38,7 +38,7 @@ def fetch_metadata(
 ) -> bytes:
     """Asks a Listener for its blob. With `wait`, tries again while nothing listens there.
 
-    `timeout` is 30 s unless given, and `token` is FARCOPY_TOKEN.
+    `timeout` is 30 s unless given, and `token` is FARCOPY_TOKEN or else ~/.farcopy-token.
     """
     return _exchange(host, port, None, token, timeout, wait)
 

@@ -4,10 +4,8 @@
 
 #include "base/bytes.h"
 
-#include <stdlib.h>
-
 static const uint8_t magic[4] = {'f', 'a', 'r', 'L'};
-enum { VERSION = 1 };
+enum { VERSION = 2 };
 
 void far_exchange_write(uint8_t *bytes, far_exchange_head head)
 {
@@ -27,21 +25,12 @@ far_status far_exchange_parse(const uint8_t *bytes, far_exchange_head *head)
     unsigned version = (unsigned)far_read_number(&reader, 2);
     unsigned code = (unsigned)far_read_number(&reader, 2);
     uint64_t length = far_read_number(&reader, 8);
-    if (version != VERSION)
-        return FAR_FAIL(FAR_ERR_VERSION, "the listener's protocol has version %d here, and not %u",
-                        VERSION, version);
     if (length > FAR_MAX_LISTENER_BLOB)
         return FAR_FAIL(FAR_ERR_LIMIT, "a listener's blob has at most %u bytes",
                         FAR_MAX_LISTENER_BLOB);
     *head = (far_exchange_head){code, length};
+    if (version != VERSION)
+        return FAR_FAIL(FAR_ERR_VERSION, "the listener's protocol has version %d here, and not %u",
+                        VERSION, version);
     return FAR_OK;
-}
-
-far_status far_exchange_key(const char *token, uint8_t *key, bool *secret)
-{
-    static const uint8_t label[FAR_SECRET_BYTES] = "farcopy listener 1";
-    if (!token)
-        token = getenv("FARCOPY_TOKEN"); /* NOLINT(concurrency-mt-unsafe): it only reads */
-    *secret = token && *token;
-    return far_proof_make(label, *secret ? token : "", *secret ? strlen(token) : 0, key);
 }

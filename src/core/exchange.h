@@ -14,10 +14,8 @@ typedef struct far_exchange_head {
 } far_exchange_head;
 
 void far_exchange_write(uint8_t *bytes, far_exchange_head head);
-far_status far_exchange_parse(const uint8_t *bytes, far_exchange_head *head);
 
-/* Makes FAR_SECRET_BYTES from a token, or with null from FARCOPY_TOKEN. `*secret` says whether
- * there was one. */
-far_status far_exchange_key(const char *token, uint8_t *key, bool *secret);
+/* Also fills `*head` with FAR_ERR_VERSION, since every version has this layout. */
+far_status far_exchange_parse(const uint8_t *bytes, far_exchange_head *head);
 
 #endif

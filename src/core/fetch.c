@@ -7,8 +7,10 @@
 #include "base/sized.h"
 #include "base/socket.h"
 #include "core/exchange.h"
+#include "core/token.h"
 
 #include <errno.h>
+#include <openssl/crypto.h>
 #include <poll.h>
 #include <stdlib.h>
 
@@ -113,18 +115,16 @@ static far_status receive_all(struct call *call, void *bytes, size_t length)
     return status;
 }
 
-static far_status secure(struct call *call, const char *token)
+static far_status secure(struct call *call, const uint8_t *key)
 {
-    uint8_t key[FAR_SECRET_BYTES];
-    bool secret;
-    FAR_TRY(far_exchange_key(token, key, &secret));
     FAR_TRY(far_channel_secure(&call->channel, key, false));
     far_status status;
     while ((status = far_channel_negotiate(&call->channel)) == FAR_PENDING)
         FAR_TRY(await(call, false));
     if (status == FAR_ERR_AUTH)
-        return FAR_FAIL(status, "%s, or it is no farcopy listener (%s)",
-                        secret ? "its token is not this one" : "it wants a token",
+        return FAR_FAIL(status,
+                        "it has another token: set FARCOPY_TOKEN to the same secret at both ends, "
+                        "if it is a farcopy listener (%s)",
                         far_last_error());
     return status;
 }
@@ -158,15 +158,18 @@ static far_status call_listener(struct call *call, const char *host, uint32_t po
     if (options.flags & ~(uint32_t)FAR_FETCH_WAIT)
         return FAR_FAIL(FAR_ERR_INVALID, "far_fetch_options.flags has unknown bits");
     FAR_TRY(far_fork_prepare());
+    uint8_t key[FAR_SECRET_BYTES];
+    FAR_TRY(far_token_key(options.token, key));
     call->channel.descriptor = -1;
     call->until = far_after(far_now(), options.timeout ? options.timeout : DEFAULT_TIMEOUT);
 
     far_status status = reach(call, host, (uint16_t)port, options.flags & FAR_FETCH_WAIT);
     if (status == FAR_OK)
-        status = secure(call, options.token);
+        status = secure(call, key);
     if (status == FAR_OK)
         status = converse(call);
     far_channel_close(&call->channel);
+    OPENSSL_cleanse(key, sizeof key);
     if (status == FAR_OK)
         return FAR_OK;
     free(call->received);

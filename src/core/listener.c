@@ -1,5 +1,5 @@
 /* The listener: hands out metadata by host and port, and keeps what is sent to it. */
-#include <farcopy/network.h>
+#include "core/listener.h"
 
 #include "base/acceptor.h"
 #include "base/clock.h"
@@ -7,6 +7,7 @@
 #include "base/sized.h"
 #include "core/agent.h"
 #include "core/exchange.h"
+#include "core/token.h"
 
 #include <openssl/crypto.h>
 #include <stdlib.h>
@@ -236,14 +237,12 @@ static void stop_accepting(void *argument)
 static far_status start(far_listener *listener, const far_listener_options *options)
 {
     static const far_caller_kind kind = {sizeof(struct visitor), advance_visitor, release_visitor};
-    bool secret;
-    FAR_TRY(far_exchange_key(options->token, listener->key, &secret));
+    FAR_TRY(far_token_key(options->token, listener->key));
     FAR_TRY(open_ports(listener, options));
     FAR_TRY(far_loop_create("far-listener", far_agent_cpus(listener->agent), &listener->loop));
     FAR_TRY(far_acceptor_create(listener->loop, &listener->ports, &kind, listener,
                                 &listener->acceptor));
-    far_log(FAR_LOG_INFO, "listening on port %u, %s", listener->ports.port,
-            secret ? "with a token" : "without a token: whoever reaches it gets the metadata");
+    far_log(FAR_LOG_INFO, "listening on port %u", listener->ports.port);
     return FAR_OK;
 }
 
@@ -262,11 +261,9 @@ static void stop(far_listener *listener)
     free(listener);
 }
 
-far_status far_listener_create(far_agent *agent, const far_listener_options *options,
-                               far_listener **listener)
+far_status far_listener_create_publishing(far_agent *agent, const far_listener_options *options,
+                                          const void *blob, size_t length, far_listener **listener)
 {
-    FAR_CHECK_HANDLE(agent);
-    FAR_REQUIRE(listener);
     far_listener_options ours;
     FAR_TRY(far_sized_read(&ours, sizeof ours, options, "far_listener_options"));
     if (ours.port > UINT16_MAX)
@@ -282,13 +279,23 @@ far_status far_listener_create(far_agent *agent, const far_listener_options *opt
     made->receives = ours.flags & FAR_LISTENER_RECEIVES;
     far_mutex_init(&made->lock);
     far_chain_init(&made->parcels);
-    far_status status = start(made, &ours);
+    far_status status = far_listener_publish(made, blob, length);
+    if (status == FAR_OK)
+        status = start(made, &ours);
     if (status != FAR_OK) {
         stop(made);
         return status;
     }
     *listener = made;
     return FAR_OK;
+}
+
+far_status far_listener_create(far_agent *agent, const far_listener_options *options,
+                               far_listener **listener)
+{
+    FAR_CHECK_HANDLE(agent);
+    FAR_REQUIRE(listener);
+    return far_listener_create_publishing(agent, options, NULL, 0, listener);
 }
 
 far_status far_listener_release(far_listener *listener)

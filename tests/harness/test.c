@@ -375,6 +375,8 @@ static void make_directory(void)
     snprintf(runtime, sizeof runtime, "%s/run", directory);
     check(setenv("FARCOPY_TEST_DIR", directory, 1) == 0);
     check(setenv("FARCOPY_RUNTIME_DIR", runtime, 1) == 0);
+    /* Or a listener would make a token in the home of whoever runs the tests. */
+    check(setenv("FARCOPY_TOKEN", directory, 1) == 0);
 }
 
 static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place)

@@ -27,6 +27,19 @@ def test_metadata_is_fetched_and_rails_count_the_bytes(agent, other):
     assert "# TYPE farcopy_" in agent.metrics()
 
 
+def test_without_a_token_only_the_same_home_gets_in(agent, monkeypatch, tmp_path_factory):
+    ours, theirs = (tmp_path_factory.mktemp("home") for _ in range(2))
+    monkeypatch.delenv("FARCOPY_TOKEN")
+    monkeypatch.setenv("HOME", str(ours))
+    with agent.listen(host=HOST, token="") as listener:
+        assert farcopy.fetch_metadata(HOST, listener.port)
+        monkeypatch.setenv("HOME", str(theirs))
+        with pytest.raises(farcopy.AuthError, match="FARCOPY_TOKEN"):
+            farcopy.fetch_metadata(HOST, listener.port)
+        token = (ours / ".farcopy-token").read_text().strip()
+        assert farcopy.fetch_metadata(HOST, listener.port, token=token)
+
+
 def test_blobs_are_published_and_received(agent):
     with agent.listen(host=HOST, receives=True) as listener:
         listener.publish(b"part")

@@ -2,6 +2,9 @@
 #include "tcp/duo.h"
 #include "tcp/raw.h"
 
+#include "core/exchange.h"
+#include "core/token.h"
+
 #include <sys/socket.h>
 
 #define HOST "127.0.0.1"
@@ -54,17 +57,17 @@ static void tokens_must_agree(void)
 {
     node *owner = node_start(NULL, "owner", NULL);
     uint32_t guarded = listen_for(owner, "sesame", 0, NULL);
-    uint32_t open = listen_for(owner, "", 0, NULL);
+    uint32_t other = listen_for(owner, "", 0, NULL); /* with the harness's FARCOPY_TOKEN */
     blob fetched;
     check_error(fetch(guarded, "Sesame", &fetched), FAR_ERR_AUTH, "token");
-    check_error(fetch(guarded, NULL, &fetched), FAR_ERR_AUTH, "wants a token");
-    check_status(fetch(open, "sesame", &fetched), FAR_ERR_AUTH);
+    check_error(fetch(guarded, NULL, &fetched), FAR_ERR_AUTH, "FARCOPY_TOKEN");
+    check_status(fetch(other, "sesame", &fetched), FAR_ERR_AUTH);
     check_ok(fetch(guarded, "sesame", &fetched));
 
     test_setenv("FARCOPY_TOKEN", "sesame");
     check_ok(fetch(guarded, NULL, &fetched));
-    check_ok(fetch(open, "", &fetched));
-    check_status(fetch(listen_for(owner, NULL, 0, NULL), "", &fetched), FAR_ERR_AUTH);
+    check_ok(fetch(guarded, "", &fetched));
+    check_status(fetch(other, "", &fetched), FAR_ERR_AUTH);
 }
 
 static void published_bytes_replace_the_metadata(void)
@@ -151,6 +154,28 @@ static void a_caller_can_wait_for_the_listener(void)
     release(meeting.listener);
 }
 
+static void an_older_caller_is_told_of_the_version(void)
+{
+    uint8_t key[FAR_SECRET_BYTES];
+    uint8_t head[FAR_EXCHANGE_HEAD_BYTES];
+    far_exchange_head reply;
+    far_status status;
+    uint32_t port = listen_for(node_start(NULL, "owner", NULL), "t", FAR_LISTENER_RECEIVES, NULL);
+    far_channel channel = raw_connect((uint16_t)port);
+    check_ok(far_token_key("t", key));
+    check_ok(far_channel_secure(&channel, key, false));
+    check_soon((status = far_channel_negotiate(&channel)) != FAR_PENDING);
+    check_ok(status);
+    far_exchange_write(head, (far_exchange_head){FAR_EXCHANGE_SEND, FAR_MIB});
+    head[4] = 1;
+    check_ok(raw_send(&channel, head, sizeof head));
+    check_ok(raw_send(&channel, test_memory(1, FAR_MIB), FAR_MIB));
+    check_ok(raw_receive(&channel, head, sizeof head));
+    far_channel_close(&channel);
+    check_ok(far_exchange_parse(head, &reply));
+    check(reply.code == FAR_ERR_VERSION);
+}
+
 static void noise_gets_nothing_and_stops_nothing(void)
 {
     node *owner = node_start(NULL, "owner", NULL);
@@ -181,6 +206,7 @@ int main(int argc, char **argv)
         TEST(published_bytes_replace_the_metadata),
         TEST(sent_blobs_are_kept_in_order_only_if_asked),
         TEST(a_caller_can_wait_for_the_listener),
+        TEST(an_older_caller_is_told_of_the_version),
         TEST(noise_gets_nothing_and_stops_nothing),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));
