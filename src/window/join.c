@@ -4,22 +4,23 @@
 
 #include "base/bytes.h"
 #include "base/clock.h"
-#include "base/parse.h"
 #include "base/sized.h"
+#include "core/listener.h"
+#include "window/launcher.h"
 
-#include <farcopy/network.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #define DEFAULT_PATIENCE (300 * FAR_SECOND)
 #define LONGEST_PAUSE (100 * FAR_MILLISECOND)
 
-/* A part, or the whole, begins with the round, a rank and the number of ranks. */
-enum { LABEL_BYTES = 12 };
+/* A part, or the whole, begins with the job, the round, a rank and the number of ranks. */
+enum { LABEL_BYTES = 28 };
 
 struct rendezvous {
     uint32_t rank;
     uint32_t size;
+    far_job job;
     char host[256];
     uint32_t port;
     const char *token;
@@ -29,41 +30,7 @@ struct rendezvous {
     far_listener *listener;
 };
 
-/* ---- The environment ---- */
-
-static far_status read_number(const char *what, const char *text, uint64_t most, uint32_t *number)
-{
-    uint64_t value = 0;
-    if (!far_parse_count(text, &value) || value > most)
-        return FAR_FAIL(FAR_ERR_INVALID, "%s is '%s', and not a whole number up to %" PRIu64, what,
-                        text, most);
-    *number = (uint32_t)value;
-    return FAR_OK;
-}
-
-/* One launcher may run under another, so the innermost come first. */
-static far_status find_rank(struct rendezvous *rendezvous)
-{
-    static const char *const variables[][2] = {
-        {"FARCOPY_RANK", "FARCOPY_SIZE"},
-        {"RANK", "WORLD_SIZE"},
-        {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
-        {"PMI_RANK", "PMI_SIZE"},
-        {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
-        {"SLURM_PROCID", "SLURM_NTASKS"},
-    };
-    for (size_t i = 0; i < FAR_COUNT(variables); i++) {
-        const char *rank = secure_getenv(variables[i][0]);
-        const char *size = secure_getenv(variables[i][1]);
-        if (!rank || !size)
-            continue;
-        FAR_TRY(read_number(variables[i][0], rank, FAR_MAX_RANKS, &rendezvous->rank));
-        return read_number(variables[i][1], size, FAR_MAX_RANKS, &rendezvous->size);
-    }
-    return FAR_FAIL(FAR_ERR_NOT_FOUND,
-                    "this process has no rank: start it with mpirun, srun or torchrun, or set "
-                    "FARCOPY_RANK and FARCOPY_SIZE");
-}
+/* ---- The place ---- */
 
 static far_status set_host(struct rendezvous *rendezvous, const char *host, size_t length)
 {
@@ -84,8 +51,8 @@ static far_status find_place(struct rendezvous *rendezvous, const char *given)
         const char *colon = strrchr(place, ':');
         if (!colon || strcmp(colon, ":0") == 0)
             return FAR_FAIL(FAR_ERR_INVALID, "the rendezvous is '%s', and not HOST:PORT", place);
-        FAR_TRY(
-            read_number("the port of the rendezvous", colon + 1, UINT16_MAX, &rendezvous->port));
+        FAR_TRY(far_launch_number("the port of the rendezvous", colon + 1, UINT16_MAX,
+                                  &rendezvous->port));
         return set_host(rendezvous, place, (size_t)(colon - place));
     }
     const char *host = secure_getenv("MASTER_ADDR");
@@ -94,7 +61,7 @@ static far_status find_place(struct rendezvous *rendezvous, const char *given)
         return FAR_FAIL(FAR_ERR_NOT_FOUND,
                         "the ranks have no place to meet: set FARCOPY_RENDEZVOUS to HOST:PORT, "
                         "where HOST is that of rank 0");
-    FAR_TRY(read_number("MASTER_PORT", port, UINT16_MAX - 1, &rendezvous->port));
+    FAR_TRY(far_launch_number("MASTER_PORT", port, UINT16_MAX - 1, &rendezvous->port));
     rendezvous->port++;
     return set_host(rendezvous, host, strlen(host));
 }
@@ -113,6 +80,8 @@ static far_status label(const struct rendezvous *rendezvous, const void *bytes, 
     *labelled = (far_writer){malloc(LABEL_BYTES + length), LABEL_BYTES + length, 0, false};
     if (!labelled->buffer)
         return FAR_FAIL_MEMORY("the rendezvous");
+    far_write_number(labelled, rendezvous->job.launch, 8);
+    far_write_number(labelled, rendezvous->job.allocation, 8);
     far_write_number(labelled, rendezvous->round, 4);
     far_write_number(labelled, rendezvous->rank, 4);
     far_write_number(labelled, rendezvous->size, 4);
@@ -120,7 +89,15 @@ static far_status label(const struct rendezvous *rendezvous, const void *bytes, 
     return FAR_OK;
 }
 
-/* Gives FAR_PENDING for the round before this one. */
+static bool is_of_this_job(const struct rendezvous *rendezvous, far_reader *reader)
+{
+    far_job job;
+    job.launch = far_read_number(reader, 8);
+    job.allocation = far_read_number(reader, 8);
+    return !reader->failed && far_job_is_same(&job, &rendezvous->job);
+}
+
+/* Reads what follows the job. Gives FAR_PENDING for the round before this one. */
 static far_status unlabel(const struct rendezvous *rendezvous, far_reader *reader, size_t length,
                           uint32_t *rank)
 {
@@ -128,8 +105,7 @@ static far_status unlabel(const struct rendezvous *rendezvous, far_reader *reade
     *rank = (uint32_t)far_read_number(reader, 4);
     uint64_t size = far_read_number(reader, 4);
     if (reader->failed || size != rendezvous->size || *rank >= size)
-        return FAR_FAIL(FAR_ERR_MISMATCH, "a process of another job has come, or the ranks "
-                                          "disagree on their number");
+        return FAR_FAIL(FAR_ERR_MISMATCH, "the ranks disagree on their number");
     if (round + 1 == rendezvous->round)
         return FAR_PENDING;
     if (round != rendezvous->round || reader->left != length)
@@ -146,26 +122,42 @@ static far_status publish(const struct rendezvous *rendezvous, const void *whole
     return status;
 }
 
+/* Gives FAR_PENDING at the deadline. A process of another job is passed over, so that it cannot
+ * fail this one, and learns of its mistake when it fetches. */
+static far_status receive_part(const struct rendezvous *rendezvous, void **part, far_reader *reader)
+{
+    while (far_now() < rendezvous->deadline) {
+        size_t length = 0;
+        FAR_TRY(far_interrupter_poll(&rendezvous->interrupter));
+        far_status status = far_listener_receive(
+            rendezvous->listener, far_min(time_left(rendezvous), LONGEST_PAUSE), part, &length);
+        if (status == FAR_PENDING)
+            continue;
+        FAR_TRY(status);
+        *reader = (far_reader){*part, length, false};
+        if (is_of_this_job(rendezvous, reader))
+            return FAR_OK;
+        far_log(FAR_LOG_WARN,
+                "a process of another job has come to the rendezvous on port %" PRIu32,
+                rendezvous->port);
+        far_free(*part);
+    }
+    return FAR_PENDING;
+}
+
 static far_status collect_part(const struct rendezvous *rendezvous, bool *come, uint8_t *all,
                                size_t length)
 {
     void *part = NULL;
     far_reader reader = {0};
     uint32_t rank = 0;
-    far_status status = FAR_PENDING;
-    while (status == FAR_PENDING && far_now() < rendezvous->deadline) {
-        FAR_TRY(far_interrupter_poll(&rendezvous->interrupter));
-        status = far_listener_receive(rendezvous->listener,
-                                      far_min(time_left(rendezvous), LONGEST_PAUSE), &part,
-                                      &reader.left);
-    }
+    far_status status = receive_part(rendezvous, &part, &reader);
     if (status == FAR_PENDING) {
         while (come[rank])
             rank++;
         return FAR_FAIL(FAR_ERR_TIMEOUT, "rank %" PRIu32 " has not come", rank);
     }
     FAR_TRY(status);
-    reader.at = part;
     status = unlabel(rendezvous, &reader, length, &rank);
     if (status == FAR_PENDING || (status == FAR_OK && come[rank]))
         status = FAR_FAIL(FAR_ERR_MISMATCH, "two processes have the rank %" PRIu32, rank);
@@ -205,7 +197,12 @@ static far_status fetch_whole(const struct rendezvous *rendezvous, void *all, si
     uint32_t rank = 0;
     FAR_TRY(far_metadata_fetch(rendezvous->host, rendezvous->port, &options, &whole, &reader.left));
     reader.at = whole;
-    far_status status = unlabel(rendezvous, &reader, length, &rank);
+    far_status status =
+        is_of_this_job(rendezvous, &reader)
+            ? unlabel(rendezvous, &reader, length, &rank)
+            : far_fail(FAR_ERR_MISMATCH,
+                       "another job meets there: give each job a rendezvous of its own, or to join "
+                       "several launches set FARCOPY_JOB_ID to the same text in all");
     if (status == FAR_OK)
         memcpy(all, reader.at, length);
     far_free(whole);
@@ -265,8 +262,12 @@ static far_status open_door(far_agent *agent, struct rendezvous *rendezvous)
 {
     far_listener_options options = {sizeof options, rendezvous->host, rendezvous->token,
                                     rendezvous->port, FAR_LISTENER_RECEIVES};
-    FAR_TRY(far_listener_create(agent, &options, &rendezvous->listener));
-    return publish(rendezvous, NULL, 0);
+    far_writer empty;
+    FAR_TRY(label(rendezvous, NULL, 0, &empty));
+    far_status status = far_listener_create_publishing(agent, &options, empty.buffer, empty.used,
+                                                       &rendezvous->listener);
+    free(empty.buffer);
+    return status;
 }
 
 static void close_door(struct rendezvous *rendezvous)
@@ -312,11 +313,15 @@ far_status far_group_join(far_agent *agent, const far_group_options *options, fa
     FAR_REQUIRE(group);
     far_group_options given;
     FAR_TRY(far_sized_read(&given, sizeof given, options, "far_group_options"));
+    far_launch launch;
+    FAR_TRY(far_launch_read(&launch));
     struct rendezvous rendezvous = {
+        .rank = launch.rank,
+        .size = launch.size,
+        .job = launch.job,
         .token = given.token,
         .interrupter = {given.interrupted, given.context},
         .deadline = far_after(far_now(), given.timeout ? given.timeout : DEFAULT_PATIENCE)};
-    FAR_TRY(find_rank(&rendezvous));
     if (rendezvous.size <= 1)
         return meet(agent, &rendezvous, &given, group);
 

@@ -1,10 +1,7 @@
 import itertools
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from launching import run_launcher
 
 
 @pytest.fixture(
@@ -14,17 +11,7 @@ def launch(request):
     """Runs 4 ranks of a command, and gives their output. `apart` is true across namespaces."""
 
     def run(*command):
-        done = subprocess.run(
-            [Path(__file__).with_name("launch"), *request.param, *command],
-            env={**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"},
-            capture_output=True,
-            text=True,
-            timeout=240,
-        )
-        if done.returncode == 77:
-            pytest.skip(done.stdout.splitlines()[-1].removeprefix("skipped: "))
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
+        return run_launcher(*request.param, *command)
 
     run.apart = request.param[1] == "namespaces"
     return run
