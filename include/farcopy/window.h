@@ -3,7 +3,11 @@
  *
  * A *collective* call is made by every rank of the group, and in the same order as the other
  * collective calls on that group, or for a fence on that window. It waits for the others as long as
- * they live. Once one has failed for another rank's sake, all later ones there fail too. */
+ * they live. Once one has failed for another rank's sake, all later ones there fail too.
+ *
+ * A put, or an atomic that writes, is a *lost write* if it fails, unless it is refused at once for
+ * its arguments or only its result is lost. That fails each fence, all-gather and lock that would
+ * tell its target that the bytes have arrived. */
 #ifndef FARCOPY_WINDOW_H
 #define FARCOPY_WINDOW_H
 
@@ -32,7 +36,7 @@ typedef struct far_group_options {
 
     /* For far_group_join. */
     const char *rendezvous; /* "host:port" of rank 0 */
-    const char *token;      /* as for a listener: WITHOUT ONE, WHOEVER REACHES THE PORT IS LET IN */
+    const char *token;      /* as for a listener; null: FARCOPY_TOKEN, or else the user's own */
 
     /* If not null, a thread that waits for another rank calls this about every 100 ms. Other than 0
      * ends the wait with FAR_ERR_CANCELLED, as a timeout would. It must not use the group or window
@@ -49,7 +53,8 @@ FAR_API far_status far_group_create(far_agent *agent, uint32_t rank, uint32_t si
 
 /* The same for a process that mpirun, srun or torchrun started, or that has FARCOPY_RANK and
  * FARCOPY_SIZE. Without the option, the ranks meet at FARCOPY_RENDEZVOUS, or else at MASTER_ADDR on
- * the port after MASTER_PORT. Rank 0 listens there until the call returns. */
+ * the port after MASTER_PORT. Rank 0 listens there until the call returns. Gives
+ * FAR_ERR_MISMATCH if two launchers disagree on the rank, or if another job meets there. */
 FAR_API far_status far_group_join(far_agent *agent, const far_group_options *options,
                                   far_group **group);
 
@@ -76,7 +81,8 @@ FAR_API far_status far_group_member(const far_group *group, uint32_t rank, uint3
                                     far_peer **peer);
 
 /* Collective. `all` is host memory with room for `length` bytes of each rank, and is undefined
- * after an error. With a length of 0 this is a barrier. */
+ * after an error. With a length of 0 this is a barrier. After a member's lost write to another
+ * that no fence has reported, it fails once on every rank, and the group stays usable. */
 FAR_API far_status far_group_allgather(far_group *group, const void *own, void *all, size_t length);
 
 /* ---- Windows ------------------------------------------------------------------------------- */
@@ -116,7 +122,7 @@ typedef struct far_window_info {
     uint64_t address; /* in that rank's process; 0 in a dynamic window */
     uint64_t length;
     far_kind kind;
-    int direct;         /* whether this rank loads and stores it directly by now */
+    int direct;         /* whether this rank loads and stores it directly at this moment */
     uint64_t footprint; /* memory that the window's own records take on this rank */
     uint64_t tag;       /* from far_window_create_tagged, or 0 */
 } far_window_info;
@@ -196,7 +202,8 @@ FAR_API far_status far_window_flush(far_window *window, uint32_t rank);
 /* The same until they are complete here: origins may be reused, and gets have their bytes. */
 FAR_API far_status far_window_flush_local(far_window *window, uint32_t rank);
 
-/* Collective. On return, the operations that any rank began before its call are complete. */
+/* Collective. On return, the operations that any rank began before its call are complete. If one
+ * fails, or the window has had a lost write, it fails on every rank, and so do all later ones. */
 FAR_API far_status far_window_fence(far_window *window);
 
 typedef enum far_lock_mode {
@@ -206,10 +213,12 @@ typedef enum far_lock_mode {
 
 /* Waits for the lock on one rank's part, which is granted in the order of asking. Locks exclude
  * each other, among threads too, and bar no operation. Gives FAR_ERR_PEER_LOST if a rank ahead in
- * line has died, since what the lock guards may be half changed. */
+ * line has died, since what the lock guards may be half changed. For the same reason it fails for
+ * good once a rank has unlocked it after a lost write to that part. */
 FAR_API far_status far_window_lock(far_window *window, uint32_t rank, far_lock_mode mode);
 
-/* Flushes `rank`, and gives up a lock that this rank holds there, even if the flush failed. */
+/* Flushes `rank`, and gives up a lock that this rank holds there, even if the flush failed. It
+ * fails after any lost write of this rank to that part. */
 FAR_API far_status far_window_unlock(far_window *window, uint32_t rank);
 
 #ifdef __cplusplus

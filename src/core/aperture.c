@@ -57,6 +57,16 @@ far_status far_aperture_open(far_peer *peer, const far_region_view *region, far_
     return status;
 }
 
+bool far_aperture_is_vacated(const far_aperture *aperture)
+{
+    if (!far_aperture_has_ended(aperture))
+        return false;
+    for (size_t i = 0; i < FAR_WORKERS; i++)
+        if (atomic_load(&aperture->accesses[i].count))
+            return false;
+    return true;
+}
+
 void far_aperture_close(far_aperture *aperture)
 {
     if (aperture)

@@ -26,17 +26,26 @@ struct far_aperture {
     void (*close)(far_aperture *aperture);
 };
 
-/* Gives FAR_PENDING if a later try may work, and waits for nothing. The agent's own host memory
- * always has one, for which the caller keeps the region registered. */
+/* Gives FAR_ERR_NO_PATH or FAR_ERR_STALE if no later try can work, and waits for nothing. The
+ * agent's own host memory always has one, for which the caller keeps the region registered. */
 far_status far_aperture_open(far_peer *peer, const far_region_view *region,
                              far_aperture **aperture);
 
 /* Ignores null. */
 void far_aperture_close(far_aperture *aperture);
 
+/* Whether its session is over. Another aperture may then be had on a new connection. */
+static inline bool far_aperture_has_ended(const far_aperture *aperture)
+{
+    return atomic_load(aperture->closed) != 0;
+}
+
+/* Whether it has ended, and no thread is inside. */
+bool far_aperture_is_vacated(const far_aperture *aperture);
+
 static inline bool far_aperture_stands(const far_aperture *aperture)
 {
-    return !atomic_load(aperture->closed) && atomic_load(aperture->key_shown) == aperture->key &&
+    return !far_aperture_has_ended(aperture) && atomic_load(aperture->key_shown) == aperture->key &&
            far_life_goes_on(aperture->life);
 }
 

@@ -135,34 +135,33 @@ static inline far_status locate(far_window *window, uint32_t rank, uint64_t offs
     return FAR_OK;
 }
 
-far_aperture *far_target_open(far_window *window, uint32_t rank)
-{
-    far_target *target = &window->targets[rank];
-    far_aperture *made = NULL;
-    far_aperture *earlier = NULL;
-    far_status status = far_aperture_open(window->group->members[rank].peer, &target->view, &made);
-    if (status == FAR_OK && !atomic_compare_exchange_strong(&target->aperture, &earlier, made)) {
-        far_aperture_close(made);
-        return earlier;
-    }
-    if (status != FAR_OK && status != FAR_PENDING)
-        atomic_store_explicit(&target->distant, true, memory_order_relaxed);
-    return made;
-}
-
-/* Returns false, with nothing done, if the aperture is missing or shut. */
-__attribute__((always_inline)) static inline bool
+/* Gives FAR_PENDING, with nothing done, if the aperture is missing or shut. */
+__attribute__((always_inline)) static inline far_status
 go_directly(far_window *window, uint32_t rank, const struct spot *spot, const far_ask *ask)
 {
     unsigned slot = far_worker_number();
     far_aperture *aperture = far_target_enter(window, rank, slot);
     if (!aperture)
-        return false;
+        return FAR_PENDING;
     carry_out(ask, aperture->address + spot->offset);
-    /* What was read from a window that was released meanwhile is not its content. */
-    bool stands = ask->head.verb != FAR_VERB_GET || far_aperture_still_stands(aperture);
+    /* A released window's pages are given back, and what is then read there is not its content. */
+    far_status status = FAR_OK;
+    if (ask->head.verb == FAR_VERB_GET)
+        status = far_aperture_still_stands(aperture) ? FAR_OK : FAR_PENDING;
+    else if (ask->reply_length && FAR_UNLIKELY(!far_aperture_key_stands(aperture)))
+        status = FAR_FAIL(FAR_ERR_UNKNOWN_OUTCOME,
+                          "rank %" PRIu32 " released the window during the atomic", rank);
     far_aperture_leave(aperture, slot);
-    return stands;
+    return status;
+}
+
+/* For a write that fails within its call. One with bad arguments is no loss. */
+static inline far_status note_if_lost(far_window *window, uint32_t rank, far_status status)
+{
+    if (FAR_UNLIKELY(status != FAR_OK) && status != FAR_ERR_INVALID && status != FAR_ERR_RANGE &&
+        status != FAR_ERR_UNSUPPORTED)
+        far_loss_note(window, rank, status);
+    return status;
 }
 
 static far_ask aimed(const far_ask *ask, const struct spot *spot)
@@ -179,7 +178,8 @@ static far_status begin_call(far_window *window, uint32_t rank, const struct spo
     far_transfer *transfer = NULL;
     ask = aimed(&ask, spot);
     FAR_TRY(far_ask_make(window->group->members[rank].peer, &ask, &transfer));
-    return far_pending_start(window, rank, transfer, !ask.reply_length, request);
+    return far_pending_start(window, rank, transfer,
+                             ask.reply_length ? FAR_READS : FAR_WRITES_A_COPY, request);
 }
 
 /* The region is held. A peer's is made for the occasion, so that no table grows with the windows.
@@ -210,7 +210,8 @@ static far_status begin_transfer(far_window *window, uint32_t rank, const struct
         far_transfer_create_within(peer, region, spot->offset, operation, &origin, &transfer);
     far_region_drop(region);
     FAR_TRY(status);
-    return far_pending_start(window, rank, transfer, false, request);
+    return far_pending_start(window, rank, transfer, operation == FAR_READ ? FAR_READS : FAR_WRITES,
+                             request);
 }
 
 /* ---- Put and get ---- */
@@ -237,7 +238,7 @@ __attribute__((always_inline)) static inline far_status move(far_window *window,
         FAR_TRY(find_kind(origin, length, &kind));
 
     bool hosts = kind == FAR_KIND_HOST && spot.view->kind == FAR_KIND_HOST;
-    if (!length || (hosts && go_directly(window, rank, &spot, ask))) {
+    if (!length || (hosts && go_directly(window, rank, &spot, ask) == FAR_OK)) {
         if (request)
             *request = far_request_done();
         return FAR_OK;
@@ -254,7 +255,7 @@ far_status far_window_put(far_window *window, const void *origin, size_t length,
 {
     FAR_CHECK_HANDLE(window);
     const far_ask ask = {.head.verb = FAR_VERB_PUT, .body = origin, .body_length = length};
-    return move(window, &ask, origin, length, rank, offset, request);
+    return note_if_lost(window, rank, move(window, &ask, origin, length, rank, offset, request));
 }
 
 far_status far_window_get(far_window *window, void *origin, size_t length, uint32_t rank,
@@ -278,11 +279,9 @@ static inline far_status locate_atomic(far_window *window, far_type type, uint32
     return check_atomic_target(spot->view->address + spot->offset, type);
 }
 
-far_status far_window_accumulate(far_window *window, const void *operands, size_t count,
-                                 far_type type, far_reduction reduction, uint32_t rank,
-                                 uint64_t offset)
+static far_status accumulate(far_window *window, const void *operands, size_t count, far_type type,
+                             far_reduction reduction, uint32_t rank, uint64_t offset)
 {
-    FAR_CHECK_HANDLE(window);
     FAR_TRY(far_atomic_check(type, reduction));
     if (count)
         FAR_REQUIRE(operands);
@@ -301,10 +300,19 @@ far_status far_window_accumulate(far_window *window, const void *operands, size_
     for (size_t done = 0; done < length; done += ask.body_length, spot.offset += ask.body_length) {
         ask.body = (const uint8_t *)operands + done;
         ask.body_length = far_min(length - done, FAR_MAX_BODY);
-        if (!go_directly(window, rank, &spot, &ask))
+        if (go_directly(window, rank, &spot, &ask) != FAR_OK)
             FAR_TRY(begin_call(window, rank, &spot, ask, NULL));
     }
     return FAR_OK;
+}
+
+far_status far_window_accumulate(far_window *window, const void *operands, size_t count,
+                                 far_type type, far_reduction reduction, uint32_t rank,
+                                 uint64_t offset)
+{
+    FAR_CHECK_HANDLE(window);
+    return note_if_lost(window, rank,
+                        accumulate(window, operands, count, type, reduction, rank, offset));
 }
 
 static far_status call_now(far_window *window, uint32_t rank, const struct spot *spot, far_ask ask)
@@ -313,19 +321,27 @@ static far_status call_now(far_window *window, uint32_t rank, const struct spot 
     return far_ask_now(window->group->members[rank].peer, &ask);
 }
 
+/* A broken connection may take the result of an atomic with it, and leave nothing still to land.
+ * Fences go on after that, as other operations do. */
+static far_status note_if_atomic_lost(far_window *window, uint32_t rank, far_status status)
+{
+    if (status == FAR_ERR_UNKNOWN_OUTCOME &&
+        !atomic_load(&window->group->members[rank].peer->unsettled))
+        return status;
+    return note_if_lost(window, rank, status);
+}
+
 __attribute__((always_inline)) static inline far_status
 fetch(far_window *window, const far_ask *ask, uint32_t rank, uint64_t offset)
 {
     struct spot spot;
-    FAR_TRY(locate_atomic(window, ask->head.type, rank, offset, ask->reply_length, &spot));
-    if (!go_directly(window, rank, &spot, ask))
-        return call_now(window, rank, &spot, *ask);
-    /* A released window's pages are given back, and then read as zero. */
-    if (FAR_UNLIKELY(!far_aperture_key_stands(
-            atomic_load_explicit(&window->targets[rank].aperture, memory_order_relaxed))))
-        return FAR_FAIL(FAR_ERR_UNKNOWN_OUTCOME,
-                        "rank %" PRIu32 " released the window during the atomic", rank);
-    return FAR_OK;
+    far_status status =
+        locate_atomic(window, ask->head.type, rank, offset, ask->reply_length, &spot);
+    if (status == FAR_OK && (status = go_directly(window, rank, &spot, ask)) == FAR_PENDING)
+        status = call_now(window, rank, &spot, *ask);
+    if (FAR_UNLIKELY(status != FAR_OK) && ask->head.reduction != FAR_KEEP)
+        return note_if_atomic_lost(window, rank, status);
+    return status;
 }
 
 far_status far_window_fetch_and_op(far_window *window, const void *operand, void *result,

@@ -15,6 +15,7 @@
 
 struct letter {
     uint64_t exchange_length; /* what its sender gives to the exchange, which must equal ours */
+    far_loss loss;
     size_t length;
     uint8_t bytes[];
 };
@@ -41,7 +42,7 @@ far_status far_circle_answer_mail(far_hub *hub, const far_ask *ask)
     struct letter *letter = malloc(size);
     if (!letter)
         return FAR_FAIL_MEMORY("a rank's message");
-    *letter = (struct letter){ask->head.words[2], ask->body_length};
+    *letter = (struct letter){ask->head.words[2], {.word = ask->head.words[3]}, ask->body_length};
     memcpy(letter->bytes, ask->body, ask->body_length);
 
     far_status status;
@@ -145,16 +146,18 @@ struct step {
     size_t length;
 };
 
-/* A window's circle carries fences alone, whose steps have no bytes. */
+/* A window's circle carries fences alone, whose steps have no bytes. The board has no room for a
+ * loss, so that goes by mail. */
 static far_status send_step(far_circle *circle, const struct step *step, uint64_t number,
                             size_t exchange_length)
 {
-    if (circle->serial &&
+    if (circle->serial && !circle->loss.word &&
         far_board_signal(FAR_CONTAINER(circle, far_window, circle), step->to, number))
         return FAR_OK;
-    far_ask ask = {.head = {FAR_VERB_MAIL, .words = {circle->id, number, exchange_length}},
-                   .body = step->out,
-                   .body_length = step->length};
+    far_ask ask = {
+        .head = {FAR_VERB_MAIL, .words = {circle->id, number, exchange_length, circle->loss.word}},
+        .body = step->out,
+        .body_length = step->length};
     /* A rank may have the letter, finish and exit before it has answered. If it has died without
      * it, those who wait for it find out. */
     far_status status = far_ask_now(circle->group->members[step->to].peer, &ask);
@@ -181,6 +184,8 @@ static far_status take_step(far_circle *circle, const struct step *step, size_t 
                           letter->exchange_length, exchange_length);
     else if (step->length)
         memcpy(step->in, letter->bytes, step->length);
+    if (!circle->loss.word)
+        circle->loss = letter->loss;
     free(letter);
     return status;
 }
@@ -245,16 +250,28 @@ void far_circle_break(far_circle *circle, far_status cause)
     far_unlock(&circle->lock);
 }
 
-far_status far_circle_gather(far_circle *circle, const void *own, void *all, size_t length)
+far_status far_circle_synchronize(far_circle *circle, far_loss loss, const void *own, void *all,
+                                  size_t length)
 {
     far_lock(&circle->lock);
+    circle->loss = loss;
     far_status status = circle->failure;
     if (status != FAR_OK) {
         far_fail(status, "an earlier collective call failed with rank %" PRIu32, circle->culprit);
     } else if ((status = gather(circle, own, all, length)) != FAR_OK) {
         far_fail(status, "rank %" PRIu32 ": %s", circle->culprit, far_last_error());
         mark_broken(circle, status);
+    } else if (FAR_UNLIKELY(circle->loss.word)) {
+        status = far_loss_raise(circle->loss);
+        circle->culprit = circle->loss.origin;
+        if (circle->serial)
+            mark_broken(circle, status);
     }
     far_unlock(&circle->lock);
     return status;
+}
+
+far_status far_circle_gather(far_circle *circle, const void *own, void *all, size_t length)
+{
+    return far_circle_synchronize(circle, (far_loss){0}, own, all, length);
 }

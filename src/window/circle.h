@@ -5,7 +5,7 @@
 #ifndef FAR_WINDOW_CIRCLE_H
 #define FAR_WINDOW_CIRCLE_H
 
-#include "window/hub.h"
+#include "window/loss.h"
 
 typedef struct far_circle {
     far_group *group;
@@ -15,6 +15,7 @@ typedef struct far_circle {
     _Atomic uint64_t sent; /* the steps whose letter has left; all of them once it is broken */
     far_status failure;
     uint32_t culprit; /* the rank that it failed with */
+    far_loss loss;    /* what this rank knows of in the present exchange, and passes on */
 } far_circle;
 
 static inline uint64_t far_circle_id(uint64_t group_id, uint64_t serial)
@@ -24,8 +25,12 @@ static inline uint64_t far_circle_id(uint64_t group_id, uint64_t serial)
 
 void far_circle_init(far_circle *circle, far_group *group, uint64_t serial);
 
-/* As far_group_allgather. */
+/* As far_group_allgather, for exchanges that say nothing of any window's bytes. */
 far_status far_circle_gather(far_circle *circle, const void *own, void *all, size_t length);
+
+/* The same, but it fails on every rank if any has a loss. A window's circle is then broken. */
+far_status far_circle_synchronize(far_circle *circle, far_loss loss, const void *own, void *all,
+                                  size_t length);
 
 /* Makes the others' present and later exchanges fail, for a rank that cannot take part. */
 void far_circle_break(far_circle *circle, far_status cause);

@@ -321,5 +321,6 @@ far_status far_group_allgather(far_group *group, const void *own, void *all, siz
     }
     if (length > SIZE_MAX / group->size)
         return FAR_FAIL(FAR_ERR_RANGE, "%zu bytes of each rank overflow", length);
-    return far_circle_gather(&group->circle, own, all, length);
+    return far_circle_synchronize(&group->circle, far_loss_take_for_gather(group), own, all,
+                                  length);
 }

@@ -63,6 +63,7 @@ far_status far_hub_of(far_agent *agent, far_hub **hub)
         if (!made)
             return FAR_FAIL_MEMORY("the agent's groups");
         *made = (far_hub){.service = {answer, destroy}, .agent = agent};
+        far_chain_init(&made->untold);
         for (size_t i = 0; i < FAR_WORKERS; i++)
             far_chain_init(&made->desks[i].requests);
         service = far_agent_install_service(agent, &made->service);

@@ -2,12 +2,16 @@
  *
  *     hub        this, and the dispatch of calls
  *     circle     collective exchanges, by mail
- *     group      ranks; join finds them from a launcher's environment
+ *     group      ranks
+ *     launcher   this process's rank and job, from its environment
+ *     join       the rendezvous
  *     window     exposed memory
  *     access     put, get and atomics: directly, by a call, or by a transfer
+ *     direct     the targets' apertures
  *     atomic     the arithmetic
  *     board      words in an allocated window, for locks and fences without calls
  *     pending    operations in flight, and flushes
+ *     loss       writes that failed, and whom to tell
  *     lock       each window's line of lockers */
 #ifndef FAR_WINDOW_HUB_H
 #define FAR_WINDOW_HUB_H
@@ -38,6 +42,7 @@ typedef struct far_hub {
     far_table windows;  /* by id */
     far_table letters;  /* mail that waits, by circle and step */
     uint64_t letter_bytes;
+    far_chain untold;          /* windows with a loss that its target has not been told of */
     _Atomic uint32_t arrivals; /* of letters; their readers sleep on it */
     _Atomic uint32_t sleepers;
 } far_hub;

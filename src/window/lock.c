@@ -31,10 +31,12 @@ struct stub {
     uint32_t target;
 };
 
-/* The reply to a LOCK: the head of the line, or a ticket of 0 if the lock is granted. */
+/* The reply to a LOCK: the head of the line, or a ticket of 0 if the lock is granted. With a
+ * `loss` it never will be, and `rank` is the origin of that. */
 struct obstacle {
     uint64_t ticket;
-    uint64_t rank;
+    uint32_t rank;
+    uint32_t loss;
 };
 
 #define TICKET_OF_THE_BOARD UINT64_MAX
@@ -43,6 +45,11 @@ struct obstacle {
 
 static far_status queue_up(far_window *window, const far_head *head, struct obstacle *obstacle)
 {
+    if (window->lock_loss.word) {
+        *obstacle =
+            (struct obstacle){.rank = window->lock_loss.origin, .loss = window->lock_loss.status};
+        return FAR_OK;
+    }
     uint64_t ticket = head->words[1];
     struct locker *own = NULL;
     bool exclusive = head->type == FAR_LOCK_EXCLUSIVE;
@@ -66,10 +73,11 @@ static far_status queue_up(far_window *window, const far_head *head, struct obst
         far_chain_append(&window->lockers, &own->node);
     }
     const struct locker *first = FAR_CONTAINER(window->lockers.next, struct locker, node);
-    *obstacle = (struct obstacle){first->ticket, first->rank};
+    *obstacle = (struct obstacle){first->ticket, first->rank, FAR_OK};
     uint64_t direct = window->board ? atomic_fetch_or(&window->board->lock, FAR_BOARD_LINE) : 0;
     if (direct & FAR_BOARD_HOLDER) {
-        *obstacle = (struct obstacle){TICKET_OF_THE_BOARD, (direct & FAR_BOARD_HOLDER) - 1};
+        *obstacle = (struct obstacle){TICKET_OF_THE_BOARD,
+                                      (uint32_t)(direct & FAR_BOARD_HOLDER) - 1, FAR_OK};
         exclusive |= (direct & FAR_BOARD_EXCLUSIVE) != 0;
         ahead++;
     }
@@ -82,12 +90,18 @@ static far_status queue_up(far_window *window, const far_head *head, struct obst
 static far_status leave_line(far_window *window, const far_head *head)
 {
     uint64_t ticket = head->words[1];
+    far_loss loss = {.word = head->words[2]};
+    if (loss.status != FAR_OK) {
+        window->lock_loss = loss;
+        if (window->board)
+            atomic_fetch_or(&window->board->lock, FAR_BOARD_LINE); /* for good */
+    }
     FAR_CHAIN_EACH (node, &window->lockers) {
         struct locker *locker = FAR_CONTAINER(node, struct locker, node);
         if (locker->rank == head->rank && locker->ticket == ticket) {
             far_chain_remove(node);
             free(locker);
-            if (window->board && far_chain_empty(&window->lockers))
+            if (window->board && far_chain_empty(&window->lockers) && !window->lock_loss.word)
                 atomic_fetch_and(&window->board->lock, ~FAR_BOARD_LINE);
             return FAR_OK;
         }
@@ -97,9 +111,13 @@ static far_status leave_line(far_window *window, const far_head *head)
     return FAR_FAIL(FAR_ERR_INVALID, "rank %" PRIu32 " holds no lock there", head->rank);
 }
 
-/* For a rank that waits behind one of this rank's tickets. */
-static far_status disown(far_window *window, uint64_t ticket)
+/* For a rank that waits behind one of this rank's tickets. `*loss` is what it must unlock with. */
+static far_status disown(far_window *window, uint64_t ticket, uint64_t target, far_loss *loss)
 {
+    if (target < window->group->size && window->targets[target].unlock_failed) {
+        *loss = far_loss_towards(window, (uint32_t)target);
+        return FAR_OK;
+    }
     FAR_CHAIN_EACH (node, &window->strays)
         if (FAR_CONTAINER(node, struct stub, node)->ticket == ticket)
             return FAR_OK;
@@ -110,19 +128,24 @@ far_status far_lock_answer(far_hub *hub, const far_ask *ask)
 {
     const far_head *head = &ask->head;
     bool locking = head->verb == FAR_VERB_LOCK;
-    struct obstacle obstacle = {0};
+    bool disowning = head->verb == FAR_VERB_DISOWN;
+    union {
+        struct obstacle obstacle;
+        far_loss loss;
+    } reply = {0};
+    size_t reply_length = locking ? sizeof reply.obstacle : disowning ? sizeof reply.loss : 0;
     far_window *window = NULL;
-    if (ask->reply_length != (locking ? sizeof obstacle : 0) || (locking && !head->words[1]))
+    if (ask->reply_length != reply_length || (locking && !head->words[1]))
         return far_ask_refuse(ask);
     far_lock(&hub->lock);
     far_status status = far_window_find(hub, head->words[0], &window);
-    if (status == FAR_OK && head->verb == FAR_VERB_DISOWN)
-        status = disown(window, head->words[1]);
+    if (status == FAR_OK && disowning)
+        status = disown(window, head->words[1], head->words[2], &reply.loss);
     else if (status == FAR_OK)
-        status = locking ? queue_up(window, head, &obstacle) : leave_line(window, head);
+        status = locking ? queue_up(window, head, &reply.obstacle) : leave_line(window, head);
     far_unlock(&hub->lock);
-    if (locking)
-        memcpy(ask->reply, &obstacle, sizeof obstacle);
+    if (reply_length)
+        memcpy(ask->reply, &reply, reply_length);
     return status;
 }
 
@@ -138,10 +161,10 @@ void far_lockers_free(far_window *window)
 
 /* ---- As the locker ---- */
 
-static far_status ask_to_leave(far_window *window, uint32_t rank, uint64_t ticket)
+static far_status ask_to_leave(far_window *window, uint32_t rank, uint64_t ticket, far_loss loss)
 {
     far_ask ask = {.head = {FAR_VERB_UNLOCK, .rank = window->group->rank,
-                            .words = {window->circle.id, ticket}}};
+                            .words = {window->circle.id, ticket, loss.word}}};
     return far_ask_now(window->group->members[rank].peer, &ask);
 }
 
@@ -168,9 +191,9 @@ static struct stub *take_stub(far_window *window, far_chain *stubs, uint32_t tar
 }
 
 /* Frees the stub if its ticket is out of the line, and else keeps it on `stubs` for another try. */
-static far_status hand_in(far_window *window, far_chain *stubs, struct stub *stub)
+static far_status hand_in(far_window *window, far_chain *stubs, struct stub *stub, far_loss loss)
 {
-    far_status status = ask_to_leave(window, stub->target, stub->ticket);
+    far_status status = ask_to_leave(window, stub->target, stub->ticket, loss);
     if (status == FAR_OK || status == FAR_ERR_INVALID)
         free(stub);
     else
@@ -179,20 +202,31 @@ static far_status hand_in(far_window *window, far_chain *stubs, struct stub *stu
 }
 
 /* An unlock that failed may have taken its ticket out even so. */
-static far_status unlock_by_call(far_window *window, uint32_t rank)
+static far_status unlock_by_call(far_window *window, uint32_t rank, far_loss loss)
 {
     for (struct stub *stub; (stub = take_stub(window, &window->grants, rank));) {
-        far_status status = hand_in(window, &window->grants, stub);
+        far_status status = hand_in(window, &window->grants, stub, loss);
         if (status != FAR_ERR_INVALID)
             return status;
     }
-    return ask_to_leave(window, rank, 0);
+    return ask_to_leave(window, rank, 0, loss);
+}
+
+/* If the target cannot be told, the next rank that waits for the lock brings it the loss. */
+static far_status unlock_with_loss(far_window *window, uint32_t rank, far_loss loss)
+{
+    if (unlock_by_call(window, rank, loss) != FAR_OK) {
+        far_lock(&window->hub->lock);
+        window->targets[rank].unlock_failed = true;
+        far_unlock(&window->hub->lock);
+    }
+    return far_loss_raise(loss);
 }
 
 static far_status withdraw_strays(far_window *window, uint32_t rank)
 {
     for (struct stub *stub; (stub = take_stub(window, &window->strays, rank));) {
-        far_status status = hand_in(window, &window->strays, stub);
+        far_status status = hand_in(window, &window->strays, stub, (far_loss){0});
         if (status != FAR_OK && status != FAR_ERR_INVALID)
             return status;
     }
@@ -201,56 +235,69 @@ static far_status withdraw_strays(far_window *window, uint32_t rank)
 
 /* Withdraws a ticket for a rank that has given it up and could not. A failure here only means
  * that the next look tries again. */
-static void clear_if_stray(far_window *window, far_peer *target, const struct obstacle *obstacle)
+static void clear_if_stray(far_window *window, uint32_t rank, const struct obstacle *obstacle)
 {
-    far_ask ask = {.head = {FAR_VERB_DISOWN, .rank = (uint32_t)obstacle->rank,
-                            .words = {window->circle.id, obstacle->ticket}}};
-    if (far_ask_now(window->group->members[obstacle->rank].peer, &ask) != FAR_OK)
+    const far_member *members = window->group->members;
+    far_loss loss = {0};
+    far_ask ask = {.head = {FAR_VERB_DISOWN, .words = {window->circle.id, obstacle->ticket, rank}},
+                   .reply = &loss,
+                   .reply_length = sizeof loss};
+    if (far_ask_now(members[obstacle->rank].peer, &ask) != FAR_OK)
         return;
-    ask.head.verb = FAR_VERB_UNLOCK;
-    (void)far_ask_now(target, &ask);
+    ask = (far_ask){.head = {FAR_VERB_UNLOCK, .rank = obstacle->rank,
+                             .words = {window->circle.id, obstacle->ticket, loss.word}}};
+    (void)far_ask_now(members[rank].peer, &ask);
+}
+
+static far_status ask_for_lock(far_window *window, uint32_t rank, const far_ask *ask)
+{
+    const struct obstacle *obstacle = ask->reply;
+    FAR_TRY(far_ask_now(window->group->members[rank].peer, ask));
+    if (obstacle->loss == FAR_OK)
+        return FAR_OK;
+    return far_loss_raise((far_loss){.status = obstacle->loss, .origin = obstacle->rank});
 }
 
 /* Fails if the head of the line is gone, and did not unlock before it went. */
-static far_status check_on(far_window *window, far_peer *target, const far_ask *ask)
+static far_status check_on(far_window *window, uint32_t rank, const far_ask *ask)
 {
     const struct obstacle *obstacle = ask->reply;
     struct obstacle before = *obstacle;
     if (before.rank >= window->group->size)
         return FAR_FAIL(FAR_ERR_PROTOCOL, "the lock is held by a rank that does not exist");
     far_error pinged;
-    far_error_keep(&pinged, far_circle_ping(&window->circle, (uint32_t)before.rank));
+    far_error_keep(&pinged, far_circle_ping(&window->circle, before.rank));
     if (pinged.status == FAR_OK) {
-        clear_if_stray(window, target, &before);
+        clear_if_stray(window, rank, &before);
         return FAR_OK;
     }
-    FAR_TRY(far_ask_now(target, ask));
+    FAR_TRY(ask_for_lock(window, rank, ask));
     if (obstacle->ticket != before.ticket || obstacle->rank != before.rank)
         return FAR_OK;
-    return far_fail(pinged.status, "rank %" PRIu64 " holds the lock: %s", before.rank,
+    return far_fail(pinged.status, "rank %" PRIu32 " holds the lock: %s", before.rank,
                     pinged.message);
 }
 
 /* The pause grows with the wait, so it adds at most an eighth. */
-static far_status wait_in_line(far_window *window, far_peer *target, const far_ask *ask)
+static far_status wait_in_line(far_window *window, uint32_t rank, const far_ask *ask)
 {
     const struct obstacle *obstacle = ask->reply;
-    FAR_TRY(far_ask_now(target, ask));
+    FAR_TRY(ask_for_lock(window, rank, ask));
     uint64_t since = obstacle->ticket ? far_now() : 0;
     for (uint64_t pinged_at = since; obstacle->ticket;) {
         uint64_t now = far_now();
         if (now - since >= window->group->timeout)
-            return FAR_FAIL(FAR_ERR_TIMEOUT, "rank %" PRIu64 " has held the lock past the timeout",
+            return FAR_FAIL(FAR_ERR_TIMEOUT, "rank %" PRIu32 " has held the lock past the timeout",
                             obstacle->rank);
         if (now - pinged_at >= PING_PERIOD) {
             FAR_TRY(far_interrupter_poll(&window->group->interrupter));
-            FAR_TRY(check_on(window, target, ask));
+            FAR_TRY(check_on(window, rank, ask));
             pinged_at = far_now(); /* or a slow ping would leave no time to ask again */
             continue;
         }
         if (now - since >= window->hub->agent->spin)
             far_nap(far_min((now - since) / 8, LONGEST_PAUSE));
-        FAR_TRY(far_ask_now(target, ask));
+        FAR_TRY(ask_for_lock(window, rank, ask));
     }
     return FAR_OK;
 }
@@ -275,11 +322,11 @@ far_status far_window_lock(far_window *window, uint32_t rank, far_lock_mode mode
                    .reply = &obstacle,
                    .reply_length = sizeof obstacle};
     far_error waited;
-    far_error_keep(&waited, wait_in_line(window, window->group->members[rank].peer, &ask));
+    far_error_keep(&waited, wait_in_line(window, rank, &ask));
     if (waited.status == FAR_OK)
         keep_stub(window, &window->grants, stub);
-    else
-        (void)hand_in(window, &window->strays, stub); /* the target may be what has failed */
+    else /* the target may be what has failed */
+        (void)hand_in(window, &window->strays, stub, (far_loss){0});
     return far_error_raise(&waited);
 }
 
@@ -289,7 +336,12 @@ far_status far_window_unlock(far_window *window, uint32_t rank)
     FAR_TRY(far_group_check_rank(window->group, rank));
     far_error flushed;
     far_error_keep(&flushed, far_window_flush(window, rank));
-    far_status status = far_board_unlock(window, rank) ? FAR_OK : unlock_by_call(window, rank);
+    far_loss loss = far_loss_towards(window, rank);
+    far_status status = FAR_OK;
+    if (FAR_UNLIKELY(loss.word))
+        status = unlock_with_loss(window, rank, loss);
+    else if (!far_board_unlock(window, rank))
+        status = unlock_by_call(window, rank, loss);
     FAR_TRY(far_error_raise(&flushed));
     return status;
 }

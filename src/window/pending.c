@@ -15,7 +15,7 @@ struct far_request {
     far_desk *desk;
     uint64_t serial;
     uint32_t rank;
-    bool copied;
+    far_effect effect;
 
     /* Under the desk's lock. */
     far_chain node;
@@ -61,7 +61,7 @@ static void keep_failure(far_request *request, bool told)
     FAR_CHAIN_EACH (node, &request->desk->requests) {
         far_request *other = FAR_CONTAINER(node, far_request, node);
         if (other->failed && other->window == request->window && other->rank == request->rank &&
-            other->copied == request->copied) {
+            other->effect == request->effect) {
             other->told_another &= told;
             retire(request);
             return;
@@ -69,6 +69,13 @@ static void keep_failure(far_request *request, bool told)
     }
     request->failed = true;
     request->desk->running--;
+}
+
+/* This comes before the request leaves the desk, so that a fence finds the one or the other. */
+static void note_if_lost(const far_request *request, far_status status)
+{
+    if (status > FAR_PENDING && request->window && !request->failed && request->effect != FAR_READS)
+        far_loss_note(request->window, request->rank, status);
 }
 
 /* Waits without the lock. Gives the request's status, and the caller drops it. */
@@ -79,6 +86,7 @@ static far_status await(far_request *request, uint64_t timeout)
     far_unlock(&desk->lock);
     far_status status = far_transfer_wait(request->transfer, timeout);
     far_lock(&desk->lock);
+    note_if_lost(request, status);
     if (status == FAR_OK)
         retire(request);
     return status;
@@ -100,8 +108,8 @@ static void make_room(far_desk *desk)
 
 /* ---- Beginning ---- */
 
-far_status far_pending_start(far_window *window, uint32_t rank, far_transfer *transfer, bool copied,
-                             far_request **request)
+far_status far_pending_start(far_window *window, uint32_t rank, far_transfer *transfer,
+                             far_effect effect, far_request **request)
 {
     far_hub *hub = window->hub;
     unsigned number = far_worker_number();
@@ -122,7 +130,7 @@ far_status far_pending_start(far_window *window, uint32_t rank, far_transfer *tr
                           .transfer = transfer,
                           .desk = desk,
                           .rank = rank,
-                          .copied = copied,
+                          .effect = effect,
                           .window = window};
     if (!(atomic_load(&hub->desks_used) >> number & 1))
         atomic_fetch_or(&hub->desks_used, UINT64_C(1) << number);
@@ -149,6 +157,7 @@ far_status far_request_wait(far_request *request, uint64_t timeout)
     far_status status = far_transfer_wait(request->transfer, timeout);
     if (status != FAR_PENDING) {
         far_lock(&request->desk->lock);
+        note_if_lost(request, status);
         if (!request->failed) /* it may stand for other failures too */
             retire(request);
         far_unlock(&request->desk->lock);
@@ -178,7 +187,8 @@ static bool covers(const struct flush *flush, const far_request *request, bool o
 {
     return request->window == flush->window &&
            (flush->rank == FAR_ALL_RANKS || flush->rank == request->rank) &&
-           (flush->reach != HERE || !request->copied) && (own || !request->told_another);
+           (flush->reach != HERE || request->effect != FAR_WRITES_A_COPY) &&
+           (own || !request->told_another);
 }
 
 /* The first that it covers among those numbered above `after` and up to `last`. */

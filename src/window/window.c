@@ -54,10 +54,11 @@ static void destroy(far_window *window)
     far_pending_cancel(window);
     far_lock(&hub->lock);
     far_table_remove(&hub->windows, window->circle.id);
+    far_chain_remove(&window->untold_node);
     far_unlock(&hub->lock);
 
     for (uint32_t rank = 0; rank < group->size; rank++)
-        far_aperture_close(atomic_load(&window->targets[rank].aperture));
+        far_target_close(&window->targets[rank]);
     for (size_t i = 0; i < window->attached_count; i++)
         far_region_dismiss(window->attached[i]);
     if (window->region)
@@ -86,6 +87,7 @@ static far_status enroll(far_group *group, far_window **window)
         far_chain_init(&made->lockers);
         far_chain_init(&made->grants);
         far_chain_init(&made->strays);
+        far_chain_init(&made->untold_node);
         (void)far_table_put(&hub->windows, made->circle.id, made); /* has room */
     }
     far_unlock(&hub->lock);
@@ -229,7 +231,10 @@ far_status far_window_fence(far_window *window)
     FAR_CHECK_HANDLE(window);
     far_error flushed;
     far_error_keep(&flushed, far_window_flush(window, FAR_ALL_RANKS));
-    far_status status = far_circle_gather(&window->circle, NULL, NULL, 0);
+    far_loss loss = far_loss_take_for_fence(window);
+    if (flushed.status != FAR_OK)
+        loss = (far_loss){.status = flushed.status, .origin = window->group->rank};
+    far_status status = far_circle_synchronize(&window->circle, loss, NULL, NULL, 0);
     FAR_TRY(far_error_raise(&flushed));
     return status;
 }
@@ -256,13 +261,14 @@ far_status far_window_describe(far_window *window, uint32_t rank, far_window_inf
     FAR_REQUIRE(info);
     FAR_TRY(far_group_check_rank(window->group, rank));
     const far_target *target = &window->targets[rank];
+    bool direct = far_target_is_direct(window, rank);
     far_lock(&window->hub->lock);
     size_t regions = window->attached_count + (window->region != NULL);
     far_window_info ours = {
         .address = target->view.address,
         .length = target->length,
         .kind = target->view.kind,
-        .direct = atomic_load(&target->aperture) != NULL,
+        .direct = direct,
         .footprint = size_for(window->group) + regions * sizeof(far_region) +
                      window->attached_capacity * sizeof(far_region *),
         .tag = target->tag,

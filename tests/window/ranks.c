@@ -63,6 +63,31 @@ void ranks_run(uint32_t size, const char *const *options, void (*function)(rank 
     check(pthread_barrier_destroy(&crowd.barrier) == 0);
 }
 
+void ranks_revoke(rank *self, uint32_t owner, uint32_t other)
+{
+    char name[32];
+    (void)snprintf(name, sizeof name, "rank%u", other);
+    ranks_meet(self);
+    if (self->number == owner)
+        check_soon(far_agent_revoke(self->agent, name) == FAR_OK);
+    ranks_meet(self);
+}
+
+void ranks_readmit(rank *self, uint32_t owner, uint32_t other)
+{
+    ranks_meet(self);
+    if (self->number == other) {
+        void *address;
+        size_t length;
+        far_peer *peer;
+        check_ok(far_agent_metadata(self->crowd->ranks[owner].agent, &(far_region *){0}, 0,
+                                    &address, &length));
+        check_ok(far_peer_add(self->agent, address, length, &peer));
+        far_free(address);
+    }
+    ranks_meet(self);
+}
+
 static bool is_direct_after_a_get(far_window *window, uint32_t target)
 {
     char byte;

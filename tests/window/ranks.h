@@ -30,6 +30,10 @@ int ranks_allgather(void *context, const void *own, void *all, size_t length);
 /* A barrier that uses nothing of farcopy. */
 void ranks_meet(rank *self);
 
+/* Every rank calls these. The owner revokes the other rank, and then gives it newer metadata. */
+void ranks_revoke(rank *self, uint32_t owner, uint32_t other);
+void ranks_readmit(rank *self, uint32_t owner, uint32_t other);
+
 /* Has the rank store directly into the target's part of an allocated window from now on. */
 void await_direct(far_window *window, uint32_t target);
 

@@ -309,7 +309,7 @@ static void write_to_own_constants(rank *self)
     check_status(far_window_flush(own, 0), FAR_ERR_PERMISSION);
     check_status(far_window_swap(own, &word, &word, FAR_UINT64, 0, 0), FAR_ERR_PERMISSION);
     check_ok(far_window_get(own, &word, sizeof word, 0, 0, NULL));
-    check_ok(far_window_free(own));
+    check_status(far_window_free(own), FAR_ERR_PERMISSION);
     check(word == 0 && munmap(constants, LENGTH) == 0);
 }
 

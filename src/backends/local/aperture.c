@@ -34,8 +34,10 @@ static far_status open_on_connection(far_local_link *link, const far_region_view
 {
     far_end *end = &link->end;
     uint64_t address = 0;
-    if (!end->life || atomic_load(&link->mapped_denied))
+    if (!end->life)
         return FAR_ERR_NO_PATH;
+    if (atomic_load(&end->lane->closed) || atomic_load(&link->mapped_denied))
+        return FAR_PENDING; /* until the next connection */
     FAR_TRY(far_end_check_key(end, region));
     far_status status = far_share_locate(end, region, &address);
     if (status != FAR_OK)
@@ -62,14 +64,6 @@ static far_status open_on_connection(far_local_link *link, const far_region_view
     return FAR_OK;
 }
 
-static bool has_failed_to_dial(far_local_link *link)
-{
-    far_lock(&link->end.lock);
-    bool failed = link->dial.state == FAR_DIAL_FAILED;
-    far_unlock(&link->end.lock);
-    return failed;
-}
-
 far_status far_local_map(void *context, const far_region_view *region, far_aperture **aperture)
 {
     far_local_link *link = context;
@@ -78,11 +72,7 @@ far_status far_local_map(void *context, const far_region_view *region, far_apert
         !(end->local->allowed & FAR_PATH_BIT(FAR_PATH_MAPPED)))
         return FAR_ERR_NO_PATH;
     far_read_lock(&end->use);
-    far_status status;
-    if (end->up)
-        status = open_on_connection(link, region, aperture);
-    else
-        status = has_failed_to_dial(link) ? FAR_ERR_NO_PATH : FAR_PENDING;
+    far_status status = end->up ? open_on_connection(link, region, aperture) : FAR_PENDING;
     far_read_unlock(&end->use);
     return status;
 }
