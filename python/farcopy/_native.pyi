@@ -282,8 +282,8 @@ class Agent(_Handle):
     ) -> Listener:
         """Serves this agent's metadata to `fetch_metadata`.
 
-        Without a token, here or in FARCOPY_TOKEN, everyone who can reach the port can read and
-        write the agent's regions.
+        Callers need the same `token`. It is FARCOPY_TOKEN unless given, or else the user's own in
+        ~/.farcopy-token, which is made on first use.
         """
     def create_group(
         self,
@@ -306,7 +306,8 @@ class Agent(_Handle):
     ) -> Group:
         """The same for the processes of mpirun, srun or torchrun. They meet at "host:port".
 
-        Without a token, here or in FARCOPY_TOKEN, whoever reaches that port is let in.
+        `token` is as for `listen`. Raises MismatchError if two launchers disagree on the rank, or
+        if another job meets there.
         """
     def _ends_descriptor(self) -> int: ...
     def _take_ends(self) -> list[int]: ...
