@@ -1,5 +1,7 @@
 #include "memory/copy.h"
 
+#include "base/clock.h"
+
 #include <string.h>
 
 #if defined(__x86_64__)
@@ -27,8 +29,12 @@ enum { LEAST_STREAMED = 256 };
 enum { LEAD_BYTES = 1024, LEAST_LED = 3 * LEAD_BYTES };
 
 /* One block at a time leaves memory idle while the prefetcher starts up on each page. So blocks of
- * this length or more are streamed side by side, which gains about a third from 4 to 32 KiB. */
+ * this length or more can be streamed side by side. That gains a third on some processors and loses
+ * more than half on others, so each thread times both ways and takes the faster. */
 enum { ABREAST = 4, LEAST_ABREAST = 2048 };
+
+/* The two ways alternate for the first few batches, and then the slower gets one in so many. */
+enum { FIRST_TRIALS = 8, BATCHES_A_TRIAL = 128, LEAST_TIMED = 32 * 1024 };
 
 static inline void fetch_head(uint64_t address, uint64_t length)
 {
@@ -135,8 +141,8 @@ static inline void fetch_ahead(const far_span *spans, size_t count, size_t i)
         fetch_head(spans[i + AHEAD].from, spans[i + AHEAD].length);
 }
 
-__attribute__((always_inline)) static inline void stream_spans(const far_span *spans, size_t count,
-                                                               line_streamer *stream_line)
+__attribute__((always_inline)) static inline void
+stream_spans(const far_span *spans, size_t count, bool abreast, line_streamer *stream_line)
 {
     for (size_t i = 0; i < count; i++) {
         fetch_ahead(spans, count, i);
@@ -145,7 +151,7 @@ __attribute__((always_inline)) static inline void stream_spans(const far_span *s
         } else if (spans[i].length < LEAST_ABREAST) {
             /* Small blocks lose a tenth if they share the next branch's code. */
             stream_rest(align(spans[i]), 0, spans[i].from, stream_line);
-        } else if (count - i < ABREAST || !can_go_abreast(spans + i)) {
+        } else if (!abreast || count - i < ABREAST || !can_go_abreast(spans + i)) {
             stream_rest(align(spans[i]), 0, spans[i + 1 < count ? i + 1 : i].from, stream_line);
         } else {
             for (size_t each = i + 1; each < i + ABREAST; each++)
@@ -157,22 +163,54 @@ __attribute__((always_inline)) static inline void stream_spans(const far_span *s
     _mm_sfence();
 }
 
-static void stream_sse2(const far_span *spans, size_t count)
+static void stream_sse2(const far_span *spans, size_t count, bool abreast)
 {
-    stream_spans(spans, count, stream_line_sse2);
+    stream_spans(spans, count, abreast, stream_line_sse2);
 }
 
-__attribute__((target("avx2"))) static void stream_avx2(const far_span *spans, size_t count)
+__attribute__((target("avx2"))) static void stream_avx2(const far_span *spans, size_t count,
+                                                        bool abreast)
 {
-    stream_spans(spans, count, stream_line_avx2);
+    stream_spans(spans, count, abreast, stream_line_avx2);
 }
+
+static void stream(const far_span *spans, size_t count, bool abreast)
+{
+    if (__builtin_cpu_supports("avx2"))
+        stream_avx2(spans, count, abreast);
+    else
+        stream_sse2(spans, count, abreast);
+}
+
+/* What a thread has measured of one range of block lengths. */
+struct timings {
+    uint64_t batches;
+    uint64_t costs[2]; /* in nanoseconds a MiB: alone, and abreast */
+};
 
 static void copy_streamed(const far_span *spans, size_t count)
 {
-    if (__builtin_cpu_supports("avx2"))
-        stream_avx2(spans, count);
-    else
-        stream_sse2(spans, count);
+    static _Thread_local struct timings by_length[3]; /* below 8 KiB, below 64 KiB, and the rest */
+    uint64_t bytes = 0;
+    for (size_t i = 0; count >= ABREAST && spans->length >= LEAST_ABREAST && i < count; i++)
+        bytes += spans[i].length;
+    if (bytes < LEAST_TIMED) {
+        stream(spans, count, false);
+        return;
+    }
+    struct timings *timings =
+        &by_length[(bytes >= count * 8 * FAR_KIB) + (bytes >= count * 64 * FAR_KIB)];
+    uint64_t batch = timings->batches++;
+    bool trial = batch % BATCHES_A_TRIAL == 0;
+    bool abreast =
+        batch < FIRST_TRIALS ? batch % 2 : (timings->costs[1] < timings->costs[0]) != trial;
+
+    uint64_t began = far_now();
+    stream(spans, count, abreast);
+    uint64_t cost = (far_now() - began) * FAR_MIB / bytes;
+    /* Page faults and preemption only ever add time, so a cost rises slowly and falls at once. */
+    uint64_t *known = &timings->costs[abreast];
+    *known = *known ? far_min(cost, *known + *known / 32) : cost;
 }
 
 const char *far_copy_instructions(void)
