@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/loop.h"
 #include "core/agent.h"
+#include "core/send_buffer.h"
 #include "core/transfer.h"
 
 #include <stdlib.h>
@@ -30,32 +31,18 @@
 
 enum { STEPS_ON_A_LOOP = 64 };
 
-/* One notification as it lies in the stream: its length, and then its bytes. */
-struct record {
-    far_chain node;
-    uint64_t start;
-    uint64_t end;
-    uint8_t bytes[];
-};
-
 struct far_outbox {
     far_peer *peer; /* changes only while the outbox is detached */
     uint64_t stream;
     far_task task; /* on the agent's loop */
 
     far_mutex lock; /* taken before a transfer's, and not held during a post */
-    far_chain records;
-    far_chain *cursor; /* the record that holds `sent`, or the head of the list */
-    uint64_t memory;
+    far_send_buffer buffer;
     bool pumping;
     bool lingering;
 
-    /* Offsets in the stream. */
-    uint64_t received; /* by the last receipt */
-    uint64_t sent;     /* where the next piece starts */
-    uint64_t furthest; /* no byte from here on has ever left */
-    uint64_t end;
-    uint64_t window; /* how far `sent` may be ahead of `received` */
+    uint64_t furthest; /* no byte of the stream from here on has ever left */
+    uint64_t window;   /* how far `sent` may be ahead of `received` */
 
     far_transfer *piece;
     uint64_t piece_start;
@@ -83,88 +70,25 @@ struct far_outbox {
     _Atomic uint32_t changes;
 };
 
-/* ---- Records; under the lock ---- */
-
-static struct record *record_of(far_chain *node)
-{
-    return FAR_CONTAINER(node, struct record, node);
-}
-
 static bool is_empty(const far_outbox *outbox)
 {
-    return far_chain_empty(&outbox->records);
+    return far_send_buffer_empty(&outbox->buffer);
 }
 
 static uint64_t floor_of(const far_outbox *outbox)
 {
-    return is_empty(outbox) ? outbox->end : record_of(outbox->records.next)->start;
-}
-
-static uint64_t cost_of(uint64_t length)
-{
-    return sizeof(struct record) + FAR_RECORD_HEADER_BYTES + length;
-}
-
-/* A peer may take as much as it leaves free, so one that has stalled does not shut out others. */
-static bool reserve(far_outbox *outbox, uint64_t cost)
-{
-    far_agent *agent = outbox->peer->agent;
-    uint64_t used = atomic_fetch_add(&agent->outbox_memory, cost);
-    if (used && used + outbox->memory + cost > agent->options.notification_memory) {
-        atomic_fetch_sub(&agent->outbox_memory, cost);
-        return false;
-    }
-    outbox->memory += cost;
-    return true;
-}
-
-static void unreserve(far_outbox *outbox, uint64_t cost)
-{
-    outbox->memory -= cost;
-    atomic_fetch_sub(&outbox->peer->agent->outbox_memory, cost);
-}
-
-static void free_record(far_outbox *outbox, struct record *record)
-{
-    if (outbox->cursor == &record->node)
-        outbox->cursor = record->node.next;
-    far_chain_remove(&record->node);
-    unreserve(outbox, cost_of(record->end - record->start - FAR_RECORD_HEADER_BYTES));
-    free(record);
-}
-
-static void seek(far_outbox *outbox, uint64_t offset)
-{
-    if (offset < outbox->sent)
-        outbox->cursor = outbox->records.next;
-    while (outbox->cursor != &outbox->records && record_of(outbox->cursor)->end <= offset)
-        outbox->cursor = outbox->cursor->next;
-    outbox->sent = offset;
-}
-
-static void confirm(far_outbox *outbox, uint64_t offset)
-{
-    outbox->received = offset;
-    if (offset > outbox->sent)
-        seek(outbox, offset);
-    FAR_CHAIN_EACH (node, &outbox->records) {
-        if (record_of(node)->end > offset)
-            break;
-        free_record(outbox, record_of(node));
-    }
+    return far_send_buffer_floor(&outbox->buffer);
 }
 
 /* What has reached a connection has most likely arrived, and only its receipt is missing. */
 static void give_up(far_outbox *outbox, const far_peer *peer, const char *cause)
 {
-    size_t count = 0;
-    FAR_CHAIN_EACH (node, &outbox->records)
-        count++;
+    size_t count = far_send_buffer_confirm(&outbox->buffer, outbox->buffer.end);
     if (count)
-        far_log(outbox->furthest < outbox->end || outbox->misses ? FAR_LOG_WARN : FAR_LOG_INFO,
+        far_log(outbox->furthest < outbox->buffer.end || outbox->misses ? FAR_LOG_WARN
+                                                                        : FAR_LOG_INFO,
                 "%zu notifications to '%s' may not have arrived: %s", count, peer->name, cause);
     outbox->lost |= count > 0;
-    confirm(outbox, outbox->end);
 }
 
 /* ---- The outbox's own transfers; under the lock, which a post leaves for its time ---- */
@@ -186,7 +110,7 @@ static void fail_piece(far_outbox *outbox, far_status status, uint64_t epoch)
     outbox->failed_pieces++;
     outbox->halted = true;
     outbox->due = far_now();
-    seek(outbox, floor_of(outbox));
+    far_send_buffer_seek(&outbox->buffer, floor_of(outbox));
 }
 
 static void fail_request(far_outbox *outbox, far_status status, uint64_t epoch)
@@ -223,34 +147,18 @@ static far_status post(far_outbox *outbox, far_status status, far_transfer *made
     return status;
 }
 
-/* No piece ends inside a record's header, so the receiver need not keep a part of one. */
-static void fill_piece(far_outbox *outbox, far_writer *writer)
-{
-    far_piece_header_write(writer,
-                           &(far_piece_header){outbox->stream, floor_of(outbox), outbox->sent});
-    uint64_t offset = outbox->piece_start = outbox->sent;
-    for (far_chain *node = outbox->cursor; node != &outbox->records; node = node->next) {
-        const struct record *record = record_of(node);
-        size_t room = writer->capacity - writer->used;
-        if (offset == record->start && room < FAR_RECORD_HEADER_BYTES)
-            break;
-        size_t length = far_min(room, record->end - offset);
-        far_write_bytes(writer, record->bytes + (offset - record->start), length);
-        offset += length;
-        if (offset < record->end)
-            break;
-    }
-    outbox->piece_end = offset;
-}
-
 static void send_piece(far_outbox *outbox)
 {
     far_transfer *made = NULL;
-    size_t most = FAR_PIECE_HEADER_BYTES + far_min(outbox->end - outbox->sent, PIECE_BYTES);
+    size_t most =
+        FAR_PIECE_HEADER_BYTES + far_min(outbox->buffer.end - outbox->buffer.sent, PIECE_BYTES);
     far_status status = far_transfer_create_message(outbox->peer, most, &made);
     if (status == FAR_OK) {
         far_writer writer = {.buffer = (uint8_t *)made->notification, .capacity = most};
-        fill_piece(outbox, &writer);
+        far_piece_header header = {outbox->stream, floor_of(outbox), outbox->buffer.sent};
+        far_piece_header_write(&writer, &header);
+        outbox->piece_start = header.offset;
+        outbox->piece_end = far_send_buffer_read(&outbox->buffer, &writer);
         made->notification_length = writer.used;
     }
     if ((status = post(outbox, status, made, &outbox->piece)) != FAR_OK)
@@ -267,7 +175,7 @@ static void ask_for_receipt(far_outbox *outbox)
                      .reply_length = sizeof outbox->receipt,
                      .repeatable = true};
     far_transfer *made = NULL;
-    outbox->expected = outbox->sent;
+    outbox->expected = outbox->buffer.sent;
     outbox->due = 0;
     far_status status = far_call_make(outbox->peer, &call, &made);
     if ((status = post(outbox, status, made, &outbox->request)) != FAR_OK)
@@ -299,18 +207,19 @@ static void collect_piece(far_outbox *outbox)
     }
     if (status != FAR_OK)
         fail_piece(outbox, status, epoch);
-    else if (outbox->sent == outbox->piece_start)
-        seek(outbox, outbox->piece_end);
+    else if (outbox->buffer.sent == outbox->piece_start)
+        far_send_buffer_seek(&outbox->buffer, outbox->piece_end);
 }
 
 /* A request may overtake the pieces before it, so one receipt with a gap proves no loss. After a
  * second, the window starts small: the peer's queue may be full, and would refuse all of it. */
 static void take_receipt(far_outbox *outbox, uint64_t offset)
 {
-    bool progress = offset > outbox->received;
+    bool progress = offset > outbox->buffer.received;
     bool whole = offset >= outbox->expected;
-    bool held_back = outbox->halted || outbox->sent >= outbox->received + outbox->window;
-    confirm(outbox, far_max(offset, floor_of(outbox)));
+    bool held_back =
+        outbox->halted || outbox->buffer.sent >= outbox->buffer.received + outbox->window;
+    far_send_buffer_confirm(&outbox->buffer, far_max(offset, floor_of(outbox)));
     outbox->error.status = FAR_OK;
     outbox->halted = outbox->refusing = false;
     outbox->failures = 0;
@@ -319,7 +228,7 @@ static void take_receipt(far_outbox *outbox, uint64_t offset)
     if (progress)
         note_progress(outbox);
     if (outbox->misses > 1) {
-        seek(outbox, outbox->received);
+        far_send_buffer_seek(&outbox->buffer, outbox->buffer.received);
         outbox->window = PIECE_BYTES;
     } else if (whole) {
         outbox->window =
@@ -334,7 +243,7 @@ static void collect_request(far_outbox *outbox)
     uint64_t epoch;
     far_status status = collect(&outbox->request, &epoch);
     uint64_t offset = far_receipt_read(outbox->receipt);
-    if (status == FAR_OK && offset > outbox->end)
+    if (status == FAR_OK && offset > outbox->buffer.end)
         status = FAR_FAIL(FAR_ERR_PROTOCOL, "'%s' confirmed notifications that were never sent",
                           outbox->peer->name);
     if (status == FAR_OK)
@@ -353,8 +262,8 @@ static bool take_step(far_outbox *outbox)
         collect_piece(outbox);
     else if (has_ended(outbox->request))
         collect_request(outbox);
-    else if (!outbox->piece && !outbox->halted && outbox->sent < outbox->end &&
-             outbox->sent < outbox->received + outbox->window)
+    else if (!outbox->piece && !outbox->halted && outbox->buffer.sent < outbox->buffer.end &&
+             outbox->buffer.sent < outbox->buffer.received + outbox->window)
         send_piece(outbox);
     else if (!outbox->request && outbox->due && far_now() >= outbox->due)
         ask_for_receipt(outbox);
@@ -450,10 +359,9 @@ static far_status outbox_of(far_peer *peer, far_outbox **outbox)
     *made = (far_outbox){.peer = peer,
                          .stream = stream,
                          .task.run = run_task,
-                         .cursor = &made->records,
                          .window = WHOLE_WINDOW,
                          .pause = RECEIPT_DELAY};
-    far_chain_init(&made->records);
+    far_send_buffer_init(&made->buffer, peer->agent);
     if (atomic_compare_exchange_strong(&peer->outbox, outbox, made))
         *outbox = made;
     else
@@ -462,7 +370,7 @@ static far_status outbox_of(far_peer *peer, far_outbox **outbox)
 }
 
 /* Under the lock. A refusal also asks the peer again, so that it ends if the peer is back. */
-static far_status admit(far_outbox *outbox, uint64_t cost, bool may_wait)
+static far_status admit(far_outbox *outbox, size_t length, bool may_wait)
 {
     if (outbox->refusing && outbox->error_epoch == atomic_load(&outbox->peer->metadata_epoch)) {
         far_error error = outbox->error;
@@ -475,16 +383,16 @@ static far_status admit(far_outbox *outbox, uint64_t cost, bool may_wait)
         outbox->pause = RECEIPT_DELAY;
         note_progress(outbox);
     }
-    if (reserve(outbox, cost))
+    if (far_send_buffer_reserve(&outbox->buffer, length))
         return FAR_OK;
     if (may_wait && !outbox->misses)
         hurry(outbox);
-    while (!reserve(outbox, cost))
+    while (!far_send_buffer_reserve(&outbox->buffer, length))
         if (!may_wait || is_empty(outbox) || !await_change(outbox, outbox->progress_at + ROOM_WAIT))
             return FAR_FAIL(FAR_ERR_LIMIT,
                             "'%s' has not taken %" PRIu64 " bytes of earlier notifications, and "
                             "notification_memory (FARCOPY_NOTIFICATION_MEMORY) leaves it no more",
-                            outbox->peer->name, outbox->memory);
+                            outbox->peer->name, outbox->buffer.memory);
     return FAR_OK;
 }
 
@@ -492,21 +400,19 @@ static far_status admit(far_outbox *outbox, uint64_t cost, bool may_wait)
  * the caller exits next. If the peer turns out to be out of reach, the record is not accepted. */
 static far_status hand_over(far_outbox *outbox, uint64_t start)
 {
-    uint64_t end = outbox->end;
+    uint64_t end = outbox->buffer.end;
     uint64_t failed_before = outbox->failed_pieces;
     uint64_t until = far_now() + HANDOVER_WAIT;
     pump(outbox);
-    while (outbox->furthest < end && outbox->received < end &&
+    while (outbox->furthest < end && outbox->buffer.received < end &&
            outbox->failed_pieces == failed_before &&
            await_change(outbox, far_min(until, outbox->progress_at + HANDOVER_WAIT)))
         continue;
     if (outbox->failed_pieces == failed_before || !outbox->halted || outbox->furthest > start ||
-        outbox->end != end)
+        outbox->buffer.end != end)
         return FAR_OK;
-    if (outbox->received < end) {
-        free_record(outbox, record_of(outbox->records.previous));
-        outbox->end = start;
-    }
+    if (outbox->buffer.received < end)
+        far_send_buffer_retract(&outbox->buffer);
     return far_error_raise(&outbox->error);
 }
 
@@ -518,23 +424,15 @@ static far_status add(far_peer *peer, const void *message, size_t length, bool m
     far_outbox *outbox;
     FAR_TRY(outbox_of(peer, &outbox));
     far_lock(&outbox->lock);
-    far_status status = admit(outbox, cost_of(length), may_wait);
+    far_status status = admit(outbox, length, may_wait);
     far_unlock(&outbox->lock);
     FAR_TRY(status);
 
-    struct record *record = malloc(cost_of(length));
-    if (record) {
-        far_writer writer = {.buffer = record->bytes, .capacity = FAR_RECORD_HEADER_BYTES + length};
-        far_write_number(&writer, length, FAR_RECORD_HEADER_BYTES);
-        far_write_bytes(&writer, message, length);
-    }
+    far_record *record = far_record_create(message, length);
     far_lock(&outbox->lock);
     if (record) {
-        uint64_t start = record->start = outbox->end;
-        record->end = outbox->end = start + FAR_RECORD_HEADER_BYTES + length;
-        far_chain_append(&outbox->records, &record->node);
-        if (outbox->cursor == &outbox->records)
-            outbox->cursor = &record->node;
+        uint64_t start = outbox->buffer.end;
+        far_send_buffer_append(&outbox->buffer, record);
         if (!outbox->due && !outbox->request)
             outbox->due = far_now() + outbox->pause;
         if (may_wait)
@@ -542,7 +440,7 @@ static far_status add(far_peer *peer, const void *message, size_t length, bool m
         else
             pump(outbox);
     } else {
-        unreserve(outbox, cost_of(length));
+        far_send_buffer_unreserve(&outbox->buffer, length);
         status = FAR_FAIL_MEMORY("a notification");
     }
     far_unlock(&outbox->lock);
@@ -567,12 +465,12 @@ far_status far_notify_post(far_agent *agent, far_peer *peer, const void *message
 
 static far_status flush(far_outbox *outbox, uint64_t until)
 {
-    uint64_t end = outbox->end;
+    uint64_t end = outbox->buffer.end;
     hurry(outbox);
-    while (outbox->received < end && await_change(outbox, until))
+    while (outbox->buffer.received < end && await_change(outbox, until))
         continue;
     if (!outbox->lost)
-        return outbox->received < end ? FAR_PENDING : FAR_OK;
+        return outbox->buffer.received < end ? FAR_PENDING : FAR_OK;
     outbox->lost = false;
     if (outbox->error.status != FAR_OK)
         return far_error_raise(&outbox->error);
@@ -616,9 +514,9 @@ void far_outbox_drain(far_peer *peer)
         return;
     far_lock(&outbox->lock);
     while (!is_empty(outbox) && !outbox->refusing &&
-           await_change(outbox,
-                        outbox->progress_at +
-                            (outbox->furthest < outbox->end ? UNSENT_CLOSING_WAIT : CLOSING_WAIT)))
+           await_change(outbox, outbox->progress_at + (outbox->furthest < outbox->buffer.end
+                                                           ? UNSENT_CLOSING_WAIT
+                                                           : CLOSING_WAIT)))
         continue;
     far_unlock(&outbox->lock);
 }
@@ -640,8 +538,9 @@ far_outbox *far_outbox_detach(far_peer *peer)
         collect_piece(outbox);
     uint64_t epoch;
     if (outbox->request && collect(&outbox->request, &epoch) == FAR_OK)
-        confirm(outbox,
-                far_min(far_max(far_receipt_read(outbox->receipt), outbox->received), outbox->end));
+        far_send_buffer_confirm(&outbox->buffer, far_min(far_max(far_receipt_read(outbox->receipt),
+                                                                 outbox->buffer.received),
+                                                         outbox->buffer.end));
     if (!is_empty(outbox))
         return outbox;
     free(outbox);
@@ -655,8 +554,8 @@ void far_outbox_linger(far_outbox *outbox, far_peer *peer)
     outbox->peer = peer;
     outbox->lingering = outbox->halted = true;
     outbox->due = far_now() + RECEIPT_DELAY;
-    seek(outbox, floor_of(outbox));
-    outbox->received = outbox->sent;
+    far_send_buffer_seek(&outbox->buffer, floor_of(outbox));
+    outbox->buffer.received = outbox->buffer.sent;
     atomic_store(&peer->outbox, outbox);
     run_at(outbox, outbox->due);
     far_unlock(&outbox->lock);

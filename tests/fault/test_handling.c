@@ -283,6 +283,35 @@ static void a_library_that_is_no_sound_backend_is_refused(void)
     check_not_loaded(folder, FAR_ERR_INVALID, "junk.so");
 }
 
+/* ---- The order of transfers ---- */
+
+static job *start_read(const struct rig *rig, uint64_t offset, uint64_t length)
+{
+    const plan *all = rig->moves;
+    plan *part = plan_create(FAR_READ, all->local, all->peer, all->remote, 1);
+    plan_add(part, offset, offset, length);
+    return job_start(part, &(far_transfer_options){.paths = "ring"});
+}
+
+/* Each large one is 16 slow chunks, so the last waits for longer than its timeout. */
+static void transfers_are_served_oldest_first_and_far_smaller_ones_pass(void)
+{
+    struct rig rig = open_rig("threads=1 timeout=900ms");
+    job *large[5];
+    check_ok(job_wait(start_read(&rig, 0, 8), PATIENCE));
+    fault_strike(rig.faults, FAULT_SLOW, 0, ALL);
+    for (size_t i = 0; i < FAR_COUNT(large); i++)
+        large[i] = start_read(&rig, i * FAR_MIB, FAR_MIB);
+    job *last = large[FAR_COUNT(large) - 1];
+
+    check_ok(job_wait(start_read(&rig, BYTES - FAR_MIB, 48 * FAR_KIB), PATIENCE));
+    check_ok(job_wait(large[0], PATIENCE));
+    check(job_outcome(last).bytes_done == 0);
+    check_ok(job_wait(last, PATIENCE));
+    for (size_t i = 0; i < FAR_COUNT(large); i++)
+        check_ok(job_wait(large[i], 0));
+}
+
 int main(int argc, char **argv)
 {
     static const test_case cases[] = {
@@ -295,6 +324,7 @@ int main(int argc, char **argv)
         TEST(slow_progress_outlasts_the_timeout_but_not_the_deadline),
         TEST(one_stalled_chunk_times_the_transfer_out),
         TEST(a_stalled_transfer_lets_others_pass),
+        TEST(transfers_are_served_oldest_first_and_far_smaller_ones_pass),
         TEST(a_chunk_that_cannot_be_recalled_drains),
         TEST(an_unconfirmed_stop_is_unknown_and_holds_later_transfers_back),
         TEST(transfers_wait_for_a_connection_and_can_leave_the_line),

@@ -155,13 +155,36 @@ static void check_receipt(const far_notification *sent)
     self.board->stamps_checked++;
 }
 
+/* Deaths and revocations leave gaps, but nothing may come twice or out of order. */
+static void check_bulletin(const far_notification *sent)
+{
+    static struct {
+        uint64_t incarnation;
+        uint64_t number;
+    } last[SLICES];
+    bulletin got;
+    memcpy(&got, sent->message, sizeof got);
+    check(got.slice < SLICES && got.length == sent->length);
+    check_that(last[got.slice].incarnation != sent->incarnation ||
+                   got.number > last[got.slice].number,
+               "posted notification %" PRIu64 " of slice %u came after %" PRIu64, got.number,
+               got.slice, last[got.slice].number);
+    last[got.slice].incarnation = sent->incarnation;
+    last[got.slice].number = got.number;
+    for (size_t at = sizeof got; at < sent->length; at++)
+        check(((const uint8_t *)sent->message)[at] == (uint8_t)(got.number + at));
+}
+
 static void read_notifications(uint64_t duration)
 {
     far_event event;
     size_t count;
     for (uint64_t now = far_now(), until = now + duration; now < until; now = far_now())
         if (far_queue_wait(queue, &event, 1, until - now, &count) == FAR_OK) {
-            check_receipt(event.notification);
+            if (event.notification->length > sizeof(receipt))
+                check_bulletin(event.notification);
+            else
+                check_receipt(event.notification);
             far_free(event.notification);
         }
 }

@@ -45,6 +45,7 @@ static struct mover {
     uint64_t removals;
     blow blow;
     size_t count;
+    uint64_t bulletins;
     struct move moves[MOST_BLOCKS];
     far_status results[MOST_BLOCKS];
     uint8_t expected[LOCAL_BYTES];
@@ -187,6 +188,18 @@ static void check_ending(const struct mover *self, far_transfer *transfer, uint6
                self->owner, info.path, far_status_name(info.cause), info.message);
 }
 
+/* Under the contact's lock. Any of the faults may have it refused. */
+static void post_bulletin(struct mover *self, far_peer *peer)
+{
+    uint8_t message[40000];
+    bulletin head = {++self->bulletins, self->slice,
+                     (uint32_t)test_magnitude(sizeof(receipt) + 1, sizeof message)};
+    memcpy(message, &head, sizeof head);
+    for (size_t at = sizeof head; at < head.length; at++)
+        message[at] = (uint8_t)(head.number + at);
+    (void)far_notify_post(self->member->agent, peer, message, head.length);
+}
+
 /* Leaves each block's result. Returns false if nothing was posted. */
 static bool run(struct mover *self, far_operation operation, receipt *notification, bool gently)
 {
@@ -210,6 +223,8 @@ static bool run(struct mover *self, far_operation operation, receipt *notificati
     if (self->owner != ours->number)
         catch_up(ours, self->owner);
     far_status status = make_locked(self, operation, notification, &options, &transfer);
+    if (status == FAR_OK && !test_between(0, 7))
+        post_bulletin(self, known->peer);
     pthread_mutex_unlock(&known->lock);
     if (status != FAR_OK)
         return false;

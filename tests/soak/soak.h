@@ -107,6 +107,13 @@ typedef struct receipt {
     shelf_kind kind;
 } receipt;
 
+/* The head of a posted notification, which is longer than a receipt. */
+typedef struct bulletin {
+    uint64_t number;
+    uint32_t slice;
+    uint32_t length;
+} bulletin;
+
 /* What this member knows of one, itself included. The lock is held while a transfer is made, so
  * that the transfer gets the keys of these shelves. */
 typedef struct contact {

@@ -208,6 +208,32 @@ static void a_notification_whose_reply_is_lost_arrives_once(void)
     }
 }
 
+static void posted_notifications_cross_broken_connections_once_and_in_order(void)
+{
+    relay *between;
+    duo *two = relay_open(&between, FAR_MIB, "", "");
+    plan_verify(duo_small(two, FAR_READ, 8), NULL);
+    for (heading lost = TO_OWNER; lost <= TO_CALLER; lost++) {
+        unsigned express = relay_connections(between) - 1;
+        relay_hold(between, express, lost, true);
+        for (unsigned number = 0; number < 100; number++) {
+            check_ok(far_notify_post(two->caller->agent, two->peer, &number, sizeof number));
+            if (number != 50)
+                continue;
+            check_soon(relay_held_bytes(between, express, lost) > 0);
+            relay_sever(between, express);
+        }
+        check_ok(far_notify_flush(two->caller->agent, two->peer, PATIENCE));
+        relay_hold(between, express, lost, false);
+        note got;
+        for (unsigned number = 0; number < 100; number++) {
+            check_ok(node_receive(two->owner, 0, &got));
+            check(got.length == sizeof number && memcmp(got.message, &number, sizeof number) == 0);
+        }
+        check_status(node_receive(two->owner, 20 * FAR_MILLISECOND, &got), FAR_PENDING);
+    }
+}
+
 /* Returns once the owner has answered it, on a connection whose replies are held. */
 static job *notify_unheard(relay *between, const duo *two)
 {
@@ -427,6 +453,7 @@ int main(int argc, char **argv)
         TEST(an_abandoned_write_stays_behind_one_on_another_path),
         TEST(an_abandoned_write_stays_behind_though_its_peer_is_added_during_the_removal),
         TEST(a_notification_whose_reply_is_lost_arrives_once),
+        TEST(posted_notifications_cross_broken_connections_once_and_in_order),
         TEST(lost_replies_do_not_hide_which_notifications_a_revocation_met),
         TEST(a_tally_knows_the_fate_of_every_request_that_can_be_unanswered),
         TEST(small_transfers_pass_bulk_data_that_is_stuck),

@@ -1,0 +1,54 @@
+/* The notifications that an outbox keeps, as a stream of bytes. Each lies in it as a record: its
+ * length, and then its bytes. The outbox's lock guards it. */
+#ifndef FAR_CORE_SEND_BUFFER_H
+#define FAR_CORE_SEND_BUFFER_H
+
+#include "base/bytes.h"
+#include "base/chain.h"
+
+typedef struct far_record far_record;
+
+typedef struct far_send_buffer {
+    far_agent *agent;
+    far_chain records;
+    far_chain *cursor; /* the record that holds `sent`, or the head of the list */
+    uint64_t memory;   /* its share of the agent's `outbox_memory` */
+
+    /* Offsets in the stream. */
+    uint64_t received; /* by the peer, as far as is known */
+    uint64_t sent;     /* where the next piece starts */
+    uint64_t end;
+} far_send_buffer;
+
+void far_send_buffer_init(far_send_buffer *buffer, far_agent *agent);
+
+static inline bool far_send_buffer_empty(const far_send_buffer *buffer)
+{
+    return far_chain_empty(&buffer->records);
+}
+
+/* Where the oldest record starts, or else the next one will. */
+uint64_t far_send_buffer_floor(const far_send_buffer *buffer);
+
+/* Takes room for a notification of `length` bytes, and gives it back. A buffer may take as much as
+ * it leaves free of `notification_memory`, so a stalled peer does not shut out the others. */
+bool far_send_buffer_reserve(far_send_buffer *buffer, size_t length);
+void far_send_buffer_unreserve(far_send_buffer *buffer, size_t length);
+
+/* Needs no lock. Returns null if there is no memory. */
+far_record *far_record_create(const void *message, size_t length);
+
+/* Adds a record for which there is room, and takes the newest back if none of it has left. */
+void far_send_buffer_append(far_send_buffer *buffer, far_record *record);
+void far_send_buffer_retract(far_send_buffer *buffer);
+
+/* Writes as much as fits from `sent` on, and returns the offset that it got to. */
+uint64_t far_send_buffer_read(const far_send_buffer *buffer, far_writer *writer);
+
+/* Moves `sent` to an offset from the floor to the end. */
+void far_send_buffer_seek(far_send_buffer *buffer, uint64_t offset);
+
+/* Sets `received`, and frees the records that lie wholly before it. Returns their number. */
+size_t far_send_buffer_confirm(far_send_buffer *buffer, uint64_t offset);
+
+#endif
