@@ -430,6 +430,7 @@ enum far_backend_flags {
     FAR_BACKEND_NOTIFIES = 1 << 0,
     FAR_BACKEND_ALWAYS = 1 << 1, /* opened even with none of its paths allowed */
     FAR_BACKEND_CALLS = 1 << 2,
+    FAR_BACKEND_NETWORK = 1 << 3, /* probe is quick, and says where it listens: that is logged */
 };
 
 /* `state` is what `open` gave, and `context` what `link_open` gave. Entries marked optional may be
@@ -452,7 +453,8 @@ typedef struct far_backend {
     /* Whether a path works on this host; `detail` says on what, or why not. */
     bool (*probe)(void *state, unsigned path, char *detail, size_t size);
 
-    /* Optional. Up to 65,535 bytes for the metadata, which never change. */
+    /* Optional. Up to 65,535 bytes for the metadata, which never change. No peer can know of the
+     * agent before the first call, so a backend that listens begins to only then. */
     const void *(*address)(void *state, size_t *length);
 
     /* Optional. Close is called once nothing is inside the region, and none can enter. */

@@ -22,6 +22,8 @@ struct door {
 
 struct far_acceptor {
     far_loop *loop;
+    far_ports *ports;
+    atomic_bool started;
     const far_caller_kind *kind;
     void *context;
     far_chain callers; /* oldest first */
@@ -92,6 +94,8 @@ static bool expel(far_acceptor *acceptor, uint64_t limit)
 
 static far_status watch_doors(far_acceptor *acceptor, bool paused)
 {
+    if (acceptor->ports->reserved)
+        FAR_TRY(far_ports_listen(acceptor->ports));
     acceptor->paused = paused;
     for (size_t i = 0; i < acceptor->door_count; i++)
         FAR_TRY(far_loop_watch(acceptor->loop, &acceptor->doors[i].watch, paused ? 0 : EPOLLIN));
@@ -109,8 +113,11 @@ static void run_timer(far_task *task)
     far_acceptor *acceptor = FAR_CONTAINER(task, far_acceptor, timer);
     while (expel(acceptor, TIME_LIMIT))
         continue;
-    if (acceptor->paused)
-        (void)watch_doors(acceptor, false);
+    if (acceptor->paused && watch_doors(acceptor, false) != FAR_OK) {
+        far_log(FAR_LOG_ERROR, "%s", far_last_error());
+        acceptor->paused = true;
+        far_loop_defer(acceptor->loop, task, TIME_LIMIT);
+    }
     if (acceptor->caller_count > 0)
         far_loop_defer(acceptor->loop, task, CROWDED_TIME_LIMIT);
 }
@@ -156,6 +163,20 @@ static void accept_callers(far_watch *watch, uint32_t events)
     }
 }
 
+static void start_on_loop(void *argument)
+{
+    far_acceptor *acceptor = argument;
+    acceptor->paused = acceptor->paused || acceptor->ports->reserved;
+    run_timer(&acceptor->timer);
+    atomic_store(&acceptor->started, true);
+}
+
+void far_acceptor_start(far_acceptor *acceptor)
+{
+    if (!atomic_load(&acceptor->started))
+        far_loop_call(acceptor->loop, start_on_loop, acceptor);
+}
+
 struct opening {
     far_acceptor *acceptor;
     far_error outcome;
@@ -169,13 +190,14 @@ static void open_doors(void *argument)
         far_acceptor_destroy(opening->acceptor);
 }
 
-far_status far_acceptor_create(far_loop *loop, const far_ports *ports, const far_caller_kind *kind,
+far_status far_acceptor_create(far_loop *loop, far_ports *ports, const far_caller_kind *kind,
                                void *context, far_acceptor **acceptor)
 {
     far_acceptor *made = calloc(1, sizeof *made + ports->count * sizeof *made->doors);
     if (!made)
         return FAR_FAIL_MEMORY("a listening socket");
     made->loop = loop;
+    made->ports = ports;
     made->kind = kind;
     made->context = context;
     made->timer.run = run_timer;
@@ -184,7 +206,8 @@ far_status far_acceptor_create(far_loop *loop, const far_ports *ports, const far
     for (size_t i = 0; i < ports->count; i++)
         made->doors[i] = (struct door){{accept_callers, ports->descriptors[i]}, made};
     struct opening opening = {.acceptor = made};
-    far_loop_call(loop, open_doors, &opening);
+    if (!ports->reserved)
+        far_loop_call(loop, open_doors, &opening);
     FAR_TRY(far_error_raise(&opening.outcome));
     *acceptor = made;
     return FAR_OK;

@@ -1,5 +1,5 @@
 /* Accepts connections on a loop, and bounds the number and the time of those that have not proved
- * themselves yet. Every callback, and every call but far_acceptor_create, is on that loop. */
+ * themselves yet. Every callback, and every call but the first two, is on that loop. */
 #ifndef FAR_BASE_ACCEPTOR_H
 #define FAR_BASE_ACCEPTOR_H
 
@@ -28,8 +28,13 @@ typedef struct far_caller_kind {
 } far_caller_kind;
 
 /* `ports` stays the user's, to be closed after far_acceptor_destroy. */
-far_status far_acceptor_create(far_loop *loop, const far_ports *ports, const far_caller_kind *kind,
+far_status far_acceptor_create(far_loop *loop, far_ports *ports, const far_caller_kind *kind,
                                void *context, far_acceptor **acceptor);
+
+/* Begins to listen on ports that were only reserved, and otherwise does nothing. If the system
+ * refuses, that is logged and tried again. */
+void far_acceptor_start(far_acceptor *acceptor);
+
 void far_acceptor_destroy(far_acceptor *acceptor);
 
 /* Starts the caller's time afresh. */

@@ -55,7 +55,8 @@ static const struct option table[] = {
     {NAMED(threads, THREADS), WITHIN(COUNT, 1, 256), "",
      "threads that copy; unset: the processors that affinity and cgroup allow, up to 8"},
     {NAMED(affinity, AFFINITY), IS_TEXT, "",
-     "processors for the agent's threads, such as 0-3,8; unset: the caller's, on its NUMA node"},
+     "processors for the agent's threads, such as 0-3,8; unset: the caller's on its NUMA node, "
+     "or all of that node's if the caller is bound to one core"},
     {NAMED(spin, SPIN), OFF_OR(DURATION, 1, FAR_SECOND), "50us",
      "how long a thread polls before it sleeps; or off"},
     {NAMED(staging_memory, STAGING_MEMORY), WITHIN(SIZE, 2 * FAR_MIB, 64 * FAR_GIB), "64MiB",

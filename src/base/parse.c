@@ -187,3 +187,19 @@ void far_format_duration(uint64_t value, char *text, size_t size)
 {
     format_scaled(value, duration_units, text, size);
 }
+
+void far_format_cpus(const cpu_set_t *cpus, char *text, size_t size)
+{
+    size_t used = 0;
+    text[0] = '\0';
+    for (size_t first = 0; first < CPU_SETSIZE && used < size; first++) {
+        if (!CPU_ISSET(first, cpus))
+            continue;
+        size_t last = first;
+        while (last + 1 < CPU_SETSIZE && CPU_ISSET(last + 1, cpus))
+            last++;
+        used += (size_t)snprintf(text + used, size - used, last > first ? "%s%zu-%zu" : "%s%zu",
+                                 used ? "," : "", first, last);
+        first = last;
+    }
+}

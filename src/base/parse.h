@@ -25,4 +25,7 @@ bool far_parse_item(const char **text, const char **item, size_t *length);
 void far_format_size(uint64_t value, char *text, size_t size);
 void far_format_duration(uint64_t value, char *text, size_t size);
 
+/* In the form that far_parse_cpus reads. */
+void far_format_cpus(const cpu_set_t *cpus, char *text, size_t size);
+
 #endif

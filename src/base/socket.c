@@ -30,13 +30,25 @@ static int open_socket(int family)
     return descriptor;
 }
 
+/* Two sockets that do not listen can share a port under SO_REUSEADDR, so that is on only where the
+ * port still has the connections of an earlier listener. */
+static bool bind_alone(int descriptor, const far_address *address)
+{
+    if (bind(descriptor, &address->any, size_of(address)) == 0)
+        return true;
+    tune(descriptor, SOL_SOCKET, SO_REUSEADDR, 1);
+    if (bind(descriptor, &address->any, size_of(address)) != 0)
+        return false;
+    tune(descriptor, SOL_SOCKET, SO_REUSEADDR, 0);
+    return true;
+}
+
 /* Returns an errno value. */
-static int listen_at(far_ports *ports, far_address address)
+static int bind_at(far_ports *ports, far_address address)
 {
     int descriptor = open_socket(address.any.sa_family);
     if (descriptor < 0)
         return errno;
-    tune(descriptor, SOL_SOCKET, SO_REUSEADDR, 1);
     if (address.any.sa_family == AF_INET6) {
         tune(descriptor, IPPROTO_IPV6, IPV6_V6ONLY, 0);
         /* An address that has just been set is not bindable until it is known to be unique. */
@@ -44,8 +56,7 @@ static int listen_at(far_ports *ports, far_address address)
     }
     far_address_set_port(&address, ports->port);
     socklen_t size = size_of(&address);
-    if (bind(descriptor, &address.any, size) != 0 || listen(descriptor, SOMAXCONN) != 0 ||
-        getsockname(descriptor, &address.any, &size) != 0) {
+    if (!bind_alone(descriptor, &address) || getsockname(descriptor, &address.any, &size) != 0) {
         far_descriptor_close(descriptor);
         return errno;
     }
@@ -54,38 +65,59 @@ static int listen_at(far_ports *ports, far_address address)
     return 0;
 }
 
-static int listen_everywhere(far_ports *ports, const far_address *addresses, size_t count)
+static int bind_everywhere(far_ports *ports, const far_address *addresses, size_t count)
 {
     static const uint8_t anywhere[16];
     if (count == 0) {
-        int error = listen_at(ports, far_address_make(anywhere, 16, 0));
+        int error = bind_at(ports, far_address_make(anywhere, 16, 0));
         bool lacks_ipv6 = error == EAFNOSUPPORT || error == EADDRNOTAVAIL;
-        return lacks_ipv6 ? listen_at(ports, far_address_make(anywhere, 4, 0)) : error;
+        return lacks_ipv6 ? bind_at(ports, far_address_make(anywhere, 4, 0)) : error;
     }
     int error = 0;
     for (size_t i = 0; i < count && i < FAR_MAX_ADDRESSES && !error; i++) {
         bool repeated = false;
         for (size_t j = 0; j < i; j++)
             repeated |= far_address_match(&addresses[i], &addresses[j], 128);
-        error = repeated ? 0 : listen_at(ports, addresses[i]);
+        error = repeated ? 0 : bind_at(ports, addresses[i]);
     }
     return error;
 }
 
-far_status far_ports_open(far_ports *ports, const far_address *addresses, size_t count,
-                          uint16_t port)
+far_status far_ports_reserve(far_ports *ports, const far_address *addresses, size_t count,
+                             uint16_t port)
 {
     /* The port that the kernel picks at the first address may be taken at another. */
     int error = EADDRINUSE;
     for (int tries = port ? 1 : 16; tries > 0 && error == EADDRINUSE; tries--) {
-        *ports = (far_ports){.port = port};
-        error = listen_everywhere(ports, addresses, count);
+        *ports = (far_ports){.port = port, .reserved = true};
+        error = bind_everywhere(ports, addresses, count);
         if (error)
             far_ports_close(ports);
     }
     if (error == EADDRINUSE)
         return FAR_FAIL(FAR_ERR_BUSY, "TCP port %u is taken", port);
     return error ? far_fail_errno(error, "cannot listen on TCP port %u", port) : FAR_OK;
+}
+
+far_status far_ports_listen(far_ports *ports)
+{
+    for (size_t i = 0; i < ports->count; i++) {
+        tune(ports->descriptors[i], SOL_SOCKET, SO_REUSEADDR, 1);
+        if (listen(ports->descriptors[i], SOMAXCONN) != 0)
+            return far_fail_errno(errno, "cannot listen on TCP port %u", ports->port);
+    }
+    ports->reserved = false;
+    return FAR_OK;
+}
+
+far_status far_ports_open(far_ports *ports, const far_address *addresses, size_t count,
+                          uint16_t port)
+{
+    FAR_TRY(far_ports_reserve(ports, addresses, count, port));
+    far_status status = far_ports_listen(ports);
+    if (status != FAR_OK)
+        far_ports_close(ports);
+    return status;
 }
 
 void far_ports_close(far_ports *ports)

@@ -8,12 +8,19 @@ typedef struct far_ports {
     int descriptors[FAR_MAX_ADDRESSES];
     size_t count;
     uint16_t port;
+    bool reserved; /* it is held, and refuses connections */
 } far_ports;
 
 /* Listens on one port at each of `count` addresses, or with none at every address of the host.
  * Port 0 is any. Gives FAR_ERR_BUSY if the port is taken. */
 far_status far_ports_open(far_ports *ports, const far_address *addresses, size_t count,
                           uint16_t port);
+
+/* The same in two steps. */
+far_status far_ports_reserve(far_ports *ports, const far_address *addresses, size_t count,
+                             uint16_t port);
+far_status far_ports_listen(far_ports *ports);
+
 void far_ports_close(far_ports *ports);
 
 /* These two return a descriptor, or -1 with errno set. Connecting only begins; `from` and `device`

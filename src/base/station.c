@@ -30,8 +30,8 @@ static uint64_t identify_host(void)
     return far_name_digest(text, &digest) == FAR_OK ? digest : 0;
 }
 
-static far_status listen_in_range(far_ports *ports, const far_address *addresses, size_t count,
-                                  const char *range)
+static far_status reserve_in_range(far_ports *ports, const far_address *addresses, size_t count,
+                                   const char *range)
 {
     uint16_t first;
     uint16_t last;
@@ -43,7 +43,7 @@ static far_status listen_in_range(far_ports *ports, const far_address *addresses
                         "ports (FARCOPY_PORTS): '%s' is not a port or a range such as 7000-7099",
                         range);
     for (unsigned port = first; port <= last; port++) {
-        far_status status = far_ports_open(ports, addresses, count, (uint16_t)port);
+        far_status status = far_ports_reserve(ports, addresses, count, (uint16_t)port);
         if (status != FAR_ERR_BUSY)
             return status;
     }
@@ -52,8 +52,8 @@ static far_status listen_in_range(far_ports *ports, const far_address *addresses
 
 /* An agent that restarts comes back on its old port if it can. Peers with the old metadata then
  * learn that it is stale, and not merely that it is gone. */
-static far_status listen_by_name(far_ports *ports, const far_address *addresses, size_t count,
-                                 const far_agent_options *settings, const char *name, char service)
+static far_status reserve_by_name(far_ports *ports, const far_address *addresses, size_t count,
+                                  const far_agent_options *settings, const char *name, char service)
 {
     uint64_t of_name;
     uint64_t of_folder;
@@ -61,8 +61,8 @@ static far_status listen_by_name(far_ports *ports, const far_address *addresses,
     FAR_TRY(far_name_digest(settings->runtime_dir ? settings->runtime_dir : "", &of_folder));
     uint16_t port =
         (uint16_t)(FIRST_NAMED_PORT + (of_name ^ of_folder ^ (uint8_t)service) % NAMED_PORTS);
-    if (far_ports_open(ports, addresses, count, port) == FAR_OK ||
-        far_ports_open(ports, addresses, count, 0) == FAR_OK)
+    if (far_ports_reserve(ports, addresses, count, port) == FAR_OK ||
+        far_ports_reserve(ports, addresses, count, 0) == FAR_OK)
         return FAR_OK;
     return FAR_ERR_UNSUPPORTED;
 }
@@ -137,8 +137,8 @@ far_status far_station_open(far_station *station, const far_agent_options *setti
     for (size_t i = 0; i < count; i++)
         addresses[i] = station->interfaces[i].address;
     FAR_TRY(settings->ports
-                ? listen_in_range(&station->ports, addresses, count, settings->ports)
-                : listen_by_name(&station->ports, addresses, count, settings, name, service));
+                ? reserve_in_range(&station->ports, addresses, count, settings->ports)
+                : reserve_by_name(&station->ports, addresses, count, settings, name, service));
     status = write_blob(station, settings->advertise);
     if (status != FAR_OK)
         far_ports_close(&station->ports);

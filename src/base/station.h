@@ -30,8 +30,8 @@ typedef struct far_station {
     uint8_t blob[16 + 24 * FAR_MAX_ADDRESSES];
 } far_station;
 
-/* Finds the interfaces, listens, and makes the blob. Gives FAR_ERR_UNSUPPORTED on a host without a
- * usable interface. `service` is as in a handshake. After success, close `ports`. */
+/* Finds the interfaces, reserves a port, and makes the blob. Gives FAR_ERR_UNSUPPORTED on a host
+ * without a usable interface. `service` is as in a handshake. After success, close `ports`. */
 far_status far_station_open(far_station *station, const far_agent_options *settings,
                             const char *name, char service);
 

@@ -101,6 +101,42 @@ far_status far_cpus_choose(const char *affinity, cpu_set_t *cpus)
     return FAR_OK;
 }
 
+static bool is_one_core(const cpu_set_t *cpus)
+{
+    char path[96];
+    char text[256];
+    cpu_set_t siblings;
+    (void)snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list",
+                   sched_getcpu());
+    if (CPU_COUNT(cpus) == 1)
+        return true;
+    if (!far_read_text(path, text, sizeof text) || !far_parse_cpus(text, &siblings))
+        return false;
+    CPU_AND(&siblings, &siblings, cpus);
+    return CPU_EQUAL(&siblings, cpus);
+}
+
+/* The kernel cuts a thread's wish down to its cpuset. A new thread asks, so that the caller stays
+ * on its core. */
+static void *find_allowed(void *cpus)
+{
+    cpu_set_t all;
+    memset(&all, 0xff, sizeof all);
+    if (sched_setaffinity(0, sizeof all, &all) == 0)
+        (void)sched_getaffinity(0, sizeof all, cpus);
+    return NULL;
+}
+
+bool far_cpus_widen_one_core(cpu_set_t *cpus)
+{
+    pthread_t thread;
+    if (!is_one_core(cpus) || far_thread_create(&thread, find_allowed, cpus) != 0)
+        return false;
+    (void)pthread_join(thread, NULL);
+    keep_to_node(cpus);
+    return true;
+}
+
 /* Lowers `usable` to the whole processors that `quota` microseconds in each `period` pay for. */
 static unsigned within_quota(unsigned usable, long quota, long period)
 {

@@ -4,8 +4,8 @@
 #include "base/log.h"
 #include "base/loop.h"
 #include "base/options.h"
+#include "base/parse.h"
 #include "base/sized.h"
-#include "core/metadata.h"
 #include "core/queue.h"
 #include "memory/cache.h"
 
@@ -17,6 +17,9 @@
 /* Beyond this, more threads mostly contend for one socket's memory bandwidth. */
 enum { DEFAULT_MOST_THREADS = 8 };
 
+/* For a caller that is bound to one core, whose neighbours may each have a rank of their own. */
+enum { BOUND_MOST_THREADS = 4 };
+
 static far_status settle_options(far_agent *agent, const far_agent_options *options)
 {
     FAR_TRY(far_options_settle(&agent->options, options));
@@ -24,10 +27,12 @@ static far_status settle_options(far_agent *agent, const far_agent_options *opti
         FAR_TRY(far_log_configure(agent->options.log));
     far_cache_configure(agent->options.cache_entries, agent->options.cache_memory);
     FAR_TRY(far_cpus_choose(agent->options.affinity, &agent->cpus));
-    unsigned processors = far_cpus_usable(&agent->cpus);
-    far_courtesy_init(&agent->courtesy, processors);
+    far_courtesy_init(&agent->courtesy, far_cpus_usable(&agent->cpus));
+    /* A caller that is bound to one core computes there, as the thread that runs a model does. */
+    bool bound = !agent->options.affinity && far_cpus_widen_one_core(&agent->cpus);
     if (!agent->options.threads)
-        agent->options.threads = far_min(processors, DEFAULT_MOST_THREADS);
+        agent->options.threads = far_min(far_cpus_usable(&agent->cpus),
+                                         bound ? BOUND_MOST_THREADS : DEFAULT_MOST_THREADS);
     agent->spin = far_or_zero(agent->options.spin);
     return FAR_OK;
 }
@@ -47,6 +52,20 @@ static far_status make_self(far_agent *agent, const char *name)
     return far_peer_create(agent, &identity, &agent->self);
 }
 
+static void log_start(const far_agent *agent)
+{
+    if (!far_log_enabled(FAR_LOG_INFO))
+        return;
+    char paths[FAR_MESSAGE_BYTES];
+    char cpus[128];
+    far_backends_summarize(&agent->backends, paths, sizeof paths);
+    far_format_cpus(&agent->cpus, cpus, sizeof cpus);
+    far_log(FAR_LOG_INFO,
+            "the agent '%s' runs farcopy %s with copy threads: %" PRIu64 ", on processors %s; "
+            "allowed paths: %s",
+            agent->self->name, far_version(), agent->options.threads, cpus, paths);
+}
+
 static far_status start(far_agent *agent, const char *name, const far_agent_options *options)
 {
     FAR_TRY(settle_options(agent, options));
@@ -56,7 +75,8 @@ static far_status start(far_agent *agent, const char *name, const far_agent_opti
     FAR_TRY(
         far_pool_create("far-copy", (unsigned)agent->options.threads, &agent->cpus, &agent->pool));
     FAR_TRY(far_backends_open(agent));
-    return far_metadata_gather_addresses(agent);
+    log_start(agent);
+    return FAR_OK;
 }
 
 /* Takes down whatever `start` got to. */

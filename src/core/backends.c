@@ -181,6 +181,24 @@ far_status far_backends_open(far_agent *agent)
     return FAR_OK;
 }
 
+void far_backends_summarize(const far_backends *backends, char *text, size_t size)
+{
+    text[0] = '\0';
+    for (const far_backend_slot *slot = backends->slots; slot < backends->slots + backends->count;
+         slot++)
+        for (unsigned path = 0; slot->open && path < slot->path_count; path++) {
+            if (!(far_paths_of(slot, backends->allowed) >> path & 1))
+                continue;
+            char detail[sizeof slot->absence];
+            bool network = slot->table->flags & FAR_BACKEND_NETWORK &&
+                           slot->table->probe(slot->state, path, detail, sizeof detail);
+            size_t used = strlen(text);
+            (void)snprintf(text + used, size - used, "%s%s%s%s%s", used ? ", " : "",
+                           slot->table->paths[path], network ? " (" : "", network ? detail : "",
+                           network ? ")" : "");
+        }
+}
+
 void far_backends_close(far_agent *agent)
 {
     for (unsigned i = agent->backends.count; i-- > 0;) {

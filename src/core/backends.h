@@ -26,6 +26,10 @@ typedef struct far_backends {
 } far_backends;
 
 far_status far_backends_open(far_agent *agent);
+
+/* Lists the paths that the agent may use, and where those over the network listen. */
+void far_backends_summarize(const far_backends *backends, char *text, size_t size);
+
 void far_backends_close(far_agent *agent);
 
 /* Reads a list such as "cma,ring". */

@@ -22,6 +22,7 @@ static far_status open_link(far_peer *peer, unsigned backend_index)
         return FAR_FAIL_MEMORY("a link");
     made->peer = peer;
     made->backend = slot->table;
+    made->state = slot->state;
     far_mutex_init(&made->lock);
     far_chain_init(&made->routes);
     far_status status = slot->table->link_open(slot->state, made, &made->context);
@@ -86,6 +87,8 @@ bool far_link_is_self(const far_link *link)
 
 const void *far_link_address(const far_link *link, size_t *length)
 {
+    if (far_link_is_self(link) && link->backend->address)
+        return link->backend->address(link->state, length);
     return far_metadata_address(link->peer, link->backend->name, length);
 }
 

@@ -9,6 +9,7 @@
 struct far_link {
     far_peer *peer;
     const far_backend *backend;
+    void *state; /* of the backend */
     void *context;
 
     _Atomic uint32_t unsettled;   /* its share of the peer's */

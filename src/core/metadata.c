@@ -28,17 +28,16 @@ static void write_addresses(far_writer *writer, const far_backends *backends)
     }
 }
 
-far_status far_metadata_gather_addresses(far_agent *agent)
+/* The caller frees the writer's buffer, also after a failure. */
+static far_status gather_addresses(const far_agent *agent, far_writer *writer)
 {
     far_writer counter = {0};
     write_addresses(&counter, &agent->backends);
-    far_writer writer = {.buffer = malloc(counter.used + 1), .capacity = counter.used};
-    if (!writer.buffer)
+    *writer = (far_writer){.buffer = malloc(counter.used + 1), .capacity = counter.used};
+    if (!writer->buffer)
         return FAR_FAIL_MEMORY("the agent's addresses");
-    write_addresses(&writer, &agent->backends);
-    agent->self->addresses = writer.buffer;
-    agent->self->addresses_length = writer.used;
-    return writer.failed ? FAR_FAIL(FAR_ERR_LIMIT, "a backend's address is too long") : FAR_OK;
+    write_addresses(writer, &agent->backends);
+    return writer->failed ? FAR_FAIL(FAR_ERR_LIMIT, "a backend's address is too long") : FAR_OK;
 }
 
 /* Reads on to the address of `backend`, or if that is null to the end. */
@@ -111,8 +110,8 @@ bool far_region_view_is_sound(const far_region_view *view)
 /* ---- Making a blob ---- */
 
 /* Under the lock of the agent's regions. Null `regions` means all of them. */
-static void write_blob(far_writer *writer, far_agent *agent, far_region *const *regions,
-                       size_t count)
+static void write_blob(far_writer *writer, far_agent *agent, const far_writer *addresses,
+                       far_region *const *regions, size_t count)
 {
     const far_peer *self = agent->self;
     far_write_bytes(writer, MAGIC, sizeof MAGIC);
@@ -128,8 +127,8 @@ static void write_blob(far_writer *writer, far_agent *agent, far_region *const *
     far_write_bytes(writer, self->secret, sizeof self->secret);
     far_write_number(writer, strlen(self->name), 1);
     far_write_bytes(writer, self->name, strlen(self->name));
-    far_write_number(writer, self->addresses_length, 4);
-    far_write_bytes(writer, self->addresses, self->addresses_length);
+    far_write_number(writer, addresses->used, 4);
+    far_write_bytes(writer, addresses->buffer, addresses->used);
     far_write_number(writer, FAR_REGION_RECORD_BYTES, 2);
 
     size_t position = 0;
@@ -163,18 +162,25 @@ far_status far_agent_metadata(far_agent *agent, far_region *const *regions, size
     FAR_REQUIRE(length);
     FAR_TRY(check_listed(agent, regions, count));
 
+    far_writer addresses;
+    far_status status = gather_addresses(agent, &addresses);
+    if (status != FAR_OK) {
+        free(addresses.buffer);
+        return status;
+    }
     far_writer counter = {0};
     far_read_lock(&agent->self->regions.lock);
-    write_blob(&counter, agent, regions, count);
+    write_blob(&counter, agent, &addresses, regions, count);
     far_writer writer = {.capacity = counter.used + FAR_CHECKSUM_BYTES};
     writer.buffer = malloc(writer.capacity);
     if (writer.buffer)
-        write_blob(&writer, agent, regions, count);
+        write_blob(&writer, agent, &addresses, regions, count);
     far_read_unlock(&agent->self->regions.lock);
+    free(addresses.buffer);
     if (!writer.buffer)
         return FAR_FAIL_MEMORY("the metadata");
 
-    far_status status = far_checksum(writer.buffer, writer.used, writer.buffer + writer.used);
+    status = far_checksum(writer.buffer, writer.used, writer.buffer + writer.used);
     if (status != FAR_OK) {
         free(writer.buffer);
         return status;

@@ -32,9 +32,6 @@ bool far_region_view_is_sound(const far_region_view *view);
 /* Adds what a blob says to a peer, or on failure changes nothing. */
 far_status far_metadata_load(const far_metadata *metadata, far_peer *peer);
 
-/* Asks the open backends for their addresses, and keeps them in the agent's own row. */
-far_status far_metadata_gather_addresses(far_agent *agent);
-
 /* One backend's address in a peer's, or null. */
 const void *far_metadata_address(const far_peer *peer, const char *backend, size_t *length);
 

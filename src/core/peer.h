@@ -21,7 +21,8 @@ struct far_peer {
      * counts once in `unsettled`, until that backend has connected anew. */
     _Atomic uint32_t debtors;
     _Atomic uint32_t changes; /* grows when a route that was pending may no longer be */
-    atomic_bool suspected;    /* it has seemed lost at least once, though it may live */
+    _Atomic uint32_t paths_logged;
+    atomic_bool suspected; /* it has seemed lost at least once, though it may live */
 
     far_mutex lock;
     far_chain waiting; /* transfers without a route yet */

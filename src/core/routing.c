@@ -11,6 +11,7 @@
 /* What the backends have answered so far. */
 struct choice {
     far_route *route;
+    unsigned path; /* the route's, among all of the agent's */
     const char *reasons[FAR_MOST_REASONS];
     size_t reason_count;
     bool fallback;
@@ -19,6 +20,15 @@ struct choice {
     far_status error; /* the first; its text is in `message` */
     char *message;
 };
+
+void far_reasons_join(const char *const *reasons, char *text)
+{
+    text[0] = '\0';
+    for (size_t i = 0; i < FAR_MOST_REASONS && reasons[i]; i++) {
+        size_t used = strlen(text);
+        (void)snprintf(text + used, FAR_MESSAGE_BYTES - used, "%s%s", i ? "; " : "", reasons[i]);
+    }
+}
 
 static far_side side_of(const far_list *list)
 {
@@ -35,6 +45,9 @@ static far_status ask(far_transfer *transfer, unsigned backend_index, const far_
         status = link->backend->route(link->context, query, &answer);
 
     choice->route = answer.route;
+    if (answer.route)
+        choice->path =
+            transfer->agent->backends.slots[backend_index].first_path + answer.route->shape.path;
     choice->final = answer.final;
     if (answer.reason && choice->reason_count < FAR_MOST_REASONS)
         choice->reasons[choice->reason_count++] = answer.reason;
@@ -92,6 +105,9 @@ static far_status choose(far_transfer *transfer, struct choice *choice)
         unsigned index = turn < backends->count ? turn : turn - backends->count;
         const far_backend_slot *slot = &backends->slots[index];
         query.allowed = far_paths_of(slot, transfer->paths);
+        /* Asking would open a port, which an agent that only uses files must not have. */
+        if (query.remote.kind == FAR_KIND_FILE && slot->table->flags & FAR_BACKEND_NETWORK)
+            continue;
         if (!slot->open || (query.allowed != 0) != (turn < backends->count) ||
             (notify && !(slot->table->flags & ability)))
             continue;
@@ -141,6 +157,19 @@ static void log_fallback_once(far_transfer *transfer, const struct choice *choic
     }
 }
 
+static void log_path_once(const far_transfer *transfer, const struct choice *choice)
+{
+    far_peer *peer = transfer->peer;
+    far_paths path = UINT32_C(1) << choice->path;
+    if (atomic_load_explicit(&peer->paths_logged, memory_order_relaxed) & path ||
+        !far_log_enabled(FAR_LOG_INFO) || atomic_fetch_or(&peer->paths_logged, path) & path)
+        return;
+    char reasons[FAR_MESSAGE_BYTES];
+    far_reasons_join(choice->reasons, reasons);
+    far_log(FAR_LOG_INFO, "'%s' reaches '%s' on %s: %s", peer->agent->self->name, peer->name,
+            choice->route->path, reasons);
+}
+
 static far_status adopt(far_transfer *transfer, const struct choice *choice)
 {
     bool data = transfer->run.phase == FAR_PHASE_DATA;
@@ -150,6 +179,8 @@ static far_status adopt(far_transfer *transfer, const struct choice *choice)
                             choice->route->path, choice->denial);
         log_fallback_once(transfer, choice);
     }
+    if (data)
+        log_path_once(transfer, choice);
     if (data || !transfer->bytes) {
         far_lock(&transfer->lock);
         transfer->run.path = choice->route->path;

@@ -15,4 +15,7 @@ void far_routing_changed(far_peer *peer);
 void far_routing_settle(far_peer *peer); /* takes one from `unsettled` */
 void far_routing_reconsider(far_task *task);
 
+/* Joins a choice's FAR_MOST_REASONS texts, up to a null one, into FAR_MESSAGE_BYTES. */
+void far_reasons_join(const char *const *reasons, char *text);
+
 #endif

@@ -5,6 +5,7 @@
 #include "base/sized.h"
 #include "core/agent.h"
 #include "core/route.h"
+#include "core/routing.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -152,11 +153,7 @@ static const char *join_reasons(far_transfer *transfer)
     if (!transfer->run.reasons[0] || !far_gate_enter(&transfer->agent->open))
         return "";
     char text[sizeof transfer->reason] = "";
-    for (size_t i = 0; i < FAR_MOST_REASONS && transfer->run.reasons[i]; i++) {
-        size_t used = strlen(text);
-        (void)snprintf(text + used, sizeof text - used, "%s%s", i ? "; " : "",
-                       transfer->run.reasons[i]);
-    }
+    far_reasons_join(transfer->run.reasons, text);
     far_gate_leave(&transfer->agent->open);
     /* An earlier caller may be reading the same text. */
     if (strcmp(text, transfer->reason) != 0)

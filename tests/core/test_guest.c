@@ -3,7 +3,10 @@
 
 #include "harness/census.h"
 
+#include <farcopy/file.h>
 #include <fcntl.h>
+
+#include <arpa/inet.h>
 #include <glob.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -200,6 +203,96 @@ static void threads_keep_to_the_affinity(void)
     globfree(&tasks);
 }
 
+static void threads_do_not_crowd_the_one_core_of_their_caller(void)
+{
+    cpu_set_t before;
+    cpu_set_t one = {0};
+    check(sched_getaffinity(0, sizeof before, &before) == 0);
+    if (CPU_COUNT(&before) < 2 || TEST_TSAN)
+        skip_because("this takes two processors, and no thread of ThreadSanitizer's");
+    CPU_SET((size_t)sched_getcpu(), &one);
+    check(sched_setaffinity(0, sizeof one, &one) == 0);
+    node *bound = node_start(NULL, "bound", NULL);
+    cpu_set_t after;
+    check(sched_getaffinity(0, sizeof after, &after) == 0);
+    check(sched_setaffinity(0, sizeof before, &before) == 0);
+    check(CPU_EQUAL(&after, &one) && node_describe(bound).options->threads > 1);
+
+    glob_t tasks;
+    check(glob("/proc/self/task/*", 0, NULL, &tasks) == 0 && tasks.gl_pathc > 1);
+    for (size_t i = 0; i < tasks.gl_pathc; i++) {
+        pid_t id = (pid_t)strtol(strrchr(tasks.gl_pathv[i], '/') + 1, NULL, 10);
+        cpu_set_t cpus;
+        check(sched_getaffinity(id, sizeof cpus, &cpus) != 0 || CPU_COUNT(&cpus) > 1);
+    }
+    globfree(&tasks);
+}
+
+static void info_has_a_line_for_each_agent_and_each_path_to_a_peer(void)
+{
+    static const char *const paths[] = {"mapped", "cma", "ring", "tcp"};
+    test_log_capture();
+    node *user = node_start(NULL, "user", "log=info threads=3");
+    buffer *local = buffer_create(user, &host_medium, FAR_MIB);
+    buffer *remote = buffer_create(node_start(NULL, "owner", NULL), &mapped_medium, FAR_MIB);
+    buffer_open(local, 0);
+    buffer_open(remote, 0);
+    check(test_log_count(test_text("'user' runs farcopy %s with copy threads: 3", far_version())) ==
+          1);
+    check(test_log_count(test_text("tcp (port %u on lo)", node_port(user))) == 1);
+
+    plan *moves = plan_create(FAR_READ, local, node_meet(user, remote->owner), remote, 1);
+    plan_add(moves, 0, 0, 100);
+    for (size_t i = 0; i < FAR_COUNT(paths); i++) {
+        far_transfer_options options = {.paths = paths[i]};
+        plan_verify(moves, &options);
+        outcome ended = plan_verify(moves, &options);
+        check(test_log_count(
+                  test_text("'user' reaches 'owner' on %s: %s", paths[i], ended.reason)) == 1);
+    }
+    node_start(NULL, "quiet", "log=warn");
+}
+
+static bool listens(uint16_t port)
+{
+    struct sockaddr_in address = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {0}};
+    int probe = socket(AF_INET, SOCK_STREAM, 0);
+    bool connected = connect(probe, (struct sockaddr *)&address, sizeof address) == 0;
+    close(probe);
+    return connected;
+}
+
+static void the_port_is_held_but_closed_until_there_is_metadata(void)
+{
+    node *spiller = node_start(NULL, "spiller", NULL);
+    uint16_t port = node_port(spiller);
+    char bytes[4096] = "";
+    far_region *memory;
+    far_region *file;
+    far_region_info info = FAR_INIT(info);
+    far_file_options creating = {.size = sizeof creating, .flags = FAR_FILE_CREATE};
+    check_ok(far_region_register(spiller->agent, bytes, sizeof bytes, NULL, &memory));
+    check_ok(
+        far_file_open(spiller->agent, test_text("%s/spill", test_directory()), &creating, &file));
+    check_ok(far_region_describe(file, &info));
+    far_transfer *transfer;
+    far_transfer_options options = {.size = sizeof options, .remote_kind = FAR_KIND_FILE};
+    check_ok(far_transfer_create(spiller->agent, FAR_WRITE,
+                                 &(far_block){(uintptr_t)bytes, sizeof bytes, 0}, NULL,
+                                 &(far_block){0, sizeof bytes, info.file}, 1, &options, &transfer));
+    check_ok(far_transfer_post(transfer));
+    check_ok(far_transfer_wait(transfer, PATIENCE));
+    check_ok(far_transfer_release(transfer));
+    check_ok(far_region_deregister(memory));
+    check(port && !listens(port));
+
+    far_agent *rival;
+    far_agent_options wish = {.size = sizeof wish, .ports = test_text("%u", port)};
+    check_status(far_agent_create(NULL, &wish, &rival), FAR_ERR_BUSY);
+    node_metadata(spiller, NULL, 0);
+    check(listens(port));
+}
+
 static void an_idle_agent_never_wakes(void)
 {
     if (TEST_TSAN)
@@ -259,6 +352,9 @@ int main(int argc, char **argv)
         TEST(the_log_obeys_its_level_and_its_handler),
         TEST(a_forked_child_makes_an_agent_and_reaches_its_parent),
         TEST(threads_keep_to_the_affinity),
+        TEST(threads_do_not_crowd_the_one_core_of_their_caller),
+        TEST(info_has_a_line_for_each_agent_and_each_path_to_a_peer),
+        TEST(the_port_is_held_but_closed_until_there_is_metadata),
         TEST(an_idle_agent_never_wakes),
         TEST(making_a_transfer_needs_no_system_call),
     };

@@ -1,6 +1,7 @@
 /* The backend's table, and its life within an agent. */
 #include "backends/rdma/grant.h"
 #include "backends/rdma/link.h"
+#include "base/acceptor.h"
 #include "base/loop.h"
 #include "core/agent.h"
 
@@ -96,6 +97,7 @@ static bool probe(void *state, unsigned path, char *detail, size_t size)
 static const void *address(void *state, size_t *length)
 {
     const far_rdma *rdma = state;
+    far_acceptor_start(rdma->acceptor);
     *length = rdma->blob_length;
     return rdma->blob;
 }
@@ -133,7 +135,7 @@ static void revoke_sessions(void *state)
 
 const far_backend far_rdma_backend = {
     .version = FAR_BACKEND_VERSION,
-    .flags = FAR_BACKEND_NOTIFIES | FAR_BACKEND_CALLS,
+    .flags = FAR_BACKEND_NOTIFIES | FAR_BACKEND_CALLS | FAR_BACKEND_NETWORK,
     .name = "rdma",
     .paths = (const char *const[]){"rdma", NULL},
     .rank = 20,

@@ -1,5 +1,6 @@
 #include "backends/tcp/link.h"
 #include "backends/tcp/server.h"
+#include "base/acceptor.h"
 #include "base/loop.h"
 #include "base/options.h"
 #include "core/agent.h"
@@ -85,6 +86,7 @@ static bool probe(void *state, unsigned path, char *detail, size_t size)
 static const void *address(void *state, size_t *length)
 {
     const far_tcp *tcp = state;
+    far_acceptor_start(tcp->acceptor);
     *length = tcp->station.blob_length;
     return tcp->station.blob;
 }
@@ -93,7 +95,7 @@ static const char *const paths[] = {"tcp", NULL};
 
 const far_backend far_tcp_backend = {
     .version = FAR_BACKEND_VERSION,
-    .flags = FAR_BACKEND_NOTIFIES | FAR_BACKEND_CALLS,
+    .flags = FAR_BACKEND_NOTIFIES | FAR_BACKEND_CALLS | FAR_BACKEND_NETWORK,
     .name = "tcp",
     .paths = paths,
     .rank = 30,
