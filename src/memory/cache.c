@@ -61,7 +61,7 @@ static far_status join(entry *it, far_registration **registration)
 }
 
 static far_status find(const far_registrar *registrar, const far_cache_request *request,
-                       struct proof *proof, far_registration **registration)
+                       struct proof *proof, bool patient, far_registration **registration)
 {
     *proof = (struct proof){.caught_up =
                                 request->owner && far_monitor_has_passed(request->owner->since)};
@@ -77,6 +77,10 @@ static far_status find(const far_registrar *registrar, const far_cache_request *
         it = look_up(registrar, request, proof);
         far_read_unlock(&far_cache.lock);
     }
+    if (it && !patient && atomic_load(&it->state) == PINNING) {
+        far_cache_drop(it);
+        return FAR_ERR_BUSY;
+    }
     return it ? join(it, registration) : FAR_ERR_NOT_FOUND;
 }
 
@@ -84,7 +88,14 @@ far_status far_cache_find(far_registrar *registrar, const far_cache_request *req
                           far_registration **registration)
 {
     struct proof proof;
-    return find(registrar, request, &proof, registration);
+    return find(registrar, request, &proof, true, registration);
+}
+
+far_status far_cache_peek(far_registrar *registrar, const far_cache_request *request,
+                          far_registration **registration)
+{
+    struct proof proof;
+    return find(registrar, request, &proof, false, registration);
 }
 
 /* ---- Misses ---- */
@@ -207,7 +218,7 @@ far_status far_cache_acquire(far_registrar *registrar, const far_cache_request *
                              far_registration **registration)
 {
     struct proof proof;
-    far_status status = find(registrar, request, &proof, registration);
+    far_status status = find(registrar, request, &proof, true, registration);
     if (status != FAR_ERR_NOT_FOUND)
         return status;
     if (request->owner && request->owner->widen && !request->optional &&

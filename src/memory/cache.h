@@ -54,6 +54,7 @@ typedef struct far_cache_owner {
 
     struct far_cache_entry *first;
     far_gate entries;
+    far_gate pinning; /* entered for a pin that another thread is yet to make */
 } far_cache_owner;
 
 typedef struct far_cache_request {
@@ -73,7 +74,12 @@ uint64_t far_cache_moment(void);
 far_status far_cache_find(far_registrar *registrar, const far_cache_request *request,
                           far_registration **registration);
 
-/* The same, but registers on a miss. FAR_ERR_UNSUPPORTED says that the memory must be staged. */
+/* The same, but gives FAR_ERR_BUSY where that would wait for another thread's registration. */
+far_status far_cache_peek(far_registrar *registrar, const far_cache_request *request,
+                          far_registration **registration);
+
+/* Like far_cache_find, but registers on a miss. FAR_ERR_UNSUPPORTED says that the memory must be
+ * staged. */
 far_status far_cache_acquire(far_registrar *registrar, const far_cache_request *request,
                              far_registration **registration);
 
@@ -87,7 +93,8 @@ void far_cache_disown(far_cache_owner *owner);
 /* Entries are added only by calls that have ended, so an owner without any needs no lock. */
 static inline bool far_cache_owns_any(const far_cache_owner *owner)
 {
-    return atomic_load_explicit(&owner->entries, memory_order_acquire) != 0;
+    return atomic_load_explicit(&owner->pinning, memory_order_acquire) != 0 ||
+           atomic_load_explicit(&owner->entries, memory_order_acquire) != 0;
 }
 
 /* Ends all of a registrar's registrations, and waits for those that are still in use. */

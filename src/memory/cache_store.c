@@ -231,6 +231,8 @@ void far_cache_disown(far_cache_owner *owner)
 {
     if (!far_cache_owns_any(owner))
         return;
+    (void)far_gate_close(&owner->pinning);
+    far_gate_drain(&owner->pinning);
     far_chain dropped;
     far_cache_lock(&dropped);
     for (entry *it = owner->first, *next; it; it = next) {

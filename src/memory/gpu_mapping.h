@@ -3,6 +3,7 @@
 #ifndef FAR_MEMORY_GPU_MAPPING_H
 #define FAR_MEMORY_GPU_MAPPING_H
 
+#include "base/pool.h"
 #include "memory/cache.h"
 #include "memory/gpu.h"
 
@@ -27,27 +28,67 @@ far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gp
                              uint64_t *address);
 void far_gpu_pin_leave(far_gpu_pin *pin); /* ignores null */
 
+/* The same, but it neither makes a pin nor waits for one. FAR_ERR_NOT_FOUND says that it is worth
+ * calling far_gpu_pin_later. */
+far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
+                            uint64_t *address);
+
+/* Has one of `threads` pin a range that has an owner, unless such a pin is under way. */
+void far_gpu_pin_later(far_pool *threads, int device, const far_gpu_host_range *range);
+
+/* ---- GPU memory that is unmapped and mapped anew ------------------------------------------- */
+
+/* In the `span` of a region whose allocator may do that while it is registered. An engine that goes
+ * to sleep unmaps whole allocations, so the next two calls look at a range's two ends. Neither
+ * waits for the driver. */
+#define FAR_GPU_SPAN_REMAPPABLE (UINT64_C(1) << 63)
+
+/* A number that changes when other memory is mapped there, and is 0 while none is. */
+uint64_t far_gpu_stamp(uint64_t address, uint64_t length);
+
+/* Gives FAR_ERR_STALE if the GPU that owns the range would fault on it. */
+far_status far_gpu_check_mapped(int device, uint64_t address, uint64_t length);
+
+static inline far_status far_gpu_explain_unmapped(uint64_t address)
+{
+    return FAR_FAIL(FAR_ERR_STALE, "the registered GPU memory at %#" PRIx64 " is not mapped",
+                    address);
+}
+
 /* ---- GPU memory between processes ---------------------------------------------------------- */
 
 #define FAR_GPU_LINKS 32
+#define FAR_GPU_FABRIC_LINKS 4
 
 /* A part of the way to a region. One IPC handle covers memory from cudaMalloc. Memory that was put
- * together with cuMemMap is a chain of allocations, and each link travels as a descriptor. */
+ * together with cuMemMap is a chain of allocations, and each link travels as a descriptor or as a
+ * fabric handle, as its allocator has chosen. */
 typedef struct far_gpu_handle {
     uint64_t address; /* of the span: all allocations that the region touches */
     uint64_t span;    /* their bytes */
     uint64_t offset;  /* where in the span the first of these links starts */
-    uint64_t links;   /* 0 for an IPC handle */
+    uint32_t links;   /* 0 for an IPC handle */
+    uint32_t fabric;  /* not 0 if the links are in `fabrics` */
     union {
         uint8_t ipc[64];
         uint64_t sizes[FAR_GPU_LINKS];
+        struct far_gpu_fabric_link {
+            uint64_t size;
+            uint8_t handle[64];
+        } fabrics[FAR_GPU_FABRIC_LINKS];
     };
 } far_gpu_handle;
 
-/* Widens a GPU region to the whole of the allocations that it touches. */
+static inline size_t far_gpu_handle_descriptors(const far_gpu_handle *handle)
+{
+    return handle->fabric ? 0 : handle->links;
+}
+
+/* Widens a GPU region to the whole of the allocations that it touches, and sets its `span` to
+ * FAR_GPU_SPAN_REMAPPABLE or 0. */
 far_status far_gpu_widen(far_region_view *region);
 
-/* Describes a widened region from `offset` on. The caller closes `handle->links`
+/* Describes a widened region from `offset` on. The caller closes the handle's
  * descriptors with far_descriptor_close. FAR_ERR_UNSUPPORTED says that it cannot be shared. */
 far_status far_gpu_export(const far_region_view *region, uint64_t offset, far_gpu_handle *handle,
                           int *descriptors);

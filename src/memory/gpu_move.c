@@ -149,21 +149,30 @@ static far_status fill(far_gpu_move *move)
 
 /* ---- Directly ------------------------------------------------------------------------------ */
 
-/* Returns whether the bus lies between the GPU and an end that it sees. */
-static bool locate(const far_gpu_side *side, int device)
+/* Gives the address at which the GPU sees host memory, or 0. */
+static uint64_t find_pin(const far_gpu_move *move, far_gpu_end *end)
 {
+    uint64_t pinned = 0;
+    far_status status = far_gpu_pin_find(move->device, &end->around, &end->pin, &pinned);
+    if (status == FAR_ERR_NOT_FOUND && move->pinner)
+        far_gpu_pin_later(move->pinner, move->device, &end->around);
+    return status == FAR_OK ? pinned + (end->address - end->around.address) : 0;
+}
+
+/* Returns whether the bus lies between the GPU and an end that it sees. */
+static bool locate(const far_gpu_move *move, const far_gpu_side *side)
+{
+    const int device = move->device;
     bool crosses = false;
     for (far_gpu_end *end = side->ends; end < side->ends + side->count; end++) {
         far_region_view view = view_of(end);
-        uint64_t pinned = 0;
         end->seen = 0;
         end->pin = NULL;
         if (end->device == device ||
             (end->kind == FAR_GPU_END_DEVICE && far_gpu_reaches(device, &view)))
             end->seen = end->address;
-        else if (end->kind == FAR_GPU_END_HOST &&
-                 far_gpu_pin_enter(device, &end->around, &end->pin, &pinned) == FAR_OK)
-            end->seen = pinned + (end->address - end->around.address);
+        else if (end->kind == FAR_GPU_END_HOST)
+            end->seen = find_pin(move, end);
         crosses |= end->seen && end->device < 0;
     }
     return crosses;
@@ -329,8 +338,8 @@ static far_status await_copy(far_gpu_move *move)
 
 static far_status launch(far_gpu_move *move)
 {
-    far_gpu_plan plan = {move->device, move->multiprocessors, locate(&move->to, move->device)};
-    plan.crosses_bus |= locate(&move->from, move->device);
+    far_gpu_plan plan = {move->device, move->multiprocessors, locate(move, &move->to)};
+    plan.crosses_bus |= locate(move, &move->from);
     if (!sees_any(&move->to) || !sees_any(&move->from)) {
         move->staged = true;
         move->step = fill;
@@ -417,8 +426,18 @@ far_status far_gpu_move_advance(far_gpu_move *move, bool stop)
     return status;
 }
 
+static far_status check_mapped(const far_gpu_side *side)
+{
+    for (const far_gpu_end *end = side->ends; end < side->ends + side->count; end++)
+        if (end->remappable)
+            FAR_TRY(far_gpu_check_mapped(end->device, end->address, end->length));
+    return FAR_OK;
+}
+
 far_status far_gpu_move_start(far_gpu_move *move)
 {
+    FAR_TRY(check_mapped(&move->to));
+    FAR_TRY(check_mapped(&move->from));
     move->step = move_through_mappings(move) ? NULL : launch;
     move->outcome = FAR_OK;
     move->staged = false;

@@ -21,8 +21,8 @@ typedef struct far_gpu_end {
     int device; /* -1 for host memory */
     uint64_t address;
     uint64_t length;
-    far_gpu_host_range
-        around; /* FAR_GPU_END_HOST: what is pinned for it; for a device, its owner */
+    far_gpu_host_range around; /* for host memory, what is pinned for it; for a device, its owner */
+    bool remappable;           /* see FAR_GPU_SPAN_REMAPPABLE */
 
     /* The move's. */
     uint64_t seen; /* its address on the moving GPU, or 0 */
@@ -47,6 +47,7 @@ typedef struct far_gpu_move {
     uint64_t multiprocessors;
     uint64_t gdrcopy_bytes; /* the option gdrcopy_threshold, with 0 for off */
     far_staging *staging;
+    far_pool *pinner; /* pins host memory that has an owner, which is staged until then; or null */
     far_copy_style style; /* of the processor's copies */
 
     /* Either segments, or picks with their local and remote indices. Each segment or index is

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #define LINK ((size_t)2 << 20)
+#define FABRIC ((CUmemAllocationHandleType)8) /* cuda.h has it from CUDA 12.3 on */
 #define QUOTE(name) #name
 #define TRY_CALL(name, ...)                                                                        \
     ((union {                                                                                      \
@@ -111,16 +112,31 @@ static void leave(void)
     CALL(cuCtxPopCurrent, &context);
 }
 
-static void build_chain(allocation *made)
+static CUmemAllocationProp properties_of(int device, gpu_memory memory)
 {
     CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED};
     properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-    properties.location.id = made->device;
-    if (made->memory == GPU_CHAIN)
+    properties.location.id = device;
+    if (memory == GPU_CHAIN)
         properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-    made->length = (made->length + LINK - 1) / LINK * LINK;
-    /* One link more is reserved and never mapped, as an expandable segment has room to grow. */
-    CALL(cuMemAddressReserve, &made->address, made->length + LINK, 0, 0, 0);
+    if (memory == GPU_FABRIC)
+        properties.requestedHandleTypes = FABRIC;
+    return properties;
+}
+
+bool gpu_has_fabric(void)
+{
+    CUmemAllocationProp properties = properties_of(0, GPU_FABRIC);
+    CUmemGenericAllocationHandle handle = 0;
+    if (gpu_lacking() || TRY_CALL(cuMemCreate, &handle, LINK, &properties, 0) != CUDA_SUCCESS)
+        return false;
+    CALL(cuMemRelease, handle);
+    return true;
+}
+
+static void map_chain(const allocation *made)
+{
+    CUmemAllocationProp properties = properties_of(made->device, made->memory);
     for (size_t offset = 0; offset < made->length; offset += LINK) {
         CUmemGenericAllocationHandle handle = 0;
         CALL(cuMemCreate, &handle, LINK, &properties, 0);
@@ -145,7 +161,10 @@ void *gpu_allocate(int device, gpu_memory memory, size_t length)
         CALL(cuMemHostAlloc, &host, length, 0);
         made->address = (uintptr_t)host;
     } else {
-        build_chain(made);
+        made->length = (length + LINK - 1) / LINK * LINK;
+        /* One link more is reserved and never mapped, as an expandable segment has room to grow. */
+        CALL(cuMemAddressReserve, &made->address, made->length + LINK, 0, 0, 0);
+        map_chain(made);
     }
     leave();
     pthread_mutex_lock(&lock);
@@ -184,6 +203,32 @@ void gpu_free(void *address)
     }
     leave();
     free(found);
+}
+
+static allocation enter_owner(const void *address)
+{
+    pthread_mutex_lock(&lock);
+    const allocation *found = *find(address);
+    if (!found)
+        abort();
+    allocation copy = *found;
+    pthread_mutex_unlock(&lock);
+    enter(copy.device);
+    return copy;
+}
+
+void gpu_sleep(void *address)
+{
+    allocation chain = enter_owner(address);
+    CALL(cuMemUnmap, chain.address, chain.length);
+    leave();
+}
+
+void gpu_wake(void *address)
+{
+    allocation chain = enter_owner(address);
+    map_chain(&chain);
+    leave();
 }
 
 void gpu_copy(void *to, const void *from, size_t length)

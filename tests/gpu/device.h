@@ -10,17 +10,23 @@
 const char *gpu_lacking(void);
 
 bool gpu_is_standin(void);
+bool gpu_has_fabric(void);
 int gpu_count(void);
 
 typedef enum gpu_memory {
     GPU_PLAIN,       /* as from cudaMalloc */
     GPU_CHAIN,       /* 2 MiB allocations mapped side by side, like an expandable segment */
     GPU_UNSHAREABLE, /* the same, but made so that it cannot be exported */
+    GPU_FABRIC,      /* the same, to be exported as fabric handles alone */
     GPU_PINNED,      /* host memory, as from cudaMallocHost */
 } gpu_memory;
 
 void *gpu_allocate(int device, gpu_memory memory, size_t length);
 void gpu_free(void *address);
+
+/* As vLLM's sleep mode: unmaps and releases a chain, and maps fresh memory at its address. */
+void gpu_sleep(void *address);
+void gpu_wake(void *address);
 
 /* Between any two kinds of memory. The bytes have arrived on return. */
 void gpu_copy(void *to, const void *from, size_t length);

@@ -25,6 +25,7 @@ static void read_gpu(const store *place, uint64_t offset, void *bytes, size_t le
 MEDIUM(gpu, 0, GPU_PLAIN, FAR_KIND_GPU, write_gpu, read_gpu);
 MEDIUM(chain, 0, GPU_CHAIN, FAR_KIND_GPU, write_gpu, read_gpu);
 MEDIUM(unshareable, 0, GPU_UNSHAREABLE, FAR_KIND_GPU, write_gpu, read_gpu);
+MEDIUM(fabric, 0, GPU_FABRIC, FAR_KIND_GPU, write_gpu, read_gpu);
 MEDIUM(pinned, 0, GPU_PINNED, FAR_KIND_HOST, host_write, host_read);
 MEDIUM(second_gpu, 1, GPU_PLAIN, FAR_KIND_GPU, write_gpu, read_gpu);
 MEDIUM(second_chain, 1, GPU_CHAIN, FAR_KIND_GPU, write_gpu, read_gpu);

@@ -9,6 +9,7 @@
 extern const medium gpu_medium;
 extern const medium chain_medium;
 extern const medium unshareable_medium;
+extern const medium fabric_medium;
 extern const medium pinned_medium;
 
 /* On the second. */

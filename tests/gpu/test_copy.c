@@ -172,6 +172,8 @@ static void memory_is_told_apart_and_bounded(void **state)
     (void)state;
     assert_int_equal(identified(noise, 100).kind, FAR_KIND_MEMORY);
     for (gpu_memory memory = GPU_PLAIN; memory <= GPU_PINNED; memory++) {
+        if (memory == GPU_FABRIC && !gpu_has_fabric())
+            continue;
         uint8_t *base = gpu_allocate(0, memory, 6 * FAR_MIB);
         far_region_view view = identified(base + 7, 6 * FAR_MIB - 7);
         assert_int_equal(view.kind, memory == GPU_PINNED ? FAR_KIND_MEMORY : FAR_KIND_GPU);

@@ -1,88 +1,10 @@
 /* What the `cuda` path does beyond the conformance suite. */
-#include "gpu/media.h"
-#include "harness/plan.h"
+#include "gpu/couple.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
-
-/* Stands out among what a driver allocates for itself. */
-#define LARGE ((gpu_is_standin() ? 4 : 96) * FAR_MIB)
-
-typedef struct couple {
-    buffer *local;
-    far_peer *peer;
-    buffer *remote;
-} couple;
-
-static node *start(process *home, const char *name, const char *options)
-{
-    if (gpu_lacking())
-        skip_because("%s", gpu_lacking());
-    return node_start(home, name, options);
-}
-
-static node *start_apart(const char *name, const char *options)
-{
-    if (gpu_lacking())
-        skip_because("%s", gpu_lacking());
-    return node_start(process_start(NULL), name, options);
-}
-
-static void need_standin(const char *what)
-{
-    if (!gpu_is_standin())
-        skip_because("only the stand-in driver can %s", what);
-}
-
-static couple join(node *here, const medium *local, node *there, const medium *remote,
-                   uint64_t bytes)
-{
-    couple two = {buffer_create(here, local, bytes), NULL, buffer_create(there, remote, bytes)};
-    buffer_open(two.local, 0);
-    buffer_open(two.remote, 0);
-    if (here != there)
-        two.peer = node_meet(here, there);
-    return two;
-}
-
-static void part(couple two)
-{
-    buffer_close(two.local);
-    buffer_close(two.remote);
-    buffer_free(two.local);
-    buffer_free(two.remote);
-}
-
-static plan *scattered(couple two, far_operation operation, size_t count, uint64_t most)
-{
-    plan *moves = plan_create(operation, two.local, two.peer, two.remote, count);
-    plan_scatter(moves, 1, most);
-    return moves;
-}
-
-static outcome verify(const plan *moves, bool fallback)
-{
-    outcome ended = plan_verify(moves, NULL);
-    check_that(strcmp(ended.path, "cuda") == 0 && ended.fallback == fallback && *ended.reason,
-               "the path was '%s'%s: %s", ended.path, ended.fallback ? ", as a fallback" : "",
-               ended.reason);
-    return ended;
-}
-
-/* A transfer that its caller's thread posts, and one that is cut into chunks. */
-static void verify_way(couple two, far_operation operation, bool fallback)
-{
-    verify(scattered(two, operation, 3, 100), fallback);
-    verify(scattered(two, operation, 4096, two.local->place.length / 8), fallback);
-}
-
-static void verify_both_ways(couple two, bool fallback)
-{
-    verify_way(two, FAR_READ, fallback);
-    verify_way(two, FAR_WRITE, fallback);
-}
 
 /* ---- Kinds of memory ----------------------------------------------------------------------- */
 
@@ -252,7 +174,7 @@ static void ordinary_memory_is_pinned_only_on_request(void)
         const void *memory = far_pointer(two.local->place.address);
         outcome ended = verify(scattered(two, FAR_WRITE, 4096, 256 * FAR_KIB), false);
         check((strstr(ended.reason, "not pinned") == NULL) == pinning);
-        check(gpu_is_pinned(memory) == pinning);
+        check_soon(gpu_is_pinned(memory) == pinning);
         buffer_close(two.local);
         check(!gpu_is_pinned(memory));
     }
@@ -265,7 +187,7 @@ static void an_allocation_stays_pinned_until_it_is_freed(void)
     const void *memory = far_pointer(two.local->place.address);
     verify_way(two, FAR_READ, false);
     buffer_close(two.local);
-    check(gpu_is_pinned(memory));
+    check_soon(gpu_is_pinned(memory));
     buffer_free(two.local);
     check(!gpu_is_pinned(memory));
 }
@@ -395,17 +317,6 @@ static void a_graph_capture_is_not_disturbed(void)
     }
 }
 
-static void need_streams(void)
-{
-    if (getenv("FARCOPY_TEST_COMPUTE_SANITIZER"))
-        skip_because("under compute-sanitizer no launch passes a stalled stream");
-}
-
-static void end_stall(void *stall)
-{
-    gpu_stall_end(stall);
-}
-
 static void a_transfer_waits_for_its_stream_and_no_other_does(void)
 {
     need_streams();
@@ -475,19 +386,6 @@ static void a_slow_gpu_drains_while_waits_return(void)
 /* ---- Letting go of a peer's memory --------------------------------------------------------- */
 
 enum parting { DEREGISTERED, REMOVED, KILLED, DEREGISTERED_WHILE_STOPPED };
-
-static far_status measure_free_bytes(void *bytes)
-{
-    *(size_t *)bytes = gpu_free_bytes(0);
-    return FAR_OK;
-}
-
-static size_t free_bytes(const node *where)
-{
-    size_t bytes = 0;
-    check_ok(process_call(where->home, measure_free_bytes, &bytes, sizeof bytes));
-    return bytes;
-}
 
 /* The importer is the initiator of a read, and the owner of a write. */
 static void check_import_goes(enum parting parting, far_operation operation, const medium *kind)

@@ -75,7 +75,7 @@ static far_gpu_span *find_span(far_cuda_agent *cuda, const far_region_view *wide
         return NULL;
     }
     *span = (far_gpu_span){first, *wide, 0};
-    span->view.span = wide->key;
+    span->view.span |= FAR_KEY_GENERATION(wide->key);
     return span;
 }
 
@@ -124,15 +124,22 @@ void far_cuda_close_region(far_local *local, far_region *region)
 
 /* ---- Holdings ---- */
 
+far_pool *far_cuda_janitor(far_local *local)
+{
+    far_cuda_agent *cuda = &local->cuda;
+    far_lock(&cuda->lock);
+    if (!cuda->janitor)
+        (void)far_pool_create("far-gpu-map", 1, far_agent_cpus(local->agent), &cuda->janitor);
+    far_pool *janitor = cuda->janitor;
+    far_unlock(&cuda->lock);
+    return janitor;
+}
+
 far_status far_holding_begin(far_holding *holding, far_local *local, void (*close)(far_task *task))
 {
     far_cuda_agent *cuda = &local->cuda;
-    far_status status = FAR_OK;
-    far_lock(&cuda->lock);
-    if (!cuda->janitor)
-        status = far_pool_create("far-gpu-unmap", 1, far_agent_cpus(local->agent), &cuda->janitor);
-    far_unlock(&cuda->lock);
-    FAR_TRY(status);
+    if (!far_cuda_janitor(local))
+        return FAR_FAIL(FAR_ERR_LIMIT, "GPU memory needs a thread: %s", far_last_error());
     (void)far_gate_enter(&cuda->holdings); /* it closes after the last end has stopped */
     *holding = (far_holding){.refs = 1, .task.run = close, .local = local};
     return FAR_OK;
@@ -227,6 +234,7 @@ void far_cuda_end_init(far_cuda_end *cuda)
 {
     far_mutex_init(&cuda->lock);
     far_chain_init(&cuda->imports);
+    far_chain_init(&cuda->exports);
     far_chain_init(&cuda->pulls);
 }
 

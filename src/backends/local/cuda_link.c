@@ -2,6 +2,7 @@
 #include "backends/local/job.h"
 #include "backends/local/link.h"
 #include "core/route.h"
+#include "core/transfer.h"
 
 #include <string.h>
 
@@ -158,7 +159,8 @@ static far_status await_loans(far_local_link *link, far_chunk *chunk, const far_
     if (far_region_view_of(batch->remote.regions[0])->kind == FAR_KIND_HOST)
         return far_local_await_loans(link, chunk, sources, count);
     far_lock(&link->end.lock);
-    far_status status = far_cuda_borrow(&link->end, &batch->remote, &batch->local);
+    far_status status = far_cuda_borrow(&link->end, &batch->remote, &batch->local,
+                                        far_piece_of(chunk)->transfer->run.posted_at);
     if (status == FAR_PENDING)
         far_local_park(link, chunk);
     far_unlock(&link->end.lock);

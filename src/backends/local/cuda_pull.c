@@ -2,6 +2,7 @@
 
 #include "backends/local/job.h"
 #include "base/clock.h"
+#include "base/loop.h"
 #include "base/options.h"
 #include "core/pin.h"
 #include "core/region.h"
@@ -50,8 +51,9 @@ far_status far_pull_create(far_end *end, far_chunk_kind kind, uint32_t flags, fa
     pull->chunk = NULL;
     pull->source_count = pull->held_count = 0;
     pull->entered[FAR_PULL_TO].count = pull->entered[FAR_PULL_FROM].count = 0;
-    pull->may_pin = !(flags & FAR_CHUNK_URGENT); /* a post must not wait for that */
-    pull->imports = pull->stages = false;
+    pull->may_pin = !(flags & FAR_CHUNK_URGENT);
+    pull->check = 0;
+    pull->imports = pull->stages = pull->begun = false;
     pull->move =
         (far_gpu_move){.multiprocessors = end->local->settings->gpu_multiprocessors,
                        .staging = end->local->cuda.staging,
@@ -104,23 +106,27 @@ void far_pull_discard(far_pull *pull)
 
 /* ---- The two sides ---- */
 
-static far_gpu_end host_end(const far_pull *pull, far_gpu_host_range around, uint64_t offset,
+static far_gpu_end host_end(far_pull *pull, far_gpu_host_range around, uint64_t offset,
                             uint64_t length)
 {
-    if (!pull->may_pin)
-        around.owner = NULL;
+    if (pull->may_pin && around.owner && !pull->move.pinner)
+        pull->move.pinner = far_cuda_janitor(pull->end->local);
     return (far_gpu_end){FAR_GPU_END_HOST, -1, around.address + offset, length, .around = around};
 }
 
 /* An allocation is pinned whole. A pin that ends inside a buffer of the program would make its own
  * copies across that end fail, so other memory is pinned only on request. */
-static far_gpu_end own_end(const far_pull *pull, far_region *region)
+static far_gpu_end own_end(far_pull *pull, far_region *region)
 {
     const far_region_view *view = far_region_view_of(region);
     if (view->kind == FAR_KIND_GPU)
-        return (far_gpu_end){FAR_GPU_END_DEVICE, view->device, view->address, view->length,
+        return (far_gpu_end){FAR_GPU_END_DEVICE,
+                             view->device,
+                             view->address,
+                             view->length,
                              .around = {.owner = far_region_owner(region),
-                                        .written = !(view->flags & FAR_REGION_READ_ONLY)}};
+                                        .written = !(view->flags & FAR_REGION_READ_ONLY)},
+                             .remappable = view->span & FAR_GPU_SPAN_REMAPPABLE};
     if (view->allocation) {
         far_allocation *allocation = far_region_owned(region);
         far_gpu_host_range whole = {allocation->address, allocation->length, &allocation->pins,
@@ -195,18 +201,38 @@ static far_status hold_imports(far_pull *pull, int device)
         if (far_region_view_of(destinations->regions[i])->device == device)
             uuid = far_region_view_of(destinations->regions[i])->uuid;
     drop_holdings(pull);
+    far_status status = FAR_OK;
+    bool remappable = false;
     far_lock(&pull->end->lock);
-    for (uint32_t i = 0; i < pull->source_count; i++) {
+    for (uint32_t i = 0; i < pull->source_count && status == FAR_OK; i++) {
         const far_region_view *source = &pull->sources[i];
         pull->held[i] = far_cuda_import(pull->end, source, uuid ? uuid : source->uuid,
                                         &pull->move.from.ends[i]);
-        if (!pull->held[i])
-            break;
-        pull->held_count++;
+        status = pull->held[i] ? FAR_OK : FAR_PENDING;
+        pull->held_count += status == FAR_OK;
+        remappable |= (source->span & FAR_GPU_SPAN_REMAPPABLE) != 0;
     }
+    /* The initiator of a write has looked at its own memory. */
+    if (status == FAR_OK && remappable && pull->chunk)
+        status = far_cuda_ask_check(pull->end, &pull->check);
     far_unlock(&pull->end->lock);
     pull->move.from.count = pull->held_count;
-    return pull->held_count == pull->source_count ? FAR_OK : FAR_PENDING;
+    return status;
+}
+
+/* What was read counts once the owner has said that it still has those pages at their address.
+ * Otherwise the transfer starts afresh, with new imports. */
+static far_status await_check(far_pull *pull)
+{
+    if (!pull->check)
+        return FAR_OK;
+    if (atomic_load(&pull->end->cuda.checks_answered) < pull->check)
+        return FAR_PENDING;
+    pull->check = 0;
+    for (uint32_t i = 0; i < pull->held_count; i++)
+        if (far_cuda_import_is_forgotten(pull->held[i]))
+            return FAR_REQUEST_DENIED;
+    return FAR_OK;
 }
 
 static far_status reach_sources(far_pull *pull)
@@ -267,12 +293,12 @@ static far_status choose_devices(far_pull *pull)
 static far_status start_device(far_pull *pull)
 {
     far_gpu_move *move = &pull->move;
+    pull->begun = true;
     move->device = __builtin_ctzll(pull->devices);
     pull->devices &= pull->devices - 1;
     if (pull->imports && move->from.ends[0].device != move->device &&
         move->to.ends[0].device >= 0 && hold_imports(pull, move->device) != FAR_OK)
-        return FAR_FAIL(FAR_ERR_PROTOCOL, "'%s' has not lent its memory for each GPU",
-                        pull->end->name);
+        return pull->chunk ? FAR_REQUEST_DENIED : far_pull_explain_unlent(pull);
     far_status status = far_gpu_move_start(move);
     if (move->staged && !pull->stages) {
         pull->stages = true;
@@ -292,7 +318,7 @@ static void enqueue(far_pull *pull)
 far_status far_pull_start(far_pull *pull, far_status prepared)
 {
     far_status status = prepared == FAR_OK ? choose_devices(pull) : prepared;
-    if (status == FAR_OK)
+    if (status == FAR_OK && !far_loop_current())
         status = start_device(pull);
     if (status > FAR_PENDING) {
         far_pull_discard(pull);
@@ -312,12 +338,12 @@ static bool advance(far_pull *pull)
 {
     bool closing = atomic_load(&pull->end->cuda.closing);
     bool stop = closing || is_ordered_to_stop(pull);
-    far_status status = far_gpu_move_advance(&pull->move, stop);
-    while (status == FAR_OK && pull->devices) {
+    far_status status = pull->move.step ? far_gpu_move_advance(&pull->move, stop) : FAR_OK;
+    while (status == FAR_OK && (pull->devices || pull->check)) {
         if (stop)
             status = FAR_FAIL(FAR_ERR_CANCELLED, "the transfer was stopped");
         else
-            status = start_device(pull);
+            status = pull->check && pull->begun ? await_check(pull) : start_device(pull);
     }
     if (status == FAR_PENDING) {
         enqueue(pull);
@@ -345,27 +371,62 @@ static far_pull *claim(far_cuda_end *cuda, bool stopping)
     return found;
 }
 
+static void advance_each(far_end *end, bool stopping)
+{
+    far_pull *pull;
+    for (uint32_t most = atomic_load(&end->cuda.pulling);
+         most && (pull = claim(&end->cuda, stopping)); most--)
+        advance(pull);
+}
+
+static void help(far_task *task)
+{
+    far_end *end = FAR_CONTAINER(task, far_end, cuda.helper);
+    advance_each(end, false);
+    atomic_fetch_sub(&end->cuda.pulling, 1);
+}
+
+/* A pull on the list keeps the end from stopping, until the helper has a count of its own. */
+static void summon_helper(far_end *end)
+{
+    far_cuda_end *cuda = &end->cuda;
+    far_lock(&cuda->lock);
+    if (!far_chain_empty(&cuda->pulls)) {
+        if (!cuda->helper.run)
+            cuda->helper.run = help;
+        atomic_fetch_add(&cuda->pulling, 1);
+        if (!far_task_schedule(end->local->agent, &cuda->helper))
+            atomic_fetch_sub(&cuda->pulling, 1);
+    }
+    far_unlock(&cuda->lock);
+}
+
 far_poll far_cuda_poll(far_end *end)
 {
     if (!atomic_load(&end->cuda.pulling))
         return FAR_POLL_LATER;
+    if (far_loop_current()) {
+        summon_helper(end);
+        return FAR_POLL_NEEDED;
+    }
     far_pull *pull = claim(&end->cuda, false);
     return pull && advance(pull) ? FAR_POLL_WORKED : FAR_POLL_NEEDED;
 }
 
 void far_cuda_sweep(far_end *end)
 {
-    far_pull *pull;
-    for (uint32_t most = atomic_load(&end->cuda.pulling); most && (pull = claim(&end->cuda, true));
-         most--)
-        advance(pull);
+    if (far_loop_current())
+        summon_helper(end);
+    else
+        advance_each(end, true);
 }
 
 void far_cuda_drain(far_end *end)
 {
     atomic_store(&end->cuda.closing, true);
-    for (far_poll polled; (polled = far_cuda_poll(end)) != FAR_POLL_LATER;) {
-        if (polled != FAR_POLL_WORKED)
+    while (atomic_load(&end->cuda.pulling)) {
+        far_pull *pull = claim(&end->cuda, false);
+        if (!pull || !advance(pull))
             far_nap(DRAIN_NAP);
     }
 }

@@ -28,6 +28,8 @@ typedef struct far_pull {
     far_region_view sources[FAR_BATCH_REGIONS];
 
     bool may_pin;
+    uint64_t check; /* the owner's answer that it waits for, or 0 */
+    bool begun;
     bool imports;     /* the sources are imported, anew for each GPU */
     bool stages;      /* it is counted in its end's `staging` */
     uint64_t devices; /* a bit for each GPU that has yet to do its part */
@@ -58,12 +60,21 @@ far_status far_pull_payload(far_pull *pull, far_pull_side side, const uint8_t *p
 /* The source is `pull->sources`. Gives FAR_PENDING if one has not been lent. */
 far_status far_pull_sources(far_pull *pull);
 
+/* For the owner of a write, where a source has no import. */
+static inline far_status far_pull_explain_unlent(const far_pull *pull)
+{
+    return FAR_FAIL(FAR_ERR_STALE, "memory of '%s' is not mapped, or was not lent",
+                    pull->end->name);
+}
+
 /* Takes the status of the preparation, in which the move was given its `count` and its segments or
- * picks. Gives FAR_PENDING if `finish` will be called, and otherwise frees the pull. */
+ * picks. Gives FAR_PENDING if `finish` will be called, and otherwise frees the pull. A loop leaves
+ * all calls of the driver to those who poll, since any may wait for the program's kernels. */
 far_status far_pull_start(far_pull *pull, far_status prepared);
 void far_pull_discard(far_pull *pull);
 
-/* Advances one pull. No lock is held for these three. */
+/* Advances one pull. No lock is held for these three. On a loop the first two leave the work to a
+ * copy thread. */
 far_poll far_cuda_poll(far_end *end);
 
 /* Advances those whose chunks are to stop. */

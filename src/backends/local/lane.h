@@ -68,7 +68,6 @@ typedef struct far_errand {
 enum {
     FAR_ERRAND_RELAYED =
         1 << 15,                /* the other end of the payload is a GPU, which needs no threads */
-    FAR_ERRAND_GPUS = 1 << 14,  /* both ends are GPU memory */
     FAR_ERRAND_PICKS = 1 << 13, /* in place of the segments: far_picks, then all indices */
 };
 

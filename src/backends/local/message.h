@@ -29,12 +29,14 @@ typedef enum far_message_type {
     FAR_MESSAGE_TAKEN,  /* owner: the answer to an OFFER */
     FAR_MESSAGE_FORGET, /* either: unmap this allocation */
 
-    /* Each of these is a loan of GPU memory. cuda_loan.c says who sends which. */
+    /* Each of these is a loan of GPU memory. cuda_loan.h says who sends which. */
     FAR_MESSAGE_GPU_WANT,
     FAR_MESSAGE_GPU_OFFER,
     FAR_MESSAGE_GPU_TAKEN,
     FAR_MESSAGE_GPU_FORGET,
     FAR_MESSAGE_GPU_RETURN,
+    FAR_MESSAGE_GPU_CHECK,
+    FAR_MESSAGE_GPU_CHECKED,
 } far_message_type;
 
 typedef struct far_greeting {
@@ -72,6 +74,7 @@ typedef struct far_gpu_loan {
     uint64_t span;
     uint8_t uuid[FAR_UUID_BYTES]; /* of the GPU that is to read it */
     uint64_t key;                 /* in a WANT: of a region in the span */
+    uint64_t serial;              /* of the lender's record */
     far_gpu_handle handle;
 } far_gpu_loan;
 

@@ -129,9 +129,7 @@ static void set_posted(far_local_link *link, far_slot *slot, bool posted)
 
 static uint32_t flags_of(const far_chunk *chunk)
 {
-    far_way way = far_way_of(chunk);
-    return chunk->flags | (way == FAR_WAY_RELAY ? FAR_ERRAND_RELAYED : 0) |
-           (way == FAR_WAY_GPU_WRITE ? FAR_ERRAND_GPUS : 0);
+    return chunk->flags | (far_way_of(chunk) == FAR_WAY_RELAY ? FAR_ERRAND_RELAYED : 0);
 }
 
 static void write_tables(far_request *request, const far_errand *errand, const far_batch *batch)

@@ -19,8 +19,6 @@ enum { ANSWERS_A_BELL = 16 };
  * indices to copy. So after a GPU's work a server spins this many times as long. */
 enum { GPU_PATIENCE = 8 };
 
-enum { MOST_LAUNCHES_ON_LOOP = 16 };
-
 /* A GPU is polled without a pause for this long, and then between naps. */
 #define EAGER_POLLING (2 * FAR_MILLISECOND)
 #define NAP (50 * FAR_MICROSECOND)
@@ -135,9 +133,7 @@ static far_status reach_other_side(far_pull *pull, const struct turn *turn)
         pull->source_count = errand->views;
         memcpy(pull->sources, body + turn->layout.views, errand->views * sizeof *pull->sources);
         far_status status = far_pull_sources(pull);
-        if (status == FAR_PENDING)
-            return FAR_FAIL(FAR_ERR_PROTOCOL, "the request names memory that was not lent");
-        return status;
+        return status == FAR_PENDING ? far_pull_explain_unlent(pull) : status;
     }
     if (errand->segments > FAR_PULL_SEGMENTS)
         return FAR_FAIL(FAR_ERR_PROTOCOL, "the request has too many segments");
@@ -394,23 +390,11 @@ void far_guest_serve(far_task *task)
     far_guest_drop(guest);
 }
 
-/* The flags are only a hint here. */
-static bool launch_is_next(const far_guest *guest)
-{
-    far_lane *lane = guest->end.lane;
-    uint32_t next = has_bulk(guest) ? far_lane_peek(&lane->bulk, guest->bulk_taken) : UINT32_MAX;
-    return next < guest->end.lane_units &&
-           far_lane_request(lane, next)->errand.flags & FAR_ERRAND_GPUS;
-}
-
-/* A small request is served here and now, which saves it a second thread's waking. So is one that
- * takes no more than a launch. */
+/* A small request is served here and now, which saves it a second thread's waking. */
 void far_guest_wake(far_guest *guest)
 {
     atomic_store(&guest->end.lane->owner.rung, 0);
     bool served = serve_one(guest, false);
-    for (int i = 0; i < MOST_LAUNCHES_ON_LOOP && !guest->servers && launch_is_next(guest); i++)
-        served |= serve_one(guest, true);
     bool more = has_urgent(guest) || has_bulk(guest) || (served && guest->end.cuda.pulling);
     const far_agent *agent = guest->end.local->agent;
     if (more || (served && agent->spin && !far_courtesy_bars_spinning(&agent->courtesy)))

@@ -122,6 +122,26 @@ void far_gpu_pin_leave(far_gpu_pin *pin)
 {
 }
 
+far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
+                            uint64_t *address)
+{
+    return absent();
+}
+
+void far_gpu_pin_later(far_pool *threads, int device, const far_gpu_host_range *range)
+{
+}
+
+uint64_t far_gpu_stamp(uint64_t address, uint64_t length)
+{
+    return 0;
+}
+
+far_status far_gpu_check_mapped(int device, uint64_t address, uint64_t length)
+{
+    return absent();
+}
+
 far_status far_gpu_widen(far_region_view *region)
 {
     return absent();

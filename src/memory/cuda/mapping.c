@@ -5,6 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* CU_MEM_HANDLE_TYPE_FABRIC, which cuda.h has from CUDA 12.3 on. */
+#define FABRIC ((CUmemAllocationHandleType)8)
+
 /* ---- Host memory --------------------------------------------------------------------------- */
 
 static bool is_pinned(uint64_t address, far_cuda_pointer *pointer)
@@ -64,7 +67,9 @@ static far_status find_pin(const far_cache_request *request, far_gpu_pin **pin)
 {
     static far_mutex lock = FAR_MUTEX_INIT;
     far_lock(&lock);
-    far_status status = far_cache_acquire(&host_pins, request, pin);
+    far_status status = far_cache_peek(&host_pins, request, pin);
+    if (status == FAR_ERR_NOT_FOUND)
+        status = far_cache_acquire(&host_pins, request, pin);
     if (status == FAR_OK && !(*pin)->handle) {
         far_cache_release(*pin);
         *pin = NULL;
@@ -73,8 +78,8 @@ static far_status find_pin(const far_cache_request *request, far_gpu_pin **pin)
     return status;
 }
 
-far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
-                             uint64_t *address)
+static far_status enter_pin(int device, const far_gpu_host_range *range, bool impatient,
+                            far_gpu_pin **pin, uint64_t *address)
 {
     far_cache_request request = {range->address, range->length, -1,
                                  range->written, false,         range->owner};
@@ -82,13 +87,17 @@ far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gp
     far_cuda_scope scope;
     *pin = NULL;
     FAR_TRY(far_cuda_enter_device(device, &scope));
-    far_status status;
+    far_status status = FAR_ERR_NOT_FOUND;
     if (range->owner)
-        status = far_cache_acquire(&host_pins, &request, pin);
-    else if (is_pinned(range->address, &pointer))
+        status = (impatient ? far_cache_peek : far_cache_acquire)(&host_pins, &request, pin);
+    if (status == FAR_ERR_NOT_FOUND && is_pinned(range->address, &pointer)) {
+        request.owner = NULL;
         status = find_pin(&request, pin);
-    else
+        if (status != FAR_OK && range->owner)
+            status = FAR_ERR_NOT_FOUND; /* a wider pin may take the place of one of ours */
+    } else if (status == FAR_ERR_NOT_FOUND && !range->owner) {
         status = FAR_FAIL(FAR_ERR_UNSUPPORTED, "it is not pinned");
+    }
     CUdeviceptr seen = 0;
     if (status == FAR_OK)
         status = FAR_CUDA(cuMemHostGetDevicePointer, &seen, far_pointer(range->address), 0);
@@ -101,9 +110,99 @@ far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gp
     return status;
 }
 
+far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
+                             uint64_t *address)
+{
+    return enter_pin(device, range, false, pin, address);
+}
+
+far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
+                            uint64_t *address)
+{
+    return enter_pin(device, range, true, pin, address);
+}
+
 void far_gpu_pin_leave(far_gpu_pin *pin)
 {
     far_cache_release(pin);
+}
+
+struct later_pin {
+    far_task task;
+    int device;
+    far_gpu_host_range range;
+};
+
+static void pin_now(far_task *task)
+{
+    struct later_pin *self = FAR_CONTAINER(task, struct later_pin, task);
+    far_gate *pinning = &self->range.owner->pinning;
+    far_gpu_pin *pin = NULL;
+    uint64_t address = 0;
+    if (!far_gate_closed(pinning) &&
+        far_gpu_pin_enter(self->device, &self->range, &pin, &address) != FAR_OK)
+        far_log(FAR_LOG_INFO, "host memory stays staged: %s", far_last_error());
+    far_gpu_pin_leave(pin);
+    far_gate_leave(pinning);
+    free(self);
+}
+
+void far_gpu_pin_later(far_pool *threads, int device, const far_gpu_host_range *range)
+{
+    uint32_t idle = 0;
+    if (!atomic_compare_exchange_strong(&range->owner->pinning, &idle, 1))
+        return;
+    struct later_pin *self = malloc(sizeof(*self));
+    if (!self) { /* the next transfer asks again */
+        far_gate_leave(&range->owner->pinning);
+        return;
+    }
+    *self = (struct later_pin){{.run = pin_now}, device, *range};
+    far_pool_schedule(threads, &self->task);
+}
+
+/* ---- GPU memory that is unmapped and mapped anew ------------------------------------------- */
+
+/* Each mapping has an id of its own, and an address without one has 0. */
+static uint64_t buffer_id(uint64_t address)
+{
+    CUpointer_attribute name = CU_POINTER_ATTRIBUTE_BUFFER_ID;
+    unsigned long long id = 0;
+    void *value = &id;
+    return far_cuda.cuPointerGetAttributes(1, &name, &value, address) == CUDA_SUCCESS ? id : 0;
+}
+
+/* Ids only grow, so their sum does. */
+uint64_t far_gpu_stamp(uint64_t address, uint64_t length)
+{
+    uint64_t first = buffer_id(address);
+    uint64_t last = buffer_id(address + length - 1);
+    return first && last ? first + last : 0;
+}
+
+/* A fresh mapping is closed until cuMemSetAccess. Only cuMemMap's memory has such flags. */
+static bool is_open(int device, uint64_t address)
+{
+    CUmemLocation location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device};
+    unsigned long long access = 0;
+    if (far_cuda.cuMemGetAccess(&access, &location, address) == CUDA_SUCCESS && access)
+        return true;
+    far_cuda_pointer pointer;
+    CUmemGenericAllocationHandle allocation = 0;
+    if (far_cuda_pointer_describe(address, &pointer) != CUDA_SUCCESS || !pointer.buffer_id)
+        return false;
+    if (pointer.classic || pointer.managed ||
+        far_cuda.cuMemRetainAllocationHandle(&allocation, far_pointer(address)) != CUDA_SUCCESS)
+        return buffer_id(address) != 0;
+    (void)far_cuda.cuMemRelease(allocation);
+    return false;
+}
+
+far_status far_gpu_check_mapped(int device, uint64_t address, uint64_t length)
+{
+    if (is_open(device, address) && is_open(device, address + length - 1))
+        return FAR_OK;
+    return far_gpu_explain_unmapped(address);
 }
 
 /* ---- Exports ------------------------------------------------------------------------------- */
@@ -126,7 +225,8 @@ far_status far_gpu_widen(far_region_view *region)
     far_cuda_pointer pointer;
     FAR_TRY(far_cuda_check(far_cuda_pointer_describe(region->address, &pointer),
                            "cuPointerGetAttributes"));
-    if (pointer.classic || pointer.managed) {
+    region->span = pointer.classic || pointer.managed ? 0 : FAR_GPU_SPAN_REMAPPABLE;
+    if (!region->span) {
         region->address = pointer.start;
         region->length = pointer.size;
         return FAR_OK;
@@ -138,10 +238,8 @@ far_status far_gpu_widen(far_region_view *region)
     return status;
 }
 
-static far_status export_link(uint64_t address, int *descriptor)
+static far_status export_descriptor(CUmemGenericAllocationHandle allocation, int *descriptor)
 {
-    CUmemGenericAllocationHandle allocation = 0;
-    FAR_TRY(FAR_CUDA(cuMemRetainAllocationHandle, &allocation, far_pointer(address)));
     int made = -1;
     far_fork_block(); /* a child that kept the descriptor would keep the memory */
     far_status status = FAR_CUDA(cuMemExportToShareableHandle, &made, allocation,
@@ -149,10 +247,36 @@ static far_status export_link(uint64_t address, int *descriptor)
     if (status == FAR_OK)
         (void)fcntl(made, F_SETFD, FD_CLOEXEC); /* cannot fail on an open descriptor */
     *descriptor = far_descriptor_adopt(status == FAR_OK ? made : -1);
-    (void)far_cuda.cuMemRelease(allocation);
     if (status == FAR_OK && *descriptor < 0)
         return FAR_FAIL_MEMORY("a descriptor");
     return status;
+}
+
+/* A descriptor is preferred, since importing a fabric handle takes an IMEX channel. The first link
+ * decides for the handle. */
+static far_status export_link(uint64_t address, uint64_t size, far_gpu_handle *handle,
+                              int *descriptors)
+{
+    CUmemGenericAllocationHandle allocation = 0;
+    uint32_t link = handle->links;
+    FAR_TRY(FAR_CUDA(cuMemRetainAllocationHandle, &allocation, far_pointer(address)));
+    far_status status = handle->fabric ? FAR_OK : export_descriptor(allocation, &descriptors[link]);
+    handle->fabric |= status == FAR_ERR_DEVICE && link == 0;
+    if (handle->fabric) {
+        status = FAR_CUDA(cuMemExportToShareableHandle, handle->fabrics[link].handle, allocation,
+                          FABRIC, 0);
+        handle->fabrics[link].size = size;
+    } else {
+        handle->sizes[link] = size;
+    }
+    (void)far_cuda.cuMemRelease(allocation);
+    handle->links += status == FAR_OK;
+    return status;
+}
+
+static uint32_t most_links(const far_gpu_handle *handle)
+{
+    return handle->fabric ? FAR_GPU_FABRIC_LINKS : FAR_GPU_LINKS;
 }
 
 static far_status export_chain(const far_region_view *region, far_gpu_handle *handle,
@@ -163,13 +287,12 @@ static far_status export_chain(const far_region_view *region, far_gpu_handle *ha
     uint64_t size = 0;
     if (handle->offset >= handle->span)
         return FAR_FAIL(FAR_ERR_RANGE, "the offset lies beyond the region's allocations");
-    for (uint64_t at = handle->offset; at < handle->span && handle->links < FAR_GPU_LINKS;
+    for (uint64_t at = handle->offset; at < handle->span && handle->links < most_links(handle);
          at += size) {
         FAR_TRY(far_cuda_allocation(first + at, &base, &size));
         if (base != first + at)
             return FAR_FAIL(FAR_ERR_RANGE, "no allocation starts at the offset");
-        FAR_TRY(export_link(base, &descriptors[handle->links]));
-        handle->sizes[handle->links++] = size;
+        FAR_TRY(export_link(base, size, handle, descriptors));
     }
     return FAR_OK;
 }
@@ -230,8 +353,9 @@ far_status far_gpu_export(const far_region_view *region, uint64_t offset, far_gp
     far_cuda_leave(&scope);
     if (status == FAR_OK)
         return FAR_OK;
-    while (handle->links > 0)
-        far_descriptor_close(descriptors[--handle->links]);
+    for (size_t i = 0; i < far_gpu_handle_descriptors(handle); i++)
+        far_descriptor_close(descriptors[i]);
+    handle->links = 0;
     return FAR_FAIL(FAR_ERR_UNSUPPORTED, "the GPU memory cannot be exported: %s", far_last_error());
 }
 
@@ -252,13 +376,13 @@ static far_status import_whole(far_gpu_import *import, const far_gpu_handle *han
     return FAR_OK;
 }
 
-static far_status import_link(far_gpu_import *import, int descriptor, uint64_t size)
+static far_status import_link(far_gpu_import *import, CUmemAllocationHandleType type, void *shared,
+                              uint64_t size)
 {
     if (size == 0 || !far_within(import->mapped, size, import->span))
         return FAR_FAIL(FAR_ERR_PROTOCOL, "an allocation lies outside its chain");
     CUmemGenericAllocationHandle allocation = 0;
-    FAR_TRY(FAR_CUDA(cuMemImportFromShareableHandle, &allocation, far_pointer((uint64_t)descriptor),
-                     CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
+    FAR_TRY(FAR_CUDA(cuMemImportFromShareableHandle, &allocation, shared, type));
     far_status status = FAR_CUDA(cuMemMap, import->base + import->mapped, size, 0, allocation, 0);
     (void)far_cuda.cuMemRelease(allocation); /* the mapping keeps it */
     if (status == FAR_OK)
@@ -276,8 +400,14 @@ static far_status import_chain(far_gpu_import *import, const far_gpu_handle *han
         import->span = handle->span;
         import->chained = true;
     }
-    for (uint64_t i = 0; i < handle->links; i++)
-        FAR_TRY(import_link(import, descriptors[i], handle->sizes[i]));
+    for (uint32_t i = 0; i < handle->links; i++) {
+        if (handle->fabric)
+            FAR_TRY(import_link(import, FABRIC, (void *)handle->fabrics[i].handle,
+                                handle->fabrics[i].size));
+        else
+            FAR_TRY(import_link(import, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+                                far_pointer((uint64_t)descriptors[i]), handle->sizes[i]));
+    }
     /* The destination pulls, so an importer only ever reads. */
     CUmemAccessDesc access = {{.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = import->device},
                               CU_MEM_ACCESS_FLAGS_PROT_READ};
@@ -288,7 +418,7 @@ static far_status import_chain(far_gpu_import *import, const far_gpu_handle *han
 far_status far_gpu_import_extend(far_gpu_import *import, const far_gpu_handle *handle,
                                  const int *descriptors)
 {
-    if (handle->links > FAR_GPU_LINKS || handle->offset != import->mapped ||
+    if (handle->links > most_links(handle) || handle->offset != import->mapped ||
         (import->base && (handle->span != import->span || handle->links == 0)))
         return FAR_FAIL(FAR_ERR_PROTOCOL, "the handle of a GPU region does not fit it");
     far_cuda_scope scope;

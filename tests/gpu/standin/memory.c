@@ -17,7 +17,7 @@ typedef struct backing {
     int descriptor;
     int gpu;
     size_t size;
-    bool shareable;
+    unsigned handle_types; /* that it may be exported as */
     _Atomic int references;
 } backing;
 
@@ -122,7 +122,7 @@ static CUresult erase(uint64_t address, kind expected)
     return CUDA_SUCCESS;
 }
 
-static backing *adopt(int descriptor, bool shareable)
+static backing *adopt(int descriptor, unsigned handle_types)
 {
     struct stat status;
     if (descriptor < 0 || fstat(descriptor, &status) != 0)
@@ -131,17 +131,17 @@ static backing *adopt(int descriptor, bool shareable)
     memory->descriptor = descriptor;
     memory->gpu = (int)(status.st_size % 256);
     memory->size = (size_t)(status.st_size - memory->gpu);
-    memory->shareable = shareable;
+    memory->handle_types = handle_types;
     memory->references = 1;
     return memory;
 }
 
-static backing *create(int gpu, size_t size, bool shareable)
+static backing *create(int gpu, size_t size, unsigned handle_types)
 {
     int descriptor = memfd_create("stand-in-gpu", MFD_CLOEXEC);
     if (descriptor < 0 || ftruncate(descriptor, (off_t)((size + 255) / 256 * 256) + gpu) != 0)
         standin_fault("no memfd", size);
-    return adopt(descriptor, shareable);
+    return adopt(descriptor, handle_types);
 }
 
 /* Within `lock`. Where the CPU finds an address, and how many bytes follow it there. */
@@ -199,6 +199,7 @@ CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize)
     CUcontext context = NULL;
     TRY(standin_current(&context));
     TRY(standin_unsafe());
+    standin_await_driver();
     if (bytesize == 0 || bytesize > CAPACITY)
         return CUDA_ERROR_OUT_OF_MEMORY;
     unsigned bit = 1U << context->gpu;
@@ -206,7 +207,7 @@ CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize)
                            .size = bytesize,
                            .readers = bit,
                            .writers = bit,
-                           .backing = create(context->gpu, bytesize, true)});
+                           .backing = create(context->gpu, bytesize, 0)});
     return CUDA_SUCCESS;
 }
 
@@ -333,6 +334,7 @@ CUresult cuMemFreeHost(void *p)
 
 CUresult cuMemHostRegister(void *p, size_t bytesize, unsigned Flags)
 {
+    usleep((useconds_t)standin_setting("STANDIN_CUDA_PIN_DELAY", 0) * (useconds_t)(bytesize >> 20));
     return pin(REGISTERED, p, bytesize, Flags & CU_MEMHOSTREGISTER_READ_ONLY ? 0 : ~0U);
 }
 
@@ -363,16 +365,34 @@ static ino_t inode_of(int descriptor)
     return fstat(descriptor, &status) == 0 ? status.st_ino : 0;
 }
 
+/* An IPC handle and a fabric handle both have 64 bytes. */
+static void describe(const backing *memory, void *bytes)
+{
+    ipc_handle handle = {getpid(), memory->descriptor, inode_of(memory->descriptor)};
+    memcpy(memset(bytes, 0, CU_IPC_HANDLE_SIZE), &handle, sizeof(handle));
+}
+
+/* Null once the exporter has let go of the memory. */
+static backing *open_described(const ipc_handle *handle)
+{
+    char path[64];
+    snprintf(path, sizeof(path), "/proc/%d/fd/%d", (int)handle->process, handle->descriptor);
+    backing *memory = adopt(open(path, O_RDWR | O_CLOEXEC), 0);
+    if (!memory || inode_of(memory->descriptor) == handle->inode)
+        return memory;
+    release(memory);
+    return NULL;
+}
+
 CUresult cuIpcGetMemHandle(CUipcMemHandle *pHandle, CUdeviceptr dptr)
 {
     CUcontext context = NULL;
     TRY(standin_current(&context));
+    standin_await_driver();
     range found = look_up(dptr, false);
     if (!found.size || found.kind != CLASSIC)
         return CUDA_ERROR_INVALID_VALUE;
-    ipc_handle handle = {getpid(), found.backing->descriptor, inode_of(found.backing->descriptor)};
-    memset(pHandle, 0, sizeof(*pHandle));
-    memcpy(pHandle, &handle, sizeof(handle));
+    describe(found.backing, pHandle);
     return CUDA_SUCCESS;
 }
 
@@ -385,15 +405,12 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *pdptr, CUipcMemHandle handle, unsigned 
     memcpy(&fields, &handle, sizeof(fields));
     if (fields.process == getpid() || Flags != CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
         return CUDA_ERROR_INVALID_CONTEXT;
-    char path[64];
-    snprintf(path, sizeof(path), "/proc/%d/fd/%d", (int)fields.process, fields.descriptor);
-    backing *memory = adopt(open(path, O_RDWR | O_CLOEXEC), false);
+    backing *memory = open_described(&fields);
     if (!memory)
         return CUDA_ERROR_INVALID_HANDLE;
-    bool same = inode_of(memory->descriptor) == fields.inode;
-    if (!same || !standin_linked(context->gpu, memory->gpu)) {
+    if (!standin_linked(context->gpu, memory->gpu)) {
         release(memory);
-        return same ? CUDA_ERROR_PEER_ACCESS_UNSUPPORTED : CUDA_ERROR_INVALID_HANDLE;
+        return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
     }
     unsigned bit = 1U << context->gpu;
     *pdptr = insert((range){
@@ -425,8 +442,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
     int gpu = standin_gpu(prop->location.id);
     if (gpu < 0 || size == 0 || size % GRANULE != 0 || flags != 0)
         return CUDA_ERROR_INVALID_VALUE;
-    *handle = (uintptr_t)create(
-        gpu, size, prop->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    *handle = (uintptr_t)create(gpu, size, prop->requestedHandleTypes);
     return CUDA_SUCCESS;
 }
 
@@ -451,8 +467,13 @@ CUresult cuMemExportToShareableHandle(void *shareableHandle, CUmemGenericAllocat
                                       unsigned long long flags)
 {
     backing *memory = standin_pointer(handle);
-    if (!memory->shareable || handleType != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR || flags != 0)
+    standin_await_driver();
+    if (!(memory->handle_types & handleType) || flags != 0)
         return CUDA_ERROR_INVALID_VALUE;
+    if (handleType == FABRIC) {
+        describe(memory, shareableHandle);
+        return CUDA_SUCCESS;
+    }
     *(int *)shareableHandle = dup(memory->descriptor);
     return *(int *)shareableHandle < 0 ? CUDA_ERROR_OPERATING_SYSTEM : CUDA_SUCCESS;
 }
@@ -461,9 +482,15 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, vo
                                         CUmemAllocationHandleType shHandleType)
 {
     TRY(standin_ready());
-    if (shHandleType != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
-        return CUDA_ERROR_INVALID_VALUE;
-    *handle = (uintptr_t)adopt(fcntl((int)(uintptr_t)osHandle, F_DUPFD_CLOEXEC, 0), false);
+    *handle = 0;
+    if (shHandleType == FABRIC) {
+        ipc_handle fields;
+        if (!standin_setting("STANDIN_CUDA_IMEX", 1))
+            return CUDA_ERROR_NOT_PERMITTED;
+        *handle = (uintptr_t)open_described(memcpy(&fields, osHandle, sizeof(fields)));
+    } else if (shHandleType == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) {
+        *handle = (uintptr_t)adopt(fcntl((int)(uintptr_t)osHandle, F_DUPFD_CLOEXEC, 0), 0);
+    }
     return *handle ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 

@@ -6,6 +6,8 @@
  *
  *     STANDIN_CUDA_PEERS=0      the two GPUs cannot reach each other
  *     STANDIN_CUDA_DELAY=500    each kernel and copy starts this many microseconds late
+ *     STANDIN_CUDA_PIN_DELAY=9  pinning takes this many microseconds for each MiB
+ *     STANDIN_CUDA_IMEX=0       this process has no IMEX channel, and so imports no fabric handle
  */
 #ifndef TESTS_GPU_STANDIN_H
 #define TESTS_GPU_STANDIN_H
@@ -23,6 +25,7 @@ void *standin_bar_bytes(uint64_t address, size_t length, unsigned long long mome
 #pragma GCC visibility push(hidden)
 
 #define GPUS 2
+#define FABRIC ((CUmemAllocationHandleType)8) /* cuda.h has it from CUDA 12.3 on */
 #define MULTIPROCESSORS 16
 #define GRANULE ((size_t)2 << 20)
 
@@ -54,8 +57,12 @@ bool standin_linked(int gpu, int other);
  */
 CUresult standin_unsafe(void);
 
-/* Waits for all streams of the current context, as the driver does before it unmaps memory. */
+/* Waits for all streams of the current context, as the driver does before it unmaps memory or loads
+ * a module. Meanwhile other threads wait in standin_await_driver. */
 CUresult standin_await_idle(void);
+
+/* For calls that queue work, or that make or share an allocation. */
+void standin_await_driver(void);
 
 /* Moves bytes as `context`'s GPU would. The copy engine also takes host memory that is not pinned.
  */

@@ -40,6 +40,7 @@ struct CUevent_st {
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;
 static CUstream streams;
 static atomic_int captures;
 static atomic_bool capture_broken;
@@ -147,6 +148,7 @@ static CUresult enqueue(CUstream stream, const work *item)
     TRY(standin_current(&context));
     if (context != stream->context)
         return CUDA_ERROR_INVALID_HANDLE;
+    standin_await_driver();
     pthread_mutex_lock(&lock);
     if (!stream->capturing) {
         work *copy = memcpy(standin_allocate(sizeof(*item)), item, sizeof(*item));
@@ -229,14 +231,7 @@ CUresult cuStreamQuery(CUstream hStream)
     return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
 }
 
-CUresult cuCtxSynchronize(void)
-{
-    if (captures > 0)
-        capture_broken = true; /* in any mode */
-    return standin_await_idle();
-}
-
-CUresult standin_await_idle(void)
+static CUresult drain_context(void)
 {
     CUcontext context = NULL;
     TRY(standin_current(&context));
@@ -246,6 +241,27 @@ CUresult standin_await_idle(void)
             drain(stream);
     pthread_mutex_unlock(&lock);
     return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize(void)
+{
+    if (captures > 0)
+        capture_broken = true; /* in any mode */
+    return drain_context();
+}
+
+CUresult standin_await_idle(void)
+{
+    pthread_mutex_lock(&driver_lock);
+    CUresult result = drain_context();
+    pthread_mutex_unlock(&driver_lock);
+    return result;
+}
+
+void standin_await_driver(void)
+{
+    pthread_mutex_lock(&driver_lock);
+    pthread_mutex_unlock(&driver_lock);
 }
 
 CUresult cuEventCreate(CUevent *phEvent, unsigned Flags)

@@ -1,0 +1,141 @@
+/* GPU memory as inference engines allocate it: unmapped while they sleep, or with fabric handles.
+ */
+#include "gpu/couple.h"
+
+static far_status fall_asleep(void *address)
+{
+    gpu_sleep(*(void **)address);
+    return FAR_OK;
+}
+
+static far_status wake_up(void *address)
+{
+    gpu_wake(*(void **)address);
+    return FAR_OK;
+}
+
+static void put_to_sleep(buffer *memory)
+{
+    check_ok(process_call(memory->owner->home, fall_asleep, &memory->place.address, 8));
+}
+
+static void wake(buffer *memory)
+{
+    check_ok(process_call(memory->owner->home, wake_up, &memory->place.address, 8));
+    buffer_fill(memory);
+}
+
+static void verify_all(couple two)
+{
+    for (far_operation operation = FAR_READ; operation <= FAR_WRITE; operation++) {
+        check(!plan_verify(scattered(two, operation, 3, 100), NULL).fallback);
+        check(!plan_verify(scattered(two, operation, 2000, 64 * FAR_KIB), NULL).fallback);
+    }
+}
+
+/* No time passes between the wake-up and the transfer, in which the owner could notice by itself.
+ */
+static void a_transfer_after_a_wake_up_moves_the_new_bytes(void)
+{
+    couple two = join(start(NULL, "here", NULL), &chain_medium, start_apart("there", NULL),
+                      &chain_medium, 3 * FAR_MIB);
+    verify_all(two);
+    for (int round = 0; round < 8; round++) {
+        far_operation operation = round % 2 ? FAR_WRITE : FAR_READ;
+        plan *moves = scattered(two, operation, round < 4 ? 3 : 2000, 1000);
+        put_to_sleep(plan_source(moves));
+        wake(plan_source(moves));
+        verify(moves, false);
+    }
+}
+
+static void check_sleeper(couple two, buffer *sleeper, bool used)
+{
+    if (used)
+        verify_all(two);
+    put_to_sleep(sleeper);
+    for (int round = 0; round < 4; round++) {
+        plan *moves = scattered(two, round % 2 ? FAR_WRITE : FAR_READ, round < 2 ? 3 : 2000, 1000);
+        outcome ended = plan_run(moves, NULL);
+        check_status(ended.status, FAR_ERR_STALE);
+        check_that(strstr(ended.message, "not mapped"), "it says: %s", ended.message);
+    }
+    wake(sleeper);
+    buffer_fill(sleeper == two.local ? two.remote : two.local);
+    verify_all(two);
+}
+
+static void check_sleepers(node *here, node *there)
+{
+    static const medium *const others[] = {&gpu_medium, &host_medium, &pinned_medium};
+    for (size_t i = 0; i < FAR_COUNT(others); i++) {
+        couple two = join(here, others[i], there, &chain_medium, 3 * FAR_MIB);
+        check_sleeper(two, two.remote, i != 1);
+        two = join(here, &chain_medium, there, others[i], 3 * FAR_MIB);
+        check_sleeper(two, two.local, i != 1);
+    }
+}
+
+static void a_transfer_during_the_sleep_fails_and_harms_nobody(void)
+{
+    node *here = start(NULL, "here", NULL);
+    check_sleepers(here, start_apart("there", NULL));
+    check_sleepers(here, here);
+}
+
+static void sleeping_gives_the_memory_back(void)
+{
+    for (far_operation operation = FAR_READ; operation <= FAR_WRITE; operation++) {
+        node *importer = start_apart("importer", NULL);
+        node *exporter = start_apart("exporter", NULL);
+        couple two = operation == FAR_READ
+                         ? join(importer, &gpu_medium, exporter, &chain_medium, LARGE)
+                         : join(exporter, &chain_medium, importer, &gpu_medium, LARGE);
+        plan *moves = scattered(two, operation, 10, 1000);
+        verify(moves, false);
+        size_t awake = free_bytes(importer);
+        put_to_sleep(plan_source(moves));
+        check_soon(free_bytes(importer) > awake + LARGE / 2);
+        wake(plan_source(moves));
+        verify(moves, false);
+        test_clean_up();
+    }
+}
+
+static void need_fabric(void)
+{
+    if (!gpu_has_fabric())
+        skip_because("the driver makes no memory with fabric handles here");
+}
+
+static void fabric_memory_is_read_in_place(void)
+{
+    need_fabric();
+    couple two = join(start(NULL, "here", NULL), &fabric_medium, start_apart("there", NULL),
+                      &fabric_medium, 21 * FAR_MIB);
+    verify_both_ways(two, false);
+    check_sleeper(two, two.remote, false);
+}
+
+static void fabric_memory_is_relayed_without_an_imex_channel(void)
+{
+    need_standin("take a process's IMEX channel away");
+    node *here = start_apart("here", NULL);
+    test_setenv("STANDIN_CUDA_IMEX", "0");
+    couple two =
+        join(here, &fabric_medium, start_apart("there", NULL), &fabric_medium, 3 * FAR_MIB);
+    verify_way(two, FAR_READ, false);
+    verify_way(two, FAR_WRITE, true);
+}
+
+int main(int argc, char **argv)
+{
+    static const test_case cases[] = {
+        TEST(a_transfer_after_a_wake_up_moves_the_new_bytes),
+        TEST(a_transfer_during_the_sleep_fails_and_harms_nobody),
+        TEST(sleeping_gives_the_memory_back),
+        TEST(fabric_memory_is_read_in_place),
+        TEST(fabric_memory_is_relayed_without_an_imex_channel),
+    };
+    return test_main(argc, argv, cases, FAR_COUNT(cases));
+}

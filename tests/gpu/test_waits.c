@@ -1,0 +1,107 @@
+/* What must not wait for a GPU or its driver: posts, waits, registering, and an agent's loops. */
+#include "gpu/couple.h"
+
+static far_status look_for_pin(void *address)
+{
+    return gpu_is_pinned(*(void **)address) ? FAR_OK : FAR_PENDING;
+}
+
+static bool is_pinned(buffer *memory)
+{
+    return process_call(memory->owner->home, look_for_pin, &memory->place.address, 8) == FAR_OK;
+}
+
+/* The pin takes 2.4 s, and the transfers are over before it is. */
+static void no_transfer_waits_for_a_pin(void)
+{
+    need_standin("pin slowly");
+    test_setenv("STANDIN_CUDA_PIN_DELAY", "25000");
+    for (int ordinary = 0; ordinary < 2; ordinary++) {
+        node *alone = start_apart("alone", ordinary ? "gpu_pinning=on" : NULL);
+        buffer *host = buffer_create(alone, ordinary ? &host_medium : &mapped_medium, 96 * FAR_MIB);
+        buffer *gpu = buffer_create(alone, &gpu_medium, 3 * FAR_MIB);
+        buffer_open(host, 0);
+        buffer_open(gpu, 0);
+        plan *large = plan_create(FAR_WRITE, host, NULL, gpu, 1);
+        plan *small = plan_create(FAR_WRITE, host, NULL, gpu, 1);
+        plan_add(large, 5, 0, 2 * FAR_MIB);
+        plan_add(small, 7, 2 * FAR_MIB, 100);
+        check_ok(plan_run(large, NULL).status);
+        check_ok(plan_run(small, NULL).status);
+        check(!is_pinned(host));
+        plan_apply(large);
+        plan_apply(small);
+        buffer_check(gpu);
+        check_soon(is_pinned(host));
+    }
+}
+
+/* Has this process's driver hold up every launch until the case ends or the stall is lifted: it is
+ * asked to unmap a peer's memory while a stream stands still. */
+static gpu_stall *jam_driver(node *here)
+{
+    need_streams();
+    couple two = join(here, &gpu_medium, start_apart("lender", NULL), &gpu_medium, 3 * FAR_MIB);
+    verify_way(two, FAR_READ, false);
+    char *spare = far_pointer(two.local->place.address);
+    gpu_stall *stall = gpu_stall_begin(spare, spare + FAR_MIB, FAR_MIB);
+    test_defer(end_stall, stall);
+    buffer_close(two.remote);
+    return stall;
+}
+
+/* Connecting takes the owner's loop. */
+static void check_loop_is_free(node *owner, const char *options)
+{
+    test_sleep(100 * FAR_MILLISECOND); /* for the request that would hold it up */
+    node *visitor = node_start(process_start(NULL), "visitor", options);
+    couple hosts = join(visitor, &host_medium, owner, &host_medium, FAR_MIB);
+    plan_verify(scattered(hosts, FAR_READ, 3, 100),
+                &(far_transfer_options){.timeout = PATIENCE / 4});
+}
+
+typedef struct request {
+    const char *options;
+    const medium *local;
+    far_operation operation;
+    bool first; /* the owner has yet to export its memory */
+} request;
+
+static void the_loop_does_not_wait_for_the_driver(void)
+{
+    const request *asked = test_data();
+    node *owner = start(NULL, "owner", asked->options);
+    couple two =
+        join(start_apart("caller", asked->options), asked->local, owner, &gpu_medium, FAR_MIB);
+    plan *moves = scattered(two, asked->operation, 3, 100);
+    if (!asked->first)
+        plan_verify(moves, NULL);
+    buffer_fill(plan_source(moves));
+    gpu_stall *stall = jam_driver(owner);
+    job *moving = job_start(moves, NULL);
+    check_loop_is_free(owner, asked->options);
+    gpu_stall_lift(stall);
+    check_ok(job_wait(moving, PATIENCE));
+    plan_apply(moves);
+    buffer_check(plan_destination(moves));
+}
+
+#define LOOP_CASE(title, ...)                                                                      \
+    {                                                                                              \
+        "the_loop_does_not_wait_for_" title, the_loop_does_not_wait_for_the_driver,                \
+            &(const request)                                                                       \
+        {                                                                                          \
+            __VA_ARGS__                                                                            \
+        }                                                                                          \
+    }
+
+int main(int argc, char **argv)
+{
+    const test_case cases[] = {
+        TEST(no_transfer_waits_for_a_pin),
+        LOOP_CASE("an_export", NULL, &gpu_medium, FAR_READ, true),
+        LOOP_CASE("a_launch", NULL, &gpu_medium, FAR_WRITE, false),
+        LOOP_CASE("a_relay", NULL, &host_medium, FAR_WRITE, false),
+    };
+    return test_main(argc, argv, cases, FAR_COUNT(cases));
+}
