@@ -268,5 +268,7 @@ void far_local_link_close(void *context)
     far_unlock(&link->end.lock);
     if (dialled)
         far_loop_call(link->end.local->loop, close_on_loop, link);
+    else
+        far_cuda_drain(&link->end); /* a copy thread may be on its way out of the last GPU copy */
     free(link);
 }
