@@ -11,6 +11,28 @@
 #include <stdio.h>
 #include <string.h>
 
+/* One build serves every Python from 3.11 on, whichever one's headers it had. But those of 3.12 and
+ * 3.13 return these objects without a reference, which 3.11 needs. */
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
+#undef Py_RETURN_NOTIMPLEMENTED
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+#define Py_RETURN_TRUE return Py_NewRef(Py_True)
+#define Py_RETURN_FALSE return Py_NewRef(Py_False)
+#define Py_RETURN_NOTIMPLEMENTED return Py_NewRef(Py_NotImplemented)
+
+/* And from 3.13 on the headers ignore PY_SSIZE_T_CLEAN, without which 3.11 and 3.12 refuse a format
+ * that has a '#'. The stable ABI keeps the functions that it chose. */
+#if defined(Py_LIMITED_API) && PY_VERSION_HEX >= 0x030D0000
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+PyAPI_FUNC(PyObject *) _Py_BuildValue_SizeT(const char *format, ...);
+PyAPI_FUNC(PyObject *) _Py_VaBuildValue_SizeT(const char *format, va_list values);
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+#define Py_BuildValue _Py_BuildValue_SizeT
+#define Py_VaBuildValue _Py_VaBuildValue_SizeT
+#endif
+
 /* The parameters of a METH_FASTCALL | METH_KEYWORDS function, and how they are passed on. */
 #define PARAMETERS PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames
 #define ARGUMENTS args, nargs, kwnames

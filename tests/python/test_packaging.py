@@ -49,6 +49,53 @@ def test_a_wheel(pip):
     assert b"libcuda.so" in library or not shutil.which("nvcc")
 
 
+OLDEST = """
+import os, sys, farcopy
+
+def work():
+    with farcopy.Agent() as agent:
+        group = agent.create_group(0, 1, lambda own: [own])
+        for _ in range(200):
+            farcopy.redirect_log(None), farcopy.flush_cache(), farcopy._native._sweep_dropped()
+            agent.notify(None, b"text")
+            assert agent.queue().wait()[0].message == b"text"
+            with group.create_window(bytearray(1 << 20)) as window:
+                with window.put(bytes(1 << 20), 0, request=True) as request:
+                    request.test()
+
+def counts():
+    return [sys.getrefcount(each) for each in (None, True, False)]
+
+work()
+before = counts()
+work()
+assert all(abs(now - then) < 50 for now, then in zip(counts(), before)), (before, counts())
+"""
+
+
+def conda_python(folder, version):
+    packages = [f"python{version}", "pip"]
+    create = ["micromamba", "create", "--yes", "--quiet", "--prefix", Path(folder).resolve()]
+    run_program(*create, "--channel", "conda-forge", *packages, timeout=400)
+    return f"{folder}/bin/python"
+
+
+# The headers of 3.12 have one fault that shows on 3.11, and those of later versions have another.
+@pytest.mark.parametrize("builder", ["=3.12", ">3.12"])
+@pytest.mark.skipif(not shutil.which("micromamba"), reason="micromamba installs the other Pythons")
+def test_a_wheel_from_a_newer_python_runs_on_the_oldest(pip, builder):
+    newer, oldest = conda_python("newer", builder), conda_python("oldest", "=3.11")
+    no_gpu = "--config-settings=cmake.define.FARCOPY_CUDA=OFF"
+    run_program(newer, "-m", "pip", "wheel", no_gpu, "--wheel-dir", "dist", ROOT, timeout=600)
+    (wheel,) = Path("dist").iterdir()
+    assert "-cp311-abi3-" in wheel.name
+    for python in (oldest, newer):
+        run_program(python, "-m", "pip", "install", "--no-index", wheel)
+        run_program(python, "-X", "dev", "-c", OLDEST)
+        Path("program.py").write_text(guide_programs(gpu=False)[0])
+        assert run_program(python, "program.py") == "b'thanks'\n"
+
+
 def test_a_git_url_without_a_cuda_toolkit(pip, monkeypatch):
     if not (ROOT / ".git").exists():
         pytest.skip("the sources are not a git checkout")
