@@ -109,10 +109,9 @@ def prefill(arguments: argparse.Namespace, decoder: Connection) -> None:
         past = DynamicCache()
         first_token = next_token(model, prompt, past)
         cache.store(past, pages)
-        if cache.pool.is_cuda:
-            torch.cuda.synchronize()  # the decoder must not pull the pages before they are written
+        metadata = agent.metadata()  # on a GPU, this waits until the pages are written
         address = cache.region.address
-        decoder.send(Handoff(agent.metadata(), address, pages, prompt.shape[1], first_token))
+        decoder.send(Handoff(metadata, address, pages, prompt.shape[1], first_token))
 
         # farcopy's own threads serve the decoder. Its notification says that the pages are free.
         if not agent.queue().wait(timeout=600):
@@ -128,11 +127,8 @@ def pull(agent: farcopy.Agent, cache: PagedCache, handoff: Handoff) -> Any:
     # For each request:
     pages = cache.take_pages(handoff.prompt_tokens)
     here, there = cache.blocks(pages), cache.blocks(handoff.pages)
-    stream = torch.cuda.current_stream() if cache.pool.is_cuda else None
     began = time.perf_counter()
-    transfer = agent.make_transfer(
-        farcopy.READ, ours, here, theirs, there, notification=b"pulled", stream=stream
-    )
+    transfer = agent.make_transfer(farcopy.READ, ours, here, theirs, there, notification=b"pulled")
     transfer.post().wait()
     took = time.perf_counter() - began
 

@@ -5,7 +5,7 @@ Start with `Agent`. Names are those of the C API, and times are seconds.
 
 import atexit as _atexit
 
-from . import _native
+from . import _dropped
 from ._enums import Kind, Operation, Reduction, State, Status, Type
 from ._errors import (
     AuthError,
@@ -35,6 +35,7 @@ from ._errors import (
     UnsupportedError,
     VersionError,
 )
+from ._foreign import NO_STREAM
 from ._log import redirect_log
 from ._native import (
     MAX_BLOCKS,
@@ -83,7 +84,7 @@ from ._records import (
 READ = Operation.READ
 WRITE = Operation.WRITE
 
-_atexit.register(_native._close_agents)
+_atexit.register(_dropped.at_exit)
 
 __version__ = version()
 __all__ = [
@@ -92,6 +93,7 @@ __all__ = [
     "MAX_NOTIFICATION",
     "MAX_RANKS",
     "MAX_REGIONS",
+    "NO_STREAM",
     "READ",
     "WRITE",
     "Agent",

@@ -59,6 +59,9 @@ _Blocks: TypeAlias = _Array | Iterable[_Block] | Region | RegionInfo
 and of contiguous arrays that each stand for their own memory. `file` is ignored for memory."""
 _Indices: TypeAlias = _Array | Iterable[int] | None
 _OptionValue: TypeAlias = str | float | bool | PathLike[str] | Sequence[str] | None
+_Stream: TypeAlias = object
+"""The CUDA stream whose queued work comes first, as an object or a handle. None is this thread's
+current one on each GPU that the memory lies on, and NO_STREAM is none."""
 _Event = TypeVar("_Event", Notification, Completion)
 
 class _TransferOptions(TypedDict, total=False):
@@ -72,8 +75,8 @@ class _TransferOptions(TypedDict, total=False):
     """Gets a Completion whenever the transfer ends, and keeps it alive until then."""
     tag: object
     """Comes back in that Completion."""
-    stream: object
-    """Start once the work now queued on this CUDA stream is done: a handle or a stream object."""
+    stream: _Stream
+    """Each run starts once the work that is queued there at its post is done."""
     paths: str | None
     """Narrows the agent's paths, such as "cma,ring"."""
     fallback: bool
@@ -114,7 +117,8 @@ def _exchange(
     wait: bool = False,
 ) -> bytes: ...
 def _redirect_log(descriptor: int, /) -> None: ...
-def _close_agents() -> None: ...
+def _sweep_dropped() -> int: ...
+def _close_agents(wait: bool, /) -> None: ...
 
 @final
 class Memory:
@@ -139,12 +143,22 @@ class _Handle:
 
 @final
 class Agent(_Handle):
-    """Owns regions, peers and threads. It lives as long as it, or a handle from it, is in use."""
+    """Owns regions, peers and threads. It lives as long as it, or a handle from it, is in use.
+
+    The normal end of a `with` block waits for all of its transfers and window operations.
+    """
 
     def __new__(cls, name: str | None = None, **options: _OptionValue) -> Self: ...
     @property
     def name(self) -> str: ...
+    @property
+    def follows_streams(self) -> bool:
+        """False makes NO_STREAM the default for what is made or called from then on."""
+    @follows_streams.setter
+    def follows_streams(self, value: bool) -> None: ...
     def close(self) -> None:
+        """Waits for the transfers that were dropped, and then does what `release` does."""
+    def release(self) -> None:
         """Cancels its transfers, removes its peers, deregisters its regions and stops."""
     def describe(self) -> AgentInfo: ...
     def paths(self) -> list[PathInfo]:
@@ -161,6 +175,7 @@ class Agent(_Handle):
         remote_write: bool = True,
         read_only: bool = False,
         owner: object = None,
+        stream: _Stream = None,
     ) -> Region:
         """Registers a contiguous array, or `length` bytes at an address.
 
@@ -175,8 +190,11 @@ class Agent(_Handle):
         remote_write: bool = True,
         read_only: bool = False,
         owner: object = None,
+        stream: _Stream = None,
     ) -> list[Region]:
-        """Registers each block as a region, or none. Of the memory, only `owner` is kept alive."""
+        """Registers each block as a region, or none. It keeps those that are arrays alive."""
+    def deregister(self, regions: Iterable[Region]) -> None:
+        """Deregisters each of them, and lets go of the GIL only once."""
     def register_file(
         self,
         file: int | _HasFileno,
@@ -206,7 +224,7 @@ class Agent(_Handle):
         mode: int | None = None,
     ) -> Region:
         """The same by path. Nothing is truncated. A new file's `mode` is 0o600 unless given."""
-    def metadata(self, regions: Iterable[Region] | None = None) -> bytes:
+    def metadata(self, regions: Iterable[Region] | None = None, *, stream: _Stream = None) -> bytes:
         """A blob that lets its holder reach these regions, or all. It is a credential."""
     def add_peer(self, metadata: Buffer) -> Peer:
         """Loads a blob. Further blobs of that agent add regions and give the same Peer."""
@@ -257,10 +275,17 @@ class Agent(_Handle):
     ) -> None:
         """Copies the local blocks to the remote ones, and waits."""
     def notify(
-        self, peer: Peer | None, message: Buffer | str, *, timeout: float | None = None
+        self,
+        peer: Peer | None,
+        message: Buffer | str,
+        *,
+        timeout: float | None = None,
+        stream: _Stream = None,
     ) -> None:
         """Sends a notification alone, and waits until the peer has it."""
-    def post_notification(self, peer: Peer | None, message: Buffer | str) -> None:
+    def post_notification(
+        self, peer: Peer | None, message: Buffer | str, *, stream: _Stream = None
+    ) -> None:
         """Sends a notification in the background. It arrives once, and in order."""
     def flush_notifications(self, peer: Peer | None, timeout: float | None = None) -> bool:
         """Waits until the peer has all that was posted to it. False if the time ran out."""
@@ -363,7 +388,10 @@ class List(_Handle):
 
 @final
 class Transfer(_Handle):
-    """Dropping the last reference releases it, which cancels it if it runs."""
+    """Once posted it runs to its end, even if it is dropped. A failure that nobody saw is logged.
+
+    The normal end of a `with` block waits, and raises such a failure. An exception cancels it.
+    """
 
     @property
     def queue(self) -> Queue[Completion] | None: ...
@@ -435,7 +463,10 @@ class Group(_Handle):
 
 @final
 class Request(_Handle):
-    """A put or a get that has begun. It goes on when this is dropped, and a flush covers it."""
+    """A put or a get that has begun. It goes on when this is dropped, and a flush covers it.
+
+    The normal end of a `with` block waits for it.
+    """
 
     def test(self) -> bool:
         """True once it is complete at both ends, and False until then. Raises if it failed."""
@@ -447,7 +478,7 @@ class Request(_Handle):
 class Window(_Handle):
     """Memory that a group exposes. Offsets are bytes.
 
-    A `with` block ends in `close`. An exception, or dropping it, calls `release`.
+    A `with` block ends in `close`. An exception calls `release`, and dropping it flushes first.
     """
 
     @property
@@ -458,21 +489,45 @@ class Window(_Handle):
     def describe(self, rank: int) -> WindowInfo: ...
     @overload
     def put(
-        self, origin: _Array, rank: int, offset: int = 0, *, request: Literal[False] = False
+        self,
+        origin: _Array,
+        rank: int,
+        offset: int = 0,
+        *,
+        request: Literal[False] = False,
+        stream: _Stream = None,
     ) -> None:
         """Begins to copy to a rank. `origin` is kept alive until a flush or the request's end."""
     @overload
     def put(
-        self, origin: _Array, rank: int, offset: int = 0, *, request: Literal[True]
+        self,
+        origin: _Array,
+        rank: int,
+        offset: int = 0,
+        *,
+        request: Literal[True],
+        stream: _Stream = None,
     ) -> Request: ...
     @overload
     def get(
-        self, origin: _Array, rank: int, offset: int = 0, *, request: Literal[False] = False
+        self,
+        origin: _Array,
+        rank: int,
+        offset: int = 0,
+        *,
+        request: Literal[False] = False,
+        stream: _Stream = None,
     ) -> None:
         """Begins to copy from a rank. `origin` is kept alive until a flush or the request's end."""
     @overload
     def get(
-        self, origin: _Array, rank: int, offset: int = 0, *, request: Literal[True]
+        self,
+        origin: _Array,
+        rank: int,
+        offset: int = 0,
+        *,
+        request: Literal[True],
+        stream: _Stream = None,
     ) -> Request: ...
     def accumulate(
         self, operands: _Array, rank: int, offset: int = 0, reduction: Reduction = ...
@@ -485,26 +540,31 @@ class Window(_Handle):
         offset: int = 0,
         reduction: Reduction = ...,
         *,
-        type: Type = ...,
+        type: Type | None = None,
     ) -> Any:
-        """Returns what the target held before. The defaults are SUM and INT64."""
-    def swap(self, value: float, rank: int, offset: int = 0, *, type: Type = ...) -> Any: ...
+        """Returns what the target held before. The default reduction is SUM.
+
+        The default type is that of the target's array, or INT64 where that is raw bytes.
+        """
+    def swap(
+        self, value: float, rank: int, offset: int = 0, *, type: Type | None = None
+    ) -> Any: ...
     def compare_and_swap(
-        self, expected: float, value: float, rank: int, offset: int = 0, *, type: Type = ...
+        self, expected: float, value: float, rank: int, offset: int = 0, *, type: Type | None = None
     ) -> Any:
         """Returns what the target held. If that has the bits of `expected`, it is replaced."""
     def flush(self, rank: int | None = None) -> None:
         """Waits until every thread's operations towards one rank, or all, are complete there."""
     def flush_local(self, rank: int | None = None) -> None:
         """The same until origins may be reused, and gets have their bytes."""
-    def fence(self) -> None:
+    def fence(self, *, stream: _Stream = None) -> None:
         """Collective. Completes the operations that any rank began before its call."""
     def lock(self, rank: int, *, shared: bool = False) -> None:
         """Waits for the lock on one rank's part. It excludes other locks, and bars no operation."""
-    def unlock(self, rank: int) -> None:
+    def unlock(self, rank: int, *, stream: _Stream = None) -> None:
         """Flushes that rank, and gives up the lock."""
     def locked(self, rank: int, *, shared: bool = False) -> AbstractContextManager[None]: ...
-    def attach(self, memory: _Array) -> int:
+    def attach(self, memory: _Array, *, stream: _Stream = None) -> int:
         """Exposes an array in a dynamic window, keeps it alive, and returns its address."""
     def detach(self, address: int) -> None: ...
     def close(self) -> None:

@@ -45,7 +45,11 @@ class OptionInfo(NamedTuple):
 
 
 class RegionInfo(NamedTuple):
-    """A region of this agent or of a peer. It can stand for its whole range as a block."""
+    """A region of this agent or of a peer.
+
+    As a block it stands for that very region, and is stale once the region is deregistered.
+    `incarnation` is its agent's.
+    """
 
     address: int
     length: int
@@ -57,6 +61,7 @@ class RegionInfo(NamedTuple):
     remote_read: bool
     remote_write: bool
     read_only: bool
+    incarnation: int = 0
 
 
 class PeerInfo(NamedTuple):

@@ -4,10 +4,11 @@
 
 typedef struct request_handle {
     handle base;
-    PyObject *window; /* dropping it would cancel the operation */
+    PyObject *window; /* dropping it would wait for the operation */
     /* Null, or the origin's hold and the set of the window's `origins` that it was put in. */
     PyObject *hold;
     PyObject *holds;
+    bool seen; /* the program has learnt how it ended */
 } request_handle;
 
 /* Returns the set that it is now in. Runs no Python code once it has looked at the window. */
@@ -78,9 +79,20 @@ static bool begin(window_handle *window, const operation *asked)
     return holds != NULL;
 }
 
+/* Bytes may be put anywhere. An operation on this rank's own part touches that memory too. */
+static bool prepare(window_handle *window, const operation *asked, PyObject *stream)
+{
+    item_type type = asked->origin->layout.type;
+    gpu_use use = asked->origin->use;
+    if (asked->rank == window->rank)
+        gpu_use_add(&use, window->use);
+    return (type == RAW_BYTES || window_check_type(window, asked->rank, type)) &&
+           streams_follow(window->base.agent, stream, use);
+}
+
 static PyObject *move(PyObject *window, signature *wanted, bool put, PARAMETERS)
 {
-    PyObject *given[4] = {0};
+    PyObject *given[5] = {0};
     operation asked = {.put = put};
     uint32_t with_request = 0;
     if (!parse(wanted, ARGUMENTS, given) || !rank_in(given[1], "rank", &asked.rank) ||
@@ -96,7 +108,8 @@ static PyObject *move(PyObject *window, signature *wanted, bool put, PARAMETERS)
         asked.request->window = Py_NewRef(window);
     }
     asked.hold = hold_new(given[0], !put, &asked.origin);
-    if (!asked.hold || !begin((window_handle *)window, &asked))
+    if (!asked.hold || !prepare((window_handle *)window, &asked, given[4]) ||
+        !begin((window_handle *)window, &asked))
         Py_CLEAR(result);
     Py_XDECREF(asked.hold);
     return result;
@@ -104,13 +117,15 @@ static PyObject *move(PyObject *window, signature *wanted, bool put, PARAMETERS)
 
 PyObject *window_put(PyObject *self, PARAMETERS)
 {
-    static signature wanted = {"put", 2, 3, .names = {"origin", "rank", "offset", "request"}};
+    static signature wanted = {"put", 2, 3,
+                               .names = {"origin", "rank", "offset", "request", "stream"}};
     return move(self, &wanted, true, ARGUMENTS);
 }
 
 PyObject *window_get(PyObject *self, PARAMETERS)
 {
-    static signature wanted = {"get", 2, 3, .names = {"origin", "rank", "offset", "request"}};
+    static signature wanted = {"get", 2, 3,
+                               .names = {"origin", "rank", "offset", "request", "stream"}};
     return move(self, &wanted, false, ARGUMENTS);
 }
 
@@ -133,6 +148,7 @@ static PyObject *wait_up_to(PyObject *object, uint64_t timeout)
         return NULL;
     if (status == FAR_PENDING)
         Py_RETURN_FALSE;
+    self->seen = true;
     PyObject *result = status == FAR_OK ? Py_NewRef(Py_True) : raise_status(status);
     if (self->hold)
         (void)PySet_Discard(self->holds, self->hold); /* hashing a hold cannot fail */
@@ -159,6 +175,15 @@ static PyObject *await_end(PyObject *self)
 static far_status release(void *native)
 {
     return far_request_release(native);
+}
+
+static bool finish(handle *self)
+{
+    if (((request_handle *)self)->seen)
+        return true;
+    PyObject *done = wait_up_to((PyObject *)self, FAR_FOREVER);
+    Py_XDECREF(done);
+    return done != NULL;
 }
 
 static void let_go(handle *base)
@@ -193,6 +218,7 @@ handle_class request_class = {
             {0},
         },
     .free = release,
+    .finish = finish,
     .let_go = let_go,
     .traverse = traverse,
 };

@@ -1,8 +1,9 @@
 #include "agent.h"
 
 #include "arguments.h"
+#include "list.h"
 #include "queue.h"
-#include "transfer.h"
+#include "unfinished.h"
 #include "window.h"
 
 static far_chain agents = {&agents, &agents};
@@ -48,7 +49,9 @@ static bool start(agent_handle *self, const char *name, const far_agent_options 
     if (status != FAR_OK)
         return raise_status(status) != NULL;
     self->name = text_out(info.name);
-    far_chain_append(&agents, &self->link);
+    self->incarnation = info.incarnation;
+    self->timeout = info.options->timeout;
+    far_chain_append(&agents, &self->base.link);
     return self->name != NULL;
 }
 
@@ -57,7 +60,8 @@ static PyObject *create(PyTypeObject *Py_UNUSED(type), PyObject *arguments, PyOb
     agent_handle *self = (agent_handle *)handle_new(&agent_class, NULL);
     if (!self)
         return NULL;
-    far_chain_init(&self->link);
+    self->follows_streams = true;
+    far_chain_init(&self->unfinished);
     far_chain_init(&self->regions);
     far_chain_init(&self->peers);
 
@@ -83,6 +87,25 @@ static far_status destroy(void *native)
     return far_agent_destroy(native);
 }
 
+static bool finish(handle *self)
+{
+    return unfinished_await(self, false);
+}
+
+/* Its transfers keep it alive, so it has any only if it is in a cycle with them. */
+static void dropped(handle *self)
+{
+    (void)finish(self);
+}
+
+/* The program can see how the transfers that it holds have ended, and may be closing the agent to
+ * end a wait for one. */
+static PyObject *close_agent(PyObject *object, PyObject *Py_UNUSED(unused))
+{
+    handle *self = (handle *)object;
+    return none_if(handle_close_after(self, unfinished_await(self, true)));
+}
+
 static void retire_all(far_chain *members)
 {
     while (!far_chain_empty(members))
@@ -92,7 +115,6 @@ static void retire_all(far_chain *members)
 static void let_go(handle *base)
 {
     agent_handle *self = (agent_handle *)base;
-    far_chain_remove(&self->link);
     retire_all(&self->regions);
     retire_all(&self->peers);
 }
@@ -100,7 +122,6 @@ static void let_go(handle *base)
 static void forget(handle *base)
 {
     agent_handle *self = (agent_handle *)base;
-    far_chain_remove(&self->link);
     Py_CLEAR(self->name);
     if (self->ends)
         (void)far_queue_release(self->ends); /* fails only in a forked child */
@@ -116,15 +137,33 @@ static int traverse(PyObject *object, visitproc visit, void *arg)
     return 0;
 }
 
+/* All wait before any closes, since one may be another's peer. */
+static bool finish_all(void)
+{
+    PyObject *list = PyList_New(0);
+    FAR_CHAIN_EACH (link, &agents)
+        if (list)
+            append_or_drop(&list, Py_NewRef((PyObject *)FAR_CONTAINER(link, handle, link)));
+    bool finished = list != NULL;
+    for (Py_ssize_t i = 0; finished && i < PyList_Size(list); i++)
+        finished = finish((handle *)PyList_GetItem(list, i));
+    Py_XDECREF(list);
+    return finished;
+}
+
 /* Peers must not write into a process that is taking its objects apart. */
-PyObject *agents_close(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+PyObject *agents_close(PyObject *module, PyObject *wait)
 {
     values_note_exit();
+    if (wait == Py_True && !finish_all())
+        PyErr_WriteUnraisable(module);
     for (far_chain *link; (link = far_chain_pop(&agents));) {
-        PyObject *agent = Py_NewRef((PyObject *)FAR_CONTAINER(link, agent_handle, link));
-        if (!handle_close((handle *)agent))
-            PyErr_WriteUnraisable(agent);
-        Py_DECREF(agent);
+        handle *agent = FAR_CONTAINER(link, handle, link);
+        Py_INCREF((PyObject *)agent);
+        if (!handle_close(agent))
+            PyErr_WriteUnraisable((PyObject *)agent);
+        unfinished_report(agent);
+        Py_DECREF((PyObject *)agent);
     }
     Py_RETURN_NONE;
 }
@@ -234,16 +273,33 @@ static PyObject *get_name(PyObject *self, void *Py_UNUSED(unused))
     return Py_NewRef(((agent_handle *)self)->name);
 }
 
+static PyObject *get_follows(PyObject *self, void *Py_UNUSED(unused))
+{
+    return PyBool_FromLong(((agent_handle *)self)->follows_streams);
+}
+
+static int set_follows(PyObject *self, PyObject *value, void *Py_UNUSED(unused))
+{
+    if (!value || !PyBool_Check(value)) {
+        PyErr_SetString(PyExc_TypeError, "follows_streams must be True or False");
+        return -1;
+    }
+    ((agent_handle *)self)->follows_streams = value == Py_True;
+    return 0;
+}
+
 static PyObject *represent(PyObject *self)
 {
     return PyUnicode_FromFormat("<farcopy.Agent %R>", ((agent_handle *)self)->name);
 }
 
-#define REGION_KEYWORDS "kind=0, remote_read=True, remote_write=True, read_only=False, owner=None"
+#define REGION_KEYWORDS                                                                            \
+    "kind=0, remote_read=True, remote_write=True, read_only=False, owner=None, stream=None"
 #define FILE_KEYWORDS "offset=0, length=None, id=None, read_only=False"
 
 static PyMethodDef methods[] = {
-    PLAIN_METHOD("close", handle_close_method, "Stops the agent and frees its regions and peers."),
+    PLAIN_METHOD("close", close_agent, "Lets its dropped transfers end, and then stops it."),
+    PLAIN_METHOD("release", handle_close_method, "Cancels all of its work, and stops it."),
     PLAIN_METHOD("describe", describe, "Its options and counters."),
     PLAIN_METHOD("paths", paths, "Probes each path."),
     METHOD("revoke", revoke_sessions, "($self, name)", "Ends the sessions of agents of this name."),
@@ -251,13 +307,14 @@ static PyMethodDef methods[] = {
            "Registers a contiguous array, or `length` bytes at an address."),
     METHOD("register_blocks", agent_register_blocks, "($self, blocks, *, " REGION_KEYWORDS ")",
            "Registers each block as a region, or none."),
+    METHOD("deregister", agent_deregister, "($self, regions)", "Deregisters many regions at once."),
     METHOD("register_file", agent_register_file, "($self, file, *, " FILE_KEYWORDS ")",
            "Registers a range of an open file."),
     METHOD("open_file", agent_open_file,
            "($self, path, *, " FILE_KEYWORDS
            ", create=False, direct=False, sync=False, noatime=False, mode=None)",
            "Registers a range of a file by its path."),
-    METHOD("metadata", agent_metadata, "($self, regions=None)",
+    METHOD("metadata", agent_metadata, "($self, regions=None, *, stream=None)",
            "A blob that lets its holder reach this agent. It is a credential."),
     METHOD("add_peer", agent_add_peer, "($self, metadata)", "Loads another agent's blob."),
     METHOD("find_peer", agent_find_peer, "($self, name)", "The newest peer of this name."),
@@ -272,9 +329,9 @@ static PyMethodDef methods[] = {
            "Copies the remote blocks to the local ones, and waits."),
     METHOD("write", agent_write, "($self, local, peer, remote, **options)",
            "Copies the local blocks to the remote ones, and waits."),
-    METHOD("notify", agent_notify, "($self, peer, message, *, timeout=None)",
+    METHOD("notify", agent_notify, "($self, peer, message, *, timeout=None, stream=None)",
            "Sends a notification alone, and waits until the peer has it."),
-    METHOD("post_notification", agent_post_notification, "($self, peer, message)",
+    METHOD("post_notification", agent_post_notification, "($self, peer, message, *, stream=None)",
            "Sends a notification in the background. It arrives once, and in order."),
     METHOD("flush_notifications", agent_flush_notifications, "($self, peer, timeout=None)",
            "Waits until the peer has all that was posted to it. False if the time ran out."),
@@ -295,6 +352,8 @@ static PyMethodDef methods[] = {
 
 static PyGetSetDef properties[] = {
     {"name", get_name, NULL, "What peers call it.", NULL},
+    {"follows_streams", get_follows, set_follows,
+     "Whether its work follows the current CUDA streams where none is named.", NULL},
     {0},
 };
 
@@ -312,6 +371,8 @@ handle_class agent_class = {
             {0},
         },
     .free = destroy,
+    .finish = finish,
+    .dropped = dropped,
     .let_go = let_go,
     .forget = forget,
     .traverse = traverse,

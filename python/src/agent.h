@@ -6,26 +6,37 @@
 
 typedef struct agent_handle {
     handle base;
-    far_chain link; /* among all agents, for the interpreter's exit */
     far_chain regions;
     far_chain peers;
+    far_chain unfinished; /* see unfinished.h */
     PyObject *name;
+    uint64_t incarnation;
+    uint64_t timeout; /* FAR_FOREVER if it is off */
+    bool follows_streams;
+    gpu_use use; /* of all memory that it has ever opened to peers */
     /* Where the transfers that name no queue end, so that an event loop can await them. It lasts
      * as long as this object. An event's tag is the address of its transfer's object. */
     far_queue *ends;
 } agent_handle;
 
 extern handle_class agent_class;
-extern handle_class list_class;
 extern handle_class listener_class;
 
-PyObject *agents_close(PyObject *module, PyObject *unused);
+PyObject *agents_close(PyObject *module, PyObject *wait);
 PyObject *options_describe(PyObject *module, PyObject *unused);
+
+/* Of `peer`, or of the agent if that is null. */
+static inline uint64_t incarnation_of(const handle *agent, const handle *peer)
+{
+    return peer ? ((const member_handle *)peer)->member->incarnation
+                : ((const agent_handle *)agent)->incarnation;
+}
 
 /* region.c */
 PyObject *agent_register(PyObject *self, PARAMETERS);
 PyObject *agent_register_blocks(PyObject *self, PARAMETERS);
-PyObject *region_info_out(const far_region_info *info);
+PyObject *agent_deregister(PyObject *self, PARAMETERS);
+PyObject *region_info_out(const far_region_info *info, uint64_t incarnation);
 
 /* Ends the call that registered `native` for a new object, and hands the region to the agent. */
 bool region_finish(member_handle *region, library_call *registering, far_status status,
@@ -44,9 +55,6 @@ PyObject *agent_find_peer(PyObject *self, PARAMETERS);
 /* Gives the object for the peer that `find` names, which runs no Python code unless it fails. */
 typedef bool peer_finder(far_agent *agent, void *context, far_peer **peer);
 PyObject *peer_look_up(agent_handle *agent, peer_finder *find, void *context);
-
-/* list.c */
-PyObject *agent_create_list(PyObject *self, PARAMETERS);
 
 /* cache.c */
 PyObject *cache_describe(PyObject *module, PyObject *unused);

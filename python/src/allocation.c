@@ -86,6 +86,22 @@ PyObject *memory_alias(void *address, size_t length)
     return (PyObject *)self;
 }
 
+bool memory_make_private(PyObject *alias)
+{
+    const allocation *block = allocation_of(alias);
+    size_t length = block->length;
+    if (!length)
+        return true;
+    void *copy = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (copy == MAP_FAILED)
+        return false;
+    memcpy(copy, block->address, length);
+    if (mremap(copy, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, block->address) != MAP_FAILED)
+        return true;
+    (void)munmap(copy, length); /* cannot fail for a whole mapping */
+    return false;
+}
+
 PyObject *memory_allocate(PyObject *Py_UNUSED(module), PARAMETERS)
 {
     static signature wanted = {"allocate", 1, 1, .names = {"length"}};

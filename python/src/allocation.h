@@ -12,6 +12,9 @@ PyObject *memory_block_of(PyObject *module, PyObject *object);
  * stay safe to touch after the library has unmapped its own. */
 PyObject *memory_alias(void *address, size_t length);
 
+/* Puts a private copy in the place of such a mapping. It sets no exception. */
+bool memory_make_private(PyObject *alias);
+
 /* Frees allocations that lost their last reference while a region, registered by its address, still
  * lay inside them. Cannot fail. */
 void memory_free_abandoned(void);

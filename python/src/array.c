@@ -2,7 +2,6 @@
 
 /* The layouts and numbers that the DLPack standard fixes, as of its version 1. */
 enum { DL_CPU = 1, DL_CUDA = 2, DL_CUDA_HOST = 3, DL_CUDA_MANAGED = 13 };
-enum { DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2 };
 enum { DL_READ_ONLY = 1 << 0, DL_COPIED = 1 << 1, DL_PADDED = 1 << 2 };
 
 struct dl_tensor {
@@ -39,13 +38,37 @@ bool is_array(PyObject *object)
     return PyObject_CheckBuffer(object) || has_dlpack(object);
 }
 
+/* Dimensions are given from the last to the first. */
+static void note_extent(layout *self, int dimension, int64_t extent)
+{
+    int64_t *last = &self->shape[MOST_DIMENSIONS - 1];
+    if (dimension < MOST_DIMENSIONS - 1)
+        self->shape[dimension] = extent;
+    else if (dimension == self->dimensions - 1)
+        *last = extent;
+    else
+        *last = (int64_t)((uint64_t)*last * (uint64_t)extent);
+}
+
+/* What the type of the items says of them as numbers. */
+static void note_type(array *self, item_type type, int dimensions)
+{
+    size_t bits = self->item_bytes * 8;
+    self->layout.known = true;
+    self->layout.type = type;
+    self->layout.dimensions = dimensions;
+    self->is_signed = type == item_type_of(CODE_INT, bits);
+    self->integers = (self->is_signed || type == item_type_of(CODE_UINT, bits)) &&
+                     (bits == 8 || bits == 16 || bits == 32 || bits == 64);
+}
+
 static bool measure_tensor(array *self, const struct dl_tensor *tensor, uint64_t flags)
 {
     uint64_t bits = (uint64_t)tensor->bits * tensor->lanes;
     if (flags & DL_PADDED)
         bits = far_round_up(bits, 8);
     self->item_bytes = bits / 8;
-    self->dimensions = tensor->dimensions;
+    note_type(self, item_type_of(tensor->type, tensor->bits), tensor->dimensions);
     self->contiguous = true;
 
     uint64_t items = 1;
@@ -53,10 +76,9 @@ static bool measure_tensor(array *self, const struct dl_tensor *tensor, uint64_t
         uint64_t stride = tensor->strides ? (uint64_t)tensor->strides[i] : items;
         if (tensor->shape[i] != 1 && stride != items)
             self->contiguous = false;
-        if (i < 2) {
-            self->shape[i] = tensor->shape[i];
+        note_extent(&self->layout, i, tensor->shape[i]);
+        if (i < 2)
             self->strides[i] = (int64_t)(stride * self->item_bytes);
-        }
         if (tensor->shape[i] < 0 || __builtin_mul_overflow(items, tensor->shape[i], &items))
             return REFUSE(FAR_ERR_RANGE, "the tensor's shape is negative or overflows");
     }
@@ -68,10 +90,26 @@ static bool measure_tensor(array *self, const struct dl_tensor *tensor, uint64_t
 }
 
 /* The capsule is never marked as used, so dropping it calls the producer's deleter. */
+static bool take_capsule(array *self, PyObject *object)
+{
+    PyObject *capsule;
+    PyObject *storage;
+    int immutable;
+    PyObject *exported = call_helper("farcopy._foreign", "export", "(O)", object);
+    bool taken = exported && PyArg_ParseTuple(exported, "OIpO", &capsule, &self->use.libraries,
+                                              &immutable, &storage);
+    if (taken) {
+        self->capsule = Py_NewRef(capsule);
+        self->read_only = immutable;
+        taken = storage == Py_None || storage_fix(&self->storage, storage);
+    }
+    Py_XDECREF(exported);
+    return taken;
+}
+
 static bool open_dlpack(array *self, PyObject *object)
 {
-    self->capsule = call_helper("farcopy._foreign", "dlpack_capsule", "(O)", object);
-    if (!self->capsule)
+    if (!take_capsule(self, object))
         return false;
 
     const struct dl_tensor *tensor;
@@ -99,13 +137,13 @@ static bool open_dlpack(array *self, PyObject *object)
     if (flags & DL_COPIED)
         return REFUSE(FAR_ERR_INVALID, "%R exported a copy, and not its memory", Py_TYPE(object));
     self->data = far_pointer((uintptr_t)tensor->data + tensor->offset);
-    self->on_gpu = device == DL_CUDA || device == DL_CUDA_MANAGED;
-    self->read_only = flags & DL_READ_ONLY;
-    self->floats = tensor->type == DL_FLOAT && tensor->lanes == 1;
-    self->is_signed = tensor->type == DL_INT;
-    self->integers =
-        (self->is_signed || tensor->type == DL_UINT) && tensor->lanes == 1 &&
-        (tensor->bits == 8 || tensor->bits == 16 || tensor->bits == 32 || tensor->bits == 64);
+    if (device != DL_CUDA && device != DL_CUDA_MANAGED)
+        self->use = (gpu_use){0};
+    else if ((uint32_t)tensor->device < 64)
+        self->use.gpus = UINT64_C(1) << tensor->device;
+    else
+        return REFUSE(FAR_ERR_LIMIT, "GPU %d is not among the first 64", tensor->device);
+    self->read_only |= (flags & DL_READ_ONLY) != 0;
     return measure_tensor(self, tensor, flags);
 }
 
@@ -121,30 +159,26 @@ static bool holds_objects(const char *format)
     return false;
 }
 
-static bool measure_buffer(array *self)
+static bool measure_buffer(array *self, PyObject *object)
 {
     const Py_buffer *view = &self->view;
     const char *format = view->format ? view->format : "";
     if (holds_objects(format))
         return REFUSE(FAR_ERR_INVALID, "the array holds Python objects, and not plain data");
-    if (*format == '@' || *format == '=' || *format == (PY_LITTLE_ENDIAN ? '<' : '>'))
-        format++;
-    self->integers = format[0] && !format[1] && strchr("bhilqnBHILQN", format[0]);
-    self->floats = (format[0] == 'f' || format[0] == 'd') && !format[1];
-    self->is_signed = format[0] >= 'a';
     self->data = view->buf;
     self->bytes = (uint64_t)view->len;
     self->item_bytes = (size_t)view->itemsize;
-    self->dimensions = view->ndim;
+    note_type(self, item_type_of_buffer(object, format, self->item_bytes), view->ndim);
     self->contiguous = PyBuffer_IsContiguous(view, 'C');
     self->read_only = view->readonly;
-    self->on_gpu = false;
+    self->use = (gpu_use){0};
 
     /* ctypes leaves the strides out. */
     Py_ssize_t stride = view->itemsize;
-    for (int i = (view->ndim < 2 ? view->ndim : 2) - 1; i >= 0; i--) {
-        self->shape[i] = view->shape[i];
-        self->strides[i] = view->strides ? view->strides[i] : stride;
+    for (int i = view->ndim - 1; i >= 0; i--) {
+        note_extent(&self->layout, i, view->shape[i]);
+        if (i < 2)
+            self->strides[i] = view->strides ? view->strides[i] : stride;
         stride *= view->shape[i];
     }
     return true;
@@ -154,12 +188,12 @@ bool array_open(array *self, PyObject *object)
 {
     if (PyObject_CheckBuffer(object)) {
         if (PyObject_GetBuffer(object, &self->view, PyBUF_RECORDS_RO) == 0)
-            return measure_buffer(self);
+            return measure_buffer(self, object);
         /* Types such as bfloat16 have no format, and arrays on a GPU have no buffer after all. */
         PyErr_Clear();
         bool other_way = has_dlpack(object);
         if (PyObject_GetBuffer(object, &self->view, PyBUF_STRIDED_RO) == 0)
-            return measure_buffer(self);
+            return measure_buffer(self, object);
         self->view.obj = NULL;
         if (!other_way)
             return false;
@@ -192,6 +226,7 @@ void array_close(array *self)
         return;
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
+    storage_release(&self->storage);
     Py_DECREF(capsule);
     PyErr_Restore(type, value, traceback);
 }
@@ -201,7 +236,7 @@ bool array_open_memory(array *self, PyObject *object, bool to_be_written)
     if (!array_open_contiguous(self, object))
         return false;
     if (to_be_written && self->read_only)
-        return REFUSE(FAR_ERR_PERMISSION, "the array is read-only");
+        return REFUSE(FAR_ERR_PERMISSION, "the array is read-only or immutable");
     return true;
 }
 

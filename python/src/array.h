@@ -2,24 +2,25 @@
 #ifndef FAR_PYTHON_ARRAY_H
 #define FAR_PYTHON_ARRAY_H
 
-#include "values.h"
+#include "layout.h"
+#include "storage.h"
+#include "streams.h"
 
 /* It keeps the memory alive and in place. It must not be moved while it is open. */
 typedef struct array {
     Py_buffer view;    /* `obj` is null unless the buffer protocol gave the memory */
     PyObject *capsule; /* null unless DLPack gave it */
+    fixed_storage storage;
     char *data;
     uint64_t bytes;
-    int dimensions;
-    int64_t shape[2];   /* of the first two dimensions */
-    int64_t strides[2]; /* in bytes */
+    layout layout;
+    int64_t strides[2]; /* of the first two dimensions, in bytes */
     size_t item_bytes;
     bool integers; /* in this machine's byte order */
-    bool floats;   /* likewise, and of IEEE 754 */
     bool is_signed;
     bool contiguous; /* in C's order */
     bool read_only;
-    bool on_gpu;
+    gpu_use use;
 } array;
 
 /* Makes it safe to close. */
@@ -27,6 +28,12 @@ static inline void array_init(array *self)
 {
     self->view.obj = NULL;
     self->capsule = NULL;
+    self->storage.object = NULL;
+}
+
+static inline bool array_is_open(const array *self)
+{
+    return self->view.obj || self->capsule;
 }
 
 /* Cannot fail. */

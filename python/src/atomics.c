@@ -21,21 +21,50 @@ typedef struct target {
     far_type type;
 } target;
 
-/* `place` holds the rank and the offset. The library checks the reduction. */
-static bool target_in(PyObject *const *place, PyObject *reduction, PyObject *type, target *found)
+static item_type item_type_for(far_type type)
 {
-    int reduction_number = FAR_SUM;
-    int type_number = FAR_INT64;
+    bool wide = type == FAR_INT64 || type == FAR_UINT64 || type == FAR_DOUBLE;
+    bool is_signed = type == FAR_INT32 || type == FAR_INT64;
+    unsigned code = type >= FAR_FLOAT ? CODE_FLOAT : is_signed ? CODE_INT : CODE_UINT;
+    return item_type_of(code, wide ? 64 : 32);
+}
+
+/* Gives 0 if no atomic acts on such items. */
+static int atomic_type_for(item_type items)
+{
+    int type = FAR_DOUBLE;
+    while (type && item_type_for((far_type)type) != items)
+        type--;
+    return type;
+}
+
+/* `place` holds the rank and the offset. The library checks the reduction. */
+static bool place_in(PyObject *const *place, PyObject *reduction, target *found)
+{
+    int number = FAR_SUM;
     found->offset = 0;
-    if (!rank_in(place[0], "rank", &found->rank) ||
-        !number_in(place[1], "offset", &found->offset) ||
-        !int_in(reduction, "reduction", &reduction_number) || !int_in(type, "type", &type_number))
+    bool read = rank_in(place[0], "rank", &found->rank) &&
+                number_in(place[1], "offset", &found->offset) &&
+                int_in(reduction, "reduction", &number);
+    found->reduction = (far_reduction)number;
+    return read;
+}
+
+/* The type is that of the target's array unless it is given, and for raw bytes FAR_INT64. */
+static bool target_in(PyObject *object, PyObject *const *place, PyObject *reduction, PyObject *type,
+                      target *found)
+{
+    const window_handle *window = (window_handle *)object;
+    if (!place_in(place, reduction, found))
         return false;
-    if (type_number < FAR_INT32 || type_number > FAR_DOUBLE)
-        return REFUSE(FAR_ERR_INVALID, "type is %d, which is no Type", type_number);
-    found->reduction = (far_reduction)reduction_number;
-    found->type = (far_type)type_number;
-    return true;
+    int number = atomic_type_for(window_type_at(window, found->rank));
+    number = number ? number : FAR_INT64;
+    if (!int_in(type, "type", &number))
+        return false;
+    if (number < FAR_INT32 || number > FAR_DOUBLE)
+        return REFUSE(FAR_ERR_INVALID, "type is %d, which is no Type", number);
+    found->type = (far_type)number;
+    return window_check_type(window, found->rank, item_type_for(found->type));
 }
 
 static bool integer_fits(PyObject *integer, far_type type, scalar *value)
@@ -107,7 +136,7 @@ PyObject *window_fetch_and_op(PyObject *self, PARAMETERS)
     scalar operand;
     scalar old;
     library_call call;
-    if (!parse(&wanted, ARGUMENTS, given) || !target_in(given + 1, given[3], given[4], &at) ||
+    if (!parse(&wanted, ARGUMENTS, given) || !target_in(self, given + 1, given[3], given[4], &at) ||
         !scalar_in(given[0], at.type, &operand) || !CALL_BEGIN(&call, true, (handle *)self))
         return NULL;
     far_status status = far_window_fetch_and_op(native_of((handle *)self), &operand, &old, at.type,
@@ -123,7 +152,7 @@ PyObject *window_swap(PyObject *self, PARAMETERS)
     scalar value;
     scalar old;
     library_call call;
-    if (!parse(&wanted, ARGUMENTS, given) || !target_in(given + 1, NULL, given[3], &at) ||
+    if (!parse(&wanted, ARGUMENTS, given) || !target_in(self, given + 1, NULL, given[3], &at) ||
         !scalar_in(given[0], at.type, &value) || !CALL_BEGIN(&call, true, (handle *)self))
         return NULL;
     far_status status =
@@ -141,7 +170,7 @@ PyObject *window_compare_and_swap(PyObject *self, PARAMETERS)
     scalar value;
     scalar old;
     library_call call;
-    if (!parse(&wanted, ARGUMENTS, given) || !target_in(given + 2, NULL, given[4], &at) ||
+    if (!parse(&wanted, ARGUMENTS, given) || !target_in(self, given + 2, NULL, given[4], &at) ||
         !scalar_in(given[0], at.type, &expected) || !scalar_in(given[1], at.type, &value) ||
         !CALL_BEGIN(&call, true, (handle *)self))
         return NULL;
@@ -150,18 +179,14 @@ PyObject *window_compare_and_swap(PyObject *self, PARAMETERS)
     return finish(&call, status, at.type, &old);
 }
 
-static bool type_of(const array *operands, far_type *type)
+static bool take_type(PyObject *window, const array *operands, target *at)
 {
-    bool wide = operands->item_bytes == 8;
-    if ((!wide && operands->item_bytes != 4) || (!operands->integers && !operands->floats))
-        return REFUSE_TYPE("operands must be integers or floats of 32 or 64 bits");
-    if (operands->floats)
-        *type = wide ? FAR_DOUBLE : FAR_FLOAT;
-    else if (operands->is_signed)
-        *type = wide ? FAR_INT64 : FAR_INT32;
-    else
-        *type = wide ? FAR_UINT64 : FAR_UINT32;
-    return true;
+    item_type items = operands->layout.type;
+    at->type = (far_type)atomic_type_for(items);
+    if (!at->type)
+        return REFUSE_TYPE("operands must be integers or floats of 32 or 64 bits, not %s",
+                           item_type_name(items).text);
+    return window_check_type((window_handle *)window, at->rank, items);
 }
 
 PyObject *window_accumulate(PyObject *self, PARAMETERS)
@@ -174,8 +199,8 @@ PyObject *window_accumulate(PyObject *self, PARAMETERS)
     array_init(&operands);
     library_call call;
     bool begun =
-        parse(&wanted, ARGUMENTS, given) && target_in(given + 1, given[3], NULL, &at) &&
-        array_open_contiguous(&operands, given[0]) && type_of(&operands, &at.type) &&
+        parse(&wanted, ARGUMENTS, given) && place_in(given + 1, given[3], &at) &&
+        array_open_contiguous(&operands, given[0]) && take_type(self, &operands, &at) &&
         CALL_BEGIN(&call, true, (handle *)self) &&
         call_finish(&call, far_window_accumulate(native_of((handle *)self), operands.data,
                                                  operands.bytes / operands.item_bytes, at.type,

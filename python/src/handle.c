@@ -55,6 +55,11 @@ bool handle_usable(const handle *self)
     return true;
 }
 
+bool handle_is_live(const handle *self)
+{
+    return is_open(self) && self->gate->epoch == fork_epoch;
+}
+
 static void enter(library_call *self, gate *entered)
 {
     atomic_fetch_add_explicit(&entered->users, 1, memory_order_relaxed);
@@ -160,6 +165,8 @@ static far_status free_native(handle *self)
     const handle_class *class = self->class;
     gate *shut = self->gate;
     library_call call = {0};
+    if (class->closing)
+        class->closing(self);
     atomic_store_explicit(&shut->state, CLOSING, memory_order_relaxed);
     if (shut->users > 0 || !class->frees_at_once || !class->frees_at_once(self)) {
         if (class->member)
@@ -211,6 +218,7 @@ bool handle_close(handle *self)
         gate_settle(state == CLOSING ? self->gate : outer);
     }
     atomic_store_explicit(&self->gate->state, CLOSED, memory_order_relaxed);
+    far_chain_remove(&self->link);
     if (self->class->let_go)
         self->class->let_go(self);
     if (ours)
@@ -223,6 +231,50 @@ PyObject *handle_close_method(PyObject *self, PyObject *Py_UNUSED(unused))
     return none_if(handle_close((handle *)self));
 }
 
+bool handle_close_after(handle *self, bool waited)
+{
+    if (waited)
+        return handle_close(self);
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    (void)handle_close(self);
+    PyErr_Restore(type, value, traceback);
+    return false;
+}
+
+/* One that is in use, or whose freeing fails, is left to handle_close. */
+bool members_close(handle *agent, PyObject *members)
+{
+    size_t count = (size_t)PyTuple_Size(members);
+    handle **idle = PyMem_Calloc(count + 1, sizeof(handle *));
+    if (!idle)
+        return PyErr_NoMemory() != NULL;
+    size_t taken = 0;
+    for (size_t i = 0; i < count; i++) {
+        handle *member = (handle *)PyTuple_GetItem(members, (Py_ssize_t)i);
+        if (handle_is_live(member) && member->gate->users == 0) {
+            atomic_store_explicit(&member->gate->state, CLOSING, memory_order_relaxed);
+            idle[taken++] = member;
+        }
+    }
+    if (taken) {
+        library_call call = {0};
+        enter(&call, &agent->own);
+        call.thread = PyEval_SaveThread();
+        for (size_t i = 0; i < taken; i++) {
+            gate *shut = idle[i]->gate;
+            bool freed = idle[i]->class->free(shut->native) == FAR_OK;
+            atomic_store_explicit(&shut->state, freed ? CLOSED : OPEN, memory_order_release);
+        }
+        call_end(&call);
+    }
+    PyMem_Free(idle);
+    for (size_t i = 0; i < count; i++)
+        if (!handle_close((handle *)PyTuple_GetItem(members, (Py_ssize_t)i)))
+            return false;
+    return true;
+}
+
 handle *handle_new(const handle_class *class, handle *agent)
 {
     handle *self = (handle *)PyType_GenericAlloc(class->type, 0);
@@ -230,6 +282,7 @@ handle *handle_new(const handle_class *class, handle *agent)
         return NULL;
     self->class = class;
     self->gate = &self->own;
+    far_chain_init(&self->link);
     atomic_init(&self->own.state, CLOSED);
     self->agent = (handle *)Py_XNewRef((PyObject *)agent);
     return self;
@@ -258,8 +311,16 @@ static void finalize(PyObject *object)
         return;
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    if (!handle_close(self))
+    if (self->class->dropped && handle_is_live(self))
+        self->class->dropped(self);
+    /* A finalizer cannot raise, so Ctrl-C is passed on to the code that runs next. */
+    bool interrupted = PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt);
+    if (interrupted)
+        PyErr_Clear();
+    if (!handle_close_after(self, !PyErr_Occurred()))
         PyErr_WriteUnraisable((PyObject *)Py_TYPE(object));
+    if (interrupted)
+        PyErr_SetInterrupt();
     PyErr_Restore(type, value, traceback);
 }
 
@@ -268,6 +329,7 @@ static void dealloc(PyObject *object)
     handle *self = (handle *)object;
     PyTypeObject *type = Py_TYPE(object);
     PyObject_GC_UnTrack(object);
+    far_chain_remove(&self->link);
     if (self->class->forget)
         self->class->forget(self);
     if (self->weak_references)
@@ -293,10 +355,11 @@ static PyObject *enter_block(PyObject *self, PyObject *Py_UNUSED(unused))
     return Py_NewRef(self);
 }
 
-static PyObject *exit_block(PyObject *self, PyObject *const *Py_UNUSED(args),
-                            Py_ssize_t Py_UNUSED(nargs))
+static PyObject *exit_block(PyObject *object, PyObject *const *args, Py_ssize_t nargs)
 {
-    return handle_close_method(self, NULL);
+    handle *self = (handle *)object;
+    bool waits = (nargs == 0 || args[0] == Py_None) && self->class->finish && handle_is_live(self);
+    return none_if(handle_close_after(self, !waits || self->class->finish(self)));
 }
 
 static PyObject *get_closed(PyObject *self, void *Py_UNUSED(unused))
@@ -324,7 +387,8 @@ static PyObject *get_watchers(PyObject *object, void *Py_UNUSED(unused))
 
 static PyMethodDef methods[] = {
     PLAIN_METHOD("__enter__", enter_block, "Returns the handle."),
-    METHOD_OF(METH_FASTCALL, "__exit__", exit_block, "($self, *exception)", "Frees the handle."),
+    METHOD_OF(METH_FASTCALL, "__exit__", exit_block, "($self, *exception)",
+              "Frees the handle. Unless there was an exception, its work ends first."),
     {0},
 };
 

@@ -10,6 +10,8 @@
 
 #include "values.h"
 
+#include "base/chain.h"
+
 enum { OPEN, CLOSING, CLOSED };
 
 typedef struct gate {
@@ -33,6 +35,9 @@ typedef struct handle_class {
     void (*interrupt)(void *native); /* may be null; hurries the gate's users */
 
     /* Each may be null. */
+    bool (*finish)(handle *self);  /* waits for its work at the normal end of a `with` block */
+    void (*dropped)(handle *self); /* the last reference is going; it may leave an exception */
+    void (*closing)(handle *self); /* it is about to be freed; runs no Python code */
     bool (*frees_at_once)(handle *self); /* if not, freeing may block */
     void (*let_go)(handle *self); /* drops references once it is closed; may be called again */
     void (*forget)(handle *self); /* the object is about to go */
@@ -46,6 +51,7 @@ struct handle {
     const handle_class *class;
     gate *gate; /* `own`, or a member's */
     gate own;
+    far_chain link;     /* among its agent's unfinished work, or among all agents */
     handle *agent;      /* a reference; null in an agent */
     PyObject *watchers; /* null, or a set of functions that are called when it is closed */
     PyObject *weak_references;
@@ -74,12 +80,21 @@ static inline void *native_of(const handle *self)
 /* If so, the native handle may be used until Python code runs or the GIL is let go. */
 bool handle_usable(const handle *self);
 
+/* The same with no exception. */
+bool handle_is_live(const handle *self);
+
 /* Waits without the GIL while another thread closes it. */
 void gate_settle(gate *self);
 
 /* Frees the native handle. On return that has happened, whichever thread did it. */
 bool handle_close(handle *self);
 PyObject *handle_close_method(PyObject *self, PyObject *unused);
+
+/* Closes it after a last wait, also if that has failed. Its exception then stands. */
+bool handle_close_after(handle *self, bool waited);
+
+/* Closes a tuple of an agent's members, and lets go of the GIL once for all of them. */
+bool members_close(handle *agent, PyObject *members);
 
 /* A call into the library. */
 typedef struct library_call {

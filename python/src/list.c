@@ -1,7 +1,24 @@
-/* List. */
-#include "agent.h"
+#include "list.h"
+
 #include "arguments.h"
+#include "member.h"
 #include "tables.h"
+
+static bool keep_layouts(list_handle *self, const rows *blocks)
+{
+    self->use = blocks->use;
+    if (!blocks->layouts)
+        return true;
+    size_t alike = 1;
+    while (alike < blocks->count && layouts_equal(blocks->layouts, &blocks->layouts[alike]))
+        alike++;
+    self->layout_count = alike == blocks->count ? 1 : blocks->count;
+    self->layouts = PyMem_Calloc(self->layout_count, sizeof(layout));
+    if (!self->layouts)
+        return PyErr_NoMemory() != NULL;
+    memcpy(self->layouts, blocks->layouts, self->layout_count * sizeof(layout));
+    return true;
+}
 
 static bool fill(handle *list, handle *peer, far_kind kind, const rows *blocks)
 {
@@ -35,10 +52,12 @@ PyObject *agent_create_list(PyObject *self, PARAMETERS)
 
     rows blocks;
     rows_init(&blocks);
+    blocks.agent = (handle *)self;
+    blocks.peer = peer;
     handle *list = NULL;
-    if (rows_in(&blocks, given[0], "blocks", true))
+    if (rows_in(&blocks, given[0], "blocks", true) && rows_kind(&blocks, &kind))
         list = handle_new(&list_class, (handle *)self);
-    if (list && !fill(list, peer, blocks.files && !given[2] ? FAR_KIND_FILE : kind, &blocks))
+    if (list && !(keep_layouts((list_handle *)list, &blocks) && fill(list, peer, kind, &blocks)))
         Py_CLEAR(list);
     rows_close(&blocks);
     return (PyObject *)list;
@@ -72,6 +91,11 @@ static far_status release(void *native)
     return far_list_release(native);
 }
 
+static void forget(handle *self)
+{
+    PyMem_Free(((list_handle *)self)->layouts);
+}
+
 static PyMethodDef methods[] = {
     PLAIN_METHOD("describe", describe, "Its kind, blocks, runs and bytes."),
     PLAIN_METHOD("release", handle_close_method, "Transfers made from it keep working."),
@@ -81,7 +105,7 @@ static PyMethodDef methods[] = {
 handle_class list_class = {
     .name = "farcopy.List",
     .when_closed = "the list was released",
-    .bytes = sizeof(handle),
+    .bytes = sizeof(list_handle),
     .slots =
         (PyType_Slot[]){
             {Py_tp_doc, "Blocks that were checked once, to be picked by index."},
@@ -90,4 +114,5 @@ handle_class list_class = {
             {0},
         },
     .free = release,
+    .forget = forget,
 };

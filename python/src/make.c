@@ -1,6 +1,7 @@
 /* The makers of transfers, and the calls that make one, run it and release it. */
 #include "agent.h"
 #include "arguments.h"
+#include "list.h"
 #include "tables.h"
 #include "transfer.h"
 
@@ -16,7 +17,24 @@ static bool operation_in(PyObject *object, far_operation *operation)
     return true;
 }
 
-/* Ends the call that made `native`. */
+/* Whether a transfer may have GPU memory of this process, given the use of its arrays. */
+static bool may_use_gpus(const handle *agent, gpu_use use)
+{
+    const agent_handle *self = (const agent_handle *)agent;
+    return FAR_UNLIKELY(use.libraries | self->use.libraries) && self->follows_streams;
+}
+
+/* Blocks that are numbers may lie in any region, so the library says which GPUs those are on. */
+static gpu_use use_of(const handle *agent, far_transfer *native, gpu_use use)
+{
+    far_transfer_info info = FAR_INIT(info);
+    if (!may_use_gpus(agent, use) || far_transfer_describe(native, &info) != FAR_OK)
+        return (gpu_use){0};
+    gpu_use_add(&use, (gpu_use){info.gpus, ((const agent_handle *)agent)->use.libraries});
+    return use;
+}
+
+/* Ends the call that made `native`. The transfer has the use of its arrays so far. */
 static bool finish(transfer_handle *transfer, library_call *making, far_status status,
                    far_transfer *native, const settings *taken)
 {
@@ -24,6 +42,7 @@ static bool finish(transfer_handle *transfer, library_call *making, far_status s
     if (status != FAR_OK)
         return raise_status(status) != NULL;
     gate_open(&transfer->base.own, native);
+    transfer->use = use_of(transfer->base.agent, native, transfer->use);
     transfer_keep(transfer, taken);
     return true;
 }
@@ -55,13 +74,38 @@ static bool count_pairs(const side *local, const side *remote, size_t *count)
     return true;
 }
 
+/* Null if the index is out of bounds, which the library will find. */
+static const layout *layout_at(const side *end, size_t position)
+{
+    const list_handle *list = (list_handle *)end->list;
+    uint64_t index = list->layout_count == 1 ? 0 : indices_at(&end->picks, position);
+    return index < list->layout_count ? &list->layouts[index] : NULL;
+}
+
+static bool check_layouts(const side *local, const side *remote, size_t count)
+{
+    size_t ours = ((list_handle *)local->list)->layout_count;
+    size_t theirs = ((list_handle *)remote->list)->layout_count;
+    if (!ours || !theirs)
+        return true;
+    for (size_t i = 0; i < (ours == 1 && theirs == 1 ? far_min(count, 1) : count); i++) {
+        const layout *here = layout_at(local, i);
+        const layout *there = layout_at(remote, i);
+        if (here && there && !layouts_check(here, there, i))
+            return false;
+    }
+    return true;
+}
+
 static bool make(transfer_handle *transfer, far_operation operation, side *local, side *remote,
                  settings *wanted)
 {
     size_t count;
     library_call call;
-    if (!count_pairs(local, remote, &count) || !indices_match(&local->picks, &remote->picks) ||
-        !transfer_prepare(transfer, wanted) ||
+    transfer->use = ((list_handle *)local->list)->use;
+    gpu_use_add(&transfer->use, ((list_handle *)remote->list)->use);
+    if (!count_pairs(local, remote, &count) || !check_layouts(local, remote, count) ||
+        !indices_match(&local->picks, &remote->picks) || !transfer_prepare(transfer, wanted) ||
         !CALL_BEGIN(&call, count > FEW_INDICES, local->list, remote->list, wanted->queue))
         return false;
     if (local->picks.wide || remote->picks.wide)
@@ -95,7 +139,7 @@ PyObject *agent_make_transfer(PyObject *self, PARAMETERS)
     if (settings_in(&options, agent, given + 5) &&
         indices_in(&local.picks, given[2], "local_indices") &&
         indices_in(&remote.picks, given[4], "remote_indices"))
-        transfer = (transfer_handle *)handle_new(&transfer_class, agent);
+        transfer = transfer_new(agent);
     if (transfer && !make(transfer, operation, &local, &remote, &options))
         Py_CLEAR(transfer);
     indices_close(&remote.picks);
@@ -111,8 +155,22 @@ typedef struct request {
     far_operation operation;
     rows local;
     rows remote;
+    gpu_use use; /* of both sides */
     settings settings;
 } request;
+
+/* The library takes no keys for the local side of such a transfer, but it does for a list. */
+static bool check_local_keys(const request *self)
+{
+    if (!handle_usable(self->agent))
+        return false;
+    far_list *trial;
+    far_status status = far_list_create(native_of(self->agent), NULL, FAR_KIND_KEYED,
+                                        self->local.data, self->local.count, &trial);
+    if (status == FAR_OK)
+        status = far_list_release(trial);
+    return status == FAR_OK || raise_status(status);
+}
 
 /* `given` holds local, peer, remote and the settings. Close it even after a failure. */
 static bool request_in(request *self, PyObject *agent, far_operation operation,
@@ -124,21 +182,31 @@ static bool request_in(request *self, PyObject *agent, far_operation operation,
     rows_init(&self->remote);
     self->local.keep = operation == FAR_READ ? KEEP_TARGETS : KEEP_SOURCES;
     if (!settings_in(&self->settings, self->agent, given + 3) ||
-        !handle_in(given[1], "peer", &peer_class, self->agent, true, &self->peer) ||
-        !rows_in(&self->local, given[0], "local", false) ||
+        !handle_in(given[1], "peer", &peer_class, self->agent, true, &self->peer))
+        return false;
+    self->local.agent = self->remote.agent = self->agent;
+    self->remote.peer = self->peer;
+    if (!rows_in(&self->local, given[0], "local", false) ||
         !rows_in(&self->remote, given[2], "remote", false))
         return false;
     if (self->local.count != self->remote.count)
         return REFUSE(FAR_ERR_MISMATCH, "%zu local blocks cannot be paired with %zu remote ones",
                       self->local.count, self->remote.count);
-    if (self->local.files)
+    if (self->local.kind == FAR_KIND_FILE)
         return REFUSE(FAR_ERR_INVALID, "a file can only be the remote side of a transfer");
+    if (self->local.kind == FAR_KIND_KEYED && !check_local_keys(self))
+        return false;
+    for (size_t i = 0; self->local.layouts && self->remote.layouts && i < self->local.count; i++)
+        if (!layouts_check(&self->local.layouts[i], &self->remote.layouts[i], i))
+            return false;
+    self->use = self->local.use;
+    gpu_use_add(&self->use, self->remote.use);
+    if (!self->local.count) /* a lone notification may tell the peer to use any region */
+        self->use = ((agent_handle *)agent)->use;
     /* Only a region keeps the object behind a bare address alive. */
     if (!self->local.holds || (size_t)PyList_Size(self->local.holds) != self->local.count)
         self->settings.options.flags |= FAR_TRANSFER_REGISTERED_ONLY;
-    if (self->remote.files)
-        self->settings.options.remote_kind = FAR_KIND_FILE;
-    return true;
+    return rows_kind(&self->remote, &self->settings.options.remote_kind);
 }
 
 static void request_close(request *self)
@@ -159,6 +227,8 @@ static bool create_object(transfer_handle *transfer, request *asked)
 {
     library_call call;
     transfer->holds = Py_XNewRef(asked->local.holds);
+    transfer->held_bytes = asked->local.held_bytes;
+    transfer->use = asked->use;
     if (!transfer_prepare(transfer, &asked->settings) ||
         !CALL_BEGIN(&call, asked->local.count > FEW_BLOCKS, asked->agent, asked->peer,
                     asked->settings.queue))
@@ -179,11 +249,35 @@ PyObject *agent_create_transfer(PyObject *self, PARAMETERS)
     request asked;
     transfer_handle *transfer = NULL;
     if (request_in(&asked, self, operation, given + 1))
-        transfer = (transfer_handle *)handle_new(&transfer_class, (handle *)self);
+        transfer = transfer_new((handle *)self);
     if (transfer && !create_object(transfer, &asked))
         Py_CLEAR(transfer);
     request_close(&asked);
     return (PyObject *)transfer;
+}
+
+/* Leaves the call without the GIL, unless it fails. Finding streams takes the GIL, so a few blocks
+ * that may need that are checked with it. */
+static bool begin_run(const request *asked, library_call *call, far_status *status,
+                      far_transfer **native, streams *after)
+{
+    const stream_choice *order = &asked->settings.order;
+    bool finds = order->kind == NAMED_STREAM || may_use_gpus(asked->agent, asked->use);
+    after->count = 0;
+    if (!CALL_BEGIN(call, !finds || asked->local.count > FEW_BLOCKS, asked->agent, asked->peer))
+        return false;
+    *status = create(asked, native);
+    call_leave_gates(call);
+    if (!finds)
+        return true;
+    call_end(call);
+    if (*status == FAR_OK &&
+        !streams_find(after, order, use_of(asked->agent, *native, asked->use))) {
+        (void)far_transfer_release(*native); /* cannot fail for one that was never posted */
+        return false;
+    }
+    call->thread = PyEval_SaveThread();
+    return true;
 }
 
 /* No other thread knows this transfer, so it needs no object. A short one lets go of the GIL once.
@@ -193,13 +287,13 @@ static PyObject *run(const request *asked)
     if (asked->settings.queue)
         return raise_text(FAR_ERR_INVALID, "a call that waits for its transfer takes no queue");
     library_call call;
-    if (!CALL_BEGIN(&call, true, asked->agent, asked->peer))
-        return NULL;
+    far_status status;
     far_transfer *native = NULL;
-    far_status status = create(asked, &native);
-    call_leave_gates(&call);
+    streams after;
+    if (!begin_run(asked, &call, &status, &native, &after))
+        return NULL;
     if (status == FAR_OK)
-        status = far_transfer_post(native);
+        status = transfer_post(native, &after);
 
     far_status cause = status;
     bool interrupted = false;
@@ -247,14 +341,15 @@ PyObject *agent_write(PyObject *self, PARAMETERS)
 /* A transfer of no blocks, since the library's own call has a wait that no signal could end. */
 PyObject *agent_notify(PyObject *self, PARAMETERS)
 {
-    static signature wanted = {"notify", 2, 2, .names = {"peer", "message", "timeout"}};
-    PyObject *given[3] = {0};
+    static signature wanted = {"notify", 2, 2, .names = {"peer", "message", "timeout", "stream"}};
+    PyObject *given[4] = {0};
     PyObject *none = parse(&wanted, ARGUMENTS, given) ? PyTuple_New(0) : NULL;
     if (!none)
         return NULL;
     PyObject *all[3 + SETTINGS] = {none, given[0], none};
     all[3 + SETTING_NOTIFICATION] = given[1];
     all[3 + SETTING_TIMEOUT] = given[2];
+    all[3 + SETTING_STREAM] = given[3];
     PyObject *result = run_request(self, FAR_WRITE, all);
     Py_DECREF(none);
     return result;

@@ -22,7 +22,9 @@ typedef struct member {
     PyObject *owner;
     far_region_info info;
 
-    PyObject *name; /* a peer's */
+    /* A peer's. */
+    PyObject *name;
+    uint64_t incarnation;
 } member;
 
 typedef struct member_handle {

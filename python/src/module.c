@@ -1,7 +1,8 @@
 /* farcopy._native. Its state is static, so it serves one interpreter, and it relies on the GIL. */
 #include "agent.h"
 #include "allocation.h"
-#include "transfer.h"
+#include "list.h"
+#include "unfinished.h"
 #include "window.h"
 
 static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
@@ -23,7 +24,8 @@ static PyMethodDef functions[] = {
            "(host, port, blob=None, token=None, timeout=None, wait=False)",
            "Sends a blob to a listener, or fetches one."),
     METHOD_OF(METH_O, "_redirect_log", log_redirect, "(descriptor, /)", "For _log."),
-    METHOD_OF(METH_NOARGS, "_close_agents", agents_close, "()", "For the interpreter's exit."),
+    METHOD_OF(METH_NOARGS, "_sweep_dropped", unfinished_sweep, "()", "For _dropped."),
+    METHOD_OF(METH_O, "_close_agents", agents_close, "(wait, /)", "For _dropped."),
     {0},
 };
 

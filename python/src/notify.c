@@ -5,16 +5,16 @@
 
 PyObject *agent_post_notification(PyObject *self, PARAMETERS)
 {
-    static signature wanted = {"post_notification", 2, 2, .names = {"peer", "message"}};
+    static signature wanted = {"post_notification", 2, 2, .names = {"peer", "message", "stream"}};
     handle *agent = (handle *)self;
-    PyObject *given[2] = {0};
+    PyObject *given[3] = {0};
     handle *peer = NULL;
     Py_buffer message = {0};
     library_call call;
     bool posted = parse(&wanted, ARGUMENTS, given) &&
                   handle_in(given[0], "peer", &peer_class, agent, true, &peer) &&
                   bytes_in(given[1], "the notification", &message) &&
-                  CALL_BEGIN(&call, true, agent, peer) &&
+                  streams_follow_all(agent, given[2]) && CALL_BEGIN(&call, true, agent, peer) &&
                   call_finish(&call, far_notify_post(native_of(agent), native_of(peer), message.buf,
                                                      (size_t)message.len));
     PyBuffer_Release(&message);

@@ -24,12 +24,12 @@ static PyObject *partial_metadata(handle *agent, PyObject *regions, far_region *
 
 PyObject *agent_metadata(PyObject *self, PARAMETERS)
 {
-    static signature wanted = {"metadata", 0, 1, .names = {"regions"}};
+    static signature wanted = {"metadata", 0, 1, .names = {"regions", "stream"}};
     handle *agent = (handle *)self;
-    PyObject *given = NULL;
-    if (!parse(&wanted, ARGUMENTS, &given))
+    PyObject *given[2] = {0};
+    if (!parse(&wanted, ARGUMENTS, given) || !streams_follow_all(agent, given[1]))
         return NULL;
-    if (!given) {
+    if (!given[0]) {
         library_call call;
         void *blob;
         size_t length;
@@ -40,7 +40,7 @@ PyObject *agent_metadata(PyObject *self, PARAMETERS)
         return status == FAR_OK ? blob_out(blob, length) : raise_status(status);
     }
 
-    PyObject *regions = PySequence_Tuple(given);
+    PyObject *regions = PySequence_Tuple(given[0]);
     if (!regions)
         return NULL;
     far_region **natives = PyMem_Calloc((size_t)PyTuple_Size(regions) + 1, sizeof(far_region *));
@@ -76,6 +76,7 @@ static bool open_record(agent_handle *agent, member *record, far_peer *native)
     far_status status = far_peer_describe(native, &info);
     if (status != FAR_OK)
         return raise_status(status) != NULL;
+    record->incarnation = info.incarnation;
     record->name = text_out(info.name);
     if (!record->name)
         return false;
@@ -183,7 +184,8 @@ static PyObject *regions(PyObject *self, PyObject *Py_UNUSED(unused))
     }
     PyObject *list = status == FAR_OK ? PyList_New(0) : raise_status(status);
     for (size_t i = 0; list && i < count; i++)
-        append_or_drop(&list, region_info_out(&infos[i]));
+        append_or_drop(&list,
+                       region_info_out(&infos[i], ((member_handle *)self)->member->incarnation));
     PyMem_Free(infos);
     return list;
 }

@@ -6,8 +6,8 @@
 
 typedef struct queue_handle {
     handle base;
-    /* The set of posted transfers whose events are still to be taken. It keeps them alive, since
-     * dropping a transfer cancels it. Null in the queue of notifications, and once released. */
+    /* The set of posted transfers whose events are still to be taken. It keeps them alive for
+     * those events. Null in the queue of notifications, and once released. */
     PyObject *posted;
 } queue_handle;
 

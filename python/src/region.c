@@ -3,65 +3,185 @@
 #include "arguments.h"
 #include "tables.h"
 
-#define SHARED_NAMES "kind", "remote_read", "remote_write", "read_only", "owner"
-enum { KIND, REMOTE_READ, REMOTE_WRITE, READ_ONLY, OWNER, SHARED };
+#define SHARED_NAMES "kind", "remote_read", "remote_write", "read_only", "owner", "stream"
+enum { KIND, REMOTE_READ, REMOTE_WRITE, READ_ONLY, OWNER, STREAM, SHARED };
 
-static bool options_in(PyObject *const *given, far_region_options *options)
+/* What one call asks for all of its regions. */
+typedef struct terms {
+    far_region_options options;
+    PyObject *owner;
+    stream_choice order;
+} terms;
+
+static bool terms_in(PyObject *const *given, terms *self)
 {
+    far_region_options *options = &self->options;
+    *options = (far_region_options)FAR_INIT(*options);
+    self->owner = given[OWNER];
     return kind_in(given[KIND], "kind", &options->kind) &&
            flag_in(given[REMOTE_READ], false, FAR_REGION_NO_REMOTE_READ, &options->flags) &&
            flag_in(given[REMOTE_WRITE], false, FAR_REGION_NO_REMOTE_WRITE, &options->flags) &&
-           flag_in(given[READ_ONLY], true, FAR_REGION_READ_ONLY, &options->flags);
+           flag_in(given[READ_ONLY], true, FAR_REGION_READ_ONLY, &options->flags) &&
+           stream_in(given[STREAM], &self->order);
+}
+
+/* Within the call that registered `native`. */
+static void note_info(member *record, far_region *native)
+{
+    record->info.size = sizeof record->info;
+    (void)far_region_describe(native, &record->info); /* cannot fail for a new region */
+}
+
+static bool end_registering(handle *agent, library_call *registering, far_status status)
+{
+    call_end(registering);
+    if (status != FAR_OK)
+        return raise_status(status) != NULL;
+    /* If the agent began to close meanwhile, the memory is held until it has stopped. */
+    gate_settle(&agent->own);
+    return handle_usable(agent);
+}
+
+static void hand_to_agent(member_handle *region, far_region *native)
+{
+    gate_open(&region->member->gate, native);
+    far_chain_append(&((agent_handle *)region->base.agent)->regions, &region->member->link);
 }
 
 bool region_finish(member_handle *region, library_call *registering, far_status status,
                    far_region *native)
 {
-    member *record = region->member;
-    handle *agent = region->base.agent;
-    record->info.size = sizeof record->info;
     if (status == FAR_OK)
-        (void)far_region_describe(native, &record->info); /* cannot fail for a new region */
-    call_end(registering);
-    if (status != FAR_OK)
-        return raise_status(status) != NULL;
-
-    /* If the agent began to close meanwhile, the memory is held until it has stopped. */
-    gate_settle(&agent->own);
-    if (!handle_usable(agent))
+        note_info(region->member, native);
+    if (!end_registering(region->base.agent, registering, status))
         return false;
-    gate_open(&record->gate, native);
-    far_chain_append(&((agent_handle *)agent)->regions, &record->link);
+    hand_to_agent(region, native);
     return true;
 }
 
-/* Registers an array if there is one, and otherwise `block`. */
-static PyObject *register_one(handle *agent, PyObject *object, far_block block,
-                              far_region_options options, PyObject *owner)
-{
-    member_handle *region = member_new(&region_class, agent);
-    if (!region)
-        return NULL;
-    region->member->owner = Py_XNewRef(owner);
-    array *memory = &region->member->memory;
-    bool good = !object || array_open_contiguous(memory, object);
-    if (object && good) {
-        block = (far_block){(uintptr_t)memory->data, memory->bytes, 0};
-        if (memory->read_only)
-            options.flags |= FAR_REGION_READ_ONLY;
-        if (memory->on_gpu && options.kind == FAR_KIND_MEMORY)
-            options.kind = FAR_KIND_GPU;
-    }
+/* One region that is to be registered. */
+typedef struct entry {
+    member_handle *region; /* lent by the tuple of them all */
+    far_region_options options;
+} entry;
 
-    library_call call;
-    if (good && CALL_BEGIN(&call, true, agent)) {
-        far_region *native = NULL;
-        far_status status = far_region_register(native_of(agent), far_pointer(block.address),
-                                                block.length, &options, &native);
-        if (region_finish(region, &call, status, native))
-            return (PyObject *)region;
+/* Makes the object for an array if there is one, and otherwise for `block`. */
+static bool prepare(entry *self, PyObject *object, far_block *block, const terms *wanted)
+{
+    self->options = wanted->options;
+    self->region->member->owner = Py_XNewRef(wanted->owner);
+    if (!object)
+        return true;
+    array *memory = &self->region->member->memory;
+    if (!array_open_contiguous(memory, object))
+        return false;
+    *block = (far_block){(uintptr_t)memory->data, memory->bytes, 0};
+    if (memory->read_only)
+        self->options.flags |= FAR_REGION_READ_ONLY;
+    if (memory->use.gpus && self->options.kind == FAR_KIND_MEMORY)
+        self->options.kind = FAR_KIND_GPU;
+    return true;
+}
+
+/* Without the GIL. Neighbours that have the same options go to the library together. */
+static far_status register_entries(far_agent *agent, const entry *entries, const far_block *blocks,
+                                   far_region **natives, size_t count, size_t *done)
+{
+    while (*done < count) {
+        const far_region_options *options = &entries[*done].options;
+        size_t end = *done + 1;
+        while (end < count && entries[end].options.flags == options->flags &&
+               entries[end].options.kind == options->kind)
+            end++;
+        const far_block *first = &blocks[*done];
+        FAR_TRY(end - *done == 1 ? far_region_register(agent, far_pointer(first->address),
+                                                       first->length, options, &natives[*done])
+                                 : far_region_register_blocks(agent, first, end - *done, options,
+                                                              &natives[*done]));
+        for (; *done < end; ++*done)
+            note_info(entries[*done].region->member, natives[*done]);
     }
-    Py_DECREF((PyObject *)region);
+    return FAR_OK;
+}
+
+static gpu_use use_of(const member *record)
+{
+    if (array_is_open(&record->memory) || record->info.kind != FAR_KIND_GPU)
+        return record->memory.use;
+    return (gpu_use){UINT64_C(1) << record->info.device, ANY_LIBRARY};
+}
+
+/* Peers may use the memory as soon as they learn of it, so the work that is queued on it ends
+ * before the call does. If this fails, the caller closes the regions. */
+static bool register_prepared(handle *agent, const entry *entries, const far_block *blocks,
+                              far_region **natives, size_t count, const terms *wanted)
+{
+    library_call call;
+    if (!CALL_BEGIN(&call, true, agent))
+        return false;
+    size_t done = 0;
+    far_status status = register_entries(native_of(agent), entries, blocks, natives, count, &done);
+    bool registered = end_registering(agent, &call, status);
+    gate_settle(&agent->own);
+    gpu_use use = {0};
+    for (size_t i = 0; i < done && handle_is_live(agent); i++) {
+        hand_to_agent(entries[i].region, natives[i]);
+        gpu_use_add(&use, use_of(entries[i].region->member));
+    }
+    gpu_use_add(&((agent_handle *)agent)->use, use);
+    return registered && streams_await(agent, &wanted->order, use);
+}
+
+static void deregister_after_failure(handle *agent, PyObject *regions)
+{
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    if (!members_close(agent, regions))
+        PyErr_WriteUnraisable(regions);
+    PyErr_Restore(type, value, traceback);
+}
+
+/* Gives a tuple of regions. Where `items` has an array, that stands in for its block. */
+static PyObject *register_all(handle *agent, PyObject *items, const far_block *given, size_t count,
+                              const terms *wanted)
+{
+    if (count > FAR_MAX_REGIONS)
+        return raise_text(FAR_ERR_LIMIT, "an agent has at most %u regions", FAR_MAX_REGIONS);
+    entry *entries = PyMem_Malloc(count * (sizeof(entry) + sizeof(far_block) + sizeof(void *)));
+    if (!entries)
+        return PyErr_NoMemory();
+    far_block *blocks = (far_block *)(entries + count);
+    PyObject *regions = PyTuple_New((Py_ssize_t)count);
+    for (size_t i = 0; regions && i < count; i++) {
+        PyObject *item = items ? PyTuple_GetItem(items, (Py_ssize_t)i) : NULL;
+        blocks[i] = given[i];
+        entries[i].region = member_new(&region_class, agent);
+        if (!entries[i].region ||
+            PyTuple_SetItem(regions, (Py_ssize_t)i, (PyObject *)entries[i].region) < 0 ||
+            !prepare(&entries[i], item && is_array(item) ? item : NULL, &blocks[i], wanted))
+            Py_CLEAR(regions);
+    }
+    far_region **natives = (far_region **)(blocks + count);
+    if (regions && !register_prepared(agent, entries, blocks, natives, count, wanted)) {
+        deregister_after_failure(agent, regions);
+        Py_CLEAR(regions);
+    }
+    PyMem_Free(entries);
+    return regions;
+}
+
+/* Registers an array if there is one, and otherwise `block`. */
+static PyObject *register_one(handle *agent, PyObject *object, far_block block, const terms *wanted)
+{
+    entry one = {.region = member_new(&region_class, agent)};
+    far_region *native = NULL;
+    if (!one.region)
+        return NULL;
+    if (prepare(&one, object, &block, wanted) &&
+        register_prepared(agent, &one, &block, &native, 1, wanted))
+        return (PyObject *)one.region;
+    (void)handle_close_after(&one.region->base, false);
+    Py_DECREF((PyObject *)one.region);
     return NULL;
 }
 
@@ -69,8 +189,8 @@ PyObject *agent_register(PyObject *self, PARAMETERS)
 {
     static signature wanted = {"register", 1, 2, .names = {"memory", "length", SHARED_NAMES}};
     PyObject *given[2 + SHARED] = {0};
-    far_region_options options = FAR_INIT(options);
-    if (!parse(&wanted, ARGUMENTS, given) || !options_in(given + 2, &options))
+    terms asked;
+    if (!parse(&wanted, ARGUMENTS, given) || !terms_in(given + 2, &asked))
         return NULL;
 
     /* A numpy integer has a buffer too, so `length` decides what the first argument is. */
@@ -84,52 +204,53 @@ PyObject *agent_register(PyObject *self, PARAMETERS)
     if (!object && (!number_in(given[0], "the address", &block.address) ||
                     !number_in(given[1], "length", &block.length)))
         return NULL;
-    return register_one((handle *)self, object, block, options, given[2 + OWNER]);
-}
-
-static void deregister_all(PyObject *regions)
-{
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    for (Py_ssize_t i = 0; i < PyList_Size(regions); i++)
-        if (!handle_close((handle *)PyList_GetItem(regions, i)))
-            PyErr_WriteUnraisable(regions);
-    PyErr_Restore(type, value, traceback);
+    return register_one((handle *)self, object, block, &asked);
 }
 
 PyObject *agent_register_blocks(PyObject *self, PARAMETERS)
 {
     static signature wanted = {"register_blocks", 1, 1, .names = {"blocks", SHARED_NAMES}};
     PyObject *given[1 + SHARED] = {0};
-    far_region_options options = FAR_INIT(options);
-    if (!parse(&wanted, ARGUMENTS, given) || !options_in(given + 1, &options))
+    terms asked;
+    if (!parse(&wanted, ARGUMENTS, given) || !terms_in(given + 1, &asked))
         return NULL;
 
     rows blocks;
     rows_init(&blocks);
-    PyObject *regions = rows_in(&blocks, given[0], "blocks", false) ? PyList_New(0) : NULL;
-    for (size_t i = 0; regions && i < blocks.count; i++) {
-        PyObject *item = blocks.items ? PyTuple_GetItem(blocks.items, (Py_ssize_t)i) : NULL;
-        PyObject *region =
-            register_one((handle *)self, item && is_array(item) ? item : NULL,
-                         ((const far_block *)blocks.data)[i], options, given[1 + OWNER]);
-        if (!region || PyList_Append(regions, region) < 0) {
-            deregister_all(regions);
-            Py_CLEAR(regions);
-        }
-        Py_XDECREF(region);
-    }
+    PyObject *regions = NULL;
+    if (rows_in(&blocks, given[0], "blocks", false))
+        regions = register_all((handle *)self, blocks.items, blocks.data, blocks.count, &asked);
+    PyObject *list = regions ? PySequence_List(regions) : NULL;
+    if (regions && !list)
+        deregister_after_failure((handle *)self, regions);
+    Py_XDECREF(regions);
     rows_close(&blocks);
-    return regions;
+    return list;
 }
 
-PyObject *region_info_out(const far_region_info *info)
+PyObject *agent_deregister(PyObject *self, PARAMETERS)
 {
-    return record_out(REGION_INFO, "(KKKKOiOOOO)", info->address, info->length, info->file,
+    static signature wanted = {"deregister", 1, 1, .names = {"regions"}};
+    PyObject *given = NULL;
+    PyObject *regions = parse(&wanted, ARGUMENTS, &given) ? PySequence_Tuple(given) : NULL;
+    bool good = regions != NULL;
+    for (Py_ssize_t i = 0; good && i < PyTuple_Size(regions); i++) {
+        handle *region;
+        good = handle_in(PyTuple_GetItem(regions, i), "each of `regions`", &region_class,
+                         (handle *)self, false, &region);
+    }
+    good = good && members_close((handle *)self, regions);
+    Py_XDECREF(regions);
+    return none_if(good);
+}
+
+PyObject *region_info_out(const far_region_info *info, uint64_t incarnation)
+{
+    return record_out(REGION_INFO, "(KKKKOiOOOOK)", info->address, info->length, info->file,
                       info->key, kind_out(info->kind), info->device, bool_out(info->mapped),
                       bool_out(!(info->flags & FAR_REGION_NO_REMOTE_READ)),
                       bool_out(!(info->flags & FAR_REGION_NO_REMOTE_WRITE)),
-                      bool_out(info->flags & FAR_REGION_READ_ONLY));
+                      bool_out(info->flags & FAR_REGION_READ_ONLY), incarnation);
 }
 
 static const far_region_info *info_of(PyObject *self)
@@ -139,7 +260,9 @@ static const far_region_info *info_of(PyObject *self)
 
 static PyObject *describe(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    return handle_usable((handle *)self) ? region_info_out(info_of(self)) : NULL;
+    if (!handle_usable((handle *)self))
+        return NULL;
+    return region_info_out(info_of(self), incarnation_of(((handle *)self)->agent, NULL));
 }
 
 static PyObject *get_number(PyObject *self, void *offset)

@@ -2,21 +2,6 @@
 
 #include "arguments.h"
 
-static bool stream_in(PyObject *stream, far_transfer_options *options)
-{
-    if (!stream)
-        return true;
-    PyObject *number = PyLong_Check(stream)
-                           ? Py_NewRef(stream)
-                           : call_helper("farcopy._foreign", "stream_handle", "(O)", stream);
-    uint64_t address = 0;
-    bool read = number && number_in(number, "stream", &address);
-    Py_XDECREF(number);
-    options->stream = far_pointer(address);
-    options->flags |= FAR_TRANSFER_AFTER_STREAM;
-    return read;
-}
-
 /* The library reads zero as "unset", so no time at all becomes the least that it can be told. */
 static bool limit_in(PyObject *object, const char *what, uint64_t never, uint64_t *limit)
 {
@@ -47,6 +32,7 @@ bool settings_in(settings *self, handle *agent, PyObject *const *given)
     self->queue = NULL;
     self->tag = given[SETTING_TAG];
     self->stream = given[SETTING_STREAM];
+    self->order.kind = CURRENT_STREAMS;
     self->notification.obj = NULL;
     self->paths = NULL;
 
@@ -64,7 +50,7 @@ bool settings_in(settings *self, handle *agent, PyObject *const *given)
     }
     return limit_in(given[SETTING_TIMEOUT], "timeout", FAR_OFF, &options->timeout) &&
            limit_in(given[SETTING_DEADLINE], "deadline", 0, &options->deadline) &&
-           queue_in(self, agent, given[SETTING_QUEUE]) && stream_in(self->stream, options) &&
+           queue_in(self, agent, given[SETTING_QUEUE]) && stream_in(self->stream, &self->order) &&
            text_in(given[SETTING_PATHS], "paths", &self->paths, &options->paths) &&
            flag_in(given[SETTING_FALLBACK], false, FAR_TRANSFER_NO_FALLBACK, &options->flags) &&
            flag_in(given[SETTING_DURABLE], true, FAR_TRANSFER_DURABLE, &options->flags) &&

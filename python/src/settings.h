@@ -3,6 +3,7 @@
 #define FAR_PYTHON_SETTINGS_H
 
 #include "queue.h"
+#include "streams.h"
 
 #define SETTING_NAMES                                                                              \
     "notification", "timeout", "deadline", "queue", "tag", "stream", "paths", "fallback",          \
@@ -28,6 +29,7 @@ typedef struct settings {
     handle *queue;                /* these three are lent by the caller's arguments */
     PyObject *tag;
     PyObject *stream;
+    stream_choice order;
     Py_buffer notification;
     PyObject *paths;
 } settings;

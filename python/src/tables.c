@@ -1,12 +1,16 @@
 #include "tables.h"
 
+#include "agent.h"
 #include "arguments.h"
-#include "member.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
 
 _Static_assert(sizeof(far_block) == BLOCK_COLUMNS * sizeof(uint64_t), "a block is a row");
 _Static_assert(sizeof(far_run) == RUN_COLUMNS * sizeof(uint64_t), "a run is a row");
 
 enum { FILE_COLUMN = 2 };
+enum { INFO_KEY = 3, INFO_KIND = 4, INFO_INCARNATION = 10 }; /* fields of a RegionInfo */
 
 static void *allocate_items(size_t count, size_t item_bytes)
 {
@@ -21,7 +25,7 @@ static bool open_integers(array *source, PyObject *object, const char *what)
 {
     if (!array_open(source, object))
         return false;
-    if (source->on_gpu)
+    if (source->use.gpus)
         return REFUSE(FAR_ERR_INVALID,
                       "%s is a table of numbers, so it must lie in host memory; to name a "
                       "tensor's own memory, put the tensor in a list",
@@ -39,7 +43,13 @@ static PyObject *as_tuple(PyObject *object, const char *what)
 
 void rows_init(rows *self)
 {
-    self->files = false;
+    self->kind = FAR_KIND_MEMORY;
+    self->use = (gpu_use){0};
+    self->layouts = NULL;
+    self->held_bytes = 0;
+    self->agent = NULL;
+    self->peer = NULL;
+    self->file_keys = NULL;
     self->items = NULL;
     self->keep = KEEP_NOTHING;
     self->holds = NULL;
@@ -50,6 +60,9 @@ void rows_init(rows *self)
 void rows_close(rows *self)
 {
     PyMem_Free(self->copy);
+    if (self->layouts != &self->only_layout)
+        PyMem_Free(self->layouts);
+    Py_XDECREF(self->file_keys);
     Py_XDECREF(self->items);
     Py_XDECREF(self->holds);
     array_close(&self->source);
@@ -71,7 +84,7 @@ static bool rows_from_array(rows *self, PyObject *object, const char *what, bool
     array *source = &self->source;
     if (!open_integers(source, object, what))
         return false;
-    size_t given = source->dimensions == 2 ? (size_t)source->shape[1] : 0;
+    size_t given = source->layout.dimensions == 2 ? (size_t)source->layout.shape[1] : 0;
     bool runs = may_be_runs && given == RUN_COLUMNS;
     if (!source->integers || !(runs || given == 2 || given == BLOCK_COLUMNS))
         return REFUSE_TYPE("%s is an array, so it must hold integers in rows of (address, length) "
@@ -82,11 +95,11 @@ static bool rows_from_array(rows *self, PyObject *object, const char *what, bool
     size_t columns = runs ? RUN_COLUMNS : BLOCK_COLUMNS;
     if (given == columns && array_is_plain(source, sizeof(uint64_t))) {
         self->data = source->data;
-        self->count = (size_t)source->shape[0];
+        self->count = (size_t)source->layout.shape[0];
         self->columns = columns;
         return true;
     }
-    uint64_t *out = make_room(self, (size_t)source->shape[0], columns);
+    uint64_t *out = make_room(self, (size_t)source->layout.shape[0], columns);
     for (size_t row = 0; out && row < self->count; row++)
         for (size_t column = 0; column < columns; column++)
             *out++ = column < given ? array_integer(source, row, column) : 0;
@@ -123,7 +136,51 @@ static bool read_numbers(PyObject *item, size_t count, uint64_t *out)
     return true;
 }
 
-static bool read_array(rows *self, PyObject *item, uint64_t *out)
+static bool note_array(rows *self, const array *memory, const uint64_t *row)
+{
+    gpu_use_add(&self->use, memory->use);
+    if (self->columns == RUN_COLUMNS) /* where a row's number is not its block's */
+        return true;
+    if (!self->layouts)
+        self->layouts =
+            self->count == 1 ? &self->only_layout : PyMem_Calloc(self->count, sizeof(layout));
+    if (!self->layouts)
+        return PyErr_NoMemory() != NULL;
+    self->layouts[(size_t)(row - (const uint64_t *)self->data) / BLOCK_COLUMNS] = memory->layout;
+    return true;
+}
+
+/* NumPy and PyTorch each have an attribute for the array that a view was taken from. */
+static bool is_view_of_table(PyObject *item)
+{
+    PyObject *base = PyObject_GetAttrString(item, "base");
+    if (!base) {
+        PyErr_Clear();
+        base = PyObject_GetAttrString(item, "_base");
+    }
+    PyObject *dimensions = base ? PyObject_GetAttrString(base, "ndim") : NULL;
+    bool table = dimensions && PyLong_AsLong(dimensions) == 2;
+    Py_XDECREF(dimensions);
+    Py_XDECREF(base);
+    PyErr_Clear();
+    return table;
+}
+
+/* Iterating over a table of blocks gives arrays, which would each stand for their own few bytes. */
+static bool is_row_of_table(PyObject *item, const array *memory)
+{
+    if (memory->layout.dimensions != 1 || !memory->integers || memory->item_bytes != 8 ||
+        memory->use.gpus)
+        return false;
+    int64_t count = memory->layout.shape[0];
+    if (count != 2 && count != BLOCK_COLUMNS && count != RUN_COLUMNS)
+        return false;
+    uint64_t page = array_integer(memory, 0, 0) & ~((uint64_t)sysconf(_SC_PAGESIZE) - 1);
+    bool begins_with_address = page > UINT32_MAX && msync(far_pointer(page), 1, MS_ASYNC) == 0;
+    return begins_with_address || is_view_of_table(item);
+}
+
+static bool read_array(rows *self, PyObject *item, const char *what, uint64_t *out)
 {
     const array *memory;
     PyObject *hold = hold_new(item, self->keep == KEEP_TARGETS, &memory);
@@ -131,12 +188,82 @@ static bool read_array(rows *self, PyObject *item, uint64_t *out)
         return false;
     out[0] = (uintptr_t)memory->data;
     out[1] = memory->bytes;
-    if (self->keep != KEEP_NOTHING && !self->holds)
-        self->holds = PyList_New(0);
-    bool read =
-        self->keep == KEEP_NOTHING || (self->holds && PyList_Append(self->holds, hold) == 0);
+    bool read = note_array(self, memory, out);
+    if (read && is_row_of_table(item, memory))
+        read =
+            REFUSE_TYPE("%s holds an array of %d integers, which may be a table's row that names "
+                        "a block or memory to copy: give the table itself or its rows as "
+                        "tuples, or for the memory a view of it as uint8",
+                        what, (int)memory->layout.shape[0]);
+    if (read && self->keep != KEEP_NOTHING) {
+        if (!self->holds)
+            self->holds = PyList_New(0);
+        read = self->holds && PyList_Append(self->holds, hold) == 0;
+        self->held_bytes += memory->bytes;
+    }
     Py_DECREF(hold);
     return read;
+}
+
+static bool read_region(rows *self, member_handle *region, uint64_t *out)
+{
+    if (!handle_usable(&region->base))
+        return false;
+    const member *record = region->member;
+    out[0] = record->info.address;
+    out[1] = record->info.length;
+    out[FILE_COLUMN] = record->info.file;
+    if (record->info.kind == FAR_KIND_FILE)
+        self->kind = FAR_KIND_FILE;
+    return !array_is_open(&record->memory) || note_array(self, &record->memory, out);
+}
+
+/* A file's blocks have no room for a key, so the agent's own records tell whether it stands. */
+static bool check_file(rows *self, PyObject *key)
+{
+    if (!self->file_keys) {
+        if (!(self->file_keys = PySet_New(NULL)))
+            return false;
+        FAR_CHAIN_EACH (link, &((agent_handle *)self->agent)->regions) {
+            const far_region_info *info = &FAR_CONTAINER(link, member, link)->info;
+            if (info->kind != FAR_KIND_FILE)
+                continue;
+            PyObject *number = PyLong_FromUnsignedLongLong(info->key);
+            bool added = number && PySet_Add(self->file_keys, number) == 0;
+            Py_XDECREF(number);
+            if (!added)
+                return false;
+        }
+    }
+    int found = PySet_Contains(self->file_keys, key);
+    return found > 0 || (!found && REFUSE(FAR_ERR_STALE, "the file's region was deregistered"));
+}
+
+static bool read_region_info(rows *self, PyObject *item, const char *what, uint64_t *out)
+{
+    if (Py_SIZE(item) <= INFO_INCARNATION)
+        return REFUSE_TYPE("%s holds a RegionInfo that lacks fields", what);
+    PyObject *key = PyTuple_GetItem(item, INFO_KEY);
+    far_kind kind = FAR_KIND_MEMORY;
+    uint64_t incarnation = 0;
+    if (!read_numbers(item, BLOCK_COLUMNS, out) ||
+        !kind_in(PyTuple_GetItem(item, INFO_KIND), "a region's kind", &kind) ||
+        !number_in(PyTuple_GetItem(item, INFO_INCARNATION), "an incarnation", &incarnation))
+        return false;
+    if (!self->agent)
+        return true;
+    if (incarnation && incarnation != incarnation_of(self->agent, self->peer))
+        return REFUSE(FAR_ERR_STALE,
+                      "%s holds a region of another agent, or from before its agent restarted",
+                      what);
+    if (kind == FAR_KIND_FILE) {
+        self->kind = FAR_KIND_FILE;
+        return check_file(self, key);
+    }
+    if (self->kind != FAR_KIND_FILE)
+        self->kind = FAR_KIND_KEYED;
+    self->keyed_kind = kind;
+    return number_in(key, "a region's key", &out[FILE_COLUMN]);
 }
 
 static bool read_row(rows *self, PyObject *item, const char *what, uint64_t *out)
@@ -156,21 +283,13 @@ static bool read_row(rows *self, PyObject *item, const char *what, uint64_t *out
         return read_numbers(item, (size_t)given, out);
     }
     if (is_record(item, REGION_INFO))
-        return read_numbers(item, BLOCK_COLUMNS, out);
-    if (is_handle(item, &region_class)) {
-        if (!handle_usable((handle *)item))
-            return false;
-        const far_region_info *info = &((member_handle *)item)->member->info;
-        out[0] = info->address;
-        out[1] = info->length;
-        out[FILE_COLUMN] = info->file;
-        self->files |= info->kind == FAR_KIND_FILE;
-        return true;
-    }
+        return read_region_info(self, item, what, out);
+    if (is_handle(item, &region_class))
+        return read_region(self, (member_handle *)item, out);
     if (!is_array(item))
         return REFUSE_TYPE("%s must hold rows such as (address, length), regions or arrays, not %R",
                            what, Py_TYPE(item));
-    return read_array(self, item, out);
+    return read_array(self, item, what, out);
 }
 
 static bool any_run(PyObject *items, Py_ssize_t count)
@@ -196,10 +315,29 @@ bool rows_in(rows *self, PyObject *object, const char *what, bool may_be_runs)
     Py_ssize_t count = PyTuple_Size(self->items);
     bool runs = may_be_runs && any_run(self->items, count);
     uint64_t *out = make_room(self, (size_t)count, runs ? RUN_COLUMNS : BLOCK_COLUMNS);
-    for (Py_ssize_t i = 0; out && i < count; i++, out += self->columns)
-        if (!read_row(self, PyTuple_GetItem(self->items, i), what, out))
+    if (!out)
+        return false;
+    for (size_t i = 0; i < self->count; i++)
+        if (!read_row(self, PyTuple_GetItem(self->items, (Py_ssize_t)i), what,
+                      &out[i * self->columns]))
             return false;
-    return out != NULL;
+    /* The third number of a row of memory may be a device's, which must not pass for a key. */
+    for (size_t i = 0; self->kind == FAR_KIND_KEYED && i < self->count; i++)
+        if (!is_record(PyTuple_GetItem(self->items, (Py_ssize_t)i), REGION_INFO))
+            out[i * self->columns + FILE_COLUMN] = 0;
+    return true;
+}
+
+bool rows_kind(const rows *self, far_kind *kind)
+{
+    if (self->kind == FAR_KIND_MEMORY)
+        return true;
+    far_kind found = self->kind == FAR_KIND_KEYED ? self->keyed_kind : self->kind;
+    if (*kind != FAR_KIND_MEMORY && *kind != self->kind && *kind != found)
+        return REFUSE(FAR_ERR_MISMATCH, "the blocks are to be of %R, and a region is of %R",
+                      kind_out(*kind), kind_out(found));
+    *kind = self->kind;
+    return true;
 }
 
 void indices_init(indices *self)
@@ -232,9 +370,11 @@ static bool indices_from_array(indices *self, PyObject *object, const char *what
     array *source = &self->source;
     if (!open_integers(source, object, what))
         return false;
-    if (source->dimensions != 1 || (!source->integers && source->shape[0] != 0))
-        return REFUSE_TYPE("%s must be an array of integers with one dimension", what);
-    self->count = (size_t)source->shape[0];
+    if (source->layout.dimensions != 1 || (!source->integers && source->layout.shape[0] != 0))
+        return REFUSE_TYPE("%s must be an array of integers with one dimension, not of %s with %d",
+                           what, item_type_name(source->layout.type).text,
+                           source->layout.dimensions);
+    self->count = (size_t)source->layout.shape[0];
     self->wide = self->count && array_is_plain(source, sizeof(uint64_t));
     if (self->wide || (self->count && array_is_plain(source, sizeof(uint32_t)))) {
         self->data = source->data;
@@ -245,6 +385,23 @@ static bool indices_from_array(indices *self, PyObject *object, const char *what
         if (!store_index(self, i, array_integer(source, i, 0), what))
             return false;
     return self->copy != NULL;
+}
+
+/* Python takes True for 1, and so does PyTorch an item of a mask. */
+static Py_ssize_t index_of(PyObject *item, size_t position, const char *what)
+{
+    bool boolean = PyBool_Check(item);
+    if (!boolean && !PyObject_CheckBuffer(item) && is_array(item)) {
+        array memory;
+        array_init(&memory);
+        boolean = array_open(&memory, item) && memory.layout.type == item_type_of(CODE_BOOL, 8);
+        array_close(&memory);
+    }
+    if (boolean)
+        PyErr_Format(PyExc_TypeError,
+                     "%s[%zu] is a boolean, and indices are integers: a mask's are its nonzero()",
+                     what, position);
+    return PyErr_Occurred() ? -1 : PyNumber_AsSsize_t(item, NULL);
 }
 
 bool indices_in(indices *self, PyObject *object, const char *what)
@@ -269,7 +426,7 @@ bool indices_in(indices *self, PyObject *object, const char *what)
             index = PyLong_AsSsize_t(item);
         } else if (item) {
             Py_INCREF(item);
-            index = PyNumber_AsSsize_t(item, NULL);
+            index = index_of(item, i, what);
             Py_DECREF(item);
         }
         if (index == -1 && PyErr_Occurred()) {
@@ -284,6 +441,14 @@ bool indices_in(indices *self, PyObject *object, const char *what)
     }
     Py_DECREF(items);
     return read;
+}
+
+uint64_t indices_at(const indices *self, size_t position)
+{
+    if (!self->data)
+        return position;
+    return self->wide ? ((const uint64_t *)self->data)[position]
+                      : ((const uint32_t *)self->data)[position];
 }
 
 bool indices_match(indices *one, indices *other)

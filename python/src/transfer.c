@@ -2,7 +2,9 @@
 
 #include "agent.h"
 #include "arguments.h"
+#include "unfinished.h"
 
+#include <farcopy/backend.h>
 #include <sched.h>
 
 static PyObject *numbered; /* from a transfer's number to its address */
@@ -12,6 +14,14 @@ bool transfers_init(void)
 {
     numbered = PyDict_New();
     return numbered != NULL;
+}
+
+transfer_handle *transfer_new(handle *agent)
+{
+    transfer_handle *self = (transfer_handle *)handle_new(&transfer_class, agent);
+    if (self)
+        far_chain_init(&self->adoption);
+    return self;
 }
 
 bool transfer_prepare(transfer_handle *self, settings *wanted)
@@ -66,11 +76,54 @@ static bool may_be_running(handle *base)
     return self->running;
 }
 
+bool transfer_is_running(transfer_handle *self)
+{
+    return handle_is_live(&self->base) && may_be_running(&self->base);
+}
+
+static void mark_seen(transfer_handle *self)
+{
+    self->unseen = false;
+    far_chain_remove(&self->base.link);
+}
+
+void transfer_report(handle *base)
+{
+    transfer_handle *self = (transfer_handle *)base;
+    if (!self->unseen || self->posting || !handle_is_live(base))
+        return;
+    far_transfer_info info = FAR_INIT(info);
+    if (far_transfer_describe(native_of(base), &info) != FAR_OK || info.state != FAR_STATE_ENDED)
+        return;
+    self->running = false;
+    mark_seen(self);
+    if (info.status != FAR_OK)
+        far_log(FAR_LOG_ERROR, "a transfer of %" PRIu64 " bytes failed, and nobody saw it: %s",
+                info.bytes, info.message);
+}
+
+transfer_handle *transfer_hand_on(transfer_handle *self)
+{
+    transfer_handle *heir = transfer_new(self->base.agent);
+    if (!heir)
+        return NULL;
+    gate_open(&heir->base.own, native_of(&self->base));
+    self->base.own.state = CLOSED;
+    heir->holds = Py_XNewRef(self->holds);
+    heir->held_bytes = self->held_bytes;
+    heir->stream = Py_XNewRef(self->stream);
+    heir->running = heir->unseen = true;
+    unfinished_add(&heir->base);
+    return heir;
+}
+
 void transfer_delivered(transfer_handle *self, queue_handle *queue)
 {
     /* If it was posted again meanwhile, another event will come. */
-    if (!may_be_running(&self->base))
-        leave_queue(self, queue);
+    if (may_be_running(&self->base))
+        return;
+    mark_seen(self);
+    leave_queue(self, queue);
 }
 
 void transfer_keep(transfer_handle *self, const settings *taken)
@@ -81,6 +134,7 @@ void transfer_keep(transfer_handle *self, const settings *taken)
     self->queue = (queue_handle *)Py_XNewRef((PyObject *)taken->queue);
     self->tag = Py_XNewRef(taken->tag);
     self->stream = Py_XNewRef(taken->stream);
+    self->order = taken->order;
     if (queue != self->queue)
         leave_queue(self, queue);
     Py_XDECREF((PyObject *)queue);
@@ -109,25 +163,41 @@ static PyObject *configure(PyObject *object, PARAMETERS)
     return result;
 }
 
+far_status transfer_post(far_transfer *native, const streams *after)
+{
+    return after->count ? far_transfer_post_after(native, after->each, after->count)
+                        : far_transfer_post(native);
+}
+
 static PyObject *post(PyObject *object, PyObject *Py_UNUSED(unused))
 {
     transfer_handle *self = (transfer_handle *)object;
+    streams after;
+    after.count = 0;
+    if (follows_streams(&self->order, self->use) && !streams_find(&after, &self->order, self->use))
+        return NULL;
     if (!handle_usable(&self->base))
         return NULL;
+    transfer_report(&self->base);
     if (self->queue && self->queue->posted && PySet_Add(self->queue->posted, object) < 0)
         return NULL;
 
     library_call call;
-    self->running = true;
+    bool was_unseen = self->unseen;
+    self->running = self->unseen = true;
+    self->posts++;
+    unfinished_add(&self->base);
     atomic_fetch_add_explicit(&self->posting, 1, memory_order_relaxed);
     (void)CALL_BEGIN(&call, true, &self->base); /* no Python code has run since the check */
-    far_status status = far_transfer_post(native_of(&self->base));
+    far_status status = transfer_post(native_of(&self->base), &after);
     atomic_fetch_sub_explicit(&self->posting, 1, memory_order_release);
     call_end(&call);
     if (status == FAR_OK)
         return Py_NewRef(object);
     if (status != FAR_ERR_BUSY)
         leave_queue(self, self->queue);
+    if (status != FAR_ERR_BUSY && !was_unseen)
+        mark_seen(self);
     return raise_status(status);
 }
 
@@ -141,6 +211,20 @@ far_status transfer_wait(void *native, uint64_t timeout, void *cause)
     return status;
 }
 
+/* Which run an end belongs to is only sure if no post overlaps the call that finds it. */
+static uint32_t current_run(const transfer_handle *self)
+{
+    return self->posts - (self->posting != 0);
+}
+
+static void saw_end_of(transfer_handle *self, uint32_t run)
+{
+    if (run != self->posts)
+        return;
+    self->running = false;
+    mark_seen(self);
+}
+
 static PyObject *wait_up_to(PyObject *self, uint64_t timeout)
 {
     far_status status;
@@ -149,8 +233,11 @@ static PyObject *wait_up_to(PyObject *self, uint64_t timeout)
         return NULL;
     /* Beside a busy thread, winning the GIL back takes milliseconds, so an ended one keeps it. */
     bool ended = !may_be_running((handle *)self);
+    uint32_t run = current_run((transfer_handle *)self);
     if (!handle_wait((handle *)self, transfer_wait, &cause, ended ? 0 : timeout, ended, &status))
         return NULL;
+    if (status != FAR_PENDING)
+        saw_end_of((transfer_handle *)self, run);
     if (status > FAR_PENDING)
         return raise_outcome(status, cause);
     return Py_NewRef(bool_out(status == FAR_OK));
@@ -167,9 +254,17 @@ static PyObject *wait_for_end(PyObject *self, PARAMETERS)
     return timeout_in(ARGUMENTS, &timeout) ? wait_up_to(self, timeout) : NULL;
 }
 
+/* Whoever cancels a running transfer knows that it may not be done. */
+static void note_cancel(transfer_handle *self)
+{
+    if (transfer_is_running(self))
+        mark_seen(self);
+}
+
 static PyObject *cancel_async(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     library_call call;
+    note_cancel((transfer_handle *)self);
     return CALL_BEGIN(&call, true, (handle *)self) &&
                    call_finish(&call, far_transfer_cancel_async(native_of((handle *)self)))
                ? Py_NewRef(Py_None)
@@ -179,6 +274,7 @@ static PyObject *cancel_async(PyObject *self, PyObject *Py_UNUSED(unused))
 static PyObject *cancel(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     library_call call;
+    note_cancel((transfer_handle *)self);
     if (!CALL_BEGIN(&call, true, (handle *)self))
         return NULL;
     far_status status = far_transfer_cancel(native_of((handle *)self));
@@ -198,6 +294,8 @@ static bool read_info(transfer_handle *self, far_transfer_info *info)
         PyEval_RestoreThread(thread);
     }
     far_status status = far_transfer_describe(native_of(&self->base), info);
+    if (status == FAR_OK && info->state == FAR_STATE_ENDED)
+        saw_end_of(self, self->posts);
     return status == FAR_OK || raise_status(status);
 }
 
@@ -270,6 +368,22 @@ static far_status release(void *native)
     return far_transfer_release(native);
 }
 
+static bool finish(handle *self)
+{
+    if (!((transfer_handle *)self)->unseen)
+        return true;
+    PyObject *done = wait_up_to((PyObject *)self, FAR_FOREVER);
+    Py_XDECREF(done);
+    return done != NULL;
+}
+
+static void dropped(handle *base)
+{
+    transfer_handle *self = (transfer_handle *)base;
+    if (self->unseen && may_be_running(base))
+        unfinished_adopt(self);
+}
+
 static bool releases_at_once(handle *self)
 {
     return !may_be_running(self);
@@ -331,13 +445,17 @@ handle_class transfer_class = {
     .bytes = sizeof(transfer_handle),
     .slots =
         (PyType_Slot[]){
-            {Py_tp_doc, "Pairs of blocks to copy. Dropping it cancels it if it runs."},
+            {Py_tp_doc,
+             "Pairs of blocks to copy. Once posted, it runs to its end even if it is dropped."},
             {Py_tp_methods, methods},
             {Py_tp_getset, properties},
             {Py_am_await, await_end},
             {0},
         },
     .free = release,
+    .finish = finish,
+    .dropped = dropped,
+    .closing = transfer_report,
     .frees_at_once = releases_at_once,
     .interrupt = interrupt,
     .let_go = let_go,

@@ -3,7 +3,7 @@
 #include <pthread.h>
 
 static PyObject *statuses[FAR_ERR_FORKED + 1];
-static PyObject *kinds[FAR_KIND_FILE + 1];
+static PyObject *kinds[FAR_KIND_KEYED + 1];
 static PyObject *states[FAR_STATE_ENDED + 1];
 static PyObject *records[RECORDS];
 static PyObject *make_error;
@@ -131,6 +131,11 @@ void values_note_exit(void)
 {
     exiting = true;
     exiting_thread = pthread_self();
+}
+
+bool values_exiting(void)
+{
+    return exiting;
 }
 
 /* Takes the reference to `text`, which is null after an error. */

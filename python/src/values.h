@@ -68,5 +68,6 @@ PyObject *raise_text(far_status status, const char *format, ...);
 /* From now on other threads get SystemExit in place of any farcopy.Error. So a daemon thread whose
  * agent or peer is closed under it ends without a traceback. */
 void values_note_exit(void);
+bool values_exiting(void);
 
 #endif

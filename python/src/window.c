@@ -1,17 +1,56 @@
 /* Window: its life, its memory, and its flushes, fences and locks. */
 #include "window.h"
 
+#include "agent.h"
 #include "allocation.h"
 #include "arguments.h"
+#include "unfinished.h"
+
+#include <farcopy/backend.h>
 
 /* ---- Making one ---- */
 
 static window_handle *window_new(PyObject *group)
 {
     window_handle *self = (window_handle *)handle_new(&window_class, ((handle *)group)->agent);
-    if (self)
-        self->group = (handle *)Py_NewRef(group);
+    if (!self)
+        return NULL;
+    self->group = (handle *)Py_NewRef(group);
+    far_group_info info = FAR_INIT(info);
+    if (handle_is_live(self->group) &&
+        far_group_describe(native_of(self->group), &info) == FAR_OK) {
+        self->rank = info.rank;
+        self->ranks = info.ranks;
+    }
     return self;
+}
+
+/* Other ranks may use the memory at once, so the work that is queued on it ends first. */
+static bool expose(window_handle *self, const array *memory, PyObject *stream)
+{
+    gpu_use_add(&self->use, memory->use);
+    gpu_use_add(&((agent_handle *)self->base.agent)->use, memory->use);
+    return streams_follow(self->base.agent, stream, memory->use);
+}
+
+static void learn_types(window_handle *self)
+{
+    for (uint32_t rank = 0; rank < self->ranks; rank++) {
+        far_window_info info = FAR_INIT(info);
+        (void)far_window_describe(native_of(&self->base), rank, &info); /* cannot fail */
+        self->types[rank] = (item_type)info.tag;
+    }
+}
+
+bool window_check_type(const window_handle *self, uint32_t rank, item_type type)
+{
+    item_type theirs = window_type_at(self, rank);
+    if (theirs == RAW_BYTES || theirs == type)
+        return true;
+    return REFUSE(FAR_ERR_MISMATCH,
+                  "the operation is on %s, and the array of rank %u holds %s; a window over a view "
+                  "of it as uint8 takes any type",
+                  item_type_name(type).text, rank, item_type_name(theirs).text);
 }
 
 /* Ends the call that made `native`, and takes the reference to `self`. */
@@ -19,8 +58,10 @@ static PyObject *finish(window_handle *self, library_call *making, far_status st
                         far_window *native)
 {
     bool made = call_finish(making, status);
-    if (status == FAR_OK)
+    if (status == FAR_OK) {
         gate_open(&self->base.own, native);
+        unfinished_add(&self->base);
+    }
     if (!made)
         Py_CLEAR(self);
     return (PyObject *)self;
@@ -43,19 +84,23 @@ static PyObject *fail_on_all_ranks(PyObject *group, window_handle *self)
 
 PyObject *group_create_window(PyObject *group, PARAMETERS)
 {
-    static signature wanted = {"create_window", 0, 1, .names = {"memory"}};
-    PyObject *given = NULL;
-    window_handle *self = parse(&wanted, ARGUMENTS, &given) ? window_new(group) : NULL;
+    static signature wanted = {"create_window", 0, 1, .names = {"memory", "stream"}};
+    PyObject *given[2] = {0};
+    window_handle *self = parse(&wanted, ARGUMENTS, given) ? window_new(group) : NULL;
+    if (self && !(self->types = PyMem_Calloc(self->ranks, sizeof *self->types)))
+        PyErr_NoMemory();
     library_call call;
-    if (!self || (given && !array_open_memory(&self->exposed, given, true)) ||
-        !call_begin_patient(&call, self->group))
+    if (!self || !self->types || (given[0] && !array_open_memory(&self->exposed, given[0], true)) ||
+        !expose(self, &self->exposed, given[1]) || !call_begin_patient(&call, self->group))
         return fail_on_all_ranks(group, self);
+    const array *memory = &self->exposed;
     far_window *native = NULL;
-    far_status status =
-        far_window_create(native_of(self->group), self->exposed.data, self->exposed.bytes, &native);
+    far_status status = far_window_create_tagged(native_of(self->group), memory->data,
+                                                 memory->bytes, memory->layout.type, &native);
     if (!finish(self, &call, status, native))
         return NULL;
-    self->memory = Py_XNewRef(given);
+    learn_types(self);
+    self->memory = Py_XNewRef(given[0]);
     return (PyObject *)self;
 }
 
@@ -96,13 +141,13 @@ PyObject *group_create_dynamic_window(PyObject *group, PyObject *Py_UNUSED(unuse
 
 static PyObject *attach(PyObject *object, PARAMETERS)
 {
-    static signature wanted = {"attach", 1, 1, .names = {"memory"}};
+    static signature wanted = {"attach", 1, 1, .names = {"memory", "stream"}};
     window_handle *self = (window_handle *)object;
-    PyObject *given = NULL;
+    PyObject *given[2] = {0};
     const array *memory;
-    PyObject *hold = parse(&wanted, ARGUMENTS, &given) ? hold_new(given, true, &memory) : NULL;
-    PyObject *address =
-        hold && handle_usable(&self->base) ? PyLong_FromVoidPtr(memory->data) : NULL;
+    PyObject *hold = parse(&wanted, ARGUMENTS, given) ? hold_new(given[0], true, &memory) : NULL;
+    bool ready = hold && expose(self, memory, given[1]) && handle_usable(&self->base);
+    PyObject *address = ready ? PyLong_FromVoidPtr(memory->data) : NULL;
     if (address) {
         far_status status = far_window_attach(native_of(&self->base), memory->data, memory->bytes);
         if (status != FAR_OK) {
@@ -169,6 +214,24 @@ static bool complete(PyObject *object, far_status (*flush)(far_window *, uint32_
     return done;
 }
 
+/* For the calls after which other ranks may use this rank's memory. */
+static bool await_own_work(PyObject *object, PyObject *stream)
+{
+    window_handle *self = (window_handle *)object;
+    return streams_follow(self->base.agent, stream, self->use);
+}
+
+void window_flush_unseen(handle *self)
+{
+    library_call call;
+    if (!handle_is_live(self) || !CALL_BEGIN(&call, true, self))
+        return;
+    if (far_window_flush(native_of(self), FAR_ALL_RANKS) != FAR_OK)
+        far_log(FAR_LOG_ERROR, "a window's operation failed, and nobody saw it: %s",
+                far_last_error());
+    call_end(&call);
+}
+
 static PyObject *complete_rank(PyObject *self, signature *wanted,
                                far_status (*flush)(far_window *, uint32_t), PARAMETERS)
 {
@@ -192,8 +255,14 @@ static PyObject *flush_local(PyObject *self, PARAMETERS)
 
 static PyObject *unlock(PyObject *self, PARAMETERS)
 {
-    static signature wanted = {"unlock", 1, 1, .names = {"rank"}};
-    return complete_rank(self, &wanted, far_window_unlock, ARGUMENTS);
+    static signature wanted = {"unlock", 1, 1, .names = {"rank", "stream"}};
+    PyObject *given[2] = {0};
+    uint32_t rank = 0;
+    if (!parse(&wanted, ARGUMENTS, given) || !rank_in(given[0], "rank", &rank))
+        return NULL;
+    bool own = rank == ((window_handle *)self)->rank;
+    return none_if((!own || await_own_work(self, given[1])) &&
+                   complete(self, far_window_unlock, rank));
 }
 
 static far_status fence_all(far_window *window, uint32_t Py_UNUSED(rank))
@@ -201,9 +270,12 @@ static far_status fence_all(far_window *window, uint32_t Py_UNUSED(rank))
     return far_window_fence(window);
 }
 
-static PyObject *fence(PyObject *self, PyObject *Py_UNUSED(unused))
+static PyObject *fence(PyObject *self, PARAMETERS)
 {
-    return none_if(complete(self, fence_all, FAR_ALL_RANKS));
+    static signature wanted = {"fence", 0, 0, .names = {"stream"}};
+    PyObject *given = NULL;
+    return none_if(parse(&wanted, ARGUMENTS, &given) && await_own_work(self, given) &&
+                   complete(self, fence_all, FAR_ALL_RANKS));
 }
 
 static PyObject *lock(PyObject *self, PARAMETERS)
@@ -237,17 +309,8 @@ static PyObject *locked(PyObject *self, PARAMETERS)
 static PyObject *close_together(PyObject *object, PyObject *Py_UNUSED(unused))
 {
     handle *self = (handle *)object;
-    bool fenced = true;
-    if (handle_usable(self) && handle_usable(self->agent))
-        fenced = complete(object, fence_all, FAR_ALL_RANKS);
-    else
-        PyErr_Clear();
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    bool closed = handle_close(self);
-    if (!fenced)
-        PyErr_Restore(type, value, traceback);
-    return none_if(fenced && closed);
+    bool live = handle_is_live(self) && handle_is_live(self->agent);
+    return none_if(handle_close_after(self, !live || complete(object, fence_all, FAR_ALL_RANKS)));
 }
 
 /* A rank that leaves by an exception may be out of step, so it does not wait for the others. */
@@ -288,6 +351,15 @@ static far_status release(void *native)
     return far_window_release(native);
 }
 
+/* The library gives back an allocated window's pages, and the program may still have views. */
+static void keep_views(handle *base)
+{
+    window_handle *self = (window_handle *)base;
+    if (self->memory && !array_is_open(&self->exposed) && Py_REFCNT(self->memory) > 1 &&
+        !memory_make_private(self->memory))
+        far_log(FAR_LOG_ERROR, "views of a closed window read as zeros: no memory for a copy");
+}
+
 static void let_go(handle *base)
 {
     window_handle *self = (window_handle *)base;
@@ -300,6 +372,7 @@ static void let_go(handle *base)
 static void forget(handle *self)
 {
     Py_CLEAR(((window_handle *)self)->group);
+    PyMem_Free(((window_handle *)self)->types);
 }
 
 static int traverse(PyObject *object, visitproc visit, void *arg)
@@ -314,26 +387,30 @@ static int traverse(PyObject *object, visitproc visit, void *arg)
 #define AT "rank, offset=0"
 
 static PyMethodDef methods[] = {
-    METHOD("put", window_put, "($self, origin, " AT ", *, request=False)",
+    METHOD("put", window_put, "($self, origin, " AT ", *, request=False, stream=None)",
            "Begins to copy an array to a rank."),
-    METHOD("get", window_get, "($self, origin, " AT ", *, request=False)",
+    METHOD("get", window_get, "($self, origin, " AT ", *, request=False, stream=None)",
            "Begins to fill an array from a rank."),
     METHOD("accumulate", window_accumulate, "($self, operands, " AT ", reduction=1)",
            "Begins to combine each element with a rank's, atomically."),
-    METHOD("fetch_and_op", window_fetch_and_op, "($self, operand, " AT ", reduction=1, *, type=3)",
+    METHOD("fetch_and_op", window_fetch_and_op,
+           "($self, operand, " AT ", reduction=1, *, type=None)",
            "Combines a number with a rank's, and returns what that was."),
-    METHOD("swap", window_swap, "($self, value, " AT ", *, type=3)",
+    METHOD("swap", window_swap, "($self, value, " AT ", *, type=None)",
            "Stores a number, and returns the old one."),
     METHOD("compare_and_swap", window_compare_and_swap,
-           "($self, expected, value, " AT ", *, type=3)",
+           "($self, expected, value, " AT ", *, type=None)",
            "Stores a number if the old one is `expected`, and returns the old one."),
     METHOD("flush", flush, "($self, rank=None)", "Completes operations at their targets."),
     METHOD("flush_local", flush_local, "($self, rank=None)", "Completes operations here."),
-    PLAIN_METHOD("fence", fence, "Collective: completes every rank's operations."),
+    METHOD("fence", fence, "($self, *, stream=None)",
+           "Collective: completes every rank's operations."),
     METHOD("lock", lock, "($self, rank, *, shared=False)", "Waits for the lock on a rank's part."),
-    METHOD("unlock", unlock, "($self, rank)", "Flushes that rank, and gives up its lock."),
+    METHOD("unlock", unlock, "($self, rank, *, stream=None)",
+           "Flushes that rank, and gives up its lock."),
     METHOD("locked", locked, "($self, rank, *, shared=False)", "The lock, for a `with` block."),
-    METHOD("attach", attach, "($self, memory)", "Exposes an array, and returns its address."),
+    METHOD("attach", attach, "($self, memory, *, stream=None)",
+           "Exposes an array, and returns its address."),
     METHOD("detach", detach, "($self, address)", "On return nothing lands in that array."),
     METHOD("describe", describe, "($self, rank)", "The address, length and kind of a rank's part."),
     PLAIN_METHOD("close", close_together, "Collective: a fence, and then release."),
@@ -361,6 +438,8 @@ handle_class window_class = {
             {0},
         },
     .free = release,
+    .dropped = window_flush_unseen,
+    .closing = keep_views,
     .let_go = let_go,
     .forget = forget,
     .traverse = traverse,

@@ -12,6 +12,10 @@ typedef struct window_handle {
     handle *group;
     PyObject *memory; /* what `Window.memory` gives, or null */
     array exposed;    /* of a window over the caller's memory */
+    gpu_use use;      /* of that, or of all that was ever attached */
+    uint32_t rank;
+    uint32_t ranks;
+    item_type *types; /* of each rank's array; null in a window over none */
 
     /* Each is null or a dictionary. */
     PyObject *attached; /* from an address to its hold */
@@ -31,6 +35,18 @@ bool rank_in(PyObject *object, const char *what, uint32_t *rank);
 PyObject *group_create_window(PyObject *group, PARAMETERS);
 PyObject *group_allocate_window(PyObject *group, PARAMETERS);
 PyObject *group_create_dynamic_window(PyObject *group, PyObject *unused);
+
+/* RAW_BYTES too for a rank that is out of bounds, which the library will find. */
+static inline item_type window_type_at(const window_handle *self, uint32_t rank)
+{
+    return self->types && rank < self->ranks ? self->types[rank] : RAW_BYTES;
+}
+
+/* Refuses an operation of another type than the rank's array has, unless that is raw bytes. */
+bool window_check_type(const window_handle *self, uint32_t rank, item_type type);
+
+/* Completes its operations, and logs a failure, since nobody is there to be told. */
+void window_flush_unseen(handle *self);
 
 /* access.c */
 PyObject *window_put(PyObject *self, PARAMETERS);

@@ -2,8 +2,11 @@
 
 import asyncio
 import gc
+import importlib.util
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import farcopy
 import numpy as np
@@ -66,6 +69,143 @@ def test_a_transfer_waits_for_a_stream(agent, torch, own_stream):
     transfer = agent.create_transfer(READ, [target], None, [source], stream=stream).post()
     asyncio.run(asyncio.wait_for(transfer, 30))
     assert bool((target == 3).all())
+
+
+LAG = 200_000_000  # cycles, so that the GPU is about 100 ms behind the host
+ITEMS = 1 << 20
+
+
+def filled(torch, value):
+    return torch.full((ITEMS,), value, dtype=torch.int32, device="cuda")
+
+
+@pytest.fixture(params=["default stream", "own stream"])
+def pair(request, agent, torch):
+    """A registered source and target, under a current stream.
+
+    Each kernel and each size of block that the tests use has been used once, since loading the one
+    or allocating the other can wait for the GPU and so hide a missing order.
+    """
+    own = request.param == "own stream"
+    with torch.cuda.stream(torch.cuda.Stream() if own else torch.cuda.default_stream()):
+        source, target = filled(torch, 1), filled(torch, 0)
+        spares = [torch.zeros_like(source) for _ in range(3)]
+        torch.cuda._sleep(1)
+        assert not (spares[0].copy_(source) != 1).any()
+        del spares
+        torch.cuda.synchronize()
+        agent.register_blocks([source, target])
+        agent.read([target], None, [source])
+        yield source, target
+    torch.cuda.synchronize()
+
+
+def test_a_source_is_read_after_its_kernel_at_each_post(agent, torch, pair):
+    source, target = pair
+    ours, theirs = (agent.create_list([(x.data_ptr(), 4096, 0, 4096, 1024)]) for x in pair[::-1])
+    transfer = agent.make_transfer(READ, ours, None, theirs, None)
+    for value, copy in enumerate(
+        [lambda: agent.read([target], None, [source]), *[lambda: transfer.post().wait()] * 2], 2
+    ):
+        torch.cuda._sleep(LAG)
+        source.fill_(value)
+        copy()
+        assert not (target != value).any()
+
+
+def test_a_new_tensor_is_written_after_the_work_on_its_memory(agent, torch, pair):
+    source, target = pair
+    torch.cuda._sleep(LAG)
+    zeros = torch.zeros_like(source)
+    agent.read([zeros], None, [source])
+    assert not (zeros != 1).any()
+
+    temporary = filled(torch, 3)
+    torch.cuda._sleep(LAG)
+    target.copy_(temporary)
+    del temporary
+    agent.read([torch.empty_like(source)], None, [source])
+    assert not (target != 3).any()
+
+
+def test_registering_waits_and_opting_out_does_not(agent, torch, pair):
+    source, target = pair
+    stream = torch.cuda.current_stream()
+    torch.cuda._sleep(10 * LAG)
+    agent.register(source, stream=farcopy.NO_STREAM)
+    agent.read([target], None, [source], stream=farcopy.NO_STREAM)
+    assert not stream.query()
+    agent.register(source.data_ptr(), 4096)
+    assert stream.query()
+    torch.cuda._sleep(LAG)
+    agent.register(source)
+    assert stream.query()
+
+
+def test_a_window_follows_the_current_stream(agent, torch, pair):
+    source, target = pair
+    window = agent.create_group(0, 1, lambda own: [own]).create_window(target)
+    torch.cuda._sleep(LAG)
+    source.fill_(5)
+    assert window.put(source, 0, request=True).wait()
+    assert not (target != 5).any()
+    torch.cuda._sleep(LAG)
+    window.fence()
+    assert torch.cuda.current_stream().query()
+
+
+def test_a_tensor_is_taken_whichever_gpu_is_current(agent, torch):
+    source, target = filled(torch, 4), filled(torch, 0)
+    with mock.patch("torch.cuda.current_device", return_value=1), ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: agent.read([target], None, agent.register(source))).result()
+    assert not (target != 4).any()
+
+
+def test_a_registered_storage_cannot_be_resized(agent, torch):
+    tensor = filled(torch, 1)
+    with agent.register(tensor), pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
+    assert tensor.untyped_storage().resize_(0).nbytes() == 0
+
+
+def test_cupy_s_current_stream_is_followed(agent, torch):
+    cupy = pytest.importorskip("cupy")
+    source, target = cupy.zeros(ITEMS, cupy.int32), cupy.zeros(ITEMS, cupy.int32)
+    cupy.cuda.Device().synchronize()
+    agent.register_blocks([source, target])
+    agent.read([target], None, [source])
+    stream = cupy.cuda.Stream(non_blocking=True)
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+        torch.cuda._sleep(LAG)
+    with stream:
+        source.data.memset_async(1, source.nbytes, stream)
+        agent.read([target], None, [source])
+    assert (target.get() == 0x01010101).all()
+
+
+JAX = """
+import farcopy, jax, jax.numpy as jnp, numpy as np, pytest
+
+slow = jax.jit(lambda x: jax.lax.fori_loop(0, 200, lambda _, y: y @ y / 2048, x))
+ones = jnp.ones((2048, 2048))
+slow(ones).block_until_ready()
+with farcopy.Agent() as agent:
+    copy = np.zeros((2048, 2048), np.float32)
+    agent.write([slow(ones)], None, agent.register(copy))
+    assert (copy == 1).all()
+    assert agent.register(ones).describe().kind == farcopy.Kind.GPU
+    with pytest.raises(farcopy.PermissionDeniedError):
+        agent.read([ones], None, [copy])
+    with pytest.raises(farcopy.PermissionDeniedError):
+        agent.write([copy], None, [ones])
+"""
+
+
+def test_a_jax_array_is_read_once_it_is_ready_and_never_written(monkeypatch):
+    if not importlib.util.find_spec("jax"):
+        pytest.skip("JAX is not installed")
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    run_program(sys.executable, "-c", JAX)
 
 
 def test_a_region_keeps_its_tensor(agent, torch):

@@ -119,11 +119,6 @@ def test_cycles_are_collected():
     assert not [each for each in gc.get_objects() if isinstance(each, Owner)]
 
 
-def test_dropping_a_running_transfer_cancels_it(stall):
-    stall.post()
-    assert stall.agent.describe().transfers_failed == 1
-
-
 def test_freed_handles_refuse_work(agent):
     memory = bytearray(8)
     with farcopy.Agent() as stranger:

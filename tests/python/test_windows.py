@@ -144,7 +144,7 @@ def test_a_window_keeps_its_memory_and_views_outlast_it(alone):
         view[1] = 5
         assert window.swap(7, 0, 8) == 5
         assert view[1] == 7
-    assert not view.any()
+    assert view[1] == 7 and view.sum() == 7
 
     memory = np.zeros(8)
     alive = weakref.ref(memory)

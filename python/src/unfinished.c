@@ -1,0 +1,137 @@
+#include "unfinished.h"
+
+#include "agent.h"
+#include "window.h"
+
+#include <unistd.h>
+
+/* Past either limit, a program that drops transfers faster than they end is made to wait. The bytes
+ * are those of unregistered arrays, which nothing but a transfer may be keeping alive. */
+#define MOST_DROPPED 16384
+#define MOST_KEPT_BYTES FAR_GIB
+
+static far_chain adopted = {&adopted, &adopted}; /* it has a reference to each */
+static size_t adopted_count;
+static uint64_t kept_bytes;
+static pid_t sweeping; /* the process that has the thread, since a forked child has none; or 0 */
+
+void unfinished_add(handle *work)
+{
+    if (far_chain_empty(&work->link))
+        far_chain_append(&((agent_handle *)work->agent)->unfinished, &work->link);
+}
+
+static void sweep(void)
+{
+    far_chain ended;
+    far_chain_init(&ended);
+    FAR_CHAIN_EACH (link, &adopted) {
+        transfer_handle *transfer = FAR_CONTAINER(link, transfer_handle, adoption);
+        if (transfer_is_running(transfer))
+            continue;
+        far_chain_remove(link);
+        far_chain_append(&ended, link);
+        adopted_count--;
+        kept_bytes -= transfer->held_bytes;
+    }
+    /* Only now, since freeing them runs Python code, which may drop further ones. */
+    for (far_chain *link; (link = far_chain_pop(&ended));)
+        Py_DECREF((PyObject *)FAR_CONTAINER(link, transfer_handle, adoption));
+}
+
+PyObject *unfinished_sweep(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    sweep();
+    if (!adopted_count)
+        sweeping = 0;
+    return PyLong_FromSize_t(adopted_count);
+}
+
+/* Leaves the outcome unseen. */
+static bool await_transfer(handle *transfer)
+{
+    far_status status;
+    far_status cause;
+    if (handle_wait(transfer, transfer_wait, &cause, FAR_FOREVER, false, &status))
+        return true;
+    if (handle_is_live(transfer) || !PyErr_ExceptionMatches(PyExc_Exception))
+        return false;
+    PyErr_Clear(); /* another thread has released it */
+    return true;
+}
+
+static bool start_sweeping(void)
+{
+    if (sweeping == getpid())
+        return true;
+    sweeping = getpid();
+    PyObject *started = call_helper("farcopy._dropped", "start_thread", "()");
+    if (!started)
+        sweeping = 0;
+    Py_XDECREF(started);
+    return started != NULL;
+}
+
+void unfinished_adopt(transfer_handle *dropped)
+{
+    bool has_room = adopted_count < MOST_DROPPED && !values_exiting() &&
+                    (!dropped->held_bytes || kept_bytes < MOST_KEPT_BYTES);
+    transfer_handle *heir = has_room ? transfer_hand_on(dropped) : NULL;
+    if (!heir) {
+        PyErr_Clear();
+        (void)await_transfer(&dropped->base);
+        return;
+    }
+    Py_INCREF((PyObject *)heir);
+    far_chain_append(&adopted, &heir->adoption);
+    adopted_count++;
+    kept_bytes += heir->held_bytes;
+    if (!start_sweeping() && PyErr_ExceptionMatches(PyExc_Exception)) {
+        PyErr_Clear();
+        if (await_transfer(&heir->base))
+            sweep();
+    }
+    Py_DECREF((PyObject *)heir);
+}
+
+/* A transfer that its queue alone keeps was dropped too. */
+static bool was_dropped(handle *work)
+{
+    const transfer_handle *transfer = (transfer_handle *)work;
+    return is_handle((PyObject *)work, &transfer_class) &&
+           (!far_chain_empty(&transfer->adoption) ||
+            (transfer->queue && transfer->queue->posted && Py_REFCNT((PyObject *)work) == 1));
+}
+
+bool unfinished_await(handle *agent, bool dropped_alone)
+{
+    if (!handle_is_live(agent))
+        return true;
+    PyObject *list = PyList_New(0); /* a copy, since the chain changes during a wait */
+    FAR_CHAIN_EACH (link, &((agent_handle *)agent)->unfinished) {
+        handle *work = FAR_CONTAINER(link, handle, link);
+        if (list && (!dropped_alone || was_dropped(work)))
+            append_or_drop(&list, Py_NewRef((PyObject *)work));
+    }
+    bool ended = list != NULL;
+    for (Py_ssize_t i = 0; ended && i < PyList_Size(list); i++) {
+        PyObject *work = PyList_GetItem(list, i);
+        if (is_handle(work, &window_class))
+            window_flush_unseen((handle *)work);
+        else
+            ended = await_transfer((handle *)work);
+    }
+    Py_XDECREF(list);
+    if (ended)
+        sweep();
+    return ended;
+}
+
+void unfinished_report(handle *agent)
+{
+    FAR_CHAIN_EACH (link, &((agent_handle *)agent)->unfinished) {
+        handle *work = FAR_CONTAINER(link, handle, link);
+        if (is_handle((PyObject *)work, &transfer_class))
+            transfer_report(work);
+    }
+}
