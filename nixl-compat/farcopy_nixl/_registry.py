@@ -4,7 +4,10 @@ import contextlib
 import fcntl
 import os
 import re
+import struct
 import threading
+import weakref
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
@@ -22,13 +25,16 @@ KINDS = {DRAM_SEG: Kind.MEMORY, VRAM_SEG: Kind.GPU, FILE_SEG: Kind.FILE}
 
 _MODE_AND_PATH = re.compile(rb"(ro|rw)((?:,(?:create|direct|sync|noatime))*):(.+)", re.DOTALL)
 
+_ROW = struct.Struct("3Q")
+_ROW_TYPE = np.dtype((np.void, _ROW.size))
+
 _Key = tuple[nixl_mem_t, int, int, int]
 _OpenFile = tuple[int, int, int]  # the device, the inode and the flags behind a descriptor
 
 
 @dataclass(slots=True)
 class _Entry:
-    """Repeats share a region, so that undoing one leaves the others' keys good."""
+    """A range of a file. Repeats share a region, so that undoing one leaves the others good."""
 
     count: int = 0
     regions: list[farcopy.Region] = field(default_factory=list)
@@ -51,9 +57,73 @@ def with_empty_blocks_moved(rows: np.ndarray) -> np.ndarray | None:
     return moved
 
 
+def _not_registered(address: int, length: int) -> nixlNotFoundError:
+    return nixlNotFoundError(f"{length} bytes at {address:#x} are not a registration")
+
+
+class _Memory:
+    """The ranges of one type of memory. Repeats share a region, and an empty range has none.
+
+    Clients register thousands of views in a call, so a range is named by the bytes of its row, and
+    a list of new ranges runs no Python code for each.
+    """
+
+    def __init__(self, agent: farcopy.Agent, kind: Kind) -> None:
+        self._agent = agent
+        self._kind = kind
+        self._counts: Counter[bytes] = Counter()
+        self._regions: dict[bytes, farcopy.Region] = {}
+
+    @staticmethod
+    def _names(descs: nixlRegDList) -> list[bytes]:
+        names: list[bytes] = np.frombuffer(descs._numbers, _ROW_TYPE).tolist()
+        return names
+
+    def add(self, descs: nixlRegDList) -> None:
+        names = fresh = self._names(descs)
+        before = len(self._counts)
+        self._counts.update(names)  # first, so that a finalizer cannot close a region under us
+        try:
+            rows: Any
+            if len(self._counts) - before == len(names) and all(descs._numbers[1::3]):
+                rows = descs._rows()
+            else:
+                unknown = (name for name in dict.fromkeys(names) if name not in self._regions)
+                fresh = [name for name in unknown if _ROW.unpack(name)[1]]
+                rows = list(map(_ROW.unpack, fresh))
+            self._regions.update(zip(fresh, self._agent.register_blocks(rows, kind=self._kind)))
+        except BaseException:
+            self.remove(descs)
+            raise
+
+    def remove(self, descs: nixlRegDList) -> bool:
+        counts, wanted = self._counts, Counter(self._names(descs))
+        if wanted.items() <= counts.items():
+            last = list(wanted)
+        elif all(counts[name] >= times for name, times in wanted.items()):
+            counts.subtract(wanted)
+            last = [name for name in wanted if not counts[name]]
+        else:
+            return False
+        list(map(counts.pop, last))
+        self._agent.deregister(filter(None, map(self._regions.pop, last, repeat(None))))
+        return True
+
+    def regions(self, descs: nixlRegDList) -> list[farcopy.Region]:
+        names = self._names(descs)
+        for name in names:
+            if name not in self._counts:
+                raise _not_registered(*_ROW.unpack(name)[:2])
+        return [self._regions[name] for name in names if name in self._regions]
+
+
 class Registry:
     def __init__(self, agent: farcopy.Agent) -> None:
         self.agent = agent
+        agent.follows_streams = False  # NIXL leaves that to its callers, who count on the overlap
+        # The caller may free its memory once the agent is gone, so no transfer outlasts that.
+        weakref.finalize(self, agent.release).atexit = False
+        self._memory = {kind: _Memory(agent, KINDS[kind]) for kind in (DRAM_SEG, VRAM_SEG)}
         self._entries: dict[_Key, _Entry] = {}
         self._path_ids: set[int] = set()
         self._meanings: dict[int, _OpenFile | None] = {}  # by descriptor, as last registered
@@ -62,32 +132,27 @@ class Registry:
 
     def add(self, descs: nixlRegDList) -> None:
         """Registers all of the ranges, or none."""
-        keys = _keys(descs)
-        added = 0
         with self._lock:
             try:
-                for key, text in zip(keys, descs._texts):
-                    self._add_one(key, text)
-                    added += 1
-            except BaseException as error:
-                self._drop(keys[:added])
-                if isinstance(error, farcopy.Error):
-                    raise translate(error, nixlBackendError) from error
-                raise
+                if descs._type is FILE_SEG:
+                    self._add_files(descs)
+                else:
+                    self._memory[descs._type].add(descs)
+            except farcopy.Error as error:
+                raise translate(error, nixlBackendError) from error
 
-    def _add_one(self, key: _Key, text: bytes) -> None:
-        kind, address, length, _ = key
-        entry = self._entries.get(key) or _Entry()
-        entry.count += 1  # first, so that a finalizer cannot close it under us
+    def _add_files(self, descs: nixlRegDList) -> None:
+        keys = _keys(descs)
+        added = 0
         try:
-            if kind is FILE_SEG:
+            for key, text in zip(keys, descs._texts):
+                entry = self._entries.setdefault(key, _Entry())
+                entry.count += 1  # first, so that a finalizer cannot close it under us
+                added += 1
                 self._add_file(entry, key, text)
-            elif length and not entry.regions:
-                entry.regions.append(self.agent.register(address, length, kind=KINDS[kind]))
         except BaseException:
-            entry.count -= 1
+            self._drop(keys[:added])
             raise
-        self._entries[key] = entry
 
     def _add_file(self, entry: _Entry, key: _Key, text: bytes) -> None:
         _, offset, length, number = key
@@ -117,8 +182,10 @@ class Registry:
 
     def remove(self, descs: nixlRegDList) -> bool:
         """Deregisters all of the ranges, or none if one is not registered."""
-        keys = _keys(descs)
         with self._lock:
+            if descs._type is not FILE_SEG:
+                return self._memory[descs._type].remove(descs)
+            keys = _keys(descs)
             wanted: dict[_Key, int] = {}
             for key in keys:
                 times = wanted[key] = wanted.get(key, 0) + 1
@@ -142,11 +209,10 @@ class Registry:
     def metadata(self, descs: nixlRegDList) -> bytes:
         """A blob with these registrations alone."""
         with self._lock:
+            if memory := self._memory.get(descs._type):
+                return self.agent.metadata(memory.regions(descs))
             try:
                 entries = [self._entries[key] for key in _keys(descs)]
             except KeyError as error:
-                _, address, length, _ = error.args[0]
-                raise nixlNotFoundError(
-                    f"{length} bytes at {address:#x} are not a registration"
-                ) from None
+                raise _not_registered(*error.args[0][1:3]) from None
             return self.agent.metadata([region for entry in entries for region in entry.regions])
