@@ -30,7 +30,6 @@ static void close_tcp(void *state)
     for (unsigned i = 0; i < tcp->bulk_loop_count; i++)
         if (tcp->bulk_loops[i])
             far_loop_destroy(tcp->bulk_loops[i]);
-    far_tcp_orphans_free(tcp);
     far_staging_destroy(tcp->stages.pool);
     free(tcp);
 }
@@ -53,7 +52,6 @@ static far_status open_tcp(far_agent *agent, unsigned index, uint32_t allowed, v
             settings->threads <= 2 ? 1 : (unsigned)far_min(settings->threads, DEFAULT_MOST_STREAMS);
     tcp->bulk_loop_count = (unsigned)far_min(settings->threads, FAR_TCP_MAX_LOOPS);
     far_chain_init(&tcp->servers);
-    far_chain_init(&tcp->orphans);
 
     far_status status =
         far_station_open(&tcp->station, settings, far_agent_identity(agent)->name, FAR_TCP_SERVICE);

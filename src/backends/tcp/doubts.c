@@ -4,11 +4,10 @@
 
 #include <stdlib.h>
 
-enum { MOST_IDLE_DOUBTS = 64, MOST_ORPHANS = 4096 };
+enum { MOST_IDLE_DOUBTS = 64 };
 
 struct doubt {
     far_chain node;
-    uint64_t incarnation; /* the owner's */
     uint64_t ticket;
     far_tcp_chunks chunks;
     bool abandoned;  /* one of its chunks has ended without the fence */
@@ -49,7 +48,6 @@ void far_tcp_doubts_add(far_tcp_lane *lane, far_tcp_remains *remains)
         return;
     struct doubt *doubt = lane->doubt;
     lane->doubt = NULL;
-    doubt->incarnation = far_link_identity(link->core)->incarnation;
     doubt->ticket = remains->ticket;
     doubt->chunks = remains->doubtful;
     far_chain_append(&link->doubts, &doubt->node);
@@ -158,37 +156,10 @@ void far_tcp_doubts_condemn(far_tcp_link *link, far_status verdict)
     }
 }
 
-void far_tcp_doubts_bequeath(far_tcp_link *link)
+void far_tcp_doubts_free(far_tcp_link *link)
 {
-    far_tcp *tcp = link->tcp;
     for (far_chain *node; (node = far_chain_pop(&link->doubts));) {
         settle(link, doubt_of(node));
-        if (!doubt_of(node)->abandoned) {
-            free(doubt_of(node));
-            continue;
-        }
-        far_chain_append(&tcp->orphans, node);
-        if (tcp->orphan_count == MOST_ORPHANS)
-            free(doubt_of(far_chain_pop(&tcp->orphans)));
-        else
-            tcp->orphan_count++;
-    }
-}
-
-void far_tcp_doubts_inherit(far_tcp_link *link)
-{
-    FAR_CHAIN_EACH (node, &link->tcp->orphans) {
-        if (doubt_of(node)->incarnation != far_link_identity(link->core)->incarnation)
-            continue;
-        far_chain_remove(node);
-        link->tcp->orphan_count--;
-        far_chain_append(&link->doubts, node);
-        link->doubt_count++;
-    }
-}
-
-void far_tcp_orphans_free(far_tcp *tcp)
-{
-    FAR_CHAIN_EACH (node, &tcp->orphans)
         free(doubt_of(node));
+    }
 }

@@ -67,8 +67,6 @@ static void tend(far_task *task)
     far_tcp_link *link = FAR_CONTAINER(task, far_tcp_link, task);
     if (link->closing)
         return;
-    if (!link->listened_at)
-        far_tcp_doubts_inherit(link);
     uint64_t now = far_now();
     bool used = atomic_exchange(&link->activity, FAR_TCP_TICKING) == FAR_TCP_USED;
     far_tcp_rails_repair(link);
@@ -155,7 +153,7 @@ static void stop_tending(void *argument)
     far_tcp_link *link = argument;
     link->closing = true;
     far_tcp_rails_hang_up(link);
-    far_tcp_doubts_bequeath(link);
+    far_tcp_doubts_free(link);
     far_loop_recall(link->tcp->loop, &link->task);
 }
 

@@ -132,9 +132,7 @@ bool far_tcp_doubts_matter(const far_tcp_link *link);
 /* The peer is gone: fails the chunks in doubt, with this thread's message. */
 void far_tcp_doubts_condemn(far_tcp_link *link, far_status verdict);
 
-/* Such doubts pass from a link that is closed to the next one towards that agent. */
-void far_tcp_doubts_bequeath(far_tcp_link *link);
-void far_tcp_doubts_inherit(far_tcp_link *link);
-void far_tcp_orphans_free(far_tcp *tcp);
+/* For a link that is closed. The owner fences its connections when the next link connects. */
+void far_tcp_doubts_free(far_tcp_link *link);
 
 #endif

@@ -104,6 +104,17 @@ static far_status fence_ticket(struct server *asker, uint64_t ticket,
     return FAR_OK;
 }
 
+/* An agent has one link to this one at a time. A write that it gave up on may still run on the
+ * connections of an earlier link, of which it keeps no record. */
+static void fence_earlier_links(far_tcp *tcp, const far_hello *hello)
+{
+    FAR_CHAIN_EACH (node, &tcp->servers) {
+        struct server *server = FAR_CONTAINER(node, struct server, node);
+        if (server->hello.incarnation == hello->incarnation && server->hello.link != hello->link)
+            (void)fence(server);
+    }
+}
+
 /* ---- Requests ------------------------------------------------------------------------------ */
 
 static void refuse(struct server *server, far_status status)
@@ -423,6 +434,8 @@ static far_status start_server(far_tcp *tcp, struct caller *caller)
     server->account.ticket = tcp->tickets;
     server->account.incarnation = hello->incarnation;
     server->payload.stages = &tcp->stages;
+    if (!hello->bulk)
+        fence_earlier_links(tcp, hello);
     far_chain_append(&tcp->servers, &server->node);
 
     far_tcp_conduit *conduit = &server->conduit;

@@ -38,8 +38,6 @@ typedef struct far_tcp {
     far_loop *bulk_loops[FAR_TCP_MAX_LOOPS]; /* started when the first is needed */
     unsigned bulk_loop_count;
     unsigned next_bulk_loop;
-    far_chain orphans; /* the doubts of links that were closed */
-    size_t orphan_count;
 } far_tcp;
 
 /* On the agent's loop: deals out the loops for bulk data in turn. */
