@@ -191,6 +191,9 @@ FAR_API far_region *const *far_chunk_remote_regions(const far_chunk *chunk, size
 /* What far_link_epoch gave when the chunk's transfer was posted. */
 FAR_API uint64_t far_chunk_epoch(const far_chunk *chunk);
 
+/* The `generation` of the answer that gave the chunk's transfer its route. */
+FAR_API uint64_t far_chunk_generation(const far_chunk *chunk);
+
 typedef enum far_order {
     FAR_ORDER_GO = 0,
     FAR_ORDER_STOP = 1, /* end it soon; the peer may still be asked to confirm */
@@ -318,9 +321,10 @@ typedef struct far_query {
 
 typedef struct far_answer {
     far_route *route;
-    const char *reason; /* why this path, or why none; lives as long as the agent; may be null */
-    bool fallback;      /* a faster path would have served, but is denied */
-    bool final;         /* with an error: ask no other backend */
+    const char *reason;  /* why this path, or why none; lives as long as the agent; may be null */
+    bool fallback;       /* a faster path would have served, but is denied */
+    bool final;          /* with an error: ask no other backend */
+    uint64_t generation; /* the backend's own, such as which connection it means */
 } far_answer;
 
 /* ---- Sessions ------------------------------------------------------------------------------ */

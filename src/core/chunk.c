@@ -17,6 +17,11 @@ uint64_t far_chunk_epoch(const far_chunk *chunk)
     return far_piece_of(chunk)->transfer->run.metadata_epoch;
 }
 
+uint64_t far_chunk_generation(const far_chunk *chunk)
+{
+    return far_piece_of(chunk)->transfer->run.generation;
+}
+
 /* Under the transfer's lock, and after this thread's message has been taken. */
 static void record(far_transfer *transfer, far_failure failure)
 {

@@ -23,6 +23,7 @@ static far_status open_link(far_peer *peer, unsigned backend_index)
     made->peer = peer;
     made->backend = slot->table;
     made->state = slot->state;
+    made->backend_index = backend_index;
     far_mutex_init(&made->lock);
     far_chain_init(&made->routes);
     far_status status = slot->table->link_open(slot->state, made, &made->context);
@@ -112,6 +113,16 @@ void far_link_settle(far_link *link)
 {
     atomic_fetch_sub(&link->unsettled, 1);
     far_routing_settle(link->peer);
+}
+
+void far_link_require_connection(far_link *link)
+{
+    far_peer *peer = link->peer;
+    uint32_t bit = UINT32_C(1) << link->backend_index;
+    atomic_fetch_add(&peer->unsettled, 1);
+    atomic_fetch_and(&peer->presumed_debtors, ~bit);
+    if (atomic_fetch_or(&peer->debtors, bit) & bit)
+        far_routing_settle(peer); /* it was counted already */
 }
 
 void far_link_hold(far_link *link)

@@ -10,6 +10,7 @@ struct far_link {
     far_peer *peer;
     const far_backend *backend;
     void *state; /* of the backend */
+    unsigned backend_index;
     void *context;
 
     _Atomic uint32_t unsettled;   /* its share of the peer's */
@@ -21,6 +22,11 @@ struct far_link {
 
 /* The peer's link for one of the agent's open backends. The caller is inside the peer's gate. */
 far_status far_link_get(far_peer *peer, unsigned backend_index, far_link **link);
+
+/* For a backend that has lost a connection with a write in doubt, and whose peer stops that write
+ * when it admits the next. No transfer to the peer begins until the link gives a route for a
+ * notification. */
+void far_link_require_connection(far_link *link);
 
 /* A bit for each backend whose link is unsettled. */
 uint32_t far_links_unsettled(const far_peer *peer);

@@ -102,6 +102,8 @@ static void inherit_debts(far_peers *peers, far_peer *peer)
 {
     uint32_t debtors =
         (uint32_t)(uintptr_t)far_table_remove(&peers->debtors, peer->identity.incarnation);
+    atomic_store(&peer->presumed_debtors, peers->forgotten_debtors & ~debtors);
+    debtors |= peers->forgotten_debtors;
     atomic_store(&peer->debtors, debtors);
     atomic_store(&peer->unsettled, (uint32_t)__builtin_popcount(debtors));
 }
@@ -218,15 +220,27 @@ static void begin_closing(far_peer *peer)
         far_watchdog_wake(peer->agent, 0);
 }
 
+/* Under the lock. */
+static void forget_debtors(far_peers *peers)
+{
+    void *debtors;
+    for (size_t position = 0; (debtors = far_table_next(&peers->debtors, &position));)
+        peers->forgotten_debtors |= (uint32_t)(uintptr_t)debtors;
+    far_table_clear(&peers->debtors);
+}
+
 static void note_debtors(far_peer *peer)
 {
     far_peers *peers = &peer->agent->peers;
-    uint32_t debtors = atomic_load(&peer->debtors) | far_links_unsettled(peer);
+    uint32_t debtors = (atomic_load(&peer->debtors) & ~atomic_load(&peer->presumed_debtors)) |
+                       far_links_unsettled(peer);
     if (!debtors)
         return;
     far_lock(&peers->lock);
+    if (peers->debtors.count == FAR_MOST_DEBTORS)
+        forget_debtors(peers);
     if (far_table_put(&peers->debtors, peer->identity.incarnation, far_pointer(debtors)) != FAR_OK)
-        far_log(FAR_LOG_WARN, "a write to '%s' that may still land is forgotten", peer->name);
+        peers->forgotten_debtors |= debtors;
     far_unlock(&peers->lock);
 }
 

@@ -17,9 +17,11 @@ struct far_peer {
     far_mutex linking;                         /* held while one is made, and for nothing else */
     _Atomic uint32_t unsettled;
 
-    /* A bit for each backend that was unsettled when an earlier row of this agent was removed. Each
-     * counts once in `unsettled`, until that backend has connected anew. */
+    /* A bit for each backend that was unsettled when it lost its connection, or an earlier row of
+     * this agent was removed. Each counts once in `unsettled`, until that backend has connected
+     * anew. One that is only presumed is also cleared if that backend cannot reach the peer. */
     _Atomic uint32_t debtors;
+    _Atomic uint32_t presumed_debtors;
     _Atomic uint32_t changes; /* grows when a route that was pending may no longer be */
     _Atomic uint32_t paths_logged;
     atomic_bool suspected; /* it has seemed lost at least once, though it may live */
@@ -44,11 +46,17 @@ struct far_peer {
     char name[];
 };
 
+#define FAR_MOST_DEBTORS 1024
+
 typedef struct far_peers {
     far_mutex lock;
     far_table by_incarnation;
     far_table by_name;
     far_table debtors; /* of removed rows, by incarnation */
+
+    /* The backends in entries that were taken out of `debtors` to bound it. Any peer that is added
+     * from then on may be one of those, so it is presumed to have these debtors. */
+    uint32_t forgotten_debtors;
 
     /* By incarnation: a row for each removed peer whose outbox is not empty yet. */
     far_table lingering;

@@ -12,6 +12,7 @@
 struct choice {
     far_route *route;
     unsigned path; /* the route's, among all of the agent's */
+    uint64_t generation;
     const char *reasons[FAR_MOST_REASONS];
     size_t reason_count;
     bool fallback;
@@ -48,6 +49,7 @@ static far_status ask(far_transfer *transfer, unsigned backend_index, const far_
     if (answer.route)
         choice->path =
             transfer->agent->backends.slots[backend_index].first_path + answer.route->shape.path;
+    choice->generation = answer.generation;
     choice->final = answer.final;
     if (answer.reason && choice->reason_count < FAR_MOST_REASONS)
         choice->reasons[choice->reason_count++] = answer.reason;
@@ -131,6 +133,9 @@ static far_status collect_debts(far_transfer *transfer, struct choice *choice)
                            .named = true,
                            .posted_at = transfer->run.posted_at};
         far_status status = ask(transfer, index, &query, choice);
+        if ((status == FAR_ERR_NO_PATH || status == FAR_ERR_PEER_LOST) &&
+            atomic_load(&peer->presumed_debtors) >> index & 1)
+            status = FAR_OK;
         if (status > FAR_PENDING)
             return far_fail(status, "an earlier write to '%s' cannot be stopped: %s", peer->name,
                             choice->error != FAR_OK ? choice->message : "its path is gone");
@@ -181,6 +186,7 @@ static far_status adopt(far_transfer *transfer, const struct choice *choice)
     }
     if (data)
         log_path_once(transfer, choice);
+    transfer->run.generation = choice->generation;
     if (data || !transfer->bytes) {
         far_lock(&transfer->lock);
         transfer->run.path = choice->route->path;

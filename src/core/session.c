@@ -22,6 +22,7 @@ struct far_session {
     /* Under the sessions' lock. */
     far_interval node;
     size_t users;
+    uint64_t epoch; /* the lowest that it was opened with */
     far_session *next_revoked;
 
     far_sender sender;
@@ -35,17 +36,11 @@ struct far_session {
     char name[];
 };
 
-/* Agents of this name need metadata of at least this epoch. */
-struct ban {
-    far_interval node;
-    uint64_t epoch;
-    char name[];
-};
-
 void far_sessions_init(far_sessions *sessions)
 {
     far_mutex_init(&sessions->revoking);
     far_mutex_init(&sessions->lock);
+    far_bans_init(&sessions->bans);
 }
 
 size_t far_sessions_count(far_sessions *sessions)
@@ -58,32 +53,19 @@ size_t far_sessions_count(far_sessions *sessions)
 
 void far_sessions_free(far_sessions *sessions)
 {
-    for (far_interval *node; (node = sessions->bans);) {
-        far_intervals_remove(&sessions->bans, node);
-        free(FAR_CONTAINER(node, struct ban, node));
+    far_bans_free(&sessions->bans);
+}
+
+/* An open session began after its name was last revoked, so its epoch is recent enough. */
+static bool is_vouched_for(far_sessions *sessions, const char *name, uint64_t epoch)
+{
+    FAR_INTERVALS_EACH (node, sessions->open, far_filed_under(name)) {
+        const far_session *session = FAR_CONTAINER(node, far_session, node);
+        if (session->epoch <= epoch && !far_gate_closed(&session->gate) &&
+            strcmp(session->name, name) == 0)
+            return true;
     }
-}
-
-static void file_under(far_interval **root, far_interval *node, const char *name)
-{
-    node->start = node->end = far_hash_text(name);
-    far_intervals_insert(root, node);
-}
-
-static far_interval_query filed_under(const char *name)
-{
-    uint64_t hash = far_hash_text(name);
-    return far_covering(hash, hash);
-}
-
-static struct ban *find_ban(far_sessions *sessions, const char *name)
-{
-    FAR_INTERVALS_EACH (node, sessions->bans, filed_under(name)) {
-        struct ban *ban = FAR_CONTAINER(node, struct ban, node);
-        if (strcmp(ban->name, name) == 0)
-            return ban;
-    }
-    return NULL;
+    return false;
 }
 
 static far_status refuse(const far_agent *agent, const char *name)
@@ -96,14 +78,15 @@ static far_status open_locked(far_agent *agent, const char *name, uint64_t incar
                               uint64_t epoch, far_session **opened)
 {
     far_sessions *sessions = &agent->sessions;
-    const struct ban *ban = find_ban(sessions, name);
-    if (ban && epoch < ban->epoch)
+    if (epoch < far_bans_least_epoch(&sessions->bans, name) &&
+        !is_vouched_for(sessions, name, epoch))
         return refuse(agent, name);
-    FAR_INTERVALS_EACH (node, sessions->open, filed_under(name)) {
+    FAR_INTERVALS_EACH (node, sessions->open, far_filed_under(name)) {
         far_session *session = FAR_CONTAINER(node, far_session, node);
         if (session->incarnation == incarnation && session->id == id &&
             !far_gate_closed(&session->gate) && strcmp(session->name, name) == 0) {
             session->users++;
+            session->epoch = far_min(session->epoch, epoch);
             *opened = session;
             return FAR_OK;
         }
@@ -117,10 +100,11 @@ static far_status open_locked(far_agent *agent, const char *name, uint64_t incar
     session->incarnation = incarnation;
     session->id = id;
     session->users = 1;
+    session->epoch = epoch;
     session->sender = (far_sender){agent, session->name, incarnation, NULL};
     far_mutex_init(&session->lock);
     memcpy(session->name, name, name_size);
-    file_under(&sessions->open, &session->node, name);
+    far_file_under(&sessions->open, &session->node, name);
     sessions->count++;
     *opened = session;
     return FAR_OK;
@@ -173,18 +157,10 @@ bool far_session_revoked(const far_session *session)
 static far_status shut_out(far_agent *agent, const char *name, far_session **revoked)
 {
     far_sessions *sessions = &agent->sessions;
-    struct ban *ban = find_ban(sessions, name);
-    if (!ban) {
-        size_t name_size = strlen(name) + 1;
-        ban = malloc(sizeof *ban + name_size);
-        if (!ban)
-            return FAR_FAIL_MEMORY("a revocation");
-        memcpy(ban->name, name, name_size);
-        file_under(&sessions->bans, &ban->node, name);
-    }
-    ban->epoch = atomic_fetch_add(&agent->self->metadata_epoch, 1) + 1;
+    FAR_TRY(
+        far_bans_add(&sessions->bans, name, atomic_fetch_add(&agent->self->metadata_epoch, 1) + 1));
 
-    FAR_INTERVALS_EACH (node, sessions->open, filed_under(name)) {
+    FAR_INTERVALS_EACH (node, sessions->open, far_filed_under(name)) {
         far_session *session = FAR_CONTAINER(node, far_session, node);
         if (strcmp(session->name, name) == 0 && far_gate_close(&session->gate)) {
             session->users++;

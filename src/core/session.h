@@ -2,14 +2,14 @@
 #ifndef FAR_CORE_SESSION_H
 #define FAR_CORE_SESSION_H
 
-#include "base/intervals.h"
 #include "base/sync.h"
+#include "core/bans.h"
 
 typedef struct far_sessions {
     far_mutex revoking; /* one revocation at a time; taken before `lock` */
     far_mutex lock;
-    far_interval *open; /* these two hold points: the hashes of names */
-    far_interval *bans;
+    far_interval *open; /* holds points: the hashes of names */
+    far_bans bans;
     size_t count;
 } far_sessions;
 

@@ -5,4 +5,6 @@ set_property(TEST conformance_local.containers conformance_local.seccomp APPEND
              PROPERTY LABELS unsanitized)
 farcopy_add_test(local_choice SOURCES test_choice.c LIBRARIES farcopy_harness)
 farcopy_add_test(local_sockets SOURCES test_sockets.c INTERNAL LIBRARIES farcopy_harness)
+farcopy_add_test(local_ending SOURCES test_ending.c LIBRARIES farcopy_gpu_media farcopy_harness
+                 ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/standin)
 farcopy_add_test(local_race SOURCES test_race.c INTERNAL LIBRARIES farcopy_harness)

@@ -2,6 +2,7 @@
 #include "backends/local/guest.h"
 #include "backends/local/link.h"
 #include "backends/local/share.h"
+#include "base/clock.h"
 #include "base/thread.h"
 #include "memory/copy.h"
 
@@ -153,15 +154,26 @@ static void close_region(void *state, far_region *region)
         far_cuda_close_region(local, region);
 }
 
-static void revoke_on_loop(void *local)
+struct revocation {
+    far_local *local;
+    bool done;
+};
+
+static void revoke_on_loop(void *argument)
 {
-    far_guests_dismiss_revoked(local);
+    struct revocation *revocation = argument;
+    revocation->done = far_guests_dismiss_revoked(revocation->local);
 }
 
+/* The caller waits for a GPU's copy to drain, so that the loop need not. */
 static void revoke_sessions(void *state)
 {
-    far_local *local = state;
-    far_loop_call(local->loop, revoke_on_loop, local);
+    struct revocation revocation = {state, false};
+    far_loop_call(revocation.local->loop, revoke_on_loop, &revocation);
+    while (!revocation.done) {
+        far_nap(FAR_END_RETRY_PAUSE);
+        far_loop_call(revocation.local->loop, revoke_on_loop, &revocation);
+    }
 }
 
 struct inquiry {

@@ -34,8 +34,11 @@ far_status far_local_make_route(far_local_link *link, far_way way, far_route **r
         shape.drivers = threads;
         shape.window = 64 + threads;
     }
-    FAR_TRY(far_route_create(link->link, &shape, route));
-    return far_rail_add(*route, "memory", far_pointer(link->generation * FAR_WAYS + way), NULL);
+    far_route *made = NULL;
+    FAR_TRY(far_route_create(link->link, &shape, &made));
+    FAR_TRY(far_rail_add(made, "memory", far_pointer(way), NULL));
+    *route = made;
+    return FAR_OK;
 }
 
 static far_status take(far_local_link *link, far_way way, const char *reason, far_answer *answer)
@@ -83,6 +86,11 @@ static far_status choose_for_host(far_local_link *link, const far_query *query, 
     if (cma && (suits_cma || !ring)) {
         far_denial denial = read ? atomic_load(&link->end.cma_denial)
                                  : (far_denial)atomic_load(&link->end.lane->cma_denial);
+        /* A dying peer's transfer must fail as lost, and not as a fallback that is forbidden. */
+        if (denial && read && far_end_other_may_be_dying(&link->end)) {
+            far_local_keep_pulse(link);
+            return FAR_PENDING;
+        }
         const far_race *race = far_race_of(link, query->kind);
         if (!denial && ring && !threshold && query->bytes >= FAR_LARGE_BYTES &&
             far_race_picks_second(race))
@@ -121,6 +129,7 @@ static far_status choose(far_local_link *link, const far_query *query, far_answe
         far_local_take_pulse(link);
         return FAR_PENDING;
     }
+    answer->generation = link->generation;
     if (query->kind == FAR_CHUNK_NOTIFY)
         return take(link, FAR_WAY_RING, "a notification to this host goes through shared memory",
                     answer);
@@ -136,7 +145,8 @@ far_status far_local_route(void *context, const far_query *query, far_answer *an
         return FAR_ERR_NO_PATH;
     if (link->routes[FAR_WAY_SELF] && has_gpu(query))
         return far_cuda_route(link, query, answer);
-    if (link->routes[FAR_WAY_SELF] && query->allowed & FAR_PATH_BIT(FAR_PATH_MAPPED))
+    if (link->routes[FAR_WAY_SELF] && query->kind != FAR_CHUNK_NOTIFY &&
+        query->allowed & FAR_PATH_BIT(FAR_PATH_MAPPED))
         return take(link, FAR_WAY_SELF, "both ends are this agent's memory", answer);
     if (!link->same_host) {
         answer->reason = "the peer is on another host";

@@ -170,7 +170,7 @@ static far_status take_welcome(far_local_link *link, const far_parcel *welcome)
     /* Nobody else looks at these while the end is down. */
     link->generation++;
     for (far_way way = FAR_WAY_SELF + 1; way < FAR_WAYS; way++)
-        if (way < FAR_WAY_RELAY || !far_link_is_self(link->link))
+        if (!link->routes[way])
             FAR_TRY(far_local_make_route(link, way, &link->routes[way]));
     link->slots = calloc(end->lane_units, sizeof *link->slots);
     if (!link->slots)

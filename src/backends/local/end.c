@@ -1,5 +1,6 @@
 #include "backends/local/end.h"
 
+#include "backends/local/cuda_pull.h"
 #include "backends/local/share.h"
 #include "base/clock.h"
 #include "memory/shared.h"
@@ -57,7 +58,7 @@ static far_denial probe_cma(far_end *end, uint64_t incarnation)
                            sizeof seen};
     bool read = process_vm_readv(end->pid, &ours, 1, &theirs, 1, 0) == sizeof seen;
     if (!read && errno == ESRCH)
-        (void)far_end_other_is_dying(end); /* then no transfer takes that for a denial */
+        far_end_note_vanished(end);
     return read && seen == incarnation ? FAR_DENIAL_NONE : FAR_DENIAL_SYSTEM;
 }
 
@@ -69,6 +70,7 @@ far_status far_end_meet(far_end *end, int control_descriptor, uint64_t incarnati
     if (end->control->incarnation != incarnation)
         return FAR_FAIL(FAR_ERR_PROTOCOL, "'%s' sent another agent's control page", end->name);
     end->life = far_control_life(end->control);
+    atomic_store(&end->vanished_at, 0);
     atomic_store(&end->cma_denial, probe_cma(end, incarnation));
     far_cuda_end_meet(end);
     return FAR_OK;
@@ -80,14 +82,15 @@ bool far_end_has_hung_up(const far_end *end)
     return poll(&socket, 1, 0) > 0;
 }
 
-bool far_end_other_is_dying(const far_end *end)
+void far_end_note_vanished(far_end *end)
 {
-    for (uint64_t until = far_now() + DYING_PATIENCE; far_end_other_lives(end);) {
-        if (far_now() >= until)
-            return false;
-        far_nap(FAR_MILLISECOND);
-    }
-    return true;
+    atomic_store(&end->vanished_at, far_now());
+}
+
+bool far_end_other_may_be_dying(const far_end *end)
+{
+    uint64_t vanished_at = atomic_load(&end->vanished_at);
+    return vanished_at && far_now() < vanished_at + DYING_PATIENCE;
 }
 
 far_status far_end_explain_loss(const far_end *end, bool revoked)
@@ -105,6 +108,22 @@ void far_end_start(far_end *end)
     far_lock(&end->local->lock);
     far_chain_append(&end->local->ends, &end->node);
     far_unlock(&end->local->lock);
+}
+
+bool far_end_try_lock_idle(far_end *end)
+{
+    far_loop_unwatch(end->local->loop, &end->watch);
+    atomic_store(&end->cuda.closing, true);
+    far_poll polled;
+    while ((polled = far_cuda_poll(end)) == FAR_POLL_WORKED)
+        continue;
+    return polled == FAR_POLL_LATER && far_write_try_lock(&end->use);
+}
+
+void far_end_lock_idle(far_end *end)
+{
+    far_cuda_drain(end);
+    far_write_lock(&end->use);
 }
 
 static void discard_first_letter(far_end *end)

@@ -37,7 +37,8 @@ typedef struct far_end {
     far_table borrowed; /* the other's allocations that are mapped here */
 
     _Atomic far_denial cma_denial;
-    far_race filling; /* of the lane: with cached stores against streamed ones */
+    _Atomic uint64_t vanished_at; /* or 0 */
+    far_race filling;             /* of the lane: with cached stores against streamed ones */
 
     far_mutex lock;
     far_chain outbox; /* what the socket has had no room for */
@@ -58,6 +59,15 @@ void far_end_init(far_end *end, far_local *local, const char *name,
 
 /* On the loop: maps the other's control page, and tries whether its memory can be read. */
 far_status far_end_meet(far_end *end, int control_descriptor, uint64_t incarnation);
+
+/* On the loop, which must wait neither for a GPU nor for a thread that is copying. Begins to stop
+ * the end, and returns true with `use` held to write once nothing is under way. Until then it is
+ * called again after FAR_END_RETRY_PAUSE. */
+#define FAR_END_RETRY_PAUSE (250 * FAR_MICROSECOND)
+bool far_end_try_lock_idle(far_end *end);
+
+/* The same for an end that no transfer uses any more, which leaves only moments to wait. */
+void far_end_lock_idle(far_end *end);
 
 /* On the loop, with `use` held to write. */
 void far_end_start(far_end *end);
@@ -87,9 +97,12 @@ static inline bool far_end_other_lives(const far_end *end)
     return end->life ? far_life_goes_on(end->life) : !far_end_has_hung_up(end);
 }
 
-/* For a process that the system says is gone. Its threads die one by one, so this waits a moment
- * for the one that shows its life. */
-bool far_end_other_is_dying(const far_end *end);
+/* Notes that process_vm_readv has found no such process. Either the other's first thread has
+ * exited, or all are dying one by one, and the one that shows its life has yet to. */
+void far_end_note_vanished(far_end *end);
+
+/* Whether that was so recently that it may still turn out to be a death. */
+bool far_end_other_may_be_dying(const far_end *end);
 
 static inline bool far_end_is_revoked(const far_end *end)
 {

@@ -1,7 +1,7 @@
 #include "backends/local/guest.h"
 
-#include "backends/local/cuda_pull.h"
 #include "backends/local/share.h"
+#include "base/clock.h"
 #include "memory/shared.h"
 
 #include <stdio.h>
@@ -66,17 +66,12 @@ static void empty_spool(far_guest *guest)
     (void)far_spool_read(end, guest->session); /* the connection ends in any case */
 }
 
-/* Once the initiator sees the socket close, nothing of its requests is under way here. */
-static void dismiss(far_guest *guest, far_status why)
+/* Called with `use` held to write, which it releases. Once the initiator sees the socket close,
+ * nothing of its requests is under way here. */
+static void remove_and_unlock(far_guest *guest)
 {
     far_end *end = &guest->end;
-    if (end->up)
-        empty_spool(guest);
-    if (end->lane)
-        atomic_store(&end->lane->closed, why);
-    atomic_thread_fence(memory_order_seq_cst); /* as in far_control_close_key */
-    far_cuda_drain(end);
-    far_write_lock(&end->use);
+    far_loop_recall(end->local->loop, &guest->retry);
     far_end_stop(end);
     far_write_unlock(&end->use);
     if (guest->session)
@@ -84,6 +79,41 @@ static void dismiss(far_guest *guest, far_status why)
     far_chain_remove(&guest->node);
     far_chain_append(&end->local->lingering, &guest->node);
     (void)far_guests_linger(end->local, "");
+}
+
+/* Returns whether the guest is gone. */
+static bool try_to_remove(far_guest *guest)
+{
+    bool idle = far_end_try_lock_idle(&guest->end);
+    if (idle)
+        remove_and_unlock(guest);
+    else
+        far_loop_defer(guest->end.local->loop, &guest->retry, FAR_END_RETRY_PAUSE);
+    return idle;
+}
+
+static void retry_removal(far_task *task)
+{
+    (void)try_to_remove(FAR_CONTAINER(task, far_guest, retry));
+}
+
+static void shut_out(far_guest *guest, far_status why)
+{
+    far_end *end = &guest->end;
+    if (end->up && !guest->leaving)
+        empty_spool(guest);
+    if (end->lane && (!guest->leaving || why == FAR_ERR_REVOKED))
+        atomic_store(&end->lane->closed, why);
+    atomic_thread_fence(memory_order_seq_cst); /* as in far_control_close_key */
+    guest->leaving = true;
+    guest->retry.run = retry_removal;
+}
+
+/* Returns whether the guest is gone. If not, it goes by itself once its work has drained. */
+static bool dismiss(far_guest *guest, far_status why)
+{
+    shut_out(guest, why);
+    return try_to_remove(guest);
 }
 
 /* ---- A guest's messages ---- */
@@ -124,6 +154,8 @@ static far_status handle(far_end *end, const far_parcel *parcel)
 static void on_socket(far_watch *watch, uint32_t events)
 {
     far_guest *guest = FAR_CONTAINER(watch, far_guest, end.watch);
+    if (guest->leaving) /* a late message to the initiator has had the socket watched again */
+        return;
     far_status status = far_end_exchange(&guest->end, events, handle);
     if (status == FAR_OK)
         status = far_spool_read(&guest->end, guest->session);
@@ -171,20 +203,25 @@ static far_status settle_in(far_guest *guest, const far_parcel *proof, uint64_t 
     FAR_TRY(far_shared_map(proof->descriptors[1], far_lane_bytes(end->lane_units), true, &lane));
     end->lane = lane;
     atomic_store(&end->lane->cma_denial, atomic_load(&end->cma_denial));
-    return far_loop_watch(end->local->loop, &end->watch, EPOLLIN);
+    return FAR_OK;
 }
 
-/* A write that an agent gave up on may still run on its earlier connection. */
-static void dismiss_earlier(far_local *local, uint64_t incarnation)
+/* A write that an agent gave up on may still run on its earlier connection. Returns whether all of
+ * those are gone. */
+static bool dismiss_earlier(far_guest *guest)
 {
-    FAR_CHAIN_EACH (node, &local->guests) {
-        far_guest *guest = FAR_CONTAINER(node, far_guest, node);
-        if (guest->incarnation == incarnation)
-            dismiss(guest, FAR_ERR_PEER_LOST);
+    bool gone = true;
+    FAR_CHAIN_EACH (node, &guest->end.local->guests) {
+        far_guest *earlier = FAR_CONTAINER(node, far_guest, node);
+        if (earlier == guest)
+            break;
+        if (earlier->incarnation == guest->incarnation)
+            gone &= dismiss(earlier, FAR_ERR_PEER_LOST);
     }
+    return gone;
 }
 
-static far_status welcome(far_guest *guest, far_status verdict)
+static far_status send_verdict(far_guest *guest, far_status verdict)
 {
     far_parcel parcel = {.message = {.type = FAR_MESSAGE_WELCOME, .status = verdict}};
     if (verdict == FAR_OK)
@@ -194,6 +231,30 @@ static far_status welcome(far_guest *guest, far_status verdict)
                        far_last_error());
     far_status sent = far_parcel_send(guest->end.watch.descriptor, &parcel);
     return verdict != FAR_OK ? verdict : sent;
+}
+
+static void welcome(far_guest *guest, far_status verdict)
+{
+    far_end *end = &guest->end;
+    if (verdict == FAR_OK)
+        verdict = far_loop_watch(end->local->loop, &end->watch, EPOLLIN);
+    if (send_verdict(guest, verdict) != FAR_OK) {
+        far_log(FAR_LOG_INFO, "'%s' was refused: %s", guest->name, far_last_error());
+        dismiss(guest, FAR_ERR_PEER_LOST);
+        return;
+    }
+    far_write_lock(&end->use);
+    far_end_start(end);
+    far_write_unlock(&end->use);
+}
+
+static void welcome_when_alone(far_task *task)
+{
+    far_guest *guest = FAR_CONTAINER(task, far_guest, retry);
+    if (dismiss_earlier(guest))
+        welcome(guest, FAR_OK);
+    else
+        far_loop_defer(guest->end.local->loop, task, FAR_END_RETRY_PAUSE);
 }
 
 static far_status admit(struct caller *caller, const far_parcel *proof)
@@ -212,20 +273,16 @@ static far_status admit(struct caller *caller, const far_parcel *proof)
     guest->refs = 1;
     guest->incarnation = introduction->incarnation;
     guest->task.run = far_guest_serve;
-    dismiss_earlier(local, guest->incarnation);
+    guest->retry.run = welcome_when_alone;
     far_chain_append(&local->guests, &guest->node);
 
     uint64_t session_id;
     memcpy(&session_id, caller->transcript.owner_nonce, sizeof session_id);
-    far_status status = welcome(guest, settle_in(guest, proof, session_id));
-    if (status != FAR_OK) {
-        far_log(FAR_LOG_INFO, "'%s' was refused: %s", guest->name, far_last_error());
-        dismiss(guest, FAR_ERR_PEER_LOST);
-        return FAR_OK;
-    }
-    far_write_lock(&guest->end.use);
-    far_end_start(&guest->end);
-    far_write_unlock(&guest->end.use);
+    far_status status = settle_in(guest, proof, session_id);
+    if (status == FAR_OK)
+        welcome_when_alone(&guest->retry);
+    else
+        welcome(guest, status);
     return FAR_OK;
 }
 
@@ -258,16 +315,22 @@ void far_guests_close(far_local *local)
 {
     if (local->acceptor)
         far_acceptor_destroy(local->acceptor);
-    FAR_CHAIN_EACH (node, &local->guests)
-        dismiss(FAR_CONTAINER(node, far_guest, node), FAR_ERR_PEER_LOST);
+    FAR_CHAIN_EACH (node, &local->guests) {
+        far_guest *guest = FAR_CONTAINER(node, far_guest, node);
+        shut_out(guest, FAR_ERR_PEER_LOST);
+        far_end_lock_idle(&guest->end);
+        remove_and_unlock(guest);
+    }
     (void)far_guests_linger(local, NULL);
 }
 
-void far_guests_dismiss_revoked(far_local *local)
+bool far_guests_dismiss_revoked(far_local *local)
 {
+    bool gone = true;
     FAR_CHAIN_EACH (node, &local->guests) {
         far_guest *guest = FAR_CONTAINER(node, far_guest, node);
-        if (far_session_revoked(guest->session))
-            dismiss(guest, FAR_ERR_REVOKED);
+        if (guest->session && far_session_revoked(guest->session))
+            gone &= dismiss(guest, FAR_ERR_REVOKED);
     }
+    return gone;
 }

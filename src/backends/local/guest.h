@@ -12,6 +12,10 @@ typedef struct far_guest {
     uint64_t incarnation;
     far_task task;
 
+    /* The loop's thread alone. */
+    far_task retry; /* of its welcome, or of its dismissal */
+    bool leaving;   /* its dismissal has begun */
+
     /* Written under the end's lock. */
     _Atomic uint32_t urgent_taken;
     _Atomic uint32_t bulk_taken;
@@ -25,7 +29,9 @@ typedef struct far_guest {
 /* guest.c, on the loop. */
 far_status far_guests_open(far_local *local);
 void far_guests_close(far_local *local);
-void far_guests_dismiss_revoked(far_local *local);
+
+/* Returns false while one of them still has work under way. */
+bool far_guests_dismiss_revoked(far_local *local);
 
 /* Whether a dismissed guest of this name is still inside an aperture. Null forgets them all. */
 bool far_guests_linger(far_local *local, const char *name);

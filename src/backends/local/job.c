@@ -129,8 +129,8 @@ static far_status read_spans(far_end *end, const far_span *spans, size_t count, 
                         end->name);
     if (errno == ENOMEM)
         return far_fail_errno(errno, "process_vm_readv");
-    if (errno == ESRCH && far_end_other_is_dying(end))
-        return far_end_explain_loss(end, false);
+    if (errno == ESRCH)
+        far_end_note_vanished(end);
     /* A filter has come, the process has changed its user, or its first thread has exited. */
     atomic_store(&end->cma_denial, FAR_DENIAL_SYSTEM);
     return FAR_FAIL(FAR_REQUEST_DENIED, "process_vm_readv is denied for '%s'", end->name);

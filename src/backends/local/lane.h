@@ -25,7 +25,7 @@ typedef struct far_bell {
 } far_bell;
 
 typedef struct far_lane {
-    /* The owner's. */
+    /* The owner's, though an initiator that gives the connection up sets `closed` too. */
     _Alignas(FAR_CACHE_LINE) _Atomic uint32_t closed; /* the status that ended the connection */
     _Atomic uint32_t cma_denial;                      /* a far_denial: why it cannot pull */
     _Atomic uint32_t spool_files;                     /* that it has opened */

@@ -4,7 +4,9 @@
 #include "backends/local/cuda_pull.h"
 #include "backends/local/share.h"
 #include "base/clock.h"
+#include "core/link.h"
 
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,7 +22,7 @@ far_status far_local_link_enter(far_local_link *link, const far_chunk *chunk)
 {
     far_end *end = &link->end;
     far_read_lock(&end->use);
-    if (end->up && (uintptr_t)chunk->rail_context / FAR_WAYS == link->generation)
+    if (end->up && far_chunk_generation(chunk) == link->generation)
         return FAR_OK;
     bool revoked = link->revoked;
     far_read_unlock(&end->use);
@@ -91,12 +93,10 @@ void far_local_unpark(far_local_link *link)
 
 /* ---- The end of a connection ---- */
 
-/* Returns the chunks that it had. */
-static far_chunk *disconnect(far_local_link *link, unsigned *unsettled)
+/* Called with `use` held to write, which it releases. Returns the chunks that the link had. */
+static far_chunk *disconnect_and_unlock(far_local_link *link, unsigned *unsettled)
 {
     far_end *end = &link->end;
-    far_cuda_drain(end);
-    far_write_lock(&end->use);
     link->revoked = far_end_is_revoked(end);
     far_end_stop(end);
     far_chunk *chunks = far_local_abandon_requests(link, unsettled);
@@ -105,30 +105,62 @@ static far_chunk *disconnect(far_local_link *link, unsigned *unsettled)
     return chunks;
 }
 
-/* The next transfer dials again, and so learns what has become of the peer. */
-static void lose(far_local_link *link, far_status status)
+/* An owner that has not stopped does so before it welcomes the next connection, and until then no
+ * later transfer may begin on any path. */
+static void finish_losing(far_task *task)
 {
-    /* An owner that has closed the connection, or died, has stopped. Any other stops before it
-     * welcomes the next one. */
-    bool stopped = status == FAR_ERR_PEER_LOST;
-    far_error cause;
-    far_error_keep(&cause, stopped
-                               ? far_end_explain_loss(&link->end, far_end_is_revoked(&link->end))
-                               : status);
-    far_log(FAR_LOG_DEBUG, "%s", cause.message);
-    link->dial.died = link->end.life && !far_life_goes_on(link->end.life);
-    far_local_reap(link);
-
-    unsigned unsettled = 0;
-    for (far_chunk *chunk = disconnect(link, &unsettled), *next; chunk; chunk = next) {
-        next = chunk->next;
-        status = far_error_raise(&cause);
-        far_chunk_done(chunk,
-                       stopped || chunk->kind == FAR_CHUNK_READ ? status : FAR_ERR_UNKNOWN_OUTCOME);
+    far_local_link *link = FAR_CONTAINER(task, far_local_link, ending);
+    if (!far_end_try_lock_idle(&link->end)) {
+        far_loop_defer(link->end.local->loop, task, FAR_END_RETRY_PAUSE);
+        return;
     }
+    unsigned unsettled = 0;
+    far_chunk *chunks = disconnect_and_unlock(link, &unsettled);
+    bool in_doubt = unsettled;
+    for (const far_chunk *chunk = chunks; chunk; chunk = chunk->next)
+        in_doubt |= chunk->kind != FAR_CHUNK_READ;
+    if (in_doubt && !link->owner_stopped)
+        far_link_require_connection(link->link);
+
+    for (far_chunk *next; chunks; chunks = next) {
+        next = chunks->next;
+        far_status status = far_error_raise(&link->loss);
+        bool known = link->owner_stopped || chunks->kind == FAR_CHUNK_READ;
+        far_chunk_done(chunks, known ? status : FAR_ERR_UNKNOWN_OUTCOME);
+    }
+    link->loss.status = FAR_OK;
     while (unsettled-- > 0)
         far_link_settle(link->link);
     far_link_changed(link->link);
+}
+
+/* An end of input does not show that, since either side may have shut down one direction. */
+static bool owner_has_closed(const far_end *end)
+{
+    struct pollfd socket = {.fd = end->watch.descriptor};
+    return poll(&socket, 1, 0) > 0 && socket.revents & POLLHUP;
+}
+
+/* The next transfer dials again, and so learns what has become of the peer. */
+static void lose(far_local_link *link, far_status status)
+{
+    far_end *end = &link->end;
+    far_error_keep(&link->loss, status == FAR_ERR_PEER_LOST
+                                    ? far_end_explain_loss(end, far_end_is_revoked(end))
+                                    : status);
+    far_log(FAR_LOG_DEBUG, "%s", link->loss.message);
+    link->dial.died = end->life && !far_life_goes_on(end->life);
+    link->owner_stopped = link->dial.died || owner_has_closed(end);
+    far_local_reap(link);
+
+    uint32_t open = FAR_OK; /* from here on no thread begins anything on the connection */
+    atomic_compare_exchange_strong(&end->lane->closed, &open, FAR_ERR_PEER_LOST);
+    finish_losing(&link->ending);
+}
+
+static bool is_ending(const far_local_link *link)
+{
+    return link->loss.status != FAR_OK;
 }
 
 void far_local_take_pulse(far_local_link *link)
@@ -146,7 +178,7 @@ static void run_pulse(far_task *task)
 {
     far_local_link *link = FAR_CONTAINER(task, far_local_link, pulse);
     far_end *end = &link->end;
-    if (end->up && end->life && !far_life_goes_on(end->life))
+    if (end->up && !is_ending(link) && end->life && !far_life_goes_on(end->life))
         lose(link, FAR_ERR_PEER_LOST);
     far_lock(&end->lock);
     link->pulsing = false;
@@ -155,6 +187,8 @@ static void run_pulse(far_task *task)
     far_unlock(&end->lock);
     /* A request that failed before it was posted has left room unannounced. */
     far_local_unpark(link);
+    if (atomic_load(&end->vanished_at))
+        far_link_changed(link->link); /* a read may be waiting to see whether the owner dies */
 }
 
 /* ---- Messages ---- */
@@ -209,6 +243,8 @@ static void on_socket(far_watch *watch, uint32_t events)
         far_local_dial_advance(link);
         return;
     }
+    if (is_ending(link)) /* a late message to the owner has had the socket watched again */
+        return;
     far_status status = far_end_exchange(&link->end, events, handle);
     if (status != FAR_OK) {
         lose(link, status);
@@ -231,6 +267,7 @@ far_status far_local_link_open(void *state, far_link *core_link, void **context)
     link->link = core_link;
     link->dial.task.run = far_local_dial_run;
     link->pulse.run = run_pulse;
+    link->ending.run = finish_losing;
     for (size_t i = 0; i < FAR_COUNT(link->races); i++)
         far_race_init(&link->races[i], 32 * FAR_MIB);
 
@@ -257,7 +294,9 @@ static void close_on_loop(void *context)
     unsigned unsettled = 0;
     far_loop_recall(link->end.local->loop, &link->dial.task);
     far_loop_recall(link->end.local->loop, &link->pulse);
-    (void)disconnect(link, &unsettled); /* no chunk is in flight */
+    far_loop_recall(link->end.local->loop, &link->ending);
+    far_end_lock_idle(&link->end);
+    (void)disconnect_and_unlock(link, &unsettled); /* no chunk is in flight */
 }
 
 void far_local_link_close(void *context)

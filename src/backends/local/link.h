@@ -67,8 +67,13 @@ typedef struct far_local_link {
     far_local_dial dial;
     far_task pulse;
 
-    /* Like the end's fields under `use`. Each connection has routes of its own, so that a transfer
-     * that began before a revocation cannot go on after it. */
+    /* The loop's thread alone, while it ends a connection that is lost. */
+    far_task ending;
+    far_error loss;     /* FAR_OK at other times */
+    bool owner_stopped; /* so none of the connection's requests can still take effect */
+
+    /* Like the end's fields under `use`. A transfer stays on the connection that it was routed to,
+     * so that one which began before a revocation cannot go on after it. */
     uint64_t generation;
     far_route *routes[FAR_WAYS];
     far_slot *slots; /* by request number */
@@ -94,10 +99,10 @@ typedef struct far_local_link {
     far_table wanted;  /* the allocations that were asked for */
 } far_local_link;
 
-/* A rail's context holds its generation and its way. */
+/* A rail's context holds its way. */
 static inline far_way far_way_of(const far_chunk *chunk)
 {
-    return (far_way)((uintptr_t)chunk->rail_context % FAR_WAYS);
+    return (far_way)(uintptr_t)chunk->rail_context;
 }
 
 /* What a request of this way names. */

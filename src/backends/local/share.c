@@ -12,6 +12,7 @@ struct far_mapping {
     far_refs refs; /* the end's, and one for each aperture */
     void *address;
     uint64_t length;
+    far_task dropping;
 };
 
 /* An entry of `lent` is its offer's serial, doubled, with this added once it is taken. */
@@ -122,6 +123,21 @@ void far_share_drop(far_mapping *mapping)
     free(mapping);
 }
 
+static void run_drop(far_task *task)
+{
+    far_share_drop(FAR_CONTAINER(task, far_mapping, dropping));
+}
+
+/* Unmapping takes time for each page, and the last mapping of a dead peer's memory frees it all. So
+ * the loop leaves that to a copy thread. */
+static void drop_off_loop(const far_end *end, far_mapping *mapping)
+{
+    if (!mapping)
+        return;
+    mapping->dropping.run = run_drop;
+    far_task_schedule(end->local->agent, &mapping->dropping);
+}
+
 far_status far_share_borrow(far_end *end, const far_parcel *offer)
 {
     const far_loan *loan = &offer->message.loan;
@@ -153,7 +169,7 @@ void far_share_forget(far_end *end, uint64_t allocation)
     far_mapping *mapping = far_table_remove(&end->borrowed, allocation);
     far_write_unlock(&end->use);
     far_cuda_forget_alias(end, allocation);
-    far_share_drop(mapping);
+    drop_off_loop(end, mapping);
 }
 
 far_status far_share_find(const far_end *end, uint64_t allocation, void **address, uint64_t *length)
@@ -192,7 +208,7 @@ void far_share_end_all(far_end *end)
 {
     far_mapping *mapping;
     for (size_t position = 0; (mapping = far_table_next(&end->borrowed, &position));)
-        far_share_drop(mapping);
+        drop_off_loop(end, mapping);
     far_table_clear(&end->borrowed);
     far_table_clear(&end->lent);
     for (size_t i = 0; i < FAR_COUNT(end->taken); i++)

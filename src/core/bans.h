@@ -1,0 +1,45 @@
+/* The names that an agent has revoked, in bounded memory. The caller takes a lock.
+ *
+ * The latest bans are kept exactly. An older one leaves only a few bits in a Bloom filter, and a
+ * name that the filter holds needs metadata that is newer than all such bans. So a revoked agent
+ * never gets back in with old metadata, while another may rarely be asked for new metadata too. */
+#ifndef FAR_CORE_BANS_H
+#define FAR_CORE_BANS_H
+
+#include "base/chain.h"
+#include "base/intervals.h"
+#include "base/table.h"
+
+#define FAR_EXACT_BANS 1024
+
+typedef struct far_bans {
+    far_interval *by_name;
+    far_chain by_age; /* oldest first */
+    size_t count;
+    uint64_t *filter;      /* null until the first ban goes there */
+    uint64_t filter_epoch; /* of the newest that did */
+} far_bans;
+
+void far_bans_init(far_bans *bans);
+void far_bans_free(far_bans *bans);
+
+/* Each call has a higher epoch than the one before. */
+far_status far_bans_add(far_bans *bans, const char *name, uint64_t epoch);
+
+/* The epoch of the oldest metadata that admits an agent of this name. */
+uint64_t far_bans_least_epoch(const far_bans *bans, const char *name);
+
+/* Bans and sessions are both kept in sets of points, which are the hashes of their names. */
+static inline void far_file_under(far_interval **root, far_interval *node, const char *name)
+{
+    node->start = node->end = far_hash_text(name);
+    far_intervals_insert(root, node);
+}
+
+static inline far_interval_query far_filed_under(const char *name)
+{
+    uint64_t hash = far_hash_text(name);
+    return far_covering(hash, hash);
+}
+
+#endif
