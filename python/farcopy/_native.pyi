@@ -448,11 +448,11 @@ class Group(_Handle):
     def member(self, rank: int) -> Member: ...
     def select(self, ranks: Iterable[int]) -> Group:
         """The group of these ranks, in this order. Each of them calls it, and it sends nothing."""
-    def allgather(self, own: Buffer) -> list[bytes]:
+    def allgather(self, own: Buffer, *, stream: _Stream = None) -> list[bytes]:
         """Collective. Every rank gives bytes of the same length."""
-    def barrier(self) -> None:
+    def barrier(self, *, stream: _Stream = None) -> None:
         """Collective."""
-    def create_window(self, memory: _Array | None = None) -> Window:
+    def create_window(self, memory: _Array | None = None, *, stream: _Stream = None) -> Window:
         """Collective. Exposes a writable array on the host or a GPU, and keeps it alive."""
     def allocate_window(self, length: int) -> Window:
         """Collective. Exposes new, zeroed host memory: the fastest kind of window."""

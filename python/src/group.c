@@ -212,12 +212,13 @@ static bool gather(handle *group, const void *own, void *all, size_t length)
 
 static PyObject *allgather(PyObject *self, PARAMETERS)
 {
-    static signature wanted = {"allgather", 1, 1, .names = {"own"}};
-    PyObject *given = NULL;
+    static signature wanted = {"allgather", 1, 1, .names = {"own", "stream"}};
+    PyObject *given[2] = {0};
     far_group_info info = FAR_INIT(info);
     Py_buffer own;
-    if (!parse(&wanted, ARGUMENTS, &given) || !read_info(self, &info) ||
-        PyObject_GetBuffer(given, &own, PyBUF_SIMPLE) < 0)
+    if (!parse(&wanted, ARGUMENTS, given) ||
+        !streams_follow_all(((handle *)self)->agent, given[1]) || !read_info(self, &info) ||
+        PyObject_GetBuffer(given[0], &own, PyBUF_SIMPLE) < 0)
         return NULL;
     char *all = PyMem_Calloc(info.ranks, (size_t)own.len);
     PyObject *list = NULL;
@@ -232,9 +233,13 @@ static PyObject *allgather(PyObject *self, PARAMETERS)
     return list;
 }
 
-static PyObject *barrier(PyObject *self, PyObject *Py_UNUSED(unused))
+static PyObject *barrier(PyObject *self, PARAMETERS)
 {
-    return none_if(gather((handle *)self, NULL, NULL, 0));
+    static signature wanted = {"barrier", 0, 0, .names = {"stream"}};
+    PyObject *given = NULL;
+    return none_if(parse(&wanted, ARGUMENTS, &given) &&
+                   streams_follow_all(((handle *)self)->agent, given) &&
+                   gather((handle *)self, NULL, NULL, 0));
 }
 
 static far_status release(void *native)
@@ -246,9 +251,10 @@ static PyMethodDef methods[] = {
     PLAIN_METHOD("describe", describe, "This rank, their number, and the addresses exchanged."),
     METHOD("member", describe_member, "($self, rank)", "A member's world rank, and its Peer."),
     METHOD("select", select_ranks, "($self, ranks)", "The group of these ranks, in this order."),
-    METHOD("allgather", allgather, "($self, own)", "Collective: the bytes of each rank."),
-    PLAIN_METHOD("barrier", barrier, "Collective: waits for every rank."),
-    METHOD("create_window", group_create_window, "($self, memory=None)",
+    METHOD("allgather", allgather, "($self, own, *, stream=None)",
+           "Collective: the bytes of each rank."),
+    METHOD("barrier", barrier, "($self, *, stream=None)", "Collective: waits for every rank."),
+    METHOD("create_window", group_create_window, "($self, memory=None, *, stream=None)",
            "Collective: exposes an array."),
     METHOD("allocate_window", group_allocate_window, "($self, length)",
            "Collective: exposes new, zeroed host memory."),

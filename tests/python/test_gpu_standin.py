@@ -140,6 +140,8 @@ CALLS = [
     "agent.notify(None, b'ready', **options)",
     "agent.post_notification(None, b'ready', **options)",
     "agent.metadata(**options)",
+    "alone.barrier(**options)",
+    "alone.allgather(b'ready', **options)",
     "alone.create_window(spare, **options)",
     "dynamic.detach(dynamic.attach(spare, **options))",
 ]
