@@ -1,6 +1,6 @@
 """farcopy with its defaults against its peers at their best, in turns. Prints one JSON row a case.
 
-Usage: compare.py [host | tcp | post | latency | ray | mooncake | ucx | gpu]...
+Usage: compare.py [host | tcp | post | latency | burst | ray | mooncake | ucx | gpu]...
 """
 
 import contextlib
@@ -288,7 +288,15 @@ def run_latency() -> None:
         with field_of(farcopy(tcp), *nixl(tcp)) as contestants:
             for operation in ("READ", "WRITE"):
                 case = f"{'tcp' if tcp else 'host'} {operation.lower()} of one 4 KiB block"
-                contest(contestants, case, "us", None, 4 * KIB, "latency", operation, 4 * KIB, 2000)
+                contest(contestants, case, "us", 1, 4 * KIB, "latency", operation, 4 * KIB, 2000)
+
+
+def run_burst() -> None:
+    block = 32 * KIB
+    with field_of(farcopy(True), *nixl(True)) as contestants:
+        for which, unit in (("median", "% of the last"), ("last", "ms")):
+            case = f"tcp, 24 reads of 16 MiB posted together, the {which} end"
+            contest(contestants, case, unit, None, block, "burst", block, 512, 24, unit)
 
 
 def wear(ours: Contestant, case: str, block: int) -> None:
@@ -326,6 +334,7 @@ GROUPS = {
     "tcp": run_tcp,
     "post": run_post,
     "latency": run_latency,
+    "burst": run_burst,
     "ray": run_ray,
     "mooncake": run_mooncake,
     "ucx": run_ucx,

@@ -171,6 +171,29 @@ class NixlEnd(End):
             move(picks)
         return {"value": (time.perf_counter() - began) / rounds * 1e6, "picks": (here, there)}
 
+    def burst(self, block: int, count: int, reads: int, figure: str) -> dict[str, Any]:
+        """Posts equal reads together, and polls them all as an engine does."""
+        local, remote = self.lists_of(block)
+        picks = self.pick(block, count * reads)
+        running = [
+            self.agent.make_prepped_xfer("READ", local, here, remote, there)
+            for here, there in zip(*(side.reshape(reads, count) for side in picks))
+        ]
+        ends: list[float] = []
+        began = time.perf_counter()
+        for handle in running:
+            self.agent.transfer(handle)
+        while running:
+            time.sleep(0.0005)
+            still = [each for each in running if self.agent.check_xfer_state(each) == "PROC"]
+            ends += [time.perf_counter() - began] * (len(running) - len(still))
+            running = still
+        figures = {
+            "% of the last": 100 * float(np.median(ends)) / ends[-1],
+            "ms": 1e3 * ends[-1],
+        }
+        return {"value": figures[figure], "picks": picks}
+
     def ray_cycle(self, block: int, rounds: int) -> dict[str, Any]:
         """Microseconds to register, add the peer, read, remove the peer and deregister."""
         agent = self.agent
