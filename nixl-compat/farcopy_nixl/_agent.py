@@ -59,14 +59,14 @@ _OPERATIONS = {NIXL_READ: farcopy.READ, NIXL_WRITE: farcopy.WRITE}
 _SWITCHED_ON = ("1", "y", "yes", "on", "true", "enable")
 _SWITCHED_OFF = ("0", "n", "no", "off", "false", "disable")
 
-# Asking whether a transfer is done may move a chunk of it, so a post asks only up to this size.
+# A post waits this many seconds for a transfer of few blocks. A peer on this host answers in less,
+# and would otherwise have to wake one of this agent's threads.
 _FEW_BLOCKS = 64
+_ANSWER_TIME = 10e-6
 
-# A caller that asks about one transfer again within _SPINNING seconds has nothing else to do. It is
-# held until the end, for _NAP at most, so that its processor copies and does not run Python. That
-# goes on only while bytes land, so a stalled peer holds nobody.
+# A caller that asks about a transfer within this many seconds of posting it, or of asking before,
+# has nothing else to do. It is held a little, so that its processor copies and does not run Python.
 _SPINNING = 20e-6
-_NAP = 1e-3
 
 # No two agents share a handle, so one that reaches the wrong agent is refused.
 _handles = itertools.count(1)
@@ -425,11 +425,14 @@ class nixlAgent:
             request.posted = True
             if remote.removed:  # by another thread, which may have missed this post
                 transfer.cancel()
-            done = request.blocks <= _FEW_BLOCKS and transfer.test()
+            done = request.blocks <= _FEW_BLOCKS and transfer.wait(_ANSWER_TIME)
         except farcopy.Error as error:
             raise translate(error) from error
-        request.running, request.bytes_seen = not done, -1
-        return NIXL_SUCCESS if done else NIXL_IN_PROG
+        request.running = not done
+        if done:
+            return NIXL_SUCCESS
+        request.bytes_seen, self._last_polled, self._polled_at = None, reqh, time.monotonic()
+        return NIXL_IN_PROG
 
     def getXferStatus(self, reqh: int, /) -> nixl_status_t:
         request = self._request(reqh)
@@ -439,11 +442,11 @@ class nixlAgent:
             if not request.running:
                 return NIXL_SUCCESS if request.transfer.test() else NIXL_IN_PROG
             spinning = self._last_polled == reqh and time.monotonic() < self._polled_at + _SPINNING
-            if not request.transfer.wait(_NAP if spinning and request.has_moved() else 0):
+            if not request.transfer.wait(request.next_wait() if spinning else 0):
                 self._last_polled, self._polled_at = reqh, time.monotonic()
                 return NIXL_IN_PROG
             request.running = False
-            request.remote.learn(request.transfer.describe())
+            request.remote.learn(request.transfer)
         except farcopy.Error as error:
             raise translate(error) from error
         return NIXL_SUCCESS

@@ -49,9 +49,9 @@ class Remote:
     def gone(self) -> Exception:
         return nixlNotFoundError(f"the agent {self} was removed")
 
-    def learn(self, done: farcopy.TransferInfo) -> None:
-        if done.bytes >= _LEAST_SAMPLE and done.transfer_time > 0:
-            sample = done.bytes / done.transfer_time
+    def learn(self, done: farcopy.Transfer) -> None:
+        if done.bytes_done >= _LEAST_SAMPLE and (time_taken := done.describe().transfer_time) > 0:
+            sample = done.bytes_done / time_taken
             self.speed += (sample - self.speed) / (4 if self.speed else 1)
 
 

@@ -41,12 +41,17 @@ class Request:
     blocks: int
     posted: bool = False
     running: bool = False  # as far as the caller has been told
-    bytes_seen: int = -1
+    bytes_seen: int | None = None
 
-    def has_moved(self) -> bool:
-        """Whether bytes have landed since the last call, or this is the first since the post."""
-        before, self.bytes_seen = self.bytes_seen, self.transfer.bytes_done
-        return self.bytes_seen > before
+    def next_wait(self) -> float:
+        """How long to hold a caller that spins: about a round trip at first, and from then on only
+        while bytes land. So a stalled peer holds nobody."""
+        before = self.bytes_seen
+        if before is None:
+            self.bytes_seen = 0
+            return 100e-6
+        self.bytes_seen = self.transfer.bytes_done
+        return 1e-3 if self.bytes_seen > before else 0
 
 
 def cancel_to(requests: dict[int, Request], remote: Remote) -> None:

@@ -136,6 +136,7 @@ struct far_transfer {
     size_t failure_capacity;
     char message[FAR_MESSAGE_BYTES];
     char reason[FAR_MESSAGE_BYTES];
+    const char *joined[FAR_MOST_REASONS]; /* the reasons that it was made of */
 };
 
 static inline far_state far_transfer_state(const far_transfer *transfer)

@@ -150,14 +150,16 @@ far_status far_notify(far_agent *agent, far_peer *peer, const void *message, siz
 /* The reasons are the backends' own texts, which go when the agent does. */
 static const char *join_reasons(far_transfer *transfer)
 {
-    if (!transfer->run.reasons[0] || !far_gate_enter(&transfer->agent->open))
+    const far_run_state *run = &transfer->run;
+    if (!run->reasons[0])
         return "";
-    char text[sizeof transfer->reason] = "";
-    far_reasons_join(transfer->run.reasons, text);
+    if (memcmp(transfer->joined, run->reasons, sizeof run->reasons) == 0)
+        return transfer->reason;
+    if (!far_gate_enter(&transfer->agent->open))
+        return "";
+    far_reasons_join(run->reasons, transfer->reason);
     far_gate_leave(&transfer->agent->open);
-    /* An earlier caller may be reading the same text. */
-    if (strcmp(text, transfer->reason) != 0)
-        memcpy(transfer->reason, text, sizeof text);
+    memcpy(transfer->joined, run->reasons, sizeof run->reasons);
     return transfer->reason;
 }
 

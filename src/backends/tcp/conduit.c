@@ -5,7 +5,6 @@
 
 #include <limits.h>
 #include <stdlib.h>
-#include <sys/epoll.h>
 
 enum {
     EXPRESS_BUFFER = 32 * 1024,
@@ -90,9 +89,9 @@ static void linger_if_fast(far_tcp_conduit *conduit)
     conduit->received_when_dry = conduit->received;
 }
 
-far_status far_tcp_turn_end(far_tcp_conduit *conduit, bool wants_input)
+far_status far_tcp_turn_end(far_tcp_conduit *conduit, uint32_t input_events)
 {
-    if (conduit->spin && conduit->drained && wants_input)
+    if (conduit->spin && conduit->drained && input_events & EPOLLIN)
         linger_if_fast(conduit);
     conduit->polls = conduit->polling ? conduit->polls + 1 : 0;
     if (far_tcp_turn_is_over(conduit))
@@ -101,7 +100,7 @@ far_status far_tcp_turn_end(far_tcp_conduit *conduit, bool wants_input)
         far_loop_defer(conduit->loop, &conduit->again,
                        conduit->polls < EAGER_POLLS ? 0 : 200 * FAR_MICROSECOND);
     bool wants_room = conduit->clogged || far_channel_backlog(&conduit->channel);
-    return listen_for(conduit, (wants_input ? EPOLLIN : 0) | (wants_room ? EPOLLOUT : 0));
+    return listen_for(conduit, input_events | (wants_room ? EPOLLOUT : 0));
 }
 
 static size_t bytes_in(const struct iovec *pieces, size_t count)

@@ -5,6 +5,8 @@
 #include "backends/tcp/wire.h"
 #include "base/channel.h"
 
+#include <sys/epoll.h>
+
 typedef struct far_tcp_buffer {
     uint8_t *bytes;
     size_t start;
@@ -56,8 +58,9 @@ static inline bool far_tcp_turn_is_over(const far_tcp_conduit *conduit)
     return conduit->sent + conduit->received >= conduit->turn_ends;
 }
 
-/* Arranges for the next turn, when there is cause for one. */
-far_status far_tcp_turn_end(far_tcp_conduit *conduit, bool wants_input);
+/* Arranges for the next turn, when there is cause for one. `input_events` is EPOLLIN, or EPOLLRDHUP
+ * for the end of the input alone, or 0. */
+far_status far_tcp_turn_end(far_tcp_conduit *conduit, uint32_t input_events);
 
 static inline size_t far_tcp_buffered(const far_tcp_buffer *buffer)
 {

@@ -358,7 +358,7 @@ static far_status serve(struct server *server)
     status = far_tcp_payload_flush(server->phase == SENDING ? &server->payload : NULL, conduit);
     if (status != FAR_OK && status != FAR_PENDING)
         return status;
-    return far_tcp_turn_end(conduit, wants_input);
+    return far_tcp_turn_end(conduit, wants_input ? EPOLLIN : 0);
 }
 
 static void bury(far_task *task)

@@ -65,7 +65,8 @@ static far_status converse(far_tcp_stream *stream, bool receiving)
     conduit->polling |= !receiving && conduit->polls > 0;
     if (more)
         kick(stream);
-    return far_tcp_turn_end(conduit, !awaits_gpu && !atomic_load(&stream->muted));
+    uint32_t input = atomic_load(&stream->muted) ? EPOLLRDHUP : EPOLLIN;
+    return far_tcp_turn_end(conduit, awaits_gpu ? 0 : input);
 }
 
 static void turn(far_tcp_stream *stream, bool receiving)
@@ -165,7 +166,12 @@ void far_tcp_stream_unmute(far_tcp_stream *stream)
         return;
     far_lock(&stream->lock);
     atomic_store(&stream->muted, false);
-    (void)turn_and_unlock(stream, false);
+    /* With no reply to come, the next request's turn can watch for input again, after it has sent.
+     */
+    if (stream->asked == stream->answered)
+        unlock(stream);
+    else
+        (void)turn_and_unlock(stream, false);
 }
 
 /* ---- Connections --------------------------------------------------------------------------- */
