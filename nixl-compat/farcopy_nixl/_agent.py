@@ -45,6 +45,7 @@ from ._errors import (
 from ._network import Network, Remote
 from ._registry import Registry
 from ._requests import (
+    Pairing,
     Prepared,
     Request,
     as_indices,
@@ -315,6 +316,22 @@ class nixlAgent:
 
     # Making transfers
 
+    def _pair(self, local_side: int, other: Prepared, backends: Sequence[int]) -> Pairing:
+        local = self._lists.get(local_side)
+        if not local or local.remote or not other.remote:
+            raise nixlInvalidParamError("the local list alone is prepared for NIXL_INIT_AGENT")
+        for handle in backends or other.lists:
+            if handle in local.lists and handle in other.lists:
+                break
+        else:
+            raise nixlInvalidParamError("no backend has the blocks of both lists registered")
+        chosen, here, there = self._backends[handle], local.lists[handle], other.lists[handle]
+        make = chosen.registry.agent.make_transfer
+        pairing = Pairing(local_side, make, here, there, chosen, other.remote)
+        if not backends:
+            other.pairing = pairing
+        return pairing
+
     def makeXferReq(
         self,
         operation: nixl_xfer_op_t,
@@ -326,41 +343,35 @@ class nixlAgent:
         backend: Sequence[int] = (),
         skip_desc_merg: bool = False,
     ) -> int:
-        try:
-            local, other = self._lists[local_side], self._lists[remote_side]
-        except KeyError:
-            raise nixlInvalidParamError("a list was released, or is another agent's") from None
-        if local.remote or not other.remote:
-            raise nixlInvalidParamError("the local list alone is prepared for NIXL_INIT_AGENT")
-        if other.remote.removed:
-            raise other.remote.gone()
-        for handle in backend or other.lists:
-            if handle in local.lists and handle in other.lists:
-                break
-        else:
-            raise nixlInvalidParamError("no backend has the blocks of both lists registered")
+        lists = self._lists
+        if local_side not in lists or not (other := lists.get(remote_side)):
+            raise nixlInvalidParamError("a list was released, or is another agent's")
+        pair = other.pairing
+        if backend or not pair or pair.local_side != local_side:
+            pair = self._pair(local_side, other, backend)
+        if pair.remote.removed:
+            raise pair.remote.gone()
         if local_indices is None or remote_indices is None:
             raise RuntimeError("indices must be a sequence of integers")
         blocks = len(local_indices)
         if not blocks:
             raise nixlInvalidParamError("there are no indices")
 
-        chosen = self._backends[handle]
-        notifying = _notifying(chosen, notif_msg) if notif_msg else {}
-        make = chosen.registry.agent.make_transfer
-        way, here, there = _OPERATIONS[operation], local.lists[handle], other.lists[handle]
+        way, make = _OPERATIONS[operation], pair.make
+        if notif_msg:
+            make = functools.partial(make, **_notifying(pair.backend, notif_msg))
         try:
             try:
-                transfer = make(way, here, local_indices, there, remote_indices, **notifying)
+                transfer = make(way, pair.here, local_indices, pair.there, remote_indices)
             except TypeError:
                 ours, theirs = as_indices(local_indices), as_indices(remote_indices)
-                transfer = make(way, here, ours, there, theirs, **notifying)
+                transfer = make(way, pair.here, ours, pair.there, theirs)
         except farcopy.RangeError as error:
             raise translate(error, nixlInvalidParamError) from error
         except farcopy.Error as error:
             raise translate(error) from error
         number = next(_handles)
-        self._requests[number] = Request(transfer, way, chosen, other.remote, blocks)
+        self._requests[number] = Request(transfer, way, pair.backend, pair.remote, blocks)
         return number
 
     def createXferReq(

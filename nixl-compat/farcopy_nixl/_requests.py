@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import farcopy
 import numpy as np
@@ -26,10 +26,24 @@ class nixlXferTelemetry:
     descCount: int = 0
 
 
-class Prepared(NamedTuple):
+@dataclass(slots=True)
+class Prepared:
     remote: Remote | None  # None for the initiator's side
     kind: nixl_mem_t
     lists: dict[int, farcopy.List]  # by the handle of each backend that has its blocks registered
+    pairing: "Pairing | None" = None  # the last that it was the remote side of
+
+
+@dataclass(slots=True)
+class Pairing:
+    """What all transfers between two prepared lists share."""
+
+    local_side: int
+    make: Callable[..., farcopy.Transfer]
+    here: farcopy.List
+    there: farcopy.List
+    backend: Backend
+    remote: Remote
 
 
 @dataclass(slots=True)
