@@ -5,6 +5,7 @@
 #   make demo-model                     the same with a language model, from Python
 #   make test [ONLY=PATTERN]            the quick tests, or those whose names match
 #   make test-slow [ONLY=PATTERN]       the others, which need PyTorch, QEMU and more
+#   make test-engines                   real vLLM and SGLang on farcopy
 #   make lint                           formatters, clang-tidy and mypy
 #   make soak [DURATION=30m] [SEED=1]   the chaos test
 #   make scale [ONLY=GLOB]              time and memory at ten times the usual sizes
@@ -32,7 +33,7 @@ configure = cmake -S . -B $(BUILD) --log-level=WARNING -DFARCOPY_SANITIZE=$(SANI
 compile = echo "Building in $(BUILD)/" >&2 && cmake --build $(BUILD) --parallel $(JOBS) --target
 chosen = $(if $(ONLY),-R '$(ONLY)') $(if $(EXCEPT),-E '$(EXCEPT)')
 
-.PHONY: all demo demo-model test test-slow test-programs configure-tests lint soak scale bench-peers clean
+.PHONY: all demo demo-model test test-slow test-engines test-programs configure-tests lint soak scale bench-peers clean
 .NOTPARALLEL:
 .SILENT:
 
@@ -62,7 +63,11 @@ test: test-programs $(if $(SANITIZE),,$(VENV)/installed)
 
 test-slow: test-programs $(VENV)/installed
 	scripts/setup slow venv-slow
-	scripts/run-tests $(BUILD) -j $(TEST_JOBS) -L '^slow$$' $(chosen)
+	scripts/run-tests $(BUILD) -j $(TEST_JOBS) -L '^slow$$' -LE '^engines$$' $(chosen)
+
+test-engines: configure-tests $(VENV)/installed
+	scripts/setup engines venv-slow
+	scripts/run-tests $(BUILD) -L '^engines$$'
 
 $(VENV)/installed: pyproject.toml CMakeLists.txt tests/requirements.txt \
 		$(shell find cli cmake include python src $(wildcard nixl-compat) -type f \

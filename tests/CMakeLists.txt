@@ -70,6 +70,7 @@ set(FARCOPY_PYTHON ${PROJECT_SOURCE_DIR}/build/venv/bin/python CACHE FILEPATH "R
 file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.py)
 list(TRANSFORM modules REPLACE "/.*" "")
 list(REMOVE_DUPLICATES modules)
+list(REMOVE_ITEM modules engines) # it runs pytest in a namespace, under a test of its own
 foreach(folder IN LISTS modules)
   set(pytest COMMAND ${FARCOPY_PYTHON} ARGS -m pytest -q -ra --color=no -p no:cacheprovider
                                             ${CMAKE_CURRENT_SOURCE_DIR}/${folder})
