@@ -22,7 +22,7 @@ def _farcopy_is_chosen() -> bool:
     """The first import decides for the process, since the two libraries' objects do not mix."""
     for name in NAMES:
         if module := sys.modules.get(name):
-            return module.__name__ == PACKAGE
+            return getattr(module, "__name__", None) == PACKAGE
     choice = os.environ.get("FARCOPY_NIXL") or "farcopy"
     if choice not in ("farcopy", "nvidia"):
         raise ImportError(f"FARCOPY_NIXL is {choice!r}, not farcopy or nvidia")
@@ -75,12 +75,14 @@ class _Hook:
         """Puts back the module's own spec, which the import system replaced with the alias's."""
         module.__spec__ = self._own_specs[module.__name__]
 
-    def find_distributions(self, context: "DistributionFinder.Context") -> "Iterator[Distribution]":
+    def find_distributions(
+        self, context: "DistributionFinder.Context | None" = None
+    ) -> "Iterator[Distribution]":
         """Where both are installed, lists the distribution that `import nixl` gives first.
 
         vLLM checks the version of the first one that provides `nixl`.
         """
-        if context.name is not None or context.path is not sys.path:
+        if context and (context.name is not None or context.path is not sys.path):
             return
         from importlib.metadata import distributions
 
