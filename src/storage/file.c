@@ -1,5 +1,6 @@
 #include "storage/file.h"
 
+#include "base/clock.h"
 #include "core/file_ids.h"
 #include "core/region.h"
 #include "storage/table.h"
@@ -47,7 +48,7 @@ uint32_t far_file_systems_seen(void)
     return atomic_load(&file_systems_seen);
 }
 
-static far_file_system file_system_of(int descriptor)
+static far_file_system ask_file_system(int descriptor)
 {
     static const struct {
         uint32_t magic;
@@ -75,6 +76,25 @@ static far_file_system file_system_of(int descriptor)
     return FAR_FS_OTHER;
 }
 
+/* A network file system answers by asking its servers, and some programs register a file for each
+ * transfer. So a thread keeps its last such answer for a second. */
+static far_file_system file_system_of(int descriptor, const struct stat *facts)
+{
+    static _Thread_local struct {
+        dev_t device;
+        far_file_system kind;
+        uint64_t until;
+    } last;
+    if (S_ISBLK(facts->st_mode))
+        return FAR_FS_DEVICE;
+    if (last.device != facts->st_dev || far_now() >= last.until) {
+        last.device = facts->st_dev;
+        last.kind = ask_file_system(descriptor);
+        last.until = last.kind >= FAR_FS_NFS ? far_now() + FAR_SECOND : 0;
+    }
+    return last.kind;
+}
+
 far_status far_file_describe(int descriptor, far_file *file)
 {
     struct stat facts;
@@ -94,7 +114,7 @@ far_status far_file_describe(int descriptor, far_file *file)
     file->inode = facts.st_ino;
     file->flags = flags & FAR_FILE_IO_FLAGS;
     file->direct = flags & O_DIRECT;
-    file->file_system = S_ISBLK(facts.st_mode) ? FAR_FS_DEVICE : file_system_of(descriptor);
+    file->file_system = file_system_of(descriptor, &facts);
     atomic_fetch_or(&file_systems_seen, 1U << file->file_system);
     learn_alignment(file, descriptor, &facts);
     return FAR_OK;

@@ -21,7 +21,7 @@ typedef enum far_file_system {
     FAR_FS_BTRFS_OR_ZFS,
     FAR_FS_OTHER_LOCAL,
     FAR_FS_TMPFS,
-    FAR_FS_NFS,
+    FAR_FS_NFS, /* this and the rest are on a network */
     FAR_FS_LUSTRE,
     FAR_FS_GPFS,
     FAR_FS_WEKA,

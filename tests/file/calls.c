@@ -1,6 +1,8 @@
 #include "file/calls.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 char *fresh_path(void)
@@ -20,6 +22,23 @@ int open_for_case(const char *path, int flags)
     if (*descriptor >= 0)
         test_defer(close_descriptor, descriptor);
     return *descriptor;
+}
+
+static void restore_limit(void *limit)
+{
+    check(setrlimit(RLIMIT_NOFILE, limit) == 0);
+}
+
+void limit_descriptors(unsigned most)
+{
+    if (syscall(SYS_close_range, UINT32_MAX, UINT32_MAX, 0) != 0)
+        skip_because("this kernel has no close_range");
+    struct rlimit *before = test_memory(1, sizeof *before);
+    check(getrlimit(RLIMIT_NOFILE, before) == 0);
+    if (before->rlim_max < most)
+        skip_because("the hard limit on descriptors is too low");
+    check(setrlimit(RLIMIT_NOFILE, &(struct rlimit){most, before->rlim_max}) == 0);
+    test_defer(restore_limit, before);
 }
 
 rig plain_rig(void)

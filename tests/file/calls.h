@@ -11,6 +11,9 @@ char *fresh_path(void);
 /* The descriptor is closed when the case ends. */
 int open_for_case(const char *path, int flags);
 
+/* Lowers RLIMIT_NOFILE until the case ends. Skips the case where farcopy could not park files. */
+void limit_descriptors(unsigned most);
+
 /* An agent with default options, and 1 MiB each of host memory and of a file. */
 rig plain_rig(void);
 

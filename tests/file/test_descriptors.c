@@ -5,8 +5,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
-#include <sys/resource.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 enum { LIMIT = 1024, POOL = 900, BYTES = 700 };
@@ -121,21 +119,6 @@ typedef struct pool {
     far_block files[POOL];
 } pool;
 
-static void restore_limit(void *limit)
-{
-    check(setrlimit(RLIMIT_NOFILE, limit) == 0);
-}
-
-static void lower_limit(rlim_t most)
-{
-    struct rlimit *before = test_memory(1, sizeof *before);
-    check(getrlimit(RLIMIT_NOFILE, before) == 0);
-    if (before->rlim_max < most)
-        skip_because("the hard limit on descriptors is too low");
-    check(setrlimit(RLIMIT_NOFILE, &(struct rlimit){most, before->rlim_max}) == 0);
-    test_defer(restore_limit, before);
-}
-
 static void close_pool(void *opened)
 {
     pool *self = opened;
@@ -147,9 +130,7 @@ static void close_pool(void *opened)
 /* The files have no names, so that only a descriptor leads to them. */
 static pool *open_pool(const char *options, int flags)
 {
-    if (syscall(SYS_close_range, UINT32_MAX, UINT32_MAX, 0) != 0)
-        skip_because("this kernel has no close_range");
-    lower_limit(LIMIT);
+    limit_descriptors(LIMIT);
     pool *self = test_memory(1, sizeof *self);
     self->both = rig_open(NULL, options, &host_medium, &cached_medium, FAR_MIB);
     test_defer(close_pool, self);
@@ -242,7 +223,7 @@ static void more_files_than_the_limit_can_be_opened_by_path(void)
 {
     enum { FEW = 128, FILES = 3 * FEW };
     rig both = plain_rig();
-    lower_limit(FEW);
+    limit_descriptors(FEW);
     far_region *regions[FILES];
     for (size_t i = 0; i < FILES; i++) {
         const char *path = fresh_path();

@@ -1,5 +1,5 @@
 /* What only the stand-in cuFile can show: the calls that farcopy makes, and faults in them. */
-#include "file/cases.h"
+#include "file/calls.h"
 #include "gds/standin.h"
 #include "gpu/media.h"
 
@@ -275,6 +275,33 @@ static void a_chain_of_allocations_stays_unregistered_and_gets_whole_pages(void)
     }
 }
 
+static void files_that_were_parked_get_new_handles(void)
+{
+    enum { LIMIT = 128, FILES = 2 * LIMIT, LENGTH = 4096 };
+    for (size_t mode = 0; mode < FAR_COUNT(modes); mode++) {
+        rig both = open_rig(modes[mode], (uint64_t)FILES * LENGTH);
+        verify_on("gds", rig_plan(both, FAR_READ, 1, LENGTH));
+        limit_descriptors(LIMIT);
+        uint64_t ids[FILES];
+        for (size_t i = 0; i < FILES; i++) {
+            far_region *region;
+            check_ok(far_file_open(both.owner->agent, fresh_path(),
+                                   OPTIONS(.flags = FAR_FILE_CREATE), &region));
+            ids[i] = describe_region(region).file;
+        }
+        far_transfer_options options = {.remote_kind = FAR_KIND_FILE, .paths = "gds"};
+        for (uint64_t i = 0; i < 2 * (uint64_t)FILES; i++) {
+            if (i == FILES)
+                buffer_scribble(both.memory);
+            check_ok(move(both, i < FILES ? FAR_WRITE : FAR_READ,
+                          buffer_block(both.memory, i % FILES * LENGTH, LENGTH),
+                          (far_block){0, LENGTH, ids[i % FILES]}, options));
+        }
+        buffer_check(both.memory);
+        test_clean_up();
+    }
+}
+
 static void a_transfer_larger_than_the_pool_queues(void)
 {
     for (unsigned limit = 1; limit <= 1000; limit *= 10) {
@@ -434,6 +461,7 @@ int main(int argc, char **argv)
         TEST(memory_that_cufile_will_not_register_still_moves),
         TEST(regions_may_overlap_a_registered_buffer),
         TEST(a_chain_of_allocations_stays_unregistered_and_gets_whole_pages),
+        TEST(files_that_were_parked_get_new_handles),
         TEST(a_transfer_larger_than_the_pool_queues),
         TEST(batches_are_submitted_from_several_threads),
         TEST(mt_spreads_one_block_over_its_threads),
