@@ -211,7 +211,8 @@ typedef struct far_run {
 
 /* Checks blocks against the regions of `peer`, or of the agent if that is null, and keeps them as
  * runs. They must all be of one kind. The list keeps the keys that it found: once such a region is
- * deregistered, its blocks give FAR_ERR_STALE even if the address is registered again. */
+ * deregistered, an older region that covers a block serves it, if that allows the access. Without
+ * one the block gives FAR_ERR_STALE, even if its address is registered again. */
 FAR_API far_status far_list_create(far_agent *agent, far_peer *peer, far_kind kind,
                                    const far_block *blocks, size_t count, far_list **list);
 
