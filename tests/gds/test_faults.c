@@ -112,6 +112,12 @@ static void dma_is_not_called_compatibility_mode(void)
     check(strcmp(ended.path, "gds") == 0 && !strstr(ended.reason, "compatibility"));
 }
 
+static void it_needs_no_copy_kernel(void)
+{
+    outcome ended = run_elsewhere("STANDIN_CUDA_KERNELS", "0");
+    check_that(strcmp(ended.path, "gds") == 0, "it took %s: %s", ended.path, ended.reason);
+}
+
 /* Takes the place of the C library's, so that a peer process can see any file system. */
 /* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
 int fstatfs(int descriptor, struct statfs *facts)
@@ -451,6 +457,7 @@ int main(int argc, char **argv)
     static const test_case cases[] = {
         TEST(gpu_memory_takes_it_and_host_memory_only_when_asked),
         TEST(dma_is_not_called_compatibility_mode),
+        TEST(it_needs_no_copy_kernel),
         TEST(the_reason_says_where_a_file_gets_no_dma),
         TEST(the_cufile_of_cuda_12_0_moves_what_it_can),
         TEST(file_takes_over_where_cufile_is_missing),
