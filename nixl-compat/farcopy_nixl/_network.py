@@ -1,6 +1,8 @@
 """The farcopy agent that moves memory, with its peers by name, notifications and listener."""
 
 import functools
+import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -27,6 +29,10 @@ _FORGET_ME = b"farcopy-nixl forget\0"  # sent to a listener, followed by the sen
 # How long the connections to a removed peer stay open. Ray removes a peer and adds it again between
 # fetches, and connecting costs ten times what the rest of a small fetch does.
 LINGER = 0.5
+
+# In a network partition, vLLM's default lease on a prefiller's blocks can end after 15 s, and they
+# are then reused. A read that was stalled for longer must not go on.
+_VLLM_TIMEOUT = "10s"
 
 # Smaller transfers show latency, and not speed.
 _LEAST_SAMPLE = 256 << 10
@@ -58,6 +64,8 @@ class Remote:
 class Network:
     def __init__(self, name: str, cancel: Callable[[Remote], None], **options: str) -> None:
         """`cancel` ends the transfers to a peer."""
+        if "vllm" in sys.modules and not os.environ.get("FARCOPY_TIMEOUT"):
+            options["timeout"] = _VLLM_TIMEOUT
         self.agent = farcopy.Agent(name, **options)
         self.registry = Registry(self.agent)
         self.itself = Remote(name)

@@ -1,5 +1,8 @@
 """The parameters that engines give the UCX backend take effect."""
 
+import sys
+import types
+
 import nixl
 import numpy as np
 import pytest
@@ -100,3 +103,16 @@ def test_the_variable_switches_telemetry_off(monkeypatch):
     assert finish(side.agent, handle) == "DONE"
     with pytest.raises(nixl.nixlNoTelemetryError):
         side.agent.get_xfer_telemetry(handle)
+
+
+@pytest.mark.parametrize(
+    ("client", "variable", "timeout"),
+    [("vllm", None, "10s"), ("vllm", "45s", "45s"), ("another_client", None, "30s")],
+)
+def test_a_stalled_read_fails_within_vllms_lease(monkeypatch, client, variable, timeout):
+    monkeypatch.setitem(sys.modules, client, types.ModuleType(client))
+    monkeypatch.delenv("FARCOPY_TIMEOUT", raising=False)
+    if variable:
+        monkeypatch.setenv("FARCOPY_TIMEOUT", variable)
+    agent = nixl.nixl_agent("worker")
+    assert agent.agent._network.agent.describe().options["timeout"] == timeout
