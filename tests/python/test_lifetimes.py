@@ -276,3 +276,24 @@ agent.read(local, peer, remote)
 assert bytes(memory) == source
 """
     )
+
+
+def test_many_views_are_registered_and_deregistered_together(agent):
+    pool = pattern(1000 * 64)
+    views = [pool[at : at + 64] for at in range(0, len(pool), 64)]
+    views[500] = bytes(views[500])
+    with pytest.raises(farcopy.InvalidError, match="length"):
+        agent.register_blocks([*views, pool[:0]])
+    assert agent.describe().regions == 0
+
+    regions = agent.register_blocks(views)
+    assert [at for at, region in enumerate(regions) if region.describe().read_only] == [500]
+    with farcopy.Agent() as stranger, pytest.raises(farcopy.InvalidError, match="another agent"):
+        agent.deregister([*regions, stranger.register(pool)])
+    assert agent.describe().regions == 1000
+    alive = weakref.ref(pool)
+    del pool, views
+    regions[3].deregister()
+    agent.deregister(regions + regions)
+    gc.collect()
+    assert agent.describe().regions == 0 and alive() is None
