@@ -114,7 +114,8 @@ static void random_bytes_are_refused(void)
         test_random_bytes(noise, sizeof noise);
         bool proven = round % 3 == 0;
         if (round % 3 == 1) /* get past the first check */
-            memcpy(noise, (const uint8_t[]){'f', 'a', 'r', 'C', 1, 0, round % 2, 0}, 8);
+            memcpy(noise, (const uint8_t[]){'f', 'a', 'r', 'C', FAR_WIRE_VERSION, 0, round % 2, 0},
+                   8);
         far_channel *channel = proven ? call_and_prove(two, round % 2) : call(two);
         (void)raw_send(channel, noise, sizeof noise); /* it may hang up at any point */
         (void)shutdown(channel->descriptor, SHUT_WR);
@@ -130,8 +131,8 @@ static void a_version_that_was_not_offered_is_refused(void)
     far_channel *channel = call(two);
     uint8_t greeting[FAR_GREETING_BYTES];
     check_ok(raw_receive(channel, greeting, sizeof greeting));
-    check(memcmp(greeting, "farcopyT\1\0\1\0", 12) == 0);
-    check_ok(raw_send(channel, "farC\2\0\0\0", FAR_CHOICE_BYTES));
+    check(memcmp(greeting, "farcopyT\2\0\2\0", 12) == 0);
+    check_ok(raw_send(channel, "farC\1\0\0\0", FAR_CHOICE_BYTES));
     check(raw_drain(channel) == 0);
     check_still_serves(two);
 }
@@ -159,9 +160,10 @@ static void a_later_release_is_met_at_a_common_version(void)
     duo *two = open_duo();
     uint8_t chosen;
     check_status(greet(two, 1, 9, &chosen), FAR_PENDING);
-    check(chosen == 1);
-    check_error(greet(two, 2, 9, &chosen), FAR_ERR_VERSION, "versions 2 to 9");
+    check(chosen == 2);
+    check_error(greet(two, 3, 9, &chosen), FAR_ERR_VERSION, "versions 3 to 9");
     check(chosen == 0);
+    check_error(greet(two, 1, 1, &chosen), FAR_ERR_VERSION, "versions 1 to 1");
 }
 
 static unsigned count_open(far_channel *const *channels, unsigned count)

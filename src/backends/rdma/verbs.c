@@ -26,6 +26,11 @@ static void load(void)
     FAR_VERBS_CALLS(BIND)
 #undef BIND
     (void)far_library_bind(library, "ibv_reg_dmabuf_mr", &far_verbs.reg_dmabuf_mr);
+    /* Before Linux 5.12 a fork can leave this process with a copy of a pinned page, and the card
+     * with the original. This keeps such pages from the child there, and does nothing elsewhere. */
+    if (!*trouble && far_verbs.fork_init() != 0)
+        far_log(FAR_LOG_WARN, "rdma: another library has pinned memory without ibv_fork_init; set "
+                              "RDMAV_FORK_SAFE=1 if this program forks");
 }
 
 far_status far_verbs_load(void)

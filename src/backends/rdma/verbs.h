@@ -18,6 +18,7 @@
     CALL(destroy_comp_channel)                                                                     \
     CALL(destroy_cq)                                                                               \
     CALL(destroy_qp)                                                                               \
+    CALL(fork_init)                                                                                \
     CALL(free_device_list)                                                                         \
     CALL(get_cq_event)                                                                             \
     CALL(get_device_list)                                                                          \
