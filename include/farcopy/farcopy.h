@@ -299,8 +299,9 @@ FAR_API far_status far_transfer_post(far_transfer *transfer);
  * is meant. With -1 it is that of every GPU of this process that the transfer's memory lies on, and
  * that of the calling thread's current GPU. Other streams know their GPU, and ignore `device`. */
 typedef struct far_stream {
-    void *handle; /* a CUstream or cudaStream_t */
-    int device;   /* an ordinal, or -1 */
+    void *handle;        /* a CUstream or cudaStream_t */
+    int device;          /* an ordinal, or -1 */
+    int unless_captured; /* while a graph is captured from it, pass it over instead of failing */
 } far_stream;
 
 /* Like post, but this run starts once the work now queued on each of the streams is done. */

@@ -37,8 +37,11 @@ bool streams_find(streams *self, const stream_choice *choice, gpu_use use)
                                   (unsigned long long)use.gpus, use.libraries);
     bool read = pairs != NULL;
     size_t count = read ? far_min((size_t)PyList_Size(pairs), FAR_COUNT(self->each)) : 0;
-    for (; read && self->count < count; self->count++)
-        read = pair_in(PyList_GetItem(pairs, (Py_ssize_t)self->count), &self->each[self->count]);
+    for (; read && self->count < count; self->count++) {
+        far_stream *stream = &self->each[self->count];
+        stream->unless_captured = true; /* what is being captured does not run */
+        read = pair_in(PyList_GetItem(pairs, (Py_ssize_t)self->count), stream);
+    }
     Py_XDECREF(pairs);
     return read;
 }
@@ -47,7 +50,8 @@ bool streams_find(streams *self, const stream_choice *choice, gpu_use use)
 static void add_defaults(streams *self, uint64_t gpus)
 {
     for (; gpus; gpus &= gpus - 1)
-        self->each[self->count++] = (far_stream){self->each[0].handle, __builtin_ctzll(gpus)};
+        self->each[self->count++] =
+            (far_stream){.handle = self->each[0].handle, .device = __builtin_ctzll(gpus)};
 }
 
 bool streams_await(handle *agent, const stream_choice *choice, gpu_use use)

@@ -284,7 +284,8 @@ static far_status follow_streams(far_transfer *transfer, const far_stream *strea
     uint64_t gpus = far_transfer_gpus(transfer);
     far_status status = mark_streams(streams, count, gpus, &transfer->mark);
     if (status == FAR_OK && transfer->flags & FAR_TRANSFER_AFTER_STREAM)
-        status = far_gpu_mark_record((far_stream){transfer->stream, -1}, gpus, &transfer->mark);
+        status = far_gpu_mark_record((far_stream){.handle = transfer->stream, .device = -1}, gpus,
+                                     &transfer->mark);
     if (status != FAR_OK) {
         far_gpu_mark_release(transfer->mark);
         transfer->mark = NULL;

@@ -116,7 +116,7 @@ static void the_default_stream_is_that_of_the_memory_and_of_the_thread(void)
 static void a_post_follows_the_gpus_that_it_names_and_no_other(void)
 {
     far_transfer *transfer = copy_on(1);
-    far_stream streams[] = {{NULL, 1}, {NULL, 0}};
+    far_stream streams[] = {{.device = 1}, {.device = 0}};
     check_ok(far_streams_wait(streams, 2, PATIENCE));
     sem_t *other = stall(0);
     sem_t *own = stall(1);
@@ -134,7 +134,7 @@ static void a_post_follows_the_gpus_that_it_names_and_no_other(void)
 static void a_wait_ends_with_its_stream_or_its_timeout(void)
 {
     far_transfer *transfer = copy_on(0);
-    far_stream stream = {NULL, 0};
+    far_stream stream = {.device = 0};
     check_ok(far_streams_wait(&stream, 1, 0));
     sem_t *stalled = stall(0);
     check_status(far_streams_wait(&stream, 1, A_WHILE), FAR_PENDING);
@@ -146,7 +146,7 @@ static void a_wait_ends_with_its_stream_or_its_timeout(void)
 static void a_post_with_a_bad_stream_changes_nothing(void)
 {
     far_transfer *transfer = copy_on(0);
-    far_stream streams[] = {{NULL, 0}, {NULL, 64}};
+    far_stream streams[] = {{.device = 0}, {.device = 64}};
     (void)stall(0);
     check_error(far_transfer_post_after(transfer, streams, 2), FAR_ERR_LIMIT, "GPU 64");
     check_error(far_transfer_post_after(transfer, NULL, 1), FAR_ERR_INVALID, "streams");

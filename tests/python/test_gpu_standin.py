@@ -179,6 +179,15 @@ def test_a_named_stream_is_followed_alone_and_on_its_own_gpu(gpus):
         gpus("agent.read(rows, None, remote, stream=False)")
 
 
+def test_a_current_stream_that_is_captured_is_passed_over(gpus):
+    gpus("stream = ctypes.c_void_p(new_stream(1)); load_library('torch', {1: stream.value})")
+    gpus("assert not cuda.cuStreamBeginCapture_v2(stream, 0)")
+    assert gpus("agent.register(spare) and made.post().wait()")
+    with pytest.raises(farcopy.InvalidError, match="captured"):
+        gpus("agent.read(rows, None, remote, stream=stream.value)")
+    assert gpus("cuda.cuStreamEndCapture(stream, ctypes.byref(ctypes.c_void_p()))") == 0
+
+
 def test_a_stream_that_never_ends_leaves_nothing_registered(gpus):
     gpus("hasty = farcopy.Agent(timeout=0.05)")
     for call in ("hasty.register(spare)", "hasty.register_blocks([host, spare])"):

@@ -125,10 +125,16 @@ struct far_gpu_mark {
 
 /* Within a scope. An event takes some microseconds to be reached even on an idle stream, so such a
  * stream gets none. */
-static far_status record(CUstream stream, CUcontext context, far_gpu_mark **mark)
+static far_status record(far_stream given, CUcontext context, far_gpu_mark **mark)
 {
+    CUstream stream = given.handle;
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    FAR_TRY(FAR_CUDA(cuStreamIsCapturing, stream, &capture));
+    CUresult asked = far_cuda.cuStreamIsCapturing(stream, &capture);
+    /* The legacy default stream is out of use while a blocking stream is captured. */
+    if (given.unless_captured &&
+        (capture != CU_STREAM_CAPTURE_STATUS_NONE || asked == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT))
+        return FAR_OK;
+    FAR_TRY(far_cuda_check(asked, "cuStreamIsCapturing"));
     if (capture != CU_STREAM_CAPTURE_STATUS_NONE)
         return FAR_FAIL(FAR_ERR_INVALID, "farcopy cannot wait for a stream that is captured");
     CUresult state = far_cuda.cuStreamQuery(stream);
@@ -147,7 +153,7 @@ static far_status record(CUstream stream, CUcontext context, far_gpu_mark **mark
     return FAR_CUDA(cuEventRecord, event, stream);
 }
 
-static far_status record_in(CUcontext context, CUstream stream, far_gpu_mark **mark)
+static far_status record_in(CUcontext context, far_stream stream, far_gpu_mark **mark)
 {
     far_cuda_scope scope;
     FAR_TRY(far_cuda_enter(context, &scope));
@@ -157,7 +163,7 @@ static far_status record_in(CUcontext context, CUstream stream, far_gpu_mark **m
 }
 
 /* With no GPU to go by, a default stream is that of the first one in use. */
-static far_status record_defaults(CUstream stream, uint64_t gpus, far_gpu_mark **mark)
+static far_status record_defaults(far_stream stream, uint64_t gpus, far_gpu_mark **mark)
 {
     CUcontext current = NULL;
     FAR_TRY(FAR_CUDA(cuCtxGetCurrent, &current));
@@ -186,13 +192,13 @@ far_status far_gpu_mark_record(far_stream stream, uint64_t gpus, far_gpu_mark **
     if (handle && handle != CU_STREAM_LEGACY && handle != CU_STREAM_PER_THREAD) {
         CUcontext context = NULL;
         FAR_TRY(FAR_CUDA(cuStreamGetCtx, handle, &context));
-        return record_in(context, handle, mark);
+        return record_in(context, stream, mark);
     }
     if (stream.device == -1)
-        return record_defaults(handle, gpus, mark);
+        return record_defaults(stream, gpus, mark);
     far_cuda_device *device = NULL;
     FAR_TRY(far_cuda_device_open(stream.device, &device));
-    return record_in(device->context, handle, mark);
+    return record_in(device->context, stream, mark);
 }
 
 far_status far_gpu_mark_test(far_gpu_mark *mark)
