@@ -129,7 +129,8 @@ static struct network *lay(const unsigned *megabytes, uint64_t latency)
     route->sampling = true;
     far_chain_init(&route->rails);
     far_chain_init(&route->small);
-    far_chain_init(&route->bulk);
+    for (size_t i = 0; i < FAR_BULK_QUEUES; i++)
+        far_chain_init(&route->bulk[i]);
     for (; megabytes[network->count]; network->count++) {
         struct wire *wire = &network->wires[network->count];
         wire->speed = megabytes[network->count] * MB;
