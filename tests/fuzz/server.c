@@ -1,5 +1,6 @@
 /* A live owner in this process, and a caller that has its secret and sends the input as requests.
  * The regions are on the heap, so that AddressSanitizer sees a byte beyond either. */
+#include "core/agent.h"
 #include "fuzz/fuzz.h"
 #include "tcp/raw.h"
 
@@ -9,6 +10,7 @@
 enum { REGION_BYTES = 5000, PAINT = 0x5a };
 
 static far_agent *agent;
+static far_queue *queue;
 static uint16_t port;
 static uint8_t *memory[2]; /* peers may write to the first alone */
 
@@ -32,9 +34,54 @@ static void seed_requests(uint64_t key)
     }
 }
 
+static void write_piece(far_writer *writer, uint64_t floor, uint64_t offset, const uint8_t *stream,
+                        uint32_t length)
+{
+    far_tcp_write_header(writer, &(far_tcp_header){.kind = FAR_TCP_UNCONFIRMED,
+                                                   .fields = FAR_PIECE_HEADER_BYTES + length});
+    far_piece_header_write(writer, &(far_piece_header){1, floor, offset});
+    far_write_bytes(writer, stream + offset, length);
+}
+
+/* Pieces that split a record, overlap, leave a gap and raise the floor, each with a receipt. */
+static void seed_posted_notifications(void)
+{
+    static const uint8_t stream[] = "\3\0\0\0one\0\0\0\0\5\0\0\0three\4\0\0\0four";
+    static const uint32_t pieces[][3] = {{0, 0, 17}, {0, 7, 19}, {0, 27, 1}, {20, 20, 8}};
+    uint8_t bytes[1024];
+    far_writer writer = {.buffer = bytes, .capacity = sizeof bytes};
+    for (size_t i = 0; i < FAR_COUNT(pieces); i++) {
+        uint8_t request[FAR_RECEIPT_REQUEST_BYTES];
+        write_piece(&writer, pieces[i][0], pieces[i][1], stream, pieces[i][2]);
+        far_receipt_request_write(request, 1, pieces[i][0]);
+        far_tcp_write_header(&writer, &(far_tcp_header){FAR_TCP_CALL, 0, 8, sizeof request, 0});
+        far_write_number(&writer, FAR_RECEIPT_BYTES, 8);
+        far_write_bytes(&writer, request, sizeof request);
+        fuzz_seed(bytes, writer.used);
+    }
+}
+
+/* Otherwise a later input's notifications would be taken for repeats, or find the queue full. */
+static void forget_notifications(void)
+{
+    far_lock(&agent->reassemblies.lock);
+    far_reassemblies_free(&agent->reassemblies);
+    far_unlock(&agent->reassemblies.lock);
+    far_event event;
+    for (size_t count; far_queue_wait(queue, &event, 1, 0, &count) == FAR_OK;) {
+        require(((const char *)event.notification->message)[event.notification->length] == '\0');
+        far_free(event.notification);
+    }
+}
+
 void fuzz_prepare(void)
 {
     agent = fuzz_agent("owner");
+    require(far_agent_queue(agent, &queue) == FAR_OK);
+    seed_posted_notifications();
+    void *blob; /* making it opens the port */
+    require(far_agent_metadata(agent, NULL, 0, &blob, &(size_t){0}) == FAR_OK);
+    far_free(blob);
     far_path_info info = FAR_INIT(info);
     for (size_t i = 0; !info.name || strcmp(info.name, "tcp") != 0; i++)
         require(far_agent_path(agent, i, &info) == FAR_OK);
@@ -58,6 +105,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length)
     (void)shutdown(channel.descriptor, SHUT_WR);
     require(raw_drain(&channel) >= 0);
     far_channel_close(&channel);
+    forget_notifications();
     for (size_t i = 0; i < REGION_BYTES; i++)
         require(memory[1][i] == PAINT);
     return 0;
