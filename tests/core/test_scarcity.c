@@ -1,5 +1,7 @@
 /* The steady state allocates nothing, and running out of memory or descriptors anywhere is an error
  * that leaks nothing. */
+#include "core/agent.h"
+
 #include "fixture.h"
 
 #include "harness/allocator.h"
@@ -8,6 +10,7 @@
 
 #include <farcopy/window.h>
 
+#include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -149,6 +152,79 @@ static far_status live_and_die(const char *paths)
     return status;
 }
 
+/* ---- The same for posted notifications, some of which outlast their peer's row ---- */
+
+enum { NOTES = 6, QUEUED_NOTES = 2, NOTE_BYTES = 50000 };
+
+struct mail {
+    far_agent *agents[2];
+    far_queue *queue;
+    void *blob;
+    size_t blob_length;
+    int accepted;
+    bool given_up;
+    uint8_t message[NOTE_BYTES];
+};
+
+static far_status post_and_remove(struct mail *mail)
+{
+    far_peer *peer;
+    FAR_TRY(far_peer_add(mail->agents[0], mail->blob, mail->blob_length, &peer));
+    far_status status = FAR_OK;
+    for (unsigned i = 0; i < NOTES / 2 && status == FAR_OK; i++) {
+        memset(mail->message, mail->accepted, NOTE_BYTES);
+        status = far_notify_post(mail->agents[0], peer, mail->message, NOTE_BYTES);
+        mail->accepted += status == FAR_OK;
+    }
+    check_ok(far_peer_remove(peer));
+
+    far_peers *peers = &mail->agents[0]->peers;
+    far_lock(&peers->lock);
+    mail->given_up = mail->accepted > QUEUED_NOTES && !peers->lingering.count;
+    far_unlock(&peers->lock);
+    return mail->given_up ? FAR_ERR_NO_MEMORY : status;
+}
+
+/* The queue fills up, so some are still in the outbox at each removal. */
+static far_status send_mail(struct mail *mail, const char *paths)
+{
+    far_agent_options options = {sizeof options, .paths = paths, .log = "off"};
+    FAR_TRY(far_agent_create("sender", &options, &mail->agents[0]));
+    options.notification_memory = QUEUED_NOTES * NOTE_BYTES + NOTE_BYTES / 2;
+    FAR_TRY(far_agent_create("receiver", &options, &mail->agents[1]));
+    FAR_TRY(far_agent_queue(mail->agents[1], &mail->queue));
+    FAR_TRY(far_agent_metadata(mail->agents[1], NULL, 0, &mail->blob, &mail->blob_length));
+    FAR_TRY(post_and_remove(mail));
+    return post_and_remove(mail);
+}
+
+/* Unless the removal itself lacks memory, each that was accepted arrives, once and in order. */
+static far_status post_and_die(const char *paths)
+{
+    struct mail mail = {0};
+    far_status status = send_mail(&mail, paths);
+    for (int i = 0; i < mail.accepted && !mail.given_up; i++) {
+        far_event event;
+        size_t count;
+        check_that(far_queue_wait(mail.queue, &event, 1, PATIENCE, &count) == FAR_OK,
+                   "%d of %d notifications came", i, mail.accepted);
+        memset(mail.message, i, NOTE_BYTES);
+        check(event.notification->length == NOTE_BYTES &&
+              memcmp(event.notification->message, mail.message, NOTE_BYTES) == 0);
+        far_free(event.notification);
+    }
+    far_free(mail.blob);
+    for (size_t side = 0; side < 2; side++)
+        if (mail.agents[side])
+            check_ok(far_agent_destroy(mail.agents[side]));
+    if (mail.queue) {
+        check(mail.given_up ||
+              far_queue_wait(mail.queue, &(far_event){0}, 1, 0, &(size_t){0}) == FAR_ERR_CLOSED);
+        check_ok(far_queue_release(mail.queue));
+    }
+    return status;
+}
+
 /* ---- The same for two ranks and their windows ---- */
 
 struct ranks {
@@ -235,6 +311,8 @@ struct story {
 static const struct story mapped = {live_and_die, "mapped"};
 static const struct story ring = {live_and_die, "ring"};
 static const struct story tcp = {live_and_die, "tcp"};
+static const struct story posted = {post_and_die, "ring"};
+static const struct story posted_on_tcp = {post_and_die, "tcp"};
 static const struct story windows = {live_and_die_as_ranks, "mapped,cma,ring"};
 
 static far_status run_story(void)
@@ -302,6 +380,8 @@ int main(int argc, char **argv)
         ON(any_allocation_may_fail, mapped),
         ON(any_allocation_may_fail, ring),
         ON(any_allocation_may_fail, tcp),
+        ON(any_allocation_may_fail, posted),
+        {"any_allocation_may_fail/posted/tcp", any_allocation_may_fail, &posted_on_tcp},
         ON(any_allocation_may_fail, windows),
         ON(descriptors_may_run_out_anywhere, mapped),
         ON(descriptors_may_run_out_anywhere, ring),
