@@ -281,6 +281,13 @@ static void run_at(far_outbox *outbox, uint64_t time)
     far_loop_defer(outbox->peer->agent->loop, &outbox->task, time > now ? time - now : 0);
 }
 
+static void announce_change(far_outbox *outbox)
+{
+    atomic_fetch_add_explicit(&outbox->changes, 1, memory_order_relaxed);
+    if (outbox->waiters)
+        far_futex_wake(&outbox->changes, INT32_MAX);
+}
+
 /* One thread pumps at a time, and it sees whatever the others change while it posts. */
 static void pump(far_outbox *outbox)
 {
@@ -298,9 +305,7 @@ static void pump(far_outbox *outbox)
         outbox->lingering = false;
         far_peer_retire(outbox->peer);
     }
-    atomic_fetch_add_explicit(&outbox->changes, 1, memory_order_relaxed);
-    if (outbox->waiters)
-        far_futex_wake(&outbox->changes, INT32_MAX);
+    announce_change(outbox);
 }
 
 static void run_task(far_task *task)
@@ -413,14 +418,25 @@ static far_status hand_over(far_outbox *outbox, uint64_t start)
         return FAR_OK;
     if (outbox->buffer.received < end)
         far_send_buffer_retract(&outbox->buffer);
+    announce_change(outbox);
     return far_error_raise(&outbox->error);
+}
+
+static far_status add_to_own_queue(const far_peer *self, const void *message, size_t length)
+{
+    far_queue *queue = self->agent->queue;
+    far_notification *copy;
+    FAR_TRY(far_queue_reserve(queue, self->name, self->identity.incarnation, length, &copy));
+    if (length)
+        memcpy((void *)copy->message, message, length);
+    far_queue_deliver(queue, copy);
+    return FAR_OK;
 }
 
 static far_status add(far_peer *peer, const void *message, size_t length, bool may_wait)
 {
     if (peer == peer->agent->self)
-        return far_queue_notify(peer->agent->queue, peer->name, peer->identity.incarnation, message,
-                                length);
+        return add_to_own_queue(peer, message, length);
     far_outbox *outbox;
     FAR_TRY(outbox_of(peer, &outbox));
     far_lock(&outbox->lock);
@@ -463,14 +479,23 @@ far_status far_notify_post(far_agent *agent, far_peer *peer, const void *message
     return status;
 }
 
+/* The stream gets shorter when another thread's notification is refused after all. */
+static bool has_reached(const far_outbox *outbox, uint64_t end)
+{
+    return outbox->buffer.received >= far_min(end, outbox->buffer.end);
+}
+
 static far_status flush(far_outbox *outbox, uint64_t until)
 {
     uint64_t end = outbox->buffer.end;
     hurry(outbox);
-    while (outbox->buffer.received < end && await_change(outbox, until))
+    while (!has_reached(outbox, end) && await_change(outbox, until))
         continue;
+    if (!outbox->lost && has_reached(outbox, end))
+        return FAR_OK;
     if (!outbox->lost)
-        return outbox->buffer.received < end ? FAR_PENDING : FAR_OK;
+        return far_gate_closed(&outbox->peer->gate) ? far_peer_explain_closed(outbox->peer)
+                                                    : FAR_PENDING;
     outbox->lost = false;
     if (outbox->error.status != FAR_OK)
         return far_error_raise(&outbox->error);
@@ -503,6 +528,9 @@ void far_outbox_hurry(far_peer *peer)
     if (!outbox)
         return;
     far_lock(&outbox->lock);
+    /* A peer that has long been stalled or full may have recovered since it was last asked. */
+    note_progress(outbox);
+    outbox->pause = RECEIPT_DELAY;
     hurry(outbox);
     far_unlock(&outbox->lock);
 }

@@ -228,7 +228,10 @@ far_status far_queue_notify(far_queue *queue, const char *sender, uint64_t incar
                             const void *message, size_t length)
 {
     far_notification *copy = NULL;
-    far_status status = reserve(queue, sender, incarnation, length, false, &copy);
+    far_status status;
+    do
+        status = reserve(queue, sender, incarnation, length, false, &copy);
+    while (status != FAR_OK && far_reassembly_evict(queue->agent));
     if (status != FAR_OK) {
         far_lock(&queue->lock);
         queue->dropped++;

@@ -1,5 +1,6 @@
 #include "core/reassembly.h"
 
+#include "base/clock.h"
 #include "core/agent.h"
 #include "core/queue.h"
 
@@ -8,6 +9,9 @@
 /* A sender that connects again after more streams than this have gone idle is taken at its word
  * for what it has been confirmed. */
 enum { MOST_IDLE = 4096 };
+
+/* A notification that has not grown for this long loses its room to one that needs it. */
+#define STALL_LIMIT FAR_SECOND
 
 /* A window's call begins with its verb, and none of those is 0. */
 static const uint8_t request_tag[8] = {0, 0, 'r', 'e', 'c', 'e', 'i', 'p'};
@@ -19,6 +23,8 @@ struct far_reassembly {
     uint64_t received;
     far_notification *partial; /* the record that `received` lies in, or null */
     uint64_t partial_start;
+    uint64_t grown_at;
+    far_chain partial_node;
 };
 
 /* ---- The format ---- */
@@ -56,6 +62,7 @@ void far_reassemblies_init(far_reassemblies *all)
 {
     far_mutex_init(&all->lock);
     far_chain_init(&all->idle);
+    far_chain_init(&all->partial);
 }
 
 static void forget_oldest(far_reassemblies *all)
@@ -80,6 +87,20 @@ static void drop_partial(far_agent *agent, far_reassembly *stream)
     far_queue_discard(agent->queue, stream->partial);
     stream->partial = NULL;
     stream->received = stream->partial_start;
+    far_chain_remove(&stream->partial_node);
+}
+
+/* Its sender learns that from its next receipt, and sends the notification again. */
+static bool evict_stalled(far_agent *agent)
+{
+    far_chain *partial = &agent->reassemblies.partial;
+    if (far_chain_empty(partial))
+        return false;
+    far_reassembly *oldest = FAR_CONTAINER(partial->next, far_reassembly, partial_node);
+    if (far_now() - oldest->grown_at < STALL_LIMIT)
+        return false;
+    drop_partial(agent, oldest);
+    return true;
 }
 
 /* A sender that has gone must not keep room in the queue. If it comes back, it still has all of
@@ -110,6 +131,7 @@ static far_status attach(far_sender *sender, uint64_t key)
             return FAR_FAIL_MEMORY("a stream of notifications");
         stream->key = key;
         far_chain_init(&stream->idle_node);
+        far_chain_init(&stream->partial_node);
         (void)far_table_put(&all->by_stream, key, stream); /* has room */
     }
     stream->sessions++;
@@ -139,9 +161,10 @@ static far_status begin_record(far_sender *sender, far_reader *reader)
     uint64_t length = far_read_number(reader, FAR_RECORD_HEADER_BYTES);
     if (reader->failed || length > FAR_MAX_NOTIFICATION)
         return FAR_FAIL(FAR_ERR_PROTOCOL, "a notification has an impossible length");
-    if (far_queue_reserve(sender->agent->queue, sender->name, sender->incarnation, length,
-                          &stream->partial) != FAR_OK)
-        return FAR_PENDING;
+    while (far_queue_reserve(sender->agent->queue, sender->name, sender->incarnation, length,
+                             &stream->partial) != FAR_OK)
+        if (!evict_stalled(sender->agent))
+            return FAR_PENDING;
     stream->partial_start = stream->received;
     stream->received += FAR_RECORD_HEADER_BYTES;
     return FAR_OK;
@@ -154,8 +177,12 @@ static void continue_record(far_sender *sender, far_reader *reader)
     size_t length = far_min(reader->left, stream->partial->length - filled);
     memcpy((uint8_t *)stream->partial->message + filled, far_read_bytes(reader, length), length);
     stream->received += length;
-    if (filled + length < stream->partial->length)
+    far_chain_remove(&stream->partial_node);
+    if (filled + length < stream->partial->length) {
+        stream->grown_at = far_now();
+        far_chain_append(&sender->agent->reassemblies.partial, &stream->partial_node);
         return;
+    }
     far_queue_deliver(sender->agent->queue, stream->partial);
     stream->partial = NULL;
 }
@@ -196,6 +223,14 @@ far_status far_reassembly_answer(far_sender *sender, const void *request, void *
                          sender->reassembly->received, 8);
     far_unlock(&sender->agent->reassemblies.lock);
     return status;
+}
+
+bool far_reassembly_evict(far_agent *agent)
+{
+    far_lock(&agent->reassemblies.lock);
+    bool evicted = evict_stalled(agent);
+    far_unlock(&agent->reassemblies.lock);
+    return evicted;
 }
 
 void far_reassembly_release(far_sender *sender)

@@ -33,6 +33,7 @@ typedef struct far_reassemblies {
     far_table by_stream;
     far_chain idle; /* those that no session uses, oldest first */
     size_t idle_count;
+    far_chain partial; /* those in the midst of a notification, the longest stalled first */
 } far_reassemblies;
 
 /* A session, as its stream sees it. */
@@ -53,6 +54,10 @@ far_status far_reassembly_take(far_sender *sender, const void *piece, size_t len
 /* Whether a call asks for a receipt, and the answer to one that does. */
 bool far_is_receipt_request(const void *message, size_t length, size_t reply_length);
 far_status far_reassembly_answer(far_sender *sender, const void *request, void *receipt);
+
+/* Takes back the queue's room from one notification whose sender has stalled halfway. Returns
+ * false if there is none. */
+bool far_reassembly_evict(far_agent *agent);
 
 /* When a session ends. */
 void far_reassembly_release(far_sender *sender);

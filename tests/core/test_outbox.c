@@ -1,6 +1,7 @@
 /* Posted notifications arrive once and in order, whatever becomes of their sender meanwhile. */
 #include "harness/plan.h"
 
+#include <stdatomic.h>
 #include <string.h>
 
 struct ends {
@@ -198,6 +199,60 @@ static void a_full_queue_only_delays_them(void)
     check(node_describe(ends.receiver).notifications_dropped == 0);
 }
 
+static void closing_waits_for_a_peer_that_has_made_room(void)
+{
+    const char *options = test_data();
+    struct ends ends = {
+        node_start(NULL, "sender", options),
+        node_start(NULL, "receiver", test_text("%s notification_memory=1M log=error", options)),
+        NULL};
+    ends.peer = node_meet(ends.sender, ends.receiver);
+    post(&ends, 0, 18, 100000);
+    check_soon(node_describe(ends.receiver).notifications_received == 10);
+    test_sleep(600 * FAR_MILLISECOND); /* the sender asks ever more rarely */
+    receive(&ends, 0, 10, 100000);
+    node_destroy(ends.sender);
+    receive(&ends, 10, 8, 100000);
+}
+
+/* On one host all of a notification leaves at once, so only tcp can be stopped halfway. */
+static void a_sender_that_stops_halfway_does_not_keep_the_queue(void)
+{
+    bool posted = test_data();
+    struct ends ends = {
+        node_start(process_start(NULL), "sender", "paths=tcp"),
+        node_start(process_start(NULL), "receiver", "paths=tcp notification_memory=4M log=error"),
+        NULL};
+    struct ends others = {node_start(NULL, "other", "paths=tcp"), ends.receiver, NULL};
+    ends.peer = node_meet(ends.sender, ends.receiver);
+    others.peer = node_meet(others.sender, others.receiver);
+    post(&ends, 0, 1, 0);
+    receive(&ends, 0, 1, 0);
+    process_stop(ends.receiver->home);
+    post(&ends, 7, 1, FAR_MAX_NOTIFICATION);
+    process_stop(ends.sender->home);
+    process_resume(ends.receiver->home);
+    check_no_more(&ends);
+
+    if (posted)
+        post(&others, 0, 1, 0);
+    else
+        check_soon(node_notify(others.sender, others.peer, "", 0) == FAR_OK);
+    receive(&others, 0, 1, 0);
+    process_resume(ends.sender->home);
+    receive(&ends, 7, 1, FAR_MAX_NOTIFICATION);
+    check_no_more(&ends);
+}
+
+static void an_agent_s_own_empty_queue_takes_any_size(void)
+{
+    node *self = node_start(NULL, "self", "notification_memory=64k log=error");
+    struct ends ends = {self, self, NULL};
+    post(&ends, 0, 1, 200000);
+    check_status(far_notify_post(self->agent, NULL, "x", 1), FAR_ERR_LIMIT);
+    receive(&ends, 0, 1, 200000);
+}
+
 static void they_outlive_the_removal_of_their_peer(void)
 {
     struct ends ends = meet(NULL, "");
@@ -227,6 +282,42 @@ static void a_dead_peer_refuses_them(void)
     process_kill(ends.receiver->home);
     check_soon(far_notify_post(ends.sender->agent, ends.peer, "x", 1) == FAR_ERR_PEER_LOST);
     check(test_error_says("receiver"));
+}
+
+struct race {
+    struct ends ends;
+    atomic_bool over;
+    far_status statuses[2];
+};
+
+static void post_or_flush(unsigned thread, void *shared)
+{
+    struct race *race = shared;
+    far_agent *agent = race->ends.sender->agent;
+    if (thread == 0) {
+        test_sleep(FAR_MILLISECOND);
+        race->statuses[0] = far_notify_post(agent, race->ends.peer, "x", 1);
+        race->over = true;
+    }
+    while (!race->over)
+        race->statuses[1] = far_notify_flush(agent, race->ends.peer, FAR_SECOND);
+}
+
+static void a_flush_does_not_wait_for_one_that_was_refused(void)
+{
+    struct ends ends = meet(NULL, "log=error");
+    blob metadata = node_metadata(ends.receiver, NULL, 0);
+    process_kill(ends.receiver->home);
+    unsigned refusals = 0;
+    for (uint64_t until = far_now() + PATIENCE; refusals < 5 && far_now() < until;) {
+        struct race race = {.ends.sender = node_start(NULL, "sender", test_data())};
+        race.ends.peer = node_load(race.ends.sender, metadata);
+        test_threads(2, post_or_flush, &race);
+        check(race.statuses[0] == FAR_OK || race.statuses[1] == FAR_OK);
+        refusals += race.statuses[0] != FAR_OK;
+        node_destroy(race.ends.sender);
+    }
+    check(refusals > 0);
 }
 
 static void a_revoked_sender_is_told_until_it_has_new_metadata(void)
@@ -290,8 +381,15 @@ int main(int argc, char **argv)
         ON_EACH_PATH(closing_waits_for_a_peer_that_runs),
         ON_EACH_PATH(what_waits_is_bounded_and_leaves_room_for_other_peers),
         ON_EACH_PATH(a_full_queue_only_delays_them),
+        ON_EACH_PATH(closing_waits_for_a_peer_that_has_made_room),
+        {"a_sender_that_stops_halfway_does_not_keep_the_queue/posted",
+         a_sender_that_stops_halfway_does_not_keep_the_queue, "posted"},
+        {"a_sender_that_stops_halfway_does_not_keep_the_queue/confirmed",
+         a_sender_that_stops_halfway_does_not_keep_the_queue, NULL},
+        TEST(an_agent_s_own_empty_queue_takes_any_size),
         ON_EACH_PATH(they_outlive_the_removal_of_their_peer),
         ON_EACH_PATH(a_dead_peer_refuses_them),
+        ON_EACH_PATH(a_flush_does_not_wait_for_one_that_was_refused),
         ON_EACH_PATH(a_revoked_sender_is_told_until_it_has_new_metadata),
         ON_EACH_PATH(each_thread_s_arrive_in_its_order),
     };
