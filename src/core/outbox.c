@@ -549,6 +549,16 @@ void far_outbox_drain(far_peer *peer)
     far_unlock(&outbox->lock);
 }
 
+void far_outbox_interrupt(far_peer *peer)
+{
+    far_outbox *outbox = atomic_load(&peer->outbox);
+    if (!outbox)
+        return;
+    far_lock(&outbox->lock);
+    announce_change(outbox);
+    far_unlock(&outbox->lock);
+}
+
 static void stop_task(void *argument)
 {
     far_outbox *outbox = argument;

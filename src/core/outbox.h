@@ -21,6 +21,9 @@ void far_outbox_wake(far_outbox *outbox);
 void far_outbox_hurry(far_peer *peer);
 void far_outbox_drain(far_peer *peer);
 
+/* For a peer whose gate has just been closed. Wakes the calls that wait inside it. */
+void far_outbox_interrupt(far_peer *peer);
+
 /* For a peer whose gate is closed and empty. Returns its outbox if that still holds notifications,
  * and otherwise null. Not on a loop. */
 far_outbox *far_outbox_detach(far_peer *peer);

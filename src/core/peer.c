@@ -39,6 +39,7 @@ void far_peer_drop(far_peer *peer)
 {
     if (!far_refs_drop(&peer->refs))
         return;
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a retirement has a reference of its own */
     far_agent *agent = peer->agent;
     far_links_free(peer);
     far_region_map_clear(&peer->regions);
@@ -216,6 +217,7 @@ far_status far_peer_find(far_agent *agent, const char *name, far_peer **peer)
 static void begin_closing(far_peer *peer)
 {
     far_gate_close(&peer->gate);
+    far_outbox_interrupt(peer);
     if (atomic_load(&peer->gate) != FAR_GATE_CLOSED)
         far_watchdog_wake(peer->agent, 0);
 }

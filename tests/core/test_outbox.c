@@ -320,6 +320,33 @@ static void a_flush_does_not_wait_for_one_that_was_refused(void)
     check(refusals > 0);
 }
 
+static void flush_or_remove(unsigned thread, void *shared)
+{
+    const struct ends *ends = shared;
+    if (thread == 0) {
+        check_status(far_notify_flush(ends->sender->agent, ends->peer, PATIENCE), FAR_ERR_CLOSED);
+    } else {
+        test_sleep(100 * FAR_MILLISECOND);
+        check_ok(far_peer_remove(ends->peer));
+    }
+}
+
+static void removing_a_peer_ends_a_flush(void)
+{
+    struct ends ends = connect_ends(NULL, "");
+    far_transfer *keeper; /* of the peer's handle, in case the flush comes late */
+    check_ok(far_transfer_create(ends.sender->agent, FAR_WRITE, NULL, ends.peer, NULL, 0, NULL,
+                                 &keeper));
+    process_stop(ends.receiver->home);
+    post(&ends, 0, 3, 5);
+    uint64_t began = far_now();
+    test_threads(2, flush_or_remove, &ends);
+    check(far_now() - began < PATIENCE);
+    check_ok(far_transfer_release(keeper));
+    process_resume(ends.receiver->home);
+    receive(&ends, 0, 3, 5);
+}
+
 static void a_revoked_sender_is_told_until_it_has_new_metadata(void)
 {
     struct ends ends = connect_ends(NULL, "log=error");
@@ -390,6 +417,7 @@ int main(int argc, char **argv)
         ON_EACH_PATH(they_outlive_the_removal_of_their_peer),
         ON_EACH_PATH(a_dead_peer_refuses_them),
         ON_EACH_PATH(a_flush_does_not_wait_for_one_that_was_refused),
+        ON_EACH_PATH(removing_a_peer_ends_a_flush),
         ON_EACH_PATH(a_revoked_sender_is_told_until_it_has_new_metadata),
         ON_EACH_PATH(each_thread_s_arrive_in_its_order),
     };
