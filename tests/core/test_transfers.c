@@ -126,7 +126,7 @@ static void bad_options_are_refused_and_change_nothing(void)
         {{0}, FAR_ERR_INVALID, "size"},
         {{size, .flags = 1U << 30}, FAR_ERR_INVALID, "flags"},
         {{size, .notification_length = 1}, FAR_ERR_INVALID, "notification"},
-        {{size, .notification = "", .notification_length = SIZE_MAX}, FAR_ERR_LIMIT, "1048576"},
+        {{size, .notification = "", .notification_length = SIZE_MAX}, FAR_ERR_LIMIT, "67108864"},
         {{size, .stream = &ends}, FAR_ERR_INVALID, "stream"},
         {{size, .paths = "ring,pigeon"}, FAR_ERR_INVALID, "'pigeon'"},
         {{size, .queue = ends.remote->owner->queue}, FAR_ERR_INVALID, "queue"},

@@ -121,7 +121,7 @@ static void control_messages_are_taken_whole_and_checked(void)
     check(message.kind == FAR_RDMA_NOTIFY && message.id == 9 && message.words[5] == 7);
     check(message.tail_length == 3 && memcmp(message.tail, "abc", 3) == 0);
 
-    bytes[7] = 1; /* a tail of 16 MiB */
+    bytes[7] = 8; /* a tail of 128 MiB */
     check(write(ends[1], bytes, sizeof bytes) == sizeof bytes);
     check_error(far_rdma_control_receive(&control, &message), FAR_ERR_PROTOCOL, "length");
     far_free(control.in.bytes);
