@@ -14,6 +14,7 @@ enum { MOST_CALLERS = 128, ACCEPTS_A_TURN = 16 };
  * connections cannot lock a peer out, and a crowd of real peers just waits in the backlog. */
 #define CROWDED_TIME_LIMIT (500 * FAR_MILLISECOND)
 #define PAUSE (50 * FAR_MILLISECOND)
+#define WARNING_INTERVAL (60 * FAR_SECOND)
 
 struct door {
     far_watch watch;
@@ -30,6 +31,7 @@ struct far_acceptor {
     size_t caller_count;
     far_task timer;
     bool paused;
+    uint64_t next_warning;
     size_t door_count;
     struct door doors[];
 };
@@ -140,6 +142,18 @@ static void admit(far_acceptor *acceptor, int descriptor)
     advance_caller(&caller->watch, 0);
 }
 
+static void report_shortage(far_acceptor *acceptor, int error)
+{
+    if (far_now() >= acceptor->next_warning) {
+        acceptor->next_warning = far_now() + WARNING_INTERVAL;
+        far_log(FAR_LOG_WARN, "peers have to wait, because %s",
+                error == EMFILE ? "this process has run out of descriptors: raise `ulimit -n`"
+                                : "this host has run out of descriptors: raise fs.file-max");
+    }
+    if (acceptor->kind->make_room)
+        acceptor->kind->make_room(acceptor->context);
+}
+
 static void accept_callers(far_watch *watch, uint32_t events)
 {
     (void)events;
@@ -154,8 +168,11 @@ static void accept_callers(far_watch *watch, uint32_t events)
         }
         int descriptor = far_socket_accept(watch->descriptor);
         if (descriptor < 0) {
+            int error = errno;
+            if (error == EMFILE || error == ENFILE)
+                report_shortage(acceptor, error);
             /* Out of descriptors the door stays ready, and the loop would spin. */
-            if (errno != EAGAIN && errno != ECONNABORTED)
+            if (error != EAGAIN && error != ECONNABORTED)
                 pause_doors(acceptor);
             return;
         }

@@ -25,6 +25,7 @@ typedef struct far_caller_kind {
     size_t size;
     far_status (*advance)(far_caller *caller); /* anything but FAR_PENDING ends the caller */
     void (*release)(far_caller *caller);       /* optional: frees what the struct points to */
+    void (*make_room)(void *context);          /* optional: descriptors have run out */
 } far_caller_kind;
 
 /* `ports` stays the user's, to be closed after far_acceptor_destroy. */

@@ -103,6 +103,14 @@ void far_link_changed(far_link *link)
     far_routing_changed(link->peer);
 }
 
+bool far_link_is_awaited(const far_link *link)
+{
+    far_lock(&link->peer->lock);
+    bool awaited = !far_chain_empty(&link->peer->waiting);
+    far_unlock(&link->peer->lock);
+    return awaited;
+}
+
 void far_link_unsettle(far_link *link)
 {
     atomic_fetch_add(&link->unsettled, 1);

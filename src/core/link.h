@@ -28,6 +28,9 @@ far_status far_link_get(far_peer *peer, unsigned backend_index, far_link **link)
  * notification. */
 void far_link_require_connection(far_link *link);
 
+/* Whether any transfer to the link's peer waits for a route. */
+bool far_link_is_awaited(const far_link *link);
+
 /* A bit for each backend whose link is unsettled. */
 uint32_t far_links_unsettled(const far_peer *peer);
 

@@ -236,7 +236,8 @@ static void stop_accepting(void *argument)
 
 static far_status start(far_listener *listener, const far_listener_options *options)
 {
-    static const far_caller_kind kind = {sizeof(struct visitor), advance_visitor, release_visitor};
+    static const far_caller_kind kind = {
+        .size = sizeof(struct visitor), .advance = advance_visitor, .release = release_visitor};
     FAR_TRY(far_token_key(options->token, listener->key));
     FAR_TRY(open_ports(listener, options));
     FAR_TRY(far_loop_create("far-listener", far_agent_cpus(listener->agent), &listener->loop));

@@ -120,19 +120,25 @@ static far_status choose(far_transfer *transfer, struct choice *choice)
     return explain_no_path(transfer, choice);
 }
 
+/* Has a backend connect, by asking it for a notification's route. */
+static far_status ask_for_connection(far_transfer *transfer, unsigned index, struct choice *choice)
+{
+    const far_backends *backends = &transfer->agent->backends;
+    far_query query = {.kind = FAR_CHUNK_NOTIFY,
+                       .allowed = far_paths_of(&backends->slots[index], backends->allowed),
+                       .named = true,
+                       .posted_at = transfer->run.posted_at};
+    return ask(transfer, index, &query, choice);
+}
+
 /* Connecting stops what a backend had left running at the peer. Gives FAR_OK once all is settled.
  */
 static far_status collect_debts(far_transfer *transfer, struct choice *choice)
 {
     far_peer *peer = transfer->peer;
-    const far_backends *backends = &transfer->agent->backends;
     for (uint32_t rest = atomic_load(&peer->debtors); rest; rest &= rest - 1) {
         unsigned index = (unsigned)__builtin_ctz(rest);
-        far_query query = {.kind = FAR_CHUNK_NOTIFY,
-                           .allowed = far_paths_of(&backends->slots[index], backends->allowed),
-                           .named = true,
-                           .posted_at = transfer->run.posted_at};
-        far_status status = ask(transfer, index, &query, choice);
+        far_status status = ask_for_connection(transfer, index, choice);
         if ((status == FAR_ERR_NO_PATH || status == FAR_ERR_PEER_LOST) &&
             atomic_load(&peer->presumed_debtors) >> index & 1)
             status = FAR_OK;
@@ -142,6 +148,9 @@ static far_status collect_debts(far_transfer *transfer, struct choice *choice)
         if (status == FAR_OK && atomic_fetch_and(&peer->debtors, ~(1U << index)) >> index & 1)
             far_routing_settle(peer);
     }
+    /* An unsettled link does not dial while no transfer needs it. */
+    for (uint32_t rest = far_links_unsettled(peer); rest; rest &= rest - 1)
+        (void)ask_for_connection(transfer, (unsigned)__builtin_ctz(rest), choice);
     *choice = (struct choice){.message = choice->message};
     return atomic_load(&peer->unsettled) ? FAR_PENDING : FAR_OK;
 }

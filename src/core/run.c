@@ -24,8 +24,11 @@ bool far_transfer_order_stop(far_transfer *transfer, far_status cause)
     if (far_transfer_stopping(transfer))
         return false;
     run->stopped_at = far_now();
+    /* A peer that still owes the word on an earlier write is not waited for a second time. */
+    bool silent = atomic_load(&transfer->peer->unsettled);
     /* Whoever queues the transfer stores where and then loads this, so one of us sees the other. */
-    atomic_store(&run->order, FAR_ORDER_STOP);
+    atomic_store(&run->order, silent ? FAR_ORDER_ABANDON : FAR_ORDER_STOP);
+    far_watchdog_expect(transfer);
     return true;
 }
 

@@ -1,5 +1,6 @@
 /* The watchdog looks at every running transfer a hundred times a second. That keeps clocks and
- * timers off the path of a chunk. */
+ * timers off the path of a chunk. When there are thousands it looks less often, unless one of them
+ * is stopping or has a short timeout. */
 #include "base/clock.h"
 #include "base/parse.h"
 #include "core/agent.h"
@@ -7,6 +8,9 @@
 #include "core/transfer.h"
 
 #define PERIOD (10 * FAR_MILLISECOND)
+
+/* A look at a transfer takes some 50 ns, so this keeps the watchdog within 1% of a core. */
+#define PERIOD_PER_TRANSFER (10 * FAR_MICROSECOND)
 
 /* How long a stopping transfer waits for its peer to confirm. */
 #define GRACE (200 * FAR_MILLISECOND)
@@ -16,14 +20,25 @@ enum { IDLE_ROUNDS = 10 };
 
 void far_watchdog_wake(far_agent *agent, uint64_t delay)
 {
-    atomic_store(&agent->workers.watching, true);
+    atomic_store(&agent->workers.period, PERIOD);
     far_loop_defer(agent->loop, &agent->workers.watchdog, delay);
+}
+
+static bool is_to_stop(const far_transfer *transfer)
+{
+    return far_transfer_stopping(transfer) || far_gate_closed(&transfer->peer->gate);
+}
+
+/* Progress is dated by the look that finds it, so a timeout may be late by this much. */
+static uint64_t period_for(const far_transfer *transfer)
+{
+    return is_to_stop(transfer) ? PERIOD : far_max(transfer->timeout / 16, PERIOD);
 }
 
 void far_watchdog_expect(far_transfer *transfer)
 {
     uint64_t limit = far_min(transfer->timeout, transfer->deadline);
-    if (limit < PERIOD || !atomic_load(&transfer->agent->workers.watching))
+    if (far_min(limit, period_for(transfer)) < atomic_load(&transfer->agent->workers.period))
         far_watchdog_wake(transfer->agent, far_min(limit, PERIOD));
 }
 
@@ -42,11 +57,12 @@ static uint64_t progress_of(const far_run_state *run)
     return progress;
 }
 
-/* Holds the transfers of one worker that need attention, and adds them to `*due`. */
-static bool survey(far_worker *worker, uint64_t now, uint64_t *next, far_transfer **due)
+/* Holds the transfers of one worker that need attention, and adds them to `*due`. Returns how many
+ * it has looked at. */
+static size_t survey(far_worker *worker, uint64_t now, uint64_t *next, far_transfer **due)
 {
+    size_t count = 0;
     far_lock(&worker->lock);
-    bool any = !far_chain_empty(&worker->running);
     FAR_CHAIN_EACH (node, &worker->running) {
         far_transfer *transfer = FAR_CONTAINER(node, far_transfer, watch_node);
         far_run_state *run = &transfer->run;
@@ -55,8 +71,9 @@ static bool survey(far_worker *worker, uint64_t now, uint64_t *next, far_transfe
             run->seen_progress = progress;
             run->seen_at = now;
         }
-        if (expiry(transfer) > now && !far_transfer_stopping(transfer) &&
-            !far_gate_closed(&transfer->peer->gate)) {
+        count++;
+        *next = far_min(*next, now + period_for(transfer));
+        if (expiry(transfer) > now && !is_to_stop(transfer)) {
             *next = far_min(*next, expiry(transfer));
         } else if (far_refs_try_hold(&transfer->holds)) {
             run->next_due = *due;
@@ -64,7 +81,7 @@ static bool survey(far_worker *worker, uint64_t now, uint64_t *next, far_transfe
         }
     }
     far_unlock(&worker->lock);
-    return any;
+    return count;
 }
 
 static far_status explain(far_transfer *transfer, uint64_t now)
@@ -106,26 +123,26 @@ void far_watchdog_run(far_task *task)
 {
     far_agent *agent = FAR_CONTAINER(task, far_agent, workers.watchdog);
     far_workers *workers = &agent->workers;
-    /* Cleared before the survey, so that a transfer which it misses wakes us again. */
     bool last = workers->idle_rounds >= IDLE_ROUNDS;
-    if (last)
-        atomic_store(&workers->watching, false);
+    uint64_t period = far_max(workers->surveyed * PERIOD_PER_TRANSFER, PERIOD);
+    /* Stored before the survey, so that a transfer which that misses can wake us in time. */
+    atomic_store(&workers->period, last ? FAR_FOREVER : period);
 
     uint64_t now = far_now();
-    uint64_t next = now + PERIOD;
+    uint64_t next = now + period;
     far_transfer *due = NULL;
-    bool any = false;
+    workers->surveyed = 0;
     for (size_t i = 0; i < FAR_WORKERS; i++)
-        any |= survey(&workers->each[i], now, &next, &due);
+        workers->surveyed += survey(&workers->each[i], now, &next, &due);
     while (due) {
         far_transfer *transfer = due;
         due = transfer->run.next_due;
         attend_to(transfer, now);
     }
 
-    workers->idle_rounds = any || last ? 0 : workers->idle_rounds + 1;
-    if (any || !last)
-        far_watchdog_wake(agent, next - now);
+    workers->idle_rounds = workers->surveyed || last ? 0 : workers->idle_rounds + 1;
+    if (workers->surveyed || !last)
+        far_loop_defer(agent->loop, task, next - now);
 }
 
 static void recall(void *argument)

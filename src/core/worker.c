@@ -56,6 +56,7 @@ void far_workers_init(far_workers *workers)
         far_chain_init(&workers->each[i].running);
     }
     workers->watchdog.run = far_watchdog_run;
+    workers->period = FAR_FOREVER;
 }
 
 void far_workers_free(far_workers *workers)

@@ -25,7 +25,8 @@ typedef struct far_workers {
 
     /* The watchdog runs on the agent's loop, and only while transfers do. */
     far_task watchdog;
-    atomic_bool watching;
+    _Atomic uint64_t period; /* within which it will look again; FAR_FOREVER while it rests */
+    size_t surveyed;         /* transfers, at the last look */
     unsigned idle_rounds;
 } far_workers;
 
@@ -49,7 +50,7 @@ void far_worker_account(far_transfer *transfer, far_status status);
 
 /* watchdog.c: enforces timeouts and deadlines, and stops the transfers of closed peers. */
 void far_watchdog_run(far_task *task);
-void far_watchdog_expect(far_transfer *transfer);
+void far_watchdog_expect(far_transfer *transfer); /* which is new, or has begun to stop */
 void far_watchdog_wake(far_agent *agent, uint64_t delay);
 void far_watchdog_stop(far_agent *agent);
 

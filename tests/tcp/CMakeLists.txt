@@ -15,7 +15,7 @@ add_library(farcopy_tcp_testing STATIC duo.c lab.c raw.c relay.c traffic.c)
 target_link_libraries(farcopy_tcp_testing PUBLIC farcopy_testing)
 set(helpers farcopy_tcp_testing farcopy_harness)
 
-foreach(name calls guards listener schedule)
+foreach(name calls guards listener scale schedule)
   farcopy_add_test(tcp_${name} SOURCES test_${name}.c INTERNAL LIBRARIES ${helpers})
 endforeach()
 farcopy_add_test(tcp_connections SOURCES test_connections.c INTERNAL

@@ -346,7 +346,7 @@ static far_status admit(far_caller *base)
 
 far_status far_rdma_serving_start(far_rdma *rdma)
 {
-    static const far_caller_kind kind = {sizeof(struct caller), admit, NULL};
+    static const far_caller_kind kind = {.size = sizeof(struct caller), .advance = admit};
     return far_acceptor_create(rdma->serving_loop, &rdma->station.ports, &kind, rdma,
                                &rdma->acceptor);
 }

@@ -52,6 +52,8 @@ static far_status open_tcp(far_agent *agent, unsigned index, uint32_t allowed, v
             settings->threads <= 2 ? 1 : (unsigned)far_min(settings->threads, DEFAULT_MOST_STREAMS);
     tcp->bulk_loop_count = (unsigned)far_min(settings->threads, FAR_TCP_MAX_LOOPS);
     far_chain_init(&tcp->servers);
+    far_chain_init(&tcp->links);
+    tcp->idle_task.run = far_tcp_idle_close;
 
     far_status status =
         far_station_open(&tcp->station, settings, far_agent_identity(agent)->name, FAR_TCP_SERVICE);

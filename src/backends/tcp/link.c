@@ -1,5 +1,8 @@
 #include "backends/tcp/link.h"
 
+#include "core/link.h"
+
+#include <errno.h>
 #include <stdlib.h>
 
 /* A peer that has been silent for long is looked after less often. */
@@ -67,6 +70,8 @@ static void tend(far_task *task)
     far_tcp_link *link = FAR_CONTAINER(task, far_tcp_link, task);
     if (link->closing)
         return;
+    if (far_chain_empty(&link->node))
+        far_chain_append(&link->tcp->links, &link->node);
     uint64_t now = far_now();
     bool used = atomic_exchange(&link->activity, FAR_TCP_TICKING) == FAR_TCP_USED;
     far_tcp_rails_repair(link);
@@ -82,18 +87,46 @@ static void tend(far_task *task)
         judge(link);
 
     bool busy = far_route_is_busy(link->route);
-    bool wanted = !link->judged && (used || busy || far_tcp_doubts_block(link));
-    if (wanted)
+    bool down = !link->judged && !atomic_load(&link->usable);
+    bool wanted = !link->judged && (used || busy || (down && far_link_is_awaited(link->core)));
+    if (wanted) {
+        link->wanted_at = now;
         far_tcp_rails_dial(link, now);
-    /* Transfers that still wait for a route say so by asking again. */
-    if (!used && !link->judged && !atomic_load(&link->usable))
-        far_link_changed(link->core);
+        FAR_TCP_EACH (way, link->ways, link->way_count)
+            if (way->dial.active && way->dial.error == EMFILE)
+                far_tcp_idle_check(link->tcp);
+    } else if (down) {
+        far_link_changed(link->core); /* a transfer that is about to wait then asks again */
+    }
 
     far_tcp_activity ticking = FAR_TCP_TICKING;
     if (wanted || link->longest_wait ||
         !atomic_compare_exchange_strong(&link->activity, &ticking, FAR_TCP_ASLEEP))
         far_loop_defer(link->tcp->loop, task,
                        !used && !busy && link->longest_wait > LONG_WAIT ? SLOW_TICK : FAR_TCP_TICK);
+}
+
+size_t far_tcp_link_connections(const far_tcp_link *link)
+{
+    size_t count = 0;
+    FAR_TCP_EACH (rail, link->rails, link->rail_count)
+        for (unsigned i = 0; rail->way && i < link->lane_count; i++)
+            count += atomic_load(&rail->lanes[i].stream.condition) == FAR_TCP_CONNECTED;
+    return count;
+}
+
+size_t far_tcp_link_close_idle(far_tcp_link *link, uint64_t idle)
+{
+    if (atomic_load(&link->activity) != FAR_TCP_ASLEEP || far_now() - link->wanted_at < idle)
+        return 0;
+    size_t count = far_tcp_link_connections(link);
+    FAR_TCP_EACH (rail, link->rails, link->rail_count) {
+        if (rail->way) {
+            (void)far_fail(FAR_ERR_LIMIT, "it was idle, and descriptors are running out");
+            far_tcp_rail_fail(rail, false);
+        }
+    }
+    return count;
 }
 
 /* ---- Opening and closing ------------------------------------------------------------------- */
@@ -138,6 +171,7 @@ far_status far_tcp_link_open(void *state, far_link *core, void **context)
     link->task.run = tend;
     link->lane_count = 1 + 2 * link->tcp->streams;
     far_mutex_init(&link->lock);
+    far_chain_init(&link->node);
     far_chain_init(&link->doubts);
     far_status status = furnish(link);
     if (status != FAR_OK) {
@@ -152,6 +186,7 @@ static void stop_tending(void *argument)
 {
     far_tcp_link *link = argument;
     link->closing = true;
+    far_chain_remove(&link->node);
     far_tcp_rails_hang_up(link);
     far_tcp_doubts_free(link);
     far_loop_recall(link->tcp->loop, &link->task);
@@ -228,7 +263,9 @@ void far_tcp_link_sweep(void *context)
     FAR_TCP_EACH (rail, link->rails, link->rail_count)
         for (unsigned i = 0; rail->lanes && i < link->lane_count; i++)
             far_tcp_stream_sweep(&rail->lanes[i].stream);
-    /* The chunks in doubt are looked at with each tick. */
+    /* The chunks in doubt are looked at with each tick, and those of a silent peer at once. */
+    if (!atomic_load(&link->usable))
+        far_loop_defer(link->tcp->loop, &link->task, 0);
 }
 
 far_poll far_tcp_link_poll(void *context)

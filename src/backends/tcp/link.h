@@ -61,6 +61,7 @@ struct far_tcp_link {
     far_tcp *tcp;
     far_link *core;
     far_task task;
+    far_chain node;
     far_tcp_way *ways;
     size_t way_count;
     far_tcp_rail *rails;
@@ -85,6 +86,7 @@ struct far_tcp_link {
     bool judged; /* so nothing is dialled */
     bool closing;
     unsigned rails_up;
+    uint64_t wanted_at;
     uint64_t listened_at;
     uint64_t longest_wait; /* as far_tcp_listen gave it then */
     far_chain doubts;
@@ -102,6 +104,11 @@ void far_tcp_link_submit(void *context, far_chunk *chunk);
 void far_tcp_link_sweep(void *context);
 far_poll far_tcp_link_poll(void *context);
 void far_tcp_link_attend(void *context, bool attending);
+
+size_t far_tcp_link_connections(const far_tcp_link *link);
+
+/* Takes its rails down if it has not been used for `idle`. Returns how many connections end. */
+size_t far_tcp_link_close_idle(far_tcp_link *link, uint64_t idle);
 
 /* rails.c */
 far_status far_tcp_rails_find(far_tcp_link *link); /* from any thread, before the link is used */

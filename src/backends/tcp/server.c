@@ -1,8 +1,10 @@
 #include "backends/tcp/server.h"
 
 #include "base/acceptor.h"
+#include "base/clock.h"
 #include "base/handshake.h"
 #include "base/loop.h"
+#include "base/table.h"
 
 #include <stdlib.h>
 
@@ -25,6 +27,8 @@ struct server {
     far_hello hello;
     far_chain node; /* these two belong to the agent's loop */
     far_task burial;
+    _Atomic uint64_t turned_at;
+    bool idle; /* it is being closed for that; under the lock */
 
     atomic_bool fenced; /* set before the lock is asked for, which a busy loop might not give up */
     far_mutex lock;     /* held for a turn, so that a fence falls between two */
@@ -382,7 +386,7 @@ static void end(struct server *server, far_status status)
     close_account(server);
     if (server->session)
         far_session_close(server->session);
-    if (server->fenced)
+    if (server->fenced && !server->idle)
         far_socket_abort(server->conduit.channel.descriptor);
     far_tcp_conduit_destroy(&server->conduit);
     server->ended = true;
@@ -391,6 +395,7 @@ static void end(struct server *server, far_status status)
 
 static void take_turn(struct server *server)
 {
+    atomic_store_explicit(&server->turned_at, far_now(), memory_order_relaxed);
     far_lock(&server->lock);
     far_status status =
         server->fenced ? far_fail(FAR_ERR_CANCELLED, "it was fenced") : serve(server);
@@ -412,6 +417,48 @@ static void on_again(far_task *task)
     take_turn(FAR_CONTAINER(task, struct server, conduit.again));
 }
 
+/* Input that its loop has not seen yet may be a notification whose sender has exited. */
+static bool close_if_between_requests(struct server *server)
+{
+    if (server->fenced || !far_try_lock(&server->lock))
+        return false;
+    far_tcp_conduit *conduit = &server->conduit;
+    char next;
+    bool idle = !server->ended && server->phase == READING_REQUEST &&
+                !far_tcp_buffered(&conduit->in) && !far_tcp_buffered(&conduit->out) &&
+                recv(conduit->channel.descriptor, &next, 1, MSG_PEEK | MSG_DONTWAIT) <= 0;
+    server->idle = idle;
+    far_unlock(&server->lock);
+    if (idle)
+        (void)fence(server);
+    return idle;
+}
+
+static bool is_idle_for(const struct server *server, uint64_t idle, uint64_t now)
+{
+    return atomic_load_explicit(&server->turned_at, memory_order_relaxed) + idle <= now;
+}
+
+size_t far_tcp_servers_close_idle(far_tcp *tcp, uint64_t bulk_idle, uint64_t idle)
+{
+    uint64_t now = far_now();
+    far_table active = {0}; /* callers; one that is missed for want of memory only dials again */
+    FAR_CHAIN_EACH (node, &tcp->servers) {
+        struct server *server = FAR_CONTAINER(node, struct server, node);
+        if (!server->fenced && !is_idle_for(server, idle, now))
+            (void)far_table_put(&active, server->hello.incarnation, server);
+    }
+    size_t count = 0;
+    FAR_CHAIN_EACH (node, &tcp->servers) {
+        struct server *server = FAR_CONTAINER(node, struct server, node);
+        if (server->hello.bulk ? is_idle_for(server, bulk_idle, now)
+                               : !far_table_get(&active, server->hello.incarnation))
+            count += close_if_between_requests(server);
+    }
+    far_table_clear(&active);
+    return count;
+}
+
 struct caller {
     far_caller base;
     far_handshake handshake;
@@ -430,6 +477,7 @@ static far_status start_server(far_tcp *tcp, struct caller *caller)
     server->tcp = tcp;
     server->hello = *hello;
     server->burial.run = bury;
+    server->turned_at = far_now();
     far_mutex_init(&server->lock);
     server->account.ticket = tcp->tickets;
     server->account.incarnation = hello->incarnation;
@@ -440,6 +488,7 @@ static far_status start_server(far_tcp *tcp, struct caller *caller)
 
     far_tcp_conduit *conduit = &server->conduit;
     conduit->channel = far_caller_take(&caller->base);
+    far_tcp_idle_note_connection(tcp);
     if (!hello->bulk)
         far_channel_keep_input(&conduit->channel);
     conduit->loop = hello->bulk ? far_tcp_bulk_loop(tcp) : tcp->loop;
@@ -469,9 +518,15 @@ static far_status advance_caller(far_caller *base)
     return status == FAR_OK ? start_server(tcp, caller) : status;
 }
 
+static void make_room(void *context)
+{
+    far_tcp_idle_check(context);
+}
+
 far_status far_tcp_servers_open(far_tcp *tcp)
 {
-    static const far_caller_kind kind = {sizeof(struct caller), advance_caller, NULL};
+    static const far_caller_kind kind = {
+        .size = sizeof(struct caller), .advance = advance_caller, .make_room = make_room};
     return far_acceptor_create(tcp->loop, &tcp->station.ports, &kind, tcp, &tcp->acceptor);
 }
 
@@ -488,6 +543,7 @@ static void stop_serving(void *argument)
     if (tcp->acceptor)
         far_acceptor_destroy(tcp->acceptor);
     tcp->acceptor = NULL;
+    far_loop_recall(tcp->loop, &tcp->idle_task);
     far_ports_close(&tcp->station.ports);
     FAR_CHAIN_EACH (node, &tcp->servers)
         (void)fence(FAR_CONTAINER(node, struct server, node));

@@ -221,6 +221,7 @@ static far_status make_workspace(far_tcp_stream *stream)
 
 far_status far_tcp_stream_connect(far_tcp_stream *stream, far_channel channel, uint64_t ticket)
 {
+    far_tcp_idle_note_connection(stream->tcp);
     far_lock(&stream->lock);
     far_status status = make_workspace(stream);
     if (status == FAR_OK)

@@ -32,6 +32,9 @@ typedef struct far_tcp {
     /* The agent's loop alone. */
     struct far_acceptor *acceptor;
     far_chain servers;
+    far_chain links; /* those that have been tended */
+    far_task idle_task;
+    size_t unchecked_connections;
     uint64_t tickets;
     struct far_tcp_account *accounts; /* a ring, of connections that have ended */
     uint64_t account_count;
@@ -42,5 +45,10 @@ typedef struct far_tcp {
 
 /* On the agent's loop: deals out the loops for bulk data in turn. */
 far_loop *far_tcp_bulk_loop(far_tcp *tcp);
+
+/* idle.c, on the agent's loop. A check runs `idle_task`, as do new connections now and then. */
+void far_tcp_idle_check(far_tcp *tcp);
+void far_tcp_idle_note_connection(far_tcp *tcp);
+void far_tcp_idle_close(far_task *task);
 
 #endif

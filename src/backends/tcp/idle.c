@@ -1,0 +1,83 @@
+/* Closes idle connections when the process runs short of descriptors, the longest idle first.
+ *
+ * Either end may do so at any time. The caller takes it as it takes any broken connection, and
+ * dials again when it has a transfer. */
+#include "backends/tcp/link.h"
+#include "backends/tcp/server.h"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+
+#define LONGEST_IDLE (64 * FAR_SECOND)
+#define SHORTEST_IDLE (100 * FAR_MILLISECOND)
+#define RETRY (50 * FAR_MILLISECOND)
+#define RETRY_PER_DESCRIPTOR (10 * FAR_MICROSECOND) /* counting them is not free */
+
+/* These are shares of the limit. The program is left a quarter. Connections that take less than an
+ * eighth are not the cause of a shortage, and closing them would only have them dialled again.
+ * Descriptors are counted each time that a sixteenth has been added. */
+enum { SPARE_SHARE = 4, KEPT_SHARE = 8, STEP_SHARE = 16 };
+
+/* A connection for bulk data is cheaper to lose, since its rail stays up. */
+enum { BULK_FACTOR = 8 };
+
+static uint64_t descriptor_limit(void)
+{
+    struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
+    (void)getrlimit(RLIMIT_NOFILE, &limit);
+    return limit.rlim_cur;
+}
+
+static size_t count_connections(const far_tcp *tcp)
+{
+    size_t count = 0;
+    FAR_CHAIN_EACH (node, &tcp->servers)
+        count++;
+    FAR_CHAIN_EACH (node, &tcp->links)
+        count += far_tcp_link_connections(FAR_CONTAINER(node, far_tcp_link, node));
+    return count;
+}
+
+/* Listing them in /proc would take one more. */
+static size_t count_descriptors(uint64_t limit)
+{
+    size_t count = 0;
+    for (uint64_t descriptor = 0; descriptor < limit; descriptor++)
+        count += fcntl((int)descriptor, F_GETFD) >= 0;
+    return count;
+}
+
+void far_tcp_idle_close(far_task *task)
+{
+    far_tcp *tcp = FAR_CONTAINER(task, far_tcp, idle_task);
+    uint64_t limit = descriptor_limit();
+    if (count_connections(tcp) < limit / KEPT_SHARE)
+        return;
+    size_t allowed = limit - limit / SPARE_SHARE - limit / STEP_SHARE;
+    size_t goal = far_max(count_descriptors(limit), allowed) - allowed;
+    size_t closed = 0;
+    for (uint64_t idle = LONGEST_IDLE; idle >= SHORTEST_IDLE && closed < goal; idle /= 2) {
+        closed += far_tcp_servers_close_idle(tcp, idle / BULK_FACTOR, idle);
+        FAR_CHAIN_EACH (node, &tcp->links)
+            closed += far_tcp_link_close_idle(FAR_CONTAINER(node, far_tcp_link, node), idle);
+    }
+    if (closed)
+        far_log(FAR_LOG_INFO,
+                "tcp: closing %zu idle connections, as most of the %" PRIu64
+                " descriptors that `ulimit -n` allows are in use",
+                closed, limit);
+    if (closed < goal)
+        far_loop_defer(tcp->loop, task, far_max(RETRY, limit * RETRY_PER_DESCRIPTOR));
+}
+
+void far_tcp_idle_check(far_tcp *tcp)
+{
+    tcp->unchecked_connections = 0;
+    far_loop_defer(tcp->loop, &tcp->idle_task, 0);
+}
+
+void far_tcp_idle_note_connection(far_tcp *tcp)
+{
+    if (++tcp->unchecked_connections >= descriptor_limit() / STEP_SHARE)
+        far_tcp_idle_check(tcp);
+}
