@@ -29,6 +29,7 @@ typedef struct range {
     uint64_t address;
     size_t size;
     backing *backing;
+    int gpu;          /* the backing's, for a copy that outlives it */
     char *bytes;      /* where the CPU finds them */
     unsigned readers; /* a bit for each GPU */
     unsigned writers;
@@ -81,6 +82,7 @@ static uint64_t insert(range entry)
         added->address = (uintptr_t)map(NULL, added->size, -1);
     if (added->backing)
         added->bytes = map(NULL, added->size, added->backing->descriptor);
+    added->gpu = added->backing ? added->backing->gpu : 0;
     pthread_mutex_lock(&lock);
     added->id = ++last_id;
     added->next = ranges;
@@ -244,7 +246,7 @@ CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute *att
     TRY(standin_ready());
     range found = look_up(ptr, false);
     range whole = found.size && found.kind == MAPPED ? look_up(ptr, true) : found;
-    int gpu = found.backing ? found.backing->gpu : 0;
+    int gpu = found.gpu;
     bool classic = found.size && found.kind == CLASSIC;
     for (unsigned i = 0; i < numAttributes; i++) {
         if (attributes[i] == CU_POINTER_ATTRIBUTE_CONTEXT)
