@@ -20,10 +20,14 @@ struct use {
 static far_status copy_in(const struct use *use, uint64_t from)
 {
     far_gpu_copy *copy;
-    FAR_TRY(far_gpu_copy_begin(&(far_gpu_plan){0, FAR_OFF, true}, &copy));
+    far_gpu_plan plan = {.multiprocessors = FAR_OFF, .link = FAR_GPU_LINK_PCIE, .urgent = true};
+    FAR_TRY(far_gpu_copy_begin(&plan, &copy));
     far_gpu_copy_add(copy, (uintptr_t)use->device, from, COPY_BYTES);
     far_gpu_copy_start(copy);
-    return far_gpu_copy_wait(copy);
+    far_status status;
+    while ((status = far_gpu_copy_test(copy)) == FAR_PENDING)
+        far_relax();
+    return status;
 }
 
 static void end_pins(struct use *use)

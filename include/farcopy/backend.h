@@ -268,7 +268,13 @@ enum far_route_flags {
 
     /* Poll never gives FAR_POLL_NEEDED for its chunks, so a thread that posts does not call it. */
     FAR_ROUTE_SIGNALLED = 1 << 4,
+
+    /* It stages GPU memory, and each chunk may wait a millisecond for its launch. So a large
+     * transfer with a GPU gets chunks of up to FAR_ROUTE_GPU_FACTOR times `chunk_bytes`. */
+    FAR_ROUTE_STAGES = 1 << 5,
 };
+
+#define FAR_ROUTE_GPU_FACTOR 8
 
 typedef struct far_route_shape {
     unsigned path; /* index into the backend's paths */

@@ -60,7 +60,7 @@ static const struct option table[] = {
     {NAMED(spin, SPIN), OFF_OR(DURATION, 1, FAR_SECOND), "50us",
      "how long a thread polls before it sleeps; or off"},
     {NAMED(staging_memory, STAGING_MEMORY), WITHIN(SIZE, 2 * FAR_MIB, 64 * FAR_GIB), "64MiB",
-     "the most that each ring, and each backend's pinned buffers, may take"},
+     "the most that each ring, and all pinned buffers together, may take"},
 
     {NAMED(runtime_dir, RUNTIME_DIR), IS_TEXT, "",
      "where agents on one host find each other's sockets; unset: /dev/shm/farcopy-UID"},

@@ -2,6 +2,10 @@
 
 #include <string.h>
 
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
+
 enum {
     STRETCH = 64, /* indices between two rounds of prefetches */
     AHEAD = 512,  /* the processor's own prefetcher stops at the end of each page */
@@ -37,4 +41,25 @@ bool far_indices_copy(uint32_t *to, const void *from, size_t count, uint32_t las
     }
     wrong |= copy_stretch(to + done, bytes + done * sizeof *to, count - done, last);
     return !((wrong | last) >> 31);
+}
+
+bool far_indices_stream(uint32_t *to, const uint32_t *from, size_t count, uint32_t last)
+{
+#if defined(__SSE2__)
+    enum { A_VECTOR = sizeof(__m128i) / sizeof(uint32_t) };
+    size_t done = far_min(count, -(uintptr_t)to % sizeof(__m128i) / sizeof *to);
+    uint32_t wrong = copy_stretch(to, (const char *)from, done, last);
+    __m128i lasts = _mm_set1_epi32((int)last);
+    __m128i signs = _mm_setzero_si128();
+    for (; done + A_VECTOR <= count; done += A_VECTOR) {
+        __m128i indices = _mm_loadu_si128((const void *)(from + done));
+        signs = _mm_or_si128(signs, _mm_or_si128(indices, _mm_sub_epi32(lasts, indices)));
+        _mm_stream_si128((void *)(to + done), indices);
+    }
+    _mm_sfence();
+    wrong |= copy_stretch(to + done, (const char *)(from + done), count - done, last);
+    return !((wrong | last) >> 31) && !_mm_movemask_ps(_mm_castsi128_ps(signs));
+#else
+    return far_indices_copy(to, from, count, last);
+#endif
 }

@@ -37,4 +37,7 @@ static inline uint32_t far_pick_run_of(uint64_t inverse, uint32_t index)
 /* Copies 32-bit indices, which need not be aligned. Returns whether none is above `last`. */
 bool far_indices_copy(uint32_t *to, const void *from, size_t count, uint32_t last);
 
+/* The same past the caches, for indices that a GPU will read. `from` is aligned. */
+bool far_indices_stream(uint32_t *to, const uint32_t *from, size_t count, uint32_t last);
+
 #endif

@@ -74,6 +74,7 @@ static far_status start(far_agent *agent, const char *name, const far_agent_opti
     FAR_TRY(far_loop_create("far-loop", &agent->cpus, &agent->loop));
     FAR_TRY(
         far_pool_create("far-copy", (unsigned)agent->options.threads, &agent->cpus, &agent->pool));
+    FAR_TRY(far_staging_create(&agent->options, &agent->cpus, &agent->staging));
     FAR_TRY(far_backends_open(agent));
     log_start(agent);
     return FAR_OK;
@@ -89,6 +90,7 @@ static void stop(far_agent *agent)
     far_gate_close(&agent->open);
     far_gate_drain(&agent->open);
     far_backends_close(agent);
+    far_staging_destroy(agent->staging);
 
     /* The pool goes first: its last tasks may still hand the loop one. */
     if (agent->loop)
@@ -190,6 +192,11 @@ const far_agent_options *far_agent_settings(const far_agent *agent)
 const cpu_set_t *far_agent_cpus(const far_agent *agent)
 {
     return &agent->cpus;
+}
+
+far_staging *far_agent_staging(const far_agent *agent)
+{
+    return agent->staging;
 }
 
 far_loop *far_agent_loop(far_agent *agent)

@@ -11,6 +11,7 @@
 #include "core/reassembly.h"
 #include "core/session.h"
 #include "core/worker.h"
+#include "memory/staging.h"
 
 struct far_agent {
     far_workers workers; /* first, for its alignment */
@@ -26,6 +27,7 @@ struct far_agent {
 
     far_loop *loop;
     far_pool *pool;
+    far_staging *staging;
     far_backends backends;
     far_queue *queue;
 
@@ -56,6 +58,9 @@ struct far_agent {
     } while (0)
 
 void far_agent_drop(far_agent *agent);
+
+/* The pipeline that all of its backends share. */
+far_staging *far_agent_staging(const far_agent *agent);
 
 /* The processors for any thread that works for the agent. */
 const cpu_set_t *far_agent_cpus(const far_agent *agent);

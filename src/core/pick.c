@@ -22,6 +22,25 @@ static bool begins_with_neighbours(const far_list *list, const uint32_t *indices
     return far_index_at(indices, block + 1) == index + 1 && run->stride == run->length;
 }
 
+/* Indices mostly come run by run. A stretch that stays in one takes a loop that vectorizes: an
+ * index outside it sets the top bit. */
+static void mark_runs(const uint32_t *indices, uint32_t count, uint64_t inverse, uint32_t per_run,
+                      bool *used)
+{
+    enum { STRETCH = 128 };
+    for (uint32_t done = 0; done < count; done += STRETCH) {
+        uint32_t end = (uint32_t)far_min(done + STRETCH, count);
+        uint32_t run = far_pick_run_of(inverse, indices[done]);
+        uint32_t first = run * per_run;
+        uint32_t outside = per_run;
+        for (size_t i = done; i < end; i++)
+            outside |= (indices[i] - first) | (first + per_run - 1 - indices[i]);
+        used[run] = true;
+        for (uint32_t i = done; outside >> 31 && i < end; i++)
+            used[far_pick_run_of(inverse, indices[i])] = true;
+    }
+}
+
 /* Only the regions that the chunk touches may be entered or checked. */
 static void describe(const far_list *list, const uint32_t *indices, uint32_t count,
                      far_pick_list *picked, far_region_table *table)
@@ -29,8 +48,8 @@ static void describe(const far_list *list, const uint32_t *indices, uint32_t cou
     uint64_t inverse = UINT64_MAX / list->blocks_per_run + 1;
     bool used[FAR_PICK_RUNS] = {list->run_count == 1};
     uint16_t entries[FAR_BATCH_REGIONS] = {0}; /* 1 + the place in the table */
-    for (uint32_t i = 0; list->run_count > 1 && i < count; i++)
-        used[far_pick_run_of(inverse, indices[i])] = true;
+    if (list->run_count > 1)
+        mark_runs(indices, count, inverse, list->blocks_per_run, used);
 
     picked->inverse = inverse;
     picked->per_run = list->blocks_per_run;

@@ -19,7 +19,9 @@ far_status far_route_create(far_link *link, const far_route_shape *shape, far_ro
     unsigned paths = 0;
     while (link->backend->paths[paths])
         paths++;
-    if (shape->path >= paths || !shape->chunk_bytes || shape->chunk_bytes > UINT32_MAX ||
+    if (shape->path >= paths || !shape->chunk_bytes ||
+        shape->chunk_bytes >
+            UINT32_MAX / (shape->flags & FAR_ROUTE_STAGES ? FAR_ROUTE_GPU_FACTOR : 1) ||
         shape->small_bytes > UINT32_MAX || !shape->chunk_blocks || !shape->window ||
         !shape->drivers)
         return FAR_FAIL(FAR_ERR_INVALID, "the backend %s made a route of an impossible shape",
@@ -332,6 +334,10 @@ static void prepare_slicer(const far_route_shape *shape, far_transfer *transfer)
         transfer->run.phase != FAR_PHASE_DATA ||
         (transfer->bytes <= shape->small_bytes && transfer->blocks <= shape->small_blocks);
     slicer->chunk_bytes = slicer->small ? transfer->bytes : shape->chunk_bytes;
+    if (!slicer->small && shape->flags & FAR_ROUTE_STAGES &&
+        (transfer->local->kind == FAR_KIND_GPU || transfer->remote->kind == FAR_KIND_GPU))
+        slicer->chunk_bytes = far_min(far_max(transfer->bytes / LEAST_CHUNKS, shape->chunk_bytes),
+                                      FAR_ROUTE_GPU_FACTOR * shape->chunk_bytes);
     /* Where rails are sampled, the scheduler sizes each chunk. */
     if (!slicer->small && shape->least_chunk_bytes && !(shape->flags & FAR_ROUTE_SAMPLED)) {
         uint64_t share = transfer->bytes / far_max(LEAST_CHUNKS, 4 * (uint64_t)shape->drivers);

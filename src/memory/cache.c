@@ -4,7 +4,7 @@
 #include "base/parse.h"
 #include "memory/cache_monitor.h"
 #include "memory/cache_store.h"
-#include "memory/gpu.h"
+#include "memory/gpu_mapping.h"
 
 #include <sched.h>
 #include <stdio.h>
@@ -60,6 +60,50 @@ static far_status join(entry *it, far_registration **registration)
     return FAR_OK;
 }
 
+static bool is_remapped(const entry *it)
+{
+    return it->stamped &&
+           far_gpu_stamp(it->range.start, it->range.end - it->range.start) != it->stamp;
+}
+
+/* Gives up the caller's hold. */
+static void forget_remapped(entry *it)
+{
+    far_chain dropped;
+    far_cache_lock(&dropped);
+    far_cache_invalidate(it, &dropped);
+    far_cache_unlock(&dropped);
+    far_cache_drop(it);
+}
+
+bool far_cache_drop_remapped(void)
+{
+    enum { MOST = 64 };
+    entry *stamped[MOST];
+    bool any = false;
+    /* The driver is not called under the lock, so the entries are taken in rounds, by address. */
+    for (uint64_t from = 0, count = MOST; count == MOST;) {
+        count = 0;
+        far_read_lock(&far_cache.lock);
+        FAR_INTERVALS_EACH (range, far_cache.tree, far_overlapping(from, UINT64_MAX)) {
+            entry *it = entry_at(range);
+            if (count == MOST)
+                break;
+            if (it->stamped && it->listed && range->start >= from) {
+                far_refs_hold(&it->refs);
+                stamped[count++] = it;
+            }
+        }
+        far_read_unlock(&far_cache.lock);
+        for (size_t i = 0; i < count; i++) {
+            any = true;
+            from = stamped[i]->range.start + 1;
+            (is_remapped(stamped[i]) ? forget_remapped : far_cache_drop)(stamped[i]);
+        }
+    }
+    return any;
+}
+
 static far_status find(const far_registrar *registrar, const far_cache_request *request,
                        struct proof *proof, bool patient, far_registration **registration)
 {
@@ -76,6 +120,10 @@ static far_status find(const far_registrar *registrar, const far_cache_request *
         far_read_lock(&far_cache.lock);
         it = look_up(registrar, request, proof);
         far_read_unlock(&far_cache.lock);
+    }
+    if (it && FAR_UNLIKELY(is_remapped(it))) {
+        forget_remapped(it);
+        return FAR_ERR_NOT_FOUND;
     }
     if (it && !patient && atomic_load(&it->state) == PINNING) {
         far_cache_drop(it);
@@ -178,6 +226,9 @@ static far_status add(const entry *plan, const far_cache_request *request, struc
     *made = *plan;
     made->range.start = made->registration.address;
     made->range.end = made->registration.address + made->registration.length;
+    made->stamped = request->device >= 0 && !far_gpu_buffer_of(made->range.start, 1).id;
+    if (made->stamped)
+        made->stamp = far_gpu_stamp(made->range.start, made->registration.length);
 
     far_chain dropped;
     far_cache_lock(&dropped);

@@ -1,7 +1,7 @@
 /* The process's one cache of expensive registrations.
  *
  * A registration is found again only while it is known to show the memory that is at its address:
- *  - while its owner lasts, which keeps all of it mapped;
+ *  - while its owner lasts, which keeps all of it mapped, unless GPU memory was mapped anew;
  *  - GPU memory, while the allocation has the same buffer id;
  *  - private anonymous host memory, until userfaultfd reports that it was unmapped or discarded.
  *
@@ -96,6 +96,10 @@ static inline bool far_cache_owns_any(const far_cache_owner *owner)
     return atomic_load_explicit(&owner->pinning, memory_order_acquire) != 0 ||
            atomic_load_explicit(&owner->entries, memory_order_acquire) != 0;
 }
+
+/* Ends the registrations of GPU memory that has been unmapped, which would keep it from being
+ * freed. Returns whether any memory that could be is registered. */
+bool far_cache_drop_remapped(void);
 
 /* Ends all of a registrar's registrations, and waits for those that are still in use. */
 void far_cache_close(far_registrar *registrar);

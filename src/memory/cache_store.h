@@ -17,6 +17,8 @@ typedef struct far_cache_entry {
     far_registrar *registrar;
     far_interval range;
     uint64_t buffer_id; /* or 0 */
+    bool stamped;       /* it is of GPU memory that may be mapped anew under its owner */
+    uint64_t stamp;
     far_refs refs;
     _Atomic uint32_t state; /* the release that leaves PINNING publishes what `pin` did */
     atomic_bool used;       /* since eviction last looked at it */

@@ -5,7 +5,9 @@
 #include "memory/gdrcopy.h"
 
 #define SPANS 128
-#define SHEET_AHEAD 1024 /* bytes; the GPU has taken a sheet out of this core's cache */
+#define LEAST_STAGED (128 * FAR_KIB)
+#define MOST_STAGED FAR_MIB /* at a time, which fits the processor's cache */
+#define SHEET_AHEAD 1024    /* bytes; the GPU has taken a sheet out of this core's cache */
 
 /* A checked segment. */
 typedef struct span {
@@ -72,6 +74,7 @@ static far_region_view view_of(const far_gpu_end *end)
 {
     return (far_region_view){.address = end->address,
                              .length = end->length,
+                             .span = end->remappable ? FAR_GPU_SPAN_REMAPPABLE : 0,
                              .kind = FAR_KIND_GPU,
                              .device = end->device};
 }
@@ -135,16 +138,35 @@ static far_status drain(far_gpu_move *move)
     FAR_TRY(far_stage_test(move->stage));
     FAR_TRY(walk(move, false));
     move->step = await_drained;
-    return far_stage_scatter(move->stage);
+    far_stage_scatter(move->stage);
+    return FAR_OK;
+}
+
+static far_status acquire_stage(far_gpu_move *move)
+{
+    size_t bytes = 0;
+    span each;
+    for (uint32_t i = 0; i < move->count && bytes < MOST_STAGED; i++)
+        bytes += read_span(move, i, &each) ? each.length : 1;
+    FAR_TRY(far_stage_acquire(move->staging, far_min(bytes, LEAST_STAGED),
+                              far_min(bytes, MOST_STAGED), &move->stage));
+    move->stage->driven = true;
+    move->stage->foreign = move->foreign;
+    return FAR_OK;
 }
 
 static far_status fill(far_gpu_move *move)
 {
+    if (!move->count) {
+        move->step = NULL;
+        return FAR_OK;
+    }
     if (!move->stage)
-        FAR_TRY(far_stage_acquire(move->staging, &move->stage));
+        FAR_TRY(acquire_stage(move));
     FAR_TRY(walk(move, true));
     move->step = drain;
-    return far_stage_gather(move->stage);
+    far_stage_gather(move->stage);
+    return FAR_OK;
 }
 
 /* ---- Directly ------------------------------------------------------------------------------ */
@@ -159,23 +181,29 @@ static uint64_t find_pin(const far_gpu_move *move, far_gpu_end *end)
     return status == FAR_OK ? pinned + (end->address - end->around.address) : 0;
 }
 
-/* Returns whether the bus lies between the GPU and an end that it sees. */
-static bool locate(const far_gpu_move *move, const far_gpu_side *side)
+/* Returns the link between the GPU and the ends that it sees; the faster, if there are two. */
+static far_gpu_link locate(const far_gpu_move *move, const far_gpu_side *side)
 {
     const int device = move->device;
-    bool crosses = false;
+    far_gpu_link link = FAR_GPU_LINK_NONE;
+    int last = device;
     for (far_gpu_end *end = side->ends; end < side->ends + side->count; end++) {
         far_region_view view = view_of(end);
         end->seen = 0;
         end->pin = NULL;
-        if (end->device == device ||
-            (end->kind == FAR_GPU_END_DEVICE && far_gpu_reaches(device, &view)))
+        if (end->device == device || (end->kind == FAR_GPU_END_DEVICE && side == &move->from &&
+                                      far_gpu_reaches(device, &view)))
             end->seen = end->address;
         else if (end->kind == FAR_GPU_END_HOST)
             end->seen = find_pin(move, end);
-        crosses |= end->seen && end->device < 0;
+        int home = end->kind == FAR_GPU_END_IMPORT ? end->home : end->device;
+        if (end->seen && home != last) {
+            far_gpu_link its = far_gpu_link_between(device, home);
+            link = its > link ? its : link;
+            last = home;
+        }
     }
-    return crosses;
+    return link;
 }
 
 static void leave_pins(const far_gpu_side *side)
@@ -293,19 +321,36 @@ static bool all_fall_to(const far_gpu_move *move)
     return true;
 }
 
-static bool is_row(const placed *list)
+/* Whether the runs that are used have one stride, and all but the last are full. */
+static bool describe_runs(const placed *list, uint64_t *addresses, far_gpu_picks *picks)
 {
-    return list->run_count == 1 && list->runs[0].count;
+    const far_pick_run *first = list->runs;
+    const far_pick_run *last = list->runs + list->run_count - 1;
+    while (first < last && !first->count)
+        first++;
+    while (first < last && !last->count)
+        last--;
+    uint64_t last_index = (uint64_t)(last - list->runs) * list->per_run + last->count - 1;
+    if (!last->count || last->count > list->per_run || last_index > INT32_MAX)
+        return false;
+    for (const far_pick_run *run = first; run <= last; run++) {
+        if (run->count && ((run->stride != first->stride && run->count > 1) ||
+                           (run < last && run->count != list->per_run)))
+            return false;
+        addresses[run - first] = run->count ? run->offset : 0;
+    }
+    *picks = (far_gpu_picks){{.stride = first->stride,
+                              .per_run = list->per_run,
+                              .first_index = (uint32_t)(first - list->runs) * list->per_run,
+                              .count = (uint32_t)(last - first) + 1},
+                             addresses,
+                             (uint32_t)last_index,
+                             list->indices};
+    return true;
 }
 
-static far_gpu_picks row_of(const placed *list)
-{
-    return (far_gpu_picks){
-        {list->runs[0].offset, list->runs[0].stride}, list->runs[0].count, list->indices};
-}
-
-/* The GPU resolves picks from one run each by itself, and others take a loop of their own. Whatever
- * is unusual or wrong is left to add_spans. */
+/* The GPU resolves picks from runs that are alike, and others take a loop of their own. Whatever is
+ * unusual or wrong is left to add_spans. */
 static far_status add_all(far_gpu_move *move)
 {
     far_pick_run runs[2][FAR_PICK_RUNS];
@@ -316,10 +361,13 @@ static far_status add_all(far_gpu_move *move)
         !place_runs(move, &move->to, move->into_remote ? FAR_PICK_REMOTE : FAR_PICK_LOCAL, &to) ||
         !place_runs(move, &move->from, move->into_remote ? FAR_PICK_LOCAL : FAR_PICK_REMOTE, &from))
         return add_spans(move);
-    if (!is_row(&to) || !is_row(&from) || move->count > FAR_GPU_MOST_PICKS)
+    uint64_t addresses[2][FAR_PICK_RUNS];
+    far_gpu_picks picks[2];
+    if (move->count > FAR_GPU_MOST_PICKS || !describe_runs(&to, addresses[0], &picks[0]) ||
+        !describe_runs(&from, addresses[1], &picks[1]) ||
+        picks[0].runs.count + picks[1].runs.count > FAR_GPU_INLINE_RUNS)
         return add_placed(move, to, from);
-    far_gpu_picks rows[] = {row_of(&to), row_of(&from)};
-    if (far_gpu_copy_pick(move->copy, &rows[0], &rows[1], move->count, move->picks->length))
+    if (far_gpu_copy_pick(move->copy, &picks[0], &picks[1], move->count, move->picks->length))
         return FAR_OK;
     return FAR_ERR_RANGE;
 }
@@ -338,8 +386,15 @@ static far_status await_copy(far_gpu_move *move)
 
 static far_status launch(far_gpu_move *move)
 {
-    far_gpu_plan plan = {move->device, move->multiprocessors, locate(move, &move->to)};
-    plan.crosses_bus |= locate(move, &move->from);
+    far_gpu_link out = locate(move, &move->to);
+    far_gpu_link in = locate(move, &move->from);
+    far_gpu_plan plan = {.device = move->device,
+                         .multiprocessors = move->multiprocessors,
+                         .link = out ? out : in,
+                         .outward = out,
+                         .urgent = move->urgent,
+                         .foreign = move->foreign,
+                         .pieces = move->count};
     if (!sees_any(&move->to) || !sees_any(&move->from)) {
         move->staged = true;
         move->step = fill;

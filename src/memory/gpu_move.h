@@ -22,6 +22,7 @@ typedef struct far_gpu_end {
     uint64_t address;
     uint64_t length;
     far_gpu_host_range around; /* for host memory, what is pinned for it; for a device, its owner */
+    int home;                  /* for an import, the GPU that it lies on, or FAR_GPU_UNSEEN */
     bool remappable;           /* see FAR_GPU_SPAN_REMAPPABLE */
 
     /* The move's. */
@@ -48,6 +49,8 @@ typedef struct far_gpu_move {
     uint64_t gdrcopy_bytes; /* the option gdrcopy_threshold, with 0 for off */
     far_staging *staging;
     far_pool *pinner; /* pins host memory that has an owner, which is staged until then; or null */
+    bool urgent;      /* these two as in far_gpu_plan */
+    bool foreign;
     far_copy_style style; /* of the processor's copies */
 
     /* Either segments, or picks with their local and remote indices. Each segment or index is

@@ -1,65 +1,38 @@
-#include "memory/staging.h"
+#include "memory/staging_parts.h"
 
-#include "base/sync.h"
+#include "base/array.h"
+#include "base/options.h"
 #include "memory/gpu_copy.h"
-#include "memory/gpu_mapping.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define LEAST_STAGES 4
+#define LARGEST_SLAB (4 * FAR_MIB)
+#define LEAST_SLABS 4
+#define UNITS 64
 
-struct far_staging {
-    size_t stage_bytes;
-    size_t stages;
-    uint64_t multiprocessors;
+/* Beyond its least, a stage takes no more than one part in this many of what is free. */
+#define SHARES 8
 
-    far_mutex lock;
-    size_t held;
-    far_stage *idle;
-};
-
-typedef struct piece {
-    uint64_t address;
-    size_t position;
-    size_t length;
-    int device;
-} piece;
-
-/* The pieces of one GPU run at a time; those of the next start when they have ended. */
-typedef struct slot {
-    far_stage stage;
-    far_staging *pool;
-    piece *pieces; /* not yet started */
-    size_t count;
-    size_t capacity;
-    bool gathers;
-    far_gpu_copy *copy;
-    far_cache_owner owner;
-    far_gpu_pin *pin;
-    far_status outcome;
-} slot;
-
-static slot *slot_of(far_stage *stage)
-{
-    return FAR_CONTAINER(stage, slot, stage);
-}
-
-far_status far_staging_create(const far_agent_options *settings, size_t stage_bytes,
+far_status far_staging_create(const far_agent_options *settings, const cpu_set_t *cpus,
                               far_staging **pool)
 {
-    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
-    uint64_t most = settings->staging_memory / LEAST_STAGES / page * page;
-    if (stage_bytes == 0 || most == 0)
-        return FAR_FAIL(FAR_ERR_INVALID, "a staging buffer cannot be empty");
     far_staging *made = calloc(1, sizeof(*made));
     if (!made)
         return FAR_FAIL_MEMORY("a staging pool");
-    made->stage_bytes = far_round_up(far_min(stage_bytes, most), page);
-    made->stages = settings->staging_memory / made->stage_bytes;
+    made->slab_bytes = LARGEST_SLAB;
+    while (LEAST_SLABS * made->slab_bytes > settings->staging_memory)
+        made->slab_bytes /= 2;
+    made->unit_bytes = far_max(made->slab_bytes / UNITS, (uint64_t)sysconf(_SC_PAGESIZE));
+    made->memory = settings->staging_memory / made->slab_bytes * made->slab_bytes;
     made->multiprocessors = settings->gpu_multiprocessors ? settings->gpu_multiprocessors : FAR_OFF;
-    far_mutex_init(&made->lock);
+    made->spin = far_or_zero(settings->spin);
+    made->cpus = cpus;
+    far_chain *lists[] = {&made->idle, &made->queued, &made->finished, &made->waiting,
+                          &made->batches};
+    for (size_t i = 0; i < FAR_COUNT(lists); i++)
+        far_chain_init(lists[i]);
     *pool = made;
     return FAR_OK;
 }
@@ -68,99 +41,176 @@ void far_staging_destroy(far_staging *pool)
 {
     if (!pool)
         return;
-    while (pool->idle) {
-        slot *self = slot_of(pool->idle);
-        pool->idle = self->stage.next;
-        far_cache_disown(&self->owner);
-        (void)munmap(self->stage.bytes, self->stage.capacity);
-        free(self->pieces);
-        free(self);
+    far_staging_stop_thread(pool);
+    far_cache_disown(&pool->pins);
+    far_gpu_buffer_destroy(pool->twin_device, pool->twin);
+    for (far_slab *slab; (slab = pool->slabs); free(slab)) {
+        pool->slabs = slab->next;
+        (void)munmap(slab->bytes, pool->slab_bytes);
+    }
+    for (far_chain *node; (node = far_chain_pop(&pool->idle));) {
+        far_stage_slot *slot = FAR_CONTAINER(node, far_stage_slot, node);
+        free(slot->pieces);
+        free(slot->ranges);
+        free(slot);
     }
     free(pool);
 }
 
-size_t far_staging_stage_bytes(const far_staging *pool)
+size_t far_staging_largest(const far_staging *pool)
 {
-    return pool->stage_bytes;
+    return pool->slab_bytes;
 }
 
-size_t far_staging_stages(const far_staging *pool)
+/* ---- Memory, under the lock ---- */
+
+static uint64_t low_bits(size_t count)
 {
-    return pool->stages;
+    return UINT64_MAX >> (64 - count);
 }
 
-static far_status make_stage(far_staging *pool, far_stage **stage)
+/* Returns the lowest `count` free neighbours, or 0. */
+static uint64_t find_units(const far_slab *slab, size_t count)
 {
-    slot *self = calloc(1, sizeof(*self));
-    if (!self)
-        return FAR_FAIL_MEMORY("a staging buffer");
-    void *bytes =
-        mmap(NULL, pool->stage_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    uint64_t starts = slab->free_units;
+    for (size_t i = 1; i < count && starts; i++)
+        starts &= starts >> 1;
+    return starts ? low_bits(count) << __builtin_ctzll(starts) : 0;
+}
+
+static far_status add_slab(far_staging *pool, far_slab **link)
+{
+    far_slab *slab = calloc(1, sizeof(*slab));
+    void *bytes = slab ? mmap(NULL, pool->slab_bytes, PROT_READ | PROT_WRITE,
+                              MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                       : MAP_FAILED;
     if (bytes == MAP_FAILED) {
-        free(self);
+        free(slab);
         return FAR_FAIL_MEMORY("a staging buffer");
     }
     /* Both only save work: a fork would copy pinned pages at once. */
-    (void)madvise(bytes, pool->stage_bytes, MADV_DONTFORK);
-    (void)madvise(bytes, pool->stage_bytes, MADV_HUGEPAGE);
-    self->stage.bytes = bytes;
-    self->stage.capacity = pool->stage_bytes;
-    self->pool = pool;
-    *stage = &self->stage;
+    (void)madvise(bytes, pool->slab_bytes, MADV_DONTFORK);
+    (void)madvise(bytes, pool->slab_bytes, MADV_HUGEPAGE);
+    slab->bytes = bytes;
+    slab->offset = pool->mapped;
+    slab->free_units = low_bits(pool->slab_bytes / pool->unit_bytes);
+    pool->mapped += pool->slab_bytes;
+    *link = slab;
     return FAR_OK;
 }
 
-far_status far_stage_acquire(far_staging *pool, far_stage **stage)
+static far_status take_units(far_staging *pool, size_t count, far_stage_slot *slot)
 {
-    far_lock(&pool->lock);
-    bool room = pool->held < pool->stages;
-    far_stage *idle = pool->idle;
-    if (room)
-        pool->held++;
-    if (idle)
-        pool->idle = idle->next;
-    far_unlock(&pool->lock);
-    if (!room)
+    far_slab **link = &pool->slabs;
+    while (*link && !find_units(*link, count))
+        link = &(*link)->next;
+    if (!*link && pool->mapped == pool->memory)
         return FAR_PENDING;
-    if (idle) {
-        idle->next = NULL;
-        idle->context = NULL;
-        *stage = idle;
-        return FAR_OK;
+    if (!*link)
+        FAR_TRY(add_slab(pool, link));
+    slot->slab = *link;
+    slot->units = find_units(*link, count);
+    slot->slab->free_units &= ~slot->units;
+    slot->stage = (far_stage){.bytes = slot->slab->bytes +
+                                       (size_t)__builtin_ctzll(slot->units) * pool->unit_bytes,
+                              .capacity = count * pool->unit_bytes};
+    pool->held += slot->stage.capacity;
+    return FAR_OK;
+}
+
+static far_status acquire(far_staging *pool, size_t least, size_t most, far_stage **stage)
+{
+    FAR_TRY(far_staging_start_thread(pool));
+    if (far_chain_empty(&pool->idle)) {
+        far_stage_slot *made = calloc(1, sizeof(*made));
+        if (!made)
+            return FAR_FAIL_MEMORY("a staging buffer");
+        made->pool = pool;
+        far_chain_append(&pool->idle, &made->node);
     }
-    far_status status = make_stage(pool, stage);
-    if (status != FAR_OK) {
-        far_lock(&pool->lock);
-        pool->held--;
-        far_unlock(&pool->lock);
-    }
+    far_stage_slot *slot = FAR_CONTAINER(pool->idle.previous, far_stage_slot, node);
+    most = far_min(far_min(most, pool->slab_bytes), (pool->memory - pool->held) / SHARES);
+    size_t fewest = (least - 1) / pool->unit_bytes + 1;
+    size_t count = (far_max(most, least) - 1) / pool->unit_bytes + 1;
+    far_status status;
+    while ((status = take_units(pool, count, slot)) == FAR_PENDING && count > fewest)
+        count = far_max(count / 2, fewest);
+    FAR_TRY(status);
+    far_chain_remove(&slot->node);
+    *stage = &slot->stage;
+    return FAR_OK;
+}
+
+/* ---- Stages ---- */
+
+far_status far_stage_acquire(far_staging *pool, size_t least, size_t most, far_stage **stage)
+{
+    if (least == 0 || least > pool->slab_bytes)
+        return FAR_FAIL(FAR_ERR_INVALID, "no staging buffer has %zu bytes", least);
+    far_lock(&pool->lock);
+    far_status status = acquire(pool, least, most, stage);
+    far_unlock(&pool->lock);
     return status;
 }
 
 void far_stage_release(far_stage *stage)
 {
-    slot *self = slot_of(stage);
-    far_staging *pool = self->pool;
-    self->count = 0;
-    (void)far_stage_wait(stage); /* the holder no longer cares how it went */
-    self->outcome = FAR_OK;
+    far_stage_slot *slot = far_stage_slot_of(stage);
+    far_staging *pool = slot->pool;
+    far_stage_forget(stage);
+    slot->outcome.status = FAR_OK;
     far_lock(&pool->lock);
-    stage->next = pool->idle;
-    pool->idle = stage;
-    pool->held--;
+    slot->slab->free_units |= slot->units;
+    pool->held -= stage->capacity;
+    pool->lingering -= slot->lingers ? stage->capacity : 0;
+    slot->lingers = false;
+    far_chain_append(&pool->idle, &slot->node);
     far_unlock(&pool->lock);
+}
+
+bool far_stage_may_linger(far_stage *stage)
+{
+    far_stage_slot *slot = far_stage_slot_of(stage);
+    far_staging *pool = slot->pool;
+    if (slot->lingers)
+        return true;
+    far_lock(&pool->lock);
+    slot->lingers = pool->lingering + stage->capacity <= pool->memory / 2;
+    pool->lingering += slot->lingers ? stage->capacity : 0;
+    far_unlock(&pool->lock);
+    return slot->lingers;
+}
+
+far_cache_request far_stage_surroundings(const far_stage *stage)
+{
+    const far_stage_slot *slot = far_stage_slot_of(stage);
+    return (far_cache_request){
+        (uintptr_t)slot->slab->bytes, slot->pool->slab_bytes, -1, true, false, &slot->pool->pins};
 }
 
 void far_stage_forget(far_stage *stage)
 {
-    slot_of(stage)->count = 0;
+    far_stage_slot *slot = far_stage_slot_of(stage);
+    slot->count = slot->range_count = 0;
+}
+
+static far_status note_range(far_stage_slot *slot, const far_region_view *region)
+{
+    size_t count = slot->range_count;
+    if (count && slot->ranges[count - 1].address == region->address &&
+        slot->ranges[count - 1].length == region->length)
+        return FAR_OK;
+    FAR_TRY(FAR_RESERVE(slot->ranges, slot->range_capacity, count + 1));
+    slot->ranges[slot->range_count++] =
+        (far_stage_range){region->address, region->length, region->device};
+    return FAR_OK;
 }
 
 far_status far_stage_add(far_stage *stage, const far_region_view *region, uint64_t offset,
                          size_t position, size_t length)
 {
-    slot *self = slot_of(stage);
-    if (self->copy)
+    far_stage_slot *slot = far_stage_slot_of(stage);
+    if (far_stage_is_running(stage))
         return FAR_FAIL(FAR_ERR_BUSY, "a copy still runs on this staging buffer");
     if (region->kind != FAR_KIND_GPU)
         return FAR_FAIL(FAR_ERR_MISMATCH, "only GPU memory is staged");
@@ -170,94 +220,10 @@ far_status far_stage_add(far_stage *stage, const far_region_view *region, uint64
                         length);
     if (length == 0)
         return FAR_OK;
-    if (self->count == self->capacity) {
-        size_t capacity = 2 * self->capacity + 64;
-        piece *grown = realloc(self->pieces, capacity * sizeof(*grown));
-        if (!grown)
-            return FAR_FAIL_MEMORY("the pieces of a staged copy");
-        self->pieces = grown;
-        self->capacity = capacity;
-    }
-    self->pieces[self->count++] =
-        (piece){region->address + offset, position, length, region->device};
+    if (region->span & FAR_GPU_SPAN_REMAPPABLE)
+        FAR_TRY(note_range(slot, region));
+    FAR_TRY(FAR_RESERVE(slot->pieces, slot->capacity, slot->count + 1));
+    slot->pieces[slot->count++] = (far_stage_piece){region->address + offset, (uint32_t)position,
+                                                    (uint32_t)length, region->device};
     return FAR_OK;
-}
-
-/* Starts the pieces on the first one's GPU, and keeps the others. */
-static far_status start_device(slot *self)
-{
-    far_gpu_plan plan = {self->pieces[0].device, self->pool->multiprocessors, true};
-    far_gpu_host_range range = {(uintptr_t)self->stage.bytes, self->stage.capacity, &self->owner,
-                                true};
-    uint64_t buffer = 0;
-    FAR_TRY(far_gpu_pin_enter(plan.device, &range, &self->pin, &buffer));
-    far_status status = far_gpu_copy_begin(&plan, &self->copy);
-    if (status != FAR_OK) {
-        far_gpu_pin_leave(self->pin);
-        return status;
-    }
-    size_t kept = 0;
-    for (size_t i = 0; i < self->count; i++) {
-        piece each = self->pieces[i];
-        if (each.device != plan.device)
-            self->pieces[kept++] = each;
-        else if (self->gathers)
-            far_gpu_copy_add(self->copy, buffer + each.position, each.address, each.length);
-        else
-            far_gpu_copy_add(self->copy, each.address, buffer + each.position, each.length);
-    }
-    self->count = kept;
-    far_gpu_copy_start(self->copy);
-    return FAR_OK;
-}
-
-static void go_on(slot *self, far_status status)
-{
-    if (status == FAR_OK && self->count > 0)
-        status = start_device(self);
-    if (status != FAR_OK)
-        self->count = 0;
-    self->outcome = status;
-}
-
-static far_status start(slot *self, bool gathers)
-{
-    if (self->copy)
-        return FAR_FAIL(FAR_ERR_BUSY, "a copy still runs on this staging buffer");
-    self->gathers = gathers;
-    go_on(self, FAR_OK);
-    return self->outcome;
-}
-
-far_status far_stage_gather(far_stage *stage)
-{
-    return start(slot_of(stage), true);
-}
-
-far_status far_stage_scatter(far_stage *stage)
-{
-    return start(slot_of(stage), false);
-}
-
-static far_status finish(slot *self, far_status (*look)(far_gpu_copy *copy))
-{
-    while (self->copy) {
-        far_status status = look(self->copy);
-        if (status == FAR_PENDING)
-            return status;
-        self->copy = NULL;
-        far_gpu_pin_leave(self->pin);
-        go_on(self, status);
-    }
-    return self->outcome;
-}
-
-far_status far_stage_test(far_stage *stage)
-{
-    return finish(slot_of(stage), far_gpu_copy_test);
-}
-
-far_status far_stage_wait(far_stage *stage)
-{
-    return finish(slot_of(stage), far_gpu_copy_wait);
 }

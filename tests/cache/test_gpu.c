@@ -111,7 +111,7 @@ static void host_memory_that_is_mapped_again_is_pinned_again(void)
         plan *moves = plan_create(FAR_WRITE, host, NULL, gpu, 1);
         plan_add(moves, 0, 0, 4 * FAR_MIB);
         plan_verify(moves, NULL);
-        check(gpu_is_pinned(bytes));
+        check_soon(gpu_is_pinned(bytes));
         buffer_close(host);
         check(!gpu_is_pinned(bytes));
         pages_map(bytes, 4 * FAR_MIB / page_bytes());

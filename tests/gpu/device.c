@@ -80,12 +80,24 @@ bool gpu_is_standin(void)
     return !gpu_lacking() && dlsym(library, "standin_widest_launch");
 }
 
+static unsigned take_count(const char *name)
+{
+    return gpu_is_standin() ? atomic_exchange((_Atomic unsigned *)symbol(name), 0) : 0;
+}
+
 unsigned gpu_widest_launch(void)
 {
-    if (!gpu_is_standin())
-        return 0;
-    _Atomic unsigned *widest = symbol("standin_widest_launch");
-    return atomic_exchange(widest, 0);
+    return take_count("standin_widest_launch");
+}
+
+unsigned gpu_launches(void)
+{
+    return take_count("standin_launches");
+}
+
+unsigned gpu_modules_loaded(void)
+{
+    return take_count("standin_modules");
 }
 
 int gpu_count(void)

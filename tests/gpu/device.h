@@ -45,7 +45,10 @@ void gpu_stall_end(gpu_stall *stall); /* waits for the copy */
 void *gpu_capture_begin(void);
 bool gpu_capture_end(void *stream);
 
-/* The most thread blocks in a launch since the last call. Only the stand-in knows; otherwise 0. */
+/* Each is since its last call, and the first is in thread blocks. Only the stand-in knows them;
+ * otherwise they are 0. */
 unsigned gpu_widest_launch(void);
+unsigned gpu_launches(void);
+unsigned gpu_modules_loaded(void);
 
 #endif

@@ -27,6 +27,14 @@ static uint64_t draw(uint64_t below)
     return (seed >> 24) % below;
 }
 
+static far_status await(far_gpu_copy *copy)
+{
+    far_status status;
+    while ((status = far_gpu_copy_test(copy)) == FAR_PENDING)
+        continue;
+    return status;
+}
+
 typedef struct move {
     uint64_t to;
     uint64_t from;
@@ -43,7 +51,11 @@ static void check_moves(gpu_memory to_memory, gpu_memory from_memory, uint64_t m
     gpu_copy(to, expected, span);
     gpu_copy(from, noise, span);
 
-    far_gpu_plan plan = {0, multiprocessors, to_memory == GPU_PINNED || from_memory == GPU_PINNED};
+    bool host = to_memory == GPU_PINNED || from_memory == GPU_PINNED;
+    far_gpu_plan plan = {.multiprocessors = multiprocessors,
+                         .link = host ? FAR_GPU_LINK_PCIE : FAR_GPU_LINK_NONE,
+                         .outward = to_memory == GPU_PINNED,
+                         .pieces = count};
     far_gpu_copy *copy = NULL;
     assert_int_equal(far_gpu_copy_begin(&plan, &copy), FAR_OK);
     for (const move *each = moves; each < moves + count; each++) {
@@ -52,7 +64,7 @@ static void check_moves(gpu_memory to_memory, gpu_memory from_memory, uint64_t m
         memcpy(expected + each->to, noise + each->from, each->length);
     }
     far_gpu_copy_start(copy);
-    assert_int_equal(far_gpu_copy_wait(copy), FAR_OK);
+    assert_int_equal(await(copy), FAR_OK);
     gpu_copy(seen, to, span);
     assert_true(memcmp(seen, expected, span) == 0);
     gpu_free(to);
@@ -120,6 +132,7 @@ static void the_gpu_picks_blocks_by_index(void **state)
 {
     (void)state;
     enum { BLOCKS = 3000, COUNT = 2000, LENGTH = 1001, TO = 1024, FROM = 1003, SPAN = BLOCKS * TO };
+    enum { RUN = BLOCKS / 3 };
     static uint32_t targets[COUNT];
     static uint32_t sources[COUNT];
     uint8_t *to = gpu_allocate(0, GPU_PLAIN, SPAN);
@@ -127,23 +140,27 @@ static void the_gpu_picks_blocks_by_index(void **state)
     memset(expected, 0xa5, SPAN);
     gpu_copy(to, expected, SPAN);
     gpu_copy(from, noise, SPAN);
-    far_gpu_picks rows[] = {{{(uintptr_t)to, TO}, BLOCKS, targets},
-                            {{(uintptr_t)from, FROM}, BLOCKS, sources}};
+    /* The destination's three runs lie in reverse order. */
+    const uint64_t runs[] = {(uintptr_t)to + (size_t)2 * RUN * TO, (uintptr_t)to + (size_t)RUN * TO,
+                             (uintptr_t)to, (uintptr_t)from};
+    far_gpu_picks rows[] = {{{TO, RUN, .count = 3}, runs, BLOCKS - 1, targets},
+                            {{FROM, BLOCKS, .count = 1}, runs + 3, BLOCKS - 1, sources}};
     for (int wrong = 0; wrong < 3; wrong++) {
         for (uint32_t i = 0; i < COUNT; i++) {
             targets[i] = i * 7 % BLOCKS;
             sources[i] = (uint32_t)draw(BLOCKS);
+            size_t place = (2 - targets[i] / RUN) * RUN + targets[i] % RUN;
             if (!wrong)
-                memcpy(expected + (size_t)targets[i] * TO, noise + (size_t)sources[i] * FROM,
-                       LENGTH);
+                memcpy(expected + place * TO, noise + (size_t)sources[i] * FROM, LENGTH);
         }
         if (wrong)
             *(wrong == 1 ? &targets[3] : &sources[COUNT - 1]) = BLOCKS;
         far_gpu_copy *copy = NULL;
-        assert_int_equal(far_gpu_copy_begin(&(far_gpu_plan){0, FAR_OFF, false}, &copy), FAR_OK);
+        assert_int_equal(far_gpu_copy_begin(&(far_gpu_plan){.multiprocessors = FAR_OFF}, &copy),
+                         FAR_OK);
         assert_int_equal(far_gpu_copy_pick(copy, &rows[0], &rows[1], COUNT, LENGTH), !wrong);
         far_gpu_copy_start(copy);
-        assert_int_equal(far_gpu_copy_wait(copy), FAR_OK);
+        assert_int_equal(await(copy), FAR_OK);
         gpu_copy(seen, to, SPAN);
         assert_true(memcmp(seen, expected, SPAN) == 0);
     }
@@ -297,38 +314,82 @@ static void a_move_refuses_what_lies_outside_its_regions(void **state)
     gpu_free(memory);
 }
 
-static far_staging *small_pool(void)
+static far_staging *pool_of(uint64_t memory)
 {
-    far_agent_options settings = {.staging_memory = 2 * FAR_MIB, .gpu_multiprocessors = FAR_OFF};
+    static cpu_set_t cpus;
+    far_agent_options settings = {.staging_memory = memory, .gpu_multiprocessors = FAR_OFF};
     far_staging *pool = NULL;
-    assert_int_equal(far_staging_create(&settings, FAR_MIB, &pool), FAR_OK);
+    assert_int_equal(sched_getaffinity(0, sizeof cpus, &cpus), 0);
+    assert_int_equal(far_staging_create(&settings, &cpus, &pool), FAR_OK);
     return pool;
 }
 
 static void staging_keeps_within_its_memory(void **state)
 {
     (void)state;
-    far_staging *pool = small_pool();
-    far_stage *stages[5];
-    assert_int_equal(far_staging_stages(pool), 4);
-    assert_int_equal(far_staging_stage_bytes(pool), FAR_MIB / 2);
-    for (size_t i = 0; i < 4; i++) {
-        assert_int_equal(far_stage_acquire(pool, &stages[i]), FAR_OK);
-        assert_int_equal((uintptr_t)stages[i]->bytes % (size_t)sysconf(_SC_PAGESIZE), 0);
+    enum { MEMORY = 16 * FAR_MIB, LEAST = 128 * FAR_KIB, MOST = MEMORY / LEAST };
+    far_staging *pool = pool_of(MEMORY);
+    far_stage *stages[MOST + 1];
+    size_t count = 0;
+    size_t held = 0;
+    size_t lingering = 0;
+    for (; far_stage_acquire(pool, LEAST, MEMORY, &stages[count]) == FAR_OK; count++) {
+        far_stage *stage = stages[count];
+        assert_in_range(stage->capacity, LEAST, far_staging_largest(pool));
+        assert_int_equal((uintptr_t)stage->bytes % (size_t)sysconf(_SC_PAGESIZE), 0);
+        memset(stage->bytes, (int)count, stage->capacity);
+        held += stage->capacity;
+        lingering += far_stage_may_linger(stage) ? stage->capacity : 0;
     }
-    assert_int_equal(far_stage_acquire(pool, &stages[4]), FAR_PENDING);
-    far_stage_release(stages[0]);
-    assert_int_equal(far_stage_acquire(pool, &stages[0]), FAR_OK);
-    for (size_t i = 0; i < 4; i++)
-        far_stage_release(stages[i]);
+    assert_in_range(held, MEMORY - 4 * LEAST, MEMORY);
+    assert_in_range(lingering, MEMORY / 4, MEMORY / 2);
+    assert_in_range(count, 20, MOST); /* they shrink as it fills */
+    while (count-- > 0) {
+        assert_int_equal(stages[count]->bytes[0], count);
+        assert_int_equal(stages[count]->bytes[stages[count]->capacity - 1], count);
+        far_stage_release(stages[count]);
+    }
     far_staging_destroy(pool);
+}
+
+/* The pieces lie in two stretches, and the bytes between those are not the copy's. */
+static void packed_stages_spare_their_gaps(void **state)
+{
+    (void)state;
+    enum { STAGES = 16, PIECES = 80, LENGTH = 4001, GAP = 777, BYTES = PIECES * LENGTH };
+    far_staging *pool = pool_of(64 * FAR_MIB);
+    far_stage *stages[STAGES];
+    uint8_t *memory = gpu_allocate(0, GPU_PLAIN, (size_t)STAGES * BYTES);
+    far_region_view view = identified(memory, (size_t)STAGES * BYTES);
+    for (int gather = 0; gather < 2; gather++) {
+        for (size_t s = 0; s < STAGES; s++) {
+            assert_int_equal(far_stage_acquire(pool, BYTES + GAP, BYTES + GAP, &stages[s]), FAR_OK);
+            memcpy(stages[s]->bytes, noise + s + (size_t)gather * 99, BYTES + GAP);
+            for (size_t i = 0; i < PIECES; i++)
+                assert_int_equal(far_stage_add(stages[s], &view, (i * STAGES + s) * LENGTH,
+                                               i * LENGTH + (i < PIECES / 2 ? 0 : GAP), LENGTH),
+                                 FAR_OK);
+        }
+        for (size_t s = 0; s < STAGES; s++)
+            (gather ? far_stage_gather : far_stage_scatter)(stages[s]);
+        for (size_t s = 0; s < STAGES; s++) {
+            assert_int_equal(far_stage_wait(stages[s]), FAR_OK);
+            memcpy(expected, noise + s, BYTES + GAP);
+            memcpy(expected + BYTES / 2, noise + s + (size_t)gather * 99 + BYTES / 2, GAP);
+            assert_memory_equal(stages[s]->bytes, expected, BYTES + GAP);
+        }
+        for (size_t s = 0; s < STAGES; s++)
+            far_stage_release(stages[s]);
+    }
+    far_staging_destroy(pool);
+    gpu_free(memory);
 }
 
 static void a_stage_scatters_and_gathers_over_all_gpus(void **state)
 {
     (void)state;
     enum { PIECES = 500, LENGTH = 1001, STRIDE = 2003 };
-    far_staging *pool = small_pool();
+    far_staging *pool = pool_of(2 * FAR_MIB);
     far_stage *stage = NULL;
     uint8_t *memory[2];
     far_region_view views[2];
@@ -336,7 +397,7 @@ static void a_stage_scatters_and_gathers_over_all_gpus(void **state)
         memory[i] = gpu_allocate(i % gpu_count(), GPU_PLAIN, FAR_MIB);
         views[i] = identified(memory[i], FAR_MIB);
     }
-    assert_int_equal(far_stage_acquire(pool, &stage), FAR_OK);
+    assert_int_equal(far_stage_acquire(pool, FAR_MIB / 2, FAR_MIB, &stage), FAR_OK);
     assert_int_equal(far_stage_add(stage, &views[0], FAR_MIB, 0, 1), FAR_ERR_RANGE);
     assert_int_equal(far_stage_add(stage, &views[0], 0, stage->capacity, 1), FAR_ERR_RANGE);
 
@@ -345,8 +406,7 @@ static void a_stage_scatters_and_gathers_over_all_gpus(void **state)
         for (size_t i = 0; i < PIECES; i++)
             assert_int_equal(far_stage_add(stage, &views[i % 2], i * STRIDE, i * LENGTH, LENGTH),
                              FAR_OK);
-        assert_int_equal(gather ? far_stage_gather(stage) : far_stage_scatter(stage), FAR_OK);
-        assert_int_equal(far_stage_add(stage, &views[0], 0, 0, 1), FAR_ERR_BUSY);
+        (gather ? far_stage_gather : far_stage_scatter)(stage);
         assert_int_equal(far_stage_wait(stage), FAR_OK);
     }
     assert_memory_equal(stage->bytes, noise, (size_t)PIECES * LENGTH);
@@ -384,6 +444,7 @@ int main(void)
         cmocka_unit_test(the_programs_own_pin_is_used_and_left),
         cmocka_unit_test(a_move_refuses_what_lies_outside_its_regions),
         cmocka_unit_test(staging_keeps_within_its_memory),
+        cmocka_unit_test(packed_stages_spare_their_gaps),
         cmocka_unit_test(a_stage_scatters_and_gathers_over_all_gpus),
     };
     int failed = cmocka_run_group_tests(tests, NULL, NULL);

@@ -81,6 +81,7 @@ static void a_transfer_during_the_sleep_fails_and_harms_nobody(void)
     node *here = start(NULL, "here", NULL);
     check_sleepers(here, start_apart("there", NULL));
     check_sleepers(here, here);
+    check_sleepers(start(NULL, "near", "paths=tcp"), start_apart("far", "paths=tcp"));
 }
 
 static void sleeping_gives_the_memory_back(void)

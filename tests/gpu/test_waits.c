@@ -70,7 +70,7 @@ typedef struct request {
 static void the_loop_does_not_wait_for_the_driver(void)
 {
     const request *asked = test_data();
-    node *owner = start(NULL, "owner", asked->options);
+    node *owner = start(NULL, "owner", NULL);
     couple two =
         join(start_apart("caller", asked->options), asked->local, owner, &gpu_medium, FAR_MIB);
     plan *moves = scattered(two, asked->operation, 3, 100);
@@ -86,6 +86,61 @@ static void the_loop_does_not_wait_for_the_driver(void)
     buffer_check(plan_destination(moves));
 }
 
+/* The caller's connection breaks while the owner's GPU has yet to write. The owner's loop goes on,
+ * and what the caller writes next, on another path, lands last. */
+static void a_broken_connection_drains_beside_the_loop(void)
+{
+    node *owner = start(NULL, "owner", NULL);
+    node *caller = start_apart("caller", NULL);
+    couple two = join(caller, &host_medium, owner, &gpu_medium, FAR_MIB);
+    far_transfer_options over_tcp = {.paths = "tcp"};
+    plan *moves = scattered(two, FAR_WRITE, 100, 8000);
+    plan_verify(moves, &over_tcp);
+    gpu_stall *stall = jam_driver(owner);
+    job *first = job_start(moves, &over_tcp);
+    check_status(job_wait(first, 200 * FAR_MILLISECOND), FAR_PENDING);
+    (void)job_cancel(first);
+    check_status(job_wait(first, PATIENCE), FAR_ERR_UNKNOWN_OUTCOME);
+    buffer_fill(two.local);
+    job *second = job_start(moves, NULL);
+    check_loop_is_free(owner, "paths=tcp");
+    check_status(job_wait(second, 0), FAR_PENDING);
+    gpu_stall_lift(stall);
+    check_ok(job_wait(second, PATIENCE));
+    plan_apply(moves);
+    buffer_check(two.remote);
+}
+
+/* It comes first, while this process has loaded no module. Loading one waits for every stream. */
+static void registering_and_whole_blocks_need_no_kernel(void)
+{
+    need_streams();
+    node *alone = start(NULL, "alone", NULL);
+    buffer *host = buffer_create(alone, &pinned_medium, 3 * FAR_MIB);
+    buffer *gpu = buffer_create(alone, &gpu_medium, 3 * FAR_MIB);
+    char *spare = far_pointer(buffer_create(alone, &gpu_medium, FAR_MIB)->place.address);
+    gpu_stall *stall = gpu_stall_begin(spare, spare + FAR_KIB, FAR_KIB);
+    test_defer(end_stall, stall);
+    buffer_open(host, 0);
+    buffer_open(gpu, 0);
+    plan *moves = plan_create(FAR_WRITE, host, NULL, gpu, 2);
+    plan_add(moves, 1, 2, 3);
+    plan_add(moves, 100, 200, 2 * FAR_MIB);
+    check_ok(plan_run(moves, NULL).status);
+    check(gpu_modules_loaded() == 0);
+
+    /* Nor does a post wait for them. */
+    plan *many = scattered((couple){host, NULL, gpu}, FAR_READ, 20, 100);
+    job *posted = job_start(many, NULL);
+    gpu_stall_lift(stall);
+    check_ok(job_wait(posted, PATIENCE));
+    check_soon(!gpu_is_standin() || gpu_modules_loaded());
+    plan_apply(moves);
+    plan_apply(many);
+    buffer_check(host);
+    buffer_check(gpu);
+}
+
 #define LOOP_CASE(title, ...)                                                                      \
     {                                                                                              \
         "the_loop_does_not_wait_for_" title, the_loop_does_not_wait_for_the_driver,                \
@@ -98,10 +153,14 @@ static void the_loop_does_not_wait_for_the_driver(void)
 int main(int argc, char **argv)
 {
     const test_case cases[] = {
+        TEST(registering_and_whole_blocks_need_no_kernel),
         TEST(no_transfer_waits_for_a_pin),
         LOOP_CASE("an_export", NULL, &gpu_medium, FAR_READ, true),
         LOOP_CASE("a_launch", NULL, &gpu_medium, FAR_WRITE, false),
         LOOP_CASE("a_relay", NULL, &host_medium, FAR_WRITE, false),
+        LOOP_CASE("a_gather_for_tcp", "paths=tcp", &host_medium, FAR_READ, false),
+        LOOP_CASE("a_scatter_for_tcp", "paths=tcp", &host_medium, FAR_WRITE, false),
+        TEST(a_broken_connection_drains_beside_the_loop),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));
 }

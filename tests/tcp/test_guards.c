@@ -269,7 +269,7 @@ static void a_caller_that_stops_reading_holds_little_and_delays_nobody(void)
     check_still_serves(two);
     far_writer writer = fresh_writer(FAR_MIB);
     while (writer.capacity - writer.used >= 64)
-        raw_write_move(&writer, FAR_TCP_READ, key_of(two->remote->region), 0, FAR_TCP_MAX_MOVE);
+        raw_write_move(&writer, FAR_TCP_READ, key_of(two->remote->region), 0, FAR_MIB / 2);
     size_t before = census_heap();
     for (int bulk = 0; bulk <= 1; bulk++) {
         far_channel *channel = call_and_prove(two, bulk);

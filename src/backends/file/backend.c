@@ -20,7 +20,6 @@ typedef struct file_state {
     far_agent *agent;
     const far_agent_options *settings;
     engine_choice choice;
-    far_staging *staging;
     far_route *host_route;
     far_route *gpu_route;
 
@@ -55,8 +54,6 @@ static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowe
     state->settings = far_agent_settings(agent);
     far_mutex_init(&state->start_lock);
     far_status status = choose_engine(state->settings->file_engine, &state->choice);
-    if (status == FAR_OK)
-        status = far_staging_create(state->settings, FAR_STAGER_BUFFER_BYTES, &state->staging);
     if (status != FAR_OK) {
         free(state);
         return status;
@@ -72,7 +69,6 @@ static void close_backend(void *opened)
     far_feed_destroy(state->feed);
     far_stager_free(state->stager);
     far_uring_free(state->uring);
-    far_staging_destroy(state->staging);
     free(state);
 }
 
@@ -162,7 +158,7 @@ static far_status start(file_state *state, bool gpu)
     far_status status = state->feed ? FAR_OK : start_engine(state);
     if (status == FAR_OK && gpu && !state->stager) {
         far_stager *stager = NULL;
-        status = far_stager_start(state->agent, state->staging, state->feed, &stager);
+        status = far_stager_start(state->agent, state->feed, &stager);
         atomic_store(&state->stager, stager);
     }
     far_unlock(&state->start_lock);
@@ -176,8 +172,9 @@ static far_status open_link(void *opened, far_link *link, void **context)
     if (!far_link_is_self(link))
         return FAR_OK;
     FAR_TRY(far_storage_route(link, "file", CHUNK_BYTES, WINDOW, NULL, &state->host_route));
-    return far_storage_route(link, "staged file", far_stager_chunk_bytes(state->staging),
-                             (unsigned)far_staging_stages(state->staging), state->staging,
+    uint64_t chunk_bytes = far_stager_chunk_bytes(state->agent);
+    return far_storage_route(link, "staged file", chunk_bytes,
+                             (unsigned)(state->settings->staging_memory / chunk_bytes), state,
                              &state->gpu_route);
 }
 

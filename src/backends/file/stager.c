@@ -14,6 +14,7 @@
 #define NAP (100 * FAR_MICROSECOND)
 
 #define PAGE (4 * FAR_KIB)
+#define ALIGNING_ROOM (32 * FAR_KIB)
 
 /* A buffer in use. Small chunks of one direction share it, and all that are ready go in one copy:
  * a copy for each would cost more than the disk does. Its room comes back when the last has ended.
@@ -48,12 +49,9 @@ struct far_stager {
     far_chunk *next_up; /* has left the backlog */
 };
 
-uint64_t far_stager_chunk_bytes(const far_staging *pool)
+uint64_t far_stager_chunk_bytes(const far_agent *agent)
 {
-    uint64_t bytes = FAR_MIB;
-    while (bytes >= far_staging_stage_bytes(pool))
-        bytes /= 2;
-    return bytes;
+    return far_min(FAR_MIB, far_staging_largest(far_agent_staging(agent)) / 2);
 }
 
 static void signal_event(far_stager *stager)
@@ -124,7 +122,8 @@ static far_status find_tray(far_stager *stager, const far_chunk *chunk, tray **f
         return FAR_OK;
     }
     far_stage *stage;
-    FAR_TRY(far_stage_acquire(stager->pool, &stage));
+    FAR_TRY(far_stage_acquire(stager->pool, chunk->bytes + ALIGNING_ROOM, FAR_MIB, &stage));
+    stage->driven = true;
     *found = malloc(sizeof **found);
     if (!*found) {
         far_stage_release(stage);
@@ -221,7 +220,6 @@ static void end_copy(far_stager *stager, tray *self, far_status status)
     }
 }
 
-/* Pieces that were added must run, and end, before their regions are left. */
 static void start_copy(far_stager *stager, tray *self)
 {
     far_status added = FAR_OK;
@@ -229,12 +227,14 @@ static void start_copy(far_stager *stager, tray *self)
     self->ready = NULL;
     for (const far_storage_job *job = self->copying; job && added == FAR_OK; job = job->next)
         added = add_pieces(self->stage, job);
-    far_status status =
-        self->write ? far_stage_gather(self->stage) : far_stage_scatter(self->stage);
-    if (added != FAR_OK)
-        (void)far_stage_wait(self->stage);
-    if (added != FAR_OK || status != FAR_OK)
-        end_copy(stager, self, added != FAR_OK ? added : status);
+    if (added != FAR_OK) {
+        far_stage_forget(self->stage);
+        end_copy(stager, self, added);
+    } else if (self->write) {
+        far_stage_gather(self->stage);
+    } else {
+        far_stage_scatter(self->stage);
+    }
 }
 
 /* Returns whether a copy began or ended, or a buffer came free. */
@@ -275,6 +275,7 @@ static void *serve(void *argument)
         while (begin_waiting(stager))
             worked = true;
         worked |= tend_trays(stager, &copying);
+        copying |= stager->next_up != NULL; /* nothing announces that another path frees a stage */
 
         uint64_t now = far_now();
         if (worked) {
@@ -289,13 +290,12 @@ static void *serve(void *argument)
     }
 }
 
-far_status far_stager_start(far_agent *agent, far_staging *pool, far_feed *feed,
-                            far_stager **stager)
+far_status far_stager_start(far_agent *agent, far_feed *feed, far_stager **stager)
 {
     far_stager *made = calloc(1, sizeof *made);
     if (!made)
         return FAR_FAIL_MEMORY("staging");
-    made->pool = pool;
+    made->pool = far_agent_staging(agent);
     made->feed = feed;
     made->spin = far_or_zero(far_agent_settings(agent)->spin);
     far_mutex_init(&made->lock);

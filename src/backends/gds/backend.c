@@ -48,11 +48,7 @@ static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowe
     if (!state)
         return FAR_FAIL_MEMORY("the gds backend");
     *state = (gds_state){.agent = agent, .settings = settings, .batched = batched};
-    far_status status = far_staging_create(settings, FAR_GDS_EDGE_BYTES, &state->edges);
-    if (status != FAR_OK) {
-        free(state);
-        return status;
-    }
+    state->edges = far_agent_staging(agent);
     *opened = state;
     return FAR_OK;
 }
@@ -69,7 +65,6 @@ static void close_backend(void *opened)
 {
     gds_state *state = opened;
     stop_engines(state);
-    far_staging_destroy(state->edges);
     free(state);
 }
 

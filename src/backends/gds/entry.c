@@ -23,17 +23,18 @@ static far_gds_step write_page(far_staging *edges, far_storage_request *request,
         return FAR_GDS_ENDED;
     }
     far_stage *stage;
-    far_status status = far_stage_acquire(edges, &stage);
+    far_status status = far_stage_acquire(edges, length, length, &stage);
     if (status == FAR_PENDING)
         return FAR_GDS_LATER;
     if (status != FAR_OK)
         return fail_on_gpu(request, "there is no staging buffer");
     status = far_stage_add(stage, view, (uintptr_t)request->vectors->iov_base - view->address, 0,
                            length);
-    if (status == FAR_OK)
-        status = far_stage_gather(stage);
-    if (status == FAR_OK)
+    if (status == FAR_OK) {
+        stage->driven = true;
+        far_stage_gather(stage);
         status = far_stage_wait(stage);
+    }
     int64_t result = 0;
     if (status == FAR_OK) {
         result = pwrite(request->descriptor, stage->bytes, length, (off_t)request->offset);

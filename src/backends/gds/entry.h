@@ -6,9 +6,6 @@
 #include "memory/staging.h"
 #include "storage/request.h"
 
-/* What to ask of far_staging_create for `edges`: the largest page. */
-#define FAR_GDS_EDGE_BYTES (64 * FAR_KIB)
-
 typedef enum far_gds_step {
     FAR_GDS_ENDED,  /* the request is over, well or badly */
     FAR_GDS_LATER,  /* try again */

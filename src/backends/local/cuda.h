@@ -5,6 +5,7 @@
  *     cuda_hold   what an agent keeps, and letting go of it without waiting for the GPU
  *     cuda_loan   the loans of GPU memory, with cuda_lend and cuda_borrow for their two sides
  *     cuda_pull   copies that are under way
+ *     cuda_bounce writes from pinned memory
  *     cuda_link   the initiator: its routes, and its chunks */
 #ifndef FAR_LOCAL_CUDA_H
 #define FAR_LOCAL_CUDA_H
@@ -22,7 +23,6 @@ struct far_parcel;
 /* A part of the backend. */
 typedef struct far_cuda_agent {
     far_chain node; /* among the process's agents */
-    far_staging *staging;
     far_gate holdings;
     _Atomic uint32_t unclosed; /* imports that were forgotten and are still mapped */
     _Atomic uint32_t returns;  /* grows whenever a loan ends; deregistering sleeps on it */
@@ -61,6 +61,9 @@ typedef struct far_cuda_end {
     uint64_t checks_wanted;
     uint64_t checks_sent;
     _Atomic uint64_t checks_answered;
+    _Atomic(struct far_bounce *) bounce;
+    atomic_bool bounce_denied;
+    unsigned bounce_taken; /* a bit for each part */
 
     /* A pull keeps its end up, so it needs no `use`. */
     far_mutex lock;
@@ -102,6 +105,12 @@ far_status far_holding_begin(far_holding *holding, struct far_local *local,
                              void (*close)(far_task *task));
 void far_holding_drop(far_holding *holding);
 void far_holding_free(far_holding *holding); /* it is the first field of what was allocated */
+
+/* GPU memory through which an initiator passes its pinned memory on. */
+typedef struct far_bounce {
+    far_holding holding;
+    far_gpu_span span;
+} far_bounce;
 
 /* Under `use`. Holds a second mapping of a borrowed allocation, or with 0 of the lane, since a pin
  * may have to outlast the first. Gives FAR_PENDING if the allocation is not borrowed. */

@@ -11,6 +11,8 @@
 typedef struct import {
     far_holding holding;
     far_gpu_record loan;
+    int home; /* as in far_gpu_end; known from its first use on */
+    bool placed;
     far_gpu_import mapping; /* the task's until it is whole */
 
     far_end *end; /* cleared on the loop when that stops */
@@ -227,11 +229,15 @@ far_holding *far_cuda_import(far_end *end, const far_region_view *region, const 
     import *self = import_of(far_gpu_record_find(&end->cuda.imported, region->span, uuid));
     if (!self || self->loan.standing != FAR_LOAN_WHOLE)
         return NULL;
+    if (!self->placed && far_gpu_find(region->uuid, &self->home) != FAR_OK)
+        self->home = FAR_GPU_UNSEEN;
+    self->placed = true;
     /* A region that is not where it says has no bytes. */
     uint64_t offset = region->address - self->mapping.origin;
     bool inside = far_within(offset, region->length, self->mapping.span);
     *place = (far_gpu_end){.kind = FAR_GPU_END_IMPORT,
                            .device = self->mapping.device,
+                           .home = self->home,
                            .address = self->mapping.base + offset,
                            .length = inside ? region->length : 0};
     far_refs_hold(&self->holding.refs);

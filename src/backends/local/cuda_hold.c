@@ -10,8 +10,6 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#define STAGE_BYTES FAR_MIB
-
 /* ---- Agents in one process. The driver does not let them import each other's memory ---- */
 
 static far_mutex agents_lock = FAR_MUTEX_INIT;
@@ -246,6 +244,11 @@ void far_cuda_end_stop(far_end *end)
         far_holding_drop(&alias->holding);
     far_table_clear(&end->cuda.aliases);
     far_cuda_end_loans(end);
+    far_bounce *bounce = atomic_exchange(&end->cuda.bounce, NULL);
+    if (bounce)
+        far_holding_drop(&bounce->holding);
+    end->cuda.bounce_taken = 0;
+    atomic_store(&end->cuda.bounce_denied, false);
     far_unlock(&end->lock);
     atomic_store(&end->cuda.closing, false);
 }
@@ -258,7 +261,7 @@ far_status far_cuda_open(far_local *local)
     lock_agents();
     far_chain_append(&agents, &cuda->node);
     unlock_agents();
-    return far_staging_create(local->settings, STAGE_BYTES, &cuda->staging);
+    return FAR_OK;
 }
 
 void far_cuda_close(far_local *local)
@@ -271,7 +274,6 @@ void far_cuda_close(far_local *local)
     far_gate_drain(&cuda->holdings);
     if (cuda->janitor)
         far_pool_destroy(cuda->janitor);
-    far_staging_destroy(cuda->staging);
     far_table_clear(&cuda->spans);
     for (far_chain *pull; (pull = far_chain_pop(&cuda->idle_pulls));)
         free(pull);

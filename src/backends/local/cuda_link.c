@@ -9,10 +9,14 @@
 /* Telling whether host memory is pinned takes a call for each region, so only some are asked. */
 #define PIN_SAMPLES 8
 
+/* Less is relayed sooner than two processes have had their turns on a GPU. */
+#define BOUNCE_FROM (2 * FAR_MIB)
+
 /* ---- Routes ---- */
 
-/* A launch costs about 5 us, in which a GPU moves 7 MiB of its own memory, or 200 KiB of the
- * host's. Where the processor copies too, a chunk fits its cache and all threads take part. */
+/* A launch costs about 5 us, in which a GPU moves 7 MiB of its own memory. Over a link launches run
+ * one after the other, and beside a model each may wait a millisecond for its multiprocessors.
+ * Where the processor copies too, a chunk fits its cache and all threads take part. */
 void far_cuda_shape(far_way way, unsigned threads, far_route_shape *shape)
 {
     shape->path = FAR_PATH_CUDA;
@@ -24,7 +28,14 @@ void far_cuda_shape(far_way way, unsigned threads, far_route_shape *shape)
         shape->chunk_bytes = shape->small_bytes = 32 * FAR_MIB;
         shape->small_blocks = 1024;
     } else if (way == FAR_WAY_BUS_PULL || way == FAR_WAY_BUS_WRITE) {
+        shape->chunk_bytes = 256 * FAR_MIB;
+        shape->window = 3;
+    } else if (way == FAR_WAY_IMPORT_PULL || way == FAR_WAY_HOST_WRITE) {
+        /* The copy engine may have to be given each block, or the owner's threads may stage. */
         shape->chunk_bytes = 4 * FAR_MIB;
+    } else if (way == FAR_WAY_BOUNCED_WRITE) {
+        shape->chunk_bytes = FAR_BOUNCE_PART_BYTES;
+        shape->window = FAR_BOUNCE_PARTS;
     } else if (way == FAR_WAY_STAGED_PULL) {
         shape->least_chunk_bytes = 256 * FAR_KIB;
         shape->drivers = threads;
@@ -76,13 +87,18 @@ static far_way choose(far_local_link *link, const far_query *query, far_answer *
     bool within = far_link_is_self(link->link) || link->end.cuda.sibling;
     bool pulls = read || far_link_is_self(link->link);
     far_way bus = pulls ? FAR_WAY_BUS_PULL : FAR_WAY_BUS_WRITE;
-    far_way staged = pulls ? FAR_WAY_STAGED_PULL : FAR_WAY_BUS_WRITE;
+    far_way staged = pulls ? FAR_WAY_STAGED_PULL : FAR_WAY_HOST_WRITE;
 
     if (!within && from->kind == FAR_KIND_HOST) {
         answer->fallback = from->mapped && atomic_load(&link->mapped_denied);
         if (answer->fallback)
             return say(answer, FAR_WAY_RELAY,
                        "relayed: the destination's process could not map the source");
+        if (!from->mapped && !read && query->bytes >= BOUNCE_FROM &&
+            is_pinned(from, link->end.local->settings) && far_cuda_may_bounce(link, to))
+            return say(answer, FAR_WAY_BOUNCED_WRITE,
+                       "this process's GPU takes the pinned memory over the bus, and the "
+                       "destination's reads it from there");
         if (!from->mapped)
             return say(answer, FAR_WAY_RELAY,
                        "relayed through shared memory: another process's GPU can read only memory "
@@ -99,10 +115,15 @@ static far_way choose(far_local_link *link, const far_query *query, far_answer *
         answer->fallback = within && !have_access(to, from);
         if (answer->fallback)
             return say(answer, staged, "staged through host memory: the GPUs have no peer access");
+        if (memcmp(far_region_view_of(to->regions[0])->uuid,
+                   far_region_view_of(from->regions[0])->uuid, FAR_UUID_BYTES) != 0)
+            return say(answer, bus, "the destination's GPU reads the other GPU in place");
         return say(answer, pulls ? FAR_WAY_GPU_PULL : FAR_WAY_GPU_WRITE,
                    "the destination's GPU reads the source in place");
     }
     const far_side *host = to->kind == FAR_KIND_HOST ? to : from;
+    if (!within)
+        bus = read ? FAR_WAY_IMPORT_PULL : FAR_WAY_HOST_WRITE;
     if (!within && !read && !host->mapped)
         return say(answer, bus, "the peer's host memory is staged unless it is pinned");
     if (is_pinned(host, link->end.local->settings))
@@ -265,9 +286,11 @@ far_status far_cuda_relay(far_local_link *link, const far_slot *slot, uint8_t *p
     if (read)
         note_sources(pull, &batch.remote);
     far_status status = far_pull_regions(pull, read ? FAR_PULL_TO : FAR_PULL_FROM, &batch.local);
-    if (status == FAR_OK)
+    if (slot->bounce)
+        far_pull_bounce(pull, far_bounce_offset(slot), batch.bytes);
+    else if (status == FAR_OK)
         status = far_pull_payload(pull, read ? FAR_PULL_FROM : FAR_PULL_TO, payload, batch.bytes);
-    far_route *route = link->routes[FAR_WAY_RELAY];
+    far_route *route = link->routes[far_way_of(chunk)];
     status = far_pull_start(pull, status);
     /* An answer may be taken on the loop, while the route has no driver. */
     if (status == FAR_PENDING && !atomic_load(&route->drivers))

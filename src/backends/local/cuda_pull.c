@@ -4,13 +4,14 @@
 #include "base/clock.h"
 #include "base/loop.h"
 #include "base/options.h"
+#include "core/agent.h"
 #include "core/pin.h"
 #include "core/region.h"
 #include "memory/allocation.h"
 
 #include <stdlib.h>
 
-#define MOST_IDLE_PULLS 32
+#define MOST_IDLE_PULLS 36
 #define DRAIN_NAP (20 * FAR_MICROSECOND)
 
 static far_gpu_side *side_of(far_pull *pull, far_pull_side side)
@@ -56,8 +57,9 @@ far_status far_pull_create(far_end *end, far_chunk_kind kind, uint32_t flags, fa
     pull->imports = pull->stages = pull->begun = false;
     pull->move =
         (far_gpu_move){.multiprocessors = end->local->settings->gpu_multiprocessors,
-                       .staging = end->local->cuda.staging,
+                       .staging = far_agent_staging(end->local->agent),
                        .style = flags & FAR_CHUNK_LARGE ? FAR_COPY_STREAMED : FAR_COPY_CACHED,
+                       .urgent = flags & FAR_CHUNK_URGENT,
                        .segments = pull->segments,
                        .gdrcopy_bytes = far_or_zero(end->local->settings->gdrcopy_threshold),
                        .into_remote = kind == FAR_CHUNK_WRITE,
@@ -171,8 +173,7 @@ static far_status add_alias(far_pull *pull, far_pull_side side, uint64_t allocat
     return FAR_OK;
 }
 
-far_status far_pull_payload(far_pull *pull, far_pull_side side, const uint8_t *payload,
-                            uint64_t length)
+static void pack_segments(far_pull *pull, far_pull_side side)
 {
     bool remote = (side == FAR_PULL_TO) == pull->move.into_remote;
     uint64_t position = 0;
@@ -181,7 +182,24 @@ far_status far_pull_payload(far_pull *pull, far_pull_side side, const uint8_t *p
         *(remote ? &each->remote_region : &each->local_region) = 0;
         position += each->length;
     }
+}
+
+far_status far_pull_payload(far_pull *pull, far_pull_side side, const uint8_t *payload,
+                            uint64_t length)
+{
+    pack_segments(pull, side);
     return add_alias(pull, side, 0, (uint64_t)(payload - (uint8_t *)pull->end->lane), length);
+}
+
+/* The end keeps the buffer until all of its pulls have ended. */
+void far_pull_bounce(far_pull *pull, uint64_t offset, uint64_t length)
+{
+    const far_region_view *bounce = &atomic_load(&pull->end->cuda.bounce)->span.view;
+    pack_segments(pull, FAR_PULL_TO);
+    pull->move.to.ends[pull->move.to.count++] = (far_gpu_end){
+        FAR_GPU_END_DEVICE, bounce->device, bounce->address + offset, .length = length};
+    pull->move.foreign = true;
+    pull->move.gdrcopy_bytes = 0;
 }
 
 static far_status check_sources(const far_pull *pull)
@@ -239,6 +257,7 @@ static far_status reach_sources(far_pull *pull)
 {
     if (!pull->end->cuda.sibling && pull->source_count && pull->sources[0].kind == FAR_KIND_GPU) {
         pull->imports = true;
+        pull->move.foreign = pull->move.to.count && pull->move.to.ends[0].device < 0;
         return hold_imports(pull, pull->move.to.count ? pull->move.to.ends[0].device : -1);
     }
     for (uint32_t i = 0; i < pull->source_count; i++) {
@@ -300,6 +319,10 @@ static far_status start_device(far_pull *pull)
         move->to.ends[0].device >= 0 && hold_imports(pull, move->device) != FAR_OK)
         return pull->chunk ? FAR_REQUEST_DENIED : far_pull_explain_unlent(pull);
     far_status status = far_gpu_move_start(move);
+    far_task *loader = move->urgent ? far_gpu_take_loader(move->device) : NULL;
+    far_pool *janitor = loader ? far_cuda_janitor(pull->end->local) : NULL;
+    if (janitor)
+        far_pool_schedule(janitor, loader);
     if (move->staged && !pull->stages) {
         pull->stages = true;
         atomic_fetch_add(&pull->end->cuda.staging, 1);

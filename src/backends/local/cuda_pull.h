@@ -6,7 +6,7 @@
 #include "backends/local/end.h"
 
 /* As many as fill one launch. */
-#define FAR_PULL_SEGMENTS 8192
+#define FAR_PULL_SEGMENTS 32768
 
 typedef enum far_pull_side { FAR_PULL_TO, FAR_PULL_FROM } far_pull_side;
 
@@ -50,12 +50,15 @@ typedef struct far_pull {
 /* `kind` and `flags` are a chunk's. It is followed by far_pull_start, whatever happens. */
 far_status far_pull_create(far_end *end, far_chunk_kind kind, uint32_t flags, far_pull **made);
 
-/* Each side is set by one of these three, the destination first. */
+/* Each side is set by one of these four, the destination first. */
 far_status far_pull_regions(far_pull *pull, far_pull_side side, const far_region_table *own);
 
 /* The segments lie back to back in the lane. They must be in `pull->segments`, and are changed. */
 far_status far_pull_payload(far_pull *pull, far_pull_side side, const uint8_t *payload,
                             uint64_t length);
+
+/* The same for a destination in the end's bounce buffer. */
+void far_pull_bounce(far_pull *pull, uint64_t offset, uint64_t length);
 
 /* The source is `pull->sources`. Gives FAR_PENDING if one has not been lent. */
 far_status far_pull_sources(far_pull *pull);

@@ -16,9 +16,12 @@ typedef enum far_way {
     /* On `cuda`. A pull is a read, or any transfer within one agent. */
     FAR_WAY_RELAY, /* a request as on `ring` */
     FAR_WAY_GPU_WRITE,
-    FAR_WAY_BUS_WRITE, /* one end is host memory */
+    FAR_WAY_BUS_WRITE,     /* from host memory, or from another GPU */
+    FAR_WAY_HOST_WRITE,    /* into host memory, or staged */
+    FAR_WAY_BOUNCED_WRITE, /* from pinned memory, through GPU memory of the initiator's */
     FAR_WAY_GPU_PULL,
     FAR_WAY_BUS_PULL,
+    FAR_WAY_IMPORT_PULL, /* into pinned memory */
     FAR_WAY_STAGED_PULL,
     FAR_WAYS,
 } far_way;
@@ -53,6 +56,7 @@ typedef struct far_slot {
     /* And its answer has not been taken. Meanwhile the rest is under the end's lock. */
     atomic_bool posted;
     bool unsettled;
+    uint8_t bounce;   /* a bit for the part of the bounce buffer that it has, or 0 */
     bool on_gpu;      /* its local side */
     far_cursor begin; /* a chunk of very many regions takes several requests in a row */
     far_cursor end;
@@ -178,9 +182,32 @@ far_status far_cuda_pull(far_local_link *link, far_chunk *chunk);
 /* Writes a whole chunk into a request's body as picks, if it lends itself to that. */
 bool far_cuda_write_picks(const far_chunk *chunk, uint8_t *body, far_batch *batch);
 
-/* Copies between this agent's GPU regions and a request's payload. Gives FAR_PENDING if
- * far_local_resume will follow. */
+/* Copies between this agent's GPU regions and a request's payload, or from its pinned memory
+ * into the slot's part of the bounce buffer. Gives FAR_PENDING if far_local_resume will follow. */
 far_status far_cuda_relay(far_local_link *link, const far_slot *slot, uint8_t *payload);
+
+/* ---- cuda_bounce.c. The callers hold `use` ---- */
+
+#define FAR_BOUNCE_PARTS 4
+#define FAR_BOUNCE_PART_BYTES (16 * FAR_MIB)
+
+static inline uint64_t far_bounce_offset(const far_slot *slot)
+{
+    return (uint64_t)__builtin_ctz(slot->bounce) * FAR_BOUNCE_PART_BYTES;
+}
+
+/* Whether this process can pass pinned memory on to these GPU regions of the owner's. */
+bool far_cuda_may_bounce(far_local_link *link, const far_side *to);
+
+/* Makes the buffer, unless there is one. No lock is held. */
+void far_cuda_make_bounce(far_local_link *link, const far_batch *batch);
+
+/* Under the end's lock. Gives the slot a part, or FAR_PENDING, or FAR_REQUEST_DENIED. */
+far_status far_cuda_reserve_bounce(far_local_link *link, far_slot *slot, const far_batch *batch);
+
+/* Rewrites a request, whose only view is at `source`, so that it reads from the slot's part. */
+void far_cuda_aim_at_bounce(far_local_link *link, const far_slot *slot, const far_batch *batch,
+                            far_region_view *source);
 
 /* ---- aperture.c ---- */
 

@@ -112,6 +112,7 @@ static far_request *request_of(const far_local_link *link, const far_slot *slot)
 static void vacate(far_local_link *link, far_slot *slot)
 {
     uint32_t end = number_of(link, slot) + slot->units;
+    link->end.cuda.bounce_taken &= ~(unsigned)slot->bounce;
     *slot = (far_slot){0};
     free_units(link, number_of(link, slot), end);
 }
@@ -167,7 +168,8 @@ static far_status fill(far_local_link *link, far_slot *slot, far_batch *batch)
     slot->begin = slot->end;
     batch->segments = (void *)request->body;
     batch->capacity = (uint32_t)chunk->blocks;
-    bool picks = far_path_of(way) == FAR_PATH_CUDA && !slot->begin.bytes &&
+    bool bounced = way == FAR_WAY_BOUNCED_WRITE;
+    bool picks = far_path_of(way) == FAR_PATH_CUDA && !bounced && !slot->begin.bytes &&
                  far_cuda_write_picks(chunk, request->body, batch);
     if (picks)
         slot->end.bytes = chunk->bytes;
@@ -178,7 +180,9 @@ static far_status fill(far_local_link *link, far_slot *slot, far_batch *batch)
                          .path = (uint8_t)far_path_of(way),
                          .flags = (uint16_t)(flags_of(chunk) | (picks ? FAR_ERRAND_PICKS : 0)),
                          .keys = (uint16_t)batch->remote.count,
-                         .views = ring ? 0 : (uint16_t)batch->local.count,
+                         .views = ring      ? 0
+                                  : bounced ? 1
+                                            : (uint16_t)batch->local.count,
                          .segments = batch->count,
                          .payload = ring ? (uint32_t)batch->bytes : 0,
                          .reply = (uint32_t)chunk->reply_length,
@@ -247,7 +251,8 @@ static void enqueue(far_local_link *link, far_slot *slot)
 {
     far_end *end = &link->end;
     bool urgent = slot->chunk->flags & FAR_CHUNK_URGENT;
-    if (far_way_of(slot->chunk) == FAR_WAY_GPU_WRITE && end->local->settings->spin != FAR_OFF)
+    if ((far_way_of(slot->chunk) == FAR_WAY_GPU_WRITE || slot->bounce) &&
+        end->local->settings->spin != FAR_OFF)
         atomic_store_explicit(&link->eager_until, far_now() + GPU_ANSWER_TIME,
                               memory_order_relaxed);
     set_posted(link, slot, true);
@@ -281,12 +286,35 @@ static far_status publish(far_local_link *link, far_slot *slot, const far_batch 
     return FAR_PENDING;
 }
 
+/* The request is published once this process's GPU has filled its part of the bounce buffer. */
+static far_status bounce(far_local_link *link, far_slot *slot, const far_batch *batch)
+{
+    far_chunk *chunk = slot->chunk;
+    far_cuda_make_bounce(link, batch);
+    far_lock(&link->end.lock);
+    far_status status = far_cuda_reserve_bounce(link, slot, batch);
+    if (status != FAR_OK)
+        vacate(link, slot);
+    if (status == FAR_PENDING)
+        far_local_park(link, chunk);
+    far_unlock(&link->end.lock);
+    FAR_TRY(status);
+
+    uint8_t *body = request_of(link, slot)->body;
+    far_errand sizes = {.segments = batch->count, .keys = (uint16_t)batch->remote.count};
+    far_cuda_aim_at_bounce(link, slot, batch, (void *)(body + far_layout_of(&sizes).views));
+    status = far_cuda_relay(link, slot, NULL);
+    return status == FAR_PENDING ? status : publish(link, slot, NULL, status);
+}
+
 /* Gives FAR_PENDING once the chunk is posted, parked or a GPU's. After an error the slot is free.
  */
 static far_status post(far_local_link *link, far_slot *slot)
 {
     far_batch batch;
     far_status status = fill(link, slot, &batch);
+    if (status == FAR_OK && far_way_of(slot->chunk) == FAR_WAY_BOUNCED_WRITE)
+        return bounce(link, slot, &batch);
     return status == FAR_PENDING ? status : publish(link, slot, &batch, status);
 }
 

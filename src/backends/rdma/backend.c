@@ -19,10 +19,8 @@ static void close_backend(void *state)
     far_ports_close(&rdma->station.ports);
     if (rdma->loop)
         far_loop_destroy(rdma->loop);
-    far_cache_disown(&rdma->stages);
     while (rdma->port_count > 0)
         far_rdma_port_close(&rdma->ports[--rdma->port_count]);
-    far_staging_destroy(rdma->staging);
     free(rdma);
 }
 
@@ -44,7 +42,7 @@ static far_status start(far_rdma *rdma)
     FAR_TRY(far_station_open(&rdma->station, settings, far_agent_identity(rdma->agent)->name,
                              FAR_RDMA_SERVICE));
     write_address(rdma);
-    FAR_TRY(far_staging_create(settings, FAR_RDMA_CHUNK_BYTES, &rdma->staging));
+    rdma->staging = far_agent_staging(rdma->agent);
     FAR_TRY(far_loop_create("far-rdma", far_agent_cpus(rdma->agent), &rdma->loop));
     for (size_t i = 0; i < rdma->port_count; i++) {
         far_rdma_port *port = &rdma->ports[i];
@@ -68,6 +66,8 @@ static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowe
     rdma->tls = far_agent_settings(agent)->tls == FAR_ON;
     far_mutex_init(&rdma->serving);
     far_chain_init(&rdma->servers);
+    far_chain_init(&rdma->remappable);
+    rdma->patrol.run = far_rdma_patrol;
     far_status status;
     /* Whoever asks for encryption must not get a path that sends in the clear. */
     if (rdma->tls && !far_agent_settings(agent)->paths)

@@ -94,7 +94,8 @@ void far_rdma_control_flush(far_rdma_control *control)
         status = far_channel_flush(&control->channel);
     if (status > FAR_PENDING)
         break_off(control);
-    uint32_t interest = (is_choked(control) ? 0 : EPOLLIN) | (status == FAR_PENDING ? EPOLLOUT : 0);
+    uint32_t interest = (is_choked(control) || control->paused ? 0 : EPOLLIN) |
+                        (status == FAR_PENDING ? EPOLLOUT : 0);
     if (interest != control->interest &&
         far_loop_watch(control->loop, &control->watch, interest) != FAR_OK)
         break_off(control);

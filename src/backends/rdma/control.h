@@ -18,7 +18,8 @@ enum {
     FAR_RDMA_RANGE_BYTES = 20, /* key 8, offset 8, length 4 */
 };
 
-/* A staging buffer is granted like a region, under a key of generation 0. */
+/* A staging buffer is granted like a region, under a key of generation 0. FAR_ERR_BUSY says
+ * to ask again later. */
 #define FAR_RDMA_SLOT_KEY(slot) (((uint64_t)(slot) + 1) << 42)
 
 /* Each with the words of the request, and after the arrow those of the answer. */
@@ -39,7 +40,7 @@ typedef enum far_rdma_kind {
     /* These are not answered, and have the number 0. */
     FAR_RDMA_PING = 8,
     FAR_RDMA_WITHDRAWN = 9,    /* from the owner: port, region key */
-    FAR_RDMA_FORGET = 10,      /* in return, once nothing uses its remote key */
+    FAR_RDMA_FORGET = 10,      /* in return, once nothing uses its remote key; or for a slot */
     FAR_RDMA_EVICTED = 11,     /* from the owner: all is shut, and only an open will be heard */
     FAR_RDMA_UNCONFIRMED = 13, /* the tail is the message */
 } far_rdma_kind;
@@ -65,6 +66,7 @@ typedef struct far_rdma_control {
     far_loop *loop; /* null while it is closed */
     far_watch watch;
     bool throttled; /* it reads nothing while much of its output waits */
+    bool paused;    /* it is not told of input */
     uint32_t interest;
     far_rdma_buffer in;
     far_rdma_buffer out;

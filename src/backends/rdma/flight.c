@@ -5,8 +5,15 @@
  */
 #include "backends/rdma/link.h"
 #include "core/pin.h"
+#include "memory/gpu_mapping.h"
 
 #include <stdlib.h>
+
+/* The owner's staging buffers are given back when they are idle, and now and then when they are
+ * not, so that its other peers get their turn. */
+#define SLOT_IDLE_TIME (50 * FAR_MILLISECOND)
+#define SLOT_USES 256
+#define SLOT_RETRY_PAUSE (2 * FAR_MILLISECOND)
 
 static bool is_write(const far_rdma_flight *flight)
 {
@@ -20,9 +27,13 @@ static far_status pin_regions(far_rdma_flight *flight)
     const far_region_table *local = &flight->batch.local;
     FAR_TRY(far_regions_enter(local));
     far_status status = FAR_OK;
-    for (uint32_t i = 0; status == FAR_OK && i < local->count; i++)
+    for (uint32_t i = 0; status == FAR_OK && i < local->count; i++) {
+        const far_region_view *view = far_region_view_of(local->regions[i]);
         status =
             far_region_pin(local->regions[i], &flight->rail->port->registrar, &flight->pins[i]);
+        if (status == FAR_OK && view->span & FAR_GPU_SPAN_REMAPPABLE)
+            far_rdma_begin_patrol(flight->rail->link->rdma);
+    }
     far_regions_leave(local);
     flight->stages_here = status == FAR_ERR_UNSUPPORTED;
     return flight->stages_here ? FAR_OK : status;
@@ -52,35 +63,6 @@ far_status far_rdma_flight_create(far_chunk *chunk, far_rdma_flight **made)
     return pin_regions(flight);
 }
 
-static far_status copy_stage(far_rdma_flight *flight)
-{
-    const far_batch *batch = &flight->batch;
-    FAR_TRY(far_regions_enter(&batch->local));
-    far_status status = FAR_OK;
-    size_t position = 0;
-    for (uint32_t i = 0; status == FAR_OK && i < batch->count; i++) {
-        const far_segment *each = &batch->segments[i];
-        status = far_stage_add(flight->stage,
-                               far_region_view_of(batch->local.regions[each->local_region]),
-                               each->local, position, each->length);
-        position += each->length;
-    }
-    if (status == FAR_OK)
-        status = (is_write(flight) ? far_stage_gather : far_stage_scatter)(flight->stage);
-    if (status == FAR_OK)
-        status = far_stage_wait(flight->stage);
-    far_regions_leave(&batch->local);
-    return status;
-}
-
-far_status far_rdma_flight_fill_stage(far_rdma_flight *flight)
-{
-    far_cache_request request =
-        far_rdma_stage_request(flight->stage, &flight->rail->link->rdma->stages);
-    FAR_TRY(far_cache_acquire(&flight->rail->port->registrar, &request, &flight->stage_pin));
-    return is_write(flight) ? copy_stage(flight) : FAR_OK;
-}
-
 static void leave_regions(far_rdma_flight *flight)
 {
     if (flight->entered)
@@ -88,17 +70,47 @@ static void leave_regions(far_rdma_flight *flight)
     flight->entered = false;
 }
 
-void far_rdma_flight_hand_back(far_rdma_flight *flight)
+/* Gives FAR_PENDING if `ended` will be called, with the regions entered. */
+static far_status copy_stage(far_rdma_flight *flight, void (*ended)(far_stage *, far_status))
+{
+    const far_batch *batch = &flight->batch;
+    far_stage *stage = flight->stage;
+    FAR_TRY(far_regions_enter(&batch->local));
+    flight->entered = true;
+    size_t position = 0;
+    for (uint32_t i = 0; i < batch->count; i++) {
+        const far_segment *each = &batch->segments[i];
+        FAR_TRY(far_stage_add(stage, far_region_view_of(batch->local.regions[each->local_region]),
+                              each->local, position, each->length));
+        position += each->length;
+    }
+    stage->context = flight;
+    (is_write(flight) ? far_stage_gather : far_stage_scatter)(stage);
+    far_stage_then(stage, ended);
+    return FAR_PENDING;
+}
+
+static void on_gathered(far_stage *stage, far_status status)
+{
+    far_rdma_flight *flight = stage->context;
+    far_rdma_link *link = flight->rail->link;
+    leave_regions(flight);
+    far_lock(&link->lock);
+    far_rdma_flight_staged(link, flight, status);
+    far_rdma_unlock(link);
+}
+
+far_status far_rdma_flight_fill_stage(far_rdma_flight *flight)
+{
+    far_cache_request request = far_stage_surroundings(flight->stage);
+    FAR_TRY(far_cache_acquire(&flight->rail->port->registrar, &request, &flight->stage_pin));
+    return is_write(flight) ? copy_stage(flight, on_gathered) : FAR_OK;
+}
+
+static void retire(far_rdma_flight *flight, far_status status)
 {
     far_chunk *chunk = flight->chunk;
-    far_status status = flight->status;
-    for (uint32_t i = 0; i < flight->batch.local.count; i++)
-        far_cache_release(flight->pins[i]);
-    far_cache_release(flight->stage_pin);
-    if (status > FAR_PENDING)
-        (void)far_fail(status, "%s", flight->message ? flight->message : far_status_name(status));
-    else if (status == FAR_OK && flight->stage && !is_write(flight))
-        status = copy_stage(flight);
+    leave_regions(flight);
     if (flight->stage)
         far_stage_release(flight->stage);
     free(flight->message);
@@ -107,6 +119,25 @@ void far_rdma_flight_hand_back(far_rdma_flight *flight)
         far_chunk_retry(chunk);
     else
         far_chunk_done(chunk, status);
+}
+
+static void on_scattered(far_stage *stage, far_status status)
+{
+    retire(stage->context, status);
+}
+
+void far_rdma_flight_hand_back(far_rdma_flight *flight)
+{
+    far_status status = flight->status;
+    for (uint32_t i = 0; i < flight->batch.local.count; i++)
+        far_cache_release(flight->pins[i]);
+    far_cache_release(flight->stage_pin);
+    if (status > FAR_PENDING)
+        (void)far_fail(status, "%s", flight->message ? flight->message : far_status_name(status));
+    else if (status == FAR_OK && flight->stage && !is_write(flight) &&
+             (status = copy_stage(flight, on_scattered)) == FAR_PENDING)
+        return;
+    retire(flight, status);
 }
 
 /* ---- Keys and slots ---- */
@@ -165,17 +196,73 @@ static far_status need_keys(far_rdma_link *link, far_rdma_flight *flight)
     return all;
 }
 
+/* For a slot that no flight has. The owner frees its buffer once no port has a key to it. */
+static void return_slot(far_rdma_link *link, int slot)
+{
+    for (size_t port = 0; port < FAR_RDMA_PORTS; port++) {
+        far_rdma_key *key = far_table_get(&link->keys[port], FAR_RDMA_SLOT_KEY(slot));
+        if (!key || key->status != FAR_OK)
+            continue;
+        far_table_remove(&link->keys[port], key->region);
+        key->withdrawn = true;
+        far_rdma_key_drop(link, key);
+    }
+}
+
+void far_rdma_slots_tick(far_rdma_link *link, uint64_t now)
+{
+    if (!link->slot_taken_at)
+        return;
+    bool idle = now >= link->slot_taken_at + SLOT_IDLE_TIME && link->answered == link->asked;
+    for (int slot = 0; slot < FAR_RDMA_SLOTS; slot++)
+        idle &= link->slots[slot] <= link->answered;
+    for (int slot = 0; idle && slot < FAR_RDMA_SLOTS; slot++)
+        return_slot(link, slot);
+    if (idle)
+        link->slot_taken_at = 0;
+    else
+        far_rdma_tick_by(link, now + SLOT_IDLE_TIME);
+}
+
+static void take_slot(far_rdma_link *link, far_rdma_flight *flight)
+{
+    uint64_t now = far_now();
+    for (int slot = 0; flight->slot < 0 && slot < FAR_RDMA_SLOTS; slot++) {
+        if (link->slots[slot] > link->answered)
+            continue;
+        bool granted =
+            far_table_get(&link->keys[flight->rail->remote_port], FAR_RDMA_SLOT_KEY(slot));
+        if (!granted && now < link->slot_refused_at + SLOT_RETRY_PAUSE) {
+            link->starving = true;
+            continue;
+        }
+        if (++link->slot_uses[slot] % SLOT_USES == 0)
+            return_slot(link, slot);
+        link->slots[slot] = FAR_RDMA_NEVER;
+        link->slot_taken_at = now;
+        flight->slot = slot;
+        far_rdma_tick_by(link, now + SLOT_IDLE_TIME);
+    }
+}
+
+/* An owner whose staging memory is taken answers FAR_ERR_BUSY. */
 static far_status need_slot(far_rdma_link *link, far_rdma_flight *flight)
 {
-    for (int slot = 0; flight->slot < 0 && slot < FAR_RDMA_SLOTS; slot++)
-        if (link->slots[slot] <= link->answered) {
-            link->slots[slot] = FAR_RDMA_NEVER;
-            flight->slot = slot;
-        }
+    if (flight->slot < 0)
+        take_slot(link, flight);
     if (flight->slot < 0)
         return FAR_PENDING;
-    return need_key(link, flight->rail->remote_port, FAR_RDMA_SLOT_KEY(flight->slot),
-                    &flight->slot_key);
+    far_status status = need_key(link, flight->rail->remote_port, FAR_RDMA_SLOT_KEY(flight->slot),
+                                 &flight->slot_key);
+    if (status != FAR_ERR_BUSY)
+        return status;
+    far_rdma_key_drop(link, flight->slot_key);
+    flight->slot_key = NULL;
+    link->slots[flight->slot] = 0;
+    flight->slot = -1;
+    link->slot_refused_at = far_now();
+    link->starving = true;
+    return FAR_PENDING;
 }
 
 void far_rdma_flight_let_go(far_rdma_link *link, far_rdma_flight *flight)
@@ -285,7 +372,7 @@ static far_status try_to_send(far_rdma_link *link, far_rdma_flight *flight)
         return FAR_PENDING;
     if (!flight->stages_here || flight->stage)
         return far_rdma_post(flight);
-    status = far_stage_acquire(link->rdma->staging, &flight->stage);
+    status = far_stage_acquire(link->rdma->staging, chunk->bytes, chunk->bytes, &flight->stage);
     link->starving |= status == FAR_PENDING;
     if (status == FAR_OK)
         move_to(&link->chores, flight);
@@ -296,6 +383,18 @@ void far_rdma_flight_advance(far_rdma_link *link, far_rdma_flight *flight)
 {
     far_status status = try_to_send(link, flight);
     if (status > FAR_PENDING)
+        far_rdma_flight_finish(link, flight, status);
+}
+
+void far_rdma_flight_staged(far_rdma_link *link, far_rdma_flight *flight, far_status status)
+{
+    if (flight->generation != link->generation) { /* its keys and slot went with a connection */
+        flight->slot = -1;
+        status = status == FAR_OK ? FAR_PENDING : status;
+    }
+    if (status == FAR_OK)
+        far_chain_append(&link->waiting, &flight->node);
+    else
         far_rdma_flight_finish(link, flight, status);
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "core/pin.h"
+#include "memory/gpu_mapping.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -30,6 +31,9 @@ struct grant {
     uint64_t key;
     struct door door;
     bool retired;
+    far_chain remappable; /* in the backend, if it opens GPU memory that may be mapped anew */
+    far_region_view view;
+    uint64_t stamp;
 };
 
 static void shut(struct door *door)
@@ -134,14 +138,16 @@ static far_status register_own(far_rdma_port *port, const far_region_view *view,
 }
 
 static far_status open_door(far_rdma *rdma, far_rdma_port *port, far_region *region,
-                            const far_cache_request *stage, struct door *door)
+                            const far_stage *stage, struct door *door)
 {
     far_region_view view = {.device = -1};
+    far_cache_request around = {0};
     if (region) {
         view = *far_region_view_of(region);
     } else {
-        view.address = stage->address;
-        view.length = stage->length;
+        view.address = (uintptr_t)stage->bytes;
+        view.length = stage->capacity;
+        around = far_stage_surroundings(stage);
     }
     /* Atomics would add IBV_ACCESS_REMOTE_ATOMIC here, and to the owner's queue pairs. */
     unsigned access = (view.flags & FAR_REGION_NO_REMOTE_READ ? 0 : IBV_ACCESS_REMOTE_READ) |
@@ -151,7 +157,7 @@ static far_status open_door(far_rdma *rdma, far_rdma_port *port, far_region *reg
     /* The kernel pins memory that windows may be bound to as writable. */
     if (port->may_bind && !(view.flags & FAR_REGION_READ_ONLY)) {
         FAR_TRY(region ? far_region_pin(region, &port->registrar, &door->cached)
-                       : far_cache_acquire(&port->registrar, stage, &door->cached));
+                       : far_cache_acquire(&port->registrar, &around, &door->cached));
         if (bind_window(rdma, port, &view, access, door) == FAR_OK)
             return FAR_OK;
         far_log(FAR_LOG_INFO, "rdma: registering the region itself: %s", far_last_error());
@@ -170,7 +176,7 @@ static void send_answer(const struct grant *grant, far_rdma_message *answer)
 }
 
 far_status far_rdma_grant(far_rdma *rdma, far_rdma_grants *grants, far_region *region,
-                          const far_cache_request *stage, far_rdma_message *answer)
+                          const far_stage *stage, far_rdma_message *answer)
 {
     unsigned index = (unsigned)answer->words[0];
     far_rdma_port *port = &rdma->ports[index];
@@ -184,7 +190,15 @@ far_status far_rdma_grant(far_rdma *rdma, far_rdma_grants *grants, far_region *r
         return FAR_FAIL_MEMORY("a grant");
     *grant = (struct grant){.holder = grants, .port = index, .key = answer->words[1]};
     far_chain_init(&grant->node);
-    far_status status = open_door(rdma, port, region, stage, &grant->door);
+    far_chain_init(&grant->remappable);
+    if (region)
+        grant->view = *far_region_view_of(region);
+    bool remappable = grant->view.span & FAR_GPU_SPAN_REMAPPABLE;
+    if (remappable)
+        grant->stamp = far_gpu_stamp(grant->view.address, grant->view.length);
+    far_status status = remappable && !grant->stamp
+                            ? far_gpu_explain_unmapped(grant->view.address)
+                            : open_door(rdma, port, region, stage, &grant->door);
     if (status == FAR_ERR_UNSUPPORTED)
         status = FAR_OK;
 
@@ -197,6 +211,10 @@ far_status far_rdma_grant(far_rdma *rdma, far_rdma_grants *grants, far_region *r
         if (known)
             far_chain_append(&known->grants, &grant->node);
         send_answer(grant, answer);
+        if (remappable && answer->status == FAR_OK) {
+            far_chain_append(&rdma->remappable, &grant->remappable);
+            far_rdma_begin_patrol(rdma);
+        }
     }
     far_unlock(&rdma->serving);
     if (status != FAR_OK) {
@@ -208,21 +226,44 @@ far_status far_rdma_grant(far_rdma *rdma, far_rdma_grants *grants, far_region *r
 
 /* ---- Closing ---- */
 
+/* Under `serving`. */
+static void withdraw(far_rdma *rdma, struct grant *grant)
+{
+    far_chain_remove(&grant->node);
+    far_chain_remove(&grant->remappable);
+    grant->retired = grant->door.window;
+    if (grant->retired)
+        (void)far_table_put(&rdma->ports[grant->port].retired_keys, grant->door.remote_key, grant);
+    shut(&grant->door);
+    far_rdma_message word = {.kind = FAR_RDMA_WITHDRAWN, .words = {grant->port, grant->key}};
+    far_rdma_control_send(grant->holder->control, &word);
+    far_rdma_control_flush(grant->holder->control);
+}
+
 void far_rdma_grants_withdraw(far_rdma *rdma, far_rdma_region *region)
 {
     far_lock(&rdma->serving);
-    for (far_chain *node; (node = far_chain_pop(&region->grants));) {
-        struct grant *grant = FAR_CONTAINER(node, struct grant, node);
-        grant->retired = grant->door.window;
-        if (grant->retired)
-            (void)far_table_put(&rdma->ports[grant->port].retired_keys, grant->door.remote_key,
-                                grant);
-        shut(&grant->door);
-        far_rdma_message word = {.kind = FAR_RDMA_WITHDRAWN, .words = {grant->port, grant->key}};
-        far_rdma_control_send(grant->holder->control, &word);
-        far_rdma_control_flush(grant->holder->control);
-    }
+    while (!far_chain_empty(&region->grants))
+        withdraw(rdma, FAR_CONTAINER(region->grants.next, struct grant, node));
     far_unlock(&rdma->serving);
+}
+
+/* A card keeps the pages that it was given, and nothing announces that a program has unmapped them.
+ * The caller's next transfer asks for a new key. */
+void far_rdma_patrol(far_task *task)
+{
+    far_rdma *rdma = FAR_CONTAINER(task, far_rdma, patrol);
+    far_lock(&rdma->serving);
+    FAR_CHAIN_EACH (node, &rdma->remappable) {
+        struct grant *grant = FAR_CONTAINER(node, struct grant, remappable);
+        if (far_gpu_stamp(grant->view.address, grant->view.length) != grant->stamp)
+            withdraw(rdma, grant);
+    }
+    bool needed = !far_chain_empty(&rdma->remappable);
+    far_unlock(&rdma->serving);
+    atomic_store(&rdma->patrolling, false);
+    if (far_cache_drop_remapped() || needed)
+        far_rdma_begin_patrol(rdma);
 }
 
 /* The door is shut under the lock, since deregistering waits for nothing else. */
@@ -231,6 +272,7 @@ static void end(far_rdma *rdma, struct grant *grant)
     far_rdma_port *port = &rdma->ports[grant->port];
     far_lock(&rdma->serving);
     far_chain_remove(&grant->node);
+    far_chain_remove(&grant->remappable);
     shut(&grant->door);
     if (grant->retired)
         far_table_remove(&port->retired_keys, grant->door.remote_key);

@@ -19,7 +19,7 @@ typedef struct far_rdma_grants {
  * is completed and sent, unless they fail. `region` is entered, or null for a staging buffer, which
  * `stage` then describes. */
 far_status far_rdma_grant(far_rdma *rdma, far_rdma_grants *grants, far_region *region,
-                          const far_cache_request *stage, far_rdma_message *answer);
+                          const far_stage *stage, far_rdma_message *answer);
 void far_rdma_grant_forget(far_rdma *rdma, far_rdma_grants *grants, unsigned port, uint64_t key);
 void far_rdma_grants_clear(far_rdma *rdma, far_rdma_grants *grants);
 

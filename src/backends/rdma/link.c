@@ -60,31 +60,27 @@ static void move_on(far_rdma_link *link)
 /* A flight among the chores keeps the link alive. */
 void far_rdma_unlock(far_rdma_link *link)
 {
+    far_chain chores;
+    far_chain_init(&chores);
     for (;;) {
         far_chain finished;
-        far_chain *chore = NULL;
         far_chain_init(&finished);
         do {
             move_on(link);
             take_all(&link->finished, &finished);
-            chore = chore ? chore : far_chain_pop(&link->chores);
+            take_all(&link->chores, &chores);
         } while (!far_unlock_unless_told(&link->lock));
         for (far_chain *node; (node = far_chain_pop(&finished));)
             far_rdma_flight_hand_back(far_rdma_flight_at(node));
-        if (!chore)
-            return;
 
-        far_rdma_flight *flight = far_rdma_flight_at(chore);
-        far_status status = far_rdma_flight_fill_stage(flight);
+        far_rdma_flight *flight = NULL;
+        far_status status = FAR_PENDING;
+        for (far_chain *node; status == FAR_PENDING && (node = far_chain_pop(&chores));)
+            status = far_rdma_flight_fill_stage(flight = far_rdma_flight_at(node));
+        if (status == FAR_PENDING)
+            return;
         far_lock(&link->lock);
-        if (flight->generation != link->generation) { /* its keys and slot went with a connection */
-            flight->slot = -1;
-            status = status == FAR_OK ? FAR_PENDING : status;
-        }
-        if (status == FAR_OK)
-            far_chain_append(&link->waiting, chore);
-        else
-            far_rdma_flight_finish(link, flight, status);
+        far_rdma_flight_staged(link, flight, status);
     }
 }
 
@@ -102,6 +98,7 @@ static void on_tick(far_task *task)
     far_lock(&link->lock);
     link->tick_at = FAR_RDMA_NEVER;
     far_rdma_connection_tick(link, now);
+    far_rdma_slots_tick(link, now);
     for (size_t i = 0; link->state == FAR_RDMA_LINK_OPEN && i < link->rail_count; i++)
         far_rdma_rail_tick(&link->rails[i], now);
     far_rdma_unlock(link);

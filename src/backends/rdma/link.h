@@ -155,9 +155,12 @@ typedef struct far_rdma_link {
 
     far_table keys[FAR_RDMA_PORTS]; /* by the owner's port, and then by region */
     uint64_t slots[FAR_RDMA_SLOTS]; /* each is free once this has been answered */
-    far_chain waiting;              /* flights that lack a key, a rail, room or a buffer */
-    far_chain asking;               /* in the order of their ids */
-    far_chain chores;               /* for far_rdma_unlock: to be staged or handed back */
+    uint32_t slot_uses[FAR_RDMA_SLOTS];
+    uint64_t slot_taken_at; /* 0 while the owner keeps no buffer for it */
+    uint64_t slot_refused_at;
+    far_chain waiting; /* flights that lack a key, a rail, room or a buffer */
+    far_chain asking;  /* in the order of their ids */
+    far_chain chores;  /* for far_rdma_unlock: to be staged or handed back */
     far_chain finished;
     bool starving; /* for a stage, which nothing announces */
 } far_rdma_link;
@@ -206,9 +209,12 @@ void far_rdma_rail_fail(far_rdma_rail *rail);    /* the same, and takes it down 
 void far_rdma_rail_release(far_rdma_rail *rail); /* on the loop, without a connection */
 void far_rdma_on_completions(far_watch *watch, uint32_t events);
 
-/* flight.c. The first two and the last are called without the lock. */
+/* flight.c. The first two and the last are called without the lock. Filling gives FAR_PENDING if
+ * the staging thread will take the flight on. */
 far_status far_rdma_flight_create(far_chunk *chunk, far_rdma_flight **made);
 far_status far_rdma_flight_fill_stage(far_rdma_flight *flight);
+void far_rdma_flight_staged(far_rdma_link *link, far_rdma_flight *flight, far_status status);
+void far_rdma_slots_tick(far_rdma_link *link, uint64_t now);
 void far_rdma_flight_advance(far_rdma_link *link, far_rdma_flight *flight);
 void far_rdma_flight_landed(far_rdma_link *link, far_rdma_flight *flight);
 void far_rdma_flight_interrupted(far_rdma_link *link, far_rdma_flight *flight, uint64_t fence);

@@ -12,6 +12,7 @@
 #include "backends/rdma/control.h"
 #include "backends/rdma/port.h"
 #include "base/acceptor.h"
+#include "base/clock.h"
 #include "base/station.h"
 #include "memory/staging.h"
 
@@ -29,16 +30,19 @@ typedef struct far_rdma {
 
     /* The initiator's side. */
     far_loop *loop;
-    far_staging *staging;
-    far_cache_owner stages;
+    far_staging *staging; /* the agent's */
 
     /* The owner's, on a loop of its own, since pinning a large region takes long. */
     far_loop *serving_loop;
     far_acceptor *acceptor;
     uint64_t tickets;
+    uint64_t slot_refused_at; /* to a caller that had none */
     uint8_t reply[FAR_MAX_CALL];
     far_chain servers;
-    far_mutex serving; /* guards all grants, and each server's connection */
+    far_mutex serving;    /* guards all grants, and each server's connection */
+    far_chain remappable; /* grants */
+    far_task patrol;
+    atomic_bool patrolling;
 } far_rdma;
 
 /* What the backend knows of one of the agent's regions. It is made when it is first needed. */
@@ -60,10 +64,13 @@ static inline far_rdma_end far_rdma_end_unpack(uint64_t word)
     return (far_rdma_end){word & 0xffffff, word >> 32 & 0xffffff};
 }
 
-static inline far_cache_request far_rdma_stage_request(const far_stage *stage,
-                                                       far_cache_owner *owner)
+/* grant.c: looks every 100 ms for GPU memory that a card knows and the program has unmapped. */
+void far_rdma_patrol(far_task *task);
+
+static inline void far_rdma_begin_patrol(far_rdma *rdma)
 {
-    return (far_cache_request){(uintptr_t)stage->bytes, stage->capacity, -1, true, false, owner};
+    if (!atomic_load(&rdma->patrolling) && !atomic_exchange(&rdma->patrolling, true))
+        far_loop_defer(rdma->serving_loop, &rdma->patrol, 100 * FAR_MILLISECOND);
 }
 
 /* server.c. The last two run on the serving loop, with the backend as their argument. */

@@ -1,5 +1,5 @@
 /* The owner's end of a control connection. All of it runs on the serving loop. */
-#include "backends/rdma/grant.h"
+#include "backends/rdma/slots.h"
 #include "base/handshake.h"
 #include "base/loop.h"
 #include "base/options.h"
@@ -7,6 +7,8 @@
 #include <stdlib.h>
 
 enum { TURN_MESSAGES = 64 };
+
+#define COPY_PAUSE (20 * FAR_MICROSECOND)
 
 struct server {
     far_rdma *rdma;
@@ -21,9 +23,12 @@ struct server {
     uint64_t session_number; /* the ticket of the connection that began it */
     struct ibv_qp *pairs[FAR_RDMA_PORTS][FAR_RDMA_LANES];
     far_rdma_grants grants;
-    far_staging *staging;
-    far_stage *slots[FAR_RDMA_SLOTS];
-    far_cache_owner stages;
+    far_rdma_slots slots;
+
+    /* What waits for the GPU's copies to end. */
+    enum { SERVING, EVICTING, ENDING } fate;
+    bool holding;
+    far_rdma_message held;
 };
 
 static far_status malformed(const struct server *server)
@@ -38,9 +43,20 @@ static void send_message(struct server *server, const far_rdma_message *message)
     far_unlock(&server->rdma->serving);
 }
 
+/* An error goes with this thread's message. */
+static void send_answer(struct server *server, far_rdma_message *answer)
+{
+    if (answer->status != FAR_OK) {
+        answer->tail = far_last_error();
+        answer->tail_length = strlen(answer->tail);
+    }
+    send_message(server, answer);
+}
+
 static void flush(struct server *server)
 {
     far_lock(&server->rdma->serving);
+    server->control.paused = server->holding || server->fate != SERVING;
     far_rdma_control_flush(&server->control);
     far_unlock(&server->rdma->serving);
 }
@@ -57,27 +73,36 @@ static void shut_out(struct server *server)
     for (size_t rail = 0; rail < FAR_RDMA_PORTS; rail++)
         disconnect(server, rail);
     far_rdma_grants_clear(server->rdma, &server->grants);
-    far_cache_disown(&server->stages);
-    server->stages = (far_cache_owner){0};
-    for (size_t slot = 0; slot < FAR_RDMA_SLOTS; slot++) {
-        if (server->slots[slot])
-            far_stage_release(server->slots[slot]);
-        server->slots[slot] = NULL;
-    }
-    far_staging_destroy(server->staging);
-    server->staging = NULL;
+}
+
+/* It is shut out, and has no copy under way. */
+static void close_session(struct server *server)
+{
+    far_rdma_slots_trim(&server->slots, &server->grants);
     if (server->session)
         far_session_close(server->session);
     server->session = NULL;
 }
 
+/* While a GPU copies for it, a later turn finishes this. */
 static void end(struct server *server)
 {
     shut_out(server);
     far_rdma_control_close(&server->control); /* no grant leads another thread here any more */
+    server->fate = ENDING;
+    for (far_rdma_message unheard; far_rdma_slots_reap(&server->slots, &unheard);)
+        continue;
+    if (server->slots.copies)
+        return;
+    close_session(server);
     far_loop_recall(server->rdma->serving_loop, &server->again);
     far_chain_remove(&server->node);
     free(server);
+}
+
+static bool is_earlier(const struct server *other, const struct server *server)
+{
+    return other->hello.incarnation == server->hello.incarnation && other->ticket < server->ticket;
 }
 
 /* ---- Requests ---- */
@@ -94,7 +119,7 @@ static far_status open_session(struct server *server, uint64_t epoch, far_rdma_m
     server->session_number = server->ticket;
     FAR_CHAIN_EACH (node, &server->rdma->servers) {
         struct server *other = FAR_CONTAINER(node, struct server, node);
-        if (other->hello.incarnation != hello->incarnation || other->ticket >= server->ticket)
+        if (!is_earlier(other, server))
             continue;
         if (status == FAR_OK && other->session == server->session)
             server->session_number = other->session_number;
@@ -129,27 +154,14 @@ static far_status connect_rail(struct server *server, const far_rdma_message *re
     return FAR_OK;
 }
 
-static far_status grant_slot(struct server *server, size_t slot, far_rdma_message *answer)
-{
-    if (!server->staging)
-        FAR_TRY(far_staging_create(far_agent_settings(server->rdma->agent), FAR_RDMA_CHUNK_BYTES,
-                                   &server->staging));
-    if (!server->slots[slot]) /* a pool has at least four */
-        FAR_TRY(far_stage_acquire(server->staging, &server->slots[slot]));
-    server->stages.since = far_cache_moment();
-    far_cache_request stage = far_rdma_stage_request(server->slots[slot], &server->stages);
-    return far_rdma_grant(server->rdma, &server->grants, NULL, &stage, answer);
-}
-
 /* The card checks each access against the region's permissions. */
 static far_status grant(struct server *server, far_rdma_message *answer)
 {
     uint64_t key = answer->words[1];
     if (answer->words[0] >= server->rdma->port_count)
         return malformed(server);
-    for (size_t slot = 0; slot < FAR_RDMA_SLOTS; slot++)
-        if (key == FAR_RDMA_SLOT_KEY(slot))
-            return grant_slot(server, slot, answer);
+    if (far_rdma_slot_of_key(key) >= 0)
+        return far_rdma_slots_grant(server->rdma, &server->slots, &server->grants, answer);
     far_region *region;
     far_status status = far_region_admit(server->rdma->agent, key, FAR_READ, &region);
     if (status == FAR_ERR_PERMISSION)
@@ -157,50 +169,6 @@ static far_status grant(struct server *server, far_rdma_message *answer)
     FAR_TRY(status);
     status = far_rdma_grant(server->rdma, &server->grants, region, NULL, answer);
     far_region_leave(region);
-    return status;
-}
-
-static far_status add_ranges(struct server *server, const far_rdma_message *request,
-                             far_stage *stage, far_region_table *entered)
-{
-    far_operation operation = request->kind == FAR_RDMA_GATHER ? FAR_READ : FAR_WRITE;
-    far_reader reader = {.at = request->tail, .left = request->tail_length};
-    for (size_t position = 0; reader.left;) {
-        uint64_t key = far_read_number(&reader, 8);
-        uint64_t offset = far_read_number(&reader, 8);
-        uint64_t length = far_read_number(&reader, 4);
-        far_region **region = &entered->regions[entered->count];
-        FAR_TRY(far_region_admit(server->rdma->agent, key, operation, region));
-        entered->count++;
-        const far_region_view *view = far_region_view_of(*region);
-        if (view->kind != FAR_KIND_GPU || !far_within(offset, length, view->length) ||
-            !far_within(position, length, stage->capacity))
-            return FAR_FAIL(FAR_ERR_RANGE, "a staged range lies outside its region or its buffer");
-        FAR_TRY(far_stage_add(stage, view, offset, position, length));
-        position += length;
-    }
-    return FAR_OK;
-}
-
-static far_status copy_slot(struct server *server, const far_rdma_message *request)
-{
-    if (request->words[0] >= FAR_RDMA_SLOTS || !server->slots[request->words[0]] ||
-        request->tail_length % FAR_RDMA_RANGE_BYTES ||
-        request->tail_length / FAR_RDMA_RANGE_BYTES > FAR_RDMA_CHUNK_BLOCKS)
-        return malformed(server);
-    far_stage *stage = server->slots[request->words[0]];
-    far_region_table entered;
-    entered.count = 0;
-    far_status status = add_ranges(server, request, stage, &entered);
-    if (status != FAR_OK)
-        far_stage_forget(stage);
-    else if (request->kind == FAR_RDMA_GATHER)
-        status = far_stage_gather(stage);
-    else
-        status = far_stage_scatter(stage);
-    if (status == FAR_OK)
-        status = far_stage_wait(stage);
-    far_regions_leave(&entered);
     return status;
 }
 
@@ -244,13 +212,15 @@ static far_status serve(struct server *server, const far_rdma_message *request)
         break;
     case FAR_RDMA_GATHER:
     case FAR_RDMA_SCATTER:
-        answer.status = copy_slot(server, request);
-        break;
+        if (far_rdma_slots_copy(server->rdma, &server->slots, server->session, request) != FAR_OK)
+            return malformed(server);
+        return FAR_OK;
     case FAR_RDMA_FORGET:
         if (request->words[0] >= server->rdma->port_count)
             return malformed(server);
         far_rdma_grant_forget(server->rdma, &server->grants, (unsigned)request->words[0],
                               request->words[1]);
+        far_rdma_slots_trim(&server->slots, &server->grants);
         return FAR_OK;
     case FAR_RDMA_UNCONFIRMED: /* The caller learns of a refusal from its next receipt. */
         (void)far_session_notify(server->session, 0, 0, request->tail, request->tail_length);
@@ -262,27 +232,59 @@ static far_status serve(struct server *server, const far_rdma_message *request)
     }
     if (answer.status == FAR_ERR_PROTOCOL)
         return FAR_ERR_PROTOCOL;
-    if (answer.status != FAR_OK) {
-        answer.tail = far_last_error();
-        answer.tail_length = strlen(answer.tail);
-    }
-    send_message(server, &answer);
+    send_answer(server, &answer);
     return FAR_OK;
+}
+
+/* Answers leave in order, and that to an open says that nothing earlier can still land. */
+static bool must_wait(struct server *server, const far_rdma_message *request)
+{
+    bool waits = server->slots.copies && request->kind != FAR_RDMA_GATHER &&
+                 request->kind != FAR_RDMA_SCATTER;
+    if (request->kind != FAR_RDMA_OPEN)
+        return waits;
+    FAR_CHAIN_EACH (node, &server->rdma->servers) {
+        struct server *other = FAR_CONTAINER(node, struct server, node);
+        if (is_earlier(other, server) && other->slots.copies) {
+            end(other);
+            waits = true;
+        }
+    }
+    return waits;
+}
+
+static far_status serve_next(struct server *server)
+{
+    if (!server->holding) {
+        far_lock(&server->rdma->serving);
+        far_status status = far_rdma_control_receive(&server->control, &server->held);
+        far_unlock(&server->rdma->serving);
+        FAR_TRY(status);
+    }
+    server->holding = must_wait(server, &server->held);
+    return server->holding ? FAR_PENDING : serve(server, &server->held);
 }
 
 static void take_turn(struct server *server)
 {
     far_rdma *rdma = server->rdma;
-    far_status status = FAR_OK;
-    flush(server);
-    for (int turn = 0; status == FAR_OK && turn < TURN_MESSAGES; turn++) {
-        far_rdma_message request;
-        far_lock(&rdma->serving);
-        status = far_rdma_control_receive(&server->control, &request);
-        far_unlock(&rdma->serving);
-        if (status == FAR_OK)
-            status = serve(server, &request);
+    for (far_rdma_message answer; far_rdma_slots_reap(&server->slots, &answer);)
+        send_answer(server, &answer);
+    if (server->fate == ENDING && !server->slots.copies) {
+        end(server);
+        return;
     }
+    if (server->fate == EVICTING && !server->slots.copies) {
+        close_session(server);
+        send_message(server, &(far_rdma_message){.kind = FAR_RDMA_EVICTED});
+        server->fate = SERVING;
+    }
+    far_status status = server->fate == SERVING ? FAR_OK : FAR_PENDING;
+    flush(server);
+    for (int turn = 0; status == FAR_OK && turn < TURN_MESSAGES; turn++)
+        status = serve_next(server);
+    if (status == FAR_OK || server->slots.copies || server->holding)
+        far_loop_defer(rdma->serving_loop, &server->again, status == FAR_OK ? 0 : COPY_PAUSE);
     if (status > FAR_PENDING) {
         far_log(status == FAR_ERR_PROTOCOL ? FAR_LOG_WARN : FAR_LOG_DEBUG,
                 "rdma: the connection from '%s' has ended: %s", server->hello.name,
@@ -291,8 +293,6 @@ static void take_turn(struct server *server)
         return;
     }
     flush(server);
-    if (status == FAR_OK)
-        far_loop_defer(rdma->serving_loop, &server->again, 0);
     far_loop_linger(rdma->serving_loop, far_or_zero(far_agent_settings(rdma->agent)->spin));
 }
 
@@ -357,11 +357,11 @@ void far_rdma_serving_revoke(void *argument)
     far_rdma *rdma = argument;
     FAR_CHAIN_EACH (node, &rdma->servers) {
         struct server *server = FAR_CONTAINER(node, struct server, node);
-        if (!server->session || !far_session_revoked(server->session))
+        if (!server->session || !far_session_revoked(server->session) || server->fate != SERVING)
             continue;
         shut_out(server);
-        send_message(server, &(far_rdma_message){.kind = FAR_RDMA_EVICTED});
-        flush(server);
+        server->fate = EVICTING;
+        far_loop_defer(rdma->serving_loop, &server->again, 0);
     }
 }
 

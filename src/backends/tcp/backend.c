@@ -30,7 +30,6 @@ static void close_tcp(void *state)
     for (unsigned i = 0; i < tcp->bulk_loop_count; i++)
         if (tcp->bulk_loops[i])
             far_loop_destroy(tcp->bulk_loops[i]);
-    far_staging_destroy(tcp->stages.pool);
     free(tcp);
 }
 
@@ -44,6 +43,7 @@ static far_status open_tcp(far_agent *agent, unsigned index, uint32_t allowed, v
         return FAR_FAIL_MEMORY("the tcp backend");
     tcp->agent = agent;
     tcp->loop = far_agent_loop(agent);
+    tcp->staging = far_agent_staging(agent);
     tcp->spin = far_or_zero(settings->spin);
     tcp->tls = settings->tls == FAR_ON;
     tcp->streams = (unsigned)settings->tcp_streams;
@@ -57,8 +57,6 @@ static far_status open_tcp(far_agent *agent, unsigned index, uint32_t allowed, v
 
     far_status status =
         far_station_open(&tcp->station, settings, far_agent_identity(agent)->name, FAR_TCP_SERVICE);
-    if (status == FAR_OK)
-        status = far_staging_create(settings, FAR_TCP_MAX_MOVE, &tcp->stages.pool);
     if (status == FAR_OK)
         status = far_tcp_servers_open(tcp);
     if (status != FAR_OK) {

@@ -147,8 +147,8 @@ static void free_link(far_tcp_link *link)
 static far_status furnish(far_tcp_link *link)
 {
     static const far_route_shape shape = {
-        .flags = FAR_ROUTE_SAMPLED | FAR_ROUTE_EAGER,
-        .chunk_bytes = FAR_TCP_MAX_MOVE,
+        .flags = FAR_ROUTE_SAMPLED | FAR_ROUTE_EAGER | FAR_ROUTE_STAGES,
+        .chunk_bytes = FAR_TCP_MAX_MOVE / FAR_ROUTE_GPU_FACTOR,
         .chunk_blocks = FAR_TCP_MAX_SEGMENTS,
         .least_chunk_bytes = 32 * FAR_KIB,
         .small_bytes = FAR_TCP_SMALL_BYTES,

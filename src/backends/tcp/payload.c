@@ -1,5 +1,9 @@
 #include "backends/tcp/payload.h"
 
+#include "backends/tcp/custody.h"
+
+#include <stdlib.h>
+
 enum {
     /* Below this mean size, copying pieces through the buffer with prefetches is faster than the
      * kernel's walk over them, which misses the cache at each. */
@@ -7,9 +11,7 @@ enum {
     PREFETCH_PIECES = 8,
     PREFETCH_BYTES = 512,
     WARM_BYTES = 256,
-    /* A GPU copy covers at least this much, so that its start-up is paid seldom, and the first
-     * covers no more, so that the socket soon has work. */
-    SLICE = 128 * 1024,
+    LEAST_STAGE = 128 * 1024,
 };
 
 static struct iovec *pieces_of(far_tcp_payload *payload)
@@ -21,7 +23,7 @@ void far_tcp_payload_begin(far_tcp_payload *payload, far_session *session)
 {
     payload->session = session;
     payload->regions.count = 0;
-    payload->bytes = payload->moved = payload->copied = payload->started = 0;
+    payload->bytes = payload->moved = payload->begin = payload->end = 0;
     payload->count = payload->next = 0;
     payload->discarding = payload->warm = false;
 }
@@ -158,7 +160,7 @@ static far_status discard(far_tcp_payload *payload, far_tcp_conduit *conduit)
     return FAR_OK;
 }
 
-/* ---- GPU memory: the socket works on one part of the stage while the GPU works on another --- */
+/* ---- GPU memory: the socket's buffers keep the link busy while the GPU works ---------------- */
 
 static bool is_on_gpu(const far_tcp_payload *payload)
 {
@@ -170,156 +172,134 @@ static far_status take_stage(far_tcp_payload *payload, far_tcp_conduit *conduit)
 {
     if (payload->stage)
         return FAR_OK;
-    far_status status = far_stage_acquire(payload->stages->pool, &payload->stage);
+    size_t left = payload->bytes - payload->moved;
+    far_status status =
+        far_stage_acquire(payload->staging, far_min(left, LEAST_STAGE), left, &payload->stage);
     conduit->polling |= status == FAR_PENDING;
-    FAR_TRY(status);
-    payload->stages->held++;
-    payload->copied = payload->started = payload->moved;
-    if (payload->stage->capacity < payload->bytes)
-        return FAR_FAIL(FAR_ERR_LIMIT, "staging_memory is too small for the tcp path");
-    return FAR_OK;
+    if (status == FAR_OK) {
+        payload->stage->loop = conduit->loop;
+        payload->stage->task = &conduit->again;
+    }
+    payload->begin = payload->end = payload->moved;
+    return status;
 }
 
 static void return_stage(far_tcp_payload *payload)
 {
-    if (!payload->stage)
-        return;
-    far_stage_release(payload->stage);
-    payload->stage = NULL;
-    payload->stages->held--;
+    if (payload->stage)
+        far_stage_release(payload->stage);
     if (payload->copying)
         leave(payload);
+    payload->stage = NULL;
     payload->copying = false;
 }
 
-/* While they are scarce nobody keeps a stage to wait for a peer, which could starve other peers or
- * even this connection's other end. */
-static bool stages_are_scarce(const far_tcp_payload *payload)
-{
-    return 2 * payload->stages->held > far_staging_stages(payload->stages->pool);
-}
-
-static far_status add_pieces(far_tcp_payload *payload, size_t end)
+static far_status add_pieces(far_tcp_payload *payload)
 {
     size_t position = 0;
-    for (size_t i = 0; i < payload->count && position < end; i++) {
+    for (size_t i = 0; i < payload->count && position < payload->end; i++) {
         const struct iovec *piece = &pieces_of(payload)[i];
-        size_t from = far_max(position, payload->started);
-        size_t to = far_min(position + piece->iov_len, end);
+        size_t from = far_max(position, payload->begin);
+        size_t to = far_min(position + piece->iov_len, payload->end);
         if (from < to) {
             const far_region_view *view =
                 far_region_view_of(payload->regions.regions[payload->region_of[i]]);
             uint64_t offset = (uintptr_t)piece->iov_base - view->address + (from - position);
-            FAR_TRY(far_stage_add(payload->stage, view, offset, from, to - from));
+            FAR_TRY(far_stage_add(payload->stage, view, offset, from - payload->begin, to - from));
         }
         position += piece->iov_len;
     }
     return FAR_OK;
 }
 
-static far_status start_copy(far_tcp_payload *payload, size_t end, far_status (*copy)(far_stage *))
+static far_status start_copy(far_tcp_payload *payload, void (*copy)(far_stage *))
 {
     FAR_TRY(enter(payload));
-    far_status status = add_pieces(payload, end);
-    if (status == FAR_OK)
-        status = copy(payload->stage);
+    far_status status = add_pieces(payload);
     if (status != FAR_OK) {
         leave(payload);
         return status;
     }
+    copy(payload->stage);
     payload->copying = true;
-    payload->started = end;
     return FAR_OK;
 }
 
-/* Gives FAR_OK too while the copy runs. */
-static far_status test_copy(far_tcp_payload *payload)
+static far_status await_copy(far_tcp_payload *payload, far_tcp_conduit *conduit)
 {
-    far_status status = payload->copying ? far_stage_test(payload->stage) : FAR_PENDING;
-    if (status == FAR_PENDING)
+    if (!payload->copying)
         return FAR_OK;
-    leave(payload);
-    payload->copying = false;
-    payload->copied = payload->started;
+    far_status status = far_stage_test(payload->stage);
+    conduit->polling |= status == FAR_PENDING;
+    payload->copying = status == FAR_PENDING;
+    if (!payload->copying)
+        leave(payload);
     return status;
 }
 
-static far_status pause_staged(far_tcp_payload *payload, far_tcp_conduit *conduit)
+static size_t furthest_end(const far_tcp_payload *payload)
 {
-    if (payload->copying)
-        conduit->polling = true;
-    else if (stages_are_scarce(payload))
-        return_stage(payload);
-    return FAR_PENDING;
+    return far_min(payload->bytes, payload->begin + payload->stage->capacity);
 }
 
 static far_status send_staged(far_tcp_payload *payload, far_tcp_conduit *conduit)
 {
-    FAR_TRY(take_stage(payload, conduit));
     while (payload->moved < payload->bytes) {
-        FAR_TRY(test_copy(payload));
-        if (!payload->copying && payload->started < payload->bytes) {
-            bool idle = payload->started == payload->moved;
-            size_t end = idle ? far_min(payload->started + SLICE, payload->bytes) : payload->bytes;
-            FAR_TRY(start_copy(payload, end, far_stage_gather));
-            continue;
+        FAR_TRY(take_stage(payload, conduit));
+        if (payload->moved == payload->end) {
+            payload->begin = payload->moved;
+            payload->end = furthest_end(payload);
+            FAR_TRY(start_copy(payload, far_stage_gather));
         }
-        if (payload->moved == payload->copied)
-            return pause_staged(payload, conduit);
+        FAR_TRY(await_copy(payload, conduit));
         size_t moved;
-        struct iovec ready[2] = {
-            [1] = {payload->stage->bytes + payload->moved, payload->copied - payload->moved}};
+        struct iovec ready[2] = {[1] = {payload->stage->bytes + (payload->moved - payload->begin),
+                                        payload->end - payload->moved}};
         far_status status = far_tcp_conduit_send(conduit, &ready[1], 1, &moved);
-        if (status != FAR_OK)
-            return status == FAR_PENDING ? pause_staged(payload, conduit) : status;
+        if (status == FAR_PENDING && !far_stage_may_linger(payload->stage))
+            return_stage(payload); /* the rest is gathered again */
+        FAR_TRY(status);
         payload->moved += moved;
     }
     return_stage(payload);
     return FAR_OK;
 }
 
+/* Gives FAR_OK once the stage is full. */
 static far_status fill_stage(far_tcp_payload *payload, far_tcp_conduit *conduit)
 {
     far_tcp_buffer *in = &conduit->in;
-    size_t left = payload->bytes - payload->moved;
-    struct iovec room[2] = {{payload->stage->bytes + payload->moved, left}};
-    size_t moved = far_min(far_tcp_buffered(in), left);
-    if (left == 0)
-        return FAR_PENDING;
-    if (moved > 0) {
+    for (size_t left; (left = furthest_end(payload) - payload->moved);) {
+        struct iovec room[2] = {{payload->stage->bytes + (payload->moved - payload->begin), left}};
+        size_t moved = far_min(far_tcp_buffered(in), left);
         memcpy(room->iov_base, in->bytes + in->start, moved);
         in->start += moved;
-    } else {
-        /* The last slice is short, since nothing overlaps with its copy. */
-        room->iov_len = left > SLICE ? left - SLICE : left;
-        FAR_TRY(far_tcp_conduit_receive(conduit, room, 1, &moved));
+        if (!moved)
+            FAR_TRY(far_tcp_conduit_receive(conduit, room, 1, &moved));
+        payload->moved += moved;
     }
-    payload->moved += moved;
     return FAR_OK;
 }
 
 static far_status receive_staged(far_tcp_payload *payload, far_tcp_conduit *conduit)
 {
-    FAR_TRY(take_stage(payload, conduit));
     for (;;) {
-        far_status filled = fill_stage(payload, conduit);
-        if (filled != FAR_OK && filled != FAR_PENDING)
-            return filled;
-        FAR_TRY(test_copy(payload));
-        if (payload->copied == payload->bytes)
-            break;
-        size_t fresh = payload->moved - payload->started;
-        bool due = fresh >= SLICE || payload->moved == payload->bytes ||
-                   (filled == FAR_PENDING && stages_are_scarce(payload));
-        if (!payload->copying && fresh > 0 && due)
-            FAR_TRY(start_copy(payload, payload->moved, far_stage_scatter));
-        else if (filled == FAR_PENDING && (payload->copying || fresh == 0))
-            return pause_staged(payload, conduit);
-        else if (filled == FAR_PENDING)
-            return FAR_PENDING;
+        if (payload->copying) {
+            FAR_TRY(await_copy(payload, conduit));
+            return_stage(payload);
+        }
+        if (!payload->stage && payload->moved == payload->bytes)
+            return FAR_OK;
+        FAR_TRY(take_stage(payload, conduit));
+        far_status status = fill_stage(payload, conduit);
+        if (status == FAR_PENDING && payload->moved == payload->begin)
+            return_stage(payload);
+        if (status > FAR_PENDING ||
+            (status == FAR_PENDING && (!payload->stage || far_stage_may_linger(payload->stage))))
+            return status;
+        payload->end = payload->moved;
+        FAR_TRY(start_copy(payload, far_stage_scatter));
     }
-    return_stage(payload);
-    return FAR_OK;
 }
 
 /* ---- Either -------------------------------------------------------------------------------- */
@@ -353,8 +333,47 @@ far_status far_tcp_payload_flush(const far_tcp_payload *unfinished, far_tcp_cond
     return far_tcp_conduit_flush(conduit);
 }
 
+bool far_tcp_payload_is_busy(const far_tcp_payload *payload)
+{
+    return payload->copying && far_stage_is_running(payload->stage);
+}
+
 void far_tcp_payload_detach(far_tcp_payload *payload)
 {
     return_stage(payload);
     payload->discarding = true;
+}
+
+struct remains {
+    far_chunk *chunk;
+    far_region_table regions;
+};
+
+static void clear_remains(far_stage *stage, far_status status)
+{
+    (void)status; /* the chunk has an outcome */
+    struct remains *remains = stage->context;
+    far_tcp_chunks chunks = {0};
+    far_stage_release(stage);
+    far_regions_leave(&remains->regions);
+    if (remains->chunk)
+        far_tcp_chunks_push(&chunks, remains->chunk);
+    free(remains);
+    far_tcp_hand_back(&chunks);
+}
+
+bool far_tcp_payload_abandon(far_tcp_payload *payload, far_chunk *chunk)
+{
+    struct remains *remains = far_tcp_payload_is_busy(payload) ? malloc(sizeof *remains) : NULL;
+    if (remains) {
+        *remains = (struct remains){chunk, payload->regions};
+        payload->stage->context = remains;
+        far_stage_then(payload->stage, clear_remains);
+        payload->stage = NULL;
+        payload->copying = false;
+    } else if (payload->copying) {
+        (void)far_stage_wait(payload->stage); /* it has ended, unless memory is short */
+    }
+    far_tcp_payload_detach(payload);
+    return remains;
 }

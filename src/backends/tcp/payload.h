@@ -8,14 +8,8 @@
 #include "backends/tcp/conduit.h"
 #include "memory/staging.h"
 
-/* The pinned buffers of one agent. */
-typedef struct far_tcp_stages {
-    far_staging *pool;
-    _Atomic size_t held;
-} far_tcp_stages;
-
 typedef struct far_tcp_payload {
-    far_tcp_stages *stages;
+    far_staging *staging;
     far_session *session; /* null at the end that posted the transfer */
     far_region_table regions;
 
@@ -28,11 +22,11 @@ typedef struct far_tcp_payload {
     struct iovec slots[FAR_TCP_MAX_SEGMENTS + 2]; /* the pieces, with a spare at each end */
     uint8_t region_of[FAR_TCP_MAX_SEGMENTS];
 
-    /* GPU memory alone. A byte has the same position in the stage as in the payload. */
+    /* GPU memory alone, which passes through the stage in as few parts as that allows. */
     far_stage *stage;
     bool copying;
-    size_t copied;  /* up to here copies have ended, */
-    size_t started; /* and up to here begun */
+    size_t begin; /* the part's place in the payload */
+    size_t end;
 } far_tcp_payload;
 
 /* Empties it. Fill `regions` next, with regions of one kind that outlive its use. */
@@ -60,7 +54,15 @@ far_status far_tcp_payload_receive(far_tcp_payload *payload, far_tcp_conduit *co
  * which may be null, its header is held back where it can still be retracted. */
 far_status far_tcp_payload_flush(const far_tcp_payload *unfinished, far_tcp_conduit *conduit);
 
-/* Lets go of the memory, waiting for a GPU copy that runs. Receiving then discards the rest. */
+/* Whether a GPU is at work on it, which cannot be recalled. */
+bool far_tcp_payload_is_busy(const far_tcp_payload *payload);
+
+/* Lets go of the memory of one that is not busy. Receiving then discards the rest. */
 void far_tcp_payload_detach(far_tcp_payload *payload);
+
+/* The same for one that has no session and may be busy. Its regions are left, and `chunk` is handed
+ * back unless it is null, by another thread once the GPU has finished. Returns false, with the
+ * chunk still the caller's, if that is not needed. */
+bool far_tcp_payload_abandon(far_tcp_payload *payload, far_chunk *chunk);
 
 #endif

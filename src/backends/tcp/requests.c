@@ -314,7 +314,10 @@ far_status far_tcp_obey_orders(far_tcp_stream *stream)
         if (!is_harmless(request->chunk) || (stream->sending && number + 1 == stream->asked)) {
             abandoned |= order == FAR_ORDER_ABANDON;
         } else {
-            if (number == stream->answered && stream->receiving)
+            bool arriving = number == stream->answered && stream->receiving;
+            if (arriving && far_tcp_payload_is_busy(&stream->work->in))
+                continue; /* the order is repeated */
+            if (arriving)
                 far_tcp_payload_detach(&stream->work->in);
             let_go(stream, request, FAR_ERR_CANCELLED);
         }
@@ -325,9 +328,9 @@ far_status far_tcp_obey_orders(far_tcp_stream *stream)
 void far_tcp_forget_requests(far_tcp_stream *stream, far_tcp_chunks *doubtful)
 {
     if (stream->sending)
-        far_tcp_payload_detach(&stream->work->out);
-    if (stream->receiving)
-        far_tcp_payload_detach(&stream->work->in);
+        (void)far_tcp_payload_abandon(&stream->work->out, NULL);
+    bool receiving = stream->receiving;
+    far_chunk *arriving = receiving ? request_at(stream, stream->answered)->chunk : NULL;
     stream->sending = stream->receiving = false;
     while (stream->waiting.first)
         leave_queue(stream, FAR_PENDING);
@@ -344,9 +347,11 @@ void far_tcp_forget_requests(far_tcp_stream *stream, far_tcp_chunks *doubtful)
                                                  stream->cause));
         }
         far_tcp_chunk_decide(chunk, FAR_PENDING);
-        if (drop(stream, chunk))
+        if (drop(stream, chunk) && chunk != arriving)
             far_tcp_chunks_push(
                 chunk->scratch[FAR_TCP_REQUEST].number ? doubtful : &stream->finished, chunk);
     }
+    if (receiving && !far_tcp_payload_abandon(&stream->work->in, arriving) && arriving)
+        far_tcp_chunks_push(&stream->finished, arriving);
     stream->asked = stream->answered = 0;
 }

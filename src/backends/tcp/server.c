@@ -6,7 +6,10 @@
 #include "base/loop.h"
 #include "base/table.h"
 
+#include <limits.h>
 #include <stdlib.h>
+
+#define DRAIN_PAUSE (200 * FAR_MICROSECOND)
 
 enum { ACCOUNTS = 4096, LONGEST_REPLY = FAR_TCP_HEADER_BYTES + FAR_TCP_MAX_TEXT };
 
@@ -32,6 +35,8 @@ struct server {
 
     atomic_bool fenced; /* set before the lock is asked for, which a busy loop might not give up */
     far_mutex lock;     /* held for a turn, so that a fence falls between two */
+    atomic_bool draining; /* it has stopped, but for a GPU's copy */
+    bool ending;
     bool ended;
     struct far_tcp_account account;
     far_session *session;
@@ -71,12 +76,37 @@ static void close_account(struct server *server)
 
 /* ---- Fences -------------------------------------------------------------------------------- */
 
-/* On return nothing more of this connection takes effect. */
+/* Under its lock. Returns false while it has to wait for the GPU. */
+static bool try_to_close_account(struct server *server)
+{
+    bool busy = far_tcp_payload_is_busy(&server->payload);
+    if (!busy)
+        close_account(server);
+    if (atomic_exchange(&server->draining, busy) != busy)
+        atomic_fetch_add(&server->tcp->draining, busy ? 1 : UINT_MAX);
+    return !busy;
+}
+
+/* On the agent's loop. Whether bytes of a caller's stopped connection may still land. Until they
+ * have, its express connections say nothing, since it takes a fence or a welcome for their end. */
+static bool caller_is_draining(const struct server *asker)
+{
+    if (asker->hello.bulk || !atomic_load(&asker->tcp->draining))
+        return false;
+    FAR_CHAIN_EACH (node, &asker->tcp->servers) {
+        const struct server *server = FAR_CONTAINER(node, struct server, node);
+        if (server->hello.incarnation == asker->hello.incarnation && server->draining)
+            return true;
+    }
+    return false;
+}
+
+/* Nothing more of this connection takes effect once it is not draining. */
 static struct far_tcp_account fence(struct server *server)
 {
     atomic_store(&server->fenced, true);
     far_lock(&server->lock);
-    close_account(server);
+    (void)try_to_close_account(server);
     if (!server->ended)
         far_loop_defer(server->conduit.loop, &server->conduit.again, 0);
     struct far_tcp_account account = server->account;
@@ -271,6 +301,13 @@ static far_status read_request(struct server *server)
     const uint8_t *fields = bytes + FAR_TCP_HEADER_BYTES;
     if (request->kind == FAR_TCP_READ || request->kind == FAR_TCP_WRITE)
         FAR_TRY(far_tcp_parse_ranges(request, fields, &ranges));
+    if (request->kind == FAR_TCP_FENCE) {
+        struct far_tcp_account account;
+        (void)fence_ticket(server, far_tcp_word(fields, 0), &account); /* its reply says if not */
+        conduit->polling = caller_is_draining(server);
+        if (conduit->polling)
+            return FAR_PENDING;
+    }
     conduit->in.start += FAR_TCP_HEADER_BYTES + request->fields;
 
     /* The caller learns of a refusal from its next receipt. */
@@ -349,6 +386,10 @@ static far_status serve(struct server *server)
     far_tcp_conduit *conduit = &server->conduit;
     far_status status = FAR_OK;
     far_tcp_turn_begin(conduit);
+    if (caller_is_draining(server)) {
+        conduit->polling = true;
+        return far_tcp_turn_end(conduit, false);
+    }
     while (status == FAR_OK && !far_tcp_turn_is_over(conduit)) {
         if (server->phase == READING_REQUEST)
             status = read_request(server);
@@ -381,9 +422,16 @@ static void bury(far_task *task)
 
 static void end(struct server *server, far_status status)
 {
-    far_log(status == FAR_ERR_PROTOCOL ? FAR_LOG_WARN : FAR_LOG_DEBUG,
-            "tcp: a connection from '%s' has ended: %s", server->hello.name, far_last_error());
-    close_account(server);
+    far_tcp_conduit *conduit = &server->conduit;
+    if (!server->ending)
+        far_log(status == FAR_ERR_PROTOCOL ? FAR_LOG_WARN : FAR_LOG_DEBUG,
+                "tcp: a connection from '%s' has ended: %s", server->hello.name, far_last_error());
+    server->ending = true;
+    if (!try_to_close_account(server)) {
+        far_loop_unwatch(conduit->loop, &conduit->watch);
+        far_loop_defer(conduit->loop, &conduit->again, DRAIN_PAUSE);
+        return;
+    }
     if (server->session)
         far_session_close(server->session);
     if (server->fenced && !server->idle)
@@ -397,8 +445,9 @@ static void take_turn(struct server *server)
 {
     atomic_store_explicit(&server->turned_at, far_now(), memory_order_relaxed);
     far_lock(&server->lock);
-    far_status status =
-        server->fenced ? far_fail(FAR_ERR_CANCELLED, "it was fenced") : serve(server);
+    far_status status = server->fenced || server->ending
+                            ? far_fail(FAR_ERR_CANCELLED, "it was fenced")
+                            : serve(server);
     if (status != FAR_OK)
         end(server, status);
     else if (!server->hello.bulk)
@@ -481,7 +530,7 @@ static far_status start_server(far_tcp *tcp, struct caller *caller)
     far_mutex_init(&server->lock);
     server->account.ticket = tcp->tickets;
     server->account.incarnation = hello->incarnation;
-    server->payload.stages = &tcp->stages;
+    server->payload.staging = tcp->staging;
     if (!hello->bulk)
         fence_earlier_links(tcp, hello);
     far_chain_append(&tcp->servers, &server->node);

@@ -212,7 +212,7 @@ static far_status make_workspace(far_tcp_stream *stream)
     far_tcp_workspace *work = calloc(1, sizeof *work);
     if (!work)
         return FAR_FAIL_MEMORY("a connection");
-    work->in.stages = work->out.stages = &stream->tcp->stages;
+    work->in.staging = work->out.staging = stream->tcp->staging;
     work->batch.segments = work->segments;
     work->batch.capacity = FAR_TCP_MAX_SEGMENTS;
     stream->work = work;

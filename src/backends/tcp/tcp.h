@@ -26,7 +26,8 @@ typedef struct far_tcp {
     uint64_t spin;
     bool tls;
     unsigned streams; /* for bulk data, on each rail and in each direction */
-    far_tcp_stages stages;
+    far_staging *staging;
+    _Atomic unsigned draining; /* connections that have ended but for a GPU's copy */
     far_station station;
 
     /* The agent's loop alone. */

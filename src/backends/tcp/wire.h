@@ -9,7 +9,7 @@ enum {
     FAR_TCP_HEADER_BYTES = 16,
     FAR_TCP_MAX_FIELDS = 16384,
     FAR_TCP_MAX_SEGMENTS = 1024,
-    FAR_TCP_MAX_MOVE = 512 * 1024, /* bytes that one read or write moves */
+    FAR_TCP_MAX_MOVE = 4 << 20, /* bytes that one read or write moves */
     FAR_TCP_MAX_TEXT = 255,
     FAR_TCP_MOST_REQUESTS = 256, /* that a caller leaves unanswered on a connection */
 };

@@ -32,21 +32,32 @@ endif()
 set_property(GLOBAL PROPERTY farcopy_cuda_include ${FARCOPY_CUDA_INCLUDE})
 
 execute_process(COMMAND ${FARCOPY_NVCC} --list-gpu-code OUTPUT_VARIABLE known)
-set(targets -gencode=arch=compute_75,code=compute_75)
+set(targets -gencode=arch=compute_75,code=sm_75)
+set(compiled 75)
 foreach(number IN LISTS FARCOPY_CUDA_ARCHITECTURES)
   if(known MATCHES "sm_${number}\n")
     list(APPEND targets -gencode=arch=compute_${number},code=sm_${number})
+    string(APPEND compiled ",${number}")
   endif()
 endforeach()
 
+# A driver takes machine code only from toolkits up to its own major release, and PTX only up to its
+# own version. So the PTX goes beside the machine code as plain text, under the version of CUDA 12.0.
 set(image ${CMAKE_CURRENT_BINARY_DIR}/kernel.fatbin)
+set(text ${CMAKE_CURRENT_BINARY_DIR}/kernel.ptx)
+set(source ${CMAKE_CURRENT_SOURCE_DIR}/kernel.cu)
 add_custom_command(OUTPUT ${image} DEPENDS kernel.cu launch.h VERBATIM
-                   COMMAND ${FARCOPY_NVCC} -fatbin -O3 ${targets} -o ${image}
-                           ${CMAKE_CURRENT_SOURCE_DIR}/kernel.cu)
-add_custom_target(farcopy_kernel DEPENDS ${image})
+                   COMMAND ${FARCOPY_NVCC} -fatbin --no-compress -O3 ${targets} -o ${image} ${source})
+add_custom_command(OUTPUT ${text} DEPENDS kernel.cu launch.h VERBATIM
+                   COMMAND ${FARCOPY_NVCC} -ptx -O3 -arch=compute_75 -o ${text} ${source}
+                   COMMAND sed -i "s/^[.]version .*/.version 8.0/" ${text}
+                   # The assembler refuses whatever that version lacks.
+                   COMMAND ${FARCOPY_NVCC} -cubin -arch=sm_75 -o ${text}.cubin ${text})
+add_custom_target(farcopy_kernel DEPENDS ${image} ${text})
 add_dependencies(farcopy_objects farcopy_kernel)
 
-target_sources(farcopy_objects PRIVATE copy.c device.c driver.c expose.c image.c mapping.c memory.c)
+target_sources(farcopy_objects PRIVATE copy.c device.c driver.c expose.c mapping.c memory.c module.c)
 target_include_directories(farcopy_objects SYSTEM PRIVATE ${FARCOPY_CUDA_INCLUDE})
-set_source_files_properties(image.c TARGET_DIRECTORY farcopy_objects PROPERTIES
-                            OBJECT_DEPENDS ${image} COMPILE_DEFINITIONS "FAR_KERNEL_FILE=\"${image}\"")
+set_source_files_properties(module.c TARGET_DIRECTORY farcopy_objects PROPERTIES
+    OBJECT_DEPENDS "${image};${text}" COMPILE_DEFINITIONS
+    "FAR_KERNEL_IMAGE=\"${image}\";FAR_KERNEL_TEXT=\"${text}\";FAR_KERNEL_TARGETS=${compiled}")

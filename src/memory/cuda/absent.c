@@ -78,6 +78,34 @@ bool far_gpu_reaches(int device, const far_region_view *region)
     return false;
 }
 
+far_gpu_link far_gpu_link_between(int device, int other)
+{
+    return FAR_GPU_LINK_NONE;
+}
+
+bool far_gpu_is_in_use(int device)
+{
+    return false;
+}
+
+far_status far_gpu_buffer_create(int device, uint64_t length, uint64_t *address)
+{
+    return absent();
+}
+
+void far_gpu_buffer_destroy(int device, uint64_t address)
+{
+}
+
+far_task *far_gpu_take_loader(int device)
+{
+    return NULL;
+}
+
+void far_gpu_copy_add_in_order(far_gpu_copy *copy, uint64_t to, uint64_t from, uint64_t length)
+{
+}
+
 far_status far_gpu_copy_begin(const far_gpu_plan *plan, far_gpu_copy **copy)
 {
     return absent();
@@ -98,11 +126,6 @@ void far_gpu_copy_start(far_gpu_copy *copy)
 }
 
 far_status far_gpu_copy_test(far_gpu_copy *copy)
-{
-    return absent();
-}
-
-far_status far_gpu_copy_wait(far_gpu_copy *copy)
 {
     return absent();
 }

@@ -1,6 +1,8 @@
-/* A copy writes its pieces on sheets of pinned memory, and launches the kernel on each sheet as it
- * fills, so the GPU works while the host goes on. A few pieces travel within the launch itself. */
-#include "base/clock.h"
+/* A copy writes its pieces on sheets of pinned memory, and hands each sheet to the GPU as it fills,
+ * so the GPU works while the host goes on. A few pieces travel within the launch itself.
+ *
+ * A kernel moves a short piece in nanoseconds, but takes multiprocessors from the program. The copy
+ * engine takes none, and costs the host half a microsecond for each piece. */
 #include "base/picks.h"
 #include "memory/cuda/device.h"
 #include "memory/gpu_copy.h"
@@ -8,43 +10,69 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define SHEET_PIECES 8192
-#define SHEETS_AT_ONCE 8
+/* A launch beside a model may wait a millisecond for its multiprocessors, so there are few. */
+#define SMALL_SHEET 8192U /* pieces */
+#define LARGE_SHEET 32768U
 
-/* From these lengths the copy engine, at a few microseconds a call, keeps up with the kernel. */
-#define LONG_ON_BUS (2 * FAR_MIB)
+/* From these lengths the copy engine keeps up with a kernel. Without batches it takes six times as
+ * long to be given a piece. */
+#define LONG_ON_PCIE (64 * FAR_KIB)
+#define LONG_ON_NVLINK FAR_MIB
 #define LONG_ON_DEVICE (32 * FAR_MIB)
+#define UNBATCHED_FACTOR 4
+#define LONG_IF_CONTENDED (2 * FAR_KIB) /* it does not keep up, but leaves the model alone */
+
+#define BATCH 128         /* pieces; the engine starts on one batch while the host makes the next */
+#define FEW_PIECES 4      /* are not worth loading the kernels for */
+#define MANY_PIECES 1024U /* are worth waiting for them */
 
 #define WARP 32U
 #define NARROW_BLOCK 256U /* threads, where the GPU is free to spread the blocks */
 #define WIDE_BLOCK 1024U  /* and where each block stands for a multiprocessor */
-#define TILES_A_WARP 2U   /* of a narrow block: few, so that the load evens out */
-#define BUS_BLOCKS 8U     /* wide ones: this many fill the bus, and more would only wait */
 
-#define SPIN (200 * FAR_MICROSECOND)
-#define NAP (20 * FAR_MICROSECOND)
+/* A narrow block takes about this much, so that the load evens out, in up to so many pieces. */
+#define NARROW_BYTES (64 * FAR_KIB)
+#define NARROW_PIECES 32U
+
+/* This many wide blocks fill a link while a model loads the GPU's memory. */
+#define PCIE_BLOCKS 4U
+#define NVLINK_BLOCKS 16U
+
+/* The bytes that each has on PCIe. A store takes a load's time more to be confirmed. */
+#define INWARD_WINDOW (32U << 10)
+#define OUTWARD_WINDOW (48U << 10)
 
 typedef struct far_cuda_sheet {
-    union {
-        far_gpu_piece pieces[SHEET_PIECES];
-        uint32_t indices[2 * FAR_GPU_MOST_PICKS];
-    };
     struct far_cuda_sheet *next;
+    bool large;
+    far_gpu_piece pieces[];
 } sheet;
+
+_Static_assert(2 * sizeof(uint32_t) * FAR_GPU_MOST_PICKS <= LARGE_SHEET * sizeof(far_gpu_piece),
+               "a large sheet holds the indices of the most picks");
+_Static_assert(sizeof(far_gpu_picks_launch) <= 4096, "a launch has room for its parameter");
 
 typedef struct far_cuda_copy {
     far_gpu_copy head;
     struct far_cuda_copy *next_idle;
     far_cuda_device *device;
+    far_gpu_plan plan;
     CUevent event;
     CUstream stream;
-    unsigned cap;        /* multiprocessors, or 0 */
-    uint64_t long_bytes; /* a block from this length goes to the copy engine */
-    sheet *sheets;       /* the first is being written; none while the pieces fit `launch.few` */
-    CUresult failure;    /* the first; nothing is queued after it */
+    unsigned cap;         /* multiprocessors, or 0 */
+    uint64_t long_bytes;  /* a block from this length goes to the copy engine */
+    sheet *sheets;        /* the first is being written; none while the pieces fit `launch.few` */
+    far_gpu_piece *first; /* that has not been handed over */
+    CUresult failure;     /* the first; nothing is queued after it */
     const char *failed_call;
     bool recorded;
-    far_gpu_launch launch;
+    far_gpu_pieces_launch launch;
+
+    /* For the copy engine. */
+    size_t batched;
+    CUdeviceptr to[BATCH];
+    CUdeviceptr from[BATCH];
+    size_t lengths[BATCH];
 } job;
 
 static job *job_of(far_gpu_copy *copy)
@@ -87,6 +115,26 @@ static far_status make_job(far_cuda_device *device, job **made)
     return FAR_OK;
 }
 
+static uint64_t long_bytes_of(const far_gpu_plan *plan, bool capped)
+{
+    /* Within one GPU the driver may use a kernel of its own, which knows no cap. */
+    if (plan->link == FAR_GPU_LINK_NONE)
+        return capped ? UINT64_MAX : LONG_ON_DEVICE;
+    uint64_t bytes = plan->link == FAR_GPU_LINK_NVLINK ? LONG_ON_NVLINK : LONG_ON_PCIE;
+    return far_cuda.copy_batch ? bytes : UNBATCHED_FACTOR * bytes;
+}
+
+/* Copies that are to stay within a number of multiprocessors share a stream. The others take turns,
+ * so that one's start covers another's tail. */
+static CUstream stream_of(far_cuda_device *device, const far_gpu_plan *plan, bool capped)
+{
+    if (capped)
+        return device->streams[0];
+    if (plan->link != FAR_GPU_LINK_NONE && !plan->urgent)
+        return device->streams[plan->outward ? FAR_STREAM_OUTWARD : FAR_STREAM_INWARD];
+    return device->streams[atomic_fetch_add(&device->turn, 1) % FAR_STREAMS_IN_TURN];
+}
+
 far_status far_gpu_copy_begin(const far_gpu_plan *plan, far_gpu_copy **copy)
 {
     far_cuda_device *device = NULL;
@@ -99,19 +147,16 @@ far_status far_gpu_copy_begin(const far_gpu_plan *plan, far_gpu_copy **copy)
     if (!self)
         FAR_TRY(make_job(device, &self));
 
-    /* Capped copies share one stream, or together they would take more. The others take turns, so
-     * that one's start covers another's tail. */
     bool capped = plan->multiprocessors < device->multiprocessors;
-    self->stream =
-        device->streams[capped ? 0 : atomic_fetch_add(&device->turn, 1) % FAR_CUDA_STREAMS];
+    self->plan = *plan;
+    self->stream = stream_of(device, plan, capped);
+    self->long_bytes = long_bytes_of(plan, capped);
     self->cap = capped ? (unsigned)plan->multiprocessors : 0;
-    if (plan->crosses_bus) {
-        self->cap = (unsigned)far_min(plan->multiprocessors, BUS_BLOCKS);
-        self->long_bytes = LONG_ON_BUS;
-    } else {
-        /* Within one GPU the driver may use a kernel of its own, which knows no cap. */
-        self->long_bytes = capped ? UINT64_MAX : LONG_ON_DEVICE;
-    }
+    if (plan->link != FAR_GPU_LINK_NONE)
+        self->cap = (unsigned)far_min(
+            plan->multiprocessors, plan->link == FAR_GPU_LINK_PCIE ? PCIE_BLOCKS : NVLINK_BLOCKS);
+    self->first = self->launch.few;
+    self->batched = 0;
     self->failure = CUDA_SUCCESS;
     self->recorded = false;
     self->head = (far_gpu_copy){self->launch.few, self->launch.few + FAR_GPU_INLINE_PIECES, 0};
@@ -119,69 +164,162 @@ far_status far_gpu_copy_begin(const far_gpu_plan *plan, far_gpu_copy **copy)
     return FAR_OK;
 }
 
-/* Within a scope. Launches what is on the first sheet, or with none in the launch itself. */
-static void launch_pieces(job *self, uint32_t count, uint64_t bytes)
-{
-    far_gpu_launch *arguments = &self->launch;
-    if (count == 0 || self->failure != CUDA_SUCCESS)
-        return;
+/* ---- The copy engine, within a scope ---- */
 
-    uint32_t tiles = (uint32_t)((bytes / count - 1) / FAR_GPU_TILE_BYTES + 1);
-    uint16_t split = 0;
-    while (2U << split <= tiles)
-        split++;
-    uint32_t group = self->cap ? (count + self->cap - 1) / self->cap
-                               : TILES_A_WARP * NARROW_BLOCK / WARP >> split;
-    group = (uint32_t)far_min(group, FAR_GPU_GROUP_PIECES);
-    uint32_t blocks = (count + group - 1) / group;
+static void flush_batch(job *self)
+{
+    enum { IN_STREAM_ORDER = 1, OVERLAP_WITH_COMPUTE = 1 };
+    far_cuda_copy_attributes attributes = {IN_STREAM_ORDER, .flags = OVERLAP_WITH_COMPUTE};
+    size_t count = self->batched;
+    size_t first = 0;
+    size_t failed = 0;
+    self->batched = 0;
+    if (count > 1 && far_cuda.copy_batch && self->failure == CUDA_SUCCESS) {
+        note(self,
+             far_cuda.copy_batch(self->to, self->from, self->lengths, count, &attributes, &first, 1,
+                                 &failed, self->stream),
+             "cuMemcpyBatchAsync");
+        return;
+    }
+    for (size_t i = 0; i < count && self->failure == CUDA_SUCCESS; i++)
+        note(self,
+             far_cuda.cuMemcpyAsync(self->to[i], self->from[i], self->lengths[i], self->stream),
+             "cuMemcpyAsync");
+}
+
+static void add_to_batch(job *self, uint64_t to, uint64_t from, uint64_t length)
+{
+    if (self->batched == BATCH)
+        flush_batch(self);
+    self->to[self->batched] = to;
+    self->from[self->batched] = from;
+    self->lengths[self->batched++] = length;
+}
+
+static void batch_piece(job *self, far_gpu_piece piece)
+{
+    if (far_gpu_piece_length(piece))
+        add_to_batch(self, far_gpu_piece_address(piece.to), far_gpu_piece_address(piece.from),
+                     far_gpu_piece_length(piece));
+}
+
+/* ---- The kernels, within a scope ---- */
+
+static bool has_kernels(job *self, uint32_t count)
+{
+    far_cuda_device *device = self->device;
+    far_cuda_kernels state = atomic_load(&device->kernels);
+    if (state >= FAR_KERNELS_LOADED)
+        return state == FAR_KERNELS_LOADED;
+    if (count <= FEW_PIECES)
+        return false;
+    if (!self->plan.urgent || count > MANY_PIECES)
+        return far_cuda_kernels_load(device);
+    state = FAR_KERNELS_ABSENT;
+    atomic_compare_exchange_strong(&device->kernels, &state, FAR_KERNELS_WANTED);
+    return false;
+}
+
+static bool suits_kernel(job *self, uint32_t count, uint64_t mean)
+{
+    if (mean >= self->long_bytes || !has_kernels(self, count))
+        return false;
+    return !self->plan.foreign || (mean < LONG_IF_CONTENDED && count > FEW_PIECES) ||
+           !far_cuda_is_contended(self->device);
+}
+
+/* `work` heads the kernel's parameter, and has its sheet and its count. */
+static void launch_kernel(job *self, CUfunction kernel, far_gpu_work *work, uint64_t mean)
+{
+    uint32_t tiles = (uint32_t)((mean - 1) / FAR_GPU_TILE_BYTES + 1);
+    work->split = 0;
+    while (2U << work->split <= tiles)
+        work->split++;
+    uint64_t group = self->cap ? (work->count + self->cap - 1) / self->cap
+                               : far_min(NARROW_BYTES / mean, NARROW_PIECES);
+    work->group = (uint16_t)far_min(group, FAR_GPU_GROUP_PIECES);
+    work->outward = self->plan.outward;
+    work->window = self->plan.link != FAR_GPU_LINK_PCIE ? 0
+                   : work->outward                      ? OUTWARD_WINDOW
+                                                        : INWARD_WINDOW;
+    uint32_t blocks = (work->count + work->group - 1) / work->group;
     if (self->cap)
         blocks = (uint32_t)far_min(blocks, self->cap);
 
-    arguments->sheet = (uintptr_t)self->sheets; /* addressing is unified */
-    arguments->count = count;
-    arguments->group = (uint16_t)group;
-    arguments->split = split;
-    void *parameters[] = {arguments};
-    note(self,
-         far_cuda.cuLaunchKernel(self->device->kernel, blocks, 1, 1,
-                                 self->cap ? WIDE_BLOCK : NARROW_BLOCK, 1, 1, 0, self->stream,
-                                 parameters, NULL),
-         "cuLaunchKernel");
+    /* Matrix kernels take multiprocessors in pairs, so two blocks apart would keep four from them.
+     */
+    CUlaunchAttribute pairs = {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                               .value.clusterDim = {2, 1, 1}};
+    CUlaunchConfig shape = {.gridDimX = blocks,
+                            .gridDimY = 1,
+                            .gridDimZ = 1,
+                            .blockDimX = self->cap ? WIDE_BLOCK : NARROW_BLOCK,
+                            .blockDimY = 1,
+                            .blockDimZ = 1,
+                            .hStream = self->stream,
+                            .attrs = &pairs,
+                            .numAttrs = self->cap && blocks % 2 == 0 && self->device->clusters};
+    void *parameters[] = {work};
+    if (self->failure == CUDA_SUCCESS)
+        note(self, far_cuda.cuLaunchKernelEx(&shape, kernel, parameters, NULL), "cuLaunchKernelEx");
 }
 
-/* Within a scope. Launches the pieces that were written since the last launch. */
-static void launch(job *self)
+/* Hands over the pieces that were written since the last time, and the batch. */
+static void hand_over(job *self)
 {
-    const far_gpu_piece *first = self->sheets ? self->sheets->pieces : self->launch.few;
-    self->launch.length = 0;
-    launch_pieces(self, (uint32_t)(self->head.next - first), self->head.bytes);
+    far_gpu_piece *first = self->first;
+    uint32_t count = (uint32_t)(self->head.next - first);
+    uint64_t mean = count ? self->head.bytes / count : 0;
+    if (count && suits_kernel(self, count, mean)) {
+        self->launch.work.sheet = self->sheets ? (uintptr_t)first : 0; /* addressing is unified */
+        self->launch.work.count = count;
+        launch_kernel(self, self->device->copy_pieces, &self->launch.work, mean);
+    } else {
+        for (uint32_t i = 0; i < count; i++)
+            batch_piece(self, first[i]);
+    }
+    flush_batch(self);
+    if (!self->sheets)
+        self->head.next = first; /* a launch takes a copy of its parameter */
+    self->first = self->head.next;
+    self->head.bytes = 0;
+}
+
+/* ---- Sheets and pieces ---- */
+
+static uint32_t pieces_on(bool large)
+{
+    return large ? LARGE_SHEET : SMALL_SHEET;
 }
 
 /* Within a scope. Sheets are never freed, because that would wait for the whole GPU. */
-static sheet *take_sheet(job *self)
+static sheet *take_sheet(job *self, bool large)
 {
     far_cuda_device *device = self->device;
     far_lock(&device->lock);
-    sheet *taken = device->idle_sheets;
+    sheet *taken = device->idle_sheets[large];
     if (taken)
-        device->idle_sheets = taken->next;
+        device->idle_sheets[large] = taken->next;
     far_unlock(&device->lock);
-    if (taken)
-        return taken;
-
-    void *memory = NULL;
-    if (!note(self,
-              far_cuda.cuMemHostAlloc(&memory, SHEETS_AT_ONCE * sizeof(sheet),
-                                      CU_MEMHOSTALLOC_DEVICEMAP),
-              "cuMemHostAlloc"))
-        return NULL;
-    taken = memory;
-    far_lock(&device->lock);
-    for (size_t i = 1; i < SHEETS_AT_ONCE; i++) {
-        taken[i].next = device->idle_sheets;
-        device->idle_sheets = &taken[i];
+    if (!taken) {
+        /* One allocation makes about 1 MiB of them. */
+        size_t bytes = sizeof(sheet) + pieces_on(large) * sizeof(far_gpu_piece);
+        size_t count = 2 * LARGE_SHEET / pieces_on(large);
+        void *memory = NULL;
+        if (!note(self, far_cuda.cuMemHostAlloc(&memory, count * bytes, CU_MEMHOSTALLOC_DEVICEMAP),
+                  "cuMemHostAlloc"))
+            return NULL;
+        far_lock(&device->lock);
+        for (size_t i = 0; i < count; i++) {
+            if (taken)
+                device->idle_sheets[large] = taken;
+            taken = far_pointer((uintptr_t)memory + i * bytes);
+            *taken = (sheet){device->idle_sheets[large], large};
+        }
+        far_unlock(&device->lock);
     }
-    far_unlock(&device->lock);
+    taken->next = self->sheets;
+    self->sheets = taken;
     return taken;
 }
 
@@ -190,34 +328,35 @@ static bool turn_sheet(job *self)
     far_cuda_scope scope;
     if (!enter(self, &scope))
         return false;
-    if (self->sheets)
-        launch(self);
-    sheet *fresh = take_sheet(self);
+    bool inline_full = !self->sheets;
+    if (!inline_full)
+        hand_over(self);
+    /* Within a GPU a launch is quick to start, and the host fills the next sheet meanwhile. */
+    bool large = self->plan.link != FAR_GPU_LINK_NONE && self->plan.pieces > SMALL_SHEET;
+    sheet *fresh = take_sheet(self, large);
     far_cuda_leave(&scope);
     if (!fresh)
         return false;
-    self->head.next = fresh->pieces;
-    self->head.end = fresh->pieces + SHEET_PIECES;
-    if (self->sheets) {
-        self->head.bytes = 0;
-    } else {
+    self->first = self->head.next = fresh->pieces;
+    self->head.end = fresh->pieces + pieces_on(large);
+    if (inline_full) {
         memcpy(fresh->pieces, self->launch.few, sizeof(self->launch.few));
         self->head.next += FAR_GPU_INLINE_PIECES;
     }
-    fresh->next = self->sheets;
-    self->sheets = fresh;
     return true;
 }
 
 void far_gpu_copy_add_slowly(far_gpu_copy *copy, uint64_t to, uint64_t from, uint64_t length)
 {
     job *self = job_of(copy);
+    far_cuda_scope scope;
     if (self->failure != CUDA_SUCCESS)
         return;
-    if (length >= self->long_bytes) {
-        far_cuda_scope scope;
+    bool few = self->plan.pieces <= FEW_PIECES && length > FAR_GPU_PIECE_BYTES;
+    if (length >= self->long_bytes ||
+        (few && atomic_load(&self->device->kernels) != FAR_KERNELS_LOADED)) {
         if (enter(self, &scope)) {
-            note(self, far_cuda.cuMemcpyAsync(to, from, length, self->stream), "cuMemcpyAsync");
+            add_to_batch(self, to, from, length);
             far_cuda_leave(&scope);
         }
         return;
@@ -231,27 +370,63 @@ void far_gpu_copy_add_slowly(far_gpu_copy *copy, uint64_t to, uint64_t from, uin
     }
 }
 
+void far_gpu_copy_add_in_order(far_gpu_copy *copy, uint64_t to, uint64_t from, uint64_t length)
+{
+    job *self = job_of(copy);
+    far_cuda_scope scope;
+    if (!enter(self, &scope))
+        return;
+    hand_over(self);
+    add_to_batch(self, to, from, length);
+    flush_batch(self);
+    far_cuda_leave(&scope);
+}
+
+static void place_runs(far_gpu_picks_launch *launch, far_gpu_runs *runs, uint32_t place,
+                       const far_gpu_picks *picks)
+{
+    *runs = picks->runs;
+    runs->place = place;
+    memcpy(launch->addresses + place, picks->addresses, runs->count * sizeof(uint64_t));
+}
+
+/* Within a scope. */
+static bool pick(job *self, const far_gpu_picks *to, const far_gpu_picks *from, uint32_t count,
+                 uint32_t length)
+{
+    sheet *taken = take_sheet(self, count > 2 * SMALL_SHEET);
+    if (!taken)
+        return true; /* the failure shows when the copy ends */
+    uint32_t *indices = (void *)taken->pieces;
+    if (!far_indices_stream(indices, to->indices, count, to->last_index) ||
+        !far_indices_stream(indices + count, from->indices, count, from->last_index))
+        return false;
+    far_gpu_picks_launch launch;
+    launch.work = (far_gpu_work){.sheet = (uintptr_t)indices, .count = count};
+    launch.length = length;
+    place_runs(&launch, &launch.to, 0, to);
+    place_runs(&launch, &launch.from, to->runs.count, from);
+    if (suits_kernel(self, count, length))
+        launch_kernel(self, self->device->copy_picks, &launch.work, length);
+    else
+        for (uint32_t i = 0; i < count; i++)
+            batch_piece(self, far_gpu_piece_pick(&launch, indices[i], indices[count + i]));
+    return true;
+}
+
 bool far_gpu_copy_pick(far_gpu_copy *copy, const far_gpu_picks *to, const far_gpu_picks *from,
                        uint32_t count, uint32_t length)
 {
     job *self = job_of(copy);
     far_cuda_scope scope;
-    if (!turn_sheet(self))
-        return true; /* the failure shows when the copy ends */
-    uint32_t *indices = self->sheets->indices;
-    copy->next = self->sheets->pieces;
-    if (!far_indices_copy(indices, to->indices, count, to->blocks - 1) ||
-        !far_indices_copy(indices + count, from->indices, count, from->blocks - 1))
-        return false;
-    self->launch.length = length;
-    self->launch.to = to->row;
-    self->launch.from = from->row;
-    if (enter(self, &scope)) {
-        launch_pieces(self, count, (uint64_t)count * length);
-        far_cuda_leave(&scope);
-    }
-    return true;
+    if (!enter(self, &scope))
+        return true;
+    bool sound = pick(self, to, from, count, length);
+    far_cuda_leave(&scope);
+    return sound;
 }
+
+/* ---- Ending ---- */
 
 void far_gpu_copy_start(far_gpu_copy *copy)
 {
@@ -259,7 +434,7 @@ void far_gpu_copy_start(far_gpu_copy *copy)
     far_cuda_scope scope;
     if (!enter(self, &scope))
         return;
-    launch(self);
+    hand_over(self);
     /* After a failure too: what was queued before it must end before the copy does. */
     self->recorded = note(self, far_cuda.cuEventRecord(self->event, self->stream), "cuEventRecord");
     if (!self->recorded)
@@ -275,8 +450,8 @@ static far_status retire(job *self)
     while (self->sheets) {
         sheet *used = self->sheets;
         self->sheets = used->next;
-        used->next = device->idle_sheets;
-        device->idle_sheets = used;
+        used->next = device->idle_sheets[used->large];
+        device->idle_sheets[used->large] = used;
     }
     self->next_idle = device->idle_copies;
     device->idle_copies = self;
@@ -296,17 +471,4 @@ far_status far_gpu_copy_test(far_gpu_copy *copy)
         note(self, result, "a copy on the GPU"); /* such an error has stopped the whole context */
     }
     return retire(self);
-}
-
-far_status far_gpu_copy_wait(far_gpu_copy *copy)
-{
-    uint64_t spin_until = far_now() + SPIN;
-    far_status status = FAR_PENDING;
-    while ((status = far_gpu_copy_test(copy)) == FAR_PENDING) {
-        if (far_now() < spin_until)
-            far_relax();
-        else
-            far_nap(NAP);
-    }
-    return status;
 }

@@ -46,11 +46,6 @@ far_status far_gpu_bind(int device)
 /* A second attempt goes on where the first one failed. */
 static far_status furnish(far_cuda_device *device)
 {
-    if (!device->kernel) {
-        CUmodule module = NULL;
-        FAR_TRY(FAR_CUDA(cuModuleLoadData, &module, far_cuda_image));
-        FAR_TRY(FAR_CUDA(cuModuleGetFunction, &device->kernel, module, FAR_GPU_KERNEL));
-    }
     /* A copy is short and somebody waits for it, so it goes ahead of queued computation. */
     int least = 0;
     int greatest = 0;
@@ -60,6 +55,19 @@ static far_status furnish(far_cuda_device *device)
             FAR_TRY(FAR_CUDA(cuStreamCreateWithPriority, &device->streams[i],
                              CU_STREAM_NON_BLOCKING, greatest));
     return FAR_OK;
+}
+
+/* Gives 0 for one that the driver does not know. */
+static int attribute(CUdevice handle, CUdevice_attribute name)
+{
+    int value = 0;
+    return far_cuda.cuDeviceGetAttribute(&value, name, handle) == CUDA_SUCCESS ? value : 0;
+}
+
+static int capability_of(CUdevice handle)
+{
+    return 10 * attribute(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+           attribute(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 }
 
 static far_status open_device(int ordinal, far_cuda_device *device)
@@ -72,7 +80,10 @@ static far_status open_device(int ordinal, far_cuda_device *device)
                      CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device->handle));
     memcpy(device->uuid, uuid.bytes, sizeof(device->uuid));
     device->multiprocessors = (unsigned)multiprocessors;
-    far_mutex_init(&device->lock);
+    device->capability = capability_of(device->handle);
+    device->clusters = attribute(device->handle, CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH);
+    device->coherent_host =
+        attribute(device->handle, CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED);
     if (!device->context)
         FAR_TRY(FAR_CUDA(cuDevicePrimaryCtxRetain, &device->context, device->handle));
 
@@ -132,6 +143,56 @@ bool far_cuda_device_peers(far_cuda_device *device, int owner)
     return atomic_load(&device->peers_opened) & bit;
 }
 
+/* Only NVLink carries all atomic operations. */
+far_gpu_link far_gpu_link_between(int device, int other)
+{
+    far_cuda_device *visitor = NULL;
+    CUdevice owner = 0;
+    int atomics = 0;
+    if (device == other)
+        return FAR_GPU_LINK_NONE;
+    if (far_cuda_device_open(device, &visitor) != FAR_OK)
+        return FAR_GPU_LINK_PCIE;
+    if (other == FAR_GPU_HOST)
+        return visitor->coherent_host ? FAR_GPU_LINK_NVLINK : FAR_GPU_LINK_PCIE;
+    if (other == FAR_GPU_UNSEEN)
+        return FAR_GPU_LINK_NVLINK;
+    bool known =
+        far_cuda.cuDeviceGet(&owner, other) == CUDA_SUCCESS &&
+        far_cuda.cuDeviceGetP2PAttribute(&atomics, CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED,
+                                         visitor->handle, owner) == CUDA_SUCCESS;
+    return known && atomics ? FAR_GPU_LINK_NVLINK : FAR_GPU_LINK_PCIE;
+}
+
+bool far_gpu_is_in_use(int device)
+{
+    CUdevice handle = 0;
+    unsigned flags = 0;
+    int active = 0;
+    return far_cuda.cuDeviceGet(&handle, device) == CUDA_SUCCESS &&
+           far_cuda.cuDevicePrimaryCtxGetState(handle, &flags, &active) == CUDA_SUCCESS && active;
+}
+
+far_status far_gpu_buffer_create(int device, uint64_t length, uint64_t *address)
+{
+    far_cuda_scope scope;
+    CUdeviceptr made = 0;
+    FAR_TRY(far_cuda_enter_device(device, &scope));
+    far_status status = FAR_CUDA(cuMemAlloc, &made, length);
+    far_cuda_leave(&scope);
+    *address = status == FAR_OK ? made : 0;
+    return status;
+}
+
+void far_gpu_buffer_destroy(int device, uint64_t address)
+{
+    far_cuda_scope scope;
+    if (!address || far_cuda_enter_device(device, &scope) != FAR_OK)
+        return;
+    (void)far_cuda.cuMemFree(address); /* it fails only in a context that is broken */
+    far_cuda_leave(&scope);
+}
+
 far_status far_gpu_find(const uint8_t *uuid, int *device)
 {
     int count = 0;
@@ -154,17 +215,17 @@ far_status far_gpu_find(const uint8_t *uuid, int *device)
 static far_status describe(char *detail, size_t size)
 {
     int count = 0;
-    int version = 0;
     CUdevice first = 0;
     char name[128];
     FAR_TRY(far_cuda_start());
     FAR_TRY(FAR_CUDA(cuDeviceGetCount, &count));
-    FAR_TRY(FAR_CUDA(cuDriverGetVersion, &version));
     FAR_TRY(FAR_CUDA(cuDeviceGet, &first, 0));
     FAR_TRY(FAR_CUDA(cuDeviceGetName, name, (int)sizeof(name), first));
-    (void)snprintf(detail, size, "%d GPU%s, %s%s, with a driver for CUDA %d.%d", count,
-                   count == 1 ? "" : "s", count == 1 ? "" : "the first ", name, version / 1000,
-                   version % 1000 / 10);
+    (void)snprintf(
+        detail, size, "%d GPU%s, %s%s, with a driver for CUDA %d.%d; %s", count,
+        count == 1 ? "" : "s", count == 1 ? "" : "the first ", name, far_cuda.version / 1000,
+        far_cuda.version % 1000 / 10,
+        far_cuda_kernel_origin(capability_of(first), atomic_load(&opened[0]) ? devices : NULL));
     return FAR_OK;
 }
 

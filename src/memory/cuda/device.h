@@ -6,17 +6,43 @@
 #include "memory/cuda/driver.h"
 
 #define FAR_CUDA_DEVICES 64
-#define FAR_CUDA_STREAMS 4
 
-extern const char far_cuda_image[];
+/* Copies within the GPU and small ones take the first streams in turn. */
+enum {
+    FAR_STREAMS_IN_TURN = 4,
+    FAR_STREAM_INWARD = FAR_STREAMS_IN_TURN, /* over a link */
+    FAR_STREAM_OUTWARD,
+    FAR_STREAM_PROBE,
+    FAR_CUDA_STREAMS,
+};
+
+typedef enum far_cuda_kernels {
+    FAR_KERNELS_ABSENT,
+    FAR_KERNELS_WANTED, /* by a copy that could not wait for them */
+    FAR_KERNELS_COMING,
+    FAR_KERNELS_LOADED,
+    FAR_KERNELS_FAILED,
+} far_cuda_kernels;
 
 typedef struct far_cuda_device {
     CUdevice handle;
     CUcontext context;
-    CUfunction kernel;
     CUstream streams[FAR_CUDA_STREAMS]; /* non-blocking, so never behind the default stream */
     unsigned multiprocessors;
+    int capability;     /* such as 90 */
+    bool clusters;      /* it can keep thread blocks side by side */
+    bool coherent_host; /* NVLink joins it to the processor */
     uint8_t uuid[FAR_UUID_BYTES];
+
+    _Atomic far_cuda_kernels kernels;
+    far_mutex loading;
+    far_task loader;
+    CUfunction copy_pieces;
+    CUfunction copy_picks;
+
+    far_mutex probing;
+    _Atomic uint64_t next_probe;
+    atomic_bool contended;
 
     _Atomic uint32_t turn;         /* picks a stream */
     _Atomic uint64_t peers_tried;  /* a bit for each ordinal */
@@ -24,10 +50,20 @@ typedef struct far_cuda_device {
 
     far_mutex lock;
     struct far_cuda_copy *idle_copies;
-    struct far_cuda_sheet *idle_sheets;
+    struct far_cuda_sheet *idle_sheets[2]; /* small and large ones */
 } far_cuda_device;
 
 far_status far_cuda_device_open(int ordinal, far_cuda_device **device);
+
+/* module.c. The first two are called within a scope. Loading waits until the GPU has done all that
+ * the process has queued, and returns whether the kernels can be used. */
+bool far_cuda_kernels_load(far_cuda_device *device);
+
+/* With the kernels loaded: whether one has lately had to wait for the GPU. */
+bool far_cuda_is_contended(far_cuda_device *device);
+
+/* Says where a GPU gets the kernels from. `device` is null unless it is open. */
+const char *far_cuda_kernel_origin(int capability, const far_cuda_device *device);
 
 /* The open device of the lowest ordinal, or null. */
 far_cuda_device *far_cuda_device_first(void);

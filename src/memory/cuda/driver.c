@@ -35,6 +35,9 @@ static far_status resolve(void *library)
             return FAR_FAIL(FAR_ERR_UNSUPPORTED, "the CUDA driver is too old: it has no %s",
                             calls[i].name);
     }
+    FAR_TRY(FAR_CUDA(cuDriverGetVersion, &far_cuda.version));
+    if (far_cuda.version >= 12080)
+        (void)far_library_bind(library, "cuMemcpyBatchAsync", (void *)&far_cuda.copy_batch);
     atomic_store(&loaded, true);
     return FAR_OK;
 }

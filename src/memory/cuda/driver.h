@@ -6,7 +6,8 @@
 
 #include <cuda.h>
 
-/* cuda.h maps each name to the version of the symbol that has the declared type. */
+/* cuda.h maps each name to the version of the symbol that has the declared type. Each is in the
+ * driver for CUDA 12.0. */
 #define FAR_CUDA_CALLS(CALL)                                                                       \
     CALL(cuCtxEnablePeerAccess)                                                                    \
     CALL(cuCtxGetCurrent)                                                                          \
@@ -19,7 +20,9 @@
     CALL(cuDeviceGetAttribute)                                                                     \
     CALL(cuDeviceGetCount)                                                                         \
     CALL(cuDeviceGetName)                                                                          \
+    CALL(cuDeviceGetP2PAttribute)                                                                  \
     CALL(cuDeviceGetUuid_v2)                                                                       \
+    CALL(cuDevicePrimaryCtxGetState)                                                               \
     CALL(cuDevicePrimaryCtxRetain)                                                                 \
     CALL(cuDriverGetVersion)                                                                       \
     CALL(cuEventCreate)                                                                            \
@@ -32,9 +35,12 @@
     CALL(cuIpcGetMemHandle)                                                                        \
     CALL(cuIpcOpenMemHandle)                                                                       \
     CALL(cuLaunchKernel)                                                                           \
+    CALL(cuLaunchKernelEx)                                                                         \
     CALL(cuMemAddressFree)                                                                         \
     CALL(cuMemAddressReserve)                                                                      \
+    CALL(cuMemAlloc)                                                                               \
     CALL(cuMemExportToShareableHandle)                                                             \
+    CALL(cuMemFree)                                                                                \
     CALL(cuMemGetAccess)                                                                           \
     CALL(cuMemGetAddressRange)                                                                     \
     CALL(cuMemGetHandleForAddressRange)                                                            \
@@ -60,10 +66,24 @@
     CALL(cuStreamSynchronize)                                                                      \
     CALL(cuThreadExchangeStreamCaptureMode)
 
+/* CUmemcpyAttributes, which cuda.h has from CUDA 12.8 on. */
+typedef struct far_cuda_copy_attributes {
+    unsigned source_order;
+    CUmemLocation hints[2];
+    unsigned flags;
+} far_cuda_copy_attributes;
+
 typedef struct far_cuda_driver {
 #define FAR_CUDA_FIELD(name) __typeof__(name) *(name);
     FAR_CUDA_CALLS(FAR_CUDA_FIELD)
 #undef FAR_CUDA_FIELD
+
+    int version; /* such as 12020 */
+
+    /* cuMemcpyBatchAsync as CUDA 12.8 has it, or null. */
+    CUresult (*copy_batch)(CUdeviceptr *to, CUdeviceptr *from, size_t *lengths, size_t count,
+                           far_cuda_copy_attributes *attributes, size_t *firsts,
+                           size_t attribute_count, size_t *failed, CUstream stream);
 } far_cuda_driver;
 
 /* Filled once either of the next two calls has succeeded. */

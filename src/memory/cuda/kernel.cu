@@ -1,6 +1,6 @@
-// The gather/scatter kernel. A thread block fetches a group of pieces with one read over the bus,
+// The gather/scatter kernels. A thread block fetches a group of pieces with one read over the bus,
 // and its warps then move them a tile at a time, each with all loads in flight before any store.
-// It touches no byte outside a piece.
+// They touch no byte outside a piece.
 #include "launch.h"
 
 namespace
@@ -36,27 +36,88 @@ struct shifted_source {
     }
 };
 
+// Bounds what a thread block has on the bus, as a sliding window does on a network, so that it
+// moves at the pace of the bus, whatever that is. The half of a copy within the GPU is not held
+// back.
+struct window {
+    uint32_t vectors; // 0: no bound
+    bool outward;
+    uint32_t issued;
+    uint32_t landed;
+
+    // With fewer in each warp, a whole thread block stays within any window.
+    static constexpr uint32_t least_vectors = 128;
+
+    // Makes what follows wait for `loaded`. The compiler cannot know that this gives 0.
+    __device__ uint32_t after(uint32_t loaded) const
+    {
+        return loaded & (vectors >> 31);
+    }
+
+    __device__ void admit(uint32_t count, uint32_t loaded)
+    {
+        if (threadIdx.x % lanes == 0) {
+            uint32_t before = atomicAdd(&issued, count + after(loaded));
+            while (static_cast<int32_t>(before - *static_cast<volatile uint32_t *>(&landed)) >=
+                   static_cast<int32_t>(vectors))
+                __nanosleep(40);
+        }
+        __syncwarp();
+    }
+
+    __device__ void confirm_loads(uint32_t count, uint32_t loaded)
+    {
+        if (threadIdx.x % lanes == 0)
+            atomicAdd(&landed, count + after(loaded));
+    }
+
+    // On the bus a load does not pass earlier stores, so its answer says that those have landed.
+    __device__ void confirm_stores(uint32_t count, const uint4 *last)
+    {
+        if (threadIdx.x % lanes == (count - 1) % lanes)
+            atomicAdd(&landed, count + after(*reinterpret_cast<const volatile uint32_t *>(last)));
+        __syncwarp();
+    }
+};
+
 // This warp's share of `count` vectors: every `parts`th stretch of `rounds` vectors a lane.
 template <uint32_t rounds, typename Source>
-__device__ void move_vectors(uint4 *to, Source from, uint32_t count, uint32_t part, uint32_t parts)
+__device__ void move_vectors(uint4 *to, Source from, uint32_t count, uint32_t part, uint32_t parts,
+                             window &bound)
 {
     constexpr uint32_t stretch = rounds * lanes;
 #pragma unroll 1
-    for (uint32_t first = part * stretch + threadIdx.x % lanes; first < count;
-         first += parts * stretch) {
+    for (uint32_t start = part * stretch; start < count; start += parts * stretch) {
+        uint32_t first = start + threadIdx.x % lanes;
+        uint32_t vectors = min(stretch, count - start);
+        bool paced = bound.vectors && vectors >= window::least_vectors;
         uint4 held[rounds] = {};
+        uint32_t loaded = 0;
+        if (paced && !bound.outward)
+            bound.admit(vectors, 0);
 #pragma unroll
         for (uint32_t i = 0; i < rounds; i++)
             if (first + i * lanes < count)
                 held[i] = from.load(size_t{first} + i * lanes);
+        if (paced) {
+#pragma unroll
+            for (uint32_t i = 0; i < rounds; i++)
+                loaded |= held[i].x;
+            if (bound.outward)
+                bound.admit(vectors, loaded);
+            else
+                bound.confirm_loads(vectors, loaded);
+        }
 #pragma unroll
         for (uint32_t i = 0; i < rounds; i++)
             if (first + i * lanes < count)
                 __stcs(to + first + i * lanes, held[i]);
+        if (paced && bound.outward)
+            bound.confirm_stores(vectors, to + start + vectors - 1);
     }
 }
 
-__device__ void move_piece(far_gpu_piece piece, uint32_t part, uint32_t parts)
+__device__ void move_piece(far_gpu_piece piece, uint32_t part, uint32_t parts, window &bound)
 {
     uint64_t to = far_gpu_piece_address(piece.to);
     uint64_t from = far_gpu_piece_address(piece.from);
@@ -73,11 +134,11 @@ __device__ void move_piece(far_gpu_piece piece, uint32_t part, uint32_t parts)
     uint64_t source = from + head;
     if (alike) {
         aligned_source vectors = {reinterpret_cast<const uint4 *>(source)};
-        move_vectors<depth>(body, vectors, count, part, parts);
+        move_vectors<depth>(body, vectors, count, part, parts, bound);
     } else {
         uint32_t skew = source % sizeof(uint32_t);
         shifted_source words = {reinterpret_cast<const uint32_t *>(source - skew), 8 * skew};
-        move_vectors<depth / 2>(body, words, count, part, parts);
+        move_vectors<depth / 2>(body, words, count, part, parts, bound);
     }
     if (part != 0)
         return;
@@ -90,33 +151,50 @@ __device__ void move_piece(far_gpu_piece piece, uint32_t part, uint32_t parts)
         to_bytes[tail + lane] = from_bytes[tail + lane];
 }
 
-__device__ far_gpu_piece fetch(const far_gpu_launch &launch, uint32_t number)
+__device__ far_gpu_piece fetch(const far_gpu_pieces_launch &launch, uint32_t number)
 {
-    if (launch.length) {
-        const auto *indices = reinterpret_cast<const uint32_t *>(launch.sheet);
-        return far_gpu_piece_pick(&launch, indices[number], indices[launch.count + number]);
-    }
-    return launch.sheet ? reinterpret_cast<const far_gpu_piece *>(launch.sheet)[number]
-                        : launch.few[number];
+    const auto *sheet = reinterpret_cast<const far_gpu_piece *>(launch.work.sheet);
+    return sheet ? sheet[number] : launch.few[number];
 }
 
-} // namespace
+__device__ far_gpu_piece fetch(const far_gpu_picks_launch &launch, uint32_t number)
+{
+    const auto *indices = reinterpret_cast<const uint32_t *>(launch.work.sheet);
+    return far_gpu_piece_pick(&launch, indices[number], indices[launch.work.count + number]);
+}
 
-// A thread block has at least `launch.group` threads.
-extern "C" __global__ void __launch_bounds__(1024, 1)
-    far_copy_pieces(const __grid_constant__ far_gpu_launch launch)
+// A thread block has at least `work.group` threads.
+template <typename Launch> __device__ void move_all(const Launch &launch)
 {
     __shared__ far_gpu_piece pieces[FAR_GPU_GROUP_PIECES];
-    uint32_t parts = 1U << launch.split;
+    __shared__ window bound;
+    const far_gpu_work &work = launch.work;
+    const uint32_t parts = 1U << work.split;
+    const uint32_t step = gridDim.x * work.group;
+    if (threadIdx.x == 0)
+        bound = {work.window / vector_bytes, work.outward != 0, 0, 0};
 
-    for (uint32_t first = blockIdx.x * launch.group; first < launch.count;
-         first += gridDim.x * launch.group) {
-        uint32_t count = min(static_cast<uint32_t>(launch.group), launch.count - first);
+    for (uint32_t first = blockIdx.x * work.group; first < work.count; first += step) {
+        uint32_t count = min(static_cast<uint32_t>(work.group), work.count - first);
         if (threadIdx.x < count)
             pieces[threadIdx.x] = fetch(launch, first + threadIdx.x);
         __syncthreads();
         for (uint32_t unit = threadIdx.x / lanes; unit < count * parts; unit += blockDim.x / lanes)
-            move_piece(pieces[unit >> launch.split], unit & (parts - 1), parts);
+            move_piece(pieces[unit >> work.split], unit & (parts - 1), parts, bound);
         __syncthreads();
     }
+}
+
+} // namespace
+
+extern "C" __global__ void __launch_bounds__(1024, 1)
+    far_copy_pieces(const __grid_constant__ far_gpu_pieces_launch launch)
+{
+    move_all(launch);
+}
+
+extern "C" __global__ void __launch_bounds__(1024, 1)
+    far_copy_picks(const __grid_constant__ far_gpu_picks_launch launch)
+{
+    move_all(launch);
 }

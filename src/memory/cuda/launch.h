@@ -1,4 +1,4 @@
-/* What the host hands to the copy kernel. This is read as C and as CUDA C++. */
+/* What the host hands to the copy kernels. This is read as C and as CUDA C++. */
 #ifndef FAR_MEMORY_CUDA_LAUNCH_H
 #define FAR_MEMORY_CUDA_LAUNCH_H
 
@@ -10,11 +10,13 @@
 #define FAR_GPU_SHARED static inline
 #endif
 
-#define FAR_GPU_KERNEL "far_copy_pieces"
+#define FAR_GPU_PIECES_KERNEL "far_copy_pieces"
+#define FAR_GPU_PICKS_KERNEL "far_copy_picks"
 #define FAR_GPU_PIECE_BYTES 32768U /* longer blocks are cut, which spreads them over the GPU */
 #define FAR_GPU_TILE_BYTES 4096U   /* what a warp has in flight */
-#define FAR_GPU_GROUP_PIECES 256U  /* the most that a thread block fetches at a time */
+#define FAR_GPU_GROUP_PIECES 1024U /* the most that a thread block fetches at a time */
 #define FAR_GPU_INLINE_PIECES 32U
+#define FAR_GPU_INLINE_RUNS 480U /* a launch takes up to 4 KiB of parameters */
 
 /* The GPU reads pieces over the bus, so they are small: each word is an address below 2^56, under
  * one byte of the length. */
@@ -39,33 +41,60 @@ FAR_GPU_SHARED uint32_t far_gpu_piece_length(far_gpu_piece piece)
     return (uint32_t)(piece.to >> 56 | piece.from >> 56 << 8);
 }
 
-/* Evenly spaced blocks, which the GPU finds by their indices. */
-typedef struct far_gpu_row {
-    uint64_t address;
-    uint64_t stride;
-} far_gpu_row;
-
-/* The kernel's one parameter. */
-typedef struct far_gpu_launch {
-    uint64_t sheet; /* the address of the pieces in pinned memory, or 0 if they are in `few` */
+/* How a launch's pieces are dealt out. */
+typedef struct far_gpu_work {
+    uint64_t sheet; /* an address in pinned memory */
     uint32_t count;
     uint16_t group; /* pieces that a thread block takes at a time */
     uint16_t split; /* 2^split warps share each piece */
 
-    /* If not 0, the length of all pieces. The sheet then holds `count` 32-bit indices into `to`,
-     * followed by as many into `from`. */
-    uint32_t length;
-    far_gpu_row to;
-    far_gpu_row from;
+    /* If not 0, the most bytes that a thread block has on the bus. Loads or stores that a bus
+     * cannot take queue up inside the GPU, in the way of every other kernel's. */
+    uint32_t window;
+    uint32_t outward; /* not 0 if it is the stores that cross the bus */
+} far_gpu_work;
 
+/* The one parameter of the kernel for pieces. They are on the sheet, or with none in `few`. */
+typedef struct far_gpu_pieces_launch {
+    far_gpu_work work;
     far_gpu_piece few[FAR_GPU_INLINE_PIECES];
-} far_gpu_launch;
+} far_gpu_pieces_launch;
 
-FAR_GPU_SHARED far_gpu_piece far_gpu_piece_pick(const far_gpu_launch *launch, uint32_t to,
+/* Runs of equally many, evenly spaced blocks, which the GPU finds by their indices. */
+typedef struct far_gpu_runs {
+    uint64_t stride;
+    uint32_t per_run;
+    uint32_t first_index; /* of the first run's first block */
+    uint32_t count;
+    uint32_t place; /* of the first run's address in the launch */
+} far_gpu_runs;
+
+/* The one parameter of the kernel for picks. The sheet holds `count` 32-bit indices into `to`,
+ * followed by as many into `from`. */
+typedef struct far_gpu_picks_launch {
+    far_gpu_work work;
+    uint32_t length;
+    far_gpu_runs to;
+    far_gpu_runs from;
+    uint64_t addresses[FAR_GPU_INLINE_RUNS]; /* 0 for a run that may not be touched */
+} far_gpu_picks_launch;
+
+FAR_GPU_SHARED uint64_t far_gpu_pick_address(const far_gpu_picks_launch *launch,
+                                             const far_gpu_runs *runs, uint32_t index)
+{
+    uint32_t run = (index - runs->first_index) / runs->per_run;
+    uint32_t block = (index - runs->first_index) % runs->per_run;
+    uint64_t address = run < runs->count ? launch->addresses[runs->place + run] : 0;
+    return address ? address + block * runs->stride : 0;
+}
+
+/* The piece is empty if an index is in no run that may be touched. */
+FAR_GPU_SHARED far_gpu_piece far_gpu_piece_pick(const far_gpu_picks_launch *launch, uint32_t to,
                                                 uint32_t from)
 {
-    return far_gpu_piece_make(launch->to.address + to * launch->to.stride,
-                              launch->from.address + from * launch->from.stride, launch->length);
+    uint64_t target = far_gpu_pick_address(launch, &launch->to, to);
+    uint64_t source = far_gpu_pick_address(launch, &launch->from, from);
+    return far_gpu_piece_make(target, source, target && source ? launch->length : 0);
 }
 
 #endif

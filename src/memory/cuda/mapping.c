@@ -175,6 +175,8 @@ static uint64_t buffer_id(uint64_t address)
 /* Ids only grow, so their sum does. */
 uint64_t far_gpu_stamp(uint64_t address, uint64_t length)
 {
+    if (!far_cuda_present())
+        return 0;
     uint64_t first = buffer_id(address);
     uint64_t last = buffer_id(address + length - 1);
     return first && last ? first + last : 0;

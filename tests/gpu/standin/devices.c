@@ -8,6 +8,7 @@
 
 #define STACK 16
 
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct CUctx_st contexts[GPUS];
 static int visible[GPUS];
 static int visible_count;
@@ -111,7 +112,7 @@ static CUresult known(CUdevice device)
 
 CUresult cuDriverGetVersion(int *driverVersion)
 {
-    *driverVersion = CUDA_VERSION;
+    *driverVersion = (int)standin_setting("STANDIN_CUDA_DRIVER", CUDA_VERSION);
     return CUDA_SUCCESS;
 }
 
@@ -152,9 +153,37 @@ CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice dev)
 
 CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev)
 {
-    *pi = MULTIPROCESSORS;
-    return attrib == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? known(dev)
-                                                              : CUDA_ERROR_NOT_SUPPORTED;
+    switch (attrib) {
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
+        *pi = MULTIPROCESSORS;
+        break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+        *pi = 9;
+        break;
+    case CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH:
+        *pi = 1;
+        break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+    case CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED:
+        *pi = 0;
+        break;
+    default:
+        return CUDA_ERROR_NOT_SUPPORTED;
+    }
+    return known(dev);
+}
+
+/* The two GPUs are joined by PCIe. */
+CUresult cuDeviceGetP2PAttribute(int *value, CUdevice_P2PAttribute attrib, CUdevice srcDevice,
+                                 CUdevice dstDevice)
+{
+    TRY(known(srcDevice));
+    TRY(known(dstDevice));
+    *value = 0;
+    if (srcDevice == dstDevice)
+        return CUDA_ERROR_INVALID_DEVICE;
+    return attrib == CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED ? CUDA_SUCCESS
+                                                                     : CUDA_ERROR_NOT_SUPPORTED;
 }
 
 CUresult cuDeviceCanAccessPeer(int *canAccessPeer, CUdevice dev, CUdevice peerDev)
@@ -164,9 +193,18 @@ CUresult cuDeviceCanAccessPeer(int *canAccessPeer, CUdevice dev, CUdevice peerDe
     return known(peerDev);
 }
 
+CUresult cuDevicePrimaryCtxGetState(CUdevice dev, unsigned *flags, int *active)
+{
+    TRY(known(dev));
+    pthread_mutex_lock(&lock);
+    *flags = 0;
+    *active = contexts[standin_gpu(dev)].legacy != NULL;
+    pthread_mutex_unlock(&lock);
+    return CUDA_SUCCESS;
+}
+
 CUresult cuDevicePrimaryCtxRetain(CUcontext *pctx, CUdevice dev)
 {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     TRY(known(dev));
     *pctx = &contexts[standin_gpu(dev)];
     pthread_mutex_lock(&lock);

@@ -2,10 +2,13 @@
  * would fault or do something undefined, it aborts.
  *
  * Device memory is a memfd that the CPU cannot touch at its device address. Each stream is a
- * thread. It knows one kernel, farcopy's. It honours CUDA_VISIBLE_DEVICES (indices), and:
+ * thread. It knows farcopy's kernels alone. It honours CUDA_VISIBLE_DEVICES (indices), and:
  *
  *     STANDIN_CUDA_PEERS=0      the two GPUs cannot reach each other
  *     STANDIN_CUDA_DELAY=500    each kernel and copy starts this many microseconds late
+ *     STANDIN_CUDA_TURN=2000    each kernel waits this long for another process's turn to end
+ *     STANDIN_CUDA_DRIVER=12020 the release of CUDA that the driver is for
+ *     STANDIN_CUDA_KERNELS=0    no module can be loaded
  *     STANDIN_CUDA_PIN_DELAY=9  pinning takes this many microseconds for each MiB
  *     STANDIN_CUDA_IMEX=0       this process has no IMEX channel, and so imports no fabric handle
  */
@@ -26,7 +29,7 @@ void *standin_bar_bytes(uint64_t address, size_t length, unsigned long long mome
 
 #define GPUS 2
 #define FABRIC ((CUmemAllocationHandleType)8) /* cuda.h has it from CUDA 12.3 on */
-#define MULTIPROCESSORS 16
+#define MULTIPROCESSORS 32
 #define GRANULE ((size_t)2 << 20)
 
 #define TRY(call)                                                                                  \

@@ -11,13 +11,18 @@
 
 typedef struct work {
     struct work *next;
-    enum { KERNEL, COPY, FUNCTION } kind;
+    enum { PIECES, PICKS, COPY, FUNCTION } kind;
     uint64_t to;
     uint64_t from;
     size_t length;
+    bool follows; /* another copy of its batch */
     CUhostFn function;
     void *argument;
-    far_gpu_launch launch;
+    union {
+        far_gpu_work head;
+        far_gpu_pieces_launch pieces;
+        far_gpu_picks_launch picks;
+    };
 } work;
 
 /* Streams are never freed, since events point at them. */
@@ -45,33 +50,37 @@ static CUstream streams;
 static atomic_int captures;
 static atomic_bool capture_broken;
 static _Thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
-static char kernel;
+static char kernels[2]; /* for PIECES and for PICKS */
 
-/* The most thread blocks in a launch since a test last cleared this. */
+/* Tests read and clear these: the most thread blocks in a launch, the launches that had pieces, and
+ * the modules that were loaded. */
 _Atomic unsigned standin_widest_launch;
+_Atomic unsigned standin_launches;
+_Atomic unsigned standin_modules;
 
-static uint32_t index_at(CUcontext context, const far_gpu_launch *launch, uint32_t number)
+static uint32_t index_at(CUcontext context, const far_gpu_work *head, uint32_t number)
 {
     uint32_t index;
-    standin_move(context, (uintptr_t)&index, launch->sheet + number * sizeof(index), sizeof(index),
+    standin_move(context, (uintptr_t)&index, head->sheet + number * sizeof(index), sizeof(index),
                  true);
     return index;
 }
 
-static void run_kernel(CUcontext context, const far_gpu_launch *launch)
+static void run_kernel(CUcontext context, const work *item)
 {
-    for (uint32_t i = 0; i < launch->count; i++) {
+    const far_gpu_work *head = &item->head;
+    for (uint32_t i = 0; i < head->count; i++) {
         far_gpu_piece piece;
-        if (launch->length)
-            piece = far_gpu_piece_pick(launch, index_at(context, launch, i),
-                                       index_at(context, launch, launch->count + i));
-        else if (launch->sheet)
-            standin_move(context, (uintptr_t)&piece, launch->sheet + i * sizeof(piece),
-                         sizeof(piece), true);
+        if (item->kind == PICKS)
+            piece = far_gpu_piece_pick(&item->picks, index_at(context, head, i),
+                                       index_at(context, head, head->count + i));
+        else if (head->sheet)
+            standin_move(context, (uintptr_t)&piece, head->sheet + i * sizeof(piece), sizeof(piece),
+                         true);
         else
-            piece = launch->few[i];
+            piece = item->pieces.few[i];
         uint32_t length = far_gpu_piece_length(piece);
-        if (length == 0 || length > FAR_GPU_PIECE_BYTES)
+        if ((length == 0 && item->kind == PIECES) || length > FAR_GPU_PIECE_BYTES)
             standin_fault("a piece of a bad length", length);
         standin_move(context, far_gpu_piece_address(piece.to), far_gpu_piece_address(piece.from),
                      length, false);
@@ -82,16 +91,19 @@ static void *serve(void *argument)
 {
     CUstream stream = argument;
     useconds_t delay = (useconds_t)standin_setting("STANDIN_CUDA_DELAY", 0);
+    useconds_t turn = (useconds_t)standin_setting("STANDIN_CUDA_TURN", 0);
     pthread_mutex_lock(&lock);
     for (;;) {
         while (!stream->first)
             pthread_cond_wait(&stream->changed, &lock);
         work *item = stream->first;
         pthread_mutex_unlock(&lock);
-        if (delay > 0)
+        if (item->kind <= PICKS && turn > 0)
+            usleep(turn);
+        if (delay > 0 && !item->follows)
             usleep(delay);
-        if (item->kind == KERNEL)
-            run_kernel(stream->context, &item->launch);
+        if (item->kind <= PICKS)
+            run_kernel(stream->context, item);
         else if (item->kind == COPY)
             standin_move(stream->context, item->to, item->from, item->length, true);
         else
@@ -360,20 +372,37 @@ CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus *captureSta
     return CUDA_SUCCESS;
 }
 
-CUresult cuModuleLoadData(CUmodule *module, const void *image)
+/* Machine code needs a driver of its toolkit's major release. CUDA 12.N knows PTX up to 8.N. */
+static CUresult check_image(const char *image)
 {
     static const uint8_t fatbin[] = {0x50, 0xed, 0x55, 0xba};
-    CUcontext context = NULL;
-    TRY(standin_current(&context));
+    int driver = 0;
+    TRY(cuDriverGetVersion(&driver));
+    if (!standin_setting("STANDIN_CUDA_KERNELS", 1))
+        return CUDA_ERROR_JIT_COMPILER_NOT_FOUND;
+    if (memcmp(image, fatbin, sizeof(fatbin)) == 0)
+        return driver / 1000 >= CUDA_VERSION / 1000 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
+    const char *line = strstr(image, "\n.version ");
+    if (!line)
+        return CUDA_ERROR_INVALID_PTX;
+    int needed = 1000 * (line[10] - '0' + 4) + 10 * (line[12] - '0');
+    return driver >= needed ? CUDA_SUCCESS : CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image)
+{
     TRY(standin_unsafe());
-    *module = (void *)&kernel;
-    return memcmp(image, fatbin, sizeof(fatbin)) == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
+    TRY(check_image(image));
+    *module = (void *)kernels;
+    standin_modules++;
+    return standin_await_idle();
 }
 
 CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)
 {
-    *hfunc = (void *)hmod;
-    return strcmp(name, FAR_GPU_KERNEL) == 0 ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+    bool picks = strcmp(name, FAR_GPU_PICKS_KERNEL) == 0;
+    *hfunc = (void *)((char *)hmod + picks);
+    return picks || strcmp(name, FAR_GPU_PIECES_KERNEL) == 0 ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
 CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsigned gridDimZ,
@@ -381,19 +410,35 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
                         unsigned sharedMemBytes, CUstream hStream, void **kernelParams,
                         void **extra)
 {
-    work item = {.kind = KERNEL, .launch = *(far_gpu_launch *)kernelParams[0]};
-    const far_gpu_launch *launch = &item.launch;
-    if ((void *)f != &kernel || gridDimX == 0 || gridDimY * gridDimZ * blockDimY * blockDimZ != 1 ||
-        blockDimX > 1024 || blockDimX % 32 != 0 || sharedMemBytes != 0 || extra)
+    bool picks = (void *)f == &kernels[PICKS];
+    if ((!picks && (void *)f != kernels) || gridDimX == 0 ||
+        gridDimY * gridDimZ * blockDimY * blockDimZ != 1 || blockDimX > 1024 ||
+        blockDimX % 32 != 0 || sharedMemBytes != 0 || extra)
         return CUDA_ERROR_INVALID_VALUE;
-    if (launch->group == 0 || launch->group > FAR_GPU_GROUP_PIECES || launch->group > blockDimX ||
-        (!launch->sheet && launch->count > FAR_GPU_INLINE_PIECES))
-        standin_fault("a launch that the kernel cannot take", launch->group);
+    work item = {.kind = picks ? PICKS : PIECES};
+    memcpy(&item.picks, kernelParams[0], picks ? sizeof(item.picks) : sizeof(item.pieces));
+    const far_gpu_work *head = &item.head;
+    if (head->group == 0 || head->group > FAR_GPU_GROUP_PIECES || head->group > blockDimX ||
+        (!head->sheet && head->count > FAR_GPU_INLINE_PIECES))
+        standin_fault("a launch that the kernel cannot take", head->group);
     unsigned widest = standin_widest_launch;
     while (widest < gridDimX &&
            !atomic_compare_exchange_weak(&standin_widest_launch, &widest, gridDimX))
         continue;
+    standin_launches += head->count > 0;
     return enqueue(hStream, &item);
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction f, void **kernelParams,
+                          void **extra)
+{
+    for (unsigned i = 0; i < config->numAttrs; i++)
+        if (config->attrs[i].id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION ||
+            config->gridDimX % config->attrs[i].value.clusterDim.x != 0)
+            return CUDA_ERROR_INVALID_CLUSTER_SIZE;
+    return cuLaunchKernel(f, config->gridDimX, config->gridDimY, config->gridDimZ,
+                          config->blockDimX, config->blockDimY, config->blockDimZ,
+                          config->sharedMemBytes, config->hStream, kernelParams, extra);
 }
 
 CUresult cuLaunchHostFunc(CUstream hStream, CUhostFn fn, void *userData)
@@ -404,6 +449,33 @@ CUresult cuLaunchHostFunc(CUstream hStream, CUhostFn fn, void *userData)
 CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount, CUstream hStream)
 {
     return enqueue(hStream, &(work){.kind = COPY, .to = dst, .from = src, .length = ByteCount});
+}
+
+/* Under its name in CUDA 12.8, which later headers give to another symbol. A batch has no order, so
+ * this one goes backwards. */
+CUresult standin_copy_batch(const CUdeviceptr *dsts, const CUdeviceptr *srcs, const size_t *sizes,
+                            size_t count, const unsigned *attrs, const size_t *attrsIdxs,
+                            size_t numAttrs, size_t *failIdx,
+                            CUstream hStream) __asm__("cuMemcpyBatchAsync");
+
+CUresult standin_copy_batch(const CUdeviceptr *dsts, const CUdeviceptr *srcs, const size_t *sizes,
+                            size_t count, const unsigned *attrs, const size_t *attrsIdxs,
+                            size_t numAttrs, size_t *failIdx, CUstream hStream)
+{
+    int driver = 0;
+    TRY(cuDriverGetVersion(&driver));
+    if (driver < 12080)
+        standin_fault("this driver has no cuMemcpyBatchAsync", 0);
+    *failIdx = SIZE_MAX;
+    if (!hStream || numAttrs != 1 || attrsIdxs[0] != 0 || attrs[0] == 0)
+        return CUDA_ERROR_INVALID_VALUE;
+    for (size_t i = count; i-- > 0;)
+        TRY(enqueue(hStream, &(work){.kind = COPY,
+                                     .to = dsts[i],
+                                     .from = srcs[i],
+                                     .length = sizes[i],
+                                     .follows = i + 1 < count}));
+    return CUDA_SUCCESS;
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr dstDevice, CUdeviceptr srcDevice, size_t ByteCount,

@@ -1,0 +1,34 @@
+/* The owner's staging buffers for one caller, and the GPU's copies into and out of them. All of it
+ * runs on the serving loop, which never waits for the GPU. */
+#ifndef FAR_RDMA_SLOTS_H
+#define FAR_RDMA_SLOTS_H
+
+#include "backends/rdma/grant.h"
+
+typedef struct far_rdma_slots {
+    struct far_rdma_slot *slots[FAR_RDMA_SLOTS];
+    struct far_rdma_slot *copying[FAR_RDMA_SLOTS]; /* in the order of their requests */
+    size_t copies;
+    uint64_t returned_at;
+} far_rdma_slots;
+
+/* Which slot a key names, or -1. */
+int far_rdma_slot_of_key(uint64_t key);
+
+/* As far_rdma_grant. */
+far_status far_rdma_slots_grant(far_rdma *rdma, far_rdma_slots *slots, far_rdma_grants *grants,
+                                far_rdma_message *answer);
+
+/* With no copy under way: frees the buffers to which the caller has no key. */
+void far_rdma_slots_trim(far_rdma_slots *slots, const far_rdma_grants *grants);
+
+/* Begins a gather or a scatter. Gives FAR_ERR_PROTOCOL for a malformed one, and otherwise keeps any
+ * error for its answer. */
+far_status far_rdma_slots_copy(far_rdma *rdma, far_rdma_slots *slots, far_session *session,
+                               const far_rdma_message *request);
+
+/* Returns whether the oldest copy has ended. Its answer then has a status, with this thread's
+ * message. */
+bool far_rdma_slots_reap(far_rdma_slots *slots, far_rdma_message *answer);
+
+#endif

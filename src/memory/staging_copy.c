@@ -1,0 +1,434 @@
+/* The copies of the staging pipeline. Stages that go the same way on the same GPU form a batch,
+ * which is one launch. While the GPU has enough of those, further stages wait and so join the next.
+ */
+#include "memory/staging_parts.h"
+
+#include "base/clock.h"
+#include "memory/gpu_copy.h"
+
+#include <sched.h>
+#include <stdlib.h>
+
+#define BATCHES_A_KIND 2U /* one runs, and the next is ready behind it */
+
+/* Short pieces are packed within the GPU, which takes a kernel microseconds, and the copy engine
+ * takes them over the bus. For a few bytes the second step costs more than it saves. */
+#define PACK_FROM (128 * FAR_KIB)
+#define PACK_PIECES_BELOW (64 * FAR_KIB)
+#define MOST_TWIN_BYTES (64 * FAR_MIB)
+
+/* A copy that has run for this long is queued behind other work on the GPU: nap between looks. */
+#define SLOW_COPY (2 * FAR_MILLISECOND)
+#define NAP (50 * FAR_MICROSECOND)
+
+typedef far_stage_slot slot;
+
+/* What the stages of a batch have in common. */
+typedef struct kind {
+    int device;
+    bool gathers;
+    bool foreign;
+    bool packed;
+} kind;
+
+typedef struct batch {
+    far_chain node;
+    kind kind;
+    far_chain slots;
+    far_gpu_copy *copy;
+} batch;
+
+static slot *slot_at(far_chain *node)
+{
+    return FAR_CONTAINER(node, slot, node);
+}
+
+static void wake_thread(far_staging *pool)
+{
+    atomic_fetch_add(&pool->events, 1);
+    if (atomic_load(&pool->sleeping) && atomic_exchange(&pool->sleeping, false))
+        far_futex_wake(&pool->events, 1);
+}
+
+/* ---- Driving, under `driving` ---- */
+
+/* The slot is on no list. From here on it is its holder's again. */
+static void finish(slot *self, far_status status)
+{
+    far_staging *pool = self->pool;
+    far_stage_forget(&self->stage);
+    far_error_keep(&self->outcome, status);
+    far_lock(&pool->lock);
+    bool handed_on = self->ended;
+    if (handed_on)
+        far_chain_append(&pool->finished, &self->node);
+    if (!self->stage.driven)
+        atomic_fetch_sub(&pool->awaited, 1);
+    far_stage holder = self->stage;
+    atomic_store_explicit(&self->running, false, memory_order_release);
+    if (holder.loop && !handed_on) /* releasing takes the lock, so the task is still there */
+        far_loop_defer(holder.loop, holder.task, 0);
+    far_unlock(&pool->lock);
+    if (handed_on)
+        wake_thread(pool);
+}
+
+static void end_batch(far_staging *pool, far_chain *slots, far_status status)
+{
+    for (far_chain *node; (node = far_chain_pop(slots));) {
+        slot *self = slot_at(node);
+        far_gpu_pin_leave(self->pin);
+        if (status == FAR_OK && self->count)
+            far_chain_append(&pool->waiting, node);
+        else
+            finish(self, status);
+    }
+}
+
+static bool reap(far_staging *pool)
+{
+    bool worked = false;
+    FAR_CHAIN_EACH (node, &pool->batches) {
+        batch *each = FAR_CONTAINER(node, batch, node);
+        far_status status = far_gpu_copy_test(each->copy);
+        if (status == FAR_PENDING)
+            continue;
+        far_chain_remove(node);
+        end_batch(pool, &each->slots, status);
+        free(each);
+        worked = true;
+    }
+    return worked;
+}
+
+/* Without room on the GPU, and on any but the first, a kernel takes the pieces over the bus. */
+static bool has_twin(far_staging *pool, const far_slab *slab, int device)
+{
+    size_t bytes = far_min(pool->memory, MOST_TWIN_BYTES);
+    if (!pool->twin_tried) {
+        pool->twin_device = device;
+        (void)far_gpu_buffer_create(device, bytes, &pool->twin);
+    }
+    pool->twin_tried = true;
+    return pool->twin && pool->twin_device == device && slab->offset < bytes;
+}
+
+static bool suits_packing(const slot *self)
+{
+    uint64_t bytes = self->pieces[0].length;
+    size_t gaps = 0;
+    for (const far_stage_piece *each = self->pieces + 1; each < self->pieces + self->count;
+         each++) {
+        if (each->device != self->pieces[0].device)
+            return false;
+        gaps += each->position != each[-1].position + each[-1].length;
+        bytes += each->length;
+    }
+    return bytes >= (gaps + 1) * PACK_FROM && bytes < self->count * PACK_PIECES_BELOW &&
+           !self->stage.foreign && has_twin(self->pool, self->slab, self->pieces[0].device);
+}
+
+static kind kind_of(const slot *self)
+{
+    return (kind){self->pieces[0].device, self->gathers, self->stage.foreign, self->packed};
+}
+
+static bool is_same(kind one, kind other)
+{
+    return one.device == other.device && one.gathers == other.gathers &&
+           one.foreign == other.foreign && one.packed == other.packed;
+}
+
+static bool has_room(far_staging *pool, kind wanted)
+{
+    unsigned running = 0;
+    FAR_CHAIN_EACH (node, &pool->batches)
+        running += is_same(FAR_CONTAINER(node, batch, node)->kind, wanted);
+    return running < BATCHES_A_KIND;
+}
+
+/* Only the pipeline's own thread pins a slab, and for others this gives FAR_PENDING until then. */
+static far_status prepare(slot *self, bool may_pin)
+{
+    for (const far_stage_range *each = self->ranges; each < self->ranges + self->range_count;
+         each++)
+        FAR_TRY(far_gpu_check_mapped(each->device, each->address, each->length));
+    far_cache_request slab = far_stage_surroundings(&self->stage);
+    far_gpu_host_range range = {slab.address, slab.length, slab.owner, true};
+    far_status status = (may_pin ? far_gpu_pin_enter : far_gpu_pin_find)(
+        self->pieces[0].device, &range, &self->pin, &self->seen);
+    self->seen += (uintptr_t)self->stage.bytes - slab.address;
+    if (status == FAR_OK || may_pin)
+        return status;
+    atomic_store(&self->pool->pin_wanted, true);
+    wake_thread(self->pool);
+    return FAR_PENDING;
+}
+
+static uint64_t packed_at(const slot *self)
+{
+    return self->pool->twin + self->slab->offset +
+           (uint64_t)(self->stage.bytes - self->slab->bytes);
+}
+
+/* Between the buffer and its twin. The bytes in the gaps are somebody else's. */
+static void add_stretches(const batch *into, const slot *self)
+{
+    const far_stage_piece *end = self->pieces + self->count;
+    for (const far_stage_piece *each = self->pieces; each < end;) {
+        uint64_t first = each->position;
+        uint64_t length = 0;
+        for (; each < end && each->position == first + length; each++)
+            length += each->length;
+        uint64_t host = self->seen + first;
+        uint64_t gpu = packed_at(self) + first;
+        far_gpu_copy_add_in_order(into->copy, self->gathers ? host : gpu,
+                                  self->gathers ? gpu : host, length);
+    }
+}
+
+static void add_pieces(const batch *into, const slot *self)
+{
+    uint64_t buffer = into->kind.packed ? packed_at(self) : self->seen;
+    for (const far_stage_piece *each = self->pieces; each < self->pieces + self->count; each++) {
+        uint64_t staged = buffer + each->position;
+        if (each->device == into->kind.device)
+            far_gpu_copy_add(into->copy, self->gathers ? staged : each->address,
+                             self->gathers ? each->address : staged, each->length);
+    }
+}
+
+static void drop_started(slot *self, int device)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < self->count; i++)
+        if (self->pieces[i].device != device)
+            self->pieces[kept++] = self->pieces[i];
+    self->count = kept;
+}
+
+static far_status launch(far_staging *pool, batch *made, bool own_thread)
+{
+    kind what = made->kind;
+    far_gpu_plan plan = {.device = what.device,
+                         .multiprocessors = pool->multiprocessors,
+                         .link = what.packed ? FAR_GPU_LINK_NONE
+                                             : far_gpu_link_between(what.device, FAR_GPU_HOST),
+                         .outward = what.gathers,
+                         .foreign = what.foreign};
+    uint64_t bytes = 0;
+    FAR_CHAIN_EACH (node, &made->slots) {
+        plan.pieces += slot_at(node)->count;
+        bytes += slot_at(node)->stage.capacity;
+    }
+    plan.urgent = bytes <= 2 * pool->unit_bytes;
+    FAR_TRY(far_gpu_copy_begin(&plan, &made->copy));
+    FAR_CHAIN_EACH (node, &made->slots)
+        if (what.packed && !what.gathers)
+            add_stretches(made, slot_at(node));
+    FAR_CHAIN_EACH (node, &made->slots)
+        add_pieces(made, slot_at(node));
+    FAR_CHAIN_EACH (node, &made->slots) {
+        if (what.packed && what.gathers)
+            add_stretches(made, slot_at(node));
+        drop_started(slot_at(node), what.device);
+    }
+    far_gpu_copy_start(made->copy);
+    far_task *loader = own_thread ? far_gpu_take_loader(what.device) : NULL;
+    if (loader)
+        loader->run(loader);
+    return FAR_OK;
+}
+
+/* Returns whether any stage has left the waiting list. */
+static bool start_batch(far_staging *pool, kind wanted, bool own_thread)
+{
+    batch *made = malloc(sizeof(*made));
+    if (!made) /* the stages wait for the next turn */
+        return false;
+    made->kind = wanted;
+    far_chain_init(&made->slots);
+    bool worked = false;
+    FAR_CHAIN_EACH (node, &pool->waiting) {
+        slot *self = slot_at(node);
+        far_status status =
+            is_same(kind_of(self), wanted) ? prepare(self, own_thread) : FAR_PENDING;
+        if (status == FAR_PENDING)
+            continue;
+        far_chain_remove(node);
+        worked = true;
+        if (status == FAR_OK)
+            far_chain_append(&made->slots, node);
+        else
+            finish(self, status);
+    }
+    if (!far_chain_empty(&made->slots)) {
+        far_status status = launch(pool, made, own_thread);
+        if (status == FAR_OK) {
+            far_chain_append(&pool->batches, &made->node);
+            return true;
+        }
+        end_batch(pool, &made->slots, status);
+    }
+    free(made);
+    return worked;
+}
+
+static void take_queued(far_staging *pool)
+{
+    for (;;) {
+        far_lock(&pool->lock);
+        far_chain *node = far_chain_pop(&pool->queued);
+        far_unlock(&pool->lock);
+        if (!node)
+            return;
+        slot *self = slot_at(node);
+        self->packed = suits_packing(self);
+        far_chain_append(&pool->waiting, node);
+    }
+}
+
+/* Returns whether a copy began or ended. */
+static bool drive(far_staging *pool, bool own_thread)
+{
+    if (!far_try_lock(&pool->driving))
+        return false;
+    if (own_thread)
+        atomic_store(&pool->pin_wanted, false);
+    bool worked = reap(pool);
+    take_queued(pool);
+    for (far_chain *node = pool->waiting.next; node != &pool->waiting;) {
+        kind wanted = kind_of(slot_at(node));
+        bool started = has_room(pool, wanted) && start_batch(pool, wanted, own_thread);
+        node = started ? pool->waiting.next : node->next;
+        worked |= started;
+    }
+    far_unlock(&pool->driving);
+    return worked;
+}
+
+/* ---- The thread ---- */
+
+static bool call_back(far_staging *pool)
+{
+    far_lock(&pool->lock);
+    far_chain *node = far_chain_pop(&pool->finished);
+    far_unlock(&pool->lock);
+    if (!node)
+        return false;
+    slot *self = slot_at(node);
+    void (*ended)(far_stage *, far_status) = self->ended;
+    self->ended = NULL;
+    ended(&self->stage, far_error_raise(&self->outcome));
+    return true;
+}
+
+static void *serve(void *argument)
+{
+    far_staging *pool = argument;
+    for (uint64_t worked_at = 0;;) {
+        uint32_t events = atomic_load(&pool->events);
+        bool stopping = atomic_load(&pool->stopping);
+        bool needed = atomic_load(&pool->awaited) || atomic_load(&pool->pin_wanted);
+        bool worked = needed && drive(pool, true);
+        worked |= call_back(pool);
+        uint64_t now = far_now();
+        if (worked) {
+            worked_at = now;
+        } else if (stopping && !needed) {
+            return NULL;
+        } else if (now - worked_at < (needed && pool->spin ? SLOW_COPY : pool->spin)) {
+            (void)sched_yield();
+        } else {
+            atomic_store(&pool->sleeping, true);
+            far_futex_wait(&pool->events, events, needed ? now + NAP : FAR_FOREVER);
+            atomic_store(&pool->sleeping, false);
+        }
+    }
+}
+
+far_status far_staging_start_thread(far_staging *pool)
+{
+    if (!pool->has_thread)
+        FAR_TRY(far_thread_start(&pool->thread, "far-gpu-stage", pool->cpus, serve, pool));
+    pool->has_thread = true;
+    return FAR_OK;
+}
+
+void far_staging_stop_thread(far_staging *pool)
+{
+    if (!pool->has_thread)
+        return;
+    atomic_store(&pool->stopping, true);
+    wake_thread(pool);
+    (void)pthread_join(pool->thread, NULL);
+}
+
+/* ---- For holders ---- */
+
+static void start(far_stage *stage, bool gathers)
+{
+    slot *self = far_stage_slot_of(stage);
+    far_staging *pool = self->pool;
+    bool driven = stage->driven;
+    self->outcome.status = FAR_OK;
+    if (!self->count)
+        return;
+    self->gathers = gathers;
+    far_lock(&pool->lock);
+    atomic_store_explicit(&self->running, true, memory_order_relaxed);
+    atomic_fetch_add(&pool->awaited, !driven);
+    far_chain_append(&pool->queued, &self->node);
+    far_unlock(&pool->lock);
+    if (driven)
+        (void)drive(pool, false);
+    else
+        wake_thread(pool);
+}
+
+void far_stage_gather(far_stage *stage)
+{
+    start(stage, true);
+}
+
+void far_stage_scatter(far_stage *stage)
+{
+    start(stage, false);
+}
+
+bool far_stage_is_running(const far_stage *stage)
+{
+    return atomic_load_explicit(&far_stage_slot_of(stage)->running, memory_order_acquire);
+}
+
+far_status far_stage_test(far_stage *stage)
+{
+    slot *self = far_stage_slot_of(stage);
+    if (stage->driven && far_stage_is_running(stage))
+        (void)drive(self->pool, false);
+    return far_stage_is_running(stage) ? FAR_PENDING : far_error_raise(&self->outcome);
+}
+
+far_status far_stage_wait(far_stage *stage)
+{
+    far_status status;
+    for (uint64_t until = far_now() + SLOW_COPY; (status = far_stage_test(stage)) == FAR_PENDING;) {
+        if (far_now() < until)
+            (void)sched_yield();
+        else
+            far_nap(NAP);
+    }
+    return status;
+}
+
+void far_stage_then(far_stage *stage, void (*ended)(far_stage *stage, far_status status))
+{
+    slot *self = far_stage_slot_of(stage);
+    far_staging *pool = self->pool;
+    far_lock(&pool->lock);
+    self->ended = ended;
+    if (!atomic_load_explicit(&self->running, memory_order_relaxed))
+        far_chain_append(&pool->finished, &self->node);
+    wake_thread(pool); /* under the lock, after which the pool may be gone */
+    far_unlock(&pool->lock);
+}

@@ -1,0 +1,103 @@
+/* What the two halves of the staging pipeline share: its memory (staging.c) and its copies
+ * (staging_copy.c). */
+#ifndef FAR_MEMORY_STAGING_PARTS_H
+#define FAR_MEMORY_STAGING_PARTS_H
+
+#include "base/chain.h"
+#include "base/error.h"
+#include "base/sync.h"
+#include "memory/gpu_mapping.h"
+#include "memory/staging.h"
+
+/* Memory is mapped and pinned a slab at a time. A stage is some neighbouring units of one. */
+typedef struct far_slab {
+    struct far_slab *next;
+    uint8_t *bytes;
+    uint64_t free_units; /* a bit for each; under the pool's lock */
+    size_t offset;       /* the bytes of all earlier slabs */
+} far_slab;
+
+typedef struct far_stage_piece {
+    uint64_t address;
+    uint32_t position;
+    uint32_t length;
+    int device;
+} far_stage_piece;
+
+/* A region that its allocator may have unmapped. */
+typedef struct far_stage_range {
+    uint64_t address;
+    uint64_t length;
+    int device;
+} far_stage_range;
+
+/* The pieces of one GPU run at a time; those of the next are queued when they have ended. */
+typedef struct far_stage_slot {
+    far_stage stage;
+    far_chain node;
+    far_staging *pool;
+    far_slab *slab;
+    uint64_t units;
+    bool lingers;
+
+    far_stage_piece *pieces; /* not yet started */
+    size_t count;
+    size_t capacity;
+    far_stage_range *ranges;
+    size_t range_count;
+    size_t range_capacity;
+
+    bool gathers;
+    bool packed;
+    atomic_bool running; /* cleared under the pool's lock */
+    void (*ended)(far_stage *stage, far_status status);
+    far_error outcome;
+    far_gpu_pin *pin;
+    uint64_t seen; /* the buffer's address on the GPU */
+} far_stage_slot;
+
+struct far_staging {
+    size_t slab_bytes;
+    size_t unit_bytes;
+    size_t memory; /* of the most slabs */
+    uint64_t multiprocessors;
+    uint64_t spin;
+    const cpu_set_t *cpus;
+    far_cache_owner pins;
+
+    far_mutex lock;
+    far_slab *slabs; /* oldest first */
+    size_t mapped;   /* these three are bytes */
+    size_t held;
+    size_t lingering;
+    far_chain idle;     /* slots without memory */
+    far_chain queued;   /* for a copy */
+    far_chain finished; /* for their `ended` */
+    bool has_thread;
+    pthread_t thread;
+
+    /* The thread sets `sleeping` before it looks at `events` for the last time. */
+    _Atomic uint32_t events;
+    atomic_bool sleeping;
+    atomic_bool stopping;
+    atomic_bool pin_wanted;
+    _Atomic size_t awaited; /* running stages that rely on the thread */
+
+    far_mutex driving; /* held by whoever calls the driver, and never waited for */
+    far_chain waiting; /* taken from `queued` */
+    far_chain batches;
+    uint64_t twin; /* GPU memory, laid out like the slabs, in which pieces are packed; or 0 */
+    int twin_device;
+    bool twin_tried;
+};
+
+static inline far_stage_slot *far_stage_slot_of(const far_stage *stage)
+{
+    return FAR_CONTAINER(stage, far_stage_slot, stage);
+}
+
+/* staging_copy.c. The first is called under the lock. */
+far_status far_staging_start_thread(far_staging *pool);
+void far_staging_stop_thread(far_staging *pool);
+
+#endif
