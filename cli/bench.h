@@ -71,6 +71,10 @@ struct bench_row {
     char path[32]; /* that farcopy took; may be empty */
     struct bench_load load;
     struct bench_load baseline_load;
+    bool shows_loss; /* the scenario's rows have a column for the next three */
+    bool has_loss;
+    double loss; /* the milliseconds that a model on the GPU loses for each GB */
+    double baseline_loss;
     char note[4096]; /* further lines for the table, each ended by a newline; JSON has details */
     size_t detail_count;
     struct bench_detail details[BENCH_MAX_DETAILS];

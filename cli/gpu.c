@@ -5,6 +5,8 @@
 #include <dlfcn.h>
 
 #define PINNED_PORTABLE_AND_MAPPED 3U
+#define MULTIPROCESSOR_COUNT 16
+#define NON_BLOCKING 1U
 
 /* Each gives a CUresult, which is 0 for success. */
 static struct {
@@ -18,6 +20,14 @@ static struct {
     int (*free_pinned)(void *memory);
     int (*copy)(uint64_t destination, uint64_t source, size_t length, void *stream);
     int (*synchronize)(void *stream);
+    int (*clear)(uint64_t address, unsigned char value, size_t length);
+    int (*load_module)(void **module, const void *image);
+    int (*get_function)(void **function, void *module, const char *name);
+    int (*get_attribute)(int *value, int attribute, int device);
+    int (*create_stream)(void **stream, unsigned flags);
+    int (*launch)(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                  unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                  void *stream, void **parameters, void **extra);
     int (*error_name)(int result, const char **name);
 } driver;
 
@@ -47,6 +57,12 @@ static far_status open_driver(void)
         {"cuMemFreeHost", (void *)&driver.free_pinned},
         {"cuMemcpyAsync", (void *)&driver.copy},
         {"cuStreamSynchronize", (void *)&driver.synchronize},
+        {"cuMemsetD8_v2", (void *)&driver.clear},
+        {"cuModuleLoadData", (void *)&driver.load_module},
+        {"cuModuleGetFunction", (void *)&driver.get_function},
+        {"cuDeviceGetAttribute", (void *)&driver.get_attribute},
+        {"cuStreamCreate", (void *)&driver.create_stream},
+        {"cuLaunchKernel", (void *)&driver.launch},
         {"cuGetErrorName", (void *)&driver.error_name},
     };
     static void *library;
@@ -104,4 +120,41 @@ far_status gpu_copy(void *destination, const void *source, size_t length)
 far_status gpu_finish(void)
 {
     return check(driver.synchronize(NULL), "finish a copy with the GPU");
+}
+
+far_status gpu_clear(void *memory, size_t length)
+{
+    FAR_TRY(check(driver.clear((uintptr_t)memory, 0, length), "clear GPU memory"));
+    return gpu_finish();
+}
+
+far_status gpu_load_kernel(const char *code, const char *name, void **kernel)
+{
+    void *module;
+    FAR_TRY(check(driver.load_module(&module, code), "load a kernel"));
+    return check(driver.get_function(kernel, module, name), "find a kernel");
+}
+
+far_status gpu_count_multiprocessors(unsigned ordinal, int *count)
+{
+    int device;
+    FAR_TRY(check(driver.get_device(&device, (int)ordinal), "find the GPU"));
+    return check(driver.get_attribute(count, MULTIPROCESSOR_COUNT, device), "describe the GPU");
+}
+
+far_status gpu_create_stream(void **stream)
+{
+    return check(driver.create_stream(stream, NON_BLOCKING), "make a stream");
+}
+
+far_status gpu_launch(void *kernel, unsigned blocks, unsigned threads, void *stream,
+                      void **parameters)
+{
+    return check(driver.launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, NULL),
+                 "launch a kernel");
+}
+
+far_status gpu_finish_stream(void *stream)
+{
+    return check(driver.synchronize(stream), "finish a stream's work");
 }

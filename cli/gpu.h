@@ -17,4 +17,15 @@ void gpu_free_pinned(void *memory);
 far_status gpu_copy(void *destination, const void *source, size_t length);
 far_status gpu_finish(void);
 
+/* It has ended on return. */
+far_status gpu_clear(void *memory, size_t length);
+
+/* For a kernel of the benchmark's own, from PTX, on a stream that waits for no other. */
+far_status gpu_load_kernel(const char *code, const char *name, void **kernel);
+far_status gpu_count_multiprocessors(unsigned ordinal, int *count);
+far_status gpu_create_stream(void **stream);
+far_status gpu_launch(void *kernel, unsigned blocks, unsigned threads, void *stream,
+                      void **parameters);
+far_status gpu_finish_stream(void *stream);
+
 #endif

@@ -117,6 +117,10 @@ static void print_json(const struct bench *bench, const struct bench_row *row)
         json_number(&object, "baseline_cpu", row->baseline_load.own);
         json_number(&object, "baseline_peer_cpu", row->baseline_load.peer);
     }
+    if (row->has_loss) {
+        json_number(&object, "model_ms_per_gb", row->loss);
+        json_number(&object, "baseline_model_ms_per_gb", row->baseline_loss);
+    }
     for (size_t i = 0; i < row->detail_count; i++) {
         const struct bench_detail *detail = &row->details[i];
         if (detail->type == BENCH_NUMBER)
@@ -142,14 +146,17 @@ static void print_table(const struct bench *bench, const struct bench_row *row)
 {
     if (bench->reported == 0)
         printf("%-38s %-7s %12s %8s %7s %7s  %-19s %s\n", "case", "path", "farcopy", "baseline",
-               "ratio", "target", "cpu+peer, baseline", "baseline's method");
+               "ratio", "target", row->shows_loss ? "model ms/GB, base" : "cpu+peer, baseline",
+               "baseline's method");
     double ratio = ratio_of(row);
     char target[16] = "";
     if (row->target > 0)
         (void)snprintf(target, sizeof target, "%s%.2f", ratio < row->target ? "<" : "",
                        row->target);
     char load[48] = "";
-    if (has_load(row))
+    if (row->has_loss)
+        (void)snprintf(load, sizeof load, "%.2f, %.2f", row->loss, row->baseline_loss);
+    else if (has_load(row) && !row->shows_loss)
         (void)snprintf(load, sizeof load, "%.1f+%.1f, %.1f+%.1f", row->load.own, row->load.peer,
                        row->baseline_load.own, row->baseline_load.peer);
     printf("%-38s %-7s %7.*f %-4s %8.*f %7.*f %7s  %-19s %s%s\n", row->name, row->path,

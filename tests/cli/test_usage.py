@@ -24,7 +24,7 @@ def test_help_goes_to_stdout(command, mentions, flag):
     assert not done.stderr
 
 
-@pytest.mark.parametrize("scenario", ["transfer", "window"])
+@pytest.mark.parametrize("scenario", ["transfer", "window", "serving"])
 def test_the_manual_has_every_flag(scenario):
     manual = (ROOT / "docs/cli.md").read_text()
     flags = re.findall(r"^  (--[a-z-]+)", run("bench", scenario, "--help").stdout, re.MULTILINE)

@@ -39,6 +39,10 @@ add_gpu_test(engines SERIAL TIMEOUT 300 LIBRARIES farcopy_gpu_media farcopy_harn
 add_gpu_test(ways SERIAL TIMEOUT 300 LIBRARIES farcopy_gpu_media farcopy_harness)
 add_gpu_test(waits SERIAL TIMEOUT 300 LIBRARIES farcopy_gpu_media farcopy_harness)
 
+farcopy_add_test(bench_serving_standin COMMAND farcopy_cli
+                 ARGS bench serving --region-size 64k --block-size 256,32k --rounds 1 --round-time 1us
+                 ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/standin)
+
 set(setups gpu chain pinned mapped unshareable agents self)
 farcopy_add_conformance(conformance_cuda SOURCES setups.c SETUPS ${setups} LABELS gpu
                         LIBRARIES farcopy_gpu_media)
