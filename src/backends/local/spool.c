@@ -60,9 +60,8 @@ far_status far_spool_write(far_end *end, const void *message, size_t length)
     FAR_TRY(far_end_check(end));
     far_spool *spool = &end->spool;
     far_lock(&end->lock);
-    far_status status = far_within(spool->position, room_for(length), capacity_of(spool))
-                            ? FAR_OK
-                            : begin_file(end);
+    bool fits = spool->file && far_within(spool->position, room_for(length), capacity_of(spool));
+    far_status status = fits ? FAR_OK : begin_file(end);
     if (status == FAR_OK) {
         uint32_t stated = (uint32_t)length;
         memcpy(mempcpy(spool->file->bytes + spool->position, &stated, sizeof stated), message,
