@@ -239,6 +239,14 @@ FAR_API bool far_link_is_self(const far_link *link);
 /* What this backend's `address` gave in the peer's process. Null if it has no such backend. */
 FAR_API const void *far_link_address(const far_link *link, size_t *length);
 
+/* The same from the metadata that was loaded last, where the other keeps to the first. Both last as
+ * long as the link, so the address has changed only if the pointer has. */
+FAR_API const void *far_link_latest_address(const far_link *link, size_t *length);
+
+/* Says what keeps the link from working, for the error of a transfer that times out. The text is
+ * copied, and an empty one takes it back. */
+FAR_API void far_link_set_diagnosis(far_link *link, const char *text);
+
 /* The epoch of the newest metadata that was loaded; the peer wants it for far_session_open. */
 FAR_API uint64_t far_link_epoch(const far_link *link);
 
@@ -463,8 +471,9 @@ typedef struct far_backend {
     /* Whether a path works on this host; `detail` says on what, or why not. */
     bool (*probe)(void *state, unsigned path, char *detail, size_t size);
 
-    /* Optional. Up to 65,535 bytes for the metadata, which never change. No peer can know of the
-     * agent before the first call, so a backend that listens begins to only then. */
+    /* Optional. Up to 65,535 bytes for the metadata, asked for each time that is made. They stay
+     * as they are until `close`, even if a later call gives others. No peer can know of the agent
+     * before the first call, so a backend that listens begins to only then. */
     const void *(*address)(void *state, size_t *length);
 
     /* Optional. Close is called once nothing is inside the region, and none can enter. */

@@ -33,7 +33,7 @@ struct far_acceptor {
     bool paused;
     uint64_t next_warning;
     size_t door_count;
-    struct door doors[];
+    struct door doors[FAR_MAX_ADDRESSES];
 };
 
 static void end_caller(far_caller *caller)
@@ -194,6 +194,37 @@ void far_acceptor_start(far_acceptor *acceptor)
         far_loop_call(acceptor->loop, start_on_loop, acceptor);
 }
 
+static void add_doors(far_acceptor *acceptor)
+{
+    for (size_t i = acceptor->door_count; i < acceptor->ports->count; i++)
+        acceptor->doors[i] =
+            (struct door){{accept_callers, acceptor->ports->descriptors[i]}, acceptor};
+    acceptor->door_count = acceptor->ports->count;
+}
+
+struct extension {
+    far_acceptor *acceptor;
+    const far_address *addresses;
+    size_t count;
+};
+
+static void extend_on_loop(void *argument)
+{
+    const struct extension *extension = argument;
+    far_acceptor *acceptor = extension->acceptor;
+    for (size_t i = 0; i < extension->count; i++)
+        if (far_ports_add(acceptor->ports, &extension->addresses[i]) != FAR_OK)
+            far_log(FAR_LOG_WARN, "%s", far_last_error());
+    add_doors(acceptor);
+    acceptor->ports->reserved = true; /* the new sockets do not listen yet */
+    start_on_loop(acceptor);
+}
+
+void far_acceptor_extend(far_acceptor *acceptor, const far_address *addresses, size_t count)
+{
+    far_loop_call(acceptor->loop, extend_on_loop, &(struct extension){acceptor, addresses, count});
+}
+
 struct opening {
     far_acceptor *acceptor;
     far_error outcome;
@@ -210,7 +241,7 @@ static void open_doors(void *argument)
 far_status far_acceptor_create(far_loop *loop, far_ports *ports, const far_caller_kind *kind,
                                void *context, far_acceptor **acceptor)
 {
-    far_acceptor *made = calloc(1, sizeof *made + ports->count * sizeof *made->doors);
+    far_acceptor *made = calloc(1, sizeof *made);
     if (!made)
         return FAR_FAIL_MEMORY("a listening socket");
     made->loop = loop;
@@ -219,9 +250,7 @@ far_status far_acceptor_create(far_loop *loop, far_ports *ports, const far_calle
     made->context = context;
     made->timer.run = run_timer;
     far_chain_init(&made->callers);
-    made->door_count = ports->count;
-    for (size_t i = 0; i < ports->count; i++)
-        made->doors[i] = (struct door){{accept_callers, ports->descriptors[i]}, made};
+    add_doors(made);
     struct opening opening = {.acceptor = made};
     if (!ports->reserved)
         far_loop_call(loop, open_doors, &opening);

@@ -1,5 +1,5 @@
 /* Accepts connections on a loop, and bounds the number and the time of those that have not proved
- * themselves yet. Every callback, and every call but the first two, is on that loop. */
+ * themselves yet. Every callback, and every call but the first three, is on that loop. */
 #ifndef FAR_BASE_ACCEPTOR_H
 #define FAR_BASE_ACCEPTOR_H
 
@@ -35,6 +35,9 @@ far_status far_acceptor_create(far_loop *loop, far_ports *ports, const far_calle
 /* Begins to listen on ports that were only reserved, and otherwise does nothing. If the system
  * refuses, that is logged and tried again. */
 void far_acceptor_start(far_acceptor *acceptor);
+
+/* Has ports that are bound to single addresses listen at these too. What fails is logged. */
+void far_acceptor_extend(far_acceptor *acceptor, const far_address *addresses, size_t count);
 
 void far_acceptor_destroy(far_acceptor *acceptor);
 

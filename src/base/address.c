@@ -5,8 +5,10 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <ifaddrs.h>
+#include <linux/rtnetlink.h>
 #include <netdb.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static bool copy_address(far_address *to, const struct sockaddr *from)
@@ -143,7 +145,7 @@ static far_status check_names(const struct ifaddrs *all, const char *names)
 static bool describe_interface(const struct ifaddrs *entry, far_interface *interface)
 {
     far_address mask;
-    if (!(entry->ifa_flags & IFF_UP) || !copy_address(&interface->address, entry->ifa_addr) ||
+    if (!copy_address(&interface->address, entry->ifa_addr) ||
         !copy_address(&mask, entry->ifa_netmask))
         return false;
     if (interface->address.any.sa_family == AF_INET6 &&
@@ -160,25 +162,75 @@ static bool describe_interface(const struct ifaddrs *entry, far_interface *inter
     return true;
 }
 
-far_status far_interfaces_list(const char *names, far_interface *interfaces, size_t *count)
+const far_interface *far_interfaces_find(const far_interfaces *interfaces,
+                                         const far_address *address)
+{
+    for (size_t i = 0; i < interfaces->count; i++)
+        if (far_address_match(&interfaces->list[i].address, address, 128))
+            return &interfaces->list[i];
+    return NULL;
+}
+
+static far_status collect(const struct ifaddrs *all, const char *names,
+                          const far_interfaces *earlier, far_interfaces *interfaces)
+{
+    size_t entries = 1;
+    for (const struct ifaddrs *one = all; one; one = one->ifa_next)
+        entries++;
+    far_interface *list = calloc(entries, sizeof *list);
+    if (!list)
+        return FAR_FAIL_MEMORY("the list of interfaces");
+    size_t kept = 0;
+    unsigned numbers = 0;
+    for (const struct ifaddrs *one = all; one; one = one->ifa_next) {
+        far_interface interface = {.number = numbers};
+        if ((names && !is_listed(one->ifa_name, names)) || !describe_interface(one, &interface))
+            continue;
+        if (!(one->ifa_flags & IFF_UP) &&
+            !(earlier && far_interfaces_find(earlier, &interface.address)))
+            continue;
+        for (size_t i = 0; i < kept && interface.number == numbers; i++)
+            if (strcmp(list[i].name, interface.name) == 0)
+                interface.number = list[i].number;
+        numbers += interface.number == numbers;
+        list[kept++] = interface;
+    }
+    *interfaces = (far_interfaces){kept, list};
+    return FAR_OK;
+}
+
+far_status far_interfaces_list(const char *names, const far_interfaces *earlier,
+                               far_interfaces *interfaces)
 {
     struct ifaddrs *all;
     if (getifaddrs(&all) != 0)
         return far_fail_errno(errno, "getifaddrs");
-    far_status status = names ? check_names(all, names) : FAR_OK;
-    size_t kept = 0;
-    unsigned numbers = 0;
-    for (const struct ifaddrs *one = all; one && kept < FAR_MAX_ADDRESSES; one = one->ifa_next) {
-        far_interface *interface = &interfaces[kept];
-        if ((names && !is_listed(one->ifa_name, names)) || !describe_interface(one, interface))
-            continue;
-        size_t same = 0;
-        while (same < kept && strcmp(interfaces[same].name, interface->name) != 0)
-            same++;
-        interface->number = same < kept ? interfaces[same].number : numbers++;
-        kept++;
-    }
+    far_status status = names && !earlier ? check_names(all, names) : FAR_OK;
+    if (status == FAR_OK)
+        status = collect(all, names, earlier, interfaces);
     freeifaddrs(all);
-    *count = kept;
     return status;
+}
+
+int far_interfaces_monitor(void)
+{
+    struct sockaddr_nl groups = {.nl_family = AF_NETLINK,
+                                 .nl_groups =
+                                     RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR};
+    int monitor =
+        FAR_OWN(socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK | SOCK_CLOEXEC, NETLINK_ROUTE));
+    if (monitor < 0 || bind(monitor, (const struct sockaddr *)&groups, sizeof groups) == 0)
+        return monitor;
+    far_descriptor_close(monitor);
+    return -1;
+}
+
+/* What an announcement says does not matter. ENOBUFS stands for those that found no room. */
+bool far_interfaces_poll(int monitor)
+{
+    bool changed = monitor < 0;
+    char ignored;
+    while (monitor >= 0 && (recv(monitor, &ignored, 1, 0) >= 0 || errno == ENOBUFS))
+        changed = true;
+    return changed;
 }

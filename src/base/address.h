@@ -7,7 +7,6 @@
 #include <net/if.h>
 #include <netinet/in.h>
 
-#define FAR_MAX_ADDRESSES 64
 #define FAR_ADDRESS_TEXT 56 /* holds "[address]:port" */
 
 typedef union far_address {
@@ -41,9 +40,26 @@ typedef struct far_interface {
     char name[IF_NAMESIZE];
 } far_interface;
 
-/* Lists up to FAR_MAX_ADDRESSES addresses of the interfaces that are up and, unless `names` is
- * null, in that comma-separated list. Link-local IPv6 addresses are left out. Gives
- * FAR_ERR_INVALID for a name that no interface has. */
-far_status far_interfaces_list(const char *names, far_interface *interfaces, size_t *count);
+/* The user frees `list`. */
+typedef struct far_interfaces {
+    size_t count;
+    far_interface *list;
+} far_interfaces;
+
+/* Lists the addresses of the interfaces that are up and, unless `names` is null, in that
+ * comma-separated list. Link-local IPv6 addresses are left out. For the first listing `earlier` is
+ * null, and a name that no interface has gives FAR_ERR_INVALID. A later one keeps the addresses of
+ * `earlier` whose interface is merely down, since that may pass. */
+far_status far_interfaces_list(const char *names, const far_interfaces *earlier,
+                               far_interfaces *interfaces);
+
+/* The first entry with that address, or null. */
+const far_interface *far_interfaces_find(const far_interfaces *interfaces,
+                                         const far_address *address);
+
+/* A monitor is a descriptor on which the kernel announces changes to interfaces and their
+ * addresses, or -1 if it will not. Polling says whether any may have come since the last poll. */
+int far_interfaces_monitor(void);
+bool far_interfaces_poll(int monitor);
 
 #endif

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <sys/epoll.h>
 
 #define HANDSHAKE_LIMIT (5 * FAR_SECOND)
@@ -27,6 +28,7 @@ void far_dial_cancel(far_dial *dial)
 
 static void finish(far_dial *dial, far_status status)
 {
+    (void)snprintf(dial->cause, sizeof dial->cause, "%s", status == FAR_OK ? "" : far_last_error());
     if (status == FAR_OK)
         stop(dial);
     else
@@ -78,7 +80,7 @@ static void on_timer(far_task *task)
 
 void far_dial_start(far_dial *dial, far_loop *loop, const far_pairing *pairing, uint64_t patience)
 {
-    const far_interface *local = pairing->local;
+    const far_interface *local = &pairing->local;
     int descriptor =
         far_socket_connect(&pairing->remote, pairing->bind_address ? &local->address : NULL,
                            pairing->bind_device ? local->name : NULL);
@@ -92,4 +94,32 @@ void far_dial_start(far_dial *dial, far_loop *loop, const far_pairing *pairing, 
     if (descriptor >= 0 && far_loop_watch(loop, &dial->watch, EPOLLOUT) != FAR_OK)
         dial->error = ENOMEM;
     far_loop_defer(loop, &dial->timer, dial->error ? 0 : patience);
+}
+
+void far_dial_report_add(far_dial_report *report, const far_dial *dial, const far_pairing *pairing)
+{
+    enum { ENDING_BYTES = 64 };
+    const char *gave = dial->cause;
+    if (dial->active && (dial->connected || !*gave))
+        gave = dial->connected ? "its process has not answered yet" : "no answer yet";
+    if (!*gave)
+        return;
+    char address[FAR_ADDRESS_TEXT];
+    size_t room = report->left_out ? 0 : sizeof report->text - ENDING_BYTES - report->used;
+    size_t length = (size_t)snprintf(
+        report->text + report->used, room, "%s%s from %s: %s", report->used ? "; " : "tried ",
+        far_address_format(&pairing->remote, address), pairing->local.name, gave);
+    if (length < room)
+        report->used += length;
+    else
+        report->left_out++;
+}
+
+const char *far_dial_report_end(far_dial_report *report)
+{
+    report->text[report->used] = '\0';
+    if (report->left_out)
+        (void)snprintf(report->text + report->used, sizeof report->text - report->used,
+                       "; and %zu more, which the debug log names", report->left_out);
+    return report->text;
 }

@@ -6,6 +6,9 @@
 #include "base/handshake.h"
 #include "base/station.h"
 
+/* A peer with more addresses than this has them dialled in turn, and each with less patience. */
+#define FAR_MOST_DIALS 32
+
 typedef struct far_dial {
     /* Called once for each start, never within it. With FAR_OK `channel` is the callee's, and
      * otherwise this thread's message has the cause:
@@ -15,8 +18,9 @@ typedef struct far_dial {
     void (*done)(struct far_dial *dial, far_status status);
     far_handshake handshake;
     far_channel channel;
-    bool active;    /* from the start until the callback */
-    bool connected; /* the other host has accepted */
+    bool active;     /* from the start until the callback */
+    bool connected;  /* the other host has accepted */
+    char cause[128]; /* of the last failure, until a dial succeeds */
 
     far_loop *loop;
     far_watch watch;
@@ -37,5 +41,18 @@ static inline bool far_dial_shows_gone(far_status status)
 
 /* Drops a dial without a callback. Does nothing unless it is active. */
 void far_dial_cancel(far_dial *dial);
+
+/* The addresses that were dialled and what each gave, for an error. Zero it first. */
+typedef struct far_dial_report {
+    char text[FAR_MESSAGE_BYTES * 2 / 3];
+    size_t used;
+    size_t left_out;
+} far_dial_report;
+
+/* Adds nothing for a dial that is neither active nor has failed. */
+void far_dial_report_add(far_dial_report *report, const far_dial *dial, const far_pairing *pairing);
+
+/* Gives the whole text, which also counts the addresses that found no room in it. */
+const char *far_dial_report_end(far_dial_report *report);
 
 #endif

@@ -1,18 +1,30 @@
 #include "base/station.h"
 
+#include "base/array.h"
+
+#include <stdlib.h>
+#include <string.h>
+
 struct search {
     const far_station *station;
+    const far_interfaces *own;
     const far_endpoints *peer;
-    far_pairing *pairings;
-    size_t count;
+    bool elsewhere;                   /* the peer is known to be on another host */
+    const far_interface **neighbours; /* has room for all of `own` */
+    far_pairings *pairings;
+    size_t capacity;
+    far_status status;
 };
 
 static void add(struct search *search, const far_endpoint *endpoint, far_pairing pairing)
 {
+    far_pairings *pairings = search->pairings;
     pairing.remote = endpoint->address;
     pairing.remote_interface = endpoint->interface;
-    if (search->count < FAR_MAX_PAIRINGS)
-        search->pairings[search->count++] = pairing;
+    if (search->status == FAR_OK)
+        search->status = FAR_RESERVE(pairings->list, search->capacity, pairings->count + 1);
+    if (search->status == FAR_OK)
+        pairings->list[pairings->count++] = pairing;
 }
 
 static bool is_neighbour(const far_interface *local, const far_endpoint *endpoint)
@@ -20,127 +32,173 @@ static bool is_neighbour(const far_interface *local, const far_endpoint *endpoin
     return far_address_match(&local->address, &endpoint->address, local->prefix);
 }
 
-static const far_interface *owner_of(const far_station *station, const far_address *address)
+/* The address that the routing table would send from, if there is one and it is allowed. */
+static const far_interface *routed_from(const struct search *search, const far_endpoint *endpoint)
 {
-    for (size_t i = 0; i < station->interface_count; i++)
-        if (far_address_match(&station->interfaces[i].address, address, 128))
-            return &station->interfaces[i];
-    return NULL;
+    far_address source;
+    return far_socket_source(&endpoint->address, &source)
+               ? far_interfaces_find(search->own, &source)
+               : NULL;
 }
 
-/* The first address of each local card that shares the endpoint's subnet. */
-static size_t find_neighbours(const far_station *station, const far_endpoint *endpoint,
-                              const far_interface **found)
+static bool is_on_a_neighbour(const struct search *search, size_t count, const far_interface *local)
+{
+    for (size_t i = 0; i < count; i++)
+        if (search->neighbours[i]->number == local->number)
+            return true;
+    return false;
+}
+
+/* Finds the first address of each local card that shares the endpoint's subnet. */
+static size_t find_neighbours(struct search *search, const far_endpoint *endpoint)
 {
     size_t count = 0;
-    uint64_t cards = 0;
-    for (size_t i = 0; i < station->interface_count; i++) {
-        const far_interface *local = &station->interfaces[i];
-        if (is_neighbour(local, endpoint) && !(cards >> local->number & 1)) {
-            cards |= UINT64_C(1) << local->number;
-            found[count++] = local;
-        }
+    for (size_t i = 0; i < search->own->count; i++) {
+        const far_interface *local = &search->own->list[i];
+        if (is_neighbour(local, endpoint) && !is_on_a_neighbour(search, count, local))
+            search->neighbours[count++] = local;
+    }
+    return count;
+}
+
+/* How many of the peer's cards are in the subnet of `local`, and which of them has the endpoint. */
+static size_t rank_in_subnet(const far_endpoints *peer, const far_interface *local,
+                             const far_endpoint *endpoint, size_t *rank)
+{
+    bool cards[UINT8_MAX + 1] = {false};
+    for (size_t i = 0; i < peer->count; i++)
+        cards[peer->list[i].interface] |= is_neighbour(local, &peer->list[i]);
+    size_t count = 0;
+    for (unsigned card = 0; card < FAR_COUNT(cards); card++) {
+        *rank = card == endpoint->interface ? count : *rank;
+        count += cards[card];
     }
     return count;
 }
 
 /* Where several cards at each end share a subnet, the first goes with the first and so on, and the
  * end with fewer uses them again. Each card then carries a rail, without a rail for every pair. */
-static bool pair_in_subnet(struct search *search, const far_endpoint *endpoint)
+static void pair_in_subnet(struct search *search, const far_endpoint *endpoint, size_t local_count)
 {
-    const far_interface *locals[FAR_MAX_ADDRESSES];
-    size_t local_count = find_neighbours(search->station, endpoint, locals);
-    if (local_count == 0)
-        return false;
-    uint64_t cards = UINT64_C(1) << endpoint->interface % 64;
-    for (size_t i = 0; i < search->peer->count; i++)
-        if (is_neighbour(locals[0], &search->peer->list[i]))
-            cards |= UINT64_C(1) << search->peer->list[i].interface % 64;
-    size_t remote_count = (size_t)__builtin_popcountll(cards);
-    size_t rank =
-        (size_t)__builtin_popcountll(cards & ((UINT64_C(1) << endpoint->interface % 64) - 1));
+    const far_interface *routed = routed_from(search, endpoint);
+    /* Between two addresses of this very host nothing passes through a card. */
+    bool here = far_interfaces_find(search->own, &endpoint->address) != NULL;
+    bool covered = here;
+    size_t rank = 0;
+    size_t remote_count = rank_in_subnet(search->peer, search->neighbours[0], endpoint, &rank);
     for (size_t i = rank; i < far_max(local_count, remote_count); i += remote_count) {
-        const far_interface *local = locals[i % local_count];
-        far_address source;
-        const far_interface *routed = far_socket_source(&endpoint->address, &source)
-                                          ? owner_of(search->station, &source)
-                                          : NULL;
+        const far_interface *local = search->neighbours[i % local_count];
         bool elsewhere = !routed || routed->number != local->number;
-        /* Between two addresses of this very host nothing passes through a card. */
-        bool here = owner_of(search->station, &endpoint->address) != NULL;
+        covered |= !elsewhere && local == routed;
         add(search, endpoint,
-            (far_pairing){.local = local, .bind_address = true, .bind_device = elsewhere && !here});
+            (far_pairing){.local = *local,
+                          .bind_address = true,
+                          .bind_device = elsewhere && !here,
+                          .unrouted = !routed});
     }
-    return true;
+    /* A subnet can mislead, as that of a local bridge does, so what plain TCP would do is tried as
+     * well. It is no further rail if it leaves through one of the subnet's cards. */
+    if (routed && !covered)
+        add(search, endpoint,
+            (far_pairing){.local = *routed,
+                          .reserve = is_on_a_neighbour(search, local_count, routed)});
 }
 
-/* Beyond a router the routing table picks the card. If the options forbid that one, the allowed
- * ones are tried instead, since they may have routes of their own. */
-static void pair_by_route(struct search *search, const far_endpoint *endpoint)
+/* For an endpoint that the routing table does not reach through an allowed card. The allowed ones
+ * may have routes of their own, and if all are allowed a route may yet come. */
+static void pair_without_route(struct search *search, const far_endpoint *endpoint)
 {
-    const far_station *station = search->station;
-    far_address source;
-    const far_interface *local =
-        far_socket_source(&endpoint->address, &source) ? owner_of(station, &source) : NULL;
-    if (local) {
-        add(search, endpoint, (far_pairing){.local = local});
-        return;
-    }
-    for (size_t i = 0; i < station->interface_count; i++) {
-        local = &station->interfaces[i];
+    bool restricted = search->station->names != NULL;
+    for (size_t i = 0; i < search->own->count; i++) {
+        const far_interface *local = &search->own->list[i];
         if (!far_address_match(&local->address, &endpoint->address, 0) ||
             far_address_is_loopback(&local->address))
             continue;
         add(search, endpoint,
-            (far_pairing){.local = local,
-                          .bind_address = station->restricted,
-                          .bind_device = station->restricted});
-        if (!station->restricted)
+            (far_pairing){.local = *local,
+                          .bind_address = restricted,
+                          .bind_device = restricted,
+                          .unrouted = true});
+        if (!restricted)
             return;
     }
 }
 
-static void pair_loopback(struct search *search, const far_endpoint *endpoint)
+/* From the most promising kind of address to the least. */
+enum stage { LOOPBACK, IN_SUBNET, BEYOND_ROUTER, WITHOUT_ROUTE };
+
+static void pair(struct search *search, const far_endpoint *endpoint, enum stage stage)
 {
-    const far_interface *locals[FAR_MAX_ADDRESSES];
-    if (find_neighbours(search->station, endpoint, locals) > 0)
-        add(search, endpoint, (far_pairing){.local = locals[0]});
+    if (far_address_is_loopback(&endpoint->address) != (stage == LOOPBACK))
+        return;
+    /* An address that both hosts have, such as a container bridge's, leads back here. */
+    if (search->elsewhere && !endpoint->advertised &&
+        (stage == LOOPBACK || far_interfaces_find(search->own, &endpoint->address)))
+        return;
+    size_t neighbours = find_neighbours(search, endpoint);
+    if (stage == LOOPBACK && neighbours)
+        add(search, endpoint, (far_pairing){.local = *search->neighbours[0]});
+    if (stage == IN_SUBNET && neighbours)
+        pair_in_subnet(search, endpoint, neighbours);
+    if (stage < BEYOND_ROUTER || neighbours)
+        return;
+    const far_interface *routed = routed_from(search, endpoint);
+    if (stage == BEYOND_ROUTER && routed)
+        add(search, endpoint, (far_pairing){.local = *routed});
+    if (stage == WITHOUT_ROUTE && !routed)
+        pair_without_route(search, endpoint);
 }
 
-size_t far_station_pair(const far_station *station, const far_endpoints *peer,
-                        far_pairing *pairings)
+static void pair_all(struct search *search)
 {
-    struct search search = {station, peer, pairings, 0};
-    bool known = station->id != 0 && peer->host != 0;
-    bool elsewhere = known && station->id != peer->host;
-    for (size_t i = 0; i < peer->count; i++)
-        if (far_address_is_loopback(&peer->list[i].address) &&
-            (!elsewhere || peer->list[i].advertised))
-            pair_loopback(&search, &peer->list[i]);
-    bool over_loopback = known && !elsewhere && search.count > 0;
-    bool advertised = peer->count > 0 && peer->list[0].advertised;
-
-    /* Neighbours first, so that they are kept where there are too many. */
-    bool routed[FAR_MAX_ADDRESSES] = {false};
-    for (size_t i = 0; i < peer->count; i++) {
-        const far_endpoint *endpoint = &peer->list[i];
-        /* An address that both hosts have, such as a container bridge's, leads back here. */
-        bool ours = elsewhere && !endpoint->advertised && owner_of(station, &endpoint->address);
-        if (!ours && !far_address_is_loopback(&endpoint->address))
-            routed[i] = !pair_in_subnet(&search, endpoint);
+    const far_endpoints *peer = search->peer;
+    far_pairings *pairings = search->pairings;
+    bool known = search->station->id != 0 && peer->host != 0;
+    bool over_loopback = false;
+    search->elsewhere = known && search->station->id != peer->host;
+    for (enum stage stage = LOOPBACK; stage <= WITHOUT_ROUTE; stage++) {
+        for (size_t i = 0; i < peer->count; i++)
+            pair(search, &peer->list[i], stage);
+        over_loopback |= stage == LOOPBACK && known && !search->elsewhere && pairings->count > 0;
     }
-    for (size_t i = 0; i < peer->count; i++)
-        if (routed[i])
-            pair_by_route(&search, &peer->list[i]);
-
     /* On one host a second rail adds nothing. The others stay for clones of a virtual machine,
      * which look like one host. */
-    for (size_t i = 1; over_loopback && i < search.count; i++)
-        pairings[i].reserve = !advertised;
-    return search.count;
+    for (size_t i = 1; over_loopback && i < pairings->count; i++)
+        pairings->list[i].reserve |= !peer->list[0].advertised;
+}
+
+far_status far_station_pair(far_station *station, const void *blob, size_t length,
+                            far_pairings *pairings)
+{
+    far_endpoints peer;
+    FAR_TRY(far_endpoints_parse(blob, length, &peer));
+    (void)far_station_refresh(station);
+    far_lock(&station->lock);
+    far_pairings found = {.version = station->version};
+    struct search search = {station, &station->interfaces, &peer, .pairings = &found};
+    if ((search.neighbours = calloc(search.own->count + 1, sizeof(void *))))
+        pair_all(&search);
+    else
+        search.status = FAR_FAIL_MEMORY("a peer's addresses");
+    far_unlock(&station->lock);
+    free(search.neighbours);
+    free(peer.list);
+    if (search.status == FAR_OK)
+        *pairings = found;
+    else
+        free(found.list);
+    return search.status;
 }
 
 bool far_pairings_share_cards(const far_pairing *a, const far_pairing *b)
 {
-    return a->local->number == b->local->number && a->remote_interface == b->remote_interface;
+    return a->remote_interface == b->remote_interface && strcmp(a->local.name, b->local.name) == 0;
+}
+
+bool far_pairings_equal(const far_pairing *a, const far_pairing *b)
+{
+    return far_address_match(&a->remote, &b->remote, 128) &&
+           far_address_port(&a->remote) == far_address_port(&b->remote) &&
+           far_address_match(&a->local.address, &b->local.address, 128) &&
+           strcmp(a->local.name, b->local.name) == 0;
 }

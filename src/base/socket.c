@@ -120,6 +120,34 @@ far_status far_ports_open(far_ports *ports, const far_address *addresses, size_t
     return status;
 }
 
+size_t far_ports_addresses(const far_interfaces *interfaces, far_address *addresses)
+{
+    size_t count = far_min(interfaces->count, FAR_MAX_ADDRESSES);
+    if (count < interfaces->count)
+        far_log(FAR_LOG_WARN,
+                "interfaces (FARCOPY_INTERFACES): they have %zu addresses, and only the first %zu "
+                "are listened at",
+                interfaces->count, count);
+    for (size_t i = 0; i < count; i++)
+        addresses[i] = interfaces->list[i].address;
+    return count;
+}
+
+far_status far_ports_add(far_ports *ports, const far_address *address)
+{
+    for (size_t i = 0; i < ports->count; i++) {
+        far_address bound = {.v6 = {0}};
+        if (getsockname(ports->descriptors[i], &bound.any, &(socklen_t){sizeof bound}) == 0 &&
+            far_address_match(&bound, address, 128))
+            return FAR_OK;
+    }
+    int error = ports->count < FAR_MAX_ADDRESSES ? bind_at(ports, *address) : EMFILE;
+    char text[FAR_ADDRESS_TEXT];
+    return error ? far_fail_errno(error, "cannot listen on TCP port %u at %s", ports->port,
+                                  far_address_format(address, text))
+                 : FAR_OK;
+}
+
 void far_ports_close(far_ports *ports)
 {
     while (ports->count > 0)

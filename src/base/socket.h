@@ -4,6 +4,8 @@
 
 #include "base/address.h"
 
+#define FAR_MAX_ADDRESSES 64 /* at which one port is bound */
+
 typedef struct far_ports {
     int descriptors[FAR_MAX_ADDRESSES];
     size_t count;
@@ -20,6 +22,12 @@ far_status far_ports_open(far_ports *ports, const far_address *addresses, size_t
 far_status far_ports_reserve(far_ports *ports, const far_address *addresses, size_t count,
                              uint16_t port);
 far_status far_ports_listen(far_ports *ports);
+
+/* Fills `addresses`, which has room for FAR_MAX_ADDRESSES, and warns if there are more. */
+size_t far_ports_addresses(const far_interfaces *interfaces, far_address *addresses);
+
+/* Binds the port at one more address, unless it is bound there. far_ports_listen must follow. */
+far_status far_ports_add(far_ports *ports, const far_address *address);
 
 void far_ports_close(far_ports *ports);
 

@@ -6,11 +6,13 @@
 #include "base/thread.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/stat.h>
 
 enum {
     BLOB_VERSION = 1,
     FLAG_ADVERTISED = 1,
+    LEAST_ENDPOINT_BYTES = 5,
     /* Above the ports that Linux hands out, and that services are assigned. */
     FIRST_NAMED_PORT = 61000,
     NAMED_PORTS = 4536,
@@ -82,80 +84,182 @@ static far_status list_advertised(const char *text, uint16_t own_port, far_endpo
                             (int)length, item);
         if (far_address_resolve(name, (uint16_t)port, found, FAR_COUNT(found), &count) != FAR_OK)
             return FAR_FAIL(FAR_ERR_INVALID, "advertise (FARCOPY_ADVERTISE): %s", far_last_error());
-        if (endpoints->count + count > FAR_MAX_ADDRESSES)
+        if (endpoints->count + count > FAR_MAX_ENDPOINTS)
             return FAR_FAIL(FAR_ERR_LIMIT, "advertise (FARCOPY_ADVERTISE): more than %d addresses",
-                            FAR_MAX_ADDRESSES);
+                            FAR_MAX_ENDPOINTS);
         for (size_t i = 0; i < count; i++)
             endpoints->list[endpoints->count++] = (far_endpoint){found[i], number, true};
     }
     return FAR_OK;
 }
 
-static far_status write_blob(far_station *station, const char *advertise)
+static void list_own(const far_interfaces *interfaces, uint16_t port, far_endpoints *endpoints)
 {
-    far_endpoints endpoints = {.count = 0};
-    if (advertise)
-        FAR_TRY(list_advertised(advertise, station->ports.port, &endpoints));
-    for (size_t i = 0; !advertise && i < station->interface_count; i++) {
-        far_endpoint *endpoint = &endpoints.list[endpoints.count++];
-        endpoint->address = station->interfaces[i].address;
-        endpoint->interface = station->interfaces[i].number;
-        far_address_set_port(&endpoint->address, station->ports.port);
+    endpoints->count = far_min(interfaces->count, FAR_MAX_ENDPOINTS);
+    if (endpoints->count < interfaces->count)
+        far_log(FAR_LOG_WARN,
+                "this host has %zu addresses, and peers are told only the first %zu: name those "
+                "that matter in interfaces (FARCOPY_INTERFACES)",
+                interfaces->count, endpoints->count);
+    for (size_t i = 0; i < endpoints->count; i++) {
+        const far_interface *interface = &interfaces->list[i];
+        endpoints->list[i] = (far_endpoint){interface->address, interface->number, false};
+        far_address_set_port(&endpoints->list[i].address, port);
     }
-    far_writer writer = {.buffer = station->blob, .capacity = sizeof station->blob};
-    far_write_number(&writer, BLOB_VERSION, 1);
-    far_write_number(&writer, endpoints.count, 1);
-    far_write_number(&writer, station->id, 8);
-    for (size_t i = 0; i < endpoints.count; i++) {
-        const far_endpoint *endpoint = &endpoints.list[i];
+}
+
+static void write_endpoints(far_writer *writer, const far_endpoints *endpoints)
+{
+    far_write_number(writer, BLOB_VERSION, 1);
+    far_write_number(writer, far_min(endpoints->count, UINT8_MAX), 1);
+    far_write_number(writer, endpoints->host, 8);
+    for (size_t i = 0; i < endpoints->count; i++) {
+        const far_endpoint *endpoint = &endpoints->list[i];
         size_t length;
         const uint8_t *bytes = far_address_bytes(&endpoint->address, &length);
-        far_write_number(&writer, endpoint->interface, 1);
-        far_write_number(&writer, endpoint->advertised ? FLAG_ADVERTISED : 0, 1);
-        far_write_number(&writer, far_address_port(&endpoint->address), 2);
-        far_write_number(&writer, length, 1);
-        far_write_bytes(&writer, bytes, length);
+        far_write_number(writer, (uint8_t)endpoint->interface, 1);
+        far_write_number(writer, endpoint->advertised ? FLAG_ADVERTISED : 0, 1);
+        far_write_number(writer, far_address_port(&endpoint->address), 2);
+        far_write_number(writer, length, 1);
+        far_write_bytes(writer, bytes, length);
     }
-    station->blob_length = writer.used;
+}
+
+static far_status keep_blob(far_station *station, const far_endpoints *endpoints)
+{
+    far_writer counter = {0};
+    write_endpoints(&counter, endpoints);
+    far_writer writer = {.buffer = malloc(counter.used), .capacity = counter.used};
+    write_endpoints(&writer, endpoints);
+    const far_interned *blob =
+        writer.buffer ? far_intern(&station->blobs, writer.buffer, writer.used) : NULL;
+    free(writer.buffer);
+    if (!blob)
+        return FAR_FAIL_MEMORY("the agent's addresses");
+    station->blob = blob;
     return FAR_OK;
+}
+
+static far_status make_blob(far_station *station, const far_interfaces *interfaces,
+                            const char *advertise)
+{
+    far_endpoints endpoints = {station->id, 0, malloc(FAR_MAX_ENDPOINTS * sizeof(far_endpoint))};
+    if (!endpoints.list)
+        return FAR_FAIL_MEMORY("the agent's addresses");
+    far_status status = FAR_OK;
+    if (advertise)
+        status = list_advertised(advertise, station->ports.port, &endpoints);
+    else
+        list_own(interfaces, station->ports.port, &endpoints);
+    if (status == FAR_OK)
+        status = keep_blob(station, &endpoints);
+    free(endpoints.list);
+    return status;
 }
 
 far_status far_station_open(far_station *station, const far_agent_options *settings,
                             const char *name, char service)
 {
-    far_status status =
-        far_interfaces_list(settings->interfaces, station->interfaces, &station->interface_count);
+    far_mutex_init(&station->lock);
+    station->monitor = far_interfaces_monitor();
+    station->version = 1;
+    atomic_store(&station->bound_version, station->version);
+    far_status status = far_interfaces_list(settings->interfaces, NULL, &station->interfaces);
     if (status != FAR_OK)
         return status == FAR_ERR_INVALID ? status : FAR_ERR_UNSUPPORTED;
-    if (station->interface_count == 0)
+    if (station->interfaces.count == 0)
         return FAR_FAIL(FAR_ERR_UNSUPPORTED, "no allowed interface is up and has an address");
     station->id = identify_host();
-    station->restricted = settings->interfaces != NULL;
+    station->names = settings->interfaces;
+    station->advertises = settings->advertise != NULL;
 
     far_address addresses[FAR_MAX_ADDRESSES];
-    size_t count = station->restricted ? station->interface_count : 0;
-    for (size_t i = 0; i < count; i++)
-        addresses[i] = station->interfaces[i].address;
+    size_t count = station->names ? far_ports_addresses(&station->interfaces, addresses) : 0;
     FAR_TRY(settings->ports
                 ? reserve_in_range(&station->ports, addresses, count, settings->ports)
                 : reserve_by_name(&station->ports, addresses, count, settings, name, service));
-    status = write_blob(station, settings->advertise);
-    if (status != FAR_OK)
-        far_ports_close(&station->ports);
-    return status;
+    return make_blob(station, &station->interfaces, settings->advertise);
+}
+
+void far_station_close(far_station *station)
+{
+    if (!station->version)
+        return;
+    far_ports_close(&station->ports);
+    far_descriptor_close(station->monitor);
+    free(station->interfaces.list);
+    far_intern_clear(&station->blobs);
+}
+
+static bool is_same(const far_interfaces *a, const far_interfaces *b)
+{
+    bool same = a->count == b->count;
+    for (size_t i = 0; same && i < a->count; i++)
+        same = far_address_match(&a->list[i].address, &b->list[i].address, 128) &&
+               a->list[i].prefix == b->list[i].prefix &&
+               strcmp(a->list[i].name, b->list[i].name) == 0;
+    return same;
+}
+
+/* Under the lock. On failure the station stays as it was. */
+static far_status reread(far_station *station)
+{
+    far_interfaces found;
+    FAR_TRY(far_interfaces_list(station->names, &station->interfaces, &found));
+    bool same = is_same(&found, &station->interfaces);
+    far_status status = same || station->advertises ? FAR_OK : make_blob(station, &found, NULL);
+    if (same || status != FAR_OK) {
+        free(found.list);
+        return status;
+    }
+    free(station->interfaces.list);
+    station->interfaces = found;
+    station->version++;
+    return FAR_OK;
+}
+
+uint64_t far_station_refresh(far_station *station)
+{
+    far_lock(&station->lock);
+    if (far_interfaces_poll(station->monitor) || station->outdated)
+        station->outdated = reread(station) != FAR_OK;
+    uint64_t version = station->version;
+    far_unlock(&station->lock);
+    return version;
+}
+
+const far_interned *far_station_publish(far_station *station, far_acceptor *acceptor)
+{
+    (void)far_station_refresh(station);
+    far_address addresses[FAR_MAX_ADDRESSES];
+    size_t count = 0;
+    far_lock(&station->lock);
+    const far_interned *blob = station->blob;
+    uint64_t version = station->version;
+    if (station->names && version != atomic_load(&station->bound_version))
+        count = far_ports_addresses(&station->interfaces, addresses);
+    far_unlock(&station->lock);
+
+    far_acceptor_start(acceptor);
+    if (count > 0) {
+        far_acceptor_extend(acceptor, addresses, count);
+        atomic_store(&station->bound_version, version);
+    }
+    return blob;
 }
 
 far_status far_endpoints_parse(const void *blob, size_t length, far_endpoints *endpoints)
 {
     far_reader reader = {.at = blob, .left = length};
     uint64_t version = far_read_number(&reader, 1);
-    size_t count = far_read_number(&reader, 1);
-    endpoints->host = far_read_number(&reader, 8);
-    endpoints->count = 0;
+    size_t least = far_read_number(&reader, 1);
+    *endpoints = (far_endpoints){.host = far_read_number(&reader, 8)};
     if (!reader.failed && version != BLOB_VERSION)
         return FAR_FAIL(FAR_ERR_VERSION, "the peer's TCP addresses are of version %" PRIu64,
                         version);
-    for (size_t i = 0; i < count && endpoints->count < FAR_MAX_ADDRESSES; i++) {
+    if (!(endpoints->list = calloc(length / LEAST_ENDPOINT_BYTES + 1, sizeof *endpoints->list)))
+        return FAR_FAIL_MEMORY("a peer's addresses");
+    for (size_t i = 0; !reader.failed && (i < least || (least == UINT8_MAX && reader.left)); i++) {
         unsigned interface = (unsigned)far_read_number(&reader, 1);
         bool advertised = far_read_number(&reader, 1) & FLAG_ADVERTISED;
         uint16_t port = (uint16_t)far_read_number(&reader, 2);
@@ -165,6 +269,9 @@ far_status far_endpoints_parse(const void *blob, size_t length, far_endpoints *e
             endpoints->list[endpoints->count++] =
                 (far_endpoint){far_address_make(bytes, size, port), interface, advertised};
     }
-    return reader.failed ? FAR_FAIL(FAR_ERR_METADATA, "the peer's TCP addresses are cut short")
-                         : FAR_OK;
+    if (!reader.failed && endpoints->count <= FAR_MAX_ENDPOINTS)
+        return FAR_OK;
+    free(endpoints->list);
+    return FAR_FAIL(FAR_ERR_METADATA, "the peer's TCP addresses are %s",
+                    reader.failed ? "cut short" : "too many");
 }

@@ -5,6 +5,7 @@
 #include "core/route.h"
 #include "core/routing.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 static void free_link(far_link *link)
@@ -25,6 +26,7 @@ static far_status open_link(far_peer *peer, unsigned backend_index)
     made->state = slot->state;
     made->backend_index = backend_index;
     far_mutex_init(&made->lock);
+    far_mutex_init(&made->diagnosis_lock);
     far_chain_init(&made->routes);
     far_status status = slot->table->link_open(slot->state, made, &made->context);
     if (status == FAR_OK)
@@ -86,11 +88,43 @@ bool far_link_is_self(const far_link *link)
     return link->peer == link->peer->agent->self;
 }
 
-const void *far_link_address(const far_link *link, size_t *length)
+static const void *address_among(const far_link *link, const far_interned *addresses,
+                                 size_t *length)
 {
     if (far_link_is_self(link) && link->backend->address)
         return link->backend->address(link->state, length);
-    return far_metadata_address(link->peer, link->backend->name, length);
+    return far_metadata_address(addresses, link->backend->name, length);
+}
+
+const void *far_link_address(const far_link *link, size_t *length)
+{
+    return address_among(link, link->peer->first_addresses, length);
+}
+
+const void *far_link_latest_address(const far_link *link, size_t *length)
+{
+    return address_among(link, atomic_load(&link->peer->latest_addresses), length);
+}
+
+void far_link_set_diagnosis(far_link *link, const char *text)
+{
+    far_lock(&link->diagnosis_lock);
+    (void)snprintf(link->diagnosis, sizeof link->diagnosis, "%s", text);
+    far_unlock(&link->diagnosis_lock);
+}
+
+far_status far_links_diagnose(const far_peer *peer, far_status status)
+{
+    for (size_t i = 0; i < FAR_MAX_BACKENDS; i++) {
+        far_link *link = atomic_load(&peer->links[i]);
+        if (!link)
+            continue;
+        far_lock(&link->diagnosis_lock);
+        if (*link->diagnosis)
+            far_fail(status, "%s; %s: %s", far_last_error(), link->backend->name, link->diagnosis);
+        far_unlock(&link->diagnosis_lock);
+    }
+    return status;
 }
 
 uint64_t far_link_epoch(const far_link *link)

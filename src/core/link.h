@@ -18,6 +18,9 @@ struct far_link {
 
     far_mutex lock;
     far_chain routes;
+
+    far_mutex diagnosis_lock; /* no other is taken under it */
+    char diagnosis[FAR_MESSAGE_BYTES];
 };
 
 /* The peer's link for one of the agent's open backends. The caller is inside the peer's gate. */
@@ -33,6 +36,9 @@ bool far_link_is_awaited(const far_link *link);
 
 /* A bit for each backend whose link is unsettled. */
 uint32_t far_links_unsettled(const far_peer *peer);
+
+/* Adds to this thread's message what keeps the peer's links from working. Returns `status`. */
+far_status far_links_diagnose(const far_peer *peer, far_status status);
 
 void far_links_close(far_peer *peer);
 void far_links_free(far_peer *peer);

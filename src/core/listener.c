@@ -219,12 +219,12 @@ static far_status open_ports(far_listener *listener, const far_listener_options 
     if (options->host) {
         FAR_TRY(far_address_resolve(options->host, 0, addresses, FAR_MAX_ADDRESSES, &count));
     } else if (names) {
-        far_interface interfaces[FAR_MAX_ADDRESSES];
-        FAR_TRY(far_interfaces_list(names, interfaces, &count));
+        far_interfaces interfaces;
+        FAR_TRY(far_interfaces_list(names, NULL, &interfaces));
+        count = far_ports_addresses(&interfaces, addresses);
+        free(interfaces.list);
         if (count == 0)
             return FAR_FAIL(FAR_ERR_NOT_FOUND, "none of %s is up and has an address", names);
-        for (size_t i = 0; i < count; i++)
-            addresses[i] = interfaces[i].address;
     }
     return far_ports_open(&listener->ports, addresses, count, (uint16_t)options->port);
 }

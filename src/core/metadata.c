@@ -11,32 +11,42 @@ enum { VERSION = 1, FLAG_WHOLE = 1, HEADER_BYTES = 20 };
 
 /* ---- Addresses: for each backend, its name and its bytes ---- */
 
-static void write_addresses(far_writer *writer, const far_backends *backends)
+struct address {
+    const char *backend;
+    const void *bytes;
+    size_t length;
+};
+
+static void write_addresses(far_writer *writer, const struct address *addresses, size_t count)
 {
-    for (unsigned i = 0; i < backends->count; i++) {
-        const far_backend_slot *slot = &backends->slots[i];
-        size_t length = 0;
-        const void *address =
-            slot->open && slot->table->address ? slot->table->address(slot->state, &length) : NULL;
-        if (!address)
-            continue;
-        writer->failed |= length > UINT16_MAX;
-        far_write_number(writer, strlen(slot->table->name), 1);
-        far_write_bytes(writer, slot->table->name, strlen(slot->table->name));
-        far_write_number(writer, length, 2);
-        far_write_bytes(writer, address, length);
+    for (const struct address *address = addresses; address < addresses + count; address++) {
+        writer->failed |= address->length > UINT16_MAX;
+        far_write_number(writer, strlen(address->backend), 1);
+        far_write_bytes(writer, address->backend, strlen(address->backend));
+        far_write_number(writer, address->length, 2);
+        far_write_bytes(writer, address->bytes, address->length);
     }
 }
 
 /* The caller frees the writer's buffer, also after a failure. */
 static far_status gather_addresses(const far_agent *agent, far_writer *writer)
 {
+    struct address addresses[FAR_MAX_BACKENDS];
+    size_t count = 0;
+    for (unsigned i = 0; i < agent->backends.count; i++) {
+        const far_backend_slot *slot = &agent->backends.slots[i];
+        size_t length = 0;
+        const void *bytes =
+            slot->open && slot->table->address ? slot->table->address(slot->state, &length) : NULL;
+        if (bytes)
+            addresses[count++] = (struct address){slot->table->name, bytes, length};
+    }
     far_writer counter = {0};
-    write_addresses(&counter, &agent->backends);
+    write_addresses(&counter, addresses, count);
     *writer = (far_writer){.buffer = malloc(counter.used + 1), .capacity = counter.used};
     if (!writer->buffer)
         return FAR_FAIL_MEMORY("the agent's addresses");
-    write_addresses(writer, &agent->backends);
+    write_addresses(writer, addresses, count);
     return writer->failed ? FAR_FAIL(FAR_ERR_LIMIT, "a backend's address is too long") : FAR_OK;
 }
 
@@ -56,9 +66,10 @@ static const void *read_addresses(far_reader *reader, const char *backend, size_
     return NULL;
 }
 
-const void *far_metadata_address(const far_peer *peer, const char *backend, size_t *length)
+const void *far_metadata_address(const far_interned *addresses, const char *backend, size_t *length)
 {
-    far_reader reader = {peer->addresses, peer->addresses_length, false};
+    far_reader reader = {addresses ? addresses->bytes : NULL, addresses ? addresses->length : 0,
+                         false};
     return read_addresses(&reader, backend, length);
 }
 
@@ -326,19 +337,19 @@ static void apply_plan(const struct plan *plan, const far_metadata *metadata, fa
 
 far_status far_metadata_load(const far_metadata *metadata, far_peer *peer)
 {
-    if (!peer->addresses) {
-        peer->addresses = malloc(metadata->addresses_length + 1);
-        if (!peer->addresses)
-            return FAR_FAIL_MEMORY("a peer's addresses");
-        memcpy(peer->addresses, metadata->addresses, metadata->addresses_length);
-        peer->addresses_length = metadata->addresses_length;
-    }
+    const far_interned *addresses =
+        far_intern(&peer->addresses, metadata->addresses, metadata->addresses_length);
+    if (!addresses)
+        return FAR_FAIL_MEMORY("a peer's addresses");
 
     struct plan plan = {0};
     far_write_lock(&peer->regions.lock);
     far_status status = make_plan(&plan, metadata, &peer->regions);
     if (status == FAR_OK) {
         apply_plan(&plan, metadata, &peer->regions);
+        if (!peer->first_addresses)
+            peer->first_addresses = addresses;
+        atomic_store(&peer->latest_addresses, addresses);
         if (metadata->epoch > atomic_load(&peer->metadata_epoch))
             atomic_store(&peer->metadata_epoch, metadata->epoch);
     }

@@ -3,6 +3,7 @@
 #define FAR_CORE_METADATA_H
 
 #include "base/bytes.h"
+#include "base/intern.h"
 
 /* A blob that has been checked from end to end. Its pointers lead into the blob. */
 typedef struct far_metadata {
@@ -33,6 +34,7 @@ bool far_region_view_is_sound(const far_region_view *view);
 far_status far_metadata_load(const far_metadata *metadata, far_peer *peer);
 
 /* One backend's address in a peer's, or null. */
-const void *far_metadata_address(const far_peer *peer, const char *backend, size_t *length);
+const void *far_metadata_address(const far_interned *addresses, const char *backend,
+                                 size_t *length);
 
 #endif

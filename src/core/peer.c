@@ -44,7 +44,7 @@ void far_peer_drop(far_peer *peer)
     far_links_free(peer);
     far_region_map_clear(&peer->regions);
     OPENSSL_cleanse(peer->secret, sizeof peer->secret);
-    free(peer->addresses);
+    far_intern_clear(&peer->addresses);
     free(peer);
     far_agent_drop(agent);
 }
@@ -260,12 +260,13 @@ static far_status linger(const far_peer *removed, far_outbox *outbox)
     far_peer *made = NULL;
     FAR_TRY(far_table_reserve(&peers->lingering, 1));
     FAR_TRY(far_peer_create(removed->agent, &removed->identity, &made));
-    if (!(made->addresses = malloc(removed->addresses_length + 1))) {
+    const far_interned *addresses = atomic_load(&removed->latest_addresses);
+    made->first_addresses = far_intern(&made->addresses, addresses->bytes, addresses->length);
+    if (!made->first_addresses) {
         far_peer_drop(made);
         return FAR_FAIL_MEMORY("a peer's addresses");
     }
-    memcpy(made->addresses, removed->addresses, removed->addresses_length);
-    made->addresses_length = removed->addresses_length;
+    atomic_store(&made->latest_addresses, made->first_addresses);
     atomic_store(&made->metadata_epoch, atomic_load(&removed->metadata_epoch));
     inherit_debts(peers, made);
     far_outbox_linger(outbox, made);

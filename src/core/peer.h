@@ -3,6 +3,7 @@
 #define FAR_CORE_PEER_H
 
 #include "base/chain.h"
+#include "base/intern.h"
 #include "core/outbox.h"
 #include "core/region_map.h"
 
@@ -35,8 +36,9 @@ struct far_peer {
 
     far_region_map regions;
     _Atomic uint64_t metadata_epoch;
-    uint8_t *addresses; /* as in a blob */
-    size_t addresses_length;
+    const far_interned *first_addresses; /* as in a blob */
+    const far_interned *_Atomic latest_addresses;
+    far_intern_pool addresses;
 
     far_peer *older; /* its neighbours among the rows whose names have the same hash */
     far_peer *newer;

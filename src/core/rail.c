@@ -7,6 +7,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* An urgent chunk is timed from this size on, and is slow if it takes this beyond two round trips.
+ */
+#define LEAST_TIMED_BYTES (4 * FAR_KIB)
+#define SLOW_TIME FAR_MILLISECOND
+
 /* Under the lock. A rail that comes up owes nothing for the time that it was down. */
 static void bring_up(far_rail *rail)
 {
@@ -45,6 +50,7 @@ void far_rail_set_up(far_rail *rail, bool up)
         rail->up = false;
         rail->failures++;
         rail->proven = 0;
+        rail->urgent = (far_urgent_timing){0};
         far_sampler_restart(&rail->sampler);
     }
     far_route_unlock_and_resume(rail->route);
@@ -58,13 +64,55 @@ void far_rail_set_latency(far_rail *rail, uint64_t latency)
     far_route_unlock(rail->route);
 }
 
-/* An urgent chunk's time is mostly a round trip, which says nothing of the rail's speed. */
+/* Unconfirmed chunks end at once, so the request for their receipt is timed in their place. */
+static void begin_timing(far_rail *rail, const far_piece *piece)
+{
+    far_urgent_timing *timing = &rail->urgent;
+    const far_chunk *chunk = &piece->chunk;
+    uint64_t bytes = rail->bytes_in_flight;
+    if (chunk->flags & FAR_CHUNK_UNCONFIRMED) {
+        timing->unconfirmed += chunk->bytes;
+        return;
+    }
+    if (chunk->flags & FAR_CHUNK_HARMLESS) {
+        bytes += timing->unconfirmed;
+        timing->unconfirmed = 0;
+    }
+    if (timing->piece || rail->bulk_chunks || bytes < LEAST_TIMED_BYTES)
+        return;
+    timing->piece = piece;
+    timing->bytes = bytes;
+    timing->began_at = rail->sampler.clock();
+}
+
+/* One slow chunk may be a thread's wait for a processor. */
+static void end_timing(far_rail *rail)
+{
+    far_urgent_timing *timing = &rail->urgent;
+    uint64_t now = rail->sampler.clock();
+    uint64_t time = now - timing->began_at;
+    if (time < SLOW_TIME + 2 * rail->latency) {
+        if (timing->bytes >= timing->telling_bytes)
+            timing->slow_speed = timing->speed = 0;
+        return;
+    }
+    uint64_t speed = far_max(timing->bytes * FAR_SECOND / (time - rail->latency), 1);
+    timing->speed = timing->slow_speed ? far_max(speed, timing->slow_speed) : 0;
+    timing->slow_speed = speed;
+    timing->slow_time = time;
+    timing->telling_bytes = far_min(timing->bytes, rail->route->shape.small_bytes) / 2;
+    timing->tried_at = now;
+}
+
 void far_rail_begin(far_rail *rail, far_piece *piece)
 {
     rail->bytes_in_flight += piece->chunk.bytes;
     rail->dealt += piece->chunk.bytes;
-    if (piece->chunk.flags & FAR_CHUNK_URGENT)
+    if (piece->chunk.flags & FAR_CHUNK_URGENT) {
+        if (rail->route->sampling && rail->route->rails.next != rail->route->rails.previous)
+            begin_timing(rail, piece);
         return;
+    }
     rail->bulk_chunks++;
     rail->passed_over = 0;
     if (rail->route->sampling)
@@ -77,6 +125,11 @@ void far_rail_end(far_rail *rail, far_piece *piece, far_status status)
     rail->bytes_in_flight -= piece->chunk.bytes;
     if (piece->chunk.flags & FAR_CHUNK_URGENT) {
         far_sampler_credit(&rail->sampler, confirmed);
+        if (rail->urgent.piece != piece)
+            return;
+        rail->urgent.piece = NULL;
+        if (status == FAR_OK && !rail->bulk_chunks)
+            end_timing(rail);
         return;
     }
     rail->bulk_chunks--;

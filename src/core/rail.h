@@ -5,6 +5,22 @@
 #include "core/chunk.h"
 #include "core/sampler.h"
 
+/* How long a rail's urgent chunks take, which the sampler cannot tell from their round trips. One
+ * is timed at a time, and only where there is another rail to choose. */
+typedef struct far_urgent_timing {
+    const far_piece *piece; /* that is being timed, or null */
+    uint64_t began_at;
+    uint64_t bytes;       /* its own, and those ahead of it */
+    uint64_t unconfirmed; /* bytes that have left since the last receipt was asked for */
+
+    /* The last one, if it was slow. */
+    uint64_t slow_speed; /* 0 if it was not */
+    uint64_t slow_time;
+    uint64_t telling_bytes; /* a smaller chunk may be fast where that one was slow */
+    uint64_t tried_at;
+    uint64_t speed; /* the better of the last two if both were slow; otherwise 0 */
+} far_urgent_timing;
+
 struct far_rail {
     far_route *route;
     far_chain node;
@@ -17,6 +33,7 @@ struct far_rail {
 
     /* The scheduler's. */
     far_sampler sampler;
+    far_urgent_timing urgent;
     uint64_t latency;
     uint64_t proven;      /* bytes confirmed since it came up, or was probed */
     uint64_t dealt;       /* bytes that it was given; levelled when a rail comes up */

@@ -259,6 +259,8 @@ static far_rail *pick_rail(far_route *route, const far_transfer *transfer, uint6
         .retry = run->retries,
         .ordered = transfer->outbox,
     };
+    if (run->phase == FAR_PHASE_NOTIFY)
+        demand.bytes = transfer->notification_length;
     far_rail *rail = far_schedule(route, &demand);
     *max_bytes = demand.urgent ? run->slicer.chunk_bytes : demand.bytes;
     return rail;

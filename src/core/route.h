@@ -23,7 +23,8 @@ struct far_route {
     far_mutex lock;
     far_inbox inbox;
     far_chain rails;
-    far_chain small; /* transfers with chunks to issue, which each give the queue a hold */
+    far_rail *ordered_rail; /* that the last ordered chunk took */
+    far_chain small;        /* transfers with chunks to issue, which each give the queue a hold */
     far_chain bulk[FAR_BULK_QUEUES];
     unsigned turn;          /* the one of those that was served last */
     unsigned urgent_chunks; /* in flight */

@@ -15,7 +15,11 @@
 #define FIRST_WINDOW (256 * FAR_KIB)
 #define PROBE_PERIOD (100 * FAR_MILLISECOND)
 
+/* How long slow urgent chunks speak against a rail that ordered ones could move to. */
+#define SLOW_MEMORY (10 * FAR_SECOND)
+
 enum {
+    ORDERED_GAIN = 4, /* ordered chunks move to a rail that is this many times as fast */
     LEAST_WINDOW = 2, /* chunks */
     PROBE_AFTER = 32, /* chunks that went elsewhere */
     PROBE_SHARE = 50, /* a probe takes at most one part in this many of the time */
@@ -134,7 +138,7 @@ static struct offer offer_of(far_rail *rail, const struct outlook *all, const fa
 /* A rail that is thought slow gets no work, and so could never show that it has recovered. */
 static bool deserves_probe(far_rail *rail, const far_demand *demand)
 {
-    if (demand->urgent || demand->retry || rail->bulk_chunks || ++rail->passed_over < PROBE_AFTER)
+    if (demand->retry || rail->bulk_chunks || ++rail->passed_over < PROBE_AFTER)
         return false;
     rail->passed_over = 0;
     const far_sampler *sampler = &rail->sampler;
@@ -179,6 +183,73 @@ static far_rail *first_to_finish(far_route *route, far_demand *demand)
     return open.rail;
 }
 
+/* ---- Urgent chunks ------------------------------------------------------------------------- */
+
+/* A rail of which nothing is known is taken to be fast, so that it is tried beside a slow one. */
+static double presumed_speed(const far_rail *rail, const struct outlook *all)
+{
+    if (rail->sampler.speed)
+        return (double)rail->sampler.speed;
+    return all->guess > ASSUMED_SPEED ? all->guess : ASSUMED_SPEED;
+}
+
+static double urgent_finish(const far_rail *rail, const struct outlook *all, uint64_t bytes)
+{
+    bool slow = rail->urgent.speed && !rail->bulk_chunks;
+    double speed = slow ? (double)rail->urgent.speed : presumed_speed(rail, all);
+    return latency_of(rail) + (double)(rail->bytes_in_flight + bytes) / speed;
+}
+
+static bool deserves_retrial(far_rail *rail, const far_demand *demand)
+{
+    far_urgent_timing *timing = &rail->urgent;
+    if (!timing->speed || rail->bytes_in_flight || demand->bytes < timing->telling_bytes)
+        return false;
+    uint64_t now = rail->sampler.clock();
+    if (now - timing->tried_at < far_max(PROBE_PERIOD, PROBE_SHARE * timing->slow_time))
+        return false;
+    timing->tried_at = now;
+    return true;
+}
+
+static far_rail *quickest(far_route *route, const far_demand *demand)
+{
+    struct outlook all = survey(route, demand);
+    struct offer best = {0};
+    EACH_RAIL_UP (rail, route) {
+        double finish = urgent_finish(rail, &all, demand->bytes);
+        if (!best.rail || finish < best.finish)
+            best = (struct offer){rail, demand->bytes, finish};
+    }
+    if (!best.rail || !best.rail->urgent.speed)
+        return best.rail;
+    /* While the best is slow too, another may have recovered. */
+    EACH_RAIL_UP (rail, route)
+        if (deserves_retrial(rail, demand))
+            return rail;
+    return best.rail;
+}
+
+static double ordered_speed(const far_rail *rail, const struct outlook *all)
+{
+    bool slow = rail->urgent.speed && rail->sampler.clock() - rail->urgent.tried_at < SLOW_MEMORY;
+    return slow ? (double)rail->urgent.speed : presumed_speed(rail, all);
+}
+
+/* When ordered chunks change rails, some may overtake the others and have to be sent again. */
+static far_rail *keep_order(far_route *route, const far_demand *demand)
+{
+    far_rail *kept = route->ordered_rail && route->ordered_rail->up ? route->ordered_rail : NULL;
+    struct outlook all = survey(route, demand);
+    EACH_RAIL_UP (rail, route)
+        if (!kept ||
+            (rail != kept && ordered_speed(rail, &all) > ORDERED_GAIN * ordered_speed(kept, &all)))
+            kept = rail;
+    return route->ordered_rail = kept;
+}
+
+/* ---- The choice ---------------------------------------------------------------------------- */
+
 /* With nothing to balance, chunks stay large. */
 static far_rail *alone(far_rail *rail, far_demand *demand)
 {
@@ -190,16 +261,13 @@ static far_rail *alone(far_rail *rail, far_demand *demand)
 
 far_rail *far_schedule(far_route *route, far_demand *demand)
 {
-    if (demand->ordered) {
-        EACH_RAIL_UP (rail, route)
-            return rail;
-        return NULL;
-    }
+    if (demand->ordered)
+        return keep_order(route, demand);
     if (!(route->shape.flags & FAR_ROUTE_SAMPLED) || far_chain_empty(&route->rails))
         return least_loaded(route, demand);
     if (!route->sampling)
         return in_turn(route, demand);
     if (route->rails.next == route->rails.previous)
         return alone(FAR_CONTAINER(route->rails.next, far_rail, node), demand);
-    return first_to_finish(route, demand);
+    return demand->urgent ? quickest(route, demand) : first_to_finish(route, demand);
 }

@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/parse.h"
 #include "core/agent.h"
+#include "core/link.h"
 #include "core/route.h"
 #include "core/transfer.h"
 
@@ -103,8 +104,9 @@ static far_status explain(far_transfer *transfer, uint64_t now)
     bool late = now >= far_after(transfer->run.posted_at, transfer->deadline);
     char limit[32];
     far_format_duration(late ? transfer->deadline : transfer->timeout, limit, sizeof limit);
-    return FAR_FAIL(FAR_ERR_TIMEOUT, "the transfer with '%s' %s %s while %s", transfer->peer->name,
-                    late ? "passed its deadline of" : "made no progress for", limit, doing);
+    far_fail(FAR_ERR_TIMEOUT, "the transfer with '%s' %s %s while %s", transfer->peer->name,
+             late ? "passed its deadline of" : "made no progress for", limit, doing);
+    return far_links_diagnose(transfer->peer, FAR_ERR_TIMEOUT);
 }
 
 static void attend_to(far_transfer *transfer, uint64_t now)

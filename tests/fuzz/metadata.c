@@ -4,6 +4,7 @@
 #include "base/bytes.h"
 #include "base/crypto.h"
 #include "base/station.h"
+#include "core/peer.h"
 #include "fuzz/fuzz.h"
 
 #include <stdlib.h>
@@ -43,9 +44,11 @@ static void inspect(far_peer *peer)
     }
     size_t length;
     far_endpoints endpoints;
-    const void *address = far_metadata_address(peer, "tcp", &length);
-    if (address && far_endpoints_parse(address, length, &endpoints) == FAR_OK)
-        require(endpoints.count <= FAR_MAX_ADDRESSES);
+    const void *address = far_metadata_address(peer->first_addresses, "tcp", &length);
+    if (address && far_endpoints_parse(address, length, &endpoints) == FAR_OK) {
+        require(endpoints.count <= FAR_MAX_ENDPOINTS);
+        free(endpoints.list);
+    }
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length)

@@ -119,9 +119,24 @@ static void control_fences_a_connection_whose_answer_is_damaged(void)
     duo_check_notified_once(two);
 }
 
+static void control_names_the_address_that_does_not_answer(void)
+{
+    static const char options[] = "paths=rdma rdma_devices=rxe0 spin=off log=error";
+    if (access("/sys/class/infiniband/rxe0", F_OK) != 0)
+        skip_because("it needs scripts/with-softroce");
+    relay *between;
+    duo *two = relay_open_to(control_port, &between, 64 * FAR_KIB, options, options);
+    relay_hold_after(between, FIRST, TO_CALLER, 0);
+    outcome ended =
+        plan_run(duo_small(two, FAR_READ, 8), &(far_transfer_options){.timeout = 2 * FAR_SECOND});
+    check_error(far_fail(ended.status, "%s", ended.message), FAR_ERR_TIMEOUT,
+                "while connecting; rdma: tried 127.0.0.1:");
+}
+
 int main(int argc, char **argv)
 {
     static const test_case cases[] = {
+        TEST(control_names_the_address_that_does_not_answer),
         TEST(control_repeats_a_notification_only_in_the_session_that_had_it),
         TEST(control_keeps_a_call_in_doubt_when_the_next_open_is_refused),
         TEST(control_stays_unsettled_through_a_failed_handshake),

@@ -27,6 +27,7 @@ farcopy_add_test(tcp_connections.million COMMAND tcp_connections ARGS "a_million
 farcopy_add_test(tcp_links SOURCES test_links.c LIBRARIES ${helpers} DEPENDS farcopy_cli
                  ARGS "-*/read" TIMEOUT 300)
 farcopy_add_test(tcp_links.read COMMAND tcp_links ARGS "*/read" LABELS slow TIMEOUT 300)
+farcopy_add_test(tcp_reach SOURCES test_reach.c LIBRARIES ${helpers} LABELS slow TIMEOUT 300)
 
 # For scripts/bench-links.
 farcopy_add_program(measure_links FALSE measure_links.c "${helpers}" "")

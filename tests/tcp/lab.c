@@ -156,7 +156,8 @@ struct packet {
 
 struct delay_line {
     int ends[2];
-    uint64_t delay;
+    _Atomic uint64_t delay;
+    _Atomic size_t largest;
     pthread_t thread;
     atomic_bool stopping;
     struct packet packets[PACKETS]; /* a ring */
@@ -183,7 +184,8 @@ static void *carry(void *argument)
         }
         for (; given < taken && line->packets[given % PACKETS].due <= far_now(); given++) {
             const struct packet *packet = &line->packets[given % PACKETS];
-            (void)!write(packet->to, packet->bytes, packet->length); /* a link may lose it */
+            if (packet->length <= line->largest)
+                (void)!write(packet->to, packet->bytes, packet->length); /* a link may lose it */
         }
     }
     return NULL;
@@ -216,8 +218,21 @@ void lab_delayed_link(lab *self, uint64_t each_way)
     line->ends[0] = open_tunnel("near", link);
     line->ends[1] = open_tunnel("far", link);
     line->delay = each_way;
+    line->largest = MTU;
+    check(link < FAR_COUNT(self->lines));
+    self->lines[link] = line;
     check(pthread_create(&line->thread, NULL, carry, line) == 0);
     test_defer(stop_carrying, line);
     lab_run(NULL, "ip link set far%u netns %d", link, process_id(self->far));
     address(self, link);
+}
+
+void lab_set_delay(lab *self, unsigned link, uint64_t each_way)
+{
+    self->lines[link]->delay = each_way;
+}
+
+void lab_set_largest_packet(lab *self, unsigned link, size_t bytes)
+{
+    self->lines[link]->largest = bytes;
 }

@@ -11,6 +11,7 @@ int lab_main(int argc, char **argv, const test_case *cases, size_t count);
 typedef struct lab {
     process *far;
     unsigned links;
+    struct delay_line *lines[8]; /* by link */
 } lab;
 
 /* Skips the case where namespaces or links cannot be made. They go when the case ends. */
@@ -25,6 +26,10 @@ void lab_run(process *host, const char *format, ...) __attribute__((format(print
 /* Each adds a link. */
 void lab_link(lab *self, unsigned megabits); /* 0: as fast as it goes */
 void lab_delayed_link(lab *self, uint64_t each_way);
+
+/* These two change a delayed link. Larger packets are dropped without a word to their sender. */
+void lab_set_delay(lab *self, unsigned link, uint64_t each_way);
+void lab_set_largest_packet(lab *self, unsigned link, size_t bytes);
 
 void lab_shape(lab *self, unsigned link, unsigned megabits);
 

@@ -16,23 +16,29 @@ static void close_backend(void *state)
         far_loop_call(rdma->serving_loop, far_rdma_serving_stop, rdma);
         far_loop_destroy(rdma->serving_loop);
     }
-    far_ports_close(&rdma->station.ports);
     if (rdma->loop)
         far_loop_destroy(rdma->loop);
+    far_station_close(&rdma->station);
+    far_intern_clear(&rdma->blobs);
     while (rdma->port_count > 0)
         far_rdma_port_close(&rdma->ports[--rdma->port_count]);
     free(rdma);
 }
 
-static void write_address(far_rdma *rdma)
+/* Without the memory for a new address, it gives an earlier one if there is any. */
+static const far_interned *make_address(far_rdma *rdma, const far_interned *station)
 {
-    far_writer writer = {.buffer = rdma->blob, .capacity = sizeof rdma->blob};
-    far_write_number(&writer, rdma->station.blob_length, 2);
-    far_write_bytes(&writer, rdma->station.blob, rdma->station.blob_length);
+    size_t most = 4 + station->length + rdma->port_count * FAR_RDMA_ADDRESS_BYTES;
+    far_writer writer = {.buffer = malloc(most), .capacity = most};
+    far_write_number(&writer, station->length, 2);
+    far_write_bytes(&writer, station->bytes, station->length);
     far_write_number(&writer, rdma->port_count, 2);
     for (size_t i = 0; i < rdma->port_count; i++)
         far_rdma_address_write(&writer, &rdma->ports[i].address);
-    rdma->blob_length = writer.used;
+    const far_interned *blob =
+        writer.buffer ? far_intern(&rdma->blobs, writer.buffer, writer.used) : NULL;
+    free(writer.buffer);
+    return blob ? blob : atomic_load(&rdma->blobs);
 }
 
 static far_status start(far_rdma *rdma)
@@ -41,8 +47,9 @@ static far_status start(far_rdma *rdma)
     FAR_TRY(far_rdma_ports_open(settings, rdma->ports, &rdma->port_count));
     FAR_TRY(far_station_open(&rdma->station, settings, far_agent_identity(rdma->agent)->name,
                              FAR_RDMA_SERVICE));
-    write_address(rdma);
     rdma->staging = far_agent_staging(rdma->agent);
+    if (!make_address(rdma, rdma->station.blob))
+        return FAR_FAIL_MEMORY("the agent's addresses");
     FAR_TRY(far_loop_create("far-rdma", far_agent_cpus(rdma->agent), &rdma->loop));
     for (size_t i = 0; i < rdma->port_count; i++) {
         far_rdma_port *port = &rdma->ports[i];
@@ -96,10 +103,11 @@ static bool probe(void *state, unsigned path, char *detail, size_t size)
 
 static const void *address(void *state, size_t *length)
 {
-    const far_rdma *rdma = state;
-    far_acceptor_start(rdma->acceptor);
-    *length = rdma->blob_length;
-    return rdma->blob;
+    far_rdma *rdma = state;
+    const far_interned *blob =
+        make_address(rdma, far_station_publish(&rdma->station, rdma->acceptor));
+    *length = blob->length;
+    return blob->bytes;
 }
 
 far_rdma_region *far_rdma_region_of(const far_rdma *rdma, far_region *region)

@@ -10,6 +10,7 @@
 #include <stdlib.h>
 
 #define DIAL_PATIENCE (2 * FAR_SECOND)
+#define CROWDED_PATIENCE (500 * FAR_MILLISECOND)
 #define FIRST_PAUSE (5 * FAR_MILLISECOND)
 #define LONGEST_PAUSE FAR_SECOND
 #define PING_PERIOD (250 * FAR_MILLISECOND)
@@ -42,7 +43,7 @@ uint64_t far_rdma_ask(far_rdma_link *link, far_rdma_message request)
 
 static void stop_dialing(far_rdma_link *link)
 {
-    for (size_t i = 0; link->dials && i < link->pairing_count; i++)
+    for (size_t i = 0; link->dials && i < link->pairings.count; i++)
         far_dial_cancel(&link->dials[i].dial);
     free(link->dials);
     link->dials = NULL;
@@ -110,6 +111,7 @@ static void give_up(far_rdma_link *link, far_status status)
     link->failure = status;
     link->failed_at = far_now();
     far_rdma_connection_close(link);
+    far_link_set_diagnosis(link->core, "");
     (void)far_fail(status, "%s", link->cause);
     FAR_CHAIN_EACH (node, &link->asking) {
         far_rdma_flight *flight = far_rdma_flight_at(node);
@@ -262,21 +264,30 @@ static void on_ready(far_watch *watch, uint32_t events)
 
 static void start_dials(far_rdma_link *link, bool reserves);
 
+static const char *report_dials(const far_rdma_link *link, far_dial_report *report)
+{
+    *report = (far_dial_report){.used = 0};
+    for (size_t i = 0; i < link->pairings.count; i++)
+        far_dial_report_add(report, &link->dials[i].dial, &link->pairings.list[i]);
+    far_link_set_diagnosis(link->core, far_dial_report_end(report));
+    return report->text;
+}
+
 /* Every way has failed. Silence may pass, so an owner that was reached before, or whose host
  * answers, is tried again for as long as it is wanted. */
-static void conclude(far_rdma_link *link, far_status last)
+static void conclude(far_rdma_link *link, far_status last, const char *tried)
 {
     bool silent = false;
     bool stopped = false;
-    for (size_t i = 0; i < link->pairing_count; i++) {
+    for (size_t i = 0; i < link->pairings.count; i++) {
         silent |= link->dials[i].status == FAR_ERR_TIMEOUT;
         stopped |= link->dials[i].status == FAR_ERR_TIMEOUT && link->dials[i].dial.connected;
     }
     stop_dialing(link);
-    if (!stopped && !(silent && link->known_pairing)) {
+    if (!stopped && !(silent && link->reached)) {
         bool lost = last == FAR_ERR_TIMEOUT || last == FAR_ERR_NOT_FOUND;
         give_up(link, far_fail(lost ? FAR_ERR_PEER_LOST : last, "rdma cannot reach '%s': %s",
-                               peer_name(link), far_last_error()));
+                               peer_name(link), tried));
         link->silent = silent;
     } else if (far_rdma_is_busy(link)) {
         dial_later(link);
@@ -286,28 +297,37 @@ static void conclude(far_rdma_link *link, far_status last)
     }
 }
 
+static size_t count_dials(const far_rdma_link *link)
+{
+    size_t active = 0;
+    for (size_t i = 0; i < link->pairings.count; i++)
+        active += link->dials[i].dial.active;
+    return active;
+}
+
 static void take_failure(far_rdma_link *link, size_t index, far_status status)
 {
     bool known = link->known_pairing == index + 1;
     if (is_in_doubt(link) && !(known && far_dial_shows_gone(status)))
         status = FAR_ERR_TIMEOUT; /* it tells no more than silence does */
     link->dials[index].status = status;
+    char address[FAR_ADDRESS_TEXT];
+    far_address_format(&link->pairings.list[index].remote, address);
+    far_log(FAR_LOG_DEBUG, "rdma: '%s' at %s: %s", peer_name(link), address, far_last_error());
     bool elsewhere = status == FAR_ERR_PEER_LOST || status == FAR_ERR_NOT_FOUND;
     if (status != FAR_ERR_TIMEOUT && (!elsewhere || known)) {
-        give_up(link, far_fail(elsewhere ? FAR_ERR_PEER_LOST : status, "rdma has lost '%s': %s",
-                               peer_name(link), far_last_error()));
+        give_up(link,
+                far_fail(elsewhere ? FAR_ERR_PEER_LOST : status, "rdma has lost '%s' at %s: %s",
+                         peer_name(link), address, far_last_error()));
         return;
     }
-    bool untried = false;
-    for (size_t i = 0; i < link->pairing_count; i++) {
-        if (link->dials[i].dial.active)
-            return;
-        untried |= link->dials[i].status == FAR_OK;
-    }
-    if (untried)
+    start_dials(link, false);
+    if (count_dials(link) == 0)
         start_dials(link, true);
-    else
-        conclude(link, status);
+    far_dial_report report;
+    const char *tried = report_dials(link, &report);
+    if (count_dials(link) == 0)
+        conclude(link, status, tried);
 }
 
 static void on_dialed(far_dial *dial, far_status status)
@@ -318,9 +338,11 @@ static void on_dialed(far_dial *dial, far_status status)
     far_lock(&link->lock);
     if (status == FAR_OK) {
         link->known_pairing = index + 1;
+        link->reached = true;
         link->control.watch.ready = on_ready;
         far_rdma_control_open(&link->control, link->rdma->loop, dial->channel);
         stop_dialing(link);
+        far_link_set_diagnosis(link->core, "");
         ask_to_open(link);
     } else {
         take_failure(link, index, status);
@@ -331,10 +353,14 @@ static void on_dialed(far_dial *dial, far_status status)
 static void start_dials(far_rdma_link *link, bool reserves)
 {
     const far_identity *self = far_agent_identity(link->rdma->agent);
-    for (size_t i = 0; i < link->pairing_count; i++) {
+    size_t active = count_dials(link);
+    bool crowded = link->pairings.count > FAR_MOST_DIALS;
+    for (size_t i = 0; i < link->pairings.count && active < FAR_MOST_DIALS; i++) {
         struct far_rdma_dial *attempt = &link->dials[i];
-        if (attempt->status != FAR_OK || (link->pairings[i].reserve && !reserves && i > 0))
+        if (attempt->status != FAR_OK || attempt->dial.active ||
+            (link->pairings.list[i].reserve && !reserves && i > 0))
             continue;
+        active++;
         attempt->link = link;
         attempt->dial.done = on_dialed;
         far_handshake *handshake = &attempt->dial.handshake;
@@ -343,8 +369,42 @@ static void start_dials(far_rdma_link *link, bool reserves)
         handshake->tls = link->rdma->tls;
         handshake->hello = (far_hello){.incarnation = self->incarnation, .link = link->id};
         (void)snprintf(handshake->hello.name, sizeof handshake->hello.name, "%s", self->name);
-        far_dial_start(&attempt->dial, link->rdma->loop, &link->pairings[i], DIAL_PATIENCE);
+        far_dial_start(&attempt->dial, link->rdma->loop, &link->pairings.list[i],
+                       crowded && i + 1 != link->known_pairing ? CROWDED_PATIENCE : DIAL_PATIENCE);
     }
+}
+
+/* Either end's addresses may have changed. If that leaves none to try, the old ones stay. */
+static void pair_afresh(far_rdma_link *link)
+{
+    far_reader reader = {0};
+    reader.at = far_link_latest_address(link->core, &reader.left);
+    size_t length = far_read_number(&reader, 2);
+    const uint8_t *station = far_read_bytes(&reader, length);
+    far_pairings found;
+    if (!station || far_station_pair(&link->rdma->station, station, length, &found) != FAR_OK ||
+        found.count == 0)
+        return;
+    size_t known = link->known_pairing;
+    link->known_pairing = 0;
+    for (size_t i = 0; known && i < found.count; i++)
+        if (far_pairings_equal(&found.list[i], &link->pairings.list[known - 1]))
+            link->known_pairing = i + 1;
+    free(link->pairings.list);
+    link->pairings = found;
+}
+
+static void begin_round(far_rdma_link *link)
+{
+    pair_afresh(link);
+    if (!(link->dials = calloc(link->pairings.count, sizeof *link->dials))) {
+        dial_later(link);
+        return;
+    }
+    start_dials(link, false);
+    /* Later rounds have what the earlier ones gave, which says more. */
+    if (link->dial_pause <= FIRST_PAUSE)
+        (void)report_dials(link, &(far_dial_report){.used = 0});
 }
 
 /* The owner's kernel acknowledges even while its process is stopped or busy. */
@@ -372,8 +432,6 @@ void far_rdma_connection_tick(far_rdma_link *link, uint64_t now)
         return;
     if (now < link->dial_at)
         far_rdma_tick_by(link, link->dial_at);
-    else if ((link->dials = calloc(link->pairing_count, sizeof *link->dials)))
-        start_dials(link, false);
     else
-        dial_later(link);
+        begin_round(link);
 }

@@ -349,16 +349,14 @@ static far_status read_address(far_rdma_link *link, far_reader reader)
         far_rdma_address_read(&reader, &link->remote_ports[i]);
     if (reader.failed || count > FAR_RDMA_PORTS)
         return FAR_FAIL(FAR_ERR_METADATA, "the peer's RDMA address is damaged");
-    far_endpoints endpoints;
-    FAR_TRY(far_endpoints_parse(station, length, &endpoints));
-    link->pairing_count = far_station_pair(&rdma->station, &endpoints, link->pairings);
+    FAR_TRY(far_station_pair(&rdma->station, station, length, &link->pairings));
 
     far_rdma_address ours[FAR_RDMA_PORTS];
     far_rdma_pair pairs[FAR_RDMA_PORTS];
     for (size_t i = 0; i < rdma->port_count; i++)
         ours[i] = rdma->ports[i].address;
     count = far_rdma_pair_ports(ours, rdma->port_count, link->remote_ports, count, pairs);
-    if (!count || !link->pairing_count) {
+    if (!count || !link->pairings.count) {
         link->unfit = count ? "no network interface reaches the peer, to set up rdma"
                             : "the peer's RDMA ports are on another kind of fabric";
         return FAR_OK;
@@ -399,10 +397,11 @@ far_status far_rdma_link_open(void *state, far_link *core, void **context)
     far_chain_init(&link->finished);
 
     far_reader reader = {0};
-    reader.at = far_link_address(core, &reader.left);
+    reader.at = far_link_latest_address(core, &reader.left);
     link->unfit = reader.at ? NULL : "the peer has no RDMA port";
     far_status status = reader.at ? read_address(link, reader) : FAR_OK;
     if (status != FAR_OK) {
+        free(link->pairings.list);
         free(link->rails);
         free(link);
         return status;
@@ -426,6 +425,7 @@ void far_rdma_link_close(void *context)
 {
     far_rdma_link *link = context;
     far_loop_call(link->rdma->loop, close_on_loop, link);
+    free(link->pairings.list);
     free(link->rails);
     free(link);
 }

@@ -118,8 +118,6 @@ typedef struct far_rdma_link {
     far_rdma_address remote_ports[FAR_RDMA_PORTS];
     size_t rail_count;
     far_rdma_rail *rails;
-    size_t pairing_count;
-    far_pairing pairings[FAR_MAX_PAIRINGS];
     uint64_t id;
     far_route *notifications;
 
@@ -136,8 +134,10 @@ typedef struct far_rdma_link {
     /* The control connection. */
     far_rdma_link_state state;
     far_rdma_control control;
+    far_pairings pairings;
     struct far_rdma_dial *dials; /* one for each pairing, while it is dialing */
     size_t known_pairing;        /* 1 + the one that last worked */
+    bool reached;                /* by one of them, or by one that is gone */
     uint64_t dial_at;
     uint64_t dial_pause;
     uint64_t generation; /* grows when keys and slots are lost */

@@ -25,8 +25,7 @@ typedef struct far_rdma {
     far_rdma_port ports[FAR_RDMA_PORTS];
     far_rdma_place places[FAR_RDMA_PORTS]; /* of the ports */
     bool places_differ;
-    size_t blob_length;
-    uint8_t blob[4 + sizeof(((far_station *)0)->blob) + FAR_RDMA_PORTS * FAR_RDMA_ADDRESS_BYTES];
+    far_intern_pool blobs;
 
     /* The initiator's side. */
     far_loop *loop;

@@ -30,6 +30,7 @@ static void close_tcp(void *state)
     for (unsigned i = 0; i < tcp->bulk_loop_count; i++)
         if (tcp->bulk_loops[i])
             far_loop_destroy(tcp->bulk_loops[i]);
+    far_station_close(&tcp->station);
     free(tcp);
 }
 
@@ -70,23 +71,25 @@ static far_status open_tcp(far_agent *agent, unsigned index, uint32_t allowed, v
 static bool probe(void *state, unsigned path, char *detail, size_t size)
 {
     (void)path;
-    const far_tcp *tcp = state;
-    const far_station *station = &tcp->station;
+    far_tcp *tcp = state;
+    far_station *station = &tcp->station;
     size_t used = (size_t)snprintf(detail, size, "port %u%s on", station->ports.port,
                                    tcp->tls ? " with TLS" : "");
-    for (size_t i = 0, cards = 0; i < station->interface_count && used < size; i++)
-        if (station->interfaces[i].number == cards)
+    far_lock(&station->lock);
+    for (size_t i = 0, cards = 0; i < station->interfaces.count && used < size; i++)
+        if (station->interfaces.list[i].number == cards)
             used += (size_t)snprintf(detail + used, size - used, "%s %s", cards++ ? "," : "",
-                                     station->interfaces[i].name);
+                                     station->interfaces.list[i].name);
+    far_unlock(&station->lock);
     return true;
 }
 
 static const void *address(void *state, size_t *length)
 {
-    const far_tcp *tcp = state;
-    far_acceptor_start(tcp->acceptor);
-    *length = tcp->station.blob_length;
-    return tcp->station.blob;
+    far_tcp *tcp = state;
+    const far_interned *blob = far_station_publish(&tcp->station, tcp->acceptor);
+    *length = blob->length;
+    return blob->bytes;
 }
 
 static const char *const paths[] = {"tcp", NULL};

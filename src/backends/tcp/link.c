@@ -38,7 +38,9 @@ static void hear_appeal(far_tcp_link *link)
     far_lock(&link->lock);
     link->judged = !link->appealed;
     far_unlock(&link->lock);
-    FAR_TCP_EACH (way, link->ways, link->judged ? 0 : link->way_count) {
+    if (link->judged)
+        return;
+    FAR_TCP_EACH_WAY (way, link) {
         way->outcome = FAR_OK;
         way->failures = 0;
     }
@@ -75,6 +77,7 @@ static void tend(far_task *task)
     uint64_t now = far_now();
     bool used = atomic_exchange(&link->activity, FAR_TCP_TICKING) == FAR_TCP_USED;
     far_tcp_rails_repair(link);
+    far_tcp_ways_update(link, now);
     if (now - link->listened_at >= FAR_TCP_TICK / 2) {
         link->listened_at = now;
         link->longest_wait = far_tcp_listen(link, now);
@@ -92,12 +95,13 @@ static void tend(far_task *task)
     if (wanted) {
         link->wanted_at = now;
         far_tcp_rails_dial(link, now);
-        FAR_TCP_EACH (way, link->ways, link->way_count)
+        FAR_TCP_EACH_WAY (way, link)
             if (way->dial.active && way->dial.error == EMFILE)
                 far_tcp_idle_check(link->tcp);
     } else if (down) {
         far_link_changed(link->core); /* a transfer that is about to wait then asks again */
     }
+    far_tcp_diagnose(link);
 
     far_tcp_activity ticking = FAR_TCP_TICKING;
     if (wanted || link->longest_wait ||
@@ -139,8 +143,7 @@ static void free_link(far_tcp_link *link)
             free(rail->lanes[i].doubt);
         free(rail->lanes);
     }
-    free(link->rails);
-    free(link->ways);
+    far_tcp_ways_free(link);
     free(link);
 }
 
@@ -157,7 +160,7 @@ static far_status furnish(far_tcp_link *link)
         .drivers = 1,
     };
     FAR_TRY(far_random(&link->id, sizeof link->id));
-    FAR_TRY(far_tcp_rails_find(link));
+    FAR_TRY(far_tcp_ways_find(link));
     return far_route_create(link->core, &shape, &link->route);
 }
 
@@ -228,10 +231,9 @@ far_status far_tcp_link_route(void *context, const far_query *query, far_answer 
     far_tcp_link *link = context;
     if (query->local.kind == FAR_KIND_FILE || query->remote.kind == FAR_KIND_FILE)
         return FAR_ERR_NO_PATH;
-    if (link->absence) {
-        answer->reason = link->absence;
+    /* The loop ends the absence before it notes the addresses, so that is read a second time. */
+    if (link->absence && !far_tcp_ways_outdated(link) && (answer->reason = link->absence))
         return FAR_ERR_NO_PATH;
-    }
     if (!atomic_load(&link->usable))
         return await_rail(link, query);
     answer->route = link->route;

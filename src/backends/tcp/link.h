@@ -1,6 +1,7 @@
-/* An agent's rails towards one peer. One task on the agent's loop tends them (link.c): it connects
- * (rails.c), listens for silence (silence.c) and has broken connections fenced (doubts.c). Unless
- * they say otherwise, the fields here are that loop's alone. */
+/* An agent's rails towards one peer. One task on the agent's loop tends them (link.c): it follows
+ * the addresses (ways.c), connects (rails.c), listens for silence (silence.c) and has broken
+ * connections fenced (doubts.c). Unless they say otherwise, the fields here are that loop's alone.
+ */
 #ifndef FAR_TCP_LINK_H
 #define FAR_TCP_LINK_H
 
@@ -11,19 +12,23 @@
 
 #define FAR_TCP_TICK (20 * FAR_MILLISECOND)
 
+enum { FAR_TCP_MOST_RAILS = 32 };
+
 typedef struct far_tcp_link far_tcp_link;
 typedef struct far_tcp_rail far_tcp_rail;
 
 /* One address by which a rail might be reached. Its dial is for the express connection. */
 typedef struct far_tcp_way {
-    far_tcp_rail *rail;
+    struct far_tcp_way *next;
+    far_tcp_link *link;
+    far_tcp_rail *rail; /* null until one over its cards has come up */
     far_pairing pairing;
     far_dial dial;
+    bool withdrawn;     /* one end no longer lists its address */
     bool proven;        /* the peer has answered there */
     far_status outcome; /* of the last try; FAR_OK if none has failed */
     unsigned failures;  /* in a row */
     uint64_t failed_at;
-    char cause[160];
 } far_tcp_way;
 
 /* A stream, with what the link knows of it. */
@@ -46,13 +51,18 @@ struct far_tcp_rail {
     far_tcp_link *link;
     far_tcp_lane *_Atomic lanes; /* any thread; null until it first comes up */
     far_rail *core;
-    far_tcp_way *way; /* by which it is up, or null */
+    far_tcp_way *way;  /* by which it is up, or null */
+    far_pairing cards; /* by which it first came up */
     char name[IF_NAMESIZE + FAR_ADDRESS_TEXT];
     uint64_t latency;
     uint64_t changed_at; /* when it came up or went down */
     uint64_t heard_at;
     unsigned strikes; /* failures that came in quick succession */
     bool silenced;    /* the last one was a silence, and not a reset */
+
+    /* A path whose MTU is too small lets handshakes and pings through, and loses all data. */
+    bool stalling; /* it waits in vain for large packets or last failed so, and has carried none */
+    unsigned stalls; /* failures of that kind in a row, with no failed dial between them */
 };
 
 typedef enum far_tcp_activity { FAR_TCP_ASLEEP, FAR_TCP_TICKING, FAR_TCP_USED } far_tcp_activity;
@@ -64,14 +74,18 @@ struct far_tcp_link {
     far_chain node;
     far_tcp_way *ways;
     size_t way_count;
-    far_tcp_rail *rails;
-    size_t rail_count;
+    uint64_t paired_at;
+    uint64_t checked_at; /* for new addresses */
+    far_tcp_rail rails[FAR_TCP_MOST_RAILS];
     unsigned lane_count; /* of each rail */
     far_route *route;
     uint64_t id;
-    const char *absence; /* why there is no way to the peer, or null */
 
     /* Any thread. */
+    _Atomic size_t rail_count;
+    const char *_Atomic absence; /* why there is no way to the peer, or null */
+    const void *_Atomic address; /* the peer's, from which the ways were made */
+    _Atomic uint64_t interfaces_version;
     atomic_bool usable;
     _Atomic far_tcp_activity activity;
     _Atomic unsigned attendants;
@@ -85,6 +99,8 @@ struct far_tcp_link {
 
     bool judged; /* so nothing is dialled */
     bool closing;
+    bool reached;   /* the peer has answered, perhaps by a way that is gone */
+    bool diagnosed; /* the core has a diagnosis */
     unsigned rails_up;
     uint64_t wanted_at;
     uint64_t listened_at;
@@ -95,6 +111,9 @@ struct far_tcp_link {
 
 #define FAR_TCP_EACH(element, array, count)                                                        \
     for (__typeof__ (&*(array))(element) = (array); (element) < (array) + (count); (element)++)
+
+#define FAR_TCP_EACH_WAY(way, link)                                                                \
+    for (far_tcp_way * (way) = (link)->ways; (way); (way) = (way)->next)
 
 /* link.c: the backend's table. */
 far_status far_tcp_link_open(void *state, far_link *core, void **context);
@@ -110,8 +129,21 @@ size_t far_tcp_link_connections(const far_tcp_link *link);
 /* Takes its rails down if it has not been used for `idle`. Returns how many connections end. */
 size_t far_tcp_link_close_idle(far_tcp_link *link, uint64_t idle);
 
+/* ways.c */
+far_status far_tcp_ways_find(far_tcp_link *link); /* from any thread, before the link is used */
+bool far_tcp_ways_outdated(far_tcp_link *link);   /* from any thread */
+void far_tcp_ways_update(far_tcp_link *link, uint64_t now);
+void far_tcp_ways_free(far_tcp_link *link);
+
+/* What each way has given, but for `except`, which may be null. */
+const char *far_tcp_ways_report(const far_tcp_link *link, const far_tcp_way *except,
+                                far_dial_report *report);
+
+/* Tells the core what keeps the link from working. */
+void far_tcp_diagnose(far_tcp_link *link);
+
 /* rails.c */
-far_status far_tcp_rails_find(far_tcp_link *link); /* from any thread, before the link is used */
+far_tcp_rail *far_tcp_rail_of(far_tcp_link *link, const far_pairing *pairing); /* or null */
 void far_tcp_rails_repair(far_tcp_link *link);
 void far_tcp_rails_dial(far_tcp_link *link, uint64_t now);
 void far_tcp_rails_hang_up(far_tcp_link *link); /* drops every dial */

@@ -207,7 +207,10 @@ far_status far_tcp_send_requests(far_tcp_stream *stream)
 
 static void finish_request(far_tcp_stream *stream, far_status outcome)
 {
-    let_go(stream, request_at(stream, stream->answered++), outcome);
+    far_tcp_request *request = request_at(stream, stream->answered++);
+    if (request->chunk && request->chunk->bytes >= FAR_TCP_SURELY_LARGE)
+        atomic_store_explicit(&stream->carried_large, true, memory_order_relaxed);
+    let_go(stream, request, outcome);
     stream->receiving = false;
     stream->fruitless = 0;
 }

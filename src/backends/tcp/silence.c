@@ -29,14 +29,44 @@ static bool hear(far_tcp_rail *rail, uint64_t now)
     return rail->heard_at == now;
 }
 
+static void watch_large_packets(far_tcp_rail *rail, uint64_t now)
+{
+    bool carried = false;
+    rail->stalling = rail->stalls > 0;
+    FAR_TCP_EACH (lane, rail->lanes, rail->link->lane_count) {
+        const far_tcp_stream *stream = &lane->stream;
+        carried |= atomic_load_explicit(&stream->carried_large, memory_order_relaxed);
+        rail->stalling |= lane->quiet_since &&
+                          now - lane->quiet_since >= AFTER_WITNESS + 2 * rail->latency &&
+                          atomic_load(&stream->condition) == FAR_TCP_CONNECTED &&
+                          atomic_load(&stream->load) > FAR_TCP_SURELY_SMALL;
+    }
+    rail->stalling &= !carried;
+    rail->stalls = carried ? 0 : rail->stalls;
+}
+
 static uint64_t limit_of(const far_tcp_lane *lane, const far_tcp_pulse *pulse)
 {
     const far_tcp_rail *rail = lane->rail;
     if (rail->heard_at < lane->witnessed_at)
         return RAIL_LIMIT;
+    if (rail->stalls && rail->link->rails_up > 1)
+        return LANE_LIMIT;
     /* A lane that was never answered may be waiting for something slow at the owner. */
     uint64_t limit = rail->link->rails_up > 1 ? LANE_LIMIT : LAST_RAIL_LIMIT;
     return limit << far_min(pulse->fruitless / 2, 4);
+}
+
+/* TCP's estimate of the round trip also grows behind a queue, and a wait also with a stopped peer.
+ * When both have grown, the way itself is longer, and the rail needs more in flight. */
+static void follow_round_trip(const far_tcp_lane *lane, const far_tcp_pulse *pulse, uint64_t now)
+{
+    far_tcp_rail *rail = lane->rail;
+    uint64_t least = far_min(now - far_max(lane->quiet_since, rail->heard_at), pulse->round_trip);
+    if (least < 2 * rail->latency + PING_AFTER)
+        return;
+    rail->latency = least;
+    far_rail_set_latency(rail->core, least);
 }
 
 static bool is_dead(far_tcp_lane *lane, bool peer_heard, uint64_t now)
@@ -59,10 +89,15 @@ static bool is_dead(far_tcp_lane *lane, bool peer_heard, uint64_t now)
     }
     lane->progress = pulse.progress;
     lane->looked_at = now;
+    follow_round_trip(lane, &pulse, now);
     if (peer_heard && !lane->witnessed_at && now - lane->quiet_since >= PING_AFTER)
         lane->witnessed_at = now;
 
     uint64_t trips = 2 * far_max(lane->rail->latency, pulse.round_trip);
+    if (lane->dial.active)
+        trips *= 3; /* connecting, TLS and the handshake take some of their own */
+    if (lane->rail->way->withdrawn && now - lane->quiet_since >= RAIL_LIMIT + trips)
+        return true;
     return pulse.retransmissions >= MOST_RETRANSMISSIONS ||
            (lane->witnessed_at && now - lane->witnessed_at >= AFTER_WITNESS + trips &&
             now - lane->quiet_since >= limit_of(lane, &pulse) + trips);
@@ -76,6 +111,8 @@ uint64_t far_tcp_listen(far_tcp_link *link, uint64_t now)
 
     uint64_t longest = 0;
     FAR_TCP_EACH (rail, link->rails, link->rail_count) {
+        if (rail->way)
+            watch_large_packets(rail, now);
         for (unsigned i = 0; rail->way && i < link->lane_count; i++) {
             far_tcp_lane *lane = &rail->lanes[i];
             if (is_dead(lane, peer_heard, now)) {

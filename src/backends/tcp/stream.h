@@ -7,7 +7,11 @@
 #include "backends/tcp/tcp.h"
 #include "base/inbox.h"
 
-enum { FAR_TCP_MOST_FENCES = 16 };
+enum {
+    FAR_TCP_MOST_FENCES = 16,
+    FAR_TCP_SURELY_SMALL = 1024,  /* a payload that passes any link, */
+    FAR_TCP_SURELY_LARGE = 16384, /* and one that fills even a jumbo frame */
+};
 
 typedef enum far_tcp_condition {
     FAR_TCP_UNCONNECTED,
@@ -55,6 +59,7 @@ typedef struct far_tcp_stream {
     _Atomic unsigned awaited; /* replies */
     _Atomic uint64_t heard;   /* grows with input */
     _Atomic far_tcp_condition condition;
+    atomic_bool carried_large; /* a chunk that took full-sized packets has been answered */
     atomic_bool sweeping;
     atomic_bool doomed;
     atomic_bool muted; /* a waiting thread polls it, so input does not wake its loop */
