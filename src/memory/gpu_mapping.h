@@ -93,6 +93,13 @@ far_status far_gpu_widen(far_region_view *region);
 far_status far_gpu_export(const far_region_view *region, uint64_t offset, far_gpu_handle *handle,
                           int *descriptors);
 
+/* The same for another host, which only fabric handles can reach. */
+far_status far_gpu_export_fabric(const far_region_view *region, uint64_t offset,
+                                 far_gpu_handle *handle);
+
+/* Whether a GPU could import those. */
+bool far_gpu_has_fabric(int device);
+
 /* Set `device`, and zero the rest. */
 typedef struct far_gpu_import {
     int device;

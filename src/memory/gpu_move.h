@@ -30,6 +30,19 @@ typedef struct far_gpu_end {
     far_gpu_pin *pin;
 } far_gpu_end;
 
+/* A region that is not where it says has no bytes. */
+static inline far_gpu_end far_gpu_end_of_import(const far_gpu_import *import,
+                                                const far_region_view *region, int home)
+{
+    uint64_t offset = region->address - import->origin;
+    bool inside = far_within(offset, region->length, import->span);
+    return (far_gpu_end){.kind = FAR_GPU_END_IMPORT,
+                         .device = import->device,
+                         .home = home,
+                         .address = import->base + offset,
+                         .length = inside ? region->length : 0};
+}
+
 typedef struct far_gpu_side {
     uint32_t count;
     far_gpu_end *ends;

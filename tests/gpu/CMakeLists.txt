@@ -36,6 +36,7 @@ add_gpu_test(copy INTERNAL)
 add_gpu_test(streams LIBRARIES farcopy_harness)
 add_gpu_test(path SERIAL TIMEOUT 300 LIBRARIES farcopy_gpu_media farcopy_harness)
 add_gpu_test(engines SERIAL TIMEOUT 300 LIBRARIES farcopy_gpu_media farcopy_harness)
+add_gpu_test(fabric SERIAL TIMEOUT 300 LIBRARIES farcopy_gpu_media farcopy_harness)
 add_gpu_test(ways SERIAL TIMEOUT 300 LIBRARIES farcopy_gpu_media farcopy_harness)
 add_gpu_test(waits SERIAL TIMEOUT 300 LIBRARIES farcopy_gpu_media farcopy_harness)
 

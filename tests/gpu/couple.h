@@ -109,4 +109,33 @@ static inline size_t free_bytes(const node *where)
     return bytes;
 }
 
+static inline far_status fall_asleep(void *address)
+{
+    gpu_sleep(*(void **)address);
+    return FAR_OK;
+}
+
+static inline far_status wake_up(void *address)
+{
+    gpu_wake(*(void **)address);
+    return FAR_OK;
+}
+
+static inline void put_to_sleep(buffer *memory)
+{
+    check_ok(process_call(memory->owner->home, fall_asleep, &memory->place.address, 8));
+}
+
+static inline void wake(buffer *memory)
+{
+    check_ok(process_call(memory->owner->home, wake_up, &memory->place.address, 8));
+    buffer_fill(memory);
+}
+
+static inline void need_fabric(void)
+{
+    if (!gpu_has_fabric())
+        skip_because("the driver makes no memory with fabric handles here");
+}
+
 #endif

@@ -2,29 +2,6 @@
  */
 #include "gpu/couple.h"
 
-static far_status fall_asleep(void *address)
-{
-    gpu_sleep(*(void **)address);
-    return FAR_OK;
-}
-
-static far_status wake_up(void *address)
-{
-    gpu_wake(*(void **)address);
-    return FAR_OK;
-}
-
-static void put_to_sleep(buffer *memory)
-{
-    check_ok(process_call(memory->owner->home, fall_asleep, &memory->place.address, 8));
-}
-
-static void wake(buffer *memory)
-{
-    check_ok(process_call(memory->owner->home, wake_up, &memory->place.address, 8));
-    buffer_fill(memory);
-}
-
 static void verify_all(couple two)
 {
     for (far_operation operation = FAR_READ; operation <= FAR_WRITE; operation++) {
@@ -101,12 +78,6 @@ static void sleeping_gives_the_memory_back(void)
         verify(moves, false);
         test_clean_up();
     }
-}
-
-static void need_fabric(void)
-{
-    if (!gpu_has_fabric())
-        skip_because("the driver makes no memory with fabric handles here");
 }
 
 static void fabric_memory_is_read_in_place(void)

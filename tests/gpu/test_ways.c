@@ -55,7 +55,7 @@ static void a_link_gets_one_launch_on_few_multiprocessors(void)
 static void a_reader_of_a_busy_gpu_launches_no_kernel(void)
 {
     need_standin("make kernels wait for another process");
-    test_setenv("STANDIN_CUDA_TURN", "5000");
+    test_setenv("STANDIN_CUDA_TURN", "500000");
     node *reader = start_apart("reader", NULL);
     node *owner = start(NULL, "owner", NULL);
     static const medium *const kinds[] = {&pinned_medium, &host_medium};

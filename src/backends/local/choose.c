@@ -1,5 +1,5 @@
 /* The routes, and which of them a transfer takes. */
-#include "backends/local/link.h"
+#include "backends/local/cuda_fabric.h"
 
 /* Up to this many blocks are read sooner with one system call than by waking the owner. */
 enum { FEW_BLOCKS = 32 };
@@ -150,7 +150,7 @@ far_status far_local_route(void *context, const far_query *query, far_answer *an
         return take(link, FAR_WAY_SELF, "both ends are this agent's memory", answer);
     if (!link->same_host) {
         answer->reason = "the peer is on another host";
-        return FAR_ERR_NO_PATH;
+        return far_fabric_route(link, query, answer);
     }
 
     far_read_lock(&link->end.use);

@@ -6,6 +6,7 @@
  *     cuda_loan   the loans of GPU memory, with cuda_lend and cuda_borrow for their two sides
  *     cuda_pull   copies that are under way
  *     cuda_bounce writes from pinned memory
+ *     cuda_fabric reads from other hosts
  *     cuda_link   the initiator: its routes, and its chunks */
 #ifndef FAR_LOCAL_CUDA_H
 #define FAR_LOCAL_CUDA_H
@@ -20,6 +21,8 @@ struct far_end;
 struct far_local;
 struct far_parcel;
 
+#define FAR_FABRIC_EXPORTS 16 /* that are under way, or wait to be fetched */
+
 /* A part of the backend. */
 typedef struct far_cuda_agent {
     far_chain node; /* among the process's agents */
@@ -32,6 +35,7 @@ typedef struct far_cuda_agent {
     far_pool *janitor; /* one thread, from its first use on */
     far_chain idle_pulls;
     unsigned idle_count;
+    struct far_fabric_export *fabric_exports[FAR_FABRIC_EXPORTS];
 } far_cuda_agent;
 
 /* The allocations that a GPU region touches. They are lent whole, and until no region is left. */

@@ -232,14 +232,7 @@ far_holding *far_cuda_import(far_end *end, const far_region_view *region, const 
     if (!self->placed && far_gpu_find(region->uuid, &self->home) != FAR_OK)
         self->home = FAR_GPU_UNSEEN;
     self->placed = true;
-    /* A region that is not where it says has no bytes. */
-    uint64_t offset = region->address - self->mapping.origin;
-    bool inside = far_within(offset, region->length, self->mapping.span);
-    *place = (far_gpu_end){.kind = FAR_GPU_END_IMPORT,
-                           .device = self->mapping.device,
-                           .home = self->home,
-                           .address = self->mapping.base + offset,
-                           .length = inside ? region->length : 0};
+    *place = far_gpu_end_of_import(&self->mapping, region, self->home);
     far_refs_hold(&self->holding.refs);
     return &self->holding;
 }

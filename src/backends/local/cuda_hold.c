@@ -1,4 +1,4 @@
-#include "backends/local/end.h"
+#include "backends/local/cuda_fabric.h"
 #include "backends/local/share.h"
 #include "core/agent.h"
 #include "core/region.h"
@@ -261,6 +261,7 @@ far_status far_cuda_open(far_local *local)
     lock_agents();
     far_chain_append(&agents, &cuda->node);
     unlock_agents();
+    far_fabric_serve(local);
     return FAR_OK;
 }
 
@@ -274,6 +275,7 @@ void far_cuda_close(far_local *local)
     far_gate_drain(&cuda->holdings);
     if (cuda->janitor)
         far_pool_destroy(cuda->janitor);
+    far_fabric_stop_serving(local);
     far_table_clear(&cuda->spans);
     for (far_chain *pull; (pull = far_chain_pop(&cuda->idle_pulls));)
         free(pull);

@@ -27,7 +27,7 @@ void far_cuda_shape(far_way way, unsigned threads, far_route_shape *shape)
     if (way == FAR_WAY_GPU_PULL || way == FAR_WAY_GPU_WRITE) {
         shape->chunk_bytes = shape->small_bytes = 32 * FAR_MIB;
         shape->small_blocks = 1024;
-    } else if (way == FAR_WAY_BUS_PULL || way == FAR_WAY_BUS_WRITE) {
+    } else if (way == FAR_WAY_BUS_PULL || way == FAR_WAY_BUS_WRITE || way == FAR_WAY_FABRIC_PULL) {
         shape->chunk_bytes = 256 * FAR_MIB;
         shape->window = 3;
     } else if (way == FAR_WAY_IMPORT_PULL || way == FAR_WAY_HOST_WRITE) {
@@ -165,6 +165,13 @@ static bool pick(far_pull *pull, far_batch *batch)
     return true;
 }
 
+void far_pull_resolve(far_pull *pull, far_cursor from, far_batch *batch)
+{
+    pull->cursor = from;
+    if (!pick(pull, batch))
+        resolve(pull, UINT64_MAX, batch);
+}
+
 static void note_sources(far_pull *pull, const far_region_table *sources)
 {
     pull->source_count = sources->count;
@@ -212,9 +219,7 @@ static far_status pull_batch(far_local_link *link, far_chunk *chunk, far_cursor 
         FAR_TRY(far_pull_create(&link->end, chunk->kind, chunk->flags, &pull));
         pull->chunk = chunk;
         pull->finish = finish_batch;
-        pull->cursor = from;
-        if (!pick(pull, &batch))
-            resolve(pull, UINT64_MAX, &batch);
+        far_pull_resolve(pull, from, &batch);
         far_status status =
             far_pull_regions(pull, FAR_PULL_TO, read ? &batch.local : &batch.remote);
         if (status == FAR_OK && self) {

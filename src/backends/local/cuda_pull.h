@@ -50,6 +50,9 @@ typedef struct far_pull {
 /* `kind` and `flags` are a chunk's. It is followed by far_pull_start, whatever happens. */
 far_status far_pull_create(far_end *end, far_chunk_kind kind, uint32_t flags, far_pull **made);
 
+/* cuda_link.c: gives the move the next batch of the pull's chunk, as picks or as segments. */
+void far_pull_resolve(far_pull *pull, far_cursor from, far_batch *batch);
+
 /* Each side is set by one of these four, the destination first. */
 far_status far_pull_regions(far_pull *pull, far_pull_side side, const far_region_table *own);
 

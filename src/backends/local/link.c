@@ -1,6 +1,7 @@
 /* A link's life, and the messages of its connection. */
 #include "backends/local/link.h"
 
+#include "backends/local/cuda_fabric.h"
 #include "backends/local/cuda_pull.h"
 #include "backends/local/share.h"
 #include "base/clock.h"
@@ -56,6 +57,8 @@ void far_local_submit(void *context, far_chunk *chunk)
         chunk->scratch[SUBMITTED_AT].number = far_now();
     if (way == FAR_WAY_SELF) {
         status = far_local_copy_within(chunk);
+    } else if (way == FAR_WAY_FABRIC_PULL) {
+        status = far_fabric_submit(link, chunk);
     } else if (link->routes[FAR_WAY_SELF] && way >= FAR_WAY_GPU_PULL) {
         status = far_cuda_pull(link, chunk);
     } else if ((status = far_local_link_enter(link, chunk)) == FAR_OK) {
@@ -309,5 +312,7 @@ void far_local_link_close(void *context)
         far_loop_call(link->end.local->loop, close_on_loop, link);
     else
         far_cuda_drain(&link->end); /* a copy thread may be on its way out of the last GPU copy */
+    if (link->fabric)
+        far_fabric_close(link);
     free(link);
 }

@@ -23,6 +23,7 @@ typedef enum far_way {
     FAR_WAY_BUS_PULL,
     FAR_WAY_IMPORT_PULL, /* into pinned memory */
     FAR_WAY_STAGED_PULL,
+    FAR_WAY_FABRIC_PULL, /* from another host */
     FAR_WAYS,
 } far_way;
 
@@ -68,6 +69,7 @@ typedef struct far_local_link {
     far_end end;
     far_link *link;
     bool same_host;
+    struct far_fabric *_Atomic fabric; /* from the first read that could use it */
     far_local_dial dial;
     far_task pulse;
 

@@ -1,6 +1,7 @@
 /* The chunks that need the owner: writes, reads on `ring`, notifications and calls. */
 #include "backends/local/link.h"
 
+#include "backends/local/cuda_fabric.h"
 #include "backends/local/cuda_pull.h"
 #include "backends/local/job.h"
 #include "backends/local/share.h"
@@ -488,6 +489,8 @@ void far_local_reap(far_local_link *link)
 far_poll far_local_poll(void *context)
 {
     far_local_link *link = context;
+    if (link->fabric)
+        return far_fabric_poll(link);
     far_poll pulled = far_cuda_poll(&link->end);
     if (!atomic_load_explicit(&link->posted, memory_order_relaxed))
         return pulled;
@@ -557,6 +560,10 @@ void far_local_sweep(void *context)
     far_end *end = &link->end;
     far_chunk *chunks = NULL;
     far_status status;
+    if (link->fabric) {
+        (void)far_fabric_poll(link);
+        return;
+    }
     far_local_reap(link);
     far_cuda_sweep(end);
     far_read_lock(&end->use);

@@ -176,6 +176,17 @@ far_status far_gpu_export(const far_region_view *region, uint64_t offset, far_gp
     return absent();
 }
 
+far_status far_gpu_export_fabric(const far_region_view *region, uint64_t offset,
+                                 far_gpu_handle *handle)
+{
+    return absent();
+}
+
+bool far_gpu_has_fabric(int device)
+{
+    return false;
+}
+
 far_status far_gpu_import_extend(far_gpu_import *import, const far_gpu_handle *handle,
                                  const int *descriptors)
 {

@@ -5,6 +5,9 @@
 #include <stdio.h>
 #include <string.h>
 
+/* CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED, which cuda.h has from CUDA 12.3 on. */
+#define FABRIC_SUPPORTED ((CUdevice_attribute)128)
+
 static far_mutex open_lock = FAR_MUTEX_INIT;
 static far_cuda_device devices[FAR_CUDA_DEVICES];
 static atomic_bool opened[FAR_CUDA_DEVICES];
@@ -82,6 +85,7 @@ static far_status open_device(int ordinal, far_cuda_device *device)
     device->multiprocessors = (unsigned)multiprocessors;
     device->capability = capability_of(device->handle);
     device->clusters = attribute(device->handle, CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH);
+    device->fabric = attribute(device->handle, FABRIC_SUPPORTED);
     device->coherent_host =
         attribute(device->handle, CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED);
     if (!device->context)

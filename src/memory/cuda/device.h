@@ -31,6 +31,7 @@ typedef struct far_cuda_device {
     unsigned multiprocessors;
     int capability;     /* such as 90 */
     bool clusters;      /* it can keep thread blocks side by side */
+    bool fabric;        /* it knows fabric handles */
     bool coherent_host; /* NVLink joins it to the processor */
     uint8_t uuid[FAR_UUID_BYTES];
 

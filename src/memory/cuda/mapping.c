@@ -331,7 +331,7 @@ static far_status export_region(const far_region_view *region, far_gpu_handle *h
                            "cuPointerGetAttributes"));
     if (pointer.managed)
         return FAR_FAIL(FAR_ERR_UNSUPPORTED, "it is managed memory");
-    if (!pointer.classic)
+    if (!pointer.classic || handle->fabric)
         return export_chain(region, handle, descriptors);
     far_cache_request request = {pointer.start, pointer.size, region->device, true, false, NULL};
     far_registration *ipc = NULL;
@@ -342,10 +342,11 @@ static far_status export_region(const far_region_view *region, far_gpu_handle *h
     return FAR_OK;
 }
 
-far_status far_gpu_export(const far_region_view *region, uint64_t offset, far_gpu_handle *handle,
-                          int *descriptors)
+static far_status export(const far_region_view *region, uint64_t offset, bool fabric,
+                         far_gpu_handle *handle, int *descriptors)
 {
     memset(handle, 0, sizeof(*handle));
+    handle->fabric = fabric;
     handle->address = region->address;
     handle->span = region->length;
     handle->offset = offset;
@@ -359,6 +360,25 @@ far_status far_gpu_export(const far_region_view *region, uint64_t offset, far_gp
         far_descriptor_close(descriptors[i]);
     handle->links = 0;
     return FAR_FAIL(FAR_ERR_UNSUPPORTED, "the GPU memory cannot be exported: %s", far_last_error());
+}
+
+far_status far_gpu_export(const far_region_view *region, uint64_t offset, far_gpu_handle *handle,
+                          int *descriptors)
+{
+    return export(region, offset, false, handle, descriptors);
+}
+
+far_status far_gpu_export_fabric(const far_region_view *region, uint64_t offset,
+                                 far_gpu_handle *handle)
+{
+    int none[FAR_GPU_FABRIC_LINKS] = {0};
+    return export(region, offset, true, handle, none);
+}
+
+bool far_gpu_has_fabric(int device)
+{
+    far_cuda_device *found = NULL;
+    return far_cuda_device_open(device, &found) == FAR_OK && found->fabric;
 }
 
 /* ---- Imports ------------------------------------------------------------------------------- */

@@ -153,7 +153,8 @@ CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice dev)
 
 CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev)
 {
-    switch (attrib) {
+    enum { FABRIC_SUPPORTED = 128 };
+    switch ((int)attrib) {
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
         *pi = MULTIPROCESSORS;
         break;
@@ -161,6 +162,7 @@ CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev)
         *pi = 9;
         break;
     case CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH:
+    case FABRIC_SUPPORTED:
         *pi = 1;
         break;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
