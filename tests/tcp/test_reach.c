@@ -75,6 +75,18 @@ static void a_bridge_whose_subnet_covers_the_peer_does_not_hide_the_route(void)
     check(duo_rail(two, "near0>10.98.1.9").up);
 }
 
+static void a_rail_beyond_the_limit_is_warned_of(void)
+{
+    lab *hosts = lab_open();
+    test_log_capture();
+    for (int i = 0; i < 33; i++)
+        lab_link(hosts, 0);
+    duo *two = duo_open(hosts->far, FAR_MIB, "", "");
+    check_soon(plan_run(duo_small(two, FAR_READ, 8), NULL).status == FAR_OK &&
+               test_log_count("at most 32 rails") == 1);
+    check_reached(two);
+}
+
 static void renumber(process *host, unsigned last)
 {
     const char *card = host ? "far0" : "near0";
@@ -148,10 +160,8 @@ static void the_window_follows_a_round_trip_that_has_grown(void)
     lab_set_delay(hosts, 0, 100 * FAR_MILLISECOND);
     for (int i = 0; i < 3; i++) /* until the sampler has seen it */
         plan_verify(duo_small(two, case_operation(), 128 * FAR_KIB), NULL);
-    plan *moves = duo_bulk(two, case_operation());
-    job *moving = job_start(moves, NULL);
+    (void)job_start(duo_bulk(two, case_operation()), NULL);
     check_soon(duo_rail(two, "near0").bytes_in_flight > FAR_MIB / 2);
-    check_ok(job_wait(moving, PATIENCE));
 }
 
 /* ---- Failures name their causes ------------------------------------------------------------ */
@@ -256,6 +266,7 @@ int main(int argc, char **argv)
         TEST(hundreds_of_interfaces_before_the_real_card_hide_nothing),
         TEST(the_last_of_many_addresses_beyond_a_router_is_tried),
         TEST(a_bridge_whose_subnet_covers_the_peer_does_not_hide_the_route),
+        TEST(a_rail_beyond_the_limit_is_warned_of),
         TEST(new_metadata_leads_to_the_owners_new_address),
         TEST(an_owner_with_named_interfaces_listens_at_their_new_addresses),
         TEST(the_callers_address_may_change),

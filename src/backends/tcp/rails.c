@@ -227,7 +227,8 @@ static void on_express_dialled(far_dial *dial, far_status status)
         (void)snprintf(dial->cause, sizeof dial->cause, "%s", far_last_error());
     if (status != FAR_OK) {
         char text[FAR_ADDRESS_TEXT];
-        far_log(FAR_LOG_DEBUG, "tcp: '%s' at %s: %s", peer_name(way->link),
+        bool surplus = status == FAR_ERR_LIMIT && !way->rail && !way->failures;
+        far_log(surplus ? FAR_LOG_WARN : FAR_LOG_DEBUG, "tcp: '%s' at %s: %s", peer_name(way->link),
                 far_address_format(&way->pairing.remote, text), dial->cause);
         /* A process that is stopped is there all the same, and a hurried try shows nothing. */
         bool hurried = !way->proven && !dial->error && patience_of(way) < FIRST_PATIENCE;

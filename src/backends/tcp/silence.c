@@ -63,7 +63,7 @@ static void follow_round_trip(const far_tcp_lane *lane, const far_tcp_pulse *pul
 {
     far_tcp_rail *rail = lane->rail;
     uint64_t least = far_min(now - far_max(lane->quiet_since, rail->heard_at), pulse->round_trip);
-    if (least < 2 * rail->latency + PING_AFTER)
+    if (least < rail->latency + rail->latency / 4 + PING_AFTER)
         return;
     rail->latency = least;
     far_rail_set_latency(rail->core, least);
