@@ -12,6 +12,21 @@ far_verbs_library far_verbs;
 
 static char trouble[256];
 
+/* Before Linux 5.12 a fork can leave this process with a copy of a pinned page, and the card with
+ * the original. ibv_fork_init keeps such pages from the child, along with whatever else lies on
+ * them, so it is called only where the kernel needs it. */
+static void protect_against_fork(void *library)
+{
+    enum { UNNEEDED = 2 }; /* Headers before rdma-core 35 lack IBV_FORK_UNNEEDED, and the call. */
+    int (*fork_status)(void);
+    if (far_library_bind(library, "ibv_is_fork_initialized", &fork_status) &&
+        fork_status() == UNNEEDED)
+        return;
+    if (far_verbs.fork_init() != 0)
+        far_log(FAR_LOG_WARN, "rdma: another library has pinned memory without ibv_fork_init; set "
+                              "RDMAV_FORK_SAFE=1 if this program forks");
+}
+
 /* The library is never closed, since the providers that it loads stay. */
 static void load(void)
 {
@@ -26,11 +41,8 @@ static void load(void)
     FAR_VERBS_CALLS(BIND)
 #undef BIND
     (void)far_library_bind(library, "ibv_reg_dmabuf_mr", &far_verbs.reg_dmabuf_mr);
-    /* Before Linux 5.12 a fork can leave this process with a copy of a pinned page, and the card
-     * with the original. This keeps such pages from the child there, and does nothing elsewhere. */
-    if (!*trouble && far_verbs.fork_init() != 0)
-        far_log(FAR_LOG_WARN, "rdma: another library has pinned memory without ibv_fork_init; set "
-                              "RDMAV_FORK_SAFE=1 if this program forks");
+    if (!*trouble)
+        protect_against_fork(library);
 }
 
 far_status far_verbs_load(void)
