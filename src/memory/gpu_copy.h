@@ -51,10 +51,10 @@ far_gpu_link far_gpu_link_between(int device, int other);
 /* Whether this process has a context on a GPU that far_gpu_find has given. */
 bool far_gpu_is_in_use(int device);
 
-/* GPU memory of the library's own. Destroying waits for all of the process's work, and ignores 0.
- */
+/* GPU memory of the library's own. It may be destroyed while another process has it imported, which
+ * memory from cuMemAlloc may not. Destroying ignores an address of 0. */
 far_status far_gpu_buffer_create(int device, uint64_t length, uint64_t *address);
-void far_gpu_buffer_destroy(int device, uint64_t address);
+void far_gpu_buffer_destroy(int device, uint64_t address, uint64_t length);
 
 /* The kernels are loaded by the first copy that needs them, which waits for all of the process's
  * work. An urgent one uses the copy engine instead. After that this gives, once, a task that loads

@@ -43,7 +43,7 @@ void far_staging_destroy(far_staging *pool)
         return;
     far_staging_stop_thread(pool);
     far_cache_disown(&pool->pins);
-    far_gpu_buffer_destroy(pool->twin_device, pool->twin);
+    far_gpu_buffer_destroy(pool->twin_device, pool->twin, pool->twin_bytes);
     for (far_slab *slab; (slab = pool->slabs); free(slab)) {
         pool->slabs = slab->next;
         (void)munmap(slab->bytes, pool->slab_bytes);
@@ -168,14 +168,14 @@ void far_stage_release(far_stage *stage)
     far_unlock(&pool->lock);
 }
 
-bool far_stage_may_linger(far_stage *stage)
+bool far_stage_may_linger(far_stage *stage, unsigned quarters)
 {
     far_stage_slot *slot = far_stage_slot_of(stage);
     far_staging *pool = slot->pool;
     if (slot->lingers)
         return true;
     far_lock(&pool->lock);
-    slot->lingers = pool->lingering + stage->capacity <= pool->memory / 2;
+    slot->lingers = pool->lingering + stage->capacity <= pool->memory / 4 * quarters;
     pool->lingering += slot->lingers ? stage->capacity : 0;
     far_unlock(&pool->lock);
     return slot->lingers;

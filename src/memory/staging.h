@@ -46,9 +46,10 @@ far_status far_stage_acquire(far_staging *pool, size_t least, size_t most, far_s
 /* No copy runs on it. Forgets pieces that were added and never started. */
 void far_stage_release(far_stage *stage);
 
-/* Whether the holder may keep the stage while it waits for a peer. Half of the memory is never kept
- * so, or silent peers could starve all others. A yes stands until the release. */
-bool far_stage_may_linger(far_stage *stage);
+/* Whether the holder may keep the stage while it waits for a peer, if no more than `quarters` of
+ * the memory are then kept so. Without such a bound silent peers could starve all others. A yes
+ * stands until the release. */
+bool far_stage_may_linger(far_stage *stage, unsigned quarters);
 
 /* For a network card: the memory around a stage, which lasts as long as the pipeline. */
 far_cache_request far_stage_surroundings(const far_stage *stage);

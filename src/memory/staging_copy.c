@@ -14,6 +14,7 @@
 /* Short pieces are packed within the GPU, which takes a kernel microseconds, and the copy engine
  * takes them over the bus. For a few bytes the second step costs more than it saves. */
 #define PACK_FROM (128 * FAR_KIB)
+#define TWIN_FROM (32 * FAR_KIB)
 #define PACK_PIECES_BELOW (64 * FAR_KIB)
 #define MOST_TWIN_BYTES (64 * FAR_MIB)
 
@@ -64,10 +65,11 @@ static void finish(slot *self, far_status status)
         far_chain_append(&pool->finished, &self->node);
     if (!self->stage.driven)
         atomic_fetch_sub(&pool->awaited, 1);
-    far_stage holder = self->stage;
+    far_loop *loop = self->stage.loop;
+    far_task *task = self->stage.task;
     atomic_store_explicit(&self->running, false, memory_order_release);
-    if (holder.loop && !handed_on) /* releasing takes the lock, so the task is still there */
-        far_loop_defer(holder.loop, holder.task, 0);
+    if (loop && !handed_on) /* releasing takes the lock, so the task is still there */
+        far_loop_defer(loop, task, 0);
     far_unlock(&pool->lock);
     if (handed_on)
         wake_thread(pool);
@@ -104,13 +106,12 @@ static bool reap(far_staging *pool)
 /* Without room on the GPU, and on any but the first, a kernel takes the pieces over the bus. */
 static bool has_twin(far_staging *pool, const far_slab *slab, int device)
 {
-    size_t bytes = far_min(pool->memory, MOST_TWIN_BYTES);
-    if (!pool->twin_tried) {
+    if (!pool->twin_bytes) {
+        pool->twin_bytes = far_min(pool->memory, MOST_TWIN_BYTES);
         pool->twin_device = device;
-        (void)far_gpu_buffer_create(device, bytes, &pool->twin);
+        (void)far_gpu_buffer_create(device, pool->twin_bytes, &pool->twin);
     }
-    pool->twin_tried = true;
-    return pool->twin && pool->twin_device == device && slab->offset < bytes;
+    return pool->twin && pool->twin_device == device && slab->offset < pool->twin_bytes;
 }
 
 static bool suits_packing(const slot *self)
@@ -124,8 +125,13 @@ static bool suits_packing(const slot *self)
         gaps += each->position != each[-1].position + each[-1].length;
         bytes += each->length;
     }
-    return bytes >= (gaps + 1) * PACK_FROM && bytes < self->count * PACK_PIECES_BELOW &&
-           !self->stage.foreign && has_twin(self->pool, self->slab, self->pieces[0].device);
+    /* The twin comes with the first scattered stage, though that may be too small for it: a new
+     * connection's are, and its steady state should allocate nothing. */
+    bool scattered =
+        self->count > 1 && bytes >= TWIN_FROM && bytes < self->count * PACK_PIECES_BELOW;
+    return scattered && !self->stage.foreign &&
+           has_twin(self->pool, self->slab, self->pieces[0].device) &&
+           bytes >= (gaps + 1) * PACK_FROM;
 }
 
 static kind kind_of(const slot *self)

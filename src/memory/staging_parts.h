@@ -86,9 +86,9 @@ struct far_staging {
     far_mutex driving; /* held by whoever calls the driver, and never waited for */
     far_chain waiting; /* taken from `queued` */
     far_chain batches;
-    uint64_t twin; /* GPU memory, laid out like the slabs, in which pieces are packed; or 0 */
+    uint64_t twin;     /* GPU memory, laid out like the slabs, in which pieces are packed; or 0 */
+    size_t twin_bytes; /* 0 until it has been asked for */
     int twin_device;
-    bool twin_tried;
 };
 
 static inline far_stage_slot *far_stage_slot_of(const far_stage *stage)

@@ -95,6 +95,9 @@ static void exercise(pair *two)
         plan *moves = pair_bulk_plan(two);
         moves->operation = operation;
         check_ok(plan_run(moves, &(far_transfer_options){.notification = ""}).status);
+        moves = pair_plan(two, 256, 2 * FAR_KIB, 4 * FAR_KIB); /* a GPU packs these in a buffer */
+        moves->operation = operation;
+        check_ok(plan_run(moves, NULL).status);
     }
 }
 

@@ -339,7 +339,7 @@ static void staging_keeps_within_its_memory(void **state)
         assert_int_equal((uintptr_t)stage->bytes % (size_t)sysconf(_SC_PAGESIZE), 0);
         memset(stage->bytes, (int)count, stage->capacity);
         held += stage->capacity;
-        lingering += far_stage_may_linger(stage) ? stage->capacity : 0;
+        lingering += far_stage_may_linger(stage, 2) ? stage->capacity : 0;
     }
     assert_in_range(held, MEMORY - 4 * LEAST, MEMORY);
     assert_in_range(lingering, MEMORY / 4, MEMORY / 2);

@@ -38,6 +38,13 @@ static const setup setups[] = {
      .local = &gpu_medium,
      .remote = &gpu_medium,
      .unavailable = lacks_gpu},
+    /* The owner has fewer buffers than a peer asks for. */
+    {.name = "rdma_scarce",
+     .path = "rdma",
+     .options = ONE_RAIL " staging_memory=2M",
+     .local = &gpu_medium,
+     .remote = &chain_medium,
+     .unavailable = lacks_gpu},
 };
 
 int main(int argc, char **argv)

@@ -28,7 +28,7 @@ bool far_cuda_may_bounce(far_local_link *link, const far_side *to)
 static void close_bounce(far_task *task)
 {
     far_bounce *bounce = FAR_CONTAINER(task, far_bounce, holding.task);
-    far_gpu_buffer_destroy(bounce->span.view.device, bounce->span.view.address);
+    far_gpu_buffer_destroy(bounce->span.view.device, bounce->span.view.address, BYTES);
     far_holding_free(&bounce->holding);
 }
 

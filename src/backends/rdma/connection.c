@@ -52,10 +52,12 @@ static void stop_dialing(far_rdma_link *link)
 static void forget_keys(far_rdma_link *link)
 {
     for (size_t port = 0; port < FAR_RDMA_PORTS; port++) {
+        far_table keys = link->keys[port]; /* the owner is told of none that is outside its table */
         far_rdma_key *key;
-        for (size_t position = 0; (key = far_table_next(&link->keys[port], &position));)
+        link->keys[port] = (far_table){0};
+        for (size_t position = 0; (key = far_table_next(&keys, &position));)
             far_rdma_key_drop(link, key);
-        far_table_clear(&link->keys[port]);
+        far_table_clear(&keys);
     }
     memset(link->slots, 0, sizeof link->slots);
 }
@@ -195,16 +197,17 @@ static far_status take_key(far_rdma_link *link, const far_rdma_message *message)
     if (!key || withdrawn == (key->status == FAR_PENDING))
         return FAR_FAIL(FAR_ERR_PROTOCOL, "'%s' named a key that was not asked for",
                         peer_name(link));
-    key->withdrawn = withdrawn;
-    if (!withdrawn) {
-        key->status = message->status;
-        key->address = message->words[2];
-        key->remote_key = (uint32_t)message->words[3];
-        if (key->status == FAR_OK || key->status == FAR_ERR_UNSUPPORTED)
-            return FAR_OK;
-        (void)far_rdma_answer_status(message);
-        key->refusal = strdup(far_last_error());
+    if (withdrawn) {
+        far_rdma_key_withdraw(link, key);
+        return FAR_OK;
     }
+    key->status = message->status;
+    key->address = message->words[2];
+    key->remote_key = (uint32_t)message->words[3];
+    if (key->status == FAR_OK || key->status == FAR_ERR_UNSUPPORTED)
+        return FAR_OK;
+    (void)far_rdma_answer_status(message);
+    key->refusal = strdup(far_last_error());
     far_table_remove(table, key->region);
     far_rdma_key_drop(link, key);
     return FAR_OK;

@@ -142,16 +142,31 @@ void far_rdma_flight_hand_back(far_rdma_flight *flight)
 
 /* ---- Keys and slots ---- */
 
+/* A withdrawn key stays in its table until the owner is told to forget it, or a new request for
+ * the region could overtake that. */
 void far_rdma_key_drop(far_rdma_link *link, far_rdma_key *key)
 {
-    if (!key || --key->users)
+    if (!key)
         return;
-    if (key->withdrawn)
+    far_table *table = &link->keys[key->port];
+    if (--key->users == 1 && key->withdrawn && far_table_get(table, key->region) == key) {
+        far_table_remove(table, key->region);
+        key->users = 0;
         far_rdma_control_send(
             &link->control,
             &(far_rdma_message){.kind = FAR_RDMA_FORGET, .words = {key->port, key->region}});
+    }
+    if (key->users)
+        return;
     free(key->refusal);
     free(key);
+}
+
+void far_rdma_key_withdraw(far_rdma_link *link, far_rdma_key *key)
+{
+    key->withdrawn = true;
+    key->users++;
+    far_rdma_key_drop(link, key);
 }
 
 /* Gives the key's status, and first asks the owner for it if nobody has. */
@@ -159,6 +174,8 @@ static far_status need_key(far_rdma_link *link, unsigned port, uint64_t region, 
 {
     if (!*held) {
         far_rdma_key *key = far_table_get(&link->keys[port], region);
+        if (key && key->withdrawn)
+            return FAR_PENDING;
         if (!key) {
             FAR_TRY(far_table_reserve(&link->keys[port], 1));
             if (!(key = malloc(sizeof *key)))
@@ -196,16 +213,24 @@ static far_status need_keys(far_rdma_link *link, far_rdma_flight *flight)
     return all;
 }
 
+/* The owner also withdraws the key of a region that was mapped anew. Asking again tells which. */
+static bool needs_new_key(const far_rdma_flight *flight)
+{
+    const far_region_table *remote = &flight->batch.remote;
+    for (uint32_t i = 0; i < remote->count; i++)
+        if (flight->keys[i] && flight->keys[i]->withdrawn &&
+            far_region_view_of(remote->regions[i])->span & FAR_GPU_SPAN_REMAPPABLE)
+            return true;
+    return false;
+}
+
 /* For a slot that no flight has. The owner frees its buffer once no port has a key to it. */
 static void return_slot(far_rdma_link *link, int slot)
 {
     for (size_t port = 0; port < FAR_RDMA_PORTS; port++) {
         far_rdma_key *key = far_table_get(&link->keys[port], FAR_RDMA_SLOT_KEY(slot));
-        if (!key || key->status != FAR_OK)
-            continue;
-        far_table_remove(&link->keys[port], key->region);
-        key->withdrawn = true;
-        far_rdma_key_drop(link, key);
+        if (key && key->status == FAR_OK)
+            far_rdma_key_withdraw(link, key);
     }
 }
 
@@ -328,7 +353,7 @@ static far_status try_to_send(far_rdma_link *link, far_rdma_flight *flight)
     const far_chunk *chunk = flight->chunk;
     if (far_chunk_order(chunk) != FAR_ORDER_GO)
         return FAR_FAIL(FAR_ERR_CANCELLED, "the transfer was stopped");
-    if (flight->rail && !flight->rail->up) {
+    if (flight->rail && (!flight->rail->up || needs_new_key(flight))) {
         far_rdma_flight_finish(link, flight, FAR_PENDING);
         return FAR_OK;
     }
@@ -398,9 +423,19 @@ void far_rdma_flight_staged(far_rdma_link *link, far_rdma_flight *flight, far_st
         far_rdma_flight_finish(link, flight, status);
 }
 
+/* The card has finished with it, and other paths need it while this flight waits for the owner. */
+static void return_stage(far_rdma_flight *flight)
+{
+    if (flight->stage)
+        far_stage_release(flight->stage);
+    flight->stage = NULL;
+}
+
 void far_rdma_flight_landed(far_rdma_link *link, far_rdma_flight *flight)
 {
     leave_regions(flight);
+    if (is_write(flight))
+        return_stage(flight);
     if (flight->slot >= 0 && is_write(flight))
         ask_to_copy(link, flight);
     else
@@ -412,6 +447,7 @@ void far_rdma_flight_landed(far_rdma_link *link, far_rdma_flight *flight)
 void far_rdma_flight_interrupted(far_rdma_link *link, far_rdma_flight *flight, uint64_t fence)
 {
     leave_regions(flight);
+    return_stage(flight);
     if (is_write(flight) || flight->refused)
         await(link, flight, FAR_RDMA_AWAIT_FENCE, fence);
     else
@@ -420,7 +456,7 @@ void far_rdma_flight_interrupted(far_rdma_link *link, far_rdma_flight *flight, u
 
 static far_status after_fence(far_rdma_link *link, far_rdma_flight *flight)
 {
-    if (!flight->refused)
+    if (!flight->refused || needs_new_key(flight))
         return FAR_PENDING;
     far_status status = need_keys(link, flight);
     if (status == FAR_ERR_STALE)

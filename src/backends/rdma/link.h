@@ -225,6 +225,7 @@ void far_rdma_flight_let_go(far_rdma_link *link, far_rdma_flight *flight); /* of
 void far_rdma_flight_finish(far_rdma_link *link, far_rdma_flight *flight, far_status status);
 void far_rdma_flight_hand_back(far_rdma_flight *flight);
 void far_rdma_key_drop(far_rdma_link *link, far_rdma_key *key);
+void far_rdma_key_withdraw(far_rdma_link *link, far_rdma_key *key); /* it is in its table */
 
 /* post.c. Gives FAR_PENDING while the lane lacks room. */
 far_status far_rdma_post(far_rdma_flight *flight);

@@ -154,6 +154,20 @@ static far_status connect_rail(struct server *server, const far_rdma_message *re
     return FAR_OK;
 }
 
+/* A stalled caller loses its connection for its buffers, and makes a new one when it goes on. */
+static far_status grant_slot(struct server *server, far_rdma_message *answer)
+{
+    far_status status = far_rdma_slots_grant(server->rdma, &server->slots, &server->grants, answer);
+    if (status != FAR_ERR_BUSY)
+        return status;
+    FAR_CHAIN_EACH (node, &server->rdma->servers) {
+        struct server *other = FAR_CONTAINER(node, struct server, node);
+        if (other != server && far_rdma_slots_are_abandoned(&other->slots))
+            end(other);
+    }
+    return status;
+}
+
 /* The card checks each access against the region's permissions. */
 static far_status grant(struct server *server, far_rdma_message *answer)
 {
@@ -161,7 +175,7 @@ static far_status grant(struct server *server, far_rdma_message *answer)
     if (answer->words[0] >= server->rdma->port_count)
         return malformed(server);
     if (far_rdma_slot_of_key(key) >= 0)
-        return far_rdma_slots_grant(server->rdma, &server->slots, &server->grants, answer);
+        return grant_slot(server, answer);
     far_region *region;
     far_status status = far_region_admit(server->rdma->agent, key, FAR_READ, &region);
     if (status == FAR_ERR_PERMISSION)

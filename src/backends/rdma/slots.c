@@ -8,6 +8,12 @@
 /* A caller that has given a buffer back leaves it for this long to one that was refused. */
 #define YIELD_TIME (20 * FAR_MILLISECOND)
 
+/* A caller that lives gives idle buffers back far sooner. */
+#define ABANDONED_AFTER (2 * FAR_SECOND)
+
+/* One more than tcp's, which can go on without. */
+#define LINGERING_QUARTERS 3
+
 struct far_rdma_slot {
     far_stage *stage;
 
@@ -34,7 +40,7 @@ static far_status take_stage(far_rdma *rdma, const far_rdma_slots *slots, far_st
     if (!returned || now >= rdma->slot_refused_at + YIELD_TIME)
         status =
             far_stage_acquire(rdma->staging, FAR_RDMA_CHUNK_BYTES, FAR_RDMA_CHUNK_BYTES, stage);
-    if (status == FAR_OK && !far_stage_may_linger(*stage)) {
+    if (status == FAR_OK && !far_stage_may_linger(*stage, LINGERING_QUARTERS)) {
         far_stage_release(*stage);
         status = FAR_PENDING;
     }
@@ -59,7 +65,16 @@ far_status far_rdma_slots_grant(far_rdma *rdma, far_rdma_slots *slots, far_rdma_
         memset(stage->bytes, 0, stage->capacity); /* the caller can read what others have left */
         (*slot)->stage = stage;
     }
+    slots->used_at = far_now();
     return far_rdma_grant(rdma, grants, NULL, (*slot)->stage, answer);
+}
+
+bool far_rdma_slots_are_abandoned(const far_rdma_slots *slots)
+{
+    bool any = false;
+    for (int slot = 0; slot < FAR_RDMA_SLOTS; slot++)
+        any |= slots->slots[slot] != NULL;
+    return any && !slots->copies && far_now() >= slots->used_at + ABANDONED_AFTER;
 }
 
 void far_rdma_slots_trim(far_rdma_slots *slots, const far_rdma_grants *grants)
@@ -129,6 +144,7 @@ bool far_rdma_slots_reap(far_rdma_slots *slots, far_rdma_message *answer)
     if (!slot || far_stage_is_running(slot->stage))
         return false;
     slots->copies--;
+    slots->used_at = far_now();
     for (size_t i = 0; i < slots->copies; i++)
         slots->copying[i] = slots->copying[i + 1];
     far_regions_leave(&slot->entered);

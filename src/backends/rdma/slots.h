@@ -9,6 +9,7 @@ typedef struct far_rdma_slots {
     struct far_rdma_slot *slots[FAR_RDMA_SLOTS];
     struct far_rdma_slot *copying[FAR_RDMA_SLOTS]; /* in the order of their requests */
     size_t copies;
+    uint64_t used_at;
     uint64_t returned_at;
 } far_rdma_slots;
 
@@ -18,6 +19,9 @@ int far_rdma_slot_of_key(uint64_t key);
 /* As far_rdma_grant. */
 far_status far_rdma_slots_grant(far_rdma *rdma, far_rdma_slots *slots, far_rdma_grants *grants,
                                 far_rdma_message *answer);
+
+/* Whether the caller keeps buffers that it has long ceased to use. */
+bool far_rdma_slots_are_abandoned(const far_rdma_slots *slots);
 
 /* With no copy under way: frees the buffers to which the caller has no key. */
 void far_rdma_slots_trim(far_rdma_slots *slots, const far_rdma_grants *grants);

@@ -12,6 +12,7 @@ enum {
     PREFETCH_BYTES = 512,
     WARM_BYTES = 256,
     LEAST_STAGE = 128 * 1024,
+    LINGERING_QUARTERS = 2,
 };
 
 static struct iovec *pieces_of(far_tcp_payload *payload)
@@ -256,7 +257,7 @@ static far_status send_staged(far_tcp_payload *payload, far_tcp_conduit *conduit
         struct iovec ready[2] = {[1] = {payload->stage->bytes + (payload->moved - payload->begin),
                                         payload->end - payload->moved}};
         far_status status = far_tcp_conduit_send(conduit, &ready[1], 1, &moved);
-        if (status == FAR_PENDING && !far_stage_may_linger(payload->stage))
+        if (status == FAR_PENDING && !far_stage_may_linger(payload->stage, LINGERING_QUARTERS))
             return_stage(payload); /* the rest is gathered again */
         FAR_TRY(status);
         payload->moved += moved;
@@ -295,7 +296,8 @@ static far_status receive_staged(far_tcp_payload *payload, far_tcp_conduit *cond
         if (status == FAR_PENDING && payload->moved == payload->begin)
             return_stage(payload);
         if (status > FAR_PENDING ||
-            (status == FAR_PENDING && (!payload->stage || far_stage_may_linger(payload->stage))))
+            (status == FAR_PENDING &&
+             (!payload->stage || far_stage_may_linger(payload->stage, LINGERING_QUARTERS))))
             return status;
         payload->end = payload->moved;
         FAR_TRY(start_copy(payload, far_stage_scatter));

@@ -93,7 +93,7 @@ far_status far_gpu_buffer_create(int device, uint64_t length, uint64_t *address)
     return absent();
 }
 
-void far_gpu_buffer_destroy(int device, uint64_t address)
+void far_gpu_buffer_destroy(int device, uint64_t address, uint64_t length)
 {
 }
 

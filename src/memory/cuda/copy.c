@@ -38,9 +38,11 @@
 #define PCIE_BLOCKS 4U
 #define NVLINK_BLOCKS 16U
 
-/* The bytes that each has on PCIe. A store takes a load's time more to be confirmed. */
-#define INWARD_WINDOW (32U << 10)
+/* The bytes that each has on PCIe. A store takes a load's time more to be confirmed, and longer
+ * still where each tile is in a page of its own. */
+#define INWARD_WINDOW (40U << 10)
 #define OUTWARD_WINDOW (48U << 10)
+#define SCATTERED_WINDOW (56U << 10)
 
 typedef struct far_cuda_sheet {
     struct far_cuda_sheet *next;
@@ -240,8 +242,9 @@ static void launch_kernel(job *self, CUfunction kernel, far_gpu_work *work, uint
     work->group = (uint16_t)far_min(group, FAR_GPU_GROUP_PIECES);
     work->outward = self->plan.outward;
     work->window = self->plan.link != FAR_GPU_LINK_PCIE ? 0
-                   : work->outward                      ? OUTWARD_WINDOW
-                                                        : INWARD_WINDOW;
+                   : !work->outward                     ? INWARD_WINDOW
+                   : tiles == 1                         ? SCATTERED_WINDOW
+                                                        : OUTWARD_WINDOW;
     uint32_t blocks = (work->count + work->group - 1) / work->group;
     if (self->cap)
         blocks = (uint32_t)far_min(blocks, self->cap);

@@ -8,6 +8,8 @@
 /* CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED, which cuda.h has from CUDA 12.3 on. */
 #define FABRIC_SUPPORTED ((CUdevice_attribute)128)
 
+#define GRANULE (2 * FAR_MIB) /* of cuMemCreate */
+
 static far_mutex open_lock = FAR_MUTEX_INIT;
 static far_cuda_device devices[FAR_CUDA_DEVICES];
 static atomic_bool opened[FAR_CUDA_DEVICES];
@@ -177,23 +179,47 @@ bool far_gpu_is_in_use(int device)
            far_cuda.cuDevicePrimaryCtxGetState(handle, &flags, &active) == CUDA_SUCCESS && active;
 }
 
+/* Within a scope. The mapping keeps the memory. */
+static far_status map_buffer(int device, CUdeviceptr address, uint64_t length)
+{
+    CUmemAllocationProp kind = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+                                .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device}};
+    CUmemAccessDesc access = {kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    CUmemGenericAllocationHandle allocation = 0;
+    FAR_TRY(FAR_CUDA(cuMemCreate, &allocation, length, &kind, 0));
+    far_status status = FAR_CUDA(cuMemMap, address, length, 0, allocation, 0);
+    (void)far_cuda.cuMemRelease(allocation);
+    FAR_TRY(status);
+    status = FAR_CUDA(cuMemSetAccess, address, length, &access, 1);
+    if (status != FAR_OK)
+        (void)far_cuda.cuMemUnmap(address, length);
+    return status;
+}
+
 far_status far_gpu_buffer_create(int device, uint64_t length, uint64_t *address)
 {
     far_cuda_scope scope;
     CUdeviceptr made = 0;
+    length = far_round_up(length, GRANULE);
     FAR_TRY(far_cuda_enter_device(device, &scope));
-    far_status status = FAR_CUDA(cuMemAlloc, &made, length);
+    far_status status = FAR_CUDA(cuMemAddressReserve, &made, length, 0, 0, 0);
+    if (status == FAR_OK && (status = map_buffer(device, made, length)) != FAR_OK)
+        (void)far_cuda.cuMemAddressFree(made, length);
     far_cuda_leave(&scope);
     *address = status == FAR_OK ? made : 0;
     return status;
 }
 
-void far_gpu_buffer_destroy(int device, uint64_t address)
+/* These fail only in a context that is broken. */
+void far_gpu_buffer_destroy(int device, uint64_t address, uint64_t length)
 {
     far_cuda_scope scope;
     if (!address || far_cuda_enter_device(device, &scope) != FAR_OK)
         return;
-    (void)far_cuda.cuMemFree(address); /* it fails only in a context that is broken */
+    length = far_round_up(length, GRANULE);
+    (void)far_cuda.cuMemUnmap(address, length);
+    (void)far_cuda.cuMemAddressFree(address, length);
     far_cuda_leave(&scope);
 }
 

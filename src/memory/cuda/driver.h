@@ -38,9 +38,8 @@
     CALL(cuLaunchKernelEx)                                                                         \
     CALL(cuMemAddressFree)                                                                         \
     CALL(cuMemAddressReserve)                                                                      \
-    CALL(cuMemAlloc)                                                                               \
+    CALL(cuMemCreate)                                                                              \
     CALL(cuMemExportToShareableHandle)                                                             \
-    CALL(cuMemFree)                                                                                \
     CALL(cuMemGetAccess)                                                                           \
     CALL(cuMemGetAddressRange)                                                                     \
     CALL(cuMemGetHandleForAddressRange)                                                            \
