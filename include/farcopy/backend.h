@@ -6,7 +6,7 @@
  *     link     the core's record of one backend towards one peer; it outlives connections
  *     route    one way over a link, on one path: a queue of transfers and a set of rails
  *     chunk    a piece of a transfer, which the backend resolves into batches of segments
- *     session  another agent's standing with this one, as the owner sees it
+ *     session  the owner's record of another agent that has connected to it
  *
  * While it calls a backend, the core holds no lock that the calls below take. The backend must hold
  * none of its own when it hands a chunk back, because the core may go straight on to route and
@@ -55,18 +55,19 @@ FAR_API void far_log(far_log_level level, const char *format, ...)
 /* A key is a slot below FAR_MAX_REGIONS over a generation that grows with each registration. */
 #define FAR_KEY_SLOT(key) ((uint64_t)(key) >> 42)
 
-/* The head of every region, the agent's own or a peer's. It never changes. */
+/* The first member of every region, the agent's own or a peer's. It never changes. */
 typedef struct far_region_view {
     uint64_t key;
     uint64_t address;
     uint64_t length;
-    uint64_t allocation; /* not 0 in memory from far_memory_allocate: names it in its process */
+    /* The id of the far_memory_allocate allocation within its process, or 0 for other memory. */
+    uint64_t allocation;
     uint64_t allocation_offset; /* where the region starts in that allocation */
     uint64_t span; /* in GPU memory: equal among an agent's regions in the same allocations */
     far_kind kind;
     uint32_t flags;
     int device;                   /* the GPU's ordinal in the owner's process, or -1 */
-    uint8_t uuid[FAR_UUID_BYTES]; /* and its name between processes */
+    uint8_t uuid[FAR_UUID_BYTES]; /* the GPU's id, the same in every process */
 } far_region_view;
 
 static inline const far_region_view *far_region_view_of(const far_region *region)
@@ -82,7 +83,8 @@ FAR_API void **far_region_context(far_region *region, unsigned backend_index);
 FAR_API far_status far_region_enter(far_region *region);
 FAR_API void far_region_leave(far_region *region);
 
-/* Keep the struct alive, though not the memory behind it. A chunk's regions need no hold. */
+/* Take and drop a reference, which keeps the struct alive but not the memory behind it. A chunk's
+ * regions need no extra reference. */
 FAR_API void far_region_hold(far_region *region);
 FAR_API void far_region_drop(far_region *region);
 
@@ -100,7 +102,7 @@ typedef enum far_chunk_kind {
     FAR_CHUNK_CALL = 5,
 } far_chunk_kind;
 
-/* From here on a transfer would only push the caller's data out of the caches. */
+/* From this size on, a cached copy would only push the caller's data out of the caches. */
 #define FAR_LARGE_BYTES (UINT64_C(2) << 20)
 
 enum far_chunk_flags {
@@ -110,15 +112,16 @@ enum far_chunk_flags {
     FAR_CHUNK_RETRIED = 1 << 3,
     FAR_CHUNK_REPEATABLE = 1 << 4, /* a call that may be sent again once it has stopped */
 
-    /* A backend may ignore these two. A harmless message may take effect at any later time, so it
-     * stops as a read does. An unconfirmed one is a harmless notification with the number 0. It is
-     * done once it is in a connection, behind the earlier ones, from which the peer can take it
-     * even after this process has ended. The core finds out if it is lost. */
+    /* A backend may ignore these two flags. A harmless message may take effect at any later time,
+     * so it is stopped as a read is, without a fence. An unconfirmed message is a harmless
+     * notification with the number 0. It is done once it is in a connection, behind the earlier
+     * ones, from which the peer can take it even after this process has ended. The core finds out
+     * if it is lost. */
     FAR_CHUNK_HARMLESS = 1 << 5,
     FAR_CHUNK_UNCONFIRMED = 1 << 6,
 };
 
-#define FAR_MAX_UNCONFIRMED (1U << 14) /* bytes in such a message */
+#define FAR_MAX_UNCONFIRMED (1U << 14) /* bytes in an unconfirmed message */
 
 typedef struct far_chunk {
     far_chunk_kind kind;
@@ -135,7 +138,7 @@ typedef struct far_chunk {
     void *reply; /* FAR_CHUNK_CALL */
     uint64_t reply_length;
 
-    /* The backend's, from submit until it hands the chunk back. */
+    /* The backend owns these fields from submit until it hands the chunk back. */
     struct far_chunk *next;
     union {
         void *pointer;
@@ -188,7 +191,7 @@ FAR_API void far_regions_leave(const far_region_table *table);
 /* The regions of the lists that a chunk's transfer was made from; for FAR_CHUNK_FLUSH. */
 FAR_API far_region *const *far_chunk_remote_regions(const far_chunk *chunk, size_t *count);
 
-/* What far_link_epoch gave when the chunk's transfer was posted. */
+/* Returns what far_link_epoch gave when the chunk's transfer was posted. */
 FAR_API uint64_t far_chunk_epoch(const far_chunk *chunk);
 
 /* The `generation` of the answer that gave the chunk's transfer its route. */
@@ -211,7 +214,7 @@ FAR_API far_order far_chunk_order(const far_chunk *chunk);
  * take effect at the peer. */
 FAR_API void far_chunk_done(far_chunk *chunk, far_status status);
 
-/* Has it submitted again, on any rail. No byte of this attempt may land later. */
+/* Has the core submit the chunk again, on any rail. No byte of this attempt may land later. */
 FAR_API void far_chunk_retry(far_chunk *chunk);
 
 /* The path has turned out to be denied: starts the transfer afresh on what `route` answers now. */
@@ -224,7 +227,7 @@ FAR_API void far_chunk_fail_range(far_chunk *chunk, uint64_t offset, uint64_t le
 
 /* ---- Links, routes and rails --------------------------------------------------------------- */
 
-/* Who stands at one end of a connection. */
+/* Identifies the agent at one end of a connection. */
 typedef struct far_identity {
     const char *name;
     uint64_t incarnation;
@@ -250,16 +253,17 @@ FAR_API void far_link_set_diagnosis(far_link *link, const char *text);
 /* The epoch of the newest metadata that was loaded; the peer wants it for far_session_open. */
 FAR_API uint64_t far_link_epoch(const far_link *link);
 
-/* Has the transfers that were told FAR_PENDING routed again. */
+/* Makes the core route again the transfers for which `route` gave FAR_PENDING. */
 FAR_API void far_link_changed(far_link *link);
 
-/* Between these two, which nest, no new transfer to the peer begins on any path. If the link is
- * closed in between, that lasts until the next one towards that agent gives a route for a
- * notification. */
+/* Between these two calls, which nest, no new transfer to the peer begins on any path. If the link
+ * is closed in between, transfers stay blocked until the next link towards that agent gives a route
+ * for a notification. */
 FAR_API void far_link_unsettle(far_link *link);
 FAR_API void far_link_settle(far_link *link);
 
-/* Keep a link, its routes and its rails safe to call after `link_close`. */
+/* Take and drop a reference, which keeps a link, its routes and its rails safe to call after
+ * `link_close`. */
 FAR_API void far_link_hold(far_link *link);
 FAR_API void far_link_drop(far_link *link);
 
@@ -290,10 +294,12 @@ typedef struct far_route_shape {
     uint64_t chunk_bytes; /* the most in a chunk; below 4 GiB */
     uint64_t chunk_blocks;
     uint64_t least_chunk_bytes; /* chunks shrink to this to spread a transfer; 0: they do not */
-    uint64_t small_bytes;       /* a transfer within both of these is one urgent chunk, */
-    uint64_t small_blocks;      /* submitted by the thread that posts it */
-    unsigned window;            /* bulk chunks in flight on each rail */
-    unsigned drivers;           /* threads that may submit and poll at a time */
+    /* A transfer within both of the next two limits is one urgent chunk, which the posting thread
+     * submits. */
+    uint64_t small_bytes;
+    uint64_t small_blocks; /* the most blocks in such a transfer */
+    unsigned window;       /* bulk chunks in flight on each rail */
+    unsigned drivers;      /* threads that may submit and poll at a time */
 } far_route_shape;
 
 /* Routes and rails last as long as their link. A new rail is up. `name` is copied. */
@@ -311,7 +317,7 @@ FAR_API void far_rail_set_latency(far_rail *rail, uint64_t latency);
  * that are queued on the route fail with this status and this thread's message. */
 FAR_API void far_route_fail(far_route *route, far_status status);
 
-/* Whether transfers are queued on it, or chunks in flight. */
+/* Returns whether the route has queued transfers, or chunks in flight. */
 FAR_API bool far_route_is_busy(far_route *route);
 
 typedef struct far_side {
@@ -328,7 +334,7 @@ typedef struct far_query {
     bool named;       /* the caller named the allowed paths */
     uint64_t blocks;
     uint64_t bytes;
-    uint64_t posted_at; /* a connection that failed before this deserves another try */
+    uint64_t posted_at; /* a connection that failed before this is tried again */
     far_side local;
     far_side remote;
 } far_query;
@@ -343,9 +349,9 @@ typedef struct far_answer {
 
 /* ---- Sessions ------------------------------------------------------------------------------ */
 
-/* Admits an agent that has proved the secret. Gives FAR_ERR_REVOKED if `epoch` is too old for its
- * name. Connections that pass the same incarnation and `id` share one session, and each closes it.
- */
+/* Opens a session for an agent that has proved the secret. Gives FAR_ERR_REVOKED if its metadata
+ * epoch is too old for its name. Connections that pass the same incarnation and `id` share one
+ * session, and each closes it. */
 FAR_API far_status far_session_open(far_agent *agent, const char *name, uint64_t incarnation,
                                     uint64_t id, uint64_t epoch, far_session **session);
 FAR_API void far_session_close(far_session *session);
@@ -409,7 +415,7 @@ FAR_API far_loop *far_agent_loop(far_agent *agent);
  * case this returns false. */
 FAR_API bool far_loop_defer(far_loop *loop, far_task *task, uint64_t delay);
 
-/* Takes a task back. Returns false if it was not queued. */
+/* Cancels a deferred task. Returns false if the task was not queued. */
 FAR_API bool far_loop_recall(far_loop *loop, far_task *task);
 
 /* Runs a function on the loop and waits for it. */
@@ -423,7 +429,7 @@ typedef struct far_watch {
 /* Starts watching for epoll `events`, or changes them. */
 FAR_API far_status far_loop_watch(far_loop *loop, far_watch *watch, uint32_t events);
 
-/* On the loop's own thread alone. The watch is not called again. */
+/* Stops watching, and the watch is not called again. Only the loop's own thread may call this. */
 FAR_API void far_loop_unwatch(far_loop *loop, far_watch *watch);
 
 /* A descriptor that a forked child must not keep is made as FAR_OWN(socket(...)) and closed with
@@ -459,7 +465,7 @@ typedef struct far_backend {
     uint32_t flags;
     const char *name;
     const char *const *paths; /* their names, ending in null */
-    int rank;                 /* backends are asked for a route from the lowest rank up */
+    int rank;                 /* backends are asked for a route from the lowest value up */
 
     /* `index` is for far_region_context. FAR_ERR_UNSUPPORTED leaves the agent without this backend,
      * and the message becomes its paths' detail. Any other error fails far_agent_create. */
@@ -480,7 +486,7 @@ typedef struct far_backend {
     far_status (*region_open)(void *state, far_region *region);
     void (*region_close)(void *state, far_region *region);
 
-    /* Optional. Shuts out the sessions for which far_session_revoked has become true. */
+    /* Optional. Cuts off the sessions for which far_session_revoked has become true. */
     void (*revoke)(void *state);
 
     /* Open connects nothing yet, and is not called again for a peer once it has succeeded. Close is
@@ -493,21 +499,25 @@ typedef struct far_backend {
      * message, which the transfer gets if no later backend takes it. */
     far_status (*route)(void *context, const far_query *query, far_answer *answer);
 
-    /* Threads that post call it, several at once. It should not make one wait for another. */
+    /* Posting threads call this, several at once. It should not make one of them wait for
+     * another. */
     void (*submit)(void *context, far_chunk *chunk);
 
-    /* Acts on far_chunk_order for each chunk that the link has. Repeated until they are back. */
+    /* Acts on far_chunk_order for each chunk that the link has. The core repeats the call until the
+     * stopped chunks have been handed back. */
     void (*sweep)(void *context);
 
     /* Optional. Lets a waiting thread finish chunks, without blocking. */
     far_poll (*poll)(void *context);
 
-    /* Optional. Brackets a spell of polling, in which the backend need wake nobody. Calls nest. */
+    /* Optional. Marks the start and the end of a period in which a thread polls the link, so that
+     * the backend need wake no thread. Calls nest. */
     void (*attend)(void *context, bool attending);
 
-    /* Optional, and for the built-in same-host backend alone; one that stacks on it passes them
-     * down. Map opens a peer's region to direct stores, or gives FAR_PENDING or FAR_ERR_NO_PATH.
-     * Occupied follows revoke, and says whether an agent of that name may still be storing. */
+    /* Optional, and only for the built-in same-host backend; a backend that stacks on it passes
+     * both calls down. `map` opens a peer's region to direct stores, or gives FAR_PENDING or
+     * FAR_ERR_NO_PATH. `has_active_access` is called after `revoke`, and says whether an agent of
+     * that name may still be storing. */
     far_status (*map)(void *context, const far_region_view *region, far_aperture **aperture);
     bool (*occupied)(void *state, const char *name);
 } far_backend;

@@ -1,5 +1,5 @@
-/* A pairing heap. A task's children are chained by `next`, and `previous` leads back along that
- * chain and then to the parent. In a root those two mean nothing. */
+/* A pairing heap. A task's children are linked by `next`, and `previous` leads back along those
+ * siblings and then to the parent. In a root, neither pointer has a meaning. */
 #include "base/agenda.h"
 
 static far_task *join(far_task *one, far_task *other)
@@ -17,7 +17,7 @@ static far_task *join(far_task *one, far_task *other)
     return parent;
 }
 
-/* Joining them in pairs first is what keeps the cost logarithmic. */
+/* Joining the siblings in pairs first is what keeps the cost logarithmic. */
 static far_task *join_siblings(far_task *task)
 {
     far_task *pairs = NULL;

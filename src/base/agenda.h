@@ -1,5 +1,5 @@
-/* Tasks in the order of their due times, and of their arrival where those are equal. It never
- * allocates, and a zeroed one is empty. */
+/* A timer heap: tasks in the order of their due times, and of their arrival where those are equal.
+ * It never allocates, and a zeroed heap is empty. */
 #ifndef FAR_BASE_AGENDA_H
 #define FAR_BASE_AGENDA_H
 
@@ -10,7 +10,7 @@ typedef struct far_agenda {
     uint64_t turns;
 } far_agenda;
 
-/* These keep the task's `queued`. */
+/* Both functions update the task's `queued` flag. */
 void far_agenda_add(far_agenda *agenda, far_task *task, uint64_t due);
 void far_agenda_remove(far_agenda *agenda, far_task *task);
 

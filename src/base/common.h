@@ -33,7 +33,7 @@
 #define FAR_FAIL(status, ...) (far_fail((status), __VA_ARGS__), (status))
 #define FAR_FAIL_MEMORY(what) FAR_FAIL(FAR_ERR_NO_MEMORY, "out of memory for %s", (what))
 
-/* An error that a peer sent, which may be of a later version than this one. */
+/* Converts an error code from a peer, whose later version may have codes that this one lacks. */
 static inline far_status far_status_of_peer(unsigned code)
 {
     return code > FAR_PENDING && code <= FAR_ERR_FORKED ? (far_status)code : FAR_ERR_PROTOCOL;
@@ -73,7 +73,7 @@ static inline void *far_pointer(uint64_t address)
     return (void *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr) */
 }
 
-/* One turn of a spinning loop. */
+/* Pauses the processor for one iteration of a spin loop. */
 static inline void far_relax(void)
 {
 #if defined(__x86_64__)
@@ -83,7 +83,7 @@ static inline void far_relax(void)
 #endif
 }
 
-/* A count that starts at 1 with its object. Drop returns true for the last reference. */
+/* A reference count, which starts at 1. far_refs_drop returns true for the last reference. */
 typedef _Atomic uint32_t far_refs;
 
 static inline void far_refs_hold(far_refs *refs)

@@ -2,14 +2,15 @@
 
 #include <sched.h>
 
-/* An answer from a thread that is spinning elsewhere takes less than this. */
+/* A reply from a thread that spins on another processor takes less than this. */
 #define YIELD_AFTER (5 * FAR_MICROSECOND)
 
-/* Longer than the gaps between the waits of one exchange. */
+/* The program counts as active for this long after it last spun or was woken. That is longer than
+ * the gaps between the waits of one exchange. */
 #define WANTED_FOR (100 * FAR_MICROSECOND)
 
-/* Such a yield has gone to a thread that computes. They are given up for so long that they take at
- * most one part in LOSS_SHARE of the time. */
+/* A yield that takes this long gave the processor to a thread that computes. Yielding is then
+ * suspended, so that such yields take at most one part in LOSS_SHARE of the time. */
 #define LONG_YIELD FAR_MILLISECOND
 enum { LOSS_SHARE = 20 };
 

@@ -11,7 +11,7 @@ typedef struct far_error {
     char message[FAR_MESSAGE_BYTES];
 } far_error;
 
-/* Takes this thread's message too, unless all is well. */
+/* Stores the status and, unless that is FAR_OK, this thread's error message. */
 static inline void far_error_keep(far_error *error, far_status status)
 {
     error->status = status;

@@ -37,7 +37,7 @@ static void in_child(void)
             (void)close((int)descriptor);
             owned[descriptor] = false;
         }
-    barrier = (far_rwlock)FAR_RWLOCK_INIT; /* its waiters were other threads, which are gone */
+    barrier = (far_rwlock)FAR_RWLOCK_INIT; /* the threads that waited for it are gone */
 }
 
 static void install(void)

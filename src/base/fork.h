@@ -7,7 +7,8 @@
 
 #include "base/common.h"
 
-/* Grows in each forked child. An object remembers the value that it was made under. */
+/* The fork epoch grows in each forked child. An object remembers the value that it was made
+ * under. */
 extern uint32_t far_fork_epoch;
 
 /* Installs the fork handlers, once. */

@@ -13,12 +13,12 @@
 
 typedef struct far_inbox {
     void *_Atomic newest;
-    size_t link; /* the offset in each item of a pointer that chains them */
+    size_t link; /* the offset in each item of a pointer that links them */
 } far_inbox;
 
 #define FAR_INBOX_OF(type, member) ((far_inbox){.link = offsetof(type, member)})
 
-/* Returns whether it was empty. The item is another thread's from then on. */
+/* Adds an item, which another thread owns from then on. Returns whether the inbox was empty. */
 static inline bool far_inbox_put(far_inbox *inbox, void *item)
 {
     void *newest = atomic_load_explicit(&inbox->newest, memory_order_relaxed);

@@ -5,9 +5,10 @@
 #include "base/common.h"
 
 typedef struct far_interval {
-    uint64_t start; /* these two are the user's, and fixed while it is in a set */
+    /* The user sets `start` and `end`, which must not change while the interval is in a set. */
+    uint64_t start;
     uint64_t end;
-    uint64_t furthest; /* the greatest end below it */
+    uint64_t furthest; /* the greatest end in this node's subtree */
     struct far_interval *left;
     struct far_interval *right;
 } far_interval;
@@ -15,7 +16,8 @@ typedef struct far_interval {
 void far_intervals_insert(far_interval **root, far_interval *interval);
 void far_intervals_remove(far_interval **root, far_interval *interval);
 
-/* Those that start at or before `latest_start`, and end at or after `earliest_end`. */
+/* Matches the intervals that start at or before `latest_start`, and end at or after
+ * `earliest_end`. */
 typedef struct far_interval_query {
     uint64_t latest_start;
     uint64_t earliest_end;
@@ -31,7 +33,8 @@ static inline far_interval_query far_overlapping(uint64_t start, uint64_t end)
     return (far_interval_query){end - 1, start + 1};
 }
 
-/* The first match that follows `after` in the order of their starts. Null stands for neither. */
+/* Returns the first match that follows `after` in the order of their starts, or null if there is
+ * none. A null `after` asks for the first match of all. */
 far_interval *far_intervals_next(far_interval *root, far_interval_query query,
                                  const far_interval *after);
 

@@ -1,4 +1,5 @@
-/* The word of a robust mutex, as another process reads it to tell whether its holder lives. */
+/* Reads the futex word of a robust mutex from another process, to tell whether its owner is
+ * alive. */
 #ifndef FAR_BASE_LIFE_H
 #define FAR_BASE_LIFE_H
 

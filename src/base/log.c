@@ -1,6 +1,6 @@
-/* Whoever logs only puts the line into a ring. A thread of the log's own, the writer, takes it to
- * stderr or to the handler, either of which may block for ever. The writer runs only while there
- * are lines. */
+/* A thread that logs only puts the line into a ring. A thread of the log's own, the writer, takes
+ * it to stderr or to the handler, either of which may block for ever. The writer runs only while
+ * there are lines. */
 #include "base/log.h"
 
 #include "base/clock.h"
@@ -36,7 +36,7 @@ struct queue {
     size_t used;
     uint64_t lines_put;
     uint64_t lines_removed;  /* by the writer, or to make room */
-    uint64_t lines_finished; /* no line before this one is queued or in the writer's hands */
+    uint64_t lines_finished; /* no line before this one is queued or being written */
     uint64_t dropped;
     uint64_t drops_reported;
     bool has_writer;
@@ -165,7 +165,8 @@ static void write_next_line(void)
         far_futex_wake(&queue.progress, INT32_MAX);
 }
 
-/* Called with the lock, and returns with it. Returns false if no line has come. */
+/* Called with the lock, and returns with it. Waits for a line, and returns false if no line has
+ * come. */
 static bool await_line(void)
 {
     uint32_t seen = atomic_load(&queue.arrivals);

@@ -21,9 +21,10 @@ struct far_loop {
     far_agenda tasks;
     uint64_t armed; /* when the timer expires; 0 while the loop is running tasks */
 
-    /* The loop's thread alone. */
+    /* Only the loop's own thread uses the fields below. */
     bool stopping;
-    bool busy; /* it has deferred a task without delay, for which it arms no timer */
+    /* The loop has deferred a task without delay, and arms no timer for that task. */
+    bool busy;
     uint64_t awake_until;
     struct epoll_event events[EVENTS];
     int event_count;
@@ -37,7 +38,8 @@ static void arm(far_loop *loop, uint64_t due)
     if (due != FAR_FOREVER)
         setting.it_value = far_timespec(due);
     loop->armed = due;
-    (void)timerfd_settime(loop->timer.descriptor, TFD_TIMER_ABSTIME, &setting, NULL); /* is valid */
+    /* Cannot fail. */
+    (void)timerfd_settime(loop->timer.descriptor, TFD_TIMER_ABSTIME, &setting, NULL);
 }
 
 bool far_loop_defer(far_loop *loop, far_task *task, uint64_t delay)
@@ -68,7 +70,8 @@ bool far_loop_recall(far_loop *loop, far_task *task)
     return queued;
 }
 
-/* Tasks that these defer wait for the next round, so that descriptors get their turn. */
+/* A task that a running task defers waits for the next round, so that descriptors are served
+ * too. */
 static void run_due_tasks(far_loop *loop, bool expired)
 {
     uint64_t now = far_now();

@@ -9,13 +9,13 @@ far_status far_loop_create(const char *name, const cpu_set_t *cpus, far_loop **l
 /* Runs the tasks that are due, and joins the thread. Later tasks are forgotten. */
 void far_loop_destroy(far_loop *loop);
 
-/* The one that this thread runs, or null. */
+/* Returns the loop that this thread runs, or null. */
 const far_loop *far_loop_current(void);
 
 /* Stops watching, from any thread. The watch may be called once more. */
 void far_loop_ignore(far_loop *loop, far_watch *watch);
 
-/* On the loop's own thread: it polls for this long before it next sleeps. */
+/* Makes the loop poll for this long before it next sleeps. Only its own thread may call this. */
 void far_loop_linger(far_loop *loop, uint64_t duration);
 
 #endif

@@ -12,8 +12,8 @@ enum {
     A_LINE = FAR_CACHE_LINE / sizeof(uint32_t),
 };
 
-/* No branch, so that it vectorizes. `last` is below 2^31, so any index above it sets the top bit.
- */
+/* The loop has no branch, so that it vectorizes. `last` is below 2^31, so any index above it sets
+ * the top bit. */
 static inline uint32_t copy_stretch(uint32_t *restrict to, const char *restrict from, size_t count,
                                     uint32_t last)
 {

@@ -1,5 +1,6 @@
-/* Whole blocks of one length, as indices into two lists of equally long runs. That is a third of
- * the bytes of segments and nearly no work, which counts where a block moves in 3 ns. */
+/* Picks describe a chunk without segments: whole blocks of one length, as indices into two lists of
+ * equally long runs. They take a third of the bytes of segments and nearly no work to make, which
+ * matters where a block moves in 3 ns. */
 #ifndef FAR_BASE_PICKS_H
 #define FAR_BASE_PICKS_H
 
@@ -28,7 +29,7 @@ typedef struct far_picks {
     far_pick_list lists[2];
 } far_picks;
 
-/* index / per_run, which is exact for all 32-bit numbers. */
+/* Returns index / per_run, exactly for all 32-bit numbers. */
 static inline uint32_t far_pick_run_of(uint64_t inverse, uint32_t index)
 {
     return (uint32_t)(__extension__(unsigned __int128) inverse * index >> 64);
@@ -37,7 +38,8 @@ static inline uint32_t far_pick_run_of(uint64_t inverse, uint32_t index)
 /* Copies 32-bit indices, which need not be aligned. Returns whether none is above `last`. */
 bool far_indices_copy(uint32_t *to, const void *from, size_t count, uint32_t last);
 
-/* The same past the caches, for indices that a GPU will read. `from` is aligned. */
+/* Copies like far_indices_copy but with non-temporal stores, for indices that a GPU will read.
+ * `from` must be aligned. */
 bool far_indices_stream(uint32_t *to, const uint32_t *from, size_t count, uint32_t last);
 
 #endif

@@ -12,8 +12,8 @@
 struct hand {
     far_pool *pool;
     pthread_t thread;
-    _Atomic uint32_t called; /* the word that it sleeps on */
-    int callers_processor;   /* or -1 if the caller is a loop, which is about to sleep */
+    _Atomic uint32_t called; /* the futex word that the thread sleeps on */
+    int callers_processor;   /* -1 if the waker is a loop, which is about to sleep */
     struct hand *next_asleep;
 };
 
@@ -23,10 +23,10 @@ struct far_pool {
     far_task **end;
     bool stopping;
     struct hand *asleep;
-    struct hand *expected; /* the last to be woken, until it runs */
+    struct hand *expected; /* the thread last woken, until it runs */
 
     /* Written under the lock. */
-    _Atomic uint64_t expected_by; /* or 0 if none is expected */
+    _Atomic uint64_t expected_by; /* 0 if no thread is waking */
     _Atomic int backlog;          /* queued tasks less free threads */
 
     unsigned count;
@@ -44,14 +44,15 @@ bool far_pool_crowded(far_pool *pool)
     return atomic_load_explicit(&pool->backlog, memory_order_relaxed) > 0;
 }
 
-/* Under the lock. */
+/* Records which thread is waking, or that none is. The caller holds the lock. */
 static void expect(far_pool *pool, struct hand *hand)
 {
     pool->expected = hand;
     atomic_store_explicit(&pool->expected_by, hand ? far_now() + LATE : 0, memory_order_relaxed);
 }
 
-/* Under the lock. The caller then wakes it. Null if none sleeps. */
+/* Takes a sleeping thread off the list, or returns null. The caller holds the lock, and then wakes
+ * the thread. */
 static struct hand *call_one(far_pool *pool)
 {
     struct hand *hand = pool->asleep;
@@ -69,7 +70,7 @@ void far_pool_spread(far_pool *pool)
     uint64_t expected_by = atomic_load_explicit(&pool->expected_by, memory_order_relaxed);
     if (!expected_by || far_now() < expected_by || !far_try_lock(&pool->lock))
         return;
-    if (pool->expected) /* which cannot exit without the lock */
+    if (pool->expected) /* that thread cannot exit without the lock */
         far_thread_move_away(pool->expected->thread);
     expect(pool, NULL);
     far_unlock(&pool->lock);
@@ -93,8 +94,8 @@ bool far_pool_schedule(far_pool *pool, far_task *task)
     return fresh;
 }
 
-/* Called with the lock, and returns with it. A thread that is woken on its caller's processor has
- * displaced it, perhaps in the midst of a post. */
+/* Called with the lock, and returns with it. A thread that is woken on its waker's processor has
+ * displaced the waker, perhaps in the midst of a post. */
 static void sleep_until_called(far_pool *pool, struct hand *self)
 {
     atomic_store_explicit(&self->called, 0, memory_order_relaxed);

@@ -18,9 +18,9 @@ bool far_pool_schedule(far_pool *pool, far_task *task);
 /* Whether more tasks are queued than threads are free. */
 bool far_pool_crowded(far_pool *pool);
 
-/* For a thread that is hard at work, between its steps. The system queues a woken thread behind a
- * busy one if all processors are busy just then, and may leave it there for milliseconds after
- * another has gone idle. This moves one that is late off the caller's processor. */
+/* Moves a woken thread that is late to start off the caller's processor. A busy thread calls this
+ * between its steps. The kernel queues a woken thread behind a busy one if all processors are busy
+ * just then, and may leave it there for milliseconds after another processor has gone idle. */
 void far_pool_spread(far_pool *pool);
 
 #endif

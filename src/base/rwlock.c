@@ -52,7 +52,7 @@ void far_write_lock_slowly(far_rwlock *lock)
         if (attempt_to_write(lock, held | FAR_RWLOCK_RESERVED, attempt))
             return;
 
-    /* The turn's release and acquire put our reservation after the end of the previous one. */
+    /* The release and acquire on `turn` put our reservation after the end of the previous one. */
     uint32_t ticket = atomic_fetch_add_explicit(&lock->tickets, 1, memory_order_relaxed);
     uint32_t turn;
     while ((turn = atomic_load_explicit(&lock->turn, memory_order_acquire)) != ticket)

@@ -41,7 +41,8 @@ static inline bool far_read_try_lock(far_rwlock *lock)
     return false;
 }
 
-/* Counts itself in before it looks, since an addition never has to be repeated. */
+/* Adds the reader before it checks for writers, since an atomic addition never has to be
+ * retried. */
 static inline void far_read_lock(far_rwlock *lock)
 {
     if (FAR_UNLIKELY(atomic_fetch_add_explicit(&lock->word, 1, memory_order_acquire) &

@@ -9,7 +9,7 @@
 
 enum { SPINS = 100 };
 
-/* Both leave errno alone, as the locks that are built on them must. */
+/* Both futex calls preserve errno, as the locks that are built on them must. */
 void far_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint64_t until)
 {
     int saved_errno = errno;
@@ -37,7 +37,8 @@ bool far_try_lock_again(far_mutex *mutex)
     return false;
 }
 
-/* A thread that has slept cannot know whether others still do, so it leaves the mark. */
+/* A thread that has slept cannot know whether others still sleep, so it leaves FAR_MUTEX_SLEEPERS
+ * set. */
 void far_lock_slowly(far_mutex *mutex)
 {
     const uint32_t marks = FAR_MUTEX_HELD | FAR_MUTEX_SLEEPERS;

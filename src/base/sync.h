@@ -10,9 +10,9 @@
 void far_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint64_t until);
 void far_futex_wake(_Atomic uint32_t *word, int threads);
 
-/* A mutex that spins briefly before it sleeps. A small transfer takes six, and the C library's
- * would be a sixth of its instructions. It needs no destruction, and once it is unlocked only its
- * address is used, so the next holder may free it. */
+/* A mutex that spins briefly before it sleeps. A small transfer locks six times, and the C
+ * library's mutex would be a sixth of its instructions. It needs no destruction, and once it is
+ * unlocked only its address is used, so the next holder may free it. */
 typedef struct far_mutex {
     _Atomic uint32_t word;
 } far_mutex;
@@ -52,14 +52,14 @@ static inline void far_unlock(far_mutex *mutex)
         far_futex_wake(&mutex->word, 1);
 }
 
-/* Tries for about as long as a short section lasts, and never sleeps. */
+/* Spins for about as long as a short critical section lasts, and never sleeps. */
 static inline bool far_try_lock_briefly(far_mutex *mutex)
 {
     return far_try_lock(mutex) || far_try_lock_again(mutex);
 }
 
-/* Takes the lock, or else tells its holder that there is more to do and returns false. A mutex that
- * is told is always left through far_unlock_unless_told. */
+/* Takes the lock, or else marks that its holder has pending work and returns false. A mutex that is
+ * used in this way must always be unlocked with far_unlock_unless_pending. */
 static inline bool far_lock_or_tell(far_mutex *mutex)
 {
     for (uint32_t seen = FAR_MUTEX_FREE;;)
@@ -68,7 +68,8 @@ static inline bool far_lock_or_tell(far_mutex *mutex)
             return !seen;
 }
 
-/* Returns false, with the lock still held, if it has been told since the last such call. */
+/* Unlocks, unless pending work was marked since the last such call. In that case it clears the mark
+ * and returns false, with the lock still held. */
 static inline bool far_unlock_unless_told(far_mutex *mutex)
 {
     uint32_t seen = FAR_MUTEX_HELD;
@@ -80,7 +81,8 @@ static inline bool far_unlock_unless_told(far_mutex *mutex)
     return !(seen & FAR_MUTEX_TOLD);
 }
 
-/* Counts the threads inside something that can be closed for good. Zero is open and empty. */
+/* A gate counts the threads that use an object, and can be closed to new ones for good. Zero is
+ * open and empty. */
 typedef _Atomic uint32_t far_gate;
 #define FAR_GATE_CLOSED (UINT32_C(1) << 31)
 
@@ -102,7 +104,7 @@ static inline void far_gate_leave(far_gate *gate)
         far_futex_wake(gate, INT32_MAX);
 }
 
-/* Returns false if it was closed already. */
+/* Returns false if the gate was closed already. */
 static inline bool far_gate_close(far_gate *gate)
 {
     return !(atomic_fetch_or(gate, FAR_GATE_CLOSED) & FAR_GATE_CLOSED);

@@ -50,7 +50,7 @@ void far_thread_move_away(pthread_t thread)
     cpu_set_t elsewhere = allowed;
     CPU_CLR((size_t)here, &elsewhere);
     if (CPU_COUNT(&elsewhere) && pthread_setaffinity_np(thread, sizeof elsewhere, &elsewhere) == 0)
-        (void)pthread_setaffinity_np(thread, sizeof allowed, &allowed); /* it has just had these */
+        (void)pthread_setaffinity_np(thread, sizeof allowed, &allowed); /* cannot fail */
 }
 
 bool far_read_text(const char *path, char *text, size_t size)
@@ -116,8 +116,8 @@ static bool is_one_core(const cpu_set_t *cpus)
     return CPU_EQUAL(&siblings, cpus);
 }
 
-/* The kernel cuts a thread's wish down to its cpuset. A new thread asks, so that the caller stays
- * on its core. */
+/* The kernel limits a requested affinity to the cpuset, so asking for every processor reveals that
+ * set. A new thread asks, so that the caller stays on its core. */
 static void *find_allowed(void *cpus)
 {
     cpu_set_t all;

@@ -17,7 +17,8 @@
 /* Beyond this, more threads mostly contend for one socket's memory bandwidth. */
 enum { DEFAULT_MOST_THREADS = 8 };
 
-/* For a caller that is bound to one core, whose neighbours may each have a rank of their own. */
+/* The limit for a caller that is bound to one core, since each neighbouring core may have a rank of
+ * its own. */
 enum { BOUND_MOST_THREADS = 4 };
 
 static far_status settle_options(far_agent *agent, const far_agent_options *options)
@@ -28,7 +29,8 @@ static far_status settle_options(far_agent *agent, const far_agent_options *opti
     far_cache_configure(agent->options.cache_entries, agent->options.cache_memory);
     FAR_TRY(far_cpus_choose(agent->options.affinity, &agent->cpus));
     far_courtesy_init(&agent->courtesy, far_cpus_usable(&agent->cpus));
-    /* A caller that is bound to one core computes there, as the thread that runs a model does. */
+    /* A caller that is bound to one core computes there, as the thread that runs a model does, so
+     * the agent's threads use the whole NUMA node. */
     bool bound = !agent->options.affinity && far_cpus_widen_one_core(&agent->cpus);
     if (!agent->options.threads)
         agent->options.threads = far_min(far_cpus_usable(&agent->cpus),
@@ -80,7 +82,7 @@ static far_status start(far_agent *agent, const char *name, const far_agent_opti
     return FAR_OK;
 }
 
-/* Takes down whatever `start` got to. */
+/* Undoes as much as `start` has done. */
 static void stop(far_agent *agent)
 {
     if (agent->self) {
@@ -92,7 +94,8 @@ static void stop(far_agent *agent)
     far_backends_close(agent);
     far_staging_destroy(agent->staging);
 
-    /* The pool goes first: its last tasks may still hand the loop one. */
+    /* The pool is destroyed before the loop, because its last tasks may still defer a task to the
+     * loop. */
     if (agent->loop)
         far_watchdog_stop(agent);
     if (agent->pool)

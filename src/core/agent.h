@@ -35,7 +35,7 @@ struct far_agent {
     far_peers peers;
     far_sessions sessions;
     far_reassemblies reassemblies;
-    _Atomic uint64_t outbox_memory; /* that all peers' outboxes take */
+    _Atomic uint64_t outbox_memory; /* bytes in all peers' outboxes */
     far_service *_Atomic service;
     far_gpu_service gpu_service;
 
@@ -44,14 +44,15 @@ struct far_agent {
     /* Under the lock of self's regions. */
     uint64_t generation;     /* of the newest region */
     uint32_t slots_used;     /* no key has a slot this high */
-    far_region *last_around; /* that the last view lay in, or null */
+    far_region *last_around; /* the region around the last view, or null */
     uint32_t *free_slots;
     size_t free_slot_count;
     size_t free_slot_capacity;
     far_table file_numbers; /* what descriptors' numbers mean in blocks; see core/file_ids.h */
 };
 
-/* Returns from a public call unless `handle`, which has an `epoch`, is of this process. */
+/* Returns from a public call unless `handle`, which has a `fork_epoch`, was made in this
+ * process. */
 #define FAR_CHECK_HANDLE(handle)                                                                   \
     do {                                                                                           \
         FAR_REQUIRE(handle);                                                                       \
@@ -60,7 +61,7 @@ struct far_agent {
 
 void far_agent_drop(far_agent *agent);
 
-/* The pipeline that all of its backends share. */
+/* Returns the staging pipeline that all of the agent's backends share. */
 far_staging *far_agent_staging(const far_agent *agent);
 
 /* The processors for any thread that works for the agent. */

@@ -18,9 +18,9 @@ typedef struct far_backend_slot {
 } far_backend_slot;
 
 typedef struct far_backends {
-    far_backend_slot slots[FAR_MAX_BACKENDS]; /* by rank */
+    far_backend_slot slots[FAR_MAX_BACKENDS]; /* by priority */
     unsigned count;
-    uint32_t watchers; /* a bit for each open slot that hears of regions */
+    uint32_t watchers; /* a bit for each open slot with a region hook */
     far_paths allowed;
     const char *_Atomic fallbacks_logged[32]; /* their reasons */
 } far_backends;
@@ -35,7 +35,7 @@ void far_backends_close(far_agent *agent);
 /* Reads a list such as "cma,ring". */
 far_status far_paths_parse(const far_backends *backends, const char *text, far_paths *paths);
 
-/* Those of `paths` that are one backend's, in its own numbers. */
+/* Returns those of `paths` that belong to one backend, in its own numbers. */
 static inline uint32_t far_paths_of(const far_backend_slot *slot, far_paths paths)
 {
     return (uint32_t)((paths >> slot->first_path) & ((UINT64_C(1) << slot->path_count) - 1));

@@ -7,7 +7,7 @@
  * 17,000, and one in a thousand when it holds 100,000. */
 enum { FILTER_BITS = 1 << 21, BITS_A_NAME = 4 };
 
-/* Agents of this name need metadata of at least this epoch. */
+/* Agents of this name need at least this metadata epoch. */
 struct ban {
     far_interval node;
     far_chain age;

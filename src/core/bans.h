@@ -17,19 +17,20 @@ typedef struct far_bans {
     far_chain by_age; /* oldest first */
     size_t count;
     uint64_t *filter;      /* null until the first ban goes there */
-    uint64_t filter_epoch; /* of the newest that did */
+    uint64_t filter_epoch; /* of the newest ban in the filter */
 } far_bans;
 
 void far_bans_init(far_bans *bans);
 void far_bans_free(far_bans *bans);
 
-/* Each call has a higher epoch than the one before. */
+/* Each call must pass a higher metadata epoch than the one before. */
 far_status far_bans_add(far_bans *bans, const char *name, uint64_t epoch);
 
-/* The epoch of the oldest metadata that admits an agent of this name. */
+/* Returns the lowest metadata epoch with which an agent of this name may connect. */
 uint64_t far_bans_least_epoch(const far_bans *bans, const char *name);
 
-/* Bans and sessions are both kept in sets of points, which are the hashes of their names. */
+/* Bans and sessions are both indexed by name, in an interval set whose points are the names'
+ * hashes. */
 static inline void far_file_under(far_interval **root, far_interval *node, const char *name)
 {
     node->start = node->end = far_hash_text(name);

@@ -5,10 +5,10 @@
 
 #include "base/common.h"
 
-/* What answers an agent's calls. It lasts as long as the agent's struct. */
+/* The service answers an agent's calls. It lasts as long as the agent's struct. */
 typedef struct far_service {
-    /* On any thread, and without waiting. `message` may lie in memory that the caller can change.
-     */
+    /* Runs on any thread, and must not wait. `message` may lie in memory that the caller can
+     * change. */
     far_status (*answer)(struct far_service *service, const void *message, size_t length,
                          void *reply, size_t reply_length);
     void (*destroy)(struct far_service *service);
@@ -26,7 +26,7 @@ typedef struct far_gpu_service {
 /* Null until one is installed. */
 far_service *far_agent_service(far_agent *agent);
 
-/* Returns the agent's service, which is another if that came first. */
+/* Installs `service` unless the agent has one already, and returns the one that the agent has. */
 far_service *far_agent_install_service(far_agent *agent, far_service *service);
 
 /* The message is `head` followed by `body`, and is copied. */

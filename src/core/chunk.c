@@ -22,7 +22,8 @@ uint64_t far_chunk_generation(const far_chunk *chunk)
     return far_piece_of(chunk)->transfer->run.generation;
 }
 
-/* Under the transfer's lock, and after this thread's message has been taken. */
+/* Records failed blocks. The caller holds the transfer's lock, and has already saved this thread's
+ * error message, which this may overwrite. */
 static void record(far_transfer *transfer, far_failure failure)
 {
     far_run_state *run = &transfer->run;
@@ -76,7 +77,7 @@ static void note_success(const far_piece *piece)
         atomic_fetch_add_explicit(&run->progress, 1, memory_order_relaxed);
 }
 
-/* Returns whether this is what stops the transfer. */
+/* Returns whether this failure is the one that stops the transfer. */
 static bool note_failure(const far_piece *piece, far_status status)
 {
     far_transfer *transfer = piece->transfer;

@@ -16,7 +16,8 @@ typedef struct far_slicer {
     bool finished;
 } far_slicer;
 
-/* A chunk, with the core's side of it. It has a hold on its transfer. */
+/* A work item is a chunk together with the core's private state for it. It has a hold on its
+ * transfer. */
 typedef struct far_piece {
     far_chunk chunk;
     far_transfer *transfer;
@@ -27,10 +28,10 @@ typedef struct far_piece {
     uint32_t end_block;
     uint64_t first_offset;
     uint64_t failed_bytes;
-    bool stale; /* some of those failed for a deregistered region */
+    bool stale; /* some bytes failed for a deregistered region */
 
-    bool counted;          /* in its route's and rail's windows */
-    uint32_t generation;   /* of its rail's sampler */
+    bool counted;          /* counted as in flight on its route and rail */
+    uint32_t generation;   /* of its rail's sampler, when it was issued */
     far_chain unconfirmed; /* a notification's place in its route */
 } far_piece;
 
@@ -39,13 +40,13 @@ static inline far_piece *far_piece_of(const far_chunk *chunk)
     return FAR_CONTAINER(chunk, far_piece, chunk);
 }
 
-/* Makes `piece` the next chunk of the transfer's phase, within these limits. */
+/* Makes `item` the next chunk of the transfer's phase, within these limits. */
 void far_slice(far_transfer *transfer, far_route *route, uint64_t max_bytes, uint64_t max_blocks,
                far_piece *piece);
 
-/* Resolves a whole chunk into picks, if it lends itself to that (pick.c). Fills `batch` but for its
- * segments. `indices` gets two arrays, which lie in the transfer or in `room`. `picks` and both
- * arrays together are no larger than the chunk's segments would be. */
+/* Resolves a whole chunk into picks, if its lists are regular enough (pick.c). Fills `batch` but
+ * for its segments. `indices` gets two arrays, which lie in the transfer or in `room`. `picks` and
+ * both arrays together are no larger than the chunk's segments would be. */
 bool far_chunk_pick(const far_chunk *chunk, far_picks *picks, const uint32_t **indices,
                     uint32_t *room, far_batch *batch);
 

@@ -1,4 +1,5 @@
-/* Who issues a route's chunks and polls its backend, and for how long. */
+/* Pollers: the threads that issue a route's chunks and poll its backend, and for how long they do
+ * so. */
 #include "core/route.h"
 
 #include "base/clock.h"
@@ -10,7 +11,7 @@
 #define EAGER_POLLING (2 * FAR_MILLISECOND)
 #define NAP (50 * FAR_MICROSECOND)
 
-/* How long a driver has found nothing to do. */
+/* Tracks how long a poller has found nothing to do. */
 struct patience {
     uint64_t spin;
     uint64_t idle_since;    /* 0 while there is work */
@@ -25,7 +26,8 @@ static void attend(const far_route *route, bool attending)
 
 static far_poll poll_link(far_route *route)
 {
-    /* Also with nothing in flight here: a driver attends to the link for all of its routes. */
+    /* Polls even if this route has nothing in flight, since a poller serves the link for all of its
+     * routes. */
     const far_link *link = route->link;
     bool in_flight = atomic_load_explicit(&route->in_flight, memory_order_relaxed);
     far_poll polled = link->backend->poll ? link->backend->poll(link->context) : FAR_POLL_LATER;
@@ -39,7 +41,7 @@ static far_poll take_turn(far_route *route)
     return issued ? FAR_POLL_WORKED : polled;
 }
 
-/* Whether another turn is worth it. Pauses before it says so. */
+/* Returns whether to poll again. After an idle round it pauses before it returns true. */
 static bool carry_on(struct patience *patience, far_poll last, uint64_t now)
 {
     if (last == FAR_POLL_WORKED) {
@@ -77,8 +79,8 @@ void far_route_summon(far_route *route)
         schedule(route);
 }
 
-/* Makes sure that what this thread leaves undone has a driver. One that is still seated will do the
- * same when it leaves. */
+/* Makes sure that the work which this thread leaves undone has a poller. A poller that still has
+ * its slot does the same when it leaves. */
 static void hand_over(far_route *route, far_poll last)
 {
     if (atomic_load(&route->ready) || (last >= FAR_POLL_NEEDED && atomic_load(&route->in_flight) &&
@@ -86,7 +88,8 @@ static void hand_over(far_route *route, far_poll last)
         far_route_summon(route);
 }
 
-/* A driver's last poll may be older than a chunk that another thread issued meanwhile. */
+/* The last poller to leave polls once more, since another thread may have issued a chunk after its
+ * previous poll. */
 static void leave_seat(far_route *route)
 {
     attend(route, false);
@@ -99,7 +102,8 @@ void far_route_nudge(far_route *route, bool issuing)
     hand_over(route, issuing ? take_turn(route) : poll_link(route));
 }
 
-/* A waiting thread takes a seat even if none is free, and a copy thread then gives up its own. */
+/* A waiting thread becomes a poller even if no slot is free, and a copy thread then gives up its
+ * slot. */
 void far_route_drive(far_route *route, far_transfer *awaited, uint64_t until)
 {
     struct patience patience = {awaited->agent->spin, 0,
@@ -111,7 +115,8 @@ void far_route_drive(far_route *route, far_transfer *awaited, uint64_t until)
         if (far_transfer_state(awaited) != FAR_STATE_RUNNING ||
             atomic_load(&awaited->run.route) != route)
             break;
-        /* What is left is in other threads' hands, for no longer than a chunk takes. */
+        /* Other threads are moving the remaining chunks, which takes no longer than one chunk
+         * does. */
         if (last == FAR_POLL_LATER && route->shape.flags & FAR_ROUTE_DIRECT)
             last = FAR_POLL_SOON;
         far_pool_spread(awaited->agent->pool);

@@ -7,7 +7,7 @@
 
 enum { FAR_EXCHANGE_HEAD_BYTES = 16, FAR_EXCHANGE_FETCH = 1, FAR_EXCHANGE_SEND = 2 };
 
-/* `length` bytes follow it: a blob, or after an error its cause. */
+/* `length` bytes follow the head: a blob, or after an error its cause. */
 typedef struct far_exchange_head {
     unsigned code; /* a request's kind, or a reply's status */
     size_t length;
@@ -15,7 +15,7 @@ typedef struct far_exchange_head {
 
 void far_exchange_write(uint8_t *bytes, far_exchange_head head);
 
-/* Also fills `*head` with FAR_ERR_VERSION, since every version has this layout. */
+/* Fills `*head` even when it gives FAR_ERR_VERSION, since every version has this layout. */
 far_status far_exchange_parse(const uint8_t *bytes, far_exchange_head *head);
 
 #endif

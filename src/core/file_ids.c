@@ -5,18 +5,21 @@
 #include <limits.h>
 #include <stdlib.h>
 
-/* The regions that bear on one number that a descriptor could have. */
+/* The regions that decide what one possible descriptor number means in a block. */
 typedef struct far_file_number {
     uint64_t value;
-    size_t chosen;     /* those whose caller chose the number as their id, which then prevails */
-    far_chain entries; /* those that were registered through the number, oldest first */
-    size_t changes;    /* how many of the latter are of another file than the one before */
+    /* How many regions have this number as an id that their caller chose. Such an id takes
+     * precedence. */
+    size_t chosen;
+    far_chain entries; /* regions registered through the number, oldest first */
+    size_t changes;    /* how many entries differ in file from the one before */
 } file_number;
 
-/* Above every descriptor, and exact in a double for callers that hold numbers in one. */
+/* Ids start above every descriptor, and stay exact in a double for callers that hold numbers in
+ * one. */
 static _Atomic uint64_t next_id = UINT64_C(1) << 48;
 
-/* Gives null for the head of the chain. */
+/* Gives null for the head of the list. */
 static far_file_entry *entry_at(const file_number *number, far_chain *node)
 {
     return node == &number->entries ? NULL : FAR_CONTAINER(node, far_file_entry, node);

@@ -16,7 +16,7 @@ typedef struct far_file_entry {
     uint64_t inode;
 
     uint64_t id;
-    struct far_file_number *number; /* null unless the region has a say in what a number means */
+    struct far_file_number *number; /* null unless the region affects what a number means */
     far_chain node;
 } far_file_entry;
 
@@ -24,7 +24,7 @@ typedef struct far_file_entry {
  * -1. */
 far_status far_file_id_assign(far_file_entry *entry, const uint64_t *chosen, int descriptor);
 
-/* Undoes that, also if it has failed. */
+/* Undoes far_file_id_assign, even one that has failed. */
 void far_file_id_withdraw(far_file_entry *entry);
 
 /* Under the lock of the agent's regions: turns what a block has in its `file` into an id. Returns

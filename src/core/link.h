@@ -1,5 +1,5 @@
-/* A link: one backend towards one peer. It is closed when the peer is removed, and freed with it.
- */
+/* A link: one backend towards one peer. A link is closed when the peer is removed, and freed with
+ * the peer. */
 #ifndef FAR_CORE_LINK_H
 #define FAR_CORE_LINK_H
 
@@ -13,8 +13,8 @@ struct far_link {
     unsigned backend_index;
     void *context;
 
-    _Atomic uint32_t unsettled;   /* its share of the peer's */
-    _Atomic uint64_t last_number; /* of a notification */
+    _Atomic uint32_t unsettled;   /* this link's share of the peer's count */
+    _Atomic uint64_t last_number; /* the last notification's number */
 
     far_mutex lock;
     far_chain routes;
@@ -26,15 +26,15 @@ struct far_link {
 /* The peer's link for one of the agent's open backends. The caller is inside the peer's gate. */
 far_status far_link_get(far_peer *peer, unsigned backend_index, far_link **link);
 
-/* For a backend that has lost a connection with a write in doubt, and whose peer stops that write
- * when it admits the next. No transfer to the peer begins until the link gives a route for a
- * notification. */
+/* Records a pending fence. A backend calls this when it has lost a connection with a write in
+ * doubt, and the peer stops that write when it accepts the next connection. No transfer to the peer
+ * begins until the link gives a route for a notification. */
 void far_link_require_connection(far_link *link);
 
 /* Whether any transfer to the link's peer waits for a route. */
 bool far_link_is_awaited(const far_link *link);
 
-/* A bit for each backend whose link is unsettled. */
+/* Returns a bit for each backend whose link is blocking transfers. */
 uint32_t far_links_unsettled(const far_peer *peer);
 
 /* Adds to this thread's message what keeps the peer's links from working. Returns `status`. */

@@ -248,7 +248,7 @@ static far_status index_runs(far_list *list)
     return FAR_OK;
 }
 
-/* Takes either blocks or runs. */
+/* Fills the list from either `blocks` or `runs`. */
 static far_status fill(far_list *list, far_peer *peer, far_kind kind, const far_block *blocks,
                        const far_run *runs, size_t count, const far_loose *loose, const char *side)
 {
@@ -335,7 +335,7 @@ size_t far_list_footprint(const far_list *list)
            list->region_capacity * sizeof(void *) + list->guide_capacity * sizeof *list->guide;
 }
 
-/* Takes a list from calloc and the status of filling it. */
+/* Publishes a newly allocated list, or frees it if `status` says that filling it failed. */
 static far_status finish(far_list *made, far_status status, far_list **list)
 {
     if (status != FAR_OK) {

@@ -46,18 +46,19 @@ struct far_list {
 };
 
 /* Fills a list that is zero or was emptied. `side` begins its errors, such as "local ". On failure
- * it is empty. It takes no reference to `peer`. `loose` may be null. */
+ * it is empty. It takes no reference to `peer`. `implicit` may be null. */
 far_status far_list_fill(far_list *list, far_peer *peer, far_kind kind, const far_block *blocks,
                          size_t count, const far_loose *loose, const char *side);
 
-/* The same with one block, at `offset` in a region that need not be in the peer's map. */
+/* Fills a list likewise with one block, at `offset` in a region that need not be in the peer's
+ * map. */
 far_status far_list_fill_within(far_list *list, far_peer *peer, far_region *region, uint64_t offset,
                                 uint64_t length);
 
 /* Some blocks of a list, as one side of a transfer uses them. When a block's region is
  * deregistered, its *substitute* is the newest older region that covers the block and is still
- * registered. That one covered the block when the list was made. There is none if it has one of the
- * flags `bans`. */
+ * registered. That region covered the block when the list was made. There is none if it has one of
+ * `deny_flags`. */
 typedef struct far_selection {
     far_list *list;
     const uint32_t *indices; /* null stands for 0, 1, 2... */
@@ -66,8 +67,8 @@ typedef struct far_selection {
     uint32_t bans;
 } far_selection;
 
-/* Whether any of the blocks has a substitute and a closed region, or with `any_region` an open one.
- */
+/* Returns whether any block in a closed region has a substitute. With `any_region`, blocks in open
+ * regions count too. */
 bool far_list_has_substitute(const far_selection *blocks, bool any_region);
 
 /* Makes a list of just these blocks, with the substitutes in place of the closed regions. */

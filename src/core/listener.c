@@ -28,7 +28,7 @@ struct far_listener {
     void *published;
     size_t published_length;
     far_chain parcels;
-    size_t held_count; /* of those, and of the ones that are on their way */
+    size_t held_count; /* blobs that are unread or still arriving */
     size_t held_bytes;
     _Atomic uint32_t arrivals; /* the word that receivers sleep on */
 };
@@ -54,7 +54,7 @@ struct visitor {
     size_t body_length;
 };
 
-/* ---- Parcels ------------------------------------------------------------------------------- */
+/* ---- Received blobs ------------------------------------------------------------------------ */
 
 static void release_parcel(far_listener *listener, struct parcel *parcel)
 {
@@ -97,7 +97,7 @@ static void deliver(far_listener *listener, struct parcel *parcel)
     far_futex_wake(&listener->arrivals, INT32_MAX);
 }
 
-/* ---- One visit ----------------------------------------------------------------------------- */
+/* ---- One connection ------------------------------------------------------------------------ */
 
 static far_status copy_blob(const void *blob, size_t length, void **copy)
 {

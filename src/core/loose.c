@@ -22,7 +22,8 @@ static int by_start(const void *left, const void *right)
     return (a->start > b->start) - (a->start < b->start);
 }
 
-/* Blocks that are wrong in other ways are left for the list to name. */
+/* Finds the blocks that touch no region. Blocks that are invalid in other ways are skipped, and
+ * filling the list reports them. */
 static size_t find_strays(far_agent *agent, const far_block *blocks, size_t count,
                           struct stray *strays)
 {
@@ -46,8 +47,9 @@ static size_t find_strays(far_agent *agent, const far_block *blocks, size_t coun
     return found;
 }
 
-/* How many strays share the first one's region, which ends at `*end`. The caller vouches for no
- * page that its blocks do not touch, but for the whole of a GPU's allocation. */
+/* Returns how many ranges can share the first one's region, and sets `*end` to that region's end.
+ * In host memory only pages that the blocks touch are known to be mapped, while a GPU allocation is
+ * valid as a whole. */
 static size_t join_neighbours(const struct stray *strays, size_t count, uint64_t *end)
 {
     far_gpu_buffer buffer = far_gpu_buffer_of(strays->start, 1);

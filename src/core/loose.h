@@ -1,4 +1,5 @@
-/* The unregistered local memory of a one-step transfer, as hidden regions. Zero is none. */
+/* Implicit registration: the unregistered local memory of a one-step transfer is covered with
+ * hidden regions. A zeroed struct has none. */
 #ifndef FAR_CORE_LOOSE_H
 #define FAR_CORE_LOOSE_H
 
@@ -10,7 +11,7 @@ typedef struct far_loose {
     size_t capacity;
 } far_loose;
 
-/* Covers the blocks that touch no region. After a failure too, dismiss what it has made. */
+/* Covers the blocks that touch no region. The caller releases the regions, even after a failure. */
 far_status far_loose_gather(far_loose *loose, far_agent *agent, const far_block *blocks,
                             size_t count);
 
@@ -20,7 +21,8 @@ void far_loose_dismiss(far_loose *loose);
 
 far_region *far_loose_find(const far_loose *loose, uint64_t address, uint64_t length);
 
-/* The memory may be freed between runs, so it vouches for registrations only during one. */
+/* Cached pins are trusted only while the transfer runs, since the caller may free the memory
+ * between posts. */
 void far_loose_wake(far_loose *loose);
 void far_loose_rest(far_loose *loose);
 

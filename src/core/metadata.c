@@ -267,7 +267,7 @@ far_status far_metadata_parse(const void *blob, size_t length, far_metadata *met
 
 /* ---- Loading a blob ---- */
 
-/* What loading needs, so that it cannot fail halfway. */
+/* Holds all that loading must allocate, so that loading cannot fail halfway. */
 struct plan {
     far_table listed;  /* by slot: the blob's regions, either the map's or newly made */
     far_region **gone; /* room for all that the map has */

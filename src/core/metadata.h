@@ -9,8 +9,8 @@
 typedef struct far_metadata {
     bool whole; /* it lists every memory region that its agent had */
     uint64_t incarnation;
-    uint64_t epoch;      /* how many revocations came before it */
-    uint64_t generation; /* no older region was still to be listed */
+    uint64_t epoch;      /* how many revocations came before the blob */
+    uint64_t generation; /* no region up to this generation was still being registered */
     const uint8_t *secret;
     const uint8_t *addresses;
     size_t addresses_length;
@@ -27,7 +27,7 @@ far_status far_metadata_parse(const void *blob, size_t length, far_metadata *met
 void far_region_write(far_writer *writer, const far_region_view *view);
 far_region_view far_region_read(const uint8_t *record);
 
-/* Whether what a peer says of a memory region makes sense. */
+/* Whether what a peer says of a memory region is well formed. */
 bool far_region_view_is_sound(const far_region_view *view);
 
 /* Adds what a blob says to a peer, or on failure changes nothing. */

@@ -14,13 +14,14 @@
 #define RECEIPT_DELAY (5 * FAR_MILLISECOND)
 #define LONGEST_PAUSE (250 * FAR_MILLISECOND)
 
-/* A silent peer is waited for without limit. One that refuses every connection for this long is
- * gone, and so is one that was removed and has been silent for the second. */
+/* A silent peer is waited for without limit. A peer counts as gone once it has refused every
+ * connection for REFUSAL_LIMIT, or was removed and has been silent for REMOVED_LIMIT. */
 #define REFUSAL_LIMIT (5 * FAR_SECOND)
 #define REMOVED_LIMIT (3600 * FAR_SECOND)
 
-/* How long a caller waits, counted from the peer's last progress: for its notification to reach a
- * connection; for room; and when the agent ends, for a receipt or for a connection. */
+/* These limit how long a caller waits, counted from the peer's last progress. In order, the waits
+ * are for its notification to reach a connection, for room, and, when the agent ends, for a receipt
+ * and for a connection. */
 #define HANDOVER_WAIT (5 * FAR_MILLISECOND)
 #define ROOM_WAIT (100 * FAR_MILLISECOND)
 #define CLOSING_WAIT (100 * FAR_MILLISECOND)
@@ -48,7 +49,7 @@ struct far_outbox {
     uint64_t piece_start;
     uint64_t piece_end;
     far_transfer *request; /* for a receipt */
-    uint64_t expected;     /* `sent` when that was posted */
+    uint64_t expected;     /* `sent` when the request was posted */
     uint8_t receipt[FAR_RECEIPT_BYTES];
 
     uint64_t due; /* when to ask for the next receipt; 0 if none is wanted */
@@ -63,7 +64,7 @@ struct far_outbox {
     far_error error; /* the last failure since a receipt came */
     bool refusing;   /* new notifications get `error`, until newer metadata is loaded */
     uint64_t error_epoch;
-    bool lost; /* some were given up, and no flush has said so */
+    bool lost; /* notifications were dropped, and no flush has said so */
 
     uint64_t progress_at;
     unsigned waiters;
@@ -80,7 +81,8 @@ static uint64_t floor_of(const far_outbox *outbox)
     return far_send_buffer_floor(&outbox->buffer);
 }
 
-/* What has reached a connection has most likely arrived, and only its receipt is missing. */
+/* Drops all unconfirmed notifications. The log only warns if some were never sent or a receipt
+ * showed a gap: what has reached a connection has most likely arrived. */
 static void give_up(far_outbox *outbox, const far_peer *peer, const char *cause)
 {
     size_t count = far_send_buffer_confirm(&outbox->buffer, outbox->buffer.end);
@@ -91,7 +93,7 @@ static void give_up(far_outbox *outbox, const far_peer *peer, const char *cause)
     outbox->lost |= count > 0;
 }
 
-/* ---- The outbox's own transfers; under the lock, which a post leaves for its time ---- */
+/* ---- The outbox's own transfers; under the lock, which is released during a post ---- */
 
 static void note_progress(far_outbox *outbox)
 {
@@ -129,7 +131,7 @@ static void fail_request(far_outbox *outbox, far_status status, uint64_t epoch)
     outbox->pause = far_min(2 * outbox->pause, LONGEST_PAUSE);
 }
 
-/* Takes the status of making the transfer. */
+/* Posts one of the outbox's own transfers. `status` is the result of making that transfer. */
 static far_status post(far_outbox *outbox, far_status status, far_transfer *made,
                        far_transfer **place)
 {
@@ -212,7 +214,8 @@ static void collect_piece(far_outbox *outbox)
 }
 
 /* A request may overtake the pieces before it, so one receipt with a gap proves no loss. After a
- * second, the window starts small: the peer's queue may be full, and would refuse all of it. */
+ * second such receipt, the send limit restarts small: the peer's queue may be full, and would
+ * refuse all of it. */
 static void take_receipt(far_outbox *outbox, uint64_t offset)
 {
     bool progress = offset > outbox->buffer.received;
@@ -374,7 +377,7 @@ static far_status outbox_of(far_peer *peer, far_outbox **outbox)
     return FAR_OK;
 }
 
-/* Under the lock. A refusal also asks the peer again, so that it ends if the peer is back. */
+/* Under the lock. A refusal also asks the peer again, so that refusals end if the peer is back. */
 static far_status admit(far_outbox *outbox, size_t length, bool may_wait)
 {
     if (outbox->refusing && outbox->error_epoch == atomic_load(&outbox->peer->metadata_epoch)) {
@@ -479,7 +482,8 @@ far_status far_notify_post(far_agent *agent, far_peer *peer, const void *message
     return status;
 }
 
-/* The stream gets shorter when another thread's notification is refused after all. */
+/* The stream may have become shorter than `end`, if another thread's notification was refused after
+ * all. */
 static bool has_reached(const far_outbox *outbox, uint64_t end)
 {
     return outbox->buffer.received >= far_min(end, outbox->buffer.end);

@@ -2,8 +2,8 @@
  *
  * A peer's outbox numbers the bytes of its notifications as one stream. It hands each piece of that
  * stream to a connection at once and awaits no answer, so that the piece outlives this process. A
- * little later it asks for a receipt, which says how far the peer has got. It keeps what that does
- * not cover, and sends it again if it was lost or found the peer's queue full. */
+ * little later it asks for a receipt, which says how far the peer has got. It keeps what the
+ * receipt does not cover, and sends it again if it was lost or found the peer's queue full. */
 #ifndef FAR_CORE_OUTBOX_H
 #define FAR_CORE_OUTBOX_H
 
@@ -17,19 +17,21 @@ far_status far_outbox_add(far_peer *peer, const void *message, size_t length);
 /* Says that one of the outbox's own transfers has ended. The caller is inside the peer's gate. */
 void far_outbox_wake(far_outbox *outbox);
 
-/* Before the agent ends: has a receipt asked for, and then waits while the peer makes progress. */
+/* Before the agent ends, the first call asks for a receipt, and the second waits while the peer
+ * makes progress. */
 void far_outbox_hurry(far_peer *peer);
 void far_outbox_drain(far_peer *peer);
 
-/* For a peer whose gate has just been closed. Wakes the calls that wait inside it. */
+/* Wakes the calls that wait inside the gate of a peer, which has just been closed. */
 void far_outbox_interrupt(far_peer *peer);
 
-/* For a peer whose gate is closed and empty. Returns its outbox if that still holds notifications,
- * and otherwise null. Not on a loop. */
+/* Detaches the outbox of a peer whose gate is closed and empty. Returns the outbox if it still
+ * holds notifications, and otherwise null. Must not be called on a loop. */
 far_outbox *far_outbox_detach(far_peer *peer);
 
-/* Has a detached outbox go on through another row of the same agent, which only it uses. It calls
- * far_peer_retire when it is empty, unless far_outbox_adopt has come first. */
+/* Lets a detached outbox go on sending through a new peer object for the same remote agent, which
+ * nothing else uses. The outbox calls far_peer_retire once it is empty, unless far_outbox_adopt has
+ * come first. */
 void far_outbox_linger(far_outbox *outbox, far_peer *peer);
 void far_outbox_adopt(far_peer *peer);
 

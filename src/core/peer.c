@@ -172,7 +172,7 @@ static bool is_leaving(far_peers *peers, uint64_t incarnation)
     return false;
 }
 
-/* Under the lock, which it leaves meanwhile. */
+/* Called with the lock, which it releases while it sleeps. */
 static void await_departure(far_peers *peers)
 {
     uint32_t seen = atomic_load(&peers->departures);
@@ -189,7 +189,7 @@ far_status far_peer_add(far_agent *agent, const void *blob, size_t length, far_p
     far_metadata metadata;
     FAR_TRY(far_metadata_parse(blob, length, &metadata));
     far_lock(&agent->peers.lock);
-    /* Only a row that has left can tell its successor which writes may still land. */
+    /* Only once the old row is closed is it known which of its writes may still land. */
     while (is_leaving(&agent->peers, metadata.incarnation))
         await_departure(&agent->peers);
     far_status status = add_locked(agent, &metadata, peer);
@@ -222,7 +222,8 @@ static void begin_closing(far_peer *peer)
         far_watchdog_wake(peer->agent, 0);
 }
 
-/* Under the lock. */
+/* Empties the table of pending fences, and remembers only their backends. The caller holds the
+ * lock. */
 static void forget_debtors(far_peers *peers)
 {
     void *debtors;

@@ -1,4 +1,5 @@
-/* The address table, and its rows. The agent has a row for itself, outside the table. */
+/* The address table, whose rows are the peers. The agent has a row for itself, outside the
+ * table. */
 #ifndef FAR_CORE_PEER_H
 #define FAR_CORE_PEER_H
 
@@ -12,20 +13,22 @@ struct far_peer {
     uint32_t epoch;
     far_refs refs; /* the table's, and one for each list, one-step transfer and queued task */
 
-    /* A running transfer is inside, and so is any thread that calls a backend about a link. */
+    /* A running transfer is inside this gate, and so is any thread that calls a backend about a
+     * link. */
     far_gate gate;
     far_link *_Atomic links[FAR_MAX_BACKENDS]; /* made on first use, and freed with the peer */
     far_mutex linking;                         /* held while one is made, and for nothing else */
-    _Atomic uint32_t unsettled;
+    _Atomic uint32_t unsettled;                /* no new transfer begins while this is not 0 */
 
-    /* A bit for each backend that was unsettled when it lost its connection, or an earlier row of
-     * this agent was removed. Each counts once in `unsettled`, until that backend has connected
-     * anew. One that is only presumed is also cleared if that backend cannot reach the peer. */
+    /* Has a bit for each backend with a pending fence: the backend was blocking transfers when it
+     * lost its connection, or when an earlier row for the same agent was removed. Each bit counts
+     * once in `transfer_blocks`, until that backend has connected anew. A bit that is also in
+     * `presumed_fences` is cleared too if that backend cannot reach the peer. */
     _Atomic uint32_t debtors;
     _Atomic uint32_t presumed_debtors;
     _Atomic uint32_t changes; /* grows when a route that was pending may no longer be */
     _Atomic uint32_t paths_logged;
-    atomic_bool suspected; /* it has seemed lost at least once, though it may live */
+    atomic_bool suspected; /* has seemed lost at least once, but may be alive */
 
     far_mutex lock;
     far_chain waiting; /* transfers without a route yet */
@@ -56,8 +59,9 @@ typedef struct far_peers {
     far_table by_name;
     far_table debtors; /* of removed rows, by incarnation */
 
-    /* The backends in entries that were taken out of `debtors` to bound it. Any peer that is added
-     * from then on may be one of those, so it is presumed to have these debtors. */
+    /* The backends of the entries that were evicted from `pending_fences` to bound its size. Any
+     * peer that is added later may be one of the evicted, so it is presumed to have these fences
+     * pending. */
     uint32_t forgotten_debtors;
 
     /* By incarnation: a row for each removed peer whose outbox is not empty yet. */
@@ -66,7 +70,7 @@ typedef struct far_peers {
 
     /* Rows that are out of the table, and whose links are not closed yet. */
     far_chain leaving;
-    _Atomic uint32_t departures; /* grows when one has left; far_peer_add sleeps on it */
+    _Atomic uint32_t departures; /* grows with each removal; far_peer_add sleeps on it */
 } far_peers;
 
 void far_peers_init(far_peers *peers);
@@ -82,7 +86,8 @@ void far_peer_drop(far_peer *peer);
 /* Has a copy thread remove a row that only lingered for its outbox. */
 void far_peer_retire(far_peer *peer);
 
-/* The row of an incarnation, held, which may be the agent's own. Null if there is none. */
+/* Takes a reference to the row of an incarnation, which may be the agent's own. Returns null if
+ * there is none. */
 far_peer *far_peer_hold_known(far_agent *agent, uint64_t incarnation);
 
 /* Turns the `peer` argument of a public call, which may be null, into a row of `agent`. */

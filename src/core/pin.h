@@ -11,11 +11,12 @@
 far_status far_region_pin(far_region *region, far_registrar *registrar,
                           far_registration **registration);
 
-/* The region as the owner in a request of the caller's own making, which is widened likewise.
- * Null for unregistered memory. */
+/* Returns the region's cache owner, for a request that the caller builds itself and that is widened
+ * in the same way. Returns null for unregistered memory. */
 far_cache_owner *far_region_owner(far_region *region);
 
-/* A region's `widen`. Gives FAR_ERR_NOT_FOUND if nothing is wider. */
+/* This is the `widen` callback of a region's cache owner. Gives FAR_ERR_NOT_FOUND if nothing is
+ * wider. */
 far_status far_region_pin_around(far_cache_owner *owner, far_registrar *registrar,
                                  far_registration **registration);
 

@@ -13,7 +13,7 @@ struct far_queue {
     uint32_t epoch;
     far_refs refs;
 
-    /* The agent's own queue heads a chain of all the others, under its `family` lock. */
+    /* The agent's own queue heads a list of all the others, under its `family` lock. */
     far_queue *first;
     far_mutex family;
     far_chain siblings;
@@ -28,7 +28,7 @@ struct far_queue {
     uint64_t notification_bytes;
     uint64_t received;
     uint64_t dropped;
-    uint64_t refusals; /* of room, also to senders that try again */
+    uint64_t refusals; /* times that room was refused, retries included */
 };
 
 struct notification {

@@ -31,8 +31,8 @@ void far_queue_discard(far_queue *queue, far_notification *notification);
 far_status far_queue_notify(far_queue *queue, const char *sender, uint64_t incarnation,
                             const void *message, size_t length);
 
-/* Tells the waiters of the agent's own queue, and of those made beside it, that nothing more comes.
- */
+/* Tells the waiters of the agent's own queue, and of the agent's other queues, that nothing more
+ * comes. */
 void far_queue_close(far_queue *queue);
 
 void far_queue_tally(far_queue *queue, far_agent_info *info);

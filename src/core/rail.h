@@ -41,20 +41,20 @@ struct far_rail {
     char name[];
 };
 
-/* A chunk sets out on its rail, and comes back. */
+/* Account for a chunk that is issued on the rail, and for its return. */
 void far_rail_begin(far_rail *rail, far_piece *piece);
 void far_rail_end(far_rail *rail, far_piece *piece, far_status status);
 
 /* What a transfer wants to send next. */
 typedef struct far_demand {
-    bool urgent;        /* it needs no room in a window */
+    bool urgent;        /* exempt from the rail's queue depth */
     uint64_t remaining; /* bytes that are in no chunk yet */
     uint64_t bytes;     /* the most in this chunk; the scheduler may lower it, except for a retry */
     bool retry;
     bool ordered; /* it must follow the others of its kind, so it takes the same rail */
 } far_demand;
 
-/* schedule.c. Null if the chunk has to wait until another is back or a rail is up. */
+/* schedule.c. Returns null if the chunk has to wait until another has returned or a rail is up. */
 far_rail *far_schedule(far_route *route, far_demand *demand);
 
 #endif

@@ -6,8 +6,8 @@
 
 #include <stdlib.h>
 
-/* A sender that connects again after more streams than this have gone idle is taken at its word
- * for what it has been confirmed. */
+/* Only this many idle streams are remembered. For a forgotten stream, the sender's own floor is
+ * trusted as the offset that was received. */
 enum { MOST_IDLE = 4096 };
 
 /* A notification that has not grown for this long loses its room to one that needs it. */
@@ -90,7 +90,8 @@ static void drop_partial(far_agent *agent, far_reassembly *stream)
     far_chain_remove(&stream->partial_node);
 }
 
-/* Its sender learns that from its next receipt, and sends the notification again. */
+/* Drops the partial notification that has stalled longest, if that is beyond STALL_LIMIT. Its
+ * sender learns of the loss from its next receipt, and sends the notification again. */
 static bool evict_stalled(far_agent *agent)
 {
     far_chain *partial = &agent->reassemblies.partial;

@@ -47,8 +47,8 @@ typedef struct far_sender {
 void far_reassemblies_init(far_reassemblies *all);
 void far_reassemblies_free(far_reassemblies *all);
 
-/* Queues the notifications that a piece completes. It ignores what it has had, what follows a gap
- * and what finds the queue full: the next receipt tells the sender. */
+/* Queues the notifications that a piece completes. It ignores duplicates, bytes that follow a gap,
+ * and records that find the queue full: the next receipt tells the sender. */
 far_status far_reassembly_take(far_sender *sender, const void *piece, size_t length);
 
 /* Whether a call asks for a receipt, and the answer to one that does. */
@@ -59,7 +59,7 @@ far_status far_reassembly_answer(far_sender *sender, const void *request, void *
  * false if there is none. */
 bool far_reassembly_evict(far_agent *agent);
 
-/* When a session ends. */
+/* Detaches a session that is ending from its stream. */
 void far_reassembly_release(far_sender *sender);
 
 #endif

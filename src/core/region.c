@@ -97,7 +97,8 @@ far_status far_region_admit(far_agent *agent, uint64_t key, far_operation operat
 
 /* ---- Opening and closing ---- */
 
-/* Also reserves what giving the slot back and mapping the region will need. */
+/* Takes a new key, and reserves the memory that freeing its slot and mapping the region will
+ * need. */
 static inline far_status take_key(far_agent *agent, uint64_t *key)
 {
     if (!agent->free_slot_count) {
@@ -165,7 +166,8 @@ static inline far_region *allocate_region(far_agent *agent)
     far_region *made = malloc(sizeof *made);
     if (!made)
         return NULL;
-    /* In parts, since compilers zero this much at once with a slow string instruction. */
+    /* The fields are set one by one, since compilers zero this much at once with a slow string
+     * instruction. */
     made->view = (far_region_view){.kind = FAR_KIND_HOST, .device = -1};
     made->file = 0;
     made->children[0] = made->children[1] = NULL;
@@ -207,7 +209,8 @@ static void remove_region(far_agent *agent, far_region *region)
     far_region_map_remove(&agent->self->regions, region);
 }
 
-/* The caller has closed its gate. One that has to drain first stops answering for its addresses. */
+/* The caller has closed the region's gate. A region that has to drain is removed from the map
+ * first, so that its addresses no longer resolve to it. */
 static void close_region(far_region *region)
 {
     far_agent *agent = region->agent;
@@ -230,7 +233,7 @@ static void close_region(far_region *region)
         far_cache_disown(&region->pins);
     if (region->release)
         region->release(region->owned);
-    /* Out of the map, a region gets new holds only from those who have one. */
+    /* Once a region is out of the map, only a thread that has a reference can take another. */
     if (atomic_load_explicit(&region->refs, memory_order_acquire) == 1)
         free(region);
     else
@@ -245,7 +248,8 @@ far_status far_region_deregister(far_region *region)
     return FAR_OK;
 }
 
-/* A transfer's or a window's release may be dismissing one meanwhile, and then gets there first. */
+/* The release of a transfer or a window may be deregistering a region meanwhile. The thread that
+ * closes the region's gate is the one that closes the region. */
 void far_regions_close(far_agent *agent)
 {
     far_region_map *map = &agent->self->regions;
@@ -269,7 +273,7 @@ void far_region_dismiss(far_region *region)
     if (far_gate_enter(&agent->open)) {
         if (far_gate_close(&region->gate)) {
             close_region(region);
-        } else { /* the agent's end is closing it, and the caller may free the memory next */
+        } else { /* wait for far_regions_close: the caller may free the memory next */
             far_lock(&agent->closing_regions);
             far_unlock(&agent->closing_regions);
         }
@@ -293,8 +297,7 @@ static void place_in(far_region *region, far_allocation *allocation)
     region->view.allocation_offset = region->view.address - allocation->address;
 }
 
-/* Under the lock. A view of registered, writable host memory needs no system call to vouch for it.
- */
+/* Under the lock. A view of registered, writable host memory needs no system call to check it. */
 static inline bool inherit(far_agent *agent, far_region *region)
 {
     far_region *around = agent->last_around;
@@ -334,7 +337,7 @@ static __attribute__((noinline)) far_status inspect(far_region *region, far_kind
     return FAR_OK;
 }
 
-/* Takes a region with its range and flags, and frees it if it fails. */
+/* Registers a region whose range and flags are set, and frees the region on failure. */
 static inline far_status add_memory(far_region *made, far_kind expected, far_host_span known)
 {
     far_agent *agent = made->agent;
@@ -400,7 +403,7 @@ far_status far_region_register(far_agent *agent, void *address, size_t length,
 far_status far_region_register_blocks(far_agent *agent, const far_block *blocks, size_t count,
                                       const far_region_options *options, far_region **regions)
 {
-    /* Looking up a mapping must pay off, so at least this many blocks follow each look. */
+    /* Looking up a mapping must pay off, so at least this many blocks follow each lookup. */
     enum { BLOCKS_PER_LOOK = 256 };
     FAR_CHECK_HANDLE(agent);
     if (count) {
@@ -413,7 +416,8 @@ far_status far_region_register_blocks(far_agent *agent, const far_block *blocks,
         if (i >= next_look && count - i >= BLOCKS_PER_LOOK &&
             !far_host_span_covers(known, block.address, block.length)) {
             known = far_host_span_around(block.address);
-            /* After a look in vain, as at GPU memory, the next one waits ever longer. */
+            /* After a lookup that finds nothing, as for GPU memory, the gap before the next one
+             * grows. */
             next_look = (known.length ? i : 2 * i) + BLOCKS_PER_LOOK;
         }
         far_status status = register_memory(agent, far_pointer(block.address), block.length,

@@ -12,14 +12,14 @@ struct far_region {
     far_region_view view; /* first: backends see a region as its view */
     uint64_t file;
 
-    /* Its node in a far_region_map, with the greatest end and generation below it. */
+    /* The region's node in a far_region_map, with the greatest end and generation below it. */
     far_region *children[2];
     uint64_t furthest;
     uint64_t newest;
 
     uint32_t rank;
 
-    far_refs refs; /* its map's, and one for each list */
+    far_refs refs; /* one for its map, and one for each list */
 
     far_gate gate; /* a peer's region is closed once it is known to be deregistered */
 
@@ -39,13 +39,13 @@ far_status far_region_add(far_agent *agent, const far_region_view *view, uint64_
                           void (*release)(void *owned), far_region **region);
 void *far_region_owned(const far_region *region);
 
-/* far_region_admit, refusing a region that has one of the flags `bans`. */
+/* Works like far_region_admit, and refuses a region that has one of `deny_flags`. */
 far_status far_region_enter_key(far_agent *agent, uint64_t key, uint32_t bans, far_region **region);
-/* A region over unregistered memory, which peers cannot name. The caller gets a hold. */
+/* Makes a region over unregistered memory, which peers cannot name. The caller gets a reference. */
 far_status far_region_hide(far_agent *agent, uint64_t address, uint64_t length,
                            far_region **region);
 
-/* Deregisters a region and gives up the caller's hold, also during or after the agent's end. */
+/* Deregisters a region and drops the caller's reference, also during or after the agent's end. */
 void far_region_dismiss(far_region *region);
 
 /* Deregisters all of the agent's regions. */
@@ -66,7 +66,7 @@ static inline uint32_t far_region_bans(far_operation operation)
                                  : FAR_REGION_NO_REMOTE_WRITE | FAR_REGION_READ_ONLY;
 }
 
-/* The same on the local side. */
+/* The flags that forbid `operation` on the local side of a transfer. */
 static inline uint32_t far_region_local_bans(far_operation operation)
 {
     return operation == FAR_READ ? FAR_REGION_READ_ONLY : 0;

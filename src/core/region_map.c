@@ -114,7 +114,8 @@ static bool counts(const far_region *node, const struct search *search)
             (generation_of(node) < search->ceiling && !far_gate_closed(&node->gate)));
 }
 
-/* The newer side goes first, since what is found there may rule out all of the other. */
+/* The subtree with the newer regions is searched first, since a match there may rule out all of the
+ * other subtree. */
 static void look(far_region *node, struct search *search)
 {
     while (node && node->furthest >= search->earliest_end && node->newest > search->generation) {

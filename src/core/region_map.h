@@ -13,8 +13,8 @@ typedef struct far_region_map {
     far_table slots;
     size_t hidden; /* regions that are in `slots` alone */
 
-    /* In an agent's own map: joins the other two when the next comes, so a brief view never does.
-     */
+    /* In an agent's own map, the newest region stays here and enters `root` and `slots` only when
+     * the next is inserted. So a short-lived view is never indexed. */
     far_region *latest;
 } far_region_map;
 
@@ -48,7 +48,8 @@ far_region *far_region_map_find_older(const far_region_map *map, const far_regio
  * covers it, so that its addresses stay stale and do not turn out of range. */
 void far_region_map_retire(far_region_map *map, far_region *region);
 
-/* The longest region of the same kind around a memory region that is writable if that is. */
+/* Returns the longest region of the same kind that encloses a memory region, and that is writable
+ * if that region is. */
 far_region *far_region_map_widest(const far_region_map *map, far_region *region);
 
 /* Whether any memory region shares a byte with the range. */
@@ -57,7 +58,7 @@ bool far_region_map_touches(const far_region_map *map, uint64_t address, uint64_
 /* Whether a newer region overlaps this one. If not, it is the answer for every range inside it. */
 bool far_region_map_shadowed(const far_region_map *map, const far_region *region);
 
-/* Takes the lock. */
+/* Counts the regions that are not hidden. This function takes the lock itself. */
 size_t far_region_map_count(far_region_map *map);
 
 /* Drops every region and frees the map. */

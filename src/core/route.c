@@ -87,7 +87,7 @@ static far_transfer *transfer_at(const far_chain *node)
     return FAR_CONTAINER(node, far_transfer, route_node);
 }
 
-/* A transfer that comes back for a retry has had its turn, and goes to the front. */
+/* A transfer that comes back for a retry has waited once already, and goes to the front. */
 static void line_up(far_route *route, far_transfer *transfer)
 {
     far_chain *queue = &route->small;
@@ -121,7 +121,8 @@ static void empty_inbox(far_route *route)
  * not start that again, or the stack would grow with the transfer. */
 static _Thread_local const far_route *issuing;
 
-/* Sets `ready` and returns it. It is true in any case if another thread has left work meanwhile. */
+/* Unlocks, sets `ready` and returns its value, which is true in any case if another thread has left
+ * work in the inbox meanwhile. */
 static bool unlock(far_route *route, bool ready)
 {
     for (;; ready = true) {
@@ -133,7 +134,7 @@ static bool unlock(far_route *route, bool ready)
     }
 }
 
-/* The same, and makes sure that a route which is ready has a thread. */
+/* Unlocks likewise, and wakes a copy thread if the route is ready and no thread is serving it. */
 static bool unlock_and_summon(far_route *route, bool ready)
 {
     ready = unlock(route, ready);
@@ -206,13 +207,13 @@ void far_route_withdraw(far_route *route, far_transfer *transfer)
 
 /* ---- Chunks going out ---- */
 
-/* The caller has a hold beside the chunk's. */
+/* The caller has its own hold on the transfer, beside the chunk's hold. */
 static void submit(far_route *route, far_transfer *transfer, far_piece *piece, far_rail *rail)
 {
     piece->chunk.rail = rail;
     piece->chunk.rail_context = rail->context;
     route->link->backend->submit(route->link->context, &piece->chunk);
-    /* A sweep may have passed before the backend had the chunk. */
+    /* A call of `cancel_pending` may have come before the backend had the chunk. */
     if (far_transfer_stopping(transfer))
         far_route_sweep(route);
 }
@@ -230,7 +231,7 @@ static far_transfer *next_in_line(far_route *route, unsigned *turn)
     return NULL;
 }
 
-/* Returns null if there is no memory for it. */
+/* Takes the transfer's next retry, or else cuts a new chunk. Returns null if there is no memory. */
 static far_piece *next_piece(far_route *route, far_transfer *transfer, uint64_t max_bytes)
 {
     far_piece *piece = transfer->run.retries;
@@ -304,7 +305,8 @@ static bool issue_and_unlock(far_route *route)
         count_out(route, piece, rail);
     route->turn = turn;
     atomic_store_explicit(&transfer->run.in_line, false, memory_order_relaxed);
-    /* This thread needs a hold. It gets the queue's if the transfer has nothing more to issue. */
+    /* This thread needs a hold. It takes over the queue's hold if the transfer has nothing more to
+     * issue. */
     if (transfer->run.retries || !transfer->run.slicer.finished)
         far_refs_hold(&transfer->holds);
     else
@@ -347,8 +349,8 @@ static void prepare_slicer(const far_route_shape *shape, far_transfer *transfer)
     }
 }
 
-/* Queues the transfer and returns with the lock. If that is held, it goes through the inbox
- * instead, and this returns false. */
+/* Queues the transfer and returns with the lock. If another thread holds the lock, the transfer
+ * goes through the inbox instead, and this returns false. */
 static bool lock_and_enqueue(far_route *route, far_transfer *transfer)
 {
     if (far_try_lock_briefly(&route->lock)) {
@@ -363,7 +365,8 @@ static bool lock_and_enqueue(far_route *route, far_transfer *transfer)
         empty_inbox(route);
         far_route_unlock_and_resume(route);
     }
-    /* Whoever stops it stores the order and then empties the inbox, so one of us sees the other. */
+    /* A thread that stops the transfer stores the order and then empties the inbox, so either that
+     * thread sees the transfer or this one sees the order. */
     if (!is_wanted(transfer))
         far_route_withdraw(route, transfer);
     return false;
@@ -390,7 +393,7 @@ void far_route_start(far_route *route, far_transfer *transfer)
         far_route_unlock_and_resume(route);
         return;
     }
-    /* The caller may never wait, so a backend that needs polling gets a driver. */
+    /* The caller may never wait, so a backend that needs polling gets a poller. */
     const far_link *link = route->link;
     if (issue_and_unlock(route) && link->backend->poll &&
         !(route->shape.flags & FAR_ROUTE_SIGNALLED) &&

@@ -1,6 +1,6 @@
-/* A route queues transfers and issues their chunks (route.c). Threads drive it: a copy thread when
- * there is work and a seat is free, and any thread that waits for one of its transfers (drive.c).
- */
+/* A route queues transfers and issues their chunks (route.c). Its pollers are copy threads, when
+ * there is work and a poller slot is free, and any thread that waits for one of its transfers
+ * (poller.c). */
 #ifndef FAR_CORE_ROUTE_H
 #define FAR_CORE_ROUTE_H
 
@@ -8,7 +8,8 @@
 #include "core/chunk.h"
 
 /* Bulk transfers are served oldest first, in a queue for reads and one for writes. Each has a
- * second, for transfers that are far smaller than those ahead of them. The queues take turns. */
+ * second queue, for transfers that are far smaller than those ahead of them. The queues take
+ * turns. */
 enum { FAR_BULK_QUEUES = 4 };
 
 struct far_route {
@@ -18,15 +19,15 @@ struct far_route {
     far_chain node; /* in the link */
     bool sampling;
 
-    /* Never held together with a transfer's. A thread that posts does not wait for it: it leaves
-     * the transfer, with a hold, in the inbox. */
+    /* This lock is never held together with a transfer's. A thread that posts does not wait for it:
+     * it leaves the transfer, with a hold, in the inbox. */
     far_mutex lock;
     far_inbox inbox;
     far_chain rails;
     far_rail *ordered_rail; /* that the last ordered chunk took */
     far_chain small;        /* transfers with chunks to issue, which each give the queue a hold */
     far_chain bulk[FAR_BULK_QUEUES];
-    unsigned turn;          /* the one of those that was served last */
+    unsigned turn;          /* the bulk queue that was served last */
     unsigned urgent_chunks; /* in flight */
     far_chain unconfirmed;  /* notifications that may be sent again, oldest first */
     far_piece *spares;
@@ -38,17 +39,19 @@ struct far_route {
     _Atomic unsigned in_flight;
     _Atomic uint64_t progress; /* grows with each bulk chunk that is done */
 
-    /* Whoever sets `ready` then loads this, and a driver that leaves then loads `ready`. */
+    /* A thread that sets `ready` then loads this count, and a poller that leaves then loads
+     * `ready`. */
     _Atomic unsigned drivers;
     far_task task;
 };
 
 void far_route_free(far_route *route);
 
-/* Takes on the transfer's present phase. The caller has a hold. */
+/* Starts the transfer's present phase on this route. The caller has a hold. */
 void far_route_start(far_route *route, far_transfer *transfer);
 
-/* Issues no more of its chunks, and ends those that wait for a retry. The caller has a hold. */
+/* Issues no more of the transfer's chunks, and ends those that wait for a retry. The caller has a
+ * hold. */
 void far_route_withdraw(far_route *route, far_transfer *transfer);
 
 void far_route_sweep(far_route *route);
@@ -59,19 +62,22 @@ bool far_route_issue(far_route *route);
 /* Takes back a chunk that has ended, and frees it. */
 void far_route_finish(far_piece *piece, far_status status);
 
-/* Takes back a chunk to issue it again. Returns false, and does nothing, if it is not wanted. */
+/* Takes back a chunk to issue it again. Returns false, and does nothing, if its transfer is
+ * stopping or being rerouted. */
 bool far_route_retry(far_piece *piece);
 
-/* The lock is left through these two alone. */
+/* The route's lock is released only through these two functions. */
 void far_route_unlock(far_route *route);
 
 /* Unlocks after a change that may let a chunk go, and makes sure that somebody will issue it. */
 void far_route_unlock_and_resume(far_route *route);
 
-/* drive.c. The caller of the last two is inside the peer's gate. */
+/* These are in poller.c. The caller of the last two is inside the peer's gate. */
 void far_route_run(far_task *task);
-void far_route_summon(far_route *route);              /* a copy thread, if a seat is free */
-void far_route_nudge(far_route *route, bool issuing); /* one turn, without a seat */
+/* Wakes a copy thread unless the route already has its most pollers. */
+void far_route_summon(far_route *route);
+/* Polls once without taking a poller slot, and first issues a chunk if `issuing` is set. */
+void far_route_nudge(far_route *route, bool issuing);
 void far_route_drive(far_route *route, far_transfer *awaited, uint64_t until);
 
 #endif

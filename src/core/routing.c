@@ -131,8 +131,8 @@ static far_status ask_for_connection(far_transfer *transfer, unsigned index, str
     return ask(transfer, index, &query, choice);
 }
 
-/* Connecting stops what a backend had left running at the peer. Gives FAR_OK once all is settled.
- */
+/* Completes the peer's pending fences: connecting anew stops what a backend had left running at the
+ * peer. Gives FAR_OK once transfers are no longer blocked. */
 static far_status collect_debts(far_transfer *transfer, struct choice *choice)
 {
     far_peer *peer = transfer->peer;
@@ -148,7 +148,7 @@ static far_status collect_debts(far_transfer *transfer, struct choice *choice)
         if (status == FAR_OK && atomic_fetch_and(&peer->debtors, ~(1U << index)) >> index & 1)
             far_routing_settle(peer);
     }
-    /* An unsettled link does not dial while no transfer needs it. */
+    /* A link that blocks transfers does not reconnect until a transfer asks for it. */
     for (uint32_t rest = far_links_unsettled(peer); rest; rest &= rest - 1)
         (void)ask_for_connection(transfer, (unsigned)__builtin_ctz(rest), choice);
     *choice = (struct choice){.message = choice->message};

@@ -7,12 +7,12 @@
 /* Starts the transfer on a route, leaves it waiting for one, or stops it. The caller has a hold. */
 void far_routing_start(far_transfer *transfer);
 
-/* Ends its wait, if it waits. The caller has a hold. */
+/* Ends the transfer's wait for a route, if it is waiting. The caller has a hold. */
 void far_routing_withdraw(far_transfer *transfer);
 
-/* Has the peer's waiting transfers routed again, by its `reconsider` task. */
+/* Has the peer's waiting transfers routed again, by the peer's `reconsider` task. */
 void far_routing_changed(far_peer *peer);
-void far_routing_settle(far_peer *peer); /* takes one from `unsettled` */
+void far_routing_settle(far_peer *peer); /* takes one from `transfer_blocks` */
 void far_routing_reconsider(far_task *task);
 
 /* Joins a choice's FAR_MOST_REASONS texts, up to a null one, into FAR_MESSAGE_BYTES. */

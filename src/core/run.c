@@ -24,9 +24,11 @@ bool far_transfer_order_stop(far_transfer *transfer, far_status cause)
     if (far_transfer_stopping(transfer))
         return false;
     run->stopped_at = far_now();
-    /* A peer that still owes the word on an earlier write is not waited for a second time. */
+    /* A peer that has yet to confirm that an earlier write stopped is not waited for a second
+     * time. */
     bool silent = atomic_load(&transfer->peer->unsettled);
-    /* Whoever queues the transfer stores where and then loads this, so one of us sees the other. */
+    /* A thread that queues the transfer stores its route and then loads the order, so either that
+     * thread sees the order or this one sees the route. */
     atomic_store(&run->order, silent ? FAR_ORDER_ABANDON : FAR_ORDER_STOP);
     far_watchdog_expect(transfer);
     return true;
@@ -62,7 +64,7 @@ void far_transfer_conclude_phase(far_transfer *transfer, far_status status)
 
 /* ---- Waiting for a stream ---- */
 
-/* An event can only be polled. The pause grows with the wait, so it adds at most an eighth. */
+/* A CUDA event can only be polled. The pause grows with the wait, so it adds at most an eighth. */
 static uint64_t pause_after(uint64_t waited)
 {
     return far_min(far_max(waited / 8, 10 * FAR_MICROSECOND), FAR_MILLISECOND);
@@ -198,7 +200,8 @@ static bool start_afresh(far_transfer *transfer)
     return true;
 }
 
-/* Under the lock, with no hold left. Moves on, and returns whether there is a phase to begin. */
+/* Called under the lock, with no hold left. Moves to the next phase, and returns whether there is a
+ * phase to begin. */
 static bool advance(far_transfer *transfer)
 {
     far_run_state *run = &transfer->run;
@@ -209,7 +212,8 @@ static bool advance(far_transfer *transfer)
     bool done = is_phase_done(transfer);
     run->flushed |= done && run->phase == FAR_PHASE_FLUSH;
     far_phase next = first_needed(transfer, (far_phase)far_min(run->phase + 1, FAR_PHASE_END));
-    /* Blocks that failed singly do not keep the others from the disk, but they end the run. */
+    /* After single blocks have failed, the others are still flushed to disk, but no later phase
+     * runs. */
     bool whole = done && !run->failure_count && !run->all_failed;
     if (!whole && (stopping || next != FAR_PHASE_FLUSH))
         return false;
@@ -219,7 +223,8 @@ static bool advance(far_transfer *transfer)
     return next != FAR_PHASE_END && !stopping;
 }
 
-/* Under the lock. A stop that came after the last byte changes nothing. */
+/* Returns the run's final status, under the lock. A stop that came after the last byte changes
+ * nothing. */
 static far_status settle_status(far_transfer *transfer)
 {
     far_run_state *run = &transfer->run;
@@ -321,7 +326,8 @@ static far_status arm(far_transfer *transfer, const far_stream *streams, size_t 
     return FAR_OK;
 }
 
-/* Ends a run whose only phase was done within the post. That spares it the watchdog. */
+/* Ends a run whose only phase was done within the post. The watchdog then never has to see the
+ * transfer. */
 static bool end_at_once(far_transfer *transfer, uint64_t now)
 {
     far_run_state *run = &transfer->run;

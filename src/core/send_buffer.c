@@ -91,7 +91,7 @@ void far_send_buffer_retract(far_send_buffer *buffer)
     free_record(buffer, newest);
 }
 
-/* It never stops inside a record's header, so the receiver need not keep a part of one. */
+/* A piece never ends inside a record's header, so the receiver need not keep a part of one. */
 uint64_t far_send_buffer_read(const far_send_buffer *buffer, far_writer *writer)
 {
     uint64_t offset = buffer->sent;

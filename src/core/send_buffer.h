@@ -15,7 +15,7 @@ typedef struct far_send_buffer {
     uint64_t memory;   /* its share of the agent's `outbox_memory` */
 
     /* Offsets in the stream. */
-    uint64_t received; /* by the peer, as far as is known */
+    uint64_t received; /* how far the peer is known to have received */
     uint64_t sent;     /* where the next piece starts */
     uint64_t end;
 } far_send_buffer;
@@ -30,15 +30,16 @@ static inline bool far_send_buffer_empty(const far_send_buffer *buffer)
 /* Where the oldest record starts, or else the next one will. */
 uint64_t far_send_buffer_floor(const far_send_buffer *buffer);
 
-/* Takes room for a notification of `length` bytes, and gives it back. A buffer may take as much as
- * it leaves free of `notification_memory`, so a stalled peer does not shut out the others. */
+/* Reserve and unreserve room for a notification of `length` bytes. A buffer may take as much as it
+ * leaves free of `notification_memory`, so a stalled peer does not shut out the others. */
 bool far_send_buffer_reserve(far_send_buffer *buffer, size_t length);
 void far_send_buffer_unreserve(far_send_buffer *buffer, size_t length);
 
 /* Needs no lock. Returns null if there is no memory. */
 far_record *far_record_create(const void *message, size_t length);
 
-/* Adds a record for which there is room, and takes the newest back if none of it has left. */
+/* The first adds a record for which room is reserved. The second removes the newest record, of
+ * which no byte may have been sent. */
 void far_send_buffer_append(far_send_buffer *buffer, far_record *record);
 void far_send_buffer_retract(far_send_buffer *buffer);
 

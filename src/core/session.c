@@ -56,7 +56,7 @@ void far_sessions_free(far_sessions *sessions)
     far_bans_free(&sessions->bans);
 }
 
-/* An open session began after its name was last revoked, so its epoch is recent enough. */
+/* An open session began after its name was last revoked, so its metadata epoch is recent enough. */
 static bool is_vouched_for(far_sessions *sessions, const char *name, uint64_t epoch)
 {
     FAR_INTERVALS_EACH (node, sessions->open, far_filed_under(name)) {
@@ -181,7 +181,8 @@ static bool is_occupied(far_agent *agent, const char *name)
     return false;
 }
 
-/* A process that runs ends its access within moments. */
+/* Waits for accesses through mapped windows to end, which takes only moments unless the accessing
+ * process is stopped. */
 static far_status await_vacancy(far_agent *agent, const char *name)
 {
     for (uint64_t until = far_now() + VACANCY_PATIENCE; is_occupied(agent, name);) {

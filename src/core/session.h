@@ -1,4 +1,4 @@
-/* The agents that are connected to this one, and those that it has shut out. */
+/* The agents that are connected to this one, and those that it has revoked. */
 #ifndef FAR_CORE_SESSION_H
 #define FAR_CORE_SESSION_H
 

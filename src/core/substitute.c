@@ -89,7 +89,8 @@ void far_substitutes_drop(far_transfer *transfer)
 
 /* ---- Asking the peer ---- */
 
-/* It has a hold on its transfer, and works on the copy threads, since the lists may be long. */
+/* A search has a hold on its transfer, and runs on the copy threads, since the lists may be
+ * long. */
 struct search {
     far_task task;
     far_transfer *transfer;
@@ -200,7 +201,7 @@ static far_status ask_peer(struct search *search)
 
 /* ---- The search ---- */
 
-/* Without a substitute the run makes one more attempt, which fails with the usual message and
+/* Without a substitute, the run makes one more attempt, which fails with the usual message and
  * results. Newer metadata may follow a revocation, which an earlier transfer must not outlast. */
 static void resume(far_transfer *transfer, far_status status)
 {

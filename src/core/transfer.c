@@ -54,7 +54,7 @@ static void leave_queue(far_transfer *transfer)
     transfer->queue = NULL;
 }
 
-/* The last reference may take the agent and its workers with it, so it goes last. */
+/* The last reference may take the agent and its workers with it, so it is dropped last. */
 void far_transfer_recycle(far_transfer *transfer)
 {
     if (FAR_UNLIKELY(transfer->replaced[0] || transfer->replaced[1]))
@@ -101,7 +101,7 @@ static far_status read_options(const far_transfer_options *options, far_transfer
     return FAR_OK;
 }
 
-/* Changes nothing if it fails. */
+/* Leaves the transfer's options unchanged if it fails. */
 static far_status apply_options(far_transfer *transfer, const far_transfer_options *given)
 {
     const far_agent *agent = transfer->agent;
@@ -237,7 +237,8 @@ static far_status check_each_pair(far_transfer *transfer, uint32_t local_bans, u
     return FAR_OK;
 }
 
-/* Looks at single blocks only where the two lists cannot vouch for all of theirs. */
+/* Looks at single blocks only where the lists' common lengths and flags do not decide the
+ * matter. */
 static far_status check_pairs(far_transfer *transfer)
 {
     const far_list *local = transfer->local;
@@ -336,7 +337,7 @@ far_status far_transfer_make(far_operation operation, far_list *local, const voi
                     transfer);
 }
 
-/* Makes a transfer a one-step one, whose lists are its own. */
+/* Sets up a one-step transfer, which has lists of its own, and fills its local list. */
 static far_status take_local_blocks(far_transfer *made, const far_block *local, uint32_t flags)
 {
     far_refs_hold(&made->peer->refs);
@@ -403,7 +404,8 @@ static far_status create_within(far_peer *peer, far_region *region, uint64_t off
     return complete(made, status, &(far_transfer_options){0}, transfer);
 }
 
-/* A window outlives its agent. The gate keeps that from ending while the origin is registered. */
+/* A window outlives its agent. The peer's gate keeps the agent from ending while the origin is
+ * registered. */
 far_status far_transfer_create_within(far_peer *peer, far_region *region, uint64_t offset,
                                       far_operation operation, const far_block *local,
                                       far_transfer **transfer)

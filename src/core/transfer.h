@@ -30,7 +30,7 @@ typedef struct far_failure {
 
 enum { FAR_MOST_REASONS = 3 };
 
-/* What is zeroed for each post. */
+/* The state of one run, which is zeroed for each post. */
 typedef struct far_run_state {
     /* Changed only by the thread that dropped the last hold. */
     far_phase phase;
@@ -47,7 +47,7 @@ typedef struct far_run_state {
     _Atomic uint64_t bytes_done;
     _Atomic uint64_t progress; /* grows with each chunk that is done */
     far_route *_Atomic route;
-    atomic_bool in_line; /* it waits on that route behind older transfers, and has had no turn */
+    atomic_bool in_line; /* queued behind older transfers, and not served yet */
 
     /* Under the route's lock. */
     far_slicer slicer;
@@ -69,7 +69,7 @@ typedef struct far_run_state {
     _Atomic uint64_t post_time;
     uint64_t ended_at;
 
-    /* The watchdog's, once `watched`. */
+    /* The watchdog owns the fields below once `watched` is set. */
     bool watched;
     uint64_t seen_progress;
     uint64_t seen_at;
@@ -96,9 +96,10 @@ struct far_transfer {
     far_paths paths;
     bool paths_named;
     bool notifies;
-    bool calls;         /* the notification is a call */
-    bool repeatable;    /* of a call */
-    far_outbox *outbox; /* that it carries a piece or asks a receipt for; otherwise null */
+    bool calls;      /* the notification is a call */
+    bool repeatable; /* of a call */
+    /* The outbox whose piece or receipt request this transfer carries, or null. */
+    far_outbox *outbox;
     void *reply;
     size_t reply_length;
     uint64_t timeout;
@@ -111,12 +112,13 @@ struct far_transfer {
     _Atomic uint32_t state; /* written under the lock, but for FAR_STATE_SLEEPERS */
     _Atomic far_status status;
 
-    /* One for each chunk, one while it is queued anywhere, and one for each thread that is acting
-     * on it. Whoever drops the last begins the next phase or ends the run. */
+    /* There is a hold for each chunk, one while it is queued anywhere, and one for each thread that
+     * is acting on it. The thread that drops the last hold begins the next phase or ends the
+     * run. */
     far_refs holds;
     far_run_state run;
 
-    far_chain watch_node; /* under the worker's lock; also chains the cache */
+    far_chain watch_node; /* under the worker's lock; also links the cache */
     far_chain wait_node;  /* under the peer's lock */
     far_chain route_node; /* under the route's lock */
     far_transfer *next_in_inbox;
@@ -136,7 +138,7 @@ struct far_transfer {
     size_t failure_capacity;
     char message[FAR_MESSAGE_BYTES];
     char reason[FAR_MESSAGE_BYTES];
-    const char *joined[FAR_MOST_REASONS]; /* the reasons that it was made of */
+    const char *joined[FAR_MOST_REASONS]; /* the texts that `reason` was made of */
 };
 
 static inline far_state far_transfer_state(const far_transfer *transfer)
@@ -160,7 +162,7 @@ far_transfer *far_transfer_allocate(void);
 void far_transfer_free(far_transfer *transfer);
 size_t far_transfer_footprint(const far_transfer *transfer);
 
-/* Gives up what a transfer that is not running holds, and returns it to its worker. */
+/* Releases all that a transfer refers to, and returns it to its worker. It must not be running. */
 void far_transfer_recycle(far_transfer *transfer);
 
 far_status far_notification_check(const void *message, size_t length);
@@ -180,7 +182,7 @@ far_status far_transfer_run(far_transfer *transfer);
 /* run.c. The caller of each has a hold. */
 void far_transfer_drop(far_transfer *transfer);
 
-/* Stops the run, with this thread's message as the cause unless it has one. */
+/* Stops the run. This thread's error message becomes the cause, unless the run has one already. */
 void far_transfer_stop(far_transfer *transfer, far_status cause);
 
 /* For a phase without chunks: marks it as done, or stops the run. */
@@ -189,8 +191,8 @@ void far_transfer_conclude_phase(far_transfer *transfer, far_status status);
 /* Takes a stopping run off every queue, and has the backend look at its chunks. */
 void far_transfer_halt(far_transfer *transfer);
 
-/* Under the transfer's lock, and with no need for a hold: the part of stopping that records it.
- * Returns whether the run was not stopping yet. */
+/* Records the order to stop, without acting on it. The caller holds the transfer's lock, and needs
+ * no hold. Returns whether the run was not stopping yet. */
 bool far_transfer_order_stop(far_transfer *transfer, far_status cause);
 
 #endif

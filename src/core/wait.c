@@ -33,7 +33,7 @@ static bool is_running(const far_transfer *transfer)
     return far_transfer_state(transfer) == FAR_STATE_RUNNING;
 }
 
-/* Works on the transfer's route until that is of no more use, or for one turn if `until` is 0. */
+/* Polls the transfer's route for as long as that helps, or just once if `until` is 0. */
 static void lend_a_hand(far_transfer *transfer, uint64_t until)
 {
     if (!far_gate_enter(&transfer->peer->gate))
@@ -91,7 +91,7 @@ static void order_cancel(far_transfer *transfer)
     }
 }
 
-/* It does not help: that would mean moving other transfers' chunks while the caller waits. */
+/* The caller sleeps instead of polling, which would move other transfers' chunks while it waits. */
 static void cancel_and_await(far_transfer *transfer, uint64_t patience)
 {
     order_cancel(transfer);
@@ -117,7 +117,7 @@ far_status far_transfer_release(far_transfer *transfer)
     FAR_CHECK_HANDLE(transfer);
     if (is_running(transfer))
         cancel_and_await(transfer, FAR_FOREVER);
-    /* The thread that ended it may not have let go of the lock yet. */
+    /* The thread that ended the transfer may not have released the lock yet. */
     far_lock(&transfer->lock);
     far_unlock(&transfer->lock);
     far_transfer_recycle(transfer);

@@ -16,7 +16,8 @@
 /* How long a stopping transfer waits for its peer to confirm. */
 #define GRACE (200 * FAR_MILLISECOND)
 
-/* It lingers, so that a stream of short transfers need not arm a timer each. */
+/* The watchdog runs for this many idle rounds, so that a stream of short transfers need not arm a
+ * timer each. */
 enum { IDLE_ROUNDS = 10 };
 
 void far_watchdog_wake(far_agent *agent, uint64_t delay)
@@ -30,7 +31,7 @@ static bool is_to_stop(const far_transfer *transfer)
     return far_transfer_stopping(transfer) || far_gate_closed(&transfer->peer->gate);
 }
 
-/* Progress is dated by the look that finds it, so a timeout may be late by this much. */
+/* Progress is dated by the scan that finds it, so a timeout may be late by this period. */
 static uint64_t period_for(const far_transfer *transfer)
 {
     return is_to_stop(transfer) ? PERIOD : far_max(transfer->timeout / 16, PERIOD);
@@ -127,7 +128,8 @@ void far_watchdog_run(far_task *task)
     far_workers *workers = &agent->workers;
     bool last = workers->idle_rounds >= IDLE_ROUNDS;
     uint64_t period = far_max(workers->surveyed * PERIOD_PER_TRANSFER, PERIOD);
-    /* Stored before the survey, so that a transfer which that misses can wake us in time. */
+    /* The period is stored before the scan, so that a transfer which the scan misses can wake the
+     * watchdog in time. */
     atomic_store(&workers->period, last ? FAR_FOREVER : period);
 
     uint64_t now = far_now();

@@ -25,32 +25,34 @@ typedef struct far_workers {
 
     /* The watchdog runs on the agent's loop, and only while transfers do. */
     far_task watchdog;
-    _Atomic uint64_t period; /* within which it will look again; FAR_FOREVER while it rests */
-    size_t surveyed;         /* transfers, at the last look */
+    /* The watchdog scans again within this time, which is FAR_FOREVER while it is idle. */
+    _Atomic uint64_t period;
+    size_t surveyed; /* transfers, at the last scan */
     unsigned idle_rounds;
 } far_workers;
 
-/* The calling thread's, which is the same in every agent. */
+/* Returns the calling thread's worker number, which is the same in every agent. */
 unsigned far_worker_number(void);
 
 void far_workers_init(far_workers *workers);
 void far_workers_free(far_workers *workers);
 void far_workers_tally(far_workers *workers, far_agent_info *info);
 
-/* A transfer from the calling thread's worker, or null. Only its `agent`, `worker`, `epoch` and the
- * arrays that it keeps are set. */
+/* Returns a transfer from the calling thread's worker, or null. Only its `agent`, `worker`, `epoch`
+ * and the arrays that it keeps are set. */
 far_transfer *far_worker_lend(far_agent *agent);
 void far_worker_give_back(far_transfer *transfer);
 
-/* Shows a running transfer to the watchdog. The caller has a hold. */
+/* Puts a running transfer on the watchdog's list. The caller has a hold. */
 void far_worker_watch(far_transfer *transfer);
 
-/* Counts a transfer that is ending, and hides it again. */
+/* Counts a transfer that is ending, and takes it off the watchdog's list. */
 void far_worker_account(far_transfer *transfer, far_status status);
 
 /* watchdog.c: enforces timeouts and deadlines, and stops the transfers of closed peers. */
 void far_watchdog_run(far_task *task);
-void far_watchdog_expect(far_transfer *transfer); /* which is new, or has begun to stop */
+/* Makes sure that the watchdog scans in time for a transfer that is new, or has begun to stop. */
+void far_watchdog_expect(far_transfer *transfer);
 void far_watchdog_wake(far_agent *agent, uint64_t delay);
 void far_watchdog_stop(far_agent *agent);
 

@@ -8,7 +8,7 @@ static void the_first_is_due_soonest_and_came_earliest(void)
 {
     far_agenda agenda = {0};
     far_task tasks[TASKS] = {0};
-    uint64_t ranks[TASKS] = {0}; /* 0 while a task is off the agenda */
+    uint64_t ranks[TASKS] = {0}; /* 0 while a task is off the heap */
     for (uint64_t step = 1; step < 50000; step++) {
         bool pops = agenda.first && test_between(0, 3) == 0;
         size_t i = pops ? (size_t)(agenda.first - tasks) : test_between(0, TASKS - 1);

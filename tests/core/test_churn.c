@@ -158,7 +158,7 @@ static void leave_unsettled(struct scene *scene, unsigned number)
     check_ok(far_agent_destroy(other));
 }
 
-/* The visitor reads over tcp, so only its unsettled write makes it connect on this host too. */
+/* The visitor reads over tcp, so only its unfenced write makes it connect on this host too. */
 static void unsettled_writes_are_stopped_in_bounded_memory(void)
 {
     struct scene scene = open_scene("paths=tcp");

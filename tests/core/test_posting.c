@@ -40,7 +40,7 @@ static void hold_stream(far_route *route, bool held)
     }
     while (!far_unlock_unless_told(&express->lock))
         continue;
-    far_tcp_stream_sweep(express); /* has it take the turn that this thread owes */
+    far_tcp_stream_sweep(express); /* does the work left for this thread */
 }
 
 struct stage {

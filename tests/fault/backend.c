@@ -204,7 +204,7 @@ static void sweep(void *context)
     below->sweep(((struct link *)context)->below);
 }
 
-/* A driver must still be there when a held chunk goes down, in case that needs polling. */
+/* A poller must still be there when a held chunk goes down, in case that needs polling. */
 static far_poll poll_link(void *context)
 {
     struct link *self = context;

@@ -5,8 +5,9 @@
 
 #include "base/common.h"
 
-/* The backend that it stacks on, "local" unless set; and what percentage of chunks it delays, and
- * so reorders, or hands back for a retry. None of that may change the outcome of a transfer. */
+/* The backend that it stacks on, the same-host one unless set; and what percentage of chunks it
+ * delays, and so reorders, or hands back for a retry. None of that may change the outcome of a
+ * transfer. */
 #define FAULT_BELOW "FARCOPY_FAULT_BELOW"
 #define FAULT_NOISE "FARCOPY_FAULT_NOISE"
 
@@ -36,9 +37,9 @@ typedef enum fault_routing {
 typedef struct fault_control {
     _Atomic fault_action action;
     _Atomic fault_routing routing;
-    atomic_bool on_notifications; /* the action strikes these, and not the chunks of data */
+    atomic_bool on_notifications; /* the action applies to these, not to data chunks */
     _Atomic int64_t spared;       /* so many chunks pass first, */
-    _Atomic int64_t victims;      /* and so many are then struck */
+    _Atomic int64_t victims;      /* and so many then get the action */
     _Atomic uint64_t struck;      /* so far */
 } fault_control;
 
