@@ -4,14 +4,15 @@
 
 typedef struct request_handle {
     handle base;
-    PyObject *window; /* dropping it would wait for the operation */
+    PyObject *window; /* a reference, since dropping the window would wait for the operation */
     /* Null, or the origin's hold and the set of the window's `origins` that it was put in. */
     PyObject *hold;
     PyObject *holds;
     bool seen; /* the program has learnt how it ended */
 } request_handle;
 
-/* Returns the set that it is now in. Runs no Python code once it has looked at the window. */
+/* Adds the hold to the window's set for `rank`, and returns that set. Runs no Python code once it
+ * has looked at the window. */
 static PyObject *keep_origin(window_handle *window, uint32_t rank, PyObject *hold)
 {
     PyObject *spare_origins = PyDict_New();
@@ -63,7 +64,7 @@ static bool begin(window_handle *window, const operation *asked)
     if (status == FAR_OK)
         status = far_request_wait(request, 0);
     if (request && !asked->request)
-        (void)far_request_release(request); /* cannot fail, and leaves the message */
+        (void)far_request_release(request); /* cannot fail; keeps the error message */
     call_end(&call);
     if (request && asked->request)
         gate_open(&asked->request->base.own, request);
@@ -79,7 +80,7 @@ static bool begin(window_handle *window, const operation *asked)
     return holds != NULL;
 }
 
-/* Bytes may be put anywhere. An operation on this rank's own part touches that memory too. */
+/* Raw bytes match any type. An operation on this rank's own part touches that memory too. */
 static bool prepare(window_handle *window, const operation *asked, PyObject *stream)
 {
     item_type type = asked->origin->layout.type;

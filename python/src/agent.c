@@ -92,14 +92,14 @@ static bool finish(handle *self)
     return unfinished_await(self, false);
 }
 
-/* Its transfers keep it alive, so it has any only if it is in a cycle with them. */
+/* Transfers keep their agent alive, so a dropped agent has some only in a reference cycle. */
 static void dropped(handle *self)
 {
     (void)finish(self);
 }
 
-/* The program can see how the transfers that it holds have ended, and may be closing the agent to
- * end a wait for one. */
+/* Waits only for dropped transfers. The program can see how the others have ended, and may be
+ * closing the agent to end a wait for one. */
 static PyObject *close_agent(PyObject *object, PyObject *Py_UNUSED(unused))
 {
     handle *self = (handle *)object;
@@ -137,7 +137,7 @@ static int traverse(PyObject *object, visitproc visit, void *arg)
     return 0;
 }
 
-/* All wait before any closes, since one may be another's peer. */
+/* Waits for the work of every agent before any is closed, since one may be another's peer. */
 static bool finish_all(void)
 {
     PyObject *list = PyList_New(0);
@@ -216,7 +216,7 @@ static PyObject *paths(PyObject *self, PyObject *Py_UNUSED(unused))
         char backend[64];
         far_path_info info = FAR_INIT(info);
         far_status status = far_agent_path(native_of((handle *)self), i, &info);
-        if (status == FAR_OK) { /* past the gate the agent may go, and its texts with it */
+        if (status == FAR_OK) { /* the agent and its strings may be freed after call_end */
             (void)snprintf(name, sizeof name, "%s", info.name);
             (void)snprintf(backend, sizeof backend, "%s", info.backend);
         }
@@ -256,7 +256,7 @@ static PyObject *ends_descriptor(PyObject *self, PyObject *Py_UNUSED(unused))
     return status == FAR_OK ? PyLong_FromLong(number) : raise_status(status);
 }
 
-/* Gives the `id` of some transfers that have ended. They may be gone by now. */
+/* Returns the `id` of some transfers that have ended. Their objects may have been freed since. */
 static PyObject *take_ends(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     far_event events[256];

@@ -13,9 +13,9 @@ typedef struct agent_handle {
     uint64_t incarnation;
     uint64_t timeout; /* FAR_FOREVER if it is off */
     bool follows_streams;
-    gpu_use use; /* of all memory that it has ever opened to peers */
-    /* Where the transfers that name no queue end, so that an event loop can await them. It lasts
-     * as long as this object. An event's tag is the address of its transfer's object. */
+    gpu_use use; /* covers all memory that the agent has ever exposed */
+    /* The completion queue of transfers that name no queue, so that an event loop can await them.
+     * It lasts as long as this object. An event's tag is the address of its transfer's object. */
     far_queue *ends;
 } agent_handle;
 
@@ -25,7 +25,7 @@ extern handle_class listener_class;
 PyObject *agents_close(PyObject *module, PyObject *wait);
 PyObject *options_describe(PyObject *module, PyObject *unused);
 
-/* Of `peer`, or of the agent if that is null. */
+/* Returns the incarnation of `peer`, or of the agent if `peer` is null. */
 static inline uint64_t incarnation_of(const handle *agent, const handle *peer)
 {
     return peer ? ((const member_handle *)peer)->member->incarnation
@@ -52,7 +52,7 @@ PyObject *agent_metadata(PyObject *self, PARAMETERS);
 PyObject *agent_add_peer(PyObject *self, PARAMETERS);
 PyObject *agent_find_peer(PyObject *self, PARAMETERS);
 
-/* Gives the object for the peer that `find` names, which runs no Python code unless it fails. */
+/* Returns the object for the peer that `find` finds. `find` runs no Python code unless it fails. */
 typedef bool peer_finder(far_agent *agent, void *context, far_peer **peer);
 PyObject *peer_look_up(agent_handle *agent, peer_finder *find, void *context);
 

@@ -6,7 +6,7 @@
 #include "storage.h"
 #include "streams.h"
 
-/* It keeps the memory alive and in place. It must not be moved while it is open. */
+/* An open array keeps its memory alive and in place. The struct must not be moved while open. */
 typedef struct array {
     Py_buffer view;    /* `obj` is null unless the buffer protocol gave the memory */
     PyObject *capsule; /* null unless DLPack gave it */
@@ -23,7 +23,7 @@ typedef struct array {
     gpu_use use;
 } array;
 
-/* Makes it safe to close. */
+/* Makes the array safe to close. */
 static inline void array_init(array *self)
 {
     self->view.obj = NULL;
@@ -42,21 +42,21 @@ bool is_array(PyObject *object);
 /* Opens an initialized array, which must be closed even after a failure. */
 bool array_open(array *self, PyObject *object);
 
-/* The same, for memory that is to be copied as one range. */
+/* Works like array_open, for memory that is to be copied as one range. */
 bool array_open_contiguous(array *self, PyObject *object);
 
-/* The same, and with `to_be_written` it refuses what is read-only. */
+/* Works like array_open_contiguous, and with `to_be_written` refuses read-only memory. */
 bool array_open_memory(array *self, PyObject *object, bool to_be_written);
 
 void array_close(array *self);
 
-/* Gives a *hold*: an object that keeps such an array open, and lends it. */
+/* Returns a *hold*: a Python object that keeps such an array open. `*memory` points into it. */
 PyObject *hold_new(PyObject *object, bool to_be_written, const array **memory);
 
 /* Reads an element of an array of integers in host memory, extending its sign. */
 uint64_t array_integer(const array *self, size_t row, size_t column);
 
-/* Whether C can take it as it is, as an array of `item_bytes` integers. */
+/* Returns whether the library can read the data in place, as integers of `item_bytes` bytes. */
 static inline bool array_is_plain(const array *self, size_t item_bytes)
 {
     return self->contiguous && self->item_bytes == item_bytes &&

@@ -1,4 +1,4 @@
-/* Group. */
+/* The class farcopy.Group. */
 #include "agent.h"
 #include "arguments.h"
 #include "window.h"
@@ -42,8 +42,8 @@ struct gathering {
     uint32_t size;
 };
 
-/* The caller's function may block for good, so it runs outside the agent's gate. If the agent is
- * closed meanwhile, its `ends` still hold it in memory while the library gives up. */
+/* The caller's function may block forever, so it runs outside the agent's gate. If the agent is
+ * closed meanwhile, its completion queue keeps its struct allocated until the library returns. */
 static int gather_in_python(void *context, const void *own, void *all, size_t length)
 {
     struct gathering *gathering = context;
@@ -183,7 +183,7 @@ static bool find_member(far_agent *agent, void *context, far_peer **peer)
         return false;
     far_status status =
         far_group_member(native_of(asked->group), asked->rank, &asked->world_rank, peer);
-    /* A group holds on to a peer that was removed, and only a use of that tells. */
+    /* A group keeps a peer even after its removal, which only shows when the peer is used. */
     far_transfer *trial;
     if (status == FAR_OK)
         status = far_transfer_create(agent, FAR_READ, NULL, *peer, NULL, 0, NULL, &trial);

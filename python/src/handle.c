@@ -204,7 +204,7 @@ bool handle_close(handle *self)
     if (self->gate->users > 0 && !handle_not_suspended(self))
         return false;
     for (;;) {
-        /* Read once: a closer that fails opens the gate again without the GIL. */
+        /* The states are read once, since a failed close reopens the gate without the GIL. */
         int state = self->gate->state;
         int outer_state = outer->state;
         if (!ours || state == CLOSED || outer_state == CLOSED)
@@ -242,7 +242,7 @@ bool handle_close_after(handle *self, bool waited)
     return false;
 }
 
-/* One that is in use, or whose freeing fails, is left to handle_close. */
+/* A handle that is in use, or that cannot be freed, is left to handle_close. */
 bool members_close(handle *agent, PyObject *members)
 {
     size_t count = (size_t)PyTuple_Size(members);

@@ -1,10 +1,11 @@
-/* What every handle shares: its life, and the rule that none is freed under a call.
+/* What every handle shares: its lifetime, and the rule that no handle is freed during a call.
  *
- * The library forbids using a handle during or after the call that frees it. So a thread that lets
- * go of the GIL first enters the handle's gate, and the thread that closes the handle shuts the
- * gate and waits until it is empty. Outside a patient call no Python code runs inside a gate, so a
- * signal handler or a finalizer never waits for its own thread. A thread leaves before it takes the
- * GIL again, so a daemon thread that the exiting interpreter stops there holds nobody up. */
+ * The library forbids using a handle during or after the call that frees it. So a thread that
+ * releases the GIL first enters the handle's gate, and the thread that closes the handle closes the
+ * gate and waits until it is empty. Except in an interruptible call, no Python code runs inside a
+ * gate, so a signal handler or a finalizer never waits for its own thread. A thread leaves the gate
+ * before it takes the GIL again, so a daemon thread that the exiting interpreter stops at that
+ * point blocks nobody. */
 #ifndef FAR_PYTHON_HANDLE_H
 #define FAR_PYTHON_HANDLE_H
 
@@ -18,7 +19,7 @@ typedef struct gate {
     void *native;      /* the library's handle */
     _Atomic int state; /* leaves OPEN only under the GIL */
     _Atomic int users; /* grows only under the GIL */
-    uint32_t epoch;    /* tells a forked child that this is its parent's */
+    uint32_t epoch;    /* tells a forked child that the handle is its parent's */
 } gate;
 
 typedef struct handle handle;
@@ -28,13 +29,13 @@ typedef struct handle_class {
     const char *when_closed; /* the text of ClosedError */
     size_t bytes;
     PyType_Slot *slots;
-    bool member; /* its agent owns it, so dropping the object does not close it */
+    bool member; /* the agent owns the handle, so dropping the object does not close it */
 
-    /* These two may be called without the GIL. */
+    /* These two functions may be called without the GIL. */
     far_status (*free)(void *native);
-    void (*interrupt)(void *native); /* may be null; hurries the gate's users */
+    void (*interrupt)(void *native); /* may be null; ends the calls inside the gate early */
 
-    /* Each may be null. */
+    /* Each of these functions may be null. */
     bool (*finish)(handle *self);  /* waits for its work at the normal end of a `with` block */
     void (*dropped)(handle *self); /* the last reference is going; it may leave an exception */
     void (*closing)(handle *self); /* it is about to be freed; runs no Python code */
@@ -49,7 +50,7 @@ typedef struct handle_class {
 struct handle {
     PyObject ob_base;
     const handle_class *class;
-    gate *gate; /* `own`, or a member's */
+    gate *gate; /* points to `own`, or to the gate in an agent-owned record */
     gate own;
     far_chain link;     /* among its agent's unfinished work, or among all agents */
     handle *agent;      /* a reference; null in an agent */
@@ -59,7 +60,7 @@ struct handle {
 
 bool handles_init(PyObject *module, handle_class *const *classes, size_t count);
 
-/* It is closed until gate_open. */
+/* The new handle is closed until gate_open is called. */
 handle *handle_new(const handle_class *class, handle *agent);
 void gate_open(gate *self, void *native);
 
@@ -77,23 +78,24 @@ static inline void *native_of(const handle *self)
     return self ? self->gate->native : NULL;
 }
 
-/* If so, the native handle may be used until Python code runs or the GIL is let go. */
+/* After a true result, the native handle may be used until Python code runs or the GIL is
+ * released. */
 bool handle_usable(const handle *self);
 
-/* The same with no exception. */
+/* Works like handle_usable, but sets no exception. */
 bool handle_is_live(const handle *self);
 
-/* Waits without the GIL while another thread closes it. */
+/* Waits, without the GIL, while another thread is closing the gate. */
 void gate_settle(gate *self);
 
 /* Frees the native handle. On return that has happened, whichever thread did it. */
 bool handle_close(handle *self);
 PyObject *handle_close_method(PyObject *self, PyObject *unused);
 
-/* Closes it after a last wait, also if that has failed. Its exception then stands. */
+/* Closes the handle after a final wait. If `waited` is false, that wait's exception is kept. */
 bool handle_close_after(handle *self, bool waited);
 
-/* Closes a tuple of an agent's members, and lets go of the GIL once for all of them. */
+/* Closes a tuple of agent-owned handles, and releases the GIL only once for all of them. */
 bool members_close(handle *agent, PyObject *members);
 
 /* A call into the library. */
@@ -102,7 +104,7 @@ typedef struct library_call {
     size_t entered;
     gate *gates[6];
     bool patient;
-    struct library_call *outer; /* the patient call that this one interrupts, or null */
+    struct library_call *outer; /* the enclosing interruptible call, or null */
 } library_call;
 
 /* Checks the handles, of which some may be null. Where the call may take long, it also enters
@@ -117,14 +119,14 @@ void call_end(library_call *self);
 /* Ends the call, and raises `status` unless that is FAR_OK or Python code has raised meanwhile. */
 bool call_finish(library_call *self, far_status status);
 
-/* A *patient* call may wait for another rank without limit. The library then polls
- * call_interrupted, which runs Python's signal handlers and gives up if one raises or if the handle
- * is being closed. Such a handler can neither close that handle nor wait on it again. */
+/* An *interruptible* call may wait for another rank without limit. The library then polls
+ * call_interrupted, which runs Python's signal handlers, and ends the wait if a handler raises or
+ * the handle is being closed. Such a handler can neither close that handle nor wait on it again. */
 bool call_begin_patient(library_call *self, handle *used);
 int call_interrupted(void *unused);
 bool handle_not_suspended(const handle *self);
 
-/* Up to this many blocks or indices, the work is shorter than winning the GIL back can be. */
+/* Up to this many blocks or indices, the work can take less time than reacquiring the GIL. */
 #define FEW_BLOCKS 256
 #define FEW_INDICES 16384
 

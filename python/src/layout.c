@@ -1,6 +1,6 @@
 #include "layout.h"
 
-/* By DLPack's code. The names from CODE_FLOAT8 on include the size. */
+/* Indexed by DLPack's code. The names from CODE_FLOAT8 on include the size. */
 static const char *const names[] = {
     "int",
     "uint",
@@ -114,8 +114,8 @@ bool layouts_equal(const layout *one, const layout *other)
            memcmp(one->shape, other->shape, kept_dimensions(one) * sizeof *one->shape) == 0;
 }
 
-/* A view of another type as bytes has another shape too. But two arrays of uint8 that each have
- * several dimensions are data like any other, such as images. */
+/* Viewing an array as bytes changes its shape too. But two arrays of uint8 that each have several
+ * dimensions are ordinary data, such as images, so their shapes must agree. */
 static bool is_raw(const layout *self, const layout *other)
 {
     return !self->known ||

@@ -7,9 +7,9 @@
 /* DLPack's codes, of which there are more. An opaque item is a record or the like. */
 enum { CODE_INT, CODE_UINT, CODE_FLOAT, CODE_OPAQUE, CODE_BFLOAT, CODE_COMPLEX, CODE_BOOL };
 
-/* Ranks tell each other this number, so its meaning is fixed. The low byte has an item's bits, or
- * an opaque item's bytes. Above it is 1 + DLPack's code. uint8 is RAW_BYTES, which suits any type.
- */
+/* Ranks exchange this number, so its encoding is fixed. The low byte holds an item's size in bits,
+ * or an opaque item's size in bytes. The next seven bits hold 1 + DLPack's code. uint8 is encoded
+ * as RAW_BYTES, which matches any type. */
 typedef uint16_t item_type;
 enum { RAW_BYTES = 0, SWAPPED_BYTES = 1 << 15 };
 
@@ -20,10 +20,10 @@ static inline item_type item_type_of(unsigned code, uint64_t size)
     return (item_type)((code + 1) % 128 << 8 | far_min(size, UINT8_MAX));
 }
 
-/* From a format of the struct module, or where that is empty from the object's `dtype`. */
+/* Derives the type from a struct-module format, or from the object's `dtype` if that is empty. */
 item_type item_type_of_buffer(PyObject *object, const char *format, size_t item_bytes);
 
-/* Such as "float32". */
+/* The name of an item type, such as "float32". */
 typedef struct type_name {
     char text[48];
 } type_name;

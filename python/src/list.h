@@ -1,4 +1,4 @@
-/* List. */
+/* The class farcopy.List. */
 #ifndef FAR_PYTHON_LIST_H
 #define FAR_PYTHON_LIST_H
 
@@ -8,8 +8,8 @@
 typedef struct list_handle {
     handle base;
     gpu_use use; /* of the arrays and the regions that it was made from */
-    /* Null unless an array was among them. Then one for each block, or one for all if they agree.
-     */
+    /* Null unless a block was given as an array. Then there is one layout for each block, or one
+     * for all blocks if they agree. */
     layout *layouts;
     size_t layout_count;
 } list_handle;

@@ -34,7 +34,7 @@ static gpu_use use_of(const handle *agent, far_transfer *native, gpu_use use)
     return use;
 }
 
-/* Ends the call that made `native`. The transfer has the use of its arrays so far. */
+/* Ends the call that made `native`. On entry `transfer->use` covers only the transfer's arrays. */
 static bool finish(transfer_handle *transfer, library_call *making, far_status status,
                    far_transfer *native, const settings *taken)
 {
@@ -172,7 +172,7 @@ static bool check_local_keys(const request *self)
     return status == FAR_OK || raise_status(status);
 }
 
-/* `given` holds local, peer, remote and the settings. Close it even after a failure. */
+/* `given` holds local, peer, remote and the settings. Close `self` even after a failure. */
 static bool request_in(request *self, PyObject *agent, far_operation operation,
                        PyObject *const *given)
 {
@@ -256,8 +256,8 @@ PyObject *agent_create_transfer(PyObject *self, PARAMETERS)
     return (PyObject *)transfer;
 }
 
-/* Leaves the call without the GIL, unless it fails. Finding streams takes the GIL, so a few blocks
- * that may need that are checked with it. */
+/* Creates the transfer, and on success returns with the GIL released. Finding streams needs the
+ * GIL, so a transfer of few blocks that may have streams is created while the GIL is held. */
 static bool begin_run(const request *asked, library_call *call, far_status *status,
                       far_transfer **native, streams *after)
 {
@@ -280,8 +280,8 @@ static bool begin_run(const request *asked, library_call *call, far_status *stat
     return true;
 }
 
-/* No other thread knows this transfer, so it needs no object. A short one lets go of the GIL once.
- */
+/* No other thread knows this transfer, so it needs no Python object. A short transfer releases the
+ * GIL only once. */
 static PyObject *run(const request *asked)
 {
     if (asked->settings.queue)

@@ -34,7 +34,8 @@ void member_adopt(member_handle *self, member *record)
 
 void member_retire(member *record)
 {
-    /* Letting go runs Python code, which could otherwise drop the object and free the record. */
+    /* Dropping references runs Python code, which could otherwise free the object and the
+     * record. */
     PyObject *object = Py_XNewRef((PyObject *)record->object);
     far_chain_remove(&record->link);
     record->gate.state = CLOSED;

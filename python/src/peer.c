@@ -2,7 +2,7 @@
 #include "agent.h"
 #include "arguments.h"
 
-/* It keeps the GIL, which holds any number of regions open. */
+/* This function keeps the GIL, so that none of the regions can be closed meanwhile. */
 static PyObject *partial_metadata(handle *agent, PyObject *regions, far_region **natives)
 {
     size_t count = (size_t)PyTuple_Size(regions);
@@ -60,7 +60,7 @@ static member *record_of(agent_handle *agent, const far_peer *native)
     return NULL;
 }
 
-/* Another thread is removing a peer that has, or had, this handle. */
+/* Waits for another thread that is removing the record's peer. */
 static void await_removal(member *record)
 {
     PyObject *peer = Py_NewRef((PyObject *)record->object); /* that thread holds it too */

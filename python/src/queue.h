@@ -1,4 +1,4 @@
-/* Queue. */
+/* The class farcopy.Queue. */
 #ifndef FAR_PYTHON_QUEUE_H
 #define FAR_PYTHON_QUEUE_H
 

@@ -25,7 +25,7 @@ static bool terms_in(PyObject *const *given, terms *self)
            stream_in(given[STREAM], &self->order);
 }
 
-/* Within the call that registered `native`. */
+/* Runs inside the library call that registered `native`. */
 static void note_info(member *record, far_region *native)
 {
     record->info.size = sizeof record->info;
@@ -61,7 +61,7 @@ bool region_finish(member_handle *region, library_call *registering, far_status 
 
 /* One region that is to be registered. */
 typedef struct entry {
-    member_handle *region; /* lent by the tuple of them all */
+    member_handle *region; /* borrowed from the tuple of all the regions */
     far_region_options options;
 } entry;
 
@@ -83,7 +83,7 @@ static bool prepare(entry *self, PyObject *object, far_block *block, const terms
     return true;
 }
 
-/* Without the GIL. Neighbours that have the same options go to the library together. */
+/* Runs without the GIL. Adjacent entries with the same options are registered in one call. */
 static far_status register_entries(far_agent *agent, const entry *entries, const far_block *blocks,
                                    far_region **natives, size_t count, size_t *done)
 {

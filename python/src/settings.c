@@ -2,7 +2,7 @@
 
 #include "arguments.h"
 
-/* The library reads zero as "unset", so no time at all becomes the least that it can be told. */
+/* The library reads zero as "unset", so a time of zero becomes the smallest positive one. */
 static bool limit_in(PyObject *object, const char *what, uint64_t never, uint64_t *limit)
 {
     if (!seconds_in(object, what, limit))

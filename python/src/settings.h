@@ -26,7 +26,7 @@ enum {
 
 typedef struct settings {
     far_transfer_options options; /* but for `tag`, which is the transfer's number */
-    handle *queue;                /* these three are lent by the caller's arguments */
+    handle *queue;                /* these three are borrowed from the caller's arguments */
     PyObject *tag;
     PyObject *stream;
     stream_choice order;
@@ -34,7 +34,7 @@ typedef struct settings {
     PyObject *paths;
 } settings;
 
-/* `given` holds the arguments in the order above. Close it even after a failure. */
+/* `given` holds the arguments in the order above. Close the settings even after a failure. */
 bool settings_in(settings *self, handle *agent, PyObject *const *given);
 void settings_close(settings *self);
 

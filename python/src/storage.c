@@ -1,7 +1,8 @@
 #include "storage.h"
 
-/* From the address of a flag that was cleared here to the number of those who need it so. No Python
- * code runs between a look at it and the change of the flag, so the two always agree. */
+/* Maps the address of each resizable flag that this module has cleared to the number of arrays that
+ * need it cleared. No Python code runs between reading the count and changing the flag, so the two
+ * always agree. */
 static PyObject *holders;
 
 static long count_holders(PyObject *flag)
@@ -47,7 +48,7 @@ static void raise_flag(const fixed_storage *self)
 
     long count = count_holders(self->flag);
     if (count > 1)
-        (void)store_holders(self->flag, count - 1); /* if it fails, the flag stays down */
+        (void)store_holders(self->flag, count - 1); /* on failure the flag stays cleared */
     else if (PyDict_DelItem(holders, self->flag) == 0 && same)
         *(bool *)PyLong_AsVoidPtr(self->flag) = true;
     PyErr_Clear();

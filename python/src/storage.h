@@ -8,7 +8,7 @@
 typedef struct fixed_storage {
     PyObject *object; /* an UntypedStorage; null if there is none, and then the rest is undefined */
     PyObject *address;
-    PyObject *flag; /* null unless this is among those that hold the flag down */
+    PyObject *flag; /* null unless this is counted as keeping the resizable flag cleared */
 } fixed_storage;
 
 /* `described` is what _foreign.py gives: the storage, its data's address, and the address of the

@@ -7,7 +7,7 @@
 /* The libraries whose current streams count, as in _foreign.py. */
 enum { TORCH = 1 << 0, CUPY = 1 << 1, ANY_LIBRARY = 1 << 2 };
 
-/* Where some memory lies, and who may be working on it. Zero is host memory. */
+/* Which GPUs some memory is on, and which libraries may be working on it. Zero is host memory. */
 typedef struct gpu_use {
     uint64_t gpus; /* a bit for each ordinal */
     unsigned libraries;
@@ -19,7 +19,7 @@ static inline void gpu_use_add(gpu_use *self, gpu_use more)
     self->libraries |= more.libraries;
 }
 
-/* What the keyword `stream` asks for. Zero is its absence. */
+/* What the keyword `stream` asks for. Zero means that the keyword was not given. */
 typedef struct stream_choice {
     enum { CURRENT_STREAMS, NAMED_STREAM, NO_STREAM } kind;
     far_stream named;
@@ -28,7 +28,8 @@ typedef struct stream_choice {
 /* `object` may be null. */
 bool stream_in(PyObject *object, stream_choice *choice);
 
-/* Whether there may be a stream to follow. It costs host memory nothing more. */
+/* Returns whether there may be a stream to wait for. For host memory this check is the only
+ * cost. */
 static inline bool follows_streams(const stream_choice *choice, gpu_use use)
 {
     return FAR_UNLIKELY(choice->kind == CURRENT_STREAMS ? use.gpus != 0
@@ -40,16 +41,17 @@ typedef struct streams {
     far_stream each[3 * 64]; /* on each GPU PyTorch's, CuPy's and the default one */
 } streams;
 
-/* The streams that this thread has to follow now. Runs Python code. */
+/* Finds the streams that this thread's next operation must follow. Runs Python code. */
 bool streams_find(streams *self, const stream_choice *choice, gpu_use use);
 
-/* Waits for the work now queued on them, for up to the agent's timeout. Runs Python code. */
+/* Waits for the work now queued on those streams, up to the agent's timeout. Runs Python code. */
 bool streams_await(handle *agent, const stream_choice *choice, gpu_use use);
 
-/* The same for the argument `stream`, which may be null. */
+/* Works like streams_await, given the argument `stream`, which may be null. */
 bool streams_follow(handle *agent, PyObject *stream, gpu_use use);
 
-/* The same for all of the agent's memory, before a call that may tell peers to use any of it. */
+/* Works like streams_follow for all of the agent's memory. It precedes any call that may tell peers
+ * to use that memory. */
 bool streams_follow_all(handle *agent, PyObject *stream);
 
 #endif

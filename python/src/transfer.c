@@ -211,7 +211,7 @@ far_status transfer_wait(void *native, uint64_t timeout, void *cause)
     return status;
 }
 
-/* Which run an end belongs to is only sure if no post overlaps the call that finds it. */
+/* An observed end belongs to the latest post only if no post overlaps the call that observes it. */
 static uint32_t current_run(const transfer_handle *self)
 {
     return self->posts - (self->posting != 0);
@@ -231,7 +231,7 @@ static PyObject *wait_up_to(PyObject *self, uint64_t timeout)
     far_status cause;
     if (!handle_usable((handle *)self))
         return NULL;
-    /* Beside a busy thread, winning the GIL back takes milliseconds, so an ended one keeps it. */
+    /* Reacquiring the GIL can take milliseconds, so the wait for an ended transfer keeps it. */
     bool ended = !may_be_running((handle *)self);
     uint32_t run = current_run((transfer_handle *)self);
     if (!handle_wait((handle *)self, transfer_wait, &cause, ended ? 0 : timeout, ended, &status))

@@ -1,4 +1,4 @@
-/* Transfer. */
+/* The class farcopy.Transfer. */
 #ifndef FAR_PYTHON_TRANSFER_H
 #define FAR_PYTHON_TRANSFER_H
 
@@ -6,8 +6,8 @@
 
 typedef struct transfer_handle {
     handle base;
-    /* Null, or an int that never repeats. It is the library's tag: an event may outlast its
-     * transfer, so it must not point at it. */
+    /* Null, or a unique int that serves as the library's tag. An event may outlive its transfer, so
+     * the tag must not be a pointer to the transfer. */
     PyObject *number;
     queue_handle *queue;
     PyObject *tag;
@@ -16,8 +16,8 @@ typedef struct transfer_handle {
     uint64_t held_bytes;
     stream_choice order;
     gpu_use use;         /* zero if it follows no current stream */
-    far_chain adoption;  /* among those that have taken over from a dropped one */
-    uint32_t posts;      /* counts them, and wraps around */
+    far_chain adoption;  /* node in the list of successors of dropped transfers */
+    uint32_t posts;      /* the number of posts, which wraps around */
     bool unseen;         /* it was posted, and the program has not learnt how that ended */
     bool running;        /* false only if it is known not to run */
     _Atomic int posting; /* threads inside far_transfer_post, which rewrites the texts */
@@ -28,29 +28,30 @@ extern handle_class transfer_class;
 bool transfers_init(void);
 transfer_handle *transfer_new(handle *agent);
 
-/* Before settings go to the library, numbers the transfer if they name a queue, and
- * otherwise names the agent's `ends`. */
+/* Call this before the settings go to the library. It numbers the transfer if the settings name a
+ * queue, and otherwise selects the agent's completion queue. */
 bool transfer_prepare(transfer_handle *self, settings *wanted);
 
-/* Once the library has taken them, keeps what they refer to. */
+/* Keeps the objects that the settings refer to, once the library has accepted the settings. */
 void transfer_keep(transfer_handle *self, const settings *taken);
 
-/* Gives a reference, or null with no exception if that transfer was released. */
+/* Returns a new reference, or null with no exception if that transfer was released. */
 transfer_handle *transfer_by_number(uint64_t number);
 
-/* Its event was taken from `queue`, which need keep it alive no longer. The caller holds it. */
+/* Records that the transfer's event was taken from `queue`, which then need not keep the transfer
+ * alive. The caller must hold a reference to the transfer. */
 void transfer_delivered(transfer_handle *self, queue_handle *queue);
 
 /* A wait_function whose context is a far_status, which gets the cause of a failure. */
 far_status transfer_wait(void *native, uint64_t timeout, void *cause);
 
-/* Runs no Python code, and neither does the next. */
+/* Neither this function nor transfer_report runs Python code. */
 bool transfer_is_running(transfer_handle *self);
 
-/* Logs its failure if the program has not seen that. */
+/* Logs the transfer's failure if the program has not seen it. */
 void transfer_report(handle *base);
 
-/* Gives a new object with the run and the memory of `self`, which is closed. */
+/* Closes `self`, and returns a new object that takes over its native transfer and its memory. */
 transfer_handle *transfer_hand_on(transfer_handle *self);
 
 /* Posts after the streams, of which there may be none. It needs no GIL. */

@@ -10,10 +10,10 @@
 #define MOST_DROPPED 16384
 #define MOST_KEPT_BYTES FAR_GIB
 
-static far_chain adopted = {&adopted, &adopted}; /* it has a reference to each */
+static far_chain adopted = {&adopted, &adopted}; /* holds a reference to each transfer */
 static size_t adopted_count;
 static uint64_t kept_bytes;
-static pid_t sweeping; /* the process that has the thread, since a forked child has none; or 0 */
+static pid_t sweeping; /* the process with the reaper thread (a forked child has none), or 0 */
 
 void unfinished_add(handle *work)
 {
@@ -34,7 +34,7 @@ static void sweep(void)
         adopted_count--;
         kept_bytes -= transfer->held_bytes;
     }
-    /* Only now, since freeing them runs Python code, which may drop further ones. */
+    /* They are freed after the loop, since that runs Python code, which may drop more transfers. */
     for (far_chain *link; (link = far_chain_pop(&ended));)
         Py_DECREF((PyObject *)FAR_CONTAINER(link, transfer_handle, adoption));
 }
@@ -47,7 +47,7 @@ PyObject *unfinished_sweep(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unus
     return PyLong_FromSize_t(adopted_count);
 }
 
-/* Leaves the outcome unseen. */
+/* Waits for the transfer without marking its outcome as seen. */
 static bool await_transfer(handle *transfer)
 {
     far_status status;
@@ -107,7 +107,7 @@ bool unfinished_await(handle *agent, bool dropped_alone)
 {
     if (!handle_is_live(agent))
         return true;
-    PyObject *list = PyList_New(0); /* a copy, since the chain changes during a wait */
+    PyObject *list = PyList_New(0); /* a copy, since the agent's list changes during a wait */
     FAR_CHAIN_EACH (link, &((agent_handle *)agent)->unfinished) {
         handle *work = FAR_CONTAINER(link, handle, link);
         if (list && (!dropped_alone || was_dropped(work)))

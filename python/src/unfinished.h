@@ -5,15 +5,15 @@
 
 #include "transfer.h"
 
-/* Puts a posted transfer or a window on its agent's chain, unless it is there. */
+/* Puts a posted transfer or a window on its agent's list, unless it is already there. */
 void unfinished_add(handle *work);
 
-/* The last reference to a running transfer is going. Another object takes over its run and its
- * memory, or if too many have, this waits for its end. */
+/* Called when the last reference to a running transfer is dropped. A new object takes over the
+ * transfer and its memory. If too many are already adopted, this waits for the transfer instead. */
 void unfinished_adopt(transfer_handle *dropped);
 
-/* Frees the dropped transfers that have ended, and gives the number of the others. After 0, the
- * next one that is dropped starts a new thread. */
+/* Frees the dropped transfers that have ended, and returns how many remain. Once it has returned 0,
+ * the next dropped transfer starts a new reaper thread. */
 PyObject *unfinished_sweep(PyObject *module, PyObject *unused);
 
 /* Waits for an agent's transfers and window operations, or for its dropped transfers alone. It

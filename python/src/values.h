@@ -22,7 +22,7 @@ static inline PyObject *none_if(bool succeeded)
     return succeeded ? Py_NewRef(Py_None) : NULL;
 }
 
-/* These cannot fail, and lend their result. */
+/* These functions cannot fail, and return a borrowed reference. */
 PyObject *status_out(far_status status);
 PyObject *kind_out(far_kind kind);
 PyObject *state_out(far_state state);

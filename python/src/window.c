@@ -1,4 +1,4 @@
-/* Window: its life, its memory, and its flushes, fences and locks. */
+/* The class farcopy.Window: its lifetime, memory, flushes, fences and locks. */
 #include "window.h"
 
 #include "agent.h"
@@ -8,7 +8,7 @@
 
 #include <farcopy/backend.h>
 
-/* ---- Making one ---- */
+/* ---- Creating a window ---- */
 
 static window_handle *window_new(PyObject *group)
 {
@@ -196,11 +196,12 @@ static PyObject *take_origins(window_handle *self, uint32_t rank)
     if (holds)
         (void)PyDict_DelItem(origins, key);
     Py_XDECREF(key);
-    PyErr_Clear(); /* they then stay until the next flush */
+    PyErr_Clear(); /* after an error the holds stay until the next flush */
     return holds;
 }
 
-/* Makes a call after which those operations have ended here, whether or not it fails. */
+/* Calls `flush`, and then drops the holds of the operations on `rank`, which have completed locally
+ * whether or not the call fails. */
 static bool complete(PyObject *object, far_status (*flush)(far_window *, uint32_t), uint32_t rank)
 {
     window_handle *self = (window_handle *)object;
@@ -214,7 +215,7 @@ static bool complete(PyObject *object, far_status (*flush)(far_window *, uint32_
     return done;
 }
 
-/* For the calls after which other ranks may use this rank's memory. */
+/* Waits for GPU work on this rank's memory, before a call that lets other ranks use the memory. */
 static bool await_own_work(PyObject *object, PyObject *stream)
 {
     window_handle *self = (window_handle *)object;
@@ -302,7 +303,7 @@ static PyObject *locked(PyObject *self, PARAMETERS)
                        given[1] ? given[1] : Py_False);
 }
 
-/* ---- The rest ---- */
+/* ---- Closing, properties and the class ---- */
 
 /* What far_window_free does, in two steps: the fence must leave the window open to other threads,
  * one of which may release it to end the wait. */

@@ -12,7 +12,7 @@ typedef struct window_handle {
     handle *group;
     PyObject *memory; /* what `Window.memory` gives, or null */
     array exposed;    /* of a window over the caller's memory */
-    gpu_use use;      /* of that, or of all that was ever attached */
+    gpu_use use;      /* covers `exposed`, or all memory ever attached */
     uint32_t rank;
     uint32_t ranks;
     item_type *types; /* of each rank's array; null in a window over none */
@@ -36,7 +36,7 @@ PyObject *group_create_window(PyObject *group, PARAMETERS);
 PyObject *group_allocate_window(PyObject *group, PARAMETERS);
 PyObject *group_create_dynamic_window(PyObject *group, PyObject *unused);
 
-/* RAW_BYTES too for a rank that is out of bounds, which the library will find. */
+/* Also returns RAW_BYTES for a rank that is out of bounds, which the library will reject. */
 static inline item_type window_type_at(const window_handle *self, uint32_t rank)
 {
     return self->types && rank < self->ranks ? self->types[rank] : RAW_BYTES;
@@ -45,7 +45,7 @@ static inline item_type window_type_at(const window_handle *self, uint32_t rank)
 /* Refuses an operation of another type than the rank's array has, unless that is raw bytes. */
 bool window_check_type(const window_handle *self, uint32_t rank, item_type type);
 
-/* Completes its operations, and logs a failure, since nobody is there to be told. */
+/* Flushes the window and logs any failure, since there is no caller to report it to. */
 void window_flush_unseen(handle *self);
 
 /* access.c */

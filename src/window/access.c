@@ -1,5 +1,6 @@
-/* Put, get and atomics. Each goes the first of three ways that it can: directly, where the target's
- * memory is mapped here; as a call, if it is small and between host memory; or as a transfer. */
+/* Put, get and atomics. An operation takes the first of three methods that applies: direct access,
+ * if the target's memory is mapped in this process; a call, if the operation is small and both
+ * sides are host memory; or a transfer. */
 #include "window/window.h"
 
 #include "core/transfer.h"
@@ -9,17 +10,17 @@
 
 #include <stdlib.h>
 
-/* Above this, a transfer is worth finding or registering the origin for. */
+/* Above this length, a transfer repays the cost of finding or registering the origin's region. */
 #define MOST_BY_CALL (16 * FAR_KIB)
 
-/* Where an operation lands. */
+/* The place in the target's memory that an operation acts on. */
 struct spot {
     const far_region_view *view;
-    uint64_t offset; /* in that region */
+    uint64_t offset; /* from the start of `view` */
     far_region_view looked_up;
 };
 
-/* ---- Carrying out a call, at the owner or through an aperture ---- */
+/* ---- Executing a call, at the target or through a mapped window ---- */
 
 static far_status check_atomic_target(uint64_t address, far_type type)
 {
@@ -29,7 +30,7 @@ static far_status check_atomic_target(uint64_t address, far_type type)
     return FAR_OK;
 }
 
-/* The bytes that a call touches at its target, or 0 if it is malformed. */
+/* Returns the number of bytes that a call touches at its target, or 0 if the call is malformed. */
 static size_t extent_of(const far_ask *ask)
 {
     size_t width = far_type_bytes(ask->head.type);
@@ -112,7 +113,7 @@ far_status far_access_answer(far_hub *hub, const far_ask *ask)
     return status;
 }
 
-/* ---- The three ways ---- */
+/* ---- Direct access, calls and transfers ---- */
 
 static inline far_status locate(far_window *window, uint32_t rank, uint64_t offset, uint64_t length,
                                 struct spot *spot)
@@ -135,7 +136,8 @@ static inline far_status locate(far_window *window, uint32_t rank, uint64_t offs
     return FAR_OK;
 }
 
-/* Gives FAR_PENDING, with nothing done, if the aperture is missing or shut. */
+/* Returns FAR_PENDING if the caller must use another method: the mapping is missing or closed to
+ * access, or it became invalid during a get. */
 __attribute__((always_inline)) static inline far_status
 go_directly(far_window *window, uint32_t rank, const struct spot *spot, const far_ask *ask)
 {
@@ -144,7 +146,7 @@ go_directly(far_window *window, uint32_t rank, const struct spot *spot, const fa
     if (!aperture)
         return FAR_PENDING;
     carry_out(ask, aperture->address + spot->offset);
-    /* A released window's pages are given back, and what is then read there is not its content. */
+    /* A released window's pages are discarded, so a read that races with the release is invalid. */
     far_status status = FAR_OK;
     if (ask->head.verb == FAR_VERB_GET)
         status = far_aperture_still_stands(aperture) ? FAR_OK : FAR_PENDING;
@@ -155,7 +157,7 @@ go_directly(far_window *window, uint32_t rank, const struct spot *spot, const fa
     return status;
 }
 
-/* For a write that fails within its call. One with bad arguments is no loss. */
+/* Records a loss for a write that fails before its function returns. Bad arguments are no loss. */
 static inline far_status note_if_lost(far_window *window, uint32_t rank, far_status status)
 {
     if (FAR_UNLIKELY(status != FAR_OK) && status != FAR_ERR_INVALID && status != FAR_ERR_RANGE &&
@@ -182,8 +184,8 @@ static far_status begin_call(far_window *window, uint32_t rank, const struct spo
                              ask.reply_length ? FAR_READS : FAR_WRITES_A_COPY, request);
 }
 
-/* The region is held. A peer's is made for the occasion, so that no table grows with the windows.
- */
+/* Returns the region with a reference. For another agent's memory a temporary region is made, so
+ * that no table grows with the number of windows. */
 static far_status hold_region(far_peer *peer, far_operation operation, const far_region_view *view,
                               far_region **region)
 {
@@ -321,8 +323,8 @@ static far_status call_now(far_window *window, uint32_t rank, const struct spot 
     return far_ask_now(window->group->members[rank].peer, &ask);
 }
 
-/* A broken connection may take the result of an atomic with it, and leave nothing still to land.
- * Fences go on after that, as other operations do. */
+/* A broken connection may lose an atomic's result and yet leave no write that can still land. That
+ * case is not recorded as a loss, so later fences succeed, as other operations do. */
 static far_status note_if_atomic_lost(far_window *window, uint32_t rank, far_status status)
 {
     if (status == FAR_ERR_UNKNOWN_OUTCOME &&

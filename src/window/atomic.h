@@ -1,5 +1,5 @@
-/* Atomic operations on host memory. Every path ends in these, on some processor of the owner's
- * host, which is why paths can mix on one word. Values travel as their bits. */
+/* Atomic operations on host memory. Every path ends in these functions, on a processor of the
+ * owner's host, so different paths can update the same word. Values are passed as raw bits. */
 #ifndef FAR_WINDOW_ATOMIC_H
 #define FAR_WINDOW_ATOMIC_H
 
@@ -42,7 +42,7 @@ static inline void far_bits_store(void *to, uint64_t bits, size_t width)
         memcpy(to, &bits, 4);
 }
 
-/* Both return what the aligned `target` held before. */
+/* Both functions return the previous value of `target`, which must be aligned. */
 uint64_t far_atomic_reduce(void *target, uint64_t operand, far_type type, far_reduction reduction);
 uint64_t far_atomic_compare(void *target, uint64_t expected, uint64_t value, size_t width);
 

@@ -2,13 +2,13 @@
 
 #include "window/window.h"
 
-/* A visit to a rank's board. */
+/* The state of one access to a rank's sync words. */
 struct visit {
     far_aperture *aperture;
     unsigned worker;
 };
 
-/* Null if the rank has none, or it is out of reach. */
+/* Returns null if the rank has no sync words, they are not mapped, or the agent is closed. */
 static far_board *enter(far_window *window, uint32_t rank, struct visit *visit)
 {
     const far_target *target = &window->targets[rank];
@@ -20,7 +20,7 @@ static far_board *enter(far_window *window, uint32_t rank, struct visit *visit)
                            : NULL;
 }
 
-/* Returns false if the window was released meanwhile, since its pages then read as zero. */
+/* Returns false if the window was released during the access, since its pages then read as zero. */
 static bool leave(const struct visit *visit)
 {
     bool stands = far_aperture_key_stands(visit->aperture);
@@ -63,7 +63,7 @@ bool far_board_unlock(far_window *window, uint32_t rank)
     return released;
 }
 
-/* ---- Steps. Whichever end swaps its word in second learns of the other ---- */
+/* ---- Fence steps. Whichever rank swaps the word second sees the other rank's value ---- */
 
 static uint64_t signalled(uint64_t step)
 {
@@ -83,7 +83,7 @@ bool far_board_signal(far_window *window, uint32_t rank, uint64_t step)
         return false;
     uint64_t before =
         atomic_exchange(&board->steps[step % FAR_COUNT(board->steps)], signalled(step));
-    (void)leave(&visit); /* a rank that has given up is found by whoever waits for it */
+    (void)leave(&visit); /* if the rank has given up, those who wait for it find out */
     return before != asleep(step);
 }
 

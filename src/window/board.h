@@ -1,13 +1,14 @@
-/* The board follows each rank's part of an allocated window, in the same memory. Ranks that have an
- * aperture there lock and fence on it, with no call and no thread of the target. The others' calls
- * do the same job, so the two mix. Whatever is read from it may have been written by a peer. */
+/* The sync words follow each rank's part of an allocated window, in the same allocation. A rank
+ * that has mapped the part locks and fences through these words, with no call and no thread of the
+ * target. Other ranks do the same job with calls, and the two methods work together. Any value that
+ * is read from the sync words may have been written by a peer. */
 #ifndef FAR_WINDOW_BOARD_H
 #define FAR_WINDOW_BOARD_H
 
 #include "window/hub.h"
 
-/* In `lock`: 1 + the rank that took it directly, or 0; its mode; and that lockers stand in line, so
- * that nobody may take it directly. */
+/* The fields of the lock word: 1 + the rank that took the lock directly, or 0; whether that rank
+ * holds it exclusively; and whether requests are queued, which bars taking the lock directly. */
 #define FAR_BOARD_HOLDER UINT64_C(0xffffffff)
 #define FAR_BOARD_EXCLUSIVE (UINT64_C(1) << 32)
 #define FAR_BOARD_LINE (UINT64_C(1) << 33)
@@ -15,11 +16,12 @@
 typedef struct far_board {
     _Alignas(64) _Atomic uint64_t lock;
 
-    /* By a step's number. A fence has at most 32, and no rank is two fences ahead of another. */
+    /* Indexed by step number, modulo the array's length. A fence has at most 32 steps, and no rank
+     * is two fences ahead of another. */
     _Alignas(64) _Atomic uint64_t steps[64];
 } far_board;
 
-/* Where it lies in a part of this length, which is at most FAR_BOARD_MOST_BEFORE. */
+/* The sync words' offset depends on the part's length, which must not exceed this limit. */
 #define FAR_BOARD_MOST_BEFORE (SIZE_MAX / 2)
 
 static inline uint64_t far_board_offset(uint64_t length)
@@ -27,17 +29,19 @@ static inline uint64_t far_board_offset(uint64_t length)
     return far_round_up(length, _Alignof(far_board));
 }
 
-/* These three act on another rank's board, or give false with nothing gained. */
+/* These three functions act on the sync words of `rank`. If one returns false, the caller must use
+ * a call instead. far_sync_signal returns false if the receiver is asleep or not mapped. */
 bool far_board_lock(far_window *window, uint32_t rank, far_lock_mode mode);
 bool far_board_unlock(far_window *window, uint32_t rank);
-bool far_board_signal(far_window *window, uint32_t rank, uint64_t step); /* false: it needs mail */
+bool far_board_signal(far_window *window, uint32_t rank, uint64_t step);
 
-/* Gives up the lock if that rank took it directly. */
+/* Releases the lock if the rank `holder` took it directly, and returns whether it did. */
 bool far_board_release(far_board *board, uint32_t holder);
 
 bool far_board_is_signalled(const far_board *board, uint64_t step);
 
-/* Has the step sent as mail, which wakes this rank. Gives false if it was signalled already. */
+/* Asks the sender to send the step as a message, which wakes this rank. Returns false if the step
+ * has already been signalled. */
 bool far_board_ask_for_mail(far_board *board, uint64_t step);
 
 #endif

@@ -10,11 +10,11 @@
 
 #define PING_PERIOD (100 * FAR_MILLISECOND)
 
-/* Each rank is at most one exchange ahead of this one, so real use stays far below this. */
+/* Each rank is at most one exchange ahead of this rank, so real use stays far below this limit. */
 #define MOST_LETTER_BYTES (256 * FAR_MIB)
 
 struct letter {
-    uint64_t exchange_length; /* what its sender gives to the exchange, which must equal ours */
+    uint64_t exchange_length; /* the sender's length per rank, which must equal this rank's */
     far_loss loss;
     size_t length;
     uint8_t bytes[];
@@ -26,7 +26,7 @@ void far_circle_init(far_circle *circle, far_group *group, uint64_t serial)
     circle->id = far_circle_id(group->id, serial);
 }
 
-/* ---- As the owner ---- */
+/* ---- Receiving a message ---- */
 
 static uint64_t letter_key(uint64_t circle_id, uint64_t step)
 {
@@ -58,7 +58,8 @@ far_status far_circle_answer_mail(far_hub *hub, const far_ask *ask)
         free(letter);
         return status;
     }
-    atomic_fetch_add(&hub->arrivals, 1); /* a reader counts itself a sleeper, and then loads this */
+    /* A reader increments `sleepers` before it loads `arrivals`. */
+    atomic_fetch_add(&hub->arrivals, 1);
     if (atomic_load(&hub->sleepers)) {
         far_courtesy_make_way(&hub->agent->courtesy);
         far_futex_wake(&hub->arrivals, INT32_MAX);
@@ -66,7 +67,7 @@ far_status far_circle_answer_mail(far_hub *hub, const far_ask *ask)
     return FAR_OK;
 }
 
-/* ---- Waiting for a letter ---- */
+/* ---- Waiting for a message ---- */
 
 static struct letter *take_letter(far_hub *hub, uint64_t key)
 {
@@ -78,7 +79,7 @@ static struct letter *take_letter(far_hub *hub, uint64_t key)
     return letter;
 }
 
-/* Null if it has not come by `until`. */
+/* Returns null if the message has not arrived by the time `until`. */
 static struct letter *await_letter(far_hub *hub, uint64_t key, uint64_t until)
 {
     for (;;) {
@@ -93,7 +94,8 @@ static struct letter *await_letter(far_hub *hub, uint64_t key, uint64_t until)
     }
 }
 
-/* Returns whether the step has come, as `*letter` or on the board. If not, it will come as mail. */
+/* Returns whether the step has arrived, as `*message` or in the sync words. If it has not, it will
+ * arrive as a message. */
 static bool spin_for(far_circle *circle, uint64_t step, struct letter **letter)
 {
     far_hub *hub = circle->group->hub;
@@ -113,7 +115,7 @@ static bool spin_for(far_circle *circle, uint64_t step, struct letter **letter)
     return true;
 }
 
-/* Leaves `*letter` null if the step came on the board. */
+/* Leaves `*message` null if the step arrived in the sync words. */
 static far_status receive(far_circle *circle, uint32_t from, uint64_t step, uint64_t deadline,
                           struct letter **letter)
 {
@@ -128,7 +130,7 @@ static far_status receive(far_circle *circle, uint32_t from, uint64_t step, uint
                                 : far_fail(FAR_ERR_TIMEOUT, "it did not come within the timeout");
         if (status == FAR_OK)
             status = far_interrupter_poll(&circle->group->interrupter);
-        /* It may have sent the letter, and finished, meanwhile. */
+        /* The sender may have sent the message and finished since the last check. */
         if (status != FAR_OK)
             return (*letter = take_letter(hub, key)) ? FAR_OK : status;
     }
@@ -137,7 +139,7 @@ static far_status receive(far_circle *circle, uint32_t from, uint64_t step, uint
 
 /* ---- Exchanges ---- */
 
-/* What one step sends, and where that of the other rank goes. */
+/* What one step sends, and where the received bytes go. */
 struct step {
     uint32_t to;
     uint32_t from;
@@ -146,8 +148,8 @@ struct step {
     size_t length;
 };
 
-/* A window's circle carries fences alone, whose steps have no bytes. The board has no room for a
- * loss, so that goes by mail. */
+/* A window's context carries only fences, whose steps have no bytes. The sync words have no room
+ * for a loss, so a step that carries one is sent as a message. */
 static far_status send_step(far_circle *circle, const struct step *step, uint64_t number,
                             size_t exchange_length)
 {
@@ -158,8 +160,8 @@ static far_status send_step(far_circle *circle, const struct step *step, uint64_
         .head = {FAR_VERB_MAIL, .words = {circle->id, number, exchange_length, circle->loss.word}},
         .body = step->out,
         .body_length = step->length};
-    /* A rank may have the letter, finish and exit before it has answered. If it has died without
-     * it, those who wait for it find out. */
+    /* The receiver may get the message, finish and exit before it has replied. If it has died
+     * without the message, the ranks that wait for it find out. */
     far_status status = far_ask_now(circle->group->members[step->to].peer, &ask);
     return status == FAR_ERR_PEER_LOST || status == FAR_ERR_UNKNOWN_OUTCOME ? FAR_OK : status;
 }
@@ -190,8 +192,9 @@ static far_status take_step(far_circle *circle, const struct step *step, size_t 
     return status;
 }
 
-/* Bruck's algorithm: `turned` gathers the ranks' parts from this one's on, and doubles in each
- * round. A rank thus talks to a logarithmic number of others, and to the same ones each time. */
+/* Bruck's algorithm: `rotated` collects the ranks' parts, starting with this rank's, and doubles in
+ * each round. A rank thus talks to a logarithmic number of others, and to the same ones each
+ * time. */
 static far_status gather_turned(far_circle *circle, uint8_t *turned, size_t length)
 {
     const far_group *group = circle->group;

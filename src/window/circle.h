@@ -1,7 +1,7 @@
-/* A group's ranks as they exchange mail in step with each other. The group has one circle, and so
- * has each window, so that fences on different windows need no order.
+/* A collective context: the state with which a group's ranks exchange messages in lockstep. The
+ * group has one context and each window has its own, so fences on different windows need no order.
  *
- * In each step a rank sends one letter and waits for one. ping.h says when it gives up. */
+ * In each step a rank sends one message and waits for one. ping.h says when it stops waiting. */
 #ifndef FAR_WINDOW_CIRCLE_H
 #define FAR_WINDOW_CIRCLE_H
 
@@ -9,13 +9,13 @@
 
 typedef struct far_circle {
     far_group *group;
-    uint64_t serial; /* 0 for the group's own, and else which of its windows */
+    uint64_t serial; /* the window's number in the group, or 0 for the group's own context */
     uint64_t id;
     far_mutex lock;        /* held throughout an exchange */
-    _Atomic uint64_t sent; /* the steps whose letter has left; all of them once it is broken */
+    _Atomic uint64_t sent; /* the number of steps sent, or FAR_SENT_BROKEN */
     far_status failure;
-    uint32_t culprit; /* the rank that it failed with */
-    far_loss loss;    /* what this rank knows of in the present exchange, and passes on */
+    uint32_t culprit; /* the rank that `failure` is attributed to */
+    far_loss loss;    /* the loss that this rank passes on in the current exchange */
 } far_circle;
 
 static inline uint64_t far_circle_id(uint64_t group_id, uint64_t serial)
@@ -25,14 +25,16 @@ static inline uint64_t far_circle_id(uint64_t group_id, uint64_t serial)
 
 void far_circle_init(far_circle *circle, far_group *group, uint64_t serial);
 
-/* As far_group_allgather, for exchanges that say nothing of any window's bytes. */
+/* Works like far_group_allgather, but for exchanges that do not imply that any write has
+ * arrived. */
 far_status far_circle_gather(far_circle *circle, const void *own, void *all, size_t length);
 
-/* The same, but it fails on every rank if any has a loss. A window's circle is then broken. */
+/* Works like far_collective_gather, but fails on every rank if any rank passes a loss. A window's
+ * context then stays broken. */
 far_status far_circle_synchronize(far_circle *circle, far_loss loss, const void *own, void *all,
                                   size_t length);
 
-/* Makes the others' present and later exchanges fail, for a rank that cannot take part. */
+/* Makes the other ranks' current and later exchanges fail, when this rank cannot take part. */
 void far_circle_break(far_circle *circle, far_status cause);
 
 far_status far_circle_answer_mail(far_hub *hub, const far_ask *ask);

@@ -1,8 +1,9 @@
-/* Each target's aperture: opening it, and opening another when its connection has ended.
+/* Maps each target's part of a window, and maps it again when its connection has ended.
  *
- * Threads reach a target's first aperture with no lock, so it lasts as long as the window. They
- * reach a later one under a read lock, until they are counted inside it. That costs two more atomic
- * instructions, and lets it be closed when the next takes its place. */
+ * Threads reach a target's first mapping with no lock, so that mapping lasts as long as the window.
+ * They reach a later mapping under a read lock, which they hold until they have entered the
+ * mapping. That costs two more atomic instructions, and lets a later mapping be closed when it is
+ * replaced. */
 #include "window/window.h"
 
 static far_aperture *open_aperture(far_window *window, uint32_t rank)
@@ -15,7 +16,7 @@ static far_aperture *open_aperture(far_window *window, uint32_t rank)
     return made;
 }
 
-/* Gives the aperture that is left over, if any. */
+/* Returns the mapping that the caller must close, if any: the replaced one, or `made` if unused. */
 static far_aperture *install(far_target *target, far_aperture *made)
 {
     far_aperture *earlier = target->later;
@@ -31,7 +32,7 @@ static far_aperture *install(far_target *target, far_aperture *made)
     return earlier;
 }
 
-/* Sets `*wanted` if the target has no aperture, or its connection has ended. */
+/* Sets `*wanted` if the target has no mapping, or the mapping's connection has ended. */
 static far_aperture *enter_newest(far_window *window, far_target *target, unsigned worker,
                                   bool *wanted)
 {

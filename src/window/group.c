@@ -5,10 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* An address is a blob without regions, of a few hundred bytes. */
+/* An address is a metadata blob without regions, normally of a few hundred bytes. */
 #define MOST_ADDRESS_BYTES FAR_MIB
 
-/* ---- Life ---- */
+/* ---- Creating and releasing ---- */
 
 static far_status allocate(far_agent *agent, uint32_t size, far_group **group)
 {
@@ -29,7 +29,7 @@ static far_status allocate(far_agent *agent, uint32_t size, far_group **group)
     return FAR_OK;
 }
 
-/* The last member may take the agent's struct, and so the hub, with it. */
+/* Dropping the last member's peer may free the agent's struct, and the RMA state with it. */
 static void destroy(far_group *group)
 {
     for (uint32_t rank = 0; rank < group->size; rank++)
@@ -103,7 +103,7 @@ far_status far_group_release(far_group *group)
     return FAR_OK;
 }
 
-/* ---- A world ---- */
+/* ---- Creating a world group ---- */
 
 struct card {
     uint64_t incarnation;
@@ -111,8 +111,8 @@ struct card {
     uint32_t address_length;
 };
 
-/* The exchanges that make a world: who is who, whom each lacks, and the addresses that are lacked.
- */
+/* The state of the three exchanges that create a world group. They gather each rank's identity, the
+ * set of ranks whose address each rank is missing, and those missing addresses. */
 struct meeting {
     far_group *group;
     far_gatherer *gatherer;
@@ -120,7 +120,7 @@ struct meeting {
     void *address;
     size_t address_length;
     struct card *cards;
-    uint8_t *lacked; /* a bit for each rank: this rank's, then every rank's */
+    uint8_t *lacked; /* a bitmap of ranks: this rank's own, and after the exchange the union */
     uint8_t *addresses;
 };
 
@@ -288,7 +288,7 @@ far_status far_group_select(far_group *parent, const uint32_t *ranks, uint32_t c
     return complete(made, pick(made, parent, ranks), group);
 }
 
-/* ---- Use ---- */
+/* ---- Queries and the all-gather ---- */
 
 far_status far_group_describe(const far_group *group, far_group_info *info)
 {

@@ -1,11 +1,11 @@
-/* A group maps ranks onto rows of the agent's address table. It never changes. */
+/* A group maps ranks onto the agent's peers. The mapping never changes. */
 #ifndef FAR_WINDOW_GROUP_H
 #define FAR_WINDOW_GROUP_H
 
 #include "window/circle.h"
 
 typedef struct far_member {
-    far_peer *peer; /* held */
+    far_peer *peer; /* holds a reference */
     uint32_t world_rank;
 } far_member;
 
@@ -24,14 +24,14 @@ static inline far_status far_interrupter_poll(const far_interrupter *interrupter
 struct far_group {
     far_hub *hub;
     uint32_t epoch;
-    far_refs refs; /* the handle's, and one for each window */
+    far_refs refs; /* one for the handle, and one for each window */
 
-    /* Every member counts the groups that it makes of the same agents in the same order, so all
-     * arrive at one id without a word. */
+    /* Every member counts the groups that it creates with the same ordered list of agents, so all
+     * members derive the same id without communicating. */
     uint64_t lineage;
-    uint64_t instance; /* from 1 */
+    uint64_t instance; /* that count, starting at 1 */
     uint64_t id;
-    uint64_t windows_made; /* under the hub's lock */
+    uint64_t windows_made; /* protected by the RMA state's lock */
 
     far_circle circle;
     uint64_t timeout;
@@ -57,10 +57,10 @@ static inline far_status far_group_check_rank(const far_group *group, uint32_t r
     return FAR_OK;
 }
 
-/* Gives every rank the `length` bytes of each, or says why not. */
+/* An all-gather: gives every rank the `length` bytes of each rank, or fails with an error. */
 typedef far_status far_gatherer(void *context, const void *own, void *all, size_t length);
 
-/* far_group_create, with options that have been read. */
+/* Does the work of far_group_create, given options that far_sized_read has already copied. */
 far_status far_group_gather_world(far_agent *agent, uint32_t rank, uint32_t size,
                                   far_gatherer *gatherer, void *context,
                                   const far_group_options *options, far_group **group);

@@ -41,7 +41,7 @@ static far_status answer(far_service *service, const void *message, size_t lengt
     }
 }
 
-/* Groups and windows hold the agent's struct, so none is left. */
+/* No group or window is left at this point, since each holds a reference to the agent's struct. */
 static void destroy(far_service *service)
 {
     far_hub *hub = FAR_CONTAINER(service, far_hub, service);
@@ -74,7 +74,7 @@ far_status far_hub_of(far_agent *agent, far_hub **hub)
     return FAR_OK;
 }
 
-/* Asking for a lock again, with the same ticket, keeps the place in line. */
+/* A lock request is safe to repeat: with the same ticket it keeps its place in the queue. */
 static bool is_repeatable(far_verb verb)
 {
     return verb == FAR_VERB_PUT || verb == FAR_VERB_GET || verb == FAR_VERB_LOOK_UP ||

@@ -1,5 +1,6 @@
-/* A world group from a launcher's environment. The ranks meet at a listener of rank 0: in each
- * round the others send it their parts, and fetch until it has published the whole. */
+/* Creates a world group from a launcher's environment. The ranks meet at a listener of rank 0. In
+ * each round the other ranks send their parts to it, and poll until it has published all the
+ * parts. */
 #include "window/group.h"
 
 #include "base/bytes.h"
@@ -14,7 +15,7 @@
 #define DEFAULT_PATIENCE (300 * FAR_SECOND)
 #define LONGEST_PAUSE (100 * FAR_MILLISECOND)
 
-/* A part, or the whole, begins with the job, the round, a rank and the number of ranks. */
+/* Each rendezvous message begins with the job, the round, a rank and the number of ranks. */
 enum { LABEL_BYTES = 28 };
 
 struct rendezvous {
@@ -30,7 +31,7 @@ struct rendezvous {
     far_listener *listener;
 };
 
-/* ---- The place ---- */
+/* ---- The rendezvous address ---- */
 
 static far_status set_host(struct rendezvous *rendezvous, const char *host, size_t length)
 {
@@ -97,7 +98,7 @@ static bool is_of_this_job(const struct rendezvous *rendezvous, far_reader *read
     return !reader->failed && far_job_is_same(&job, &rendezvous->job);
 }
 
-/* Reads what follows the job. Gives FAR_PENDING for the round before this one. */
+/* Reads the header's fields after the job. Returns FAR_PENDING for the previous round's message. */
 static far_status unlabel(const struct rendezvous *rendezvous, far_reader *reader, size_t length,
                           uint32_t *rank)
 {
@@ -122,8 +123,8 @@ static far_status publish(const struct rendezvous *rendezvous, const void *whole
     return status;
 }
 
-/* Gives FAR_PENDING at the deadline. A process of another job is passed over, so that it cannot
- * fail this one, and learns of its mistake when it fetches. */
+/* Returns FAR_PENDING at the deadline. A part from another job is ignored, so that it cannot fail
+ * this job. Its sender learns of the mistake when it fetches the result. */
 static far_status receive_part(const struct rendezvous *rendezvous, void **part, far_reader *reader)
 {
     while (far_now() < rendezvous->deadline) {
@@ -209,7 +210,7 @@ static far_status fetch_whole(const struct rendezvous *rendezvous, void *all, si
     return status;
 }
 
-/* In the first round rank 0 may not listen yet, nor its name be known. */
+/* The first round retries, since rank 0 may not be listening yet and its name may not resolve. */
 static far_status send_part(const struct rendezvous *rendezvous, const far_writer *part)
 {
     for (uint64_t pause = FAR_MILLISECOND;; pause = far_min(2 * pause, LONGEST_PAUSE)) {
@@ -277,8 +278,8 @@ static void close_door(struct rendezvous *rendezvous)
     rendezvous->listener = NULL;
 }
 
-/* After the first barrier all have fetched, and after the second the port is free for another
- * meeting. */
+/* After the first barrier all ranks have fetched the result. After the second, the port is free for
+ * another rendezvous. */
 static far_status adjourn(struct rendezvous *rendezvous, far_group *group)
 {
     uint64_t timeout = group->timeout;

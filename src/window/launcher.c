@@ -13,8 +13,8 @@ enum kind { OWN, TORCH, OPEN_MPI, PMI, SLURM, KINDS };
 static const struct {
     const char *rank;
     const char *size;
-    const char *mark;   /* the launcher sets this too, and a script that copies the pair does not */
-    const char *job[2]; /* these name one launch */
+    const char *mark;   /* set by the launcher, not by a script that copies rank and size */
+    const char *job[2]; /* variables that identify one launch */
 } variables[KINDS] = {
     [OWN] = {"FARCOPY_RANK", "FARCOPY_SIZE", NULL, {NULL}},
     [TORCH] = {"RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID", {"TORCHELASTIC_RUN_ID", "MASTER_PORT"}},
@@ -37,7 +37,7 @@ struct launcher {
     bool marked;
 };
 
-/* Null if the variable is unset or empty. */
+/* Returns null if the variable is unset or empty. */
 static const char *value_of(const char *name)
 {
     const char *value = name ? secure_getenv(name) : NULL;
@@ -54,7 +54,7 @@ far_status far_launch_number(const char *what, const char *text, uint32_t most, 
     return FAR_OK;
 }
 
-/* Gives FAR_PENDING if its variables are not set. */
+/* Returns FAR_PENDING if the launcher's rank or size variable is not set. */
 static far_status read_launcher(enum kind kind, struct launcher *launcher)
 {
     const char *rank = variables[kind].rank;
@@ -74,7 +74,7 @@ static bool is_batch_script(const struct launcher *launcher)
     return launcher->kind == SLURM && launcher->rank == 0 && !value_of(variables[SLURM].size);
 }
 
-/* Whether each process of `outer` can have started ranks of `inner`. */
+/* Returns whether each process of `outer` can have started ranks of `inner`. */
 static bool can_nest(const struct launcher *inner, const struct launcher *outer)
 {
     if (outer->size <= 1)
@@ -83,8 +83,8 @@ static bool can_nest(const struct launcher *inner, const struct launcher *outer)
     if (!inner->marked)
         return inner->size >= outer->size && inner->size % outer->size == 0 &&
                inner->rank / (inner->size / outer->size) == outer->rank;
-    /* A launcher numbers them as it likes, and MPI's start their daemons through srun. Leftover
-     * variables that give several processes one rank among many fail at the rendezvous. */
+    /* A real launcher numbers its processes freely, and MPI launchers start their daemons through
+     * srun. If leftover variables give several processes the same rank, the rendezvous fails. */
     return inner->size > 1 || (inner->kind != TORCH && outer->kind == SLURM);
 }
 
@@ -105,7 +105,7 @@ static uint64_t hash_of(const char *name)
     return value_of(name) ? far_hash_text(value_of(name)) : 0;
 }
 
-/* A pair that a script has set belongs to the job of the launcher around it, if the sizes agree. */
+/* A rank and size that a script has set belong to the enclosing launcher's job, if sizes agree. */
 static far_job find_job(const struct launcher *launchers, size_t count)
 {
     if (value_of("FARCOPY_JOB_ID"))
@@ -135,7 +135,7 @@ far_status far_launch_read(far_launch *launch)
         if (status == FAR_OK)
             count += !count || !is_batch_script(&found[count]);
         else if (status != FAR_PENDING && !count)
-            return status; /* an outer launcher's malformed pair says nothing */
+            return status; /* malformed variables of an outer launcher are ignored */
     }
     if (!count)
         return FAR_FAIL(FAR_ERR_NOT_FOUND,

@@ -1,5 +1,5 @@
-/* What the launchers of this process have left in its environment. docs/windows.md has the rules.
- */
+/* Reads this process's rank and job from the environment variables that its launchers have set.
+ * docs/windows.md has the rules. */
 #ifndef FAR_WINDOW_LAUNCHER_H
 #define FAR_WINDOW_LAUNCHER_H
 
@@ -8,7 +8,7 @@
 /* Hashes of the variables that tell one job from another. Each is 0 if there are none. */
 typedef struct far_job {
     uint64_t launch;
-    uint64_t allocation; /* Slurm's, which a rank lacks that was started over ssh */
+    uint64_t allocation; /* Slurm's job id, which a rank started over ssh lacks */
 } far_job;
 
 static inline bool far_job_is_same(const far_job *one, const far_job *other)
@@ -25,7 +25,7 @@ typedef struct far_launch {
 
 far_status far_launch_read(far_launch *launch);
 
-/* Reads a whole number up to `most`. `what` names it in an error. */
+/* Parses a whole number no greater than `max`. `what` names the number in an error message. */
 far_status far_launch_number(const char *what, const char *text, uint32_t most, uint32_t *number);
 
 #endif

@@ -1,8 +1,7 @@
-/* Locks. The target keeps a line of tickets. A locker asks until its ticket is granted, and
- * meanwhile pings whoever heads the line, so that no thread of the target has to wait or to send.
- * While there is no line, a lock can be taken on the board, and whoever has it there heads the
- * next.
- */
+/* Window locks. The target keeps a queue of tickets. An origin repeats its request until its ticket
+ * is granted, and meanwhile pings the rank at the head of the queue, so no thread of the target has
+ * to wait or to send. While the queue is empty, the lock can be taken directly in the sync words.
+ * The rank that holds it there counts as the head of any queue that forms later. */
 #include "window/window.h"
 
 #include "base/clock.h"
@@ -23,16 +22,16 @@ struct locker {
     bool exclusive;
 };
 
-/* A ticket of this rank. An unlock names it, since the target cannot tell it from one whose grant
- * has not reached another thread here. */
+/* A ticket of this rank. An unlock names its ticket, since the target cannot tell that ticket from
+ * one whose grant has not yet reached another thread of this rank. */
 struct stub {
     far_chain node;
     uint64_t ticket;
     uint32_t target;
 };
 
-/* The reply to a LOCK: the head of the line, or a ticket of 0 if the lock is granted. With a
- * `loss` it never will be, and `rank` is the origin of that. */
+/* The reply to a lock request: the head of the queue, or a ticket of 0 if the lock is granted. If
+ * `loss` is set, the lock will never be granted, and `rank` is the origin of the loss. */
 struct obstacle {
     uint64_t ticket;
     uint32_t rank;
@@ -41,7 +40,7 @@ struct obstacle {
 
 #define TICKET_OF_THE_BOARD UINT64_MAX
 
-/* ---- As the target, under the hub's lock ---- */
+/* ---- Answering calls, under the RMA state's lock ---- */
 
 static far_status queue_up(far_window *window, const far_head *head, struct obstacle *obstacle)
 {
@@ -86,7 +85,7 @@ static far_status queue_up(far_window *window, const far_head *head, struct obst
     return FAR_OK;
 }
 
-/* A ticket of 0 stands for a lock that the rank took on the board. */
+/* A ticket of 0 stands for a lock that the rank took directly in the sync words. */
 static far_status leave_line(far_window *window, const far_head *head)
 {
     uint64_t ticket = head->words[1];
@@ -94,7 +93,7 @@ static far_status leave_line(far_window *window, const far_head *head)
     if (loss.status != FAR_OK) {
         window->lock_loss = loss;
         if (window->board)
-            atomic_fetch_or(&window->board->lock, FAR_BOARD_LINE); /* for good */
+            atomic_fetch_or(&window->board->lock, FAR_BOARD_LINE); /* never cleared again */
     }
     FAR_CHAIN_EACH (node, &window->lockers) {
         struct locker *locker = FAR_CONTAINER(node, struct locker, node);
@@ -111,7 +110,8 @@ static far_status leave_line(far_window *window, const far_head *head)
     return FAR_FAIL(FAR_ERR_INVALID, "rank %" PRIu32 " holds no lock there", head->rank);
 }
 
-/* For a rank that waits behind one of this rank's tickets. `*loss` is what it must unlock with. */
+/* Answers a rank that waits behind one of this rank's tickets. Succeeds if this rank has abandoned
+ * the ticket. The waiter may then unlock on this rank's behalf, and must pass on `*loss`. */
 static far_status disown(far_window *window, uint64_t ticket, uint64_t target, far_loss *loss)
 {
     if (target < window->group->size && window->targets[target].unlock_failed) {
@@ -159,7 +159,7 @@ void far_lockers_free(far_window *window)
         free(FAR_CONTAINER(node, struct stub, node));
 }
 
-/* ---- As the locker ---- */
+/* ---- Locking and unlocking at the origin ---- */
 
 static far_status ask_to_leave(far_window *window, uint32_t rank, uint64_t ticket, far_loss loss)
 {
@@ -175,13 +175,13 @@ static void keep_stub(far_window *window, far_chain *stubs, struct stub *stub)
     far_unlock(&window->hub->lock);
 }
 
-/* Null if there is none. */
+/* Removes and returns the list's first ticket for `target`, or null if there is none. */
 static struct stub *take_stub(far_window *window, far_chain *stubs, uint32_t target)
 {
     struct stub *found = NULL;
     far_lock(&window->hub->lock);
     for (far_chain *node = stubs->next; node != stubs && !found; node = node->next)
-        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a stub that was freed has left the chain */
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a ticket that was freed has left the list */
         if (FAR_CONTAINER(node, struct stub, node)->target == target)
             found = FAR_CONTAINER(node, struct stub, node);
     if (found)
@@ -190,7 +190,8 @@ static struct stub *take_stub(far_window *window, far_chain *stubs, uint32_t tar
     return found;
 }
 
-/* Frees the stub if its ticket is out of the line, and else keeps it on `stubs` for another try. */
+/* Takes a ticket out of the target's queue and frees it. If the ticket may still be queued, it is
+ * put on the list `tickets` for another try. */
 static far_status hand_in(far_window *window, far_chain *stubs, struct stub *stub, far_loss loss)
 {
     far_status status = ask_to_leave(window, stub->target, stub->ticket, loss);
@@ -201,7 +202,7 @@ static far_status hand_in(far_window *window, far_chain *stubs, struct stub *stu
     return status;
 }
 
-/* An unlock that failed may have taken its ticket out even so. */
+/* An earlier unlock that failed may still have removed its ticket, so the next ticket is tried. */
 static far_status unlock_by_call(far_window *window, uint32_t rank, far_loss loss)
 {
     for (struct stub *stub; (stub = take_stub(window, &window->grants, rank));) {
@@ -212,7 +213,7 @@ static far_status unlock_by_call(far_window *window, uint32_t rank, far_loss los
     return ask_to_leave(window, rank, 0, loss);
 }
 
-/* If the target cannot be told, the next rank that waits for the lock brings it the loss. */
+/* If the unlock fails, the next rank that waits for the lock delivers the loss to the target. */
 static far_status unlock_with_loss(far_window *window, uint32_t rank, far_loss loss)
 {
     if (unlock_by_call(window, rank, loss) != FAR_OK) {
@@ -233,8 +234,8 @@ static far_status withdraw_strays(far_window *window, uint32_t rank)
     return FAR_OK;
 }
 
-/* Withdraws a ticket for a rank that has given it up and could not. A failure here only means
- * that the next look tries again. */
+/* Withdraws the blocking ticket if its rank has abandoned it and could not withdraw it. A failure
+ * here only means that the next check tries again. */
 static void clear_if_stray(far_window *window, uint32_t rank, const struct obstacle *obstacle)
 {
     const far_member *members = window->group->members;
@@ -258,7 +259,7 @@ static far_status ask_for_lock(far_window *window, uint32_t rank, const far_ask 
     return far_loss_raise((far_loss){.status = obstacle->loss, .origin = obstacle->rank});
 }
 
-/* Fails if the head of the line is gone, and did not unlock before it went. */
+/* Fails if the rank at the head of the queue is gone, and did not unlock first. */
 static far_status check_on(far_window *window, uint32_t rank, const far_ask *ask)
 {
     const struct obstacle *obstacle = ask->reply;
@@ -278,7 +279,7 @@ static far_status check_on(far_window *window, uint32_t rank, const far_ask *ask
                     pinged.message);
 }
 
-/* The pause grows with the wait, so it adds at most an eighth. */
+/* The pause between requests grows with the wait, and lengthens the wait by at most an eighth. */
 static far_status wait_in_line(far_window *window, uint32_t rank, const far_ask *ask)
 {
     const struct obstacle *obstacle = ask->reply;

@@ -58,7 +58,8 @@ static bool is_member(const far_group *group, const far_peer *peer)
     return false;
 }
 
-/* Under the hub's lock. Gives the status of an untold loss towards a member of the group. */
+/* Marks the window's losses at members of `group` as reported, and returns the status of one, or
+ * FAR_OK if none was unreported. The caller holds the RMA state's lock. */
 static uint32_t take_untold(far_window *window, const far_group *group)
 {
     uint32_t status = FAR_OK;

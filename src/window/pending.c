@@ -1,26 +1,26 @@
-/* Operations in flight. Each lies on the desk of the worker that began it, so threads submit
- * without a common lock, and a rank that is not addressed costs nothing. A desk outlives its
- * thread. */
+/* Operations in flight. Each is on the pending list of the worker that began it, so threads submit
+ * without a common lock, and a rank that is not addressed costs nothing. A pending list outlives
+ * its thread. */
 #include "window/window.h"
 
 #include <stdlib.h>
 
-/* Beyond this, beginning an operation first waits for the desk's oldest. */
+/* With this many operations running on a list, a new one first waits for the oldest. */
 enum { MOST_RUNNING = 256 };
 
 struct far_request {
     uint32_t epoch;
-    far_refs refs; /* the desk's, the handle's, and one for each thread that waits */
+    far_refs refs; /* one each for the list, the handle and every waiting thread */
     far_transfer *transfer;
     far_desk *desk;
     uint64_t serial;
     uint32_t rank;
     far_effect effect;
 
-    /* Under the desk's lock. */
+    /* These fields are protected by the pending list's lock. */
     far_chain node;
-    far_window *window; /* null once it is off the desk */
-    bool failed;        /* it stays until its own worker has been told */
+    far_window *window; /* null once the request is off the list */
+    bool failed;        /* stays listed until its own worker has seen the failure */
     bool told_another;
 };
 
@@ -35,11 +35,11 @@ static void drop(far_request *request)
 {
     if (!far_refs_drop(&request->refs))
         return;
-    (void)far_transfer_release(request->transfer); /* cannot fail, and leaves the message */
+    (void)far_transfer_release(request->transfer); /* cannot fail; keeps the error message */
     free(request);
 }
 
-/* ---- A desk, under its lock. The caller has a reference beside the desk's ---- */
+/* ---- Under a pending list's lock. The caller has its own reference to the request ---- */
 
 static void retire(far_request *request)
 {
@@ -52,7 +52,8 @@ static void retire(far_request *request)
     (void)far_refs_drop(&request->refs);
 }
 
-/* One failure stands for all that the same flushes cover, which keeps their number bounded. */
+/* One failed request stands for all that have its window, rank and effect, since the same flushes
+ * cover them. That bounds the number of failed requests on a list. */
 static void keep_failure(far_request *request, bool told)
 {
     request->told_another |= told;
@@ -71,14 +72,15 @@ static void keep_failure(far_request *request, bool told)
     request->desk->running--;
 }
 
-/* This comes before the request leaves the desk, so that a fence finds the one or the other. */
+/* This runs before the request leaves the list, so a fence finds either the request or the loss. */
 static void note_if_lost(const far_request *request, far_status status)
 {
     if (status > FAR_PENDING && request->window && !request->failed && request->effect != FAR_READS)
         far_loss_note(request->window, request->rank, status);
 }
 
-/* Waits without the lock. Gives the request's status, and the caller drops it. */
+/* Releases the list's lock while it waits, and returns the request's status. It takes a reference
+ * to the request, which the caller must drop. */
 static far_status await(far_request *request, uint64_t timeout)
 {
     far_desk *desk = request->desk;
@@ -96,7 +98,7 @@ static void make_room(far_desk *desk)
 {
     while (desk->running >= MOST_RUNNING) {
         far_chain *node = desk->requests.next;
-        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the desk has a reference to what is on it */
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the list holds a reference to each request */
         while (FAR_CONTAINER(node, far_request, node)->failed)
             node = node->next;
         far_request *oldest = FAR_CONTAINER(node, far_request, node);
@@ -121,7 +123,7 @@ far_status far_pending_start(far_window *window, uint32_t rank, far_transfer *tr
     else
         far_fail(status, "out of memory for an operation");
     if (status != FAR_OK) {
-        (void)far_transfer_release(transfer); /* cannot fail, and leaves the message */
+        (void)far_transfer_release(transfer); /* cannot fail; keeps the error message */
         free(made);
         return status;
     }
@@ -158,7 +160,7 @@ far_status far_request_wait(far_request *request, uint64_t timeout)
     if (status != FAR_PENDING) {
         far_lock(&request->desk->lock);
         note_if_lost(request, status);
-        if (!request->failed) /* it may stand for other failures too */
+        if (!request->failed) /* a failed request may stand for other failures too */
             retire(request);
         far_unlock(&request->desk->lock);
     }
@@ -180,7 +182,7 @@ struct flush {
     far_window *window;
     uint32_t rank;
     enum { AT_TARGET, HERE, CANCEL } reach;
-    far_error failure; /* the first */
+    far_error failure; /* the first failure found */
 };
 
 static bool covers(const struct flush *flush, const far_request *request, bool own)
@@ -191,11 +193,12 @@ static bool covers(const struct flush *flush, const far_request *request, bool o
            (own || !request->told_another);
 }
 
-/* The first that it covers among those numbered above `after` and up to `last`. */
+/* Returns the first request that the flush covers whose serial is above `after` and at most
+ * `last`. */
 static far_request *next_covered(const struct flush *flush, far_desk *desk, bool own,
                                  uint64_t after, uint64_t last)
 {
-    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the desk has a reference to what is on it */
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the list holds a reference to each request */
     FAR_CHAIN_EACH (node, &desk->requests) {
         far_request *request = FAR_CONTAINER(node, far_request, node);
         if (request->serial > last)
@@ -248,7 +251,7 @@ static far_status flush_desks(far_window *window, uint32_t rank, unsigned reach)
     return far_error_raise(&flush.failure);
 }
 
-/* Direct accesses are complete when they return. The fence orders them before what follows. */
+/* Direct accesses are complete when they return. The memory fence orders them before later ones. */
 static inline far_status flush(far_window *window, uint32_t rank, unsigned reach)
 {
     if (rank != FAR_ALL_RANKS)

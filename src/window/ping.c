@@ -5,9 +5,9 @@
 
 #include <string.h>
 
-/* ---- As the owner ---- */
+/* ---- Answering a ping ---- */
 
-/* The first from rank `first` on, going round. */
+/* Returns 1 + the first suspected rank from `first` on, wrapping around, or 0 if there is none. */
 static uint64_t find_suspect(const far_group *group, uint64_t first)
 {
     for (uint64_t i = 0; i < group->size; i++) {
@@ -18,7 +18,7 @@ static uint64_t find_suspect(const far_group *group, uint64_t first)
     return 0;
 }
 
-/* Under the hub's lock. A circle that is not made yet has sent nothing. */
+/* The caller holds the RMA state's lock. A context that does not exist yet has sent no steps. */
 static far_standing find_standing(far_hub *hub, uint64_t lineage, uint64_t instance,
                                   uint64_t serial, uint64_t first_suspect)
 {
@@ -54,14 +54,14 @@ far_status far_circle_answer_ping(far_hub *hub, const far_ask *ask)
     return FAR_OK;
 }
 
-/* ---- As the one who waits ---- */
+/* ---- Sending pings ---- */
 
 static void suspect_rank(const far_group *group, uint64_t rank)
 {
     atomic_store(&group->members[rank].peer->suspected, true);
 }
 
-/* Asks for the next suspect after the one in `standing`, so that none can hide another. */
+/* Asks for the next suspect after the one in `progress`, so that no suspect can hide another. */
 static far_status ask_standing(const far_circle *circle, uint32_t rank, far_standing *standing)
 {
     const far_group *group = circle->group;
@@ -74,7 +74,8 @@ static far_status ask_standing(const far_circle *circle, uint32_t rank, far_stan
     FAR_TRY(status == FAR_ERR_UNKNOWN_OUTCOME ? FAR_ERR_PEER_LOST : status);
     if (standing->suspect > group->size)
         return FAR_FAIL(FAR_ERR_PROTOCOL, "it suspects a rank that does not exist");
-    /* Whoever waits for this rank in another circle is to hear why it may not come. */
+    /* Record the suspects, so that a rank that waits for this rank in another context learns
+     * them. */
     if (standing->sent >= FAR_SENT_BROKEN && standing->suspect)
         suspect_rank(group, standing->suspect - 1);
     if (standing->sent == FAR_SENT_GONE)
@@ -107,7 +108,7 @@ far_status far_circle_check_on(far_circle *circle, uint32_t from, uint64_t step,
     far_error_keep(&pinged, far_circle_ping(circle, suspect));
     if (pinged.status != FAR_ERR_PEER_LOST)
         return FAR_OK;
-    /* The suspect can have finished the exchange before it went only if `from` has begun it. */
+    /* The suspect can have finished the exchange before it left only if `from` has begun it. */
     FAR_TRY(ask_standing(circle, from, standing));
     if (!standing->suspect || standing->sent > step)
         return FAR_OK;

@@ -1,29 +1,29 @@
-/* How a rank learns that it waits in vain.
+/* How a rank learns that the message it waits for will never come.
  *
- * While it waits for a letter it pings the sender, and gives up if that has died or has gone past
- * the step, as a rank does whose circle has broken. So a failure spreads without any message of its
- * own. A sender that has met the failure elsewhere may never begin the exchange, so it names the
- * rank that it suspects, and the waiter pings that too. */
+ * The waiter pings the sender, and gives up if the sender has died or has gone past the step. A
+ * rank whose collective context is broken counts as past every step, so a failure spreads without a
+ * message of its own. A sender that has met the failure elsewhere may never begin the exchange, so
+ * its reply names the rank that it suspects, and the waiter pings that rank too. */
 #ifndef FAR_WINDOW_PING_H
 #define FAR_WINDOW_PING_H
 
 #include "window/circle.h"
 
-/* Counts of sent steps that lie past every step. */
+/* These values of `sent` lie past every step. They mark a broken context and a released one. */
 #define FAR_SENT_BROKEN (UINT64_MAX - 1)
 #define FAR_SENT_GONE UINT64_MAX
 
 /* The reply to a PING. */
 typedef struct far_standing {
     uint64_t sent;
-    uint64_t suspect; /* 1 + a rank, or 0. There is none while an exchange is under way. */
+    uint64_t suspect; /* 1 + a rank that seems lost, or 0; always 0 during an exchange */
 } far_standing;
 
-/* Gives FAR_OK if the rank lives and still has the circle. */
+/* Returns FAR_OK if the rank is alive and has not released the context's group or window. */
 far_status far_circle_ping(const far_circle *circle, uint32_t rank);
 
-/* Fails if the step is not to be expected from that rank any more. `standing` starts as zeroes, and
- * is kept from call to call of one wait. */
+/* Fails if the step can no longer be expected from the rank `from`. The caller zeroes `progress`
+ * when a wait begins, and passes it to every check during that wait. */
 far_status far_circle_check_on(far_circle *circle, uint32_t from, uint64_t step,
                                far_standing *standing);
 

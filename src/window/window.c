@@ -10,13 +10,13 @@
 
 enum flavor { OVER_MEMORY = 1, ALLOCATED, DYNAMIC };
 
-/* What each rank tells the others of its part. */
+/* What each rank tells the other ranks about its part of the window. */
 struct part {
     uint32_t status;
     uint16_t flavor;
     uint16_t tag;
-    uint64_t length;                         /* without the board */
-    uint8_t region[FAR_REGION_RECORD_BYTES]; /* zero if it has none */
+    uint64_t length;                         /* without the sync words */
+    uint8_t region[FAR_REGION_RECORD_BYTES]; /* zero if the rank exposes nothing */
 };
 
 static size_t size_for(const far_group *group)
@@ -26,8 +26,8 @@ static size_t size_for(const far_group *group)
 
 /* ---- Regions ---- */
 
-/* The region is held, until far_region_dismiss. An agent that ends empties its own row's gate
- * before it closes its regions. */
+/* Returns the region with a reference, which the caller drops when it closes the region. An agent
+ * that is being destroyed waits for the gate of its own peer entry before it closes its regions. */
 static far_status open_region(far_agent *agent, void *address, size_t length, far_region **region)
 {
     if (!far_gate_enter(&agent->self->gate))
@@ -45,7 +45,7 @@ static void export_region(void *record, const far_region *region)
                      &region->view);
 }
 
-/* ---- Life ---- */
+/* ---- Creating and releasing ---- */
 
 static void destroy(far_window *window)
 {
@@ -71,7 +71,7 @@ static void destroy(far_window *window)
     far_group_drop(group);
 }
 
-/* It takes its serial in any case, to stay in step with the other ranks. */
+/* The window's serial is used up even on failure, to stay in step with the other ranks. */
 static far_status enroll(far_group *group, far_window **window)
 {
     far_hub *hub = group->hub;
@@ -152,7 +152,7 @@ static far_status take_parts(far_window *window, const struct part *parts)
     return FAR_OK;
 }
 
-/* A rank that has failed by itself still takes part, so that the group stays usable. */
+/* A rank whose own set-up has failed still takes part, so that the group stays usable. */
 static far_status agree(far_window *window, enum flavor flavor, size_t length, uint16_t tag,
                         far_status own_status)
 {
@@ -283,9 +283,9 @@ far_status far_window_find(far_hub *hub, uint64_t id, far_window **window)
     return *window ? FAR_OK : FAR_FAIL(FAR_ERR_STALE, "the target has released the window");
 }
 
-/* ---- Dynamic windows. The static functions run under the hub's lock ---- */
+/* ---- Dynamic windows. The static functions run under the RMA state's lock ---- */
 
-/* How many attached ranges start at or below `address`. */
+/* Returns the number of attached ranges that start at or below `address`. */
 static size_t rank_of(const far_window *window, uint64_t address)
 {
     size_t low = 0;

@@ -1,5 +1,5 @@
-/* A window: one rank's memory, and what it knows of the others'. It owns no connection, no worker
- * and no address. */
+/* A window holds this rank's exposed memory and describes that of the other ranks. It owns no
+ * connection, no worker and no address. */
 #ifndef FAR_WINDOW_WINDOW_H
 #define FAR_WINDOW_WINDOW_H
 
@@ -8,46 +8,46 @@
 #include "window/board.h"
 #include "window/group.h"
 
-/* One rank's part. */
+/* One rank's part of the window. */
 typedef struct far_target {
-    far_region_view view; /* zero if it has none */
-    uint64_t length;      /* less than the view's if a board follows */
+    far_region_view view; /* zero if the rank exposes nothing */
+    uint64_t length;      /* less than the view's length if sync words follow */
 
-    /* direct.c explains these. The pointers change under the window's `apertures`. */
-    far_aperture *_Atomic aperture; /* the first, until there is a later one */
+    /* direct.c explains these fields. The pointers change under the window's `mappings_lock`. */
+    far_aperture *_Atomic aperture; /* equals `first`, or null once `later` is set */
     far_aperture *first;
     far_aperture *later;
-    atomic_bool distant; /* it will get no further aperture */
+    atomic_bool distant; /* no further mapping will be attempted */
 
-    /* Changed under the hub's lock. */
-    _Atomic uint8_t loss; /* the status of this rank's first write there that failed */
-    bool untold;          /* no collective call has told that rank of the latest one */
-    bool unlock_failed;   /* this rank could not leave the loss with the lock there */
+    /* These fields change under the RMA state's lock. */
+    _Atomic uint8_t loss; /* the status of this rank's first failed write to the target */
+    bool untold;          /* no collective call has reported the latest loss to the target */
+    bool unlock_failed;   /* the unlock that carried the loss to the target failed */
 
     uint16_t tag;
 } far_target;
 
 struct far_window {
-    far_group *group; /* held */
+    far_group *group; /* holds a reference */
     far_hub *hub;
     uint32_t epoch;
     bool dynamic;
     far_circle circle;
-    _Atomic size_t requests; /* on any desk */
-    _Atomic uint8_t loss;    /* the first of any target */
+    _Atomic size_t requests; /* the number on all pending lists */
+    _Atomic uint8_t loss;    /* the status of the first loss at any target */
 
-    far_region *region; /* held; null if this rank has no part */
+    far_region *region; /* holds a reference; null if this rank has no part */
     void *allocation;
-    far_board *board; /* in that */
+    far_board *board; /* inside `allocation`, or null */
 
-    /* Under the hub's lock. */
-    far_region **attached; /* held, and sorted by address */
+    /* These fields are protected by the RMA state's lock. */
+    far_region **attached; /* references, sorted by address */
     size_t attached_count;
     size_t attached_capacity;
-    far_chain lockers;  /* in the order of asking */
-    far_chain grants;   /* the locks that this rank got by calls */
-    far_chain strays;   /* its tickets that it has given up, and could not withdraw */
-    far_loss lock_loss; /* what an unlock has left here */
+    far_chain lockers;  /* lock requests for this rank's part, oldest first */
+    far_chain grants;   /* this rank's tickets that were granted by calls */
+    far_chain strays;   /* this rank's tickets that it gave up but could not withdraw */
+    far_loss lock_loss; /* a loss that an unlock has delivered to this rank */
     far_chain untold_node;
 
     _Atomic uint64_t last_ticket;
@@ -57,12 +57,12 @@ struct far_window {
 
 /* ---- window.c ---- */
 
-/* Asks a rank of a dynamic window what is attached around a range. */
+/* Asks a rank of a dynamic window for the attached region that contains a range. */
 far_status far_window_look_up(far_window *window, uint32_t rank, uint64_t address, uint64_t length,
                               far_region_view *view);
 far_status far_window_answer_look_up(far_hub *hub, const far_ask *ask);
 
-/* Under the hub's lock. */
+/* The caller holds the RMA state's lock. */
 far_status far_window_find(far_hub *hub, uint64_t id, far_window **window);
 
 /* ---- access.c ---- */
@@ -73,8 +73,9 @@ far_status far_access_answer(far_hub *hub, const far_ask *ask);
 
 far_aperture *far_target_enter_slowly(far_window *window, uint32_t rank, unsigned worker);
 
-/* Enters the rank's aperture, which the caller must not use once it has left. Gives null if that is
- * missing or shut. Operations then go by call, which connects or says why it cannot. */
+/* Enters the mapping of the rank's part, which the caller must not use after leaving it. Returns
+ * null if the mapping is missing or closed to access. The operation then goes through the core,
+ * which connects or reports why it cannot. */
 static inline far_aperture *far_target_enter(far_window *window, uint32_t rank, unsigned worker)
 {
     far_target *target = &window->targets[rank];
@@ -91,7 +92,7 @@ void far_target_close(far_target *target);
 
 /* ---- pending.c ---- */
 
-/* The request of an operation that was complete at once. */
+/* Returns the shared request that stands for any operation that completed at once. */
 far_request *far_request_done(void);
 
 typedef enum far_effect {
@@ -100,7 +101,7 @@ typedef enum far_effect {
     FAR_WRITES_A_COPY, /* the caller's memory is no longer needed */
 } far_effect;
 
-/* Posts the transfer and takes it over, also if it fails. `request` may be null. */
+/* Posts the transfer and takes ownership of it, even on failure. `request` may be null. */
 far_status far_pending_start(far_window *window, uint32_t rank, far_transfer *transfer,
                              far_effect effect, far_request **request);
 

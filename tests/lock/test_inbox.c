@@ -30,7 +30,7 @@ static void work_and_unlock(struct office *office)
     } while (!far_unlock_unless_told(&office->lock));
 }
 
-/* Some threads wait for the lock, so that telling meets sleepers. */
+/* Some threads block on the lock, so that the holder is also notified while waiters sleep. */
 static void leave_items(unsigned thread, void *shared)
 {
     struct office *office = shared;

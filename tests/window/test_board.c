@@ -71,7 +71,7 @@ static void the_board_is_no_part_of_the_window(void)
     ranks_run(2, default_paths, fill_to_the_edge);
 }
 
-/* Rank 1 has no part, and so no board. Now and then a rank is late, so that others sleep. */
+/* Rank 1 has no part, and so no sync words. Now and then a rank is late, so that others sleep. */
 static void pass_fences_together(rank *self)
 {
     void *memory;
@@ -113,7 +113,7 @@ static void wait_behind_the_board(rank *self)
         uint64_t before = calls_made(self);
         if (self->number == 1) {
             check_ok(far_window_lock(window, 0, held));
-            check(calls_made(self) == before); /* the line has left no mark */
+            check(calls_made(self) == before); /* the earlier queue has left no flag set */
         }
         ranks_meet(self);
         if (self->number == 2) {

@@ -50,7 +50,8 @@ static void stop_here(int signal)
     (void)raise(SIGSTOP);
 }
 
-/* It waits for the test's word, so that the order that started it is answered first. */
+/* Waits for the test's go-ahead, so that the command that started the operation is answered first.
+ */
 static void set_trap(void)
 {
     struct sigaction action = {.sa_handler = stop_here, .sa_flags = (int)SA_RESETHAND};

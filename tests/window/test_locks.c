@@ -74,7 +74,7 @@ static void share_and_wait(rank *self)
     ranks_meet(self);
     if (self->number == 2) {
         check_error(far_window_lock(window, 1, FAR_LOCK_EXCLUSIVE), FAR_ERR_TIMEOUT, "has held");
-        /* It has left the line, which would else bar this. */
+        /* The request that timed out has left the queue, or it would block this one. */
         check_ok(far_window_lock(window, 1, FAR_LOCK_SHARED));
     }
     ranks_meet(self);

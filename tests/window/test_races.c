@@ -1,4 +1,4 @@
-/* Moments that are too short to meet by chance, held open through the core. */
+/* Races that are too brief to hit by chance, which these tests hold open through the core. */
 #include "core/agent.h"
 #include "core/link.h"
 #include "window/window.h"
@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-/* A link is unsettled while a write whose outcome is unknown may still land. */
+/* A link blocks new transfers while a write whose outcome is unknown may still land. */
 static void put_while_unsettled(rank *self)
 {
     static _Atomic uint64_t *words[2];
@@ -59,7 +59,7 @@ static void count_closing(void *ending)
     ((struct ending *)ending)->closings++;
 }
 
-/* The region is occupied until both the agent and the window wait for it. */
+/* The region has an active access until both the agent and the window wait for it. */
 static void end_together(unsigned number, void *shared)
 {
     struct ending *ending = shared;
@@ -177,7 +177,7 @@ static far_status ask_as_another_thread(far_window *window, far_verb verb)
     return far_ask_now(window->group->members[0].peer, &ask);
 }
 
-/* The other thread's lock is granted, but it times out before it hears so, and leaves the line. */
+/* The other thread's lock is granted, but the thread times out first and withdraws its ticket. */
 static void an_unlock_spares_the_ticket_of_a_thread_that_still_asks(void)
 {
     const far_group_options options = {.size = sizeof options, .timeout = 50 * FAR_MILLISECOND};
@@ -195,7 +195,7 @@ static void an_unlock_spares_the_ticket_of_a_thread_that_still_asks(void)
     check_ok(far_group_release(group));
 }
 
-/* Has the wait end, and no call get through from then on. */
+/* Interrupts the wait, and blocks all later calls on the link. */
 static int cut_off(void *link)
 {
     far_link **once = link;
