@@ -54,7 +54,7 @@ static const setup setups[] = {
      .local = &mapped_medium,
      .remote = &mapped_medium,
      .start = process_start_contained},
-    /* Last, since the filter stays. */
+    /* This setup comes last, since its seccomp filter cannot be removed. */
     {.name = "seccomp",
      .path = "ring",
      .fallback = true,

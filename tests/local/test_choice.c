@@ -48,7 +48,7 @@ static plan *plan_of(const struct ends *ends, far_operation operation, uint64_t 
 
 #define check_path(...) check_path_at(__LINE__, __VA_ARGS__)
 
-/* With `denial` it must be a fallback, whose reason holds those words. */
+/* If `denial` is given, the path must be a fallback whose reason contains those words. */
 static void check_path_at(int line, const struct ends *ends, far_operation operation,
                           uint64_t block, const char *path, const char *denial)
 {
@@ -165,8 +165,9 @@ static void a_denial_in_mid_transfer_loses_nothing(void)
     }
 }
 
-/* A dying process's first thread can go before the one that shows its life. A filter stands in for
- * that moment. Returns false if the death came later than the library waits for it. */
+/* A dying process's first thread can exit before the thread that holds its robust mutex. A seccomp
+ * filter stands in for that moment. Returns false if the death came later than the library waits
+ * for it. */
 static bool die_slowly(bool connected)
 {
     struct ends ends = open_ends(&host_medium, &host_medium, "paths=cma,ring");
@@ -227,7 +228,7 @@ static buffer *open_contained(const char *name, const medium *kind)
     return open_buffer(home, name, kind, test_text("runtime_dir=%s", folder));
 }
 
-/* Each is process 1, so a path that trusted that number would read its own memory. */
+/* Each agent's process has id 1, so a path that trusted that id would read its own memory. */
 static void two_containers_that_share_one_directory_meet(void)
 {
     buffer *one = open_contained("one", &host_medium);
@@ -271,7 +272,8 @@ static far_status protect(void *argument)
     return FAR_OK;
 }
 
-/* That breaks the rules, but the kernel's short count must not pass for success. */
+/* Protecting registered memory breaks the rules, but the kernel's short count must still not pass
+ * for success. */
 static void a_short_cma_read_is_an_error(void)
 {
     struct ends ends = open_ends(&host_medium, &host_medium, "");

@@ -1,4 +1,4 @@
-/* How a same-host connection ends: what it holds back, and what it must not hold up. */
+/* The end of a same-host connection: which transfers it blocks, and what it must not delay. */
 #include "gpu/media.h"
 #include "harness/plan.h"
 
@@ -23,7 +23,7 @@ static plan *one_block(far_operation operation, buffer *local, far_peer *peer, b
 
 /* ---- A write in doubt ---- */
 
-/* Does to this process's one same-host connection what it does itself on a malformed answer. */
+/* Shuts down this process's one same-host connection, as the library does on a malformed answer. */
 static far_status break_connection(void *unused)
 {
     (void)unused;
@@ -104,8 +104,8 @@ static void check_loop_runs(node *here, node *bystander, node *stopped, blob sto
     process_resume(stopped->home);
 }
 
-/* To the owner each visitor looks as a process does whose threads are dying. A loop that waits half
- * a second for each to finish lets the later ones time out. */
+/* To the owner, each visitor looks like a process whose threads are dying. A loop that waited half
+ * a second for each to die would let the later ones time out. */
 static void the_loop_does_not_wait_for_a_dying_peer(void)
 {
     enum { VISITORS = 12 };

@@ -1,4 +1,4 @@
-/* The choice between two ways to copy, on a clock that the test sets. */
+/* The tuner's choice between two copy methods, on a clock that the test sets. */
 #include "backends/local/race.h"
 #include "harness/test.h"
 
@@ -9,7 +9,7 @@ struct track {
     uint64_t now;
 };
 
-/* Returns how many of the samples went the second way. A cost is nanoseconds a byte. */
+/* Returns how many of the samples used the second method. A cost is in nanoseconds a byte. */
 static unsigned run(struct track *track, unsigned samples, uint64_t first_cost,
                     uint64_t second_cost)
 {

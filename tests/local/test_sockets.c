@@ -144,7 +144,7 @@ static void silent_callers_keep_nobody_out(void)
         close(callers[i]);
 }
 
-/* On the one connection that this process has accepted. */
+/* Sends junk on the one connection that this process has accepted. */
 static void send_junk(void *result)
 {
     bool *sent = result;

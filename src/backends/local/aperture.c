@@ -1,4 +1,4 @@
-/* The initiator's apertures onto its owner's allocations. */
+/* The initiator's mapped windows onto the owner's allocations. */
 #include "backends/local/link.h"
 
 #include "backends/local/share.h"
@@ -27,8 +27,8 @@ static far_status ask_for_loan(far_local_link *link, const far_region_view *regi
     return status == FAR_OK ? FAR_PENDING : status;
 }
 
-/* The caller holds `use`, and the end is up. Without a word that shows the owner's death, a store
- * could not tell that it is in vain. */
+/* The caller holds `use`, and the endpoint is up. A mapped window needs the owner's liveness word,
+ * since without it a store could not tell that the owner has died. */
 static far_status open_on_connection(far_local_link *link, const far_region_view *region,
                                      far_aperture **aperture)
 {

@@ -1,4 +1,4 @@
-/* The backend's table, and what it keeps for the whole agent. */
+/* The backendpoint's table, and what it keeps for the whole agent. */
 #include "backends/local/guest.h"
 #include "backends/local/link.h"
 #include "backends/local/share.h"
@@ -49,7 +49,7 @@ static void close_backend(void *state)
 static far_status start(far_local *local)
 {
     FAR_TRY(far_cuda_open(local));
-    /* EINVAL says that there is no Yama, and so nothing to lift. */
+    /* EINVAL means that the kernel has no Yama, and so no restriction to lift. */
     if (local->settings->allow_ptrace == FAR_ON &&
         prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0) != 0 && errno != EINVAL)
         return far_fail_errno(errno, "allow_ptrace: PR_SET_PTRACER");
@@ -83,7 +83,8 @@ static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowe
     return FAR_OK;
 }
 
-/* Only a connection can tell whether one process may read another. This says what is likely. */
+/* Reports whether `cma` is likely to work. Only a connection can tell whether one process may read
+ * another. */
 static bool probe_cma(const far_local *local, char *detail, size_t size)
 {
     char byte = 0;
@@ -165,7 +166,7 @@ static void revoke_on_loop(void *argument)
     revocation->done = far_guests_dismiss_revoked(revocation->local);
 }
 
-/* The caller waits for a GPU's copy to drain, so that the loop need not. */
+/* The calling thread waits for GPU copies to drain, so that the loop does not have to. */
 static void revoke_sessions(void *state)
 {
     struct revocation revocation = {state, false};

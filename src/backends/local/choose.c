@@ -18,14 +18,15 @@ far_status far_local_make_route(far_local_link *link, far_way way, far_route **r
     if (way >= FAR_WAY_RELAY) {
         far_cuda_shape(way, threads, &shape);
     } else if (way == FAR_WAY_RING) {
-        /* The window fits the second-level cache, and each side gets half of the threads. */
+        /* The queue depth keeps the payloads within the second-level cache, and each side gets half
+         * of the threads. */
         shape.flags = FAR_ROUTE_SIGNALLED;
         shape.chunk_bytes = 128 * FAR_KIB;
         shape.least_chunk_bytes = shape.small_bytes = 32 * FAR_KIB;
         shape.drivers = (threads + 1) / 2;
         shape.window = 4 + 4 * shape.drivers;
     } else if (way == FAR_WAY_MAPPED_WRITE || way == FAR_WAY_CMA_WRITE) {
-        /* The window is deep, so that the initiator can sleep while the owner copies. */
+        /* The queue depth is large, so that the initiator can sleep while the owner copies. */
         shape.flags = FAR_ROUTE_SIGNALLED;
         shape.drivers = 1;
         shape.window = 64;
@@ -86,7 +87,8 @@ static far_status choose_for_host(far_local_link *link, const far_query *query, 
     if (cma && (suits_cma || !ring)) {
         far_denial denial = read ? atomic_load(&link->end.cma_denial)
                                  : (far_denial)atomic_load(&link->end.lane->cma_denial);
-        /* A dying peer's transfer must fail as lost, and not as a fallback that is forbidden. */
+        /* A transfer from a dying peer must fail with FAR_ERR_PEER_LOST, and not as a forbidden
+         * fallback. */
         if (denial && read && far_end_other_may_be_dying(&link->end)) {
             far_local_keep_pulse(link);
             return FAR_PENDING;
@@ -121,10 +123,11 @@ static bool has_gpu(const far_query *query)
     return query->local.kind == FAR_KIND_GPU || query->remote.kind == FAR_KIND_GPU;
 }
 
-/* The caller holds `use`, and the end is up. */
+/* The caller holds `use`, and the endpoint is up. */
 static far_status choose(far_local_link *link, const far_query *query, far_answer *answer)
 {
-    /* The loop is about to find the connection over, and then has the transfer routed again. */
+    /* The loop is about to find that the connection has ended, and will then have the transfer
+     * routed again. */
     if (far_end_check(&link->end) != FAR_OK) {
         far_local_take_pulse(link);
         return FAR_PENDING;

@@ -25,7 +25,8 @@ static bool lock_robustly(pthread_mutex_t *mutex)
     return locked;
 }
 
-/* The kernel fixes what the word holds, and the C library where it lies. */
+/* Locks the robust mutex and finds its futex word. The kernel specifies that the word holds the
+ * locking thread's id, but its place in the mutex is up to the C library. */
 static void show_life(far_control *page)
 {
     if (!lock_robustly(mutex_of(page)))

@@ -1,6 +1,6 @@
-/* An agent's control page. The agent writes it, and each process that it is connected with maps it
- * to read. A puller looks there before it copies and again afterwards, so an owner never has to
- * wait for one. */
+/* An agent's control page, which shows its open keys and whether it is alive. The agent writes the
+ * page, and each connected process maps it read-only. A process that pulls from the agent checks
+ * the page before and after each copy, so the agent never has to wait for such a copy. */
 #ifndef FAR_LOCAL_CONTROL_H
 #define FAR_LOCAL_CONTROL_H
 
@@ -8,15 +8,18 @@
 
 typedef struct far_control {
     uint64_t incarnation;
-    uint64_t address; /* of this page in its own process: what the probe of `cma` reads */
+    /* The page's address in the agent's own process, which the probe for `cma` reads. */
+    uint64_t address;
 
-    /* Holds a robust mutex that is locked while the agent lives. The kernel marks its word when the
-     * process dies, long before it closes the sockets of a large one. `life_word` is 1 + that
-     * word's index, or 0 where the system has no such mutexes. */
+    /* `life` holds a robust mutex that is locked while the agent lives. The kernel marks the
+     * mutex's futex word when the process dies, long before it closes the sockets of a large
+     * process. `life_word` is 1 + the index of that word, or 0 where the system has no robust
+     * mutexes. */
     uint32_t life_word;
     _Alignas(FAR_CACHE_LINE) _Atomic uint32_t life[32];
 
-    _Alignas(FAR_CACHE_LINE) _Atomic uint64_t keys[FAR_MAX_REGIONS]; /* by slot; 0 if closed */
+    /* The open keys, indexed by key slot. A closed slot holds 0. */
+    _Alignas(FAR_CACHE_LINE) _Atomic uint64_t keys[FAR_MAX_REGIONS];
 } far_control;
 
 typedef struct far_own_control {
@@ -24,7 +27,7 @@ typedef struct far_own_control {
     int descriptor;
 } far_own_control;
 
-/* Both are called on the thread that lives as long as the agent. */
+/* These two functions are called on the loop's thread, which lives as long as the agent. */
 far_status far_control_create(far_own_control *control, uint64_t incarnation);
 void far_control_destroy(far_own_control *control);
 
@@ -33,8 +36,8 @@ static inline void far_control_open_key(far_control *page, uint64_t key)
     atomic_store_explicit(&page->keys[FAR_KEY_SLOT(key)], key, memory_order_release);
 }
 
-/* The fence keeps whatever reuses the memory behind the store. It pairs with the one that a puller
- * puts between its copy and its second look. */
+/* The fence orders the store before any reuse of the region's memory. It pairs with the fence that
+ * a pulling process puts between its copy and its second check of the key. */
 static inline void far_control_close_key(far_control *page, uint64_t key)
 {
     atomic_store_explicit(&page->keys[FAR_KEY_SLOT(key)], 0, memory_order_relaxed);
@@ -46,7 +49,7 @@ static inline bool far_control_has_key(const far_control *page, uint64_t key)
     return key && atomic_load_explicit(&page->keys[FAR_KEY_SLOT(key)], memory_order_acquire) == key;
 }
 
-/* The word that far_life_goes_on reads, or null. */
+/* Returns the futex word that shows whether the agent is alive, or null if the page has none. */
 const _Atomic uint32_t *far_control_life(const far_control *page);
 
 #endif

@@ -1,4 +1,4 @@
-/* The borrower's side of loans of GPU memory. */
+/* The importer's side of sharing GPU memory. */
 #include "backends/local/cuda_loan.h"
 #include "base/clock.h"
 
@@ -11,16 +11,19 @@
 typedef struct import {
     far_holding holding;
     far_gpu_record loan;
-    int home; /* as in far_gpu_end; known from its first use on */
+    /* As in far_gpu_end. It is known from the import's first use on. */
+    int home;
     bool placed;
-    far_gpu_import mapping; /* the task's until it is whole */
+    /* Only `task` may touch the mapping until the import is ready. */
+    far_gpu_import mapping;
 
-    far_end *end; /* cleared on the loop when that stops */
+    /* Cleared on the loop when the endpoint stops. */
+    far_end *end;
     far_chain node;
     atomic_bool forgotten;
     uint64_t asked_at;
 
-    /* The offer that is being opened. Its task has a reference. */
+    /* These fields describe the export that is being opened. `task` holds a reference meanwhile. */
     far_task task;
     bool opening;
     far_gpu_handle handle;
@@ -49,7 +52,7 @@ static void report_closed(far_task *task)
     if (end) {
         far_lock(&end->lock);
         (void)far_gpu_record_tell(end, &self->loan, FAR_MESSAGE_GPU_RETURN,
-                                  FAR_OK); /* its wait is bounded */
+                                  FAR_OK); /* the exporter's wait is bounded */
         far_chain_remove(&self->node);
         far_unlock(&end->lock);
     }
@@ -65,7 +68,7 @@ static void close_import(far_task *task)
     go_on_loop(self, task, report_closed, 0);
 }
 
-/* Under the end's lock. */
+/* The caller holds the endpoint's lock. */
 static void forget(import *self)
 {
     self->forgotten = true;
@@ -126,7 +129,7 @@ static void start_opening(far_task *task)
     far_task_schedule(FAR_CONTAINER(task, import, task)->holding.local->agent, task);
 }
 
-/* ---- Under the end's lock ---- */
+/* ---- Under the endpoint's lock ---- */
 
 static far_status add_import(far_end *end, uint64_t id, const uint8_t *uuid, import **added)
 {
@@ -242,7 +245,8 @@ bool far_cuda_import_is_forgotten(const far_holding *holding)
     return FAR_CONTAINER(holding, import, holding)->forgotten;
 }
 
-/* A check that was sent earlier may have been made before the caller's post. */
+/* Sends a check if one is wanted and none is in flight. A check that was sent earlier does not
+ * count, since the owner may have made it before the caller's post. */
 static far_status send_check(far_end *end)
 {
     far_cuda_end *cuda = &end->cuda;

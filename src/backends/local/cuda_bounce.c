@@ -1,6 +1,7 @@
 /* A write from pinned memory to another process's GPU. Only the initiator's process can address
- * that memory, and only the owner's may write the destination. So the initiator's GPU copies the
- * bytes into a buffer of its own, which the owner imports and reads like any other source. */
+ * that memory, and only the owner's process may write the destination. So the initiator's GPU
+ * copies the bytes into a bounce buffer, which the owner imports and reads like any other
+ * source. */
 #include "backends/local/cuda_loan.h"
 #include "backends/local/link.h"
 #include "base/loop.h"
@@ -10,13 +11,14 @@
 
 #define BYTES (FAR_BOUNCE_PARTS * FAR_BOUNCE_PART_BYTES)
 
-/* Above every region's generation. */
+/* The id of the bounce buffer's span, which is above every region's generation. */
 #define SPAN (UINT64_C(1) << 62)
 
 static bool find_gpu(const far_region *destination, int *device)
 {
+    /* A further context would take half a GB of the GPU's memory. */
     return far_gpu_find(far_region_view_of(destination)->uuid, device) == FAR_OK &&
-           far_gpu_is_in_use(*device); /* a further context would take half a GB of it */
+           far_gpu_is_in_use(*device);
 }
 
 bool far_cuda_may_bounce(far_local_link *link, const far_side *to)
@@ -55,7 +57,8 @@ static far_status make(far_end *end, const far_region *destination, far_bounce *
     return status;
 }
 
-/* A chunk that a loop has issued is parked, and comes again. */
+/* A loop does not create the buffer. A chunk that a loop has issued is parked, and issued again
+ * later. */
 void far_cuda_make_bounce(far_local_link *link, const far_batch *batch)
 {
     far_cuda_end *cuda = &link->end.cuda;
@@ -94,7 +97,8 @@ far_status far_cuda_reserve_bounce(far_local_link *link, far_slot *slot, const f
     return slot->bounce ? FAR_OK : FAR_PENDING;
 }
 
-/* The owner looks after its copy whether the view's key still stands, as a source's has. */
+/* After its copy, the owner checks that the view's key is still open, so the view gets the key of a
+ * real source region. */
 void far_cuda_aim_at_bounce(far_local_link *link, const far_slot *slot, const far_batch *batch,
                             far_region_view *source)
 {

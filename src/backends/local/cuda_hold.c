@@ -37,7 +37,7 @@ static far_agent *find_other(const far_end *end)
     return NULL;
 }
 
-/* A forked child finds its parent's agents in the list, and tells them by the process. */
+/* A forked child finds its parent's agents in the list, so the peer's process id is checked too. */
 void far_cuda_end_meet(far_end *end)
 {
     struct ucred other;
@@ -101,7 +101,7 @@ far_status far_cuda_open_region(far_local *local, far_region *region)
     far_unlock(&local->cuda.lock);
     if (!span)
         return FAR_FAIL_MEMORY("a GPU region");
-    region->view.span = span->view.span; /* nobody sees the region yet */
+    region->view.span = span->view.span; /* no other thread sees the region yet */
     *far_region_context(region, local->index) = span;
     return FAR_OK;
 }
@@ -120,7 +120,7 @@ void far_cuda_close_region(far_local *local, far_region *region)
     free(span);
 }
 
-/* ---- Holdings ---- */
+/* ---- Resources ---- */
 
 far_pool *far_cuda_janitor(far_local *local)
 {
@@ -138,7 +138,8 @@ far_status far_holding_begin(far_holding *holding, far_local *local, void (*clos
     far_cuda_agent *cuda = &local->cuda;
     if (!far_cuda_janitor(local))
         return FAR_FAIL(FAR_ERR_LIMIT, "GPU memory needs a thread: %s", far_last_error());
-    (void)far_gate_enter(&cuda->holdings); /* it closes after the last end has stopped */
+    /* The gate closes only after the last endpoint has stopped. */
+    (void)far_gate_enter(&cuda->holdings);
     *holding = (far_holding){.refs = 1, .task.run = close, .local = local};
     return FAR_OK;
 }
@@ -184,7 +185,7 @@ static far_status make_alias(far_end *end, uint64_t allocation, struct alias **m
     if (!alias)
         return FAR_FAIL_MEMORY("a mapping");
 
-    /* With no old size this maps the same shared pages a second time. */
+    /* With an old size of 0, mremap maps the same shared pages a second time. */
     alias->address = mremap(first, 0, length, MREMAP_MAYMOVE);
     alias->length = length;
     if (alias->address == MAP_FAILED) {
@@ -226,7 +227,7 @@ void far_cuda_forget_alias(far_end *end, uint64_t allocation)
         far_holding_drop(&alias->holding);
 }
 
-/* ---- Ends and agents ---- */
+/* ---- Endpoints and agents ---- */
 
 void far_cuda_end_init(far_cuda_end *cuda)
 {

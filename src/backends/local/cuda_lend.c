@@ -1,4 +1,4 @@
-/* The lender's side of loans of GPU memory. */
+/* The exporter's side of sharing GPU memory. */
 #include "backends/local/cuda_loan.h"
 #include "base/clock.h"
 
@@ -6,19 +6,21 @@
 #include <string.h>
 #include <sys/socket.h>
 
-/* Freeing memory that is still imported works, but gives it back only once the importer lets go. */
+/* How long deregistering waits for importers to unmap. Freeing memory that is still imported works,
+ * but the GPU gets the memory back only once the importer has unmapped it. */
 #define RETURN_PATIENCE (200 * FAR_MILLISECOND)
 
-/* Nothing announces that a program has unmapped memory, which an import would keep from being
- * freed. */
+/* Exports are scanned periodically, because nothing announces that a program has unmapped memory,
+ * and an import would keep that memory from being freed. */
 #define PATROL_PERIOD (100 * FAR_MILLISECOND)
 
-/* An offer that a copy thread prepares. */
+/* An EXPORT message that a copy thread prepares. */
 typedef struct export
 {
     far_task task;
     far_local *local;
-    far_end *end; /* cleared on the loop when that stops */
+    /* Cleared on the loop when the endpoint stops. */
+    far_end *end;
     far_chain node;
     far_region_view span;
     uint64_t offset;
@@ -26,7 +28,7 @@ typedef struct export
 }
 export;
 
-/* ---- Memory that was unmapped, under the end's lock ---- */
+/* ---- Memory that was unmapped, under the endpoint's lock ---- */
 
 static bool is_remappable(const far_gpu_record *lent)
 {
@@ -38,8 +40,8 @@ static uint64_t stamp_of(const far_gpu_span *span)
     return far_gpu_stamp(span->view.address, span->view.length);
 }
 
-/* Ends a loan whose memory is not what it was, and returns whether it did. A message that cannot be
- * sent is followed by no other. */
+/* Revokes an export whose memory has been unmapped or replaced, and returns whether it did. If the
+ * message cannot be sent, the socket is shut down, so that no later message gets through. */
 static bool end_if_remapped(far_end *end, far_gpu_record *lent)
 {
     if (!is_remappable(lent) || stamp_of(lent->span) == lent->stamp)
@@ -51,8 +53,9 @@ static bool end_if_remapped(far_end *end, far_gpu_record *lent)
     return true;
 }
 
-/* Returns whether any loan is left that could be remapped. Ending one may move others in the table,
- * so the search goes on until a whole round has ended none. */
+/* Revokes all remapped exports, and returns whether any export is left that could be remapped.
+ * Removing one may move others in the table, so the search repeats until a whole pass removes
+ * none. */
 static bool end_remapped(far_end *end)
 {
     bool left = false;
@@ -86,9 +89,10 @@ far_status far_cuda_take_check(far_end *end)
     return far_end_send(end, &(far_parcel){.message.type = FAR_MESSAGE_GPU_CHECKED});
 }
 
-/* ---- Offers ---- */
+/* ---- Exports ---- */
 
-/* Under the end's lock. The record that a message is about, if it still waits for one. */
+/* Returns the record that a message is about, if that record is still pending. The caller holds the
+ * endpoint's lock. */
 static far_gpu_record *find_under_way(far_end *end, const far_gpu_loan *terms)
 {
     far_gpu_record *lent = far_gpu_record_find(&end->cuda.lent, terms->span, terms->uuid);
@@ -120,7 +124,8 @@ static void send_offer(far_task *task)
     far_gate_leave(holdings);
 }
 
-/* If the memory has gone meanwhile, so has the record, and whatever this gets is dropped. */
+/* If the memory has gone meanwhile, so has the record, and the handle that this task gets is
+ * dropped. */
 static void run_export(far_task *task)
 {
     export *self = FAR_CONTAINER(task, export, task);
@@ -134,7 +139,7 @@ static void run_export(far_task *task)
     far_loop_defer(self->local->loop, task, 0);
 }
 
-/* Under the end's lock, like all that follows. */
+/* The caller holds the endpoint's lock, here and in the functions below, unless they take it. */
 static far_status offer(far_end *end, const far_gpu_record *lent, uint64_t offset)
 {
     export *self = malloc(sizeof *self);
@@ -147,7 +152,8 @@ static far_status offer(far_end *end, const far_gpu_record *lent, uint64_t offse
                      .offset = offset,
                      .offer = far_gpu_record_parcel(lent, FAR_MESSAGE_GPU_OFFER, FAR_OK)};
     far_chain_append(&end->cuda.exports, &self->node);
-    (void)far_gate_enter(&end->local->cuda.holdings); /* it closes after the last end has stopped */
+    /* The gate closes only after the last endpoint has stopped. */
+    (void)far_gate_enter(&end->local->cuda.holdings);
     far_task_schedule(end->local->agent, &self->task);
     return FAR_OK;
 }
@@ -182,7 +188,7 @@ far_status far_cuda_lend_span(far_end *end, const far_gpu_span *span, const uint
     return FAR_OK;
 }
 
-/* After a FORGET the borrower asks again. */
+/* If the old export has to be revoked here, the importer asks again afterwards. */
 static far_status grant(far_end *end, far_region *region, const far_gpu_loan *wanted)
 {
     far_gpu_record *lent = far_gpu_record_find(&end->cuda.lent, wanted->span, wanted->uuid);
@@ -225,7 +231,7 @@ far_status far_cuda_take_taken(far_end *end, const far_message *message)
     return FAR_OK;
 }
 
-/* ---- Returns ---- */
+/* ---- Releases ---- */
 
 static void announce_return(far_local *local)
 {
@@ -244,8 +250,8 @@ void far_cuda_take_return(far_end *end, const far_gpu_loan *terms)
     announce_return(end->local);
 }
 
-/* Returns whether the span is worth waiting for. A message that cannot be sent leaves the import
- * until the connection ends. */
+/* Revokes the exports of a span to one peer, and returns whether their release is worth waiting
+ * for. If a message cannot be sent, the import stays until the connection ends. */
 static bool recall(far_end *end, uint64_t id, bool late)
 {
     far_gpu_record *first = far_table_get(&end->cuda.lent, id);

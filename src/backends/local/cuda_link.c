@@ -6,17 +6,20 @@
 
 #include <string.h>
 
-/* Telling whether host memory is pinned takes a call for each region, so only some are asked. */
+/* Finding out whether host memory is pinned takes a driver call for each region, so only about this
+ * many regions are sampled. */
 #define PIN_SAMPLES 8
 
-/* Less is relayed sooner than two processes have had their turns on a GPU. */
+/* A smaller write is relayed, which takes less time than two processes need to take their turns on
+ * a GPU. */
 #define BOUNCE_FROM (2 * FAR_MIB)
 
 /* ---- Routes ---- */
 
-/* A launch costs about 5 us, in which a GPU moves 7 MiB of its own memory. Over a link launches run
- * one after the other, and beside a model each may wait a millisecond for its multiprocessors.
- * Where the processor copies too, a chunk fits its cache and all threads take part. */
+/* A launch costs about 5 us, in which a GPU moves 7 MiB of its own memory. Launches that copy over
+ * a bus run one after the other, and beside a model each may wait a millisecond for its
+ * multiprocessors. Where the processor copies too, a chunk fits the processor's cache and all
+ * threads take part. */
 void far_cuda_shape(far_way way, unsigned threads, far_route_shape *shape)
 {
     shape->path = FAR_PATH_CUDA;
@@ -45,7 +48,7 @@ void far_cuda_shape(far_way way, unsigned threads, far_route_shape *shape)
         shape->chunk_blocks = 2048;
         shape->least_chunk_bytes = 128 * FAR_KIB;
         shape->drivers = threads;
-        shape->window = 13; /* what a lane holds */
+        shape->window = 13; /* what a shared queue holds */
     }
 }
 
@@ -59,7 +62,8 @@ static bool is_pinned(const far_side *host, const far_agent_options *settings)
     return true;
 }
 
-/* Both sides are GPU memory of this process. */
+/* Returns whether each destination GPU can read all sources. Both sides are GPU memory of this
+ * process. */
 static bool have_access(const far_side *to, const far_side *from)
 {
     int last = -1;
@@ -179,7 +183,7 @@ static void note_sources(far_pull *pull, const far_region_table *sources)
         pull->sources[i] = *far_region_view_of(sources->regions[i]);
 }
 
-/* Gives FAR_OK if the loans stand after all, and FAR_PENDING once the chunk is parked. */
+/* Returns FAR_OK if the imports are ready after all, and FAR_PENDING once the chunk is parked. */
 static far_status await_loans(far_local_link *link, far_chunk *chunk, const far_batch *batch)
 {
     const far_region_view *sources[FAR_BATCH_REGIONS];
@@ -206,7 +210,7 @@ static bool spans_gpus(const far_region_table *table)
 
 static void finish_batch(far_pull *pull, far_status status);
 
-/* The caller holds `use`. A chunk that is parked in the middle begins again. */
+/* The caller holds `use`. A chunk that is parked part-way starts again from its beginning. */
 static far_status pull_batch(far_local_link *link, far_chunk *chunk, far_cursor from)
 {
     bool self = far_link_is_self(link->link);
@@ -228,7 +232,7 @@ static far_status pull_batch(far_local_link *link, far_chunk *chunk, far_cursor 
             note_sources(pull, &batch.remote);
             status = far_pull_sources(pull);
         }
-        /* Only the first GPU's imports have been looked at. */
+        /* Only the imports for the first destination GPU have been checked so far. */
         bool unsure = status == FAR_OK && pull->imports && !lent && spans_gpus(&batch.local);
         if (status != FAR_PENDING && !unsure)
             return far_pull_start(pull, status);
@@ -275,7 +279,7 @@ static void finish_relay(far_pull *pull, far_status status)
     far_local_resume(link, &link->slots[pull->number], status);
 }
 
-/* The segments are resolved again, because the owner could change those in the lane. */
+/* The segments are resolved again, because the owner could change those in the shared queue. */
 far_status far_cuda_relay(far_local_link *link, const far_slot *slot, uint8_t *payload)
 {
     far_chunk *chunk = slot->chunk;
@@ -297,7 +301,7 @@ far_status far_cuda_relay(far_local_link *link, const far_slot *slot, uint8_t *p
         status = far_pull_payload(pull, read ? FAR_PULL_FROM : FAR_PULL_TO, payload, batch.bytes);
     far_route *route = link->routes[far_way_of(chunk)];
     status = far_pull_start(pull, status);
-    /* An answer may be taken on the loop, while the route has no driver. */
+    /* An answer may be taken on the loop, while the route has no poller. */
     if (status == FAR_PENDING && !atomic_load(&route->drivers))
         far_route_summon(route);
     return status;

@@ -66,7 +66,8 @@ void far_gpu_record_note_sent(far_end *end, far_gpu_record *about, far_status st
 
 /* ---- Both sides ---- */
 
-/* Host memory is filled by the source's own GPU. A borrower gives the time of its post. */
+/* Shares each source for each destination's GPU. For a destination in host memory, the source's own
+ * GPU does the copy. An importer passes the time of its post, and an exporter passes null. */
 static far_status arrange(far_end *end, const far_region_table *sources,
                           const far_region_table *destinations, const uint64_t *posted_at)
 {

@@ -24,12 +24,13 @@ static far_status explain_closing(const far_end *end)
     return far_end_explain_loss(end, far_end_is_revoked(end));
 }
 
-/* ---- Coming and going ---- */
+/* ---- Creating and freeing ---- */
 
 static far_pull *take_idle(far_cuda_agent *cuda)
 {
     far_lock(&cuda->lock);
-    far_chain *node = cuda->idle_pulls.previous; /* the latest is the likeliest to be in a cache */
+    /* The most recent pull is the likeliest to be in a cache. */
+    far_chain *node = cuda->idle_pulls.previous;
     bool any = far_chain_remove(node);
     cuda->idle_count -= any;
     far_unlock(&cuda->lock);
@@ -38,7 +39,8 @@ static far_pull *take_idle(far_cuda_agent *cuda)
 
 far_status far_pull_create(far_end *end, far_chunk_kind kind, uint32_t flags, far_pull **made)
 {
-    /* Draining stores `closing` and then loads the count, so one of us sees the other. */
+    /* Draining stores `closing` and then loads `pulling`, so at least one of the two threads sees
+     * the other's store. */
     atomic_fetch_add(&end->cuda.pulling, 1);
     bool closing = atomic_load(&end->cuda.closing);
     far_pull *pull = closing ? NULL : take_idle(&end->local->cuda);
@@ -84,7 +86,7 @@ static void let_go(far_pull *pull)
         atomic_fetch_sub(&pull->end->cuda.staging, 1);
 }
 
-/* The end may stop once the count is down, so that comes last. */
+/* The endpoint may stop as soon as `pulling` has dropped, so the decrement comes last. */
 static void retire(far_pull *pull)
 {
     far_end *end = pull->end;
@@ -116,8 +118,8 @@ static far_gpu_end host_end(far_pull *pull, far_gpu_host_range around, uint64_t 
     return (far_gpu_end){FAR_GPU_END_HOST, -1, around.address + offset, length, .around = around};
 }
 
-/* An allocation is pinned whole. A pin that ends inside a buffer of the program would make its own
- * copies across that end fail, so other memory is pinned only on request. */
+/* An allocation is pinned whole. A pin that ended inside one of the program's buffers would make
+ * the program's own copies across that boundary fail, so other memory is pinned only on request. */
 static far_gpu_end own_end(far_pull *pull, far_region *region)
 {
     const far_region_view *view = far_region_view_of(region);
@@ -191,7 +193,7 @@ far_status far_pull_payload(far_pull *pull, far_pull_side side, const uint8_t *p
     return add_alias(pull, side, 0, (uint64_t)(payload - (uint8_t *)pull->end->lane), length);
 }
 
-/* The end keeps the buffer until all of its pulls have ended. */
+/* The endpoint keeps the bounce buffer until all of its pulls have ended. */
 void far_pull_bounce(far_pull *pull, uint64_t offset, uint64_t length)
 {
     const far_region_view *bounce = &atomic_load(&pull->end->cuda.bounce)->span.view;
@@ -210,7 +212,8 @@ static far_status check_sources(const far_pull *pull)
     return pull->source_count ? far_sources_check(pull->end, sources, pull->source_count) : FAR_OK;
 }
 
-/* For the destination on `device`; with none there, each source is imported for its own GPU. */
+/* Takes references to the sources' imports for the destination on `device`. If no destination is on
+ * that device, each source's import for its own GPU is used. */
 static far_status hold_imports(far_pull *pull, int device)
 {
     const far_region_table *destinations = &pull->entered[FAR_PULL_TO];
@@ -230,7 +233,7 @@ static far_status hold_imports(far_pull *pull, int device)
         pull->held_count += status == FAR_OK;
         remappable |= (source->span & FAR_GPU_SPAN_REMAPPABLE) != 0;
     }
-    /* The initiator of a write has looked at its own memory. */
+    /* Only a read needs a remap check: the initiator of a write has checked its own memory. */
     if (status == FAR_OK && remappable && pull->chunk)
         status = far_cuda_ask_check(pull->end, &pull->check);
     far_unlock(&pull->end->lock);
@@ -238,8 +241,8 @@ static far_status hold_imports(far_pull *pull, int device)
     return status;
 }
 
-/* What was read counts once the owner has said that it still has those pages at their address.
- * Otherwise the transfer starts afresh, with new imports. */
+/* The bytes that were read are valid once the owner has confirmed that it still has those pages at
+ * their address. Otherwise the transfer starts afresh, with new imports. */
 static far_status await_check(far_pull *pull)
 {
     if (!pull->check)
@@ -276,7 +279,7 @@ static far_status reach_sources(far_pull *pull)
     return FAR_OK;
 }
 
-/* A source that has gone explains a missing loan. */
+/* If a source has gone, that error takes precedence, since it explains a missing import. */
 far_status far_pull_sources(far_pull *pull)
 {
     far_status status = reach_sources(pull);
@@ -286,7 +289,7 @@ far_status far_pull_sources(far_pull *pull)
 
 /* ---- Moving ---- */
 
-/* Gives false for a side that is empty, or is not of one kind. */
+/* Returns false for a side that is empty, or that mixes host and GPU memory. */
 static bool find_devices(const far_gpu_side *side, uint64_t *devices)
 {
     uint32_t on_gpus = 0;
@@ -409,7 +412,8 @@ static void help(far_task *task)
     atomic_fetch_sub(&end->cuda.pulling, 1);
 }
 
-/* A pull on the list keeps the end from stopping, until the helper has a count of its own. */
+/* A pull on the list keeps the endpoint from stopping until the helper task is itself counted in
+ * `pulling`. */
 static void summon_helper(far_end *end)
 {
     far_cuda_end *cuda = &end->cuda;

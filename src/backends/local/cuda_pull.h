@@ -1,37 +1,42 @@
-/* A batch that a GPU moves for one end. It is prepared under `use`, and once started it is advanced
- * by whichever threads poll that end. */
+/* A pull is a batch that a GPU copies for one endpoint. It is prepared while `use` is held. Once it
+ * has started, whichever threads poll that endpoint advance it. */
 #ifndef FAR_LOCAL_CUDA_PULL_H
 #define FAR_LOCAL_CUDA_PULL_H
 
 #include "backends/local/end.h"
 
-/* As many as fill one launch. */
+/* This many segments fill one kernel launch. */
 #define FAR_PULL_SEGMENTS 32768
 
 typedef enum far_pull_side { FAR_PULL_TO, FAR_PULL_FROM } far_pull_side;
 
 typedef struct far_pull {
-    far_chain node; /* first */
+    far_chain node; /* must be the first member */
     far_end *end;
 
-    /* Called with no lock held, when the pull has let go of all memory. It is freed afterwards. */
+    /* Called with no lock held, once the pull has released all memory. The pull is freed
+     * afterwards. */
     void (*finish)(struct far_pull *pull, far_status status);
 
-    /* For whoever starts it. */
-    far_chunk *chunk; /* null at the owner; the pull heeds its order */
+    /* Whoever starts the pull sets these fields. */
+    /* Null at the owner. The pull stops when this chunk is ordered to stop. */
+    far_chunk *chunk;
     far_cursor cursor;
     uint32_t number;
     far_errand errand;
 
-    /* The other's regions, which must still be open after the copy. */
+    /* The peer's source regions, which must still be open after the copy. */
     uint32_t source_count;
     far_region_view sources[FAR_BATCH_REGIONS];
 
     bool may_pin;
-    uint64_t check; /* the owner's answer that it waits for, or 0 */
+    /* The number of the remap check whose answer the pull waits for, or 0. */
+    uint64_t check;
     bool begun;
-    bool imports;     /* the sources are imported, anew for each GPU */
-    bool stages;      /* it is counted in its end's `staging` */
+    /* The sources are imported, separately for each GPU. */
+    bool imports;
+    /* The pull is counted in its endpoint's `staging`. */
+    bool stages;
     uint64_t devices; /* a bit for each GPU that has yet to do its part */
     far_region_table entered[2];
     uint32_t held_count;
@@ -39,7 +44,7 @@ typedef struct far_pull {
     far_gpu_move move;
     far_gpu_end ends[2][FAR_BATCH_REGIONS];
 
-    /* For those who have nowhere else to keep them. */
+    /* Storage for callers that have nowhere else to keep the segments or indices. */
     far_picks picks;
     union {
         far_segment segments[FAR_PULL_SEGMENTS];
@@ -47,7 +52,8 @@ typedef struct far_pull {
     };
 } far_pull;
 
-/* `kind` and `flags` are a chunk's. It is followed by far_pull_start, whatever happens. */
+/* `kind` and `flags` are those of a chunk. A pull that was created must be passed to
+ * far_gpu_pull_start or far_gpu_pull_discard, even if preparing it fails. */
 far_status far_pull_create(far_end *end, far_chunk_kind kind, uint32_t flags, far_pull **made);
 
 /* cuda_link.c: gives the move the next batch of the pull's chunk, as picks or as segments. */
@@ -56,37 +62,39 @@ void far_pull_resolve(far_pull *pull, far_cursor from, far_batch *batch);
 /* Each side is set by one of these four, the destination first. */
 far_status far_pull_regions(far_pull *pull, far_pull_side side, const far_region_table *own);
 
-/* The segments lie back to back in the lane. They must be in `pull->segments`, and are changed. */
+/* Sets a side to a payload in the shared queue, where the segments lie back to back. The segments
+ * must be in `pull->segments`, and are rewritten. */
 far_status far_pull_payload(far_pull *pull, far_pull_side side, const uint8_t *payload,
                             uint64_t length);
 
-/* The same for a destination in the end's bounce buffer. */
+/* Does the same for a destination in the endpoint's bounce buffer. */
 void far_pull_bounce(far_pull *pull, uint64_t offset, uint64_t length);
 
-/* The source is `pull->sources`. Gives FAR_PENDING if one has not been lent. */
+/* Sets the source to `pull->sources`. Returns FAR_PENDING if one of them is not imported. */
 far_status far_pull_sources(far_pull *pull);
 
-/* For the owner of a write, where a source has no import. */
+/* Returns the error that the owner reports for a write whose source has no import. */
 static inline far_status far_pull_explain_unlent(const far_pull *pull)
 {
     return FAR_FAIL(FAR_ERR_STALE, "memory of '%s' is not mapped, or was not lent",
                     pull->end->name);
 }
 
-/* Takes the status of the preparation, in which the move was given its `count` and its segments or
- * picks. Gives FAR_PENDING if `finish` will be called, and otherwise frees the pull. A loop leaves
- * all calls of the driver to those who poll, since any may wait for the program's kernels. */
+/* Starts the pull, unless `prepared` is an error. The preparation must have given the move its
+ * `count` and its segments or indices. Returns FAR_PENDING if `finish` will be called, and
+ * otherwise frees the pull. On a loop, all driver calls are left to the threads that poll, since
+ * any such call may wait for the program's kernels. */
 far_status far_pull_start(far_pull *pull, far_status prepared);
 void far_pull_discard(far_pull *pull);
 
-/* Advances one pull. No lock is held for these three. On a loop the first two leave the work to a
- * copy thread. */
+/* Advances one pull. This function and the next two are called with no lock held. On a loop, the
+ * first two leave the work to a copy thread. */
 far_poll far_cuda_poll(far_end *end);
 
-/* Advances those whose chunks are to stop. */
+/* Advances the pulls whose chunks were ordered to stop. */
 void far_cuda_sweep(far_end *end);
 
-/* Stops all, waits for the GPU, and refuses new ones until the end has stopped. */
+/* Stops all pulls, waits for the GPU, and refuses new pulls until the endpoint has stopped. */
 void far_cuda_drain(far_end *end);
 
 #endif

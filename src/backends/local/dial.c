@@ -1,4 +1,4 @@
-/* Making a connection. It all happens on the loop, and waits for nothing. */
+/* Connects a link to its owner. All steps run on the loop, and none of them blocks. */
 #include "backends/local/link.h"
 
 #include "base/clock.h"
@@ -11,7 +11,8 @@
 
 #define BACKLOG_PAUSE (10 * FAR_MILLISECOND)
 
-/* How long transfers pass over a peer that may just be out of reach, before one tries again. */
+/* Transfers skip this backend for this long after a peer was unreachable, before one tries
+ * again. */
 #define UNREACHABLE_PAUSE FAR_SECOND
 
 /* An owner hangs up on a handshake that takes too long, as it does when this process is stopped. */
@@ -91,14 +92,15 @@ static far_status say_hello(far_local_link *link)
     FAR_TRY(far_loop_watch(link->end.local->loop, &link->end.watch, EPOLLIN));
     FAR_TRY(far_greeting_make(&link->dial.transcript, FAR_MESSAGE_HELLO, &hello.message));
     far_status status = far_parcel_send(link->end.watch.descriptor, &hello);
-    return status == FAR_ERR_PEER_LOST ? FAR_OK : status; /* the watch tells of that */
+    return status == FAR_ERR_PEER_LOST ? FAR_OK : status; /* the watch reports the hang-up */
 }
 
 void far_local_dial_run(far_task *task)
 {
     far_local_link *link = FAR_CONTAINER(task, far_local_link, dial.task);
     far_local *local = link->end.local;
-    if (link->end.up) { /* the transfer that asked had looked just too early */
+    /* The transfer that asked for this dial looked just before the connection came up. */
+    if (link->end.up) {
         finish(link, FAR_OK, false);
         return;
     }
@@ -106,7 +108,8 @@ void far_local_dial_run(far_task *task)
     const void *address = far_link_address(link->link, &length);
     far_whereabouts there;
     far_status status = FAR_ERR_PEER_LOST;
-    (void)far_whereabouts_parse(address, length, &there); /* it did when the link was opened */
+    /* The same address was parsed successfully when the link was opened. */
+    (void)far_whereabouts_parse(address, length, &there);
     if (!link->dial.died)
         status = far_rendezvous_connect(&local->rendezvous, far_link_identity(link->link), &there,
                                         &link->end.watch.descriptor);
@@ -167,7 +170,7 @@ static far_status take_welcome(far_local_link *link, const far_parcel *welcome)
         return FAR_FAIL(FAR_ERR_LIMIT, "no descriptor is free to connect to '%s'", end->name);
     FAR_TRY(far_end_meet(end, welcome->descriptors[0], far_link_identity(link->link)->incarnation));
 
-    /* Nobody else looks at these while the end is down. */
+    /* No other thread reads these fields while the endpoint is down. */
     link->generation++;
     for (far_way way = FAR_WAY_SELF + 1; way < FAR_WAYS; way++)
         if (!link->routes[way])

@@ -15,12 +15,13 @@
 
 enum {
     MESSAGES_A_TURN = 64,
-    MOST_LETTERS = 1 << 16, /* beyond that the other end has stopped reading, and keeps asking */
+    /* A longer backlog means that the peer keeps asking and has stopped reading. */
+    MOST_LETTERS = 1 << 16,
 };
 
 #define DYING_PATIENCE (500 * FAR_MILLISECOND)
 
-/* A parcel in the outbox. It has descriptors of its own. */
+/* A packet in the send backlog. It owns duplicates of the sender's descriptors. */
 struct letter {
     far_chain node;
     far_parcel parcel;
@@ -39,7 +40,7 @@ void far_end_init(far_end *end, far_local *local, const char *name,
     far_cuda_end_init(&end->cuda);
 }
 
-/* ---- The other process ---- */
+/* ---- The peer's process ---- */
 
 static far_denial probe_cma(far_end *end, uint64_t incarnation)
 {
@@ -261,7 +262,8 @@ far_status far_end_exchange(far_end *end, uint32_t events,
             break;
         FAR_TRY(status);
         if (parcel.message.type == FAR_MESSAGE_BELL && !parcel.descriptor_count)
-            break; /* it is answered at once, and epoll tells of whatever follows */
+            /* The caller checks the shared queue at once, and epoll reports any later packets. */
+            break;
         status = handle(end, &parcel);
         far_parcel_close(&parcel);
         FAR_TRY(status);
@@ -269,7 +271,8 @@ far_status far_end_exchange(far_end *end, uint32_t events,
     return events & EPOLLOUT ? empty_outbox(end) : FAR_OK;
 }
 
-/* A bell that finds the socket full is not needed: any message makes its reader look. */
+/* A doorbell that finds the socket full is not needed, because any message makes its reader check
+ * the shared queue. */
 void far_end_ring(far_end *end, far_bell *bell)
 {
     static const far_parcel parcel = {.message.type = FAR_MESSAGE_BELL};

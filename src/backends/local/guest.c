@@ -34,7 +34,7 @@ static bool is_inside(const far_end *end)
     return false;
 }
 
-/* Lets go of those that have left meanwhile. */
+/* This also drops the closed connections whose accesses have ended meanwhile. */
 bool far_guests_linger(far_local *local, const char *name)
 {
     bool found = false;
@@ -50,8 +50,8 @@ bool far_guests_linger(far_local *local, const char *name)
     return found;
 }
 
-/* An initiator that has gone may have left files of its spool in the socket. If it left messages
- * of ours unread, the socket reports that once, and only then gives up the rest. */
+/* An initiator that has gone may have left spool files in the socket. If it left messages from this
+ * side unread, the socket first reports one error, and only then delivers the remaining packets. */
 static void empty_spool(far_guest *guest)
 {
     far_end *end = &guest->end;
@@ -66,8 +66,8 @@ static void empty_spool(far_guest *guest)
     (void)far_spool_read(end, guest->session); /* the connection ends in any case */
 }
 
-/* Called with `use` held to write, which it releases. Once the initiator sees the socket close,
- * nothing of its requests is under way here. */
+/* The caller holds `use` to write, and this function releases it. Once the initiator sees the
+ * socket close, none of its requests is in flight here. */
 static void remove_and_unlock(far_guest *guest)
 {
     far_end *end = &guest->end;
@@ -81,7 +81,7 @@ static void remove_and_unlock(far_guest *guest)
     (void)far_guests_linger(end->local, "");
 }
 
-/* Returns whether the guest is gone. */
+/* Returns whether the connection is gone. */
 static bool try_to_remove(far_guest *guest)
 {
     bool idle = far_end_try_lock_idle(&guest->end);
@@ -109,14 +109,14 @@ static void shut_out(far_guest *guest, far_status why)
     guest->retry.run = retry_removal;
 }
 
-/* Returns whether the guest is gone. If not, it goes by itself once its work has drained. */
+/* Returns whether the connection is gone. If not, it is removed once its work has drained. */
 static bool dismiss(far_guest *guest, far_status why)
 {
     shut_out(guest, why);
     return try_to_remove(guest);
 }
 
-/* ---- A guest's messages ---- */
+/* ---- Messages from the initiator ---- */
 
 static far_status take_offer(far_end *end, const far_parcel *offer)
 {
@@ -154,7 +154,8 @@ static far_status handle(far_end *end, const far_parcel *parcel)
 static void on_socket(far_watch *watch, uint32_t events)
 {
     far_guest *guest = FAR_CONTAINER(watch, far_guest, end.watch);
-    if (guest->leaving) /* a late message to the initiator has had the socket watched again */
+    /* A late message to the initiator has caused the socket to be watched again. */
+    if (guest->leaving)
         return;
     far_status status = far_end_exchange(&guest->end, events, handle);
     if (status == FAR_OK)
@@ -174,7 +175,8 @@ static far_status challenge(struct caller *caller, const far_message *hello)
 {
     const far_local *local = caller->caller.context;
     far_parcel answer = {0};
-    /* An initiator of another version gets the answer too, and can say what is wrong. */
+    /* An initiator of another version gets the challenge too, so that it can report the
+     * mismatch. */
     far_status understood = far_greeting_take(&caller->transcript, hello);
     FAR_TRY(far_greeting_make(&caller->transcript, FAR_MESSAGE_CHALLENGE, &answer.message));
     FAR_TRY(far_transcript_prove(&caller->transcript, FAR_MESSAGE_CHALLENGE,
@@ -206,8 +208,8 @@ static far_status settle_in(far_guest *guest, const far_parcel *proof, uint64_t 
     return FAR_OK;
 }
 
-/* A write that an agent gave up on may still run on its earlier connection. Returns whether all of
- * those are gone. */
+/* Closes the earlier connections of the same initiator, because a write that it gave up on may
+ * still be running on one. Returns whether all of them are gone. */
 static bool dismiss_earlier(far_guest *guest)
 {
     bool gone = true;
@@ -302,7 +304,7 @@ static far_status advance(far_caller *head)
     return status;
 }
 
-/* ---- All guests ---- */
+/* ---- All server connections ---- */
 
 far_status far_guests_open(far_local *local)
 {

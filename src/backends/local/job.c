@@ -84,8 +84,9 @@ far_status far_job_copy(const far_job *job)
     return copy(job, job->flags & FAR_CHUNK_LARGE);
 }
 
-/* Where the two processors share a cache, a payload is best left there. Where they do not, each
- * line would first have to be taken from the other's, and streaming is nearly twice as fast. */
+/* Where the two processors share a cache, a payload is best left in that cache. Where they do not,
+ * each line would first have to be taken from the other processor's cache, and streaming stores are
+ * nearly twice as fast. */
 far_status far_job_copy_payload(const far_job *job, far_end *end)
 {
     const far_face *destination = job->kind == FAR_CHUNK_READ ? &job->local : &job->remote;
@@ -100,7 +101,8 @@ far_status far_job_copy_payload(const far_job *job, far_end *end)
 
 /* ---- Pulling ---- */
 
-/* The kernel looks up and pins the pages of each piece by itself, so fewer are faster. */
+/* Appends a piece, or merges it with the previous one. The kernel looks up and pins the pages of
+ * each piece separately, so fewer pieces are faster. */
 static inline void append(struct iovec *pieces, size_t *count, uint64_t address, uint64_t length)
 {
     if (*count && (uintptr_t)pieces[*count - 1].iov_base + pieces[*count - 1].iov_len == address)
@@ -131,7 +133,8 @@ static far_status read_spans(far_end *end, const far_span *spans, size_t count, 
         return far_fail_errno(errno, "process_vm_readv");
     if (errno == ESRCH)
         far_end_note_vanished(end);
-    /* A filter has come, the process has changed its user, or its first thread has exited. */
+    /* A seccomp filter was installed, a process has changed its user, or the peer's first thread
+     * has exited. */
     atomic_store(&end->cma_denial, FAR_DENIAL_SYSTEM);
     return FAR_FAIL(FAR_REQUEST_DENIED, "process_vm_readv is denied for '%s'", end->name);
 }
@@ -173,7 +176,8 @@ far_status far_job_pull(far_job *job, far_end *end, unsigned path,
             FAR_TRY(far_share_locate(end, sources[i], &face->extents[i].address));
     }
     far_status status = path == FAR_PATH_MAPPED ? far_job_copy(job) : read_process(job, end);
-    /* A source that has gone explains a failed copy better than the copy can. */
+    /* If the source has gone, that error explains a failed copy better than the copy's own
+     * error. */
     FAR_TRY(far_sources_check(end, sources, count));
     return status;
 }

@@ -1,5 +1,5 @@
-/* A batch of segments, ready to be copied by the processor. The segments may lie in memory that
- * another process can change, so each is read once and checked before it is used. */
+/* A job is a batch of segments that is ready for the processor to copy. The segments may lie in
+ * memory that another process can change, so each is read once and checked before it is used. */
 #ifndef FAR_LOCAL_JOB_H
 #define FAR_LOCAL_JOB_H
 
@@ -26,7 +26,7 @@ typedef struct far_job {
     far_face remote;
 } far_job;
 
-/* Leaves the faces to be filled. */
+/* The caller still has to fill in the two sides. */
 static inline void far_job_begin(far_job *job, far_chunk_kind kind, uint32_t flags,
                                  const far_segment *segments, uint32_t count)
 {
@@ -43,10 +43,10 @@ static inline void far_face_of_buffer(far_face *face, void *buffer, uint64_t len
     face->extents[0] = (far_extent){(uintptr_t)buffer, length};
 }
 
-/* For regions of this process. Gives FAR_ERR_MISMATCH unless all are host memory. */
+/* Sets a side to regions of this process. Returns FAR_ERR_MISMATCH unless all are host memory. */
 far_status far_face_of_regions(far_face *face, const far_region_table *table);
 
-/* The views of a table of the other process's regions. Returns their number. */
+/* Collects the views of a table of the peer's regions, and returns their number. */
 static inline uint32_t far_sources_of(const far_region_table *table,
                                       const far_region_view **sources)
 {
@@ -58,16 +58,18 @@ static inline uint32_t far_sources_of(const far_region_table *table,
 /* Copies within this process. */
 far_status far_job_copy(const far_job *job);
 
-/* The same, into or out of a payload in the lane. */
+/* Copies within this process, into or out of a payload in the shared queue. */
 far_status far_job_copy_payload(const far_job *job, far_end *end);
 
-/* Copies from the other process, on `mapped` or `cma`, and vouches for the bytes. `sources` are its
- * regions, and make the source's face. Gives FAR_PENDING, with nothing copied, if one is not mapped
- * here, and FAR_REQUEST_DENIED if the path has turned out to be denied. */
+/* Copies from the peer on `mapped` or `cma`, and checks before and after that the source is still
+ * valid. `sources` are the peer's regions, and become the job's source side. Returns FAR_PENDING,
+ * with nothing copied, if one of them is not mapped here, and FAR_REQUEST_DENIED if the path has
+ * turned out to be denied. */
 far_status far_job_pull(far_job *job, far_end *end, unsigned path,
                         const far_region_view *const *sources, uint32_t count);
 
-/* The look that follows a copy out of the other process's regions. */
+/* Checks that the connection and the keys of the peer's regions are still valid. This must follow
+ * each copy out of those regions. */
 far_status far_sources_check(const far_end *end, const far_region_view *const *sources,
                              uint32_t count);
 

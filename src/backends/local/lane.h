@@ -1,8 +1,10 @@
-/* The memory that the two ends of a connection share. The initiator makes it.
+/* The shared queue: the memory that the two endpoints of a connection share. The initiator creates
+ * it.
  *
- * A request takes a few neighbouring units of the arena, and is known by the first. Its number goes
- * through `urgent` or `bulk` and comes back through `answers`, also if it was recalled. Only then
- * are its units free, so no queue can overflow. Neither end trusts what the other has written. */
+ * A request takes a few neighbouring units of the arena, and its number is that of its first unit.
+ * The number goes to the owner through `urgent` or `bulk`, and comes back through `answers`, even
+ * if the request was cancelled. Only then are its units free, so no FIFO can overflow. Neither
+ * endpoint trusts what the other has written. */
 #ifndef FAR_LOCAL_LANE_H
 #define FAR_LOCAL_LANE_H
 
@@ -10,45 +12,54 @@
 
 #define FAR_LANE_UNIT (16 * FAR_KIB)
 #define FAR_LANE_MOST_UNITS 512
-#define FAR_LANE_MOST_MESSAGE FAR_MIB /* a longer one is attached to a message on the socket */
+/* A longer notification is attached to a message on the socket. */
+#define FAR_LANE_MOST_MESSAGE FAR_MIB
 
-/* One end's threads put, with no lock, and the other's take in that order under their end's lock.
- * The cell of the nth put holds the low 16 bits of n over the request's number. */
+/* A FIFO of request numbers. The threads of one endpoint put without a lock, and those of the other
+ * take in the same order under their endpoint's lock. The cell of the nth put holds the low 16 bits
+ * of n above the request's number. */
 typedef struct far_lane_queue {
     _Alignas(FAR_CACHE_LINE) _Atomic uint32_t cells[FAR_LANE_MOST_UNITS];
 } far_lane_queue;
 
-/* Whoever puts then loads `attended`, and the last to stop attending then looks at the queues. */
+/* A producer loads `pollers` after each put, and the last consumer to stop polling checks the FIFOs
+ * afterwards, so no wake-up is lost. */
 typedef struct far_bell {
     _Alignas(FAR_CACHE_LINE) _Atomic uint32_t attended;
-    _Atomic uint32_t rung; /* a bell is on its way */
+    _Atomic uint32_t rung; /* a doorbell message is on its way */
 } far_bell;
 
 typedef struct far_lane {
-    /* The owner's, though an initiator that gives the connection up sets `closed` too. */
+    /* The owner writes these fields, but an initiator that gives up the connection also sets
+     * `closed`. */
     _Alignas(FAR_CACHE_LINE) _Atomic uint32_t closed; /* the status that ended the connection */
-    _Atomic uint32_t cma_denial;                      /* a far_denial: why it cannot pull */
-    _Atomic uint32_t spool_files;                     /* that it has opened */
+    /* A far_denial that says why the owner cannot pull on `cma`. */
+    _Atomic uint32_t cma_denial;
+    /* The number of spool files that the owner has opened. */
+    _Atomic uint32_t spool_files;
 
     far_bell owner;
     far_bell initiator;
-    far_bell spool; /* for the owner's loop, so never attended */
+    /* The owner's loop reads the spool, so this doorbell never has pollers. */
+    far_bell spool;
     far_lane_queue urgent;
     far_lane_queue bulk;
     far_lane_queue answers;
-    far_access_count accesses[FAR_WORKERS]; /* through the initiator's apertures */
+    /* Counts the accesses in progress through the initiator's mapped windows. */
+    far_access_count accesses[FAR_WORKERS];
     _Alignas(4096) uint8_t arena[];
 } far_lane;
 
 typedef enum far_request_state {
-    FAR_REQUEST_POSTED = 1, /* whichever end moves it on from here decides whether it is served */
+    /* The endpoint that first changes this state decides whether the request is served. */
+    FAR_REQUEST_POSTED = 1,
     FAR_REQUEST_CLAIMED,
     FAR_REQUEST_RECALLED,
 } far_request_state;
 
-/* What a request asks for. Its body holds, in this order: the segments; the keys of the owner's
- * regions; for a pull, the views of the initiator's regions; and on `ring`, or in a notification or
- * a call, the payload; and room for a call's reply. */
+/* Says what a request asks for. The request's body holds, in this order: the segments; the keys of
+ * the owner's regions; for a pull, the views of the initiator's regions; on `ring`, or in a
+ * notification or a call, the payload; and room for a call's reply. */
 typedef struct far_errand {
     uint8_t kind; /* far_chunk_kind */
     uint8_t path;
@@ -58,27 +69,31 @@ typedef struct far_errand {
     uint32_t segments;
     uint32_t payload;
     uint32_t reply;
-    uint32_t processor; /* that the initiator was on; only a hint */
+    /* The processor that the initiator ran on. It is only a hint. */
+    uint32_t processor;
     uint64_t transfer;
     uint64_t number;
     uint64_t floor;
 } far_errand;
 
-/* Among an errand's flags. */
+/* A header's `flags` may hold these bits besides those of far_chunk_flags. */
 enum {
-    FAR_ERRAND_RELAYED =
-        1 << 15,                /* the other end of the payload is a GPU, which needs no threads */
-    FAR_ERRAND_PICKS = 1 << 13, /* in place of the segments: far_picks, then all indices */
+    /* A GPU copies the payload at one endpoint or both, and needs no copy threads for that. */
+    FAR_ERRAND_RELAYED = 1 << 15,
+    /* In place of the segments, the body holds a far_picks and then all indices. */
+    FAR_ERRAND_PICKS = 1 << 13,
 };
 
 typedef struct far_request {
     _Atomic uint32_t state;
-    _Atomic uint32_t status; /* after an error, the body begins with its text */
+    /* After an error, the body begins with the error's text. */
+    _Atomic uint32_t status;
     far_errand errand;
     _Alignas(FAR_CACHE_LINE) uint8_t body[];
 } far_request;
 
-/* As a request's status: the path is denied after all, and the initiator should pick another. */
+/* As a request's status, this says that the path has turned out to be denied, and that the
+ * initiator should choose another. */
 #define FAR_REQUEST_DENIED FAR_ERR_NO_PATH
 
 /* Offsets in a request's body. */
@@ -111,7 +126,7 @@ static inline far_request *far_lane_request(far_lane *lane, uint32_t number)
     return (far_request *)(void *)(lane->arena + number * FAR_LANE_UNIT);
 }
 
-/* `*put` and `taken` are each end's own counts. */
+/* `*put` and `taken` are counters that the producer and the consumer keep in private memory. */
 static inline void far_lane_put(far_lane_queue *queue, _Atomic uint32_t *put, uint32_t number)
 {
     uint32_t before = atomic_fetch_add_explicit(put, 1, memory_order_relaxed);

@@ -1,4 +1,4 @@
-/* A link's life, and the messages of its connection. */
+/* Opening, losing and closing a link, and the messages on its connection. */
 #include "backends/local/link.h"
 
 #include "backends/local/cuda_fabric.h"
@@ -11,10 +11,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A dying process closes its sockets only after it has freed its memory, which can take seconds. */
+/* The owner's liveness word is polled, because a dying process closes its sockets only after it has
+ * freed its memory, which can take seconds. */
 #define PULSE_PERIOD (100 * FAR_MILLISECOND)
 
-/* Where in a chunk's scratch space. */
+/* The index of the submission time in a chunk's scratch space. */
 enum { SUBMITTED_AT = 1 };
 
 /* ---- Chunks ---- */
@@ -94,9 +95,9 @@ void far_local_unpark(far_local_link *link)
     }
 }
 
-/* ---- The end of a connection ---- */
+/* ---- Losing a connection ---- */
 
-/* Called with `use` held to write, which it releases. Returns the chunks that the link had. */
+/* The caller holds `use` to write, and this function releases it. Returns the link's chunks. */
 static far_chunk *disconnect_and_unlock(far_local_link *link, unsigned *unsettled)
 {
     far_end *end = &link->end;
@@ -108,8 +109,8 @@ static far_chunk *disconnect_and_unlock(far_local_link *link, unsigned *unsettle
     return chunks;
 }
 
-/* An owner that has not stopped does so before it welcomes the next connection, and until then no
- * later transfer may begin on any path. */
+/* An owner that may still be serving this connection stops before it welcomes the next one. If a
+ * request is in doubt, no later transfer may begin on any path until then. */
 static void finish_losing(far_task *task)
 {
     far_local_link *link = FAR_CONTAINER(task, far_local_link, ending);
@@ -137,14 +138,16 @@ static void finish_losing(far_task *task)
     far_link_changed(link->link);
 }
 
-/* An end of input does not show that, since either side may have shut down one direction. */
+/* An end of input does not prove that the owner has closed its socket, since either side may have
+ * shut down just one direction. */
 static bool owner_has_closed(const far_end *end)
 {
     struct pollfd socket = {.fd = end->watch.descriptor};
     return poll(&socket, 1, 0) > 0 && socket.revents & POLLHUP;
 }
 
-/* The next transfer dials again, and so learns what has become of the peer. */
+/* Tears the connection down. The next transfer dials again, and so learns what has become of the
+ * peer. */
 static void lose(far_local_link *link, far_status status)
 {
     far_end *end = &link->end;
@@ -156,7 +159,8 @@ static void lose(far_local_link *link, far_status status)
     link->owner_stopped = link->dial.died || owner_has_closed(end);
     far_local_reap(link);
 
-    uint32_t open = FAR_OK; /* from here on no thread begins anything on the connection */
+    /* Once `closed` is set, no thread begins anything on the connection. */
+    uint32_t open = FAR_OK;
     atomic_compare_exchange_strong(&end->lane->closed, &open, FAR_ERR_PEER_LOST);
     finish_losing(&link->ending);
 }
@@ -188,7 +192,7 @@ static void run_pulse(far_task *task)
     if (link->posted || link->parked)
         far_local_keep_pulse(link);
     far_unlock(&end->lock);
-    /* A request that failed before it was posted has left room unannounced. */
+    /* A request that failed before it was posted has freed its room without unparking any chunk. */
     far_local_unpark(link);
     if (atomic_load(&end->vanished_at))
         far_link_changed(link->link); /* a read may be waiting to see whether the owner dies */
@@ -196,7 +200,8 @@ static void run_pulse(far_task *task)
 
 /* ---- Messages ---- */
 
-/* A key that has gone stale meanwhile is found by whoever wanted the loan. */
+/* Denies `mapped` if an allocation could not be shared. A stale key is no reason for that: the
+ * chunk that needed the allocation finds it out itself. */
 static void note_loan(far_local_link *link, far_status status)
 {
     if (status == FAR_OK || status == FAR_ERR_STALE)
@@ -246,7 +251,8 @@ static void on_socket(far_watch *watch, uint32_t events)
         far_local_dial_advance(link);
         return;
     }
-    if (is_ending(link)) /* a late message to the owner has had the socket watched again */
+    /* A late message to the owner has caused the socket to be watched again. */
+    if (is_ending(link))
         return;
     far_status status = far_end_exchange(&link->end, events, handle);
     if (status != FAR_OK) {

@@ -1,24 +1,25 @@
-/* The initiator's end of a connection. */
+/* A link is the initiator's side of a connection. */
 #ifndef FAR_LOCAL_LINK_H
 #define FAR_LOCAL_LINK_H
 
 #include "backends/local/end.h"
 
-/* How a chunk is moved. Each has a route. */
+/* The methods by which a chunk can be moved. Each method has its own route. */
 typedef enum far_way {
     FAR_WAY_SELF,
-    FAR_WAY_MAPPED_READ, /* pulled here */
+    FAR_WAY_MAPPED_READ, /* the initiator pulls */
     FAR_WAY_CMA_READ,
-    FAR_WAY_MAPPED_WRITE, /* pulled by the owner, on request */
+    FAR_WAY_MAPPED_WRITE, /* the owner pulls, on request */
     FAR_WAY_CMA_WRITE,
     FAR_WAY_RING, /* reads, writes, notifications and calls */
 
-    /* On `cuda`. A pull is a read, or any transfer within one agent. */
+    /* The remaining methods are on `cuda`. A pull is a read, or any transfer within one agent. */
     FAR_WAY_RELAY, /* a request as on `ring` */
     FAR_WAY_GPU_WRITE,
-    FAR_WAY_BUS_WRITE,     /* from host memory, or from another GPU */
-    FAR_WAY_HOST_WRITE,    /* into host memory, or staged */
-    FAR_WAY_BOUNCED_WRITE, /* from pinned memory, through GPU memory of the initiator's */
+    FAR_WAY_BUS_WRITE,  /* from host memory, or from another GPU */
+    FAR_WAY_HOST_WRITE, /* into host memory, or staged */
+    /* From pinned memory, through the initiator's bounce buffer. */
+    FAR_WAY_BOUNCED_WRITE,
     FAR_WAY_GPU_PULL,
     FAR_WAY_BUS_PULL,
     FAR_WAY_IMPORT_PULL, /* into pinned memory */
@@ -34,14 +35,14 @@ typedef enum far_local_dial_state {
 } far_local_dial_state;
 
 typedef struct far_local_dial {
-    /* Under the end's lock. */
+    /* The endpoint's lock protects these fields. */
     far_local_dial_state state;
     uint64_t begun_at;
     far_status failure;
     bool final; /* no other backend could reach the peer either */
     char message[FAR_MESSAGE_BYTES];
 
-    /* The loop's thread alone. */
+    /* Only the loop's thread uses these fields. */
     far_task task;
     far_transcript transcript;
     unsigned hang_ups;
@@ -52,16 +53,20 @@ typedef struct far_local_dial {
 
 /* The initiator's record of a request. */
 typedef struct far_slot {
-    far_chunk *chunk; /* null if that was handed back early */
+    far_chunk *chunk; /* null if the chunk was handed back early */
     uint32_t units;
-    /* And its answer has not been taken. Meanwhile the rest is under the end's lock. */
+    /* True from the posting of the request until its answer is taken. During that time the
+     * endpoint's lock protects the other fields. */
     atomic_bool posted;
     bool unsettled;
-    uint8_t bounce;   /* a bit for the part of the bounce buffer that it has, or 0 */
-    bool on_gpu;      /* its local side */
-    far_cursor begin; /* a chunk of very many regions takes several requests in a row */
+    /* The bit of the bounce buffer's part that the request holds, or 0. */
+    uint8_t bounce;
+    bool on_gpu; /* the local side is GPU memory */
+    /* The range of the chunk that the request covers. A chunk of very many regions takes several
+     * requests in a row. */
+    far_cursor begin;
     far_cursor end;
-    uint64_t payload; /* where in the body */
+    uint64_t payload; /* the payload's offset in the body */
     uint64_t work;    /* the bytes that the owner has to pull */
 } far_slot;
 
@@ -73,45 +78,54 @@ typedef struct far_local_link {
     far_local_dial dial;
     far_task pulse;
 
-    /* The loop's thread alone, while it ends a connection that is lost. */
+    /* Only the loop's thread uses these fields, while it tears down a lost connection. */
     far_task ending;
-    far_error loss;     /* FAR_OK at other times */
-    bool owner_stopped; /* so none of the connection's requests can still take effect */
+    far_error loss; /* FAR_OK at other times */
+    /* The owner has stopped serving, so none of the connection's requests can still take effect. */
+    bool owner_stopped;
 
-    /* Like the end's fields under `use`. A transfer stays on the connection that it was routed to,
-     * so that one which began before a revocation cannot go on after it. */
+    /* `use` protects these fields, as it does the endpoint's. A transfer stays on the connection
+     * that it was routed to, so that a transfer which began before a revocation cannot go on after
+     * it. */
     uint64_t generation;
     far_route *routes[FAR_WAYS];
     far_slot *slots; /* by request number */
-    bool revoked;    /* that is how the last connection ended */
+    bool revoked;    /* the last connection ended by revocation */
 
     atomic_bool mapped_denied;
-    far_race races[2]; /* of `cma` against `ring`: for reads, and for writes */
+    /* These choose between `cma` and `ring`, one for reads and one for writes. */
+    far_race races[2];
 
-    /* A thread that posts changes these with no lock. */
+    /* A thread that posts changes these fields without a lock. */
     _Atomic uint64_t busy_units[FAR_LANE_MOST_UNITS / 64];
     _Atomic uint32_t urgent_put;
     _Atomic uint32_t bulk_put;
-    _Atomic uint32_t next_in_round; /* the unit where a large transfer looks for room first */
-    _Atomic uint32_t posted;        /* requests */
-    _Atomic uint64_t posted_work;   /* the sum of theirs */
-    _Atomic uint64_t eager_until;   /* an answer from a GPU is due before this time */
-    atomic_bool pulsing; /* looked at after `posted` has grown, and cleared before it is read */
+    /* The unit at which a large transfer first looks for room. */
+    _Atomic uint32_t next_in_round;
+    _Atomic uint32_t posted;      /* the number of posted requests */
+    _Atomic uint64_t posted_work; /* the sum of their `work` */
+    /* An answer from a GPU is due before this time. */
+    _Atomic uint64_t eager_until;
+    /* A liveness check is scheduled. A poster reads this flag after increasing `posted`, and the
+     * check clears the flag before reading `posted`. */
+    atomic_bool pulsing;
 
-    /* Written under the end's lock. */
+    /* These fields are written under the endpoint's lock. */
     _Atomic uint32_t answers_taken;
     uint32_t attendants;
-    far_chunk *parked; /* they wait for room in the lane, or for a loan */
-    far_table wanted;  /* the allocations that were asked for */
+    /* Chunks that wait for room in the shared queue, or for an export or import. */
+    far_chunk *parked;
+    /* The allocations that the owner was asked to export. */
+    far_table wanted;
 } far_local_link;
 
-/* A rail's context holds its way. */
+/* Returns a chunk's method, which is stored as the context of its rail. */
 static inline far_way far_way_of(const far_chunk *chunk)
 {
     return (far_way)(uintptr_t)chunk->rail_context;
 }
 
-/* What a request of this way names. */
+/* Returns the path that a request of this method names in its header. */
 static inline unsigned far_path_of(far_way way)
 {
     if (way == FAR_WAY_RING || way == FAR_WAY_RELAY)
@@ -135,60 +149,68 @@ far_status far_local_link_open(void *state, far_link *core_link, void **context)
 void far_local_link_close(void *context);
 void far_local_submit(void *context, far_chunk *chunk);
 
-/* Takes `use` to read if the chunk's connection still stands. */
+/* Takes `use` to read, or fails if the connection that the chunk was routed to has ended. */
 far_status far_local_link_enter(far_local_link *link, const far_chunk *chunk);
 
-/* With no lock held. FAR_PENDING stands for a chunk that is somebody else's now. */
+/* Hands a chunk back to the core. No lock may be held. FAR_PENDING means that the chunk is still in
+ * flight or parked, and then nothing happens. */
 void far_local_hand_back(far_local_link *link, far_chunk *chunk, far_status status);
 
-/* Under the end's lock: keeps a chunk until far_local_unpark has all of them issued again. */
+/* Parking keeps a chunk until far_shm_unpark has all parked chunks issued again. The caller of
+ * far_shm_park holds the endpoint's lock. */
 void far_local_park(far_local_link *link, far_chunk *chunk);
 void far_local_unpark(far_local_link *link);
 
-/* Has the loop look whether the owner lives: now, or from time to time while chunks are out. */
+/* These have the loop check whether the owner is alive: the first at once, and the second
+ * periodically while chunks are outstanding. */
 void far_local_take_pulse(far_local_link *link);
 void far_local_keep_pulse(far_local_link *link);
 
 /* ---- dial.c ---- */
 
-/* Gives FAR_PENDING, or why the peer could not be reached. Sets `answer` with the latter. */
+/* Starts connecting if necessary and returns FAR_PENDING, or returns why the peer could not be
+ * reached. In the latter case it also fills in `answer`. */
 far_status far_local_dial_request(far_local_link *link, const far_query *query, far_answer *answer);
 
-/* On the loop. */
+/* These two run on the loop. */
 void far_local_dial_run(far_task *task);
 void far_local_dial_advance(far_local_link *link);
 
-/* ---- choose.c ---- */
+/* ---- routing.c ---- */
 
 far_status far_local_make_route(far_local_link *link, far_way way, far_route **route);
 far_status far_local_route(void *context, const far_query *query, far_answer *answer);
 
-/* ---- pull.c: these two finish a chunk on the calling thread ---- */
+/* ---- pull.c. The first two functions copy a chunk on the calling thread ---- */
 
 far_status far_local_copy_within(far_chunk *chunk);
 far_status far_local_pull(far_local_link *link, far_chunk *chunk);
 
-/* Under the end's lock: asks for the allocation around a source, unless it is here or asked for. */
+/* Asks the owner to export the allocation that contains a source, unless it is already imported or
+ * requested. The caller holds the endpoint's lock. */
 far_status far_local_want(far_local_link *link, const far_region_view *source);
 
-/* Asks for the allocations around the sources. Gives FAR_PENDING once the chunk is parked. */
+/* Asks for the allocations that contain the sources. Returns FAR_PENDING once the chunk is
+ * parked. */
 far_status far_local_await_loans(far_local_link *link, far_chunk *chunk,
                                  const far_region_view *const *sources, uint32_t count);
 
-/* ---- cuda_link.c. The callers hold `use`, unless the link is the agent's own ---- */
+/* ---- gpu_ipc/link.c. The callers hold `use`, unless the link is to the agent itself ---- */
 
 void far_cuda_shape(far_way way, unsigned threads, far_route_shape *shape);
 far_status far_cuda_route(far_local_link *link, const far_query *query, far_answer *answer);
 far_status far_cuda_pull(far_local_link *link, far_chunk *chunk);
 
-/* Writes a whole chunk into a request's body as picks, if it lends itself to that. */
+/* Writes a whole chunk into a request's body as a far_picks and indices. Returns false if the chunk
+ * cannot be expressed in that form. */
 bool far_cuda_write_picks(const far_chunk *chunk, uint8_t *body, far_batch *batch);
 
-/* Copies between this agent's GPU regions and a request's payload, or from its pinned memory
- * into the slot's part of the bounce buffer. Gives FAR_PENDING if far_local_resume will follow. */
+/* Copies between this agent's GPU regions and a request's payload, or from the agent's pinned
+ * memory into the slot's part of the bounce buffer. Returns FAR_PENDING if a call of far_shm_resume
+ * will follow. */
 far_status far_cuda_relay(far_local_link *link, const far_slot *slot, uint8_t *payload);
 
-/* ---- cuda_bounce.c. The callers hold `use` ---- */
+/* ---- gpu_ipc/bounce.c. The callers hold `use` ---- */
 
 #define FAR_BOUNCE_PARTS 4
 #define FAR_BOUNCE_PART_BYTES (16 * FAR_MIB)
@@ -198,20 +220,22 @@ static inline uint64_t far_bounce_offset(const far_slot *slot)
     return (uint64_t)__builtin_ctz(slot->bounce) * FAR_BOUNCE_PART_BYTES;
 }
 
-/* Whether this process can pass pinned memory on to these GPU regions of the owner's. */
+/* Returns whether this process can use a bounce buffer to write to these GPU regions of the
+ * owner. */
 bool far_cuda_may_bounce(far_local_link *link, const far_side *to);
 
-/* Makes the buffer, unless there is one. No lock is held. */
+/* Creates the bounce buffer, unless it exists. The caller does not hold the endpoint's lock. */
 void far_cuda_make_bounce(far_local_link *link, const far_batch *batch);
 
-/* Under the end's lock. Gives the slot a part, or FAR_PENDING, or FAR_REQUEST_DENIED. */
+/* Reserves a part of the bounce buffer for the slot. Returns FAR_PENDING if the chunk has to wait,
+ * and FAR_REQUEST_DENIED if the buffer cannot be used. The caller holds the endpoint's lock. */
 far_status far_cuda_reserve_bounce(far_local_link *link, far_slot *slot, const far_batch *batch);
 
 /* Rewrites a request, whose only view is at `source`, so that it reads from the slot's part. */
 void far_cuda_aim_at_bounce(far_local_link *link, const far_slot *slot, const far_batch *batch,
                             far_region_view *source);
 
-/* ---- aperture.c ---- */
+/* ---- mapped_window.c ---- */
 
 far_status far_local_map(void *context, const far_region_view *region, far_aperture **aperture);
 
@@ -223,10 +247,11 @@ void far_local_sweep(void *context);
 far_poll far_local_poll(void *context);
 void far_local_attend(void *context, bool attending);
 
-/* With no lock held: takes the answers that are there. */
+/* Processes the answers that have arrived. No lock may be held. */
 void far_local_reap(far_local_link *link);
 
-/* For an end that has stopped. Returns all chunks, and counts the unsettled requests. */
+/* Clears the requests of an endpoint that has stopped, and returns all of their chunks and the
+ * parked ones. Adds the number of requests that block new transfers to `*blocking`. */
 far_chunk *far_local_abandon_requests(far_local_link *link, unsigned *unsettled);
 
 #endif

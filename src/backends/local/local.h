@@ -1,19 +1,21 @@
 /* The backend for agents on one host. The process that owns the destination does the copy.
  *
  * A connection serves one direction: its *initiator* posts transfers, and its *owner* serves them.
+ * Each of the two calls the other its *peer*.
  *
  *     rendezvous   finding an agent's socket
  *     control      the page where an agent shows its keys, and that it is alive
- *     end          one end of a connection: messages, and what it knows of the other process
- *     share        lending and mapping allocations
- *     lane         the shared memory of a connection: requests, and their queues
+ *     endpoint     one side of a connection: its socket, and what it knows of the peer
+ *     share        exporting and importing allocations
+ *     queue        the shared memory of a connection: requests, and their FIFOs
  *     job          checking and copying a batch of segments
- *     race         timing `cma` against `ring`
- *     link, dial, choose, pull, request, aperture   the initiator
- *     guest, serve                        the owner
- *     cuda_*                              all that has a GPU at one end: see cuda.h
+ *     tuner        choosing the faster of two copy methods, such as `cma` and `ring`
+ *     link, dial, routing, pull, request, mapped_window   the initiator
+ *     server, serve                                       the owner
+ *     gpu_ipc/     every transfer that involves GPU memory: see gpu_ipc.h
  *
- * Locks, in the order in which they are taken: an end's `use`, the backend's, an end's `lock`. */
+ * Locks are taken in this order: an endpoint's `use`, the backend's `lock`, an endpoint's
+ * `lock`. */
 #ifndef FAR_LOCAL_LOCAL_H
 #define FAR_LOCAL_LOCAL_H
 
@@ -24,7 +26,7 @@
 #include "base/sync.h"
 #include "base/table.h"
 
-/* Indices into the table's `paths`. The numbers cross the lane. */
+/* Indices into the backend table's `paths`. These values are stored in the shared queue. */
 enum far_local_path { FAR_PATH_MAPPED, FAR_PATH_CMA, FAR_PATH_RING, FAR_PATH_CUDA };
 
 #define FAR_PATH_BIT(path) (UINT32_C(1) << (path))
@@ -39,14 +41,15 @@ typedef struct far_local {
     far_rendezvous rendezvous;
     far_cuda_agent cuda;
 
-    /* The loop's thread alone. */
+    /* Only the loop's thread uses these fields. */
     far_acceptor *acceptor;
     far_chain guests;
-    far_chain lingering; /* dismissed in the midst of an access through an aperture */
+    /* Server connections that were closed in the middle of an access through a mapped window. */
+    far_chain lingering;
 
     far_mutex lock;
-    far_chain ends;        /* those that are connected */
-    far_table allocations; /* how many regions lie in each */
+    far_chain ends;        /* the endpoints that are up */
+    far_table allocations; /* the number of regions in each allocation */
 } far_local;
 
 #endif

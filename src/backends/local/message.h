@@ -1,5 +1,6 @@
-/* What crosses a connection's socket. Both ends are on one host, so these are plain structs without
- * padding. The version in the handshake covers them, the control page and the lane. */
+/* The messages on a connection's socket. Both endpoints are on one host, so the messages are plain
+ * structs without padding. The version in the handshake covers them, the control page and the
+ * shared queue. */
 #ifndef FAR_LOCAL_MESSAGE_H
 #define FAR_LOCAL_MESSAGE_H
 
@@ -11,25 +12,31 @@
 #define FAR_MESSAGE_DESCRIPTORS FAR_GPU_LINKS
 
 typedef enum far_message_type {
-    /* The handshake, in order. */
+    /* These are the messages of the handshake, in order. */
     FAR_MESSAGE_HELLO = 1, /* initiator: a greeting with its nonce */
     FAR_MESSAGE_CHALLENGE, /* owner: a greeting with its nonce and its proof */
-    FAR_MESSAGE_PROOF,     /* initiator: an introduction, with its control page and the lane */
-    FAR_MESSAGE_WELCOME,   /* owner: a verdict, with its control page if that is FAR_OK */
+    /* Initiator: a far_shm_connect_info, with its control page and the shared queue. */
+    FAR_MESSAGE_PROOF,
+    /* Owner: FAR_OK with its control page, or an error with a far_shm_refusal. */
+    FAR_MESSAGE_WELCOME,
 
-    FAR_MESSAGE_BELL, /* either: look at the lane */
+    FAR_MESSAGE_BELL, /* either side: check the shared queue */
 
     /* Each of these comes from the initiator, with an attachment in shared memory. */
-    FAR_MESSAGE_SPOOL,   /* the next file of the spool */
-    FAR_MESSAGE_REQUEST, /* in place of a queue of the lane: serve this long notification */
+    FAR_MESSAGE_SPOOL, /* the next file of the spool */
+    /* Serve this long notification. The message takes the place of a put into a FIFO. */
+    FAR_MESSAGE_REQUEST,
 
-    /* Each of these is a loan. */
-    FAR_MESSAGE_WANT,   /* initiator: lend me the allocation around this key */
-    FAR_MESSAGE_OFFER,  /* either: map this allocation; or a status, as the answer to a WANT */
-    FAR_MESSAGE_TAKEN,  /* owner: the answer to an OFFER */
-    FAR_MESSAGE_FORGET, /* either: unmap this allocation */
+    /* Each of these carries a far_shm_export_info. */
+    /* Initiator: export the allocation that contains the region with this key. */
+    FAR_MESSAGE_WANT,
+    /* Either side: map this allocation. As the answer to an EXPORT_REQUEST it may carry an
+     * error. */
+    FAR_MESSAGE_OFFER,
+    FAR_MESSAGE_TAKEN,  /* owner: the answer to an EXPORT */
+    FAR_MESSAGE_FORGET, /* either side: unmap this allocation */
 
-    /* Each of these is a loan of GPU memory. cuda_loan.h says who sends which. */
+    /* These share GPU memory. gpu_ipc/share.h says who sends which. */
     FAR_MESSAGE_GPU_WANT,
     FAR_MESSAGE_GPU_OFFER,
     FAR_MESSAGE_GPU_TAKEN,
@@ -55,26 +62,28 @@ typedef struct far_introduction {
 } far_introduction;
 
 typedef struct far_verdict {
-    char text[FAR_MESSAGE_BYTES - 64]; /* why it is not FAR_OK */
+    char text[FAR_MESSAGE_BYTES - 64]; /* why the connection was refused */
 } far_verdict;
 
 typedef struct far_attachment {
     uint64_t length;
-    uint64_t request; /* its number in the lane */
+    uint64_t request; /* the request's number in the shared queue */
 } far_attachment;
 
 typedef struct far_loan {
     uint64_t allocation;
     uint64_t length;
     uint64_t key;
-    uint64_t serial; /* tells the answer to this offer from that to an earlier one */
+    /* Distinguishes the answer to this export from the answer to an earlier one. */
+    uint64_t serial;
 } far_loan;
 
 typedef struct far_gpu_loan {
     uint64_t span;
-    uint8_t uuid[FAR_UUID_BYTES]; /* of the GPU that is to read it */
-    uint64_t key;                 /* in a WANT: of a region in the span */
-    uint64_t serial;              /* of the lender's record */
+    uint8_t uuid[FAR_UUID_BYTES]; /* the GPU that is to read the span */
+    /* In an EXPORT_REQUEST, the key of a region in the span. */
+    uint64_t key;
+    uint64_t serial; /* the serial of the exporter's record */
     far_gpu_handle handle;
 } far_gpu_loan;
 
@@ -97,18 +106,19 @@ typedef struct far_parcel {
     int descriptors[FAR_MESSAGE_DESCRIPTORS];
 } far_parcel;
 
-/* Both give FAR_PENDING if the socket is not ready, and FAR_ERR_PEER_LOST once it has ended.
- * A parcel arrives without its descriptors if this process has no room for them. */
+/* A packet is a message together with the descriptors that it passes. Sending and receiving return
+ * FAR_PENDING if the socket is not ready, and FAR_ERR_PEER_LOST once the connection has ended. A
+ * packet arrives without its descriptors if this process has no room for them. */
 far_status far_parcel_send(int socket, const far_parcel *parcel);
 far_status far_parcel_receive(int socket, far_parcel *parcel);
 
-/* Closes the descriptors of a parcel that was received. */
+/* Closes the descriptors that a packet holds. */
 void far_parcel_close(far_parcel *parcel);
 
-/* Maps a parcel's attachment to read. */
+/* Maps a packet's attachment read-only. */
 far_status far_attachment_map(const far_parcel *parcel, void **address);
 
-/* What both ends of a handshake prove the secret over. */
+/* The bytes over which both sides of a handshake compute their proofs of the secret. */
 typedef struct far_transcript {
     char purpose[15];
     uint8_t type; /* of the message that holds the proof */
@@ -116,11 +126,12 @@ typedef struct far_transcript {
     uint8_t owner_nonce[FAR_NONCE_BYTES];
 } far_transcript;
 
-/* Makes this end's greeting, with a fresh nonce that also goes into the transcript. */
+/* Makes this side's greeting, with a fresh nonce that also goes into the transcript. */
 far_status far_greeting_make(far_transcript *transcript, far_message_type type,
                              far_message *message);
 
-/* Takes the nonce of the other end's greeting. Gives FAR_ERR_VERSION if no version is common. */
+/* Copies the nonce of the peer's greeting into the transcript. Returns FAR_ERR_VERSION if the two
+ * sides have no version in common. */
 far_status far_greeting_take(far_transcript *transcript, const far_message *message);
 
 far_status far_transcript_prove(far_transcript *transcript, far_message_type type,

@@ -19,7 +19,8 @@ static void begin(struct stretch *stretch)
     stretch->batch.capacity = FAR_COUNT(stretch->segments);
 }
 
-/* Resolves the next batch, enters its local regions and makes its job but for the remote face. */
+/* Resolves the next batch, enters its local regions and fills in its job, except for the remote
+ * side. */
 static far_status enter_next(const far_chunk *chunk, struct stretch *stretch)
 {
     far_batch *batch = &stretch->batch;
@@ -66,7 +67,8 @@ far_status far_local_want(far_local_link *link, const far_region_view *source)
     return far_table_put(&link->wanted, source->allocation, link);
 }
 
-/* No loan can arrive between the look that missed it and this, since the caller holds `use`. */
+/* No import can arrive between the lookup that missed it and this call, since the caller holds
+ * `use`. */
 far_status far_local_await_loans(far_local_link *link, far_chunk *chunk,
                                  const far_region_view *const *sources, uint32_t count)
 {

@@ -40,7 +40,8 @@ static void close_sample(far_race *race)
         return;
     }
     race->speeds[race->laps_done++ % 2] = speed;
-    /* A leader that has fallen clearly behind does not get to finish its lap. */
+    /* A leader that has fallen clearly behind the other method's last speed triggers an early
+     * trial. */
     bool fallen = race->laps_done >= 2 && leaders_speed(race) < race->rival - race->rival / 8;
     atomic_store(&race->trial, fallen || race->laps_done == race->lap);
 }
@@ -50,7 +51,8 @@ void far_race_note(far_race *race, bool second, uint64_t bytes, uint64_t begun_a
 {
     far_lock(&race->lock);
     if (second != far_race_picks_second(race)) {
-        race->bytes = race->busy = 0; /* the two ways have shared the processors */
+        /* The sample is void, since both methods have shared the processors. */
+        race->bytes = race->busy = 0;
     } else {
         /* Time in which several chunks were under way counts once. */
         race->busy += ended_at - far_min(ended_at, far_max(begun_at, race->last_end));

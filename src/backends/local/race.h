@@ -1,6 +1,6 @@
-/* A choice between two ways to copy, of which the faster depends on the processor, the size of the
- * pages and where the two processes happen to run. Both are timed on real work: the leader is used,
- * and the other gets a trial from time to time. */
+/* A tuner chooses between two copy methods, where the faster one depends on the processor, the page
+ * size and where the two processes happen to run. Both methods are timed on real work. The faster
+ * one, called the leader, is used, and the other gets a trial from time to time. */
 #ifndef FAR_LOCAL_RACE_H
 #define FAR_LOCAL_RACE_H
 
@@ -10,16 +10,18 @@ typedef struct far_race {
     far_mutex lock;
     uint64_t sample_bytes;
     atomic_bool second_leads;
-    atomic_bool trial; /* new work goes the other way */
+    atomic_bool trial; /* new work uses the method that is not leading */
 
-    /* The open sample, of the way that new work goes. */
+    /* These fields accumulate the current sample, which times the method that new work uses. */
     uint64_t bytes;
     uint64_t busy;
     uint64_t last_end;
 
-    uint64_t speeds[2]; /* the leader's last two, in bytes a millisecond */
-    uint64_t rival;     /* the other's last */
-    unsigned lap;       /* the leader's samples from one trial to the next */
+    /* The leader's last two speeds, in bytes a millisecond. */
+    uint64_t speeds[2];
+    uint64_t rival; /* the other method's last speed */
+    /* The number of the leader's samples from one trial to the next. */
+    unsigned lap;
     unsigned laps_done;
 } far_race;
 

@@ -16,7 +16,8 @@
 
 enum {
     ADDRESS_VERSION = 1,
-    NAME_DIGITS = 16,           /* a socket's name begins with the hash of its agent's */
+    /* A socket's name begins with the hash of its agent's name. */
+    NAME_DIGITS = 16,
     FILE_NAME_LENGTH = 38,      /* HASH-INCARNATION.sock */
     SECONDS_BEFORE_CLEARING = 5 /* a new file exists for a moment before its socket answers */
 };
@@ -69,7 +70,8 @@ static int open_socket(int type, socket_call *call, const char *directory, const
 
 /* ---- The directory ---- */
 
-/* A live socket refuses one of another type with EPROTOTYPE, and its agent notices nothing. */
+/* Returns the error of connecting a datagram socket. A live listener refuses that type with
+ * EPROTOTYPE, and its agent notices nothing. */
 static int knock(const char *directory, const char *name)
 {
     int made = open_socket(SOCK_DGRAM, connect_to, directory, name);
@@ -85,7 +87,7 @@ static bool is_socket_name(const char *name)
            strcmp(name + FILE_NAME_LENGTH - strlen(".sock"), ".sock") == 0;
 }
 
-/* Removes what killed agents have left. */
+/* Removes the socket files that killed agents have left. */
 static void clear_directory(const char *directory)
 {
     DIR *listing = opendir(directory);
@@ -97,7 +99,8 @@ static void clear_directory(const char *directory)
             fstatat(dirfd(listing), entry->d_name, &file, AT_SYMLINK_NOFOLLOW) == 0 &&
             S_ISSOCK(file.st_mode) && time(NULL) - file.st_ctime > SECONDS_BEFORE_CLEARING &&
             knock(directory, entry->d_name) == ECONNREFUSED)
-            (void)unlinkat(dirfd(listing), entry->d_name, 0); /* another may have been first */
+            /* Another process may have removed the file first. */
+            (void)unlinkat(dirfd(listing), entry->d_name, 0);
     }
     (void)closedir(listing);
 }
@@ -133,7 +136,7 @@ static far_status prepare_directory(const char *given, char *directory)
     if ((mkdir(wanted, 0700) != 0 && errno != EEXIST) || !realpath(wanted, directory))
         return far_fail_errno(errno, "cannot make the runtime directory %s", wanted);
 
-    /* Anybody could have made the default one first. */
+    /* Another user could have created the default directory first. */
     struct stat folder;
     if (!given && (lstat(wanted, &folder) != 0 || !S_ISDIR(folder.st_mode) ||
                    folder.st_uid != geteuid() || folder.st_mode & (S_IWGRP | S_IWOTH)))
@@ -171,7 +174,7 @@ static far_status listen_in_directory(far_rendezvous *rendezvous, const char *gi
     FAR_TRY(listen_at(rendezvous, directory, name));
     (void)snprintf(rendezvous->file, sizeof rendezvous->file, "%s", name);
 
-    /* The directory's mode says who may knock, and the secret who comes in. */
+    /* The directory's mode controls who may connect, and the secret controls who is accepted. */
     char path[PATH_MAX + sizeof rendezvous->file];
     file_path(rendezvous, path, sizeof path);
     (void)chmod(path, 0666);
@@ -183,7 +186,8 @@ static void describe_here(far_rendezvous *rendezvous)
     far_whereabouts *here = &rendezvous->here;
     char text[FAR_HOST_BYTES + 2] = "";
     struct stat network;
-    /* Without /proc the host's name has to do. The handshake catches a wrong guess. */
+    /* Without /proc, the host's name stands in for the boot id. The handshake catches a wrong
+     * guess. */
     if (!far_read_text("/proc/sys/kernel/random/boot_id", text, sizeof text))
         (void)gethostname(text, sizeof text - 1);
     /* NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): `here` is a member, and not null */

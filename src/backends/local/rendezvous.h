@@ -1,5 +1,6 @@
-/* Where agents on one host find each other. Each listens on an abstract Unix socket, which serves
- * its network namespace, and on one in the runtime directory, which serves whoever shares that. */
+/* How agents on one host find each other. Each agent listens on two Unix sockets: an abstract one,
+ * for peers in its network namespace, and one in the runtime directory, for peers that share that
+ * directory. */
 #ifndef FAR_LOCAL_RENDEZVOUS_H
 #define FAR_LOCAL_RENDEZVOUS_H
 
@@ -9,7 +10,7 @@
 
 #define FAR_HOST_BYTES 36
 
-/* An agent's part of its metadata: a version, then these. */
+/* This backend's part of an agent's metadata holds a version, and then these fields. */
 typedef struct far_whereabouts {
     char host[FAR_HOST_BYTES]; /* the kernel's boot id */
     uint64_t network;          /* the inode of its network namespace, or 0 */
@@ -24,19 +25,19 @@ typedef struct far_rendezvous {
     size_t address_length;
 } far_rendezvous;
 
-/* `directory` may be null. After an error too, it must be closed. */
+/* `directory` may be null. The rendezvous must be closed even if this function fails. */
 far_status far_rendezvous_open(far_rendezvous *rendezvous, const far_identity *self,
                                const char *directory);
 void far_rendezvous_close(far_rendezvous *rendezvous);
 
 bool far_whereabouts_parse(const void *address, size_t length, far_whereabouts *there);
 
-/* Gives a connected socket; FAR_PENDING if the agent's backlog is full; FAR_ERR_PEER_LOST if nobody
- * listens. */
+/* Connects a socket to the peer. Returns FAR_PENDING if the peer's backlog is full, and
+ * FAR_ERR_PEER_LOST if nobody listens. */
 far_status far_rendezvous_connect(const far_rendezvous *rendezvous, const far_identity *peer,
                                   const far_whereabouts *there, int *socket);
 
-/* Whether another agent of the same name listens. */
+/* Returns whether another incarnation with the peer's name is listening. */
 bool far_rendezvous_has_successor(const far_rendezvous *rendezvous, const far_identity *peer,
                                   const far_whereabouts *there);
 

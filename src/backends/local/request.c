@@ -1,4 +1,4 @@
-/* The chunks that need the owner: writes, reads on `ring`, notifications and calls. */
+/* The chunks that the owner has to serve: writes, reads on `ring`, notifications and calls. */
 #include "backends/local/link.h"
 
 #include "backends/local/cuda_fabric.h"
@@ -13,16 +13,17 @@
 #include <string.h>
 #include <sys/socket.h>
 
-/* While the owner has more than this to pull, a spinning initiator would only take its processor.
- */
+/* While the owner has more bytes than this to pull, a spinning initiator would only take a
+ * processor from it. */
 #define WORTH_SPINNING_FOR (512 * FAR_KIB)
 
-/* A GPU answers sooner than a sleeper wakes, and takes no processor from the initiator. */
+/* The initiator polls this long for a GPU's answer. A GPU answers sooner than a sleeping thread
+ * wakes, and does not compete with the initiator for a processor. */
 #define GPU_ANSWER_TIME FAR_MILLISECOND
 
 #define ROUND_BYTES FAR_MIB
 
-/* ---- Room in the lane ---- */
+/* ---- Room in the shared queue ---- */
 
 static bool is_attached(const far_chunk *chunk)
 {
@@ -44,7 +45,8 @@ static uint32_t units_for(const far_chunk *chunk)
     return (uint32_t)(far_round_up(bytes, FAR_LANE_UNIT) / FAR_LANE_UNIT);
 }
 
-/* The units from `unit` to `end` that lie in its word of `busy_units`. */
+/* Returns the mask of those units of the range that lie in the same word of `busy_units` as
+ * `unit`. */
 static uint64_t bits_of(uint32_t unit, uint32_t end)
 {
     return UINT64_MAX >> (64 - far_min(end - unit, 64)) << unit % 64;
@@ -56,7 +58,8 @@ static void free_units(far_local_link *link, uint32_t first, uint32_t end)
         atomic_fetch_and(&link->busy_units[unit / 64], ~bits_of(unit, end));
 }
 
-/* Takes them all and returns `first`, or takes none and returns a unit just past a busy one. */
+/* Claims all units of the range and returns `first`, or claims none and returns a unit just past a
+ * busy one. */
 static uint32_t claim_units(far_local_link *link, uint32_t first, uint32_t end)
 {
     for (uint32_t unit = first; unit < end; unit += 64 - unit % 64) {
@@ -90,8 +93,9 @@ static uint32_t number_of(const far_local_link *link, const far_slot *slot)
     return (uint32_t)(slot - link->slots);
 }
 
-/* Takes the lowest room, which is the likeliest to be in a cache. But a large transfer on `ring`
- * goes round, since a line that the reader's own cache still has is slow to write. */
+/* Reserves the lowest free units, which are the likeliest to be in a cache. But a large transfer on
+ * `ring` cycles through the arena, since a line that the reader's own cache still has is slow to
+ * write. */
 static far_slot *reserve(far_local_link *link, far_chunk *chunk)
 {
     if (far_way_of(chunk) != FAR_WAY_RING || !(chunk->flags & FAR_CHUNK_LARGE))
@@ -109,7 +113,8 @@ static far_request *request_of(const far_local_link *link, const far_slot *slot)
     return far_lane_request(link->end.lane, number_of(link, slot));
 }
 
-/* Under the end's lock, so that no chunk is parked just after the room has come. */
+/* The caller holds the endpoint's lock, so that no chunk is parked just after room has become
+ * free. */
 static void vacate(far_local_link *link, far_slot *slot)
 {
     uint32_t end = number_of(link, slot) + slot->units;
@@ -145,7 +150,7 @@ static void write_tables(far_request *request, const far_errand *errand, const f
         views[i] = *far_region_view_of(batch->local.regions[i]);
 }
 
-/* Copies between this agent's regions and a request's payload, either way. */
+/* Copies between this agent's regions and a request's payload, in either direction. */
 static far_status copy_payload(far_end *end, const far_chunk *chunk, const far_batch *batch,
                                uint8_t *payload)
 {
@@ -159,7 +164,8 @@ static far_status copy_payload(far_end *end, const far_chunk *chunk, const far_b
     return status;
 }
 
-/* Gives FAR_PENDING if a GPU has begun to fill the payload. */
+/* Writes the next request of the slot's chunk. Returns FAR_PENDING if a GPU has begun to fill the
+ * payload. */
 static far_status fill(far_local_link *link, far_slot *slot, far_batch *batch)
 {
     const far_chunk *chunk = slot->chunk;
@@ -207,7 +213,8 @@ static far_status fill(far_local_link *link, far_slot *slot, far_batch *batch)
     return FAR_OK;
 }
 
-/* Under the end's lock. Gives FAR_PENDING until the owner has mapped all sources. */
+/* Returns FAR_PENDING until the owner has mapped all sources. The caller holds the endpoint's
+ * lock. */
 static far_status lend_sources(far_local_link *link, const far_region_table *sources)
 {
     FAR_TRY(far_regions_enter(sources));
@@ -220,7 +227,8 @@ static far_status lend_sources(far_local_link *link, const far_region_table *sou
     return status;
 }
 
-/* Under the end's lock. The same for whatever the owner is to pull. */
+/* Exports whatever the owner is to pull, be it host or GPU memory, and returns FAR_PENDING until
+ * the owner has imported it. The caller holds the endpoint's lock. */
 static far_status lend(far_local_link *link, const far_slot *slot, const far_batch *batch)
 {
     far_way way = far_way_of(slot->chunk);
@@ -236,7 +244,7 @@ static far_status lend(far_local_link *link, const far_slot *slot, const far_bat
     return status;
 }
 
-/* Whether `lend` is known to have nothing to do. */
+/* Returns whether export_sources is known to have nothing to do. */
 static bool is_lent(const far_local_link *link, far_way way, const far_region_table *sources)
 {
     if (way != FAR_WAY_MAPPED_WRITE)
@@ -247,7 +255,7 @@ static bool is_lent(const far_local_link *link, far_way way, const far_region_ta
     return !atomic_load(&link->mapped_denied);
 }
 
-/* Once it is posted, a sweep may hand the chunk back. */
+/* Once the request is posted, far_shm_cancel_pending may hand its chunk back at any time. */
 static void enqueue(far_local_link *link, far_slot *slot)
 {
     far_end *end = &link->end;
@@ -262,7 +270,8 @@ static void enqueue(far_local_link *link, far_slot *slot)
     far_local_keep_pulse(link);
 }
 
-/* Takes the status of filling it. `batch` is null if nothing is lent. */
+/* Enqueues a request once its sources are exported. `status` is the result of filling the request.
+ * `batch` is null if nothing needs to be exported. */
 static far_status publish(far_local_link *link, far_slot *slot, const far_batch *batch,
                           far_status status)
 {
@@ -308,8 +317,8 @@ static far_status bounce(far_local_link *link, far_slot *slot, const far_batch *
     return status == FAR_PENDING ? status : publish(link, slot, NULL, status);
 }
 
-/* Gives FAR_PENDING once the chunk is posted, parked or a GPU's. After an error the slot is free.
- */
+/* Returns FAR_PENDING once the chunk is posted, parked or being copied by a GPU. After an error the
+ * slot is free. */
 static far_status post(far_local_link *link, far_slot *slot)
 {
     far_batch batch;
@@ -319,7 +328,7 @@ static far_status post(far_local_link *link, far_slot *slot)
     return status == FAR_PENDING ? status : publish(link, slot, &batch, status);
 }
 
-/* The same for a notification that is too long for the lane. */
+/* Posts a notification that is too long for the shared queue, and returns as `post` does. */
 static far_status post_attached(far_local_link *link, far_slot *slot)
 {
     const far_chunk *chunk = slot->chunk;
@@ -368,7 +377,8 @@ far_status far_local_request(far_local_link *link, far_chunk *chunk)
 
 /* ---- Answers ---- */
 
-/* The segments are resolved again, because the owner could have changed those in the lane. */
+/* Copies the payload of a read to its destination. The segments are resolved again, because the
+ * owner could have changed those in the shared queue. */
 static far_status scatter(far_local_link *link, const far_slot *slot)
 {
     far_segment segments[256];
@@ -423,7 +433,7 @@ static far_slot *take_answer(far_local_link *link)
     return slot;
 }
 
-/* Ends an answered request. Called with `use`, which it releases. */
+/* Completes an answered request. The caller holds `use`, and this function releases it. */
 static void conclude_and_unlock(far_local_link *link, far_slot *slot, far_status status)
 {
     far_end *end = &link->end;
@@ -479,7 +489,8 @@ static bool reap_one(far_local_link *link)
     return slot;
 }
 
-/* More cannot have been there at the start, and those that come later ring or are attended to. */
+/* The loop is bounded by the most answers that can have been waiting at its start. A later answer
+ * rings the doorbell, or is found by a poller. */
 void far_local_reap(far_local_link *link)
 {
     for (uint32_t most = FAR_LANE_MOST_UNITS; most && reap_one(link);)
@@ -506,7 +517,8 @@ far_poll far_local_poll(void *context)
                : FAR_POLL_SOON;
 }
 
-/* A new lane starts out unattended, whoever polls. That costs bells, and loses none. */
+/* A new shared queue shows no pollers, even if threads are polling the link. That costs extra
+ * doorbells, but loses no wake-up. */
 void far_local_attend(void *context, bool attending)
 {
     far_local_link *link = context;
@@ -526,8 +538,9 @@ void far_local_attend(void *context, bool attending)
 
 /* ---- Stopping ---- */
 
-/* Under the end's lock. Says whether the chunk can be handed back, and how. A read leaves nothing
- * at the owner, and its payload stays in the lane. */
+/* Returns whether the slot's chunk can be handed back now, and sets the status to hand it back
+ * with. A stopped read always can, because it changes nothing at the owner and its payload stays in
+ * the shared queue. The caller holds the endpoint's lock. */
 static bool recall(far_local_link *link, far_slot *slot, far_status *status)
 {
     far_order order = far_chunk_order(slot->chunk);
@@ -578,7 +591,8 @@ void far_local_sweep(void *context)
     far_unlock(&end->lock);
     far_read_unlock(&end->use);
 
-    far_local_unpark(link); /* the core does not issue again what has been stopped */
+    /* The core does not issue a parked chunk again if it has been stopped. */
+    far_local_unpark(link);
     for (far_chunk *next; chunks; chunks = next) {
         next = chunks->next;
         far_chunk_done(chunks,

@@ -1,4 +1,4 @@
-/* The owner's copy threads at work on a guest's requests. */
+/* Serves a connection's requests at the owner, mostly on its copy threads. */
 #include "backends/local/guest.h"
 
 #include "backends/local/cuda_pull.h"
@@ -12,21 +12,23 @@
 #include <string.h>
 #include <sys/socket.h>
 
-/* An initiator that sleeps through a long write is woken for one answer in this many. */
+/* An initiator that sleeps through a long write is woken once for this many answers. */
 enum { ANSWERS_A_BELL = 16 };
 
-/* Waking takes as long as a GPU needs for a whole transfer, and between two the initiator has
- * indices to copy. So after a GPU's work a server spins this many times as long. */
+/* Waking a thread takes as long as a GPU needs for a whole transfer, and between two transfers the
+ * initiator has indices to copy. So after GPU work a serving thread spins this many times as
+ * long. */
 enum { GPU_PATIENCE = 8 };
 
 /* A GPU is polled without a pause for this long, and then between naps. */
 #define EAGER_POLLING (2 * FAR_MILLISECOND)
 #define NAP (50 * FAR_MICROSECOND)
 
-/* A move takes tens of microseconds, and gains nothing if all processors are busy. */
+/* The least time between two migrations of a thread to another processor. A migration takes tens of
+ * microseconds, and gains nothing if all processors are busy. */
 #define BETWEEN_MOVES (2 * FAR_MILLISECOND)
 
-/* A request that a server has taken. */
+/* A request that a serving thread has taken. */
 struct turn {
     uint32_t number;
     far_request *request;
@@ -142,8 +144,8 @@ static far_status reach_other_side(far_pull *pull, const struct turn *turn)
                             body + turn->layout.payload, errand->payload);
 }
 
-/* Gives FAR_PENDING if the answer will follow. It needs no place in the session, since revoking
- * dismisses the guest, and that drains it. */
+/* Returns FAR_PENDING if the answer will follow. The pull does not need to stay inside the
+ * session's gate, since revoking closes the connection, and that drains its pulls. */
 static far_status start_on_gpu(far_end *end, const struct turn *turn,
                                const far_region_table *regions)
 {
@@ -189,7 +191,8 @@ static far_status carry_out(far_guest *guest, const struct turn *turn)
     return status;
 }
 
-/* Under the end's lock. Whether the answer to the next request in line will do for this one too. */
+/* Returns whether the doorbell for the next queued request will do for this answer too. The caller
+ * holds the endpoint's lock. */
 static bool bell_can_wait(far_guest *guest, const far_errand *errand)
 {
     far_lane *lane = guest->end.lane;
@@ -219,7 +222,7 @@ static void answer(far_guest *guest, const struct turn *turn, far_status status)
         far_end_ring(end, &end->lane->initiator);
 }
 
-/* ---- The queues ---- */
+/* ---- The FIFOs ---- */
 
 static bool has_urgent(const far_guest *guest)
 {
@@ -258,8 +261,9 @@ static bool initiator_copies_too(const far_errand *errand)
     return errand->path == FAR_PATH_RING && !(errand->flags & FAR_ERRAND_RELAYED);
 }
 
-/* Two threads that wake each other in turns are apt to be kept on one processor while another
- * idles, above all in a virtual machine on a busy host. */
+/* Moves this thread off the initiator's processor. Two threads that wake each other in turns are
+ * apt to be kept on one processor while another idles, above all in a virtual machine on a busy
+ * host. */
 static void keep_apart(const far_errand *errand)
 {
     static _Thread_local uint64_t moved_at;
@@ -270,7 +274,8 @@ static void keep_apart(const far_errand *errand)
     moved_at = far_now();
 }
 
-/* An initiator that copies needs its half of the processors. */
+/* Returns the most threads that should serve the connection. An initiator that copies too needs its
+ * half of the processors. */
 static unsigned servers_for(const far_guest *guest, const far_errand *errand)
 {
     unsigned threads = (unsigned)guest->end.local->settings->threads;
@@ -279,7 +284,8 @@ static unsigned servers_for(const far_guest *guest, const far_errand *errand)
     return initiator_copies_too(errand) ? (threads + 1) / 2 : threads;
 }
 
-/* For a number that lies in the lane. Gives FAR_ERR_CANCELLED if the initiator was first. */
+/* Claims the request whose number the caller has checked to lie in the arena. Returns
+ * FAR_ERR_CANCELLED if the initiator has cancelled it first. */
 static far_status claim(const far_end *end, struct turn *turn)
 {
     turn->request = far_lane_request(end->lane, turn->number);
@@ -310,7 +316,7 @@ far_status far_guest_serve_attached(far_guest *guest, const far_parcel *parcel)
     return FAR_OK;
 }
 
-/* Returns false if there was nothing to serve. The caller holds `use`, and the end is up. */
+/* Returns false if there was nothing to serve. The caller holds `use`, and the endpoint is up. */
 static bool serve_one(far_guest *guest, bool bulk_too)
 {
     far_end *end = &guest->end;
@@ -318,7 +324,8 @@ static bool serve_one(far_guest *guest, bool bulk_too)
     if (!take(guest, bulk_too, &turn.number))
         return false;
     if (turn.number >= end->lane_units) {
-        (void)shutdown(end->watch.descriptor, SHUT_RD); /* the loop then dismisses the guest */
+        /* The loop then closes the connection. */
+        (void)shutdown(end->watch.descriptor, SHUT_RD);
         return false;
     }
     far_status status = claim(end, &turn);
@@ -341,7 +348,8 @@ static void count_servers(far_guest *guest, int change)
     far_unlock(&guest->end.lock);
 }
 
-/* Only the last server spins, or all while a GPU's copies have work for them, and none once other
+/* Spins until a request arrives, and returns false if the thread should stop serving. Only the last
+ * serving thread spins, or all of them while GPU copies have staging work. None spins once other
  * work waits for a thread. */
 static bool await_request(far_guest *guest, far_agent *agent, uint64_t spin)
 {
@@ -365,7 +373,8 @@ static bool await_request(far_guest *guest, far_agent *agent, uint64_t spin)
     }
 }
 
-/* The backend may be closed once the end is down, so it is reached only while the end is up. */
+/* The backend may be closed once the endpoint is down, so this function touches the backend only
+ * while the endpoint is up. */
 void far_guest_serve(far_task *task)
 {
     far_guest *guest = FAR_CONTAINER(task, far_guest, task);
@@ -390,7 +399,7 @@ void far_guest_serve(far_task *task)
     far_guest_drop(guest);
 }
 
-/* A small request is served here and now, which saves it a second thread's waking. */
+/* One urgent request is served directly on the loop, which saves waking a second thread. */
 void far_guest_wake(far_guest *guest)
 {
     atomic_store(&guest->end.lane->owner.rung, 0);

@@ -9,16 +9,18 @@
 #include <sys/mman.h>
 
 struct far_mapping {
-    far_refs refs; /* the end's, and one for each aperture */
+    /* One for the endpoint, and one for each mapped window. */
+    far_refs refs;
     void *address;
     uint64_t length;
     far_task dropping;
 };
 
-/* An entry of `lent` is its offer's serial, doubled, with this added once it is taken. */
+/* A value in `exported` is twice the serial of the export, plus this flag once the peer has
+ * imported the allocation. */
 enum { TAKEN = 1 };
 
-/* ---- The lender ---- */
+/* ---- The exporter ---- */
 
 far_status far_share_count_region(far_local *local, uint64_t allocation)
 {
@@ -29,8 +31,8 @@ far_status far_share_count_region(far_local *local, uint64_t allocation)
     return status;
 }
 
-/* If the message cannot be sent, the mapping lasts as long as the connection, and holds no pages
- * once the allocation is freed. */
+/* If the message cannot be sent, the peer's mapping lasts as long as the connection, but holds no
+ * pages once the allocation is freed. */
 static void call_in(far_end *end, uint64_t allocation)
 {
     far_parcel parcel = {.message = {.type = FAR_MESSAGE_FORGET, .loan.allocation = allocation}};
@@ -113,7 +115,7 @@ far_status far_share_grant(far_end *end, const far_loan *wanted)
     return status;
 }
 
-/* ---- The borrower ---- */
+/* ---- The importer ---- */
 
 void far_share_drop(far_mapping *mapping)
 {
@@ -128,8 +130,8 @@ static void run_drop(far_task *task)
     far_share_drop(FAR_CONTAINER(task, far_mapping, dropping));
 }
 
-/* Unmapping takes time for each page, and the last mapping of a dead peer's memory frees it all. So
- * the loop leaves that to a copy thread. */
+/* Unmapping takes time for each page, and removing the last mapping of a dead peer's memory frees
+ * all of that memory. So the loop leaves unmapping to a copy thread. */
 static void drop_off_loop(const far_end *end, far_mapping *mapping)
 {
     if (!mapping)

@@ -5,11 +5,12 @@
 
 #include <string.h>
 
-/* Each file that the owner has not opened yet doubles the next. A socket holds some hundred. */
+/* Each file that the owner has not opened yet doubles the size of the next, because a socket holds
+ * only some hundred packets. */
 #define SMALLEST_FILE (128 * FAR_KIB)
 enum { MOST_DOUBLINGS = 6 };
 
-/* Each message follows its length, and is padded to a multiple of that length's size. */
+/* Each message is preceded by its 32-bit length, and is padded to a multiple of four bytes. */
 struct far_spool_file {
     _Atomic uint64_t end;
     uint8_t bytes[];
@@ -37,7 +38,7 @@ static void replace(far_spool *spool, void *file, uint64_t size)
     *spool = (far_spool){.file = file, .size = size, .files = spool->files + 1};
 }
 
-/* Under the end's lock. */
+/* The caller holds the endpoint's lock. */
 static far_status begin_file(far_end *end)
 {
     uint32_t unopened = end->spool.files - atomic_load(&end->lane->spool_files);
