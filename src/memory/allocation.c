@@ -31,7 +31,7 @@ static void unlock_table(void)
     far_fork_unblock();
 }
 
-/* How many allocations start at or below `address`. */
+/* Returns how many allocations start at or below `address`. */
 static size_t rank_of(uint64_t address)
 {
     size_t low = 0;
@@ -99,7 +99,8 @@ static far_status enter(far_allocation *allocation)
     return status;
 }
 
-/* Shared memory is not reserved, so without this a hopeless size would fail only when touched. */
+/* The kernel reserves nothing for shared memory, so without this check an impossible size would
+ * fail only when the memory is touched. */
 static far_status check_length(size_t length)
 {
     struct sysinfo system;
@@ -130,7 +131,7 @@ far_status far_memory_allocate(size_t length, void **address)
         free(allocation);
         return status;
     }
-    (void)madvise(memory, allocation->length, MADV_HUGEPAGE); /* where the system allows them */
+    (void)madvise(memory, allocation->length, MADV_HUGEPAGE); /* The system may ignore this. */
     allocation->address = (uintptr_t)memory;
     status = enter(allocation);
     if (status != FAR_OK) {

@@ -1,4 +1,4 @@
-/* The process's table of what far_memory_allocate has handed out. */
+/* The process's table of the allocations that far_memory_allocate has made. */
 #ifndef FAR_MEMORY_ALLOCATION_H
 #define FAR_MEMORY_ALLOCATION_H
 
@@ -14,10 +14,11 @@ typedef struct far_allocation {
     far_cache_owner pins;
 } far_allocation;
 
-/* Finds the allocation that covers a range, and keeps it from being freed. Null if there is none.
- */
+/* Finds the allocation that covers a range, and keeps it from being freed. Returns null if there is
+ * none. */
 far_allocation *far_allocation_acquire(uint64_t address, uint64_t length);
-void far_allocation_hold(far_allocation *allocation); /* one that another user keeps */
+/* Adds a user to an allocation that already has one. */
+void far_allocation_hold(far_allocation *allocation);
 void far_allocation_release(far_allocation *allocation);
 
 #endif

@@ -1,4 +1,4 @@
-/* Hits and misses. */
+/* Lookups in the registration cache, and the creation of entries on a miss. */
 #include "memory/cache.h"
 
 #include "base/parse.h"
@@ -15,11 +15,12 @@
 
 /* ---- Lookups ---- */
 
-/* What is known of the memory that is at the address now. */
+/* Evidence about the memory that is at the address now. An entry without an owner is a hit only if
+ * this evidence shows that the entry is current. */
 struct proof {
     bool caught_up;
     uint64_t buffer_id;
-    bool wanted; /* an entry was passed over for lack of it */
+    bool wanted; /* whether an entry was skipped for lack of evidence */
 };
 
 static entry *look_up(const far_registrar *registrar, const far_cache_request *request,
@@ -41,7 +42,8 @@ static entry *look_up(const far_registrar *registrar, const far_cache_request *r
     return NULL;
 }
 
-/* Waits for a pin that another thread is making. If that fails, this is a miss. */
+/* Turns a held entry into a hit, and first waits if another thread is still pinning it. If that pin
+ * fails, returns the remembered refusal or a miss. */
 static far_status join(entry *it, far_registration **registration)
 {
     uint32_t state;
@@ -66,7 +68,7 @@ static bool is_remapped(const entry *it)
            far_gpu_stamp(it->range.start, it->range.end - it->range.start) != it->stamp;
 }
 
-/* Gives up the caller's hold. */
+/* Invalidates the entry, and drops the caller's reference to it. */
 static void forget_remapped(entry *it)
 {
     far_chain dropped;
@@ -81,7 +83,8 @@ bool far_cache_drop_remapped(void)
     enum { MOST = 64 };
     entry *stamped[MOST];
     bool any = false;
-    /* The driver is not called under the lock, so the entries are taken in rounds, by address. */
+    /* The driver must not be called under the lock, so the entries are collected in rounds, in the
+     * order of their addresses. */
     for (uint64_t from = 0, count = MOST; count == MOST;) {
         count = 0;
         far_read_lock(&far_cache.lock);
@@ -148,9 +151,9 @@ far_status far_cache_peek(far_registrar *registrar, const far_cache_request *req
 
 /* ---- Misses ---- */
 
-/* Unlists what the new entry proves stale, and an idle exclusive one that it takes in. Gives
- * FAR_PENDING if that has to be unpinned first, or if another thread has evicted one of `owner`'s
- * and is unpinning it. */
+/* Unlists the entries that the new entry proves stale, and the idle exclusive entries that lie
+ * within it. Returns FAR_PENDING if such an exclusive entry must be unpinned first, or if another
+ * thread has evicted an entry of `owner` and is still unpinning it. */
 static far_status clear_way(const entry *made, const far_cache_owner *owner, far_chain *dropped)
 {
     far_status status = FAR_OK;
@@ -185,14 +188,14 @@ far_status far_cache_explain_limit(uint64_t bytes)
                     bytes, allowed, far_last_error());
 }
 
-/* Takes a listed entry out of PINNING. */
+/* Registers the memory of a listed entry, and moves the entry out of the state PINNING. */
 static far_status pin(entry *it, const far_cache_request *request, bool optional)
 {
     far_status status;
     char cause[FAR_MESSAGE_BYTES];
     do {
         status = it->registrar->pin(it->registrar, &it->registration);
-        if (status != FAR_OK) /* unpinning others may change the message */
+        if (status != FAR_OK) /* Unpinning other entries may overwrite the message. */
             (void)snprintf(cause, sizeof cause, "%s", far_last_error());
     } while (status == FAR_ERR_LIMIT && far_cache_make_room(it->registration.length, optional));
     if (status == FAR_ERR_UNSUPPORTED && request->owner && !optional)
@@ -216,7 +219,7 @@ static far_status pin(entry *it, const far_cache_request *request, bool optional
     return status == FAR_ERR_LIMIT ? far_cache_explain_limit(bytes) : status;
 }
 
-/* Gives FAR_PENDING to be called again. */
+/* Returns FAR_PENDING if the caller must try again. */
 static far_status add(const entry *plan, const far_cache_request *request, struct proof *proof,
                       bool optional, far_registration **registration)
 {
@@ -235,7 +238,8 @@ static far_status add(const entry *plan, const far_cache_request *request, struc
     entry *earlier = look_up(plan->registrar, request, proof);
     far_status status = earlier ? FAR_PENDING : clear_way(made, request->owner, &dropped);
     if (status == FAR_OK) {
-        (void)far_gate_enter(&made->registrar->entries); /* open until far_cache_close */
+        /* The gate is open until far_cache_close. */
+        (void)far_gate_enter(&made->registrar->entries);
         far_cache_list(made, request->owner);
     }
     far_cache_unlock(&dropped);
@@ -288,7 +292,8 @@ far_status far_cache_acquire(far_registrar *registrar, const far_cache_request *
         plan.registration.length = far_round_up(request->address % page + request->length, page);
         plan.watched = far_cache_may_keep(plan.registration.length);
     } else if (!registrar->exclusive) {
-        /* An allocation is freed as a whole, so whoever keeps a part of it keeps all. */
+        /* A GPU allocation is freed as a whole, so an owner that keeps a part of it mapped keeps
+         * all of it mapped. */
         far_gpu_buffer buffer = far_gpu_buffer_of(request->address, request->length);
         plan.buffer_id = proof.buffer_id = buffer.id;
         entry whole = plan;

@@ -21,7 +21,7 @@ enum { CATCH_UP_TRIES = 64 };
 enum { TIDY_IDLE, TIDY_WANTED, TIDY_STOP };
 
 static struct monitor {
-    const far_monitor_client *client; /* null while it does not run */
+    const far_monitor_client *client; /* null while the monitor is not running */
     bool denied;
     far_rwlock guard; /* keeps `events` open for far_monitor_catch_up */
     int events;
@@ -59,8 +59,9 @@ static void *read_events(void *unused)
         if (atomic_compare_exchange_strong(&monitor.tidying, &idle, TIDY_WANTED))
             far_futex_wake(&monitor.tidying, 1);
     }
-    /* Before this thread ends and discards its stack, which may once have been watched. Putting
-     * another file in its place needs none of the locks that far_descriptor_close takes. */
+    /* Close the userfaultfd before this thread ends and discards its stack, which may once have
+     * been watched. Replacing the descriptor with dup3 needs none of the locks that
+     * far_descriptor_close takes. */
     (void)dup3(monitor.stop, monitor.events, O_CLOEXEC);
     return NULL;
 }
@@ -105,7 +106,8 @@ static void close_descriptors(void)
     monitor.client = NULL;
 }
 
-/* Faults in the kernel are left out, which is what a process without privileges may ask for. */
+/* The userfaultfd excludes faults in kernel mode, because an unprivileged process may open only
+ * that kind. */
 static bool start(const far_monitor_client *client)
 {
     struct uffdio_api api = {.api = UFFD_API,
@@ -130,8 +132,9 @@ static bool start(const far_monitor_client *client)
     return status == FAR_OK;
 }
 
-/* Write-protect mode with nothing protected: no access ever faults. Other memory can lose its pages
- * without an event, to a hole that is punched in its file. */
+/* Registers the range in write-protect mode and protects nothing, so no access ever faults. Only
+ * private anonymous memory is accepted: other memory can lose its pages without an event, when a
+ * hole is punched in its file. */
 bool far_monitor_watch(const far_monitor_client *client, uint64_t start_address, uint64_t end)
 {
     if (monitor.denied || !far_host_is_private(start_address, end) ||
@@ -146,7 +149,8 @@ void far_monitor_unwatch(uint64_t start_address, uint64_t end)
 {
     struct uffdio_range range = {start_address, end - start_address};
     if (monitor.client)
-        (void)ioctl(monitor.events, UFFDIO_UNREGISTER, &range); /* it may be unmapped by now */
+        /* The range may be unmapped by now. */
+        (void)ioctl(monitor.events, UFFDIO_UNREGISTER, &range);
 }
 
 void far_monitor_stop(void)
@@ -171,8 +175,8 @@ bool far_monitor_has_passed(uint64_t moment)
     return moment && atomic_load(&moments_passed) >= moment;
 }
 
-/* From before an unmap lets go of the address space until its event has been read, the kernel
- * answers EAGAIN. Otherwise it goes on to refuse the empty range. */
+/* The ioctl fails with EAGAIN from before an unmap releases the address space until the unmap's
+ * event has been read. At other times it fails with EINVAL, because the range is empty. */
 bool far_monitor_catch_up(void)
 {
     uint64_t moment = atomic_fetch_add(&moments_begun, 1) + 1;

@@ -44,7 +44,7 @@ static void count_kept(const entry *it, int sign)
     atomic_store(&far_cache.overfull, is_overfull());
 }
 
-/* The list's reference goes to `dropped`. */
+/* The reference that the listing held moves to `dropped`. */
 void far_cache_unlist(entry *it, far_chain *dropped)
 {
     if (!it->listed)
@@ -78,7 +78,7 @@ void far_cache_list(entry *it, far_cache_owner *owner)
         count_kept(it, 1);
         return;
     }
-    (void)far_gate_enter(&owner->entries); /* open until far_cache_disown */
+    (void)far_gate_enter(&owner->entries); /* The gate is open until far_cache_disown. */
     it->sibling = owner->first;
     it->link = &owner->first;
     if (it->sibling)
@@ -86,8 +86,8 @@ void far_cache_list(entry *it, far_cache_owner *owner)
     owner->first = it;
 }
 
-/* Unlists the oldest idle entry of `chain`, giving one that was used lately a second chance.
- * Returns its length, or 0 if none is idle. */
+/* Unlists the oldest idle entry of `list`, and gives recently used entries a second chance. Returns
+ * the entry's length, or 0 if no entry is idle. */
 static uint64_t evict_one(far_chain *chain, far_chain *dropped)
 {
     far_chain passed;
@@ -130,7 +130,8 @@ static void set_unwatched(entry *it)
     it->watched = false;
 }
 
-/* An address that was unmapped may be another's by now, so its watch is left alone. */
+/* An address that was unmapped may be in use for other memory by now, so its entries must not end
+ * the watch on it later. */
 static void memory_changed(uint64_t start, uint64_t end, bool unmapped)
 {
     FAR_INTERVALS_EACH (range, far_cache.tree, far_overlapping(start, end)) {
@@ -144,7 +145,7 @@ static void memory_changed(uint64_t start, uint64_t end, bool unmapped)
 
 /* ---- The end of an entry ---- */
 
-/* Ends the watch on those of its pages that no other entry needs watched. */
+/* Stops watching those of the entry's pages that no other watched entry covers. */
 static void unwatch(const entry *it)
 {
     far_lock(&far_cache.watching);
@@ -217,7 +218,8 @@ static void tidy(void)
     far_cache_unlock(&dropped);
 }
 
-/* Dropping comes before the load, and `overfull` is set before idle entries are looked for. */
+/* The reference is dropped before `overfull` is loaded, and eviction sets `overfull` before it
+ * looks for idle entries. One of the two threads therefore finds the idle entry. */
 void far_cache_release(far_registration *registration)
 {
     if (!registration)
@@ -252,7 +254,7 @@ void far_cache_disown(far_cache_owner *owner)
     far_gate_drain(&owner->entries);
 }
 
-/* A null registrar stands for the idle entries of all. */
+/* Unlists all entries of `registrar`, or with null the idle entries of all registrars. */
 static void unlist_all(const far_registrar *registrar)
 {
     far_chain dropped;
@@ -265,7 +267,8 @@ static void unlist_all(const far_registrar *registrar)
     far_cache_unlock(&dropped);
 }
 
-/* With nothing watched, the tidying thread does not come for the mutex. */
+/* Joining the cleanup thread under the mutex cannot deadlock: while nothing is watched, that thread
+ * does not take the mutex. */
 static void stop_monitor_if_idle(void)
 {
     far_lock(&far_cache.watching);

@@ -1,4 +1,4 @@
-/* The cache's entries and their lifetimes. cache.c looks them up and makes them. */
+/* The cache's entries and their lifetimes. cache.c looks entries up and creates them. */
 #ifndef FAR_MEMORY_CACHE_STORE_H
 #define FAR_MEMORY_CACHE_STORE_H
 
@@ -10,47 +10,47 @@
 enum { KINDS = FAR_CACHE_GDRCOPY + 1 };
 enum state { PINNING, READY, REFUSED, FAILED };
 
-/* An entry is in the tree from before it is pinned until it has been unpinned. Lookups find it only
- * while it is listed, which counts as a reference. */
+/* An entry is in the tree from before it is pinned until it has been unpinned. Lookups find an
+ * entry only while it is listed, and being listed counts as a reference. */
 typedef struct far_cache_entry {
     far_registration registration;
     far_registrar *registrar;
     far_interval range;
     uint64_t buffer_id; /* or 0 */
-    bool stamped;       /* it is of GPU memory that may be mapped anew under its owner */
+    bool stamped;       /* whether this is GPU memory that may be remapped while its owner exists */
     uint64_t stamp;
     far_refs refs;
-    _Atomic uint32_t state; /* the release that leaves PINNING publishes what `pin` did */
-    atomic_bool used;       /* since eviction last looked at it */
+    _Atomic uint32_t state; /* The store that leaves PINNING publishes the results of `pin`. */
+    atomic_bool used;       /* whether the entry had a hit since eviction last examined it */
     char *refusal;
 
-    /* Under the lock. */
+    /* The cache's lock guards these fields. */
     bool listed;
     bool watched;
-    far_chain node; /* while listed, in `kept` or `owned`; then on its way to being dropped */
+    far_chain node; /* in `kept` or `owned` while listed; afterwards in a list of entries to drop */
     far_cache_owner *owner;
     struct far_cache_entry *sibling;
-    struct far_cache_entry **link; /* what points at it among the owner's */
+    struct far_cache_entry **link; /* the pointer to this entry in its owner's list */
 } entry;
 
 struct tally {
     _Atomic uint64_t hits;
-    far_cache_info info; /* the rest, under the lock */
+    far_cache_info info; /* the other counters, under the lock */
 };
 
 /* No holder of `lock` allocates, frees or calls a driver: see cache_monitor.h. For the same reason
- * forks are not kept out, and a child starts from nothing instead. */
+ * the holders do not block forks, and a child starts with an empty cache instead. */
 struct far_cache {
     far_rwlock lock;
     far_interval *tree;
-    far_chain kept; /* oldest first */
+    far_chain kept; /* entries without an owner, oldest first */
     far_chain owned;
-    far_chain invalid; /* unlisted by the monitor, and yet to be dropped */
+    far_chain invalid; /* entries that the monitor has unlisted, and that are yet to be dropped */
     uint64_t kept_entries;
     uint64_t kept_bytes;
-    _Atomic size_t watched_entries; /* each counts until its watch has ended */
+    _Atomic size_t watched_entries; /* An entry counts until its watch has ended. */
     atomic_bool overfull;
-    far_mutex watching; /* around the monitor's calls; taken before `lock` */
+    far_mutex watching; /* serializes calls to the monitor; taken before `lock` */
     _Alignas(FAR_CACHE_LINE) struct tally tallies[KINDS];
 };
 
@@ -78,19 +78,20 @@ static inline bool may_outlive(const entry *it)
            (it->watched || (it->buffer_id && !it->registration.holds_memory));
 }
 
-/* Take and leave the write lock. Entries that are unlisted in between go on `dropped`, and are
- * unpinned after it. Leaving says whether there were any. */
+/* These calls take and release the write lock. Entries that are unlisted in between go on
+ * `dropped`, and are dropped after the unlock. far_cache_unlock returns whether there were any. */
 void far_cache_lock(far_chain *dropped);
 bool far_cache_unlock(far_chain *dropped);
 
-/* Under the write lock. */
+/* Call these with the write lock held. */
 void far_cache_list(entry *it, far_cache_owner *owner);
 void far_cache_unlist(entry *it, far_chain *dropped);
 void far_cache_invalidate(entry *it, far_chain *dropped);
 
-/* Without the lock. */
+/* Call these without the lock. */
 void far_cache_drop(entry *it);
-void far_cache_watch(entry *it); /* one that is listed as `watched`, which it may clear */
+/* Starts watching a listed entry that has `watched` set, and clears that flag on failure. */
+void far_cache_watch(entry *it);
 bool far_cache_may_keep(uint64_t bytes);
 
 #endif

@@ -8,7 +8,7 @@
 #include <immintrin.h>
 #endif
 
-/* The sanitizers see memmove, and no streaming store. */
+/* Sanitizer builds use memmove, because the sanitizers do not see streaming stores. */
 #if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 #define STREAMS 1
 #else
@@ -17,23 +17,25 @@
 
 #define LINE ((uint64_t)FAR_CACHE_LINE)
 
-/* The processor's own prefetcher cannot guess the next block, and takes a few misses to follow one.
- * So the head of each block is asked for this many blocks ahead. */
+/* The hardware prefetcher cannot predict the next block, and needs a few misses to start following
+ * a block. The head of each block is therefore prefetched this many blocks ahead. */
 enum { AHEAD = 8, HEAD_BYTES = 256 };
 
-/* Below this, the partly written lines at the two ends cost more than streaming saves. */
+/* Below this length, the partly written lines at the two ends cost more than streaming saves. */
 enum { LEAST_STREAMED = 256 };
 
-/* A block of a page or so that is streamed alone also asks for the line this far ahead, which near
- * its end lies in the next block. That gains a tenth at 4 KiB, and would cost as much at 1 KiB. */
+/* A block of about a page or more that is not interleaved also prefetches the line this far ahead,
+ * which near the block's end lies in the next block. That gains a tenth at 4 KiB, and would lose as
+ * much at 1 KiB. */
 enum { LEAD_BYTES = 1024, LEAST_LED = 3 * LEAD_BYTES };
 
-/* One block at a time leaves memory idle while the prefetcher starts up on each page. So blocks of
- * this length or more can be streamed side by side. That gains a third on some processors and loses
- * more than half on others, so each thread times both ways and takes the faster. */
+/* Copying one block at a time leaves memory idle while the prefetcher starts up on each page, so
+ * blocks of this length or more can be interleaved. Interleaving gains a third on some processors
+ * and loses more than half on others, so each thread times both methods and uses the faster. */
 enum { ABREAST = 4, LEAST_ABREAST = 2048 };
 
-/* The two ways alternate for the first few batches, and then the slower gets one in so many. */
+/* The two methods alternate for the first few batches. After that the slower method gets one batch
+ * in BATCHES_PER_TRIAL. */
 enum { FIRST_TRIALS = 8, BATCHES_A_TRIAL = 128, LEAST_TIMED = 32 * 1024 };
 
 static inline void fetch_head(uint64_t address, uint64_t length)
@@ -61,7 +63,7 @@ static void copy_cached(const far_span *spans, size_t count)
 
 #if STREAMS
 
-/* Each streams one cache line to an aligned address. */
+/* A function of this type streams one cache line to an aligned address. */
 typedef void line_streamer(uint64_t to, uint64_t from);
 
 static inline void stream_line_sse2(uint64_t to, uint64_t from)
@@ -82,7 +84,7 @@ static inline bool suits_streaming(far_span span)
            span.from - span.to >= span.length;
 }
 
-/* Copies up to the first whole line of the destination, and gives what is left. */
+/* Copies the bytes before the destination's first whole line, and returns the rest of the span. */
 static inline far_span align(far_span span)
 {
     uint64_t head = -span.to % LINE;
@@ -91,7 +93,8 @@ static inline far_span align(far_span span)
     return (far_span){span.to + head, span.from + head, span.length - head};
 }
 
-/* Streams an aligned span from `at` on. `next` is the source that follows it. */
+/* Streams an aligned span from offset `at` on. `next` is the source address to prefetch from past
+ * the span's end. */
 __attribute__((always_inline)) static inline void
 stream_rest(far_span span, uint64_t at, uint64_t next, line_streamer *stream_line)
 {
@@ -115,7 +118,8 @@ static inline bool can_go_abreast(const far_span *spans)
     return true;
 }
 
-/* Takes two lines of each span in turn, as far as the shortest goes. */
+/* Streams two lines of each span in turn, up to the length of the shortest span, and then the rest
+ * of each. */
 __attribute__((always_inline)) static inline void stream_abreast(const far_span *spans,
                                                                  line_streamer *stream_line)
 {
@@ -149,7 +153,7 @@ stream_spans(const far_span *spans, size_t count, bool abreast, line_streamer *s
         if (!suits_streaming(spans[i])) {
             move(spans[i].to, spans[i].from, spans[i].length);
         } else if (spans[i].length < LEAST_ABREAST) {
-            /* Small blocks lose a tenth if they share the next branch's code. */
+            /* Small blocks are a tenth slower if they share the next branch's code. */
             stream_rest(align(spans[i]), 0, spans[i].from, stream_line);
         } else if (!abreast || count - i < ABREAST || !can_go_abreast(spans + i)) {
             stream_rest(align(spans[i]), 0, spans[i + 1 < count ? i + 1 : i].from, stream_line);
@@ -182,10 +186,10 @@ static void stream(const far_span *spans, size_t count, bool abreast)
         stream_sse2(spans, count, abreast);
 }
 
-/* What a thread has measured of one range of block lengths. */
+/* A thread's measurements for one range of block lengths. */
 struct timings {
     uint64_t batches;
-    uint64_t costs[2]; /* in nanoseconds a MiB: alone, and abreast */
+    uint64_t costs[2]; /* in nanoseconds a MiB: one block at a time, and interleaved */
 };
 
 static void copy_streamed(const far_span *spans, size_t count)
@@ -220,7 +224,7 @@ const char *far_copy_instructions(void)
 
 #else
 
-/* Arm's cores stop allocating lines by themselves once they see whole lines being written. */
+/* Arm cores stop allocating cache lines by themselves when they see whole lines being written. */
 static void copy_streamed(const far_span *spans, size_t count)
 {
     copy_cached(spans, count);

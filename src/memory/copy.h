@@ -12,14 +12,15 @@ typedef struct far_span {
 
 typedef enum far_copy_style {
     FAR_COPY_CACHED,   /* the destination will be read soon, or is small */
-    FAR_COPY_STREAMED, /* the stores go past the caches, which saves reading what they replace */
+    FAR_COPY_STREAMED, /* The stores bypass the caches, which saves reading the old bytes. */
 } far_copy_style;
 
-/* A span may overlap itself, but spans move in no set order. On return the stores are ordered like
- * any others. */
+/* A span's source and destination may overlap, but the spans are copied in no set order. On return
+ * the stores are ordered like ordinary stores. */
 void far_copy_spans(const far_span *spans, size_t count, far_copy_style style);
 
-/* The instructions that stream on this processor, such as "AVX2". */
+/* Returns the name of the instruction set that streamed copies use on this processor, such as
+ * "AVX2". */
 const char *far_copy_instructions(void);
 
 #endif

@@ -13,7 +13,7 @@
 
 enum { ATTRIBUTE_PERSISTENT = 1 };
 
-/* The interface of libgdrapi 2, whose header is rarely installed. Its calls give errno values. */
+/* The interface of libgdrapi 2, whose header is rarely installed. Its calls return errno values. */
 typedef struct handle {
     unsigned long value;
 } handle;
@@ -31,12 +31,13 @@ static struct library {
 } gdr;
 
 static void *driver;
-static int persistent; /* its pins keep freed memory from being reused */
+static int persistent; /* whether the driver's pins keep freed memory from being reused */
 static uint32_t opened_in;
-static far_mutex lock = FAR_MUTEX_INIT; /* the library's list of pins has none */
+static far_mutex lock = FAR_MUTEX_INIT; /* guards the library's list of pins, which has no lock */
 
-/* A registration's handle is an array of these, one for each WINDOW_BYTES from its
- * first page on. The last two fields are set under `lock`, before `state`. */
+/* A section is the unit in which GPU memory is mapped. A registration's handle is an array of
+ * sections, one for each SECTION_BYTES from its first page on. The last two fields are set under
+ * `lock`, before `state`. */
 typedef struct window {
     _Atomic enum { UNTRIED, MAPPED, REFUSED } state;
     handle pinned;
@@ -67,7 +68,7 @@ bool far_gdrcopy_present(void)
     return driver && opened_in == far_fork_epoch;
 }
 
-/* ---- Windows ---- */
+/* ---- Sections ---- */
 
 static uint64_t first_page(const far_registration *range)
 {
@@ -89,7 +90,7 @@ typedef struct extent {
     size_t size;
 } extent;
 
-/* The last window ends with the registration's last page. */
+/* The last section ends with the registration's last page. */
 static extent extent_of(const far_registration *range, size_t index)
 {
     uint64_t start = first_page(range) + index * WINDOW_BYTES;
@@ -97,7 +98,7 @@ static extent extent_of(const far_registration *range, size_t index)
     return (extent){start, far_min(end - start, WINDOW_BYTES)};
 }
 
-/* It waits for no other thread's mapping: the caller has another way to copy. */
+/* Gives up if another thread holds the lock, because the caller has another way to copy. */
 static void map_window(const far_registration *range, size_t index)
 {
     window *self = (window *)range->handle + index;
@@ -119,8 +120,8 @@ static void map_window(const far_registration *range, size_t index)
 
 /* ---- Registrations ---- */
 
-/* Maps nothing yet. Memory that was put together with cuMemMap is never mapped: its allocator may
- * put other pages there while the region lasts, and a mapping would still show the old ones. */
+/* Allocates the sections, but maps none yet. Memory from cuMemMap is refused: its allocator may put
+ * other pages there while the region exists, and a mapping would still show the old pages. */
 static far_status pin(far_registrar *registrar, far_registration *range)
 {
     (void)registrar;
@@ -134,7 +135,7 @@ static far_status pin(far_registrar *registrar, far_registration *range)
     return FAR_OK;
 }
 
-/* The memory may have been freed by now, which the library's calls report and survive. */
+/* The memory may have been freed by now. The library's calls then fail harmlessly. */
 static void unpin(far_registrar *registrar, const far_registration *range)
 {
     (void)registrar;

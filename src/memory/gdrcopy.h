@@ -1,5 +1,5 @@
-/* Small copies between host and GPU memory that the processor makes itself, through a mapping of
- * the GPU's memory from GDRCopy. That library is opened at run time. */
+/* Small copies between host and GPU memory that the processor makes itself, through GDRCopy's
+ * mapping of the GPU's memory. The GDRCopy library is opened at run time. */
 #ifndef FAR_MEMORY_GDRCOPY_H
 #define FAR_MEMORY_GDRCOPY_H
 
@@ -8,17 +8,18 @@
 /* Reading across the bus is this much slower than writing. */
 #define FAR_GDRCOPY_READ_PENALTY 16
 
-/* Whether the library and its driver are there. The first call looks. */
+/* Returns whether the library and its driver are installed. The first call loads the library. */
 bool far_gdrcopy_present(void);
 
-/* Takes a mapping from the cache, for far_cache_release. After an error, copy in another way. */
+/* Acquires a mapping from the cache. Release it with far_cache_release. After an error, copy in
+ * another way. */
 far_status far_gdrcopy_map(const far_cache_request *request, far_registration **mapping);
 
 /* `address` is on the GPU. Written bytes have arrived once a later read has returned.
  *
- * The memory is mapped in windows of 2 MiB. A call that lacks one maps it for the next time and
- * gives an error, so that a caller who then copies in another way has paid for one window at most.
- */
+ * The memory is mapped in sections of 2 MiB. A call that meets an unmapped section maps it for
+ * later calls and returns an error. A caller that then copies in another way has paid for mapping
+ * one section at most. */
 far_status far_gdrcopy_write(const far_registration *mapping, uint64_t address, const void *from,
                              size_t length);
 far_status far_gdrcopy_read(const far_registration *mapping, void *to, uint64_t address,

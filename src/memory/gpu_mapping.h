@@ -14,39 +14,41 @@ typedef far_registration far_gpu_pin;
 typedef struct far_gpu_host_range {
     uint64_t address;
     uint64_t length;
-    far_cache_owner *owner; /* far_cache_disown ends its pins; null: pin nothing anew */
-    bool written;           /* by the GPU, now or later */
+    far_cache_owner *owner; /* far_cache_disown ends this owner's pins. Null creates no pin. */
+    bool written;           /* whether the GPU writes the range, now or later */
 } far_gpu_host_range;
 
-/* Whether the driver knows this host address, through a pin of ours or of the program. */
+/* Returns whether farcopy or the program has pinned this host address with the driver. */
 bool far_gpu_is_pinned(uint64_t address);
 
-/* Gives the address at which `device` sees the range until far_gpu_pin_leave. Uses a pin that
- * covers it, the program's own too, or else makes one. FAR_ERR_UNSUPPORTED says that it must be
- * staged. */
+/* Gets the address at which `device` can access the range until far_gpu_pin_leave. Uses a pin that
+ * covers the range, which may be the program's own, or else creates one. FAR_ERR_UNSUPPORTED means
+ * that the range must be staged. */
 far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
                              uint64_t *address);
 void far_gpu_pin_leave(far_gpu_pin *pin); /* ignores null */
 
-/* The same, but it neither makes a pin nor waits for one. FAR_ERR_NOT_FOUND says that it is worth
- * calling far_gpu_pin_later. */
+/* Works like far_gpu_pin_enter, but neither creates a pin nor waits for one. FAR_ERR_NOT_FOUND
+ * means that far_gpu_pin_later is worth calling. */
 far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
                             uint64_t *address);
 
-/* Has one of `threads` pin a range that has an owner, unless such a pin is under way. */
+/* Has one of `threads` pin a range that has an owner, unless a pin for that owner is already in
+ * progress. */
 void far_gpu_pin_later(far_pool *threads, int device, const far_gpu_host_range *range);
 
 /* ---- GPU memory that is unmapped and mapped anew ------------------------------------------- */
 
-/* In the `span` of a region whose allocator may do that while it is registered. An engine that goes
- * to sleep unmaps whole allocations, so the next two calls look at a range's two ends. Neither
- * waits for the driver. */
+/* This flag is in the `span` of a region whose allocator may unmap and remap it while it is
+ * registered. An inference engine that goes to sleep unmaps whole allocations, so the next two
+ * calls check only the two ends of a range. Neither call waits for the driver. */
 #define FAR_GPU_SPAN_REMAPPABLE (UINT64_C(1) << 63)
 
-/* A number that changes when other memory is mapped there, and is 0 while none is. */
+/* Returns a number that changes when other memory is mapped at the range, and is 0 while none is
+ * mapped. */
 uint64_t far_gpu_stamp(uint64_t address, uint64_t length);
 
-/* Gives FAR_ERR_STALE if the GPU that owns the range would fault on it. */
+/* Returns FAR_ERR_STALE if the GPU that owns the range would fault on it. */
 far_status far_gpu_check_mapped(int device, uint64_t address, uint64_t length);
 
 static inline far_status far_gpu_explain_unmapped(uint64_t address)
@@ -60,15 +62,15 @@ static inline far_status far_gpu_explain_unmapped(uint64_t address)
 #define FAR_GPU_LINKS 32
 #define FAR_GPU_FABRIC_LINKS 4
 
-/* A part of the way to a region. One IPC handle covers memory from cudaMalloc. Memory that was put
- * together with cuMemMap is a chain of allocations, and each link travels as a descriptor or as a
- * fabric handle, as its allocator has chosen. */
+/* Describes all or part of a region for import by another process. One IPC handle covers memory
+ * from cudaMalloc. Memory that was mapped with cuMemMap is a chain of adjacent allocations. Each of
+ * those is shared as a descriptor or as a fabric handle, as its allocator has chosen. */
 typedef struct far_gpu_handle {
-    uint64_t address; /* of the span: all allocations that the region touches */
-    uint64_t span;    /* their bytes */
-    uint64_t offset;  /* where in the span the first of these links starts */
+    uint64_t address; /* the start of the span: all allocations that the region touches */
+    uint64_t span;    /* the length of the span */
+    uint64_t offset;  /* where in the span this handle's first allocation starts */
     uint32_t links;   /* 0 for an IPC handle */
-    uint32_t fabric;  /* not 0 if the links are in `fabrics` */
+    uint32_t fabric;  /* not 0 if the allocations are in `fabrics` */
     union {
         uint8_t ipc[64];
         uint64_t sizes[FAR_GPU_LINKS];
@@ -103,19 +105,20 @@ bool far_gpu_has_fabric(int device);
 /* Set `device`, and zero the rest. */
 typedef struct far_gpu_import {
     int device;
-    uint64_t origin; /* the span's address in its own process */
-    uint64_t base;   /* and here */
+    uint64_t origin; /* the span's address in the exporting process */
+    uint64_t base;   /* the span's address in this process */
     uint64_t span;
-    uint64_t mapped; /* the offset of the next handle that it needs */
+    uint64_t mapped; /* the bytes mapped so far, which is the offset of the next handle */
     bool chained;
 } far_gpu_import;
 
-/* Gives FAR_PENDING while it needs a further handle. The descriptors stay the caller's.
- * FAR_ERR_BUSY says that an import of what was at this address before must be closed first. */
+/* Maps what the handle describes. Returns FAR_PENDING while the import needs a further handle. The
+ * caller still owns the descriptors. FAR_ERR_BUSY means that an import of earlier memory at this
+ * address must be closed first. */
 far_status far_gpu_import_extend(far_gpu_import *import, const far_gpu_handle *handle,
                                  const int *descriptors);
 
-/* Unmaps whatever it has. No copy uses it any more. */
+/* Unmaps whatever the import has mapped. No copy may still use that memory. */
 void far_gpu_import_close(far_gpu_import *import);
 
 #endif

@@ -1,15 +1,18 @@
-/* A move is a chain of steps. Each does what it can without waiting, and either names the next one,
- * gives FAR_PENDING to be called again, or gives an error. None fails while the GPU is at work. */
+/* A move is a sequence of steps. Each step does what it can without waiting, and then sets the next
+ * step, returns FAR_PENDING to be called again, or returns an error. No step fails while the GPU is
+ * still copying. */
 #include "memory/gpu_move.h"
 
 #include "memory/gdrcopy.h"
 
 #define SPANS 128
 #define LEAST_STAGED (128 * FAR_KIB)
-#define MOST_STAGED FAR_MIB /* at a time, which fits the processor's cache */
-#define SHEET_AHEAD 1024    /* bytes; the GPU has taken a sheet out of this core's cache */
+#define MOST_STAGED FAR_MIB /* bytes staged at a time, which fit the processor's cache */
+/* A piece table is prefetched this many bytes ahead, because the GPU's reads have evicted it from
+ * this core's cache. */
+#define SHEET_AHEAD 1024
 
-/* A checked segment. */
+/* A segment that has passed its bounds checks. */
 typedef struct span {
     const far_gpu_end *to;
     const far_gpu_end *from;
@@ -18,7 +21,7 @@ typedef struct span {
     uint32_t length;
 } span;
 
-/* A block that is in no run gets no region. */
+/* Sets `*region` to UINT32_MAX for a block that is in no run. */
 static void read_pick(const far_gpu_move *move, unsigned side, uint32_t block, uint64_t *offset,
                       uint32_t *region)
 {
@@ -81,7 +84,8 @@ static far_region_view view_of(const far_gpu_end *end)
 
 /* ---- Through a stage ----------------------------------------------------------------------- */
 
-/* Fills or drains the stage from `first` on, as far as it goes, which sets `end`. */
+/* Fills or drains the stage with the segments from `move->first` on, as far as the stage has room.
+ * Sets `move->end` to the position that it has reached. */
 static far_status walk(far_gpu_move *move, bool filling)
 {
     far_stage *stage = move->stage;
@@ -171,7 +175,7 @@ static far_status fill(far_gpu_move *move)
 
 /* ---- Directly ------------------------------------------------------------------------------ */
 
-/* Gives the address at which the GPU sees host memory, or 0. */
+/* Returns the address at which the GPU can access a host region, or 0. */
 static uint64_t find_pin(const far_gpu_move *move, far_gpu_end *end)
 {
     uint64_t pinned = 0;
@@ -181,7 +185,8 @@ static uint64_t find_pin(const far_gpu_move *move, far_gpu_end *end)
     return status == FAR_OK ? pinned + (end->address - end->around.address) : 0;
 }
 
-/* Returns the link between the GPU and the ends that it sees; the faster, if there are two. */
+/* Finds the address of each of the side's regions on the moving GPU. Returns the link between that
+ * GPU and the regions that it can access, and the faster link if there are two. */
 static far_gpu_link locate(const far_gpu_move *move, const far_gpu_side *side)
 {
     const int device = move->device;
@@ -222,7 +227,8 @@ static bool sees_any(const far_gpu_side *side)
     return false;
 }
 
-/* The copy of `move` keeps its fields in registers, which the stores of pieces would forbid. */
+/* Working on a copy of `move` keeps its fields in registers. The stores of pieces could alias the
+ * original. */
 static far_status add_spans(far_gpu_move *move)
 {
     const far_gpu_move fixed = *move;
@@ -241,7 +247,8 @@ static far_status add_spans(far_gpu_move *move)
     return FAR_OK;
 }
 
-/* Picks whose runs were checked as wholes, and lie at the addresses that the GPU sees. */
+/* A list of picks whose runs have each been bounds-checked as a whole, and whose offsets have been
+ * turned into addresses on the GPU. */
 typedef struct placed {
     const uint32_t *indices;
     uint64_t inverse;
@@ -274,7 +281,7 @@ static bool place_runs(const far_gpu_move *move, const far_gpu_side *side, unsig
     return true;
 }
 
-/* Gives 0 for an index that is in no run. */
+/* Returns 0 for an index that is in no run. */
 static inline uint64_t address_of(const placed *list, uint32_t block)
 {
     uint32_t index = ((const volatile uint32_t *)list->indices)[block];
@@ -321,7 +328,8 @@ static bool all_fall_to(const far_gpu_move *move)
     return true;
 }
 
-/* Whether the runs that are used have one stride, and all but the last are full. */
+/* Describes the runs for the picks kernel. Returns false unless the runs in use have one stride,
+ * and all but the last are full. */
 static bool describe_runs(const placed *list, uint64_t *addresses, far_gpu_picks *picks)
 {
     const far_pick_run *first = list->runs;
@@ -349,8 +357,8 @@ static bool describe_runs(const placed *list, uint64_t *addresses, far_gpu_picks
     return true;
 }
 
-/* The GPU resolves picks from runs that are alike, and others take a loop of their own. Whatever is
- * unusual or wrong is left to add_spans. */
+/* The GPU itself resolves picks from uniform runs, and add_resolved handles other picks. add_spans
+ * handles segments, and picks that are unusual or invalid. */
 static far_status add_all(far_gpu_move *move)
 {
     far_pick_run runs[2][FAR_PICK_RUNS];
@@ -411,7 +419,8 @@ static far_status launch(far_gpu_move *move)
 
 enum { MOST_MAPPED_SPANS = 64 };
 
-/* Whether each span is between host memory and this GPU's own, and all together are small. */
+/* Returns whether each span is between host memory and this GPU's own memory, and the total is
+ * small enough for GDRCopy. */
 static bool suits_mappings(const far_gpu_move *move, span *spans)
 {
     uint64_t cost = 0;
@@ -447,7 +456,8 @@ static far_status copy_mapped(const span *each, bool last)
     return status;
 }
 
-/* If it gives up halfway, the GPU copies it all again. */
+/* Copies through GDRCopy. If that fails partway, this returns false and the GPU copies everything
+ * again. */
 static bool move_through_mappings(const far_gpu_move *move)
 {
     span spans[MOST_MAPPED_SPANS];
@@ -460,7 +470,7 @@ static bool move_through_mappings(const far_gpu_move *move)
     return true;
 }
 
-/* ---- The chain ----------------------------------------------------------------------------- */
+/* ---- Running the steps -------------------------------------------------------------------- */
 
 far_status far_gpu_move_advance(far_gpu_move *move, bool stop)
 {

@@ -1,5 +1,6 @@
-/* Moves a batch of segments that has a GPU at one end or both. What that GPU can address goes in
- * one launch, and the rest passes through a staging buffer. No call waits for the GPU. */
+/* Moves a batch of segments whose source, destination or both are GPU memory. The segments that the
+ * GPU can address go in one launch, and the rest pass through a staging buffer. No call waits for
+ * the GPU. */
 #ifndef FAR_MEMORY_GPU_MOVE_H
 #define FAR_MEMORY_GPU_MOVE_H
 
@@ -11,22 +12,22 @@
 
 typedef enum far_gpu_end_kind {
     FAR_GPU_END_DEVICE, /* this process's GPU memory */
-    FAR_GPU_END_IMPORT, /* another's, which only the GPU that imported it can address */
+    FAR_GPU_END_IMPORT, /* another process's GPU memory, for the importing GPU only */
     FAR_GPU_END_HOST,   /* host memory that this process has mapped */
 } far_gpu_end_kind;
 
-/* A region, as the moving process finds it. */
+/* A region, as it appears to the process that moves the bytes. */
 typedef struct far_gpu_end {
     far_gpu_end_kind kind;
     int device; /* -1 for host memory */
     uint64_t address;
     uint64_t length;
-    far_gpu_host_range around; /* for host memory, what is pinned for it; for a device, its owner */
-    int home;                  /* for an import, the GPU that it lies on, or FAR_GPU_UNSEEN */
+    far_gpu_host_range around; /* for host memory, the range to pin; for GPU memory, the owner */
+    int home;                  /* for an import, the GPU that holds the memory, or FAR_GPU_UNSEEN */
     bool remappable;           /* see FAR_GPU_SPAN_REMAPPABLE */
 
-    /* The move's. */
-    uint64_t seen; /* its address on the moving GPU, or 0 */
+    /* The move sets these fields. */
+    uint64_t seen; /* the region's address on the moving GPU, or 0 */
     far_gpu_pin *pin;
 } far_gpu_end;
 
@@ -48,47 +49,50 @@ typedef struct far_gpu_side {
     far_gpu_end *ends;
 } far_gpu_side;
 
-/* A place among the segments. */
+/* A position among the segments. */
 typedef struct far_gpu_place {
     uint32_t segment;
     uint32_t offset;
 } far_gpu_place;
 
 typedef struct far_gpu_move {
-    /* A segment is moved by its destination's GPU, or failing that by its source's. Those that fall
-     * to another GPU than this one are left out. */
+    /* A segment is moved by its destination's GPU, or by its source's GPU if the destination is
+     * host memory. The move skips the segments that belong to another GPU than `device`. */
     int device;
     uint64_t multiprocessors;
     uint64_t gdrcopy_bytes; /* the option gdrcopy_threshold, with 0 for off */
     far_staging *staging;
-    far_pool *pinner; /* pins host memory that has an owner, which is staged until then; or null */
-    bool urgent;      /* these two as in far_gpu_plan */
+    /* If not null, these threads pin host memory that has an owner. Such memory is staged until it
+     * is pinned. */
+    far_pool *pinner;
+    bool urgent; /* `urgent` and `foreign` are as in far_gpu_plan. */
     bool foreign;
     far_copy_style style; /* of the processor's copies */
 
-    /* Either segments, or picks with their local and remote indices. Each segment or index is
-     * checked as it is used, so those may lie in memory that a peer can write. */
+    /* A move has either segments, or picks with their local and remote indices. Each segment or
+     * index is checked as it is used, so they may lie in memory that a peer can write. */
     const far_segment *segments;
     const far_picks *picks;
     const uint32_t *indices[2];
     uint32_t count;
-    bool into_remote; /* their `remote` side is the destination */
+    bool into_remote; /* whether the remote side of the segments or picks is the destination */
     far_gpu_side to;
     far_gpu_side from;
 
-    /* The move's. */
+    /* The remaining fields are the move's internal state. */
     far_status (*step)(struct far_gpu_move *move);
     far_status outcome;
-    bool staged; /* some segments are */
+    bool staged; /* whether some segments must be staged */
     far_gpu_copy *copy;
     far_stage *stage;
-    far_gpu_place first; /* what the stage holds */
+    far_gpu_place first; /* The stage holds the bytes from `first` to `end`. */
     far_gpu_place end;
 } far_gpu_move;
 
-/* These give FAR_PENDING until the move has ended, and then how it ended. Until then its memory
- * must stay, and one thread at a time advances it. With `stop` it ends once the GPU has done what
- * it was given, with FAR_ERR_CANCELLED unless that was all. */
+/* These calls return FAR_PENDING until the move has ended, and then its result. Until then the
+ * move's memory must stay valid, and only one thread at a time may advance it. With `stop`, the
+ * move ends once the GPU has finished the work already queued, with FAR_ERR_CANCELLED unless that
+ * work was the whole move. */
 far_status far_gpu_move_start(far_gpu_move *move);
 far_status far_gpu_move_advance(far_gpu_move *move, bool stop);
 

@@ -1,5 +1,5 @@
-/* A futex operation makes the kernel touch one word for us, and answers EFAULT where we would have
- * been sent SIGSEGV. */
+/* The probes use futex operations. These make the kernel touch one word, and fail with EFAULT where
+ * a direct access would raise SIGSEGV. */
 #include "memory/host.h"
 
 #include <errno.h>
@@ -17,7 +17,7 @@ static uint64_t word_at(uint64_t address)
     return address & ~(uint64_t)(sizeof(uint32_t) - 1);
 }
 
-/* Compares the word, and then moves none of its waiters. */
+/* The futex call compares the word, and then requeues none of its waiters. */
 static bool can_read(uint64_t address)
 {
     uint32_t idle = 0;
@@ -26,7 +26,8 @@ static bool can_read(uint64_t address)
            errno != EFAULT;
 }
 
-/* Atomically adds 0 to the word. The comparison is for a value that futexes do not wait on. */
+/* The futex call atomically adds 0 to the word. It compares the word with a value that futexes do
+ * not wait on. */
 static bool can_write(uint64_t address)
 {
     uint32_t idle = 0;
@@ -52,11 +53,11 @@ far_status far_host_probe(uint64_t address, uint64_t length, bool *writable)
 struct mapping {
     uint64_t start;
     uint64_t end;
-    uint64_t inode; /* shared anonymous memory has one too */
+    uint64_t inode; /* Shared anonymous memory has an inode too. */
     bool writable;  /* and readable */
 };
 
-/* PROCMAP_QUERY of Linux 6.11, which spares reading the whole list. */
+/* Uses PROCMAP_QUERY of Linux 6.11, which avoids reading the whole list of mappings. */
 static bool query_mapping(FILE *maps, uint64_t address, struct mapping *mapping)
 {
     struct {

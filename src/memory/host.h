@@ -4,8 +4,8 @@
 
 #include "base/common.h"
 
-/* Checks that a range is mapped, and that its two ends can be read. Says whether they can be
- * written. Changes no byte. */
+/* Checks that a range is mapped, and that its first and last bytes can be read. Sets `*writable` to
+ * whether those bytes can be written. Changes no byte. */
 far_status far_host_probe(uint64_t address, uint64_t length, bool *writable);
 
 /* Anonymous memory that can be read and written, so that no range inside it needs a probe. */
@@ -14,7 +14,8 @@ typedef struct far_host_span {
     uint64_t length;
 } far_host_span;
 
-/* Empty if the mapping there is of another kind. It can take as long as some hundred probes. */
+/* Returns the span around `address`, or an empty span if the mapping there is of another kind. The
+ * call can take as long as some hundred probes. */
 far_host_span far_host_span_around(uint64_t address);
 
 static inline bool far_host_span_covers(far_host_span span, uint64_t address, uint64_t length)
@@ -22,7 +23,7 @@ static inline bool far_host_span_covers(far_host_span span, uint64_t address, ui
     return far_within(address - span.address, length, span.length);
 }
 
-/* Whether all from `start` to `end` is mapped, and private memory with no file behind it. */
+/* Returns whether the whole range from `start` to `end` is mapped as private anonymous memory. */
 bool far_host_is_private(uint64_t start, uint64_t end);
 
 #endif

@@ -44,7 +44,7 @@ far_status far_shared_map(int descriptor, size_t length, bool writable, void **a
         return FAR_FAIL(FAR_ERR_PROTOCOL, "the peer's shared memory is not sealed at %zu bytes",
                         length);
 
-    /* A forked child has no use for it, and would keep the peer's memory alive. */
+    /* A forked child has no use for the mapping, and would keep the peer's memory alive. */
     far_fork_block();
     far_status status = map(descriptor, length, writable, address);
     if (status == FAR_OK)
@@ -56,5 +56,5 @@ far_status far_shared_map(int descriptor, size_t length, bool writable, void **a
 void far_shared_unmap(const void *address, size_t length)
 {
     if (address)
-        (void)munmap((void *)address, length); /* a whole mapping cannot fail to go */
+        (void)munmap((void *)address, length); /* Unmapping a whole mapping cannot fail. */
 }

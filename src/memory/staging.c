@@ -12,7 +12,7 @@
 #define LEAST_SLABS 4
 #define UNITS 64
 
-/* Beyond its least, a stage takes no more than one part in this many of what is free. */
+/* Beyond its minimum size, a stage takes at most 1/SHARES of the free memory. */
 #define SHARES 8
 
 far_status far_staging_create(const far_agent_options *settings, const cpu_set_t *cpus,
@@ -69,7 +69,7 @@ static uint64_t low_bits(size_t count)
     return UINT64_MAX >> (64 - count);
 }
 
-/* Returns the lowest `count` free neighbours, or 0. */
+/* Returns the mask of the lowest `count` adjacent free units, or 0. */
 static uint64_t find_units(const far_slab *slab, size_t count)
 {
     uint64_t starts = slab->free_units;
@@ -88,7 +88,7 @@ static far_status add_slab(far_staging *pool, far_slab **link)
         free(slab);
         return FAR_FAIL_MEMORY("a staging buffer");
     }
-    /* Both only save work: a fork would copy pinned pages at once. */
+    /* Both hints only save work. Without the first, a fork would copy the pinned pages at once. */
     (void)madvise(bytes, pool->slab_bytes, MADV_DONTFORK);
     (void)madvise(bytes, pool->slab_bytes, MADV_HUGEPAGE);
     slab->bytes = bytes;

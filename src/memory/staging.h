@@ -7,7 +7,7 @@
  * Gathering and scattering only queue a stage. A thread of the pipeline makes the driver's calls,
  * any of which may wait for the program's kernels, and all stages that are queued by then share one
  * launch. A stage is used by one thread at a time. The regions of a copy must stay entered from the
- * first add until the copy has ended. A copy cannot be recalled. */
+ * first add until the copy has ended. A copy cannot be cancelled. */
 #ifndef FAR_MEMORY_STAGING_H
 #define FAR_MEMORY_STAGING_H
 
@@ -16,34 +16,38 @@
 
 typedef struct far_staging far_staging;
 
-/* One buffer, and the copy that runs on it. */
+/* A stage is one staging buffer, together with the copy that runs on it. */
 typedef struct far_stage {
     uint8_t *bytes; /* page-aligned ordinary memory, so it suits O_DIRECT */
     size_t capacity;
 
-    /* The holder may set these. */
+    /* The holder of the stage may set these fields. */
     void *context;
-    far_loop *loop; /* runs `task` once a copy has ended, unless it is null */
+    far_loop *loop; /* If not null, this loop runs `task` once a copy has ended. */
     far_task *task;
-    bool driven;  /* its thread may wait for the driver, and makes the calls itself when it can */
+    /* Set if the holder's thread may wait for the driver. That thread then makes the driver's calls
+     * itself when it can. */
+    bool driven;
     bool foreign; /* as in far_gpu_plan */
 } far_stage;
 
-/* Memory and thread come with the first use, so this needs no driver. `cpus` must last. */
+/* The memory and the thread are created on first use, so this call needs no driver. `cpus` must
+ * outlive the pipeline. */
 far_status far_staging_create(const far_agent_options *settings, const cpu_set_t *cpus,
                               far_staging **pool);
 
-/* Every stage is released by now, or is in the hands of far_stage_then. Null is ignored. */
+/* Every stage must have been released or passed to far_stage_on_completion. Null is ignored. */
 void far_staging_destroy(far_staging *pool);
 
-/* The most that a stage holds: 4 MiB, or a quarter of `staging_memory`, and at least 512 KiB. */
+/* Returns the largest size of a stage: 4 MiB, or at most a quarter of `staging_memory`, and at
+ * least 512 KiB. */
 size_t far_staging_largest(const far_staging *pool);
 
-/* Gives a stage of `most` bytes or, as memory runs low, of as few as `least`. FAR_PENDING says to
- * try again later. */
+/* Acquires a stage of `most` bytes or, as memory runs low, of as few as `least` bytes. FAR_PENDING
+ * means to try again later. */
 far_status far_stage_acquire(far_staging *pool, size_t least, size_t most, far_stage **stage);
 
-/* No copy runs on it. Forgets pieces that were added and never started. */
+/* No copy may be running on the stage. Drops the pieces that were added and never started. */
 void far_stage_release(far_stage *stage);
 
 /* Whether the holder may keep the stage while it waits for a peer, if no more than `quarters` of
@@ -51,34 +55,40 @@ void far_stage_release(far_stage *stage);
  * stands until the release. */
 bool far_stage_may_linger(far_stage *stage, unsigned quarters);
 
-/* For a network card: the memory around a stage, which lasts as long as the pipeline. */
+/* Returns the range of the slab that contains a stage, for registration with a network card. The
+ * slab lasts as long as the pipeline. */
 far_cache_request far_stage_surroundings(const far_stage *stage);
 
-/* Pairs `length` bytes at `offset` in one of this process's GPU regions with those at `position` in
- * the buffer, for the next gather or scatter. Pieces may have any number, size, alignment and GPU.
- * Gives FAR_ERR_BUSY while a copy runs. */
+/* Pairs `length` bytes at `offset` in one of this process's GPU regions with the bytes at
+ * `position` in the buffer, for the next gather or scatter. Pieces may have any number, size,
+ * alignment and GPU. Returns FAR_ERR_BUSY while a copy runs. */
 far_status far_stage_add(far_stage *stage, const far_region_view *region, uint64_t offset,
                          size_t position, size_t length);
 
 /* Drops the pieces that were added and never started. */
 void far_stage_forget(far_stage *stage);
 
-/* No copy runs on it. An error shows at the end. */
+/* These calls start a copy of the added pieces. No copy may be running on the stage. An error is
+ * reported when the copy ends. */
 void far_stage_gather(far_stage *stage);  /* GPU to buffer */
 void far_stage_scatter(far_stage *stage); /* buffer to GPU */
 
-/* Gives FAR_PENDING while the copy runs, and otherwise how it ended; the stage can then take new
- * pieces. A copy takes about 15 us and 25 us for each MiB, or beside a model a millisecond. */
+/* Returns FAR_PENDING while the copy runs, and otherwise the copy's result, after which the stage
+ * can take new pieces. A copy takes about 15 us plus 25 us for each MiB, or a millisecond while a
+ * model is running. */
 far_status far_stage_test(far_stage *stage);
 
-/* Whether far_stage_test would give FAR_PENDING. It leaves this thread's message alone. */
+/* Returns whether far_stage_test would return FAR_PENDING, without changing this thread's error
+ * message. */
 bool far_stage_is_running(const far_stage *stage);
 
-/* Like far_stage_test, but spins and then naps until the copy has ended. Not for a loop. */
+/* Works like far_stage_test, but spins and then sleeps until the copy has ended. Do not call this
+ * on an event loop's thread. */
 far_status far_stage_wait(far_stage *stage);
 
-/* In place of testing, for a stage that is not driven: has the pipeline's thread call `ended` after
- * the copy, with its message, even if it has ended already. The stage is then that function's. */
+/* Replaces testing, for a stage that is not `self_driven`. The pipeline's thread calls `ended`
+ * after the copy, with the copy's error message set, even if the copy has already ended. That
+ * callback then owns the stage. */
 void far_stage_then(far_stage *stage, void (*ended)(far_stage *stage, far_status status));
 
 #endif

@@ -1,6 +1,6 @@
-/* The copies of the staging pipeline. Stages that go the same way on the same GPU form a batch,
- * which is one launch. While the GPU has enough of those, further stages wait and so join the next.
- */
+/* The copies of the staging pipeline. Stages that are copied in the same direction on the same GPU
+ * form a batch, which is one launch. While the GPU has enough batches of a kind, further stages
+ * wait, and so join the next batch. */
 #include "memory/staging_parts.h"
 
 #include "base/clock.h"
@@ -9,16 +9,18 @@
 #include <sched.h>
 #include <stdlib.h>
 
-#define BATCHES_A_KIND 2U /* one runs, and the next is ready behind it */
+#define BATCHES_A_KIND 2U /* One batch runs, and the next is queued behind it. */
 
-/* Short pieces are packed within the GPU, which takes a kernel microseconds, and the copy engine
- * takes them over the bus. For a few bytes the second step costs more than it saves. */
+/* A kernel packs short pieces into a pack buffer on the GPU, which takes microseconds, and the copy
+ * engine moves the packed bytes over the bus. For a few bytes the second step costs more than it
+ * saves. */
 #define PACK_FROM (128 * FAR_KIB)
 #define TWIN_FROM (32 * FAR_KIB)
 #define PACK_PIECES_BELOW (64 * FAR_KIB)
 #define MOST_TWIN_BYTES (64 * FAR_MIB)
 
-/* A copy that has run for this long is queued behind other work on the GPU: nap between looks. */
+/* A copy that has run for this long is queued behind other work on the GPU, so a waiting thread
+ * sleeps between polls. */
 #define SLOW_COPY (2 * FAR_MILLISECOND)
 #define NAP (50 * FAR_MICROSECOND)
 
@@ -51,9 +53,9 @@ static void wake_thread(far_staging *pool)
         far_futex_wake(&pool->events, 1);
 }
 
-/* ---- Driving, under `driving` ---- */
+/* ---- Making progress, under `progress_lock` ---- */
 
-/* The slot is on no list. From here on it is its holder's again. */
+/* Ends the copy of a slot that is on no list, and gives the slot back to its holder. */
 static void finish(slot *self, far_status status)
 {
     far_staging *pool = self->pool;
@@ -103,7 +105,9 @@ static bool reap(far_staging *pool)
     return worked;
 }
 
-/* Without room on the GPU, and on any but the first, a kernel takes the pieces over the bus. */
+/* Returns whether the slab has a place in the pack buffer, and allocates that buffer on first use.
+ * Only the first GPU that asks gets a pack buffer, and only if it has room. Without one, a kernel
+ * moves the pieces over the bus. */
 static bool has_twin(far_staging *pool, const far_slab *slab, int device)
 {
     if (!pool->twin_bytes) {
@@ -153,7 +157,9 @@ static bool has_room(far_staging *pool, kind wanted)
     return running < BATCHES_A_KIND;
 }
 
-/* Only the pipeline's own thread pins a slab, and for others this gives FAR_PENDING until then. */
+/* Checks that the slot's GPU memory is mapped, and finds the pin of its slab. Only the pipeline's
+ * own thread pins a slab. On other threads this function returns FAR_PENDING until that has
+ * happened. */
 static far_status prepare(slot *self, bool may_pin)
 {
     for (const far_stage_range *each = self->ranges; each < self->ranges + self->range_count;
@@ -177,7 +183,8 @@ static uint64_t packed_at(const slot *self)
            (uint64_t)(self->stage.bytes - self->slab->bytes);
 }
 
-/* Between the buffer and its twin. The bytes in the gaps are somebody else's. */
+/* Copies each contiguous stretch of pieces between the stage and the pack buffer. The bytes in the
+ * gaps belong to other users of the stage, and must not be touched. */
 static void add_stretches(const batch *into, const slot *self)
 {
     const far_stage_piece *end = self->pieces + self->count;
@@ -250,7 +257,7 @@ static far_status launch(far_staging *pool, batch *made, bool own_thread)
 static bool start_batch(far_staging *pool, kind wanted, bool own_thread)
 {
     batch *made = malloc(sizeof(*made));
-    if (!made) /* the stages wait for the next turn */
+    if (!made) /* The stages wait for the next attempt. */
         return false;
     made->kind = wanted;
     far_chain_init(&made->slots);
@@ -435,6 +442,6 @@ void far_stage_then(far_stage *stage, void (*ended)(far_stage *stage, far_status
     self->ended = ended;
     if (!atomic_load_explicit(&self->running, memory_order_relaxed))
         far_chain_append(&pool->finished, &self->node);
-    wake_thread(pool); /* under the lock, after which the pool may be gone */
+    wake_thread(pool); /* This needs the lock, because after the unlock the pool may be freed. */
     far_unlock(&pool->lock);
 }

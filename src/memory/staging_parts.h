@@ -9,11 +9,12 @@
 #include "memory/gpu_mapping.h"
 #include "memory/staging.h"
 
-/* Memory is mapped and pinned a slab at a time. A stage is some neighbouring units of one. */
+/* Memory is mapped and pinned one slab at a time. A stage is a run of adjacent units of one
+ * slab. */
 typedef struct far_slab {
     struct far_slab *next;
     uint8_t *bytes;
-    uint64_t free_units; /* a bit for each; under the pool's lock */
+    uint64_t free_units; /* a bit for each free unit; under the pool's lock */
     size_t offset;       /* the bytes of all earlier slabs */
 } far_slab;
 
@@ -31,7 +32,8 @@ typedef struct far_stage_range {
     int device;
 } far_stage_range;
 
-/* The pieces of one GPU run at a time; those of the next are queued when they have ended. */
+/* A stage with its internal state. The pieces of one GPU are copied at a time, and those of the
+ * next GPU are queued when that copy has ended. */
 typedef struct far_stage_slot {
     far_stage stage;
     far_chain node;
@@ -59,7 +61,7 @@ typedef struct far_stage_slot {
 struct far_staging {
     size_t slab_bytes;
     size_t unit_bytes;
-    size_t memory; /* of the most slabs */
+    size_t memory; /* the limit on the bytes of all slabs */
     uint64_t multiprocessors;
     uint64_t spin;
     const cpu_set_t *cpus;
@@ -67,24 +69,25 @@ struct far_staging {
 
     far_mutex lock;
     far_slab *slabs; /* oldest first */
-    size_t mapped;   /* these three are bytes */
+    size_t mapped;   /* `mapped`, `held` and `held_for_peers` count bytes. */
     size_t held;
     size_t lingering;
     far_chain idle;     /* slots without memory */
-    far_chain queued;   /* for a copy */
-    far_chain finished; /* for their `ended` */
+    far_chain queued;   /* slots that wait for a copy */
+    far_chain finished; /* slots that wait for their `ended` callback */
     bool has_thread;
     pthread_t thread;
 
-    /* The thread sets `sleeping` before it looks at `events` for the last time. */
+    /* The thread sets `sleeping` before it reads `events` for the last time, so no wake-up is
+     * lost. */
     _Atomic uint32_t events;
     atomic_bool sleeping;
     atomic_bool stopping;
     atomic_bool pin_wanted;
     _Atomic size_t awaited; /* running stages that rely on the thread */
 
-    far_mutex driving; /* held by whoever calls the driver, and never waited for */
-    far_chain waiting; /* taken from `queued` */
+    far_mutex driving; /* held by the thread that calls the driver, and never waited for */
+    far_chain waiting; /* slots taken from `queued` that are in no batch */
     far_chain batches;
     uint64_t twin;     /* GPU memory, laid out like the slabs, in which pieces are packed; or 0 */
     size_t twin_bytes; /* 0 until it has been asked for */
@@ -96,7 +99,7 @@ static inline far_stage_slot *far_stage_slot_of(const far_stage *stage)
     return FAR_CONTAINER(stage, far_stage_slot, stage);
 }
 
-/* staging_copy.c. The first is called under the lock. */
+/* staging_copy.c defines these. far_staging_start_thread is called under the pool's lock. */
 far_status far_staging_start_thread(far_staging *pool);
 void far_staging_stop_thread(far_staging *pool);
 

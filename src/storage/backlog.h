@@ -1,6 +1,6 @@
-/* Chunks that wait for their turn. Urgent and bulk ones alternate, so that neither starves the
- * other. It is linked through the chunks, and so has no limit. Its owner locks it; zero is empty.
- */
+/* A queue of chunks that have not been started. Urgent and bulk chunks alternate, so that neither
+ * kind starves the other. The queue is linked through the chunks, and so has no size limit. Its
+ * owner provides the locking. A zeroed backlog is empty. */
 #ifndef FAR_STORAGE_BACKLOG_H
 #define FAR_STORAGE_BACKLOG_H
 
@@ -20,9 +20,9 @@ static inline bool far_backlog_empty(const far_backlog *backlog)
 }
 
 void far_backlog_push(far_backlog *backlog, far_chunk *chunk);
-far_chunk *far_backlog_pop(far_backlog *backlog); /* null if it is empty */
+far_chunk *far_backlog_pop(far_backlog *backlog); /* Returns null if the backlog is empty. */
 
-/* Takes out the chunks that have been ordered to stop, linked through `next`. */
+/* Removes the chunks that have been ordered to stop, and returns them linked through `next`. */
 far_chunk *far_backlog_sweep(far_backlog *backlog);
 
 #endif

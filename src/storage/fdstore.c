@@ -29,10 +29,10 @@ typedef struct far_fdstore {
 
 typedef struct message {
     enum { PUT, GET, REMOVE } order;
-    int number; /* in a reply, minus an errno value for a failure */
+    int number; /* the descriptor's number in the store; in a failed reply, minus an errno value */
 } message;
 
-/* The lock is held through each exchange. A forked child has no stores, and starts afresh. */
+/* The lock is held from each request until its reply. A forked child starts with no stores. */
 static struct stores {
     far_mutex lock;
     far_chain chain;
@@ -52,8 +52,8 @@ __attribute__((constructor)) static void prepare(void)
 }
 
 /* ---- Messages ----
- * A store's thread makes bare system calls. Whatever wraps the C library's, such as a sanitizer,
- * would take the thread's descriptor numbers for the process's. */
+ * A store's thread makes raw system calls. A wrapper of the C library's functions, such as a
+ * sanitizer, would mistake the thread's descriptor numbers for those of the process. */
 
 typedef union rights {
     struct cmsghdr header;
@@ -69,7 +69,7 @@ static long exchange_bytes(long call, int socket, struct msghdr *header, int fla
     return result;
 }
 
-/* `descriptor` is -1 for a message without one. */
+/* `descriptor` is -1 for a message that carries no descriptor. */
 static bool send_message(int socket, message sent, int descriptor)
 {
     rights control = {.header = {.cmsg_len = CMSG_LEN(sizeof descriptor),
@@ -83,8 +83,8 @@ static bool send_message(int socket, message sent, int descriptor)
     return exchange_bytes(SYS_sendmsg, socket, &header, MSG_NOSIGNAL) > 0;
 }
 
-/* Returns the descriptor that came with the message. With -1, errno is EMFILE if the message came
- * alone, since the kernel drops a descriptor that the table has no room for. */
+/* Returns the descriptor that came with the message, or -1. errno is then EMFILE if a message came
+ * without a descriptor, because the kernel drops a descriptor for which the table has no room. */
 static int receive_message(int socket, message *received)
 {
     rights control = {0};
@@ -103,12 +103,12 @@ static int receive_message(int socket, message *received)
 
 /* ---- A store's thread ---- */
 
-/* Leaves the socket alone open, as 0, 1 and 2: a crash report that is written to one of those must
- * not land in a stored file. */
+/* Closes every descriptor except the socket, which becomes descriptors 0, 1 and 2. A crash report
+ * that is written to one of those numbers must not land in a stored file. */
 static void clear_table(int socket)
 {
     for (int standard = 0; standard <= STDERR_FILENO; standard++)
-        (void)syscall(SYS_dup3, socket, standard, 0); /* fails only onto the socket itself */
+        (void)syscall(SYS_dup3, socket, standard, 0); /* This fails only if the two are equal. */
     (void)syscall(SYS_close_range, STDERR_FILENO + 1, UINT32_MAX, 0);
 }
 
@@ -136,7 +136,7 @@ static void *serve(void *argument)
     }
 }
 
-/* ---- Callers, under the lock ---- */
+/* ---- The client side, under the lock ---- */
 
 /* Returns the number in the reply. */
 static int await_reply(const store *self)

@@ -27,14 +27,15 @@ struct far_feed {
     void *handler_context;
 
     far_mutex lock;
-    far_inbox inbox; /* of chunks, on their way to the backlog; the lock is told of each */
+    far_inbox inbox; /* submitted chunks, which the lock's holder moves to the backlog */
     far_backlog backlog;
-    far_storage_job *current; /* the one job that is partly cut into requests */
+    far_storage_job *current; /* the one job that is partly split into requests */
     far_storage_request *free;
-    size_t fetching; /* requests that are out, and may each need a descriptor */
+    size_t fetching; /* requests in flight that may each need a descriptor for a parked file */
 
-    /* A thread counts itself as idle and then reads `ready`; whoever sets that reads the counts
-     * next. All of these are sequentially consistent, so one of the two sees the other. */
+    /* A thread marks itself as idle and then reads `ready`. A thread that sets `ready` then reads
+     * the idle marks. All of these accesses are sequentially consistent, so at least one of the two
+     * threads sees the other's write. */
     _Atomic bool ready;
     _Atomic bool stopping;
     _Atomic bool spinning;
@@ -51,7 +52,7 @@ far_status far_feed_create(far_agent *agent, const far_storage_request_rules *ru
         return FAR_FAIL_MEMORY("a file engine");
     made->agent = agent;
     made->rules = *rules;
-    const uint64_t unit = 64 * FAR_KIB; /* whole pages and sectors everywhere */
+    const uint64_t unit = 64 * FAR_KIB; /* a multiple of every page size and sector size */
     uint64_t share = far_agent_settings(agent)->staging_memory / requests / unit * unit;
     made->rules.bounce_bytes = far_min(far_max(share, unit), FAR_MIB);
     made->spin = far_or_zero(far_agent_settings(agent)->spin);
@@ -114,7 +115,7 @@ static void wake(far_feed *feed, int threads)
 {
     int doorbell = atomic_load(&feed->doorbell);
     if (doorbell >= 0) {
-        (void)eventfd_write(doorbell, 1); /* its count is read long before it could overflow */
+        (void)eventfd_write(doorbell, 1); /* The counter is read long before it could overflow. */
         return;
     }
     atomic_fetch_add(&feed->wakes, 1);
@@ -143,8 +144,9 @@ static bool has_room(const far_feed *feed)
     return feed->free && feed->fetching < far_files_fetch_limit();
 }
 
-/* Chunks that were left in the inbox wake a thread in any case. One that takes work and leaves some
- * wakes the next, so one at a time is enough. */
+/* Moves the inbox to the backlog, updates `ready` and unlocks. If work is ready, wakes a thread
+ * when `wakes` is set or the inbox held chunks. Waking one thread is enough, because a thread that
+ * leaves work behind wakes the next. */
 static void unlock(far_feed *feed, bool wakes)
 {
     bool ready;
@@ -216,7 +218,8 @@ void far_feed_sweep(far_feed *feed)
     }
 }
 
-/* Makes the next chunk the current job, or else hands it back, letting go of the lock for that. */
+/* Makes `chunk` the current job. If the chunk is stopped, fails to open or has no segments, ends
+ * the chunk instead, and drops the lock while doing so. */
 static void admit(far_feed *feed, far_chunk *chunk)
 {
     far_storage_job *job = chunk->scratch[0].pointer;
@@ -281,7 +284,7 @@ void far_feed_return(far_feed *feed, far_storage_request *requests)
         feed->free = requests;
     }
     *end = NULL;
-    unlock(feed, false); /* the caller takes what this has made ready */
+    unlock(feed, false); /* The caller itself takes the work that has become ready. */
 
     for (far_storage_job *next; ended; ended = next) {
         next = ended->next;
@@ -304,7 +307,7 @@ bool far_feed_wait(far_feed *feed)
     if (!far_feed_ready(feed) && feed->spin && !atomic_exchange(&feed->spinning, true)) {
         for (uint64_t until = far_after(far_now(), feed->spin);
              !far_feed_ready(feed) && !far_feed_stopping(feed) && far_now() < until;)
-            (void)sched_yield(); /* the threads that come back from the disk need a processor */
+            (void)sched_yield(); /* Threads that return from disk I/O need a processor. */
         atomic_store(&feed->spinning, false);
     }
     if (!far_feed_ready(feed)) {

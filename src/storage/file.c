@@ -15,7 +15,7 @@
 #include <unistd.h>
 
 enum {
-    USUAL_SECTOR = 4096, /* suits every disk, where the kernel does not tell */
+    USUAL_SECTOR = 4096, /* suits every disk; used if the kernel reports no sector size */
     LARGEST_BLOCK = 65536,
     LINK_BYTES = 32,
 };
@@ -34,7 +34,7 @@ static void learn_alignment(far_file *file, int descriptor, const struct stat *f
         file->sector = (uint32_t)far_max(more.stx_dio_offset_align, more.stx_dio_mem_align);
     }
 #endif
-    /* A larger st_blksize is a network file system's advice, and not the size of a block. */
+    /* A larger st_blksize is a network file system's preferred I/O size, and not a block size. */
     uint64_t block = (uint64_t)facts->st_blksize;
     if (block > LARGEST_BLOCK || (block & (block - 1)))
         block = 0;
@@ -76,8 +76,8 @@ static far_file_system ask_file_system(int descriptor)
     return FAR_FS_OTHER;
 }
 
-/* A network file system answers by asking its servers, and some programs register a file for each
- * transfer. So a thread keeps its last such answer for a second. */
+/* On a network file system fstatfs asks the servers, and some programs register a file for each
+ * transfer. Each thread therefore caches its last answer about such a file system for a second. */
 static far_file_system file_system_of(int descriptor, const struct stat *facts)
 {
     static _Thread_local struct {
@@ -140,8 +140,9 @@ static void link_of(const far_file *file, char *link)
     (void)snprintf(link, LINK_BYTES, "/proc/self/fd/%d", file->descriptor);
 }
 
-/* Whether every reader of the file sees what this host's page cache has: no other host can reach
- * the file system, or it keeps the hosts' caches coherent. NFS does not, nor does a shared disk. */
+/* Returns whether every reader of the file sees the contents of this host's page cache. That holds
+ * if no other host can reach the file system, or if the file system keeps the hosts' caches
+ * coherent. It holds neither for NFS nor for a shared disk. */
 static bool is_cache_coherent(const far_file *file)
 {
     switch (file->file_system) {
@@ -157,8 +158,9 @@ static bool is_cache_coherent(const far_file *file)
     }
 }
 
-/* O_DSYNC also keeps an NFS client from widening a write to its whole page, which would undo
- * another host's write next to it. */
+/* Opens the file again without O_DIRECT, and with O_DSYNC if caches are not coherent. O_DSYNC also
+ * keeps an NFS client from widening a write to a whole page, which would undo another host's
+ * adjacent write. */
 static int open_cached(far_file *file)
 {
     far_lock(&file->lock);
@@ -200,7 +202,7 @@ void far_file_name(far_file *file, char *name, size_t size)
 {
     *name = '\0';
     if (far_file_try_enter(file)) {
-        (void)far_file_path(file, name, size); /* its start will do */
+        (void)far_file_path(file, name, size); /* A truncated path is good enough. */
         far_file_leave(file);
     }
     if (!*name)

@@ -1,5 +1,6 @@
-/* An open file or block device. All regions of one file with the same flags share one, whichever
- * agent they belong to. It is safe to use while one of them is entered. */
+/* An open file or block device. All regions that have the same file and the same flags share one
+ * far_file, whichever agent they belong to. A far_file may be used while one of its regions is
+ * entered. */
 #ifndef FAR_STORAGE_FILE_H
 #define FAR_STORAGE_FILE_H
 
@@ -10,10 +11,10 @@
 #include <fcntl.h>
 #include <sys/types.h>
 
-/* The flags of open that bear on reading and writing. */
+/* The flags of open(2) that affect reading and writing. */
 #define FAR_FILE_IO_FLAGS (O_ACCMODE | O_DIRECT | O_SYNC | O_DSYNC | O_NOATIME)
 
-/* What a file lies on, as far as farcopy tells the kinds apart. */
+/* The kinds of file system that farcopy tells apart. */
 typedef enum far_file_system {
     FAR_FS_OTHER,
     FAR_FS_DEVICE, /* the file is a block device */
@@ -21,7 +22,7 @@ typedef enum far_file_system {
     FAR_FS_BTRFS_OR_ZFS,
     FAR_FS_OTHER_LOCAL,
     FAR_FS_TMPFS,
-    FAR_FS_NFS, /* this and the rest are on a network */
+    FAR_FS_NFS, /* This kind and all later ones are network file systems. */
     FAR_FS_LUSTRE,
     FAR_FS_GPFS,
     FAR_FS_WEKA,
@@ -30,34 +31,37 @@ typedef enum far_file_system {
 } far_file_system;
 
 typedef struct far_file {
-    dev_t device; /* these three identify it */
+    dev_t device; /* The device, the inode and the flags identify the far_file. */
     ino_t inode;
     int flags;
 
     bool direct;
     far_file_system file_system;
-    uint32_t sector;           /* O_DIRECT wants offsets and lengths in these, */
-    uint32_t memory_alignment; /* and addresses in these */
-    uint32_t page;             /* the unit in which the page cache writes back; whole sectors */
+    uint32_t sector;           /* O_DIRECT's alignment for offsets and lengths */
+    uint32_t memory_alignment; /* O_DIRECT's alignment for addresses */
+    uint32_t page;             /* the page cache's unit of write-back; a multiple of `sector` */
 
-    size_t references; /* these two are under the lock of the table of files */
+    /* The file table's lock guards `references` and `node`. */
+    size_t references;
     far_chain node;
 
     /* The descriptors and the handle may be used between far_file_enter and far_file_leave. While
-     * the gate is closed the file is parked: it has none of them, and `stored` keeps it open. */
+     * the gate is closed the file is parked: it has no descriptor and no handle, and `stored` keeps
+     * it open. */
     far_gate gate;
-    far_mutex lock; /* for filling them in, and for parking */
+    far_mutex lock; /* held to create a descriptor or the handle, and to park the file */
     int descriptor;
     _Atomic int cached; /* a second descriptor without O_DIRECT, or -1 */
     far_stored_fd stored;
     _Atomic bool was_parked;
 
-    /* What a GPU vendor's library knows the file as, or else the code with which it refused it. */
+    /* The file's handle in the GPU vendor's library, or the error code with which that library
+     * refused the file. */
     _Atomic(void *) handle;
     _Atomic int refusal;
     void (*release_handle)(void *handle);
 
-    _Atomic uint64_t durable_writes; /* that have ended */
+    _Atomic uint64_t durable_writes; /* the number of durable write requests that have ended */
     far_mutex flush_lock;
     uint64_t flushed_writes;
     bool flushed_name;
@@ -66,24 +70,26 @@ typedef struct far_file {
 
 far_file *far_file_of(const far_region *region);
 
-/* Fills in what is known of the file that `descriptor` is open on, or says why it cannot serve. */
+/* Fills in the properties of the file that `descriptor` is open on. Fails with a message if the
+ * file cannot be used for transfers. */
 far_status far_file_describe(int descriptor, far_file *file);
 
-/* A bit for each far_file_system of which this process has described a file. */
+/* Returns a mask with a bit for each far_file_system on which this process has described a file. */
 uint32_t far_file_systems_seen(void);
 
-/* FAR_OWN for a file's new descriptor. In a program that has closed its standard streams, it also
+/* Applies FAR_OWN to a file's new descriptor. If the program has closed its standard streams, also
  * moves the descriptor off their numbers, so that nothing is ever printed into the file. */
 int far_file_own(int descriptor);
 
-/* For a file that is entered: a descriptor that writes through the page cache, or minus an errno
- * value. For a file with O_DIRECT, other hosts can read such a write once it has returned. */
+/* Returns a descriptor of an entered file that writes through the page cache, or minus an errno
+ * value. If the file has O_DIRECT, other hosts can read such a write once it has returned. */
 int far_file_cached_descriptor(far_file *file);
 
-/* The present path of a file that is entered. Returns false if that is unknown or too long. */
+/* Gets the current path of an entered file. Returns false if the path is unknown or too long. */
 bool far_file_path(const far_file *file, char *name, size_t size);
 
-/* The same for messages, and for any file. */
+/* Gets a name for use in messages: the path, or else the inode number. The file need not be
+ * entered. */
 void far_file_name(far_file *file, char *name, size_t size);
 
 #endif

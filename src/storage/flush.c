@@ -26,7 +26,7 @@ void far_flusher_finish(far_flusher *flusher)
         far_pool_destroy(flusher->pool);
 }
 
-/* Opens the folder that holds the file now, or gives -1. */
+/* Opens the directory that currently holds the file, or returns -1. */
 static int open_folder(const far_file *file)
 {
     char path[PATH_MAX];
@@ -43,25 +43,27 @@ static int open_folder(const far_file *file)
     return -1;
 }
 
-/* A new file survives a crash only once its folder has been flushed. Where the folder cannot be
- * found or read, flushing the whole file system does that too. Returns an errno value or 0. */
+/* A new file survives a crash only once its directory has been flushed. If the directory cannot be
+ * found or read, this function flushes the whole file system instead. Returns an errno value or
+ * 0. */
 static int flush_name(far_file *file)
 {
     struct stat facts;
     if (fstat(file->descriptor, &facts) != 0)
         return errno;
     if (!facts.st_nlink)
-        return 0; /* it may yet be given a name */
+        return 0; /* The file has no name, but may be given one later. */
     int folder = open_folder(file);
     int error = (folder < 0 ? syncfs(file->descriptor) : fsync(folder)) == 0 ? 0 : errno;
     if (folder >= 0)
         (void)close(folder);
     file->flushed_name = true;
-    return error == EINVAL ? 0 : error; /* a file system that has nothing to do for a folder */
+    return error == EINVAL ? 0 : error; /* EINVAL: directories need no flush here. */
 }
 
-/* The kernel reports lost pages to one caller alone, and then counts them as clean. So flushes take
- * turns, and an error stays: it may concern any transfer that has written to the file. */
+/* The kernel reports a failed write-back to only one caller, and then counts the pages as clean.
+ * Flushes of a file are therefore serialized, and an error is sticky: it may concern any transfer
+ * that has written to the file. */
 static int flush_entered(far_file *file)
 {
     uint64_t needed = atomic_load(&file->durable_writes);
@@ -96,7 +98,8 @@ static far_status flush_file(far_file *file)
     return FAR_ERR_IO;
 }
 
-/* A region that was written to and is gone can no longer be flushed: that is an error. */
+/* Flushes the region's file unless it is in `flushed`. A region that was written to and has since
+ * been deregistered cannot be flushed, which is an error. */
 static far_status flush_once(far_region *region, far_table *flushed)
 {
     FAR_TRY(far_region_enter(region));
@@ -104,14 +107,14 @@ static far_status flush_once(far_region *region, far_table *flushed)
     far_status status = FAR_OK;
     if (!far_table_get(flushed, (uintptr_t)file)) {
         status = flush_file(file);
-        (void)far_table_put(flushed, (uintptr_t)file, file); /* or else it is flushed again */
+        (void)far_table_put(flushed, (uintptr_t)file, file); /* A failure only repeats a flush. */
     }
     far_region_leave(region);
     return status;
 }
 
-/* Resolves all of the transfer's blocks once more, as one write, to find the files that they are
- * in. Its list may have many others. */
+/* Resolves all of the transfer's blocks again, as one write, to find the files that they are in.
+ * The transfer's list may name many other files, which need no flush. */
 static far_status flush_files(const far_chunk *chunk)
 {
     far_piece whole = {.transfer = far_piece_of(chunk)->transfer};

@@ -1,5 +1,5 @@
-/* Ends durable writes. A flush can take seconds, so it has threads apart from the engine's, which
- * start with the first one. */
+/* Flushes files at the end of durable writes. A flush can take seconds, so flushes run on their own
+ * threads and not on the engine's. Those threads start with the first flush. */
 #ifndef FAR_STORAGE_FLUSH_H
 #define FAR_STORAGE_FLUSH_H
 
@@ -15,7 +15,7 @@ typedef struct far_flusher {
 void far_flusher_init(far_flusher *flusher, far_agent *agent);
 void far_flusher_finish(far_flusher *flusher);
 
-/* Takes a FAR_CHUNK_FLUSH. */
+/* Submits a chunk of the kind FAR_CHUNK_FLUSH. */
 void far_flusher_submit(far_flusher *flusher, far_chunk *chunk);
 
 #endif

@@ -11,8 +11,8 @@ static far_status enter(const far_batch *batch)
     return status;
 }
 
-/* A batch is 4 KiB with its tables. A job keeps only what is used of it, which for a small chunk
- * comes from the allocator's per-thread cache. */
+/* Copies a batch into a new job. A batch takes 4 KiB with its tables. The job holds only the used
+ * part, so the job of a small chunk comes from the allocator's per-thread cache. */
 static far_storage_job *keep(const far_batch *batch)
 {
     size_t regions = batch->local.count + batch->remote.count;
@@ -42,7 +42,7 @@ static far_storage_job *keep(const far_batch *batch)
 far_status far_storage_job_open(far_chunk *chunk, far_storage_job **job)
 {
     far_segment segments[FAR_STORAGE_JOB_BLOCKS];
-    far_batch batch; /* resolving fills in the rest */
+    far_batch batch; /* far_chunk_resolve fills in the other fields. */
     batch.segments = segments;
     batch.capacity = FAR_STORAGE_JOB_BLOCKS;
     (void)far_chunk_resolve(chunk, &(far_cursor){0}, chunk->bytes, &batch);
@@ -76,7 +76,9 @@ void far_storage_job_close(far_storage_job *job, far_status status)
         far_chunk_done(chunk, status);
 }
 
-/* What a detour copies onwards is the start of each segment, so the rest of one fails too. */
+/* Cuts short the valid bytes of each segment that overlaps the failed range, and returns the end of
+ * the last such segment. A staged read copies only the start of a segment on to the GPU, so the
+ * rest of the segment fails too. */
 static uint64_t cut_pieces(far_storage_job *job, uint64_t from, uint64_t to)
 {
     uint64_t start = 0;

@@ -1,37 +1,37 @@
-/* A chunk whose I/O has begun: its segments are resolved and its regions entered. */
+/* A job is a chunk whose I/O has begun: its segments are resolved and its regions are entered. */
 #ifndef FAR_STORAGE_JOB_H
 #define FAR_STORAGE_JOB_H
 
 #include "base/common.h"
 
-/* The most in a chunk, so that it always resolves into one batch. */
+/* The most blocks in a chunk, chosen so that a chunk always resolves into one batch. */
 #define FAR_STORAGE_JOB_BLOCKS FAR_BATCH_REGIONS
 
 typedef struct far_storage_job {
     far_chunk *chunk;
-    far_status status; /* FAR_OK, or FAR_ERR_CANCELLED if some of it was left undone on order */
+    far_status status; /* FAR_OK, or FAR_ERR_CANCELLED if a stop order left some I/O undone */
     bool reroute;
 
-    unsigned requests; /* in flight */
-    uint32_t segment;  /* where the next request starts: a segment, */
-    uint64_t within;   /* the bytes of it that are taken, */
-    uint64_t position; /* and the bytes of the chunk that are */
+    unsigned requests; /* the number of requests in flight */
+    uint32_t segment;  /* the segment in which the next request starts */
+    uint64_t within;   /* the next request's offset in that segment */
+    uint64_t position; /* the next request's offset in the chunk */
 
-    /* Set where `memory` points into a buffer that stands in for the local regions. The job is then
-     * handed to `detour` in place of being closed. */
+    /* Set if the pieces point into a staging buffer instead of the local regions. When its I/O has
+     * ended, the job is then passed to `on_io_done` instead of being closed. */
     void (*detour)(struct far_storage_job *job);
     void *owner;
     struct far_storage_job *next;
 
     struct far_storage_job_piece {
         uint8_t *memory;
-        uint32_t good; /* with a detour: the leading bytes of the segment that have not failed */
+        uint32_t good; /* in a staged job, the segment's leading bytes that have not failed */
     } * pieces;        /* one for each segment */
     far_segment *segments;
     uint32_t count;
-    far_region **regions; /* those of memory, and then */
+    far_region **regions; /* the memory regions, followed by the file regions */
     far_region **files;
-    size_t region_count; /* of both */
+    size_t region_count; /* memory regions and file regions together */
 } far_storage_job;
 
 far_status far_storage_job_open(far_chunk *chunk, far_storage_job **job);
@@ -39,10 +39,10 @@ far_status far_storage_job_open(far_chunk *chunk, far_storage_job **job);
 /* Leaves the regions and frees the job. */
 void far_storage_job_discard(far_storage_job *job);
 
-/* The same, and hands its chunk back. Hold no lock. */
+/* Discards the job and hands its chunk back to the core. The caller must hold no lock. */
 void far_storage_job_close(far_storage_job *job, far_status status);
 
-/* Fails the blocks in a range of the chunk's bytes, with this thread's message. */
+/* Fails the blocks in a byte range of the chunk, with this thread's error message. */
 void far_storage_job_fail(far_storage_job *job, uint64_t position, uint64_t length,
                           far_status status);
 

@@ -5,9 +5,9 @@
 #include <string.h>
 #include <unistd.h>
 
-/* A line is like "3: POSIX  ADVISORY  READ 1234 08:01:5678 0 EOF". Its device is not compared,
- * since some file systems give stat another. Where the list cannot be read, any lock may be ours.
- */
+/* Returns whether /proc/locks shows a POSIX lock of this process on the inode, or cannot be read. A
+ * line looks like "3: POSIX  ADVISORY  READ 1234 08:01:5678 0 EOF". The device is not compared,
+ * because some file systems report a different device to stat. */
 static bool is_listed(ino_t inode)
 {
     FILE *locks = fopen("/proc/locks", "re");
@@ -25,8 +25,8 @@ static bool is_listed(ino_t inode)
     return found;
 }
 
-/* F_OFD_GETLK, unlike F_GETLK, sees the process's own locks. It names only one lock, so another
- * holder's may hide ours. */
+/* F_OFD_GETLK, unlike F_GETLK, sees the process's own locks. It reports only one lock, so another
+ * process's lock may hide that of this process. */
 bool far_file_is_locked(const far_file *file)
 {
     struct flock first = {.l_type = F_WRLCK};

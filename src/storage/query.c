@@ -23,7 +23,7 @@ static uint64_t device_length(const char *path)
     return length;
 }
 
-/* File systems hold times that 64 bits of nanoseconds do not. */
+/* Saturates, because file systems can hold times that overflow 64 bits of nanoseconds. */
 static int64_t nanoseconds(struct timespec time)
 {
     int64_t sum;

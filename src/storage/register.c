@@ -54,7 +54,8 @@ static void release_entry(void *owned)
     free(entry);
 }
 
-/* Takes over the reference to `file`. `descriptor` is the caller's, or -1. */
+/* Takes over the reference to `file`. `descriptor` is the one that the program registered, or
+ * -1. */
 static far_status add_region(far_agent *agent, far_file *file, int descriptor,
                              const far_file_options *options, far_region **region)
 {
@@ -114,7 +115,8 @@ static int flags_for(uint32_t wanted)
 
 static far_status open_path(const char *path, int flags, mode_t mode, int *descriptor)
 {
-    /* Without O_NONBLOCK, the path of a pipe would wait for a writer before it could be refused. */
+    /* Without O_NONBLOCK, opening a pipe would wait for a writer before the pipe could be
+     * refused. */
     int opened;
     do
         opened = open(path, flags | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, mode);

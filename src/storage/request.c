@@ -7,7 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
-/* Less than this is cheaper to copy than to give a request of its own. */
+/* A range shorter than this is cheaper to copy through the bounce buffer than to give its own
+ * request. */
 #define WORTH_A_REQUEST (64 * FAR_KIB)
 #define LEAST_SPREAD FAR_MIB
 
@@ -15,10 +16,11 @@ enum { MOST_RETRIES = 1000 };
 
 static uint64_t round_down(uint64_t value, uint64_t unit)
 {
-    return value & ~(unit - 1); /* every unit here is a power of two */
+    return value & ~(unit - 1); /* Every unit here is a power of two. */
 }
 
-/* Collects the memory of the segments that follow one another in the file. */
+/* Fills the request's parts with the memory of the next segments that are contiguous in the file.
+ * Returns their length, which is at most `limit`. */
 static uint64_t collect(far_storage_request *request, const far_storage_job *job, uint64_t limit)
 {
     uint64_t length = 0;
@@ -44,7 +46,7 @@ static uint64_t collect(far_storage_request *request, const far_storage_job *job
     return length;
 }
 
-/* How many leading bytes O_DIRECT can move as they lie. */
+/* Returns how many of the request's leading bytes O_DIRECT can move without a bounce buffer. */
 static uint64_t aligned_bytes(const far_storage_request *request)
 {
     uint64_t bytes = 0;
@@ -67,7 +69,8 @@ static bool needs_alignment(const far_storage_request *request)
              far_region_view_of(request->memory_region)->kind == FAR_KIND_GPU);
 }
 
-/* These two choose the form, and return how many of `length` bytes the request takes. */
+/* shape_read and shape_write choose the request's form, and return how many of the `length` bytes
+ * the request takes. */
 static uint64_t shape_read(far_storage_request *request, uint64_t length)
 {
     const far_file *file = request->file;
@@ -83,7 +86,7 @@ static uint64_t shape_read(far_storage_request *request, uint64_t length)
     const struct iovec *first = request->parts;
     if (into_sector && first->iov_len >= head + WORTH_A_REQUEST &&
         !(((uintptr_t)first->iov_base + head) & (file->memory_alignment - 1)))
-        return head; /* what follows it needs no bounce */
+        return head; /* The bytes after the head need no bounce buffer. */
     return far_min(length, request->rules->bounce_bytes - into_sector);
 }
 
@@ -155,7 +158,7 @@ bool far_storage_request_cut(far_storage_request *request, far_storage_job *job)
     return job->segment < job->count;
 }
 
-/* The bytes that a bounced read fetches before those that are wanted. */
+/* Returns how many bytes a bounced read fetches ahead of the requested range. */
 static uint64_t lead(const far_storage_request *request)
 {
     return request->form == FAR_FORM_BOUNCED ? request->start & (request->file->sector - 1) : 0;
@@ -218,7 +221,8 @@ bool far_storage_request_begin(far_storage_request *request)
     return false;
 }
 
-/* Returns false if trying the rest could only find the end of the file again. */
+/* Advances the request past `bytes`. Returns false if a direct read has stopped within a sector,
+ * because a retry could only find the end of the file again. */
 static bool skip_moved(far_storage_request *request, uint64_t bytes)
 {
     request->offset += bytes;

@@ -1,10 +1,11 @@
-/* One read or write of one range of a file: what an engine carries out.
+/* A request is one read or write of one range of a file, and is the unit of work of an engine.
  *
- * O_DIRECT takes only aligned I/O, so jobs are cut into three forms of request. What is aligned
- * goes straight to the caller's memory. An unaligned read, and a write of whole pages from
- * unaligned memory, go through a bounce buffer. A write of part of a page goes through the page
- * cache: the kernel then merges writes that share a sector, from any process, and sets the file's
- * size exactly. A page is thus never written both ways at once, which would lose bytes. */
+ * O_DIRECT accepts only aligned I/O, so jobs are split into three forms of request. Aligned I/O
+ * uses the caller's memory directly. An unaligned read, and a write of whole pages from unaligned
+ * memory, go through a bounce buffer. A write of part of a page goes through the page cache: the
+ * kernel then merges writes that share a sector, from any process, and sets the file's size
+ * exactly. A page is thus never written directly and through the cache at once, which would lose
+ * bytes. */
 #ifndef FAR_STORAGE_REQUEST_H
 #define FAR_STORAGE_REQUEST_H
 
@@ -13,15 +14,15 @@
 
 #include <sys/uio.h>
 
-/* How an engine wants jobs cut. */
+/* An engine's rules for splitting jobs into requests. */
 typedef struct far_storage_request_rules {
     uint64_t most_bytes;
     unsigned most_parts; /* ranges of memory in one request */
     unsigned spread;     /* a large chunk becomes at least this many requests */
-    size_t bounce_bytes; /* set by the feed */
+    size_t bounce_bytes; /* set by the I/O queue */
 
-    /* A GPU vendor's library takes GPU memory at any alignment. It may use O_DIRECT on any file, so
-     * it always gets edges apart. */
+    /* Set if a GPU vendor's library does the I/O. That library accepts GPU memory at any alignment.
+     * It may use O_DIRECT on any file, so a write of part of a page always gets its own request. */
     bool vendor;
 } far_storage_request_rules;
 
@@ -32,10 +33,11 @@ typedef enum far_storage_request_form {
 } far_storage_request_form;
 
 typedef struct far_storage_request {
-    struct far_storage_request *next; /* these two are the holder's */
+    /* Whoever holds the request may use `next` and `held`. */
+    struct far_storage_request *next;
     void *held;
 
-    /* What remains to be done. far_storage_request_advance moves these on. */
+    /* The I/O that remains to be done. far_storage_request_advance updates these fields. */
     int descriptor;
     bool write;
     uint64_t offset;
@@ -46,23 +48,22 @@ typedef struct far_storage_request {
     far_storage_job *job;
     far_file *file;
     far_region *memory_region; /* of the first part */
-    uint64_t position;         /* in the chunk's bytes */
-    uint64_t start;            /* in the file */
+    uint64_t position;         /* the offset in the chunk */
+    uint64_t start;            /* the offset in the file */
     uint64_t length;
-    uint64_t
-        moved; /* counted from the sector's start for a bounced read, so it may pass `length` */
+    uint64_t moved; /* A bounced read counts from the sector's start, and may exceed `length`. */
     unsigned retries;
-    bool entered;  /* its file */
-    bool fetching; /* it counts against far_files_fetch_limit */
-    bool blocking; /* an engine that has a choice should make a blocking call for it */
+    bool entered;  /* whether the request has entered its file */
+    bool fetching; /* whether the request counts against far_files_fetch_limit */
+    bool blocking; /* whether an engine that has a choice should use a blocking call */
 
-    /* Why it ended early: an errno value, a text, both or neither. */
+    /* Why the request ended early: an errno value, a text, both or neither. */
     int error;
     const char *cause;
     bool cancelled;
     bool refused; /* the transfer should take another path */
 
-    /* These stay with the slot. */
+    /* These fields are kept when the request is reused. */
     const far_storage_request_rules *rules;
     struct iovec *parts;
     unsigned part_count;
@@ -70,7 +71,7 @@ typedef struct far_storage_request {
     struct iovec bounce_vector;
 } far_storage_request;
 
-/* Makes the job's next request. Returns whether the job has more. */
+/* Fills in the job's next request. Returns whether the job needs further requests. */
 bool far_storage_request_cut(far_storage_request *request, far_storage_job *job);
 
 static inline bool far_storage_request_stopped(const far_storage_request *request)
@@ -81,8 +82,8 @@ static inline bool far_storage_request_stopped(const far_storage_request *reques
 /* Enters the file and readies the bounce buffer. Returns false if the request has failed. */
 bool far_storage_request_begin(far_storage_request *request);
 
-/* Takes the bytes that one attempt moved, or minus an errno value. Returns true if the request has
- * ended, and false if the rest is to be tried again. */
+/* Records the result of one attempt: the bytes moved, or minus an errno value. Returns true if the
+ * request has ended, and false if the rest is to be tried again. */
 bool far_storage_request_advance(far_storage_request *request, int64_t result);
 
 /* Carries out a request that has begun, with blocking system calls. */

@@ -6,7 +6,7 @@ far_status far_storage_route(far_link *link, const char *name, uint64_t chunk_by
                              unsigned window, void *context, far_route **route)
 {
     far_route_shape shape = {
-        .flags = FAR_ROUTE_FLUSHES | FAR_ROUTE_DIRECT, /* a feed is a queue already */
+        .flags = FAR_ROUTE_FLUSHES | FAR_ROUTE_DIRECT, /* The I/O queue does the queueing. */
         .chunk_bytes = chunk_bytes,
         .chunk_blocks = FAR_STORAGE_JOB_BLOCKS,
         .small_bytes = far_min(chunk_bytes, FAR_MIB),

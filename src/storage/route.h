@@ -8,7 +8,8 @@
 far_status far_storage_route(far_link *link, const char *name, uint64_t chunk_bytes,
                              unsigned window, void *context, far_route **route);
 
-/* Whether a query is for a file at all. If not, the answer says so where the path was asked for. */
+/* Returns whether the query is an allowed transfer to or from a file. If the query names this path
+ * and has no file, sets the answer's reason. */
 bool far_storage_wanted(const far_query *query, far_answer *answer);
 
 #endif

@@ -13,12 +13,12 @@
 #include <unistd.h>
 
 enum {
-    IDLE_SHARE = 64,  /* one in this many descriptors may stay with files when they are scarce, */
-    FETCH_SHARE = 32, /* and one in this many may go to each engine's requests */
+    IDLE_SHARE = 64,  /* When descriptors are scarce, idle files may keep 1/64 of them. */
+    FETCH_SHARE = 32, /* Each engine's requests may then use 1/32 of them. */
     PARKING_TRIES = 8,
 };
 
-/* Nothing tells when a lock ends. */
+/* Lingering files are polled at this interval, because nothing signals that a lock was released. */
 #define LINGER_PAUSE (500 * FAR_MILLISECOND)
 
 static far_mutex table_lock = FAR_MUTEX_INIT;
@@ -27,7 +27,7 @@ static struct table {
     void *root;
     far_chain resident; /* the files that have references and are not parked, oldest first */
     size_t resident_count;
-    far_chain lingering; /* those without references that the program has locked */
+    far_chain lingering; /* the files without references that the program has locked */
     size_t lingering_count;
     bool closer_runs;
 } table;
@@ -45,7 +45,7 @@ static int compare(const void *left, const void *right)
     return a->device != b->device ? ORDER(a->device, b->device) : ORDER(a->flags, b->flags);
 }
 
-/* A forked child forgets the files, whose descriptors the fork has closed. */
+/* In a forked child this also empties the table, because the fork has closed the descriptors. */
 static void lock_table(void)
 {
     far_fork_block();
@@ -84,8 +84,9 @@ static void add_reference(far_file *file)
     join_residents(file);
 }
 
-/* Its descriptor is a duplicate of one whose regions may be gone, and whose owner has then been
- * free to change the flags. */
+/* Returns whether the flags of the file's descriptor have changed. The descriptor may duplicate one
+ * of the program's, and the program is free to change its flags once it has deregistered its
+ * regions. */
 static bool has_changed(far_file *file)
 {
     if (!far_file_try_enter(file))
@@ -116,7 +117,7 @@ static void unlist(far_file *file)
         (void)tdelete(file, &table.root, compare);
 }
 
-/* Takes the descriptor if it succeeds. */
+/* Takes over the descriptor on success. */
 static far_file *insert(const far_file *wanted, int descriptor)
 {
     far_file *made = malloc(sizeof *made);
@@ -148,7 +149,8 @@ static void close_descriptors(far_file *file)
     file->descriptor = -1;
 }
 
-/* Gives up a reference. The last one closes the file, or leaves it lingering and returns true. */
+/* Drops a reference. Dropping the last one closes the file, unless the program has locked it. In
+ * that case the file lingers, and the function returns true. */
 static bool drop_reference(far_file *file)
 {
     bool locked = false;
@@ -181,7 +183,8 @@ static bool drop_reference(far_file *file)
     return false;
 }
 
-/* Closes those of the `count` files that have lingered longest whose locks have ended. */
+/* Checks the `count` files that have lingered longest, and closes those that are no longer
+ * locked. */
 static void close_lingering(size_t count)
 {
     for (; count; count--) {
@@ -210,7 +213,7 @@ static void *run_closer(void *unused)
     return unused;
 }
 
-/* A thread that cannot start now is tried again for the next file that lingers. */
+/* If the thread cannot start, the next file that lingers causes another attempt. */
 static void start_closer(void)
 {
     pthread_t thread;
@@ -228,7 +231,7 @@ void far_file_release(far_file *file)
 {
     if (!drop_reference(file))
         return;
-    close_lingering(2); /* so that a quick loop over locked files does not outrun the thread */
+    close_lingering(2); /* This keeps a quick loop over locked files from outrunning the thread. */
     start_closer();
 }
 
@@ -253,7 +256,8 @@ static bool park(far_file *file)
     return parked;
 }
 
-/* Tries the oldest few of the files beyond the first `spared`. Returns whether any was parked. */
+/* Tries to park the few oldest files, while more than `spared` files are resident. Returns whether
+ * any file was parked. */
 static bool park_some(size_t spared)
 {
     bool any = false;
@@ -275,7 +279,7 @@ static bool park_some(size_t spared)
     return any;
 }
 
-/* The kernel gives out the lowest free number, so all numbers below `made` are taken. */
+/* The kernel assigns the lowest free number, so all numbers below `made` are in use. */
 bool far_files_make_room(int made)
 {
     int error = errno;
@@ -294,7 +298,7 @@ size_t far_files_fetch_limit(void)
     return atomic_load_explicit(&fetch_limit, memory_order_relaxed);
 }
 
-/* Enters the file and returns its descriptor, or else gives -1 and errno. */
+/* Enters the file, unparking it if need be, and returns its descriptor, or -1 with errno set. */
 static int fetch(far_file *file)
 {
     far_lock(&file->lock);
@@ -325,8 +329,8 @@ int far_file_enter(far_file *file)
 
 /* ---- Sharing ---- */
 
-/* Makes a file with `descriptor` itself or with a duplicate, unless the table has it. Gives the
- * descriptor that it kept, 0 if it needed none, or else -1 and errno. */
+/* Finds the file in the table, or else inserts it with `descriptor` or a duplicate of that. Returns
+ * the descriptor that the new file keeps, 0 if the file was found, or -1 with errno set. */
 static int find_or_insert(const far_file *wanted, int descriptor, bool duplicate, far_file **file)
 {
     int kept = 0;

@@ -174,7 +174,7 @@ void *gpu_allocate(int device, gpu_memory memory, size_t length)
         made->address = (uintptr_t)host;
     } else {
         made->length = (length + LINK - 1) / LINK * LINK;
-        /* One link more is reserved and never mapped, as an expandable segment has room to grow. */
+        /* Room for one more allocation stays unmapped, as an expandable segment can grow. */
         CALL(cuMemAddressReserve, &made->address, made->length + LINK, 0, 0, 0);
         map_chain(made);
     }

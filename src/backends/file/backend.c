@@ -23,7 +23,9 @@ typedef struct file_state {
     far_route *host_route;
     far_route *gpu_route;
 
-    far_mutex start_lock; /* the two pointers are set once, after what they depend on */
+    /* Held to start the engine or the stager. Each of the next two pointers is set once, after the
+     * state that it depends on. */
+    far_mutex start_lock;
     _Atomic(far_feed *) feed;
     _Atomic(far_stager *) stager;
     far_uring *uring;
@@ -77,7 +79,8 @@ static unsigned thread_count(const file_state *state)
     return (unsigned)far_min(state->settings->file_threads, state->settings->file_depth);
 }
 
-/* `uring` is how starting io_uring went, with this thread's message. */
+/* `uring` is the result of starting io_uring. After a failure, this thread's error message has the
+ * cause. */
 static void describe_engine(const file_state *state, far_status uring, char *text, size_t size)
 {
     if (state->choice == ENGINE_THREADS)
@@ -180,7 +183,7 @@ static far_status open_link(void *opened, far_link *link, void **context)
 
 static void close_link(void *context)
 {
-    (void)context; /* the routes go with the link */
+    (void)context; /* The routes are freed with the link. */
 }
 
 static far_status route(void *context, const far_query *query, far_answer *answer)
@@ -197,8 +200,8 @@ static far_status route(void *context, const far_query *query, far_answer *answe
     return FAR_OK;
 }
 
-/* A small read that the page cache can answer takes less time than waking a thread. Returns false,
- * with the chunk untouched, for any other. */
+/* Serves a small read from the page cache on the calling thread, which is quicker than waking an
+ * engine thread. Returns false, without ending the chunk, for any other chunk. */
 static bool read_cached(far_chunk *chunk)
 {
     if (chunk->kind != FAR_CHUNK_READ || chunk->blocks != 1 || chunk->bytes > CACHED_READ_BYTES)
@@ -207,7 +210,7 @@ static bool read_cached(far_chunk *chunk)
     far_region *const *files = far_chunk_remote_regions(chunk, &count);
     if (far_region_enter(files[0]) != FAR_OK)
         return false;
-    bool direct = far_file_of(files[0])->direct; /* a guess at the chunk's own file, to save time */
+    bool direct = far_file_of(files[0])->direct; /* a cheap guess: the chunk may use another file */
     far_region_leave(files[0]);
     far_storage_job *job;
     if (direct || far_storage_job_open(chunk, &job) != FAR_OK)

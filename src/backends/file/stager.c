@@ -9,23 +9,24 @@
 
 #include <stdlib.h>
 
-/* A copy that has run for this long is queued behind other work on the GPU: nap between looks. */
+/* A copy that has run for this long is queued behind other work on the GPU, so the thread sleeps
+ * between polls. */
 #define SLOW_COPY FAR_MILLISECOND
 #define NAP (100 * FAR_MICROSECOND)
 
 #define PAGE (4 * FAR_KIB)
 #define ALIGNING_ROOM (32 * FAR_KIB)
 
-/* A buffer in use. Small chunks of one direction share it, and all that are ready go in one copy:
- * a copy for each would cost more than the disk does. Its room comes back when the last has ended.
- */
+/* A staging buffer in use. Small chunks of one direction share a buffer, and all of its chunks that
+ * are ready go in one GPU copy, because a copy for each chunk would cost more than the disk I/O.
+ * The buffer is released when its last job has ended. */
 typedef struct tray {
     struct tray *next;
     far_stage *stage;
     bool write;
     uint64_t used;
     unsigned jobs;
-    far_storage_job *ready; /* for the next copy */
+    far_storage_job *ready; /* jobs that wait for the next copy */
     far_storage_job *copying;
 } tray;
 
@@ -37,16 +38,17 @@ struct far_stager {
 
     far_mutex lock;
     far_backlog backlog;       /* chunks that wait for a buffer */
-    far_storage_job *returned; /* by the feed */
+    far_storage_job *returned; /* jobs whose file I/O has ended */
 
-    /* As in the feed, the thread sets `sleeping` before it looks at `events` for the last time. */
+    /* The thread sets `sleeping` before it reads `events` for the last time, so no wake-up is
+     * lost. */
     _Atomic uint32_t events;
     _Atomic bool sleeping;
     _Atomic bool stopping;
 
-    /* The thread's alone. */
+    /* Only the stager's thread uses these fields. */
     tray *trays;        /* newest first */
-    far_chunk *next_up; /* has left the backlog */
+    far_chunk *next_up; /* a chunk that has left the backlog and has no buffer yet */
 };
 
 uint64_t far_stager_chunk_bytes(const far_agent *agent)
@@ -87,9 +89,10 @@ static void finish(far_storage_job *job, far_status status)
     far_storage_job_close(job, status);
 }
 
-/* ---- Onto a tray ---- */
+/* ---- Placing chunks in staging buffers ---- */
 
-/* Places each segment so that O_DIRECT needs no bounce for it, as far as there is room. */
+/* Places the job's segments in the buffer. As far as there is room, aligns each segment so that
+ * O_DIRECT needs no bounce buffer for it. */
 static void lay_out(far_storage_job *job, tray *onto)
 {
     uint64_t position = onto->used;
@@ -110,7 +113,7 @@ static void lay_out(far_storage_job *job, tray *onto)
     onto->jobs++;
 }
 
-/* Gives FAR_PENDING while every buffer is taken. */
+/* Returns FAR_PENDING while all staging memory is in use. */
 static far_status find_tray(far_stager *stager, const far_chunk *chunk, tray **found)
 {
     bool write = chunk->kind == FAR_CHUNK_WRITE;
@@ -134,7 +137,7 @@ static far_status find_tray(far_stager *stager, const far_chunk *chunk, tray **f
     return FAR_OK;
 }
 
-/* Returns false, with the chunk untouched, if it has to wait. */
+/* Starts a chunk. Returns false, and leaves the chunk untouched, if it must wait for a buffer. */
 static bool begin(far_stager *stager, far_chunk *chunk)
 {
     tray *onto = NULL;
@@ -207,7 +210,7 @@ static far_status add_pieces(far_stage *stage, const far_storage_job *job)
 
 static void end_copy(far_stager *stager, tray *self, far_status status)
 {
-    far_error cause; /* ending one job may change the message */
+    far_error cause; /* Ending one job may overwrite this thread's error message. */
     far_error_keep(&cause, status);
     for (far_storage_job *job; (job = self->copying);) {
         self->copying = job->next;
@@ -275,7 +278,7 @@ static void *serve(void *argument)
         while (begin_waiting(stager))
             worked = true;
         worked |= tend_trays(stager, &copying);
-        copying |= stager->next_up != NULL; /* nothing announces that another path frees a stage */
+        copying |= stager->next_up != NULL; /* Another path frees stages without an event. */
 
         uint64_t now = far_now();
         if (worked) {
@@ -336,7 +339,7 @@ void far_stager_sweep(far_stager *stager)
     far_lock(&stager->lock);
     far_chunk *stopped = far_backlog_sweep(&stager->backlog);
     far_unlock(&stager->lock);
-    signal_event(stager); /* for `next_up` */
+    signal_event(stager); /* The thread checks `next_chunk` itself. */
     for (far_chunk *next; stopped; stopped = next) {
         next = stopped->next;
         far_chunk_done(stopped, FAR_ERR_CANCELLED);

@@ -1,5 +1,6 @@
-/* Takes GPU memory to and from files through pinned buffers. Each chunk has a place of its own, so
- * the GPU copies some chunks while the disk moves others. One thread lays the chunks out. */
+/* The stager moves GPU memory to and from files through pinned staging buffers. Each chunk has its
+ * own space in a buffer, so the GPU copies some chunks while the disk moves others. One thread
+ * assigns that space. */
 #ifndef FAR_BACKENDS_FILE_STAGER_H
 #define FAR_BACKENDS_FILE_STAGER_H
 
@@ -11,8 +12,9 @@ uint64_t far_stager_chunk_bytes(const far_agent *agent);
 
 far_status far_stager_start(far_agent *agent, far_feed *feed, far_stager **stager);
 
-/* No chunk is left. Stop it before the feed is destroyed, and free it afterwards: the feed's
- * threads may still be on their way out of it. Null is ignored. */
+/* No chunk may be left. Stop the stager before the I/O queue is destroyed, and free it afterwards,
+ * because the queue's threads may still be returning from the stager's callback. Null is
+ * ignored. */
 void far_stager_stop(far_stager *stager);
 void far_stager_free(far_stager *stager);
 

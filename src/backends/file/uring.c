@@ -1,6 +1,7 @@
-/* The kernel ties a request to the thread that submitted it: it interrupts that thread's system
- * calls to complete it, and cancels it if the thread exits. So no caller's thread ever enters the
- * ring. The one that does submits, in one system call, all that was posted since its last. */
+/* The kernel ties an io_uring request to the thread that submitted it: the kernel interrupts that
+ * thread's system calls to complete the request, and cancels the request if the thread exits. No
+ * caller's thread therefore ever enters the ring. The engine's thread does, and submits in one
+ * system call everything that was posted since its previous call. */
 #include "backends/file/uring.h"
 
 #include "base/clock.h"
@@ -12,7 +13,8 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-/* A larger copy to or from the page cache goes to the kernel's workers, and runs in parallel. */
+/* A larger copy to or from the page cache is passed to the kernel's worker threads, so that such
+ * copies run in parallel. */
 #define INLINE_COPY_BYTES (256 * FAR_KIB)
 
 enum { REAP = 64, STARTING = INT32_MAX };
@@ -24,7 +26,8 @@ struct far_uring {
     _Atomic uint32_t start_error; /* STARTING, and then an errno value or 0 */
     int doorbell;
 
-    /* The thread's alone. The ring has room for every request and the doorbell's read. */
+    /* Only the engine's thread uses these fields. The ring has room for every request and for the
+     * read of the doorbell. */
     struct io_uring ring;
     bool listening;
     eventfd_t rings;
@@ -38,7 +41,7 @@ static void close_ring(struct io_uring *ring)
     far_descriptor_close(descriptor);
 }
 
-/* A sandbox may let a ring be made, and forbid its use. */
+/* Submits a no-op, because a sandbox may allow creating a ring and still forbid its use. */
 static int try_ring(struct io_uring *ring)
 {
     if (!(ring->features & IORING_FEAT_FAST_POLL)) /* Linux 5.7 */
@@ -59,7 +62,7 @@ static int open_ring(struct io_uring *ring, unsigned entries, unsigned flags)
     if (result == -EINVAL && flags)
         result = io_uring_queue_init(entries, ring, 0);
     if (result == 0)
-        (void)io_uring_ring_dontfork(ring); /* a child's mapping would only delay its end */
+        (void)io_uring_ring_dontfork(ring); /* A child's mapping would keep the ring alive. */
     int descriptor = far_descriptor_adopt(result < 0 ? -1 : ring->ring_fd);
     if (result < 0)
         return -result;
@@ -84,7 +87,8 @@ static void *probe(void *error)
     return NULL;
 }
 
-/* Closing a ring interrupts every thread that has used it, a moment later. */
+/* Probes on a temporary thread, because closing a ring interrupts every thread that has used the
+ * ring, a moment later. */
 far_status far_uring_probe(void)
 {
     pthread_t thread;
@@ -160,7 +164,7 @@ static bool reap(far_uring *engine)
     return count > 0;
 }
 
-/* Entries that the kernel had no memory for stay queued, and go with the next call. */
+/* Entries for which the kernel had no memory stay queued, and the next call submits them. */
 static void enter(far_uring *engine, unsigned wait_for)
 {
     int result = io_uring_submit_and_wait(&engine->ring, wait_for);
@@ -182,7 +186,8 @@ static void serve(far_uring *engine)
         } else if (!idle_since) {
             idle_since = far_now();
         } else if (far_now() - idle_since < engine->spin) {
-            (void)sched_yield(); /* the thread that would post may be waiting for this processor */
+            /* A thread that is about to post may be waiting for this processor. */
+            (void)sched_yield();
         } else if (far_feed_doze(engine->feed)) {
             enter(engine, 1);
             far_feed_rouse(engine->feed);

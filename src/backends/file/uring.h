@@ -6,11 +6,11 @@
 
 typedef struct far_uring far_uring;
 
-/* Whether this build, the kernel and the process's sandbox allow io_uring. */
+/* Checks whether this build, the kernel and the process's sandbox allow io_uring. */
 far_status far_uring_probe(void);
 
-/* Starts serving a feed of `depth` requests. `*engine` may be set even after an error. It is freed
- * after the feed is destroyed; null is ignored. */
+/* Starts serving an I/O queue of `depth` requests. `*engine` may be set even after an error. Free
+ * the engine after the queue is destroyed. far_uring_free ignores null. */
 far_status far_uring_start(far_feed *feed, unsigned depth, uint64_t spin, far_uring **engine);
 void far_uring_free(far_uring *engine);
 

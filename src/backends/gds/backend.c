@@ -12,7 +12,7 @@
 
 enum { WINDOW = 32 };
 
-/* The library is opened for the first transfer that wants it, on a thread of its own. */
+/* The vendor's library is opened on a separate thread, for the first transfer that needs it. */
 typedef enum phase { UNTRIED, STARTING, READY, FAILED } phase;
 
 typedef struct gds_state {
@@ -20,17 +20,17 @@ typedef struct gds_state {
     const far_agent_options *settings;
     bool batched;
     far_staging *edges;
-    far_link *link; /* to the agent itself */
+    far_link *link; /* the agent's link to itself */
     far_route *blocking_route;
-    far_route *batch_route; /* its chunks have a rail_context */
+    far_route *batch_route; /* Only the chunks of this route have a rail_context. */
 
-    _Atomic phase phase; /* READY and FAILED publish what follows */
+    _Atomic phase phase; /* Storing READY or FAILED publishes the fields below. */
     pthread_t starter;
     bool has_starter;
-    far_feed *blocking; /* all of `mt`, and the host memory of `batch` */
+    far_feed *blocking; /* serves everything in `mt` mode, and host memory in `batch` mode */
     far_gds_batches batches;
     far_gds_facts facts;
-    uint32_t without_dma; /* a bit for each file system that has such a text among the facts */
+    uint32_t without_dma; /* a bit for each file system that has a text in caps.without_dma */
     char reason[FAR_MESSAGE_BYTES];
     char host_reason[FAR_MESSAGE_BYTES];
 } gds_state;
@@ -112,7 +112,8 @@ static far_status start_batches(gds_state *state, const far_gds_facts *facts)
                                far_cpus_usable(far_agent_cpus(state->agent)));
     uint64_t entries =
         far_min(settings->gds_batch_limit, far_min(facts->batch_limit, FAR_GDS_BATCH_ENTRIES));
-    /* Entries under that limit are copied by the thread that submits or polls: share them out. */
+    /* Where that limit applies, the thread that submits or polls an entry also copies its bytes, so
+     * the entries are divided among the threads. */
     if (facts->gpu_limit)
         entries = far_min(entries, far_max(facts->gpu_limit / threads, 1));
     batches->edges = state->edges;
@@ -223,7 +224,8 @@ static void submit(void *context, far_chunk *chunk)
     far_feed_submit(chunk->rail_context ? state->batches.feed : state->blocking, chunk, NULL);
 }
 
-/* The engines look at each request's order themselves. */
+/* Cancels only queued work. The engines check the requests that they hold for stop orders
+ * themselves. */
 static void sweep(void *context)
 {
     const gds_state *state = context;

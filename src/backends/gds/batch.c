@@ -1,5 +1,5 @@
-/* A batch holds requests of any transfers, so that many small ones share a handle. Each handle
- * belongs to one thread, and no lock is held around the library's calls. */
+/* A batch holds requests of any number of transfers, so that many small transfers share a batch
+ * handle. Each handle belongs to one thread, and no lock is held during the library's calls. */
 #include "backends/gds/batch.h"
 
 #include "base/clock.h"
@@ -8,22 +8,23 @@
 #include <sched.h>
 #include <stdlib.h>
 
-/* Cancelling costs a handle, and a tenth of a second. Most batches end by themselves sooner. */
+/* A batch that nobody needs is cancelled only after this delay. Cancelling uses up a handle and
+ * takes a tenth of a second, and most batches end by themselves sooner. */
 #define CANCEL_AFTER (10 * FAR_MILLISECOND)
 
-/* How long a batch is given to drain after a call on it has failed, which may lose events. */
+/* How long a batch may drain after a call on it has failed. Such a failure may lose events. */
 #define POLL_PATIENCE FAR_SECOND
 
-/* Nothing signals an event. After this long without one, a thread naps between its polls. */
+/* Events can only be polled for. After this long without one, a thread sleeps between polls. */
 #define EAGER_POLLING FAR_MILLISECOND
 
 typedef struct far_gds_batch {
     void *handle;                  /* null until it is first needed */
-    far_storage_request *requests; /* that await their events */
+    far_storage_request *requests; /* the requests that await their events */
     unsigned count;
     int device;
-    bool cancelled;      /* so the handle is never used again */
-    uint64_t stopped_at; /* since when nobody has wanted any of them */
+    bool cancelled;      /* The handle of a cancelled batch is never used again. */
+    uint64_t stopped_at; /* when all of the requests were found to be stopped, or 0 */
     uint64_t failing_since;
 } batch;
 
@@ -32,7 +33,7 @@ typedef struct worker {
     batch *batches;
     unsigned batch_count;
     unsigned busy;
-    far_storage_request *waiting; /* taken from the feed, and in no batch */
+    far_storage_request *waiting; /* requests taken from the I/O queue that are in no batch */
     far_storage_request *ended;
 } worker;
 
@@ -42,7 +43,8 @@ static void push(far_storage_request **list, far_storage_request *request)
     *list = request;
 }
 
-/* The cookie is compared before it is followed: an event for anything else is dropped. */
+/* Records the result of one entry. The cookie is looked up among the batch's requests before it is
+ * dereferenced, so an event with an unknown cookie is dropped. */
 static void settle(worker *self, batch *sent, const void *cookie, int64_t result)
 {
     far_storage_request **at = &sent->requests;
@@ -60,11 +62,12 @@ static void settle(worker *self, batch *sent, const void *cookie, int64_t result
 static void create_handle(const worker *self, batch *unused)
 {
     if (far_gds->create_batch(self->engine->entries, &unused->handle) != 0)
-        unused->handle = NULL; /* tried again at each use */
+        unused->handle = NULL; /* Each use of the batch tries again. */
 }
 
-/* Only now have the entries without an event stopped for sure. Those that are still wanted are
- * done again with blocking calls. */
+/* Destroys the batch's handle and creates another. Entries without an event are certain to have
+ * stopped only after the handle is destroyed. Those that are still needed are repeated with
+ * blocking calls. */
 static void replace_handle(worker *self, batch *sent)
 {
     far_gds->destroy_batch(sent->handle);
@@ -87,7 +90,7 @@ static bool poll_batch(worker *self, batch *sent)
 {
     far_gds_event events[FAR_GDS_BATCH_ENTRIES];
     unsigned count;
-    (void)far_gds_bind(sent->device); /* it worked for the submit */
+    (void)far_gds_bind(sent->device); /* The same call succeeded for the submit. */
     int code = far_gds->poll(sent->handle, events, &count);
     if (code && !sent->failing_since)
         note_failure(sent, "poll", code);
@@ -109,7 +112,7 @@ static bool is_wanted(const batch *sent)
     return false;
 }
 
-/* After a cancel that failed the batch drains, and the cancel is tried again now and then. */
+/* If cancelling fails, the batch is left to drain, and cancelling is retried periodically. */
 static void cancel_batch(worker *self, batch *sent, uint64_t now)
 {
     sent->cancelled = true;
@@ -154,7 +157,7 @@ static void take_requests(worker *self, unsigned most)
     }
 }
 
-/* Gives FAR_GDS_ISSUED if the request has an entry in the batch now. */
+/* Returns FAR_GDS_ISSUED if the request now has an entry in the batch. */
 static far_gds_step place(worker *self, batch *unused, far_storage_request *request,
                           far_gds_entry *entry)
 {
@@ -173,7 +176,8 @@ static far_gds_step place(worker *self, batch *unused, far_storage_request *requ
     return step;
 }
 
-/* Returns whether any waiting request has moved on. */
+/* Fills an idle batch with waiting requests and submits it. Returns whether any request was issued
+ * or has ended. */
 static bool send(worker *self, batch *unused)
 {
     far_gds_entry entries[FAR_GDS_BATCH_ENTRIES];
@@ -200,7 +204,7 @@ static bool send(worker *self, batch *unused)
     if (!unused->count)
         return worked;
 
-    /* A submit that fails may have started any of the entries. The others never get an event. */
+    /* A failed submit may have started any of the entries. The other entries never get an event. */
     self->busy++;
     int code = far_gds->submit(unused->handle, entries, unused->count);
     if (code) {
@@ -210,7 +214,7 @@ static bool send(worker *self, batch *unused)
     return true;
 }
 
-/* Requests that wait for a handle need none to be cancelled. */
+/* Cancels the stopped requests that are in no batch, which takes no call to the library. */
 static void drop_stopped(worker *self)
 {
     for (far_storage_request **at = &self->waiting; *at;) {

@@ -1,19 +1,21 @@
-/* The engine `batch`: threads that share out a pool of batch handles, fill them and poll them.
+/* The engine `batch`: threads that divide a pool of batch handles among them, and fill and poll
+ * those handles.
  *
- * It is given GPU memory alone. A batch of cuFile 1.15 ignores the offset into a registered host
- * buffer, and frees its record of an unregistered one at the first poll, finished or not. */
+ * The engine gets only GPU memory. A batch of cuFile 1.15 ignores the offset into a registered host
+ * buffer, and frees its record of an unregistered host buffer at the first poll, even if the I/O
+ * has not finished. */
 #ifndef FAR_BACKENDS_GDS_BATCH_H
 #define FAR_BACKENDS_GDS_BATCH_H
 
 #include "backends/gds/entry.h"
 #include "storage/feed.h"
 
-/* Set `started` to zero. It must outlive the feed. */
+/* Set `started` to zero. The structure must outlive its I/O queue. */
 typedef struct far_gds_batches {
     far_staging *edges;
     far_feed *feed;
     unsigned handles;
-    unsigned entries; /* in each; FAR_GDS_BATCH_ENTRIES at most */
+    unsigned entries; /* in each batch; FAR_GDS_BATCH_ENTRIES at most */
     unsigned threads; /* no more than handles */
     _Atomic unsigned started;
     struct far_gds_batch *pool;
@@ -21,7 +23,7 @@ typedef struct far_gds_batches {
 
 far_status far_gds_batches_start(far_gds_batches *engine);
 
-/* After the feed is destroyed, and also if starting failed. */
+/* Call this after the I/O queue is destroyed, even if starting failed. */
 void far_gds_batches_free(far_gds_batches *engine);
 
 #endif

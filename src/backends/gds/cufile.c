@@ -1,5 +1,5 @@
 /* NVIDIA's cuFile, opened at run time. The header and the library may each be of any release from
- * CUDA 12.0 on, so nothing that came later is taken from the header. */
+ * CUDA 12.0 on, so this file uses no later declaration from the header. */
 #include "backends/gds/vendor.h"
 
 #include "base/library.h"
@@ -47,7 +47,7 @@ static struct {
     CUfileError_t (*get_slabs)(size_t *sizes, size_t *counts, int length); /* from cuFile 1.15 */
 } calls;
 
-/* cuFile may read the entries until their events. */
+/* The batch keeps its entries, because cuFile may read each one until its event has arrived. */
 typedef struct batch {
     CUfileBatchHandle_t handle;
     unsigned submitted;
@@ -59,7 +59,7 @@ static const char *explain(int code)
     return cufileop_status_error((CUfileOpError)code);
 }
 
-/* Releases that cannot tell their version are installed under a name that ends with it. */
+/* Takes the version from the library's file name, for releases that cannot report it. */
 static void name_after_file(void *library, far_gds_facts *facts)
 {
     struct link_map *loaded;
@@ -95,9 +95,10 @@ static far_status load(far_gds_facts *facts)
                        version % 1000 / 10);
     else
         name_after_file(library, facts);
-    /* cuFile 1.7 brought both host memory and calls on streams. */
+    /* cuFile 1.7 added both host memory and stream calls, so cuFileReadAsync implies host
+     * memory. */
     facts->host_memory = calls.get_version || dlsym(library, "cuFileReadAsync");
-    /* cuFileDriverOpen reads that file until its end, and spins for ever if it cannot. */
+    /* cuFileDriverOpen reads /proc/modules to its end, and spins forever if it cannot. */
     if (version >= FIRST_RELEASE && access("/proc/modules", R_OK) != 0)
         return FAR_FAIL(FAR_ERR_UNSUPPORTED, "%s cannot start without /proc/modules", facts->name);
     (void)snprintf(facts->manner, sizeof facts->manner, "not started yet, and nvidia-fs is %s",
@@ -105,8 +106,9 @@ static far_status load(far_gds_facts *facts)
     return FAR_OK;
 }
 
-/* Each entry that cuFile cannot do by DMA takes a slab when it is submitted, and frees it when it
- * is polled. A submit that finds none waits for ever. */
+/* Returns the smallest slab count of cuFile's bounce pools. Each entry that cuFile cannot do by DMA
+ * takes a slab when it is submitted, and frees the slab when it is polled. A submit that finds no
+ * free slab waits forever. */
 static unsigned fewest_slabs(void)
 {
     size_t sizes[SLAB_SIZES];
@@ -133,8 +135,8 @@ static unsigned fewest_slabs(void)
 /* Bits of `dstatusflags` that old headers lack. */
 enum { FLAG_YRCLOUDFILE = 10, FLAG_SCATEFS = 12, FLAG_VIRTIOFS = 13 };
 
-/* `flags` are the bits of `dstatusflags` of which one says that the storage can get DMA. Which file
- * systems get it in batches is from "Known Limitations of cuFile Batch APIs" in cuFile's manual. */
+/* A kind of storage can get DMA if `dstatusflags` has any bit of `flags`. Which file systems get
+ * DMA in batches is from "Known Limitations of cuFile Batch APIs" in cuFile's manual. */
 static const struct storage {
     far_file_system kind;
     unsigned flags;
@@ -214,7 +216,7 @@ static void remove_buffer(void *base, int device)
 {
     far_cuda_scope scope;
     bool entered = device >= 0 && far_cuda_enter_device(device, &scope) == FAR_OK;
-    (void)calls.cuFileBufDeregister(base); /* fails only for one that is not registered */
+    (void)calls.cuFileBufDeregister(base); /* This fails only for an unregistered buffer. */
     if (entered)
         far_cuda_leave(&scope);
 }
@@ -263,8 +265,8 @@ static int submit(void *opaque, const far_gds_entry *entries, unsigned count)
     return (int)calls.cuFileBatchIOSubmit(self->handle, count, self->entries, 0).err;
 }
 
-/* The count is unsigned and may hold a negative error, even beside CUFILE_COMPLETE. An errno does
- * not come with -1, as it does from the blocking calls. */
+/* An event's byte count is unsigned, but may hold a negative error code, even with the status
+ * CUFILE_COMPLETE. A count of -1 comes without an errno value, unlike in the blocking calls. */
 static int64_t result_of(const CUfileIOEvents_t *event)
 {
     int64_t result = (int64_t)event->ret;
@@ -279,7 +281,7 @@ static int poll_batch(void *opaque, far_gds_event events[FAR_GDS_BATCH_ENTRIES],
 {
     const batch *self = opaque;
     CUfileIOEvents_t found[FAR_GDS_BATCH_ENTRIES];
-    struct timespec no_wait = {0}; /* a null pointer would block */
+    struct timespec no_wait = {0}; /* A null pointer would block. */
     unsigned given = self->submitted;
     *count = 0;
     int code = (int)calls.cuFileBatchIOGetStatus(self->handle, 0, &given, found, &no_wait).err;

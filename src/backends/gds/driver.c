@@ -6,22 +6,24 @@
 
 #include <stdio.h>
 
-/* The GPU's pages are pinned in these, so a smaller region is not worth registering. */
+/* GPU memory is pinned in pages of this size, so a smaller region is not worth registering. */
 #define LEAST_BUFFER (64 * FAR_KIB)
 
 enum { NOT_LOADED, LOADED, OPEN, REFUSALS = 64 };
 
 const far_gds_vendor *const far_gds = &far_cufile;
 
-/* Opening takes too long to hold up a fork for it, so a child may inherit `lock` held. It never
- * takes it then: `first_used` is set before, and tells it that the library is its parent's. */
+/* Opening the library takes too long to block forks meanwhile, so a child may inherit `lock` in the
+ * locked state. Such a child never takes the lock: `first_used` is set earlier, and tells the child
+ * that the library belongs to its parent. */
 static far_mutex lock = FAR_MUTEX_INIT;
 static _Atomic uint32_t first_used; /* the fork epoch plus 1 */
 static int stage = NOT_LOADED;
 static far_gds_facts known; /* fixed once the library is open */
 
 static _Atomic bool any_refused;
-static char refusals[REFUSALS][160]; /* by code; each is written once, under `lock` */
+/* These messages are indexed by error code. Each is written once, under `lock`. */
+static char refusals[REFUSALS][160];
 
 static _Atomic unsigned reserved;
 
@@ -90,8 +92,8 @@ void *far_gds_handle(far_file *file)
     return handle;
 }
 
-/* Memory that was put together with cuMemMap stays unregistered. Its allocator may map other pages
- * there while the region lasts, and a registration would keep the old ones. */
+/* Memory that was mapped with cuMemMap stays unregistered. Its allocator may map other pages there
+ * while the region exists, and a registration would keep the old pages. */
 static far_status pin(far_registrar *registrar, far_registration *buffer)
 {
     (void)registrar;
@@ -111,8 +113,9 @@ static void unpin(far_registrar *registrar, const far_registration *buffer)
     far_gds->remove_buffer(far_pointer(buffer->address), buffer->device);
 }
 
-/* The library knows a buffer by its first byte. A request that starts there is taken to lie in it,
- * even if it is of an overlapping region that could not be registered. */
+/* The library identifies a registered buffer by its first byte, and assumes that a request which
+ * starts there lies within that buffer. It does so even for a request of an overlapping region that
+ * could not be registered, so this function also looks for the buffers of other regions. */
 far_registration *far_gds_buffer(far_region *region, uint64_t address)
 {
     static far_registrar buffers = {
@@ -135,7 +138,7 @@ const char *far_gds_ask_files(const far_side *files,
     const char *text = NULL;
     for (size_t i = 0; !text && i < files->count; i++) {
         if (far_region_enter(files->regions[i]) != FAR_OK)
-            continue; /* its blocks will say so */
+            continue; /* The region's blocks will report the error. */
         text = ask(far_file_of(files->regions[i]), context);
         far_region_leave(files->regions[i]);
     }

@@ -8,33 +8,38 @@
 
 extern const far_gds_vendor *const far_gds;
 
-/* What is known without opening the library, or after that if it is open. */
+/* Loads the library without opening it, and reports the capabilities that are known so far. */
 far_status far_gds_probe(far_gds_facts *facts);
 
-/* The first call may take seconds. A failure is not remembered. */
+/* Opens the library, which may take seconds the first time. After a failure the next call tries
+ * again. */
 far_status far_gds_open(far_gds_facts *facts);
 
-/* Makes a GPU the calling thread's own, which must be one of farcopy's. -1 stands for any.
- * It goes before every call: cuFile may pop a context that it has not pushed. */
+/* Makes a GPU's context current on the calling thread, which must be one of farcopy's threads. A
+ * device of -1 leaves the thread as it is. Call this before every call to the library, because
+ * cuFile may pop a context that it has not pushed. */
 far_status far_gds_bind(int device);
 
-/* Registers a file that is entered, on first use. Null if the library refuses it. */
+/* Returns the library's handle for an entered file, and registers the file on first use. Returns
+ * null if the library refuses the file. */
 void *far_gds_handle(far_file *file);
 
-/* The registered buffer around `address`, which lies in an entered region, for far_cache_release.
- * It may end before the region does. With null the library copies through buffers of its own,
- * or takes host memory as it is. */
+/* Returns the registered buffer that contains `address`, which lies in an entered region. The
+ * buffer may end before the region does. Release it with far_cache_release. If the result is null,
+ * the library copies GPU memory through its own buffers, and uses host memory as it is. */
 far_registration *far_gds_buffer(far_region *region, uint64_t address);
 
-/* The first text that `ask` gives for the file of one of these regions, or null. */
+/* Calls `ask` on the file of each region in turn, and returns the first text that it gives, or
+ * null. */
 const char *far_gds_ask_files(const far_side *files,
                               const char *(*ask)(const far_file *file, const void *context),
                               const void *context);
 
-/* Why one of these file regions was refused, as a static text, or null if none was. */
+/* Returns a static text that says why the library refused one of these files, or null if it refused
+ * none. */
 const char *far_gds_refusal(const far_side *files);
 
-/* Counts an entry against `gpu_limit`. Returns false if that is reached. */
+/* Counts one batch entry against `gpu_limit`. Returns false if the limit is reached. */
 bool far_gds_reserve(void);
 void far_gds_unreserve(void);
 

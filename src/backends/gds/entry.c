@@ -13,8 +13,9 @@ static far_gds_step fail_on_gpu(far_storage_request *request, const char *cause)
     return FAR_GDS_ENDED;
 }
 
-/* The library promises nothing for writes that share a sector, so it never sees part of a page.
- * This writes the request's next `length` bytes, which lie in one page. */
+/* Writes the request's next `length` bytes, which lie in one page, without the vendor's library.
+ * The library promises nothing for writes that share a sector, so it is never given part of a
+ * page. */
 static far_gds_step write_page(far_staging *edges, far_storage_request *request, uint64_t length)
 {
     const far_region_view *view = far_region_view_of(request->memory_region);
@@ -46,8 +47,9 @@ static far_gds_step write_page(far_staging *edges, far_storage_request *request,
     return far_storage_request_advance(request, result) ? FAR_GDS_ENDED : FAR_GDS_LATER;
 }
 
-/* How many of the request's next bytes one entry can take, or 0 if the first is not mapped. cuFile
- * aborts the process on a range that leaves its allocation, and a region may span many. */
+/* Returns how many of the request's next bytes one entry can take, or 0 if the first byte is not
+ * mapped. cuFile aborts the process on a range that leaves its allocation, and a region may span
+ * many allocations. */
 static uint64_t entry_length(const far_storage_request *request, const far_registration *buffer)
 {
     far_region_view around = *far_region_view_of(request->memory_region);
@@ -61,7 +63,7 @@ static uint64_t entry_length(const far_storage_request *request, const far_regis
         if (far_gpu_widen(&around) != FAR_OK)
             return 0;
     } else {
-        return request->vectors->iov_len; /* it may be a bounce buffer, outside the region */
+        return request->vectors->iov_len; /* This may be a bounce buffer, outside the region. */
     }
     return far_min(request->vectors->iov_len, around.address + around.length - address);
 }
@@ -111,7 +113,8 @@ bool far_gds_end(far_storage_request *request, int64_t result)
 {
     far_cache_release(request->held);
     if (result == FAR_GDS_UNEXPLAINED || result == -ECANCELED) {
-        request->blocking = true; /* which will tell the cause, unless it is stopped by then */
+        /* Unless it is stopped, a blocking retry will report the cause. */
+        request->blocking = true;
         return false;
     }
     if (result > (int64_t)request->vectors->iov_len)

@@ -1,6 +1,8 @@
-/* The calls of a GPU vendor's storage library. Nothing else in farcopy names one of them.
+/* The interface to a GPU vendor's storage library. The rest of farcopy calls the library only
+ * through this table.
  *
- * A `code` is 0, an errno value, or one of the library's own, from FAR_GDS_OWN_CODES up. */
+ * A `code` is 0, an errno value, or one of the library's own codes, which start at
+ * FAR_GDS_OWN_CODES. */
 #ifndef FAR_BACKENDS_GDS_VENDOR_H
 #define FAR_BACKENDS_GDS_VENDOR_H
 
@@ -16,7 +18,7 @@
 
 typedef struct far_gds_entry {
     void *file;
-    void *base; /* as it was registered */
+    void *base; /* the buffer's address, as it was registered */
     uint64_t base_offset;
     uint64_t file_offset;
     uint64_t length;
@@ -30,37 +32,37 @@ typedef struct far_gds_event {
 } far_gds_event;
 
 typedef struct far_gds_facts {
-    char name[32];    /* with the version */
-    char manner[192]; /* whether it does DMA and for what, as far as that is known yet */
-    bool host_memory; /* it takes that too */
+    char name[32];    /* the library's name and version */
+    char manner[192]; /* whether and for what the library does DMA, as far as known */
+    bool host_memory; /* whether the library accepts host memory */
 
-    /* These are known once it is open. */
-    bool dma;             /* for some storage; otherwise it copies through buffers of its own */
-    unsigned batch_limit; /* entries in a batch */
-    unsigned gpu_limit;   /* entries in all of the process's batches; 0: any */
+    /* These fields are known once the library is open. */
+    bool dma; /* whether any storage gets DMA; if not, the library uses bounce buffers */
+    unsigned batch_limit; /* the most entries in a batch */
+    unsigned gpu_limit;   /* the most entries in all of the process's batches; 0: no limit */
 
-    /* With `dma`, a static text for each file system that is known to get none: in blocking calls,
-     * and in batches. */
+    /* If `dma` is set, this has a static text for each file system that is known to get no DMA. The
+     * first index is 0 for blocking calls and 1 for batches. */
     const char *without_dma[2][FAR_FS_COUNT];
 } far_gds_facts;
 
 typedef struct far_gds_vendor {
-    /* Load touches no GPU, and gives the first facts; open gives the rest, and may take seconds.
-     * Neither is ever undone, since the libraries do not survive that. */
+    /* `load` touches no GPU, and reports the first capabilities. `open` reports the rest, and may
+     * take seconds. Neither is ever undone, because the libraries do not survive that. */
     far_status (*load)(far_gds_facts *facts);
     far_status (*open)(far_gds_facts *facts);
-    const char *(*explain)(int code); /* one of its own; the text is static */
+    const char *(*explain)(int code); /* returns a static text for one of the library's own codes */
 
     int (*add_file)(int descriptor, void **file);
     void (*remove_file)(void *file);
     int (*add_buffer)(void *base, uint64_t length);
-    void (*remove_buffer)(void *base, int device); /* on any thread, the program's too */
+    void (*remove_buffer)(void *base, int device); /* may run on the program's threads too */
 
-    int64_t (*move)(const far_gds_entry *entry); /* blocks; gives bytes, or minus a code */
+    int64_t (*move)(const far_gds_entry *entry); /* blocks; returns bytes, or minus a code */
 
-    /* A batch takes GPU memory alone, and new entries only once all earlier ones have had their
-     * event. Poll never waits. Cancel may wait, and may swallow events. No entry runs on after
-     * destroy. */
+    /* A batch accepts only GPU memory, and accepts new entries only once all earlier entries have
+     * had their events. `poll` never waits. `cancel` may wait, and may discard events. No entry is
+     * still running after `destroy_batch`. */
     int (*create_batch)(unsigned entries, void **batch);
     int (*submit)(void *batch, const far_gds_entry *entries, unsigned count);
     int (*poll)(void *batch, far_gds_event events[FAR_GDS_BATCH_ENTRIES], unsigned *count);

@@ -1,8 +1,9 @@
-/* A copy writes its pieces on sheets of pinned memory, and hands each sheet to the GPU as it fills,
- * so the GPU works while the host goes on. A few pieces travel within the launch itself.
+/* A copy writes its pieces into piece tables in pinned memory, and submits each table to the GPU as
+ * it fills, so the GPU works while the host continues. A copy with few pieces passes them in the
+ * launch's parameter instead.
  *
  * A kernel moves a short piece in nanoseconds, but takes multiprocessors from the program. The copy
- * engine takes none, and costs the host half a microsecond for each piece. */
+ * engine takes none, but costs the host half a microsecond for each piece. */
 #include "base/picks.h"
 #include "memory/cuda/device.h"
 #include "memory/gpu_copy.h"
@@ -10,31 +11,35 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A launch beside a model may wait a millisecond for its multiprocessors, so there are few. */
-#define SMALL_SHEET 8192U /* pieces */
+/* While a model runs, a launch may wait a millisecond for its multiprocessors, so the tables are
+ * large enough to keep launches few. */
+#define SMALL_SHEET 8192U
 #define LARGE_SHEET 32768U
 
-/* From these lengths the copy engine keeps up with a kernel. Without batches it takes six times as
- * long to be given a piece. */
+/* From these piece lengths on, the copy engine keeps up with a kernel. Without the driver's batch
+ * call, submitting a piece to the copy engine takes six times as long. */
 #define LONG_ON_PCIE (64 * FAR_KIB)
 #define LONG_ON_NVLINK FAR_MIB
 #define LONG_ON_DEVICE (32 * FAR_MIB)
 #define UNBATCHED_FACTOR 4
-#define LONG_IF_CONTENDED (2 * FAR_KIB) /* it does not keep up, but leaves the model alone */
+/* On a contended GPU the copy engine takes pieces from this length on. It is slower than a kernel,
+ * but does not disturb the model. */
+#define LONG_IF_CONTENDED (2 * FAR_KIB)
 
-#define BATCH 128         /* pieces; the engine starts on one batch while the host makes the next */
-#define FEW_PIECES 4      /* are not worth loading the kernels for */
-#define MANY_PIECES 1024U /* are worth waiting for them */
+#define BATCH 128         /* pieces; the engine runs one batch while the host fills the next */
+#define FEW_PIECES 4      /* So few pieces are not worth loading the kernels for. */
+#define MANY_PIECES 1024U /* More pieces than this are worth waiting for the kernels to load. */
 
 #define WARP 32U
-#define NARROW_BLOCK 256U /* threads, where the GPU is free to spread the blocks */
-#define WIDE_BLOCK 1024U  /* and where each block stands for a multiprocessor */
+#define NARROW_BLOCK 256U /* threads in a block, if the GPU is free to spread the blocks */
+#define WIDE_BLOCK 1024U  /* threads in a block, if each block stands for a multiprocessor */
 
-/* A narrow block takes about this much, so that the load evens out, in up to so many pieces. */
+/* A narrow block takes about this many bytes, in at most this many pieces, so that the load evens
+ * out. */
 #define NARROW_BYTES (64 * FAR_KIB)
 #define NARROW_PIECES 32U
 
-/* This many wide blocks fill a link while a model loads the GPU's memory. */
+/* This many wide blocks saturate a link, even while a model keeps the GPU's memory busy. */
 #define PCIE_BLOCKS 4U
 #define NVLINK_BLOCKS 16U
 
@@ -61,11 +66,11 @@ typedef struct far_cuda_copy {
     far_gpu_plan plan;
     CUevent event;
     CUstream stream;
-    unsigned cap;         /* multiprocessors, or 0 */
+    unsigned cap;         /* the most multiprocessors to use, or 0 for no limit */
     uint64_t long_bytes;  /* a block from this length goes to the copy engine */
-    sheet *sheets;        /* the first is being written; none while the pieces fit `launch.few` */
-    far_gpu_piece *first; /* that has not been handed over */
-    CUresult failure;     /* the first; nothing is queued after it */
+    sheet *sheets;        /* The first is being filled. Null while the pieces fit inline. */
+    far_gpu_piece *first; /* the first piece that has not been submitted */
+    CUresult failure;     /* the first error; no copy is queued after it */
     const char *failed_call;
     bool recorded;
     far_gpu_pieces_launch launch;
@@ -119,15 +124,16 @@ static far_status make_job(far_cuda_device *device, job **made)
 
 static uint64_t long_bytes_of(const far_gpu_plan *plan, bool capped)
 {
-    /* Within one GPU the driver may use a kernel of its own, which knows no cap. */
+    /* Within one GPU the driver may copy with a kernel of its own, which ignores the cap. */
     if (plan->link == FAR_GPU_LINK_NONE)
         return capped ? UINT64_MAX : LONG_ON_DEVICE;
     uint64_t bytes = plan->link == FAR_GPU_LINK_NVLINK ? LONG_ON_NVLINK : LONG_ON_PCIE;
     return far_cuda.copy_batch ? bytes : UNBATCHED_FACTOR * bytes;
 }
 
-/* Copies that are to stay within a number of multiprocessors share a stream. The others take turns,
- * so that one's start covers another's tail. */
+/* Copies with a cap on multiprocessors share one stream. Bulk copies over a link have one stream
+ * for each direction. The other copies rotate through several streams, so that the start of one
+ * overlaps the tail of another. */
 static CUstream stream_of(far_cuda_device *device, const far_gpu_plan *plan, bool capped)
 {
     if (capped)
@@ -230,7 +236,8 @@ static bool suits_kernel(job *self, uint32_t count, uint64_t mean)
            !far_cuda_is_contended(self->device);
 }
 
-/* `work` heads the kernel's parameter, and has its sheet and its count. */
+/* `work` is the first member of the kernel's parameter. The caller has set its piece table and its
+ * count. */
 static void launch_kernel(job *self, CUfunction kernel, far_gpu_work *work, uint64_t mean)
 {
     uint32_t tiles = (uint32_t)((mean - 1) / FAR_GPU_TILE_BYTES + 1);
@@ -249,8 +256,8 @@ static void launch_kernel(job *self, CUfunction kernel, far_gpu_work *work, uint
     if (self->cap)
         blocks = (uint32_t)far_min(blocks, self->cap);
 
-    /* Matrix kernels take multiprocessors in pairs, so two blocks apart would keep four from them.
-     */
+    /* Matrix kernels take multiprocessors in pairs, so two blocks in different pairs would keep
+     * four multiprocessors from them. */
     CUlaunchAttribute pairs = {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
                                .value.clusterDim = {2, 1, 1}};
     CUlaunchConfig shape = {.gridDimX = blocks,
@@ -267,14 +274,14 @@ static void launch_kernel(job *self, CUfunction kernel, far_gpu_work *work, uint
         note(self, far_cuda.cuLaunchKernelEx(&shape, kernel, parameters, NULL), "cuLaunchKernelEx");
 }
 
-/* Hands over the pieces that were written since the last time, and the batch. */
+/* Submits the pieces that were written since the last call, and flushes the copy engine's batch. */
 static void hand_over(job *self)
 {
     far_gpu_piece *first = self->first;
     uint32_t count = (uint32_t)(self->head.next - first);
     uint64_t mean = count ? self->head.bytes / count : 0;
     if (count && suits_kernel(self, count, mean)) {
-        self->launch.work.sheet = self->sheets ? (uintptr_t)first : 0; /* addressing is unified */
+        self->launch.work.sheet = self->sheets ? (uintptr_t)first : 0; /* Addressing is unified. */
         self->launch.work.count = count;
         launch_kernel(self, self->device->copy_pieces, &self->launch.work, mean);
     } else {
@@ -283,19 +290,20 @@ static void hand_over(job *self)
     }
     flush_batch(self);
     if (!self->sheets)
-        self->head.next = first; /* a launch takes a copy of its parameter */
+        self->head.next = first; /* A launch takes a copy of its parameter. */
     self->first = self->head.next;
     self->head.bytes = 0;
 }
 
-/* ---- Sheets and pieces ---- */
+/* ---- Piece tables ---- */
 
 static uint32_t pieces_on(bool large)
 {
     return large ? LARGE_SHEET : SMALL_SHEET;
 }
 
-/* Within a scope. Sheets are never freed, because that would wait for the whole GPU. */
+/* Call this within a scope. Piece tables are never freed, because freeing would wait for the whole
+ * GPU. */
 static sheet *take_sheet(job *self, bool large)
 {
     far_cuda_device *device = self->device;
@@ -305,7 +313,7 @@ static sheet *take_sheet(job *self, bool large)
         device->idle_sheets[large] = taken->next;
     far_unlock(&device->lock);
     if (!taken) {
-        /* One allocation makes about 1 MiB of them. */
+        /* One allocation makes about 1 MiB of tables. */
         size_t bytes = sizeof(sheet) + pieces_on(large) * sizeof(far_gpu_piece);
         size_t count = 2 * LARGE_SHEET / pieces_on(large);
         void *memory = NULL;
@@ -334,7 +342,8 @@ static bool turn_sheet(job *self)
     bool inline_full = !self->sheets;
     if (!inline_full)
         hand_over(self);
-    /* Within a GPU a launch is quick to start, and the host fills the next sheet meanwhile. */
+    /* Within one GPU a launch starts quickly, and the host fills the next table meanwhile, so small
+     * tables are used there. */
     bool large = self->plan.link != FAR_GPU_LINK_NONE && self->plan.pieces > SMALL_SHEET;
     sheet *fresh = take_sheet(self, large);
     far_cuda_leave(&scope);
@@ -393,13 +402,13 @@ static void place_runs(far_gpu_picks_launch *launch, far_gpu_runs *runs, uint32_
     memcpy(launch->addresses + place, picks->addresses, runs->count * sizeof(uint64_t));
 }
 
-/* Within a scope. */
+/* Call this within a scope. */
 static bool pick(job *self, const far_gpu_picks *to, const far_gpu_picks *from, uint32_t count,
                  uint32_t length)
 {
     sheet *taken = take_sheet(self, count > 2 * SMALL_SHEET);
     if (!taken)
-        return true; /* the failure shows when the copy ends */
+        return true; /* The failure is reported when the copy ends. */
     uint32_t *indices = (void *)taken->pieces;
     if (!far_indices_stream(indices, to->indices, count, to->last_index) ||
         !far_indices_stream(indices + count, from->indices, count, from->last_index))
@@ -438,7 +447,8 @@ void far_gpu_copy_start(far_gpu_copy *copy)
     if (!enter(self, &scope))
         return;
     hand_over(self);
-    /* After a failure too: what was queued before it must end before the copy does. */
+    /* The event is recorded even after a failure, because the work that was queued earlier must end
+     * before the copy does. */
     self->recorded = note(self, far_cuda.cuEventRecord(self->event, self->stream), "cuEventRecord");
     if (!self->recorded)
         (void)far_cuda.cuStreamSynchronize(self->stream);
@@ -471,7 +481,7 @@ far_status far_gpu_copy_test(far_gpu_copy *copy)
         far_cuda_leave(&scope);
         if (result == CUDA_ERROR_NOT_READY)
             return FAR_PENDING;
-        note(self, result, "a copy on the GPU"); /* such an error has stopped the whole context */
+        note(self, result, "a copy on the GPU"); /* Such an error has stopped the whole context. */
     }
     return retire(self);
 }

@@ -24,7 +24,7 @@ far_status far_cuda_enter(CUcontext context, far_cuda_scope *scope)
     return status;
 }
 
-/* These fail only once the driver has shut down, and then nothing is left to restore. */
+/* These calls fail only once the driver has shut down, and then nothing is left to restore. */
 void far_cuda_leave(far_cuda_scope *scope)
 {
     CUcontext context = NULL;
@@ -48,10 +48,10 @@ far_status far_gpu_bind(int device)
     return FAR_CUDA(cuThreadExchangeStreamCaptureMode, &mode);
 }
 
-/* A second attempt goes on where the first one failed. */
+/* Creates the device's missing streams, so a second attempt continues where the first failed. */
 static far_status furnish(far_cuda_device *device)
 {
-    /* A copy is short and somebody waits for it, so it goes ahead of queued computation. */
+    /* A copy is short and a caller waits for it, so it gets priority over queued computation. */
     int least = 0;
     int greatest = 0;
     FAR_TRY(FAR_CUDA(cuCtxGetStreamPriorityRange, &least, &greatest));
@@ -62,7 +62,7 @@ static far_status furnish(far_cuda_device *device)
     return FAR_OK;
 }
 
-/* Gives 0 for one that the driver does not know. */
+/* Returns 0 for an attribute that the driver does not know. */
 static int attribute(CUdevice handle, CUdevice_attribute name)
 {
     int value = 0;
@@ -149,7 +149,8 @@ bool far_cuda_device_peers(far_cuda_device *device, int owner)
     return atomic_load(&device->peers_opened) & bit;
 }
 
-/* Only NVLink carries all atomic operations. */
+/* Support for native atomic operations identifies NVLink, because only NVLink carries all of
+ * them. */
 far_gpu_link far_gpu_link_between(int device, int other)
 {
     far_cuda_device *visitor = NULL;

@@ -7,7 +7,7 @@
 
 #define FAR_CUDA_DEVICES 64
 
-/* Copies within the GPU and small ones take the first streams in turn. */
+/* Urgent copies, and copies within one GPU, rotate through the first streams. */
 enum {
     FAR_STREAMS_IN_TURN = 4,
     FAR_STREAM_INWARD = FAR_STREAMS_IN_TURN, /* over a link */
@@ -18,7 +18,7 @@ enum {
 
 typedef enum far_cuda_kernels {
     FAR_KERNELS_ABSENT,
-    FAR_KERNELS_WANTED, /* by a copy that could not wait for them */
+    FAR_KERNELS_WANTED, /* A copy needed the kernels, but could not wait for them to load. */
     FAR_KERNELS_COMING,
     FAR_KERNELS_LOADED,
     FAR_KERNELS_FAILED,
@@ -45,7 +45,7 @@ typedef struct far_cuda_device {
     _Atomic uint64_t next_probe;
     atomic_bool contended;
 
-    _Atomic uint32_t turn;         /* picks a stream */
+    _Atomic uint32_t turn;         /* counts copies, to rotate through the streams */
     _Atomic uint64_t peers_tried;  /* a bit for each ordinal */
     _Atomic uint64_t peers_opened; /* set before the bit in `peers_tried` */
 
@@ -56,24 +56,28 @@ typedef struct far_cuda_device {
 
 far_status far_cuda_device_open(int ordinal, far_cuda_device **device);
 
-/* module.c. The first two are called within a scope. Loading waits until the GPU has done all that
- * the process has queued, and returns whether the kernels can be used. */
+/* Loads the copy kernels, and returns whether they can be used. Loading waits until the GPU has
+ * done all that the process has queued. Call this within a scope. This function and the next two
+ * are in module.c. */
 bool far_cuda_kernels_load(far_cuda_device *device);
 
-/* With the kernels loaded: whether one has lately had to wait for the GPU. */
+/* Returns whether a recent probe launch had to wait for the GPU. Call this within a scope, with the
+ * kernels loaded. */
 bool far_cuda_is_contended(far_cuda_device *device);
 
-/* Says where a GPU gets the kernels from. `device` is null unless it is open. */
+/* Returns a text that says where a GPU gets the kernels from. `device` is null unless the GPU is
+ * open. */
 const char *far_cuda_kernel_origin(int capability, const far_cuda_device *device);
 
-/* The open device of the lowest ordinal, or null. */
+/* Returns the open device with the lowest ordinal, or null. */
 far_cuda_device *far_cuda_device_first(void);
 
-/* Whether memory from cuMemAlloc on `owner` can be addressed from `device`. */
+/* Returns whether `device` can address memory from cuMemAlloc on the GPU `owner`. */
 bool far_cuda_device_peers(far_cuda_device *device, int owner);
 
-/* Driver calls are made between enter and leave. That lends the thread a context, and relaxes its
- * capture mode: otherwise many calls would break a graph that any other thread is capturing. */
+/* Driver calls are made within a scope, which lasts from far_cuda_enter to far_cuda_leave. A scope
+ * makes a context current on the thread, and relaxes the thread's capture mode. Otherwise many
+ * calls would break a graph that any other thread is capturing. */
 typedef struct far_cuda_scope {
     CUstreamCaptureMode mode;
 } far_cuda_scope;
@@ -84,21 +88,22 @@ void far_cuda_leave(far_cuda_scope *scope);
 /* Opens a device and enters its context. */
 far_status far_cuda_enter_device(int ordinal, far_cuda_scope *scope);
 
-/* What the driver knows of an address. All is zero for one that is not its own. */
+/* What the driver knows of an address. Every field is zero for an address that the driver does not
+ * know. */
 typedef struct far_cuda_pointer {
-    CUcontext context; /* null unless the memory belongs to one */
+    CUcontext context; /* null unless the memory belongs to a context */
     unsigned type;     /* a CUmemorytype */
     unsigned managed;
     unsigned classic; /* from cuMemAlloc, so that an IPC handle and peer access cover it */
     int device;
-    CUdeviceptr start; /* of its allocation, pin or reserved range */
+    CUdeviceptr start; /* the start of the allocation, pin or reserved range */
     size_t size;
     unsigned long long buffer_id;
 } far_cuda_pointer;
 
 CUresult far_cuda_pointer_describe(uint64_t address, far_cuda_pointer *pointer);
 
-/* Within a scope: the mapped allocation around `address`. */
+/* Finds the mapped allocation that contains `address`. Call this within a scope. */
 far_status far_cuda_allocation(uint64_t address, uint64_t *base, uint64_t *size);
 
 #endif

@@ -17,8 +17,9 @@ far_cuda_driver far_cuda;
 
 static far_mutex load_lock = FAR_MUTEX_INIT;
 static atomic_bool loaded;
-static _Atomic uint64_t objects_seen; /* the loader's count when the driver was last not there */
-static _Atomic uint32_t started_in;   /* the fork epoch plus 1 */
+/* The loader's count of loaded objects when the driver was last found to be absent. */
+static _Atomic uint64_t objects_seen;
+static _Atomic uint32_t started_in; /* the fork epoch plus 1 */
 
 static far_status resolve(void *library)
 {
@@ -60,7 +61,8 @@ static far_status load(int flags)
     return status;
 }
 
-/* Stops at the first object unless some have been loaded since the last look. */
+/* A callback of dl_iterate_phdr. It stops at the first object if no object has been loaded since
+ * the last search. */
 static int look_at(struct dl_phdr_info *object, size_t size, void *argument)
 {
     (void)size;
@@ -76,7 +78,7 @@ bool far_cuda_present(void)
     if (atomic_load(&loaded))
         return true;
     uint64_t objects = 0;
-    far_fork_block(); /* a child would inherit the loader's lock */
+    far_fork_block(); /* A child would inherit the loader's lock. */
     int found = dl_iterate_phdr(look_at, &objects);
     far_fork_unblock();
     if (found > 0 && load(RTLD_NOLOAD) == FAR_OK)

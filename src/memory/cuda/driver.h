@@ -6,8 +6,8 @@
 
 #include <cuda.h>
 
-/* cuda.h maps each name to the version of the symbol that has the declared type. Each is in the
- * driver for CUDA 12.0. */
+/* cuda.h maps each name to the version of the symbol that has the declared type. The driver for
+ * CUDA 12.0 has all of these symbols. */
 #define FAR_CUDA_CALLS(CALL)                                                                       \
     CALL(cuCtxEnablePeerAccess)                                                                    \
     CALL(cuCtxGetCurrent)                                                                          \
@@ -85,17 +85,19 @@ typedef struct far_cuda_driver {
                            size_t attribute_count, size_t *failed, CUstream stream);
 } far_cuda_driver;
 
-/* Filled once either of the next two calls has succeeded. */
+/* This table is filled once either of the next two calls has succeeded. */
 extern far_cuda_driver far_cuda;
 
-/* Whether the process has loaded the driver by itself. It may not have initialized it. */
+/* Returns whether the process has already loaded the driver. The driver may not be initialized
+ * yet. */
 bool far_cuda_present(void);
 
-/* Loads and initializes the driver. It fails in the child of a process in which it succeeded, so no
- * lock that is taken after it can have been inherited. */
+/* Loads and initializes the driver. The call fails in the child of a process in which it succeeded,
+ * so a lock that is taken only after this call cannot have been inherited. */
 far_status far_cuda_start(void);
 
-/* Sets the thread's message, which names `call`, unless `result` is success. */
+/* Converts `result` to a status. On failure, sets the thread's error message, which names
+ * `call`. */
 far_status far_cuda_check(CUresult result, const char *call);
 
 #define FAR_CUDA(name, ...) far_cuda_check(far_cuda.name(__VA_ARGS__), #name)

@@ -1,4 +1,4 @@
-/* GPU memory for other devices on the bus. */
+/* Exposes GPU memory to other devices on the bus. */
 #include "memory/cuda/device.h"
 #include "memory/gpu.h"
 
@@ -21,7 +21,7 @@ far_status far_gpu_dmabuf(int device, uint64_t address, uint64_t length, int *de
     int made = -1;
     far_cuda_scope scope;
     FAR_TRY(far_cuda_enter_device(device, &scope));
-    far_fork_block(); /* a child that kept the descriptor would keep the memory */
+    far_fork_block(); /* A child that kept the descriptor would keep the memory. */
     far_status status = FAR_CUDA(cuMemGetHandleForAddressRange, &made, address, length,
                                  CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
     if (status == FAR_OK)

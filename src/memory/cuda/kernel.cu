@@ -20,8 +20,8 @@ struct aligned_source {
     }
 };
 
-// Any other: five aligned words, shifted into place. Reads up to 3 bytes before a vector and 4
-// after.
+// A source with any other alignment. Each load shifts five aligned words into place, and so reads
+// up to 3 bytes before the vector and 4 bytes after it.
 struct shifted_source {
     const uint32_t *words;
     uint32_t bits;
@@ -36,19 +36,19 @@ struct shifted_source {
     }
 };
 
-// Bounds what a thread block has on the bus, as a sliding window does on a network, so that it
-// moves at the pace of the bus, whatever that is. The half of a copy within the GPU is not held
-// back.
+// Limits the vectors that a thread block has in flight on the bus, as flow control does on a
+// network, so that the block moves at the pace of the bus. The half of a copy that stays within the
+// GPU is not throttled.
 struct window {
-    uint32_t vectors; // 0: no bound
+    uint32_t vectors; // the limit, or 0 for none
     bool outward;
     uint32_t issued;
     uint32_t landed;
 
-    // With fewer in each warp, a whole thread block stays within any window.
+    // If each warp moves fewer vectors than this, a whole thread block stays within any limit.
     static constexpr uint32_t least_vectors = 128;
 
-    // Makes what follows wait for `loaded`. The compiler cannot know that this gives 0.
+    // Makes later instructions depend on `loaded`. The compiler cannot know that the result is 0.
     __device__ uint32_t after(uint32_t loaded) const
     {
         return loaded & (vectors >> 31);
@@ -71,7 +71,7 @@ struct window {
             atomicAdd(&landed, count + after(loaded));
     }
 
-    // On the bus a load does not pass earlier stores, so its answer says that those have landed.
+    // On the bus a load does not pass earlier stores, so its result shows that they have completed.
     __device__ void confirm_stores(uint32_t count, const uint4 *last)
     {
         if (threadIdx.x % lanes == (count - 1) % lanes)
@@ -80,7 +80,8 @@ struct window {
     }
 };
 
-// This warp's share of `count` vectors: every `parts`th stretch of `rounds` vectors a lane.
+// Moves this warp's share of `count` vectors: every `parts`th stretch, where a stretch has `rounds`
+// vectors for each thread.
 template <uint32_t rounds, typename Source>
 __device__ void move_vectors(uint4 *to, Source from, uint32_t count, uint32_t part, uint32_t parts,
                              window &bound)
@@ -124,7 +125,8 @@ __device__ void move_piece(far_gpu_piece piece, uint32_t part, uint32_t parts, w
     uint32_t length = far_gpu_piece_length(piece);
     bool alike = (to ^ from) % vector_bytes == 0;
 
-    // The ends go a byte a lane. They are wide enough to hold what a shifted load reads beyond.
+    // Each thread copies one byte of the head and one of the tail. Both are wide enough to contain
+    // what a shifted load reads beyond its vector.
     uint32_t margin = alike ? 0 : sizeof(uint32_t);
     uint32_t head = min(length, margin + static_cast<uint32_t>(-(to + margin) % vector_bytes));
     uint32_t count = (length - head - min(length - head, margin)) / vector_bytes;

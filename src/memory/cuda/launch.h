@@ -12,14 +12,14 @@
 
 #define FAR_GPU_PIECES_KERNEL "far_copy_pieces"
 #define FAR_GPU_PICKS_KERNEL "far_copy_picks"
-#define FAR_GPU_PIECE_BYTES 32768U /* longer blocks are cut, which spreads them over the GPU */
+#define FAR_GPU_PIECE_BYTES 32768U /* Longer blocks are split, which spreads them over the GPU. */
 #define FAR_GPU_TILE_BYTES 4096U   /* what a warp has in flight */
 #define FAR_GPU_GROUP_PIECES 1024U /* the most that a thread block fetches at a time */
 #define FAR_GPU_INLINE_PIECES 32U
 #define FAR_GPU_INLINE_RUNS 480U /* a launch takes up to 4 KiB of parameters */
 
-/* The GPU reads pieces over the bus, so they are small: each word is an address below 2^56, under
- * one byte of the length. */
+/* The GPU reads pieces over the bus, so a piece is kept small. Each word holds an address in its
+ * low 56 bits, and one byte of the length in its top 8 bits. */
 typedef struct __attribute__((aligned(16))) far_gpu_piece {
     uint64_t to;
     uint64_t from;
@@ -41,20 +41,21 @@ FAR_GPU_SHARED uint32_t far_gpu_piece_length(far_gpu_piece piece)
     return (uint32_t)(piece.to >> 56 | piece.from >> 56 << 8);
 }
 
-/* How a launch's pieces are dealt out. */
+/* How a launch's pieces are divided among thread blocks and warps. */
 typedef struct far_gpu_work {
     uint64_t sheet; /* an address in pinned memory */
     uint32_t count;
     uint16_t group; /* pieces that a thread block takes at a time */
     uint16_t split; /* 2^split warps share each piece */
 
-    /* If not 0, the most bytes that a thread block has on the bus. Loads or stores that a bus
-     * cannot take queue up inside the GPU, in the way of every other kernel's. */
+    /* If not 0, the most bytes that a thread block has in flight on the bus. Loads or stores that
+     * the bus cannot take queue up inside the GPU, where they delay those of every other kernel. */
     uint32_t window;
-    uint32_t outward; /* not 0 if it is the stores that cross the bus */
+    uint32_t outward; /* not 0 if the stores cross the bus, and 0 if the loads do */
 } far_gpu_work;
 
-/* The one parameter of the kernel for pieces. They are on the sheet, or with none in `few`. */
+/* The one parameter of the kernel for pieces. The pieces are in the piece table, or in
+ * `inline_pieces` if there is no table. */
 typedef struct far_gpu_pieces_launch {
     far_gpu_work work;
     far_gpu_piece few[FAR_GPU_INLINE_PIECES];
@@ -66,11 +67,11 @@ typedef struct far_gpu_runs {
     uint32_t per_run;
     uint32_t first_index; /* of the first run's first block */
     uint32_t count;
-    uint32_t place; /* of the first run's address in the launch */
+    uint32_t place; /* the index of the first run in the launch's `addresses` */
 } far_gpu_runs;
 
-/* The one parameter of the kernel for picks. The sheet holds `count` 32-bit indices into `to`,
- * followed by as many into `from`. */
+/* The one parameter of the kernel for picks. The piece table holds `count` 32-bit indices into
+ * `to`, followed by as many indices into `from`. */
 typedef struct far_gpu_picks_launch {
     far_gpu_work work;
     uint32_t length;

@@ -22,8 +22,8 @@ bool far_gpu_is_pinned(uint64_t address)
     return far_cuda_present() && is_pinned(address, &pointer);
 }
 
-/* Within a scope. The cache lets no pin of ours overlap this one, so any that the driver knows is
- * the program's. That is borrowed, and has a null handle. */
+/* Runs within a scope. The cache lets no other pin of farcopy's overlap this one, so a pin that the
+ * driver already knows is the program's. Such a pin is used as it is, and gets a null handle. */
 static far_status pin_host(far_registrar *registrar, far_registration *pin)
 {
     (void)registrar;
@@ -61,8 +61,9 @@ static void unpin_host(far_registrar *registrar, const far_registration *pin)
 static far_registrar host_pins = {
     .kind = FAR_CACHE_HOST_PIN, .exclusive = true, .pin = pin_host, .unpin = unpin_host};
 
-/* The program's pin is not kept. While it is listed it would shut out the next copy, as one of ours
- * does that overlaps, so only one thread at a time looks. */
+/* Finds an existing pin of the range. If that pin is the program's, its cache entry is dropped at
+ * once. While listed, the entry would block the next copy, as any overlapping pin of farcopy's
+ * does, so only one thread at a time runs this lookup. */
 static far_status find_pin(const far_cache_request *request, far_gpu_pin **pin)
 {
     static far_mutex lock = FAR_MUTEX_INIT;
@@ -94,7 +95,7 @@ static far_status enter_pin(int device, const far_gpu_host_range *range, bool im
         request.owner = NULL;
         status = find_pin(&request, pin);
         if (status != FAR_OK && range->owner)
-            status = FAR_ERR_NOT_FOUND; /* a wider pin may take the place of one of ours */
+            status = FAR_ERR_NOT_FOUND; /* A wider pin may replace one of farcopy's. */
     } else if (status == FAR_ERR_NOT_FOUND && !range->owner) {
         status = FAR_FAIL(FAR_ERR_UNSUPPORTED, "it is not pinned");
     }
@@ -153,7 +154,7 @@ void far_gpu_pin_later(far_pool *threads, int device, const far_gpu_host_range *
     if (!atomic_compare_exchange_strong(&range->owner->pinning, &idle, 1))
         return;
     struct later_pin *self = malloc(sizeof(*self));
-    if (!self) { /* the next transfer asks again */
+    if (!self) { /* The next transfer tries again. */
         far_gate_leave(&range->owner->pinning);
         return;
     }
@@ -163,7 +164,8 @@ void far_gpu_pin_later(far_pool *threads, int device, const far_gpu_host_range *
 
 /* ---- GPU memory that is unmapped and mapped anew ------------------------------------------- */
 
-/* Each mapping has an id of its own, and an address without one has 0. */
+/* Returns the id of the mapping at `address`, or 0 if there is none. Each mapping has its own
+ * id. */
 static uint64_t buffer_id(uint64_t address)
 {
     CUpointer_attribute name = CU_POINTER_ATTRIBUTE_BUFFER_ID;
@@ -172,7 +174,7 @@ static uint64_t buffer_id(uint64_t address)
     return far_cuda.cuPointerGetAttributes(1, &name, &value, address) == CUDA_SUCCESS ? id : 0;
 }
 
-/* Ids only grow, so their sum does. */
+/* Ids only grow, so a remapping always changes their sum. */
 uint64_t far_gpu_stamp(uint64_t address, uint64_t length)
 {
     if (!far_cuda_present())
@@ -182,7 +184,8 @@ uint64_t far_gpu_stamp(uint64_t address, uint64_t length)
     return first && last ? first + last : 0;
 }
 
-/* A fresh mapping is closed until cuMemSetAccess. Only cuMemMap's memory has such flags. */
+/* Returns whether `device` may access `address`. A new mapping is inaccessible until
+ * cuMemSetAccess. Only memory from cuMemMap has access flags. */
 static bool is_open(int device, uint64_t address)
 {
     CUmemLocation location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device};
@@ -209,7 +212,7 @@ far_status far_gpu_check_mapped(int device, uint64_t address, uint64_t length)
 
 /* ---- Exports ------------------------------------------------------------------------------- */
 
-/* Within a scope. */
+/* Call this within a scope. */
 static far_status widen_chain(far_region_view *region)
 {
     uint64_t first = 0;
@@ -243,7 +246,7 @@ far_status far_gpu_widen(far_region_view *region)
 static far_status export_descriptor(CUmemGenericAllocationHandle allocation, int *descriptor)
 {
     int made = -1;
-    far_fork_block(); /* a child that kept the descriptor would keep the memory */
+    far_fork_block(); /* A child that kept the descriptor would keep the memory. */
     far_status status = FAR_CUDA(cuMemExportToShareableHandle, &made, allocation,
                                  CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
     if (status == FAR_OK)
@@ -254,8 +257,8 @@ static far_status export_descriptor(CUmemGenericAllocationHandle allocation, int
     return status;
 }
 
-/* A descriptor is preferred, since importing a fabric handle takes an IMEX channel. The first link
- * decides for the handle. */
+/* A descriptor is preferred, because importing a fabric handle needs an IMEX channel. The handle's
+ * first allocation decides the kind for all of its allocations. */
 static far_status export_link(uint64_t address, uint64_t size, far_gpu_handle *handle,
                               int *descriptors)
 {
@@ -299,7 +302,7 @@ static far_status export_chain(const far_region_view *region, far_gpu_handle *ha
     return FAR_OK;
 }
 
-/* Within a scope. */
+/* Runs within a scope. */
 static far_status get_handle(far_registrar *registrar, far_registration *registration)
 {
     (void)registrar;
@@ -406,7 +409,7 @@ static far_status import_link(far_gpu_import *import, CUmemAllocationHandleType 
     CUmemGenericAllocationHandle allocation = 0;
     FAR_TRY(FAR_CUDA(cuMemImportFromShareableHandle, &allocation, shared, type));
     far_status status = FAR_CUDA(cuMemMap, import->base + import->mapped, size, 0, allocation, 0);
-    (void)far_cuda.cuMemRelease(allocation); /* the mapping keeps it */
+    (void)far_cuda.cuMemRelease(allocation); /* The mapping keeps the allocation alive. */
     if (status == FAR_OK)
         import->mapped += size;
     return status;

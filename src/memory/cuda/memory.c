@@ -39,8 +39,9 @@ static bool may_access(int device, uint64_t address)
            access == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
 }
 
-/* Within a scope. How many of a region's first bytes are mapped, and with `visitor` not -1, open to
- * that GPU. Only memory that was put together with cuMemMap takes more than one turn. */
+/* Returns how many of a region's leading bytes are mapped and, unless `accessor` is -1, accessible
+ * to that GPU. Only memory that was mapped with cuMemMap takes more than one iteration. Call this
+ * within a scope. */
 static uint64_t mapped_bytes(const far_region_view *region, int visitor)
 {
     uint64_t done = 0;
@@ -108,7 +109,7 @@ bool far_gpu_reaches(int device, const far_region_view *region)
     if (pointer.classic)
         return far_cuda_device_peers(visitor, region->device);
 
-    /* Who may see other memory is for its allocator to say. */
+    /* For any other memory, its allocator decides which GPUs have access. */
     far_cuda_scope scope;
     if (far_cuda_enter_device(region->device, &scope) != FAR_OK)
         return false;
@@ -123,14 +124,14 @@ struct far_gpu_mark {
     far_gpu_mark *next;
 };
 
-/* Within a scope. An event takes some microseconds to be reached even on an idle stream, so such a
- * stream gets none. */
+/* Call this within a scope. An event takes some microseconds to be reached even on an idle stream,
+ * so no event is recorded on an idle stream. */
 static far_status record(far_stream given, CUcontext context, far_gpu_mark **mark)
 {
     CUstream stream = given.handle;
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
     CUresult asked = far_cuda.cuStreamIsCapturing(stream, &capture);
-    /* The legacy default stream is out of use while a blocking stream is captured. */
+    /* The legacy default stream cannot be used while a blocking stream is being captured. */
     if (given.unless_captured &&
         (capture != CU_STREAM_CAPTURE_STATUS_NONE || asked == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT))
         return FAR_OK;
@@ -162,7 +163,8 @@ static far_status record_in(CUcontext context, far_stream stream, far_gpu_mark *
     return status;
 }
 
-/* With no GPU to go by, a default stream is that of the first one in use. */
+/* With no current context and no bit in `gpus`, the default stream is that of the first open
+ * GPU. */
 static far_status record_defaults(far_stream stream, uint64_t gpus, far_gpu_mark **mark)
 {
     CUcontext current = NULL;
@@ -219,7 +221,7 @@ void far_gpu_mark_release(far_gpu_mark *mark)
         far_gpu_mark *next = mark->next;
         far_cuda_scope scope;
         if (far_cuda_enter(mark->context, &scope) == FAR_OK) {
-            (void)far_cuda.cuEventDestroy(mark->event); /* it need not have been reached */
+            (void)far_cuda.cuEventDestroy(mark->event); /* The event may still be pending. */
             far_cuda_leave(&scope);
         }
         free(mark);

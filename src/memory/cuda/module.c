@@ -1,4 +1,5 @@
-/* The copy kernels: their code, loading it, and what a launch tells of the GPU's other users. */
+/* Holds and loads the code of the copy kernels, and uses a probe launch to detect other users of
+ * the GPU. */
 #include "base/clock.h"
 #include "memory/cuda/device.h"
 #include "memory/gpu_copy.h"
@@ -6,7 +7,8 @@
 #define OLDEST_DRIVER 12000
 #define OLDEST_GPU 75
 
-/* An idle GPU runs an empty kernel in 15 us, and one that is shared gives each process 2 ms. */
+/* An idle GPU runs an empty kernel in 15 us. A shared GPU gives each process a time slice of 2
+ * ms. */
 #define PROBE_PATIENCE (400 * FAR_MICROSECOND)
 #define PROBE_PERIOD (20 * FAR_MILLISECOND)
 #define CONTENDED_FOR FAR_SECOND
@@ -87,7 +89,7 @@ far_task *far_gpu_take_loader(int device)
     return &found->loader;
 }
 
-/* Under `probing`. Gives false if it cannot tell. */
+/* Call this with `probing` held. Returns false if the probe cannot be launched. */
 static bool launch_is_slow(far_cuda_device *device)
 {
     far_gpu_pieces_launch empty = {.work.group = 1};

@@ -20,8 +20,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* For the stand-in for GDRCopy: where the processor finds device memory that was allocated before
- * a moment and has not been freed, or null. */
+/* For the stand-in for GDRCopy: standin_bar_bytes returns the host address of device memory that
+ * was allocated before `moment` was taken and has not been freed, or null. */
 unsigned long long standin_bar_moment(void);
 void *standin_bar_bytes(uint64_t address, size_t length, unsigned long long moment);
 
