@@ -9,7 +9,8 @@
 #include <string.h>
 #include <unistd.h>
 
-/* What a run with no flags aims for, so that it ends within 45 s on a busy machine too. */
+/* A run with no flags aims to take this long, so that it ends within 45 s even on a busy
+ * machine. */
 #define HURRY_AFTER (30 * FAR_SECOND)
 
 #define SCENARIO(name) extern const struct bench_scenario bench_##name##_scenario;

@@ -1,9 +1,11 @@
-/* What the scenarios of `farcopy bench` share.
+/* The harness that the scenarios of `farcopy bench` share.
  *
- * A scenario joins by adding cli/bench_NAME.c, which defines bench_NAME_scenario. Its further
- * sources are cli/bench_NAME_*.c or lie in cli/NAME/, and cli/bench_NAME.cmake may add to the
- * target farcopy_cli.
- * Errors travel as in the library: return FAR_FAIL(...), and the command prints the cause. */
+ * To add a scenario, create bench/NAME/scenario.c and define bench_NAME_scenario in it. Every C
+ * file of that folder is compiled into the command, except peer_*.c: those are programs that the
+ * folder's `peers` script builds. An optional bench/NAME/scenario.cmake may add to the target
+ * farcopy_cli.
+ *
+ * Errors are handled as in the library: return FAR_FAIL(...), and the command prints the cause. */
 #ifndef CLI_BENCH_H
 #define CLI_BENCH_H
 
@@ -24,7 +26,7 @@ struct bench {
     uint64_t seed;             /* --seed, or else a random one */
     far_agent_options options; /* --paths and --option: make every agent from these */
     uint64_t hurry_at;         /* see bench_rounds */
-    size_t cases;              /* a scenario that knows how many rows it will print says so here */
+    size_t cases;              /* the number of rows to come, if the scenario knows it */
     size_t reported;
     size_t unverified;
 };
@@ -32,8 +34,8 @@ struct bench {
 struct bench_scenario {
     const char *name;
     const char *summary;
-    const struct flag *flags; /* its own, or null */
-    /* Null, or refuses flags that make no sense together, as a usage error. */
+    const struct flag *flags; /* the scenario's own flags, or null */
+    /* This optional function refuses flags that conflict, which is then a usage error. */
     far_status (*check)(const struct bench *bench);
     far_status (*run)(struct bench *bench);
 };
@@ -47,7 +49,7 @@ enum bench_unit {
     BENCH_BYTES,
 };
 
-/* Busy processors while a method ran: CPU time over wall time. */
+/* The average number of busy processors while a method ran: CPU time divided by wall time. */
 struct bench_load {
     double own;
     double peer;
@@ -61,17 +63,17 @@ struct bench_detail {
 };
 
 struct bench_row {
-    char name[128]; /* the `case` */
+    char name[128]; /* printed as "case" */
     enum bench_unit unit;
     double value;
     char baseline[64];
     double baseline_value;
-    double target; /* the least ratio that farcopy aims for; 0: none */
+    double target; /* the minimum ratio that farcopy aims for, or 0 for none */
     bool verified;
-    char path[32]; /* that farcopy took; may be empty */
+    char path[32]; /* the path that farcopy took; may be empty */
     struct bench_load load;
     struct bench_load baseline_load;
-    bool shows_loss; /* the scenario's rows have a column for the next three */
+    bool shows_loss; /* whether the table has a column for the model's loss */
     bool has_loss;
     double loss; /* the milliseconds that a model on the GPU loses for each GB */
     double baseline_loss;
@@ -80,7 +82,7 @@ struct bench_row {
     struct bench_detail details[BENCH_MAX_DETAILS];
 };
 
-/* Further members of the JSON row. The key must outlive the row; a text is copied. */
+/* These add a member to the JSON row. The key must outlive the row; a text is copied. */
 void bench_add_number(struct bench_row *row, const char *key, double number);
 void bench_add_text(struct bench_row *row, const char *key, const char *text);
 void bench_add_json(struct bench_row *row, const char *key, const char *json);
@@ -89,7 +91,7 @@ void bench_add_json(struct bench_row *row, const char *key, const char *json);
 void bench_add_note(struct bench_row *row, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 
-/* Prints the row and frees its details. One that is not verified fails the command at its end. */
+/* Prints the row and frees its details. An unverified row makes the command fail when it ends. */
 far_status bench_report(struct bench *bench, struct bench_row *row);
 
 /* Frees the details of a row that will not be reported. */
@@ -103,20 +105,22 @@ void bench_progress(const struct bench *bench, const char *what, size_t round, s
 
 /* ---- Rounds -------------------------------------------------------------------------------- */
 
-/* What a method did in one round. It starts as zeros but for the first three fields. */
+/* The results of one round of a method. The harness sets the first three fields and zeroes the
+ * others. */
 struct bench_round {
-    bool warm_up;        /* its figures will be dropped, though not its wrong bytes */
-    bool last;           /* of this method in this case */
+    bool warm_up;        /* the timings are dropped, but wrong bytes still count */
+    bool last;           /* whether it is the method's last round in this case */
     pid_t peer;          /* the other process, or 0 */
-    uint64_t bytes;      /* moved in the timed stretches */
+    uint64_t bytes;      /* moved in the timed iterations */
     uint64_t operations; /* needed for BENCH_MICROSECONDS alone */
-    uint64_t time;       /* of the timed stretches; bench_stop adds to these three */
+    uint64_t time;       /* of the timed iterations; bench_stop adds to these three */
     uint64_t cpu;
     uint64_t peer_cpu;
-    bool wrong; /* set this if a byte was */
+    bool wrong; /* set by the method if it found a wrong byte */
 };
 
-/* Bracket a timed stretch, of which a round may have many. Draw indices and check bytes outside. */
+/* Call these around each timed iteration, of which a round may have many. Draw indices and check
+ * bytes outside the timed part. */
 void bench_start(struct bench_round *round);
 void bench_stop(struct bench_round *round);
 
@@ -126,33 +130,34 @@ struct bench_method {
     void *context;
 };
 
-/* methods[0] is farcopy and the others are candidates for the baseline. After a warm-up, and heats
- * that leave up to three candidates, they take turns for up to bench_rounds rounds. Give the row
- * its name and unit; this fills in the medians of farcopy and of the best baseline, their loads and
- * `verified`. `peer` is a process of this host whose CPU time counts too, or 0. */
+/* Compares methods[0], which is farcopy, with the other methods, which are candidates for the
+ * baseline. After a warm-up, screening rounds leave up to three candidates, which then alternate
+ * with farcopy for up to bench_rounds rounds. The caller sets the row's name and unit. This
+ * function fills in the medians of farcopy and of the best baseline, their loads and `verified`.
+ * `peer` is a process on this host whose CPU time is also measured, or 0. */
 far_status bench_compare(const struct bench *bench, const struct bench_method *methods,
                          size_t count, pid_t peer, struct bench_row *row);
 
-/* The rounds for a case that begins now. A run with no flags has to end within 45 s, and so takes
- * fewer once it is late. */
+/* Returns the number of rounds for a case that begins now. A run with no flags has to end within 45
+ * s, so it takes fewer rounds once `soft_deadline` has passed. */
 size_t bench_rounds(const struct bench *bench);
 
-/* The CPU time so far of all threads of a process; 0 stands for this one. */
+/* Returns the CPU time that all threads of a process have used. 0 means this process. */
 uint64_t bench_cpu_time(pid_t process);
 
-/* The processors that this process may run on. */
+/* Returns the number of processors that this process may run on. */
 size_t bench_processors(void);
 
-/* Leaves this processor, if the thread is on it and may run elsewhere. One that was just started or
- * woken may share its waker's for milliseconds. */
+/* Moves the calling thread off `processor`, if it runs there and may run elsewhere. A thread that
+ * was just started or woken can otherwise share its waker's processor for milliseconds. */
 void bench_step_aside(int processor);
 
 /* ---- Percentiles --------------------------------------------------------------------------- */
 
-/* Sorts `values`, and gives the one of nearest rank, or 0 if there are none. */
+/* Sorts `values` and returns the percentile by the nearest-rank method, or 0 if there are none. */
 double bench_percentile(double *values, size_t count, double percent);
 
-/* Keeps an even sample of any number of values in fixed memory. Starts as zeros. */
+/* A uniform reservoir sample of any number of values, in fixed memory. Initialize it with zeros. */
 struct bench_samples {
     uint64_t seen;
     size_t count;
@@ -163,10 +168,10 @@ void bench_samples_add(struct bench_samples *samples, double value);
 
 /* ---- Indices and bytes --------------------------------------------------------------------- */
 
-/* The next number of the sequence whose state is `*state`. Any state will do. */
+/* Returns the next pseudo-random number and advances `*state`. Any state is valid. */
 uint64_t bench_random(uint64_t *state);
 
-/* Deals random indices below `size`. Two decks with one seed deal alike. */
+/* Draws random indices below `size`. Two shuffles with the same seed draw the same indices. */
 struct bench_deck {
     uint32_t *cards;
     size_t size;
@@ -176,12 +181,14 @@ struct bench_deck {
 far_status bench_deck_create(struct bench_deck *deck, size_t size, uint64_t seed);
 void bench_deck_destroy(struct bench_deck *deck);
 
-/* Gives `count` fresh indices, none twice. They last until the next deal. `count` <= size. */
+/* Returns `count` distinct indices, which are valid until the next draw. `count` must not exceed
+ * the shuffle's size. */
 const uint32_t *bench_deck_deal(struct bench_deck *deck, size_t count);
 
-/* A pattern is an endless run of bytes that depends on `key`, in which no aligned word repeats.
- * These write, and compare with, its `length` bytes from `offset` on. Any alignment will do.
- * The check gives the number of bytes before the first wrong one, so `length` if all are right. */
+/* A pattern is an endless byte sequence that depends on `key`, in which no aligned word repeats.
+ * These write, or compare with, `length` bytes of the pattern from `offset` on, at any alignment.
+ * The check returns the number of bytes before the first wrong one, which is `length` if all
+ * match. */
 void bench_pattern_fill(void *memory, size_t length, uint64_t key, uint64_t offset);
 size_t bench_pattern_check(const void *memory, size_t length, uint64_t key, uint64_t offset);
 

@@ -10,8 +10,8 @@
 
 #define LEAST_TRIAL_BYTES (4 * FAR_MIB)
 
-/* A throttled disk lets short bursts through at any speed, so a stretch is longer than a round
- * need be. */
+/* A throttled disk lets short bursts through at any speed, so an iteration lasts this many times
+ * the minimum time of a round. */
 #define STRETCH_ROUND_TIMES 5
 
 enum { USUAL_DEPTH = 64, MOST_CASES = 1024, BASELINES = 2, SEVERAL_BATCHES = 8 };
@@ -80,7 +80,8 @@ static far_status add(struct cases *cases, struct file_case shape)
     return workload_check(&cases->work, &shape);
 }
 
-/* Every combination of the flags' values. The last axes change least often: they need new files. */
+/* Adds a case for every combination of the flags' values. The last axes change least often, because
+ * a change there needs new files. */
 static far_status add_sweep(struct cases *cases, bool *any_given)
 {
     struct file_case shape = {0};
@@ -116,7 +117,7 @@ static far_status list_cases(struct cases *cases, bool *any_given)
     return add_sweep(cases, any_given);
 }
 
-/* What runs beside the presets when no flag picks cases. */
+/* Adds the cases that run in addition to the flags' defaults when no flag selects cases. */
 static far_status add_usual(struct cases *cases)
 {
     FAR_TRY(add(cases, (struct file_case){.block_size = 128 * FAR_KIB, .files = 8}));
@@ -183,12 +184,12 @@ static far_status run_round(void *context, struct bench_round *round)
     return FAR_OK;
 }
 
-/* Sizes the stretches by time, so that a slow disk does not make a long run. */
+/* Sizes the iterations by time, so that a slow disk does not make a long run. */
 static far_status calibrate(const struct bench *bench, struct mover *mover)
 {
     struct bench_round round = {0};
     workload_resize(mover->work, LEAST_TRIAL_BYTES / mover->work->shape.block_size);
-    for (int trial = 0; trial < 2; trial++) { /* the first starts the engine */
+    for (int trial = 0; trial < 2; trial++) { /* the first trial starts the engine */
         round = (struct bench_round){0};
         workload_deal(mover->work);
         FAR_TRY(mover->move(mover, &round));

@@ -11,7 +11,8 @@
 
 enum { BATCH = 1024 };
 
-/* Each lock has a cache line to itself, and so have the counters, which are equal outside it. */
+/* Each lock has a cache line to itself, and the counters share another. The two counters are equal
+ * whenever no writer holds the lock. */
 struct table {
     _Alignas(2 * FAR_CACHE_LINE) far_rwlock ours;
     _Alignas(2 * FAR_CACHE_LINE) pthread_rwlock_t theirs;
@@ -22,10 +23,10 @@ struct trial {
     struct table table;
     const struct bench *bench;
     size_t threads;
-    bool writes; /* once in each batch */
+    bool writes; /* whether each batch takes the write lock once */
     bool (*batch)(struct table *table, bool writes);
     _Atomic size_t arrived;
-    _Atomic uint64_t until; /* 0 before the start */
+    _Atomic uint64_t until; /* the time at which to stop, or 0 before the start */
     _Atomic uint64_t batches;
     atomic_bool wrong;
 };
@@ -80,7 +81,7 @@ static void *work(void *argument)
     return NULL;
 }
 
-/* Deals the threads out to the allowed processors in turn. */
+/* Starts the threads, and pins them to the allowed processors in round-robin order. */
 static far_status start_threads(struct trial *trial, pthread_t *threads, size_t *started)
 {
     cpu_set_t allowed;

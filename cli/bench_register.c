@@ -1,7 +1,7 @@
-/* `farcopy bench register`: hits in the registration cache, and views of known memory.
+/* `farcopy bench register`: hits in the registration cache, and views of registered memory.
  *
- * Every host can lock pages, so mlock stands for a card's driver here. It is the cheapest way to
- * pin, which makes it the hardest baseline. */
+ * Every host can lock pages, so mlock stands in for a network card's registration here. It is the
+ * cheapest way to pin memory, which makes it the hardest baseline to beat. */
 #include "bench_register.h"
 
 #include "base/clock.h"
@@ -142,8 +142,8 @@ static far_status pass_over_views(struct locker *locker, uint8_t *allocation, fa
     return status;
 }
 
-/* One pass is noisy, so each figure is the median of a few from the second on, or up to the last.
- */
+/* One pass is noisy, so the baseline is the median of a few passes from the second on, and the
+ * value is the median of the last few. */
 static far_status compare_passes(struct bench *bench, struct known_memory *known)
 {
     size_t count = given.views.at[0];

@@ -7,7 +7,7 @@
 #define REGISTER_VIEW_BYTES (64 * FAR_KIB)
 #define REGISTER_POOL_BYTES (16 * REGISTER_VIEW_BYTES)
 
-/* A method that repeats one operation, which is given a number that counts up. */
+/* A method that repeats one operation, and passes it the number of the repetition. */
 struct repetition {
     const struct bench *bench;
     far_status (*once)(void *context, uint64_t turn);
@@ -16,7 +16,7 @@ struct repetition {
 
 far_status bench_repeat(void *repetition, struct bench_round *round);
 
-/* Registered memory, and the views of it that take turns. */
+/* A registered buffer, whose views the benchmarks use in rotation. */
 struct known_memory {
     far_agent *agent;
     uint8_t *bytes;
@@ -34,7 +34,7 @@ static inline uint8_t *view_at(uint8_t *pool, uint64_t turn)
 /* Registers and deregisters a view. */
 far_status known_memory_view(void *known, uint64_t turn);
 
-/* The rows that need a GPU, or a remark on why there are none. */
+/* Reports the rows that need a GPU, or says on stderr why they are skipped. */
 far_status bench_register_on_gpu(struct bench *bench, struct known_memory *known);
 
 #endif

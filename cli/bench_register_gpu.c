@@ -1,4 +1,4 @@
-/* Host memory that is pinned for a GPU: from the cache, and afresh for each use. */
+/* Times pinning host memory for a GPU: through the cache, and anew for each use. */
 #include "bench_register.h"
 #include "gpu.h"
 
@@ -12,7 +12,7 @@ enum { COPY_BYTES = 4096 };
 
 struct use {
     uint8_t *host;
-    void *device; /* null: it only pins */
+    void *device; /* the copy's destination, or null to pin without copying */
     bool cached;
     far_cache_owner owner;
 };

@@ -6,8 +6,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
-/* Batches grow, so that the clock is neither a part of a quick operation nor far from a slow one.
- */
+/* The batches between clock readings grow, so that reading the clock adds little to a fast
+ * operation, and a slow operation does not overrun the round by much. */
 far_status bench_repeat(void *repetition, struct bench_round *round)
 {
     const struct repetition *what = repetition;

@@ -47,12 +47,12 @@ static const struct flag flags[] = {
     {0},
 };
 
-/* Each of the two processes has one. */
+/* The agent, KV cache and model that each of the two processes has. */
 struct engine {
     far_agent *agent;
     struct cache cache;
     struct model model;
-    int served; /* the socket on which its model is asked for */
+    int served; /* the socket on which the model receives requests to run */
 };
 
 struct setting {
@@ -80,7 +80,7 @@ struct trial {
     struct setting *setting;
     enum part part;
     enum model_phase phase;
-    int model; /* its socket */
+    int model; /* the socket to the model */
     double alone;
     uint64_t block;
     size_t count;

@@ -50,7 +50,7 @@ static const struct flag flags[] = {
     {0},
 };
 
-/* With null `all` it only counts and checks them. */
+/* If `all` is null, the cases are only counted and checked. */
 struct cases {
     struct transfer_case *all;
     size_t count;
@@ -102,7 +102,7 @@ static void append(char *name, size_t size, const char *key, uint64_t value)
     (void)snprintf(name + used, size - used, " %s=%" PRIu64, key, value);
 }
 
-/* Names what every case has, and what was asked for beyond that. */
+/* Names a case by the parameters that every case has, and by any others that were asked for. */
 static void name_case(struct transfer_case *added, const char *suffix)
 {
     const struct plan *plan = &added->plan;
@@ -145,7 +145,8 @@ static struct flag_value block_sizes_for(enum memory memory)
                                .at = {4 * FAR_KIB, 32 * FAR_KIB, 2 * FAR_MIB}};
 }
 
-/* Every combination, ordered so that agents and pools change as seldom as may be. */
+/* Adds a case for every combination of the flags' values, in an order that changes agents and pools
+ * as seldom as possible. */
 static far_status add_sweep(struct cases *cases, enum memory memory)
 {
     struct transfer_case added = {measure_bandwidth, .plan = plan_for(memory)};
@@ -190,7 +191,8 @@ static far_status add_caller(struct cases *cases, enum memory memory, far_operat
 
 static far_status add_small_cases(struct cases *cases)
 {
-    /* Few slots, so that no cache miss hides what farcopy adds to the system call. */
+    /* These cases use few slots, so that no cache miss hides what farcopy adds to the system
+     * call. */
     struct transfer_case added = {.plan = plan_for(MEMORY_HOST), .standard = true};
     added.plan.block_size = 8;
     added.plan.blocks = 1;

@@ -18,7 +18,8 @@ static const struct flag flags[] = {
     {0},
 };
 
-/* A bit for each value; all of `count` if the flag is absent. */
+/* Returns a mask with a bit for each of the flag's values, or all `count` bits if the flag is
+ * absent. */
 static uint32_t chosen(const struct flag_value *flag, unsigned count)
 {
     uint32_t bits = flag->given ? 0 : (1U << count) - 1;

@@ -1,4 +1,4 @@
-/* The subcommands. Each takes the arguments after its name and gives the exit code. */
+/* The subcommands. Each takes the arguments after its name and returns the exit code. */
 #ifndef CLI_COMMAND_H
 #define CLI_COMMAND_H
 
@@ -12,7 +12,8 @@ enum exit_code {
 int command_info(int count, char **arguments);
 int command_bench(int count, char **arguments);
 
-/* These print far_last_error() and give the exit code. `command` is what to ask for --help. */
+/* These print far_last_error() and return the exit code. command_misused also suggests running
+ * `command` with --help. */
 int command_failed(void);
 int command_misused(const char *command);
 

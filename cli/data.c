@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Odd, so that its multiples do not repeat: 2^64 over the golden ratio. */
+/* This is 2^64 divided by the golden ratio. It is odd, so its multiples do not repeat. */
 #define STEP UINT64_C(0x9e3779b97f4a7c15)
 
 /* SplitMix64. */
@@ -36,7 +36,7 @@ void bench_deck_destroy(struct bench_deck *deck)
     deck->cards = NULL;
 }
 
-/* The first steps of a Fisher-Yates shuffle, in batches whose cache misses overlap. */
+/* Runs the first `count` steps of a Fisher-Yates shuffle, in batches whose cache misses overlap. */
 const uint32_t *bench_deck_deal(struct bench_deck *deck, size_t count)
 {
     enum { BATCH = 64 };
@@ -58,7 +58,8 @@ const uint32_t *bench_deck_deal(struct bench_deck *deck, size_t count)
     return cards;
 }
 
-/* The word that holds the byte at `offset`. Words go little-endian, so that two hosts agree. */
+/* Returns the pattern's word that holds the byte at `offset`. Words are stored little-endian, so
+ * that any two hosts agree. */
 static uint64_t word_at(uint64_t key, uint64_t offset)
 {
     return bench_random(&key) + offset / 8 * STEP;
@@ -90,7 +91,7 @@ size_t bench_pattern_check(const void *memory, size_t length, uint64_t key, uint
     for (; at < length && (offset + at) % 8; at++)
         if (bytes[at] != byte_at(key, offset + at))
             return at;
-    /* With no early exit this loop is vectorized. The next one finds the place. */
+    /* This loop has no early exit, so that it is vectorized. The next loop locates a mismatch. */
     size_t words = (length - at) / 8;
     uint64_t word = word_at(key, offset + at);
     uint64_t difference = 0;

@@ -124,7 +124,7 @@ far_status flags_parse(const struct flag *const *tables, int count, char **argum
     return FAR_OK;
 }
 
-/* Prints `text` from HELP_COLUMN on, folded at blanks. The cursor stands at `column`. */
+/* Prints `text` from HELP_COLUMN on, wrapped at spaces. The cursor starts at `column`. */
 static void print_folded(const char *text, int column)
 {
     while (*text) {

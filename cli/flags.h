@@ -12,13 +12,13 @@ enum flag_type {
     FLAG_COUNT,    /* 12 */
     FLAG_SIZE,     /* 4096, 4k, 4KiB */
     FLAG_DURATION, /* 500ms; in nanoseconds */
-    FLAG_CHOICE,   /* one of `choices`; the value is its place there */
+    FLAG_CHOICE,   /* one of `choices`; the value is its index */
 };
 
 struct flag_value {
     bool given;       /* on the command line, as opposed to preset or absent */
     const char *text; /* as typed or preset; otherwise null */
-    size_t count;     /* of `at`: 0 if absent, and above 1 only for a list */
+    size_t count;     /* values in `at`: 0 if absent, and above 1 only for a list */
     uint64_t at[FLAG_MAX_VALUES];
 };
 
@@ -34,7 +34,7 @@ struct flag {
     uint64_t least;
     uint64_t most; /* 0: no limit */
     bool list;     /* takes several values with commas between them */
-    /* If set, sees each occurrence, so that the flag may be repeated. */
+    /* If set, this function is called for each occurrence, and the flag may be repeated. */
     far_status (*each)(const char *text);
 };
 
@@ -43,7 +43,7 @@ far_status flags_parse(const struct flag *const *tables, int count, char **argum
 
 void flags_print_help(const struct flag *table);
 
-/* Whether --help or -h is among the arguments. */
+/* Returns whether --help or -h is among the arguments. */
 bool flags_ask_for_help(int count, char **arguments);
 
 #endif

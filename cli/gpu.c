@@ -8,7 +8,7 @@
 #define MULTIPROCESSOR_COUNT 16
 #define NON_BLOCKING 1U
 
-/* Each gives a CUresult, which is 0 for success. */
+/* Each of these functions returns a CUresult, which is 0 for success. */
 static struct {
     int (*init)(unsigned flags);
     int (*get_device)(int *device, int ordinal);

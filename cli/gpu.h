@@ -5,7 +5,7 @@
 
 #include "base/common.h"
 
-/* Makes a device the calling thread's own. The other calls need this one first. */
+/* Makes a GPU current for the calling thread. Call this before the other functions. */
 far_status gpu_use(unsigned ordinal);
 
 far_status gpu_allocate(size_t size, void **memory);
@@ -17,10 +17,10 @@ void gpu_free_pinned(void *memory);
 far_status gpu_copy(void *destination, const void *source, size_t length);
 far_status gpu_finish(void);
 
-/* It has ended on return. */
+/* Zeroes GPU memory, and waits until that is done. */
 far_status gpu_clear(void *memory, size_t length);
 
-/* For a kernel of the benchmark's own, from PTX, on a stream that waits for no other. */
+/* These load a benchmark's own kernel from PTX, and run it on a non-blocking stream. */
 far_status gpu_load_kernel(const char *code, const char *name, void **kernel);
 far_status gpu_count_multiprocessors(unsigned ordinal, int *count);
 far_status gpu_create_stream(void **stream);

@@ -34,8 +34,8 @@ static void print_path(const far_path_info *path)
     putchar('\n');
 }
 
-/* cuFile starts with the first transfer, and only then is it known whether it works and does DMA.
- * So this reads a byte of the program's own file. How that ends does not matter. */
+/* cuFile is initialized by the first transfer, and only then is it known whether cuFile works and
+ * uses DMA. So this function reads a byte of the program's own file, and ignores the result. */
 static void start_gds(far_agent *agent)
 {
     static char byte;
@@ -116,7 +116,7 @@ int command_info(int count, char **arguments)
         return command_misused("farcopy info");
 
     /* NOLINTNEXTLINE(concurrency-mt-unsafe): there is one thread yet */
-    (void)setenv("CUFILE_LOGFILE_PATH", "/dev/null", 0); /* or it leaves a log in this folder */
+    (void)setenv("CUFILE_LOGFILE_PATH", "/dev/null", 0); /* or cuFile leaves a log in this folder */
     far_agent *agent;
     if (far_agent_create("farcopy-info", NULL, &agent) != FAR_OK)
         return command_failed();

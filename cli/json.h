@@ -19,7 +19,7 @@ void json_flag(struct json *object, const char *key, bool flag);
 /* Whole numbers are exact, others have six digits, and one that is not finite becomes null. */
 void json_number(struct json *object, const char *key, double number);
 
-/* `value` is JSON already. */
+/* Writes a member whose `value` is already JSON. */
 void json_raw(struct json *object, const char *key, const char *value);
 
 #endif

@@ -8,20 +8,22 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* Each heat halves the candidates, so that most of the time goes to those that may be best. */
+/* Each screening round halves the candidates, so that most of the time goes to those that may be
+ * the best. */
 enum { FINALISTS = 3, HURRIED_ROUNDS = 3 };
 
-/* A candidate that is this many times slower than the best, in each of its heats, is out. */
+/* A candidate is dropped if even its best screening round is this many times slower than the best
+ * candidate's. */
 #define HOPELESS 1.6
 
-/* The kernel adds up a running thread's time only at its tick. This is long enough for threads that
- * spin to have gone to sleep, which adds theirs at once. */
+/* The kernel updates a running thread's CPU time only at a tick, but a thread's time is added at
+ * once when it sleeps. This delay is long enough for spinning threads to go to sleep. */
 #define SETTLING_TIME (150 * FAR_MICROSECOND)
 
 struct contender {
     const struct bench_method *method;
-    double best_cost;   /* in the warm-up and the heats */
-    uint64_t heat_time; /* of its last heat, with the dealing and the checking */
+    double best_cost;   /* the lowest in the warm-up and screening rounds */
+    uint64_t heat_time; /* of its last screening round, with drawing and checking */
     double costs[BENCH_MAX_ROUNDS];
     struct bench_round total;
 };
@@ -40,7 +42,7 @@ uint64_t bench_cpu_time(pid_t process)
     clockid_t clock = CLOCK_PROCESS_CPUTIME_ID;
     struct timespec used;
     if ((process && clock_getcpuclockid(process, &clock) != 0) || clock_gettime(clock, &used) != 0)
-        return 0; /* it has died, which the next transfer reports */
+        return 0; /* the process has died, which the next transfer reports */
     return (uint64_t)used.tv_sec * FAR_SECOND + (uint64_t)used.tv_nsec;
 }
 
@@ -67,7 +69,7 @@ void bench_step_aside(int processor)
         (void)sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
-/* The sums wrap below zero here, and come back in bench_stop. */
+/* The unsigned sums wrap below zero here, and bench_stop wraps them back. */
 void bench_start(struct bench_round *round)
 {
     if (round->peer)
@@ -113,7 +115,7 @@ void bench_samples_add(struct bench_samples *samples, double value)
         samples->values[slot] = value;
 }
 
-/* `*cost` becomes the nanoseconds for a byte or an operation. */
+/* Runs one round, and sets `*cost` to the nanoseconds for each byte or operation. */
 static far_status run_round(struct contest *contest, struct contender *contender,
                             struct bench_round round, double *cost)
 {
@@ -154,8 +156,8 @@ static far_status run_heat(struct contest *contest, size_t first)
     return FAR_OK;
 }
 
-/* As many as fit into the time that a run with no flags can spare. Cases differ, so one may take
- * twice its even share. */
+/* Returns how many rounds fit into the time that a run with no flags has left. Cases differ in
+ * length, so one case may take twice its even share. */
 static size_t affordable_rounds(const struct contest *contest, uint64_t began)
 {
     const struct bench *bench = contest->bench;
@@ -171,7 +173,7 @@ static size_t affordable_rounds(const struct contest *contest, uint64_t began)
     return far_min(rounds, far_max(fitting, HURRIED_ROUNDS));
 }
 
-/* Nobody goes out on one heat alone, which may have been disturbed. */
+/* No candidate is dropped after a single round, which may have been disturbed. */
 static far_status choose_finalists(struct contest *contest)
 {
     FAR_TRY(run_heat(contest, 0));

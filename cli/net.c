@@ -55,7 +55,7 @@ static bool set_option(int socket, int level, int name, int value)
     return setsockopt(socket, level, name, &value, sizeof value) == 0;
 }
 
-/* Keepalive ends a wait without limit once the other host is gone. */
+/* Keepalive ends a wait that has no timeout once the other host is gone. */
 static bool tune(int socket)
 {
     return set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1) &&
@@ -84,7 +84,7 @@ void net_use_reno(int connected, bool reno)
     (void)setsockopt(connected, IPPROTO_TCP, TCP_CONGESTION, name, (socklen_t)strcspn(name, "\n"));
 }
 
-/* These two give 0 or an errno value. */
+/* listen_at and connect_to return 0 or an errno value. */
 static int listen_at(const struct sockaddr *address, socklen_t length, int *listener)
 {
     *listener = socket(address->sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);

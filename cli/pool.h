@@ -7,16 +7,16 @@
 enum pool_kind {
     POOL_HOST,   /* private and anonymous, as from malloc */
     POOL_MAPPED, /* from far_memory_allocate */
-    POOL_PINNED, /* this and the next need gpu_use first */
+    POOL_PINNED, /* this kind and the next need gpu_use first */
     POOL_GPU,
 };
 
-/* Zeros are a pool that does not exist. */
+/* A zeroed struct stands for a pool that does not exist. */
 struct pool {
     enum pool_kind kind;
     char *memory;
     size_t size;
-    char *window; /* pinned memory through which the host sees a pool on the GPU */
+    char *window; /* pinned memory through which the host fills and checks a GPU pool */
 };
 
 /* What a transfer did: block from[i] of a source went to block to[i] of a destination. */
@@ -33,8 +33,8 @@ void pool_destroy(struct pool *pool);
 /* Writes the pattern of `key` over the whole pool. */
 far_status pool_fill(struct pool *pool, uint64_t key);
 
-/* Compares every byte that `moves` brought here from a pool that was filled with `key`. A wrong
- * one gives FAR_ERR_MISMATCH. `wipe` zeroes the blocks afterwards. */
+/* Checks every byte that `moves` brought to `pool` from a pool that was filled with `key`. A wrong
+ * byte gives FAR_ERR_MISMATCH. `wipe` zeroes the blocks afterwards. */
 far_status pool_check(struct pool *pool, const struct moves *moves, uint64_t key, bool wipe);
 
 #endif

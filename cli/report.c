@@ -134,7 +134,8 @@ static void print_json(const struct bench *bench, const struct bench_row *row)
     putchar('\n');
 }
 
-/* Three digits, or all that stand before the point. */
+/* Returns the decimals that show about three significant digits, and 0 for a whole or large
+ * number. */
 static int decimals_for(double value)
 {
     if (value >= 100 || value == floor(value))

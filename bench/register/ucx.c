@@ -1,5 +1,6 @@
-/* Registering and deregistering a view of memory that is registered already, beside ucp_mem_map and
- * ucp_mem_unmap. UCX is told the memory's type, and gets the best of several settings. */
+/* Times registering and deregistering a view of memory that is already registered, against
+ * ucp_mem_map and ucp_mem_unmap. UCX is told the memory's type, and the fastest of several UCX
+ * settings is the baseline. */
 #include "bench_register.h"
 
 #include "base/clock.h"

@@ -1,4 +1,4 @@
-"""One end of a contest: a process that runs the calls which compare.py sends it.
+"""One endpoint of a comparison: a process that runs the calls which compare.py sends it.
 
 `NixlEnd` is the one script that runs on both farcopy and NVIDIA's wheel.
 """

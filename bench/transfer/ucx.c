@@ -1,5 +1,6 @@
-/* One end of a contest on UCX itself, for endpoint.py to load: one put or get a block, from C, and
- * one flush. Each function returns a ucs_status_t. The process ends without closing anything. */
+/* An endpoint that calls UCX directly from C, which endpoint.py loads. It issues one put or get for
+ * each block, and one flush after the puts. Each function returns a ucs_status_t. The process exits
+ * without closing anything. */
 #include <stdbool.h>
 #include <stdint.h>
 #include <ucp/api/ucp.h>
@@ -11,7 +12,7 @@
             return tried;                                                                          \
     } while (0)
 
-/* What the other end needs. */
+/* What the other endpoint needs in order to connect and to access this one's memory. */
 struct card {
     ucp_address_t *address;
     size_t address_length;

@@ -1,6 +1,6 @@
-/* The steps of `farcopy bench window`, with Open MPI as the rival. `peers` starts it as
+/* The steps of `farcopy bench window`, with Open MPI as the baseline. The `peers` script runs
  *     mpirun -n 2 window_peers ucx|plain allocated|created|tcp
- * MPI's own errors end the job. It runs single-threaded and is given the hints that it can use. */
+ * An MPI error aborts the job. MPI runs single-threaded and is given the hints that it can use. */
 #include "window/duel.h"
 
 #include "base/clock.h"

@@ -26,7 +26,7 @@ struct crew {
     _Atomic uint32_t started;
     _Atomic uint32_t working;
     _Atomic size_t next;
-    _Atomic int64_t result; /* a whole block, unless some call gave less */
+    _Atomic int64_t result; /* the block size, unless some call returned another result */
 };
 
 static void *serve(void *argument)
@@ -135,7 +135,8 @@ static void *run_ring(void *argument)
     return NULL;
 }
 
-/* Closing a ring interrupts its thread a moment later, and cuFile takes that for a failure. */
+/* The ring gets a thread of its own, because closing a ring interrupts its thread a moment later,
+ * and cuFile treats the interruption as a failure. */
 static far_status move_with_ring(const struct mover *self, struct bench_round *round)
 {
     struct ring_run run = {self, round, {FAR_ERR_SYSTEM, "cannot set up an io_uring"}};

@@ -1,10 +1,10 @@
-/* farcopy as a method: a transfer for every I/O, whose ends come through a queue. */
+/* The method that uses farcopy: it posts transfers, and takes their completions from a queue. */
 #ifndef CLI_FILE_POSTER_H
 #define CLI_FILE_POSTER_H
 
 #include "file/workload.h"
 
-/* Set `mover` but for its function, and zero the rest. */
+/* The caller sets every field of `mover` except `move`, and zeroes the rest. */
 struct file_poster {
     struct mover mover;
     far_agent *agent;
@@ -19,7 +19,7 @@ struct file_poster {
     char reason[FAR_MESSAGE_BYTES];
 };
 
-/* Close it even if this fails. */
+/* The poster must be closed even if opening it fails. */
 far_status file_poster_open(struct file_poster *self, const far_agent_options *options);
 void file_poster_close(struct file_poster *self);
 

@@ -16,7 +16,7 @@
 
 enum { FILE_KEY = 1, MEMORY_KEY = 2, STRETCH_BLOCKS = 16384 };
 
-/* A slot lies where its number says, so each file is a whole number of blocks. */
+/* A slot's position follows from its number, so each file holds a whole number of blocks. */
 static uint64_t file_size_for(const struct workload *work, const struct file_case *shape)
 {
     return work->size / shape->files / shape->block_size * shape->block_size;
@@ -50,7 +50,8 @@ static void close_files(struct workload *work)
     }
 }
 
-/* Without a name, no end of this process leaves it behind. */
+/* Unless the file needs a name, it is unlinked at once, so that it vanishes however the process
+ * ends. */
 static far_status add_file(struct workload *work)
 {
     char path[PATH_MAX];
@@ -101,7 +102,8 @@ static far_status prepare_pool(struct pool *pool, enum pool_kind kind, uint64_t 
     return pool_fill(pool, MEMORY_KEY);
 }
 
-/* Two fillings of the queue at least, so that it is refilled while it drains. */
+/* An iteration fills the queue at least twice if there is room, so that the queue is refilled while
+ * it drains. */
 void workload_resize(struct workload *work, uint64_t count)
 {
     work->count = far_min(far_max(count / work->depth, 2) * work->depth, work->most);
@@ -149,7 +151,7 @@ void workload_destroy(struct workload *work)
     free(work->file_slots);
 }
 
-/* Each stretch pairs the slots afresh, so that bytes from an earlier one fail the check. */
+/* Each iteration pairs the slots anew, so that bytes left by an earlier one fail the check. */
 void workload_deal(struct workload *work)
 {
     const uint32_t *dealt = bench_deck_deal(&work->deck, work->distinct);

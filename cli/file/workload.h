@@ -1,7 +1,7 @@
 /* One case of `farcopy bench file`: its files, its memory, and the I/Os that every method makes.
  *
- * Files and memory are divided into slots of one block. A *stretch* is the I/Os that are timed in
- * one go, between dealing their slots and checking their bytes. */
+ * Files and memory are divided into slots of one block. An *iteration* is the I/Os that are timed
+ * together, after their slots are drawn and before their bytes are checked. */
 #ifndef CLI_FILE_WORKLOAD_H
 #define CLI_FILE_WORKLOAD_H
 
@@ -17,7 +17,7 @@ enum file_pattern { FILE_RANDOM, FILE_SEQUENTIAL };
 
 /* The values of the flags. */
 struct file_case {
-    uint64_t operation; /* a far_operation less one */
+    uint64_t operation; /* a far_operation minus one */
     uint64_t files;
     uint64_t memory;
     uint64_t engine;
@@ -28,12 +28,13 @@ struct file_case {
     uint64_t request;
 };
 
-/* Set the first four, and zero the rest. What one case makes is kept for the next. */
+/* The caller sets the first four fields and zeroes the rest. Files and memory are reused from one
+ * case to the next. */
 struct workload {
     const char *directory;
     uint64_t size; /* of all files together */
     bool cached;
-    bool named; /* cuFile refuses a file that has no name */
+    bool named; /* whether the files keep their names, which cuFile requires */
 
     struct file_case shape;
     bool write;
@@ -50,9 +51,9 @@ struct workload {
     struct bench_deck deck;
     uint64_t random;
     size_t most;
-    size_t count;         /* I/Os in a stretch */
-    size_t distinct;      /* I/O n is the same as n modulo this */
-    uint32_t *file_slots; /* these count through one file after another */
+    size_t count;         /* I/Os in an iteration */
+    size_t distinct;      /* I/O n uses the slots of I/O n % distinct */
+    uint32_t *file_slots; /* numbered through one file after another */
     uint32_t *memory_slots;
 };
 
@@ -76,7 +77,7 @@ static inline struct place workload_place(const struct workload *work, size_t nu
                           work->memory_slots[number % work->distinct] * size};
 }
 
-/* Makes all I/Os of the stretch, between bench_start and bench_stop. */
+/* A method's `move` makes all I/Os of the iteration, between bench_start and bench_stop. */
 struct mover {
     far_status (*move)(struct mover *self, struct bench_round *round);
     struct workload *work;
@@ -84,18 +85,18 @@ struct mover {
     bool write;
 };
 
-/* Gives FAR_ERR_INVALID if the case does not fit into the files. */
+/* Returns FAR_ERR_INVALID if the case does not fit into the files. */
 far_status workload_check(const struct workload *work, const struct file_case *shape);
 
 far_status workload_prepare(struct workload *work, const struct file_case *shape, uint64_t seed);
 void workload_destroy(struct workload *work);
 
-/* Has about `count` I/Os in a stretch. It has the most after workload_prepare. */
+/* Sets an iteration to about `count` I/Os. workload_prepare sets it to the maximum. */
 void workload_resize(struct workload *work, uint64_t count);
 
 void workload_deal(struct workload *work);
 
-/* Compares every byte that the stretch has moved. A wrong one gives FAR_ERR_MISMATCH. */
+/* Checks every byte that the iteration has moved. A wrong one gives FAR_ERR_MISMATCH. */
 far_status workload_verify(struct workload *work, struct pool *pool);
 
 #endif

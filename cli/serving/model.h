@@ -1,5 +1,5 @@
-/* A load on the GPU that stands for a language model. Like the matrix kernels of one, each of its
- * kernels fills every multiprocessor until it ends, and deals its work out as they become free. */
+/* A GPU load that stands in for a language model. Like a model's matrix kernels, each kernel fills
+ * every multiprocessor until it ends, and hands out work to them as they become free. */
 #ifndef CLI_SERVING_MODEL_H
 #define CLI_SERVING_MODEL_H
 
@@ -21,11 +21,12 @@ struct model {
     void *counters;
 };
 
-/* After gpu_use. It lasts as long as the process. */
+/* Call gpu_use first. The model is never freed. */
 far_status model_create(unsigned gpu, struct model *model);
 
-/* For each byte that arrives, runs that phase for about 60 ms. Answers with a byte once it has
- * begun, and with its time in 8 bytes at its end. Returns when the socket ends. */
+/* For each byte that arrives on the socket, runs the phase that the byte names for about 60 ms.
+ * Replies with one byte once the kernels are launched, and with the elapsed time in 8 bytes when
+ * they end. Returns when the socket is closed. */
 far_status model_serve(const struct model *model, int socket);
 
 #endif

@@ -55,7 +55,7 @@ static far_status move_plainly(struct mover *mover, struct bench_round *round)
         FAR_TRY(run_own_part(baseline, &own));
     FAR_TRY(answer_receive(side, &answer));
     free(answer.blob);
-    /* The clock that counts is that of the side which learns that the last byte has landed. */
+    /* The time is taken from the side that learns that the last byte has arrived. */
     round->time += receives || baseline->method >= PLAIN_SOCKET ? own.time : answer.values[0];
     round->cpu += own.cpu;
     round->peer_cpu += answer.values[1];
@@ -67,7 +67,7 @@ static far_status run_plainly(void *context, struct bench_round *round)
     return mover_run(&((struct baseline *)context)->mover, round);
 }
 
-/* The GPU's ceiling: as many bytes as a group has, but in one piece and one call. */
+/* Measures the GPU's upper bound: as many bytes as a batch has, in one contiguous copy. */
 static far_status run_contiguously(void *context, struct bench_round *round)
 {
     struct mover *mover = &((struct baseline *)context)->mover;
@@ -113,7 +113,7 @@ static void add(struct leader *leader, struct baselines *baselines, enum plain_m
         baseline->name[strlen(method_names[method])] = '\0';
 }
 
-/* On one thread, which is best for little work, and on all. */
+/* Adds the method twice: on one thread, which is best for little work, and on `threads`. */
 static void add_both(struct leader *leader, struct baselines *baselines, enum plain_method method,
                      size_t threads)
 {

@@ -17,8 +17,9 @@ struct baselines {
     struct baseline all[BENCH_MAX_METHODS - 1];
 };
 
-/* Lists every method that could do what farcopy did on `path`, and sets up what they need. With
- * `bare` it is only the one system call or copy, on one thread, if there is one. */
+/* Lists every method that could do what farcopy did on `path`, and sets up what the methods need.
+ * With `bare` they run on one thread, and the ring is left out if one system call can do the
+ * copy. */
 far_status baselines_choose(struct leader *leader, const char *path, bool bare,
                             struct baselines *baselines);
 

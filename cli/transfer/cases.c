@@ -9,8 +9,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* What farcopy aims for. A contiguous copy on an H100 gets 1,420 GB/s, of which the two GPU ratios
- * are 500 and 1,000. */
+/* The targets that farcopy aims for. A contiguous copy on an H100 reaches 1,420 GB/s, so the two
+ * GPU ratios stand for 500 and 1,000 GB/s. */
 #define HOST_TARGET 0.85
 #define LOOPBACK_TARGET 0.90
 #define GPU_TARGET_FROM_4K 0.35
@@ -119,7 +119,7 @@ far_status measure_caller(struct leader *leader, const struct transfer_case *sel
 
 enum { LIST_BLOCKS = 8000000, LIST_BLOCK_SIZE = 32, LIST_STRIDE = 64 };
 
-/* A list is of use only if it still finds its blocks: copies the last one to the first. */
+/* Checks that the list still finds its blocks, by copying the last block to the first. */
 static far_status copy_through(far_list *list, char *memory, bool *right)
 {
     const uint32_t first = 0;
@@ -169,7 +169,8 @@ far_status measure_footprint(struct leader *leader, const struct transfer_case *
     row->unit = BENCH_BYTES;
     (void)snprintf(row->baseline, sizeof row->baseline, "an array of far_block");
 
-    /* An agent of its own, since --paths may leave the leader's no way to copy within itself. */
+    /* This case has its own agent, since --paths may leave the leader's agent with no path for a
+     * copy within one process. */
     far_agent_options options = leader->side.options;
     options.paths = "mapped,cma,ring";
     far_agent *agent;

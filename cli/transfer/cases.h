@@ -12,23 +12,23 @@ struct transfer_case {
     bool standard; /* whether it has the shape for which the targets are set */
 };
 
-/* Bytes a second, beside the best plain method. */
+/* Measures bandwidth, against the best plain method. */
 far_status measure_bandwidth(struct leader *leader, const struct transfer_case *self,
                              struct bench_row *row);
 
-/* The time of one small transfer, beside the bare system call. */
+/* Measures the time of one small transfer, against the bare system call. */
 far_status measure_latency(struct leader *leader, const struct transfer_case *self,
                            struct bench_row *row);
 
-/* The time that making and posting take, beside the transfer's. */
+/* Measures the time that making and posting take, against that of the whole transfer. */
 far_status measure_caller(struct leader *leader, const struct transfer_case *self,
                           struct bench_row *row);
 
-/* The memory of a list of evenly spaced blocks, beside the array that it was made from. */
+/* Measures the memory of a list of evenly spaced blocks, against the array it was made from. */
 far_status measure_footprint(struct leader *leader, const struct transfer_case *self,
                              struct bench_row *row);
 
-/* The CPU time of connected agents with nothing to do, beside a thread that polls. */
+/* Measures the CPU time of idle connected agents, against a thread that polls. */
 far_status measure_idle(struct leader *leader, const struct transfer_case *self,
                         struct bench_row *row);
 

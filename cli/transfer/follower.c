@@ -1,4 +1,4 @@
-/* The side that owns the remote memory. It checks orders, which may come from another host. */
+/* The follower owns the remote memory. It validates commands, which may come from another host. */
 #include "transfer/side.h"
 
 #include "net.h"
@@ -41,7 +41,7 @@ static bool can_run(const struct side *side, uint64_t method, uint64_t threads)
 {
     if (method >= PLAIN_SOCKET)
         return method < PLAIN_METHODS && threads >= 1 && threads <= side->link.socket_count;
-    /* Only a leader that forked this process has the rings, and its orders are trusted. */
+    /* Only a leader that forked this process shares the rings, and its commands are trusted. */
     return side->link.rings != NULL;
 }
 

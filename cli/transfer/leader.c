@@ -31,7 +31,8 @@ static far_status fork_follower(struct side *side)
     if (child == 0) {
         side->leads = false;
         side->link.other = parent;
-        exit(follow(side, -1) == FAR_OK ? EXIT_SUCCESS : EXIT_FAILURE); /* the leader says why */
+        /* The leader reports the cause of a failure. */
+        exit(follow(side, -1) == FAR_OK ? EXIT_SUCCESS : EXIT_FAILURE);
     }
     side->link.other = child;
     return net_limit_waits(side->link.control);
@@ -76,7 +77,7 @@ far_status leader_stop(struct leader *leader, far_status status)
     if (!child)
         return status;
     if (status == FAR_ERR_TIMEOUT || status == FAR_ERR_UNKNOWN_OUTCOME)
-        (void)kill(child, SIGKILL); /* it may be stopped, and would never see the hang-up */
+        (void)kill(child, SIGKILL); /* a stopped child would never see the hang-up */
     int ending = 0;
     if ((waitpid(child, &ending, 0) < 0 && errno != ECHILD) || (status == FAR_OK && ending != 0))
         return FAR_FAIL(FAR_ERR_PEER_LOST, "the second process did not end cleanly");
@@ -153,7 +154,8 @@ far_status leader_prepare(struct leader *leader, const struct plan *wanted)
     if (!side_fits(side, &plan))
         clear(leader);
 
-    /* A new pattern whenever the pools change roles, so that no old byte passes for a new one. */
+    /* The pattern changes whenever the pools swap roles, so that no old byte passes for a new
+     * one. */
     bool same_source = side->agent && side->plan.operation == plan.operation;
     plan.key = same_source ? side->plan.key : bench_random(&leader->random);
     plan.seed = bench_random(&leader->random);
@@ -215,7 +217,7 @@ bool paths_allow(const char *paths, const char *path)
     return false;
 }
 
-/* ---- Stretches ----------------------------------------------------------------------------- */
+/* ---- Iterations ---------------------------------------------------------------------------- */
 
 static far_status deal(struct leader *leader)
 {
@@ -250,8 +252,9 @@ static far_status check(struct mover *mover, uint64_t flags, struct bench_round 
     return mover_judge(mover, checked, round);
 }
 
-/* Checking takes longer than moving, and hundreds of times longer than a GPU does. So it is only
- * farcopy in host memory that has every stretch checked. */
+/* Checking takes longer than moving, and hundreds of times longer than moving on a GPU. So every
+ * iteration is checked only for farcopy in host memory. Otherwise the check is of the last
+ * iteration in a warm-up round or in the last round. */
 static bool should_check(const struct mover *mover, const struct bench_round *round)
 {
     return (mover->is_farcopy && !plan_uses_gpu(&mover->leader->side.plan)) ||
@@ -269,7 +272,8 @@ far_status mover_run(void *context, struct bench_round *round)
         if (plan->request != REQUEST_REPOST || first)
             FAR_TRY(deal(leader));
         if (plan->request == REQUEST_REPOST && first) {
-            /* Or else the first post alone would leave the right bytes. */
+            /* Post once and wipe the blocks, or the first post alone would leave the right
+             * bytes. */
             FAR_TRY(mover->move(mover, &(struct bench_round){.warm_up = true}));
             FAR_TRY(check(mover, CHECK_WIPE, round));
         }

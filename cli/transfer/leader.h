@@ -1,4 +1,4 @@
-/* The side that posts the transfers, and what it measures. */
+/* The leader: the side that posts the transfers and measures them. */
 #ifndef CLI_TRANSFER_LEADER_H
 #define CLI_TRANSFER_LEADER_H
 
@@ -12,20 +12,22 @@ struct leader {
     far_list *remote;
     uint64_t random;
 
-    /* A pool like the remote one, for the baselines that need both in one process. For the kinds of
-     * memory that stay within a process it is the remote pool. */
+    /* A local pool of the same kind as the remote one, for the baselines that need both pools in
+     * one process. For the "-self" kinds of memory it serves as the remote pool. */
     struct stock twin;
-    bool warm;              /* whether the present direction has touched all of both pools */
-    bool destination_reads; /* whether it may use process_vm_readv on the source */
+    bool warm;              /* whether this direction has touched all of both pools */
+    bool destination_reads; /* whether the destination may use process_vm_readv */
 };
 
-/* Forks the follower, or with an address connects to one. Comes before any use of a GPU. */
+/* Forks the follower, or connects to one if `address` is given. Call this before any use of a
+ * GPU. */
 far_status leader_start(struct leader *leader, struct bench *bench, const char *address);
 
-/* Ends the follower and frees everything, also after leader_start failed. Passes `status` on. */
+/* Stops the follower and frees everything, even after leader_start failed. Returns `status`, or an
+ * error if the follower did not exit cleanly. */
 far_status leader_stop(struct leader *leader, far_status status);
 
-/* Makes both sides ready for a case. The plan is complete but for its key and seed. */
+/* Prepares both sides for a case. The plan must be complete except for its key and seed. */
 far_status leader_prepare(struct leader *leader, const struct plan *wanted);
 
 far_status leader_prepare_twin(struct leader *leader);
@@ -33,36 +35,36 @@ far_status leader_prepare_twin(struct leader *leader);
 /* Opens plain sockets until there are `count`. */
 far_status leader_open_sockets(struct leader *leader, size_t count);
 
-/* Gives an order and waits for the answer. `answer` may be null. */
+/* Sends a command and waits for the reply. `reply` may be null. */
 far_status leader_ask(struct leader *leader, enum verb verb, uint64_t argument,
                       struct answer *answer);
 
 far_status leader_peer_cpu_time(struct leader *leader, uint64_t *time);
 
-/* The options in force, once a case is prepared. */
+/* Returns the agent's effective options, once a case is prepared. */
 const far_agent_options *leader_options(const struct leader *leader);
 
-/* Whether the option `paths` allows this path. */
+/* Returns whether the option `paths` allows this path. */
 bool paths_allow(const char *paths, const char *path);
 
-/* ---- Stretches ----------------------------------------------------------------------------- */
+/* ---- Iterations ---------------------------------------------------------------------------- */
 
-/* A way to move stretches: farcopy, or a baseline. */
+/* A method of moving an iteration's blocks: farcopy, or a baseline. */
 struct mover {
     struct leader *leader;
     const char *name;
-    /* Moves the stretch that was dealt last, timing it into `round`. */
+    /* Moves the blocks that were drawn last, and adds the time to `round`. */
     far_status (*move)(struct mover *mover, struct bench_round *round);
     bool is_farcopy;
-    bool uses_twin; /* in place of the follower's pool */
+    bool uses_twin; /* whether the leader's mirror replaces the follower's pool */
     uint64_t check_flags;
     bool complained;
 };
 
-/* Runs a round of a mover, as a bench_method: deals, moves and checks until its time is up. */
+/* Runs one round of a mover, as a bench_method: draws, moves and checks until the time is up. */
 far_status mover_run(void *context, struct bench_round *round);
 
-/* Takes the result of a check. A wrong byte marks the round, and is no error. */
+/* Records the result of a check. A wrong byte marks the round and is not returned as an error. */
 far_status mover_judge(struct mover *mover, far_status checked, struct bench_round *round);
 
 #endif

@@ -1,4 +1,5 @@
-/* Orders and answers on the wire: little-endian words, of which the first names this format. */
+/* The control messages between leader and follower. Commands and replies are little-endian words,
+ * of which the first identifies this format. */
 #include "transfer/side.h"
 
 #include "net.h"

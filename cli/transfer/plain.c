@@ -17,14 +17,14 @@
 #include <immintrin.h>
 #endif
 
-#define PIECE_BYTES FAR_MIB /* that a thread claims at a time, at most */
+#define PIECE_BYTES FAR_MIB /* the most that a thread claims at a time */
 #define STEP_BYTES (64 * FAR_KIB)
 #define RING_STEPS 16
 #define VECTORS 1024 /* the kernel's limit for one call */
 
 typedef _Atomic uint64_t counter;
 
-/* Both counts are of steps, and are equal between stretches. */
+/* Both counters count steps of up to STEP_BYTES, and are equal between iterations. */
 struct ring {
     _Alignas(2 * FAR_CACHE_LINE) counter written;
     _Alignas(2 * FAR_CACHE_LINE) counter read;
@@ -32,19 +32,19 @@ struct ring {
 };
 
 struct plain_rings {
-    counter arrivals; /* two for each meeting */
+    counter arrivals; /* grows by two at each barrier */
     atomic_int leaders_processor;
     struct ring lanes[PLAIN_MAX_LANES];
 };
 
-/* The threads of one process, for one stretch. */
+/* The threads of one process, for one iteration. */
 struct crew {
     const struct plain_job *job;
     int first_processor; /* where its first thread runs */
     counter ready;
     counter started;
     counter finished;
-    _Atomic far_status status; /* of the first to fail, who also writes the message */
+    _Atomic far_status status; /* set by the first thread to fail, which also writes `message` */
     char message[FAR_MESSAGE_BYTES];
     _Alignas(FAR_CACHE_LINE) counter pieces_claimed;
     _Alignas(FAR_CACHE_LINE) counter pieces_done;
@@ -104,17 +104,17 @@ bool plain_can_stream(uint64_t block_size)
 #endif
 }
 
-/* ---- Walking a group's blocks as one run of bytes ------------------------------------------- */
+/* ---- Walking a batch's blocks as one run of bytes ------------------------------------------- */
 
 struct cursor {
     const uint32_t *from;
     const uint32_t *to;
     uint64_t block_size;
-    uint64_t offset; /* in the present block */
+    uint64_t offset; /* in the current block */
     uint64_t left;
 };
 
-/* Within one block; `from` and `to` are offsets in the pools. */
+/* A byte range within one block. `from` and `to` are offsets in the pools. */
 struct span {
     uint64_t from;
     uint64_t to;
@@ -140,14 +140,16 @@ static inline struct span cursor_next(struct cursor *cursor)
     return span;
 }
 
-/* Where the share of a group begins that is this lane's, and the previous lane's ends. */
+/* Returns the offset in a batch at which this channel's share begins and the previous one's
+ * ends. */
 static uint64_t lane_start(const struct plain_job *job, size_t lane)
 {
     uint64_t bytes = plan_group_bytes(job->plan);
     return far_min(far_round_up(bytes * lane / job->threads, FAR_CACHE_LINE), bytes);
 }
 
-/* Spins until a count reaches `least`, yielding in case there are more threads than processors. */
+/* Spins until a counter reaches `least`, yielding in case there are more threads than
+ * processors. */
 static far_status await(struct crew *crew, counter *count, uint64_t least)
 {
     enum { SPINS = 1024, SPINS_BETWEEN_LOOKS = 16 * SPINS };
@@ -220,7 +222,7 @@ static far_status pull_alone(const struct plain_job *job)
 {
     uint64_t bytes = plan_group_bytes(job->plan);
     for (uint64_t group = 0; group < job->plan->groups; group++)
-        for (uint64_t at = 0; at < bytes; at += FAR_GIB) /* the kernel stops short of 2 GiB */
+        for (uint64_t at = 0; at < bytes; at += FAR_GIB) /* one call moves less than 2 GiB */
             FAR_TRY(pull(job, cursor_at(job, group, at, far_min(at + FAR_GIB, bytes))));
     return FAR_OK;
 }
@@ -293,7 +295,7 @@ static far_status through_ring(struct crew *crew, size_t lane)
         for (uint64_t at = begin; at < end; at += STEP_BYTES) {
             if (job->receives)
                 FAR_TRY(await(crew, &ring->written, steps + 1));
-            else if (at == begin) /* a group is asked for only when the last one has landed */
+            else if (at == begin) /* a batch starts only when the previous one has arrived */
                 FAR_TRY(await(crew, &ring->read, steps));
             else if (steps >= RING_STEPS)
                 FAR_TRY(await(crew, &ring->read, steps + 1 - RING_STEPS));
@@ -336,7 +338,8 @@ static far_status pass_byte(int socket, bool sends)
     return sends ? net_write(socket, &byte, 1) : net_read(socket, &byte, 1);
 }
 
-/* The receiver sends one byte for each group: a request if it leads, and if not a receipt. */
+/* The receiver sends one byte for each batch: a request before the data if the receiver is the
+ * leader, and otherwise an acknowledgement after the data. */
 static far_status through_socket(const struct plain_job *job, size_t lane)
 {
     int socket = job->link->sockets[lane];
@@ -352,7 +355,7 @@ static far_status through_socket(const struct plain_job *job, size_t lane)
     return FAR_OK;
 }
 
-/* ---- The crew ------------------------------------------------------------------------------- */
+/* ---- The threads ---------------------------------------------------------------------------- */
 
 static far_status work(struct crew *crew, size_t lane)
 {

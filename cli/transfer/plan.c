@@ -59,7 +59,8 @@ far_status plan_complete(struct plan *plan)
                         group, block, pool);
     }
     if (!plan->groups) {
-        /* Several groups, so that those in flight overlap; and a GPU is done with one too soon. */
+        /* An iteration has several batches, so that transfers in flight overlap, and because a GPU
+         * finishes one batch too quickly to time. */
         uint64_t bytes = plan_uses_gpu(plan) ? pool_size : HOST_TRANSFER_BYTES * plan->in_flight;
         uint64_t groups = far_max(bytes / plan_group_bytes(plan), 1);
         plan->groups = far_min(far_min(groups, plan->slots / group), PLAN_MAX_GROUPS);

@@ -1,8 +1,9 @@
 /* One case of `farcopy bench transfer`, as both of its sides know it.
  *
  * The *leader* posts the transfers and prints the rows. The *follower* owns the remote memory and
- * obeys its orders. A *group* is the transfers that are in flight together, and a *stretch* is the
- * groups that are timed in one go, between dealing their indices and checking their bytes. */
+ * runs the leader's commands. A *batch* is the transfers that are in flight together. An
+ * *iteration* is the batches that are timed together, after their indices are drawn and before
+ * their bytes are checked. */
 #ifndef CLI_TRANSFER_PLAN_H
 #define CLI_TRANSFER_PLAN_H
 
@@ -28,21 +29,21 @@ enum memory {
 struct memory_kinds {
     enum pool_kind local;
     enum pool_kind remote;
-    bool self; /* the remote pool is the leader's too */
+    bool self; /* whether the remote pool is in the leader's process too */
 };
 
 enum request { REQUEST_MAKE, REQUEST_CREATE, REQUEST_REPOST };
 
 extern const struct memory_kinds memory_kinds[MEMORY_COUNT];
 
-/* These end with null. Operations stand at their far_operation less one. */
+/* These arrays end with null. An operation's index is its far_operation minus one. */
 extern const char *const memory_names[];
 extern const char *const operation_names[];
 extern const char *const request_names[];
 
-/* Nothing but 64-bit words, so that it crosses between hosts as it is. */
+/* A plan holds only 64-bit words, so that it can be sent between hosts word by word. */
 struct plan {
-    /* A change here makes new agents and pools. */
+    /* A change to these fields needs new agents and pools. */
     struct setup {
         uint64_t memory;
         uint64_t threads; /* 0: the agent's own option */
@@ -56,7 +57,7 @@ struct plan {
     uint64_t slots;  /* blocks in each pool that indices are drawn from */
     uint64_t blocks; /* in a transfer */
     uint64_t in_flight;
-    uint64_t groups; /* in a stretch */
+    uint64_t groups; /* in an iteration */
     uint64_t key;    /* of the source's pattern */
     uint64_t seed;   /* of the indices */
 };
@@ -76,7 +77,8 @@ static inline uint64_t plan_group_bytes(const struct plan *plan)
     return plan_group_blocks(plan) * plan->block_size;
 }
 
-/* Where a group's indices begin among those of the stretch. Reposted groups share theirs. */
+/* Returns where a batch's indices begin among the iteration's. Reposted batches all use the same
+ * indices. */
 static inline uint64_t plan_group_start(const struct plan *plan, uint64_t group)
 {
     return plan->request == REQUEST_REPOST ? 0 : group * plan_group_blocks(plan);
@@ -87,7 +89,7 @@ static inline uint64_t plan_stretch_blocks(const struct plan *plan)
     return plan_group_start(plan, plan->groups - 1) + plan_group_blocks(plan);
 }
 
-/* Fills in `blocks`, `slots` and `groups` where they are zero. Refuses a group that does not fit
+/* Fills in `blocks`, `slots` and `batches` where they are zero. Refuses a batch that does not fit
  * into the pool. */
 far_status plan_complete(struct plan *plan);
 

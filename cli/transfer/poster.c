@@ -8,16 +8,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Five readings of the clock would be a tenth of a tiny transfer, so of many only some are timed.
- * The interval is odd, so as not to fall in step with anything that the library does in batches. */
+/* Five readings of the clock would add a tenth to a tiny transfer, so when there are many transfers
+ * only some are timed. The interval is odd, so that it does not fall in step with anything that the
+ * library does in batches. */
 enum { STAMP_ALL_UP_TO = 256, STAMP_INTERVAL = 17 };
 
-/* Asking a transfer for its path is lost in the time of one this large. */
+/* From this size on, asking a transfer for its path takes a negligible share of its time. */
 #define ASK_PATH_FROM_BYTES (4 * FAR_MIB)
 
 struct flight {
     far_transfer *transfer;
-    uint64_t began; /* 0 if this one is not timed */
+    uint64_t began; /* 0 if this transfer is not timed */
     uint64_t made;
     uint64_t posted;
 };
@@ -65,7 +66,7 @@ static void spell_out_blocks(struct poster *poster)
     }
 }
 
-/* From the blocks of the stretch that begin at `first`. */
+/* Makes a transfer of the iteration's blocks from `first` on. */
 static far_status make(struct poster *poster, size_t first, far_transfer **transfer)
 {
     const struct leader *leader = poster->mover.leader;
@@ -93,7 +94,8 @@ static far_status launch(struct poster *poster, struct flight *flight, size_t fi
     return FAR_OK;
 }
 
-/* farcopy may change its mind within a case. Without timed transfers the latest path stands. */
+/* Counts the transfers on each path, since farcopy may switch paths within a case. If no timed
+ * transfer is counted, the latest path is reported. */
 static far_status note_path(struct poster *poster, far_transfer *transfer, bool timed)
 {
     far_transfer_info info = FAR_INIT(info);
@@ -143,7 +145,7 @@ static far_status land(struct poster *poster, struct flight *flight, bool warm_u
     return FAR_OK;
 }
 
-/* Keeps `in_flight` transfers going: as the oldest lands, the next takes its place. */
+/* Keeps `in_flight` transfers running: when the oldest completes, the next takes its place. */
 static far_status fly(struct poster *poster, bool warm_up)
 {
     const struct plan *plan = &poster->mover.leader->side.plan;

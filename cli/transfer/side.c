@@ -14,7 +14,7 @@ far_status stock_prepare(struct stock *stock, enum pool_kind kind, const struct 
     if (!fresh && (!source || stock->key == plan->key))
         return FAR_OK;
     stock->key = source ? plan->key : ~plan->key;
-    if (!source && kind == POOL_GPU) /* has no pages to fault in */
+    if (!source && kind == POOL_GPU) /* GPU memory has no pages to fault in */
         return FAR_OK;
     return pool_fill(&stock->pool, stock->key);
 }

@@ -14,7 +14,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-/* One rank writes it, and never twice before the other has answered. */
+/* One rank writes a mailbox, and never twice before the other rank has replied. */
 struct mailbox {
     _Alignas(2 * FAR_CACHE_LINE) _Atomic uint64_t letters;
     uint64_t word;
@@ -35,7 +35,7 @@ static far_status connect_ends(struct bare *bare, int listener)
     FAR_TRY(net_connect(address, &bare->sockets[0]));
     FAR_TRY(net_accept(listener, false, &bare->sockets[1]));
 
-    /* Metadata will cross it, so it must not be a stranger's. */
+    /* Metadata will cross this connection, so check that no other process made it. */
     uint64_t sent = bench_random(&(uint64_t){far_now()});
     uint64_t received;
     FAR_TRY(net_write(bare->sockets[0], &sent, sizeof sent));
@@ -92,7 +92,8 @@ static far_status post(struct bare *bare, uint64_t word)
     return FAR_OK;
 }
 
-/* Both poll for a while, and then give way, in case the other rank has no processor. */
+/* Both ways of receiving poll for a while and then give up the processor, in case the other rank
+ * has none. */
 static far_status take_from_socket(int socket, uint64_t *word)
 {
     enum { POLLS = 256 };
@@ -128,7 +129,7 @@ static far_status ask(struct bare *bare, uint64_t *word)
     return take(bare, word);
 }
 
-/* `*word` goes to the other rank, whose own comes back in its place. */
+/* Sends `*word` to the other rank, and replaces it with that rank's word. */
 static far_status swap(struct bare *bare, uint64_t *word)
 {
     uint64_t own = *word;
@@ -161,7 +162,7 @@ static far_status share(struct bare *bare, int own, struct exposed *window, stru
     int theirs = open(path, O_RDWR | O_CLOEXEC);
     far_status status = map(theirs, &record->mapped);
     net_close(&theirs);
-    return status == FAR_OK ? swap(bare, &number) : status; /* both have opened theirs */
+    return status == FAR_OK ? swap(bare, &number) : status; /* waits until both have opened */
 }
 
 static far_status open_window(void *context, struct exposed *window)
@@ -190,7 +191,7 @@ static far_status close_window(void *context, struct exposed *window)
     return swap(context, &(uint64_t){0});
 }
 
-/* Returns what it fetches. The second word is the lock. */
+/* Applies a step to `memory`, and returns the fetched value. The second word is the lock. */
 static inline uint64_t apply(_Atomic uint64_t *memory, enum duel_step step, uint64_t word)
 {
     switch (step) {
@@ -210,7 +211,7 @@ static inline uint64_t apply(_Atomic uint64_t *memory, enum duel_step step, uint
     }
 }
 
-/* A lock that lies with the target takes one round trip more than its put. */
+/* A lock that the target manages takes one round trip in addition to the put's. */
 static uint64_t round_trips(const struct record *record, enum duel_step step)
 {
     if (record->mapped)
@@ -236,7 +237,7 @@ static far_status repeat(void *context, const struct exposed *window, enum duel_
     struct bare *bare = context;
     const struct record *record = window->handle;
     uint64_t trips = round_trips(record, step);
-    FAR_TRY(swap(bare, &(uint64_t){0})); /* the target is awake */
+    FAR_TRY(swap(bare, &(uint64_t){0})); /* makes sure that the target is awake */
     if (bare->rank == 1)
         return serve(bare, window, step, count);
     uint64_t fetched = 0;

@@ -1,5 +1,5 @@
-/* The least that a window's steps can cost: what two processes would do by hand, with a target that
- * polls, and with no checks, threads or failures to think of. */
+/* The baseline, which is the least that a window's steps can cost: what two processes would do by
+ * hand, with a target that polls, and with no checks, threads or failure handling. */
 #ifndef CLI_WINDOW_BARE_H
 #define CLI_WINDOW_BARE_H
 
@@ -14,7 +14,8 @@ struct bare {
     uint64_t letters_taken;
 };
 
-/* Before the fork. After it, set `rank` and `other` and close the other rank's socket. */
+/* Call this before the fork. After the fork, set `rank` and `other` and close the other rank's
+ * socket. */
 far_status bare_create(struct bare *bare);
 void bare_destroy(struct bare *bare);
 

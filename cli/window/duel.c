@@ -9,7 +9,8 @@
 #include <string.h>
 #include <unistd.h>
 
-/* Windows that are open together, to be timed or weighed. An allocated one holds a descriptor. */
+/* The most windows that are opened together, to measure their creation time or memory. Each
+ * allocated window holds a descriptor. */
 enum { MOST_WINDOWS = 128 };
 
 #define FIRST_VALUE UINT64_C(1000003)
@@ -24,22 +25,23 @@ static const char *const step_titles[STEPS] = {
 };
 
 struct order {
-    uint64_t library; /* 0: farcopy */
-    uint64_t step;    /* STEPS ends the duel */
+    uint64_t library; /* 0 for farcopy, 1 for the baseline */
+    uint64_t step;    /* STEPS ends the run */
     uint64_t count;
-    int64_t processor; /* the origin's */
+    int64_t processor; /* the processor on which the origin runs */
 };
 
-/* What one rank has. Orders cross farcopy's group, on which the target sleeps between them. */
+/* The state of one rank. Commands travel over farcopy's group, on which the target sleeps between
+ * commands. */
 struct corner {
     const struct duel *duel;
     far_agent *agent;
     far_group *group;
     struct library libraries[2];
     struct exposed windows[2];
-    char *pages; /* for the windows over the caller's memory: those two, and MOST_WINDOWS */
+    char *pages; /* memory for created windows: the two above, and MAX_WINDOWS more */
     pid_t other;
-    uint64_t grown; /* in memory, over the last windows that were opened together */
+    uint64_t grown; /* bytes of memory gained while the last windows were opened */
 };
 
 struct contender {
@@ -47,7 +49,7 @@ struct contender {
     struct order order;
 };
 
-/* `*value` goes to the other rank, whose own comes back in its place. */
+/* Sends `*value` to the other rank, and replaces it with that rank's value. */
 static far_status trade(const struct corner *corner, uint64_t *value)
 {
     uint64_t both[2];
@@ -89,7 +91,8 @@ static far_status take_steps(struct corner *corner, const struct library *librar
     return FAR_OK;
 }
 
-/* Neither is whole: the heap leaves out mappings, and the resident set what malloc reuses. */
+/* Neither figure is complete: the heap omits mappings, and the resident set does not grow when
+ * malloc reuses memory. */
 struct usage {
     uint64_t heap;
     uint64_t resident;
@@ -117,7 +120,7 @@ static uint64_t growth(uint64_t before, uint64_t after)
     return after - far_min(before, after);
 }
 
-/* A put through the last window shows that they work. */
+/* Opens `count` windows together, and checks with a put through the last one that they work. */
 static far_status open_many(struct corner *corner, const struct library *library, uint64_t count,
                             struct bench_round *round)
 {
@@ -140,7 +143,7 @@ static far_status open_many(struct corner *corner, const struct library *library
     return FAR_OK;
 }
 
-/* Rank 0 gives the order, rank 1 gets it, and both carry it out. */
+/* Rank 0 sends the command, rank 1 receives it, and both run it. */
 static far_status carry_out(struct corner *corner, struct order *order, struct bench_round *round)
 {
     struct order both[2];
@@ -158,7 +161,8 @@ static far_status carry_out(struct corner *corner, struct order *order, struct b
                       (enum duel_step)order->step, order->count, round);
 }
 
-/* The count of a stretch grows until the orders around it no longer matter. */
+/* The number of steps in an iteration grows until the cost of the commands around it is
+ * negligible. */
 static far_status run_round(void *context, struct bench_round *round)
 {
     struct contender *contender = context;
@@ -222,7 +226,7 @@ static far_status lead_case(struct corner *corner, enum duel_step step)
 
 static far_status lead(struct corner *corner)
 {
-    /* Memory first, before the heap has holes that would hide a window's. */
+    /* Memory is measured first, before the heap has free holes that would hide a window's use. */
     for (unsigned turn = 0; turn < STEPS; turn++) {
         enum duel_step step = (STEP_MEMORY + turn) % STEPS;
         if (corner->duel->steps >> step & 1)
@@ -255,7 +259,7 @@ static far_status fight(struct corner *corner)
     return FAR_OK;
 }
 
-/* After an error the windows are left to the end of the process: closing takes both ranks. */
+/* After an error the windows stay open until the process exits, since closing takes both ranks. */
 far_status duel_run(const struct duel *duel)
 {
     enum { PAGES_BYTES = (2 + MOST_WINDOWS) * DUEL_WINDOW_BYTES };

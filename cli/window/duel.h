@@ -1,5 +1,6 @@
-/* farcopy's windows beside a rival's, in the same two processes and in alternating rounds. Rank 0
- * is the origin and prints the rows; rank 1 is the target and follows its orders. */
+/* Compares farcopy's windows with a baseline's, in the same two processes and in alternating
+ * rounds. Rank 0 is the origin and prints the rows; rank 1 is the target and runs the origin's
+ * commands. */
 #ifndef CLI_WINDOW_DUEL_H
 #define CLI_WINDOW_DUEL_H
 
@@ -16,19 +17,19 @@ enum duel_kind {
     KINDS,
 };
 
-/* The first five work on the first word of the target's window. */
+/* The first five steps work on the first word of the target's window. */
 enum duel_step {
     STEP_PUT,   /* and flush */
     STEP_GET,   /* and flush */
-    STEP_ADD,   /* fetch it, and add 1 */
-    STEP_LOCK,  /* exclusively, put and unlock */
+    STEP_ADD,   /* fetch the word and add 1 */
+    STEP_LOCK,  /* lock exclusively, put and unlock */
     STEP_FENCE, /* put, and fence on both ranks */
     STEP_CREATE,
     STEP_MEMORY,
     STEPS,
 };
 
-/* These end with null. */
+/* These arrays end with null. */
 extern const char *const duel_kind_names[];
 extern const char *const duel_step_names[];
 
@@ -37,17 +38,18 @@ struct exposed {
     _Atomic uint64_t *memory; /* this rank's part */
 };
 
-/* Both ranks make each call. */
+/* An implementation of windows. Both ranks make each call. */
 struct library {
     const char *name;
     void *context;
 
-    /* Exposes `window->memory`, or if that is null allocates it. */
+    /* Opens a window over `window->memory`, or allocates the memory if that is null. */
     far_status (*open)(void *context, struct exposed *window);
     far_status (*close)(void *context, struct exposed *window);
 
-    /* The origin takes `count` steps, which put 1, 2 and so on, and adds up what they fetch in
-     * `*sum`. It brackets them with bench_start and bench_stop. The target does what they need. */
+    /* The origin takes `count` steps, which put 1, 2 and so on, and adds what they fetch to `*sum`.
+     * It calls bench_start and bench_stop around the steps. The target does its part of each
+     * step. */
     far_status (*repeat)(void *context, const struct exposed *window, enum duel_step step,
                          uint64_t count, uint64_t *sum, struct bench_round *round);
 };
@@ -56,17 +58,17 @@ struct duel {
     struct bench *bench;
     uint32_t rank;
     enum duel_kind kind;
-    uint32_t steps; /* a bit for each that is wanted */
+    uint32_t steps; /* a bit for each step to measure */
     far_allgather *allgather;
     void *allgather_context;
     struct library rival;
     double targets[STEPS];
 };
 
-/* Both ranks call it. */
+/* Runs the comparison. Both ranks must call it. */
 far_status duel_run(const struct duel *duel);
 
-/* farcopy itself, on a group of two. */
+/* Returns farcopy's implementation, on a group of two ranks. */
 struct library farcopy_library(far_group *group);
 
 #endif

@@ -1,4 +1,4 @@
-/* The steps of a duel, taken with farcopy. */
+/* The steps of `farcopy bench window`, implemented with farcopy. */
 #include "window/duel.h"
 
 static far_status open_window(void *group, struct exposed *window)
@@ -17,7 +17,7 @@ static far_status close_window(void *group, struct exposed *window)
     return far_window_free(window->handle);
 }
 
-/* `*word` is what it puts, or becomes what it fetches. */
+/* `*word` holds the value to put, or receives the value that is fetched. */
 static inline far_status take_step(far_window *window, enum duel_step step, uint64_t *word)
 {
     static const uint64_t one = 1;

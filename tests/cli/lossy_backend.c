@@ -1,5 +1,5 @@
-/* Takes the place of the `local` backend, and from the chunk numbered LOSE_FROM on reports chunks
- * as done without moving them. A benchmark that checks its bytes must notice. */
+/* Replaces the `shm` backend, and from the chunk numbered LOSE_FROM on reports chunks as done
+ * without moving them. A benchmark that checks its bytes must notice. */
 #include <farcopy/backend.h>
 
 #include <stdatomic.h>
