@@ -10,8 +10,8 @@
 enum { MOST_CALLERS = 128, ACCEPTS_A_TURN = 16 };
 
 #define TIME_LIMIT (5 * FAR_SECOND)
-/* When all places are taken, a newcomer gets that of a caller who has had this long. So idle
- * connections cannot lock a peer out, and a crowd of real peers just waits in the backlog. */
+/* When the list is full, a new connection replaces the oldest one if that has had this long. So
+ * idle connections cannot lock a peer out, and a burst of real peers just waits in the backlog. */
 #define CROWDED_TIME_LIMIT (500 * FAR_MILLISECOND)
 #define PAUSE (50 * FAR_MILLISECOND)
 #define WARNING_INTERVAL (60 * FAR_SECOND)
@@ -80,13 +80,13 @@ static void advance_caller(far_watch *watch, uint32_t events)
     end_caller(caller);
 }
 
-/* Ends the oldest caller if it has had `limit`. */
+/* Closes the oldest connection if it is at least `limit` old, and returns whether it did. */
 static bool expel(far_acceptor *acceptor, uint64_t limit)
 {
     if (far_chain_empty(&acceptor->callers))
         return false;
     far_caller *oldest = FAR_CONTAINER(acceptor->callers.next, far_caller, node);
-    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a caller that was freed has left the chain */
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a freed connection has left the list */
     if (far_now() - oldest->since < limit)
         return false;
     far_log(FAR_LOG_INFO, "a connection was dropped: it took too long");
@@ -161,7 +161,7 @@ static void accept_callers(far_watch *watch, uint32_t events)
     for (int i = 0; i < ACCEPTS_A_TURN; i++) {
         bool full = acceptor->caller_count == MOST_CALLERS;
         if (full && i > 0)
-            return; /* it is not known that anybody waits */
+            return; /* no further connection is known to be waiting */
         if (full && !expel(acceptor, CROWDED_TIME_LIMIT)) {
             pause_doors(acceptor);
             return;
@@ -171,7 +171,7 @@ static void accept_callers(far_watch *watch, uint32_t events)
             int error = errno;
             if (error == EMFILE || error == ENFILE)
                 report_shortage(acceptor, error);
-            /* Out of descriptors the door stays ready, and the loop would spin. */
+            /* Without free descriptors the socket stays readable, and the loop would spin. */
             if (error != EAGAIN && error != ECONNABORTED)
                 pause_doors(acceptor);
             return;

@@ -1,5 +1,5 @@
-/* Accepts connections on a loop, and bounds the number and the time of those that have not proved
- * themselves yet. Every callback, and every call but the first three, is on that loop. */
+/* Accepts connections on a loop, and limits the number and the lifetime of those that have not
+ * authenticated yet. Every callback, and every function but the first three, runs on that loop. */
 #ifndef FAR_BASE_ACCEPTOR_H
 #define FAR_BASE_ACCEPTOR_H
 
@@ -9,11 +9,12 @@
 
 typedef struct far_acceptor far_acceptor;
 
-/* The head of the user's own struct, which starts out zero. */
+/* A connection that has not authenticated yet. It is the first member of the user's own struct,
+ * which starts out zeroed. */
 typedef struct far_caller {
-    far_channel channel; /* closed at the end, unless the user has taken it */
+    far_channel channel; /* closed at the end, unless the user has detached it */
     void *context;       /* as given to far_acceptor_create */
-    bool sending;        /* with FAR_PENDING: wait for room, and not for input */
+    bool sending;        /* after FAR_PENDING: wait to send, and not for input */
 
     far_acceptor *acceptor;
     far_chain node;
@@ -23,28 +24,28 @@ typedef struct far_caller {
 
 typedef struct far_caller_kind {
     size_t size;
-    far_status (*advance)(far_caller *caller); /* anything but FAR_PENDING ends the caller */
+    far_status (*advance)(far_caller *caller); /* any result but FAR_PENDING frees the struct */
     void (*release)(far_caller *caller);       /* optional: frees what the struct points to */
     void (*make_room)(void *context);          /* optional: descriptors have run out */
 } far_caller_kind;
 
-/* `ports` stays the user's, to be closed after far_acceptor_destroy. */
+/* The user keeps `ports`, and closes them after far_acceptor_destroy. */
 far_status far_acceptor_create(far_loop *loop, far_ports *ports, const far_caller_kind *kind,
                                void *context, far_acceptor **acceptor);
 
 /* Begins to listen on ports that were only reserved, and otherwise does nothing. If the system
- * refuses, that is logged and tried again. */
+ * refuses, the error is logged and the acceptor tries again later. */
 void far_acceptor_start(far_acceptor *acceptor);
 
-/* Has ports that are bound to single addresses listen at these too. What fails is logged. */
+/* Makes ports that are bound to single addresses listen at `addresses` too. Failures are logged. */
 void far_acceptor_extend(far_acceptor *acceptor, const far_address *addresses, size_t count);
 
 void far_acceptor_destroy(far_acceptor *acceptor);
 
-/* Starts the caller's time afresh. */
+/* Restarts the connection's timeout. */
 void far_caller_renew(far_caller *caller);
 
-/* Gives the connection away; `advance` must then return FAR_OK. */
+/* Passes ownership of the channel to the user; `advance` must then return FAR_OK. */
 far_channel far_caller_take(far_caller *caller);
 
 #endif

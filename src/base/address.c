@@ -225,7 +225,7 @@ int far_interfaces_monitor(void)
     return -1;
 }
 
-/* What an announcement says does not matter. ENOBUFS stands for those that found no room. */
+/* The content of a netlink message does not matter. ENOBUFS means that messages were dropped. */
 bool far_interfaces_poll(int monitor)
 {
     bool changed = monitor < 0;

@@ -22,10 +22,11 @@ uint16_t far_address_port(const far_address *address);
 void far_address_set_port(far_address *address, uint16_t port);
 bool far_address_is_loopback(const far_address *address);
 
-/* Whether two addresses are of one family and agree in their first `bits`, or in all they have. */
+/* Returns whether two addresses are of one family and agree in their first `bits` bits, or in all
+ * their bits if they have fewer. */
 bool far_address_match(const far_address *a, const far_address *b, unsigned bits);
 
-/* Leaves out a port of 0. Returns `text`. */
+/* Formats an address, without the port if that is 0. Returns `text`. */
 const char *far_address_format(const far_address *address, char text[FAR_ADDRESS_TEXT]);
 
 /* Looks up a name or a literal, which may block. Gives between 1 and `capacity` addresses. */
@@ -48,17 +49,18 @@ typedef struct far_interfaces {
 
 /* Lists the addresses of the interfaces that are up and, unless `names` is null, in that
  * comma-separated list. Link-local IPv6 addresses are left out. For the first listing `earlier` is
- * null, and a name that no interface has gives FAR_ERR_INVALID. A later one keeps the addresses of
- * `earlier` whose interface is merely down, since that may pass. */
+ * null, and a name that no interface has gives FAR_ERR_INVALID. A later listing keeps the addresses
+ * of `earlier` whose interface is merely down, since the interface may come back. */
 far_status far_interfaces_list(const char *names, const far_interfaces *earlier,
                                far_interfaces *interfaces);
 
-/* The first entry with that address, or null. */
+/* Returns the first entry with that address, or null. */
 const far_interface *far_interfaces_find(const far_interfaces *interfaces,
                                          const far_address *address);
 
 /* A monitor is a descriptor on which the kernel announces changes to interfaces and their
- * addresses, or -1 if it will not. Polling says whether any may have come since the last poll. */
+ * addresses, or -1 if the kernel refuses. Polling returns whether anything may have changed since
+ * the last poll. */
 int far_interfaces_monitor(void);
 bool far_interfaces_poll(int monitor);
 

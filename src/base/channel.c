@@ -12,16 +12,16 @@
 
 enum {
     RECORD = 16384,
-    RECORD_OVERHEAD = 256, /* of a record, and of a key update before it */
+    RECORD_OVERHEAD = 256, /* of a record and a preceding key update */
     SEALED_BYTES = 8 * (RECORD + RECORD_OVERHEAD),
     RECORDS_A_KEY = 1 << 20, /* well within what AES-GCM allows */
 };
 
-/* OpenSSL sees only a pair of buffers and never the socket. So it cannot raise SIGPIPE, many
- * records go with one system call, and no write has to be repeated from the caller's memory. */
+/* OpenSSL sees only a BIO pair and never the socket. So OpenSSL cannot raise SIGPIPE, many records
+ * go out in one system call, and no write has to be repeated from the caller's memory. */
 struct far_tls {
     SSL *session;
-    BIO *sealed; /* our end of the pair */
+    BIO *sealed; /* the socket's side of the BIO pair */
     uint64_t records;
     uint8_t key[FAR_SECRET_BYTES];
 };
@@ -161,7 +161,7 @@ far_status far_channel_flush(far_channel *channel)
     return FAR_OK;
 }
 
-/* OpenSSL asks for more only when it has drained the pair, so there is room. */
+/* OpenSSL asks for more input only when it has drained the BIO pair, so the pair has room. */
 static far_status refill(far_channel *channel)
 {
     char *room;
@@ -182,7 +182,7 @@ far_status far_channel_negotiate(far_channel *channel)
         ERR_clear_error();
         int error = SSL_get_error(session, SSL_do_handshake(session));
         far_fork_unblock();
-        far_status flushed = far_channel_flush(channel); /* an alert too */
+        far_status flushed = far_channel_flush(channel); /* this also sends any TLS alert */
         if (error != SSL_ERROR_NONE && error != SSL_ERROR_WANT_READ)
             return fail_tls(FAR_ERR_AUTH, "the other end did not prove the key");
         FAR_TRY(flushed);
@@ -196,7 +196,7 @@ far_status far_channel_negotiate(far_channel *channel)
     return FAR_OK;
 }
 
-/* Counts a record. OpenSSL leaves it to its user to retire a key in time. */
+/* Counts a record, and updates the key when that is due: OpenSSL leaves this to its user. */
 static bool renew_key(struct far_tls *tls)
 {
     return ++tls->records % RECORDS_A_KEY != 0 ||

@@ -46,8 +46,8 @@ static far_status write_nonce(far_writer *writer)
     return FAR_OK;
 }
 
-/* A proof ends its message and covers all that came before it, so neither can stand for the other
- * and nothing earlier can have been changed. */
+/* A proof ends its message and covers the whole transcript before it. So neither end's proof can be
+ * replayed as the other's, and no earlier byte can have been changed. */
 static far_status prove(far_handshake *handshake, size_t end)
 {
     size_t length = end - FAR_PROOF_BYTES;
@@ -94,8 +94,8 @@ static far_status write_greeting(far_handshake *handshake)
     far_writer writer = writer_at(handshake, 0);
     far_write_bytes(&writer, greeting_magic, sizeof greeting_magic);
     far_write_bytes(&writer, &handshake->service, 1);
-    far_write_number(&writer, FAR_WIRE_VERSION, 2); /* the oldest that it speaks */
-    far_write_number(&writer, FAR_WIRE_VERSION, 2); /* and the newest */
+    far_write_number(&writer, FAR_WIRE_VERSION, 2); /* the oldest supported version */
+    far_write_number(&writer, FAR_WIRE_VERSION, 2); /* the newest supported version */
     far_write_number(&writer, handshake->tls ? FLAG_TLS : 0, 4);
     far_write_number(&writer, handshake->owner->incarnation, 8);
     far_write_number(&writer, digest, 8);
@@ -222,7 +222,7 @@ far_status far_handshake_answer(far_handshake *handshake, far_channel *channel)
     }
     FAR_TRY(receive_until(handshake, channel, WELCOME));
     if (check_proof(handshake, WELCOME) != FAR_OK) {
-        /* A welcome of zeros lets the caller tell a wrong secret from a broken link. */
+        /* A welcome of zeros lets the initiator tell a wrong secret from a broken link. */
         (void)send_until(handshake, channel, END);
         return FAR_FAIL(FAR_ERR_AUTH, "the caller did not prove the metadata's secret");
     }

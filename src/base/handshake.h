@@ -1,5 +1,6 @@
-/* How a connection begins: both ends agree on a version and prove the owner's secret over fresh
- * challenges. Every message has a fixed size, so nothing is parsed or allocated for a stranger. */
+/* The handshake that begins a connection: both ends agree on a version and prove the owner's secret
+ * over fresh challenges. Every message has a fixed size, so nothing is parsed or allocated for an
+ * unauthenticated peer. */
 #ifndef FAR_BASE_HANDSHAKE_H
 #define FAR_BASE_HANDSHAKE_H
 
@@ -13,7 +14,7 @@ enum {
     FAR_WELCOME_BYTES = 48,
 };
 
-/* Who is calling. */
+/* The initiator's identity. */
 typedef struct far_hello {
     uint64_t incarnation;
     uint64_t link; /* equal among the connections of one link */
@@ -21,36 +22,36 @@ typedef struct far_hello {
     char name[FAR_MAX_NAME + 1];
 } far_hello;
 
-/* Zero it, and set the first four fields. */
+/* Zero the struct, and set its first four fields. */
 typedef struct far_handshake {
     char
         service; /* what the connection is for, such as 'T' for the tcp path; the proofs cover it */
     const far_identity *owner;
-    bool tls;            /* this end demands it */
-    far_hello hello;     /* the caller sets it, and the owner learns it */
-    uint64_t ticket;     /* the owner's name for the connection, which the caller learns */
-    uint64_t round_trip; /* how long the caller waited for the owner's proof */
+    bool tls;            /* this end demands TLS */
+    far_hello hello;     /* the initiator sets it, and the owner learns it */
+    uint64_t ticket;     /* the owner's id for the connection, which the initiator learns */
+    uint64_t round_trip; /* how long the initiator waited for the owner's proof */
 
     uint64_t proved_at;
     unsigned step;
     size_t done;  /* bytes of the transcript that have moved */
-    bool sending; /* after FAR_PENDING: what to wait for */
+    bool sending; /* after FAR_PENDING: wait to send, and not for input */
     uint8_t transcript[FAR_GREETING_BYTES + FAR_CHOICE_BYTES + FAR_HELLO_BYTES + FAR_WELCOME_BYTES];
 } far_handshake;
 
-/* The caller's part; repeat it while it gives FAR_PENDING. It gives FAR_ERR_STALE if another agent
- * of the owner's name answers, and FAR_ERR_NOT_FOUND if something else does. */
+/* Runs the initiator's side; repeat it while it gives FAR_PENDING. Gives FAR_ERR_STALE if another
+ * agent of the owner's name answers, and FAR_ERR_NOT_FOUND if something else does. */
 far_status far_handshake_call(far_handshake *handshake, far_channel *channel);
 
-/* The owner's part, up to the caller's proof. */
+/* Runs the owner's side, until the initiator's proof has been checked. */
 far_status far_handshake_answer(far_handshake *handshake, far_channel *channel);
 
-/* Then makes the owner's last message. The caller sends no request before it has that, so whatever
- * fences `ticket` later finds the connection on record. */
+/* Makes the owner's last message, which follows that check. The initiator sends no request before
+ * it has this message, so a later fence of `ticket` finds the connection on record. */
 far_status far_handshake_welcome(far_handshake *handshake, uint64_t ticket,
                                  uint8_t welcome[FAR_WELCOME_BYTES]);
 
-/* Tells names apart without showing them. */
+/* Hashes a name, so that names can be compared without being revealed. */
 far_status far_name_digest(const char *name, uint64_t *digest);
 
 #endif

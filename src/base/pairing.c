@@ -32,7 +32,8 @@ static bool is_neighbour(const far_interface *local, const far_endpoint *endpoin
     return far_address_match(&local->address, &endpoint->address, local->prefix);
 }
 
-/* The address that the routing table would send from, if there is one and it is allowed. */
+/* Returns the local address that the routing table would send from, or null if there is none or the
+ * options forbid it. */
 static const far_interface *routed_from(const struct search *search, const far_endpoint *endpoint)
 {
     far_address source;
@@ -61,7 +62,8 @@ static size_t find_neighbours(struct search *search, const far_endpoint *endpoin
     return count;
 }
 
-/* How many of the peer's cards are in the subnet of `local`, and which of them has the endpoint. */
+/* Returns how many of the peer's cards are in the subnet of `local`, and stores the position among
+ * them of the card that has the endpoint. */
 static size_t rank_in_subnet(const far_endpoints *peer, const far_interface *local,
                              const far_endpoint *endpoint, size_t *rank)
 {
@@ -81,7 +83,7 @@ static size_t rank_in_subnet(const far_endpoints *peer, const far_interface *loc
 static void pair_in_subnet(struct search *search, const far_endpoint *endpoint, size_t local_count)
 {
     const far_interface *routed = routed_from(search, endpoint);
-    /* Between two addresses of this very host nothing passes through a card. */
+    /* Traffic between two addresses of this host passes through no card. */
     bool here = far_interfaces_find(search->own, &endpoint->address) != NULL;
     bool covered = here;
     size_t rank = 0;
@@ -96,16 +98,17 @@ static void pair_in_subnet(struct search *search, const far_endpoint *endpoint, 
                           .bind_device = elsewhere && !here,
                           .unrouted = !routed});
     }
-    /* A subnet can mislead, as that of a local bridge does, so what plain TCP would do is tried as
-     * well. It is no further rail if it leaves through one of the subnet's cards. */
+    /* A matching subnet can mislead, as that of a local bridge does, so the routing table's choice
+     * is tried as well. That choice is only a fallback if it leaves through one of the subnet's
+     * cards. */
     if (routed && !covered)
         add(search, endpoint,
             (far_pairing){.local = *routed,
                           .reserve = is_on_a_neighbour(search, local_count, routed)});
 }
 
-/* For an endpoint that the routing table does not reach through an allowed card. The allowed ones
- * may have routes of their own, and if all are allowed a route may yet come. */
+/* Pairs an endpoint that the routing table does not reach through an allowed card. The allowed
+ * cards may have routes of their own, and if all cards are allowed a route may yet appear. */
 static void pair_without_route(struct search *search, const far_endpoint *endpoint)
 {
     bool restricted = search->station->names != NULL;
@@ -124,14 +127,14 @@ static void pair_without_route(struct search *search, const far_endpoint *endpoi
     }
 }
 
-/* From the most promising kind of address to the least. */
+/* The kinds of address, from the most promising to the least. */
 enum stage { LOOPBACK, IN_SUBNET, BEYOND_ROUTER, WITHOUT_ROUTE };
 
 static void pair(struct search *search, const far_endpoint *endpoint, enum stage stage)
 {
     if (far_address_is_loopback(&endpoint->address) != (stage == LOOPBACK))
         return;
-    /* An address that both hosts have, such as a container bridge's, leads back here. */
+    /* An address that both hosts have, such as a container bridge's, leads back to this host. */
     if (search->elsewhere && !endpoint->advertised &&
         (stage == LOOPBACK || far_interfaces_find(search->own, &endpoint->address)))
         return;
@@ -161,8 +164,8 @@ static void pair_all(struct search *search)
             pair(search, &peer->list[i], stage);
         over_loopback |= stage == LOOPBACK && known && !search->elsewhere && pairings->count > 0;
     }
-    /* On one host a second rail adds nothing. The others stay for clones of a virtual machine,
-     * which look like one host. */
+    /* On one host a second rail adds nothing. The other pairings stay as fallbacks for clones of a
+     * virtual machine, which look like one host. */
     for (size_t i = 1; over_loopback && i < pairings->count; i++)
         pairings->list[i].reserve |= !peer->list[0].advertised;
 }

@@ -9,20 +9,21 @@ static socklen_t size_of(const far_address *address)
     return address->any.sa_family == AF_INET ? sizeof address->v4 : sizeof address->v6;
 }
 
-/* Every option set this way only tunes: the socket works without it. */
+/* Sets an option and ignores a failure. Use it only for options that the socket works without. */
 static void tune(int descriptor, int level, int option, int value)
 {
     (void)setsockopt(descriptor, level, option, &value, sizeof value);
 }
 
-/* An accepted socket inherits these from the one that listens. */
+/* An accepted socket inherits these options from the listening socket. */
 static int open_socket(int family)
 {
     int descriptor = FAR_OWN(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     if (descriptor < 0)
         return -1;
     tune(descriptor, IPPROTO_TCP, TCP_NODELAY, 1);
-    /* A host that vanished frees its idle connections after a minute, and wakes no thread first. */
+    /* Keep-alive frees the idle connections of a vanished host after a minute, and wakes no thread
+     * until then. */
     tune(descriptor, SOL_SOCKET, SO_KEEPALIVE, 1);
     tune(descriptor, IPPROTO_TCP, TCP_KEEPIDLE, 30);
     tune(descriptor, IPPROTO_TCP, TCP_KEEPINTVL, 10);
@@ -30,8 +31,8 @@ static int open_socket(int family)
     return descriptor;
 }
 
-/* Two sockets that do not listen can share a port under SO_REUSEADDR, so that is on only where the
- * port still has the connections of an earlier listener. */
+/* Two sockets that do not listen can share a port under SO_REUSEADDR, so the option is used only if
+ * the port still has the connections of an earlier listener. */
 static bool bind_alone(int descriptor, const far_address *address)
 {
     if (bind(descriptor, &address->any, size_of(address)) == 0)
@@ -51,7 +52,7 @@ static int bind_at(far_ports *ports, far_address address)
         return errno;
     if (address.any.sa_family == AF_INET6) {
         tune(descriptor, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-        /* An address that has just been set is not bindable until it is known to be unique. */
+        /* A newly set address cannot otherwise be bound until duplicate detection has ended. */
         tune(descriptor, IPPROTO_IP, IP_FREEBIND, !IN6_IS_ADDR_UNSPECIFIED(&address.v6.sin6_addr));
     }
     far_address_set_port(&address, ports->port);
@@ -164,7 +165,7 @@ int far_socket_connect(const far_address *to, const far_address *from, const cha
     int descriptor = open_socket(to->any.sa_family);
     if (descriptor < 0)
         return -1;
-    /* Before Linux 5.7 this takes a privilege, and the source address alone has to do. */
+    /* Before Linux 5.7 this needs a privilege; without it, only the source address is bound. */
     if (device)
         (void)setsockopt(descriptor, SOL_SOCKET, SO_BINDTODEVICE, device,
                          (socklen_t)strlen(device));

@@ -4,13 +4,13 @@
 
 #include "base/address.h"
 
-#define FAR_MAX_ADDRESSES 64 /* at which one port is bound */
+#define FAR_MAX_ADDRESSES 64 /* the most at which one port is bound */
 
 typedef struct far_ports {
     int descriptors[FAR_MAX_ADDRESSES];
     size_t count;
     uint16_t port;
-    bool reserved; /* it is held, and refuses connections */
+    bool reserved; /* bound but not listening, so connections are refused */
 } far_ports;
 
 /* Listens on one port at each of `count` addresses, or with none at every address of the host.
@@ -18,12 +18,13 @@ typedef struct far_ports {
 far_status far_ports_open(far_ports *ports, const far_address *addresses, size_t count,
                           uint16_t port);
 
-/* The same in two steps. */
+/* These do the work of far_ports_open in two steps. */
 far_status far_ports_reserve(far_ports *ports, const far_address *addresses, size_t count,
                              uint16_t port);
 far_status far_ports_listen(far_ports *ports);
 
-/* Fills `addresses`, which has room for FAR_MAX_ADDRESSES, and warns if there are more. */
+/* Fills `addresses`, which has room for FAR_MAX_ADDRESSES, and warns if the interfaces have
+ * more. */
 size_t far_ports_addresses(const far_interfaces *interfaces, far_address *addresses);
 
 /* Binds the port at one more address, unless it is bound there. far_ports_listen must follow. */
@@ -31,21 +32,21 @@ far_status far_ports_add(far_ports *ports, const far_address *address);
 
 void far_ports_close(far_ports *ports);
 
-/* These two return a descriptor, or -1 with errno set. Connecting only begins; `from` and `device`
- * may be null. */
+/* These two return a descriptor, or -1 with errno set. Connecting does not wait for the result;
+ * `from` and `device` may be null. */
 int far_socket_accept(int listening);
 int far_socket_connect(const far_address *to, const far_address *from, const char *device);
 
-/* The errno value with which connecting has ended, or 0. */
+/* Returns the errno value with which connecting has ended, or 0. */
 int far_socket_error(int descriptor);
 
-/* The address that the routing table would send from. Sends nothing. */
+/* Finds the address that the routing table would send from. Sends nothing. */
 bool far_socket_source(const far_address *to, far_address *from);
 
-/* Has the kernel take as much unread input as it allows: half of net.ipv4.tcp_rmem's maximum. */
+/* Lets the kernel buffer as much unread input as it allows: half of net.ipv4.tcp_rmem's maximum. */
 void far_socket_widen_input(int descriptor);
 
-/* Makes the close a reset: what is unsent is dropped, and the port is free at once. */
+/* Makes closing the socket reset it: unsent data is dropped, and the port is free at once. */
 void far_socket_abort(int descriptor);
 
 #endif

@@ -13,12 +13,12 @@ enum {
     BLOB_VERSION = 1,
     FLAG_ADVERTISED = 1,
     LEAST_ENDPOINT_BYTES = 5,
-    /* Above the ports that Linux hands out, and that services are assigned. */
+    /* These lie above Linux's ephemeral ports, and above those assigned to services. */
     FIRST_NAMED_PORT = 61000,
     NAMED_PORTS = 4536,
 };
 
-/* The running kernel, and this thread's network namespace in it. */
+/* Returns a hash of the running kernel's boot id and this thread's network namespace, or 0. */
 static uint64_t identify_host(void)
 {
     char boot[64];
@@ -53,7 +53,7 @@ static far_status reserve_in_range(far_ports *ports, const far_address *addresse
 }
 
 /* An agent that restarts comes back on its old port if it can. Peers with the old metadata then
- * learn that it is stale, and not merely that it is gone. */
+ * learn that their metadata is stale, and not merely that the agent is gone. */
 static far_status reserve_by_name(far_ports *ports, const far_address *addresses, size_t count,
                                   const far_agent_options *settings, const char *name, char service)
 {
@@ -201,7 +201,7 @@ static bool is_same(const far_interfaces *a, const far_interfaces *b)
     return same;
 }
 
-/* Under the lock. On failure the station stays as it was. */
+/* Reads the interfaces again, with the lock held. On failure the listener stays as it was. */
 static far_status reread(far_station *station)
 {
     far_interfaces found;

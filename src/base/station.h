@@ -1,5 +1,5 @@
-/* Where an agent listens, what its metadata says of that, and which of its own and a peer's
- * addresses belong together. */
+/* A backend's listening port, the addresses that the metadata gives for that port, and the pairing
+ * of local addresses with a peer's. */
 #ifndef FAR_BASE_STATION_H
 #define FAR_BASE_STATION_H
 
@@ -7,14 +7,14 @@
 #include "base/intern.h"
 #include "base/sync.h"
 
-/* A backend's address in the metadata has room for these. */
+/* A backend's address in the metadata has room for this many endpoints. */
 #define FAR_MAX_ENDPOINTS 2048
 
 /* An address in the metadata. */
 typedef struct far_endpoint {
     far_address address;
     unsigned interface; /* equal among the addresses of one card */
-    bool advertised;    /* named in the options: to be taken at its word */
+    bool advertised;    /* named in the options, and so used as given */
 } far_endpoint;
 
 /* The user frees `list`. */
@@ -24,40 +24,41 @@ typedef struct far_endpoints {
     far_endpoint *list;
 } far_endpoints;
 
-/* Zero is closed. */
+/* A zeroed listener is closed. */
 typedef struct far_station {
     uint64_t id;
-    const char *names; /* of the interfaces, if the options restrict them */
+    const char *names; /* of the allowed interfaces, or null for all */
     bool advertises;
     far_ports ports;
-    _Atomic uint64_t bound_version; /* of the interfaces at whose addresses those are bound */
+    _Atomic uint64_t bound_version; /* the `version` whose addresses `ports` are bound to */
 
     far_mutex lock;
     int monitor;
     bool outdated;    /* the interfaces may have changed, and could not be read yet */
-    uint64_t version; /* grows when they change */
+    uint64_t version; /* grows when the interfaces change */
     far_interfaces interfaces;
     const far_interned *blob;
     far_intern_pool blobs;
 } far_station;
 
-/* Finds the interfaces, reserves a port, and makes the blob. Gives FAR_ERR_UNSUPPORTED on a host
- * without a usable interface. `service` is as in a handshake. Close it after a failure too. */
+/* Finds the interfaces, reserves a port, and makes the address blob. Gives FAR_ERR_UNSUPPORTED on a
+ * host without a usable interface. `service` is as in a handshake. Close the listener after a
+ * failure too. */
 far_status far_station_open(far_station *station, const far_agent_options *settings,
                             const char *name, char service);
 void far_station_close(far_station *station);
 
-/* Takes in what has changed on this host, and gives the version of the interfaces. While nothing
- * has, that costs one system call. */
+/* Reads the host's interfaces again if they have changed, and returns their version. While nothing
+ * has changed, this costs one system call. */
 uint64_t far_station_refresh(far_station *station);
 
-/* Has the acceptor of the station's ports listen at today's addresses, and gives the blob that
- * lists them. It lasts as long as the station. */
+/* Makes `acceptor`, which serves the listener's ports, listen at the current addresses. Returns the
+ * blob that lists them, which lasts as long as the listener. */
 const far_interned *far_station_publish(far_station *station, far_acceptor *acceptor);
 
 far_status far_endpoints_parse(const void *blob, size_t length, far_endpoints *endpoints);
 
-/* One way in which a rail might be reached. */
+/* A local and a remote address that might form a rail. */
 typedef struct far_pairing {
     far_address remote;
     far_interface local;
@@ -65,24 +66,24 @@ typedef struct far_pairing {
     bool bind_address;
     bool bind_device; /* the routing table would pick another card */
     bool unrouted;    /* the routing table had no choice that is allowed */
-    bool reserve;     /* try it only once the others have failed */
+    bool reserve;     /* tried only once the other pairings have failed */
 } far_pairing;
 
-/* The most promising come first. The user frees `list`. */
+/* The most promising pairings come first. The user frees `list`. */
 typedef struct far_pairings {
     size_t count;
     far_pairing *list;
-    uint64_t version; /* of the interfaces that they were made from */
+    uint64_t version; /* of the interfaces that the pairings were made from */
 } far_pairings;
 
-/* Pairs today's interfaces with the addresses in a peer's blob. Sends nothing. */
+/* Pairs the current interfaces with the addresses in a peer's blob. Sends nothing. */
 far_status far_station_pair(far_station *station, const void *blob, size_t length,
                             far_pairings *pairings);
 
-/* Whether two pairings run over the same two cards, so that one of them is enough. */
+/* Returns whether two pairings run over the same two cards, so that one of them is enough. */
 bool far_pairings_share_cards(const far_pairing *a, const far_pairing *b);
 
-/* Whether they lead from the same address to the same port. */
+/* Returns whether two pairings lead from the same local address to the same remote port. */
 bool far_pairings_equal(const far_pairing *a, const far_pairing *b);
 
 #endif

@@ -83,7 +83,7 @@ static void control_keeps_a_call_in_doubt_when_the_next_open_is_refused(void)
     check_status(node_notify(two->caller, two->peer, "", 0), FAR_ERR_REVOKED);
 }
 
-/* While the peer is unsettled, no other path begins a transfer either. */
+/* While the peer's transfers are blocked, no other path begins a transfer either. */
 static void control_stays_unsettled_through_a_failed_handshake(void)
 {
     relay *between;

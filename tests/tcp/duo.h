@@ -35,7 +35,7 @@ far_rail_info duo_rail(const duo *two, const char *name);
 /* Checks that the owner has exactly one notification. */
 void duo_check_notified_once(const duo *two);
 
-/* For a case that runs in each direction: EACH_WAY(function) in the table, and this in it. */
+/* A case that runs in each direction is listed as EACH_WAY(function), and calls this. */
 far_operation case_operation(void);
 extern const far_operation case_operations[2];
 #define EACH_WAY(function)                                                                         \

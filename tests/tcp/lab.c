@@ -13,7 +13,7 @@
 
 #define INSIDE "FARCOPY_TEST_LAB"
 
-/* Also for the cases that open no lab, and so must not need `ip`. */
+/* Uses an ioctl, since the cases that open no lab must not need `ip`. */
 static void raise_loopback(void)
 {
     struct ifreq request = {.ifr_name = "lo", .ifr_flags = IFF_UP};

@@ -143,7 +143,7 @@ static void an_abandoned_write_stays_behind_one_on_another_path(void)
     check_ok(node_remove(two->caller, two->peer));
     check_status(job_wait(moving, 0), FAR_ERR_UNKNOWN_OUTCOME);
 
-    /* A row that is never used passes it on. */
+    /* A peer that is added and never used still passes the pending fence on. */
     check_ok(node_remove(two->caller, node_meet(two->caller, two->owner)));
     two->peer = node_meet(two->caller, two->owner);
     buffer_fill(two->local);

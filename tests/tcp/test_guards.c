@@ -72,7 +72,7 @@ static far_status move(far_channel *channel, far_tcp_kind kind, uint64_t key, ui
     return ask(channel, &writer, kind == FAR_TCP_WRITE ? length : 0);
 }
 
-/* ---- Strangers ----------------------------------------------------------------------------- */
+/* ---- Unauthenticated callers --------------------------------------------------------------- */
 
 static void a_wrong_secret_is_refused(void)
 {

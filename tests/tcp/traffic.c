@@ -17,7 +17,7 @@ duo *traffic_open(lab *hosts, const unsigned *megabits, uint64_t bytes, const ch
     return two;
 }
 
-/* ---- Mishaps ------------------------------------------------------------------------------- */
+/* ---- Link faults --------------------------------------------------------------------------- */
 
 struct accident {
     lab *hosts;

@@ -1,4 +1,4 @@
-/* The backend's table, and its life within an agent. */
+/* The backend's table, and its opening and closing. */
 #include "backends/rdma/grant.h"
 #include "backends/rdma/link.h"
 #include "base/acceptor.h"
@@ -25,7 +25,7 @@ static void close_backend(void *state)
     free(rdma);
 }
 
-/* Without the memory for a new address, it gives an earlier one if there is any. */
+/* Without memory for a new address, this returns an earlier address if there is one. */
 static const far_interned *make_address(far_rdma *rdma, const far_interned *station)
 {
     size_t most = 4 + station->length + rdma->port_count * FAR_RDMA_ADDRESS_BYTES;

@@ -1,7 +1,8 @@
-/* The initiator's control connection: dialing, answers, and what its loss means.
+/* The initiator's control connection: dialing, answers, and the handling of its loss.
  *
- * Queue pairs and grants last no longer than their connection. When it is lost, whatever may still
- * take effect waits for the answer to the next open, before which the owner ends the old one. */
+ * Queue pairs and grants last no longer than their connection. When the connection is lost, any
+ * request that may still take effect waits for the answer to the next open. The owner ends the old
+ * connection before it sends that answer. */
 #include "backends/rdma/link.h"
 #include "base/error.h"
 
@@ -20,7 +21,7 @@ enum { SILENT_RETRANSMISSIONS = 3 }; /* about 1.5 s */
 struct far_rdma_dial {
     far_dial dial;
     far_rdma_link *link;
-    far_status status; /* FAR_OK until it has failed */
+    far_status status; /* FAR_OK until the dial has failed */
 };
 
 static const char *peer_name(const far_rdma_link *link)
@@ -39,7 +40,7 @@ uint64_t far_rdma_ask(far_rdma_link *link, far_rdma_message request)
     return request.id;
 }
 
-/* ---- Losing it ---- */
+/* ---- Losing the connection ---- */
 
 static void stop_dialing(far_rdma_link *link)
 {
@@ -99,14 +100,14 @@ void far_rdma_connection_close(far_rdma_link *link)
     settle(link);
 }
 
-/* Without a connection: whether a request of an earlier one may still take effect. */
+/* For a link without a connection: returns whether an earlier request may still take effect. */
 static bool is_in_doubt(const far_rdma_link *link)
 {
     return link->settled_by || !far_chain_empty(&link->asking);
 }
 
-/* Nothing of ours can take effect any more: nothing is in doubt, or the owner is gone or has
- * refused an open. A call that is unanswered may have done so already. */
+/* Fails the link, once none of its requests can take effect any more: nothing is in doubt, or the
+ * owner is gone or has refused an open. An unanswered call may already have taken effect. */
 static void give_up(far_rdma_link *link, far_status status)
 {
     (void)snprintf(link->cause, sizeof link->cause, "%s", far_last_error());
@@ -132,7 +133,8 @@ static void dial_later(far_rdma_link *link)
     far_rdma_tick_by(link, link->dial_at);
 }
 
-/* It dials even with nothing to do, since a refusal is what tells that the owner has died. */
+/* The link dials again even with nothing to do, since only a refusal shows that the owner has
+ * died. */
 static void lose(far_rdma_link *link, far_status status)
 {
     far_error cause;
@@ -158,7 +160,7 @@ static void ask_to_open(far_rdma_link *link)
     far_rdma_ask(link, (far_rdma_message){.kind = FAR_RDMA_OPEN, .words = {link->epoch}});
 }
 
-/* All that was in doubt has stopped. */
+/* Called when every request that was in doubt is known to have stopped. */
 static void pass_fence(far_rdma_link *link, const far_rdma_message *word)
 {
     FAR_CHAIN_EACH (node, &link->asking)
@@ -276,8 +278,8 @@ static const char *report_dials(const far_rdma_link *link, far_dial_report *repo
     return report->text;
 }
 
-/* Every way has failed. Silence may pass, so an owner that was reached before, or whose host
- * answers, is tried again for as long as it is wanted. */
+/* Called when every candidate has failed. Silence may be transient, so an owner that was reached
+ * before, or whose host answers, is tried again for as long as transfers need it. */
 static void conclude(far_rdma_link *link, far_status last, const char *tried)
 {
     bool silent = false;
@@ -296,7 +298,7 @@ static void conclude(far_rdma_link *link, far_status last, const char *tried)
         dial_later(link);
     } else {
         link->state = FAR_RDMA_LINK_IDLE;
-        far_link_changed(link->core); /* transfers that still wait will have it dial again */
+        far_link_changed(link->core); /* waiting transfers will make the link dial again */
     }
 }
 
@@ -312,7 +314,7 @@ static void take_failure(far_rdma_link *link, size_t index, far_status status)
 {
     bool known = link->known_pairing == index + 1;
     if (is_in_doubt(link) && !(known && far_dial_shows_gone(status)))
-        status = FAR_ERR_TIMEOUT; /* it tells no more than silence does */
+        status = FAR_ERR_TIMEOUT; /* this failure proves no more than silence does */
     link->dials[index].status = status;
     char address[FAR_ADDRESS_TEXT];
     far_address_format(&link->pairings.list[index].remote, address);
@@ -377,7 +379,7 @@ static void start_dials(far_rdma_link *link, bool reserves)
     }
 }
 
-/* Either end's addresses may have changed. If that leaves none to try, the old ones stay. */
+/* Either end's addresses may have changed. If that leaves no pairing, the old pairings stay. */
 static void pair_afresh(far_rdma_link *link)
 {
     far_reader reader = {0};
@@ -405,7 +407,7 @@ static void begin_round(far_rdma_link *link)
         return;
     }
     start_dials(link, false);
-    /* Later rounds have what the earlier ones gave, which says more. */
+    /* Later rounds keep the diagnosis from the earlier rounds, which says more. */
     if (link->dial_pause <= FIRST_PAUSE)
         (void)report_dials(link, &(far_dial_report){.used = 0});
 }

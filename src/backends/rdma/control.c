@@ -106,7 +106,7 @@ static far_status fill(far_rdma_control *control, size_t length)
 {
     far_rdma_buffer *in = &control->in;
     while (buffered(in) < length) {
-        /* Under TLS the socket would not tell of input that is left unread here. */
+        /* Under TLS, epoll would not report input that is left unread in OpenSSL's buffers. */
         if (is_choked(control) && !control->channel.tls)
             return FAR_PENDING;
         FAR_TRY(make_room(in, far_max(length - buffered(in), READ_BYTES)));

@@ -18,30 +18,32 @@ enum {
     FAR_RDMA_RANGE_BYTES = 20, /* key 8, offset 8, length 4 */
 };
 
-/* A staging buffer is granted like a region, under a key of generation 0. FAR_ERR_BUSY says
- * to ask again later. */
+/* A staging buffer is granted like a region, under a key of generation 0. FAR_ERR_BUSY tells the
+ * initiator to ask again later. */
 #define FAR_RDMA_SLOT_KEY(slot) (((uint64_t)(slot) + 1) << 42)
 
-/* Each with the words of the request, and after the arrow those of the answer. */
+/* Each comment lists the words of the request, and after the arrow those of the answer. */
 typedef enum far_rdma_kind {
-    /* Ends the caller's earlier connections. Epoch -> a number that no other session has had. */
+    /* Ends the initiator's earlier connections. Metadata epoch -> a number that no other session
+     * has had. */
     FAR_RDMA_OPEN = 1,
-    /* Rail, the owner's port, an end for each lane; the tail is the caller's address
-     * -> rail, 0, the owner's ends, the address and key of its sink. */
+    /* Rail, the owner's port, each queue pair's far_rdma_end; the tail is the initiator's address
+     * -> rail, 0, the same for the owner's queue pairs, the address and key of the owner's sink. */
     FAR_RDMA_CONNECT = 2,
-    FAR_RDMA_DISCONNECT = 3, /* rail; once that is answered, no byte lands through it */
-    /* Port, region key -> port, region key, address, remote key. FAR_ERR_UNSUPPORTED: stage it. */
+    FAR_RDMA_DISCONNECT = 3, /* rail; after the answer, no byte lands through that rail */
+    /* Port, region key -> port, region key, address, remote key. FAR_ERR_UNSUPPORTED means that the
+     * region must be staged. */
     FAR_RDMA_GRANT = 4,
     FAR_RDMA_NOTIFY = 5,  /* number, floor; the tail is the message */
-    FAR_RDMA_GATHER = 6,  /* slot; the tail is ranges, which are copied into it one after another */
-    FAR_RDMA_SCATTER = 7, /* the same, out of it */
+    FAR_RDMA_GATHER = 6,  /* slot; the tail is ranges, which are packed into the slot */
+    FAR_RDMA_SCATTER = 7, /* the same, but copied out of the slot */
     FAR_RDMA_CALL = 12,   /* the reply's length; the tail is the message -> the tail is the reply */
 
     /* These are not answered, and have the number 0. */
     FAR_RDMA_PING = 8,
     FAR_RDMA_WITHDRAWN = 9,    /* from the owner: port, region key */
-    FAR_RDMA_FORGET = 10,      /* in return, once nothing uses its remote key; or for a slot */
-    FAR_RDMA_EVICTED = 11,     /* from the owner: all is shut, and only an open will be heard */
+    FAR_RDMA_FORGET = 10,      /* the same words, once the remote key is unused; also for a slot */
+    FAR_RDMA_EVICTED = 11,     /* from the owner: access has ended; only an open is served */
     FAR_RDMA_UNCONFIRMED = 13, /* the tail is the message */
 } far_rdma_kind;
 
@@ -50,7 +52,7 @@ typedef struct far_rdma_message {
     far_status status;
     uint64_t id;
     uint64_t words[6];
-    const void *tail; /* of one that was received: until the next receive */
+    const void *tail; /* in a received message, valid until the next receive */
     size_t tail_length;
 } far_rdma_message;
 
@@ -63,28 +65,29 @@ typedef struct far_rdma_buffer {
 
 typedef struct far_rdma_control {
     far_channel channel;
-    far_loop *loop; /* null while it is closed */
+    far_loop *loop; /* null while the connection is closed */
     far_watch watch;
-    bool throttled; /* it reads nothing while much of its output waits */
-    bool paused;    /* it is not told of input */
+    bool throttled; /* read nothing while much output is waiting */
+    bool paused;    /* the loop does not watch for input */
     uint32_t interest;
     far_rdma_buffer in;
     far_rdma_buffer out;
 } far_rdma_control;
 
-/* These two on the loop. Set `watch.ready` first. Closing may be repeated. */
+/* These two run on the loop. Set `watch.ready` first. Closing twice is harmless. */
 void far_rdma_control_open(far_rdma_control *control, far_loop *loop, far_channel channel);
 void far_rdma_control_close(far_rdma_control *control);
 
-/* These three on any thread. A failure shuts the socket down, and so shows in the next receive. */
+/* These three run on any thread. A failure shuts the socket down, and so shows in the next
+ * receive. */
 void far_rdma_control_put(far_rdma_control *control, const void *bytes, size_t length);
 void far_rdma_control_send(far_rdma_control *control, const far_rdma_message *message);
 void far_rdma_control_flush(far_rdma_control *control);
 
-/* On the loop. Call it until it gives FAR_PENDING, and then flush. */
+/* Runs on the loop. Call it until it gives FAR_PENDING, and then flush. */
 far_status far_rdma_control_receive(far_rdma_control *control, far_rdma_message *message);
 
-/* Sets the thread's message from an answer, and returns its status. */
+/* Sets the thread's error message from an answer, and returns the answer's status. */
 far_status far_rdma_answer_status(const far_rdma_message *answer);
 
 #endif

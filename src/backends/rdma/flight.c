@@ -1,7 +1,7 @@
-/* The way of one chunk:
+/* An operation takes one chunk through these steps, of which those in brackets are for staging:
  *
- *     pin -> [fill our stage] -> keys -> [the owner gathers] -> post -> [the owner scatters]
- *         -> [drain our stage] -> hand back
+ *   pin -> [fill the local stage] -> keys -> [the owner gathers] -> post -> [the owner scatters]
+ *       -> [drain the local stage] -> hand back
  */
 #include "backends/rdma/link.h"
 #include "core/pin.h"
@@ -9,8 +9,8 @@
 
 #include <stdlib.h>
 
-/* The owner's staging buffers are given back when they are idle, and now and then when they are
- * not, so that its other peers get their turn. */
+/* The owner's staging buffers are returned when they are idle, and periodically when they are busy,
+ * so that the owner's other peers get their turn. */
 #define SLOT_IDLE_TIME (50 * FAR_MILLISECOND)
 #define SLOT_USES 256
 #define SLOT_RETRY_PAUSE (2 * FAR_MILLISECOND)
@@ -70,7 +70,7 @@ static void leave_regions(far_rdma_flight *flight)
     flight->entered = false;
 }
 
-/* Gives FAR_PENDING if `ended` will be called, with the regions entered. */
+/* Gives FAR_PENDING if `ended` will be called; the regions stay entered until then. */
 static far_status copy_stage(far_rdma_flight *flight, void (*ended)(far_stage *, far_status))
 {
     const far_batch *batch = &flight->batch;
@@ -169,7 +169,7 @@ void far_rdma_key_withdraw(far_rdma_link *link, far_rdma_key *key)
     far_rdma_key_drop(link, key);
 }
 
-/* Gives the key's status, and first asks the owner for it if nobody has. */
+/* Gives the key's status, and first requests the key from the owner if no operation has yet. */
 static far_status need_key(far_rdma_link *link, unsigned port, uint64_t region, far_rdma_key **held)
 {
     if (!*held) {
@@ -182,7 +182,7 @@ static far_status need_key(far_rdma_link *link, unsigned port, uint64_t region, 
                 return FAR_FAIL_MEMORY("a remote key");
             *key =
                 (far_rdma_key){.region = region, .port = port, .users = 1, .status = FAR_PENDING};
-            (void)far_table_put(&link->keys[port], region, key); /* has room */
+            (void)far_table_put(&link->keys[port], region, key); /* room was reserved */
             far_rdma_ask(link, (far_rdma_message){.kind = FAR_RDMA_GRANT, .words = {port, region}});
         }
         key->users++;
@@ -224,7 +224,8 @@ static bool needs_new_key(const far_rdma_flight *flight)
     return false;
 }
 
-/* For a slot that no flight has. The owner frees its buffer once no port has a key to it. */
+/* Returns a slot that no operation is using. The owner frees the buffer once no port has a key to
+ * it. */
 static void return_slot(far_rdma_link *link, int slot)
 {
     for (size_t port = 0; port < FAR_RDMA_PORTS; port++) {
@@ -347,7 +348,7 @@ static void ask_to_copy(far_rdma_link *link, far_rdma_flight *flight)
     await(link, flight, FAR_RDMA_AWAIT_ANSWER, far_rdma_ask(link, request));
 }
 
-/* FAR_OK says that it has left the waiting list. */
+/* Gives FAR_OK once the operation has left the waiting list. */
 static far_status try_to_send(far_rdma_link *link, far_rdma_flight *flight)
 {
     const far_chunk *chunk = flight->chunk;
@@ -386,7 +387,8 @@ static far_status try_to_send(far_rdma_link *link, far_rdma_flight *flight)
     }
 
     flight->generation = link->generation;
-    /* What other peers need too is taken last, when nothing waits for this owner any more. */
+    /* The local stage, which other peers need too, is taken last, when nothing waits for this owner
+     * any more. */
     far_status status = need_keys(link, flight);
     FAR_TRY(status == FAR_ERR_UNSUPPORTED ? need_slot(link, flight) : status);
     if (flight->slot >= 0 && !is_write(flight) && !flight->gathered) {
@@ -413,7 +415,7 @@ void far_rdma_flight_advance(far_rdma_link *link, far_rdma_flight *flight)
 
 void far_rdma_flight_staged(far_rdma_link *link, far_rdma_flight *flight, far_status status)
 {
-    if (flight->generation != link->generation) { /* its keys and slot went with a connection */
+    if (flight->generation != link->generation) { /* keys and slot were lost with a connection */
         flight->slot = -1;
         status = status == FAR_OK ? FAR_PENDING : status;
     }
@@ -442,8 +444,8 @@ void far_rdma_flight_landed(far_rdma_link *link, far_rdma_flight *flight)
         far_rdma_flight_finish(link, flight, FAR_OK);
 }
 
-/* Its queue pair is gone. A write may still be on the wire, and a refusal needs its reason, which
- * the owner has sent by the time of the fence. */
+/* Called when the operation's queue pair has been destroyed. A write may still be on the wire, and
+ * a refusal needs its reason, which the owner has sent by the time of the fence. */
 void far_rdma_flight_interrupted(far_rdma_link *link, far_rdma_flight *flight, uint64_t fence)
 {
     leave_regions(flight);
@@ -476,8 +478,8 @@ static far_status take_reply(const far_chunk *chunk, const far_rdma_message *ans
     return FAR_OK;
 }
 
-/* An eviction follows the last request that was served, and a session that has lived on can tell a
- * repeated notification. */
+/* An eviction follows the last request that was served, so an unanswered request was not. A session
+ * that has survived can detect a repeated notification. */
 static bool may_repeat(const far_rdma_link *link, const far_rdma_flight *flight,
                        const far_rdma_message *fence)
 {
@@ -503,7 +505,7 @@ void far_rdma_flight_answered(far_rdma_link *link, far_rdma_flight *flight,
         far_rdma_flight_finish(link, flight, status);
 }
 
-/* For one that waits for an answer. */
+/* Abandons an operation that is waiting for an answer. */
 void far_rdma_flight_abandon(far_rdma_link *link, far_rdma_flight *flight)
 {
     bool harmless =

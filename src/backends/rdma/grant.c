@@ -9,13 +9,15 @@
 
 #define BIND_PATIENCE (5 * FAR_SECOND)
 
-/* Above every process's memory. Ranges keep their offset in the largest page. */
+/* These addresses lie above every process's memory. A range keeps its offset within the largest
+ * page. */
 #define OWN_ADDRESSES (UINT64_C(1) << 62)
 #define LARGEST_PAGE FAR_GIB
 
 enum { KEY_TRIES = 8 };
 
-/* The way in. With neither a window nor a registration, the memory has to be staged. */
+/* A remote key, and the memory window or dedicated registration behind it. With neither of those,
+ * the memory has to be staged. */
 struct door {
     far_registration *cached;
     struct ibv_mw *window;
@@ -25,13 +27,13 @@ struct door {
 };
 
 struct grant {
-    far_chain node; /* in its region, until it is withdrawn */
+    far_chain node; /* in its region's list, until the grant is withdrawn */
     far_rdma_grants *holder;
     unsigned port;
     uint64_t key;
     struct door door;
     bool retired;
-    far_chain remappable; /* in the backend, if it opens GPU memory that may be mapped anew */
+    far_chain remappable; /* in the backend's list, if the GPU memory may be remapped */
     far_region_view view;
     uint64_t stamp;
 };
@@ -41,7 +43,7 @@ static void shut(struct door *door)
     int error = door->window ? ibv_dealloc_mw(door->window) : 0;
     if (door->own)
         error = far_verbs.dereg_mr(door->own);
-    if (error) /* only once the device itself is gone */
+    if (error) /* this fails only once the device itself is gone */
         far_log(FAR_LOG_ERROR, "rdma: invalidating a key gave errno %d", error);
     far_cache_release(door->cached);
     *door = (struct door){.remote_key = door->remote_key};
@@ -61,7 +63,8 @@ static far_status await_bind(far_rdma_port *port)
                     count == 1 ? far_verbs.wc_status_str(completion.status) : "no completion");
 }
 
-/* Windows that would get a retired key are kept meanwhile, so that the card thinks of another. */
+/* Memory windows that would get a retired key stay allocated meanwhile, so that the card picks
+ * another key. */
 static far_status allocate_window(far_rdma *rdma, far_rdma_port *port, struct ibv_mw **window)
 {
     struct ibv_mw *unfit[KEY_TRIES];
@@ -82,11 +85,12 @@ static far_status allocate_window(far_rdma *rdma, far_rdma_port *port, struct ib
         *window = NULL;
     }
     while (count > 0)
-        (void)ibv_dealloc_mw(unfit[--count]); /* it opens nothing either way */
+        (void)ibv_dealloc_mw(unfit[--count]); /* an unbound memory window exposes nothing */
     return *window ? FAR_OK : far_verbs_fail(error, "ibv_alloc_mw", port->address.name);
 }
 
-/* A bind is a work request. A window of type 1 then serves every queue pair of the domain. */
+/* A bind is a work request. A memory window of type 1 then serves every queue pair of the
+ * domain. */
 static far_status bind_window(far_rdma *rdma, far_rdma_port *port, const far_region_view *view,
                               unsigned access, struct door *door)
 {
@@ -107,7 +111,7 @@ static far_status bind_window(far_rdma *rdma, far_rdma_port *port, const far_reg
     return await_bind(port);
 }
 
-/* A failed bind leaves its queue pair in error, so the next one makes another. */
+/* A failed bind leaves its queue pair in error, so the next bind creates a new queue pair. */
 static void drop_binder(far_rdma_port *port)
 {
     struct ibv_wc completion;
@@ -154,7 +158,7 @@ static far_status open_door(far_rdma *rdma, far_rdma_port *port, far_region *reg
                       (view.flags & (FAR_REGION_NO_REMOTE_WRITE | FAR_REGION_READ_ONLY)
                            ? 0
                            : IBV_ACCESS_REMOTE_WRITE);
-    /* The kernel pins memory that windows may be bound to as writable. */
+    /* The kernel pins memory as writable if memory windows may be bound to it. */
     if (port->may_bind && !(view.flags & FAR_REGION_READ_ONLY)) {
         FAR_TRY(region ? far_region_pin(region, &port->registrar, &door->cached)
                        : far_cache_acquire(&port->registrar, &around, &door->cached));
@@ -207,7 +211,7 @@ far_status far_rdma_grant(far_rdma *rdma, far_rdma_grants *grants, far_region *r
         status = far_table_reserve(&port->retired_keys, port->grants + 1);
     if (status == FAR_OK) {
         port->grants++;
-        (void)far_table_put(table, grant->key, grant); /* has room */
+        (void)far_table_put(table, grant->key, grant); /* room was reserved */
         if (known)
             far_chain_append(&known->grants, &grant->node);
         send_answer(grant, answer);
@@ -226,7 +230,7 @@ far_status far_rdma_grant(far_rdma *rdma, far_rdma_grants *grants, far_region *r
 
 /* ---- Closing ---- */
 
-/* Under `serving`. */
+/* Called with the `serving` lock. */
 static void withdraw(far_rdma *rdma, struct grant *grant)
 {
     far_chain_remove(&grant->node);
@@ -249,7 +253,7 @@ void far_rdma_grants_withdraw(far_rdma *rdma, far_rdma_region *region)
 }
 
 /* A card keeps the pages that it was given, and nothing announces that a program has unmapped them.
- * The caller's next transfer asks for a new key. */
+ * So this task withdraws such grants, and the initiator's next transfer asks for a new key. */
 void far_rdma_patrol(far_task *task)
 {
     far_rdma *rdma = FAR_CONTAINER(task, far_rdma, patrol);
@@ -266,7 +270,7 @@ void far_rdma_patrol(far_task *task)
         far_rdma_begin_patrol(rdma);
 }
 
-/* The door is shut under the lock, since deregistering waits for nothing else. */
+/* The key is invalidated under the lock, since deregistering waits for nothing else. */
 static void end(far_rdma *rdma, struct grant *grant)
 {
     far_rdma_port *port = &rdma->ports[grant->port];

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* An owner that did not answer is not dialed again for this long, where another path may serve. */
+/* An owner that did not answer is not dialed again for this long, if another path may serve. */
 #define SILENCE_HOLDS (10 * FAR_SECOND)
 
 static const far_route_shape data_shape = {
@@ -37,7 +37,8 @@ static void take_all(far_chain *from, far_chain *to)
         far_chain_append(to, node);
 }
 
-/* A flight that ends may free a slot for one before it, and arming may reap. */
+/* Repeats until nothing changes: an operation that ends may free a slot for an earlier one, and
+ * arming a rail may reap completions. */
 static void move_on(far_rdma_link *link)
 {
     for (far_rdma_flight *each = far_inbox_take(&link->inbox); each; each = each->next_in_inbox)
@@ -57,7 +58,7 @@ static void move_on(far_rdma_link *link)
         far_rdma_control_flush(&link->control);
 }
 
-/* A flight among the chores keeps the link alive. */
+/* An operation that is still to be staged keeps the link alive. */
 void far_rdma_unlock(far_rdma_link *link)
 {
     far_chain chores;
@@ -84,7 +85,7 @@ void far_rdma_unlock(far_rdma_link *link)
     }
 }
 
-/* For a holder of the lock that has changed no flight. */
+/* Unlocks for a thread that has changed no operation. */
 static void unlock_unchanged(far_rdma_link *link)
 {
     if (!far_unlock_unless_told(&link->lock))
@@ -127,7 +128,7 @@ static void set_rail(far_rdma_link *link, far_rdma_route *route, far_rdma_rail *
     route->up ^= UINT32_C(1) << rail->index;
 }
 
-/* Far ports serve only while no near one can. */
+/* Ports that are far from the memory are used only while no near port works. */
 void far_rdma_routes_update(far_rdma_link *link)
 {
     uint32_t up = 0;
@@ -156,7 +157,7 @@ void far_rdma_routes_fail(far_rdma_link *link, far_status status)
         far_route_fail(link->routes[i].route, status);
 }
 
-/* By the first region, and 0 where that is not known. */
+/* Returns the mask of the ports nearest to the first region, or 0 if that is not known. */
 static uint32_t nearest_ports(const far_rdma *rdma, const far_side *local)
 {
     if (!rdma->places_differ || !local->count || far_region_enter(local->regions[0]) != FAR_OK)
@@ -294,8 +295,8 @@ static bool is_abandoned(far_chain *node)
            (chunk->flags & FAR_CHUNK_HARMLESS ? FAR_ORDER_STOP : FAR_ORDER_ABANDON);
 }
 
-/* What is posted is left to drain, which disturbs no other transfer. Only a rail that does not get
- * that far in time is reset, and the other chunks on it are then retried. */
+/* Posted operations are left to drain, which disturbs no other transfer. Only a rail that does not
+ * drain in time is reset, and the other chunks on that rail are then retried. */
 void far_rdma_link_sweep(void *context)
 {
     far_rdma_link *link = context;
@@ -414,7 +415,7 @@ static void close_on_loop(void *context)
 {
     far_rdma_link *link = context;
     far_lock(&link->lock);
-    if (link->control.loop && link->settled_by) /* what has not left yet never will */
+    if (link->control.loop && link->settled_by) /* unsent requests must never leave */
         far_socket_abort(link->control.channel.descriptor);
     far_rdma_connection_close(link);
     far_loop_recall(link->rdma->loop, &link->tick);

@@ -1,7 +1,8 @@
-/* The initiator's side: one peer, its rails, and the chunks on their way to it.
+/* The initiator's side: one peer, its rails, and the chunks on their way to that peer.
  *
- * All of a link is under its lock, which is left through far_rdma_unlock alone. Completion queues
- * and connections are made and ended on the backend's loop. */
+ * The link's lock guards all of a link. After a change, the lock is released through
+ * far_rdma_unlock. Completion queues and connections are created and destroyed on the backend's
+ * loop. */
 #ifndef FAR_RDMA_LINK_H
 #define FAR_RDMA_LINK_H
 
@@ -12,7 +13,7 @@
 
 #define FAR_RDMA_ROUTES 16
 
-/* A rail that completes nothing for this long is given up, even if its card says nothing. */
+/* A rail that completes nothing for this long fails, even if its card reports no error. */
 #define FAR_RDMA_STALL (4 * FAR_SECOND)
 
 /* The owner's answer for one of its regions on one of its ports. */
@@ -21,7 +22,7 @@ typedef struct far_rdma_key {
     uint64_t address;
     uint32_t remote_key;
     unsigned port;
-    unsigned users;    /* flights, and 1 while it is in the link's table */
+    unsigned users;    /* operations, plus 1 while the key is in the link's table */
     far_status status; /* FAR_PENDING until the answer; FAR_ERR_UNSUPPORTED: the owner stages */
     bool withdrawn;
     char *refusal;
@@ -30,8 +31,8 @@ typedef struct far_rdma_key {
 typedef struct far_rdma_lane {
     struct ibv_qp *pair;
     far_rdma_end end;
-    uint32_t room;    /* for work requests */
-    far_chain posted; /* flights, in order */
+    uint32_t room;    /* free entries in the send queue */
+    far_chain posted; /* operations, in the order of posting */
 } far_rdma_lane;
 
 typedef enum far_rdma_rail_state {
@@ -47,10 +48,10 @@ typedef struct far_rdma_rail {
     far_rdma_port *port;
     unsigned remote_port;
     far_rdma_rail_state state;
-    bool up;     /* it takes chunks; it stays so while it reconnects after an error of ours */
-    bool failed; /* and has not been up since */
+    bool up;     /* takes chunks; stays set while reconnecting after a local reset */
+    bool failed; /* has failed, and has not been up since */
     uint64_t connect_id;
-    uint64_t moved_at; /* when it last had a completion, or was given work while idle */
+    uint64_t moved_at; /* time of the last completion, or of a post to the idle rail */
     uint64_t failed_at;
     uint64_t retry_at;
     uint64_t pause;
@@ -66,35 +67,36 @@ typedef struct far_rdma_rail {
 typedef struct far_rdma_route {
     uint32_t ports;
     far_route *route;
-    far_rail *rails[FAR_RDMA_PORTS]; /* each from when it is first wanted */
+    far_rail *rails[FAR_RDMA_PORTS]; /* each is added when it is first needed */
     uint32_t up;
 } far_rdma_route;
 
 typedef enum far_rdma_await {
     FAR_RDMA_AWAIT_ANSWER,
-    FAR_RDMA_AWAIT_FENCE, /* the owner's word that an attempt has stopped */
+    FAR_RDMA_AWAIT_FENCE, /* the owner's confirmation that an attempt has stopped */
 } far_rdma_await;
 
-/* A chunk. It is on one of the link's lists, or with a thread that is filling its stage. */
+/* The state of one chunk. An operation is on one of the link's lists, or belongs to a thread that
+ * is filling its stage. */
 typedef struct far_rdma_flight {
     far_chain node;
     struct far_rdma_flight *next_in_inbox;
     far_chunk *chunk;
     far_rdma_rail *rail; /* null for a notification or a call */
 
-    /* Outside the lock. */
+    /* These are also used without the lock. */
     far_status status; /* for the hand-back; FAR_PENDING has it retried */
     char *message;
-    bool entered; /* the local regions */
+    bool entered; /* the local regions are entered */
     bool stages_here;
     far_stage *stage;
     far_registration *stage_pin;
 
     uint64_t generation;
-    uint32_t requests; /* that it has posted */
+    uint32_t requests; /* the number of work requests that it has posted */
     int slot;          /* the owner's staging buffer, or -1 */
     bool gathered;
-    bool refused; /* by the owner's card */
+    bool refused; /* the owner's card refused the access */
     far_rdma_key *slot_key;
     uint64_t id; /* of the answer that it waits for */
     far_rdma_await await;
@@ -122,8 +124,8 @@ typedef struct far_rdma_link {
     far_route *notifications;
 
     far_mutex lock;
-    far_inbox inbox;      /* of flights; the lock is told of each */
-    atomic_bool usable;   /* it is open, and a rail is up */
+    far_inbox inbox;      /* submitted operations; the lock is told of each */
+    atomic_bool usable;   /* the link is open, and a rail is up */
     atomic_bool degraded; /* a rail has failed */
     far_task tick;
     uint64_t tick_at;
@@ -135,34 +137,34 @@ typedef struct far_rdma_link {
     far_rdma_link_state state;
     far_rdma_control control;
     far_pairings pairings;
-    struct far_rdma_dial *dials; /* one for each pairing, while it is dialing */
-    size_t known_pairing;        /* 1 + the one that last worked */
-    bool reached;                /* by one of them, or by one that is gone */
+    struct far_rdma_dial *dials; /* one for each pairing, while dialing */
+    size_t known_pairing;        /* 1 + the index of the pairing that last worked */
+    bool reached;                /* the owner has answered, perhaps at an address that is gone */
     uint64_t dial_at;
     uint64_t dial_pause;
     uint64_t generation; /* grows when keys and slots are lost */
     uint64_t asked;      /* the number of the last request */
-    uint64_t answered;   /* all up to this one */
-    uint64_t heard_at;   /* or began to wait */
-    uint64_t session;    /* the owner's number for it, as of the last open that was passed */
-    uint64_t epoch;      /* that it opens with; older transfers are refused */
-    bool revoked;        /* under that epoch */
+    uint64_t answered;   /* every request up to this number is answered */
+    uint64_t heard_at;   /* time of the last input, or of the start of a wait */
+    uint64_t session;    /* the owner's session number from the last successful open */
+    uint64_t epoch;      /* sent with each open; older transfers are refused */
+    bool revoked;        /* the owner has revoked that metadata epoch */
     uint64_t settled_by; /* 0, or the answer after which abandoned requests have stopped */
     far_status failure;  /* of the last attempt */
-    bool silent;         /* that was for lack of an answer */
+    bool silent;         /* that attempt failed for lack of an answer */
     uint64_t failed_at;
     char cause[FAR_MESSAGE_BYTES];
 
     far_table keys[FAR_RDMA_PORTS]; /* by the owner's port, and then by region */
-    uint64_t slots[FAR_RDMA_SLOTS]; /* each is free once this has been answered */
+    uint64_t slots[FAR_RDMA_SLOTS]; /* each slot is free once this request has been answered */
     uint32_t slot_uses[FAR_RDMA_SLOTS];
-    uint64_t slot_taken_at; /* 0 while the owner keeps no buffer for it */
+    uint64_t slot_taken_at; /* 0 while the owner keeps no buffer for this link */
     uint64_t slot_refused_at;
-    far_chain waiting; /* flights that lack a key, a rail, room or a buffer */
+    far_chain waiting; /* operations that lack a key, a rail, room or a buffer */
     far_chain asking;  /* in the order of their ids */
-    far_chain chores;  /* for far_rdma_unlock: to be staged or handed back */
+    far_chain chores;  /* for far_rdma_unlock to stage; it also empties `finished` */
     far_chain finished;
-    bool starving; /* for a stage, which nothing announces */
+    bool starving; /* an operation waits for a stage or slot, which must be polled for */
 } far_rdma_link;
 
 #define FAR_RDMA_NEVER UINT64_MAX
@@ -181,19 +183,19 @@ void far_rdma_link_sweep(void *context);
 far_poll far_rdma_link_poll(void *context);
 void far_rdma_link_attend(void *context, bool attending);
 
-/* Moves waiting flights on, sends and arms what is due, unlocks, and hands chunks back. The link
+/* Advances waiting operations, sends and arms what is due, unlocks, and hands chunks back. The link
  * may be gone afterwards, unless the caller is its loop or was called by the core. */
 void far_rdma_unlock(far_rdma_link *link);
 void far_rdma_tick_by(far_rdma_link *link, uint64_t time);
 
-/* Whether transfers need the link now. */
+/* Returns whether transfers need the link now. */
 bool far_rdma_is_busy(far_rdma_link *link);
 
 /* Tells the core which rails are up. */
 void far_rdma_routes_update(far_rdma_link *link);
 void far_rdma_routes_fail(far_rdma_link *link, far_status status);
 
-/* connection.c. Asking numbers the request, and returns that. */
+/* connection.c. Sending a request numbers it, and returns the number. */
 uint64_t far_rdma_ask(far_rdma_link *link, far_rdma_message request);
 void far_rdma_connection_tick(far_rdma_link *link, uint64_t now);
 void far_rdma_connection_close(far_rdma_link *link);
@@ -204,13 +206,13 @@ void far_rdma_rail_connected(far_rdma_rail *rail, const far_rdma_message *answer
 bool far_rdma_rail_reap(far_rdma_rail *rail);
 bool far_rdma_rail_arm(far_rdma_rail *rail);
 bool far_rdma_rail_has_posted(const far_rdma_rail *rail);
-void far_rdma_rail_reset(far_rdma_rail *rail);   /* stops its requests; it will connect again */
-void far_rdma_rail_fail(far_rdma_rail *rail);    /* the same, and takes it down with a message */
+void far_rdma_rail_reset(far_rdma_rail *rail);   /* stops its requests; it will reconnect */
+void far_rdma_rail_fail(far_rdma_rail *rail);    /* resets it, marks it down and logs why */
 void far_rdma_rail_release(far_rdma_rail *rail); /* on the loop, without a connection */
 void far_rdma_on_completions(far_watch *watch, uint32_t events);
 
-/* flight.c. The first two and the last are called without the lock. Filling gives FAR_PENDING if
- * the staging thread will take the flight on. */
+/* operation.c. The first two and far_rdma_flight_hand_back are called without the lock. Filling
+ * gives FAR_PENDING if the staging thread will continue the operation. */
 far_status far_rdma_flight_create(far_chunk *chunk, far_rdma_flight **made);
 far_status far_rdma_flight_fill_stage(far_rdma_flight *flight);
 void far_rdma_flight_staged(far_rdma_link *link, far_rdma_flight *flight, far_status status);
@@ -221,13 +223,13 @@ void far_rdma_flight_interrupted(far_rdma_link *link, far_rdma_flight *flight, u
 void far_rdma_flight_answered(far_rdma_link *link, far_rdma_flight *flight,
                               const far_rdma_message *answer);
 void far_rdma_flight_abandon(far_rdma_link *link, far_rdma_flight *flight);
-void far_rdma_flight_let_go(far_rdma_link *link, far_rdma_flight *flight); /* of keys and slot */
+void far_rdma_flight_let_go(far_rdma_link *link, far_rdma_flight *flight); /* and the slot */
 void far_rdma_flight_finish(far_rdma_link *link, far_rdma_flight *flight, far_status status);
 void far_rdma_flight_hand_back(far_rdma_flight *flight);
 void far_rdma_key_drop(far_rdma_link *link, far_rdma_key *key);
 void far_rdma_key_withdraw(far_rdma_link *link, far_rdma_key *key); /* it is in its table */
 
-/* post.c. Gives FAR_PENDING while the lane lacks room. */
+/* post.c. Gives FAR_PENDING while the send queue lacks room. */
 far_status far_rdma_post(far_rdma_flight *flight);
 
 #endif

@@ -18,7 +18,7 @@ enum {
     SINK_BYTES = 2 * FAR_CACHE_LINE,
 
     /* A dead link shows after (RETRIES + 1) * 4.096 us * 2^ACK_TIMEOUT, or about a second. Some
-     * providers take 7 retries for endless ones. */
+     * providers treat 7 retries as unlimited. */
     ACK_TIMEOUT = 15,
     RETRIES = 6,
     HOP_LIMIT = 64,
@@ -42,12 +42,13 @@ static struct ibv_mr *register_dmabuf(far_rdma_port *port, const far_registratio
     return region;
 }
 
-/* Peer memory is tried first, since the driver takes it back when the allocation is freed. */
+/* Peer memory is tried before dma-buf, since the CUDA driver takes peer memory back when the
+ * allocation is freed. */
 far_status far_rdma_register(far_rdma_port *port, far_registration *range, uint64_t card_address,
                              int remote_access)
 {
-    /* To the processor, GPU memory is a mapping without access. For reading alone, some kernels
-     * force their way into that and pin pages of zeros; for writing they refuse. */
+    /* To the processor, GPU memory is a mapping without access. Asked to pin it read-only, some
+     * kernels force access and pin pages of zeros; asked to pin it writable, they refuse. */
     int access =
         remote_access | (range->writable || range->device >= 0 ? IBV_ACCESS_LOCAL_WRITE : 0);
     if (range->device >= 0)
@@ -149,14 +150,14 @@ far_status far_rdma_pair_connect(const far_rdma_port *port, struct ibv_qp *pair,
 void far_rdma_pair_destroy(struct ibv_qp **pair)
 {
     int error = *pair ? far_verbs.destroy_qp(*pair) : 0;
-    if (error) /* only once the device itself is gone */
+    if (error) /* this fails only once the device itself is gone */
         far_log(FAR_LOG_ERROR, "rdma: ibv_destroy_qp gave errno %d", error);
     *pair = NULL;
 }
 
 /* ---- Opening ---- */
 
-/* 0 for an empty entry. RoCE v2 can be routed, and an address that someone has set up is more
+/* Scores a GID, with 0 for an empty entry. RoCE v2 can be routed, and a configured address is more
  * likely to be meant than a link-local one. */
 static int rank_gid(const far_rdma_port *port, int index, union ibv_gid *gid)
 {
@@ -278,7 +279,7 @@ struct search {
     int gid_index;
     far_rdma_port *ports;
     size_t count;
-    uint64_t items; /* of the option rdma_devices, and those that have named a port */
+    uint64_t items; /* the items of rdma_devices as bits; `matched` has those that name a port */
     uint64_t matched;
 };
 

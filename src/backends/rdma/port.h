@@ -16,23 +16,24 @@ typedef struct far_rdma_port {
     uint8_t gid_index;
     uint8_t traffic_class;
     uint8_t service_level;
-    uint8_t reads;  /* that it may have outstanding on a queue pair */
+    uint8_t reads;  /* the most outstanding reads on a queue pair */
     bool global;    /* its packets carry GIDs */
-    bool may_bind;  /* it has memory windows, and may use them */
+    bool may_bind;  /* the card has memory windows, and the options allow them */
     uint32_t depth; /* the most requests in a send queue */
 
-    /* Its registrations are struct ibv_mr, and grant no remote access. */
+    /* The registrar's handles are struct ibv_mr, and grant no remote access. */
     far_registrar registrar;
 
-    /* Peers read its first byte to flush their writes, and ours land in the last. */
+    /* Peers read the sink's first byte to flush their writes. Our own flush reads land in its last
+     * byte. */
     struct ibv_mr *sink;
 
     struct ibv_comp_channel *channel;
     far_watch watch;
 
     /* The owner's side. */
-    struct ibv_cq *binds;   /* also the send queue, never used, of each pair that serves a peer */
-    struct ibv_qp *binder;  /* connected to itself */
+    struct ibv_cq *binds;   /* also the unused completion queue of each serving queue pair */
+    struct ibv_qp *binder;  /* a queue pair that is connected to itself */
     far_table retired_keys; /* for these two, see grant.h */
     uint64_t addresses_used;
     size_t grants;
@@ -52,18 +53,19 @@ far_status far_rdma_register(far_rdma_port *port, far_registration *range, uint6
 /* What the other end must know of a queue pair. */
 typedef struct far_rdma_end {
     uint32_t number;
-    uint32_t sequence; /* of its first packet */
+    uint32_t sequence; /* the sequence number of its first packet */
 } far_rdma_end;
 
 far_status far_rdma_pair_create(far_rdma_port *port, struct ibv_cq *completions, uint32_t depth,
                                 struct ibv_qp **pair, far_rdma_end *end);
 
-/* `access` is what the other end may do through it. */
+/* `access` is what the other end may do through the queue pair. */
 far_status far_rdma_pair_connect(const far_rdma_port *port, struct ibv_qp *pair, far_rdma_end ours,
                                  const far_rdma_address *remote, far_rdma_end theirs,
                                  unsigned access);
 
-/* On return the card touches no memory for it any more. Ignores null, and leaves that. */
+/* On return the card touches no memory for the queue pair any more. Accepts a null queue pair, and
+ * leaves the pointer null. */
 void far_rdma_pair_destroy(struct ibv_qp **pair);
 
 #endif

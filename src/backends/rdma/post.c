@@ -1,7 +1,7 @@
-/* Turns a flight into one chain of work requests, of which only the last is signalled. */
+/* Turns an operation into one list of work requests, of which only the last is signalled. */
 #include "backends/rdma/link.h"
 
-/* Each segment, and a flush for each region and for the sink. */
+/* There is a request for each segment, and a flush for each region and for the sink. */
 enum { MOST_REQUESTS = 2 * FAR_RDMA_CHUNK_BLOCKS + 1, POSTED_AT_ONCE = 64 };
 
 struct request {
@@ -54,8 +54,8 @@ static void add_segments(const far_rdma_flight *flight, struct chain *chain)
     }
 }
 
-/* A write is acknowledged once the owner's card has it, which may be before its memory does. A read
- * behind it cannot pass it on the bus, and costs no further round trip. */
+/* A write is acknowledged once the owner's card has it, which may be before the owner's memory
+ * does. A read that follows cannot pass the write on the bus, and costs no further round trip. */
 static void add_flushes(const far_rdma_flight *flight, struct chain *chain)
 {
     const far_rdma_rail *rail = flight->rail;

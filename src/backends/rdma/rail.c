@@ -1,5 +1,5 @@
-/* A rail connects, proves itself, and reaps. After any error both of its queue pairs are replaced.
- */
+/* A rail connects, probes its path, and reaps completions. After any error both of its queue pairs
+ * are replaced. */
 #include "backends/rdma/link.h"
 
 #include <errno.h>
@@ -12,7 +12,7 @@ enum {
     BULK_DEPTH = 2048,
     URGENT_DEPTH = 256,
     REAPED_AT_ONCE = 32,
-    PROBE_ID = FAR_RDMA_LANES, /* other requests carry their lane */
+    PROBE_ID = FAR_RDMA_LANES, /* other requests carry their queue pair's index */
 };
 
 bool far_rdma_rail_has_posted(const far_rdma_rail *rail)
@@ -167,7 +167,7 @@ static void take_error(far_rdma_rail *rail, far_rdma_flight *flight, enum ibv_wc
     }
 }
 
-/* Returns false if it has replaced the queue pairs, and so voided the completions behind this. */
+/* Returns false if it has destroyed the queue pairs, which voids the completions after this one. */
 static bool take_completion(far_rdma_rail *rail, const struct ibv_wc *completion)
 {
     far_rdma_lane *lane = completion->wr_id == PROBE_ID ? NULL : &rail->lanes[completion->wr_id];
@@ -209,12 +209,12 @@ bool far_rdma_rail_reap(far_rdma_rail *rail)
     return any;
 }
 
-/* What completed before the request would raise no event, so it is reaped here. */
+/* A completion that came before the arming raises no event, so it is reaped here. */
 bool far_rdma_rail_arm(far_rdma_rail *rail)
 {
     if (rail->armed || !expects_completion(rail))
         return false;
-    rail->armed = ibv_req_notify_cq(rail->completions, 0) == 0; /* or the tick will reap */
+    rail->armed = ibv_req_notify_cq(rail->completions, 0) == 0; /* else the tick reaps */
     return far_rdma_rail_reap(rail);
 }
 

@@ -1,9 +1,9 @@
 /* The rdma backend: what its parts share.
  *
- *     server, grant        the owner's side: admits callers, and opens regions to their cards
- *     link, connection     the initiator's record of a peer, and its control connection
- *     rail                 two queue pairs between one port of each
- *     flight, post         a chunk on its way, and its work requests
+ *   server, grant      the owner's side: authenticates peers, and opens regions to their cards
+ *   link, connection   the initiator's record of a peer, and its control connection
+ *   rail               two queue pairs between one port of each agent
+ *   operation, post    a chunk on its way, and its work requests
  *
  * The cards move all data, so an owner's threads act only when a region is first used. */
 #ifndef FAR_RDMA_RDMA_H
@@ -31,26 +31,26 @@ typedef struct far_rdma {
     far_loop *loop;
     far_staging *staging; /* the agent's */
 
-    /* The owner's, on a loop of its own, since pinning a large region takes long. */
+    /* The owner's side runs on a loop of its own, since pinning a large region takes long. */
     far_loop *serving_loop;
     far_acceptor *acceptor;
     uint64_t tickets;
-    uint64_t slot_refused_at; /* to a caller that had none */
+    uint64_t slot_refused_at; /* when a peer without a slot was last refused one */
     uint8_t reply[FAR_MAX_CALL];
     far_chain servers;
     far_mutex serving;    /* guards all grants, and each server's connection */
-    far_chain remappable; /* grants */
+    far_chain remappable; /* grants of GPU memory that may be remapped */
     far_task patrol;
     atomic_bool patrolling;
 } far_rdma;
 
-/* What the backend knows of one of the agent's regions. It is made when it is first needed. */
+/* What the backend knows of one of the agent's regions. The struct is made on first use. */
 typedef struct far_rdma_region {
     far_chain grants;         /* under `serving` */
-    _Atomic uint32_t nearest; /* ports; 0 until that is known */
+    _Atomic uint32_t nearest; /* mask of the nearest ports; 0 until that is known */
 } far_rdma_region;
 
-/* For a region that the caller has entered. Null if there is no memory for it. */
+/* The caller must have entered the region. Returns null if memory has run out. */
 far_rdma_region *far_rdma_region_of(const far_rdma *rdma, far_region *region);
 
 static inline uint64_t far_rdma_end_pack(far_rdma_end end)
@@ -63,7 +63,8 @@ static inline far_rdma_end far_rdma_end_unpack(uint64_t word)
     return (far_rdma_end){word & 0xffffff, word >> 32 & 0xffffff};
 }
 
-/* grant.c: looks every 100 ms for GPU memory that a card knows and the program has unmapped. */
+/* grant.c: looks every 100 ms for GPU memory that is registered with a card and that the program
+ * has unmapped. */
 void far_rdma_patrol(far_task *task);
 
 static inline void far_rdma_begin_patrol(far_rdma *rdma)

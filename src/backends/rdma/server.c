@@ -18,14 +18,14 @@ struct server {
     far_hello hello;
     uint64_t ticket;
 
-    /* These exist while it has a session. */
+    /* These exist while the connection has a session. */
     far_session *session;
-    uint64_t session_number; /* the ticket of the connection that began it */
+    uint64_t session_number; /* the ticket of the connection that began the session */
     struct ibv_qp *pairs[FAR_RDMA_PORTS][FAR_RDMA_LANES];
     far_rdma_grants grants;
     far_rdma_slots slots;
 
-    /* What waits for the GPU's copies to end. */
+    /* These record what is waiting for the GPU's copies to end. */
     enum { SERVING, EVICTING, ENDING } fate;
     bool holding;
     far_rdma_message held;
@@ -43,7 +43,7 @@ static void send_message(struct server *server, const far_rdma_message *message)
     far_unlock(&server->rdma->serving);
 }
 
-/* An error goes with this thread's message. */
+/* An error is sent with this thread's error message. */
 static void send_answer(struct server *server, far_rdma_message *answer)
 {
     if (answer->status != FAR_OK) {
@@ -67,7 +67,7 @@ static void disconnect(struct server *server, size_t rail)
         far_rdma_pair_destroy(&server->pairs[rail][lane]);
 }
 
-/* Afterwards the caller's card can reach nothing here. */
+/* Afterwards the initiator's card can reach nothing here. */
 static void shut_out(struct server *server)
 {
     for (size_t rail = 0; rail < FAR_RDMA_PORTS; rail++)
@@ -75,7 +75,7 @@ static void shut_out(struct server *server)
     far_rdma_grants_clear(server->rdma, &server->grants);
 }
 
-/* It is shut out, and has no copy under way. */
+/* The initiator's access must have been revoked, and no copy may be running. */
 static void close_session(struct server *server)
 {
     far_rdma_slots_trim(&server->slots, &server->grants);
@@ -84,11 +84,11 @@ static void close_session(struct server *server)
     server->session = NULL;
 }
 
-/* While a GPU copies for it, a later turn finishes this. */
+/* If a GPU copy is running for the connection, a later turn finishes closing it. */
 static void end(struct server *server)
 {
     shut_out(server);
-    far_rdma_control_close(&server->control); /* no grant leads another thread here any more */
+    far_rdma_control_close(&server->control); /* with no grants, no other thread uses it */
     server->fate = ENDING;
     for (far_rdma_message unheard; far_rdma_slots_reap(&server->slots, &unheard);)
         continue;
@@ -107,8 +107,8 @@ static bool is_earlier(const struct server *other, const struct server *server)
 
 /* ---- Requests ---- */
 
-/* An agent has one link to this one at a time, so its earlier connections are dead or abandoned.
- * Opening the session first keeps its memory of notifications. */
+/* A peer has one link to this agent at a time, so its earlier connections are dead or abandoned.
+ * Opening the session before ending them keeps the session's record of notifications. */
 static far_status open_session(struct server *server, uint64_t epoch, far_rdma_message *answer)
 {
     const far_hello *hello = &server->hello;
@@ -186,7 +186,7 @@ static far_status grant(struct server *server, far_rdma_message *answer)
     return status;
 }
 
-/* Any error but FAR_ERR_PROTOCOL is an answer. */
+/* Any error but FAR_ERR_PROTOCOL is sent as the answer. */
 static far_status serve(struct server *server, const far_rdma_message *request)
 {
     far_rdma_message answer = *request;
@@ -236,7 +236,7 @@ static far_status serve(struct server *server, const far_rdma_message *request)
                               request->words[1]);
         far_rdma_slots_trim(&server->slots, &server->grants);
         return FAR_OK;
-    case FAR_RDMA_UNCONFIRMED: /* The caller learns of a refusal from its next receipt. */
+    case FAR_RDMA_UNCONFIRMED: /* The initiator learns of a refusal from its next receipt. */
         (void)far_session_notify(server->session, 0, 0, request->tail, request->tail_length);
         return FAR_OK;
     case FAR_RDMA_PING:
@@ -250,7 +250,8 @@ static far_status serve(struct server *server, const far_rdma_message *request)
     return FAR_OK;
 }
 
-/* Answers leave in order, and that to an open says that nothing earlier can still land. */
+/* Answers leave in order, and the answer to an open promises that nothing earlier can still
+ * land. */
 static bool must_wait(struct server *server, const far_rdma_message *request)
 {
     bool waits = server->slots.copies && request->kind != FAR_RDMA_GATHER &&
@@ -321,7 +322,7 @@ static void on_again(far_task *task)
     take_turn(FAR_CONTAINER(task, struct server, again));
 }
 
-/* ---- Callers ---- */
+/* ---- Incoming connections ---- */
 
 struct caller {
     far_caller base;
@@ -365,7 +366,7 @@ far_status far_rdma_serving_start(far_rdma *rdma)
                                &rdma->acceptor);
 }
 
-/* The connection stays, so that the caller learns exactly which of its requests were served. */
+/* The connection stays, so that the initiator learns exactly which of its requests were served. */
 void far_rdma_serving_revoke(void *argument)
 {
     far_rdma *rdma = argument;
@@ -379,7 +380,7 @@ void far_rdma_serving_revoke(void *argument)
     }
 }
 
-/* The ports close first, so that a peer that calls again is refused. */
+/* The ports close first, so that a peer that connects again is refused. */
 void far_rdma_serving_stop(void *argument)
 {
     far_rdma *rdma = argument;

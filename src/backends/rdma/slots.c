@@ -5,7 +5,8 @@
 
 #include <stdlib.h>
 
-/* A caller that has given a buffer back leaves it for this long to one that was refused. */
+/* After an initiator has returned a buffer, peers that were refused one have priority for this
+ * long. */
 #define YIELD_TIME (20 * FAR_MILLISECOND)
 
 /* A caller that lives gives idle buffers back far sooner. */
@@ -17,10 +18,10 @@
 struct far_rdma_slot {
     far_stage *stage;
 
-    /* Of its copy. */
+    /* These describe the slot's current copy. */
     far_rdma_message answer;
     far_error refusal;
-    far_session *session; /* entered */
+    far_session *session; /* entered for the copy, or null */
     far_region_table entered;
 };
 
@@ -62,7 +63,7 @@ far_status far_rdma_slots_grant(far_rdma *rdma, far_rdma_slots *slots, far_rdma_
             far_stage_release(stage);
             return FAR_FAIL_MEMORY("a staging buffer");
         }
-        memset(stage->bytes, 0, stage->capacity); /* the caller can read what others have left */
+        memset(stage->bytes, 0, stage->capacity); /* hides other peers' data */
         (*slot)->stage = stage;
     }
     slots->used_at = far_now();

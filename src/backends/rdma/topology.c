@@ -64,8 +64,9 @@ uint64_t far_rdma_items_naming(const char *list, const char *device, unsigned po
 
 /* ---- Pairs ---- */
 
-/* 0 if they cannot talk. On Ethernet a longer common prefix suggests one subnet, and so one rail of
- * the fabric. Where that says nothing, cards are taken to be cabled in the same order. */
+/* Returns 0 if the two ports cannot talk. On Ethernet a longer common prefix suggests one subnet,
+ * and so one rail of the fabric. Where prefixes do not decide, cards are taken to be cabled in the
+ * same order. */
 static unsigned affinity(const far_rdma_address *a, const far_rdma_address *b, bool same_index)
 {
     unsigned bits = 0;
@@ -104,7 +105,7 @@ size_t far_rdma_pair_ports(const far_rdma_address *local, size_t local_count,
     return count;
 }
 
-/* ---- Places ---- */
+/* ---- Locations ---- */
 
 void far_rdma_place_of_device(const char *device, far_rdma_place *place)
 {
@@ -125,7 +126,7 @@ void far_rdma_place_of_memory(const far_region_view *region, far_rdma_place *pla
     *place = (far_rdma_place){.node = -1};
     if (region->kind == FAR_KIND_HOST) {
         (void)syscall(SYS_get_mempolicy, &place->node, NULL, 0UL, region->address,
-                      (unsigned long)(MPOL_F_NODE | MPOL_F_ADDR)); /* or the node stays unknown */
+                      (unsigned long)(MPOL_F_NODE | MPOL_F_ADDR)); /* else the node stays unknown */
     } else if (far_gpu_bus_id(region->device, bus_id, sizeof bus_id) == FAR_OK) {
         (void)snprintf(device, sizeof device, "/sys/bus/pci/devices/%s", bus_id);
         far_rdma_place_of_device(device, place);

@@ -1,10 +1,10 @@
-/* Which ports to use, which of two agents' belong together, and which are near some memory. */
+/* Chooses which ports to use, pairs two agents' ports, and finds the ports near some memory. */
 #ifndef FAR_RDMA_TOPOLOGY_H
 #define FAR_RDMA_TOPOLOGY_H
 
 #include "base/bytes.h"
 
-#define FAR_RDMA_PORTS 32 /* so that a set of them is one word */
+#define FAR_RDMA_PORTS 32 /* so that a set of ports is one word */
 #define FAR_RDMA_PLACE_BYTES 256
 
 /* A port, as the metadata gives it. */
@@ -12,7 +12,7 @@ typedef struct far_rdma_address {
     uint8_t gid[16];
     uint16_t lid;
     uint8_t mtu;   /* an enum ibv_mtu */
-    uint8_t reads; /* that it serves at a time on a queue pair */
+    uint8_t reads; /* the most reads that it serves at a time on a queue pair */
     bool ethernet;
     char name[32]; /* such as "mlx5_0:1" */
 } far_rdma_address;
@@ -21,13 +21,13 @@ typedef struct far_rdma_address {
 
 void far_rdma_address_write(far_writer *writer, const far_rdma_address *address);
 
-/* Fails the reader if it makes no sense. */
+/* Fails the reader if the address is invalid. */
 void far_rdma_address_read(far_reader *reader, far_rdma_address *address);
 
 bool far_rdma_gid_is_ipv4(const uint8_t *gid);
 
-/* The items of a text like "mlx5_0,mlx5_1:2" that name a port, as a bit each; `*all` gets them all.
- */
+/* Returns a bit for each item of a list like "mlx5_0,mlx5_1:2" that names the port. `*all` gets a
+ * bit for every item. */
 uint64_t far_rdma_items_naming(const char *list, const char *device, unsigned port, uint64_t *all);
 
 typedef struct far_rdma_pair {
@@ -35,15 +35,15 @@ typedef struct far_rdma_pair {
     unsigned remote;
 } far_rdma_pair;
 
-/* Gives each port of either side the partner that suits it best, and shares one only where none is
- * left. Returns the number of pairs, up to FAR_RDMA_PORTS. */
+/* Gives each port of either side the partner that suits it best, and shares a partner only where no
+ * free one is left. Returns the number of pairs, up to FAR_RDMA_PORTS. */
 size_t far_rdma_pair_ports(const far_rdma_address *local, size_t local_count,
                            const far_rdma_address *remote, size_t remote_count,
                            far_rdma_pair *pairs);
 
 /* Where a card or some memory is. */
 typedef struct far_rdma_place {
-    int node;                        /* NUMA, or -1 */
+    int node;                        /* the NUMA node, or -1 */
     char path[FAR_RDMA_PLACE_BYTES]; /* of a PCI device under /sys/devices, or empty */
 } far_rdma_place;
 
@@ -51,7 +51,8 @@ typedef struct far_rdma_place {
 void far_rdma_place_of_device(const char *device, far_rdma_place *place);
 void far_rdma_place_of_memory(const far_region_view *region, far_rdma_place *place);
 
-/* The cards that share the most PCI bridges with the memory, or else its node, or else all. */
+/* Returns a mask of the cards that share the most PCI bridges with the memory, or else its NUMA
+ * node, or else of all cards. */
 uint32_t far_rdma_nearest(const far_rdma_place *cards, size_t count, const far_rdma_place *memory);
 
 #endif

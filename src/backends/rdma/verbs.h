@@ -45,7 +45,7 @@ extern far_verbs_library far_verbs;
 /* Gives FAR_ERR_UNSUPPORTED on a host without the library, or without a device for it. */
 far_status far_verbs_load(void);
 
-/* Sets the thread's message for a call that failed with `error`. */
+/* Sets the thread's error message for a call that failed with `error`. */
 far_status far_verbs_fail(int error, const char *call, const char *port);
 
 #endif

@@ -10,11 +10,12 @@ enum {
     EXPRESS_BUFFER = 32 * 1024,
     BULK_BUFFER = 128 * 1024,
     TURN_BYTES = 1024 * 1024,
-    /* Input that is read beyond what is known to be needed. It saves a call for each header and
-     * for a small payload, and whatever of a large payload comes with it is copied twice. */
+    /* This much input is read beyond what is known to be needed. Reading ahead saves a system call
+     * for each header and small payload, but the part of a large payload that comes along is copied
+     * twice. */
     READ_AHEAD = 4096 + 256,
     EAGER_POLLS = 64,
-    /* The most that the kernel hands to a socket at a time. */
+    /* The kernel hands a socket at most this much at a time. */
     PACKET_BYTES = 64 * 1024,
 };
 
@@ -67,7 +68,7 @@ void far_tcp_turn_begin(far_tcp_conduit *conduit)
 
 static far_status listen_for(far_tcp_conduit *conduit, uint32_t events)
 {
-    events |= EPOLLERR; /* epoll reports it anyway, and it tells "watched" from "not yet" */
+    events |= EPOLLERR; /* epoll reports it anyway, and it makes a watched socket's mask nonzero */
     if (events == conduit->interest)
         return FAR_OK;
     conduit->interest = events;
@@ -76,7 +77,8 @@ static far_status listen_for(far_tcp_conduit *conduit, uint32_t events)
 }
 
 /* A receiver that outruns its sender would be woken for each packet, which slows a fast stream by a
- * tenth or more. So the loop stays awake if, at the present pace, the next is due within `spin`. */
+ * tenth or more. So the loop stays awake if, at the present pace, the next packet is due within
+ * `spin`. */
 static void linger_if_fast(far_tcp_conduit *conduit)
 {
     uint64_t bytes = conduit->received - conduit->received_when_dry;
@@ -111,7 +113,7 @@ static size_t bytes_in(const struct iovec *pieces, size_t count)
     return bytes;
 }
 
-/* A short read or write shows what a further call would only confirm, except under TLS. */
+/* Except under TLS, a short read or write shows that a further system call would block. */
 static far_status take(far_tcp_conduit *conduit, struct iovec *pieces, size_t count, size_t *moved)
 {
     *moved = 0;

@@ -5,7 +5,8 @@
 
 void far_tcp_chunk_decide(far_chunk *chunk, far_status outcome)
 {
-    /* That the peer may still act matters more than why the chunk was stopped. */
+    /* An unknown outcome replaces an earlier error: that the peer may still act matters more than
+     * why the chunk was stopped. */
     if (far_tcp_chunk_outcome(chunk) > FAR_PENDING && outcome != FAR_ERR_UNKNOWN_OUTCOME)
         return;
     chunk->scratch[FAR_TCP_OUTCOME].number = outcome;

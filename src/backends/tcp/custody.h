@@ -1,10 +1,10 @@
-/* What the backend notes in a chunk while it has it, and how it hands chunks back. */
+/* The backend's private data in a chunk, and the return of chunks to the core. */
 #ifndef FAR_TCP_CUSTODY_H
 #define FAR_TCP_CUSTODY_H
 
 #include "base/common.h"
 
-/* Chunks in order, linked through `next`. Zero is empty. */
+/* A queue of chunks, linked through `next`. A zeroed queue is empty. */
 typedef struct far_tcp_chunks {
     far_chunk *first;
     far_chunk *last;
@@ -25,9 +25,9 @@ static inline far_chunk *far_tcp_chunks_pop(far_tcp_chunks *chunks)
     return chunk;
 }
 
-/* Places in a chunk's scratch. */
+/* Indices into a chunk's scratch. */
 enum {
-    FAR_TCP_HOLDS,   /* one for each unanswered request, and one until the last has been made */
+    FAR_TCP_HOLDS,   /* one for each unanswered request, and one until the last request is made */
     FAR_TCP_OUTCOME, /* the first error; FAR_PENDING to have it retried; or FAR_OK */
     FAR_TCP_CAUSE,   /* that error's message */
     FAR_TCP_REQUEST, /* 1 + the number of its last request that may change the peer, or 0 */
@@ -46,10 +46,11 @@ static inline far_status far_tcp_chunk_outcome(const far_chunk *chunk)
     return (far_status)chunk->scratch[FAR_TCP_OUTCOME].number;
 }
 
-/* Sets its outcome, with this thread's message, unless it has met an error before. */
+/* Sets the chunk's outcome, with this thread's error message. An earlier error is replaced only by
+ * FAR_ERR_UNKNOWN_OUTCOME. */
 void far_tcp_chunk_decide(far_chunk *chunk, far_status outcome);
 
-/* Gives each chunk to the core, as its outcome says. The caller holds no lock. */
+/* Completes or retries each chunk, as its outcome says. The caller holds no lock. */
 void far_tcp_hand_back(far_tcp_chunks *chunks);
 
 #endif

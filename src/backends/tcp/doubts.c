@@ -1,5 +1,6 @@
-/* Late bytes. A write that was on a connection when it ended is neither retried nor failed until
- * the owner has fenced that connection, which it is asked to do over every rail that is up. */
+/* Guards against late bytes. A write that was on a connection when the connection ended is neither
+ * retried nor failed until the owner has fenced that connection. The fence is requested over every
+ * rail that is up. */
 #include "backends/tcp/link.h"
 
 #include <stdlib.h>
@@ -11,7 +12,7 @@ struct doubt {
     uint64_t ticket;
     far_tcp_chunks chunks;
     bool abandoned;  /* one of its chunks has ended without the fence */
-    bool unsettling; /* the core knows that */
+    bool unsettling; /* it holds one of the link's transfer blocks */
 };
 
 static struct doubt *doubt_of(far_chain *node)
@@ -43,7 +44,7 @@ far_status far_tcp_doubts_reserve(far_tcp_lane *lane)
 void far_tcp_doubts_add(far_tcp_lane *lane, far_tcp_remains *remains)
 {
     far_tcp_link *link = lane->rail->link;
-    /* Without chunks a fence only spares the owner a dead connection. */
+    /* If no chunk is in doubt, a fence only frees a dead connection at the owner. */
     if (!remains->ticket || (!remains->doubtful.first && link->doubt_count >= MOST_IDLE_DOUBTS))
         return;
     struct doubt *doubt = lane->doubt;
@@ -54,10 +55,10 @@ void far_tcp_doubts_add(far_tcp_lane *lane, far_tcp_remains *remains)
     link->doubt_count++;
 }
 
-/* The fence tells all that a lost reply held, unless that was a result or the cause of a refusal.
- * What was not done, or is still unknown and may be done twice, is left to be sent again. So a
- * refused notification learns its cause the next time; a refused call may have been done in part.
- */
+/* A fence tells everything that a lost reply held, except a call's result and the cause of a
+ * refusal. A chunk is left to be retried if it was not executed, or if its outcome is unknown and
+ * it is repeatable. So a refused notification learns the cause when it is retried. A refused call
+ * may have been executed in part. */
 static void decide(far_chunk *chunk, const far_tcp_fence *fence)
 {
     far_tcp_fate fate = far_tcp_fate_of(&fence->tally, chunk->scratch[FAR_TCP_REQUEST].number - 1);
@@ -72,12 +73,12 @@ static void decide(far_chunk *chunk, const far_tcp_fence *fence)
                                              "a connection broke, and its replies were lost"));
 }
 
-/* Moves the doubt that a fence answers to `resolved`, unless another rail was first. */
+/* Moves the connection that `fence` answers for to `resolved`, unless another rail was first. */
 static void resolve(far_tcp_link *link, const far_tcp_fence *fence, far_chain *resolved)
 {
     FAR_CHAIN_EACH (node, &link->doubts) {
         struct doubt *doubt = doubt_of(node);
-        /* NOLINTNEXTLINE(clang-analyzer-core.*): it takes the head of `resolved` for a doubt */
+        /* NOLINTNEXTLINE(clang-analyzer-core.*): it takes the head of `resolved` for an entry */
         if (doubt->ticket != fence->ticket)
             continue;
         for (far_chunk *chunk = doubt->chunks.first; chunk; chunk = chunk->next)
@@ -142,7 +143,8 @@ bool far_tcp_doubts_matter(const far_tcp_link *link)
     return false;
 }
 
-/* The doubts stay: should the verdict be wrong, they are fenced before anything else is sent. */
+/* The connections stay on the list: if the peer is not really gone, they are fenced before anything
+ * else is sent. */
 void far_tcp_doubts_condemn(far_tcp_link *link, far_status verdict)
 {
     FAR_CHAIN_EACH (node, &link->doubts)

@@ -1,7 +1,6 @@
 /* Closes idle connections when the process runs short of descriptors, the longest idle first.
- *
- * Either end may do so at any time. The caller takes it as it takes any broken connection, and
- * dials again when it has a transfer. */
+ * Either end may do so at any time. The initiator treats that like any broken connection, and dials
+ * again when it has a transfer. */
 #include "backends/tcp/link.h"
 #include "backends/tcp/server.h"
 
@@ -11,11 +10,12 @@
 #define LONGEST_IDLE (64 * FAR_SECOND)
 #define SHORTEST_IDLE (100 * FAR_MILLISECOND)
 #define RETRY (50 * FAR_MILLISECOND)
-#define RETRY_PER_DESCRIPTOR (10 * FAR_MICROSECOND) /* counting them is not free */
+#define RETRY_PER_DESCRIPTOR (10 * FAR_MICROSECOND) /* counting descriptors is not free */
 
-/* These are shares of the limit. The program is left a quarter. Connections that take less than an
- * eighth are not the cause of a shortage, and closing them would only have them dialled again.
- * Descriptors are counted each time that a sixteenth has been added. */
+/* These are fractions of the descriptor limit. The program is left a quarter. Connections that take
+ * less than an eighth are not the cause of a shortage, and closing them would only have them
+ * dialled again. Descriptors are counted each time that connections worth a sixteenth have been
+ * added. */
 enum { SPARE_SHARE = 4, KEPT_SHARE = 8, STEP_SHARE = 16 };
 
 /* A connection for bulk data is cheaper to lose, since its rail stays up. */
@@ -38,7 +38,7 @@ static size_t count_connections(const far_tcp *tcp)
     return count;
 }
 
-/* Listing them in /proc would take one more. */
+/* Probes each descriptor, since listing them in /proc would need one more. */
 static size_t count_descriptors(uint64_t limit)
 {
     size_t count = 0;

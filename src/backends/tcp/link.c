@@ -5,17 +5,17 @@
 #include <errno.h>
 #include <stdlib.h>
 
-/* A peer that has been silent for long is looked after less often. */
+/* The link to a peer that has long been silent is updated less often. */
 #define LONG_WAIT (3 * FAR_SECOND)
 #define SLOW_TICK (250 * FAR_MILLISECOND)
 
-/* A further stream is used once those before it each hold this much. The scheduler gives a rail
- * work by its speed, so a slow one makes do with one stream and a fast one gets them all. */
+/* A further stream is used once the streams before it each hold this much. The scheduler gives a
+ * rail work by its speed, so a slow rail makes do with one stream and a fast rail uses them all. */
 #define SPILL_BYTES FAR_MIB
 
-/* ---- Tending ------------------------------------------------------------------------------- */
+/* ---- The periodic update ------------------------------------------------------------------- */
 
-/* Makes sure that the task runs, and sees that the link is wanted. */
+/* Marks the link as used, and schedules its task if the link was asleep. */
 static void rouse(far_tcp_link *link, uint64_t delay)
 {
     if (atomic_load(&link->activity) != FAR_TCP_USED &&
@@ -203,7 +203,7 @@ void far_tcp_link_close(void *context)
         FAR_TCP_EACH (rail, link->rails, link->rail_count)
             for (unsigned i = 0; rail->lanes && i < link->lane_count; i++)
                 far_tcp_stream_destroy(&rail->lanes[i].stream);
-        far_loop_call(link->tcp->loop, stop_tending, link); /* a stream may have rung meanwhile */
+        far_loop_call(link->tcp->loop, stop_tending, link); /* a stream may have woken it again */
     }
     free_link(link);
 }
@@ -231,7 +231,8 @@ far_status far_tcp_link_route(void *context, const far_query *query, far_answer 
     far_tcp_link *link = context;
     if (query->local.kind == FAR_KIND_FILE || query->remote.kind == FAR_KIND_FILE)
         return FAR_ERR_NO_PATH;
-    /* The loop ends the absence before it notes the addresses, so that is read a second time. */
+    /* The loop clears `absence` before it records the new addresses, so the field is read a second
+     * time. */
     if (link->absence && !far_tcp_ways_outdated(link) && (answer->reason = link->absence))
         return FAR_ERR_NO_PATH;
     if (!atomic_load(&link->usable))
@@ -265,7 +266,7 @@ void far_tcp_link_sweep(void *context)
     FAR_TCP_EACH (rail, link->rails, link->rail_count)
         for (unsigned i = 0; rail->lanes && i < link->lane_count; i++)
             far_tcp_stream_sweep(&rail->lanes[i].stream);
-    /* The chunks in doubt are looked at with each tick, and those of a silent peer at once. */
+    /* Chunks in doubt are checked at each tick, but at once if the peer is silent. */
     if (!atomic_load(&link->usable))
         far_loop_defer(link->tcp->loop, &link->task, 0);
 }

@@ -6,7 +6,7 @@
 
 enum {
     /* Below this mean size, copying pieces through the buffer with prefetches is faster than the
-     * kernel's walk over them, which misses the cache at each. */
+     * kernel's walk over them, which misses the cache at each piece. */
     PACK_BELOW = 2048,
     PREFETCH_PIECES = 8,
     PREFETCH_BYTES = 512,
@@ -75,7 +75,7 @@ static void advance(far_tcp_payload *payload, size_t bytes)
     }
 }
 
-/* Copies between the next pieces and up to `room` bytes at `buffer`. Returns how many. */
+/* Copies between the next pieces and up to `room` bytes at `buffer`. Returns the bytes copied. */
 static inline size_t copy_pieces(far_tcp_payload *payload, uint8_t *buffer, size_t room, bool out)
 {
     const struct iovec *pieces = pieces_of(payload);
@@ -98,8 +98,9 @@ static inline size_t copy_pieces(far_tcp_payload *payload, uint8_t *buffer, size
     return done;
 }
 
-/* The kernel copies one piece after the other, and would wait for each one's page table and first
- * lines in turn. Asked for together they arrive together: a fifth faster with blocks of 4 KiB. */
+/* The kernel copies one piece after the other, and would wait for each piece's page table and first
+ * cache lines in turn. Prefetching overlaps those misses, which is a fifth faster with blocks of 4
+ * KiB. */
 static void warm(far_tcp_payload *payload)
 {
     if (payload->warm)
@@ -353,7 +354,7 @@ struct remains {
 
 static void clear_remains(far_stage *stage, far_status status)
 {
-    (void)status; /* the chunk has an outcome */
+    (void)status; /* the chunk already has an outcome */
     struct remains *remains = stage->context;
     far_tcp_chunks chunks = {0};
     far_stage_release(stage);
@@ -374,7 +375,7 @@ bool far_tcp_payload_abandon(far_tcp_payload *payload, far_chunk *chunk)
         payload->stage = NULL;
         payload->copying = false;
     } else if (payload->copying) {
-        (void)far_stage_wait(payload->stage); /* it has ended, unless memory is short */
+        (void)far_stage_wait(payload->stage); /* the copy has ended, unless malloc failed */
     }
     far_tcp_payload_detach(payload);
     return remains;

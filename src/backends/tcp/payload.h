@@ -1,7 +1,6 @@
-/* The memory behind one message, on its way into or out of a conduit.
- *
- * Its regions are entered only for one non-blocking step, or for one GPU copy, so a peer that goes
- * silent cannot hold up deregistering or revoking. */
+/* The memory behind one message, on its way into or out of a buffered socket. Its regions are
+ * entered only for one non-blocking step, or for one GPU copy, so a peer that goes silent cannot
+ * hold up deregistering or revoking. */
 #ifndef FAR_TCP_PAYLOAD_H
 #define FAR_TCP_PAYLOAD_H
 
@@ -14,25 +13,27 @@ typedef struct far_tcp_payload {
     far_region_table regions;
 
     size_t bytes;
-    size_t moved;    /* through the conduit */
-    bool discarding; /* what is still to come */
+    size_t moved;    /* bytes sent or received so far */
+    bool discarding; /* the remaining input is thrown away */
     bool warm;       /* its pieces have been prefetched */
     uint32_t count;
     uint32_t next;
     struct iovec slots[FAR_TCP_MAX_SEGMENTS + 2]; /* the pieces, with a spare at each end */
     uint8_t region_of[FAR_TCP_MAX_SEGMENTS];
 
-    /* GPU memory alone, which passes through the stage in as few parts as that allows. */
+    /* These are for GPU memory, which passes through the stage in as few parts as the stage's size
+     * allows. */
     far_stage *stage;
     bool copying;
-    size_t begin; /* the part's place in the payload */
+    size_t begin; /* the current part's range in the payload */
     size_t end;
 } far_tcp_payload;
 
-/* Empties it. Fill `regions` next, with regions of one kind that outlive its use. */
+/* Empties the payload. Fill `regions` next, with regions of one kind that outlive the payload's
+ * use. */
 void far_tcp_payload_begin(far_tcp_payload *payload, far_session *session);
 
-/* The range has been checked, and is not empty. */
+/* Adds a range, which must have been checked and must not be empty. */
 static inline void far_tcp_payload_add(far_tcp_payload *payload, unsigned region, uint64_t offset,
                                        size_t length)
 {
@@ -42,27 +43,28 @@ static inline void far_tcp_payload_add(far_tcp_payload *payload, unsigned region
     payload->bytes += length;
 }
 
-/* Instead of regions: plain memory, or with null nowhere. */
+/* Points the payload at plain memory instead of regions. With null, received bytes are
+ * discarded. */
 void far_tcp_payload_set(far_tcp_payload *payload, const void *bytes, size_t length);
 
-/* Each goes on as far as it can, and gives FAR_OK once it is through. FAR_ERR_PEER_LOST is the
- * connection's failure, and any other error the memory's. */
+/* Each moves as much as it can, and gives FAR_OK once the payload is complete. FAR_ERR_PEER_LOST
+ * means that the connection failed, and any other error that the memory did. */
 far_status far_tcp_payload_send(far_tcp_payload *payload, far_tcp_conduit *conduit);
 far_status far_tcp_payload_receive(far_tcp_payload *payload, far_tcp_conduit *conduit);
 
-/* Offers the conduit's output to the socket. While the GPU has produced nothing of `unfinished`,
- * which may be null, its header is held back where it can still be retracted. */
+/* Flushes the socket's output. While the GPU has produced nothing of `unfinished`, which may be
+ * null, that payload's header stays in the buffer, where it can still be retracted. */
 far_status far_tcp_payload_flush(const far_tcp_payload *unfinished, far_tcp_conduit *conduit);
 
-/* Whether a GPU is at work on it, which cannot be recalled. */
+/* Returns whether a GPU copy of the payload is running. Such a copy cannot be cancelled. */
 bool far_tcp_payload_is_busy(const far_tcp_payload *payload);
 
-/* Lets go of the memory of one that is not busy. Receiving then discards the rest. */
+/* Releases the memory of a payload that is not busy. Receiving then discards the rest. */
 void far_tcp_payload_detach(far_tcp_payload *payload);
 
-/* The same for one that has no session and may be busy. Its regions are left, and `chunk` is handed
- * back unless it is null, by another thread once the GPU has finished. Returns false, with the
- * chunk still the caller's, if that is not needed. */
+/* Detaches a payload that has no session and may be busy. Once the GPU has finished, another thread
+ * leaves the regions and hands back `chunk`, unless that is null. Returns false if nothing was left
+ * to that thread; the caller then still owns the chunk. */
 bool far_tcp_payload_abandon(far_tcp_payload *payload, far_chunk *chunk);
 
 #endif

@@ -6,8 +6,8 @@
 #include <string.h>
 
 #define FIRST_PATIENCE (3 * FAR_SECOND)
-#define LATER_PATIENCE (250 * FAR_MILLISECOND) /* and four round trips */
-#define PROBATION (50 * FAR_MILLISECOND)       /* doubles with each strike */
+#define LATER_PATIENCE (250 * FAR_MILLISECOND) /* plus four round trips */
+#define PROBATION (50 * FAR_MILLISECOND)       /* doubles with each failure */
 #define STRIKES_LAPSE (5 * FAR_SECOND)
 #define QUARANTINE (15 * FAR_SECOND) /* after the second stall; each further one quadruples it */
 #define LONGEST_PAUSE (60 * FAR_SECOND)
@@ -59,7 +59,8 @@ void far_tcp_rail_fail(far_tcp_rail *rail, bool silenced)
 {
     far_tcp_link *link = rail->link;
     uint64_t now = far_now();
-    /* A peer that closes resets its rails too, and a transfer that this harms says so itself. */
+    /* A peer that closes resets its rails too, so a reset is no warning. A transfer that is harmed
+     * reports its own error. */
     far_log(silenced ? FAR_LOG_WARN : FAR_LOG_DEBUG, "tcp: the rail %s to '%s' is down: %s",
             rail->name, peer_name(link), far_last_error());
     rail->strikes = now - rail->changed_at < STRIKES_LAPSE ? rail->strikes + 1 : 0;
@@ -95,7 +96,7 @@ static void repair_lane(far_tcp_lane *lane)
     if (atomic_load(&stream->condition) != FAR_TCP_UNCONNECTED || !atomic_load(&stream->load))
         return;
     if (!rail->way)
-        reset_lane(lane);        /* the chunk was on its way here when the rail went down */
+        reset_lane(lane);        /* a chunk was being submitted when the rail went down */
     else if (!lane->dial.active) /* silence.c notices sooner if the rail is dead */
         start_dial(&lane->dial, rail->way, true, FIRST_PATIENCE);
 }
@@ -118,7 +119,7 @@ void far_tcp_rails_hang_up(far_tcp_link *link)
 
 /* ---- Up ------------------------------------------------------------------------------------ */
 
-/* Makes the rail over the way's cards. */
+/* Makes the rail over the candidate's cards. */
 static far_status furnish(far_tcp_way *way)
 {
     far_tcp_link *link = way->link;
@@ -140,7 +141,7 @@ static far_status furnish(far_tcp_way *way)
 
     char text[FAR_ADDRESS_TEXT];
     far_address remote = way->pairing.remote;
-    bool ambiguous = false; /* without its port */
+    bool ambiguous = false; /* the name would be ambiguous without the port */
     FAR_TCP_EACH_WAY (other, link) {
         if (!other->rail && far_pairings_share_cards(&other->pairing, &way->pairing))
             other->rail = rail;
@@ -155,7 +156,7 @@ static far_status furnish(far_tcp_way *way)
     return FAR_OK;
 }
 
-/* Takes the dial's channel, also if it fails. */
+/* Takes ownership of the dial's channel, even on failure. */
 static far_status connect_lane(far_tcp_lane *lane, far_dial *dial)
 {
     far_status status = far_tcp_doubts_reserve(lane);
@@ -210,8 +211,8 @@ static bool is_crowded(const far_tcp_link *link)
     return link->way_count > FAR_MOST_DIALS;
 }
 
-/* Short tries find a link back soon, and get through many addresses. Longer ones come between
- * them, since the round trip may be far longer than it was or than is usual. */
+/* Short timeouts notice soon that a link is back, and get through many addresses. Longer ones come
+ * between them, since the round trip may be far longer than it was or than is usual. */
 static uint64_t patience_of(const far_tcp_way *way)
 {
     if (way->proven)
@@ -230,7 +231,7 @@ static void on_express_dialled(far_dial *dial, far_status status)
         bool surplus = status == FAR_ERR_LIMIT && !way->rail && !way->failures;
         far_log(surplus ? FAR_LOG_WARN : FAR_LOG_DEBUG, "tcp: '%s' at %s: %s", peer_name(way->link),
                 far_address_format(&way->pairing.remote, text), dial->cause);
-        /* A process that is stopped is there all the same, and a hurried try shows nothing. */
+        /* A stopped process still exists, and a dial with a short timeout proves nothing. */
         bool hurried = !way->proven && !dial->error && patience_of(way) < FIRST_PATIENCE;
         way->outcome =
             status == FAR_ERR_TIMEOUT && (dial->connected || hurried) ? FAR_PENDING : status;
@@ -255,7 +256,7 @@ static void on_bulk_dialled(far_dial *dial, far_status status)
         far_tcp_rail_fail(rail, status == FAR_ERR_TIMEOUT && !dial->connected);
         return;
     }
-    /* Whatever else a handshake had to wait for only adds to it. */
+    /* Other delays can only lengthen a handshake, so the least round trip is the best estimate. */
     rail->latency = far_min(rail->latency, dial->handshake.round_trip);
     far_rail_set_latency(rail->core, rail->latency);
 }
@@ -281,7 +282,8 @@ static uint64_t next_try(const far_tcp_way *way)
     return rail->strikes > 3 ? rail->changed_at + FAR_TCP_TICK / 4 : 0;
 }
 
-/* Of those that are due: one that has worked, or else the one that has waited longest. */
+/* Picks among the candidates that are due: one that has worked, or else the one that has waited
+ * longest. */
 static far_tcp_way *next_way(const far_tcp_link *link, bool reserves, uint64_t now)
 {
     far_tcp_way *next = NULL;
@@ -312,9 +314,10 @@ void far_tcp_rails_dial(far_tcp_link *link, uint64_t now)
     }
 }
 
-/* ---- The verdict --------------------------------------------------------------------------- */
+/* ---- The link error ------------------------------------------------------------------------ */
 
-/* How much a failure says about the peer itself. 0 is nothing: it may pass. */
+/* Returns how much a failure says about the peer itself. 0 means nothing: the failure may be
+ * transient. */
 static int weight_of(far_status outcome)
 {
     switch (outcome) {
@@ -330,7 +333,7 @@ static int weight_of(far_status outcome)
     }
 }
 
-/* Once the peer has answered somewhere, the other addresses may be anybody's. */
+/* Once the peer has answered at one address, the others are ignored: they may belong to anybody. */
 far_status far_tcp_rails_judge(const far_tcp_link *link)
 {
     bool known = false;

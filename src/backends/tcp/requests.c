@@ -1,6 +1,7 @@
 #include "backends/tcp/stream.h"
 
-/* After this many connections that broke before its reply, a request is taken for their cause. */
+/* After this many connections that broke before any reply, the first request is taken to be the
+ * cause. */
 enum { MOST_FRUITLESS = 16 };
 
 static far_tcp_request *request_at(far_tcp_stream *stream, uint64_t number)
@@ -8,13 +9,13 @@ static far_tcp_request *request_at(far_tcp_stream *stream, uint64_t number)
     return &stream->work->requests[number % FAR_TCP_MOST_REQUESTS];
 }
 
-/* Whether a chunk may be let go, or sent again, without the owner's word. */
+/* Returns whether a chunk may be dropped, or sent again, without confirmation from the owner. */
 static bool is_harmless(const far_chunk *chunk)
 {
     return chunk->kind == FAR_CHUNK_READ || chunk->flags & FAR_CHUNK_HARMLESS;
 }
 
-/* Gives up one hold, and returns whether it was the last. */
+/* Drops one hold on the chunk, and returns whether that hold was the last. */
 static bool drop(far_tcp_stream *stream, far_chunk *chunk)
 {
     if (--chunk->scratch[FAR_TCP_HOLDS].number > 0)
@@ -97,7 +98,7 @@ static void ask_to_move(far_tcp_stream *stream, far_writer *writer, far_chunk *c
         leave_queue(stream, FAR_OK);
 }
 
-/* A notification, or a call. */
+/* Sends a notification or a call. */
 static void ask_to_deliver(far_tcp_stream *stream, far_writer *writer, far_chunk *chunk)
 {
     bool call = chunk->kind == FAR_CHUNK_CALL;
@@ -180,8 +181,8 @@ static far_status send_payload(far_tcp_stream *stream)
     if (status == FAR_OK)
         return FAR_OK;
 
-    /* The source has gone. The owner receives straight into its region, so a write that has begun
-     * to leave cannot be padded: its connection has to end. */
+    /* The source memory has gone. The owner receives straight into its region, so a write that is
+     * partly sent cannot be padded, and its connection has to end. */
     far_tcp_request *request = request_at(stream, stream->asked - 1);
     far_tcp_chunk_decide(request->chunk, status);
     far_tcp_payload_detach(&stream->work->out);
@@ -292,7 +293,8 @@ far_status far_tcp_receive_replies(far_tcp_stream *stream)
 
 /* ---- Stopping ------------------------------------------------------------------------------ */
 
-/* A read stops here and now, and its reply is discarded. A write has to be answered. */
+/* A read stops at once, and its reply is discarded. A write that was sent must wait for its
+ * reply. */
 far_status far_tcp_obey_orders(far_tcp_stream *stream)
 {
     far_tcp_chunks all = stream->waiting;
@@ -300,7 +302,8 @@ far_status far_tcp_obey_orders(far_tcp_stream *stream)
     if (all.first && far_chunk_order(all.first) != FAR_ORDER_GO)
         stream->cursor = (far_cursor){0};
     for (far_chunk *chunk; (chunk = far_tcp_chunks_pop(&all));) {
-        /* The first may have been begun, and then goes only together with the cursor. */
+        /* The first chunk may be partly sent, and may then be removed only if the cursor is
+         * reset. */
         bool begun = !stream->waiting.first && stream->cursor.bytes > 0;
         if (begun || (far_chunk_order(chunk) == FAR_ORDER_GO))
             far_tcp_chunks_push(&stream->waiting, chunk);
@@ -319,7 +322,7 @@ far_status far_tcp_obey_orders(far_tcp_stream *stream)
         } else {
             bool arriving = number == stream->answered && stream->receiving;
             if (arriving && far_tcp_payload_is_busy(&stream->work->in))
-                continue; /* the order is repeated */
+                continue; /* the core repeats the order */
             if (arriving)
                 far_tcp_payload_detach(&stream->work->in);
             let_go(stream, request, FAR_ERR_CANCELLED);

@@ -13,8 +13,8 @@
 
 enum { ACCOUNTS = 4096, LONGEST_REPLY = FAR_TCP_HEADER_BYTES + FAR_TCP_MAX_TEXT };
 
-/* What became of a connection's requests. It outlives the connection, so that a caller who lost
- * the replies can ask, and need not do a second time what must happen once. */
+/* What became of a connection's requests. The record outlives the connection, so that an initiator
+ * that lost the replies can ask for it, and need not repeat what must happen only once. */
 struct far_tcp_account {
     uint64_t ticket;
     uint64_t incarnation;
@@ -23,30 +23,31 @@ struct far_tcp_account {
 
 enum phase { READING_REQUEST, RECEIVING, SENDING };
 
-/* It serves one request at a time, and reads none while it cannot send. So a caller that stops
- * reading holds this struct and two buffers, and nothing else. */
+/* The owner's end of a connection. It serves one request at a time, and reads none while it cannot
+ * send. So an initiator that stops reading ties up this struct and two buffers, and nothing
+ * else. */
 struct server {
     far_tcp *tcp;
     far_hello hello;
     far_chain node; /* these two belong to the agent's loop */
     far_task burial;
     _Atomic uint64_t turned_at;
-    bool idle; /* it is being closed for that; under the lock */
+    bool idle; /* being closed as idle; under the lock */
 
-    atomic_bool fenced; /* set before the lock is asked for, which a busy loop might not give up */
-    far_mutex lock;     /* held for a turn, so that a fence falls between two */
-    atomic_bool draining; /* it has stopped, but for a GPU's copy */
+    atomic_bool fenced;   /* set before taking the lock, which a busy loop might keep */
+    far_mutex lock;       /* held for a turn, so that a fence falls between turns */
+    atomic_bool draining; /* stopped, but a GPU copy still runs */
     bool ending;
     bool ended;
     struct far_tcp_account account;
     far_session *session;
-    uint64_t epoch; /* that the session was opened with */
+    uint64_t epoch; /* the one that the session was opened with */
 
     enum phase phase;
     far_tcp_header request;
     far_status verdict;
     uint64_t reply_mark;
-    uint8_t *message; /* of a notification; or of a call, and then room for its reply */
+    uint8_t *message; /* a notification; or a call, followed by room for its reply */
     size_t reply_length;
     uint64_t number;
     uint64_t floor;
@@ -65,7 +66,7 @@ static void release_request(struct server *server)
     server->message = NULL;
 }
 
-/* A request whose reply is on its way has been carried out. */
+/* A request whose reply is being sent has been executed. */
 static void close_account(struct server *server)
 {
     release_request(server);
@@ -76,7 +77,7 @@ static void close_account(struct server *server)
 
 /* ---- Fences -------------------------------------------------------------------------------- */
 
-/* Under its lock. Returns false while it has to wait for the GPU. */
+/* Called with the server's lock. Returns false while a GPU copy still runs. */
 static bool try_to_close_account(struct server *server)
 {
     bool busy = far_tcp_payload_is_busy(&server->payload);
@@ -87,8 +88,9 @@ static bool try_to_close_account(struct server *server)
     return !busy;
 }
 
-/* On the agent's loop. Whether bytes of a caller's stopped connection may still land. Until they
- * have, its express connections say nothing, since it takes a fence or a welcome for their end. */
+/* Returns whether bytes of a stopped connection of the same initiator may still land. Until they
+ * have, that initiator's express connections send nothing, since it takes a fence's reply or a
+ * welcome to mean that they have. Runs on the agent's loop. */
 static bool caller_is_draining(const struct server *asker)
 {
     if (asker->hello.bulk || !atomic_load(&asker->tcp->draining))
@@ -101,7 +103,7 @@ static bool caller_is_draining(const struct server *asker)
     return false;
 }
 
-/* Nothing more of this connection takes effect once it is not draining. */
+/* Stops a connection. Nothing more of it takes effect once it is not draining. */
 static struct far_tcp_account fence(struct server *server)
 {
     atomic_store(&server->fenced, true);
@@ -133,13 +135,13 @@ static far_status fence_ticket(struct server *asker, uint64_t ticket,
             *account = tcp->accounts[i];
             return FAR_OK;
         }
-    /* It has ended long ago, and any of its requests may have been refused or not. */
+    /* The connection ended long ago, and which of its requests were refused is forgotten. */
     *account = (struct far_tcp_account){.tally.served = UINT64_MAX};
     return FAR_OK;
 }
 
-/* An agent has one link to this one at a time. A write that it gave up on may still run on the
- * connections of an earlier link, of which it keeps no record. */
+/* A peer has one link to this agent at a time. A write that the peer abandoned may still run on the
+ * connections of an earlier link, of which the peer keeps no record. */
 static void fence_earlier_links(far_tcp *tcp, const far_hello *hello)
 {
     FAR_CHAIN_EACH (node, &tcp->servers) {
@@ -159,7 +161,7 @@ static void refuse(struct server *server, far_status status)
     release_request(server);
 }
 
-/* Room for it was reserved before the request was read. */
+/* Room for the reply was reserved before the request was read. */
 static void write_reply(struct server *server, const far_tcp_tally *tally, size_t payload)
 {
     far_tcp_conduit *conduit = &server->conduit;
@@ -185,8 +187,8 @@ static void finish_request(struct server *server)
     far_tcp_tally_add(&server->account.tally, server->verdict != FAR_OK);
 }
 
-/* Each request carries the epoch of the metadata that its transfer began under. A revoked caller
- * gets back in with newer metadata, and its older transfers stay out. */
+/* Each request carries the metadata epoch that its transfer began under. A revoked initiator gets
+ * back in with newer metadata, and its older transfers stay out. */
 static far_status open_session(struct server *server)
 {
     const far_hello *hello = &server->hello;
@@ -208,7 +210,7 @@ static far_status admit_ranges(struct server *server, const far_tcp_ranges *rang
     far_tcp_payload *payload = &server->payload;
     far_region **regions = payload->regions.regions;
     FAR_TRY(open_session(server));
-    FAR_TRY(far_session_enter(server->session)); /* a revoked caller learns nothing of keys */
+    FAR_TRY(far_session_enter(server->session)); /* a revoked peer learns nothing of keys */
     far_session_leave(server->session);
     far_tcp_payload_begin(payload, server->session);
     for (uint32_t i = 0; i < ranges->key_count; i++) {
@@ -254,7 +256,7 @@ static far_status serve_fence(struct server *server, const uint8_t *fields)
     return FAR_OK;
 }
 
-/* Sets the phase for a request that is granted, or gives the reason for refusing it. */
+/* Sets the phase for a request that is allowed, or gives the reason for refusing it. */
 static far_status grant(struct server *server, const uint8_t *fields, const far_tcp_ranges *ranges)
 {
     server->phase = RECEIVING;
@@ -303,14 +305,14 @@ static far_status read_request(struct server *server)
         FAR_TRY(far_tcp_parse_ranges(request, fields, &ranges));
     if (request->kind == FAR_TCP_FENCE) {
         struct far_tcp_account account;
-        (void)fence_ticket(server, far_tcp_word(fields, 0), &account); /* its reply says if not */
+        (void)fence_ticket(server, far_tcp_word(fields, 0), &account); /* the reply has any error */
         conduit->polling = caller_is_draining(server);
         if (conduit->polling)
             return FAR_PENDING;
     }
     conduit->in.start += FAR_TCP_HEADER_BYTES + request->fields;
 
-    /* The caller learns of a refusal from its next receipt. */
+    /* The initiator learns of a refusal from its next receipt. */
     if (request->kind == FAR_TCP_UNCONFIRMED) {
         if (open_session(server) == FAR_OK)
             (void)far_session_notify(server->session, 0, 0, fields, request->fields);
@@ -344,7 +346,7 @@ static far_status receive_payload(struct server *server)
     if (status == FAR_PENDING || status == FAR_ERR_PEER_LOST)
         return status;
     if (status != FAR_OK) {
-        refuse(server, status); /* and the rest of the payload is discarded */
+        refuse(server, status); /* the rest of the payload is discarded */
         return FAR_OK;
     }
     bool call = server->request.kind == FAR_TCP_CALL;
@@ -366,8 +368,8 @@ static far_status send_requested_bytes(struct server *server)
     if (status == FAR_PENDING || status == FAR_ERR_PEER_LOST)
         return status;
     if (status != FAR_OK) {
-        /* A reply that has begun to leave cannot be finished without inventing bytes. Ending the
-         * connection makes the caller ask again, and then it gets a clean refusal. */
+        /* A reply that is partly sent cannot be finished without inventing bytes. Ending the
+         * connection makes the initiator repeat the request, which then gets a clean refusal. */
         if (!far_tcp_conduit_retract(&server->conduit, server->reply_mark))
             return status;
         refuse(server, status);
@@ -410,7 +412,7 @@ static void bury(far_task *task)
 {
     struct server *server = FAR_CONTAINER(task, struct server, burial);
     far_tcp *tcp = server->tcp;
-    far_lock(&server->lock); /* waits for its loop to let go */
+    far_lock(&server->lock); /* waits for the connection's loop to end its turn */
     far_unlock(&server->lock);
     if (!tcp->accounts)
         tcp->accounts = malloc(ACCOUNTS * sizeof *tcp->accounts);
@@ -466,7 +468,8 @@ static void on_again(far_task *task)
     take_turn(FAR_CONTAINER(task, struct server, conduit.again));
 }
 
-/* Input that its loop has not seen yet may be a notification whose sender has exited. */
+/* Input that the connection's loop has not seen yet may be a notification whose sender has
+ * exited. */
 static bool close_if_between_requests(struct server *server)
 {
     if (server->fenced || !far_try_lock(&server->lock))
@@ -491,7 +494,7 @@ static bool is_idle_for(const struct server *server, uint64_t idle, uint64_t now
 size_t far_tcp_servers_close_idle(far_tcp *tcp, uint64_t bulk_idle, uint64_t idle)
 {
     uint64_t now = far_now();
-    far_table active = {0}; /* callers; one that is missed for want of memory only dials again */
+    far_table active = {0}; /* initiators; one omitted for lack of memory only dials again */
     FAR_CHAIN_EACH (node, &tcp->servers) {
         struct server *server = FAR_CONTAINER(node, struct server, node);
         if (!server->fenced && !is_idle_for(server, idle, now))

@@ -1,19 +1,21 @@
 /* Tells a dead rail from a slow one, and from a peer that is merely stopped.
  *
- * A lane is quiet while it waits for the peer and nothing moves. That alone proves nothing, so
- * every rail is then pinged. Only if the peer is heard elsewhere, and the lane stays quiet for some
- * round trips more, does its rail go down. */
+ * A connection is quiet while it waits for the peer and nothing moves. That alone proves nothing,
+ * so every rail is then pinged. The rail goes down only if the peer is heard elsewhere and the
+ * connection stays quiet for some round trips more. */
 #include "backends/tcp/link.h"
 
 #define PING_AFTER (40 * FAR_MILLISECOND)
 #define AFTER_WITNESS (120 * FAR_MILLISECOND)
 #define RAIL_LIMIT (200 * FAR_MILLISECOND)
 
-/* For one lane of a rail whose others are heard. It outlasts the repair of a lost packet. */
+/* This applies to one quiet connection of a rail whose others are heard. It outlasts the repair of
+ * a lost packet. */
 #define LANE_LIMIT (300 * FAR_MILLISECOND)
 #define LAST_RAIL_LIMIT (2 * FAR_SECOND)
 
-/* The kernel would go on for minutes, and ever more rarely. Dialling finds the link back sooner. */
+/* The kernel would retransmit for minutes, and ever more rarely. Dialling notices sooner that the
+ * link is back. */
 enum { MOST_RETRANSMISSIONS = 3 };
 
 static bool hear(far_tcp_rail *rail, uint64_t now)
@@ -52,7 +54,7 @@ static uint64_t limit_of(const far_tcp_lane *lane, const far_tcp_pulse *pulse)
         return RAIL_LIMIT;
     if (rail->stalls && rail->link->rails_up > 1)
         return LANE_LIMIT;
-    /* A lane that was never answered may be waiting for something slow at the owner. */
+    /* A connection that was never answered may be waiting for something slow at the owner. */
     uint64_t limit = rail->link->rails_up > 1 ? LANE_LIMIT : LAST_RAIL_LIMIT;
     return limit << far_min(pulse->fruitless / 2, 4);
 }
@@ -82,7 +84,7 @@ static bool is_dead(far_tcp_lane *lane, bool peer_heard, uint64_t now)
     }
     far_tcp_pulse pulse = far_tcp_stream_pulse(&lane->stream);
     if (pulse.held_up || pulse.progress != lane->progress) {
-        /* The first look has nothing to compare with, and must not cost a tick. */
+        /* The first sample has nothing to compare with, and must not delay detection by a tick. */
         bool first = !pulse.held_up && lane->looked_at < lane->quiet_since;
         lane->quiet_since = first ? lane->quiet_since : now;
         lane->witnessed_at = 0;
@@ -95,7 +97,7 @@ static bool is_dead(far_tcp_lane *lane, bool peer_heard, uint64_t now)
 
     uint64_t trips = 2 * far_max(lane->rail->latency, pulse.round_trip);
     if (lane->dial.active)
-        trips *= 3; /* connecting, TLS and the handshake take some of their own */
+        trips *= 3; /* connecting, TLS and the handshake take round trips too */
     if (lane->rail->way->withdrawn && now - lane->quiet_since >= RAIL_LIMIT + trips)
         return true;
     return pulse.retransmissions >= MOST_RETRANSMISSIONS ||

@@ -33,14 +33,14 @@ static void empty_inbox(far_tcp_stream *stream)
     }
 }
 
-/* For a holder of the lock that takes no turn. */
+/* Unlocks for a thread that takes no turn. Work that arrived meanwhile is left to the loop. */
 static void unlock(far_tcp_stream *stream)
 {
     while (!far_unlock_unless_told(&stream->lock))
         kick(stream);
 }
 
-/* The reset drops what has not left yet. */
+/* Resets the connection, which drops any unsent output. */
 static void disconnect(far_tcp_stream *stream)
 {
     far_socket_abort(stream->conduit.channel.descriptor);
@@ -89,8 +89,8 @@ static void turn(far_tcp_stream *stream, bool receiving)
                           memory_order_relaxed);
 }
 
-/* Called with the lock, which it releases. Returns whether any chunk has ended. What other threads
- * submit during a turn leaves together in the next. */
+/* Called with the lock, which it releases. Returns whether any chunk has ended. Chunks that other
+ * threads submit during a turn are sent together in the next turn. */
 static bool turn_and_unlock(far_tcp_stream *stream, bool receiving)
 {
     far_tcp_chunks finished;
@@ -108,7 +108,7 @@ static bool turn_and_unlock(far_tcp_stream *stream, bool receiving)
 
 static void take_turn(far_tcp_stream *stream)
 {
-    /* The agent's loop is waiting for the lock, and would have to win it from a busy one. */
+    /* The agent's loop is waiting for the lock, and would have to win it from a busy loop. */
     if (atomic_load(&stream->doomed))
         return;
     far_lock(&stream->lock);
@@ -152,7 +152,8 @@ far_poll far_tcp_stream_poll(far_tcp_stream *stream, const _Atomic unsigned *att
     if (!far_try_lock(&stream->lock))
         return FAR_POLL_SOON;
     if (atomic_load(attendants) > 0 && !atomic_load(&stream->muted)) {
-        /* The last attendant lowers the count and then loads this, so one of us sees the other. */
+        /* The last poller lowers the count and then loads `muted`, so one of the two threads sees
+         * the other's store. */
         atomic_store(&stream->muted, true);
         if (atomic_load(attendants) == 0)
             atomic_store(&stream->muted, false);
@@ -193,7 +194,7 @@ void far_tcp_stream_init(far_tcp_stream *stream, far_tcp *tcp, far_task *alarm, 
 static void destroy(void *argument)
 {
     far_tcp_stream *stream = argument;
-    /* Without a reset, the kernel goes on sending the unconfirmed messages that it has. */
+    /* Without a reset, the kernel goes on sending the unconfirmed messages in its buffer. */
     if (is_connected(stream) && !stream->unconfirmed)
         disconnect(stream);
     far_tcp_conduit_destroy(&stream->conduit);
@@ -244,7 +245,7 @@ far_tcp_remains far_tcp_stream_reset(far_tcp_stream *stream)
     far_tcp_remains remains = {0};
     atomic_store(&stream->doomed, true);
     far_lock(&stream->lock);
-    /* From here on a submit's kick gets its turn. */
+    /* From here on, a turn that a submit schedules is not skipped. */
     atomic_store(&stream->doomed, false);
     if (is_connected(stream))
         disconnect(stream);
@@ -317,7 +318,7 @@ far_tcp_pulse far_tcp_stream_pulse(far_tcp_stream *stream)
     int unread = 0;
     struct tcp_info info = {0};
     if (descriptor >= 0) {
-        /* What a kernel does not tell stays 0, and the bytes received still show progress. */
+        /* A value that the kernel does not report stays 0; bytes received still show progress. */
         (void)ioctl(descriptor, SIOCOUTQ, &unconfirmed);
         (void)ioctl(descriptor, SIOCINQ, &unread);
         (void)getsockopt(descriptor, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});

@@ -1,5 +1,5 @@
-/* The caller's end of a connection. It turns chunks into requests, which the owner answers in
- * order (requests.c), and it outlives its connections (stream.c). */
+/* The initiator's end of a connection. A stream turns chunks into requests, which the owner answers
+ * in order (requests.c), and outlives its connections (stream.c). */
 #ifndef FAR_TCP_STREAM_H
 #define FAR_TCP_STREAM_H
 
@@ -9,8 +9,8 @@
 
 enum {
     FAR_TCP_MOST_FENCES = 16,
-    FAR_TCP_SURELY_SMALL = 1024,  /* a payload that passes any link, */
-    FAR_TCP_SURELY_LARGE = 16384, /* and one that fills even a jumbo frame */
+    FAR_TCP_SURELY_SMALL = 1024,  /* a payload that passes any link */
+    FAR_TCP_SURELY_LARGE = 16384, /* a payload that fills even a jumbo frame */
 };
 
 typedef enum far_tcp_condition {
@@ -20,14 +20,14 @@ typedef enum far_tcp_condition {
 } far_tcp_condition;
 
 typedef struct far_tcp_request {
-    far_chunk *chunk;  /* null once it has been let go, or if there never was one */
-    far_cursor cursor; /* where a read starts in it */
-    uint64_t ticket;   /* that a fence names */
-    uint32_t bytes;    /* that the reply is to carry */
+    far_chunk *chunk;  /* null once detached, or if the request has no chunk */
+    far_cursor cursor; /* where a read starts in the chunk */
+    uint64_t ticket;   /* of the connection that a fence names */
+    uint32_t bytes;    /* the expected length of the reply's payload */
     uint8_t kind;
 } far_tcp_request;
 
-/* The owner's word that a connection has stopped, and on how far it got. */
+/* A request for the owner to confirm that a connection has stopped, and to say how far it got. */
 typedef struct far_tcp_fence {
     enum {
         FAR_TCP_FENCE_FREE,
@@ -39,7 +39,7 @@ typedef struct far_tcp_fence {
     far_tcp_tally tally;
 } far_tcp_fence;
 
-/* The large parts, which a stream gets when it first connects. */
+/* The large parts of a stream, which are allocated when it first connects. */
 typedef struct far_tcp_workspace {
     far_tcp_request requests[FAR_TCP_MOST_REQUESTS]; /* a ring */
     far_tcp_payload out;
@@ -50,33 +50,33 @@ typedef struct far_tcp_workspace {
 
 typedef struct far_tcp_stream {
     far_tcp *tcp;
-    far_task *alarm; /* deferred on the agent's loop when the stream needs its link */
+    far_task *alarm; /* deferred on the agent's loop when the link must act */
     bool bulk;
 
-    /* These need no lock, which a turn of bulk data holds for long. */
-    far_inbox inbox;          /* of chunks; the lock is told of those that are express */
-    _Atomic uint64_t load;    /* of its chunks: their bytes, and one for each */
-    _Atomic unsigned awaited; /* replies */
-    _Atomic uint64_t heard;   /* grows with input */
+    /* These need no lock, since a turn of bulk data holds the lock for long. */
+    far_inbox inbox;          /* submitted chunks; an express stream also tells the lock */
+    _Atomic uint64_t load;    /* the bytes of its chunks, plus one for each chunk */
+    _Atomic unsigned awaited; /* the number of outstanding replies */
+    _Atomic uint64_t heard;   /* bytes received, as of the last turn */
     _Atomic far_tcp_condition condition;
     atomic_bool carried_large; /* a chunk that took full-sized packets has been answered */
     atomic_bool sweeping;
     atomic_bool doomed;
-    atomic_bool muted; /* a waiting thread polls it, so input does not wake its loop */
+    atomic_bool muted; /* a waiting thread polls, so input does not wake the loop */
 
     far_mutex lock;
     far_tcp_conduit conduit;
     far_tcp_workspace *work;
     uint64_t ticket;
     far_tcp_chunks waiting;
-    far_cursor cursor;       /* in the first of those */
+    far_cursor cursor;       /* position in the first waiting chunk */
     far_tcp_chunks finished; /* handed back after the turn */
-    uint64_t asked;          /* requests on this connection */
+    uint64_t asked;          /* requests sent on this connection */
     uint64_t answered;
-    bool sending;     /* the newest request's payload */
-    bool receiving;   /* the oldest's */
-    uint64_t mark;    /* where the newest begins in the output */
-    bool unconfirmed; /* it has carried such a message */
+    bool sending;     /* the newest request's payload is being sent */
+    bool receiving;   /* the oldest request's reply is being received */
+    uint64_t mark;    /* where the newest request begins in the output */
+    bool unconfirmed; /* the stream has carried an unconfirmed message */
     bool ping_wanted;
     bool ping_asked;
     bool fences_wanted;
@@ -90,42 +90,43 @@ typedef struct far_tcp_stream {
 void far_tcp_stream_submit(far_tcp_stream *stream, far_chunk *chunk);
 void far_tcp_stream_sweep(far_tcp_stream *stream);
 
-/* Takes a turn if replies are awaited, and mutes the stream while `attendants` is not 0. Whoever
- * lowers that to 0 then calls unmute. */
+/* Takes a turn if replies are outstanding, and mutes the stream while `attendants` is not 0. The
+ * thread that lowers that count to 0 then calls far_tcp_stream_unmute. */
 far_poll far_tcp_stream_poll(far_tcp_stream *stream, const _Atomic unsigned *attendants);
 void far_tcp_stream_unmute(far_tcp_stream *stream);
 
-/* Returns once its loop has let go. It has no chunks. Not from a loop. */
+/* Returns once the stream's loop no longer uses the stream, which must have no chunks. Do not call
+ * this from a loop. */
 void far_tcp_stream_destroy(far_tcp_stream *stream);
 
 /* ---- On the agent's loop ---- */
 
-/* `stream` is zero. */
+/* `stream` must be zeroed. */
 void far_tcp_stream_init(far_tcp_stream *stream, far_tcp *tcp, far_task *alarm, bool bulk);
 
-/* Takes the channel, even if it fails. */
+/* Takes ownership of the channel, even on failure. */
 far_status far_tcp_stream_connect(far_tcp_stream *stream, far_channel channel, uint64_t ticket);
 
-/* What is left of a connection. */
+/* What a stream held when it was reset. */
 typedef struct far_tcp_remains {
-    uint64_t ticket;         /* 0 if there was none */
+    uint64_t ticket;         /* 0 if the stream had no connection */
     far_tcp_chunks doubtful; /* may still take effect at the owner */
     far_tcp_chunks clear;    /* ready to be handed back */
 } far_tcp_remains;
 
-/* Ends its connection if it has one, and takes all its chunks. */
+/* Ends the stream's connection if it has one, and takes all its chunks. */
 far_tcp_remains far_tcp_stream_reset(far_tcp_stream *stream);
 
-/* These two do nothing if the same is under way. */
+/* These two do nothing if the same request is already under way. */
 void far_tcp_stream_ping(far_tcp_stream *stream);
 void far_tcp_stream_fence(far_tcp_stream *stream, uint64_t ticket);
 bool far_tcp_stream_take_fence(far_tcp_stream *stream, far_tcp_fence *answer);
 
-/* What the kernel knows of its connection. */
+/* What the kernel and the stream know of a connection's progress. */
 typedef struct far_tcp_pulse {
-    uint64_t progress; /* grows with bytes received, and with bytes that the other host confirms */
-    bool held_up;      /* by this host, and not by the network or the owner */
-    unsigned retransmissions; /* in a row, without an answer */
+    uint64_t progress; /* grows with bytes received, and with sent bytes that are acknowledged */
+    bool held_up;      /* this host is the cause of the wait, and not the network or the owner */
+    unsigned retransmissions; /* consecutive, and unacknowledged */
     unsigned fruitless;
     uint64_t round_trip;
 } far_tcp_pulse;
@@ -134,14 +135,15 @@ far_tcp_pulse far_tcp_stream_pulse(far_tcp_stream *stream);
 
 /* ---- requests.c; under the lock ---- */
 
-/* Each goes on until the turn is over or it has to wait. An error breaks the connection. */
+/* Each runs until the turn is over or it has to wait. An error breaks the connection. */
 far_status far_tcp_send_requests(far_tcp_stream *stream);
 far_status far_tcp_receive_replies(far_tcp_stream *stream);
 
-/* Acts on each chunk's order. */
+/* Stops the chunks that the core has ordered to stop. */
 far_status far_tcp_obey_orders(far_tcp_stream *stream);
 
-/* Lets go of every chunk, since no reply will come. Those in doubt go to `doubtful`. */
+/* Releases every chunk, since no reply will come. Chunks that may still take effect go to
+ * `doubtful`. */
 void far_tcp_forget_requests(far_tcp_stream *stream, far_tcp_chunks *doubtful);
 
 static inline uint64_t far_tcp_load_of(const far_chunk *chunk)

@@ -1,11 +1,11 @@
 /* The tcp backend: what its parts share.
  *
- *     server     the owner's end of a connection: admits a caller, and serves it in order
- *     stream     the other end: turns chunks into requests
- *     link       the rails towards one peer: connects, watches for silence, fails over
+ *   server   the owner's end of a connection: authenticates an initiator, and serves it in order
+ *   stream   the initiator's end: turns chunks into requests
+ *   link     the rails towards one peer: connects, watches for silence, fails over
  *
- * Everything that is not payload happens on the agent's loop, and so do small transfers, which
- * have a connection of their own on each rail. Bulk data runs on further loops. */
+ * Everything that is not payload happens on the agent's loop, and so do small transfers, which have
+ * an "express" connection of their own on each rail. Bulk data runs on further loops. */
 #ifndef FAR_TCP_TCP_H
 #define FAR_TCP_TCP_H
 
@@ -27,13 +27,13 @@ typedef struct far_tcp {
     bool tls;
     unsigned streams; /* for bulk data, on each rail and in each direction */
     far_staging *staging;
-    _Atomic unsigned draining; /* connections that have ended but for a GPU's copy */
+    _Atomic unsigned draining; /* ended connections whose GPU copy still runs */
     far_station station;
 
-    /* The agent's loop alone. */
+    /* Only the agent's loop uses these. */
     struct far_acceptor *acceptor;
     far_chain servers;
-    far_chain links; /* those that have been tended */
+    far_chain links; /* the links whose task has run */
     far_task idle_task;
     size_t unchecked_connections;
     uint64_t tickets;
@@ -44,10 +44,11 @@ typedef struct far_tcp {
     unsigned next_bulk_loop;
 } far_tcp;
 
-/* On the agent's loop: deals out the loops for bulk data in turn. */
+/* Returns the loops for bulk data in round-robin order. Runs on the agent's loop. */
 far_loop *far_tcp_bulk_loop(far_tcp *tcp);
 
-/* idle.c, on the agent's loop. A check runs `idle_task`, as do new connections now and then. */
+/* idle.c, on the agent's loop. A check schedules `idle_task`, and so does noting a new connection
+ * now and then. */
 void far_tcp_idle_check(far_tcp *tcp);
 void far_tcp_idle_note_connection(far_tcp *tcp);
 void far_tcp_idle_close(far_task *task);

@@ -1,10 +1,10 @@
-/* Keeps a link's ways in step with the addresses of both ends, and tells what they gave. */
+/* Keeps a link's candidates in step with the addresses of both ends, and reports their results. */
 #include "backends/tcp/link.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-/* How often a working link looks for new addresses, and one that is down for new routes. */
+/* A working link looks for new addresses this often, and a link that is down for new routes. */
 #define ADDRESS_PERIOD (250 * FAR_MILLISECOND)
 #define ROUTE_PERIOD (2 * FAR_SECOND)
 
@@ -18,8 +18,8 @@ static far_tcp_way *take_way(far_tcp_way **list, const far_pairing *pairing)
     return way;
 }
 
-/* Puts the ways in the order of the pairings. Once addresses have `changed`, those that are left
- * over go, unless they carry a rail. */
+/* Puts the candidates in the order of the pairings. If addresses have `changed`, candidates without
+ * a pairing are freed, unless they carry a rail. */
 static far_status merge(far_tcp_link *link, const far_pairings *pairings, bool changed)
 {
     far_status status = FAR_OK;
@@ -60,7 +60,7 @@ static far_status merge(far_tcp_link *link, const far_pairings *pairings, bool c
     return status;
 }
 
-/* Where no pairing is left the old ways stay, since their addresses may come back. */
+/* If no pairing is left the old candidates stay, since their addresses may come back. */
 static far_status pair(far_tcp_link *link, bool changed)
 {
     size_t length;

@@ -11,7 +11,7 @@ enum {
     FAR_TCP_MAX_SEGMENTS = 1024,
     FAR_TCP_MAX_MOVE = 4 << 20, /* bytes that one read or write moves */
     FAR_TCP_MAX_TEXT = 255,
-    FAR_TCP_MOST_REQUESTS = 256, /* that a caller leaves unanswered on a connection */
+    FAR_TCP_MOST_REQUESTS = 256, /* the most unanswered requests on a connection */
 };
 
 typedef enum far_tcp_kind {
@@ -30,16 +30,16 @@ typedef struct far_tcp_header {
     uint8_t status; /* of a reply */
     uint32_t fields;
     uint32_t payload;
-    uint64_t number; /* a request's epoch; for a reply, how many came before it */
+    uint64_t number; /* a request's metadata epoch; for a reply, how many replies came before it */
 } far_tcp_header;
 
 void far_tcp_write_header(far_writer *writer, const far_tcp_header *header);
 
-/* Each reads FAR_TCP_HEADER_BYTES. A request of a kind that is unknown here passes. */
+/* Each reads FAR_TCP_HEADER_BYTES. A request of an unknown kind is accepted. */
 far_status far_tcp_parse_request(const uint8_t *bytes, far_tcp_header *header);
 far_status far_tcp_parse_reply(const uint8_t *bytes, far_tcp_header *header);
 
-/* The fields of a read or write: the owner's side of a batch. */
+/* The fields of a read or write describe the owner's side of a batch. */
 size_t far_tcp_ranges_size(const far_batch *batch);
 void far_tcp_write_ranges(far_writer *writer, const far_batch *batch);
 
@@ -49,7 +49,7 @@ typedef struct far_tcp_range {
     uint8_t region;
 } far_tcp_range;
 
-/* Points into the fields that it was parsed from. */
+/* A parsed table of ranges, which points into the fields that it was parsed from. */
 typedef struct far_tcp_ranges {
     const uint8_t *keys;
     const uint8_t *ranges;
@@ -58,7 +58,7 @@ typedef struct far_tcp_ranges {
     uint32_t bytes;
 } far_tcp_ranges;
 
-/* Afterwards no range is empty, each names one of the keys, and `bytes` is their sum. */
+/* On success no range is empty, each names one of the keys, and `bytes` is their sum. */
 far_status far_tcp_parse_ranges(const far_tcp_header *header, const uint8_t *fields,
                                 far_tcp_ranges *ranges);
 
@@ -81,8 +81,8 @@ static inline far_tcp_range far_tcp_range_at(const far_tcp_ranges *ranges, size_
 
 /* What became of a connection's requests: the fields of the reply to a fence. */
 typedef struct far_tcp_tally {
-    uint64_t served; /* this many were carried out or refused; UINT64_MAX if that is forgotten */
-    uint64_t refused[FAR_TCP_MOST_REQUESTS / 64]; /* a ring, with a bit for each of the latest */
+    uint64_t served; /* requests executed or refused; UINT64_MAX if that is forgotten */
+    uint64_t refused[FAR_TCP_MOST_REQUESTS / 64]; /* a ring, with a bit for each recent request */
 } far_tcp_tally;
 
 enum { FAR_TCP_TALLY_BYTES = 8 + FAR_TCP_MOST_REQUESTS / 8 };
