@@ -29,7 +29,7 @@ find_package(OpenSSL 1.1.1 REQUIRED)
 add_subdirectory(src)
 
 # Each of these parts describes itself, and a source distribution may leave some out.
-set(parts cli)
+set(parts cli bench)
 if(NOT SKBUILD)
   list(APPEND parts examples)
 endif()

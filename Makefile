@@ -70,7 +70,7 @@ test-engines: configure-tests $(VENV)/installed
 	scripts/run-tests $(BUILD) -L '^engines$$'
 
 $(VENV)/installed: pyproject.toml CMakeLists.txt tests/requirements.txt \
-		$(shell find cli cmake include python src $(wildcard nixl-compat) -type f \
+		$(shell find bench cli cmake include python src $(wildcard nixl-compat) -type f \
 			-not -path '*/__pycache__/*' -not -path '*/build/*' -not -path '*.egg-info/*')
 	scripts/setup venv
 	echo "Installing the Python packages into $(VENV)/"

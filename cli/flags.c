@@ -1,6 +1,6 @@
 #include "flags.h"
 
-#include "base/parse.h"
+#include "util/parse.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -44,10 +44,10 @@ static far_status parse_number(const struct flag *flag, const char *text, uint64
     if (!types[flag->type].parse(text, value))
         return FAR_FAIL(FAR_ERR_INVALID, "--%s: '%s' is not %s", flag->name, text,
                         types[flag->type].example);
-    bool low = *value < flag->least;
-    if (!low && (!flag->most || *value <= flag->most))
+    bool low = *value < flag->min;
+    if (!low && (!flag->max || *value <= flag->max))
         return FAR_OK;
-    uint64_t bound = low ? flag->least : flag->most;
+    uint64_t bound = low ? flag->min : flag->max;
     char limit[32];
     if (types[flag->type].format)
         types[flag->type].format(bound, limit, sizeof limit);
@@ -70,9 +70,9 @@ static far_status set(const struct flag *flag, const char *text)
     const char *item;
     size_t length;
     while (far_parse_item(&text, &item, &length)) {
-        size_t most = flag->list ? FLAG_MAX_VALUES : 1;
-        if (value->count == most)
-            return FAR_FAIL(FAR_ERR_INVALID, "--%s takes at most %zu value%s", flag->name, most,
+        size_t max = flag->list ? FLAG_MAX_VALUES : 1;
+        if (value->count == max)
+            return FAR_FAIL(FAR_ERR_INVALID, "--%s takes at most %zu value%s", flag->name, max,
                             flag->list ? "s" : "");
         char word[64];
         if (length >= sizeof word)
@@ -125,7 +125,7 @@ far_status flags_parse(const struct flag *const *tables, int count, char **argum
 }
 
 /* Prints `text` from HELP_COLUMN on, wrapped at spaces. The cursor starts at `column`. */
-static void print_folded(const char *text, int column)
+static void print_wrapped(const char *text, int column)
 {
     while (*text) {
         int length = (int)strcspn(text, " ");
@@ -152,7 +152,7 @@ void flags_print_help(const struct flag *table)
                        flag->preset ? " (default " : "", flag->preset ? flag->preset : "",
                        flag->preset ? ")" : "");
         const char *operand = flag->operand ? flag->operand : types[flag->type].operand;
-        print_folded(text, printf("  --%s %s%s", flag->name, operand, flag->list ? ",..." : ""));
+        print_wrapped(text, printf("  --%s %s%s", flag->name, operand, flag->list ? ",..." : ""));
     }
 }
 

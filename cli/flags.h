@@ -2,7 +2,7 @@
 #ifndef CLI_FLAGS_H
 #define CLI_FLAGS_H
 
-#include "base/common.h"
+#include "util/common.h"
 
 #define FLAG_MAX_VALUES 64
 
@@ -31,9 +31,9 @@ struct flag {
     const char *preset;         /* the default, as it would be typed; or null */
     const char *operand;        /* what the help calls the value; null: the type's name */
     const char *const *choices; /* ends with null */
-    uint64_t least;
-    uint64_t most; /* 0: no limit */
-    bool list;     /* takes several values with commas between them */
+    uint64_t min;
+    uint64_t max; /* 0: no limit */
+    bool list;    /* takes several values with commas between them */
     /* If set, this function is called for each occurrence, and the flag may be repeated. */
     far_status (*each)(const char *text);
 };

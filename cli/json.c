@@ -1,6 +1,6 @@
 #include "json.h"
 
-#include "base/text.h"
+#include "util/text.h"
 
 #include <math.h>
 

@@ -21,7 +21,7 @@ from typing import Any
 KIB, MIB = 1 << 10, 1 << 20
 ROUNDS = int(os.environ.get("ROUNDS", "5"))
 ROUND_SECONDS = 0.15
-PATIENCE = 60
+TIMEOUT_SECONDS = 60
 BLOCKS = [4 * KIB, 32 * KIB, 2 * MIB]
 DOES_NOT_RUN = (EOFError, ConnectionError, TimeoutError)
 
@@ -52,11 +52,11 @@ def nixl(tcp: bool) -> list[Setup]:
     variables["FARCOPY_NIXL"] = "nvidia"
     if tcp:
         variables.update(UCX_TLS="tcp", UCX_TCP_TX_SEG_SIZE="256K", UCX_TCP_RX_SEG_SIZE="256K")
-    careless = {"ucx_error_handling_mode": "none"}
-    polling = Setup("NIXL, no error handling, polling", "nvidia", variables, careless, True, True)
+    no_errors = {"ucx_error_handling_mode": "none"}
+    polling = Setup("NIXL, no error handling, polling", "nvidia", variables, no_errors, True, True)
     return [
         Setup("NIXL", "nvidia", variables, {}, True),
-        Setup("NIXL, no error handling", "nvidia", variables, careless, True),
+        Setup("NIXL, no error handling", "nvidia", variables, no_errors, True),
         polling,
         varied(polling, ", lists", NIXL_UCX_SGL_ENABLE="true"),
     ]
@@ -109,17 +109,17 @@ class Endpoint:
             polls = name == "target" and setup.polls
             self.connection.send(("nixl", (name, progress_thread, polls, setup.parameters)))
 
-    def answer(self) -> Any:
-        if not self.connection.poll(PATIENCE):
-            raise TimeoutError(f"no answer in {PATIENCE} s")
+    def reply(self) -> Any:
+        if not self.connection.poll(TIMEOUT_SECONDS):
+            raise TimeoutError(f"no answer in {TIMEOUT_SECONDS} s")
         return self.connection.recv()
 
     def call(self, method: str, *arguments: Any) -> Any:
         self.connection.send((method, arguments))
-        return self.answer()
+        return self.reply()
 
 
-class Contestant:
+class Candidate:
     """Two processes, which are stopped between their turns so that none can spin in another's."""
 
     def __init__(self, setup: Setup, stack: contextlib.ExitStack) -> None:
@@ -127,9 +127,9 @@ class Contestant:
         self.ends = [Endpoint(setup, name, stack) for name in ("initiator", "target")]
         self.initiator, self.target = self.ends
         for end in self.ends:
-            if (loaded := end.answer()) != setup.library:
+            if (loaded := end.reply()) != setup.library:
                 raise RuntimeError(f"{setup.name} loaded the library '{loaded}'")
-        self.initiator.call("meet", *self.target.call("introduce"))
+        self.initiator.call("connect", *self.target.call("metadata"))
         self.signal(signal.SIGSTOP)
 
     def signal(self, number: int) -> None:
@@ -153,9 +153,9 @@ class Contestant:
 
 
 @contextlib.contextmanager
-def field_of(*setups: Setup) -> Iterator[list[Contestant]]:
+def started(*setups: Setup) -> Iterator[list[Candidate]]:
     with contextlib.ExitStack() as stack:
-        yield [Contestant(setup, stack) for setup in setups]
+        yield [Candidate(setup, stack) for setup in setups]
 
 
 def report(row: dict[str, Any]) -> None:
@@ -165,27 +165,27 @@ def report(row: dict[str, Any]) -> None:
         raise SystemExit(f"wrong bytes in '{row['case']}'")
 
 
-def contest(
-    contestants: list[Contestant], case: str, unit: str, target: float | None, *call: Any
+def compare(
+    candidates: list[Candidate], case: str, unit: str, target: float | None, *call: Any
 ) -> None:
-    turns: dict[str, list[dict[str, Any]]] = {each.name: [] for each in contestants}
+    turns: dict[str, list[dict[str, Any]]] = {each.name: [] for each in candidates}
     for _ in range(ROUNDS):
-        for each in contestants:
+        for each in candidates:
             turns[each.name].append(each.turn(*call))
 
-    def middle(name: str, key: str = "value") -> float:
+    def median_of(name: str, key: str = "value") -> float:
         return float(median(turn[key] for turn in turns[name]))
 
     more_is_better = unit == "GB/s"
-    peers = [each.name for each in contestants[1:]]
-    best = (max if more_is_better else min)(peers, key=middle)
-    ratio = middle("farcopy") / middle(best)
+    peers = [each.name for each in candidates[1:]]
+    best = (max if more_is_better else min)(peers, key=median_of)
+    ratio = median_of("farcopy") / median_of(best)
     row = {
         "case": case,
-        "value": middle("farcopy"),
+        "value": median_of("farcopy"),
         "unit": unit,
         "baseline": best,
-        "baseline_value": middle(best),
+        "baseline_value": median_of(best),
         "ratio": ratio if more_is_better else 1 / ratio,
         "verified": all(turn["verified"] for results in turns.values() for turn in results),
     }
@@ -193,8 +193,8 @@ def contest(
         row["target_ratio"] = target
     if more_is_better:
         for prefix, name in (("", "farcopy"), ("baseline_", best)):
-            row.update({prefix + key: middle(name, key) for key in ("cpu", "peer_cpu")})
-    row["other_baselines"] = {name: round(middle(name), 3) for name in peers if name != best}
+            row.update({prefix + key: median_of(name, key) for key in ("cpu", "peer_cpu")})
+    row["other_baselines"] = {name: round(median_of(name), 3) for name in peers if name != best}
     report(row)
 
 
@@ -205,13 +205,13 @@ def size_name(size: int) -> str:
 
 def bandwidth(where: str, setups: list[Setup], targets: dict[int, float | None]) -> None:
     request = (256 if where == "gpu" else 16) * MIB
-    with field_of(*setups) as contestants:
+    with started(*setups) as candidates:
         for block, target in targets.items():
             count = min(max(request // block, 16), 4096)  # NIXL slows down on larger requests
             for operation in ("READ", "WRITE"):
                 case = f"{where} {operation.lower()} {size_name(block)}"
                 arguments = (operation, block, count, ROUND_SECONDS)
-                contest(contestants, case, "GB/s", target, block, "bandwidth", *arguments)
+                compare(candidates, case, "GB/s", target, block, "bandwidth", *arguments)
 
 
 def run_host() -> None:
@@ -242,7 +242,7 @@ def run_ucx() -> None:
 
 def runs(setup: Setup) -> bool:
     try:
-        with field_of(setup) as (alone,):
+        with started(setup) as (alone,):
             return bool(alone.turn(MIB, "bandwidth", "WRITE", MIB, 1, 0)["verified"])
     except DOES_NOT_RUN as error:
         print(f"{setup.name} does not run here: {error!r}", file=sys.stderr)
@@ -277,29 +277,29 @@ def run_gpu() -> None:
 
 
 def run_post() -> None:
-    with field_of(farcopy(False), *nixl(False)) as contestants:
+    with started(farcopy(False), *nixl(False)) as candidates:
         for operation in ("READ", "WRITE"):
             case = f"make and post a {operation.lower()} of 100,000 x 4 KiB"
-            contest(contestants, case, "us", 100, 4 * KIB, "posting", operation, 4 * KIB, 100_000)
+            compare(candidates, case, "us", 100, 4 * KIB, "posting", operation, 4 * KIB, 100_000)
 
 
 def run_latency() -> None:
     for tcp in (False, True):
-        with field_of(farcopy(tcp), *nixl(tcp)) as contestants:
+        with started(farcopy(tcp), *nixl(tcp)) as candidates:
             for operation in ("READ", "WRITE"):
                 case = f"{'tcp' if tcp else 'host'} {operation.lower()} of one 4 KiB block"
-                contest(contestants, case, "us", 1, 4 * KIB, "latency", operation, 4 * KIB, 2000)
+                compare(candidates, case, "us", 1, 4 * KIB, "latency", operation, 4 * KIB, 2000)
 
 
 def run_burst() -> None:
     block = 32 * KIB
-    with field_of(farcopy(True), *nixl(True)) as contestants:
+    with started(farcopy(True), *nixl(True)) as candidates:
         for which, unit in (("median", "% of the last"), ("last", "ms")):
             case = f"tcp, 24 reads of 16 MiB posted together, the {which} end"
-            contest(contestants, case, unit, None, block, "burst", block, 512, 24, unit)
+            compare(candidates, case, unit, None, block, "burst", block, 512, 24, unit)
 
 
-def wear(ours: Contestant, case: str, block: int) -> None:
+def measure_aging(ours: Candidate, case: str, block: int) -> None:
     """The cycle after 10,000 rounds, against the same processes before them."""
 
     def state() -> tuple[float, list[tuple[int, int]]]:
@@ -324,9 +324,9 @@ def run_ray() -> None:
     block = 64 * KIB
     for tcp in (False, True):
         case = f"{'tcp' if tcp else 'host'} Ray's cycle, {size_name(block)}"
-        with field_of(farcopy(tcp), *nixl(tcp)) as contestants:
-            contest(contestants, case, "us", 2, block, "ray_cycle", block, 300)
-            wear(contestants[0], case, block)
+        with started(farcopy(tcp), *nixl(tcp)) as candidates:
+            compare(candidates, case, "us", 2, block, "ray_cycle", block, 300)
+            measure_aging(candidates[0], case, block)
 
 
 GROUPS = {

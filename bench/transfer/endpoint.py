@@ -118,10 +118,10 @@ class NixlEnd(End):
                 self.agent.agent.getNotifs({})
         return connection.recv()
 
-    def introduce(self) -> tuple[bytes, int]:
+    def metadata(self) -> tuple[bytes, int]:
         return self.agent.get_agent_metadata(), self.base
 
-    def meet(self, blob: bytes, base: int) -> None:
+    def connect(self, blob: bytes, base: int) -> None:
         self.blob, self.remote_base = blob, base
         self.peer = self.agent.add_remote_agent(blob)
 
@@ -240,10 +240,10 @@ class MooncakeEnd(End):
     def library(self) -> str:
         return "mooncake"
 
-    def introduce(self) -> tuple[str, int]:
+    def metadata(self) -> tuple[str, int]:
         return f"127.0.0.1:{self.engine.get_rpc_port()}", self.base
 
-    def meet(self, address: str, base: int) -> None:
+    def connect(self, address: str, base: int) -> None:
         self.peer, self.remote_base = address, base
 
     def prepare(self, block: int, count: int, operation: str) -> Callable[[Picks], None]:
@@ -260,15 +260,15 @@ class MooncakeEnd(End):
 
 
 class UcxEnd(End):
-    """ucx.c, which BENCH_UCX_END names, does the work."""
+    """peer_ucx.c, which BENCH_UCX_END names, does the work."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.code = ctypes.CDLL(os.environ["BENCH_UCX_END"])
         self.code.ucs_status_string.restype = ctypes.c_char_p
-        self.card = (ctypes.c_size_t * 4)()
+        self.info = (ctypes.c_size_t * 4)()
         base, length = ctypes.c_void_p(self.base), ctypes.c_size_t(POOL)
-        self.call("end_open", base, length, bool(self.gpu), self.card)
+        self.call("end_open", base, length, bool(self.gpu), self.info)
 
     def call(self, function: str, *arguments: Any) -> None:
         if status := getattr(self.code, function)(*arguments):
@@ -282,11 +282,11 @@ class UcxEnd(End):
             self.call("end_serve")
         return connection.recv()
 
-    def introduce(self) -> tuple[bytes, bytes, int]:
-        return ctypes.string_at(*self.card[:2]), ctypes.string_at(*self.card[2:]), self.base
+    def metadata(self) -> tuple[bytes, bytes, int]:
+        return ctypes.string_at(*self.info[:2]), ctypes.string_at(*self.info[2:]), self.base
 
-    def meet(self, address: bytes, key: bytes, base: int) -> None:
-        self.call("end_meet", address, key, ctypes.c_uint64(base))
+    def connect(self, address: bytes, key: bytes, base: int) -> None:
+        self.call("end_connect", address, key, ctypes.c_uint64(base))
 
     def prepare(self, block: int, count: int, operation: str) -> Callable[[Picks], None]:
         size, number = ctypes.c_size_t(block), ctypes.c_size_t(count)

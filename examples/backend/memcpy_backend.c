@@ -14,8 +14,8 @@ static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowe
     return FAR_OK;
 }
 
-/* Closes the backend or a link, neither of which owns anything. It sweeps too: every chunk ends
- * within submit, so none is ever left to stop. */
+/* Closes the backend or a link, neither of which owns anything. It serves as cancel_pending too:
+ * every chunk ends within submit, so none is ever left to stop. */
 static void do_nothing(void *unused)
 {
     (void)unused;
@@ -42,8 +42,8 @@ static far_status open_link(void *state, far_link *link, void **context)
         .chunk_blocks = 4096,
         .small_bytes = 64 << 10,
         .small_blocks = 64,
-        .window = 8,
-        .drivers = 8,
+        .queue_depth = 8,
+        .max_pollers = 8,
     };
     far_route *route;
     far_status status = far_route_create(link, &shape, &route);
@@ -107,7 +107,7 @@ static const far_backend table = {
     .version = FAR_BACKEND_VERSION,
     .name = "example",
     .paths = paths,
-    .rank = 0, /* ahead of the built-in backends */
+    .priority = 0, /* ahead of the built-in backends */
     .open = open_backend,
     .close = do_nothing,
     .probe = probe,
@@ -115,7 +115,7 @@ static const far_backend table = {
     .link_close = do_nothing,
     .route = choose_route,
     .submit = submit,
-    .sweep = do_nothing,
+    .cancel_pending = do_nothing,
 };
 
 const far_backend *far_backend_entry(uint32_t version)

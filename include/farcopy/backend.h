@@ -30,7 +30,7 @@ typedef struct far_route far_route;
 typedef struct far_rail far_rail;
 typedef struct far_session far_session;
 typedef struct far_loop far_loop;
-typedef struct far_aperture far_aperture;
+typedef struct far_mapped_window far_mapped_window;
 
 /* ---- Errors and the log -------------------------------------------------------------------- */
 
@@ -191,8 +191,8 @@ FAR_API void far_regions_leave(const far_region_table *table);
 /* The regions of the lists that a chunk's transfer was made from; for FAR_CHUNK_FLUSH. */
 FAR_API far_region *const *far_chunk_remote_regions(const far_chunk *chunk, size_t *count);
 
-/* Returns what far_link_epoch gave when the chunk's transfer was posted. */
-FAR_API uint64_t far_chunk_epoch(const far_chunk *chunk);
+/* Returns what far_link_metadata_epoch gave when the chunk's transfer was posted. */
+FAR_API uint64_t far_chunk_metadata_epoch(const far_chunk *chunk);
 
 /* The `generation` of the answer that gave the chunk's transfer its route. */
 FAR_API uint64_t far_chunk_generation(const far_chunk *chunk);
@@ -210,8 +210,8 @@ FAR_API far_order far_chunk_order(const far_chunk *chunk);
  * and even within submit. From then on the backend never touches its local memory.
  *
  * An error stops the transfer, with this thread's message as the cause. A chunk that was stopped on
- * order gives FAR_ERR_CANCELLED, or FAR_ERR_UNKNOWN_OUTCOME after far_link_unsettle if it may yet
- * take effect at the peer. */
+ * order gives FAR_ERR_CANCELLED, or FAR_ERR_UNKNOWN_OUTCOME after far_link_block_transfers if it
+ * may yet take effect at the peer. */
 FAR_API void far_chunk_done(far_chunk *chunk, far_status status);
 
 /* Has the core submit the chunk again, on any rail. No byte of this attempt may land later. */
@@ -251,7 +251,7 @@ FAR_API const void *far_link_latest_address(const far_link *link, size_t *length
 FAR_API void far_link_set_diagnosis(far_link *link, const char *text);
 
 /* The epoch of the newest metadata that was loaded; the peer wants it for far_session_open. */
-FAR_API uint64_t far_link_epoch(const far_link *link);
+FAR_API uint64_t far_link_metadata_epoch(const far_link *link);
 
 /* Makes the core route again the transfers for which `route` gave FAR_PENDING. */
 FAR_API void far_link_changed(far_link *link);
@@ -259,8 +259,8 @@ FAR_API void far_link_changed(far_link *link);
 /* Between these two calls, which nest, no new transfer to the peer begins on any path. If the link
  * is closed in between, transfers stay blocked until the next link towards that agent gives a route
  * for a notification. */
-FAR_API void far_link_unsettle(far_link *link);
-FAR_API void far_link_settle(far_link *link);
+FAR_API void far_link_block_transfers(far_link *link);
+FAR_API void far_link_unblock_transfers(far_link *link);
 
 /* Take and drop a reference, which keeps a link, its routes and its rails safe to call after
  * `link_close`. */
@@ -298,8 +298,8 @@ typedef struct far_route_shape {
      * submits. */
     uint64_t small_bytes;
     uint64_t small_blocks; /* the most blocks in such a transfer */
-    unsigned window;       /* bulk chunks in flight on each rail */
-    unsigned drivers;      /* threads that may submit and poll at a time */
+    unsigned queue_depth;  /* bulk chunks in flight on each rail */
+    unsigned max_pollers;  /* threads that may submit and poll at a time */
 } far_route_shape;
 
 /* Routes and rails last as long as their link. A new rail is up. `name` is copied. */
@@ -353,7 +353,7 @@ typedef struct far_answer {
  * epoch is too old for its name. Connections that pass the same incarnation and `id` share one
  * session, and each closes it. */
 FAR_API far_status far_session_open(far_agent *agent, const char *name, uint64_t incarnation,
-                                    uint64_t id, uint64_t epoch, far_session **session);
+                                    uint64_t id, uint64_t metadata_epoch, far_session **session);
 FAR_API void far_session_close(far_session *session);
 
 /* A peer's request is served only between these two. Revoking waits for that, and entering then
@@ -364,8 +364,8 @@ FAR_API bool far_session_revoked(const far_session *session);
 
 /* Finds the region of a key that a peer sent, checks that peers may do `operation` to it, and
  * enters it. The caller checks the ranges, and leaves it. */
-FAR_API far_status far_region_admit(far_agent *agent, uint64_t key, far_operation operation,
-                                    far_region **region);
+FAR_API far_status far_region_authorize(far_agent *agent, uint64_t key, far_operation operation,
+                                        far_region **region);
 
 /* Queues a notification, unless the session has had this number. The sender will never again send
  * one below `floor`, provided that all notifications of a session take one route. Gives
@@ -397,7 +397,7 @@ typedef struct far_task {
     struct far_task *previous;
     struct far_task *child;
     uint64_t due;
-    uint64_t turn;
+    uint64_t sequence;
     bool queued;
 } far_task;
 
@@ -416,7 +416,7 @@ FAR_API far_loop *far_agent_loop(far_agent *agent);
 FAR_API bool far_loop_defer(far_loop *loop, far_task *task, uint64_t delay);
 
 /* Cancels a deferred task. Returns false if the task was not queued. */
-FAR_API bool far_loop_recall(far_loop *loop, far_task *task);
+FAR_API bool far_loop_cancel(far_loop *loop, far_task *task);
 
 /* Runs a function on the loop and waits for it. */
 FAR_API void far_loop_call(far_loop *loop, void (*function)(void *), void *argument);
@@ -465,7 +465,7 @@ typedef struct far_backend {
     uint32_t flags;
     const char *name;
     const char *const *paths; /* their names, ending in null */
-    int rank;                 /* backends are asked for a route from the lowest value up */
+    int priority;             /* backends are asked for a route from the lowest value up */
 
     /* `index` is for far_region_context. FAR_ERR_UNSUPPORTED leaves the agent without this backend,
      * and the message becomes its paths' detail. Any other error fails far_agent_create. */
@@ -505,21 +505,22 @@ typedef struct far_backend {
 
     /* Acts on far_chunk_order for each chunk that the link has. The core repeats the call until the
      * stopped chunks have been handed back. */
-    void (*sweep)(void *context);
+    void (*cancel_pending)(void *context);
 
     /* Optional. Lets a waiting thread finish chunks, without blocking. */
     far_poll (*poll)(void *context);
 
     /* Optional. Marks the start and the end of a period in which a thread polls the link, so that
      * the backend need wake no thread. Calls nest. */
-    void (*attend)(void *context, bool attending);
+    void (*set_polling)(void *context, bool polling);
 
     /* Optional, and only for the built-in same-host backend; a backend that stacks on it passes
      * both calls down. `map` opens a peer's region to direct stores, or gives FAR_PENDING or
      * FAR_ERR_NO_PATH. `has_active_access` is called after `revoke`, and says whether an agent of
      * that name may still be storing. */
-    far_status (*map)(void *context, const far_region_view *region, far_aperture **aperture);
-    bool (*occupied)(void *state, const char *name);
+    far_status (*map)(void *context, const far_region_view *region,
+                      far_mapped_window **mapped_window);
+    bool (*has_active_access)(void *state, const char *name);
 } far_backend;
 
 /* Each *.so in the `backend_dir` folder exports this function. It gets the core's

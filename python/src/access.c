@@ -187,7 +187,7 @@ static bool finish(handle *self)
     return done != NULL;
 }
 
-static void let_go(handle *base)
+static void drop_references(handle *base)
 {
     request_handle *self = (request_handle *)base;
     forget_origin(self);
@@ -220,6 +220,6 @@ handle_class request_class = {
         },
     .free = release,
     .finish = finish,
-    .let_go = let_go,
+    .drop_references = drop_references,
     .traverse = traverse,
 };

@@ -6,7 +6,7 @@
 #include "unfinished.h"
 #include "window.h"
 
-static far_chain agents = {&agents, &agents};
+static far_dlist agents = {&agents, &agents};
 
 PyObject *options_describe(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
@@ -42,7 +42,7 @@ static bool start(agent_handle *self, const char *name, const far_agent_options 
     PyEval_RestoreThread(thread);
     if (status == FAR_OK) {
         gate_open(&self->base.own, native);
-        status = far_queue_create(native, &self->ends);
+        status = far_queue_create(native, &self->completions);
     }
     if (status == FAR_OK)
         status = far_agent_describe(native, &info);
@@ -51,7 +51,7 @@ static bool start(agent_handle *self, const char *name, const far_agent_options 
     self->name = text_out(info.name);
     self->incarnation = info.incarnation;
     self->timeout = info.options->timeout;
-    far_chain_append(&agents, &self->base.link);
+    far_dlist_append(&agents, &self->base.link);
     return self->name != NULL;
 }
 
@@ -61,9 +61,9 @@ static PyObject *create(PyTypeObject *Py_UNUSED(type), PyObject *arguments, PyOb
     if (!self)
         return NULL;
     self->follows_streams = true;
-    far_chain_init(&self->unfinished);
-    far_chain_init(&self->regions);
-    far_chain_init(&self->peers);
+    far_dlist_init(&self->unfinished);
+    far_dlist_init(&self->regions);
+    far_dlist_init(&self->peers);
 
     PyObject *given_name;
     PyObject *texts;
@@ -106,31 +106,31 @@ static PyObject *close_agent(PyObject *object, PyObject *Py_UNUSED(unused))
     return none_if(handle_close_after(self, unfinished_await(self, true)));
 }
 
-static void retire_all(far_chain *members)
+static void retire_all(far_dlist *records)
 {
-    while (!far_chain_empty(members))
-        member_retire(FAR_CONTAINER(members->next, member, link));
+    while (!far_dlist_empty(records))
+        owned_retire(FAR_CONTAINER(records->next, owned, link));
 }
 
-static void let_go(handle *base)
+static void drop_references(handle *base)
 {
     agent_handle *self = (agent_handle *)base;
     retire_all(&self->regions);
     retire_all(&self->peers);
 }
 
-static void forget(handle *base)
+static void deallocating(handle *base)
 {
     agent_handle *self = (agent_handle *)base;
     Py_CLEAR(self->name);
-    if (self->ends)
-        (void)far_queue_release(self->ends); /* fails only in a forked child */
+    if (self->completions)
+        (void)far_queue_release(self->completions); /* fails only in a forked child */
 }
 
 static int traverse(PyObject *object, visitproc visit, void *arg)
 {
-    FAR_CHAIN_EACH (link, &((agent_handle *)object)->regions) {
-        const member *region = FAR_CONTAINER(link, member, link);
+    FAR_DLIST_EACH (link, &((agent_handle *)object)->regions) {
+        const owned *region = FAR_CONTAINER(link, owned, link);
         Py_VISIT(region->memory.view.obj);
         Py_VISIT(region->owner);
     }
@@ -141,7 +141,7 @@ static int traverse(PyObject *object, visitproc visit, void *arg)
 static bool finish_all(void)
 {
     PyObject *list = PyList_New(0);
-    FAR_CHAIN_EACH (link, &agents)
+    FAR_DLIST_EACH (link, &agents)
         if (list)
             append_or_drop(&list, Py_NewRef((PyObject *)FAR_CONTAINER(link, handle, link)));
     bool finished = list != NULL;
@@ -157,7 +157,7 @@ PyObject *agents_close(PyObject *module, PyObject *wait)
     values_note_exit();
     if (wait == Py_True && !finish_all())
         PyErr_WriteUnraisable(module);
-    for (far_chain *link; (link = far_chain_pop(&agents));) {
+    for (far_dlist *link; (link = far_dlist_pop(&agents));) {
         handle *agent = FAR_CONTAINER(link, handle, link);
         Py_INCREF((PyObject *)agent);
         if (!handle_close(agent))
@@ -249,19 +249,19 @@ static PyObject *revoke_sessions(PyObject *self, PARAMETERS)
     return result;
 }
 
-static PyObject *ends_descriptor(PyObject *self, PyObject *Py_UNUSED(unused))
+static PyObject *completions_descriptor(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     int number;
-    far_status status = far_queue_descriptor(((agent_handle *)self)->ends, &number);
+    far_status status = far_queue_descriptor(((agent_handle *)self)->completions, &number);
     return status == FAR_OK ? PyLong_FromLong(number) : raise_status(status);
 }
 
 /* Returns the `id` of some transfers that have ended. Their objects may have been freed since. */
-static PyObject *take_ends(PyObject *self, PyObject *Py_UNUSED(unused))
+static PyObject *take_completions(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     far_event events[256];
     size_t count = 0;
-    (void)far_queue_wait(((agent_handle *)self)->ends, events, FAR_COUNT(events), 0, &count);
+    (void)far_queue_wait(((agent_handle *)self)->completions, events, FAR_COUNT(events), 0, &count);
     PyObject *list = PyList_New(0);
     for (size_t i = 0; list && i < count; i++)
         append_or_drop(&list, PyLong_FromUnsignedLongLong(events[i].tag));
@@ -345,8 +345,8 @@ static PyMethodDef methods[] = {
            "Collective: makes a world group through the program's all-gather."),
     METHOD("join_group", agent_join_group, "($self, rendezvous=None, *, token=None, timeout=None)",
            "Collective: makes the world group of a launcher's processes."),
-    PLAIN_METHOD("_ends_descriptor", ends_descriptor, "For _asyncio."),
-    PLAIN_METHOD("_take_ends", take_ends, "For _asyncio."),
+    PLAIN_METHOD("_ends_descriptor", completions_descriptor, "For _asyncio."),
+    PLAIN_METHOD("_take_ends", take_completions, "For _asyncio."),
     {0},
 };
 
@@ -373,7 +373,7 @@ handle_class agent_class = {
     .free = destroy,
     .finish = finish,
     .dropped = dropped,
-    .let_go = let_go,
-    .forget = forget,
+    .drop_references = drop_references,
+    .deallocating = deallocating,
     .traverse = traverse,
 };

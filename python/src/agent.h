@@ -2,13 +2,13 @@
 #ifndef FAR_PYTHON_AGENT_H
 #define FAR_PYTHON_AGENT_H
 
-#include "member.h"
+#include "owned.h"
 
 typedef struct agent_handle {
     handle base;
-    far_chain regions;
-    far_chain peers;
-    far_chain unfinished; /* see unfinished.h */
+    far_dlist regions;
+    far_dlist peers;
+    far_dlist unfinished; /* see unfinished.h */
     PyObject *name;
     uint64_t incarnation;
     uint64_t timeout; /* FAR_FOREVER if it is off */
@@ -16,7 +16,7 @@ typedef struct agent_handle {
     gpu_use use; /* covers all memory that the agent has ever exposed */
     /* The completion queue of transfers that name no queue, so that an event loop can await them.
      * It lasts as long as this object. An event's tag is the address of its transfer's object. */
-    far_queue *ends;
+    far_queue *completions;
 } agent_handle;
 
 extern handle_class agent_class;
@@ -28,7 +28,7 @@ PyObject *options_describe(PyObject *module, PyObject *unused);
 /* Returns the incarnation of `peer`, or of the agent if `peer` is null. */
 static inline uint64_t incarnation_of(const handle *agent, const handle *peer)
 {
-    return peer ? ((const member_handle *)peer)->member->incarnation
+    return peer ? ((const owned_handle *)peer)->owned->incarnation
                 : ((const agent_handle *)agent)->incarnation;
 }
 
@@ -39,7 +39,7 @@ PyObject *agent_deregister(PyObject *self, PARAMETERS);
 PyObject *region_info_out(const far_region_info *info, uint64_t incarnation);
 
 /* Ends the call that registered `native` for a new object, and hands the region to the agent. */
-bool region_finish(member_handle *region, library_call *registering, far_status status,
+bool region_finish(owned_handle *region, library_call *registering, far_status status,
                    far_region *native);
 
 /* file.c */

@@ -5,13 +5,13 @@
 #include "arguments.h"
 #include "array.h"
 
-#include "base/chain.h"
+#include "util/dlist.h"
 
 #include <errno.h>
 #include <sys/mman.h>
 
 typedef struct allocation {
-    far_chain link; /* on `abandoned` */
+    far_dlist link; /* on `abandoned` */
     void *address;
     size_t length;
     bool alias;
@@ -23,7 +23,7 @@ typedef struct memory_object {
 } memory_object;
 
 static PyTypeObject *memory_type;
-static far_chain abandoned = {&abandoned, &abandoned};
+static far_dlist abandoned = {&abandoned, &abandoned};
 
 static allocation *allocation_of(PyObject *self)
 {
@@ -41,18 +41,18 @@ static void free_or_abandon(allocation *block)
         status = far_memory_free(block->address);
     PyEval_RestoreThread(thread);
     if (status == FAR_ERR_BUSY)
-        far_chain_append(&abandoned, &block->link);
+        far_dlist_append(&abandoned, &block->link);
     else
         PyMem_Free(block);
 }
 
 void memory_free_abandoned(void)
 {
-    FAR_CHAIN_EACH (link, &abandoned) {
+    FAR_DLIST_EACH (link, &abandoned) {
         allocation *block = FAR_CONTAINER(link, allocation, link);
         if (far_memory_free(block->address) == FAR_ERR_BUSY)
             continue;
-        far_chain_remove(link);
+        far_dlist_remove(link);
         PyMem_Free(block);
     }
 }

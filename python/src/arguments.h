@@ -5,14 +5,14 @@
 
 #include "values.h"
 
-#define MOST_PARAMETERS 16
+#define MAX_PARAMETERS 16
 
 typedef struct signature {
     const char *function;
     size_t required;
     size_t positional; /* the rest are keywords only */
-    const char *names[MOST_PARAMETERS + 1];
-    PyObject *keys[MOST_PARAMETERS]; /* the names as interned strings, made on first use */
+    const char *names[MAX_PARAMETERS + 1];
+    PyObject *keys[MAX_PARAMETERS]; /* the names as interned strings, made on first use */
 } signature;
 
 /* Sorts a call's arguments by parameter, with none of the tuples and dictionaries that Python's own

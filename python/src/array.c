@@ -41,8 +41,8 @@ bool is_array(PyObject *object)
 /* Dimensions are given from the last to the first. */
 static void note_extent(layout *self, int dimension, int64_t extent)
 {
-    int64_t *last = &self->shape[MOST_DIMENSIONS - 1];
-    if (dimension < MOST_DIMENSIONS - 1)
+    int64_t *last = &self->shape[MAX_DIMENSIONS - 1];
+    if (dimension < MAX_DIMENSIONS - 1)
         self->shape[dimension] = extent;
     else if (dimension == self->dimensions - 1)
         *last = extent;

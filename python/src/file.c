@@ -29,7 +29,7 @@ static PyObject *register_file(handle *agent, PyObject *const *given, int descri
         return raise_text(FAR_ERR_INVALID, "mode must be from 0o1 to 0o777");
     options.mode = (uint32_t)mode;
 
-    member_handle *region = member_new(&region_class, agent);
+    owned_handle *region = owned_new(&region_class, agent);
     library_call call;
     if (region && CALL_BEGIN(&call, true, agent)) {
         far_region *native = NULL;

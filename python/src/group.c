@@ -96,7 +96,7 @@ PyObject *agent_join_group(PyObject *self, PARAMETERS)
         text_in(given[0], "rendezvous", &rendezvous, &options.rendezvous) &&
         text_in(given[1], "token", &token, &options.token) && options_in(given[2], &options))
         group = handle_new(&group_class, (handle *)self);
-    if (group && call_begin_patient(&call, (handle *)self)) {
+    if (group && call_begin_interruptible(&call, (handle *)self)) {
         far_group *native = NULL;
         far_status status = far_group_join(native_of((handle *)self), &options, &native);
         result = finish(group, &call, status, native);
@@ -206,7 +206,7 @@ static PyObject *describe_member(PyObject *self, PARAMETERS)
 static bool gather(handle *group, const void *own, void *all, size_t length)
 {
     library_call call;
-    return call_begin_patient(&call, group) &&
+    return call_begin_interruptible(&call, group) &&
            call_finish(&call, far_group_allgather(native_of(group), own, all, length));
 }
 

@@ -1,13 +1,13 @@
 #include "handle.h"
 
-#include "base/clock.h"
+#include "util/clock.h"
 
 #include <pthread.h>
 #include <structmember.h>
 #include <unistd.h>
 
 static uint32_t fork_epoch;
-static _Thread_local library_call *patient_call;
+static _Thread_local library_call *interruptible_call;
 
 static void note_fork(void)
 {
@@ -17,7 +17,7 @@ static void note_fork(void)
 void gate_open(gate *self, void *native)
 {
     self->native = native;
-    self->epoch = fork_epoch;
+    self->fork_epoch = fork_epoch;
     atomic_store_explicit(&self->state, OPEN, memory_order_relaxed);
 }
 
@@ -28,10 +28,10 @@ static void nap(uint64_t *length)
     far_nap(*length);
 }
 
-void gate_settle(gate *self)
+void gate_await_close(gate *self)
 {
     uint64_t length = 0;
-    while (self->state == CLOSING && self->epoch == fork_epoch) {
+    while (self->state == CLOSING && self->fork_epoch == fork_epoch) {
         PyThreadState *thread = PyEval_SaveThread();
         nap(&length);
         PyEval_RestoreThread(thread);
@@ -40,16 +40,17 @@ void gate_settle(gate *self)
 
 static bool is_open(const handle *self)
 {
-    return self->gate->state == OPEN && (!self->class->member || self->agent->own.state == OPEN);
+    return self->gate->state == OPEN && (!self->class->owned || self->agent->own.state == OPEN);
 }
 
 bool handle_usable(const handle *self)
 {
     if (FAR_UNLIKELY(!is_open(self))) {
-        bool orphan = self->class->member && self->agent->own.state != OPEN;
-        return REFUSE(FAR_ERR_CLOSED, "%s", (orphan ? self->agent : self)->class->when_closed);
+        bool agent_closed = self->class->owned && self->agent->own.state != OPEN;
+        return REFUSE(FAR_ERR_CLOSED, "%s",
+                      (agent_closed ? self->agent : self)->class->when_closed);
     }
-    if (FAR_UNLIKELY(self->gate->epoch != fork_epoch))
+    if (FAR_UNLIKELY(self->gate->fork_epoch != fork_epoch))
         return REFUSE(FAR_ERR_FORKED, "this %s was made before a fork, and is the parent's",
                       self->class->name);
     return true;
@@ -57,7 +58,7 @@ bool handle_usable(const handle *self)
 
 bool handle_is_live(const handle *self)
 {
-    return is_open(self) && self->gate->epoch == fork_epoch;
+    return is_open(self) && self->gate->fork_epoch == fork_epoch;
 }
 
 static void enter(library_call *self, gate *entered)
@@ -70,7 +71,7 @@ bool call_begin(library_call *self, bool takes_long, handle *const *handles, siz
 {
     self->thread = NULL;
     self->entered = 0;
-    self->patient = false;
+    self->interruptible = false;
     for (size_t i = 0; i < count; i++)
         if (handles[i] && !handle_usable(handles[i]))
             return false;
@@ -80,7 +81,7 @@ bool call_begin(library_call *self, bool takes_long, handle *const *handles, siz
         if (!handles[i])
             continue;
         enter(self, handles[i]->gate);
-        if (handles[i]->class->member)
+        if (handles[i]->class->owned)
             enter(self, &handles[i]->agent->own);
     }
     self->thread = PyEval_SaveThread();
@@ -102,34 +103,34 @@ void call_end(library_call *self)
 
 bool call_finish(library_call *self, far_status status)
 {
-    if (self->patient)
-        patient_call = self->outer;
+    if (self->interruptible)
+        interruptible_call = self->outer;
     call_end(self);
     return !PyErr_Occurred() && (status == FAR_OK || raise_status(status));
 }
 
 bool handle_not_suspended(const handle *self)
 {
-    for (const library_call *call = patient_call; call; call = call->outer)
+    for (const library_call *call = interruptible_call; call; call = call->outer)
         if (call->gates[0] == self->gate)
             return REFUSE(FAR_ERR_BUSY, "a signal has interrupted a wait on this %s",
                           self->class->name);
     return true;
 }
 
-bool call_begin_patient(library_call *self, handle *used)
+bool call_begin_interruptible(library_call *self, handle *used)
 {
     if (!handle_not_suspended(used) || !CALL_BEGIN(self, true, used))
         return false;
-    self->patient = true;
-    self->outer = patient_call;
-    patient_call = self;
+    self->interruptible = true;
+    self->outer = interruptible_call;
+    interruptible_call = self;
     return true;
 }
 
 int call_interrupted(void *Py_UNUSED(unused))
 {
-    library_call *call = patient_call;
+    library_call *call = interruptible_call;
     if (!call || call->gates[0]->state != OPEN)
         return call != NULL;
     if (gettid() != getpid()) /* signal handlers run on the main thread alone */
@@ -169,7 +170,7 @@ static far_status free_native(handle *self)
         class->closing(self);
     atomic_store_explicit(&shut->state, CLOSING, memory_order_relaxed);
     if (shut->users > 0 || !class->frees_at_once || !class->frees_at_once(self)) {
-        if (class->member)
+        if (class->owned)
             enter(&call, &self->agent->own);
         call.thread = PyEval_SaveThread();
     }
@@ -182,7 +183,7 @@ static far_status free_native(handle *self)
     return status;
 }
 
-static void tell_watchers(handle *self)
+static void notify_watchers(handle *self)
 {
     PyObject *watchers = self->watchers;
     self->watchers = NULL;
@@ -199,8 +200,8 @@ static void tell_watchers(handle *self)
 
 bool handle_close(handle *self)
 {
-    gate *outer = self->class->member ? &self->agent->own : self->gate;
-    bool ours = self->gate->epoch == fork_epoch;
+    gate *outer = self->class->owned ? &self->agent->own : self->gate;
+    bool ours = self->gate->fork_epoch == fork_epoch;
     if (self->gate->users > 0 && !handle_not_suspended(self))
         return false;
     for (;;) {
@@ -215,14 +216,14 @@ bool handle_close(handle *self)
                 return raise_status(status) != NULL;
             break;
         }
-        gate_settle(state == CLOSING ? self->gate : outer);
+        gate_await_close(state == CLOSING ? self->gate : outer);
     }
     atomic_store_explicit(&self->gate->state, CLOSED, memory_order_relaxed);
-    far_chain_remove(&self->link);
-    if (self->class->let_go)
-        self->class->let_go(self);
+    far_dlist_remove(&self->link);
+    if (self->class->drop_references)
+        self->class->drop_references(self);
     if (ours)
-        tell_watchers(self);
+        notify_watchers(self);
     return true;
 }
 
@@ -243,18 +244,18 @@ bool handle_close_after(handle *self, bool waited)
 }
 
 /* A handle that is in use, or that cannot be freed, is left to handle_close. */
-bool members_close(handle *agent, PyObject *members)
+bool owned_close_all(handle *agent, PyObject *handles)
 {
-    size_t count = (size_t)PyTuple_Size(members);
+    size_t count = (size_t)PyTuple_Size(handles);
     handle **idle = PyMem_Calloc(count + 1, sizeof(handle *));
     if (!idle)
         return PyErr_NoMemory() != NULL;
     size_t taken = 0;
     for (size_t i = 0; i < count; i++) {
-        handle *member = (handle *)PyTuple_GetItem(members, (Py_ssize_t)i);
-        if (handle_is_live(member) && member->gate->users == 0) {
-            atomic_store_explicit(&member->gate->state, CLOSING, memory_order_relaxed);
-            idle[taken++] = member;
+        handle *owned = (handle *)PyTuple_GetItem(handles, (Py_ssize_t)i);
+        if (handle_is_live(owned) && owned->gate->users == 0) {
+            atomic_store_explicit(&owned->gate->state, CLOSING, memory_order_relaxed);
+            idle[taken++] = owned;
         }
     }
     if (taken) {
@@ -270,7 +271,7 @@ bool members_close(handle *agent, PyObject *members)
     }
     PyMem_Free(idle);
     for (size_t i = 0; i < count; i++)
-        if (!handle_close((handle *)PyTuple_GetItem(members, (Py_ssize_t)i)))
+        if (!handle_close((handle *)PyTuple_GetItem(handles, (Py_ssize_t)i)))
             return false;
     return true;
 }
@@ -282,7 +283,7 @@ handle *handle_new(const handle_class *class, handle *agent)
         return NULL;
     self->class = class;
     self->gate = &self->own;
-    far_chain_init(&self->link);
+    far_dlist_init(&self->link);
     atomic_init(&self->own.state, CLOSED);
     self->agent = (handle *)Py_XNewRef((PyObject *)agent);
     return self;
@@ -307,7 +308,7 @@ bool handle_in(PyObject *object, const char *what, const handle_class *class, ha
 static void finalize(PyObject *object)
 {
     handle *self = (handle *)object;
-    if (self->class->member)
+    if (self->class->owned)
         return;
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
@@ -329,9 +330,9 @@ static void dealloc(PyObject *object)
     handle *self = (handle *)object;
     PyTypeObject *type = Py_TYPE(object);
     PyObject_GC_UnTrack(object);
-    far_chain_remove(&self->link);
-    if (self->class->forget)
-        self->class->forget(self);
+    far_dlist_remove(&self->link);
+    if (self->class->deallocating)
+        self->class->deallocating(self);
     if (self->weak_references)
         PyObject_ClearWeakRefs(object);
     finalize(object);

@@ -11,15 +11,15 @@
 
 #include "values.h"
 
-#include "base/chain.h"
+#include "util/dlist.h"
 
 enum { OPEN, CLOSING, CLOSED };
 
 typedef struct gate {
-    void *native;      /* the library's handle */
-    _Atomic int state; /* leaves OPEN only under the GIL */
-    _Atomic int users; /* grows only under the GIL */
-    uint32_t epoch;    /* tells a forked child that the handle is its parent's */
+    void *native;        /* the library's handle */
+    _Atomic int state;   /* leaves OPEN only under the GIL */
+    _Atomic int users;   /* grows only under the GIL */
+    uint32_t fork_epoch; /* tells a forked child that the handle is its parent's */
 } gate;
 
 typedef struct handle handle;
@@ -29,7 +29,7 @@ typedef struct handle_class {
     const char *when_closed; /* the text of ClosedError */
     size_t bytes;
     PyType_Slot *slots;
-    bool member; /* the agent owns the handle, so dropping the object does not close it */
+    bool owned; /* the agent owns the handle, so dropping the object does not close it */
 
     /* These two functions may be called without the GIL. */
     far_status (*free)(void *native);
@@ -40,8 +40,9 @@ typedef struct handle_class {
     void (*dropped)(handle *self); /* the last reference is going; it may leave an exception */
     void (*closing)(handle *self); /* it is about to be freed; runs no Python code */
     bool (*frees_at_once)(handle *self); /* if not, freeing may block */
-    void (*let_go)(handle *self); /* drops references once it is closed; may be called again */
-    void (*forget)(handle *self); /* the object is about to go */
+    void (*drop_references)(
+        handle *self); /* drops references once it is closed; may be called again */
+    void (*deallocating)(handle *self); /* the object is about to go */
     traverseproc traverse;
 
     PyTypeObject *type;
@@ -52,7 +53,7 @@ struct handle {
     const handle_class *class;
     gate *gate; /* points to `own`, or to the gate in an agent-owned record */
     gate own;
-    far_chain link;     /* among its agent's unfinished work, or among all agents */
+    far_dlist link;     /* among its agent's unfinished work, or among all agents */
     handle *agent;      /* a reference; null in an agent */
     PyObject *watchers; /* null, or a set of functions that are called when it is closed */
     PyObject *weak_references;
@@ -86,7 +87,7 @@ bool handle_usable(const handle *self);
 bool handle_is_live(const handle *self);
 
 /* Waits, without the GIL, while another thread is closing the gate. */
-void gate_settle(gate *self);
+void gate_await_close(gate *self);
 
 /* Frees the native handle. On return that has happened, whichever thread did it. */
 bool handle_close(handle *self);
@@ -96,14 +97,14 @@ PyObject *handle_close_method(PyObject *self, PyObject *unused);
 bool handle_close_after(handle *self, bool waited);
 
 /* Closes a tuple of agent-owned handles, and releases the GIL only once for all of them. */
-bool members_close(handle *agent, PyObject *members);
+bool owned_close_all(handle *agent, PyObject *handles);
 
 /* A call into the library. */
 typedef struct library_call {
     PyThreadState *thread; /* null while the GIL is held */
     size_t entered;
     gate *gates[6];
-    bool patient;
+    bool interruptible;
     struct library_call *outer; /* the enclosing interruptible call, or null */
 } library_call;
 
@@ -122,7 +123,7 @@ bool call_finish(library_call *self, far_status status);
 /* An *interruptible* call may wait for another rank without limit. The library then polls
  * call_interrupted, which runs Python's signal handlers, and ends the wait if a handler raises or
  * the handle is being closed. Such a handler can neither close that handle nor wait on it again. */
-bool call_begin_patient(library_call *self, handle *used);
+bool call_begin_interruptible(library_call *self, handle *used);
 int call_interrupted(void *unused);
 bool handle_not_suspended(const handle *self);
 

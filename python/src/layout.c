@@ -104,7 +104,7 @@ item_type item_type_of_buffer(PyObject *object, const char *format, size_t item_
 
 static size_t kept_dimensions(const layout *self)
 {
-    return (size_t)(self->dimensions < MOST_DIMENSIONS ? self->dimensions : MOST_DIMENSIONS);
+    return (size_t)(self->dimensions < MAX_DIMENSIONS ? self->dimensions : MAX_DIMENSIONS);
 }
 
 bool layouts_equal(const layout *one, const layout *other)

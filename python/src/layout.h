@@ -30,14 +30,14 @@ typedef struct type_name {
 
 type_name item_type_name(item_type type);
 
-enum { MOST_DIMENSIONS = 8 };
+enum { MAX_DIMENSIONS = 8 };
 
 /* Zero stands for memory that is no array. */
 typedef struct layout {
     bool known;
     item_type type;
     int dimensions;
-    int64_t shape[MOST_DIMENSIONS]; /* the last has the product of any further ones too */
+    int64_t shape[MAX_DIMENSIONS]; /* the last has the product of any further ones too */
 } layout;
 
 bool layouts_equal(const layout *one, const layout *other);

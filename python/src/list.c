@@ -1,7 +1,7 @@
 #include "list.h"
 
 #include "arguments.h"
-#include "member.h"
+#include "owned.h"
 #include "tables.h"
 
 static bool keep_layouts(list_handle *self, const rows *blocks)
@@ -91,7 +91,7 @@ static far_status release(void *native)
     return far_list_release(native);
 }
 
-static void forget(handle *self)
+static void deallocating(handle *self)
 {
     PyMem_Free(((list_handle *)self)->layouts);
 }
@@ -114,5 +114,5 @@ handle_class list_class = {
             {0},
         },
     .free = release,
-    .forget = forget,
+    .deallocating = deallocating,
 };

@@ -149,7 +149,7 @@ PyObject *agent_make_transfer(PyObject *self, PARAMETERS)
 }
 
 /* The arguments of a transfer that is made in one step. */
-typedef struct request {
+typedef struct transfer_args {
     handle *agent;
     handle *peer;
     far_operation operation;
@@ -157,10 +157,10 @@ typedef struct request {
     rows remote;
     gpu_use use; /* of both sides */
     settings settings;
-} request;
+} transfer_args;
 
 /* The library takes no keys for the local side of such a transfer, but it does for a list. */
-static bool check_local_keys(const request *self)
+static bool check_local_keys(const transfer_args *self)
 {
     if (!handle_usable(self->agent))
         return false;
@@ -173,8 +173,8 @@ static bool check_local_keys(const request *self)
 }
 
 /* `given` holds local, peer, remote and the settings. Close `self` even after a failure. */
-static bool request_in(request *self, PyObject *agent, far_operation operation,
-                       PyObject *const *given)
+static bool transfer_args_in(transfer_args *self, PyObject *agent, far_operation operation,
+                             PyObject *const *given)
 {
     self->agent = (handle *)agent;
     self->operation = operation;
@@ -209,21 +209,21 @@ static bool request_in(request *self, PyObject *agent, far_operation operation,
     return rows_kind(&self->remote, &self->settings.options.remote_kind);
 }
 
-static void request_close(request *self)
+static void transfer_args_close(transfer_args *self)
 {
     rows_close(&self->remote);
     rows_close(&self->local);
     settings_close(&self->settings);
 }
 
-static far_status create(const request *self, far_transfer **native)
+static far_status create(const transfer_args *self, far_transfer **native)
 {
     return far_transfer_create(native_of(self->agent), self->operation, self->local.data,
                                native_of(self->peer), self->remote.data, self->local.count,
                                &self->settings.options, native);
 }
 
-static bool create_object(transfer_handle *transfer, request *asked)
+static bool create_object(transfer_handle *transfer, transfer_args *asked)
 {
     library_call call;
     transfer->holds = Py_XNewRef(asked->local.holds);
@@ -246,19 +246,19 @@ PyObject *agent_create_transfer(PyObject *self, PARAMETERS)
     far_operation operation;
     if (!parse(&wanted, ARGUMENTS, given) || !operation_in(given[0], &operation))
         return NULL;
-    request asked;
+    transfer_args asked;
     transfer_handle *transfer = NULL;
-    if (request_in(&asked, self, operation, given + 1))
+    if (transfer_args_in(&asked, self, operation, given + 1))
         transfer = transfer_new((handle *)self);
     if (transfer && !create_object(transfer, &asked))
         Py_CLEAR(transfer);
-    request_close(&asked);
+    transfer_args_close(&asked);
     return (PyObject *)transfer;
 }
 
 /* Creates the transfer, and on success returns with the GIL released. Finding streams needs the
  * GIL, so a transfer of few blocks that may have streams is created while the GIL is held. */
-static bool begin_run(const request *asked, library_call *call, far_status *status,
+static bool begin_run(const transfer_args *asked, library_call *call, far_status *status,
                       far_transfer **native, streams *after)
 {
     const stream_choice *order = &asked->settings.order;
@@ -282,7 +282,7 @@ static bool begin_run(const request *asked, library_call *call, far_status *stat
 
 /* No other thread knows this transfer, so it needs no Python object. A short transfer releases the
  * GIL only once. */
-static PyObject *run(const request *asked)
+static PyObject *run(const transfer_args *asked)
 {
     if (asked->settings.queue)
         return raise_text(FAR_ERR_INVALID, "a call that waits for its transfer takes no queue");
@@ -316,11 +316,11 @@ static PyObject *run(const request *asked)
     return status == FAR_OK ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *run_request(PyObject *agent, far_operation operation, PyObject *const *given)
+static PyObject *parse_and_run(PyObject *agent, far_operation operation, PyObject *const *given)
 {
-    request asked;
-    PyObject *result = request_in(&asked, agent, operation, given) ? run(&asked) : NULL;
-    request_close(&asked);
+    transfer_args asked;
+    PyObject *result = transfer_args_in(&asked, agent, operation, given) ? run(&asked) : NULL;
+    transfer_args_close(&asked);
     return result;
 }
 
@@ -328,14 +328,14 @@ PyObject *agent_read(PyObject *self, PARAMETERS)
 {
     static signature wanted = {"read", 3, 3, .names = {"local", "peer", "remote", SETTING_NAMES}};
     PyObject *given[3 + SETTINGS] = {0};
-    return parse(&wanted, ARGUMENTS, given) ? run_request(self, FAR_READ, given) : NULL;
+    return parse(&wanted, ARGUMENTS, given) ? parse_and_run(self, FAR_READ, given) : NULL;
 }
 
 PyObject *agent_write(PyObject *self, PARAMETERS)
 {
     static signature wanted = {"write", 3, 3, .names = {"local", "peer", "remote", SETTING_NAMES}};
     PyObject *given[3 + SETTINGS] = {0};
-    return parse(&wanted, ARGUMENTS, given) ? run_request(self, FAR_WRITE, given) : NULL;
+    return parse(&wanted, ARGUMENTS, given) ? parse_and_run(self, FAR_WRITE, given) : NULL;
 }
 
 /* A transfer of no blocks, since the library's own call has a wait that no signal could end. */
@@ -350,7 +350,7 @@ PyObject *agent_notify(PyObject *self, PARAMETERS)
     all[3 + SETTING_NOTIFICATION] = given[1];
     all[3 + SETTING_TIMEOUT] = given[2];
     all[3 + SETTING_STREAM] = given[3];
-    PyObject *result = run_request(self, FAR_WRITE, all);
+    PyObject *result = parse_and_run(self, FAR_WRITE, all);
     Py_DECREF(none);
     return result;
 }

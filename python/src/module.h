@@ -6,7 +6,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "base/common.h"
+#include "util/common.h"
 
 #include <stdio.h>
 #include <string.h>

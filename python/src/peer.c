@@ -50,10 +50,10 @@ PyObject *agent_metadata(PyObject *self, PARAMETERS)
     return blob;
 }
 
-static member *record_of(agent_handle *agent, const far_peer *native)
+static owned *record_of(agent_handle *agent, const far_peer *native)
 {
-    FAR_CHAIN_EACH (link, &agent->peers) {
-        member *record = FAR_CONTAINER(link, member, link);
+    FAR_DLIST_EACH (link, &agent->peers) {
+        owned *record = FAR_CONTAINER(link, owned, link);
         if (record->gate.native == native)
             return record;
     }
@@ -61,16 +61,16 @@ static member *record_of(agent_handle *agent, const far_peer *native)
 }
 
 /* Waits for another thread that is removing the record's peer. */
-static void await_removal(member *record)
+static void await_removal(owned *record)
 {
     PyObject *peer = Py_NewRef((PyObject *)record->object); /* that thread holds it too */
-    gate_settle(&record->gate);
+    gate_await_close(&record->gate);
     if (record->gate.state == CLOSED)
-        member_retire(record);
+        owned_retire(record);
     Py_DECREF(peer);
 }
 
-static bool open_record(agent_handle *agent, member *record, far_peer *native)
+static bool open_record(agent_handle *agent, owned *record, far_peer *native)
 {
     far_peer_info info = FAR_INIT(info);
     far_status status = far_peer_describe(native, &info);
@@ -81,7 +81,7 @@ static bool open_record(agent_handle *agent, member *record, far_peer *native)
     if (!record->name)
         return false;
     gate_open(&record->gate, native);
-    far_chain_append(&agent->peers, &record->link);
+    far_dlist_append(&agent->peers, &record->link);
     return true;
 }
 
@@ -89,22 +89,22 @@ static bool open_record(agent_handle *agent, member *record, far_peer *native)
  * so the GIL is kept: no removal can then begin between the answer and the look at the records. */
 PyObject *peer_look_up(agent_handle *agent, peer_finder *find, void *context)
 {
-    member_handle *fresh = member_new(&peer_class, &agent->base);
+    owned_handle *fresh = owned_new(&peer_class, &agent->base);
     PyObject *found = NULL;
     while (fresh && handle_usable(&agent->base)) {
         far_peer *native;
         if (!find(native_of(&agent->base), context, &native))
             break;
-        member *record = record_of(agent, native);
+        owned *record = record_of(agent, native);
         if (record && record->gate.state != OPEN) {
             await_removal(record);
             continue;
         }
         if (record && !record->object)
-            member_adopt(fresh, record);
+            owned_adopt(fresh, record);
         if (record)
             found = Py_NewRef((PyObject *)record->object);
-        else if (open_record(agent, fresh->member, native))
+        else if (open_record(agent, fresh->owned, native))
             found = Py_NewRef((PyObject *)fresh);
         break;
     }
@@ -152,7 +152,7 @@ PyObject *agent_find_peer(PyObject *self, PARAMETERS)
 
 static PyObject *get_name(PyObject *self, void *Py_UNUSED(unused))
 {
-    return Py_NewRef(((member_handle *)self)->member->name);
+    return Py_NewRef(((owned_handle *)self)->owned->name);
 }
 
 static PyObject *describe(PyObject *self, PyObject *Py_UNUSED(unused))
@@ -185,14 +185,14 @@ static PyObject *regions(PyObject *self, PyObject *Py_UNUSED(unused))
     PyObject *list = status == FAR_OK ? PyList_New(0) : raise_status(status);
     for (size_t i = 0; list && i < count; i++)
         append_or_drop(&list,
-                       region_info_out(&infos[i], ((member_handle *)self)->member->incarnation));
+                       region_info_out(&infos[i], ((owned_handle *)self)->owned->incarnation));
     PyMem_Free(infos);
     return list;
 }
 
 static PyObject *represent(PyObject *self)
 {
-    return PyUnicode_FromFormat("<farcopy.Peer %R>", ((member_handle *)self)->member->name);
+    return PyUnicode_FromFormat("<farcopy.Peer %R>", ((owned_handle *)self)->owned->name);
 }
 
 static far_status remove_peer(void *native)
@@ -224,7 +224,7 @@ static PyGetSetDef properties[] = {
 handle_class peer_class = {
     .name = "farcopy.Peer",
     .when_closed = "the peer was removed",
-    .bytes = sizeof(member_handle),
+    .bytes = sizeof(owned_handle),
     .slots =
         (PyType_Slot[]){
             {Py_tp_doc, "Another agent, known from its metadata."},
@@ -233,8 +233,8 @@ handle_class peer_class = {
             {Py_tp_getset, properties},
             {0},
         },
-    .member = true,
+    .owned = true,
     .free = remove_peer,
-    .let_go = member_let_go,
-    .forget = member_forget,
+    .drop_references = owned_drop_references,
+    .deallocating = owned_deallocating,
 };

@@ -3,7 +3,7 @@
 #include "arguments.h"
 #include "transfer.h"
 
-#include "base/clock.h"
+#include "util/clock.h"
 
 typedef struct batch {
     size_t capacity;
@@ -157,7 +157,7 @@ static bool releases_at_once(handle *Py_UNUSED(self))
     return true;
 }
 
-static void let_go(handle *self)
+static void drop_references(handle *self)
 {
     Py_CLEAR(((queue_handle *)self)->posted);
 }
@@ -195,6 +195,6 @@ handle_class queue_class = {
         },
     .free = release,
     .frees_at_once = releases_at_once,
-    .let_go = let_go,
+    .drop_references = drop_references,
     .traverse = traverse,
 };

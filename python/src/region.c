@@ -26,7 +26,7 @@ static bool terms_in(PyObject *const *given, terms *self)
 }
 
 /* Runs inside the library call that registered `native`. */
-static void note_info(member *record, far_region *native)
+static void note_info(owned *record, far_region *native)
 {
     record->info.size = sizeof record->info;
     (void)far_region_describe(native, &record->info); /* cannot fail for a new region */
@@ -38,21 +38,21 @@ static bool end_registering(handle *agent, library_call *registering, far_status
     if (status != FAR_OK)
         return raise_status(status) != NULL;
     /* If the agent began to close meanwhile, the memory is held until it has stopped. */
-    gate_settle(&agent->own);
+    gate_await_close(&agent->own);
     return handle_usable(agent);
 }
 
-static void hand_to_agent(member_handle *region, far_region *native)
+static void hand_to_agent(owned_handle *region, far_region *native)
 {
-    gate_open(&region->member->gate, native);
-    far_chain_append(&((agent_handle *)region->base.agent)->regions, &region->member->link);
+    gate_open(&region->owned->gate, native);
+    far_dlist_append(&((agent_handle *)region->base.agent)->regions, &region->owned->link);
 }
 
-bool region_finish(member_handle *region, library_call *registering, far_status status,
+bool region_finish(owned_handle *region, library_call *registering, far_status status,
                    far_region *native)
 {
     if (status == FAR_OK)
-        note_info(region->member, native);
+        note_info(region->owned, native);
     if (!end_registering(region->base.agent, registering, status))
         return false;
     hand_to_agent(region, native);
@@ -61,7 +61,7 @@ bool region_finish(member_handle *region, library_call *registering, far_status 
 
 /* One region that is to be registered. */
 typedef struct entry {
-    member_handle *region; /* borrowed from the tuple of all the regions */
+    owned_handle *region; /* borrowed from the tuple of all the regions */
     far_region_options options;
 } entry;
 
@@ -69,10 +69,10 @@ typedef struct entry {
 static bool prepare(entry *self, PyObject *object, far_block *block, const terms *wanted)
 {
     self->options = wanted->options;
-    self->region->member->owner = Py_XNewRef(wanted->owner);
+    self->region->owned->owner = Py_XNewRef(wanted->owner);
     if (!object)
         return true;
-    array *memory = &self->region->member->memory;
+    array *memory = &self->region->owned->memory;
     if (!array_open_contiguous(memory, object))
         return false;
     *block = (far_block){(uintptr_t)memory->data, memory->bytes, 0};
@@ -99,12 +99,12 @@ static far_status register_entries(far_agent *agent, const entry *entries, const
                                  : far_region_register_blocks(agent, first, end - *done, options,
                                                               &natives[*done]));
         for (; *done < end; ++*done)
-            note_info(entries[*done].region->member, natives[*done]);
+            note_info(entries[*done].region->owned, natives[*done]);
     }
     return FAR_OK;
 }
 
-static gpu_use use_of(const member *record)
+static gpu_use use_of(const owned *record)
 {
     if (array_is_open(&record->memory) || record->info.kind != FAR_KIND_GPU)
         return record->memory.use;
@@ -122,11 +122,11 @@ static bool register_prepared(handle *agent, const entry *entries, const far_blo
     size_t done = 0;
     far_status status = register_entries(native_of(agent), entries, blocks, natives, count, &done);
     bool registered = end_registering(agent, &call, status);
-    gate_settle(&agent->own);
+    gate_await_close(&agent->own);
     gpu_use use = {0};
     for (size_t i = 0; i < done && handle_is_live(agent); i++) {
         hand_to_agent(entries[i].region, natives[i]);
-        gpu_use_add(&use, use_of(entries[i].region->member));
+        gpu_use_add(&use, use_of(entries[i].region->owned));
     }
     gpu_use_add(&((agent_handle *)agent)->use, use);
     return registered && streams_await(agent, &wanted->order, use);
@@ -136,7 +136,7 @@ static void deregister_after_failure(handle *agent, PyObject *regions)
 {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    if (!members_close(agent, regions))
+    if (!owned_close_all(agent, regions))
         PyErr_WriteUnraisable(regions);
     PyErr_Restore(type, value, traceback);
 }
@@ -155,7 +155,7 @@ static PyObject *register_all(handle *agent, PyObject *items, const far_block *g
     for (size_t i = 0; regions && i < count; i++) {
         PyObject *item = items ? PyTuple_GetItem(items, (Py_ssize_t)i) : NULL;
         blocks[i] = given[i];
-        entries[i].region = member_new(&region_class, agent);
+        entries[i].region = owned_new(&region_class, agent);
         if (!entries[i].region ||
             PyTuple_SetItem(regions, (Py_ssize_t)i, (PyObject *)entries[i].region) < 0 ||
             !prepare(&entries[i], item && is_array(item) ? item : NULL, &blocks[i], wanted))
@@ -173,7 +173,7 @@ static PyObject *register_all(handle *agent, PyObject *items, const far_block *g
 /* Registers an array if there is one, and otherwise `block`. */
 static PyObject *register_one(handle *agent, PyObject *object, far_block block, const terms *wanted)
 {
-    entry one = {.region = member_new(&region_class, agent)};
+    entry one = {.region = owned_new(&region_class, agent)};
     far_region *native = NULL;
     if (!one.region)
         return NULL;
@@ -239,7 +239,7 @@ PyObject *agent_deregister(PyObject *self, PARAMETERS)
         good = handle_in(PyTuple_GetItem(regions, i), "each of `regions`", &region_class,
                          (handle *)self, false, &region);
     }
-    good = good && members_close((handle *)self, regions);
+    good = good && owned_close_all((handle *)self, regions);
     Py_XDECREF(regions);
     return none_if(good);
 }
@@ -255,7 +255,7 @@ PyObject *region_info_out(const far_region_info *info, uint64_t incarnation)
 
 static const far_region_info *info_of(PyObject *self)
 {
-    return &((member_handle *)self)->member->info;
+    return &((owned_handle *)self)->owned->info;
 }
 
 static PyObject *describe(PyObject *self, PyObject *Py_UNUSED(unused))
@@ -305,7 +305,7 @@ static PyGetSetDef properties[] = {
 handle_class region_class = {
     .name = "farcopy.Region",
     .when_closed = "the region was deregistered",
-    .bytes = sizeof(member_handle),
+    .bytes = sizeof(owned_handle),
     .slots =
         (PyType_Slot[]){
             {Py_tp_doc, "Registered memory, or a range of a file."},
@@ -314,8 +314,8 @@ handle_class region_class = {
             {Py_tp_getset, properties},
             {0},
         },
-    .member = true,
+    .owned = true,
     .free = deregister,
-    .let_go = member_let_go,
-    .forget = member_forget,
+    .drop_references = owned_drop_references,
+    .deallocating = owned_deallocating,
 };

@@ -38,7 +38,7 @@ bool storage_fix(fixed_storage *self, PyObject *described)
     return true;
 }
 
-static void raise_flag(const fixed_storage *self)
+static void restore_resizable(const fixed_storage *self)
 {
     /* share_memory_ replaces all of a storage, with one that must never be resized. */
     PyObject *address = PyObject_CallMethod(self->object, "data_ptr", NULL);
@@ -61,7 +61,7 @@ void storage_release(fixed_storage *self)
     if (!held.object)
         return;
     if (held.flag)
-        raise_flag(&held);
+        restore_resizable(&held);
     Py_XDECREF(held.flag);
     Py_DECREF(held.address);
     Py_DECREF(held.object);

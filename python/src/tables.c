@@ -205,11 +205,11 @@ static bool read_array(rows *self, PyObject *item, const char *what, uint64_t *o
     return read;
 }
 
-static bool read_region(rows *self, member_handle *region, uint64_t *out)
+static bool read_region(rows *self, owned_handle *region, uint64_t *out)
 {
     if (!handle_usable(&region->base))
         return false;
-    const member *record = region->member;
+    const owned *record = region->owned;
     out[0] = record->info.address;
     out[1] = record->info.length;
     out[FILE_COLUMN] = record->info.file;
@@ -224,8 +224,8 @@ static bool check_file(rows *self, PyObject *key)
     if (!self->file_keys) {
         if (!(self->file_keys = PySet_New(NULL)))
             return false;
-        FAR_CHAIN_EACH (link, &((agent_handle *)self->agent)->regions) {
-            const far_region_info *info = &FAR_CONTAINER(link, member, link)->info;
+        FAR_DLIST_EACH (link, &((agent_handle *)self->agent)->regions) {
+            const far_region_info *info = &FAR_CONTAINER(link, owned, link)->info;
             if (info->kind != FAR_KIND_FILE)
                 continue;
             PyObject *number = PyLong_FromUnsignedLongLong(info->key);
@@ -285,7 +285,7 @@ static bool read_row(rows *self, PyObject *item, const char *what, uint64_t *out
     if (is_record(item, REGION_INFO))
         return read_region_info(self, item, what, out);
     if (is_handle(item, &region_class))
-        return read_region(self, (member_handle *)item, out);
+        return read_region(self, (owned_handle *)item, out);
     if (!is_array(item))
         return REFUSE_TYPE("%s must hold rows such as (address, length), regions or arrays, not %R",
                            what, Py_TYPE(item));

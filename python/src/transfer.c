@@ -20,14 +20,14 @@ transfer_handle *transfer_new(handle *agent)
 {
     transfer_handle *self = (transfer_handle *)handle_new(&transfer_class, agent);
     if (self)
-        far_chain_init(&self->adoption);
+        far_dlist_init(&self->adoption);
     return self;
 }
 
 bool transfer_prepare(transfer_handle *self, settings *wanted)
 {
     if (!wanted->queue) {
-        wanted->options.queue = ((agent_handle *)self->base.agent)->ends;
+        wanted->options.queue = ((agent_handle *)self->base.agent)->completions;
         wanted->options.tag = (uintptr_t)self;
         return true;
     }
@@ -84,7 +84,7 @@ bool transfer_is_running(transfer_handle *self)
 static void mark_seen(transfer_handle *self)
 {
     self->unseen = false;
-    far_chain_remove(&self->base.link);
+    far_dlist_remove(&self->base.link);
 }
 
 void transfer_report(handle *base)
@@ -102,19 +102,19 @@ void transfer_report(handle *base)
                 info.bytes, info.message);
 }
 
-transfer_handle *transfer_hand_on(transfer_handle *self)
+transfer_handle *transfer_hand_over(transfer_handle *self)
 {
-    transfer_handle *heir = transfer_new(self->base.agent);
-    if (!heir)
+    transfer_handle *successor = transfer_new(self->base.agent);
+    if (!successor)
         return NULL;
-    gate_open(&heir->base.own, native_of(&self->base));
+    gate_open(&successor->base.own, native_of(&self->base));
     self->base.own.state = CLOSED;
-    heir->holds = Py_XNewRef(self->holds);
-    heir->held_bytes = self->held_bytes;
-    heir->stream = Py_XNewRef(self->stream);
-    heir->running = heir->unseen = true;
-    unfinished_add(&heir->base);
-    return heir;
+    successor->holds = Py_XNewRef(self->holds);
+    successor->held_bytes = self->held_bytes;
+    successor->stream = Py_XNewRef(self->stream);
+    successor->running = successor->unseen = true;
+    unfinished_add(&successor->base);
+    return successor;
 }
 
 void transfer_delivered(transfer_handle *self, queue_handle *queue)
@@ -394,7 +394,7 @@ static void interrupt(void *native)
     (void)far_transfer_cancel(native);
 }
 
-static void forget(handle *base)
+static void deallocating(handle *base)
 {
     transfer_handle *self = (transfer_handle *)base;
     if (!self->number)
@@ -403,7 +403,7 @@ static void forget(handle *base)
     Py_CLEAR(self->number);
 }
 
-static void let_go(handle *self)
+static void drop_references(handle *self)
 {
     static const settings none;
     transfer_keep((transfer_handle *)self, &none);
@@ -458,7 +458,7 @@ handle_class transfer_class = {
     .closing = transfer_report,
     .frees_at_once = releases_at_once,
     .interrupt = interrupt,
-    .let_go = let_go,
-    .forget = forget,
+    .drop_references = drop_references,
+    .deallocating = deallocating,
     .traverse = traverse,
 };

@@ -16,7 +16,7 @@ typedef struct transfer_handle {
     uint64_t held_bytes;
     stream_choice order;
     gpu_use use;         /* zero if it follows no current stream */
-    far_chain adoption;  /* node in the list of successors of dropped transfers */
+    far_dlist adoption;  /* node in the list of successors of dropped transfers */
     uint32_t posts;      /* the number of posts, which wraps around */
     bool unseen;         /* it was posted, and the program has not learnt how that ended */
     bool running;        /* false only if it is known not to run */
@@ -52,7 +52,7 @@ bool transfer_is_running(transfer_handle *self);
 void transfer_report(handle *base);
 
 /* Closes `self`, and returns a new object that takes over its native transfer and its memory. */
-transfer_handle *transfer_hand_on(transfer_handle *self);
+transfer_handle *transfer_hand_over(transfer_handle *self);
 
 /* Posts after the streams, of which there may be none. It needs no GIL. */
 far_status transfer_post(far_transfer *native, const streams *after);

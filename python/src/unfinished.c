@@ -7,43 +7,43 @@
 
 /* Past either limit, a program that drops transfers faster than they end is made to wait. The bytes
  * are those of unregistered arrays, which nothing but a transfer may be keeping alive. */
-#define MOST_DROPPED 16384
-#define MOST_KEPT_BYTES FAR_GIB
+#define MAX_DROPPED 16384
+#define MAX_KEPT_BYTES FAR_GIB
 
-static far_chain adopted = {&adopted, &adopted}; /* holds a reference to each transfer */
+static far_dlist adopted = {&adopted, &adopted}; /* holds a reference to each transfer */
 static size_t adopted_count;
 static uint64_t kept_bytes;
-static pid_t sweeping; /* the process with the reaper thread (a forked child has none), or 0 */
+static pid_t reaper_pid; /* the process with the reaper thread (a forked child has none), or 0 */
 
 void unfinished_add(handle *work)
 {
-    if (far_chain_empty(&work->link))
-        far_chain_append(&((agent_handle *)work->agent)->unfinished, &work->link);
+    if (far_dlist_empty(&work->link))
+        far_dlist_append(&((agent_handle *)work->agent)->unfinished, &work->link);
 }
 
-static void sweep(void)
+static void reap(void)
 {
-    far_chain ended;
-    far_chain_init(&ended);
-    FAR_CHAIN_EACH (link, &adopted) {
+    far_dlist ended;
+    far_dlist_init(&ended);
+    FAR_DLIST_EACH (link, &adopted) {
         transfer_handle *transfer = FAR_CONTAINER(link, transfer_handle, adoption);
         if (transfer_is_running(transfer))
             continue;
-        far_chain_remove(link);
-        far_chain_append(&ended, link);
+        far_dlist_remove(link);
+        far_dlist_append(&ended, link);
         adopted_count--;
         kept_bytes -= transfer->held_bytes;
     }
     /* They are freed after the loop, since that runs Python code, which may drop more transfers. */
-    for (far_chain *link; (link = far_chain_pop(&ended));)
+    for (far_dlist *link; (link = far_dlist_pop(&ended));)
         Py_DECREF((PyObject *)FAR_CONTAINER(link, transfer_handle, adoption));
 }
 
-PyObject *unfinished_sweep(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+PyObject *unfinished_reap(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
-    sweep();
+    reap();
     if (!adopted_count)
-        sweeping = 0;
+        reaper_pid = 0;
     return PyLong_FromSize_t(adopted_count);
 }
 
@@ -60,38 +60,38 @@ static bool await_transfer(handle *transfer)
     return true;
 }
 
-static bool start_sweeping(void)
+static bool start_reaper(void)
 {
-    if (sweeping == getpid())
+    if (reaper_pid == getpid())
         return true;
-    sweeping = getpid();
+    reaper_pid = getpid();
     PyObject *started = call_helper("farcopy._dropped", "start_thread", "()");
     if (!started)
-        sweeping = 0;
+        reaper_pid = 0;
     Py_XDECREF(started);
     return started != NULL;
 }
 
 void unfinished_adopt(transfer_handle *dropped)
 {
-    bool has_room = adopted_count < MOST_DROPPED && !values_exiting() &&
-                    (!dropped->held_bytes || kept_bytes < MOST_KEPT_BYTES);
-    transfer_handle *heir = has_room ? transfer_hand_on(dropped) : NULL;
-    if (!heir) {
+    bool has_room = adopted_count < MAX_DROPPED && !values_exiting() &&
+                    (!dropped->held_bytes || kept_bytes < MAX_KEPT_BYTES);
+    transfer_handle *successor = has_room ? transfer_hand_over(dropped) : NULL;
+    if (!successor) {
         PyErr_Clear();
         (void)await_transfer(&dropped->base);
         return;
     }
-    Py_INCREF((PyObject *)heir);
-    far_chain_append(&adopted, &heir->adoption);
+    Py_INCREF((PyObject *)successor);
+    far_dlist_append(&adopted, &successor->adoption);
     adopted_count++;
-    kept_bytes += heir->held_bytes;
-    if (!start_sweeping() && PyErr_ExceptionMatches(PyExc_Exception)) {
+    kept_bytes += successor->held_bytes;
+    if (!start_reaper() && PyErr_ExceptionMatches(PyExc_Exception)) {
         PyErr_Clear();
-        if (await_transfer(&heir->base))
-            sweep();
+        if (await_transfer(&successor->base))
+            reap();
     }
-    Py_DECREF((PyObject *)heir);
+    Py_DECREF((PyObject *)successor);
 }
 
 /* A transfer that its queue alone keeps was dropped too. */
@@ -99,7 +99,7 @@ static bool was_dropped(handle *work)
 {
     const transfer_handle *transfer = (transfer_handle *)work;
     return is_handle((PyObject *)work, &transfer_class) &&
-           (!far_chain_empty(&transfer->adoption) ||
+           (!far_dlist_empty(&transfer->adoption) ||
             (transfer->queue && transfer->queue->posted && Py_REFCNT((PyObject *)work) == 1));
 }
 
@@ -108,7 +108,7 @@ bool unfinished_await(handle *agent, bool dropped_alone)
     if (!handle_is_live(agent))
         return true;
     PyObject *list = PyList_New(0); /* a copy, since the agent's list changes during a wait */
-    FAR_CHAIN_EACH (link, &((agent_handle *)agent)->unfinished) {
+    FAR_DLIST_EACH (link, &((agent_handle *)agent)->unfinished) {
         handle *work = FAR_CONTAINER(link, handle, link);
         if (list && (!dropped_alone || was_dropped(work)))
             append_or_drop(&list, Py_NewRef((PyObject *)work));
@@ -123,13 +123,13 @@ bool unfinished_await(handle *agent, bool dropped_alone)
     }
     Py_XDECREF(list);
     if (ended)
-        sweep();
+        reap();
     return ended;
 }
 
 void unfinished_report(handle *agent)
 {
-    FAR_CHAIN_EACH (link, &((agent_handle *)agent)->unfinished) {
+    FAR_DLIST_EACH (link, &((agent_handle *)agent)->unfinished) {
         handle *work = FAR_CONTAINER(link, handle, link);
         if (is_handle((PyObject *)work, &transfer_class))
             transfer_report(work);

@@ -14,7 +14,7 @@ void unfinished_adopt(transfer_handle *dropped);
 
 /* Frees the dropped transfers that have ended, and returns how many remain. Once it has returned 0,
  * the next dropped transfer starts a new reaper thread. */
-PyObject *unfinished_sweep(PyObject *module, PyObject *unused);
+PyObject *unfinished_reap(PyObject *module, PyObject *unused);
 
 /* Waits for an agent's transfers and window operations, or for its dropped transfers alone. It
  * fails only if a signal handler raises. */

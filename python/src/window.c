@@ -75,7 +75,7 @@ static PyObject *fail_on_all_ranks(PyObject *group, window_handle *self)
     PyErr_Fetch(&type, &value, &traceback);
     library_call call;
     far_window *none;
-    if (call_begin_patient(&call, (handle *)group))
+    if (call_begin_interruptible(&call, (handle *)group))
         (void)call_finish(&call, far_window_create(native_of((handle *)group), NULL, 1, &none));
     PyErr_Restore(type, value, traceback);
     Py_XDECREF((PyObject *)self);
@@ -91,7 +91,7 @@ PyObject *group_create_window(PyObject *group, PARAMETERS)
         PyErr_NoMemory();
     library_call call;
     if (!self || !self->types || (given[0] && !array_open_memory(&self->exposed, given[0], true)) ||
-        !expose(self, &self->exposed, given[1]) || !call_begin_patient(&call, self->group))
+        !expose(self, &self->exposed, given[1]) || !call_begin_interruptible(&call, self->group))
         return fail_on_all_ranks(group, self);
     const array *memory = &self->exposed;
     far_window *native = NULL;
@@ -111,7 +111,8 @@ PyObject *group_allocate_window(PyObject *group, PARAMETERS)
     uint64_t length = 0;
     window_handle *self = parse(&wanted, ARGUMENTS, &given) ? window_new(group) : NULL;
     library_call call;
-    if (!self || !number_in(given, "length", &length) || !call_begin_patient(&call, self->group))
+    if (!self || !number_in(given, "length", &length) ||
+        !call_begin_interruptible(&call, self->group))
         return fail_on_all_ranks(group, self);
     void *address = NULL;
     far_window *native = NULL;
@@ -130,7 +131,7 @@ PyObject *group_create_dynamic_window(PyObject *group, PyObject *Py_UNUSED(unuse
     library_call call;
     if (self)
         self->attached = PyDict_New();
-    if (!self || !self->attached || !call_begin_patient(&call, self->group))
+    if (!self || !self->attached || !call_begin_interruptible(&call, self->group))
         return fail_on_all_ranks(group, self);
     far_window *native = NULL;
     far_status status = far_window_create_dynamic(native_of(self->group), &native);
@@ -209,7 +210,8 @@ static bool complete(PyObject *object, far_status (*flush)(far_window *, uint32_
         return false;
     PyObject *holds = take_origins(self, rank);
     library_call call;
-    (void)call_begin_patient(&call, &self->base); /* no Python code has run since the checks */
+    (void)call_begin_interruptible(&call,
+                                   &self->base); /* no Python code has run since the checks */
     bool done = call_finish(&call, flush(native_of(&self->base), rank));
     Py_XDECREF(holds);
     return done;
@@ -287,7 +289,7 @@ static PyObject *lock(PyObject *self, PARAMETERS)
     uint32_t shared = 0;
     library_call call;
     if (!parse(&wanted, ARGUMENTS, given) || !rank_in(given[0], "rank", &rank) ||
-        !flag_in(given[1], true, 1, &shared) || !call_begin_patient(&call, (handle *)self))
+        !flag_in(given[1], true, 1, &shared) || !call_begin_interruptible(&call, (handle *)self))
         return NULL;
     far_lock_mode mode = shared ? FAR_LOCK_SHARED : FAR_LOCK_EXCLUSIVE;
     return none_if(call_finish(&call, far_window_lock(native_of((handle *)self), rank, mode)));
@@ -361,7 +363,7 @@ static void keep_views(handle *base)
         far_log(FAR_LOG_ERROR, "views of a closed window read as zeros: no memory for a copy");
 }
 
-static void let_go(handle *base)
+static void drop_references(handle *base)
 {
     window_handle *self = (window_handle *)base;
     Py_CLEAR(self->origins);
@@ -370,7 +372,7 @@ static void let_go(handle *base)
     array_close(&self->exposed);
 }
 
-static void forget(handle *self)
+static void deallocating(handle *self)
 {
     Py_CLEAR(((window_handle *)self)->group);
     PyMem_Free(((window_handle *)self)->types);
@@ -441,7 +443,7 @@ handle_class window_class = {
     .free = release,
     .dropped = window_flush_unseen,
     .closing = keep_views,
-    .let_go = let_go,
-    .forget = forget,
+    .drop_references = drop_references,
+    .deallocating = deallocating,
     .traverse = traverse,
 };

@@ -1,13 +1,13 @@
 #include "core/agent.h"
 
-#include "base/error.h"
-#include "base/log.h"
-#include "base/loop.h"
-#include "base/options.h"
-#include "base/parse.h"
-#include "base/sized.h"
 #include "core/queue.h"
 #include "memory/cache.h"
+#include "util/error.h"
+#include "util/log.h"
+#include "util/loop.h"
+#include "util/options.h"
+#include "util/parse.h"
+#include "util/sized.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,14 +21,14 @@ enum { DEFAULT_MOST_THREADS = 8 };
  * its own. */
 enum { BOUND_MOST_THREADS = 4 };
 
-static far_status settle_options(far_agent *agent, const far_agent_options *options)
+static far_status resolve_options(far_agent *agent, const far_agent_options *options)
 {
-    FAR_TRY(far_options_settle(&agent->options, options));
+    FAR_TRY(far_options_resolve(&agent->options, options));
     if (agent->options.log)
         FAR_TRY(far_log_configure(agent->options.log));
     far_cache_configure(agent->options.cache_entries, agent->options.cache_memory);
     FAR_TRY(far_cpus_choose(agent->options.affinity, &agent->cpus));
-    far_courtesy_init(&agent->courtesy, far_cpus_usable(&agent->cpus));
+    far_spin_policy_init(&agent->spin_policy, far_cpus_usable(&agent->cpus));
     /* A caller that is bound to one core computes there, as the thread that runs a model does, so
      * the agent's threads use the whole NUMA node. */
     bool bound = !agent->options.affinity && far_cpus_widen_one_core(&agent->cpus);
@@ -70,7 +70,7 @@ static void log_start(const far_agent *agent)
 
 static far_status start(far_agent *agent, const char *name, const far_agent_options *options)
 {
-    FAR_TRY(settle_options(agent, options));
+    FAR_TRY(resolve_options(agent, options));
     FAR_TRY(make_self(agent, name));
     FAR_TRY(far_queue_create(agent, &agent->queue));
     FAR_TRY(far_loop_create("far-loop", &agent->cpus, &agent->loop));
@@ -128,7 +128,7 @@ far_status far_agent_create(const char *name, const far_agent_options *options, 
         return FAR_FAIL_MEMORY("an agent");
     memset(made, 0, sizeof *made);
     made->refs = 1;
-    made->epoch = far_fork_epoch;
+    made->fork_epoch = far_fork_epoch;
     far_workers_init(&made->workers);
     far_peers_init(&made->peers);
     far_sessions_init(&made->sessions);
@@ -177,8 +177,8 @@ far_status far_agent_describe(far_agent *agent, far_agent_info *info)
         .peers = far_peers_count(&agent->peers),
         .sessions = far_sessions_count(&agent->sessions),
     };
-    far_workers_tally(&agent->workers, &ours);
-    far_queue_tally(agent->queue, &ours);
+    far_workers_add_stats(&agent->workers, &ours);
+    far_queue_add_stats(agent->queue, &ours);
     return far_sized_write(info, &ours, sizeof ours, "far_agent_info");
 }
 
@@ -214,6 +214,6 @@ bool far_task_schedule(far_agent *agent, far_task *task)
 
 bool far_task_should_yield(far_agent *agent)
 {
-    far_pool_spread(agent->pool);
-    return far_pool_crowded(agent->pool);
+    far_pool_migrate_late_thread(agent->pool);
+    return far_pool_has_backlog(agent->pool);
 }

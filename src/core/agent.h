@@ -2,9 +2,6 @@
 #ifndef FAR_CORE_AGENT_H
 #define FAR_CORE_AGENT_H
 
-#include "base/courtesy.h"
-#include "base/fork.h"
-#include "base/pool.h"
 #include "core/backends.h"
 #include "core/call.h"
 #include "core/peer.h"
@@ -12,6 +9,9 @@
 #include "core/session.h"
 #include "core/worker.h"
 #include "memory/staging.h"
+#include "util/fork.h"
+#include "util/pool.h"
+#include "util/spin_policy.h"
 
 struct far_agent {
     far_workers workers; /* first, for its alignment */
@@ -19,11 +19,11 @@ struct far_agent {
     /* Peers hold references, and lists hold peers, so this struct outlives far_agent_destroy. */
     far_refs refs;
     far_gate open; /* closed before the backends are */
-    uint32_t epoch;
+    uint32_t fork_epoch;
     far_agent_options options;
     cpu_set_t cpus;
     uint64_t spin; /* the option, with 0 for off */
-    far_courtesy courtesy;
+    far_spin_policy spin_policy;
 
     far_loop *loop;
     far_pool *pool;
@@ -42,9 +42,9 @@ struct far_agent {
     far_mutex closing_regions; /* held throughout far_regions_close */
 
     /* Under the lock of self's regions. */
-    uint64_t generation;     /* of the newest region */
-    uint32_t slots_used;     /* no key has a slot this high */
-    far_region *last_around; /* the region around the last view, or null */
+    uint64_t generation;        /* of the newest region */
+    uint32_t slots_used;        /* no key has a slot this high */
+    far_region *last_enclosing; /* the region around the last view, or null */
     uint32_t *free_slots;
     size_t free_slot_count;
     size_t free_slot_capacity;
@@ -56,7 +56,7 @@ struct far_agent {
 #define FAR_CHECK_HANDLE(handle)                                                                   \
     do {                                                                                           \
         FAR_REQUIRE(handle);                                                                       \
-        FAR_TRY(far_fork_check((handle)->epoch));                                                  \
+        FAR_TRY(far_fork_check((handle)->fork_epoch));                                             \
     } while (0)
 
 void far_agent_drop(far_agent *agent);

@@ -1,8 +1,8 @@
 #include "core/backends.h"
 
-#include "base/parse.h"
-#include "base/sized.h"
 #include "core/agent.h"
+#include "util/parse.h"
+#include "util/sized.h"
 
 #include <dirent.h>
 #include <dlfcn.h>
@@ -63,7 +63,7 @@ static far_status load(far_backends *backends, const char *folder, const char *f
                         FAR_BACKEND_VERSION);
     if (!table->name || !*table->name || strlen(table->name) > UINT8_MAX || !table->paths ||
         !table->paths[0] || !table->open || !table->close || !table->probe || !table->link_open ||
-        !table->link_close || !table->route || !table->submit || !table->sweep)
+        !table->link_close || !table->route || !table->submit || !table->cancel_pending)
         return FAR_FAIL(FAR_ERR_INVALID, "the backend table of %s lacks a required entry", path);
     return add(backends, table);
 }
@@ -90,17 +90,17 @@ static far_status load_folder(far_backends *backends, const char *folder)
     return status;
 }
 
-static int by_rank(const void *left, const void *right)
+static int by_priority(const void *left, const void *right)
 {
     const far_backend *a = ((const far_backend_slot *)left)->table;
     const far_backend *b = ((const far_backend_slot *)right)->table;
-    return a->rank != b->rank ? (a->rank > b->rank) - (a->rank < b->rank)
-                              : strcmp(a->name, b->name);
+    return a->priority != b->priority ? (a->priority > b->priority) - (a->priority < b->priority)
+                                      : strcmp(a->name, b->name);
 }
 
 static far_status number_paths(far_backends *backends)
 {
-    qsort(backends->slots, backends->count, sizeof backends->slots[0], by_rank);
+    qsort(backends->slots, backends->count, sizeof backends->slots[0], by_priority);
     unsigned total = 0;
     for (unsigned i = 0; i < backends->count; i++) {
         far_backend_slot *slot = &backends->slots[i];
@@ -156,10 +156,11 @@ static far_status open_slot(far_agent *agent, unsigned index)
     far_status status = slot->table->open(agent, index, allowed, &slot->state);
     slot->open = status == FAR_OK;
     if (slot->open && (slot->table->region_open || slot->table->region_close))
-        agent->backends.watchers |= UINT32_C(1) << index;
+        agent->backends.region_hooks |= UINT32_C(1) << index;
     if (status != FAR_ERR_UNSUPPORTED)
         return status;
-    (void)snprintf(slot->absence, sizeof slot->absence, "%s", far_last_error());
+    (void)snprintf(slot->unavailable_reason, sizeof slot->unavailable_reason, "%s",
+                   far_last_error());
     return FAR_OK;
 }
 
@@ -189,7 +190,7 @@ void far_backends_summarize(const far_backends *backends, char *text, size_t siz
         for (unsigned path = 0; slot->open && path < slot->path_count; path++) {
             if (!(far_paths_of(slot, backends->allowed) >> path & 1))
                 continue;
-            char detail[sizeof slot->absence];
+            char detail[sizeof slot->unavailable_reason];
             bool network = slot->table->flags & FAR_BACKEND_NETWORK &&
                            slot->table->probe(slot->state, path, detail, sizeof detail);
             size_t used = strlen(text);
@@ -221,7 +222,7 @@ far_status far_agent_path(far_agent *agent, size_t index, far_path_info *info)
         if (!(agent->backends.allowed >> index & 1))
             (void)snprintf(ours.detail, sizeof ours.detail, "not among paths (FARCOPY_PATHS)");
         else if (!slot->open)
-            memcpy(ours.detail, slot->absence, sizeof ours.detail);
+            memcpy(ours.detail, slot->unavailable_reason, sizeof ours.detail);
         else
             ours.available = slot->table->probe(slot->state, path, ours.detail, sizeof ours.detail);
         return far_sized_write(info, &ours, sizeof ours, "far_path_info");

@@ -2,7 +2,7 @@
 #ifndef FAR_CORE_BACKENDS_H
 #define FAR_CORE_BACKENDS_H
 
-#include "base/common.h"
+#include "util/common.h"
 
 /* A set of paths, with a bit for each: a backend's own numbers, shifted by its `first_path`. */
 typedef uint32_t far_paths;
@@ -14,13 +14,13 @@ typedef struct far_backend_slot {
     bool open;
     unsigned first_path;
     unsigned path_count;
-    char absence[256]; /* why it is not open */
+    char unavailable_reason[256]; /* why it is not open */
 } far_backend_slot;
 
 typedef struct far_backends {
     far_backend_slot slots[FAR_MAX_BACKENDS]; /* by priority */
     unsigned count;
-    uint32_t watchers; /* a bit for each open slot with a region hook */
+    uint32_t region_hooks; /* a bit for each open slot with a region hook */
     far_paths allowed;
     const char *_Atomic fallbacks_logged[32]; /* their reasons */
 } far_backends;

@@ -1,9 +1,9 @@
 #include "core/call.h"
 
-#include "base/bytes.h"
 #include "core/agent.h"
 #include "core/substitute.h"
 #include "core/transfer.h"
+#include "util/bytes.h"
 
 #include <string.h>
 
@@ -51,9 +51,9 @@ far_status far_call_answer(far_agent *agent, const void *message, size_t length,
     FAR_TRY(check_lengths(length, reply_length));
     if (far_key_query_is(message, length))
         return far_key_query_answer(agent, message, length, reply, reply_length);
-    uint64_t verb = far_read_number(&(far_reader){message, length, false}, 2);
+    uint64_t opcode = far_read_number(&(far_reader){message, length, false}, 2);
     const far_gpu_service *gpus = &agent->gpu_service;
-    if (verb == FAR_VERB_GPU_HANDLES || verb == FAR_VERB_GPU_STAMPS) {
+    if (opcode == FAR_OPCODE_GPU_HANDLES || opcode == FAR_OPCODE_GPU_STAMPS) {
         if (!gpus->answer)
             return FAR_FAIL(FAR_ERR_UNSUPPORTED, "'%s' lends no GPU memory", agent->self->name);
         return gpus->answer(agent, gpus->state, message, length, reply, reply_length);

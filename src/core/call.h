@@ -3,7 +3,7 @@
 #ifndef FAR_CORE_CALL_H
 #define FAR_CORE_CALL_H
 
-#include "base/common.h"
+#include "util/common.h"
 
 /* The service answers an agent's calls. It lasts as long as the agent's struct. */
 typedef struct far_service {
@@ -15,7 +15,7 @@ typedef struct far_service {
 } far_service;
 
 /* What answers the calls about GPU memory, which a backend sets as it opens. */
-enum { FAR_VERB_GPU_HANDLES = 257, FAR_VERB_GPU_STAMPS = 258 };
+enum { FAR_OPCODE_GPU_HANDLES = 257, FAR_OPCODE_GPU_STAMPS = 258 };
 
 typedef struct far_gpu_service {
     far_status (*answer)(far_agent *agent, void *state, const void *message, size_t length,

@@ -1,25 +1,25 @@
 #include "core/chunk.h"
 
-#include "base/array.h"
 #include "core/route.h"
 #include "core/substitute.h"
 #include "core/transfer.h"
+#include "util/array.h"
 
 #include <stdio.h>
 
 far_order far_chunk_order(const far_chunk *chunk)
 {
-    return atomic_load(&far_piece_of(chunk)->transfer->run.order);
+    return atomic_load(&far_work_item_of(chunk)->transfer->run.order);
 }
 
-uint64_t far_chunk_epoch(const far_chunk *chunk)
+uint64_t far_chunk_metadata_epoch(const far_chunk *chunk)
 {
-    return far_piece_of(chunk)->transfer->run.metadata_epoch;
+    return far_work_item_of(chunk)->transfer->run.metadata_epoch;
 }
 
 uint64_t far_chunk_generation(const far_chunk *chunk)
 {
-    return far_piece_of(chunk)->transfer->run.generation;
+    return far_work_item_of(chunk)->transfer->run.generation;
 }
 
 /* Records failed blocks. The caller holds the transfer's lock, and has already saved this thread's
@@ -41,18 +41,18 @@ static void record(far_transfer *transfer, far_failure failure)
 
 void far_chunk_fail_range(far_chunk *chunk, uint64_t offset, uint64_t length, far_status status)
 {
-    far_piece *piece = far_piece_of(chunk);
-    far_transfer *transfer = piece->transfer;
+    far_work_item *item = far_work_item_of(chunk);
+    far_transfer *transfer = item->transfer;
     far_run_state *run = &transfer->run;
     if (offset >= chunk->bytes || !length)
         return;
     length = far_min(length, chunk->bytes - offset);
-    far_failure failure = {far_piece_block_at(piece, offset),
-                           far_piece_block_at(piece, offset + length - 1) + 1, status};
+    far_failure failure = {far_work_item_block_at(item, offset),
+                           far_work_item_block_at(item, offset + length - 1) + 1, status};
 
     far_lock(&transfer->lock);
-    piece->failed_bytes += length;
-    piece->stale |= status == FAR_ERR_STALE;
+    item->failed_bytes += length;
+    item->stale |= status == FAR_ERR_STALE;
     /* Chunks end in any order. Naming the lowest block makes the message the same every time. */
     if (run->cause == FAR_OK || failure.first + 1 < run->named_block) {
         run->cause = status;
@@ -64,23 +64,23 @@ void far_chunk_fail_range(far_chunk *chunk, uint64_t offset, uint64_t length, fa
     far_unlock(&transfer->lock);
 }
 
-static void note_success(const far_piece *piece)
+static void note_success(const far_work_item *item)
 {
-    far_run_state *run = &piece->transfer->run;
-    if (piece->chunk.kind <= FAR_CHUNK_WRITE)
+    far_run_state *run = &item->transfer->run;
+    if (item->chunk.kind <= FAR_CHUNK_WRITE)
         atomic_fetch_add_explicit(
-            &run->bytes_done, piece->chunk.bytes - far_min(piece->failed_bytes, piece->chunk.bytes),
+            &run->bytes_done, item->chunk.bytes - far_min(item->failed_bytes, item->chunk.bytes),
             memory_order_relaxed);
     else
         atomic_store_explicit(&run->phase_done, true, memory_order_relaxed);
-    if (piece->counted)
+    if (item->counted)
         atomic_fetch_add_explicit(&run->progress, 1, memory_order_relaxed);
 }
 
 /* Returns whether this failure is the one that stops the transfer. */
-static bool note_failure(const far_piece *piece, far_status status)
+static bool note_failure(const far_work_item *item, far_status status)
 {
-    far_transfer *transfer = piece->transfer;
+    far_transfer *transfer = item->transfer;
     bool unknown = status == FAR_ERR_UNKNOWN_OUTCOME;
     far_lock(&transfer->lock);
     bool first = false;
@@ -88,33 +88,33 @@ static bool note_failure(const far_piece *piece, far_status status)
     if (status != FAR_ERR_CANCELLED || !atomic_load(&transfer->run.rerouting))
         first = far_transfer_order_stop(transfer, unknown ? FAR_ERR_PEER_LOST : status);
     transfer->run.unknown |= unknown;
-    record(transfer, (far_failure){piece->first_block, piece->end_block, status});
+    record(transfer, (far_failure){item->first_block, item->end_block, status});
     far_unlock(&transfer->lock);
     return first;
 }
 
-static void begin_rerouting(far_piece *piece)
+static void begin_rerouting(far_work_item *item)
 {
-    atomic_store(&piece->transfer->run.rerouting, true);
-    far_route_withdraw(piece->route, piece->transfer);
+    atomic_store(&item->transfer->run.rerouting, true);
+    far_route_withdraw(item->route, item->transfer);
 }
 
 void far_chunk_done(far_chunk *chunk, far_status status)
 {
-    far_piece *piece = far_piece_of(chunk);
-    far_transfer *transfer = piece->transfer;
+    far_work_item *item = far_work_item_of(chunk);
+    far_transfer *transfer = item->transfer;
     bool stops = false;
-    if (FAR_UNLIKELY(status == FAR_ERR_STALE || (status == FAR_OK && piece->stale)) &&
-        far_substitutes_may_serve(piece)) {
+    if (FAR_UNLIKELY(status == FAR_ERR_STALE || (status == FAR_OK && item->stale)) &&
+        far_substitutes_may_serve(item)) {
         atomic_store(&transfer->run.substituting, true);
-        begin_rerouting(piece);
+        begin_rerouting(item);
         status = FAR_ERR_CANCELLED;
     }
     if (status == FAR_OK)
-        note_success(piece);
+        note_success(item);
     else
-        stops = note_failure(piece, status);
-    far_route_finish(piece, status);
+        stops = note_failure(item, status);
+    far_route_finish(item, status);
     if (stops)
         far_transfer_halt(transfer);
     far_transfer_drop(transfer);
@@ -122,14 +122,14 @@ void far_chunk_done(far_chunk *chunk, far_status status)
 
 void far_chunk_retry(far_chunk *chunk)
 {
-    far_piece *piece = far_piece_of(chunk);
+    far_work_item *item = far_work_item_of(chunk);
     chunk->flags |= FAR_CHUNK_RETRIED;
-    if (!far_route_retry(piece))
+    if (!far_route_retry(item))
         far_chunk_done(chunk, FAR_ERR_CANCELLED);
 }
 
 void far_chunk_reroute(far_chunk *chunk)
 {
-    begin_rerouting(far_piece_of(chunk));
+    begin_rerouting(far_work_item_of(chunk));
     far_chunk_done(chunk, FAR_ERR_CANCELLED);
 }

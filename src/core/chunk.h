@@ -3,8 +3,8 @@
 #ifndef FAR_CORE_CHUNK_H
 #define FAR_CORE_CHUNK_H
 
-#include "base/chain.h"
-#include "base/picks.h"
+#include "util/dlist.h"
+#include "util/picks.h"
 
 /* How far a transfer's blocks have been cut. */
 typedef struct far_slicer {
@@ -18,11 +18,11 @@ typedef struct far_slicer {
 
 /* A work item is a chunk together with the core's private state for it. It has a hold on its
  * transfer. */
-typedef struct far_piece {
+typedef struct far_work_item {
     far_chunk chunk;
     far_transfer *transfer;
     far_route *route;
-    struct far_piece *next; /* among the retries, or the spares */
+    struct far_work_item *next; /* among the retries, or the spares */
 
     uint32_t first_block;
     uint32_t end_block;
@@ -32,17 +32,17 @@ typedef struct far_piece {
 
     bool counted;          /* counted as in flight on its route and rail */
     uint32_t generation;   /* of its rail's sampler, when it was issued */
-    far_chain unconfirmed; /* a notification's place in its route */
-} far_piece;
+    far_dlist unconfirmed; /* a notification's place in its route */
+} far_work_item;
 
-static inline far_piece *far_piece_of(const far_chunk *chunk)
+static inline far_work_item *far_work_item_of(const far_chunk *chunk)
 {
-    return FAR_CONTAINER(chunk, far_piece, chunk);
+    return FAR_CONTAINER(chunk, far_work_item, chunk);
 }
 
 /* Makes `item` the next chunk of the transfer's phase, within these limits. */
 void far_slice(far_transfer *transfer, far_route *route, uint64_t max_bytes, uint64_t max_blocks,
-               far_piece *piece);
+               far_work_item *item);
 
 /* Resolves a whole chunk into picks, if its lists are regular enough (pick.c). Fills `batch` but
  * for its segments. `indices` gets two arrays, which lie in the transfer or in `room`. `picks` and
@@ -51,6 +51,6 @@ bool far_chunk_pick(const far_chunk *chunk, far_picks *picks, const uint32_t **i
                     uint32_t *room, far_batch *batch);
 
 /* The block that holds a byte of a chunk. */
-uint32_t far_piece_block_at(const far_piece *piece, uint64_t byte);
+uint32_t far_work_item_block_at(const far_work_item *item, uint64_t byte);
 
 #endif

@@ -2,7 +2,7 @@
 
 #include <farcopy/network.h>
 
-#include "base/bytes.h"
+#include "util/bytes.h"
 
 static const uint8_t magic[4] = {'f', 'a', 'r', 'L'};
 enum { VERSION = 2 };

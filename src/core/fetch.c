@@ -1,13 +1,13 @@
 /* Calling a listener, on the caller's own thread. */
 #include <farcopy/network.h>
 
-#include "base/channel.h"
-#include "base/clock.h"
-#include "base/fork.h"
-#include "base/sized.h"
-#include "base/socket.h"
 #include "core/exchange.h"
 #include "core/token.h"
+#include "net/channel.h"
+#include "net/socket.h"
+#include "util/clock.h"
+#include "util/fork.h"
+#include "util/sized.h"
 
 #include <errno.h>
 #include <openssl/crypto.h>
@@ -17,7 +17,7 @@
 #define DEFAULT_TIMEOUT (30 * FAR_SECOND)
 enum { MOST_ADDRESSES = 8, PAUSE_MILLISECONDS = 20 };
 
-struct call {
+struct fetch {
     far_channel channel;
     uint64_t until;
     far_exchange_head request;
@@ -26,10 +26,10 @@ struct call {
     size_t received_length;
 };
 
-static far_status await_any(const struct call *call, struct pollfd *sockets, size_t count)
+static far_status await_any(const struct fetch *fetch, struct pollfd *sockets, size_t count)
 {
-    for (uint64_t now; (now = far_now()) < call->until;) {
-        struct timespec rest = far_timespec(far_min(call->until - now, 3600 * FAR_SECOND));
+    for (uint64_t now; (now = far_now()) < fetch->until;) {
+        struct timespec rest = far_timespec(far_min(fetch->until - now, 3600 * FAR_SECOND));
         int ready = ppoll(sockets, count, &rest, NULL);
         if (ready > 0)
             return FAR_OK;
@@ -39,14 +39,14 @@ static far_status await_any(const struct call *call, struct pollfd *sockets, siz
     return FAR_FAIL(FAR_ERR_TIMEOUT, "it did not answer in time");
 }
 
-static far_status await(const struct call *call, bool sending)
+static far_status await(const struct fetch *fetch, bool sending)
 {
-    short events = sending || far_channel_backlog(&call->channel) ? POLLOUT : POLLIN;
-    return await_any(call, &(struct pollfd){call->channel.descriptor, events, 0}, 1);
+    short events = sending || far_channel_has_backlog(&fetch->channel) ? POLLOUT : POLLIN;
+    return await_any(fetch, &(struct pollfd){fetch->channel.descriptor, events, 0}, 1);
 }
 
 /* Tries all addresses at once, so that a silent one delays nothing. */
-static far_status connect_any(struct call *call, const far_address *addresses, size_t count)
+static far_status connect_any(struct fetch *fetch, const far_address *addresses, size_t count)
 {
     struct pollfd sockets[MOST_ADDRESSES];
     size_t left = 0;
@@ -57,70 +57,71 @@ static far_status connect_any(struct call *call, const far_address *addresses, s
         left += sockets[i].fd >= 0;
     }
     far_status status = FAR_OK;
-    while (left > 0 && call->channel.descriptor < 0 &&
-           (status = await_any(call, sockets, count)) == FAR_OK) {
-        for (size_t i = 0; i < count && call->channel.descriptor < 0; i++) {
+    while (left > 0 && fetch->channel.descriptor < 0 &&
+           (status = await_any(fetch, sockets, count)) == FAR_OK) {
+        for (size_t i = 0; i < count && fetch->channel.descriptor < 0; i++) {
             if (!sockets[i].revents)
                 continue;
             cause = far_socket_error(sockets[i].fd);
             if (cause)
                 far_descriptor_close(sockets[i].fd);
             else
-                call->channel.descriptor = sockets[i].fd;
+                fetch->channel.descriptor = sockets[i].fd;
             sockets[i].fd = -1;
             left--;
         }
     }
     for (size_t i = 0; i < count; i++)
         far_descriptor_close(sockets[i].fd);
-    if (status != FAR_OK || call->channel.descriptor >= 0)
+    if (status != FAR_OK || fetch->channel.descriptor >= 0)
         return status;
     (void)far_fail_errno(cause, "cannot connect");
     return FAR_ERR_PEER_LOST;
 }
 
-static far_status reach(struct call *call, const char *host, uint16_t port, bool wait)
+static far_status connect_with_retry(struct fetch *fetch, const char *host, uint16_t port,
+                                     bool wait)
 {
     far_address addresses[MOST_ADDRESSES];
     size_t count;
     for (;;) {
         far_status status = far_address_resolve(host, port, addresses, MOST_ADDRESSES, &count);
         if (status == FAR_OK)
-            status = connect_any(call, addresses, count);
+            status = connect_any(fetch, addresses, count);
         /* A service's name may appear only once it has started. */
         if (!wait || (status != FAR_ERR_PEER_LOST && status != FAR_ERR_NOT_FOUND))
             return status;
-        if (far_now() >= call->until)
+        if (far_now() >= fetch->until)
             return FAR_FAIL(FAR_ERR_TIMEOUT, "nothing came to listen in time: %s",
                             far_last_error());
         (void)poll(NULL, 0, PAUSE_MILLISECONDS); /* an early return is as good */
     }
 }
 
-static far_status send_all(struct call *call, const void *bytes, size_t length)
+static far_status send_all(struct fetch *fetch, const void *bytes, size_t length)
 {
     far_status status;
     size_t done = 0;
-    while ((status = far_channel_send_all(&call->channel, bytes, length, &done)) == FAR_PENDING)
-        FAR_TRY(await(call, true));
+    while ((status = far_channel_send_all(&fetch->channel, bytes, length, &done)) == FAR_PENDING)
+        FAR_TRY(await(fetch, true));
     return status;
 }
 
-static far_status receive_all(struct call *call, void *bytes, size_t length)
+static far_status receive_all(struct fetch *fetch, void *bytes, size_t length)
 {
     far_status status;
     size_t done = 0;
-    while ((status = far_channel_receive_all(&call->channel, bytes, length, &done)) == FAR_PENDING)
-        FAR_TRY(await(call, false));
+    while ((status = far_channel_receive_all(&fetch->channel, bytes, length, &done)) == FAR_PENDING)
+        FAR_TRY(await(fetch, false));
     return status;
 }
 
-static far_status secure(struct call *call, const uint8_t *key)
+static far_status secure(struct fetch *fetch, const uint8_t *key)
 {
-    FAR_TRY(far_channel_secure(&call->channel, key, false));
+    FAR_TRY(far_channel_start_tls(&fetch->channel, key, false));
     far_status status;
-    while ((status = far_channel_negotiate(&call->channel)) == FAR_PENDING)
-        FAR_TRY(await(call, false));
+    while ((status = far_channel_negotiate(&fetch->channel)) == FAR_PENDING)
+        FAR_TRY(await(fetch, false));
     if (status == FAR_ERR_AUTH)
         return FAR_FAIL(status,
                         "it has another token: set FARCOPY_TOKEN to the same secret at both ends, "
@@ -129,26 +130,26 @@ static far_status secure(struct call *call, const uint8_t *key)
     return status;
 }
 
-static far_status converse(struct call *call)
+static far_status exchange(struct fetch *fetch)
 {
     uint8_t head[FAR_EXCHANGE_HEAD_BYTES];
     far_exchange_head reply;
-    far_exchange_write(head, call->request);
-    FAR_TRY(send_all(call, head, sizeof head));
-    FAR_TRY(send_all(call, call->sent, call->request.length));
-    FAR_TRY(receive_all(call, head, sizeof head));
+    far_exchange_write(head, fetch->request);
+    FAR_TRY(send_all(fetch, head, sizeof head));
+    FAR_TRY(send_all(fetch, fetch->sent, fetch->request.length));
+    FAR_TRY(receive_all(fetch, head, sizeof head));
     FAR_TRY(far_exchange_parse(head, &reply));
-    call->received = calloc(1, reply.length + 1);
-    if (!call->received)
+    fetch->received = calloc(1, reply.length + 1);
+    if (!fetch->received)
         return FAR_FAIL_MEMORY("a listener's blob");
-    call->received_length = reply.length;
-    FAR_TRY(receive_all(call, call->received, reply.length));
+    fetch->received_length = reply.length;
+    FAR_TRY(receive_all(fetch, fetch->received, reply.length));
     if (reply.code == FAR_OK)
         return FAR_OK;
-    return far_fail(far_status_of_peer(reply.code), "%s", (const char *)call->received);
+    return far_fail(far_status_of_peer(reply.code), "%s", (const char *)fetch->received);
 }
 
-static far_status call_listener(struct call *call, const char *host, uint32_t port,
+static far_status call_listener(struct fetch *fetch, const char *host, uint32_t port,
                                 const far_fetch_options *given)
 {
     far_fetch_options options;
@@ -160,19 +161,20 @@ static far_status call_listener(struct call *call, const char *host, uint32_t po
     FAR_TRY(far_fork_prepare());
     uint8_t key[FAR_SECRET_BYTES];
     FAR_TRY(far_token_key(options.token, key));
-    call->channel.descriptor = -1;
-    call->until = far_after(far_now(), options.timeout ? options.timeout : DEFAULT_TIMEOUT);
+    fetch->channel.descriptor = -1;
+    fetch->until = far_after(far_now(), options.timeout ? options.timeout : DEFAULT_TIMEOUT);
 
-    far_status status = reach(call, host, (uint16_t)port, options.flags & FAR_FETCH_WAIT);
+    far_status status =
+        connect_with_retry(fetch, host, (uint16_t)port, options.flags & FAR_FETCH_WAIT);
     if (status == FAR_OK)
-        status = secure(call, key);
+        status = secure(fetch, key);
     if (status == FAR_OK)
-        status = converse(call);
-    far_channel_close(&call->channel);
+        status = exchange(fetch);
+    far_channel_close(&fetch->channel);
     OPENSSL_cleanse(key, sizeof key);
     if (status == FAR_OK)
         return FAR_OK;
-    free(call->received);
+    free(fetch->received);
     return FAR_FAIL(status, "the listener at %s port %" PRIu32 ": %s", host, port,
                     far_last_error());
 }
@@ -183,10 +185,10 @@ far_status far_metadata_fetch(const char *host, uint32_t port, const far_fetch_o
     FAR_REQUIRE(host);
     FAR_REQUIRE(blob);
     FAR_REQUIRE(length);
-    struct call call = {.request.code = FAR_EXCHANGE_FETCH};
-    FAR_TRY(call_listener(&call, host, port, options));
-    *blob = call.received;
-    *length = call.received_length;
+    struct fetch fetch = {.request.code = FAR_EXCHANGE_FETCH};
+    FAR_TRY(call_listener(&fetch, host, port, options));
+    *blob = fetch.received;
+    *length = fetch.received_length;
     return FAR_OK;
 }
 
@@ -198,8 +200,8 @@ far_status far_metadata_send(const char *host, uint32_t port, const far_fetch_op
     if (length > FAR_MAX_LISTENER_BLOB)
         return FAR_FAIL(FAR_ERR_LIMIT, "a listener's blob has at most %u bytes, and this one %zu",
                         FAR_MAX_LISTENER_BLOB, length);
-    struct call call = {.request = {FAR_EXCHANGE_SEND, length}, .sent = blob};
-    FAR_TRY(call_listener(&call, host, port, options));
-    free(call.received);
+    struct fetch fetch = {.request = {FAR_EXCHANGE_SEND, length}, .sent = blob};
+    FAR_TRY(call_listener(&fetch, host, port, options));
+    free(fetch.received);
     return FAR_OK;
 }

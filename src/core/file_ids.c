@@ -11,7 +11,7 @@ typedef struct far_file_number {
     /* How many regions have this number as an id that their caller chose. Such an id takes
      * precedence. */
     size_t chosen;
-    far_chain entries; /* regions registered through the number, oldest first */
+    far_dlist entries; /* regions registered through the number, oldest first */
     size_t changes;    /* how many entries differ in file from the one before */
 } file_number;
 
@@ -20,7 +20,7 @@ typedef struct far_file_number {
 static _Atomic uint64_t next_id = UINT64_C(1) << 48;
 
 /* Gives null for the head of the list. */
-static far_file_entry *entry_at(const file_number *number, far_chain *node)
+static far_file_entry *entry_at(const file_number *number, far_dlist *node)
 {
     return node == &number->entries ? NULL : FAR_CONTAINER(node, far_file_entry, node);
 }
@@ -46,26 +46,26 @@ static file_number *find_or_add(far_agent *agent, uint64_t value)
         return NULL;
     }
     *number = (file_number){.value = value};
-    far_chain_init(&number->entries);
+    far_dlist_init(&number->entries);
     return number;
 }
 
 /* Ranges that are registered through one descriptor in turn share an id. */
 static void append(file_number *number, far_file_entry *entry)
 {
-    if (!far_chain_empty(&number->entries)) {
+    if (!far_dlist_empty(&number->entries)) {
         const far_file_entry *newest = newest_of(number);
         entry->id = newest->file == entry->file ? newest->id : entry->id;
         number->changes += is_change(newest, entry);
     }
-    far_chain_append(&number->entries, &entry->node);
+    far_dlist_append(&number->entries, &entry->node);
 }
 
 far_status far_file_id_assign(far_file_entry *entry, const uint64_t *chosen, int descriptor)
 {
     entry->id = chosen ? *chosen : atomic_fetch_add(&next_id, 1);
     entry->number = NULL;
-    far_chain_init(&entry->node);
+    far_dlist_init(&entry->node);
     uint64_t value = chosen ? *chosen : (uint64_t)descriptor;
     if (value > INT_MAX)
         return FAR_OK;
@@ -92,12 +92,12 @@ void far_file_id_withdraw(far_file_entry *entry)
     far_write_lock(&agent->self->regions.lock);
     const far_file_entry *before = entry_at(number, entry->node.previous);
     const far_file_entry *after = entry_at(number, entry->node.next);
-    if (far_chain_remove(&entry->node))
+    if (far_dlist_remove(&entry->node))
         number->changes +=
             is_change(before, after) - is_change(before, entry) - is_change(entry, after);
     else
         number->chosen--;
-    if (!number->chosen && far_chain_empty(&number->entries))
+    if (!number->chosen && far_dlist_empty(&number->entries))
         free(far_table_remove(&agent->file_numbers, number->value));
     if (!agent->file_numbers.count)
         far_table_clear(&agent->file_numbers);

@@ -6,7 +6,7 @@
 #ifndef FAR_CORE_FILE_IDS_H
 #define FAR_CORE_FILE_IDS_H
 
-#include "base/chain.h"
+#include "util/dlist.h"
 
 /* What a file region owns. Set the first four fields. */
 typedef struct far_file_entry {
@@ -17,7 +17,7 @@ typedef struct far_file_entry {
 
     uint64_t id;
     struct far_file_number *number; /* null unless the region affects what a number means */
-    far_chain node;
+    far_dlist node;
 } far_file_entry;
 
 /* Gives the entry its id. `chosen` is the caller's choice or null, and `descriptor` the caller's or

@@ -10,7 +10,7 @@
 
 static void free_link(far_link *link)
 {
-    FAR_CHAIN_EACH (node, &link->routes)
+    FAR_DLIST_EACH (node, &link->routes)
         far_route_free(FAR_CONTAINER(node, far_route, node));
     free(link);
 }
@@ -27,7 +27,7 @@ static far_status open_link(far_peer *peer, unsigned backend_index)
     made->backend_index = backend_index;
     far_mutex_init(&made->lock);
     far_mutex_init(&made->diagnosis_lock);
-    far_chain_init(&made->routes);
+    far_dlist_init(&made->routes);
     far_status status = slot->table->link_open(slot->state, made, &made->context);
     if (status == FAR_OK)
         atomic_store(&peer->links[backend_index], made);
@@ -50,12 +50,12 @@ far_status far_link_get(far_peer *peer, unsigned backend_index, far_link **link)
     return status;
 }
 
-uint32_t far_links_unsettled(const far_peer *peer)
+uint32_t far_links_blocking(const far_peer *peer)
 {
     uint32_t backends = 0;
     for (size_t i = 0; i < FAR_MAX_BACKENDS; i++) {
         const far_link *link = atomic_load(&peer->links[i]);
-        backends |= (uint32_t)(link && atomic_load(&link->unsettled)) << i;
+        backends |= (uint32_t)(link && atomic_load(&link->transfer_blocks)) << i;
     }
     return backends;
 }
@@ -127,7 +127,7 @@ far_status far_links_diagnose(const far_peer *peer, far_status status)
     return status;
 }
 
-uint64_t far_link_epoch(const far_link *link)
+uint64_t far_link_metadata_epoch(const far_link *link)
 {
     return atomic_load(&link->peer->metadata_epoch);
 }
@@ -140,31 +140,31 @@ void far_link_changed(far_link *link)
 bool far_link_is_awaited(const far_link *link)
 {
     far_lock(&link->peer->lock);
-    bool awaited = !far_chain_empty(&link->peer->waiting);
+    bool awaited = !far_dlist_empty(&link->peer->waiting);
     far_unlock(&link->peer->lock);
     return awaited;
 }
 
-void far_link_unsettle(far_link *link)
+void far_link_block_transfers(far_link *link)
 {
-    atomic_fetch_add(&link->unsettled, 1);
-    atomic_fetch_add(&link->peer->unsettled, 1);
+    atomic_fetch_add(&link->transfer_blocks, 1);
+    atomic_fetch_add(&link->peer->transfer_blocks, 1);
 }
 
-void far_link_settle(far_link *link)
+void far_link_unblock_transfers(far_link *link)
 {
-    atomic_fetch_sub(&link->unsettled, 1);
-    far_routing_settle(link->peer);
+    atomic_fetch_sub(&link->transfer_blocks, 1);
+    far_routing_unblock(link->peer);
 }
 
 void far_link_require_connection(far_link *link)
 {
     far_peer *peer = link->peer;
     uint32_t bit = UINT32_C(1) << link->backend_index;
-    atomic_fetch_add(&peer->unsettled, 1);
-    atomic_fetch_and(&peer->presumed_debtors, ~bit);
-    if (atomic_fetch_or(&peer->debtors, bit) & bit)
-        far_routing_settle(peer); /* it was counted already */
+    atomic_fetch_add(&peer->transfer_blocks, 1);
+    atomic_fetch_and(&peer->presumed_fences, ~bit);
+    if (atomic_fetch_or(&peer->pending_fences, bit) & bit)
+        far_routing_unblock(peer); /* it was counted already */
 }
 
 void far_link_hold(far_link *link)

@@ -3,8 +3,8 @@
 #ifndef FAR_CORE_LINK_H
 #define FAR_CORE_LINK_H
 
-#include "base/chain.h"
-#include "base/sync.h"
+#include "util/dlist.h"
+#include "util/sync.h"
 
 struct far_link {
     far_peer *peer;
@@ -13,11 +13,11 @@ struct far_link {
     unsigned backend_index;
     void *context;
 
-    _Atomic uint32_t unsettled;   /* this link's share of the peer's count */
-    _Atomic uint64_t last_number; /* the last notification's number */
+    _Atomic uint32_t transfer_blocks; /* this link's share of the peer's count */
+    _Atomic uint64_t last_number;     /* the last notification's number */
 
     far_mutex lock;
-    far_chain routes;
+    far_dlist routes;
 
     far_mutex diagnosis_lock; /* no other is taken under it */
     char diagnosis[FAR_MESSAGE_BYTES];
@@ -35,7 +35,7 @@ void far_link_require_connection(far_link *link);
 bool far_link_is_awaited(const far_link *link);
 
 /* Returns a bit for each backend whose link is blocking transfers. */
-uint32_t far_links_unsettled(const far_peer *peer);
+uint32_t far_links_blocking(const far_peer *peer);
 
 /* Adds to this thread's message what keeps the peer's links from working. Returns `status`. */
 far_status far_links_diagnose(const far_peer *peer, far_status status);

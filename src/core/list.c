@@ -1,9 +1,9 @@
 #include "core/list.h"
 
-#include "base/array.h"
-#include "base/sized.h"
 #include "core/agent.h"
 #include "core/file_ids.h"
+#include "util/array.h"
+#include "util/sized.h"
 
 #include <stdlib.h>
 
@@ -16,17 +16,17 @@ struct builder {
     const char *side;
     bool files;
     bool keyed;
-    const far_loose *loose; /* or null */
-    far_table indices;      /* by key: 1 + the index of a region in the list */
+    const far_implicit_regions *implicit; /* or null */
+    far_table indices;                    /* by key: 1 + the index of a region in the list */
 
     far_region *region; /* of the last block */
     uint32_t index;
-    bool exact;                             /* that block named its region */
-    enum { UNKNOWN, CLEAR, SHADOWED } view; /* whether a newer region overlaps it */
+    bool exact;                                  /* that block named its region */
+    enum { UNKNOWN, UNSHADOWED, SHADOWED } view; /* whether a newer region overlaps it */
 };
 
 /* Whether every range inside the last block's region resolves to it. */
-static bool is_clear(struct builder *builder)
+static bool is_unshadowed(struct builder *builder)
 {
     const far_region_map *map = &builder->list->peer->regions;
     const far_region *region = builder->region;
@@ -34,9 +34,9 @@ static bool is_clear(struct builder *builder)
         bool shadowed = region->hidden
                             ? far_region_map_touches(map, region->view.address, region->view.length)
                             : far_region_map_shadowed(map, region);
-        builder->view = shadowed ? SHADOWED : CLEAR;
+        builder->view = shadowed ? SHADOWED : UNSHADOWED;
     }
-    return builder->view == CLEAR;
+    return builder->view == UNSHADOWED;
 }
 
 static far_status index_region(struct builder *builder, far_region *region)
@@ -108,7 +108,7 @@ static far_status resolve(struct builder *builder, const far_run *run)
     builder->exact = keyed;
     if (region && !keyed &&
         far_within(run->address - region->view.address, run->length, region->view.length) &&
-        (!builder->files || region->file == run->file) && is_clear(builder))
+        (!builder->files || region->file == run->file) && is_unshadowed(builder))
         return FAR_OK;
 
     if (keyed)
@@ -116,9 +116,9 @@ static far_status resolve(struct builder *builder, const far_run *run)
     else
         region = far_region_map_find(&list->peer->regions, builder->files ? &run->file : NULL,
                                      run->address, run->length);
-    if (!region && builder->loose &&
+    if (!region && builder->implicit &&
         !far_region_map_touches(&list->peer->regions, run->address, far_max(run->length, 1)))
-        region = far_loose_find(builder->loose, run->address, run->length);
+        region = far_implicit_regions_find(builder->implicit, run->address, run->length);
     if (!region && !builder->files && !run->address)
         return FAR_FAIL(FAR_ERR_INVALID, "%sblock %" PRIu32 " has a null address", builder->side,
                         list->blocks);
@@ -190,7 +190,7 @@ static far_status add_run(struct builder *builder, far_run run)
         uint64_t inside = 1;
         if (run.count > 1 && !run.stride) {
             inside = run.count;
-        } else if (run.count > 1 && is_clear(builder)) {
+        } else if (run.count > 1 && is_unshadowed(builder)) {
             const far_region_view *view = &builder->region->view;
             uint64_t room = view->address + view->length - (run.address + run.length);
             inside = far_min(run.count, room / run.stride + 1);
@@ -250,7 +250,8 @@ static far_status index_runs(far_list *list)
 
 /* Fills the list from either `blocks` or `runs`. */
 static far_status fill(far_list *list, far_peer *peer, far_kind kind, const far_block *blocks,
-                       const far_run *runs, size_t count, const far_loose *loose, const char *side)
+                       const far_run *runs, size_t count, const far_implicit_regions *implicit,
+                       const char *side)
 {
     if ((unsigned)kind > FAR_KIND_KEYED)
         return FAR_FAIL(FAR_ERR_INVALID, "%d is not a kind of region", (int)kind);
@@ -267,7 +268,7 @@ static far_status fill(far_list *list, far_peer *peer, far_kind kind, const far_
 
     struct builder builder = {.list = list,
                               .side = side,
-                              .loose = loose,
+                              .implicit = implicit,
                               .files = kind == FAR_KIND_FILE,
                               .keyed = kind == FAR_KIND_KEYED};
     far_status status = FAR_OK;
@@ -290,9 +291,9 @@ static far_status fill(far_list *list, far_peer *peer, far_kind kind, const far_
 }
 
 far_status far_list_fill(far_list *list, far_peer *peer, far_kind kind, const far_block *blocks,
-                         size_t count, const far_loose *loose, const char *side)
+                         size_t count, const far_implicit_regions *implicit, const char *side)
 {
-    return fill(list, peer, kind, blocks, NULL, count, loose, side);
+    return fill(list, peer, kind, blocks, NULL, count, implicit, side);
 }
 
 far_status far_list_fill_within(far_list *list, far_peer *peer, far_region *region, uint64_t offset,
@@ -344,7 +345,7 @@ static far_status finish(far_list *made, far_status status, far_list **list)
         free(made);
         return status;
     }
-    made->epoch = made->peer->epoch;
+    made->fork_epoch = made->peer->fork_epoch;
     made->refs = 1;
     far_refs_hold(&made->peer->refs);
     *list = made;
@@ -436,7 +437,7 @@ static far_region *substitute_for(const far_selection *blocks, const struct plac
     far_region *older = far_region_map_find_older(&blocks->list->peer->regions, place->region,
                                                   place->block.address, place->block.length);
     bool serves = older && older->view.kind == place->region->view.kind &&
-                  !(older->view.flags & blocks->bans);
+                  !(older->view.flags & blocks->deny_flags);
     return serves ? older : NULL;
 }
 

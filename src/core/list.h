@@ -3,7 +3,7 @@
 #ifndef FAR_CORE_LIST_H
 #define FAR_CORE_LIST_H
 
-#include "core/loose.h"
+#include "core/implicit_regions.h"
 
 #define FAR_MIXED_LENGTHS UINT64_MAX
 
@@ -18,7 +18,7 @@ typedef struct far_list_run {
 
 struct far_list {
     far_peer *peer;
-    uint32_t epoch;
+    uint32_t fork_epoch;
     far_refs refs;
 
     far_kind kind;         /* FAR_KIND_MEMORY only in an empty list */
@@ -48,7 +48,7 @@ struct far_list {
 /* Fills a list that is zero or was emptied. `side` begins its errors, such as "local ". On failure
  * it is empty. It takes no reference to `peer`. `implicit` may be null. */
 far_status far_list_fill(far_list *list, far_peer *peer, far_kind kind, const far_block *blocks,
-                         size_t count, const far_loose *loose, const char *side);
+                         size_t count, const far_implicit_regions *implicit, const char *side);
 
 /* Fills a list likewise with one block, at `offset` in a region that need not be in the peer's
  * map. */
@@ -64,7 +64,7 @@ typedef struct far_selection {
     const uint32_t *indices; /* null stands for 0, 1, 2... */
     uint32_t first;
     uint32_t end;
-    uint32_t bans;
+    uint32_t deny_flags;
 } far_selection;
 
 /* Returns whether any block in a closed region has a substitute. With `any_region`, blocks in open

@@ -1,13 +1,13 @@
 /* The listener: hands out metadata by host and port, and keeps what is sent to it. */
 #include "core/listener.h"
 
-#include "base/acceptor.h"
-#include "base/clock.h"
-#include "base/loop.h"
-#include "base/sized.h"
 #include "core/agent.h"
 #include "core/exchange.h"
 #include "core/token.h"
+#include "net/acceptor.h"
+#include "util/clock.h"
+#include "util/loop.h"
+#include "util/sized.h"
 
 #include <openssl/crypto.h>
 #include <stdlib.h>
@@ -17,7 +17,7 @@ enum { MOST_UNREAD = 4096 };
 
 struct far_listener {
     far_agent *agent; /* held */
-    uint32_t epoch;
+    uint32_t fork_epoch;
     bool receives;
     uint8_t key[FAR_SECRET_BYTES];
     far_ports ports;
@@ -27,50 +27,51 @@ struct far_listener {
     far_mutex lock;
     void *published;
     size_t published_length;
-    far_chain parcels;
+    far_dlist received_blobs;
     size_t held_count; /* blobs that are unread or still arriving */
     size_t held_bytes;
     _Atomic uint32_t arrivals; /* the word that receivers sleep on */
 };
 
 /* A blob that was sent here. */
-struct parcel {
-    far_chain node;
+struct received_blob {
+    far_dlist node;
     void *bytes;
     size_t length;
 };
 
 enum step { SECURING, READING_HEAD, READING_BLOB, SENDING_HEAD, SENDING_BODY };
 
-struct visitor {
-    far_caller base;
+struct connection {
+    far_incoming base;
     enum step step;
     size_t done; /* in this step */
     uint8_t head[FAR_EXCHANGE_HEAD_BYTES];
     far_exchange_head request;
-    struct parcel *parcel;
-    far_status verdict;
+    struct received_blob *received_blob;
+    far_status reply_status;
     void *body; /* of the reply */
     size_t body_length;
 };
 
 /* ---- Received blobs ------------------------------------------------------------------------ */
 
-static void release_parcel(far_listener *listener, struct parcel *parcel)
+static void release_blob(far_listener *listener, struct received_blob *received_blob)
 {
     far_lock(&listener->lock);
     listener->held_count--;
-    listener->held_bytes -= parcel->length;
+    listener->held_bytes -= received_blob->length;
     far_unlock(&listener->lock);
-    free(parcel->bytes);
-    free(parcel);
+    free(received_blob->bytes);
+    free(received_blob);
 }
 
-static far_status make_parcel(far_listener *listener, size_t length, struct parcel **parcel)
+static far_status reserve_blob(far_listener *listener, size_t length,
+                               struct received_blob **received_blob)
 {
     if (!listener->receives)
         return FAR_FAIL(FAR_ERR_PERMISSION, "it hands out metadata, and receives none");
-    struct parcel *made = calloc(1, sizeof *made);
+    struct received_blob *made = calloc(1, sizeof *made);
     if (!made)
         return FAR_FAIL_MEMORY("a blob");
     made->length = length;
@@ -81,17 +82,17 @@ static far_status make_parcel(far_listener *listener, size_t length, struct parc
         listener->held_count <= MOST_UNREAD && listener->held_bytes <= FAR_MAX_LISTENER_BLOB;
     far_unlock(&listener->lock);
     if (fits && (made->bytes = malloc(length + 1))) {
-        *parcel = made;
+        *received_blob = made;
         return FAR_OK;
     }
-    release_parcel(listener, made);
+    release_blob(listener, made);
     return fits ? FAR_FAIL_MEMORY("a blob") : FAR_FAIL(FAR_ERR_LIMIT, "it holds too much unread");
 }
 
-static void deliver(far_listener *listener, struct parcel *parcel)
+static void deliver(far_listener *listener, struct received_blob *received_blob)
 {
     far_lock(&listener->lock);
-    far_chain_append(&listener->parcels, &parcel->node);
+    far_dlist_append(&listener->received_blobs, &received_blob->node);
     atomic_fetch_add(&listener->arrivals, 1);
     far_unlock(&listener->lock);
     far_futex_wake(&listener->arrivals, INT32_MAX);
@@ -125,88 +126,92 @@ static far_status make_metadata(far_listener *listener, void **blob, size_t *len
     return status;
 }
 
-static far_status consider(struct visitor *visitor)
+static far_status handle_request(struct connection *connection)
 {
-    far_listener *listener = visitor->base.context;
-    FAR_TRY(far_exchange_parse(visitor->head, &visitor->request));
-    if (visitor->request.code == FAR_EXCHANGE_FETCH)
-        return make_metadata(listener, &visitor->body, &visitor->body_length);
-    if (visitor->request.code == FAR_EXCHANGE_SEND)
-        return make_parcel(listener, visitor->request.length, &visitor->parcel);
-    return FAR_FAIL(FAR_ERR_UNSUPPORTED, "it knows no request of kind %u", visitor->request.code);
+    far_listener *listener = connection->base.context;
+    FAR_TRY(far_exchange_parse(connection->head, &connection->request));
+    if (connection->request.code == FAR_EXCHANGE_FETCH)
+        return make_metadata(listener, &connection->body, &connection->body_length);
+    if (connection->request.code == FAR_EXCHANGE_SEND)
+        return reserve_blob(listener, connection->request.length, &connection->received_blob);
+    return FAR_FAIL(FAR_ERR_UNSUPPORTED, "it knows no request of kind %u",
+                    connection->request.code);
 }
 
 /* A blob that is refused is read all the same, so that its sender gets to read the reply. */
-static far_status read_blob(struct visitor *visitor)
+static far_status read_blob(struct connection *connection)
 {
-    far_channel *channel = &visitor->base.channel;
-    size_t length = visitor->request.length;
-    if (visitor->parcel) {
-        FAR_TRY(far_channel_receive_all(channel, visitor->parcel->bytes, length, &visitor->done));
-        deliver(visitor->base.context, visitor->parcel);
-        visitor->parcel = NULL;
+    far_channel *channel = &connection->base.channel;
+    size_t length = connection->request.length;
+    if (connection->received_blob) {
+        FAR_TRY(far_channel_receive_all(channel, connection->received_blob->bytes, length,
+                                        &connection->done));
+        deliver(connection->base.context, connection->received_blob);
+        connection->received_blob = NULL;
     }
-    while (visitor->done < length) {
+    while (connection->done < length) {
         uint8_t ignored[4096];
         size_t moved;
-        struct iovec room = {ignored, far_min(sizeof ignored, length - visitor->done)};
+        struct iovec room = {ignored, far_min(sizeof ignored, length - connection->done)};
         FAR_TRY(far_channel_receive(channel, &room, 1, &moved));
-        visitor->done += moved;
+        connection->done += moved;
     }
     return FAR_OK;
 }
 
-static far_status take_step(struct visitor *visitor)
+static far_status take_step(struct connection *connection)
 {
-    far_listener *listener = visitor->base.context;
-    far_channel *channel = &visitor->base.channel;
-    switch (visitor->step) {
+    far_listener *listener = connection->base.context;
+    far_channel *channel = &connection->base.channel;
+    switch (connection->step) {
     case SECURING:
         if (!channel->tls)
-            FAR_TRY(far_channel_secure(channel, listener->key, true));
+            FAR_TRY(far_channel_start_tls(channel, listener->key, true));
         return far_channel_negotiate(channel);
     case READING_HEAD:
-        FAR_TRY(
-            far_channel_receive_all(channel, visitor->head, sizeof visitor->head, &visitor->done));
-        visitor->verdict = consider(visitor);
-        if (visitor->verdict != FAR_OK) {
-            visitor->body_length = strlen(far_last_error());
-            FAR_TRY(copy_blob(far_last_error(), visitor->body_length, &visitor->body));
+        FAR_TRY(far_channel_receive_all(channel, connection->head, sizeof connection->head,
+                                        &connection->done));
+        connection->reply_status = handle_request(connection);
+        if (connection->reply_status != FAR_OK) {
+            connection->body_length = strlen(far_last_error());
+            FAR_TRY(copy_blob(far_last_error(), connection->body_length, &connection->body));
         }
-        far_exchange_write(visitor->head,
-                           (far_exchange_head){visitor->verdict, visitor->body_length});
+        far_exchange_write(connection->head,
+                           (far_exchange_head){connection->reply_status, connection->body_length});
         return FAR_OK;
     case READING_BLOB:
-        return read_blob(visitor);
+        return read_blob(connection);
     case SENDING_HEAD:
-        return far_channel_send_all(channel, visitor->head, sizeof visitor->head, &visitor->done);
+        return far_channel_send_all(channel, connection->head, sizeof connection->head,
+                                    &connection->done);
     default:
-        return far_channel_send_all(channel, visitor->body, visitor->body_length, &visitor->done);
+        return far_channel_send_all(channel, connection->body, connection->body_length,
+                                    &connection->done);
     }
 }
 
-static far_status advance_visitor(far_caller *caller)
+static far_status advance_connection(far_incoming *caller)
 {
-    struct visitor *visitor = FAR_CONTAINER(caller, struct visitor, base);
-    size_t before = visitor->done;
+    struct connection *connection = FAR_CONTAINER(caller, struct connection, base);
+    size_t before = connection->done;
     far_status status;
-    while ((status = take_step(visitor)) == FAR_OK && visitor->step != SENDING_BODY) {
-        visitor->step++;
-        visitor->done = before = 0;
+    while ((status = take_step(connection)) == FAR_OK && connection->step != SENDING_BODY) {
+        connection->step++;
+        connection->done = before = 0;
     }
     /* A large blob may take as long as it needs, while it keeps moving. */
-    if (visitor->done / FAR_MIB != before / FAR_MIB)
-        far_caller_renew(caller);
-    caller->sending = visitor->step >= SENDING_HEAD || far_channel_backlog(&caller->channel);
+    if (connection->done / FAR_MIB != before / FAR_MIB)
+        far_incoming_reset_timeout(caller);
+    caller->sending = connection->step >= SENDING_HEAD || far_channel_has_backlog(&caller->channel);
     return status;
 }
 
-static void release_visitor(far_caller *caller)
+static void release_connection(far_incoming *caller)
 {
-    struct visitor *visitor = FAR_CONTAINER(caller, struct visitor, base);
-    if (visitor->parcel)
-        release_parcel(caller->context, visitor->parcel);
-    free(visitor->body);
+    struct connection *connection = FAR_CONTAINER(caller, struct connection, base);
+    if (connection->received_blob)
+        release_blob(caller->context, connection->received_blob);
+    free(connection->body);
 }
 
 /* ---- The handle ---------------------------------------------------------------------------- */
@@ -236,8 +241,9 @@ static void stop_accepting(void *argument)
 
 static far_status start(far_listener *listener, const far_listener_options *options)
 {
-    static const far_caller_kind kind = {
-        .size = sizeof(struct visitor), .advance = advance_visitor, .release = release_visitor};
+    static const far_incoming_ops kind = {.size = sizeof(struct connection),
+                                          .advance = advance_connection,
+                                          .release = release_connection};
     FAR_TRY(far_token_key(options->token, listener->key));
     FAR_TRY(open_ports(listener, options));
     FAR_TRY(far_loop_create("far-listener", far_agent_cpus(listener->agent), &listener->loop));
@@ -254,8 +260,8 @@ static void stop(far_listener *listener)
     if (listener->loop)
         far_loop_destroy(listener->loop);
     far_ports_close(&listener->ports);
-    FAR_CHAIN_EACH (node, &listener->parcels)
-        release_parcel(listener, FAR_CONTAINER(node, struct parcel, node));
+    FAR_DLIST_EACH (node, &listener->received_blobs)
+        release_blob(listener, FAR_CONTAINER(node, struct received_blob, node));
     free(listener->published);
     OPENSSL_cleanse(listener->key, sizeof listener->key);
     far_agent_drop(listener->agent);
@@ -276,10 +282,10 @@ far_status far_listener_create_publishing(far_agent *agent, const far_listener_o
         return FAR_FAIL_MEMORY("a listener");
     far_refs_hold(&agent->refs);
     made->agent = agent;
-    made->epoch = agent->epoch;
+    made->fork_epoch = agent->fork_epoch;
     made->receives = ours.flags & FAR_LISTENER_RECEIVES;
     far_mutex_init(&made->lock);
-    far_chain_init(&made->parcels);
+    far_dlist_init(&made->received_blobs);
     far_status status = far_listener_publish(made, blob, length);
     if (status == FAR_OK)
         status = start(made, &ours);
@@ -343,14 +349,14 @@ far_status far_listener_receive(far_listener *listener, uint64_t timeout, void *
     for (;;) {
         far_lock(&listener->lock);
         uint32_t arrivals = atomic_load(&listener->arrivals);
-        far_chain *node = far_chain_pop(&listener->parcels);
+        far_dlist *node = far_dlist_pop(&listener->received_blobs);
         far_unlock(&listener->lock);
         if (node) {
-            struct parcel *parcel = FAR_CONTAINER(node, struct parcel, node);
-            *blob = parcel->bytes;
-            *length = parcel->length;
-            parcel->bytes = NULL;
-            release_parcel(listener, parcel);
+            struct received_blob *received_blob = FAR_CONTAINER(node, struct received_blob, node);
+            *blob = received_blob->bytes;
+            *length = received_blob->length;
+            received_blob->bytes = NULL;
+            release_blob(listener, received_blob);
             return FAR_OK;
         }
         if (far_now() >= until)

@@ -2,7 +2,7 @@
 #ifndef FAR_CORE_LISTENER_H
 #define FAR_CORE_LISTENER_H
 
-#include "base/common.h"
+#include "util/common.h"
 
 #include <farcopy/network.h>
 

@@ -1,8 +1,8 @@
 #include "core/metadata.h"
 
-#include "base/bytes.h"
-#include "base/crypto.h"
 #include "core/agent.h"
+#include "util/bytes.h"
+#include "util/crypto.h"
 
 #include <stdlib.h>
 
@@ -95,13 +95,13 @@ far_region_view far_region_read(const uint8_t *record)
     view.key = far_read_number(&reader, 8);
     view.address = far_read_number(&reader, 8);
     view.length = far_read_number(&reader, 8);
-    uint64_t around = far_read_number(&reader, 8);
+    uint64_t allocation_or_span = far_read_number(&reader, 8);
     view.allocation_offset = far_read_number(&reader, 8);
     view.kind = (far_kind)far_read_number(&reader, 2);
     view.flags = (uint32_t)far_read_number(&reader, 2);
     view.device = (int)(uint32_t)far_read_number(&reader, 4);
     memcpy(view.uuid, reader.at, sizeof view.uuid);
-    *(view.kind == FAR_KIND_GPU ? &view.span : &view.allocation) = around;
+    *(view.kind == FAR_KIND_GPU ? &view.span : &view.allocation) = allocation_or_span;
     return view;
 }
 
@@ -110,7 +110,7 @@ static far_region_view read_region(const far_metadata *metadata, size_t index)
     return far_region_read(metadata->regions + index * metadata->region_bytes);
 }
 
-bool far_region_view_is_sound(const far_region_view *view)
+bool far_region_view_is_valid(const far_region_view *view)
 {
     return FAR_KEY_GENERATION(view->key) && view->address && view->length &&
            far_within(view->address, view->length, UINT64_MAX) &&
@@ -132,9 +132,9 @@ static void write_blob(far_writer *writer, far_agent *agent, const far_writer *a
     far_write_number(writer, self->identity.incarnation, 8);
     far_write_number(writer, atomic_load(&self->metadata_epoch), 8);
     /* A region that is being registered has its key, and is not in the map yet. */
-    bool settled =
+    bool all_in_map =
         far_region_map_size(&self->regions) + agent->free_slot_count == agent->slots_used;
-    far_write_number(writer, settled ? agent->generation : 0, 8);
+    far_write_number(writer, all_in_map ? agent->generation : 0, 8);
     far_write_bytes(writer, self->secret, sizeof self->secret);
     far_write_number(writer, strlen(self->name), 1);
     far_write_bytes(writer, self->name, strlen(self->name));
@@ -204,7 +204,7 @@ far_status far_agent_metadata(far_agent *agent, far_region *const *regions, size
 /* ---- Reading a blob ---- */
 
 /* Checks the header and the checksum, and leaves `reader` on what lies between them. */
-static far_status open_envelope(const uint8_t *blob, size_t length, far_reader *reader, bool *whole)
+static far_status check_header(const uint8_t *blob, size_t length, far_reader *reader, bool *whole)
 {
     *reader = (far_reader){blob, length, false};
     const uint8_t *magic = far_read_bytes(reader, sizeof MAGIC);
@@ -233,9 +233,9 @@ static far_status open_envelope(const uint8_t *blob, size_t length, far_reader *
 far_status far_metadata_parse(const void *blob, size_t length, far_metadata *metadata)
 {
     far_reader reader;
-    FAR_TRY(open_envelope(blob, length, &reader, &metadata->whole));
+    FAR_TRY(check_header(blob, length, &reader, &metadata->whole));
     metadata->incarnation = far_read_number(&reader, 8);
-    metadata->epoch = far_read_number(&reader, 8);
+    metadata->metadata_epoch = far_read_number(&reader, 8);
     metadata->generation = far_read_number(&reader, 8);
     metadata->secret = far_read_bytes(&reader, FAR_SECRET_BYTES);
     size_t name_length = far_read_number(&reader, 1);
@@ -259,7 +259,7 @@ far_status far_metadata_parse(const void *blob, size_t length, far_metadata *met
     metadata->region_count = reader.left / metadata->region_bytes;
     for (size_t i = 0; i < metadata->region_count; i++) {
         far_region_view view = read_region(metadata, i);
-        if (!far_region_view_is_sound(&view))
+        if (!far_region_view_is_valid(&view))
             return FAR_FAIL(FAR_ERR_METADATA, "the metadata's region %zu is malformed", i);
     }
     return FAR_OK;
@@ -350,8 +350,8 @@ far_status far_metadata_load(const far_metadata *metadata, far_peer *peer)
         if (!peer->first_addresses)
             peer->first_addresses = addresses;
         atomic_store(&peer->latest_addresses, addresses);
-        if (metadata->epoch > atomic_load(&peer->metadata_epoch))
-            atomic_store(&peer->metadata_epoch, metadata->epoch);
+        if (metadata->metadata_epoch > atomic_load(&peer->metadata_epoch))
+            atomic_store(&peer->metadata_epoch, metadata->metadata_epoch);
     }
     far_write_unlock(&peer->regions.lock);
 

@@ -2,15 +2,15 @@
 #ifndef FAR_CORE_METADATA_H
 #define FAR_CORE_METADATA_H
 
-#include "base/bytes.h"
-#include "base/intern.h"
+#include "util/bytes.h"
+#include "util/intern.h"
 
 /* A blob that has been checked from end to end. Its pointers lead into the blob. */
 typedef struct far_metadata {
     bool whole; /* it lists every memory region that its agent had */
     uint64_t incarnation;
-    uint64_t epoch;      /* how many revocations came before the blob */
-    uint64_t generation; /* no region up to this generation was still being registered */
+    uint64_t metadata_epoch; /* how many revocations came before the blob */
+    uint64_t generation;     /* no region up to this generation was still being registered */
     const uint8_t *secret;
     const uint8_t *addresses;
     size_t addresses_length;
@@ -28,7 +28,7 @@ void far_region_write(far_writer *writer, const far_region_view *view);
 far_region_view far_region_read(const uint8_t *record);
 
 /* Whether what a peer says of a memory region is well formed. */
-bool far_region_view_is_sound(const far_region_view *view);
+bool far_region_view_is_valid(const far_region_view *view);
 
 /* Adds what a blob says to a peer, or on failure changes nothing. */
 far_status far_metadata_load(const far_metadata *metadata, far_peer *peer);

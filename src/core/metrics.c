@@ -1,30 +1,30 @@
 /* What the rails are doing, as structs and in Prometheus's text format. */
 #include <farcopy/network.h>
 
-#include "base/array.h"
-#include "base/log.h"
-#include "base/sized.h"
-#include "base/text.h"
 #include "core/agent.h"
 #include "core/link.h"
 #include "core/rail.h"
 #include "core/route.h"
+#include "util/array.h"
+#include "util/log.h"
+#include "util/sized.h"
+#include "util/text.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-struct census {
+struct rail_list {
     far_rail_info *rails;
     size_t count;
     size_t capacity;
 };
 
-static far_status count_rail(struct census *census, const far_rail *rail)
+static far_status collect_rail(struct rail_list *rail_list, const far_rail *rail)
 {
-    FAR_TRY(FAR_RESERVE(census->rails, census->capacity, census->count + 1));
+    FAR_TRY(FAR_RESERVE(rail_list->rails, rail_list->capacity, rail_list->count + 1));
     const far_peer *peer = rail->route->link->peer;
-    far_rail_info *info = &census->rails[census->count++];
+    far_rail_info *info = &rail_list->rails[rail_list->count++];
     *info = (far_rail_info){.incarnation = peer->identity.incarnation,
                             .up = rail->up,
                             .bytes = atomic_load(&rail->bytes_done),
@@ -42,41 +42,41 @@ static far_status count_rail(struct census *census, const far_rail *rail)
 static far_route *next_route(far_link *link, const far_route *route)
 {
     far_lock(&link->lock);
-    far_chain *node = route ? route->node.next : link->routes.next;
+    far_dlist *node = route ? route->node.next : link->routes.next;
     far_unlock(&link->lock);
     return node == &link->routes ? NULL : FAR_CONTAINER(node, far_route, node);
 }
 
-static far_status count_route(struct census *census, far_route *route)
+static far_status collect_route(struct rail_list *rail_list, far_route *route)
 {
     far_status status = FAR_OK;
     far_lock(&route->lock);
-    FAR_CHAIN_EACH (node, &route->rails)
+    FAR_DLIST_EACH (node, &route->rails)
         if (status == FAR_OK)
-            status = count_rail(census, FAR_CONTAINER(node, far_rail, node));
+            status = collect_rail(rail_list, FAR_CONTAINER(node, far_rail, node));
     far_route_unlock(route);
     return status;
 }
 
-static far_status count_peer(struct census *census, far_peer *peer)
+static far_status collect_peer(struct rail_list *rail_list, far_peer *peer)
 {
     for (size_t i = 0; i < FAR_MAX_BACKENDS; i++) {
         far_link *link = atomic_load(&peer->links[i]);
         for (far_route *route = NULL; link && (route = next_route(link, route));)
             if (route->shape.flags & FAR_ROUTE_SAMPLED)
-                FAR_TRY(count_route(census, route));
+                FAR_TRY(collect_route(rail_list, route));
     }
     return FAR_OK;
 }
 
-static far_status count_agent(struct census *census, far_agent *agent)
+static far_status collect_agent(struct rail_list *rail_list, far_agent *agent)
 {
-    far_status status = count_peer(census, agent->self);
+    far_status status = collect_peer(rail_list, agent->self);
     far_peer *peer;
     far_lock(&agent->peers.lock);
     for (size_t position = 0;
          status == FAR_OK && (peer = far_table_next(&agent->peers.by_incarnation, &position));)
-        status = count_peer(census, peer);
+        status = collect_peer(rail_list, peer);
     far_unlock(&agent->peers.lock);
     return status;
 }
@@ -90,14 +90,14 @@ far_status far_agent_rails(far_agent *agent, far_peer *peer, far_rail_info *rail
         FAR_REQUIRE(rails);
     if (peer)
         FAR_TRY(far_peer_resolve(agent, &peer));
-    struct census census = {0};
-    far_status status = peer ? count_peer(&census, peer) : count_agent(&census, agent);
+    struct rail_list rail_list = {0};
+    far_status status = peer ? collect_peer(&rail_list, peer) : collect_agent(&rail_list, agent);
     if (status == FAR_OK)
-        status = far_sized_write_array(rails, census.rails, sizeof *census.rails,
-                                       far_min(census.count, capacity), "far_rail_info");
-    free(census.rails);
+        status = far_sized_write_array(rails, rail_list.rails, sizeof *rail_list.rails,
+                                       far_min(rail_list.count, capacity), "far_rail_info");
+    free(rail_list.rails);
     if (status == FAR_OK)
-        *count = census.count;
+        *count = rail_list.count;
     return status;
 }
 
@@ -183,7 +183,7 @@ static uint64_t value_of(const void *info, const struct metric *metric)
     return value;
 }
 
-static void write_metrics(FILE *out, const far_agent_info *agent, const struct census *census)
+static void write_metrics(FILE *out, const far_agent_info *agent, const struct rail_list *rail_list)
 {
     for (size_t i = 0; i < FAR_COUNT(agent_metrics); i++) {
         write_heading(out, &agent_metrics[i]);
@@ -192,24 +192,25 @@ static void write_metrics(FILE *out, const far_agent_info *agent, const struct c
     write_heading(out, &log_drops);
     write_value(out, &log_drops, agent->name, NULL, far_log_dropped());
     write_heading(out, &rail_up);
-    for (size_t r = 0; r < census->count; r++)
-        write_value(out, &rail_up, agent->name, &census->rails[r], census->rails[r].up != 0);
+    for (size_t r = 0; r < rail_list->count; r++)
+        write_value(out, &rail_up, agent->name, &rail_list->rails[r], rail_list->rails[r].up != 0);
     for (size_t i = 0; i < FAR_COUNT(rail_metrics); i++) {
         write_heading(out, &rail_metrics[i]);
-        for (size_t r = 0; r < census->count; r++)
-            write_value(out, &rail_metrics[i], agent->name, &census->rails[r],
-                        value_of(&census->rails[r], &rail_metrics[i]));
+        for (size_t r = 0; r < rail_list->count; r++)
+            write_value(out, &rail_metrics[i], agent->name, &rail_list->rails[r],
+                        value_of(&rail_list->rails[r], &rail_metrics[i]));
     }
 }
 
-static far_status make_text(const far_agent_info *agent, const struct census *census, char **text)
+static far_status make_text(const far_agent_info *agent, const struct rail_list *rail_list,
+                            char **text)
 {
     char *made = NULL;
     size_t length;
     FILE *out = open_memstream(&made, &length);
     if (!out)
         return FAR_FAIL_MEMORY("the metrics");
-    write_metrics(out, agent, census);
+    write_metrics(out, agent, rail_list);
     bool failed = ferror(out);
     if (fclose(out) != 0 || failed || !made) {
         free(made);
@@ -225,10 +226,10 @@ far_status far_agent_metrics(far_agent *agent, char **text)
     FAR_REQUIRE(text);
     far_agent_info info = FAR_INIT(info);
     FAR_TRY(far_agent_describe(agent, &info));
-    struct census census = {0};
-    far_status status = count_agent(&census, agent);
+    struct rail_list rail_list = {0};
+    far_status status = collect_agent(&rail_list, agent);
     if (status == FAR_OK)
-        status = make_text(&info, &census, text);
-    free(census.rails);
+        status = make_text(&info, &rail_list, text);
+    free(rail_list.rails);
     return status;
 }

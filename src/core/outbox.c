@@ -1,11 +1,11 @@
 #include "core/outbox.h"
 
-#include "base/clock.h"
-#include "base/error.h"
-#include "base/loop.h"
 #include "core/agent.h"
 #include "core/send_buffer.h"
 #include "core/transfer.h"
+#include "util/clock.h"
+#include "util/error.h"
+#include "util/loop.h"
 
 #include <stdlib.h>
 
@@ -22,13 +22,13 @@
 /* These limit how long a caller waits, counted from the peer's last progress. In order, the waits
  * are for its notification to reach a connection, for room, and, when the agent ends, for a receipt
  * and for a connection. */
-#define HANDOVER_WAIT (5 * FAR_MILLISECOND)
+#define SEND_WAIT (5 * FAR_MILLISECOND)
 #define ROOM_WAIT (100 * FAR_MILLISECOND)
 #define CLOSING_WAIT (100 * FAR_MILLISECOND)
 #define UNSENT_CLOSING_WAIT (500 * FAR_MILLISECOND)
 
 #define PIECE_BYTES (FAR_MAX_UNCONFIRMED - FAR_PIECE_HEADER_BYTES)
-#define WHOLE_WINDOW (UINT64_C(1) << 62)
+#define NO_SEND_LIMIT (UINT64_C(1) << 62)
 
 enum { STEPS_ON_A_LOOP = 64 };
 
@@ -42,8 +42,8 @@ struct far_outbox {
     bool pumping;
     bool lingering;
 
-    uint64_t furthest; /* no byte of the stream from here on has ever left */
-    uint64_t window;   /* how far `sent` may be ahead of `received` */
+    uint64_t furthest;   /* no byte of the stream from here on has ever left */
+    uint64_t send_limit; /* how far `sent` may be ahead of `received` */
 
     far_transfer *piece;
     uint64_t piece_start;
@@ -63,7 +63,7 @@ struct far_outbox {
     uint64_t failing_since;
     far_error error; /* the last failure since a receipt came */
     bool refusing;   /* new notifications get `error`, until newer metadata is loaded */
-    uint64_t error_epoch;
+    uint64_t error_metadata_epoch;
     bool lost; /* notifications were dropped, and no flush has said so */
 
     uint64_t progress_at;
@@ -100,27 +100,28 @@ static void note_progress(far_outbox *outbox)
     outbox->progress_at = far_now();
 }
 
-static void keep_error(far_outbox *outbox, far_status status, uint64_t epoch)
+static void keep_error(far_outbox *outbox, far_status status, uint64_t metadata_epoch)
 {
     far_error_keep(&outbox->error, status);
-    outbox->error_epoch = epoch;
+    outbox->error_metadata_epoch = metadata_epoch;
 }
 
-static void fail_piece(far_outbox *outbox, far_status status, uint64_t epoch)
+static void fail_piece(far_outbox *outbox, far_status status, uint64_t metadata_epoch)
 {
-    keep_error(outbox, status, epoch);
+    keep_error(outbox, status, metadata_epoch);
     outbox->failed_pieces++;
     outbox->halted = true;
     outbox->due = far_now();
     far_send_buffer_seek(&outbox->buffer, floor_of(outbox));
 }
 
-static void fail_request(far_outbox *outbox, far_status status, uint64_t epoch)
+static void fail_request(far_outbox *outbox, far_status status, uint64_t metadata_epoch)
 {
     uint64_t now = far_now();
-    keep_error(outbox, status, epoch);
+    keep_error(outbox, status, metadata_epoch);
     outbox->failing_since = outbox->failures++ ? outbox->failing_since : now;
-    bool revoked = status == FAR_ERR_REVOKED && epoch == atomic_load(&outbox->peer->metadata_epoch);
+    bool revoked =
+        status == FAR_ERR_REVOKED && metadata_epoch == atomic_load(&outbox->peer->metadata_epoch);
     bool final = revoked || status == FAR_ERR_STALE ||
                  (status == FAR_ERR_TIMEOUT && outbox->lingering) ||
                  now - outbox->failing_since >= REFUSAL_LIMIT;
@@ -167,7 +168,7 @@ static void send_piece(far_outbox *outbox)
         fail_piece(outbox, status, 0);
 }
 
-static void ask_for_receipt(far_outbox *outbox)
+static void post_receipt_request(far_outbox *outbox)
 {
     uint8_t message[FAR_RECEIPT_REQUEST_BYTES];
     far_receipt_request_write(message, outbox->stream, floor_of(outbox));
@@ -189,10 +190,10 @@ static bool has_ended(const far_transfer *transfer)
     return transfer && far_transfer_state(transfer) == FAR_STATE_ENDED;
 }
 
-static far_status collect(far_transfer **place, uint64_t *epoch)
+static far_status collect(far_transfer **place, uint64_t *metadata_epoch)
 {
     far_status status = far_transfer_test(*place);
-    *epoch = (*place)->run.metadata_epoch;
+    *metadata_epoch = (*place)->run.metadata_epoch;
     (void)far_transfer_release(*place); /* cannot fail, and leaves the message */
     *place = NULL;
     return status;
@@ -200,15 +201,15 @@ static far_status collect(far_transfer **place, uint64_t *epoch)
 
 static void collect_piece(far_outbox *outbox)
 {
-    uint64_t epoch;
-    far_status status = collect(&outbox->piece, &epoch);
+    uint64_t metadata_epoch;
+    far_status status = collect(&outbox->piece, &metadata_epoch);
     if ((status == FAR_OK || status == FAR_ERR_UNKNOWN_OUTCOME) &&
         outbox->piece_end > outbox->furthest) {
         outbox->furthest = outbox->piece_end;
         note_progress(outbox);
     }
     if (status != FAR_OK)
-        fail_piece(outbox, status, epoch);
+        fail_piece(outbox, status, metadata_epoch);
     else if (outbox->buffer.sent == outbox->piece_start)
         far_send_buffer_seek(&outbox->buffer, outbox->piece_end);
 }
@@ -221,7 +222,7 @@ static void take_receipt(far_outbox *outbox, uint64_t offset)
     bool progress = offset > outbox->buffer.received;
     bool whole = offset >= outbox->expected;
     bool held_back =
-        outbox->halted || outbox->buffer.sent >= outbox->buffer.received + outbox->window;
+        outbox->halted || outbox->buffer.sent >= outbox->buffer.received + outbox->send_limit;
     far_send_buffer_confirm(&outbox->buffer, far_max(offset, floor_of(outbox)));
     outbox->error.status = FAR_OK;
     outbox->halted = outbox->refusing = false;
@@ -232,10 +233,10 @@ static void take_receipt(far_outbox *outbox, uint64_t offset)
         note_progress(outbox);
     if (outbox->misses > 1) {
         far_send_buffer_seek(&outbox->buffer, outbox->buffer.received);
-        outbox->window = PIECE_BYTES;
+        outbox->send_limit = PIECE_BYTES;
     } else if (whole) {
-        outbox->window =
-            is_empty(outbox) ? WHOLE_WINDOW : far_min(2 * outbox->window, WHOLE_WINDOW);
+        outbox->send_limit =
+            is_empty(outbox) ? NO_SEND_LIMIT : far_min(2 * outbox->send_limit, NO_SEND_LIMIT);
     }
     bool urgent = progress && (held_back || outbox->waiters);
     outbox->due = is_empty(outbox) ? 0 : far_now() + (urgent ? 0 : outbox->pause);
@@ -243,8 +244,8 @@ static void take_receipt(far_outbox *outbox, uint64_t offset)
 
 static void collect_request(far_outbox *outbox)
 {
-    uint64_t epoch;
-    far_status status = collect(&outbox->request, &epoch);
+    uint64_t metadata_epoch;
+    far_status status = collect(&outbox->request, &metadata_epoch);
     uint64_t offset = far_receipt_read(outbox->receipt);
     if (status == FAR_OK && offset > outbox->buffer.end)
         status = FAR_FAIL(FAR_ERR_PROTOCOL, "'%s' confirmed notifications that were never sent",
@@ -252,7 +253,7 @@ static void collect_request(far_outbox *outbox)
     if (status == FAR_OK)
         take_receipt(outbox, offset);
     else
-        fail_request(outbox, status, epoch);
+        fail_request(outbox, status, metadata_epoch);
 }
 
 /* ---- Pumping; under the lock, and inside the peer's gate ---- */
@@ -266,10 +267,10 @@ static bool take_step(far_outbox *outbox)
     else if (has_ended(outbox->request))
         collect_request(outbox);
     else if (!outbox->piece && !outbox->halted && outbox->buffer.sent < outbox->buffer.end &&
-             outbox->buffer.sent < outbox->buffer.received + outbox->window)
+             outbox->buffer.sent < outbox->buffer.received + outbox->send_limit)
         send_piece(outbox);
     else if (!outbox->request && outbox->due && far_now() >= outbox->due)
-        ask_for_receipt(outbox);
+        post_receipt_request(outbox);
     else
         return false;
     return true;
@@ -284,7 +285,7 @@ static void run_at(far_outbox *outbox, uint64_t time)
     far_loop_defer(outbox->peer->agent->loop, &outbox->task, time > now ? time - now : 0);
 }
 
-static void announce_change(far_outbox *outbox)
+static void wake_waiters(far_outbox *outbox)
 {
     atomic_fetch_add_explicit(&outbox->changes, 1, memory_order_relaxed);
     if (outbox->waiters)
@@ -308,7 +309,7 @@ static void pump(far_outbox *outbox)
         outbox->lingering = false;
         far_peer_retire(outbox->peer);
     }
-    announce_change(outbox);
+    wake_waiters(outbox);
 }
 
 static void run_task(far_task *task)
@@ -332,7 +333,7 @@ void far_outbox_wake(far_outbox *outbox)
     far_unlock(&outbox->lock);
 }
 
-static void hurry(far_outbox *outbox)
+static void request_receipt_now(far_outbox *outbox)
 {
     if (!outbox->request && (!is_empty(outbox) || outbox->refusing))
         outbox->due = far_now();
@@ -367,7 +368,7 @@ static far_status outbox_of(far_peer *peer, far_outbox **outbox)
     *made = (far_outbox){.peer = peer,
                          .stream = stream,
                          .task.run = run_task,
-                         .window = WHOLE_WINDOW,
+                         .send_limit = NO_SEND_LIMIT,
                          .pause = RECEIPT_DELAY};
     far_send_buffer_init(&made->buffer, peer->agent);
     if (atomic_compare_exchange_strong(&peer->outbox, outbox, made))
@@ -378,11 +379,12 @@ static far_status outbox_of(far_peer *peer, far_outbox **outbox)
 }
 
 /* Under the lock. A refusal also asks the peer again, so that refusals end if the peer is back. */
-static far_status admit(far_outbox *outbox, size_t length, bool may_wait)
+static far_status reserve_room(far_outbox *outbox, size_t length, bool may_wait)
 {
-    if (outbox->refusing && outbox->error_epoch == atomic_load(&outbox->peer->metadata_epoch)) {
+    if (outbox->refusing &&
+        outbox->error_metadata_epoch == atomic_load(&outbox->peer->metadata_epoch)) {
         far_error error = outbox->error;
-        hurry(outbox);
+        request_receipt_now(outbox);
         return far_error_raise(&error);
     }
     if (is_empty(outbox) || outbox->refusing) {
@@ -394,7 +396,7 @@ static far_status admit(far_outbox *outbox, size_t length, bool may_wait)
     if (far_send_buffer_reserve(&outbox->buffer, length))
         return FAR_OK;
     if (may_wait && !outbox->misses)
-        hurry(outbox);
+        request_receipt_now(outbox);
     while (!far_send_buffer_reserve(&outbox->buffer, length))
         if (!may_wait || is_empty(outbox) || !await_change(outbox, outbox->progress_at + ROOM_WAIT))
             return FAR_FAIL(FAR_ERR_LIMIT,
@@ -406,22 +408,22 @@ static far_status admit(far_outbox *outbox, size_t length, bool may_wait)
 
 /* Under the lock. Sends the newest record, and waits a moment for it to reach a connection, in case
  * the caller exits next. If the peer turns out to be out of reach, the record is not accepted. */
-static far_status hand_over(far_outbox *outbox, uint64_t start)
+static far_status send_and_wait(far_outbox *outbox, uint64_t start)
 {
     uint64_t end = outbox->buffer.end;
     uint64_t failed_before = outbox->failed_pieces;
-    uint64_t until = far_now() + HANDOVER_WAIT;
+    uint64_t until = far_now() + SEND_WAIT;
     pump(outbox);
     while (outbox->furthest < end && outbox->buffer.received < end &&
            outbox->failed_pieces == failed_before &&
-           await_change(outbox, far_min(until, outbox->progress_at + HANDOVER_WAIT)))
+           await_change(outbox, far_min(until, outbox->progress_at + SEND_WAIT)))
         continue;
     if (outbox->failed_pieces == failed_before || !outbox->halted || outbox->furthest > start ||
         outbox->buffer.end != end)
         return FAR_OK;
     if (outbox->buffer.received < end)
         far_send_buffer_retract(&outbox->buffer);
-    announce_change(outbox);
+    wake_waiters(outbox);
     return far_error_raise(&outbox->error);
 }
 
@@ -443,7 +445,7 @@ static far_status add(far_peer *peer, const void *message, size_t length, bool m
     far_outbox *outbox;
     FAR_TRY(outbox_of(peer, &outbox));
     far_lock(&outbox->lock);
-    far_status status = admit(outbox, length, may_wait);
+    far_status status = reserve_room(outbox, length, may_wait);
     far_unlock(&outbox->lock);
     FAR_TRY(status);
 
@@ -455,7 +457,7 @@ static far_status add(far_peer *peer, const void *message, size_t length, bool m
         if (!outbox->due && !outbox->request)
             outbox->due = far_now() + outbox->pause;
         if (may_wait)
-            status = hand_over(outbox, start);
+            status = send_and_wait(outbox, start);
         else
             pump(outbox);
     } else {
@@ -492,7 +494,7 @@ static bool has_reached(const far_outbox *outbox, uint64_t end)
 static far_status flush(far_outbox *outbox, uint64_t until)
 {
     uint64_t end = outbox->buffer.end;
-    hurry(outbox);
+    request_receipt_now(outbox);
     while (!has_reached(outbox, end) && await_change(outbox, until))
         continue;
     if (!outbox->lost && has_reached(outbox, end))
@@ -526,7 +528,7 @@ far_status far_notify_flush(far_agent *agent, far_peer *peer, uint64_t timeout)
 
 /* ---- The end of a peer ---- */
 
-void far_outbox_hurry(far_peer *peer)
+void far_outbox_request_receipt(far_peer *peer)
 {
     far_outbox *outbox = atomic_load(&peer->outbox);
     if (!outbox)
@@ -535,7 +537,7 @@ void far_outbox_hurry(far_peer *peer)
     /* A peer that has long been stalled or full may have recovered since it was last asked. */
     note_progress(outbox);
     outbox->pause = RECEIPT_DELAY;
-    hurry(outbox);
+    request_receipt_now(outbox);
     far_unlock(&outbox->lock);
 }
 
@@ -559,14 +561,14 @@ void far_outbox_interrupt(far_peer *peer)
     if (!outbox)
         return;
     far_lock(&outbox->lock);
-    announce_change(outbox);
+    wake_waiters(outbox);
     far_unlock(&outbox->lock);
 }
 
 static void stop_task(void *argument)
 {
     far_outbox *outbox = argument;
-    far_loop_recall(outbox->peer->agent->loop, &outbox->task);
+    far_loop_cancel(outbox->peer->agent->loop, &outbox->task);
     outbox->timer = 0;
 }
 
@@ -578,8 +580,8 @@ far_outbox *far_outbox_detach(far_peer *peer)
     far_loop_call(peer->agent->loop, stop_task, outbox);
     if (outbox->piece)
         collect_piece(outbox);
-    uint64_t epoch;
-    if (outbox->request && collect(&outbox->request, &epoch) == FAR_OK)
+    uint64_t metadata_epoch;
+    if (outbox->request && collect(&outbox->request, &metadata_epoch) == FAR_OK)
         far_send_buffer_confirm(&outbox->buffer, far_min(far_max(far_receipt_read(outbox->receipt),
                                                                  outbox->buffer.received),
                                                          outbox->buffer.end));

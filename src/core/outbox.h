@@ -7,7 +7,7 @@
 #ifndef FAR_CORE_OUTBOX_H
 #define FAR_CORE_OUTBOX_H
 
-#include "base/common.h"
+#include "util/common.h"
 
 typedef struct far_outbox far_outbox;
 
@@ -19,7 +19,7 @@ void far_outbox_wake(far_outbox *outbox);
 
 /* Before the agent ends, the first call asks for a receipt, and the second waits while the peer
  * makes progress. */
-void far_outbox_hurry(far_peer *peer);
+void far_outbox_request_receipt(far_peer *peer);
 void far_outbox_drain(far_peer *peer);
 
 /* Wakes the calls that wait inside the gate of a peer, which has just been closed. */

@@ -1,11 +1,11 @@
 #include "core/peer.h"
 
-#include "base/clock.h"
-#include "base/sized.h"
 #include "core/agent.h"
 #include "core/link.h"
 #include "core/metadata.h"
 #include "core/routing.h"
+#include "util/clock.h"
+#include "util/sized.h"
 
 #include <openssl/crypto.h>
 #include <stdlib.h>
@@ -21,12 +21,12 @@ far_status far_peer_create(far_agent *agent, const far_identity *identity, far_p
         return FAR_FAIL_MEMORY("a peer");
     far_refs_hold(&agent->refs);
     made->agent = agent;
-    made->epoch = agent->epoch;
+    made->fork_epoch = agent->fork_epoch;
     made->refs = 1;
     far_mutex_init(&made->linking);
     far_mutex_init(&made->lock);
-    far_chain_init(&made->waiting);
-    made->reconsider.run = far_routing_reconsider;
+    far_dlist_init(&made->waiting);
+    made->retry_waiting.run = far_routing_retry_waiting;
     made->retirement.run = retire;
     memcpy(made->name, identity->name, name_size);
     memcpy(made->secret, identity->secret, sizeof made->secret);
@@ -63,7 +63,7 @@ far_status far_peer_resolve(far_agent *agent, far_peer **peer)
 void far_peers_init(far_peers *peers)
 {
     far_mutex_init(&peers->lock);
-    far_chain_init(&peers->leaving);
+    far_dlist_init(&peers->leaving);
 }
 
 size_t far_peers_count(far_peers *peers)
@@ -74,7 +74,7 @@ size_t far_peers_count(far_peers *peers)
     return count;
 }
 
-static far_status enroll(far_peers *peers, far_peer *peer)
+static far_status add_to_tables(far_peers *peers, far_peer *peer)
 {
     uint64_t hash = far_hash_text(peer->name);
     FAR_TRY(far_table_reserve(&peers->by_name, 1));
@@ -85,7 +85,7 @@ static far_status enroll(far_peers *peers, far_peer *peer)
     return far_table_put(&peers->by_name, hash, peer);
 }
 
-static void unenroll(far_peers *peers, far_peer *peer)
+static void remove_from_tables(far_peers *peers, far_peer *peer)
 {
     uint64_t hash = far_hash_text(peer->name);
     far_table_remove(&peers->by_incarnation, peer->identity.incarnation);
@@ -99,14 +99,14 @@ static void unenroll(far_peers *peers, far_peer *peer)
         far_table_remove(&peers->by_name, hash);
 }
 
-static void inherit_debts(far_peers *peers, far_peer *peer)
+static void inherit_fences(far_peers *peers, far_peer *peer)
 {
-    uint32_t debtors =
-        (uint32_t)(uintptr_t)far_table_remove(&peers->debtors, peer->identity.incarnation);
-    atomic_store(&peer->presumed_debtors, peers->forgotten_debtors & ~debtors);
-    debtors |= peers->forgotten_debtors;
-    atomic_store(&peer->debtors, debtors);
-    atomic_store(&peer->unsettled, (uint32_t)__builtin_popcount(debtors));
+    uint32_t pending_fences =
+        (uint32_t)(uintptr_t)far_table_remove(&peers->pending_fences, peer->identity.incarnation);
+    atomic_store(&peer->presumed_fences, peers->evicted_fences & ~pending_fences);
+    pending_fences |= peers->evicted_fences;
+    atomic_store(&peer->pending_fences, pending_fences);
+    atomic_store(&peer->transfer_blocks, (uint32_t)__builtin_popcount(pending_fences));
 }
 
 static far_status add_new(far_agent *agent, const far_metadata *metadata, far_peer **peer)
@@ -116,17 +116,17 @@ static far_status add_new(far_agent *agent, const far_metadata *metadata, far_pe
     FAR_TRY(far_peer_create(agent, &identity, &made));
     far_status status = far_metadata_load(metadata, made);
     if (status == FAR_OK)
-        status = enroll(&agent->peers, made);
+        status = add_to_tables(&agent->peers, made);
     if (status != FAR_OK) {
         far_peer_drop(made);
         return status;
     }
-    inherit_debts(&agent->peers, made);
+    inherit_fences(&agent->peers, made);
     *peer = made;
     return FAR_OK;
 }
 
-static far_peer *row_of(far_agent *agent, uint64_t incarnation)
+static far_peer *find_peer(far_agent *agent, uint64_t incarnation)
 {
     return incarnation == agent->self->identity.incarnation
                ? agent->self
@@ -136,7 +136,7 @@ static far_peer *row_of(far_agent *agent, uint64_t incarnation)
 far_peer *far_peer_hold_known(far_agent *agent, uint64_t incarnation)
 {
     far_lock(&agent->peers.lock);
-    far_peer *known = row_of(agent, incarnation);
+    far_peer *known = find_peer(agent, incarnation);
     if (known)
         far_refs_hold(&known->refs);
     far_unlock(&agent->peers.lock);
@@ -146,7 +146,7 @@ far_peer *far_peer_hold_known(far_agent *agent, uint64_t incarnation)
 static far_status add_locked(far_agent *agent, const far_metadata *metadata, far_peer **peer)
 {
     far_peer *lingering = far_table_get(&agent->peers.lingering, metadata->incarnation);
-    far_peer *known = lingering ? lingering : row_of(agent, metadata->incarnation);
+    far_peer *known = lingering ? lingering : find_peer(agent, metadata->incarnation);
     if (!known)
         return add_new(agent, metadata, peer);
     if (strcmp(known->name, metadata->name) != 0 ||
@@ -156,7 +156,7 @@ static far_status add_locked(far_agent *agent, const far_metadata *metadata, far
     if (known != agent->self)
         FAR_TRY(far_metadata_load(metadata, known));
     if (lingering) {
-        FAR_TRY(enroll(&agent->peers, lingering));
+        FAR_TRY(add_to_tables(&agent->peers, lingering));
         far_table_remove(&agent->peers.lingering, metadata->incarnation);
         far_outbox_adopt(lingering);
     }
@@ -166,18 +166,18 @@ static far_status add_locked(far_agent *agent, const far_metadata *metadata, far
 
 static bool is_leaving(far_peers *peers, uint64_t incarnation)
 {
-    FAR_CHAIN_EACH (node, &peers->leaving)
+    FAR_DLIST_EACH (node, &peers->leaving)
         if (FAR_CONTAINER(node, far_peer, leaving_node)->identity.incarnation == incarnation)
             return true;
     return false;
 }
 
 /* Called with the lock, which it releases while it sleeps. */
-static void await_departure(far_peers *peers)
+static void await_removal(far_peers *peers)
 {
-    uint32_t seen = atomic_load(&peers->departures);
+    uint32_t seen = atomic_load(&peers->removals);
     far_unlock(&peers->lock);
-    far_futex_wait(&peers->departures, seen, FAR_FOREVER);
+    far_futex_wait(&peers->removals, seen, FAR_FOREVER);
     far_lock(&peers->lock);
 }
 
@@ -191,7 +191,7 @@ far_status far_peer_add(far_agent *agent, const void *blob, size_t length, far_p
     far_lock(&agent->peers.lock);
     /* Only once the old row is closed is it known which of its writes may still land. */
     while (is_leaving(&agent->peers, metadata.incarnation))
-        await_departure(&agent->peers);
+        await_removal(&agent->peers);
     far_status status = add_locked(agent, &metadata, peer);
     far_unlock(&agent->peers.lock);
     return status;
@@ -224,33 +224,35 @@ static void begin_closing(far_peer *peer)
 
 /* Empties the table of pending fences, and remembers only their backends. The caller holds the
  * lock. */
-static void forget_debtors(far_peers *peers)
+static void evict_fences(far_peers *peers)
 {
-    void *debtors;
-    for (size_t position = 0; (debtors = far_table_next(&peers->debtors, &position));)
-        peers->forgotten_debtors |= (uint32_t)(uintptr_t)debtors;
-    far_table_clear(&peers->debtors);
+    void *pending_fences;
+    for (size_t position = 0; (pending_fences = far_table_next(&peers->pending_fences, &position));)
+        peers->evicted_fences |= (uint32_t)(uintptr_t)pending_fences;
+    far_table_clear(&peers->pending_fences);
 }
 
-static void note_debtors(far_peer *peer)
+static void save_fences(far_peer *peer)
 {
     far_peers *peers = &peer->agent->peers;
-    uint32_t debtors = (atomic_load(&peer->debtors) & ~atomic_load(&peer->presumed_debtors)) |
-                       far_links_unsettled(peer);
-    if (!debtors)
+    uint32_t pending_fences =
+        (atomic_load(&peer->pending_fences) & ~atomic_load(&peer->presumed_fences)) |
+        far_links_blocking(peer);
+    if (!pending_fences)
         return;
     far_lock(&peers->lock);
-    if (peers->debtors.count == FAR_MOST_DEBTORS)
-        forget_debtors(peers);
-    if (far_table_put(&peers->debtors, peer->identity.incarnation, far_pointer(debtors)) != FAR_OK)
-        peers->forgotten_debtors |= debtors;
+    if (peers->pending_fences.count == FAR_MOST_PENDING_FENCES)
+        evict_fences(peers);
+    if (far_table_put(&peers->pending_fences, peer->identity.incarnation,
+                      far_pointer(pending_fences)) != FAR_OK)
+        peers->evicted_fences |= pending_fences;
     far_unlock(&peers->lock);
 }
 
 static void finish_closing(far_peer *peer)
 {
     far_gate_drain(&peer->gate);
-    note_debtors(peer);
+    save_fences(peer);
     far_links_close(peer);
 }
 
@@ -269,16 +271,16 @@ static far_status linger(const far_peer *removed, far_outbox *outbox)
     }
     atomic_store(&made->latest_addresses, made->first_addresses);
     atomic_store(&made->metadata_epoch, atomic_load(&removed->metadata_epoch));
-    inherit_debts(peers, made);
+    inherit_fences(peers, made);
     far_outbox_linger(outbox, made);
     return far_table_put(&peers->lingering, made->identity.incarnation, made); /* has room */
 }
 
 /* Called with the lock, which it releases, for a row that has just been taken out of its table. */
-static void depart_and_unlock(far_peer *peer)
+static void close_and_unlock(far_peer *peer)
 {
     far_peers *peers = &peer->agent->peers;
-    far_chain_append(&peers->leaving, &peer->leaving_node);
+    far_dlist_append(&peers->leaving, &peer->leaving_node);
     far_unlock(&peers->lock);
     begin_closing(peer);
     finish_closing(peer);
@@ -287,10 +289,10 @@ static void depart_and_unlock(far_peer *peer)
     far_lock(&peers->lock);
     if (outbox && linger(peer, outbox) != FAR_OK)
         far_outbox_free(outbox, peer);
-    far_chain_remove(&peer->leaving_node);
-    atomic_fetch_add(&peers->departures, 1);
+    far_dlist_remove(&peer->leaving_node);
+    atomic_fetch_add(&peers->removals, 1);
     far_unlock(&peers->lock);
-    far_futex_wake(&peers->departures, INT32_MAX);
+    far_futex_wake(&peers->removals, INT32_MAX);
     far_peer_drop(peer);
 }
 
@@ -300,8 +302,8 @@ far_status far_peer_remove(far_peer *peer)
     if (peer == peer->agent->self)
         return FAR_OK;
     far_lock(&peer->agent->peers.lock);
-    unenroll(&peer->agent->peers, peer);
-    depart_and_unlock(peer);
+    remove_from_tables(&peer->agent->peers, peer);
+    close_and_unlock(peer);
     return FAR_OK;
 }
 
@@ -313,7 +315,7 @@ static void retire(far_task *task)
     far_lock(&peers->lock);
     if (!peers->closing && far_table_get(&peers->lingering, peer->identity.incarnation) == peer) {
         far_table_remove(&peers->lingering, peer->identity.incarnation);
-        depart_and_unlock(peer);
+        close_and_unlock(peer);
     } else {
         far_unlock(&peers->lock);
     }
@@ -338,7 +340,7 @@ far_status far_peer_forget(far_peer *peer)
     return FAR_OK;
 }
 
-static void for_each_row(far_peers *peers, void (*function)(far_peer *peer))
+static void for_each_peer(far_peers *peers, void (*function)(far_peer *peer))
 {
     const far_table *tables[] = {&peers->by_incarnation, &peers->lingering};
     far_peer *peer;
@@ -347,7 +349,7 @@ static void for_each_row(far_peers *peers, void (*function)(far_peer *peer))
             function(peer);
 }
 
-static void close_for_good(far_peer *peer)
+static void close_and_drop(far_peer *peer)
 {
     finish_closing(peer);
     far_outbox_free(far_outbox_detach(peer), peer);
@@ -360,20 +362,20 @@ void far_peers_close(far_agent *agent)
     far_peers *peers = &agent->peers;
     far_lock(&peers->lock);
     peers->closing = true;
-    while (!far_chain_empty(&peers->leaving))
-        await_departure(peers);
+    while (!far_dlist_empty(&peers->leaving))
+        await_removal(peers);
     far_unlock(&peers->lock);
 
     begin_closing(agent->self);
-    for_each_row(peers, far_outbox_hurry);
-    for_each_row(peers, far_outbox_drain);
-    for_each_row(peers, begin_closing);
+    for_each_peer(peers, far_outbox_request_receipt);
+    for_each_peer(peers, far_outbox_drain);
+    for_each_peer(peers, begin_closing);
     finish_closing(agent->self);
-    for_each_row(peers, close_for_good);
+    for_each_peer(peers, close_and_drop);
     far_table_clear(&peers->lingering);
     far_table_clear(&peers->by_incarnation);
     far_table_clear(&peers->by_name);
-    far_table_clear(&peers->debtors);
+    far_table_clear(&peers->pending_fences);
 }
 
 /* ---- Descriptions ---- */

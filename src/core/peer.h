@@ -3,14 +3,14 @@
 #ifndef FAR_CORE_PEER_H
 #define FAR_CORE_PEER_H
 
-#include "base/chain.h"
-#include "base/intern.h"
 #include "core/outbox.h"
 #include "core/region_map.h"
+#include "util/dlist.h"
+#include "util/intern.h"
 
 struct far_peer {
     far_agent *agent;
-    uint32_t epoch;
+    uint32_t fork_epoch;
     far_refs refs; /* the table's, and one for each list, one-step transfer and queued task */
 
     /* A running transfer is inside this gate, and so is any thread that calls a backend about a
@@ -18,21 +18,21 @@ struct far_peer {
     far_gate gate;
     far_link *_Atomic links[FAR_MAX_BACKENDS]; /* made on first use, and freed with the peer */
     far_mutex linking;                         /* held while one is made, and for nothing else */
-    _Atomic uint32_t unsettled;                /* no new transfer begins while this is not 0 */
+    _Atomic uint32_t transfer_blocks;          /* no new transfer begins while this is not 0 */
 
     /* Has a bit for each backend with a pending fence: the backend was blocking transfers when it
      * lost its connection, or when an earlier row for the same agent was removed. Each bit counts
      * once in `transfer_blocks`, until that backend has connected anew. A bit that is also in
      * `presumed_fences` is cleared too if that backend cannot reach the peer. */
-    _Atomic uint32_t debtors;
-    _Atomic uint32_t presumed_debtors;
+    _Atomic uint32_t pending_fences;
+    _Atomic uint32_t presumed_fences;
     _Atomic uint32_t changes; /* grows when a route that was pending may no longer be */
     _Atomic uint32_t paths_logged;
     atomic_bool suspected; /* has seemed lost at least once, but may be alive */
 
     far_mutex lock;
-    far_chain waiting; /* transfers without a route yet */
-    far_task reconsider;
+    far_dlist waiting; /* transfers without a route yet */
+    far_task retry_waiting;
 
     far_outbox *_Atomic outbox; /* made on first use */
     far_task retirement;
@@ -45,32 +45,32 @@ struct far_peer {
 
     far_peer *older; /* its neighbours among the rows whose names have the same hash */
     far_peer *newer;
-    far_chain leaving_node;
+    far_dlist leaving_node;
     far_identity identity;
     uint8_t secret[FAR_SECRET_BYTES];
     char name[];
 };
 
-#define FAR_MOST_DEBTORS 1024
+#define FAR_MOST_PENDING_FENCES 1024
 
 typedef struct far_peers {
     far_mutex lock;
     far_table by_incarnation;
     far_table by_name;
-    far_table debtors; /* of removed rows, by incarnation */
+    far_table pending_fences; /* of removed rows, by incarnation */
 
     /* The backends of the entries that were evicted from `pending_fences` to bound its size. Any
      * peer that is added later may be one of the evicted, so it is presumed to have these fences
      * pending. */
-    uint32_t forgotten_debtors;
+    uint32_t evicted_fences;
 
     /* By incarnation: a row for each removed peer whose outbox is not empty yet. */
     far_table lingering;
     bool closing;
 
     /* Rows that are out of the table, and whose links are not closed yet. */
-    far_chain leaving;
-    _Atomic uint32_t departures; /* grows with each removal; far_peer_add sleeps on it */
+    far_dlist leaving;
+    _Atomic uint32_t removals; /* grows with each removal; far_peer_add sleeps on it */
 } far_peers;
 
 void far_peers_init(far_peers *peers);

@@ -70,8 +70,8 @@ static void describe(const far_list *list, const uint32_t *indices, uint32_t cou
     }
 }
 
-static const uint32_t *spell_out(const uint32_t *indices, uint32_t first, uint32_t count,
-                                 uint32_t *room)
+static const uint32_t *expand_indices(const uint32_t *indices, uint32_t first, uint32_t count,
+                                      uint32_t *room)
 {
     if (indices)
         return indices + first;
@@ -83,9 +83,9 @@ static const uint32_t *spell_out(const uint32_t *indices, uint32_t first, uint32
 bool far_chunk_pick(const far_chunk *chunk, far_picks *picks, const uint32_t **indices,
                     uint32_t *room, far_batch *batch)
 {
-    const far_piece *piece = far_piece_of(chunk);
-    const far_transfer *transfer = piece->transfer;
-    uint32_t first = piece->first_block;
+    const far_work_item *item = far_work_item_of(chunk);
+    const far_transfer *transfer = item->transfer;
+    uint32_t first = item->first_block;
     uint32_t count = (uint32_t)chunk->blocks;
     if (count < LEAST_BLOCKS || transfer->length == FAR_MIXED_LENGTHS ||
         chunk->bytes != count * transfer->length || !is_regular(transfer->local) ||
@@ -96,8 +96,8 @@ bool far_chunk_pick(const far_chunk *chunk, far_picks *picks, const uint32_t **i
         begins_with_neighbours(transfer->remote, transfer->remote_indices, first))
         return false;
 
-    indices[FAR_PICK_LOCAL] = spell_out(transfer->local_indices, first, count, room);
-    indices[FAR_PICK_REMOTE] = spell_out(transfer->remote_indices, first, count, room + count);
+    indices[FAR_PICK_LOCAL] = expand_indices(transfer->local_indices, first, count, room);
+    indices[FAR_PICK_REMOTE] = expand_indices(transfer->remote_indices, first, count, room + count);
     describe(transfer->local, indices[FAR_PICK_LOCAL], count, &picks->lists[FAR_PICK_LOCAL],
              &batch->local);
     describe(transfer->remote, indices[FAR_PICK_REMOTE], count, &picks->lists[FAR_PICK_REMOTE],

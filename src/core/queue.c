@@ -1,7 +1,7 @@
 #include "core/queue.h"
 
-#include "base/clock.h"
 #include "core/agent.h"
+#include "util/clock.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -10,16 +10,16 @@
 
 struct far_queue {
     far_agent *agent;
-    uint32_t epoch;
+    uint32_t fork_epoch;
     far_refs refs;
 
-    /* The agent's own queue heads a list of all the others, under its `family` lock. */
+    /* The agent's own queue heads a list of all the others, under its `siblings_lock` lock. */
     far_queue *first;
-    far_mutex family;
-    far_chain siblings;
+    far_mutex siblings_lock;
+    far_dlist siblings;
 
     far_mutex lock;
-    far_chain entries;
+    far_dlist entries;
     bool closed;
     _Atomic uint32_t ready; /* there is an entry, or it is closed; mirrored in `descriptor` */
     unsigned sleepers;
@@ -41,7 +41,7 @@ struct notification {
 /* Unlocks after a change to `entries` or `closed`, and tells whoever waits. */
 static void publish_and_unlock(far_queue *queue)
 {
-    bool ready = queue->closed || !far_chain_empty(&queue->entries);
+    bool ready = queue->closed || !far_dlist_empty(&queue->entries);
     bool changed = ready != atomic_load_explicit(&queue->ready, memory_order_relaxed);
     bool wake = changed && ready && queue->sleepers;
     atomic_store_explicit(&queue->ready, ready, memory_order_relaxed);
@@ -64,20 +64,20 @@ far_status far_queue_create(far_agent *agent, far_queue **queue)
         return FAR_FAIL_MEMORY("a queue");
     far_refs_hold(&agent->refs);
     made->agent = agent;
-    made->epoch = agent->epoch;
+    made->fork_epoch = agent->fork_epoch;
     made->refs = 1;
     made->descriptor = -1;
-    far_mutex_init(&made->family);
+    far_mutex_init(&made->siblings_lock);
     far_mutex_init(&made->lock);
-    far_chain_init(&made->siblings);
-    far_chain_init(&made->entries);
+    far_dlist_init(&made->siblings);
+    far_dlist_init(&made->entries);
 
     made->first = agent->queue;
     if (made->first) {
         far_refs_hold(&made->first->refs);
-        far_lock(&made->first->family);
-        far_chain_append(&made->first->siblings, &made->siblings);
-        far_unlock(&made->first->family);
+        far_lock(&made->first->siblings_lock);
+        far_dlist_append(&made->first->siblings, &made->siblings);
+        far_unlock(&made->first->siblings_lock);
     }
     *queue = made;
     return FAR_OK;
@@ -105,12 +105,12 @@ void far_queue_drop(far_queue *queue)
     while (queue && far_refs_drop(&queue->refs)) {
         far_queue *first = queue->first;
         if (first) {
-            far_lock(&first->family);
-            far_chain_remove(&queue->siblings);
-            far_unlock(&first->family);
+            far_lock(&first->siblings_lock);
+            far_dlist_remove(&queue->siblings);
+            far_unlock(&first->siblings_lock);
         }
         /* A transfer holds its queue, so only notifications can be left. */
-        FAR_CHAIN_EACH (node, &queue->entries)
+        FAR_DLIST_EACH (node, &queue->entries)
             free(FAR_CONTAINER(node, far_queue_entry, node)->event.notification);
         far_descriptor_close(queue->descriptor);
         far_agent_drop(queue->agent);
@@ -136,23 +136,23 @@ static void close_one(far_queue *queue)
 void far_queue_close(far_queue *queue)
 {
     close_one(queue);
-    far_lock(&queue->family);
-    FAR_CHAIN_EACH (node, &queue->siblings)
+    far_lock(&queue->siblings_lock);
+    FAR_DLIST_EACH (node, &queue->siblings)
         close_one(FAR_CONTAINER(node, far_queue, siblings));
-    far_unlock(&queue->family);
+    far_unlock(&queue->siblings_lock);
 }
 
 void far_queue_push(far_queue *queue, far_queue_entry *entry)
 {
     far_lock(&queue->lock);
-    far_chain_append(&queue->entries, &entry->node);
+    far_dlist_append(&queue->entries, &entry->node);
     publish_and_unlock(queue);
 }
 
 void far_queue_retract(far_queue *queue, far_queue_entry *entry)
 {
     far_lock(&queue->lock);
-    far_chain_remove(&entry->node);
+    far_dlist_remove(&entry->node);
     publish_and_unlock(queue);
 }
 
@@ -213,7 +213,7 @@ void far_queue_deliver(far_queue *queue, far_notification *notification)
 {
     far_lock(&queue->lock);
     queue->received++;
-    far_chain_append(&queue->entries,
+    far_dlist_append(&queue->entries,
                      &FAR_CONTAINER(notification, struct notification, shown)->entry.node);
     publish_and_unlock(queue);
 }
@@ -244,7 +244,7 @@ far_status far_queue_notify(far_queue *queue, const char *sender, uint64_t incar
     return FAR_OK;
 }
 
-void far_queue_tally(far_queue *queue, far_agent_info *info)
+void far_queue_add_stats(far_queue *queue, far_agent_info *info)
 {
     far_lock(&queue->lock);
     info->notifications_received = queue->received;
@@ -255,8 +255,8 @@ void far_queue_tally(far_queue *queue, far_agent_info *info)
 static size_t take(far_queue *queue, far_event *events, size_t capacity)
 {
     size_t count = 0;
-    far_chain *node;
-    while (count < capacity && (node = far_chain_pop(&queue->entries))) {
+    far_dlist *node;
+    while (count < capacity && (node = far_dlist_pop(&queue->entries))) {
         far_queue_entry *entry = FAR_CONTAINER(node, far_queue_entry, node);
         if (entry->event.notification)
             queue->notification_bytes -= FAR_CONTAINER(entry, struct notification, entry)->bytes;

@@ -2,11 +2,11 @@
 #ifndef FAR_CORE_QUEUE_H
 #define FAR_CORE_QUEUE_H
 
-#include "base/chain.h"
+#include "util/dlist.h"
 
 /* An event's place in a queue. A transfer has its own, so that ending one allocates nothing. */
 typedef struct far_queue_entry {
-    far_chain node;
+    far_dlist node;
     far_event event;
 } far_queue_entry;
 
@@ -35,6 +35,6 @@ far_status far_queue_notify(far_queue *queue, const char *sender, uint64_t incar
  * comes. */
 void far_queue_close(far_queue *queue);
 
-void far_queue_tally(far_queue *queue, far_agent_info *info);
+void far_queue_add_stats(far_queue *queue, far_agent_info *info);
 
 #endif

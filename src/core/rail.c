@@ -17,8 +17,8 @@ static void bring_up(far_rail *rail)
 {
     rail->up = true;
     rail->route->failure = FAR_OK;
-    FAR_CHAIN_EACH (node, &rail->route->rails)
-        FAR_CONTAINER(node, far_rail, node)->dealt = 0;
+    FAR_DLIST_EACH (node, &rail->route->rails)
+        FAR_CONTAINER(node, far_rail, node)->bytes_assigned = 0;
 }
 
 far_status far_rail_add(far_route *route, const char *name, void *context, far_rail **rail)
@@ -35,7 +35,7 @@ far_status far_rail_add(far_route *route, const char *name, void *context, far_r
         *rail = made;
 
     far_lock(&route->lock);
-    far_chain_append(&route->rails, &made->node);
+    far_dlist_append(&route->rails, &made->node);
     bring_up(made);
     far_route_unlock_and_resume(route);
     return FAR_OK;
@@ -49,7 +49,7 @@ void far_rail_set_up(far_rail *rail, bool up)
     } else if (!up && rail->up) {
         rail->up = false;
         rail->failures++;
-        rail->proven = 0;
+        rail->bytes_confirmed = 0;
         rail->urgent = (far_urgent_timing){0};
         far_sampler_restart(&rail->sampler);
     }
@@ -65,10 +65,10 @@ void far_rail_set_latency(far_rail *rail, uint64_t latency)
 }
 
 /* Unconfirmed chunks end at once, so the request for their receipt is timed in their place. */
-static void begin_timing(far_rail *rail, const far_piece *piece)
+static void begin_timing(far_rail *rail, const far_work_item *item)
 {
     far_urgent_timing *timing = &rail->urgent;
-    const far_chunk *chunk = &piece->chunk;
+    const far_chunk *chunk = &item->chunk;
     uint64_t bytes = rail->bytes_in_flight;
     if (chunk->flags & FAR_CHUNK_UNCONFIRMED) {
         timing->unconfirmed += chunk->bytes;
@@ -78,9 +78,9 @@ static void begin_timing(far_rail *rail, const far_piece *piece)
         bytes += timing->unconfirmed;
         timing->unconfirmed = 0;
     }
-    if (timing->piece || rail->bulk_chunks || bytes < LEAST_TIMED_BYTES)
+    if (timing->item || rail->bulk_chunks || bytes < LEAST_TIMED_BYTES)
         return;
-    timing->piece = piece;
+    timing->item = item;
     timing->bytes = bytes;
     timing->began_at = rail->sampler.clock();
 }
@@ -104,30 +104,30 @@ static void end_timing(far_rail *rail)
     timing->tried_at = now;
 }
 
-void far_rail_begin(far_rail *rail, far_piece *piece)
+void far_rail_begin(far_rail *rail, far_work_item *item)
 {
-    rail->bytes_in_flight += piece->chunk.bytes;
-    rail->dealt += piece->chunk.bytes;
-    if (piece->chunk.flags & FAR_CHUNK_URGENT) {
+    rail->bytes_in_flight += item->chunk.bytes;
+    rail->bytes_assigned += item->chunk.bytes;
+    if (item->chunk.flags & FAR_CHUNK_URGENT) {
         if (rail->route->sampling && rail->route->rails.next != rail->route->rails.previous)
-            begin_timing(rail, piece);
+            begin_timing(rail, item);
         return;
     }
     rail->bulk_chunks++;
     rail->passed_over = 0;
     if (rail->route->sampling)
-        piece->generation = far_sampler_begin(&rail->sampler);
+        item->generation = far_sampler_begin(&rail->sampler);
 }
 
-void far_rail_end(far_rail *rail, far_piece *piece, far_status status)
+void far_rail_end(far_rail *rail, far_work_item *item, far_status status)
 {
-    uint64_t confirmed = status == FAR_OK ? piece->chunk.bytes : 0;
-    rail->bytes_in_flight -= piece->chunk.bytes;
-    if (piece->chunk.flags & FAR_CHUNK_URGENT) {
+    uint64_t confirmed = status == FAR_OK ? item->chunk.bytes : 0;
+    rail->bytes_in_flight -= item->chunk.bytes;
+    if (item->chunk.flags & FAR_CHUNK_URGENT) {
         far_sampler_credit(&rail->sampler, confirmed);
-        if (rail->urgent.piece != piece)
+        if (rail->urgent.item != item)
             return;
-        rail->urgent.piece = NULL;
+        rail->urgent.item = NULL;
         if (status == FAR_OK && !rail->bulk_chunks)
             end_timing(rail);
         return;
@@ -135,9 +135,9 @@ void far_rail_end(far_rail *rail, far_piece *piece, far_status status)
     rail->bulk_chunks--;
     if (!rail->route->sampling)
         return;
-    rail->proven += piece->generation == rail->sampler.generation ? confirmed : 0;
+    rail->bytes_confirmed += item->generation == rail->sampler.generation ? confirmed : 0;
     far_sample sample;
-    if (far_sampler_end(&rail->sampler, piece->generation, confirmed, status == FAR_OK, &sample))
+    if (far_sampler_end(&rail->sampler, item->generation, confirmed, status == FAR_OK, &sample))
         far_log(FAR_LOG_TRACE,
                 "rail %s to '%s': sample of %" PRIu64 " bytes in %" PRIu64 " ns, %" PRIu64
                 " B/s; estimate %" PRIu64 " B/s",

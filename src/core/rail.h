@@ -8,7 +8,7 @@
 /* How long a rail's urgent chunks take, which the sampler cannot tell from their round trips. One
  * is timed at a time, and only where there is another rail to choose. */
 typedef struct far_urgent_timing {
-    const far_piece *piece; /* that is being timed, or null */
+    const far_work_item *item; /* that is being timed, or null */
     uint64_t began_at;
     uint64_t bytes;       /* its own, and those ahead of it */
     uint64_t unconfirmed; /* bytes that have left since the last receipt was asked for */
@@ -23,7 +23,7 @@ typedef struct far_urgent_timing {
 
 struct far_rail {
     far_route *route;
-    far_chain node;
+    far_dlist node;
     void *context;
     bool up;
     unsigned bulk_chunks; /* in flight */
@@ -35,15 +35,15 @@ struct far_rail {
     far_sampler sampler;
     far_urgent_timing urgent;
     uint64_t latency;
-    uint64_t proven;      /* bytes confirmed since it came up, or was probed */
-    uint64_t dealt;       /* bytes that it was given; levelled when a rail comes up */
-    unsigned passed_over; /* chunks that went elsewhere while it was idle */
+    uint64_t bytes_confirmed; /* bytes confirmed since it came up, or was probed */
+    uint64_t bytes_assigned;  /* bytes that it was given; levelled when a rail comes up */
+    unsigned passed_over;     /* chunks that went elsewhere while it was idle */
     char name[];
 };
 
 /* Account for a chunk that is issued on the rail, and for its return. */
-void far_rail_begin(far_rail *rail, far_piece *piece);
-void far_rail_end(far_rail *rail, far_piece *piece, far_status status);
+void far_rail_begin(far_rail *rail, far_work_item *item);
+void far_rail_end(far_rail *rail, far_work_item *item, far_status status);
 
 /* What a transfer wants to send next. */
 typedef struct far_demand {

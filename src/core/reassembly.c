@@ -1,8 +1,8 @@
 #include "core/reassembly.h"
 
-#include "base/clock.h"
 #include "core/agent.h"
 #include "core/queue.h"
+#include "util/clock.h"
 
 #include <stdlib.h>
 
@@ -13,18 +13,18 @@ enum { MOST_IDLE = 4096 };
 /* A notification that has not grown for this long loses its room to one that needs it. */
 #define STALL_LIMIT FAR_SECOND
 
-/* A window's call begins with its verb, and none of those is 0. */
+/* A window's call begins with its opcode, and none of those is 0. */
 static const uint8_t request_tag[8] = {0, 0, 'r', 'e', 'c', 'e', 'i', 'p'};
 
 struct far_reassembly {
     uint64_t key;
     size_t sessions;
-    far_chain idle_node;
+    far_dlist idle_node;
     uint64_t received;
     far_notification *partial; /* the record that `received` lies in, or null */
     uint64_t partial_start;
     uint64_t grown_at;
-    far_chain partial_node;
+    far_dlist partial_node;
 };
 
 /* ---- The format ---- */
@@ -61,13 +61,13 @@ bool far_is_receipt_request(const void *message, size_t length, size_t reply_len
 void far_reassemblies_init(far_reassemblies *all)
 {
     far_mutex_init(&all->lock);
-    far_chain_init(&all->idle);
-    far_chain_init(&all->partial);
+    far_dlist_init(&all->idle);
+    far_dlist_init(&all->partial);
 }
 
 static void forget_oldest(far_reassemblies *all)
 {
-    far_reassembly *oldest = FAR_CONTAINER(far_chain_pop(&all->idle), far_reassembly, idle_node);
+    far_reassembly *oldest = FAR_CONTAINER(far_dlist_pop(&all->idle), far_reassembly, idle_node);
     far_table_remove(&all->by_stream, oldest->key);
     all->idle_count--;
     free(oldest);
@@ -87,15 +87,15 @@ static void drop_partial(far_agent *agent, far_reassembly *stream)
     far_queue_discard(agent->queue, stream->partial);
     stream->partial = NULL;
     stream->received = stream->partial_start;
-    far_chain_remove(&stream->partial_node);
+    far_dlist_remove(&stream->partial_node);
 }
 
 /* Drops the partial notification that has stalled longest, if that is beyond STALL_LIMIT. Its
  * sender learns of the loss from its next receipt, and sends the notification again. */
 static bool evict_stalled(far_agent *agent)
 {
-    far_chain *partial = &agent->reassemblies.partial;
-    if (far_chain_empty(partial))
+    far_dlist *partial = &agent->reassemblies.partial;
+    if (far_dlist_empty(partial))
         return false;
     far_reassembly *oldest = FAR_CONTAINER(partial->next, far_reassembly, partial_node);
     if (far_now() - oldest->grown_at < STALL_LIMIT)
@@ -114,7 +114,7 @@ static void release(far_sender *sender)
     if (!stream || --stream->sessions > 0)
         return;
     drop_partial(sender->agent, stream);
-    far_chain_append(&all->idle, &stream->idle_node);
+    far_dlist_append(&all->idle, &stream->idle_node);
     if (++all->idle_count > MOST_IDLE)
         forget_oldest(all);
 }
@@ -125,14 +125,14 @@ static far_status attach(far_sender *sender, uint64_t key)
     release(sender);
     far_reassembly *stream = far_table_get(&all->by_stream, key);
     if (stream) {
-        all->idle_count -= far_chain_remove(&stream->idle_node);
+        all->idle_count -= far_dlist_remove(&stream->idle_node);
     } else {
         FAR_TRY(far_table_reserve(&all->by_stream, 1));
         if (!(stream = calloc(1, sizeof *stream)))
             return FAR_FAIL_MEMORY("a stream of notifications");
         stream->key = key;
-        far_chain_init(&stream->idle_node);
-        far_chain_init(&stream->partial_node);
+        far_dlist_init(&stream->idle_node);
+        far_dlist_init(&stream->partial_node);
         (void)far_table_put(&all->by_stream, key, stream); /* has room */
     }
     stream->sessions++;
@@ -178,10 +178,10 @@ static void continue_record(far_sender *sender, far_reader *reader)
     size_t length = far_min(reader->left, stream->partial->length - filled);
     memcpy((uint8_t *)stream->partial->message + filled, far_read_bytes(reader, length), length);
     stream->received += length;
-    far_chain_remove(&stream->partial_node);
+    far_dlist_remove(&stream->partial_node);
     if (filled + length < stream->partial->length) {
         stream->grown_at = far_now();
-        far_chain_append(&sender->agent->reassemblies.partial, &stream->partial_node);
+        far_dlist_append(&sender->agent->reassemblies.partial, &stream->partial_node);
         return;
     }
     far_queue_deliver(sender->agent->queue, stream->partial);

@@ -3,10 +3,10 @@
 #ifndef FAR_CORE_REASSEMBLY_H
 #define FAR_CORE_REASSEMBLY_H
 
-#include "base/bytes.h"
-#include "base/chain.h"
-#include "base/sync.h"
-#include "base/table.h"
+#include "util/bytes.h"
+#include "util/dlist.h"
+#include "util/sync.h"
+#include "util/table.h"
 
 enum {
     FAR_RECORD_HEADER_BYTES = 4,
@@ -31,9 +31,9 @@ typedef struct far_reassembly far_reassembly;
 typedef struct far_reassemblies {
     far_mutex lock; /* taken before a queue's */
     far_table by_stream;
-    far_chain idle; /* those that no session uses, oldest first */
+    far_dlist idle; /* those that no session uses, oldest first */
     size_t idle_count;
-    far_chain partial; /* those in the midst of a notification, the longest stalled first */
+    far_dlist partial; /* those in the midst of a notification, the longest stalled first */
 } far_reassemblies;
 
 /* A session, as its stream sees it. */

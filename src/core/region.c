@@ -1,13 +1,13 @@
 #include "core/region.h"
 
-#include "base/array.h"
-#include "base/error.h"
-#include "base/sized.h"
 #include "core/agent.h"
 #include "core/pin.h"
 #include "memory/allocation.h"
 #include "memory/gpu.h"
 #include "memory/host.h"
+#include "util/array.h"
+#include "util/error.h"
+#include "util/sized.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -65,34 +65,36 @@ void far_regions_leave(const far_region_table *table)
         far_region_leave(table->regions[i]);
 }
 
-static far_status admit(far_region *region, uint64_t key, uint32_t bans)
+static far_status check_and_enter(far_region *region, uint64_t key, uint32_t deny_flags)
 {
     if (!region || region->view.key != key || region->view.kind == FAR_KIND_FILE)
         return FAR_FAIL(FAR_ERR_STALE, "the owner has deregistered the region of key 0x%" PRIx64,
                         key);
-    if (region->view.flags & bans)
+    if (region->view.flags & deny_flags)
         return FAR_FAIL(FAR_ERR_PERMISSION,
                         "the owner does not let peers %s the region at 0x%" PRIx64,
-                        bans == far_region_bans(FAR_READ) ? "read" : "write", region->view.address);
+                        deny_flags == far_region_remote_deny_flags(FAR_READ) ? "read" : "write",
+                        region->view.address);
     return far_region_enter(region);
 }
 
-far_status far_region_enter_key(far_agent *agent, uint64_t key, uint32_t bans, far_region **region)
+far_status far_region_enter_key(far_agent *agent, uint64_t key, uint32_t deny_flags,
+                                far_region **region)
 {
     far_region_map *map = &agent->self->regions;
     far_read_lock(&map->lock);
     far_region *found = far_region_map_at(map, FAR_KEY_SLOT(key));
-    far_status status = admit(found, key, bans);
+    far_status status = check_and_enter(found, key, deny_flags);
     far_read_unlock(&map->lock);
     if (status == FAR_OK)
         *region = found;
     return status;
 }
 
-far_status far_region_admit(far_agent *agent, uint64_t key, far_operation operation,
-                            far_region **region)
+far_status far_region_authorize(far_agent *agent, uint64_t key, far_operation operation,
+                                far_region **region)
 {
-    return far_region_enter_key(agent, key, far_region_bans(operation), region);
+    return far_region_enter_key(agent, key, far_region_remote_deny_flags(operation), region);
 }
 
 /* ---- Opening and closing ---- */
@@ -131,12 +133,12 @@ static void free_slot(far_agent *agent, const far_region *region)
 
 static far_status open_in_backends(far_agent *agent, far_region *region)
 {
-    for (uint32_t left = agent->backends.watchers; left; left &= left - 1) {
+    for (uint32_t left = agent->backends.region_hooks; left; left &= left - 1) {
         const far_backend_slot *slot = &agent->backends.slots[__builtin_ctz(left)];
         far_status status =
             slot->table->region_open ? slot->table->region_open(slot->state, region) : FAR_OK;
         if (status != FAR_OK) {
-            close_in_backends(agent, region, agent->backends.watchers & ~left);
+            close_in_backends(agent, region, agent->backends.region_hooks & ~left);
             return status;
         }
     }
@@ -178,7 +180,7 @@ static inline far_region *allocate_region(far_agent *agent)
     made->owned = NULL;
     made->release = NULL;
     memset(made->contexts, 0, sizeof made->contexts);
-    made->epoch = agent->epoch;
+    made->fork_epoch = agent->fork_epoch;
     made->agent = agent;
     return made;
 }
@@ -204,8 +206,8 @@ far_status far_region_add(far_agent *agent, const far_region_view *view, uint64_
 
 static void remove_region(far_agent *agent, far_region *region)
 {
-    if (agent->last_around == region)
-        agent->last_around = NULL;
+    if (agent->last_enclosing == region)
+        agent->last_enclosing = NULL;
     far_region_map_remove(&agent->self->regions, region);
 }
 
@@ -222,7 +224,7 @@ static void close_region(far_region *region)
         far_write_unlock(&map->lock);
         far_gate_drain(&region->gate);
     }
-    close_in_backends(agent, region, agent->backends.watchers);
+    close_in_backends(agent, region, agent->backends.region_hooks);
     far_write_lock(&map->lock);
     if (!busy)
         remove_region(agent, region);
@@ -267,7 +269,7 @@ void far_regions_close(far_agent *agent)
     far_unlock(&agent->closing_regions);
 }
 
-void far_region_dismiss(far_region *region)
+void far_region_deregister_and_drop(far_region *region)
 {
     far_agent *agent = region->agent;
     if (far_gate_enter(&agent->open)) {
@@ -300,18 +302,19 @@ static void place_in(far_region *region, far_allocation *allocation)
 /* Under the lock. A view of registered, writable host memory needs no system call to check it. */
 static inline bool inherit(far_agent *agent, far_region *region)
 {
-    far_region *around = agent->last_around;
-    if (!around || !far_within(region->view.address - around->view.address, region->view.length,
-                               around->view.length))
-        around = far_region_map_find(&agent->self->regions, NULL, region->view.address,
-                                     region->view.length);
-    if (!around || around->view.kind != FAR_KIND_HOST || around->view.flags & FAR_REGION_READ_ONLY)
+    far_region *enclosing = agent->last_enclosing;
+    if (!enclosing || !far_within(region->view.address - enclosing->view.address,
+                                  region->view.length, enclosing->view.length))
+        enclosing = far_region_map_find(&agent->self->regions, NULL, region->view.address,
+                                        region->view.length);
+    if (!enclosing || enclosing->view.kind != FAR_KIND_HOST ||
+        enclosing->view.flags & FAR_REGION_READ_ONLY)
         return false;
-    agent->last_around = around;
-    region->pins.since = around->pins.since;
-    if (around->view.allocation) {
-        far_allocation_hold(around->owned);
-        place_in(region, around->owned);
+    agent->last_enclosing = enclosing;
+    region->pins.since = enclosing->pins.since;
+    if (enclosing->view.allocation) {
+        far_allocation_hold(enclosing->owned);
+        place_in(region, enclosing->owned);
     }
     return true;
 }
@@ -320,7 +323,7 @@ static __attribute__((noinline)) far_status inspect(far_region *region, far_kind
                                                     far_host_span known)
 {
     far_region_view *view = &region->view;
-    region->pins.since = far_cache_moment();
+    region->pins.since = far_cache_generation();
     FAR_TRY(far_gpu_identify(view));
     if (expected != FAR_KIND_MEMORY && expected != view->kind)
         return FAR_FAIL(FAR_ERR_MISMATCH, "0x%" PRIx64 " is not %s memory", view->address,
@@ -404,21 +407,21 @@ far_status far_region_register_blocks(far_agent *agent, const far_block *blocks,
                                       const far_region_options *options, far_region **regions)
 {
     /* Looking up a mapping must pay off, so at least this many blocks follow each lookup. */
-    enum { BLOCKS_PER_LOOK = 256 };
+    enum { BLOCKS_PER_LOOKUP = 256 };
     FAR_CHECK_HANDLE(agent);
     if (count) {
         FAR_REQUIRE(blocks);
         FAR_REQUIRE(regions);
     }
     far_host_span known = {0};
-    for (size_t i = 0, next_look = 0; i < count; i++) {
+    for (size_t i = 0, next_lookup = 0; i < count; i++) {
         far_block block = blocks[i];
-        if (i >= next_look && count - i >= BLOCKS_PER_LOOK &&
+        if (i >= next_lookup && count - i >= BLOCKS_PER_LOOKUP &&
             !far_host_span_covers(known, block.address, block.length)) {
             known = far_host_span_around(block.address);
             /* After a lookup that finds nothing, as for GPU memory, the gap before the next one
              * grows. */
-            next_look = (known.length ? i : 2 * i) + BLOCKS_PER_LOOK;
+            next_lookup = (known.length ? i : 2 * i) + BLOCKS_PER_LOOKUP;
         }
         far_status status = register_memory(agent, far_pointer(block.address), block.length,
                                             options, known, &regions[i]);
@@ -433,7 +436,8 @@ far_status far_region_register_blocks(far_agent *agent, const far_block *blocks,
     return FAR_OK;
 }
 
-far_status far_region_hide(far_agent *agent, uint64_t address, uint64_t length, far_region **region)
+far_status far_region_create_hidden(far_agent *agent, uint64_t address, uint64_t length,
+                                    far_region **region)
 {
     far_region *made = allocate_region(agent);
     if (!made)

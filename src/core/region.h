@@ -17,14 +17,14 @@ struct far_region {
     uint64_t furthest;
     uint64_t newest;
 
-    uint32_t rank;
+    uint32_t heap_priority;
 
     far_refs refs; /* one for its map, and one for each list */
 
     far_gate gate; /* a peer's region is closed once it is known to be deregistered */
 
     /* The rest is for the agent's own regions. */
-    uint32_t epoch;
+    uint32_t fork_epoch;
     bool hidden; /* made for one transfer: no address resolves to it, and no metadata lists it */
     far_agent *agent;
     far_cache_owner pins;
@@ -39,14 +39,15 @@ far_status far_region_add(far_agent *agent, const far_region_view *view, uint64_
                           void (*release)(void *owned), far_region **region);
 void *far_region_owned(const far_region *region);
 
-/* Works like far_region_admit, and refuses a region that has one of `deny_flags`. */
-far_status far_region_enter_key(far_agent *agent, uint64_t key, uint32_t bans, far_region **region);
+/* Works like far_region_authorize, and refuses a region that has one of `deny_flags`. */
+far_status far_region_enter_key(far_agent *agent, uint64_t key, uint32_t deny_flags,
+                                far_region **region);
 /* Makes a region over unregistered memory, which peers cannot name. The caller gets a reference. */
-far_status far_region_hide(far_agent *agent, uint64_t address, uint64_t length,
-                           far_region **region);
+far_status far_region_create_hidden(far_agent *agent, uint64_t address, uint64_t length,
+                                    far_region **region);
 
 /* Deregisters a region and drops the caller's reference, also during or after the agent's end. */
-void far_region_dismiss(far_region *region);
+void far_region_deregister_and_drop(far_region *region);
 
 /* Deregisters all of the agent's regions. */
 void far_regions_close(far_agent *agent);
@@ -60,14 +61,14 @@ static inline const char *far_kind_name(far_kind kind)
 }
 
 /* The flags that forbid `operation` on the remote side of a transfer. */
-static inline uint32_t far_region_bans(far_operation operation)
+static inline uint32_t far_region_remote_deny_flags(far_operation operation)
 {
     return operation == FAR_READ ? FAR_REGION_NO_REMOTE_READ
                                  : FAR_REGION_NO_REMOTE_WRITE | FAR_REGION_READ_ONLY;
 }
 
 /* The flags that forbid `operation` on the local side of a transfer. */
-static inline uint32_t far_region_local_bans(far_operation operation)
+static inline uint32_t far_region_local_deny_flags(far_operation operation)
 {
     return operation == FAR_READ ? FAR_REGION_READ_ONLY : 0;
 }

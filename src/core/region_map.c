@@ -46,9 +46,9 @@ static int side_for(const far_region *node, const far_region *region)
     return order < 0;
 }
 
-static bool outranks(const far_region *a, const far_region *b)
+static bool has_higher_priority(const far_region *a, const far_region *b)
 {
-    return a->rank > b->rank;
+    return a->heap_priority > b->heap_priority;
 }
 
 static far_region *refresh(far_region *node)
@@ -70,7 +70,7 @@ static far_region *insert(far_region *node, far_region *region)
     int side = side_for(node, region);
     far_region *child = insert(node->children[side], region);
     node->children[side] = child;
-    if (!outranks(child, node)) {
+    if (!has_higher_priority(child, node)) {
         node->furthest = far_max(node->furthest, end_of(region));
         node->newest = far_max(node->newest, generation_of(region));
         return node;
@@ -84,7 +84,7 @@ static far_region *join(far_region *left, far_region *right)
 {
     if (!left || !right)
         return left ? left : right;
-    if (outranks(left, right)) {
+    if (has_higher_priority(left, right)) {
         left->children[1] = join(left->children[1], right);
         return refresh(left);
     }
@@ -107,7 +107,7 @@ static uint64_t newest_below(const far_region *node, int side)
     return node->children[side] ? node->children[side]->newest : 0;
 }
 
-static bool counts(const far_region *node, const struct search *search)
+static bool qualifies(const far_region *node, const struct search *search)
 {
     return generation_of(node) > search->generation &&
            (!search->ceiling ||
@@ -116,7 +116,7 @@ static bool counts(const far_region *node, const struct search *search)
 
 /* The subtree with the newer regions is searched first, since a match there may rule out all of the
  * other subtree. */
-static void look(far_region *node, struct search *search)
+static void search_tree(far_region *node, struct search *search)
 {
     while (node && node->furthest >= search->earliest_end && node->newest > search->generation) {
         int space = compare_space(node, search->in_file, search->file);
@@ -124,12 +124,12 @@ static void look(far_region *node, struct search *search)
             node = node->children[space < 0];
             continue;
         }
-        if (end_of(node) >= search->earliest_end && counts(node, search)) {
+        if (end_of(node) >= search->earliest_end && qualifies(node, search)) {
             search->generation = generation_of(node);
             search->found = node;
         }
         int newer = newest_below(node, 1) >= newest_below(node, 0);
-        look(node->children[newer], search);
+        search_tree(node->children[newer], search);
         node = node->children[!newer];
     }
 }
@@ -156,8 +156,8 @@ static far_region *widen(far_region *node, far_region *best)
 static far_region *search_map(const far_region_map *map, struct search *search)
 {
     if (map->latest)
-        look(map->latest, search);
-    look(map->root, search);
+        search_tree(map->latest, search);
+    search_tree(map->root, search);
     return search->found;
 }
 
@@ -170,22 +170,22 @@ static __attribute__((noinline)) void index_region(far_region_map *map, far_regi
 {
     (void)far_table_put(&map->slots, FAR_KEY_SLOT(region->view.key), region); /* has room */
     map->hidden += region->hidden;
-    region->rank = (uint32_t)far_hash_number(region->view.key);
+    region->heap_priority = (uint32_t)far_hash_number(region->view.key);
     if (!region->hidden)
         map->root = insert(map->root, region);
 }
 
 void far_region_map_insert(far_region_map *map, far_region *region)
 {
-    far_region *ripe = region;
+    far_region *to_index = region;
     if (region->agent && !region->hidden) {
-        ripe = map->latest;
+        to_index = map->latest;
         map->latest = region;
         region->furthest = end_of(region);
         region->newest = generation_of(region);
     }
-    if (ripe)
-        index_region(map, ripe);
+    if (to_index)
+        index_region(map, to_index);
 }
 
 static __attribute__((noinline)) void unindex_region(far_region_map *map, far_region *region)

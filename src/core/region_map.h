@@ -3,9 +3,9 @@
 #ifndef FAR_CORE_REGION_MAP_H
 #define FAR_CORE_REGION_MAP_H
 
-#include "base/rwlock.h"
-#include "base/table.h"
 #include "core/region.h"
+#include "util/rwlock.h"
+#include "util/table.h"
 
 typedef struct far_region_map {
     far_rwlock lock;

@@ -22,8 +22,8 @@ far_status far_route_create(far_link *link, const far_route_shape *shape, far_ro
     if (shape->path >= paths || !shape->chunk_bytes ||
         shape->chunk_bytes >
             UINT32_MAX / (shape->flags & FAR_ROUTE_STAGES ? FAR_ROUTE_GPU_FACTOR : 1) ||
-        shape->small_bytes > UINT32_MAX || !shape->chunk_blocks || !shape->window ||
-        !shape->drivers)
+        shape->small_bytes > UINT32_MAX || !shape->chunk_blocks || !shape->queue_depth ||
+        !shape->max_pollers)
         return FAR_FAIL(FAR_ERR_INVALID, "the backend %s made a route of an impossible shape",
                         link->backend->name);
     far_route *made = calloc(1, sizeof *made);
@@ -37,13 +37,13 @@ far_status far_route_create(far_link *link, const far_route_shape *shape, far_ro
     made->task.run = far_route_run;
     far_mutex_init(&made->lock);
     made->inbox = FAR_INBOX_OF(far_transfer, next_in_inbox);
-    far_chain_init(&made->unconfirmed);
-    far_chain_init(&made->rails);
-    far_chain_init(&made->small);
+    far_dlist_init(&made->unconfirmed);
+    far_dlist_init(&made->rails);
+    far_dlist_init(&made->small);
     for (size_t i = 0; i < FAR_BULK_QUEUES; i++)
-        far_chain_init(&made->bulk[i]);
+        far_dlist_init(&made->bulk[i]);
     far_lock(&link->lock);
-    far_chain_append(&link->routes, &made->node);
+    far_dlist_append(&link->routes, &made->node);
     far_unlock(&link->lock);
     *route = made;
     return FAR_OK;
@@ -51,29 +51,29 @@ far_status far_route_create(far_link *link, const far_route_shape *shape, far_ro
 
 void far_route_free(far_route *route)
 {
-    FAR_CHAIN_EACH (node, &route->rails)
+    FAR_DLIST_EACH (node, &route->rails)
         free(FAR_CONTAINER(node, far_rail, node));
     while (route->spares) {
-        far_piece *piece = route->spares;
-        route->spares = piece->next;
-        free(piece);
+        far_work_item *item = route->spares;
+        route->spares = item->next;
+        free(item);
     }
     free(route->failure_message);
     free(route);
 }
 
-void far_route_sweep(far_route *route)
+void far_route_cancel_pending(far_route *route)
 {
-    route->link->backend->sweep(route->link->context);
+    route->link->backend->cancel_pending(route->link->context);
 }
 
 /* ---- The queues ---- */
 
 static bool is_queued(const far_route *route)
 {
-    bool any = !far_chain_empty(&route->small);
+    bool any = !far_dlist_empty(&route->small);
     for (size_t i = 0; i < FAR_BULK_QUEUES; i++)
-        any |= !far_chain_empty(&route->bulk[i]);
+        any |= !far_dlist_empty(&route->bulk[i]);
     return any;
 }
 
@@ -82,39 +82,39 @@ static bool is_wanted(const far_transfer *transfer)
     return !far_transfer_stopping(transfer) && !atomic_load(&transfer->run.rerouting);
 }
 
-static far_transfer *transfer_at(const far_chain *node)
+static far_transfer *transfer_at(const far_dlist *node)
 {
     return FAR_CONTAINER(node, far_transfer, route_node);
 }
 
 /* A transfer that comes back for a retry has waited once already, and goes to the front. */
-static void line_up(far_route *route, far_transfer *transfer)
+static void add_to_queue(far_route *route, far_transfer *transfer)
 {
-    far_chain *queue = &route->small;
+    far_dlist *queue = &route->small;
     if (!transfer->run.slicer.small) {
         queue = &route->bulk[transfer->operation == FAR_WRITE ? 2 : 0];
-        queue += !far_chain_empty(queue) &&
+        queue += !far_dlist_empty(queue) &&
                  transfer->bytes <=
                      far_max(transfer_at(queue->next)->bytes, transfer_at(queue->previous)->bytes) /
                          PASSING_RATIO;
-        atomic_store(&transfer->run.in_line, !transfer->run.retries);
+        atomic_store(&transfer->run.awaiting_turn, !transfer->run.retries);
     }
     bool ahead = transfer->run.retries && !transfer->run.slicer.small;
-    far_chain_append(ahead ? queue->next : queue, &transfer->route_node);
+    far_dlist_append(ahead ? queue->next : queue, &transfer->route_node);
 }
 
 static void enqueue(far_route *route, far_transfer *transfer)
 {
-    if (!far_chain_empty(&transfer->route_node))
+    if (!far_dlist_empty(&transfer->route_node))
         return;
     far_refs_hold(&transfer->holds);
-    line_up(route, transfer);
+    add_to_queue(route, transfer);
 }
 
 static void empty_inbox(far_route *route)
 {
     for (far_transfer *each = far_inbox_take(&route->inbox); each; each = each->next_in_inbox)
-        line_up(route, each);
+        add_to_queue(route, each);
 }
 
 /* The eager route whose chunks this thread is issuing. A chunk that comes back within submit must
@@ -128,27 +128,27 @@ static bool unlock(far_route *route, bool ready)
     for (;; ready = true) {
         if (ready != atomic_load_explicit(&route->ready, memory_order_relaxed))
             atomic_store(&route->ready, ready);
-        if (far_unlock_unless_told(&route->lock))
+        if (far_unlock_unless_pending(&route->lock))
             return ready;
         empty_inbox(route);
     }
 }
 
 /* Unlocks likewise, and wakes a copy thread if the route is ready and no thread is serving it. */
-static bool unlock_and_summon(far_route *route, bool ready)
+static bool unlock_and_wake(far_route *route, bool ready)
 {
     ready = unlock(route, ready);
-    if (ready && issuing != route && atomic_load(&route->drivers) == 0)
-        far_route_summon(route);
+    if (ready && issuing != route && atomic_load(&route->pollers) == 0)
+        far_route_wake_poller(route);
     return ready;
 }
 
 void far_route_unlock(far_route *route)
 {
-    if (far_unlock_unless_told(&route->lock))
+    if (far_unlock_unless_pending(&route->lock))
         return;
     empty_inbox(route);
-    (void)unlock_and_summon(route, true);
+    (void)unlock_and_wake(route, true);
 }
 
 static bool issue_and_unlock(far_route *route);
@@ -157,12 +157,12 @@ void far_route_unlock_and_resume(far_route *route)
 {
     bool queued = is_queued(route);
     if (!queued || !(route->shape.flags & FAR_ROUTE_EAGER) || issuing) {
-        (void)unlock_and_summon(route, queued);
+        (void)unlock_and_wake(route, queued);
         return;
     }
     issuing = route;
     while (issue_and_unlock(route) && atomic_load_explicit(&route->ready, memory_order_relaxed) &&
-           (far_try_lock_briefly(&route->lock) || far_lock_or_tell(&route->lock)))
+           (far_try_lock_briefly(&route->lock) || far_lock_or_mark_pending(&route->lock)))
         continue;
     issuing = NULL;
 }
@@ -190,16 +190,16 @@ void far_route_withdraw(far_route *route, far_transfer *transfer)
     empty_inbox(route);
     /* The transfer may have moved on to another route, whose lock then guards these fields. */
     bool here = atomic_load(&transfer->run.route) == route;
-    bool queued = here && far_chain_remove(&transfer->route_node);
-    far_piece *retries = here ? transfer->run.retries : NULL;
+    bool queued = here && far_dlist_remove(&transfer->route_node);
+    far_work_item *retries = here ? transfer->run.retries : NULL;
     if (here)
         transfer->run.retries = NULL;
     far_route_unlock(route);
 
     while (retries) {
-        far_piece *piece = retries;
-        retries = piece->next;
-        far_chunk_done(&piece->chunk, FAR_ERR_CANCELLED);
+        far_work_item *item = retries;
+        retries = item->next;
+        far_chunk_done(&item->chunk, FAR_ERR_CANCELLED);
     }
     if (queued)
         far_transfer_drop(transfer);
@@ -208,46 +208,46 @@ void far_route_withdraw(far_route *route, far_transfer *transfer)
 /* ---- Chunks going out ---- */
 
 /* The caller has its own hold on the transfer, beside the chunk's hold. */
-static void submit(far_route *route, far_transfer *transfer, far_piece *piece, far_rail *rail)
+static void submit(far_route *route, far_transfer *transfer, far_work_item *item, far_rail *rail)
 {
-    piece->chunk.rail = rail;
-    piece->chunk.rail_context = rail->context;
-    route->link->backend->submit(route->link->context, &piece->chunk);
+    item->chunk.rail = rail;
+    item->chunk.rail_context = rail->context;
+    route->link->backend->submit(route->link->context, &item->chunk);
     /* A call of `cancel_pending` may have come before the backend had the chunk. */
     if (far_transfer_stopping(transfer))
-        far_route_sweep(route);
+        far_route_cancel_pending(route);
 }
 
 /* Moves `*turn` on to the bulk queue that it picks from. */
-static far_transfer *next_in_line(far_route *route, unsigned *turn)
+static far_transfer *next_queued(far_route *route, unsigned *turn)
 {
-    if (!far_chain_empty(&route->small) && route->urgent_chunks < MOST_URGENT_CHUNKS)
+    if (!far_dlist_empty(&route->small) && route->urgent_chunks < MOST_URGENT_CHUNKS)
         return transfer_at(route->small.next);
     for (size_t i = 0; i < FAR_BULK_QUEUES; i++) {
         *turn = (*turn + 1) % FAR_BULK_QUEUES;
-        if (!far_chain_empty(&route->bulk[*turn]))
+        if (!far_dlist_empty(&route->bulk[*turn]))
             return transfer_at(route->bulk[*turn].next);
     }
     return NULL;
 }
 
 /* Takes the transfer's next retry, or else cuts a new chunk. Returns null if there is no memory. */
-static far_piece *next_piece(far_route *route, far_transfer *transfer, uint64_t max_bytes)
+static far_work_item *next_item(far_route *route, far_transfer *transfer, uint64_t max_bytes)
 {
-    far_piece *piece = transfer->run.retries;
-    if (piece) {
-        transfer->run.retries = piece->next;
-        return piece;
+    far_work_item *item = transfer->run.retries;
+    if (item) {
+        transfer->run.retries = item->next;
+        return item;
     }
-    piece = route->spares;
-    if (piece)
-        route->spares = piece->next;
-    else if (!(piece = malloc(sizeof *piece)))
+    item = route->spares;
+    if (item)
+        route->spares = item->next;
+    else if (!(item = malloc(sizeof *item)))
         return NULL;
     far_refs_hold(&transfer->holds);
     far_slice(transfer, route, max_bytes,
-              transfer->run.slicer.small ? FAR_MAX_BLOCKS : route->shape.chunk_blocks, piece);
-    return piece;
+              transfer->run.slicer.small ? FAR_MAX_BLOCKS : route->shape.chunk_blocks, item);
+    return item;
 }
 
 static far_rail *pick_rail(far_route *route, const far_transfer *transfer, uint64_t *max_bytes)
@@ -267,12 +267,12 @@ static far_rail *pick_rail(far_route *route, const far_transfer *transfer, uint6
     return rail;
 }
 
-static void count_out(far_route *route, far_piece *piece, far_rail *rail)
+static void count_issued(far_route *route, far_work_item *item, far_rail *rail)
 {
-    piece->counted = true;
-    route->urgent_chunks += (piece->chunk.flags & FAR_CHUNK_URGENT) != 0;
+    item->counted = true;
+    route->urgent_chunks += (item->chunk.flags & FAR_CHUNK_URGENT) != 0;
     atomic_store_explicit(&route->in_flight, route->in_flight + 1, memory_order_relaxed);
-    far_rail_begin(rail, piece);
+    far_rail_begin(rail, item);
 }
 
 /* Called with the lock, which it releases. */
@@ -281,7 +281,7 @@ static void fail_and_unlock(far_route *route, far_transfer *transfer)
     far_status status = far_fail(route->failure, "%s",
                                  route->failure_message ? route->failure_message : "no rail is up");
     far_refs_hold(&transfer->holds);
-    (void)unlock_and_summon(route, true);
+    (void)unlock_and_wake(route, true);
     far_transfer_stop(transfer, status);
     far_route_withdraw(route, transfer);
     far_transfer_drop(transfer);
@@ -292,30 +292,30 @@ static bool issue_and_unlock(far_route *route)
 {
     uint64_t max_bytes = 0;
     unsigned turn = route->turn;
-    far_transfer *transfer = next_in_line(route, &turn);
+    far_transfer *transfer = next_queued(route, &turn);
     far_rail *rail = transfer ? pick_rail(route, transfer, &max_bytes) : NULL;
     if (FAR_UNLIKELY(transfer && !rail && route->failure != FAR_OK)) {
         fail_and_unlock(route, transfer);
         return true;
     }
     if (!rail)
-        return unlock_and_summon(route, false);
-    far_piece *piece = next_piece(route, transfer, max_bytes);
-    if (piece)
-        count_out(route, piece, rail);
+        return unlock_and_wake(route, false);
+    far_work_item *item = next_item(route, transfer, max_bytes);
+    if (item)
+        count_issued(route, item, rail);
     route->turn = turn;
-    atomic_store_explicit(&transfer->run.in_line, false, memory_order_relaxed);
+    atomic_store_explicit(&transfer->run.awaiting_turn, false, memory_order_relaxed);
     /* This thread needs a hold. It takes over the queue's hold if the transfer has nothing more to
      * issue. */
     if (transfer->run.retries || !transfer->run.slicer.finished)
         far_refs_hold(&transfer->holds);
     else
-        far_chain_remove(&transfer->route_node);
+        far_dlist_remove(&transfer->route_node);
 
     if (unlock(route, is_queued(route)) && issuing != route)
-        far_route_summon(route);
-    if (piece)
-        submit(route, transfer, piece, rail);
+        far_route_wake_poller(route);
+    if (item)
+        submit(route, transfer, item, rail);
     else
         far_transfer_stop(transfer, FAR_FAIL_MEMORY("a chunk"));
     far_transfer_drop(transfer);
@@ -344,7 +344,7 @@ static void prepare_slicer(const far_route_shape *shape, far_transfer *transfer)
                                       FAR_ROUTE_GPU_FACTOR * shape->chunk_bytes);
     /* Where rails are sampled, the scheduler sizes each chunk. */
     if (!slicer->small && shape->least_chunk_bytes && !(shape->flags & FAR_ROUTE_SAMPLED)) {
-        uint64_t share = transfer->bytes / far_max(LEAST_CHUNKS, 4 * (uint64_t)shape->drivers);
+        uint64_t share = transfer->bytes / far_max(LEAST_CHUNKS, 4 * (uint64_t)shape->max_pollers);
         slicer->chunk_bytes = far_min(shape->chunk_bytes, far_max(share, shape->least_chunk_bytes));
     }
 }
@@ -361,7 +361,7 @@ static bool lock_and_enqueue(far_route *route, far_transfer *transfer)
     }
     far_refs_hold(&transfer->holds);
     (void)far_inbox_put(&route->inbox, transfer);
-    if (far_lock_or_tell(&route->lock)) {
+    if (far_lock_or_mark_pending(&route->lock)) {
         empty_inbox(route);
         far_route_unlock_and_resume(route);
     }
@@ -381,8 +381,8 @@ void far_route_start(far_route *route, far_transfer *transfer)
         if (!is_wanted(transfer))
             return;
         far_refs_hold(&transfer->holds);
-        far_slice(transfer, route, transfer->bytes, FAR_MAX_BLOCKS, &transfer->piece);
-        submit(route, transfer, &transfer->piece, FAR_CONTAINER(route->rails.next, far_rail, node));
+        far_slice(transfer, route, transfer->bytes, FAR_MAX_BLOCKS, &transfer->item);
+        submit(route, transfer, &transfer->item, FAR_CONTAINER(route->rails.next, far_rail, node));
         return;
     }
 
@@ -398,56 +398,56 @@ void far_route_start(far_route *route, far_transfer *transfer)
     if (issue_and_unlock(route) && link->backend->poll &&
         !(route->shape.flags & FAR_ROUTE_SIGNALLED) &&
         atomic_load_explicit(&route->in_flight, memory_order_relaxed) &&
-        atomic_load(&route->drivers) == 0)
-        far_route_nudge(route, false);
+        atomic_load(&route->pollers) == 0)
+        far_route_poll_once(route, false);
 }
 
 /* ---- Chunks coming back ---- */
 
-static void count_back(far_route *route, far_piece *piece, far_status status)
+static void count_returned(far_route *route, far_work_item *item, far_status status)
 {
-    if (!piece->counted)
+    if (!item->counted)
         return;
-    piece->counted = false;
-    route->urgent_chunks -= (piece->chunk.flags & FAR_CHUNK_URGENT) != 0;
+    item->counted = false;
+    route->urgent_chunks -= (item->chunk.flags & FAR_CHUNK_URGENT) != 0;
     atomic_store_explicit(&route->in_flight, route->in_flight - 1, memory_order_relaxed);
-    if (status == FAR_OK && !(piece->chunk.flags & FAR_CHUNK_URGENT))
+    if (status == FAR_OK && !(item->chunk.flags & FAR_CHUNK_URGENT))
         atomic_store_explicit(&route->progress, route->progress + 1, memory_order_relaxed);
-    far_rail_end(piece->chunk.rail, piece, status);
+    far_rail_end(item->chunk.rail, item, status);
 }
 
-void far_route_finish(far_piece *piece, far_status status)
+void far_route_finish(far_work_item *item, far_status status)
 {
-    far_route *route = piece->route;
-    bool embedded = piece == &piece->transfer->piece;
+    far_route *route = item->route;
+    bool embedded = item == &item->transfer->item;
     if (status == FAR_OK)
-        atomic_fetch_add_explicit(&piece->chunk.rail->bytes_done, piece->chunk.bytes,
+        atomic_fetch_add_explicit(&item->chunk.rail->bytes_done, item->chunk.bytes,
                                   memory_order_relaxed);
-    if (embedded && !piece->counted)
+    if (embedded && !item->counted)
         return;
     far_lock(&route->lock);
-    count_back(route, piece, status);
-    if (piece->chunk.number)
-        far_chain_remove(&piece->unconfirmed);
+    count_returned(route, item, status);
+    if (item->chunk.number)
+        far_dlist_remove(&item->unconfirmed);
     if (!embedded) {
-        piece->next = route->spares;
-        route->spares = piece;
+        item->next = route->spares;
+        route->spares = item;
     }
     far_route_unlock_and_resume(route);
 }
 
-bool far_route_retry(far_piece *piece)
+bool far_route_retry(far_work_item *item)
 {
-    far_route *route = piece->route;
-    far_transfer *transfer = piece->transfer;
+    far_route *route = item->route;
+    far_transfer *transfer = item->transfer;
     far_lock(&route->lock);
     if (!is_wanted(transfer)) {
         far_route_unlock(route);
         return false;
     }
-    count_back(route, piece, FAR_ERR_CANCELLED);
-    piece->next = transfer->run.retries;
-    transfer->run.retries = piece;
+    count_returned(route, item, FAR_ERR_CANCELLED);
+    item->next = transfer->run.retries;
+    transfer->run.retries = item;
     enqueue(route, transfer);
     /* Once unlocked, the transfer may end and its peer be removed. */
     far_refs_hold(&transfer->holds);

@@ -4,8 +4,8 @@
 #ifndef FAR_CORE_ROUTE_H
 #define FAR_CORE_ROUTE_H
 
-#include "base/inbox.h"
 #include "core/chunk.h"
+#include "util/inbox.h"
 
 /* Bulk transfers are served oldest first, in a queue for reads and one for writes. Each has a
  * second queue, for transfers that are far smaller than those ahead of them. The queues take
@@ -16,21 +16,21 @@ struct far_route {
     far_link *link;
     far_route_shape shape;
     const char *path;
-    far_chain node; /* in the link */
+    far_dlist node; /* in the link */
     bool sampling;
 
     /* This lock is never held together with a transfer's. A thread that posts does not wait for it:
      * it leaves the transfer, with a hold, in the inbox. */
     far_mutex lock;
     far_inbox inbox;
-    far_chain rails;
+    far_dlist rails;
     far_rail *ordered_rail; /* that the last ordered chunk took */
-    far_chain small;        /* transfers with chunks to issue, which each give the queue a hold */
-    far_chain bulk[FAR_BULK_QUEUES];
+    far_dlist small;        /* transfers with chunks to issue, which each give the queue a hold */
+    far_dlist bulk[FAR_BULK_QUEUES];
     unsigned turn;          /* the bulk queue that was served last */
     unsigned urgent_chunks; /* in flight */
-    far_chain unconfirmed;  /* notifications that may be sent again, oldest first */
-    far_piece *spares;
+    far_dlist unconfirmed;  /* notifications that may be sent again, oldest first */
+    far_work_item *spares;
     far_status failure; /* from far_route_fail */
     char *failure_message;
 
@@ -41,7 +41,7 @@ struct far_route {
 
     /* A thread that sets `ready` then loads this count, and a poller that leaves then loads
      * `ready`. */
-    _Atomic unsigned drivers;
+    _Atomic unsigned pollers;
     far_task task;
 };
 
@@ -54,17 +54,17 @@ void far_route_start(far_route *route, far_transfer *transfer);
  * hold. */
 void far_route_withdraw(far_route *route, far_transfer *transfer);
 
-void far_route_sweep(far_route *route);
+void far_route_cancel_pending(far_route *route);
 
 /* Submits the chunk that is next in line. Returns false if there was none. */
 bool far_route_issue(far_route *route);
 
 /* Takes back a chunk that has ended, and frees it. */
-void far_route_finish(far_piece *piece, far_status status);
+void far_route_finish(far_work_item *item, far_status status);
 
 /* Takes back a chunk to issue it again. Returns false, and does nothing, if its transfer is
  * stopping or being rerouted. */
-bool far_route_retry(far_piece *piece);
+bool far_route_retry(far_work_item *item);
 
 /* The route's lock is released only through these two functions. */
 void far_route_unlock(far_route *route);
@@ -75,9 +75,9 @@ void far_route_unlock_and_resume(far_route *route);
 /* These are in poller.c. The caller of the last two is inside the peer's gate. */
 void far_route_run(far_task *task);
 /* Wakes a copy thread unless the route already has its most pollers. */
-void far_route_summon(far_route *route);
+void far_route_wake_poller(far_route *route);
 /* Polls once without taking a poller slot, and first issues a chunk if `issuing` is set. */
-void far_route_nudge(far_route *route, bool issuing);
-void far_route_drive(far_route *route, far_transfer *awaited, uint64_t until);
+void far_route_poll_once(far_route *route, bool issuing);
+void far_route_poll_until(far_route *route, far_transfer *awaited, uint64_t until);
 
 #endif

@@ -81,8 +81,10 @@ static far_status explain_no_path(const far_transfer *transfer, const struct cho
 
     const far_backends *backends = &transfer->agent->backends;
     for (unsigned i = 0; transfer->paths_named && i < backends->count; i++)
-        if (*backends->slots[i].absence && far_paths_of(&backends->slots[i], transfer->paths))
-            far_fail(FAR_ERR_NO_PATH, "%s; %s", far_last_error(), backends->slots[i].absence);
+        if (*backends->slots[i].unavailable_reason &&
+            far_paths_of(&backends->slots[i], transfer->paths))
+            far_fail(FAR_ERR_NO_PATH, "%s; %s", far_last_error(),
+                     backends->slots[i].unavailable_reason);
     return FAR_ERR_NO_PATH;
 }
 
@@ -133,26 +135,27 @@ static far_status ask_for_connection(far_transfer *transfer, unsigned index, str
 
 /* Completes the peer's pending fences: connecting anew stops what a backend had left running at the
  * peer. Gives FAR_OK once transfers are no longer blocked. */
-static far_status collect_debts(far_transfer *transfer, struct choice *choice)
+static far_status complete_fences(far_transfer *transfer, struct choice *choice)
 {
     far_peer *peer = transfer->peer;
-    for (uint32_t rest = atomic_load(&peer->debtors); rest; rest &= rest - 1) {
+    for (uint32_t rest = atomic_load(&peer->pending_fences); rest; rest &= rest - 1) {
         unsigned index = (unsigned)__builtin_ctz(rest);
         far_status status = ask_for_connection(transfer, index, choice);
         if ((status == FAR_ERR_NO_PATH || status == FAR_ERR_PEER_LOST) &&
-            atomic_load(&peer->presumed_debtors) >> index & 1)
+            atomic_load(&peer->presumed_fences) >> index & 1)
             status = FAR_OK;
         if (status > FAR_PENDING)
             return far_fail(status, "an earlier write to '%s' cannot be stopped: %s", peer->name,
                             choice->error != FAR_OK ? choice->message : "its path is gone");
-        if (status == FAR_OK && atomic_fetch_and(&peer->debtors, ~(1U << index)) >> index & 1)
-            far_routing_settle(peer);
+        if (status == FAR_OK &&
+            atomic_fetch_and(&peer->pending_fences, ~(1U << index)) >> index & 1)
+            far_routing_unblock(peer);
     }
     /* A link that blocks transfers does not reconnect until a transfer asks for it. */
-    for (uint32_t rest = far_links_unsettled(peer); rest; rest &= rest - 1)
+    for (uint32_t rest = far_links_blocking(peer); rest; rest &= rest - 1)
         (void)ask_for_connection(transfer, (unsigned)__builtin_ctz(rest), choice);
     *choice = (struct choice){.message = choice->message};
-    return atomic_load(&peer->unsettled) ? FAR_PENDING : FAR_OK;
+    return atomic_load(&peer->transfer_blocks) ? FAR_PENDING : FAR_OK;
 }
 
 static void log_fallback_once(far_transfer *transfer, const struct choice *choice)
@@ -184,7 +187,7 @@ static void log_path_once(const far_transfer *transfer, const struct choice *cho
             choice->route->path, reasons);
 }
 
-static far_status adopt(far_transfer *transfer, const struct choice *choice)
+static far_status accept_choice(far_transfer *transfer, const struct choice *choice)
 {
     bool data = transfer->run.phase == FAR_PHASE_DATA;
     if (data && choice->fallback) {
@@ -214,7 +217,7 @@ static bool wait_for_change(far_transfer *transfer, uint32_t changes)
     bool unchanged = atomic_load(&peer->changes) == changes;
     if (unchanged && !far_transfer_stopping(transfer)) {
         far_refs_hold(&transfer->holds);
-        far_chain_append(&peer->waiting, &transfer->wait_node);
+        far_dlist_append(&peer->waiting, &transfer->wait_node);
     }
     far_unlock(&peer->lock);
     return unchanged;
@@ -248,13 +251,13 @@ void far_routing_start(far_transfer *transfer)
     do {
         changes = atomic_load(&peer->changes);
         choice = (struct choice){.message = message};
-        status = atomic_load(&peer->unsettled) ? collect_debts(transfer, &choice) : FAR_OK;
+        status = atomic_load(&peer->transfer_blocks) ? complete_fences(transfer, &choice) : FAR_OK;
         if (status == FAR_OK)
             status = choose(transfer, &choice);
     } while (status == FAR_PENDING && !wait_for_change(transfer, changes));
 
     if (status == FAR_OK)
-        status = adopt(transfer, &choice);
+        status = accept_choice(transfer, &choice);
     if (status == FAR_OK)
         far_route_start(choice.route, transfer);
     else if (status != FAR_PENDING)
@@ -264,7 +267,7 @@ void far_routing_start(far_transfer *transfer)
 void far_routing_withdraw(far_transfer *transfer)
 {
     far_lock(&transfer->peer->lock);
-    bool waited = far_chain_remove(&transfer->wait_node);
+    bool waited = far_dlist_remove(&transfer->wait_node);
     far_unlock(&transfer->peer->lock);
     if (waited)
         far_transfer_drop(transfer);
@@ -274,31 +277,31 @@ void far_routing_changed(far_peer *peer)
 {
     far_lock(&peer->lock);
     atomic_fetch_add(&peer->changes, 1);
-    bool any = !far_chain_empty(&peer->waiting);
+    bool any = !far_dlist_empty(&peer->waiting);
     far_unlock(&peer->lock);
     if (!any)
         return;
     far_refs_hold(&peer->refs);
-    if (!far_task_schedule(peer->agent, &peer->reconsider))
+    if (!far_task_schedule(peer->agent, &peer->retry_waiting))
         far_peer_drop(peer);
 }
 
-void far_routing_settle(far_peer *peer)
+void far_routing_unblock(far_peer *peer)
 {
-    if (atomic_fetch_sub(&peer->unsettled, 1) == 1)
+    if (atomic_fetch_sub(&peer->transfer_blocks, 1) == 1)
         far_routing_changed(peer);
 }
 
-void far_routing_reconsider(far_task *task)
+void far_routing_retry_waiting(far_task *task)
 {
-    far_peer *peer = FAR_CONTAINER(task, far_peer, reconsider);
-    far_chain turn; /* under the peer's lock too, since a transfer may be withdrawn from it */
-    far_chain *node;
-    far_chain_init(&turn);
+    far_peer *peer = FAR_CONTAINER(task, far_peer, retry_waiting);
+    far_dlist turn; /* under the peer's lock too, since a transfer may be withdrawn from it */
+    far_dlist *node;
+    far_dlist_init(&turn);
     far_lock(&peer->lock);
-    while ((node = far_chain_pop(&peer->waiting)))
-        far_chain_append(&turn, node);
-    while ((node = far_chain_pop(&turn))) {
+    while ((node = far_dlist_pop(&peer->waiting)))
+        far_dlist_append(&turn, node);
+    while ((node = far_dlist_pop(&turn))) {
         far_transfer *transfer = FAR_CONTAINER(node, far_transfer, wait_node);
         far_unlock(&peer->lock);
         far_routing_start(transfer);

@@ -1,11 +1,11 @@
 /* A transfer's run: from the post, through its phases, to its end. */
 #include "core/transfer.h"
 
-#include "base/clock.h"
 #include "core/agent.h"
 #include "core/route.h"
 #include "core/routing.h"
 #include "core/substitute.h"
+#include "util/clock.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -26,7 +26,7 @@ bool far_transfer_order_stop(far_transfer *transfer, far_status cause)
     run->stopped_at = far_now();
     /* A peer that has yet to confirm that an earlier write stopped is not waited for a second
      * time. */
-    bool silent = atomic_load(&transfer->peer->unsettled);
+    bool silent = atomic_load(&transfer->peer->transfer_blocks);
     /* A thread that queues the transfer stores its route and then loads the order, so either that
      * thread sees the order or this one sees the route. */
     atomic_store(&run->order, silent ? FAR_ORDER_ABANDON : FAR_ORDER_STOP);
@@ -42,7 +42,7 @@ void far_transfer_halt(far_transfer *transfer)
         return;
     far_route_withdraw(route, transfer);
     if (atomic_load(&transfer->holds) > 1)
-        far_route_sweep(route);
+        far_route_cancel_pending(route);
 }
 
 void far_transfer_stop(far_transfer *transfer, far_status cause)
@@ -152,7 +152,7 @@ static void begin_phase(far_transfer *transfer)
         break;
     case FAR_PHASE_DATA:
         if (FAR_UNLIKELY(atomic_load_explicit(&transfer->run.substituting, memory_order_relaxed)))
-            far_substitutes_seek(transfer);
+            far_substitutes_find(transfer);
         else
             far_routing_start(transfer);
         break;
@@ -179,7 +179,7 @@ static bool is_phase_done(const far_transfer *transfer)
 }
 
 /* Under the lock. Forgets what the abandoned route did, since the next one does it all again. */
-static bool start_afresh(far_transfer *transfer)
+static bool restart_run(far_transfer *transfer)
 {
     far_run_state *run = &transfer->run;
     if (!atomic_load(&run->substituting) && ++run->reroutes > MOST_REROUTES) {
@@ -207,7 +207,7 @@ static bool advance(far_transfer *transfer)
     far_run_state *run = &transfer->run;
     bool stopping = far_transfer_stopping(transfer);
     if (atomic_load_explicit(&run->rerouting, memory_order_relaxed))
-        return !stopping && start_afresh(transfer);
+        return !stopping && restart_run(transfer);
 
     bool done = is_phase_done(transfer);
     run->flushed |= done && run->phase == FAR_PHASE_FLUSH;
@@ -225,7 +225,7 @@ static bool advance(far_transfer *transfer)
 
 /* Returns the run's final status, under the lock. A stop that came after the last byte changes
  * nothing. */
-static far_status settle_status(far_transfer *transfer)
+static far_status final_status(far_transfer *transfer)
 {
     far_run_state *run = &transfer->run;
     if (run->phase == FAR_PHASE_END) {
@@ -251,9 +251,9 @@ static void end_and_unlock(far_transfer *transfer, uint64_t now)
 {
     far_peer *peer = transfer->peer;
     far_outbox *outbox = transfer->outbox;
-    if (FAR_UNLIKELY(transfer->loose.count))
-        far_loose_rest(&transfer->loose);
-    far_status status = settle_status(transfer);
+    if (FAR_UNLIKELY(transfer->implicit.count))
+        far_implicit_regions_end_run(&transfer->implicit);
+    far_status status = final_status(transfer);
     transfer->run.ended_at = now;
     far_worker_account(transfer, status);
 
@@ -315,8 +315,8 @@ static far_status arm(far_transfer *transfer, const far_stream *streams, size_t 
     }
     if (transfer->queue)
         far_queue_retract(transfer->queue, &transfer->entry);
-    if (FAR_UNLIKELY(transfer->loose.count))
-        far_loose_wake(&transfer->loose);
+    if (FAR_UNLIKELY(transfer->implicit.count))
+        far_implicit_regions_begin_run(&transfer->implicit);
     memset(&transfer->run, 0, sizeof transfer->run);
     transfer->run.posted_at = now;
     transfer->run.metadata_epoch = atomic_load(&transfer->peer->metadata_epoch);

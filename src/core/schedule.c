@@ -12,34 +12,34 @@
 /* Taken for every rail while none has a sample; only the ratios matter. */
 #define ASSUMED_SPEED 1e9
 
-#define FIRST_WINDOW (256 * FAR_KIB)
+#define FIRST_IN_FLIGHT_LIMIT (256 * FAR_KIB)
 #define PROBE_PERIOD (100 * FAR_MILLISECOND)
 
 /* How long slow urgent chunks speak against a rail that ordered ones could move to. */
 #define SLOW_MEMORY (10 * FAR_SECOND)
 
 enum {
-    ORDERED_GAIN = 4, /* ordered chunks move to a rail that is this many times as fast */
-    LEAST_WINDOW = 2, /* chunks */
-    PROBE_AFTER = 32, /* chunks that went elsewhere */
-    PROBE_SHARE = 50, /* a probe takes at most one part in this many of the time */
+    ORDERED_GAIN = 4,      /* ordered chunks move to a rail that is this many times as fast */
+    LEAST_QUEUE_DEPTH = 2, /* chunks */
+    PROBE_AFTER = 32,      /* chunks that went elsewhere */
+    PROBE_SHARE = 50,      /* a probe takes at most one part in this many of the time */
 };
 
 #define EACH_RAIL_UP(rail, route)                                                                  \
-    FAR_CHAIN_EACH (node, &(route)->rails)                                                         \
+    FAR_DLIST_EACH (node, &(route)->rails)                                                         \
         for (far_rail * (rail) = FAR_CONTAINER(node, far_rail, node); (rail) && (rail)->up;        \
              (rail) = NULL)
 
-static bool has_seat(const far_rail *rail, const far_demand *demand)
+static bool has_free_slot(const far_rail *rail, const far_demand *demand)
 {
-    return demand->urgent || rail->bulk_chunks < rail->route->shape.window;
+    return demand->urgent || rail->bulk_chunks < rail->route->shape.queue_depth;
 }
 
 static far_rail *least_loaded(far_route *route, const far_demand *demand)
 {
     far_rail *best = NULL;
     EACH_RAIL_UP (rail, route)
-        if (has_seat(rail, demand) && (!best || rail->bytes_in_flight < best->bytes_in_flight))
+        if (has_free_slot(rail, demand) && (!best || rail->bytes_in_flight < best->bytes_in_flight))
             best = rail;
     return best;
 }
@@ -52,16 +52,16 @@ static uint64_t bounded(const far_route *route, const far_demand *demand, uint64
 }
 
 /* Without sampling: each rail gets the same number of bytes, whatever that costs. */
-static far_rail *in_turn(far_route *route, far_demand *demand)
+static far_rail *evenly(far_route *route, far_demand *demand)
 {
     far_rail *best = NULL;
     unsigned rails = 0;
     EACH_RAIL_UP (rail, route) {
         rails++;
-        if (!best || rail->dealt < best->dealt)
+        if (!best || rail->bytes_assigned < best->bytes_assigned)
             best = rail;
     }
-    if (!best || !has_seat(best, demand))
+    if (!best || !has_free_slot(best, demand))
         return NULL;
     if (rails > 1)
         demand->bytes = bounded(route, demand, demand->remaining / rails);
@@ -71,16 +71,16 @@ static far_rail *in_turn(far_route *route, far_demand *demand)
 /* ---- By measured speed --------------------------------------------------------------------- */
 
 /* The rails that are up, together. */
-struct outlook {
+struct rail_totals {
     unsigned rails;
     double speed;
     double guess; /* for a rail without a sample */
     double end;   /* when they will have moved all that they have, and the rest of the transfer */
 };
 
-static struct outlook survey(far_route *route, const far_demand *demand)
+static struct rail_totals sum_rails(far_route *route, const far_demand *demand)
 {
-    struct outlook all = {0};
+    struct rail_totals all = {0};
     unsigned known = 0;
     uint64_t bytes = demand->remaining;
     EACH_RAIL_UP (rail, route) {
@@ -102,41 +102,43 @@ static double latency_of(const far_rail *rail)
 
 /* A rail earns its window with confirmed bytes, so a wrong guess or one lucky sample cannot leave
  * a slow rail with a heap of work. */
-static uint64_t window_of(const far_rail *rail)
+static uint64_t in_flight_limit(const far_rail *rail)
 {
-    uint64_t earned = FIRST_WINDOW + rail->proven / 2;
+    uint64_t earned = FIRST_IN_FLIGHT_LIMIT + rail->bytes_confirmed / 2;
     double useful = (double)rail->sampler.speed * (QUEUE_TIME + 3 * latency_of(rail));
     return rail->sampler.speed ? far_min(earned, (uint64_t)useful) : earned;
 }
 
 static bool has_room(const far_rail *rail, const far_demand *demand)
 {
-    return has_seat(rail, demand) && (demand->urgent || rail->bulk_chunks < LEAST_WINDOW ||
-                                      rail->bytes_in_flight < window_of(rail));
+    return has_free_slot(rail, demand) &&
+           (demand->urgent || rail->bulk_chunks < LEAST_QUEUE_DEPTH ||
+            rail->bytes_in_flight < in_flight_limit(rail));
 }
 
-struct offer {
+struct candidate {
     far_rail *rail;
     uint64_t bytes;
     double finish;
 };
 
-static struct offer offer_of(far_rail *rail, const struct outlook *all, const far_demand *demand)
+static struct candidate candidate_of(far_rail *rail, const struct rail_totals *all,
+                                     const far_demand *demand)
 {
     double speed = rail->sampler.speed ? (double)rail->sampler.speed : all->guess;
     /* Towards the end a chunk is half of the rail's share of what is left. */
     double last = (double)demand->remaining / all->speed / 2;
     /* A long link has so much in flight that the window's chunks must be larger to hold it. */
-    double usual = CHUNK_TIME + 3 * latency_of(rail) / rail->route->shape.window;
+    double usual = CHUNK_TIME + 3 * latency_of(rail) / rail->route->shape.queue_depth;
     double time = last < usual ? last : usual;
     uint64_t bytes =
-        bounded(rail->route, demand, far_min((uint64_t)(speed * time), window_of(rail) / 4));
+        bounded(rail->route, demand, far_min((uint64_t)(speed * time), in_flight_limit(rail) / 4));
     double finish = latency_of(rail) + (double)(rail->bytes_in_flight + bytes) / speed;
-    return (struct offer){rail, bytes, finish};
+    return (struct candidate){rail, bytes, finish};
 }
 
 /* A rail that is thought slow gets no work, and so could never show that it has recovered. */
-static bool deserves_probe(far_rail *rail, const far_demand *demand)
+static bool needs_probe(far_rail *rail, const far_demand *demand)
 {
     if (demand->retry || rail->bulk_chunks || ++rail->passed_over < PROBE_AFTER)
         return false;
@@ -151,7 +153,7 @@ static bool deserves_probe(far_rail *rail, const far_demand *demand)
 static far_rail *probe(far_rail *rail, far_demand *demand)
 {
     rail->sampler.probing = true;
-    rail->proven = 0;
+    rail->bytes_confirmed = 0;
     demand->bytes = bounded(rail->route, demand, 0);
     return rail;
 }
@@ -163,21 +165,21 @@ static far_rail *first_to_finish(far_route *route, far_demand *demand)
         room |= has_room(rail, demand);
     if (!room)
         return NULL;
-    struct outlook all = survey(route, demand);
-    struct offer best = {0};
-    struct offer open = {0}; /* the best of those with room */
+    struct rail_totals all = sum_rails(route, demand);
+    struct candidate best = {0};
+    struct candidate open = {0}; /* the best of those with room */
     EACH_RAIL_UP (rail, route) {
-        struct offer offer = offer_of(rail, &all, demand);
-        if (!best.rail || offer.finish < best.finish)
-            best = offer;
-        if ((!open.rail || offer.finish < open.finish) && has_room(rail, demand))
-            open = offer;
+        struct candidate candidate = candidate_of(rail, &all, demand);
+        if (!best.rail || candidate.finish < best.finish)
+            best = candidate;
+        if ((!open.rail || candidate.finish < open.finish) && has_room(rail, demand))
+            open = candidate;
     }
     /* While the best is full another will do, unless it would hold up the end. */
     if (!open.rail || (open.rail != best.rail && open.finish > latency_of(best.rail) + all.end))
         return NULL;
     EACH_RAIL_UP (rail, route)
-        if (rail != open.rail && deserves_probe(rail, demand))
+        if (rail != open.rail && needs_probe(rail, demand))
             return probe(rail, demand);
     demand->bytes = open.bytes;
     return open.rail;
@@ -186,14 +188,14 @@ static far_rail *first_to_finish(far_route *route, far_demand *demand)
 /* ---- Urgent chunks ------------------------------------------------------------------------- */
 
 /* A rail of which nothing is known is taken to be fast, so that it is tried beside a slow one. */
-static double presumed_speed(const far_rail *rail, const struct outlook *all)
+static double presumed_speed(const far_rail *rail, const struct rail_totals *all)
 {
     if (rail->sampler.speed)
         return (double)rail->sampler.speed;
     return all->guess > ASSUMED_SPEED ? all->guess : ASSUMED_SPEED;
 }
 
-static double urgent_finish(const far_rail *rail, const struct outlook *all, uint64_t bytes)
+static double urgent_finish(const far_rail *rail, const struct rail_totals *all, uint64_t bytes)
 {
     bool slow = rail->urgent.speed && !rail->bulk_chunks;
     double speed = slow ? (double)rail->urgent.speed : presumed_speed(rail, all);
@@ -214,12 +216,12 @@ static bool deserves_retrial(far_rail *rail, const far_demand *demand)
 
 static far_rail *quickest(far_route *route, const far_demand *demand)
 {
-    struct outlook all = survey(route, demand);
-    struct offer best = {0};
+    struct rail_totals all = sum_rails(route, demand);
+    struct candidate best = {0};
     EACH_RAIL_UP (rail, route) {
         double finish = urgent_finish(rail, &all, demand->bytes);
         if (!best.rail || finish < best.finish)
-            best = (struct offer){rail, demand->bytes, finish};
+            best = (struct candidate){rail, demand->bytes, finish};
     }
     if (!best.rail || !best.rail->urgent.speed)
         return best.rail;
@@ -230,7 +232,7 @@ static far_rail *quickest(far_route *route, const far_demand *demand)
     return best.rail;
 }
 
-static double ordered_speed(const far_rail *rail, const struct outlook *all)
+static double ordered_speed(const far_rail *rail, const struct rail_totals *all)
 {
     bool slow = rail->urgent.speed && rail->sampler.clock() - rail->urgent.tried_at < SLOW_MEMORY;
     return slow ? (double)rail->urgent.speed : presumed_speed(rail, all);
@@ -240,7 +242,7 @@ static double ordered_speed(const far_rail *rail, const struct outlook *all)
 static far_rail *keep_order(far_route *route, const far_demand *demand)
 {
     far_rail *kept = route->ordered_rail && route->ordered_rail->up ? route->ordered_rail : NULL;
-    struct outlook all = survey(route, demand);
+    struct rail_totals all = sum_rails(route, demand);
     EACH_RAIL_UP (rail, route)
         if (!kept ||
             (rail != kept && ordered_speed(rail, &all) > ORDERED_GAIN * ordered_speed(kept, &all)))
@@ -251,11 +253,11 @@ static far_rail *keep_order(far_route *route, const far_demand *demand)
 /* ---- The choice ---------------------------------------------------------------------------- */
 
 /* With nothing to balance, chunks stay large. */
-static far_rail *alone(far_rail *rail, far_demand *demand)
+static far_rail *single_rail(far_rail *rail, far_demand *demand)
 {
     if (!rail->up || !has_room(rail, demand))
         return NULL;
-    demand->bytes = bounded(rail->route, demand, window_of(rail) / LEAST_WINDOW);
+    demand->bytes = bounded(rail->route, demand, in_flight_limit(rail) / LEAST_QUEUE_DEPTH);
     return rail;
 }
 
@@ -263,11 +265,11 @@ far_rail *far_schedule(far_route *route, far_demand *demand)
 {
     if (demand->ordered)
         return keep_order(route, demand);
-    if (!(route->shape.flags & FAR_ROUTE_SAMPLED) || far_chain_empty(&route->rails))
+    if (!(route->shape.flags & FAR_ROUTE_SAMPLED) || far_dlist_empty(&route->rails))
         return least_loaded(route, demand);
     if (!route->sampling)
-        return in_turn(route, demand);
+        return evenly(route, demand);
     if (route->rails.next == route->rails.previous)
-        return alone(FAR_CONTAINER(route->rails.next, far_rail, node), demand);
+        return single_rail(FAR_CONTAINER(route->rails.next, far_rail, node), demand);
     return demand->urgent ? quickest(route, demand) : first_to_finish(route, demand);
 }

@@ -5,13 +5,13 @@
 #include <stdlib.h>
 
 struct far_record {
-    far_chain node;
+    far_dlist node;
     uint64_t start;
     uint64_t size; /* of `bytes` */
     uint8_t bytes[];
 };
 
-static far_record *record_of(const far_chain *node)
+static far_record *record_of(const far_dlist *node)
 {
     return FAR_CONTAINER(node, far_record, node);
 }
@@ -29,7 +29,7 @@ static size_t cost_of(size_t length)
 void far_send_buffer_init(far_send_buffer *buffer, far_agent *agent)
 {
     *buffer = (far_send_buffer){.agent = agent, .cursor = &buffer->records};
-    far_chain_init(&buffer->records);
+    far_dlist_init(&buffer->records);
 }
 
 uint64_t far_send_buffer_floor(const far_send_buffer *buffer)
@@ -70,7 +70,7 @@ void far_send_buffer_append(far_send_buffer *buffer, far_record *record)
 {
     record->start = buffer->end;
     buffer->end = end_of(record);
-    far_chain_append(&buffer->records, &record->node);
+    far_dlist_append(&buffer->records, &record->node);
     if (buffer->cursor == &buffer->records)
         buffer->cursor = &record->node;
 }
@@ -79,7 +79,7 @@ static void free_record(far_send_buffer *buffer, far_record *record)
 {
     if (buffer->cursor == &record->node)
         buffer->cursor = record->node.next;
-    far_chain_remove(&record->node);
+    far_dlist_remove(&record->node);
     far_send_buffer_unreserve(buffer, record->size - FAR_RECORD_HEADER_BYTES);
     free(record);
 }
@@ -95,7 +95,7 @@ void far_send_buffer_retract(far_send_buffer *buffer)
 uint64_t far_send_buffer_read(const far_send_buffer *buffer, far_writer *writer)
 {
     uint64_t offset = buffer->sent;
-    for (const far_chain *node = buffer->cursor; node != &buffer->records; node = node->next) {
+    for (const far_dlist *node = buffer->cursor; node != &buffer->records; node = node->next) {
         const far_record *record = record_of(node);
         size_t room = writer->capacity - writer->used;
         if (offset == record->start && room < FAR_RECORD_HEADER_BYTES)
@@ -124,7 +124,7 @@ size_t far_send_buffer_confirm(far_send_buffer *buffer, uint64_t offset)
     buffer->received = offset;
     if (offset > buffer->sent)
         far_send_buffer_seek(buffer, offset);
-    FAR_CHAIN_EACH (node, &buffer->records) {
+    FAR_DLIST_EACH (node, &buffer->records) {
         if (end_of(record_of(node)) > offset)
             break;
         free_record(buffer, record_of(node));

@@ -3,15 +3,15 @@
 #ifndef FAR_CORE_SEND_BUFFER_H
 #define FAR_CORE_SEND_BUFFER_H
 
-#include "base/bytes.h"
-#include "base/chain.h"
+#include "util/bytes.h"
+#include "util/dlist.h"
 
 typedef struct far_record far_record;
 
 typedef struct far_send_buffer {
     far_agent *agent;
-    far_chain records;
-    far_chain *cursor; /* the record that holds `sent`, or the head of the list */
+    far_dlist records;
+    far_dlist *cursor; /* the record that holds `sent`, or the head of the list */
     uint64_t memory;   /* its share of the agent's `outbox_memory` */
 
     /* Offsets in the stream. */
@@ -24,7 +24,7 @@ void far_send_buffer_init(far_send_buffer *buffer, far_agent *agent);
 
 static inline bool far_send_buffer_empty(const far_send_buffer *buffer)
 {
-    return far_chain_empty(&buffer->records);
+    return far_dlist_empty(&buffer->records);
 }
 
 /* Where the oldest record starts, or else the next one will. */

@@ -1,9 +1,9 @@
 #include "core/session.h"
 
-#include "base/array.h"
-#include "base/clock.h"
 #include "core/agent.h"
 #include "core/queue.h"
+#include "util/array.h"
+#include "util/clock.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -11,7 +11,7 @@
 /* How many notifications a sender may deliver while an earlier one is still unconfirmed. */
 enum { MOST_REMEMBERED = 1 << 22 };
 
-#define VACANCY_PATIENCE (100 * FAR_MILLISECOND)
+#define ACCESS_DRAIN_TIMEOUT (100 * FAR_MILLISECOND)
 
 struct far_session {
     far_agent *agent;
@@ -22,7 +22,7 @@ struct far_session {
     /* Under the sessions' lock. */
     far_interval node;
     size_t users;
-    uint64_t epoch; /* the lowest that it was opened with */
+    uint64_t metadata_epoch; /* the lowest that it was opened with */
     far_session *next_revoked;
 
     far_sender sender;
@@ -57,11 +57,11 @@ void far_sessions_free(far_sessions *sessions)
 }
 
 /* An open session began after its name was last revoked, so its metadata epoch is recent enough. */
-static bool is_vouched_for(far_sessions *sessions, const char *name, uint64_t epoch)
+static bool has_open_session(far_sessions *sessions, const char *name, uint64_t metadata_epoch)
 {
-    FAR_INTERVALS_EACH (node, sessions->open, far_filed_under(name)) {
+    FAR_INTERVALS_EACH (node, sessions->open, far_name_index_query(name)) {
         const far_session *session = FAR_CONTAINER(node, far_session, node);
-        if (session->epoch <= epoch && !far_gate_closed(&session->gate) &&
+        if (session->metadata_epoch <= metadata_epoch && !far_gate_closed(&session->gate) &&
             strcmp(session->name, name) == 0)
             return true;
     }
@@ -75,18 +75,18 @@ static far_status refuse(const far_agent *agent, const char *name)
 }
 
 static far_status open_locked(far_agent *agent, const char *name, uint64_t incarnation, uint64_t id,
-                              uint64_t epoch, far_session **opened)
+                              uint64_t metadata_epoch, far_session **opened)
 {
     far_sessions *sessions = &agent->sessions;
-    if (epoch < far_bans_least_epoch(&sessions->bans, name) &&
-        !is_vouched_for(sessions, name, epoch))
+    if (metadata_epoch < far_bans_least_epoch(&sessions->bans, name) &&
+        !has_open_session(sessions, name, metadata_epoch))
         return refuse(agent, name);
-    FAR_INTERVALS_EACH (node, sessions->open, far_filed_under(name)) {
+    FAR_INTERVALS_EACH (node, sessions->open, far_name_index_query(name)) {
         far_session *session = FAR_CONTAINER(node, far_session, node);
         if (session->incarnation == incarnation && session->id == id &&
             !far_gate_closed(&session->gate) && strcmp(session->name, name) == 0) {
             session->users++;
-            session->epoch = far_min(session->epoch, epoch);
+            session->metadata_epoch = far_min(session->metadata_epoch, metadata_epoch);
             *opened = session;
             return FAR_OK;
         }
@@ -100,21 +100,21 @@ static far_status open_locked(far_agent *agent, const char *name, uint64_t incar
     session->incarnation = incarnation;
     session->id = id;
     session->users = 1;
-    session->epoch = epoch;
+    session->metadata_epoch = metadata_epoch;
     session->sender = (far_sender){agent, session->name, incarnation, NULL};
     far_mutex_init(&session->lock);
     memcpy(session->name, name, name_size);
-    far_file_under(&sessions->open, &session->node, name);
+    far_name_index_insert(&sessions->open, &session->node, name);
     sessions->count++;
     *opened = session;
     return FAR_OK;
 }
 
 far_status far_session_open(far_agent *agent, const char *name, uint64_t incarnation, uint64_t id,
-                            uint64_t epoch, far_session **session)
+                            uint64_t metadata_epoch, far_session **session)
 {
     far_lock(&agent->sessions.lock);
-    far_status status = open_locked(agent, name, incarnation, id, epoch, session);
+    far_status status = open_locked(agent, name, incarnation, id, metadata_epoch, session);
     far_unlock(&agent->sessions.lock);
     return status;
 }
@@ -154,13 +154,13 @@ bool far_session_revoked(const far_session *session)
 /* ---- Revoking ---- */
 
 /* Bans the name, closes the gates of its sessions, and holds them on the list `*revoked`. */
-static far_status shut_out(far_agent *agent, const char *name, far_session **revoked)
+static far_status revoke_sessions(far_agent *agent, const char *name, far_session **revoked)
 {
     far_sessions *sessions = &agent->sessions;
     FAR_TRY(
         far_bans_add(&sessions->bans, name, atomic_fetch_add(&agent->self->metadata_epoch, 1) + 1));
 
-    FAR_INTERVALS_EACH (node, sessions->open, far_filed_under(name)) {
+    FAR_INTERVALS_EACH (node, sessions->open, far_name_index_query(name)) {
         far_session *session = FAR_CONTAINER(node, far_session, node);
         if (strcmp(session->name, name) == 0 && far_gate_close(&session->gate)) {
             session->users++;
@@ -171,11 +171,12 @@ static far_status shut_out(far_agent *agent, const char *name, far_session **rev
     return FAR_OK;
 }
 
-static bool is_occupied(far_agent *agent, const char *name)
+static bool any_active_access(far_agent *agent, const char *name)
 {
     for (unsigned i = 0; i < agent->backends.count; i++) {
         const far_backend_slot *slot = &agent->backends.slots[i];
-        if (slot->open && slot->table->occupied && slot->table->occupied(slot->state, name))
+        if (slot->open && slot->table->has_active_access &&
+            slot->table->has_active_access(slot->state, name))
             return true;
     }
     return false;
@@ -183,9 +184,9 @@ static bool is_occupied(far_agent *agent, const char *name)
 
 /* Waits for accesses through mapped windows to end, which takes only moments unless the accessing
  * process is stopped. */
-static far_status await_vacancy(far_agent *agent, const char *name)
+static far_status drain_accesses(far_agent *agent, const char *name)
 {
-    for (uint64_t until = far_now() + VACANCY_PATIENCE; is_occupied(agent, name);) {
+    for (uint64_t until = far_now() + ACCESS_DRAIN_TIMEOUT; any_active_access(agent, name);) {
         if (far_now() >= until)
             return FAR_FAIL(FAR_ERR_BUSY,
                             "'%s' is shut out, and still in the midst of an access to a window",
@@ -205,7 +206,7 @@ far_status far_agent_revoke(far_agent *agent, const char *name)
     far_session *revoked = NULL;
     far_lock(&agent->sessions.revoking);
     far_lock(&agent->sessions.lock);
-    far_status status = shut_out(agent, name, &revoked);
+    far_status status = revoke_sessions(agent, name, &revoked);
     far_unlock(&agent->sessions.lock);
 
     for (unsigned i = 0; revoked && i < agent->backends.count; i++) {
@@ -221,13 +222,13 @@ far_status far_agent_revoke(far_agent *agent, const char *name)
     }
     far_unlock(&agent->sessions.revoking);
     FAR_TRY(status);
-    return await_vacancy(agent, name);
+    return drain_accesses(agent, name);
 }
 
 /* ---- Notifications ---- */
 
 /* How many of the remembered numbers are below `number`. */
-static size_t rank_of(const far_session *session, uint64_t number)
+static size_t count_below(const far_session *session, uint64_t number)
 {
     size_t low = 0;
     for (size_t high = session->seen_count; low < high;) {
@@ -244,22 +245,23 @@ static far_status deliver_once(far_session *session, uint64_t number, uint64_t f
                                const void *message, size_t length)
 {
     session->floor = far_max(session->floor, floor);
-    size_t old = rank_of(session, session->floor);
+    size_t old = count_below(session, session->floor);
     session->seen_count -= old;
     if (old)
         memmove(session->seen, session->seen + old, session->seen_count * sizeof *session->seen);
 
-    size_t rank = rank_of(session, number);
-    if (number < session->floor || (rank < session->seen_count && session->seen[rank] == number))
+    size_t position = count_below(session, number);
+    if (number < session->floor ||
+        (position < session->seen_count && session->seen[position] == number))
         return FAR_OK;
     if (session->seen_count == MOST_REMEMBERED)
         return FAR_FAIL(FAR_ERR_LIMIT, "too many notifications have passed an unconfirmed one");
     FAR_TRY(FAR_RESERVE(session->seen, session->seen_capacity, session->seen_count + 1));
     FAR_TRY(far_queue_notify(session->agent->queue, session->name, session->incarnation, message,
                              length));
-    memmove(session->seen + rank + 1, session->seen + rank,
-            (session->seen_count++ - rank) * sizeof *session->seen);
-    session->seen[rank] = number;
+    memmove(session->seen + position + 1, session->seen + position,
+            (session->seen_count++ - position) * sizeof *session->seen);
+    session->seen[position] = number;
     return FAR_OK;
 }
 

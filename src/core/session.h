@@ -2,8 +2,8 @@
 #ifndef FAR_CORE_SESSION_H
 #define FAR_CORE_SESSION_H
 
-#include "base/sync.h"
 #include "core/bans.h"
+#include "util/sync.h"
 
 typedef struct far_sessions {
     far_mutex revoking; /* one revocation at a time; taken before `lock` */

@@ -55,52 +55,52 @@ static void cut_mixed(const far_transfer *transfer, far_slicer *slicer, uint64_t
 }
 
 static void cut_data(far_transfer *transfer, uint64_t max_bytes, uint64_t max_blocks,
-                     far_piece *piece)
+                     far_work_item *item)
 {
     far_slicer *slicer = &transfer->run.slicer;
-    piece->chunk.kind = (far_chunk_kind)transfer->operation;
-    piece->first_block = slicer->block;
-    piece->first_offset = slicer->offset;
+    item->chunk.kind = (far_chunk_kind)transfer->operation;
+    item->first_block = slicer->block;
+    item->first_offset = slicer->offset;
     if (max_bytes > CUT_UNIT && !slicer->small)
         max_bytes -= max_bytes % CUT_UNIT;
     if (transfer->length == FAR_MIXED_LENGTHS)
-        cut_mixed(transfer, slicer, max_bytes, max_blocks, &piece->chunk);
+        cut_mixed(transfer, slicer, max_bytes, max_blocks, &item->chunk);
     else
-        cut_even(transfer, slicer, max_bytes, max_blocks, &piece->chunk);
-    piece->end_block = slicer->block + (slicer->offset > 0);
+        cut_even(transfer, slicer, max_bytes, max_blocks, &item->chunk);
+    item->end_block = slicer->block + (slicer->offset > 0);
 
-    slicer->bytes += piece->chunk.bytes;
+    slicer->bytes += item->chunk.bytes;
     slicer->finished = slicer->bytes == transfer->bytes;
     if (slicer->finished)
         slicer->block = transfer->blocks; /* past any empty ones */
 }
 
 /* Under the route's lock. */
-static void number_notification(far_route *route, far_piece *piece)
+static void number_notification(far_route *route, far_work_item *item)
 {
-    piece->chunk.number = atomic_fetch_add(&route->link->last_number, 1) + 1;
-    far_chain_append(&route->unconfirmed, &piece->unconfirmed);
-    piece->chunk.floor =
-        FAR_CONTAINER(route->unconfirmed.next, far_piece, unconfirmed)->chunk.number;
+    item->chunk.number = atomic_fetch_add(&route->link->last_number, 1) + 1;
+    far_dlist_append(&route->unconfirmed, &item->unconfirmed);
+    item->chunk.floor =
+        FAR_CONTAINER(route->unconfirmed.next, far_work_item, unconfirmed)->chunk.number;
 }
 
 void far_slice(far_transfer *transfer, far_route *route, uint64_t max_bytes, uint64_t max_blocks,
-               far_piece *piece)
+               far_work_item *item)
 {
-    *piece = (far_piece){.transfer = transfer, .route = route};
-    far_chunk *chunk = &piece->chunk;
+    *item = (far_work_item){.transfer = transfer, .route = route};
+    far_chunk *chunk = &item->chunk;
     chunk->transfer = (uintptr_t)transfer;
     chunk->flags = (transfer->run.slicer.small ? FAR_CHUNK_URGENT : 0) |
                    (transfer->bytes >= FAR_LARGE_BYTES ? FAR_CHUNK_LARGE : 0) |
                    (transfer->flags & FAR_TRANSFER_DURABLE ? FAR_CHUNK_DURABLE : 0);
     if (transfer->run.phase == FAR_PHASE_DATA) {
-        cut_data(transfer, max_bytes, max_blocks, piece);
+        cut_data(transfer, max_bytes, max_blocks, item);
         return;
     }
     transfer->run.slicer.finished = true;
     if (transfer->run.phase == FAR_PHASE_FLUSH) {
         chunk->kind = FAR_CHUNK_FLUSH;
-        piece->end_block = transfer->blocks;
+        item->end_block = transfer->blocks;
         return;
     }
     chunk->kind = transfer->calls ? FAR_CHUNK_CALL : FAR_CHUNK_NOTIFY;
@@ -114,15 +114,15 @@ void far_slice(far_transfer *transfer, far_route *route, uint64_t max_bytes, uin
     } else if (transfer->outbox) {
         chunk->flags |= FAR_CHUNK_UNCONFIRMED;
     } else {
-        number_notification(route, piece);
+        number_notification(route, item);
     }
 }
 
-uint32_t far_piece_block_at(const far_piece *piece, uint64_t byte)
+uint32_t far_work_item_block_at(const far_work_item *item, uint64_t byte)
 {
-    const far_transfer *transfer = piece->transfer;
-    uint32_t block = piece->first_block;
-    byte += piece->first_offset;
+    const far_transfer *transfer = item->transfer;
+    uint32_t block = item->first_block;
+    byte += item->first_offset;
     if (transfer->length != FAR_MIXED_LENGTHS)
         return block + (uint32_t)(byte / transfer->length);
     for (; byte >= length_of(transfer, block); block++)
@@ -240,16 +240,16 @@ static void resolve_strided(const far_transfer *transfer, far_cursor *cursor, ui
 bool far_chunk_resolve(const far_chunk *chunk, far_cursor *cursor, uint64_t max_bytes,
                        far_batch *batch)
 {
-    const far_piece *piece = far_piece_of(chunk);
-    const far_transfer *transfer = piece->transfer;
+    const far_work_item *item = far_work_item_of(chunk);
+    const far_transfer *transfer = item->transfer;
     uint64_t begin = cursor->bytes;
     batch->count = batch->local.count = batch->remote.count = 0;
     batch->bytes = 0;
     if (begin >= chunk->bytes || chunk->kind > FAR_CHUNK_WRITE)
         return false;
     if (begin == 0) {
-        cursor->block = piece->first_block;
-        cursor->offset = piece->first_offset;
+        cursor->block = item->first_block;
+        cursor->offset = item->first_offset;
     }
 
     uint64_t end = begin + far_min(max_bytes, chunk->bytes - begin);
@@ -264,7 +264,7 @@ bool far_chunk_resolve(const far_chunk *chunk, far_cursor *cursor, uint64_t max_
 
 far_region *const *far_chunk_remote_regions(const far_chunk *chunk, size_t *count)
 {
-    const far_list *list = far_piece_of(chunk)->transfer->remote;
+    const far_list *list = far_work_item_of(chunk)->transfer->remote;
     *count = list->region_count;
     return list->regions;
 }

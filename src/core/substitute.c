@@ -1,10 +1,10 @@
 #include "core/substitute.h"
 
-#include "base/bytes.h"
-#include "base/clock.h"
 #include "core/agent.h"
 #include "core/routing.h"
 #include "core/transfer.h"
+#include "util/bytes.h"
+#include "util/clock.h"
 
 #include <stdlib.h>
 
@@ -25,9 +25,9 @@ static far_selection select_blocks(const far_transfer *transfer, int side, uint3
 {
     if (side == LOCAL)
         return (far_selection){transfer->local, transfer->local_indices, first, end,
-                               far_region_local_bans(transfer->operation)};
+                               far_region_local_deny_flags(transfer->operation)};
     return (far_selection){transfer->remote, transfer->remote_indices, first, end,
-                           far_region_bans(transfer->operation)};
+                           far_region_remote_deny_flags(transfer->operation)};
 }
 
 static bool has_other_owner(const far_transfer *transfer)
@@ -35,13 +35,13 @@ static bool has_other_owner(const far_transfer *transfer)
     return transfer->peer != transfer->agent->self;
 }
 
-bool far_substitutes_may_serve(const far_piece *piece)
+bool far_substitutes_may_serve(const far_work_item *item)
 {
-    const far_transfer *transfer = piece->transfer;
+    const far_transfer *transfer = item->transfer;
     if (transfer->run.stays_stale || far_transfer_stopping(transfer))
         return false;
     for (int side = LOCAL; side < SIDES; side++) {
-        far_selection blocks = select_blocks(transfer, side, piece->first_block, piece->end_block);
+        far_selection blocks = select_blocks(transfer, side, item->first_block, item->end_block);
         if (far_list_has_substitute(&blocks, side == REMOTE && has_other_owner(transfer)))
             return true;
     }
@@ -256,7 +256,7 @@ static void schedule_search(far_task *task)
     far_task_schedule(FAR_CONTAINER(task, struct search, task)->transfer->agent, task);
 }
 
-void far_substitutes_seek(far_transfer *transfer)
+void far_substitutes_find(far_transfer *transfer)
 {
     struct search *search = calloc(1, sizeof *search);
     if (!search) {

@@ -9,10 +9,10 @@
 #include "core/chunk.h"
 
 /* Whether a stale chunk is worth another attempt. */
-bool far_substitutes_may_serve(const far_piece *piece);
+bool far_substitutes_may_serve(const far_work_item *item);
 
 /* Finds the substitutes and then routes the transfer again. The caller has the only hold. */
-void far_substitutes_seek(far_transfer *transfer);
+void far_substitutes_find(far_transfer *transfer);
 
 /* Replaces the regions that are known to be closed, in a transfer that has no chunk. Gives
  * FAR_ERR_NOT_FOUND, and sets no message, if none of them has a substitute. */

@@ -1,10 +1,10 @@
 /* Making transfers. Everything that can be wrong with the caller's input is found here. */
 #include "core/transfer.h"
 
-#include "base/array.h"
-#include "base/sized.h"
 #include "core/agent.h"
 #include "core/substitute.h"
+#include "util/array.h"
+#include "util/sized.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -19,10 +19,10 @@ far_transfer *far_transfer_allocate(void)
     if (!transfer)
         return NULL;
     far_mutex_init(&transfer->lock);
-    far_chain_init(&transfer->watch_node);
-    far_chain_init(&transfer->wait_node);
-    far_chain_init(&transfer->route_node);
-    far_chain_init(&transfer->entry.node);
+    far_dlist_init(&transfer->watch_node);
+    far_dlist_init(&transfer->wait_node);
+    far_dlist_init(&transfer->route_node);
+    far_dlist_init(&transfer->entry.node);
     return transfer;
 }
 
@@ -30,7 +30,7 @@ void far_transfer_free(far_transfer *transfer)
 {
     far_list_free_arrays(&transfer->own[0]);
     far_list_free_arrays(&transfer->own[1]);
-    free(transfer->loose.regions);
+    free(transfer->implicit.regions);
     free(transfer->indices);
     free(transfer->notification);
     free(transfer->failures);
@@ -41,7 +41,7 @@ size_t far_transfer_footprint(const far_transfer *transfer)
 {
     return sizeof *transfer + far_list_footprint(&transfer->own[0]) +
            far_list_footprint(&transfer->own[1]) + transfer->index_capacity * sizeof(uint32_t) +
-           transfer->loose.capacity * sizeof(void *) + transfer->notification_capacity +
+           transfer->implicit.capacity * sizeof(void *) + transfer->notification_capacity +
            transfer->failure_capacity * sizeof(far_failure);
 }
 
@@ -67,9 +67,9 @@ void far_transfer_recycle(far_transfer *transfer)
     if (one_step) {
         far_list_empty(local);
         far_list_empty(remote);
-        far_loose_dismiss(&transfer->loose);
+        far_implicit_regions_release(&transfer->implicit);
     }
-    far_worker_give_back(transfer);
+    far_worker_return_transfer(transfer);
     if (one_step) {
         far_peer_drop(peer);
     } else {
@@ -209,7 +209,8 @@ static far_status take_indices(far_transfer *transfer, const void *local, const 
 
 /* ---- Pairs of blocks ---- */
 
-static far_status check_each_pair(far_transfer *transfer, uint32_t local_bans, uint32_t remote_bans)
+static far_status check_each_pair(far_transfer *transfer, uint32_t local_deny_flags,
+                                  uint32_t remote_deny_flags)
 {
     const far_list *local = transfer->local;
     const far_list *remote = transfer->remote;
@@ -223,10 +224,10 @@ static far_status check_each_pair(far_transfer *transfer, uint32_t local_bans, u
                             "block %" PRIu32 ": the lengths differ, %" PRIu64 " local and %" PRIu64
                             " remote",
                             i, ours->length, theirs->length);
-        if (local_bans && local->regions[ours->region]->view.flags & local_bans)
+        if (local_deny_flags && local->regions[ours->region]->view.flags & local_deny_flags)
             return FAR_FAIL(FAR_ERR_PERMISSION, "block %" PRIu32 ": the local region is read-only",
                             i);
-        if (remote_bans && remote->regions[theirs->region]->view.flags & remote_bans)
+        if (remote_deny_flags && remote->regions[theirs->region]->view.flags & remote_deny_flags)
             return FAR_FAIL(FAR_ERR_PERMISSION, "block %" PRIu32 ": the %s %s", i,
                             remote->kind == FAR_KIND_FILE ? "file" : "remote region",
                             transfer->operation == FAR_READ ? "may not be read" : "is read-only");
@@ -243,13 +244,13 @@ static far_status check_pairs(far_transfer *transfer)
 {
     const far_list *local = transfer->local;
     const far_list *remote = transfer->remote;
-    uint32_t local_bans = local->flags & far_region_local_bans(transfer->operation);
-    uint32_t remote_bans = remote->flags & far_region_bans(transfer->operation);
+    uint32_t local_deny_flags = local->flags & far_region_local_deny_flags(transfer->operation);
+    uint32_t remote_deny_flags = remote->flags & far_region_remote_deny_flags(transfer->operation);
     transfer->length = far_min(local->length, remote->length);
-    if (local_bans || remote_bans || local->length != remote->length ||
+    if (local_deny_flags || remote_deny_flags || local->length != remote->length ||
         transfer->length == FAR_MIXED_LENGTHS ||
         __builtin_mul_overflow(transfer->length, transfer->blocks, &transfer->bytes))
-        return check_each_pair(transfer, local_bans, remote_bans);
+        return check_each_pair(transfer, local_deny_flags, remote_deny_flags);
     return FAR_OK;
 }
 
@@ -281,7 +282,7 @@ static far_status begin(far_peer *peer, far_operation operation, size_t count,
         return FAR_FAIL(FAR_ERR_LIMIT, "a transfer has at most %u blocks", FAR_MAX_BLOCKS);
     if (far_gate_closed(&peer->gate))
         return far_peer_explain_closed(peer);
-    far_transfer *made = far_worker_lend(peer->agent);
+    far_transfer *made = far_worker_take_transfer(peer->agent);
     if (!made)
         return FAR_FAIL_MEMORY("a transfer");
     made->operation = operation;
@@ -348,8 +349,8 @@ static far_status take_local_blocks(far_transfer *made, const far_block *local, 
         far_list_fill(made->local, self, FAR_KIND_MEMORY, local, made->blocks, NULL, "local ");
     if (status != FAR_ERR_RANGE || flags & FAR_TRANSFER_REGISTERED_ONLY)
         return status;
-    FAR_TRY(far_loose_gather(&made->loose, made->agent, local, made->blocks));
-    return far_list_fill(made->local, self, FAR_KIND_MEMORY, local, made->blocks, &made->loose,
+    FAR_TRY(far_implicit_regions_cover_blocks(&made->implicit, made->agent, local, made->blocks));
+    return far_list_fill(made->local, self, FAR_KIND_MEMORY, local, made->blocks, &made->implicit,
                          "local ");
 }
 
@@ -395,9 +396,9 @@ static far_status create_within(far_peer *peer, far_region *region, uint64_t off
     far_status status = take_local_blocks(made, local, FAR_TRANSFER_REGISTERED_ONLY);
     /* Here a block may lie across the edge of a region too, such as another window's. */
     if (status == FAR_ERR_RANGE &&
-        (status = far_loose_cover(&made->loose, made->agent, local->address, local->length)) ==
-            FAR_OK)
-        status = far_list_fill_within(made->local, made->agent->self, made->loose.regions[0], 0,
+        (status = far_implicit_regions_cover_range(&made->implicit, made->agent, local->address,
+                                                   local->length)) == FAR_OK)
+        status = far_list_fill_within(made->local, made->agent->self, made->implicit.regions[0], 0,
                                       local->length);
     if (status == FAR_OK)
         status = far_list_fill_within(made->remote, peer, region, offset, local->length);

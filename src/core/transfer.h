@@ -47,11 +47,11 @@ typedef struct far_run_state {
     _Atomic uint64_t bytes_done;
     _Atomic uint64_t progress; /* grows with each chunk that is done */
     far_route *_Atomic route;
-    atomic_bool in_line; /* queued behind older transfers, and not served yet */
+    atomic_bool awaiting_turn; /* queued behind older transfers, and not served yet */
 
     /* Under the route's lock. */
     far_slicer slicer;
-    far_piece *retries;
+    far_work_item *retries;
 
     /* Under the transfer's lock. */
     far_status cause; /* the first thing that went wrong; `message` has its text */
@@ -79,7 +79,7 @@ typedef struct far_run_state {
 struct far_transfer {
     far_agent *agent;
     struct far_worker *worker; /* where it came from, and is watched */
-    uint32_t epoch;
+    uint32_t fork_epoch;
 
     far_operation operation;
     far_peer *peer;
@@ -118,18 +118,18 @@ struct far_transfer {
     far_refs holds;
     far_run_state run;
 
-    far_chain watch_node; /* under the worker's lock; also links the cache */
-    far_chain wait_node;  /* under the peer's lock */
-    far_chain route_node; /* under the route's lock */
+    far_dlist watch_node; /* under the worker's lock; also links the cache */
+    far_dlist wait_node;  /* under the peer's lock */
+    far_dlist route_node; /* under the route's lock */
     far_transfer *next_in_inbox;
     far_queue_entry entry;
     far_task stream_task;
     far_gpu_mark *mark;
-    far_piece piece; /* for a small transfer on a direct route */
+    far_work_item item; /* for a small transfer on a direct route */
 
     /* These are kept from one use to the next. */
     far_list own[2];
-    far_loose loose;
+    far_implicit_regions implicit;
     uint32_t *indices;
     size_t index_capacity;
     char *notification;

@@ -1,16 +1,16 @@
 /* What a caller does with a posted transfer: test, wait, cancel, release, and ask how it went. */
 #include "core/transfer.h"
 
-#include "base/clock.h"
-#include "base/sized.h"
 #include "core/agent.h"
 #include "core/route.h"
 #include "core/routing.h"
+#include "util/clock.h"
+#include "util/sized.h"
 
 #include <stdio.h>
 #include <string.h>
 
-#define CANCEL_PATIENCE FAR_SECOND
+#define CANCEL_TIMEOUT FAR_SECOND
 
 static far_status outcome(far_transfer *transfer)
 {
@@ -34,18 +34,18 @@ static bool is_running(const far_transfer *transfer)
 }
 
 /* Polls the transfer's route for as long as that helps, or just once if `until` is 0. */
-static void lend_a_hand(far_transfer *transfer, uint64_t until)
+static void poll_routes(far_transfer *transfer, uint64_t until)
 {
     if (!far_gate_enter(&transfer->peer->gate))
         return;
     far_route *route;
-    far_route *helped = NULL;
-    while ((route = atomic_load(&transfer->run.route)) != helped && route && is_running(transfer)) {
+    far_route *polled = NULL;
+    while ((route = atomic_load(&transfer->run.route)) != polled && route && is_running(transfer)) {
         if (until)
-            far_route_drive(route, transfer, until);
+            far_route_poll_until(route, transfer, until);
         else
-            far_route_nudge(route, true);
-        helped = route;
+            far_route_poll_once(route, true);
+        polled = route;
     }
     far_gate_leave(&transfer->peer->gate);
 }
@@ -65,7 +65,7 @@ far_status far_transfer_wait(far_transfer *transfer, uint64_t timeout)
     FAR_CHECK_HANDLE(transfer);
     if (is_running(transfer)) {
         uint64_t until = timeout ? far_after(far_now(), timeout) : 0;
-        lend_a_hand(transfer, until);
+        poll_routes(transfer, until);
         sleep_until_end(transfer, until);
     }
     return outcome(transfer);
@@ -92,16 +92,16 @@ static void order_cancel(far_transfer *transfer)
 }
 
 /* The caller sleeps instead of polling, which would move other transfers' chunks while it waits. */
-static void cancel_and_await(far_transfer *transfer, uint64_t patience)
+static void cancel_and_await(far_transfer *transfer, uint64_t timeout)
 {
     order_cancel(transfer);
-    sleep_until_end(transfer, far_after(far_now(), patience));
+    sleep_until_end(transfer, far_after(far_now(), timeout));
 }
 
 far_status far_transfer_cancel(far_transfer *transfer)
 {
     FAR_CHECK_HANDLE(transfer);
-    cancel_and_await(transfer, CANCEL_PATIENCE);
+    cancel_and_await(transfer, CANCEL_TIMEOUT);
     return is_running(transfer) ? FAR_PENDING : FAR_OK;
 }
 

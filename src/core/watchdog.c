@@ -1,12 +1,12 @@
 /* The watchdog looks at every running transfer a hundred times a second. That keeps clocks and
  * timers off the path of a chunk. When there are thousands it looks less often, unless one of them
  * is stopping or has a short timeout. */
-#include "base/clock.h"
-#include "base/parse.h"
 #include "core/agent.h"
 #include "core/link.h"
 #include "core/route.h"
 #include "core/transfer.h"
+#include "util/clock.h"
+#include "util/parse.h"
 
 #define PERIOD (10 * FAR_MILLISECOND)
 
@@ -26,7 +26,7 @@ void far_watchdog_wake(far_agent *agent, uint64_t delay)
     far_loop_defer(agent->loop, &agent->workers.watchdog, delay);
 }
 
-static bool is_to_stop(const far_transfer *transfer)
+static bool should_stop(const far_transfer *transfer)
 {
     return far_transfer_stopping(transfer) || far_gate_closed(&transfer->peer->gate);
 }
@@ -34,7 +34,7 @@ static bool is_to_stop(const far_transfer *transfer)
 /* Progress is dated by the scan that finds it, so a timeout may be late by this period. */
 static uint64_t period_for(const far_transfer *transfer)
 {
-    return is_to_stop(transfer) ? PERIOD : far_max(transfer->timeout / 16, PERIOD);
+    return should_stop(transfer) ? PERIOD : far_max(transfer->timeout / 16, PERIOD);
 }
 
 void far_watchdog_expect(far_transfer *transfer)
@@ -54,18 +54,18 @@ static uint64_t expiry(const far_transfer *transfer)
 static uint64_t progress_of(const far_run_state *run)
 {
     uint64_t progress = atomic_load_explicit(&run->progress, memory_order_relaxed);
-    if (atomic_load(&run->in_line))
+    if (atomic_load(&run->awaiting_turn))
         progress += atomic_load_explicit(&atomic_load(&run->route)->progress, memory_order_relaxed);
     return progress;
 }
 
 /* Holds the transfers of one worker that need attention, and adds them to `*due`. Returns how many
  * it has looked at. */
-static size_t survey(far_worker *worker, uint64_t now, uint64_t *next, far_transfer **due)
+static size_t scan_worker(far_worker *worker, uint64_t now, uint64_t *next, far_transfer **due)
 {
     size_t count = 0;
     far_lock(&worker->lock);
-    FAR_CHAIN_EACH (node, &worker->running) {
+    FAR_DLIST_EACH (node, &worker->running) {
         far_transfer *transfer = FAR_CONTAINER(node, far_transfer, watch_node);
         far_run_state *run = &transfer->run;
         uint64_t progress = progress_of(run);
@@ -75,7 +75,7 @@ static size_t survey(far_worker *worker, uint64_t now, uint64_t *next, far_trans
         }
         count++;
         *next = far_min(*next, now + period_for(transfer));
-        if (expiry(transfer) > now && !is_to_stop(transfer)) {
+        if (expiry(transfer) > now && !should_stop(transfer)) {
             *next = far_min(*next, expiry(transfer));
         } else if (far_refs_try_hold(&transfer->holds)) {
             run->next_due = *due;
@@ -88,7 +88,7 @@ static size_t survey(far_worker *worker, uint64_t now, uint64_t *next, far_trans
 
 static far_status explain(far_transfer *transfer, uint64_t now)
 {
-    static const char *const doings[] = {
+    static const char *const activities[] = {
         [FAR_PHASE_STREAM] = "waiting for its stream",
         [FAR_PHASE_DATA] = "moving its blocks",
         [FAR_PHASE_FLUSH] = "flushing",
@@ -98,19 +98,21 @@ static far_status explain(far_transfer *transfer, uint64_t now)
     if (far_gate_closed(&transfer->peer->gate))
         return far_peer_explain_closed(transfer->peer);
 
-    const char *doing = transfer->calls ? "waiting for an answer" : doings[transfer->run.phase];
+    const char *activity =
+        transfer->calls ? "waiting for an answer" : activities[transfer->run.phase];
     if (transfer->run.phase != FAR_PHASE_STREAM && !atomic_load(&transfer->run.route))
-        doing = atomic_load(&transfer->peer->unsettled) ? "waiting for an earlier write to stop"
-                                                        : "connecting";
+        activity = atomic_load(&transfer->peer->transfer_blocks)
+                       ? "waiting for an earlier write to stop"
+                       : "connecting";
     bool late = now >= far_after(transfer->run.posted_at, transfer->deadline);
     char limit[32];
     far_format_duration(late ? transfer->deadline : transfer->timeout, limit, sizeof limit);
     far_fail(FAR_ERR_TIMEOUT, "the transfer with '%s' %s %s while %s", transfer->peer->name,
-             late ? "passed its deadline of" : "made no progress for", limit, doing);
+             late ? "passed its deadline of" : "made no progress for", limit, activity);
     return far_links_diagnose(transfer->peer, FAR_ERR_TIMEOUT);
 }
 
-static void attend_to(far_transfer *transfer, uint64_t now)
+static void stop_or_abandon(far_transfer *transfer, uint64_t now)
 {
     far_lock(&transfer->lock);
     if (!far_transfer_stopping(transfer))
@@ -127,7 +129,7 @@ void far_watchdog_run(far_task *task)
     far_agent *agent = FAR_CONTAINER(task, far_agent, workers.watchdog);
     far_workers *workers = &agent->workers;
     bool last = workers->idle_rounds >= IDLE_ROUNDS;
-    uint64_t period = far_max(workers->surveyed * PERIOD_PER_TRANSFER, PERIOD);
+    uint64_t period = far_max(workers->scanned * PERIOD_PER_TRANSFER, PERIOD);
     /* The period is stored before the scan, so that a transfer which the scan misses can wake the
      * watchdog in time. */
     atomic_store(&workers->period, last ? FAR_FOREVER : period);
@@ -135,27 +137,27 @@ void far_watchdog_run(far_task *task)
     uint64_t now = far_now();
     uint64_t next = now + period;
     far_transfer *due = NULL;
-    workers->surveyed = 0;
+    workers->scanned = 0;
     for (size_t i = 0; i < FAR_WORKERS; i++)
-        workers->surveyed += survey(&workers->each[i], now, &next, &due);
+        workers->scanned += scan_worker(&workers->each[i], now, &next, &due);
     while (due) {
         far_transfer *transfer = due;
         due = transfer->run.next_due;
-        attend_to(transfer, now);
+        stop_or_abandon(transfer, now);
     }
 
-    workers->idle_rounds = workers->surveyed || last ? 0 : workers->idle_rounds + 1;
-    if (workers->surveyed || !last)
+    workers->idle_rounds = workers->scanned || last ? 0 : workers->idle_rounds + 1;
+    if (workers->scanned || !last)
         far_loop_defer(agent->loop, task, next - now);
 }
 
-static void recall(void *argument)
+static void cancel_task(void *argument)
 {
     far_agent *agent = argument;
-    far_loop_recall(agent->loop, &agent->workers.watchdog);
+    far_loop_cancel(agent->loop, &agent->workers.watchdog);
 }
 
 void far_watchdog_stop(far_agent *agent)
 {
-    far_loop_call(agent->loop, recall, agent);
+    far_loop_call(agent->loop, cancel_task, agent);
 }

@@ -52,8 +52,8 @@ void far_workers_init(far_workers *workers)
 {
     for (size_t i = 0; i < FAR_WORKERS; i++) {
         far_mutex_init(&workers->each[i].lock);
-        far_chain_init(&workers->each[i].cached);
-        far_chain_init(&workers->each[i].running);
+        far_dlist_init(&workers->each[i].cached);
+        far_dlist_init(&workers->each[i].running);
     }
     workers->watchdog.run = far_watchdog_run;
     workers->period = FAR_FOREVER;
@@ -62,11 +62,11 @@ void far_workers_init(far_workers *workers)
 void far_workers_free(far_workers *workers)
 {
     for (size_t i = 0; i < FAR_WORKERS; i++)
-        FAR_CHAIN_EACH (node, &workers->each[i].cached)
+        FAR_DLIST_EACH (node, &workers->each[i].cached)
             far_transfer_free(FAR_CONTAINER(node, far_transfer, watch_node));
 }
 
-void far_workers_tally(far_workers *workers, far_agent_info *info)
+void far_workers_add_stats(far_workers *workers, far_agent_info *info)
 {
     for (size_t i = 0; i < FAR_WORKERS; i++) {
         info->workers += atomic_load(&workers->each[i].used);
@@ -76,14 +76,14 @@ void far_workers_tally(far_workers *workers, far_agent_info *info)
     }
 }
 
-far_transfer *far_worker_lend(far_agent *agent)
+far_transfer *far_worker_take_transfer(far_agent *agent)
 {
     far_worker *worker = &agent->workers.each[far_worker_number()];
     far_transfer *transfer = NULL;
     far_lock(&worker->lock);
-    if (!far_chain_empty(&worker->cached)) {
+    if (!far_dlist_empty(&worker->cached)) {
         transfer = FAR_CONTAINER(worker->cached.previous, far_transfer, watch_node); /* warmest */
-        far_chain_remove(&transfer->watch_node);
+        far_dlist_remove(&transfer->watch_node);
         worker->cached_bytes -= far_transfer_footprint(transfer);
     }
     far_unlock(&worker->lock);
@@ -92,12 +92,12 @@ far_transfer *far_worker_lend(far_agent *agent)
         atomic_store(&worker->used, true);
         transfer->agent = agent;
         transfer->worker = worker;
-        transfer->epoch = agent->epoch;
+        transfer->fork_epoch = agent->fork_epoch;
     }
     return transfer;
 }
 
-void far_worker_give_back(far_transfer *transfer)
+void far_worker_return_transfer(far_transfer *transfer)
 {
     far_worker *worker = transfer->worker;
     size_t bytes = far_transfer_footprint(transfer);
@@ -105,7 +105,7 @@ void far_worker_give_back(far_transfer *transfer)
     bool kept = far_within(worker->cached_bytes, bytes, MOST_CACHED_BYTES);
     if (kept) {
         worker->cached_bytes += bytes;
-        far_chain_append(&worker->cached, &transfer->watch_node);
+        far_dlist_append(&worker->cached, &transfer->watch_node);
     }
     far_unlock(&worker->lock);
     if (!kept)
@@ -118,7 +118,7 @@ void far_worker_watch(far_transfer *transfer)
     transfer->run.watched = true;
     transfer->run.seen_at = transfer->run.posted_at;
     far_lock(&worker->lock);
-    far_chain_append(&worker->running, &transfer->watch_node);
+    far_dlist_append(&worker->running, &transfer->watch_node);
     far_unlock(&worker->lock);
     far_watchdog_expect(transfer);
 }
@@ -128,7 +128,7 @@ void far_worker_account(far_transfer *transfer, far_status status)
     far_worker *worker = transfer->worker;
     if (transfer->run.watched) {
         far_lock(&worker->lock);
-        far_chain_remove(&transfer->watch_node);
+        far_dlist_remove(&transfer->watch_node);
         far_unlock(&worker->lock);
     }
     if (transfer->outbox)

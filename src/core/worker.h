@@ -3,17 +3,17 @@
 #ifndef FAR_CORE_WORKER_H
 #define FAR_CORE_WORKER_H
 
-#include "base/chain.h"
-#include "base/sync.h"
+#include "util/dlist.h"
+#include "util/sync.h"
 
 /* Threads beyond this many share workers. */
 #define FAR_WORKERS 64
 
 typedef struct far_worker {
     _Alignas(FAR_CACHE_LINE) far_mutex lock; /* taken after a transfer's */
-    far_chain cached;
+    far_dlist cached;
     size_t cached_bytes;
-    far_chain running;
+    far_dlist running;
     atomic_bool used;
     _Atomic uint64_t done;
     _Atomic uint64_t failed;
@@ -27,7 +27,7 @@ typedef struct far_workers {
     far_task watchdog;
     /* The watchdog scans again within this time, which is FAR_FOREVER while it is idle. */
     _Atomic uint64_t period;
-    size_t surveyed; /* transfers, at the last scan */
+    size_t scanned; /* transfers, at the last scan */
     unsigned idle_rounds;
 } far_workers;
 
@@ -36,12 +36,12 @@ unsigned far_worker_number(void);
 
 void far_workers_init(far_workers *workers);
 void far_workers_free(far_workers *workers);
-void far_workers_tally(far_workers *workers, far_agent_info *info);
+void far_workers_add_stats(far_workers *workers, far_agent_info *info);
 
-/* Returns a transfer from the calling thread's worker, or null. Only its `agent`, `worker`, `epoch`
- * and the arrays that it keeps are set. */
-far_transfer *far_worker_lend(far_agent *agent);
-void far_worker_give_back(far_transfer *transfer);
+/* Returns a transfer from the calling thread's worker, or null. Only its `agent`, `worker`,
+ * `fork_epoch` and the arrays that it keeps are set. */
+far_transfer *far_worker_take_transfer(far_agent *agent);
+void far_worker_return_transfer(far_transfer *transfer);
 
 /* Puts a running transfer on the watchdog's list. The caller has a hold. */
 void far_worker_watch(far_transfer *transfer);

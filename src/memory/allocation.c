@@ -1,9 +1,9 @@
 #include "memory/allocation.h"
 
-#include "base/array.h"
-#include "base/fork.h"
-#include "base/sync.h"
 #include "memory/shared.h"
+#include "util/array.h"
+#include "util/fork.h"
+#include "util/sync.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -32,7 +32,7 @@ static void unlock_table(void)
 }
 
 /* Returns how many allocations start at or below `address`. */
-static size_t rank_of(uint64_t address)
+static size_t upper_bound(uint64_t address)
 {
     size_t low = 0;
     for (size_t high = count; low < high;) {
@@ -48,10 +48,10 @@ static size_t rank_of(uint64_t address)
 far_allocation *far_allocation_acquire(uint64_t address, uint64_t length)
 {
     lock_table();
-    size_t rank = rank_of(address);
-    far_allocation *found = rank ? allocations[rank - 1] : NULL;
+    size_t position = upper_bound(address);
+    far_allocation *found = position ? allocations[position - 1] : NULL;
     /* A forked child has the mapping, but not the descriptor. */
-    if (found && found->epoch == far_fork_epoch &&
+    if (found && found->fork_epoch == far_fork_epoch &&
         far_within(address - found->address, length, found->length))
         atomic_fetch_add_explicit(&found->users, 1, memory_order_relaxed);
     else
@@ -72,10 +72,10 @@ void far_allocation_release(far_allocation *allocation)
 
 static void destroy(far_allocation *allocation)
 {
-    if (allocation->epoch == far_fork_epoch)
+    if (allocation->fork_epoch == far_fork_epoch)
         far_cache_disown(&allocation->pins);
     far_shared_unmap(far_pointer(allocation->address), allocation->length);
-    if (allocation->epoch == far_fork_epoch) {
+    if (allocation->fork_epoch == far_fork_epoch) {
         /* The pages go back to the system even while a stopped peer has them mapped. */
         (void)fallocate(allocation->descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
                         (off_t)allocation->length);
@@ -84,14 +84,15 @@ static void destroy(far_allocation *allocation)
     free(allocation);
 }
 
-static far_status enter(far_allocation *allocation)
+static far_status insert(far_allocation *allocation)
 {
     lock_table();
     far_status status = FAR_RESERVE(allocations, capacity, count + 1);
     if (status == FAR_OK) {
-        size_t rank = rank_of(allocation->address);
-        memmove(&allocations[rank + 1], &allocations[rank], (count - rank) * sizeof(void *));
-        allocations[rank] = allocation;
+        size_t position = upper_bound(allocation->address);
+        memmove(&allocations[position + 1], &allocations[position],
+                (count - position) * sizeof(void *));
+        allocations[position] = allocation;
         count++;
         allocation->id = ++last_id;
     }
@@ -121,7 +122,7 @@ far_status far_memory_allocate(size_t length, void **address)
     far_allocation *allocation = calloc(1, sizeof *allocation);
     if (!allocation)
         return FAR_FAIL_MEMORY("an allocation");
-    allocation->epoch = far_fork_epoch;
+    allocation->fork_epoch = far_fork_epoch;
     allocation->length = far_round_up(length, (uint64_t)sysconf(_SC_PAGESIZE));
 
     void *memory = NULL;
@@ -133,7 +134,7 @@ far_status far_memory_allocate(size_t length, void **address)
     }
     (void)madvise(memory, allocation->length, MADV_HUGEPAGE); /* The system may ignore this. */
     allocation->address = (uintptr_t)memory;
-    status = enter(allocation);
+    status = insert(allocation);
     if (status != FAR_OK) {
         destroy(allocation);
         return status;
@@ -142,16 +143,17 @@ far_status far_memory_allocate(size_t length, void **address)
     return FAR_OK;
 }
 
-static far_status withdraw(void *address, far_allocation **allocation)
+static far_status remove_allocation(void *address, far_allocation **allocation)
 {
-    size_t rank = rank_of((uintptr_t)address);
-    if (rank == 0 || allocations[rank - 1]->address != (uintptr_t)address)
+    size_t position = upper_bound((uintptr_t)address);
+    if (position == 0 || allocations[position - 1]->address != (uintptr_t)address)
         return FAR_FAIL(FAR_ERR_INVALID, "%p is not what far_memory_allocate returned", address);
-    *allocation = allocations[rank - 1];
-    if ((*allocation)->epoch == far_fork_epoch &&
+    *allocation = allocations[position - 1];
+    if ((*allocation)->fork_epoch == far_fork_epoch &&
         atomic_load_explicit(&(*allocation)->users, memory_order_acquire))
         return FAR_FAIL(FAR_ERR_BUSY, "the memory at %p still holds a registered region", address);
-    memmove(&allocations[rank - 1], &allocations[rank], (count - rank) * sizeof(void *));
+    memmove(&allocations[position - 1], &allocations[position],
+            (count - position) * sizeof(void *));
     count--;
     return FAR_OK;
 }
@@ -161,7 +163,7 @@ far_status far_memory_free(void *address)
     FAR_REQUIRE(address);
     far_allocation *allocation = NULL;
     lock_table();
-    far_status status = withdraw(address, &allocation);
+    far_status status = remove_allocation(address, &allocation);
     unlock_table();
     if (status == FAR_OK)
         destroy(allocation);

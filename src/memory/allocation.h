@@ -9,7 +9,7 @@ typedef struct far_allocation {
     uint64_t address;
     uint64_t length;
     int descriptor;
-    uint32_t epoch;
+    uint32_t fork_epoch;
     _Atomic size_t users;
     far_cache_owner pins;
 } far_allocation;

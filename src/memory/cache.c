@@ -1,10 +1,10 @@
 /* Lookups in the registration cache, and the creation of entries on a miss. */
 #include "memory/cache.h"
 
-#include "base/parse.h"
 #include "memory/cache_monitor.h"
 #include "memory/cache_store.h"
 #include "memory/gpu_mapping.h"
+#include "util/parse.h"
 
 #include <sched.h>
 #include <stdio.h>
@@ -17,14 +17,14 @@
 
 /* Evidence about the memory that is at the address now. An entry without an owner is a hit only if
  * this evidence shows that the entry is current. */
-struct proof {
+struct evidence {
     bool caught_up;
     uint64_t buffer_id;
     bool wanted; /* whether an entry was skipped for lack of evidence */
 };
 
 static entry *look_up(const far_registrar *registrar, const far_cache_request *request,
-                      struct proof *proof)
+                      struct evidence *evidence)
 {
     FAR_INTERVALS_EACH (range, far_cache.tree,
                         far_covering(request->address, request->address + request->length)) {
@@ -33,18 +33,19 @@ static entry *look_up(const far_registrar *registrar, const far_cache_request *r
             it->registration.device != request->device ||
             (request->writable && !it->registration.writable))
             continue;
-        if (it->owner || (it->buffer_id ? it->buffer_id == proof->buffer_id : proof->caught_up)) {
+        if (it->owner ||
+            (it->buffer_id ? it->buffer_id == evidence->buffer_id : evidence->caught_up)) {
             far_refs_hold(&it->refs);
             return it;
         }
-        proof->wanted = true;
+        evidence->wanted = true;
     }
     return NULL;
 }
 
 /* Turns a held entry into a hit, and first waits if another thread is still pinning it. If that pin
  * fails, returns the remembered refusal or a miss. */
-static far_status join(entry *it, far_registration **registration)
+static far_status await_pin(entry *it, far_registration **registration)
 {
     uint32_t state;
     while ((state = atomic_load_explicit(&it->state, memory_order_acquire)) == PINNING)
@@ -56,7 +57,7 @@ static far_status join(entry *it, far_registration **registration)
         return status;
     }
     atomic_store_explicit(&it->used, true, memory_order_relaxed);
-    atomic_fetch_add_explicit(&far_cache.tallies[it->registrar->kind].hits, 1,
+    atomic_fetch_add_explicit(&far_cache.counters[it->registrar->kind].hits, 1,
                               memory_order_relaxed);
     *registration = &it->registration;
     return FAR_OK;
@@ -71,7 +72,7 @@ static bool is_remapped(const entry *it)
 /* Invalidates the entry, and drops the caller's reference to it. */
 static void forget_remapped(entry *it)
 {
-    far_chain dropped;
+    far_dlist dropped;
     far_cache_lock(&dropped);
     far_cache_invalidate(it, &dropped);
     far_cache_unlock(&dropped);
@@ -108,45 +109,45 @@ bool far_cache_drop_remapped(void)
 }
 
 static far_status find(const far_registrar *registrar, const far_cache_request *request,
-                       struct proof *proof, bool patient, far_registration **registration)
+                       struct evidence *evidence, bool may_wait, far_registration **registration)
 {
-    *proof = (struct proof){.caught_up =
-                                request->owner && far_monitor_has_passed(request->owner->since)};
+    *evidence = (struct evidence){.caught_up = request->owner &&
+                                               far_monitor_has_passed(request->owner->since)};
     far_read_lock(&far_cache.lock);
-    entry *it = look_up(registrar, request, proof);
+    entry *it = look_up(registrar, request, evidence);
     far_read_unlock(&far_cache.lock);
-    if (!it && proof->wanted) {
+    if (!it && evidence->wanted) {
         if (request->device >= 0)
-            proof->buffer_id = far_gpu_buffer_of(request->address, request->length).id;
+            evidence->buffer_id = far_gpu_buffer_of(request->address, request->length).id;
         else
-            proof->caught_up = far_monitor_catch_up();
+            evidence->caught_up = far_monitor_catch_up();
         far_read_lock(&far_cache.lock);
-        it = look_up(registrar, request, proof);
+        it = look_up(registrar, request, evidence);
         far_read_unlock(&far_cache.lock);
     }
     if (it && FAR_UNLIKELY(is_remapped(it))) {
         forget_remapped(it);
         return FAR_ERR_NOT_FOUND;
     }
-    if (it && !patient && atomic_load(&it->state) == PINNING) {
+    if (it && !may_wait && atomic_load(&it->state) == PINNING) {
         far_cache_drop(it);
         return FAR_ERR_BUSY;
     }
-    return it ? join(it, registration) : FAR_ERR_NOT_FOUND;
+    return it ? await_pin(it, registration) : FAR_ERR_NOT_FOUND;
 }
 
 far_status far_cache_find(far_registrar *registrar, const far_cache_request *request,
                           far_registration **registration)
 {
-    struct proof proof;
-    return find(registrar, request, &proof, true, registration);
+    struct evidence evidence;
+    return find(registrar, request, &evidence, true, registration);
 }
 
 far_status far_cache_peek(far_registrar *registrar, const far_cache_request *request,
                           far_registration **registration)
 {
-    struct proof proof;
-    return find(registrar, request, &proof, false, registration);
+    struct evidence evidence;
+    return find(registrar, request, &evidence, false, registration);
 }
 
 /* ---- Misses ---- */
@@ -154,7 +155,8 @@ far_status far_cache_peek(far_registrar *registrar, const far_cache_request *req
 /* Unlists the entries that the new entry proves stale, and the idle exclusive entries that lie
  * within it. Returns FAR_PENDING if such an exclusive entry must be unpinned first, or if another
  * thread has evicted an entry of `owner` and is still unpinning it. */
-static far_status clear_way(const entry *made, const far_cache_owner *owner, far_chain *dropped)
+static far_status remove_conflicts(const entry *made, const far_cache_owner *owner,
+                                   far_dlist *dropped)
 {
     far_status status = FAR_OK;
     FAR_INTERVALS_EACH (range, far_cache.tree,
@@ -201,11 +203,11 @@ static far_status pin(entry *it, const far_cache_request *request, bool optional
     if (status == FAR_ERR_UNSUPPORTED && request->owner && !optional)
         it->refusal = strdup(cause);
 
-    far_chain dropped;
+    far_dlist dropped;
     far_cache_lock(&dropped);
     atomic_store(&it->state, status == FAR_OK ? READY : it->refusal ? REFUSED : FAILED);
     info_of(it)->entries += status == FAR_OK;
-    info_of(it)->bytes += status == FAR_OK ? weight_of(it) : 0;
+    info_of(it)->bytes += status == FAR_OK ? pinned_bytes_of(it) : 0;
     if ((status != FAR_OK && !it->refusal) || (!it->owner && !may_outlive(it)))
         far_cache_unlist(it, &dropped);
     far_cache_unlock(&dropped);
@@ -220,8 +222,8 @@ static far_status pin(entry *it, const far_cache_request *request, bool optional
 }
 
 /* Returns FAR_PENDING if the caller must try again. */
-static far_status add(const entry *plan, const far_cache_request *request, struct proof *proof,
-                      bool optional, far_registration **registration)
+static far_status add(const entry *plan, const far_cache_request *request,
+                      struct evidence *evidence, bool optional, far_registration **registration)
 {
     entry *made = malloc(sizeof *made);
     if (!made)
@@ -233,10 +235,10 @@ static far_status add(const entry *plan, const far_cache_request *request, struc
     if (made->stamped)
         made->stamp = far_gpu_stamp(made->range.start, made->registration.length);
 
-    far_chain dropped;
+    far_dlist dropped;
     far_cache_lock(&dropped);
-    entry *earlier = look_up(plan->registrar, request, proof);
-    far_status status = earlier ? FAR_PENDING : clear_way(made, request->owner, &dropped);
+    entry *earlier = look_up(plan->registrar, request, evidence);
+    far_status status = earlier ? FAR_PENDING : remove_conflicts(made, request->owner, &dropped);
     if (status == FAR_OK) {
         /* The gate is open until far_cache_close. */
         (void)far_gate_enter(&made->registrar->entries);
@@ -246,7 +248,7 @@ static far_status add(const entry *plan, const far_cache_request *request, struc
     if (status != FAR_OK)
         free(made);
     if (earlier) {
-        status = join(earlier, registration);
+        status = await_pin(earlier, registration);
         return status == FAR_ERR_NOT_FOUND ? FAR_PENDING : status;
     }
     if (status == FAR_ERR_UNSUPPORTED)
@@ -260,11 +262,12 @@ static far_status add(const entry *plan, const far_cache_request *request, struc
     return FAR_OK;
 }
 
-static far_status add_surely(const entry *plan, const far_cache_request *request,
-                             struct proof *proof, bool optional, far_registration **registration)
+static far_status add_retrying(const entry *plan, const far_cache_request *request,
+                               struct evidence *evidence, bool optional,
+                               far_registration **registration)
 {
     far_status status;
-    while ((status = add(plan, request, proof, optional, registration)) == FAR_PENDING)
+    while ((status = add(plan, request, evidence, optional, registration)) == FAR_PENDING)
         (void)sched_yield();
     return status;
 }
@@ -272,8 +275,8 @@ static far_status add_surely(const entry *plan, const far_cache_request *request
 far_status far_cache_acquire(far_registrar *registrar, const far_cache_request *request,
                              far_registration **registration)
 {
-    struct proof proof;
-    far_status status = find(registrar, request, &proof, true, registration);
+    struct evidence evidence;
+    far_status status = find(registrar, request, &evidence, true, registration);
     if (status != FAR_ERR_NOT_FOUND)
         return status;
     if (request->owner && request->owner->widen && !request->optional &&
@@ -295,13 +298,13 @@ far_status far_cache_acquire(far_registrar *registrar, const far_cache_request *
         /* A GPU allocation is freed as a whole, so an owner that keeps a part of it mapped keeps
          * all of it mapped. */
         far_gpu_buffer buffer = far_gpu_buffer_of(request->address, request->length);
-        plan.buffer_id = proof.buffer_id = buffer.id;
+        plan.buffer_id = evidence.buffer_id = buffer.id;
         entry whole = plan;
         whole.registration.address = buffer.address;
         whole.registration.length = buffer.length;
         if (buffer.length > request->length &&
-            add_surely(&whole, request, &proof, true, registration) == FAR_OK)
+            add_retrying(&whole, request, &evidence, true, registration) == FAR_OK)
             return FAR_OK;
     }
-    return add_surely(&plan, request, &proof, request->optional, registration);
+    return add_retrying(&plan, request, &evidence, request->optional, registration);
 }

@@ -12,7 +12,7 @@
 #ifndef FAR_MEMORY_CACHE_H
 #define FAR_MEMORY_CACHE_H
 
-#include "base/sync.h"
+#include "util/sync.h"
 
 #include <farcopy/cache.h>
 
@@ -74,7 +74,7 @@ typedef struct far_cache_request {
 } far_cache_request;
 
 /* Returns the number of the next check for unread unmap events. See far_monitor_has_passed. */
-uint64_t far_cache_moment(void);
+uint64_t far_cache_generation(void);
 
 /* Returns a hit, a remembered refusal, or FAR_ERR_NOT_FOUND without a message. Allocates nothing.
  * Makes a system call only to check that host memory which has outlived its owner is still mapped:

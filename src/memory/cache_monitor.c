@@ -1,8 +1,8 @@
 #include "memory/cache_monitor.h"
 
-#include "base/thread.h"
 #include "memory/cache.h"
 #include "memory/host.h"
+#include "util/thread.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -18,7 +18,7 @@
 #endif
 
 enum { CATCH_UP_TRIES = 64 };
-enum { TIDY_IDLE, TIDY_WANTED, TIDY_STOP };
+enum { CLEANUP_IDLE, CLEANUP_WANTED, CLEANUP_STOP };
 
 static struct monitor {
     const far_monitor_client *client; /* null while the monitor is not running */
@@ -27,12 +27,12 @@ static struct monitor {
     int events;
     int stop;
     pthread_t reader;
-    pthread_t tidier;
-    _Atomic uint32_t tidying;
+    pthread_t cleanup_thread;
+    _Atomic uint32_t cleanup_state;
 } monitor;
 
-static _Atomic uint64_t moments_begun;
-static _Atomic uint64_t moments_passed;
+static _Atomic uint64_t generations_begun;
+static _Atomic uint64_t generations_passed;
 
 static void report(const struct uffd_msg *event)
 {
@@ -55,9 +55,9 @@ static void *read_events(void *unused)
         for (ssize_t i = 0; i < length / (ssize_t)sizeof *events; i++)
             report(&events[i]);
         far_write_unlock(monitor.client->lock);
-        uint32_t idle = TIDY_IDLE;
-        if (atomic_compare_exchange_strong(&monitor.tidying, &idle, TIDY_WANTED))
-            far_futex_wake(&monitor.tidying, 1);
+        uint32_t idle = CLEANUP_IDLE;
+        if (atomic_compare_exchange_strong(&monitor.cleanup_state, &idle, CLEANUP_WANTED))
+            far_futex_wake(&monitor.cleanup_state, 1);
     }
     /* Close the userfaultfd before this thread ends and discards its stack, which may once have
      * been watched. Replacing the descriptor with dup3 needs none of the locks that
@@ -66,36 +66,36 @@ static void *read_events(void *unused)
     return NULL;
 }
 
-static void *tidy(void *unused)
+static void *clean_up(void *unused)
 {
     (void)unused;
     for (;;) {
-        uint32_t state = TIDY_WANTED;
-        if (atomic_compare_exchange_strong(&monitor.tidying, &state, TIDY_IDLE))
-            monitor.client->tidy();
-        else if (state == TIDY_STOP)
+        uint32_t state = CLEANUP_WANTED;
+        if (atomic_compare_exchange_strong(&monitor.cleanup_state, &state, CLEANUP_IDLE))
+            monitor.client->clean_up();
+        else if (state == CLEANUP_STOP)
             return NULL;
         else
-            far_futex_wait(&monitor.tidying, TIDY_IDLE, FAR_FOREVER);
+            far_futex_wait(&monitor.cleanup_state, CLEANUP_IDLE, FAR_FOREVER);
     }
 }
 
-static void stop_tidier(void)
+static void stop_cleanup_thread(void)
 {
-    atomic_store(&monitor.tidying, TIDY_STOP);
-    far_futex_wake(&monitor.tidying, 1);
-    (void)pthread_join(monitor.tidier, NULL);
+    atomic_store(&monitor.cleanup_state, CLEANUP_STOP);
+    far_futex_wake(&monitor.cleanup_state, 1);
+    (void)pthread_join(monitor.cleanup_thread, NULL);
 }
 
 static far_status start_threads(void)
 {
     cpu_set_t cpus;
     FAR_TRY(far_cpus_choose(NULL, &cpus));
-    atomic_store(&monitor.tidying, TIDY_IDLE);
-    FAR_TRY(far_thread_start(&monitor.tidier, "far-unpin", &cpus, tidy, NULL));
+    atomic_store(&monitor.cleanup_state, CLEANUP_IDLE);
+    FAR_TRY(far_thread_start(&monitor.cleanup_thread, "far-unpin", &cpus, clean_up, NULL));
     far_status status = far_thread_start(&monitor.reader, "far-monitor", &cpus, read_events, NULL);
     if (status != FAR_OK)
-        stop_tidier();
+        stop_cleanup_thread();
     return status;
 }
 
@@ -157,7 +157,7 @@ void far_monitor_stop(void)
 {
     if (!monitor.client)
         return;
-    stop_tidier();
+    stop_cleanup_thread();
     far_write_lock(&monitor.guard);
     (void)eventfd_write(monitor.stop, 1); /* cannot overflow */
     (void)pthread_join(monitor.reader, NULL);
@@ -165,21 +165,21 @@ void far_monitor_stop(void)
     far_write_unlock(&monitor.guard);
 }
 
-uint64_t far_cache_moment(void)
+uint64_t far_cache_generation(void)
 {
-    return atomic_load(&moments_begun) + 1;
+    return atomic_load(&generations_begun) + 1;
 }
 
-bool far_monitor_has_passed(uint64_t moment)
+bool far_monitor_has_passed(uint64_t generation)
 {
-    return moment && atomic_load(&moments_passed) >= moment;
+    return generation && atomic_load(&generations_passed) >= generation;
 }
 
 /* The ioctl fails with EAGAIN from before an unmap releases the address space until the unmap's
  * event has been read. At other times it fails with EINVAL, because the range is empty. */
 bool far_monitor_catch_up(void)
 {
-    uint64_t moment = atomic_fetch_add(&moments_begun, 1) + 1;
+    uint64_t generation = atomic_fetch_add(&generations_begun, 1) + 1;
     struct uffdio_writeprotect nothing = {0};
     int error = EAGAIN;
     far_read_lock(&monitor.guard);
@@ -191,8 +191,9 @@ bool far_monitor_catch_up(void)
     far_read_unlock(&monitor.guard);
     if (error != EINVAL)
         return false;
-    uint64_t passed = atomic_load(&moments_passed);
-    while (passed < moment && !atomic_compare_exchange_weak(&moments_passed, &passed, moment))
+    uint64_t passed = atomic_load(&generations_passed);
+    while (passed < generation &&
+           !atomic_compare_exchange_weak(&generations_passed, &passed, generation))
         continue;
     return true;
 }

@@ -6,12 +6,12 @@
 #ifndef FAR_MEMORY_CACHE_MONITOR_H
 #define FAR_MEMORY_CACHE_MONITOR_H
 
-#include "base/rwlock.h"
+#include "util/rwlock.h"
 
 typedef struct far_monitor_client {
     far_rwlock *lock; /* write-locked from before an event is read until it has been handled */
     void (*changed)(uint64_t start, uint64_t end, bool unmapped); /* called under that lock */
-    void (*tidy)(void); /* called later, on a second thread that may allocate and lock */
+    void (*clean_up)(void); /* called later, on a second thread that may allocate and lock */
 } far_monitor_client;
 
 /* The caller must serialize these three calls. Ranges are whole pages. The first watch starts the
@@ -24,7 +24,7 @@ void far_monitor_stop(void);
  * again and look it up first. far_monitor_has_passed returns whether the events of all unmaps
  * before a far_cache_generation have been read. far_monitor_catch_up asks the kernel the same about
  * all unmaps up to now. */
-bool far_monitor_has_passed(uint64_t moment);
+bool far_monitor_has_passed(uint64_t generation);
 bool far_monitor_catch_up(void);
 
 /* Resets the monitor in a forked child, which has neither the threads nor the watches. */

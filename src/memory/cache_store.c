@@ -1,8 +1,8 @@
 #include "memory/cache_store.h"
 
-#include "base/fork.h"
-#include "base/sized.h"
 #include "memory/cache_monitor.h"
+#include "util/fork.h"
+#include "util/sized.h"
 
 #include <stdlib.h>
 
@@ -13,10 +13,10 @@ static _Atomic uint64_t most_bytes = FAR_GIB;
 
 static void reset(void)
 {
-    far_cache = (struct far_cache){.watching = FAR_MUTEX_INIT};
-    far_chain_init(&far_cache.kept);
-    far_chain_init(&far_cache.owned);
-    far_chain_init(&far_cache.invalid);
+    far_cache = (struct far_cache){.watch_lock = FAR_MUTEX_INIT};
+    far_dlist_init(&far_cache.kept);
+    far_dlist_init(&far_cache.owned);
+    far_dlist_init(&far_cache.invalid);
     far_monitor_forget();
 }
 
@@ -28,7 +28,7 @@ __attribute__((constructor)) static void prepare(void)
 
 /* ---- Changes, under the write lock ---- */
 
-static bool is_overfull(void)
+static bool is_over_limit(void)
 {
     return far_cache.kept_entries > most_entries || far_cache.kept_bytes > most_bytes;
 }
@@ -36,24 +36,24 @@ static bool is_overfull(void)
 /* `sign` is 1 or -1. */
 static void count_kept(const entry *it, int sign)
 {
-    uint64_t bytes = (uint64_t)sign * weight_of(it);
+    uint64_t bytes = (uint64_t)sign * pinned_bytes_of(it);
     far_cache.kept_entries += (uint64_t)sign;
     far_cache.kept_bytes += bytes;
     info_of(it)->kept_entries += (uint64_t)sign;
     info_of(it)->kept_bytes += bytes;
-    atomic_store(&far_cache.overfull, is_overfull());
+    atomic_store(&far_cache.over_limit, is_over_limit());
 }
 
 /* The reference that the listing held moves to `dropped`. */
-void far_cache_unlist(entry *it, far_chain *dropped)
+void far_cache_unlist(entry *it, far_dlist *dropped)
 {
     if (!it->listed)
         return;
     it->listed = false;
     if (!it->owner)
         count_kept(it, -1);
-    far_chain_remove(&it->node);
-    far_chain_append(dropped, &it->node);
+    far_dlist_remove(&it->node);
+    far_dlist_append(dropped, &it->node);
 }
 
 static void leave_owner(entry *it)
@@ -71,7 +71,7 @@ void far_cache_list(entry *it, far_cache_owner *owner)
     far_intervals_insert(&far_cache.tree, &it->range);
     it->listed = true;
     it->owner = owner;
-    far_chain_append(owner ? &far_cache.owned : &far_cache.kept, &it->node);
+    far_dlist_append(owner ? &far_cache.owned : &far_cache.kept, &it->node);
     far_cache.watched_entries += it->watched;
     info_of(it)->misses++;
     if (!owner) {
@@ -88,22 +88,22 @@ void far_cache_list(entry *it, far_cache_owner *owner)
 
 /* Unlists the oldest idle entry of `list`, and gives recently used entries a second chance. Returns
  * the entry's length, or 0 if no entry is idle. */
-static uint64_t evict_one(far_chain *chain, far_chain *dropped)
+static uint64_t evict_one(far_dlist *list, far_dlist *dropped)
 {
-    far_chain passed;
-    far_chain_init(&passed);
+    far_dlist passed;
+    far_dlist_init(&passed);
     entry *victim = NULL;
     for (int round = 0; round < 2 && !victim; round++) {
-        far_chain *node;
-        while (!victim && (node = far_chain_pop(chain))) {
+        far_dlist *node;
+        while (!victim && (node = far_dlist_pop(list))) {
             entry *it = FAR_CONTAINER(node, entry, node);
             if (!atomic_exchange_explicit(&it->used, false, memory_order_relaxed) &&
                 atomic_load(&it->refs) == 1)
                 victim = it;
-            far_chain_append(&passed, node);
+            far_dlist_append(&passed, node);
         }
-        while ((node = far_chain_pop(&passed)))
-            far_chain_append(chain, node);
+        while ((node = far_dlist_pop(&passed)))
+            far_dlist_append(list, node);
     }
     if (!victim)
         return 0;
@@ -112,13 +112,13 @@ static uint64_t evict_one(far_chain *chain, far_chain *dropped)
     return victim->registration.length;
 }
 
-static void trim(far_chain *dropped)
+static void trim(far_dlist *dropped)
 {
-    while (is_overfull() && evict_one(&far_cache.kept, dropped))
+    while (is_over_limit() && evict_one(&far_cache.kept, dropped))
         continue;
 }
 
-void far_cache_invalidate(entry *it, far_chain *dropped)
+void far_cache_invalidate(entry *it, far_dlist *dropped)
 {
     info_of(it)->invalidations += it->listed;
     far_cache_unlist(it, dropped);
@@ -148,7 +148,7 @@ static void memory_changed(uint64_t start, uint64_t end, bool unmapped)
 /* Stops watching those of the entry's pages that no other watched entry covers. */
 static void unwatch(const entry *it)
 {
-    far_lock(&far_cache.watching);
+    far_lock(&far_cache.watch_lock);
     for (uint64_t at = it->range.start; at < it->range.end;) {
         uint64_t gap_end = it->range.end;
         uint64_t next = it->range.end;
@@ -165,7 +165,7 @@ static void unwatch(const entry *it)
         at = next;
     }
     far_cache.watched_entries--;
-    far_unlock(&far_cache.watching);
+    far_unlock(&far_cache.watch_lock);
 }
 
 void far_cache_drop(entry *it)
@@ -181,7 +181,7 @@ void far_cache_drop(entry *it)
     bool watched = it->watched;
     far_intervals_remove(&far_cache.tree, &it->range);
     info_of(it)->entries -= pinned;
-    info_of(it)->bytes -= pinned ? weight_of(it) : 0;
+    info_of(it)->bytes -= pinned ? pinned_bytes_of(it) : 0;
     if (it->owner)
         leave_owner(it);
     far_write_unlock(&far_cache.lock);
@@ -192,41 +192,41 @@ void far_cache_drop(entry *it)
     far_gate_leave(&registrar->entries);
 }
 
-void far_cache_lock(far_chain *dropped)
+void far_cache_lock(far_dlist *dropped)
 {
-    far_chain_init(dropped);
+    far_dlist_init(dropped);
     far_write_lock(&far_cache.lock);
-    for (far_chain *node; (node = far_chain_pop(&far_cache.invalid));)
-        far_chain_append(dropped, node);
+    for (far_dlist *node; (node = far_dlist_pop(&far_cache.invalid));)
+        far_dlist_append(dropped, node);
 }
 
 /* Returns whether anything was dropped. */
-bool far_cache_unlock(far_chain *dropped)
+bool far_cache_unlock(far_dlist *dropped)
 {
     trim(dropped);
     far_write_unlock(&far_cache.lock);
-    bool any = !far_chain_empty(dropped);
-    for (far_chain *node; (node = far_chain_pop(dropped));)
+    bool any = !far_dlist_empty(dropped);
+    for (far_dlist *node; (node = far_dlist_pop(dropped));)
         far_cache_drop(FAR_CONTAINER(node, entry, node));
     return any;
 }
 
-static void tidy(void)
+static void clean_up(void)
 {
-    far_chain dropped;
+    far_dlist dropped;
     far_cache_lock(&dropped);
     far_cache_unlock(&dropped);
 }
 
-/* The reference is dropped before `overfull` is loaded, and eviction sets `overfull` before it
+/* The reference is dropped before `over_limit` is loaded, and eviction sets `over_limit` before it
  * looks for idle entries. One of the two threads therefore finds the idle entry. */
 void far_cache_release(far_registration *registration)
 {
     if (!registration)
         return;
     far_cache_drop(FAR_CONTAINER(registration, entry, registration));
-    if (FAR_UNLIKELY(atomic_load(&far_cache.overfull)))
-        tidy();
+    if (FAR_UNLIKELY(atomic_load(&far_cache.over_limit)))
+        clean_up();
 }
 
 void far_cache_disown(far_cache_owner *owner)
@@ -235,17 +235,17 @@ void far_cache_disown(far_cache_owner *owner)
         return;
     (void)far_gate_close(&owner->pinning);
     far_gate_drain(&owner->pinning);
-    far_chain dropped;
+    far_dlist dropped;
     far_cache_lock(&dropped);
     for (entry *it = owner->first, *next; it; it = next) {
         next = it->sibling;
-        if (!may_outlive(it) || weight_of(it) > most_bytes)
+        if (!may_outlive(it) || pinned_bytes_of(it) > most_bytes)
             far_cache_unlist(it, &dropped);
         if (!it->registrar->exclusive)
             leave_owner(it);
         if (it->listed) {
-            far_chain_remove(&it->node);
-            far_chain_append(&far_cache.kept, &it->node);
+            far_dlist_remove(&it->node);
+            far_dlist_append(&far_cache.kept, &it->node);
             count_kept(it, 1);
         }
     }
@@ -257,7 +257,7 @@ void far_cache_disown(far_cache_owner *owner)
 /* Unlists all entries of `registrar`, or with null the idle entries of all registrars. */
 static void unlist_all(const far_registrar *registrar)
 {
-    far_chain dropped;
+    far_dlist dropped;
     far_cache_lock(&dropped);
     FAR_INTERVALS_EACH (range, far_cache.tree, far_overlapping(0, UINT64_MAX)) {
         entry *it = entry_at(range);
@@ -271,10 +271,10 @@ static void unlist_all(const far_registrar *registrar)
  * does not take the mutex. */
 static void stop_monitor_if_idle(void)
 {
-    far_lock(&far_cache.watching);
+    far_lock(&far_cache.watch_lock);
     if (far_cache.watched_entries == 0)
         far_monitor_stop();
-    far_unlock(&far_cache.watching);
+    far_unlock(&far_cache.watch_lock);
 }
 
 void far_cache_close(far_registrar *registrar)
@@ -287,7 +287,7 @@ void far_cache_close(far_registrar *registrar)
 
 bool far_cache_make_room(uint64_t bytes, bool spare_owned)
 {
-    far_chain dropped;
+    far_dlist dropped;
     far_cache_lock(&dropped);
     for (uint64_t freed = 0, more = 1; more && freed < bytes; freed += more) {
         more = evict_one(&far_cache.kept, &dropped);
@@ -299,12 +299,12 @@ bool far_cache_make_room(uint64_t bytes, bool spare_owned)
 
 void far_cache_watch(entry *it)
 {
-    static const far_monitor_client client = {&far_cache.lock, memory_changed, tidy};
-    far_lock(&far_cache.watching);
-    bool watching =
+    static const far_monitor_client client = {&far_cache.lock, memory_changed, clean_up};
+    far_lock(&far_cache.watch_lock);
+    bool started =
         far_fork_prepare() == FAR_OK && far_monitor_watch(&client, it->range.start, it->range.end);
-    far_unlock(&far_cache.watching);
-    if (watching)
+    far_unlock(&far_cache.watch_lock);
+    if (started)
         return;
     far_write_lock(&far_cache.lock);
     set_unwatched(it);
@@ -324,7 +324,7 @@ void far_cache_configure(uint64_t entries, uint64_t bytes)
         most_entries = entries == FAR_OFF ? 0 : entries;
     if (bytes)
         most_bytes = bytes == FAR_OFF ? 0 : bytes;
-    tidy();
+    clean_up();
 }
 
 far_status far_cache_flush(void)
@@ -344,8 +344,8 @@ far_status far_cache_describe(far_cache_kind kind, far_cache_info *info)
     far_cache_info sum = {.name = names[kind]};
     far_read_lock(&far_cache.lock);
     for (unsigned i = kind; i <= (kind == FAR_CACHE_ALL ? KINDS - 1 : kind); i++) {
-        const far_cache_info *part = &far_cache.tallies[i].info;
-        sum.hits += atomic_load_explicit(&far_cache.tallies[i].hits, memory_order_relaxed);
+        const far_cache_info *part = &far_cache.counters[i].info;
+        sum.hits += atomic_load_explicit(&far_cache.counters[i].hits, memory_order_relaxed);
         sum.misses += part->misses;
         sum.evictions += part->evictions;
         sum.invalidations += part->invalidations;

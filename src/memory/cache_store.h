@@ -2,10 +2,10 @@
 #ifndef FAR_MEMORY_CACHE_STORE_H
 #define FAR_MEMORY_CACHE_STORE_H
 
-#include "base/chain.h"
-#include "base/intervals.h"
-#include "base/rwlock.h"
 #include "memory/cache.h"
+#include "util/dlist.h"
+#include "util/intervals.h"
+#include "util/rwlock.h"
 
 enum { KINDS = FAR_CACHE_GDRCOPY + 1 };
 enum state { PINNING, READY, REFUSED, FAILED };
@@ -27,13 +27,13 @@ typedef struct far_cache_entry {
     /* The cache's lock guards these fields. */
     bool listed;
     bool watched;
-    far_chain node; /* in `kept` or `owned` while listed; afterwards in a list of entries to drop */
+    far_dlist node; /* in `kept` or `owned` while listed; afterwards in a list of entries to drop */
     far_cache_owner *owner;
     struct far_cache_entry *sibling;
     struct far_cache_entry **link; /* the pointer to this entry in its owner's list */
 } entry;
 
-struct tally {
+struct kind_counters {
     _Atomic uint64_t hits;
     far_cache_info info; /* the other counters, under the lock */
 };
@@ -43,15 +43,15 @@ struct tally {
 struct far_cache {
     far_rwlock lock;
     far_interval *tree;
-    far_chain kept; /* entries without an owner, oldest first */
-    far_chain owned;
-    far_chain invalid; /* entries that the monitor has unlisted, and that are yet to be dropped */
+    far_dlist kept; /* entries without an owner, oldest first */
+    far_dlist owned;
+    far_dlist invalid; /* entries that the monitor has unlisted, and that are yet to be dropped */
     uint64_t kept_entries;
     uint64_t kept_bytes;
     _Atomic size_t watched_entries; /* An entry counts until its watch has ended. */
-    atomic_bool overfull;
-    far_mutex watching; /* serializes calls to the monitor; taken before `lock` */
-    _Alignas(FAR_CACHE_LINE) struct tally tallies[KINDS];
+    atomic_bool over_limit;
+    far_mutex watch_lock; /* serializes calls to the monitor; taken before `lock` */
+    _Alignas(FAR_CACHE_LINE) struct kind_counters counters[KINDS];
 };
 
 extern struct far_cache far_cache;
@@ -63,11 +63,11 @@ static inline entry *entry_at(far_interval *range)
 
 static inline far_cache_info *info_of(const entry *it)
 {
-    return &far_cache.tallies[it->registrar->kind].info;
+    return &far_cache.counters[it->registrar->kind].info;
 }
 
 /* An IPC handle pins nothing. */
-static inline uint64_t weight_of(const entry *it)
+static inline uint64_t pinned_bytes_of(const entry *it)
 {
     return it->registrar->kind == FAR_CACHE_CUDA_IPC ? 0 : it->registration.length;
 }
@@ -80,13 +80,13 @@ static inline bool may_outlive(const entry *it)
 
 /* These calls take and release the write lock. Entries that are unlisted in between go on
  * `dropped`, and are dropped after the unlock. far_cache_unlock returns whether there were any. */
-void far_cache_lock(far_chain *dropped);
-bool far_cache_unlock(far_chain *dropped);
+void far_cache_lock(far_dlist *dropped);
+bool far_cache_unlock(far_dlist *dropped);
 
 /* Call these with the write lock held. */
 void far_cache_list(entry *it, far_cache_owner *owner);
-void far_cache_unlist(entry *it, far_chain *dropped);
-void far_cache_invalidate(entry *it, far_chain *dropped);
+void far_cache_unlist(entry *it, far_dlist *dropped);
+void far_cache_invalidate(entry *it, far_dlist *dropped);
 
 /* Call these without the lock. */
 void far_cache_drop(entry *it);

@@ -1,6 +1,6 @@
 #include "memory/copy.h"
 
-#include "base/clock.h"
+#include "util/clock.h"
 
 #include <string.h>
 
@@ -19,7 +19,7 @@
 
 /* The hardware prefetcher cannot predict the next block, and needs a few misses to start following
  * a block. The head of each block is therefore prefetched this many blocks ahead. */
-enum { AHEAD = 8, HEAD_BYTES = 256 };
+enum { PREFETCH_BLOCKS = 8, HEAD_BYTES = 256 };
 
 /* Below this length, the partly written lines at the two ends cost more than streaming saves. */
 enum { LEAST_STREAMED = 256 };
@@ -27,18 +27,18 @@ enum { LEAST_STREAMED = 256 };
 /* A block of about a page or more that is not interleaved also prefetches the line this far ahead,
  * which near the block's end lies in the next block. That gains a tenth at 4 KiB, and would lose as
  * much at 1 KiB. */
-enum { LEAD_BYTES = 1024, LEAST_LED = 3 * LEAD_BYTES };
+enum { PREFETCH_BYTES = 1024, LEAST_PREFETCHED = 3 * PREFETCH_BYTES };
 
 /* Copying one block at a time leaves memory idle while the prefetcher starts up on each page, so
  * blocks of this length or more can be interleaved. Interleaving gains a third on some processors
  * and loses more than half on others, so each thread times both methods and uses the faster. */
-enum { ABREAST = 4, LEAST_ABREAST = 2048 };
+enum { INTERLEAVED_SPANS = 4, LEAST_INTERLEAVED = 2048 };
 
 /* The two methods alternate for the first few batches. After that the slower method gets one batch
  * in BATCHES_PER_TRIAL. */
-enum { FIRST_TRIALS = 8, BATCHES_A_TRIAL = 128, LEAST_TIMED = 32 * 1024 };
+enum { FIRST_TRIALS = 8, BATCHES_PER_TRIAL = 128, LEAST_TIMED = 32 * 1024 };
 
-static inline void fetch_head(uint64_t address, uint64_t length)
+static inline void prefetch_head(uint64_t address, uint64_t length)
 {
     uint64_t end = address + far_min(length, HEAD_BYTES);
     for (address -= address % LINE; address < end; address += LINE)
@@ -53,9 +53,9 @@ static inline void move(uint64_t to, uint64_t from, uint64_t length)
 static void copy_cached(const far_span *spans, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
-        if (i + AHEAD < count) {
-            fetch_head(spans[i + AHEAD].from, spans[i + AHEAD].length);
-            fetch_head(spans[i + AHEAD].to, spans[i + AHEAD].length);
+        if (i + PREFETCH_BLOCKS < count) {
+            prefetch_head(spans[i + PREFETCH_BLOCKS].from, spans[i + PREFETCH_BLOCKS].length);
+            prefetch_head(spans[i + PREFETCH_BLOCKS].to, spans[i + PREFETCH_BLOCKS].length);
         }
         move(spans[i].to, spans[i].from, spans[i].length);
     }
@@ -98,10 +98,10 @@ static inline far_span align(far_span span)
 __attribute__((always_inline)) static inline void
 stream_rest(far_span span, uint64_t at, uint64_t next, line_streamer *stream_line)
 {
-    for (; span.length >= LEAST_LED && at + LINE <= span.length; at += LINE) {
-        uint64_t lead = at + LEAD_BYTES;
+    for (; span.length >= LEAST_PREFETCHED && at + LINE <= span.length; at += LINE) {
+        uint64_t ahead = at + PREFETCH_BYTES;
         __builtin_prefetch(
-            far_pointer(lead < span.length ? span.from + lead : next + (lead - span.length)));
+            far_pointer(ahead < span.length ? span.from + ahead : next + (ahead - span.length)));
         stream_line(span.to + at, span.from + at);
     }
     for (; at + LINE <= span.length; at += LINE)
@@ -110,80 +110,80 @@ stream_rest(far_span span, uint64_t at, uint64_t next, line_streamer *stream_lin
         move(span.to + at, span.from + at, span.length - at);
 }
 
-static inline bool can_go_abreast(const far_span *spans)
+static inline bool can_interleave(const far_span *spans)
 {
-    for (size_t i = 0; i < ABREAST; i++)
-        if (spans[i].length < LEAST_ABREAST || !suits_streaming(spans[i]))
+    for (size_t i = 0; i < INTERLEAVED_SPANS; i++)
+        if (spans[i].length < LEAST_INTERLEAVED || !suits_streaming(spans[i]))
             return false;
     return true;
 }
 
 /* Streams two lines of each span in turn, up to the length of the shortest span, and then the rest
  * of each. */
-__attribute__((always_inline)) static inline void stream_abreast(const far_span *spans,
-                                                                 line_streamer *stream_line)
+__attribute__((always_inline)) static inline void stream_interleaved(const far_span *spans,
+                                                                     line_streamer *stream_line)
 {
-    far_span rest[ABREAST];
+    far_span rest[INTERLEAVED_SPANS];
     uint64_t shortest = UINT64_MAX;
-    for (size_t i = 0; i < ABREAST; i++) {
+    for (size_t i = 0; i < INTERLEAVED_SPANS; i++) {
         rest[i] = align(spans[i]);
         shortest = far_min(shortest, rest[i].length);
     }
     uint64_t at = 0;
     for (; at + 2 * LINE <= shortest; at += 2 * LINE)
-        for (size_t i = 0; i < ABREAST; i++) {
+        for (size_t i = 0; i < INTERLEAVED_SPANS; i++) {
             stream_line(rest[i].to + at, rest[i].from + at);
             stream_line(rest[i].to + at + LINE, rest[i].from + at + LINE);
         }
-    for (size_t i = 0; i < ABREAST; i++)
+    for (size_t i = 0; i < INTERLEAVED_SPANS; i++)
         stream_rest(rest[i], at, rest[i].from, stream_line);
 }
 
-static inline void fetch_ahead(const far_span *spans, size_t count, size_t i)
+static inline void prefetch_ahead(const far_span *spans, size_t count, size_t i)
 {
-    if (i + AHEAD < count)
-        fetch_head(spans[i + AHEAD].from, spans[i + AHEAD].length);
+    if (i + PREFETCH_BLOCKS < count)
+        prefetch_head(spans[i + PREFETCH_BLOCKS].from, spans[i + PREFETCH_BLOCKS].length);
 }
 
 __attribute__((always_inline)) static inline void
-stream_spans(const far_span *spans, size_t count, bool abreast, line_streamer *stream_line)
+stream_spans(const far_span *spans, size_t count, bool interleave, line_streamer *stream_line)
 {
     for (size_t i = 0; i < count; i++) {
-        fetch_ahead(spans, count, i);
+        prefetch_ahead(spans, count, i);
         if (!suits_streaming(spans[i])) {
             move(spans[i].to, spans[i].from, spans[i].length);
-        } else if (spans[i].length < LEAST_ABREAST) {
+        } else if (spans[i].length < LEAST_INTERLEAVED) {
             /* Small blocks are a tenth slower if they share the next branch's code. */
             stream_rest(align(spans[i]), 0, spans[i].from, stream_line);
-        } else if (!abreast || count - i < ABREAST || !can_go_abreast(spans + i)) {
+        } else if (!interleave || count - i < INTERLEAVED_SPANS || !can_interleave(spans + i)) {
             stream_rest(align(spans[i]), 0, spans[i + 1 < count ? i + 1 : i].from, stream_line);
         } else {
-            for (size_t each = i + 1; each < i + ABREAST; each++)
-                fetch_ahead(spans, count, each);
-            stream_abreast(spans + i, stream_line);
-            i += ABREAST - 1;
+            for (size_t each = i + 1; each < i + INTERLEAVED_SPANS; each++)
+                prefetch_ahead(spans, count, each);
+            stream_interleaved(spans + i, stream_line);
+            i += INTERLEAVED_SPANS - 1;
         }
     }
     _mm_sfence();
 }
 
-static void stream_sse2(const far_span *spans, size_t count, bool abreast)
+static void stream_sse2(const far_span *spans, size_t count, bool interleave)
 {
-    stream_spans(spans, count, abreast, stream_line_sse2);
+    stream_spans(spans, count, interleave, stream_line_sse2);
 }
 
 __attribute__((target("avx2"))) static void stream_avx2(const far_span *spans, size_t count,
-                                                        bool abreast)
+                                                        bool interleave)
 {
-    stream_spans(spans, count, abreast, stream_line_avx2);
+    stream_spans(spans, count, interleave, stream_line_avx2);
 }
 
-static void stream(const far_span *spans, size_t count, bool abreast)
+static void stream(const far_span *spans, size_t count, bool interleave)
 {
     if (__builtin_cpu_supports("avx2"))
-        stream_avx2(spans, count, abreast);
+        stream_avx2(spans, count, interleave);
     else
-        stream_sse2(spans, count, abreast);
+        stream_sse2(spans, count, interleave);
 }
 
 /* A thread's measurements for one range of block lengths. */
@@ -196,7 +196,8 @@ static void copy_streamed(const far_span *spans, size_t count)
 {
     static _Thread_local struct timings by_length[3]; /* below 8 KiB, below 64 KiB, and the rest */
     uint64_t bytes = 0;
-    for (size_t i = 0; count >= ABREAST && spans->length >= LEAST_ABREAST && i < count; i++)
+    for (size_t i = 0;
+         count >= INTERLEAVED_SPANS && spans->length >= LEAST_INTERLEAVED && i < count; i++)
         bytes += spans[i].length;
     if (bytes < LEAST_TIMED) {
         stream(spans, count, false);
@@ -205,15 +206,15 @@ static void copy_streamed(const far_span *spans, size_t count)
     struct timings *timings =
         &by_length[(bytes >= count * 8 * FAR_KIB) + (bytes >= count * 64 * FAR_KIB)];
     uint64_t batch = timings->batches++;
-    bool trial = batch % BATCHES_A_TRIAL == 0;
-    bool abreast =
+    bool trial = batch % BATCHES_PER_TRIAL == 0;
+    bool interleave =
         batch < FIRST_TRIALS ? batch % 2 : (timings->costs[1] < timings->costs[0]) != trial;
 
     uint64_t began = far_now();
-    stream(spans, count, abreast);
+    stream(spans, count, interleave);
     uint64_t cost = (far_now() - began) * FAR_MIB / bytes;
     /* Page faults and preemption only ever add time, so a cost rises slowly and falls at once. */
-    uint64_t *known = &timings->costs[abreast];
+    uint64_t *known = &timings->costs[interleave];
     *known = *known ? far_min(cost, *known + *known / 32) : cost;
 }
 

@@ -1,15 +1,15 @@
 #include "memory/gdrcopy.h"
 
-#include "base/fork.h"
-#include "base/library.h"
 #include "memory/gpu.h"
+#include "util/fork.h"
+#include "util/library.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define GPU_PAGE (64 * FAR_KIB)
-#define WINDOW_BYTES (2 * FAR_MIB)
+#define SECTION_BYTES (2 * FAR_MIB)
 
 enum { ATTRIBUTE_PERSISTENT = 1 };
 
@@ -32,17 +32,17 @@ static struct library {
 
 static void *driver;
 static int persistent; /* whether the driver's pins keep freed memory from being reused */
-static uint32_t opened_in;
+static uint32_t opened_fork_epoch;
 static far_mutex lock = FAR_MUTEX_INIT; /* guards the library's list of pins, which has no lock */
 
 /* A section is the unit in which GPU memory is mapped. A registration's handle is an array of
  * sections, one for each SECTION_BYTES from its first page on. The last two fields are set under
  * `lock`, before `state`. */
-typedef struct window {
+typedef struct section {
     _Atomic enum { UNTRIED, MAPPED, REFUSED } state;
     handle pinned;
     char *bytes;
-} window;
+} section;
 
 static void load(void)
 {
@@ -57,7 +57,7 @@ static void load(void)
         gdr.get_attribute(driver, ATTRIBUTE_PERSISTENT, &persistent) != 0)
         persistent = 1;
 #undef BIND
-    opened_in = far_fork_epoch;
+    opened_fork_epoch = far_fork_epoch;
     far_log(FAR_LOG_INFO, "GDRCopy is installed, and its driver %s", driver ? "too" : "is not");
 }
 
@@ -65,7 +65,7 @@ bool far_gdrcopy_present(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     (void)pthread_once(&once, load);
-    return driver && opened_in == far_fork_epoch;
+    return driver && opened_fork_epoch == far_fork_epoch;
 }
 
 /* ---- Sections ---- */
@@ -77,10 +77,10 @@ static uint64_t first_page(const far_registration *range)
 
 static size_t index_of(const far_registration *range, uint64_t address)
 {
-    return (address - first_page(range)) / WINDOW_BYTES;
+    return (address - first_page(range)) / SECTION_BYTES;
 }
 
-static size_t window_count(const far_registration *range)
+static size_t section_count(const far_registration *range)
 {
     return index_of(range, range->address + range->length - 1) + 1;
 }
@@ -93,15 +93,15 @@ typedef struct extent {
 /* The last section ends with the registration's last page. */
 static extent extent_of(const far_registration *range, size_t index)
 {
-    uint64_t start = first_page(range) + index * WINDOW_BYTES;
+    uint64_t start = first_page(range) + index * SECTION_BYTES;
     uint64_t end = far_round_up(range->address + range->length, GPU_PAGE);
-    return (extent){start, far_min(end - start, WINDOW_BYTES)};
+    return (extent){start, far_min(end - start, SECTION_BYTES)};
 }
 
 /* Gives up if another thread holds the lock, because the caller has another way to copy. */
-static void map_window(const far_registration *range, size_t index)
+static void map_section(const far_registration *range, size_t index)
 {
-    window *self = (window *)range->handle + index;
+    section *self = (section *)range->handle + index;
     extent pages = extent_of(range, index);
     if (!far_try_lock(&lock))
         return;
@@ -127,7 +127,7 @@ static far_status pin(far_registrar *registrar, far_registration *range)
     (void)registrar;
     if (!far_gpu_buffer_of(range->address, range->length).id)
         return FAR_FAIL(FAR_ERR_UNSUPPORTED, "GDRCopy is only for memory from cudaMalloc");
-    range->handle = calloc(window_count(range), sizeof(window));
+    range->handle = calloc(section_count(range), sizeof(section));
     if (!range->handle)
         return FAR_FAIL_MEMORY("a mapping");
     far_gpu_expose(range->device, range->address);
@@ -139,16 +139,16 @@ static far_status pin(far_registrar *registrar, far_registration *range)
 static void unpin(far_registrar *registrar, const far_registration *range)
 {
     (void)registrar;
-    window *windows = range->handle;
-    for (size_t i = 0; i < window_count(range); i++) {
-        if (atomic_load(&windows[i].state) != MAPPED)
+    section *sections = range->handle;
+    for (size_t i = 0; i < section_count(range); i++) {
+        if (atomic_load(&sections[i].state) != MAPPED)
             continue;
         far_lock(&lock);
-        (void)gdr.unmap(driver, windows[i].pinned, windows[i].bytes, extent_of(range, i).size);
-        (void)gdr.unpin_buffer(driver, windows[i].pinned);
+        (void)gdr.unmap(driver, sections[i].pinned, sections[i].bytes, extent_of(range, i).size);
+        (void)gdr.unpin_buffer(driver, sections[i].pinned);
         far_unlock(&lock);
     }
-    free(windows);
+    free(sections);
 }
 
 far_status far_gdrcopy_map(const far_cache_request *request, far_registration **mapping)
@@ -167,9 +167,9 @@ static far_status copy(const far_registration *range, uint64_t address, char *ho
 {
     while (length) {
         size_t index = index_of(range, address);
-        const window *through = (const window *)range->handle + index;
+        const section *through = (const section *)range->handle + index;
         if (atomic_load(&through->state) != MAPPED) {
-            map_window(range, index);
+            map_section(range, index);
             return FAR_ERR_UNSUPPORTED;
         }
         extent pages = extent_of(range, index);

@@ -2,7 +2,7 @@
 #ifndef FAR_MEMORY_GPU_H
 #define FAR_MEMORY_GPU_H
 
-#include "base/common.h"
+#include "util/common.h"
 
 /* If `view->address` is GPU memory, checks that all `view->length` bytes are, and sets `kind`,
  * `device` and `uuid`. Otherwise changes nothing. Never loads or initializes the driver unless the

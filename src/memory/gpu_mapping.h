@@ -3,9 +3,9 @@
 #ifndef FAR_MEMORY_GPU_MAPPING_H
 #define FAR_MEMORY_GPU_MAPPING_H
 
-#include "base/pool.h"
 #include "memory/cache.h"
 #include "memory/gpu.h"
+#include "util/pool.h"
 
 /* ---- Host memory --------------------------------------------------------------------------- */
 
@@ -59,31 +59,31 @@ static inline far_status far_gpu_explain_unmapped(uint64_t address)
 
 /* ---- GPU memory between processes ---------------------------------------------------------- */
 
-#define FAR_GPU_LINKS 32
-#define FAR_GPU_FABRIC_LINKS 4
+#define FAR_GPU_HANDLE_ALLOCATIONS 32
+#define FAR_GPU_FABRIC_ALLOCATIONS 4
 
 /* Describes all or part of a region for import by another process. One IPC handle covers memory
  * from cudaMalloc. Memory that was mapped with cuMemMap is a chain of adjacent allocations. Each of
  * those is shared as a descriptor or as a fabric handle, as its allocator has chosen. */
 typedef struct far_gpu_handle {
-    uint64_t address; /* the start of the span: all allocations that the region touches */
-    uint64_t span;    /* the length of the span */
-    uint64_t offset;  /* where in the span this handle's first allocation starts */
-    uint32_t links;   /* 0 for an IPC handle */
-    uint32_t fabric;  /* not 0 if the allocations are in `fabrics` */
+    uint64_t address;          /* the start of the span: all allocations that the region touches */
+    uint64_t span;             /* the length of the span */
+    uint64_t offset;           /* where in the span this handle's first allocation starts */
+    uint32_t allocation_count; /* 0 for an IPC handle */
+    uint32_t fabric;           /* not 0 if the allocations are in `fabrics` */
     union {
         uint8_t ipc[64];
-        uint64_t sizes[FAR_GPU_LINKS];
-        struct far_gpu_fabric_link {
+        uint64_t sizes[FAR_GPU_HANDLE_ALLOCATIONS];
+        struct far_gpu_fabric_allocation {
             uint64_t size;
             uint8_t handle[64];
-        } fabrics[FAR_GPU_FABRIC_LINKS];
+        } fabrics[FAR_GPU_FABRIC_ALLOCATIONS];
     };
 } far_gpu_handle;
 
 static inline size_t far_gpu_handle_descriptors(const far_gpu_handle *handle)
 {
-    return handle->fabric ? 0 : handle->links;
+    return handle->fabric ? 0 : handle->allocation_count;
 }
 
 /* Widens a GPU region to the whole of the allocations that it touches, and sets its `span` to

@@ -10,12 +10,12 @@
 #define MOST_STAGED FAR_MIB /* bytes staged at a time, which fit the processor's cache */
 /* A piece table is prefetched this many bytes ahead, because the GPU's reads have evicted it from
  * this core's cache. */
-#define SHEET_AHEAD 1024
+#define TABLE_PREFETCH_BYTES 1024
 
 /* A segment that has passed its bounds checks. */
 typedef struct span {
-    const far_gpu_end *to;
-    const far_gpu_end *from;
+    const far_gpu_region *to;
+    const far_gpu_region *from;
     uint64_t to_offset;
     uint64_t from_offset;
     uint32_t length;
@@ -57,8 +57,8 @@ static inline bool read_span(const far_gpu_move *move, uint32_t index, span *fou
     uint32_t from = move->into_remote ? local_region : remote_region;
     if (FAR_UNLIKELY(to >= move->to.count || from >= move->from.count))
         return false;
-    *found = (span){&move->to.ends[to], &move->from.ends[from], move->into_remote ? remote : local,
-                    move->into_remote ? local : remote, length};
+    *found = (span){&move->to.regions[to], &move->from.regions[from],
+                    move->into_remote ? remote : local, move->into_remote ? local : remote, length};
     return found->length && far_within(found->to_offset, found->length, found->to->length) &&
            far_within(found->from_offset, found->length, found->from->length);
 }
@@ -68,46 +68,47 @@ static far_status bad_segment(uint32_t index)
     return FAR_FAIL(FAR_ERR_RANGE, "segment %" PRIu32 " lies outside its region", index);
 }
 
-static inline bool falls_to(const span *each, int device)
+static inline bool is_assigned_to(const span *each, int device)
 {
     return each->to->device == device || (each->to->device < 0 && each->from->device == device);
 }
 
-static far_region_view view_of(const far_gpu_end *end)
+static far_region_view view_of(const far_gpu_region *region)
 {
-    return (far_region_view){.address = end->address,
-                             .length = end->length,
-                             .span = end->remappable ? FAR_GPU_SPAN_REMAPPABLE : 0,
+    return (far_region_view){.address = region->address,
+                             .length = region->length,
+                             .span = region->remappable ? FAR_GPU_SPAN_REMAPPABLE : 0,
                              .kind = FAR_KIND_GPU,
-                             .device = end->device};
+                             .device = region->device};
 }
 
 /* ---- Through a stage ----------------------------------------------------------------------- */
 
 /* Fills or drains the stage with the segments from `move->first` on, as far as the stage has room.
  * Sets `move->end` to the position that it has reached. */
-static far_status walk(far_gpu_move *move, bool filling)
+static far_status fill_or_drain(far_gpu_move *move, bool filling)
 {
     far_stage *stage = move->stage;
     far_span spans[SPANS];
     size_t count = 0;
-    far_gpu_place at = move->first;
+    far_gpu_cursor at = move->first;
     size_t position = 0;
     while (at.segment < move->count && position < stage->capacity) {
         span each;
         if (!read_span(move, at.segment, &each) || at.offset >= each.length)
             return bad_segment(at.segment);
-        if (!falls_to(&each, move->device) || (each.to->seen && each.from->seen)) {
-            at = (far_gpu_place){at.segment + 1, 0};
+        if (!is_assigned_to(&each, move->device) ||
+            (each.to->gpu_address && each.from->gpu_address)) {
+            at = (far_gpu_cursor){at.segment + 1, 0};
             continue;
         }
-        const far_gpu_end *end = filling ? each.from : each.to;
+        const far_gpu_region *region = filling ? each.from : each.to;
         uint64_t offset = (filling ? each.from_offset : each.to_offset) + at.offset;
         size_t length = far_min(each.length - at.offset, stage->capacity - position);
-        uint64_t outside = end->address + offset;
+        uint64_t outside = region->address + offset;
         uint64_t inside = (uintptr_t)stage->bytes + position;
-        if (end->device >= 0) {
-            far_region_view view = view_of(end);
+        if (region->device >= 0) {
+            far_region_view view = view_of(region);
             FAR_TRY(far_stage_add(stage, &view, offset, position, length));
         } else {
             spans[count++] =
@@ -120,7 +121,7 @@ static far_status walk(far_gpu_move *move, bool filling)
         position += length;
         at.offset += (uint32_t)length;
         if (at.offset == each.length)
-            at = (far_gpu_place){at.segment + 1, 0};
+            at = (far_gpu_cursor){at.segment + 1, 0};
     }
     far_copy_spans(spans, count, move->style);
     move->end = at;
@@ -140,7 +141,7 @@ static far_status await_drained(far_gpu_move *move)
 static far_status drain(far_gpu_move *move)
 {
     FAR_TRY(far_stage_test(move->stage));
-    FAR_TRY(walk(move, false));
+    FAR_TRY(fill_or_drain(move, false));
     move->step = await_drained;
     far_stage_scatter(move->stage);
     return FAR_OK;
@@ -154,7 +155,7 @@ static far_status acquire_stage(far_gpu_move *move)
         bytes += read_span(move, i, &each) ? each.length : 1;
     FAR_TRY(far_stage_acquire(move->staging, far_min(bytes, LEAST_STAGED),
                               far_min(bytes, MOST_STAGED), &move->stage));
-    move->stage->driven = true;
+    move->stage->self_driven = true;
     move->stage->foreign = move->foreign;
     return FAR_OK;
 }
@@ -167,7 +168,7 @@ static far_status fill(far_gpu_move *move)
     }
     if (!move->stage)
         FAR_TRY(acquire_stage(move));
-    FAR_TRY(walk(move, true));
+    FAR_TRY(fill_or_drain(move, true));
     move->step = drain;
     far_stage_gather(move->stage);
     return FAR_OK;
@@ -176,13 +177,13 @@ static far_status fill(far_gpu_move *move)
 /* ---- Directly ------------------------------------------------------------------------------ */
 
 /* Returns the address at which the GPU can access a host region, or 0. */
-static uint64_t find_pin(const far_gpu_move *move, far_gpu_end *end)
+static uint64_t find_pin(const far_gpu_move *move, far_gpu_region *region)
 {
     uint64_t pinned = 0;
-    far_status status = far_gpu_pin_find(move->device, &end->around, &end->pin, &pinned);
+    far_status status = far_gpu_pin_find(move->device, &region->around, &region->pin, &pinned);
     if (status == FAR_ERR_NOT_FOUND && move->pinner)
-        far_gpu_pin_later(move->pinner, move->device, &end->around);
-    return status == FAR_OK ? pinned + (end->address - end->around.address) : 0;
+        far_gpu_pin_later(move->pinner, move->device, &region->around);
+    return status == FAR_OK ? pinned + (region->address - region->around.address) : 0;
 }
 
 /* Finds the address of each of the side's regions on the moving GPU. Returns the link between that
@@ -192,17 +193,17 @@ static far_gpu_link locate(const far_gpu_move *move, const far_gpu_side *side)
     const int device = move->device;
     far_gpu_link link = FAR_GPU_LINK_NONE;
     int last = device;
-    for (far_gpu_end *end = side->ends; end < side->ends + side->count; end++) {
-        far_region_view view = view_of(end);
-        end->seen = 0;
-        end->pin = NULL;
-        if (end->device == device || (end->kind == FAR_GPU_END_DEVICE && side == &move->from &&
-                                      far_gpu_reaches(device, &view)))
-            end->seen = end->address;
-        else if (end->kind == FAR_GPU_END_HOST)
-            end->seen = find_pin(move, end);
-        int home = end->kind == FAR_GPU_END_IMPORT ? end->home : end->device;
-        if (end->seen && home != last) {
+    for (far_gpu_region *region = side->regions; region < side->regions + side->count; region++) {
+        far_region_view view = view_of(region);
+        region->gpu_address = 0;
+        region->pin = NULL;
+        if (region->device == device || (region->kind == FAR_GPU_REGION_DEVICE &&
+                                         side == &move->from && far_gpu_reaches(device, &view)))
+            region->gpu_address = region->address;
+        else if (region->kind == FAR_GPU_REGION_HOST)
+            region->gpu_address = find_pin(move, region);
+        int home = region->kind == FAR_GPU_REGION_IMPORT ? region->home : region->device;
+        if (region->gpu_address && home != last) {
             far_gpu_link its = far_gpu_link_between(device, home);
             link = its > link ? its : link;
             last = home;
@@ -213,16 +214,16 @@ static far_gpu_link locate(const far_gpu_move *move, const far_gpu_side *side)
 
 static void leave_pins(const far_gpu_side *side)
 {
-    for (far_gpu_end *end = side->ends; end < side->ends + side->count; end++) {
-        far_gpu_pin_leave(end->pin);
-        end->pin = NULL;
+    for (far_gpu_region *region = side->regions; region < side->regions + side->count; region++) {
+        far_gpu_pin_leave(region->pin);
+        region->pin = NULL;
     }
 }
 
-static bool sees_any(const far_gpu_side *side)
+static bool can_access_any(const far_gpu_side *side)
 {
     for (uint32_t i = 0; i < side->count; i++)
-        if (side->ends[i].seen)
+        if (side->regions[i].gpu_address)
             return true;
     return false;
 }
@@ -236,33 +237,33 @@ static far_status add_spans(far_gpu_move *move)
         span each;
         if (FAR_UNLIKELY(!read_span(&fixed, i, &each)))
             return bad_segment(i);
-        if (FAR_UNLIKELY(!falls_to(&each, fixed.device)))
+        if (FAR_UNLIKELY(!is_assigned_to(&each, fixed.device)))
             continue;
-        if (FAR_UNLIKELY(!each.to->seen || !each.from->seen))
+        if (FAR_UNLIKELY(!each.to->gpu_address || !each.from->gpu_address))
             move->staged = true;
         else
-            far_gpu_copy_add(fixed.copy, each.to->seen + each.to_offset,
-                             each.from->seen + each.from_offset, each.length);
+            far_gpu_copy_add(fixed.copy, each.to->gpu_address + each.to_offset,
+                             each.from->gpu_address + each.from_offset, each.length);
     }
     return FAR_OK;
 }
 
 /* A list of picks whose runs have each been bounds-checked as a whole, and whose offsets have been
  * turned into addresses on the GPU. */
-typedef struct placed {
+typedef struct resolved_picks {
     const uint32_t *indices;
     uint64_t inverse;
     uint32_t per_run;
     uint32_t run_count;
     far_pick_run *runs;
-} placed;
+} resolved_picks;
 
-static bool place_runs(const far_gpu_move *move, const far_gpu_side *side, unsigned which,
-                       placed *list)
+static bool resolve_runs(const far_gpu_move *move, const far_gpu_side *side, unsigned which,
+                         resolved_picks *list)
 {
     const far_pick_list *given = &move->picks->lists[which];
-    *list = (placed){move->indices[which], given->inverse, given->per_run, given->run_count,
-                     list->runs};
+    *list = (resolved_picks){move->indices[which], given->inverse, given->per_run, given->run_count,
+                             list->runs};
     if (!list->run_count || list->run_count > FAR_PICK_RUNS)
         return false;
     for (uint32_t i = 0; i < list->run_count; i++) {
@@ -271,18 +272,18 @@ static bool place_runs(const far_gpu_move *move, const far_gpu_side *side, unsig
         *run = given->runs[i];
         if (!run->count)
             continue;
-        if (run->region >= side->count || !side->ends[run->region].seen ||
+        if (run->region >= side->count || !side->regions[run->region].gpu_address ||
             __builtin_mul_overflow(run->stride, run->count - 1, &last) ||
             __builtin_add_overflow(last, run->offset, &last) ||
-            !far_within(last, move->picks->length, side->ends[run->region].length))
+            !far_within(last, move->picks->length, side->regions[run->region].length))
             return false;
-        run->offset += side->ends[run->region].seen;
+        run->offset += side->regions[run->region].gpu_address;
     }
     return true;
 }
 
 /* Returns 0 for an index that is in no run. */
-static inline uint64_t address_of(const placed *list, uint32_t block)
+static inline uint64_t address_of(const resolved_picks *list, uint32_t block)
 {
     uint32_t index = ((const volatile uint32_t *)list->indices)[block];
     uint32_t run = far_pick_run_of(list->inverse, index);
@@ -292,7 +293,7 @@ static inline uint64_t address_of(const placed *list, uint32_t block)
     return list->runs[run].offset + index * list->runs[run].stride;
 }
 
-static far_status add_placed(far_gpu_move *move, placed to, placed from)
+static far_status add_resolved(far_gpu_move *move, resolved_picks to, resolved_picks from)
 {
     far_gpu_copy *copy = move->copy;
     const uint32_t length = move->picks->length;
@@ -311,7 +312,7 @@ static far_status add_placed(far_gpu_move *move, placed to, placed from)
             next = copy->next;
             end = copy->end;
         } else {
-            __builtin_prefetch(far_pointer((uintptr_t)next + SHEET_AHEAD), 1);
+            __builtin_prefetch(far_pointer((uintptr_t)next + TABLE_PREFETCH_BYTES), 1);
             *next++ = far_gpu_piece_make(target, source, length);
         }
     }
@@ -319,18 +320,18 @@ static far_status add_placed(far_gpu_move *move, placed to, placed from)
     return block < count ? bad_segment(block) : FAR_OK;
 }
 
-static bool all_fall_to(const far_gpu_move *move)
+static bool all_assigned_here(const far_gpu_move *move)
 {
-    const far_gpu_side *side = move->to.ends[0].device >= 0 ? &move->to : &move->from;
+    const far_gpu_side *side = move->to.regions[0].device >= 0 ? &move->to : &move->from;
     for (uint32_t i = 0; i < side->count; i++)
-        if (side->ends[i].device != move->device)
+        if (side->regions[i].device != move->device)
             return false;
     return true;
 }
 
 /* Describes the runs for the picks kernel. Returns false unless the runs in use have one stride,
  * and all but the last are full. */
-static bool describe_runs(const placed *list, uint64_t *addresses, far_gpu_picks *picks)
+static bool describe_runs(const resolved_picks *list, uint64_t *addresses, far_gpu_picks *picks)
 {
     const far_pick_run *first = list->runs;
     const far_pick_run *last = list->runs + list->run_count - 1;
@@ -362,19 +363,20 @@ static bool describe_runs(const placed *list, uint64_t *addresses, far_gpu_picks
 static far_status add_all(far_gpu_move *move)
 {
     far_pick_run runs[2][FAR_PICK_RUNS];
-    placed to = {.runs = runs[0]};
-    placed from = {.runs = runs[1]};
+    resolved_picks to = {.runs = runs[0]};
+    resolved_picks from = {.runs = runs[1]};
     if (!move->picks || !move->picks->length || move->picks->length > FAR_GPU_PIECE_BYTES ||
-        !all_fall_to(move) ||
-        !place_runs(move, &move->to, move->into_remote ? FAR_PICK_REMOTE : FAR_PICK_LOCAL, &to) ||
-        !place_runs(move, &move->from, move->into_remote ? FAR_PICK_LOCAL : FAR_PICK_REMOTE, &from))
+        !all_assigned_here(move) ||
+        !resolve_runs(move, &move->to, move->into_remote ? FAR_PICK_REMOTE : FAR_PICK_LOCAL, &to) ||
+        !resolve_runs(move, &move->from, move->into_remote ? FAR_PICK_LOCAL : FAR_PICK_REMOTE,
+                      &from))
         return add_spans(move);
     uint64_t addresses[2][FAR_PICK_RUNS];
     far_gpu_picks picks[2];
     if (move->count > FAR_GPU_MOST_PICKS || !describe_runs(&to, addresses[0], &picks[0]) ||
         !describe_runs(&from, addresses[1], &picks[1]) ||
         picks[0].runs.count + picks[1].runs.count > FAR_GPU_INLINE_RUNS)
-        return add_placed(move, to, from);
+        return add_resolved(move, to, from);
     if (far_gpu_copy_pick(move->copy, &picks[0], &picks[1], move->count, move->picks->length))
         return FAR_OK;
     return FAR_ERR_RANGE;
@@ -403,7 +405,7 @@ static far_status launch(far_gpu_move *move)
                          .urgent = move->urgent,
                          .foreign = move->foreign,
                          .pieces = move->count};
-    if (!sees_any(&move->to) || !sees_any(&move->from)) {
+    if (!can_access_any(&move->to) || !can_access_any(&move->from)) {
         move->staged = true;
         move->step = fill;
         return FAR_OK;
@@ -427,10 +429,10 @@ static bool suits_mappings(const far_gpu_move *move, span *spans)
     for (uint32_t i = 0; i < move->count; i++) {
         if (!read_span(move, i, &spans[i]))
             return false;
-        bool inward = spans[i].from->kind == FAR_GPU_END_HOST;
-        const far_gpu_end *gpu = inward ? spans[i].to : spans[i].from;
-        if (gpu->kind != FAR_GPU_END_DEVICE || gpu->device != move->device ||
-            (!inward && spans[i].to->kind != FAR_GPU_END_HOST))
+        bool inward = spans[i].from->kind == FAR_GPU_REGION_HOST;
+        const far_gpu_region *gpu = inward ? spans[i].to : spans[i].from;
+        if (gpu->kind != FAR_GPU_REGION_DEVICE || gpu->device != move->device ||
+            (!inward && spans[i].to->kind != FAR_GPU_REGION_HOST))
             return false;
         cost += (uint64_t)spans[i].length * (inward ? 1 : FAR_GDRCOPY_READ_PENALTY);
     }
@@ -439,8 +441,8 @@ static bool suits_mappings(const far_gpu_move *move, span *spans)
 
 static far_status copy_mapped(const span *each, bool last)
 {
-    bool inward = each->from->kind == FAR_GPU_END_HOST;
-    const far_gpu_end *gpu = inward ? each->to : each->from;
+    bool inward = each->from->kind == FAR_GPU_REGION_HOST;
+    const far_gpu_region *gpu = inward ? each->to : each->from;
     uint64_t to = each->to->address + each->to_offset;
     uint64_t from = each->from->address + each->from_offset;
     far_cache_request request = {gpu->address,        gpu->length, gpu->device,
@@ -493,9 +495,10 @@ far_status far_gpu_move_advance(far_gpu_move *move, bool stop)
 
 static far_status check_mapped(const far_gpu_side *side)
 {
-    for (const far_gpu_end *end = side->ends; end < side->ends + side->count; end++)
-        if (end->remappable)
-            FAR_TRY(far_gpu_check_mapped(end->device, end->address, end->length));
+    for (const far_gpu_region *region = side->regions; region < side->regions + side->count;
+         region++)
+        if (region->remappable)
+            FAR_TRY(far_gpu_check_mapped(region->device, region->address, region->length));
     return FAR_OK;
 }
 
@@ -508,6 +511,6 @@ far_status far_gpu_move_start(far_gpu_move *move)
     move->staged = false;
     move->copy = NULL;
     move->stage = NULL;
-    move->first = (far_gpu_place){0, 0};
+    move->first = (far_gpu_cursor){0, 0};
     return far_gpu_move_advance(move, false);
 }

@@ -4,21 +4,21 @@
 #ifndef FAR_MEMORY_GPU_MOVE_H
 #define FAR_MEMORY_GPU_MOVE_H
 
-#include "base/picks.h"
 #include "memory/copy.h"
 #include "memory/gpu_copy.h"
 #include "memory/gpu_mapping.h"
 #include "memory/staging.h"
+#include "util/picks.h"
 
-typedef enum far_gpu_end_kind {
-    FAR_GPU_END_DEVICE, /* this process's GPU memory */
-    FAR_GPU_END_IMPORT, /* another process's GPU memory, for the importing GPU only */
-    FAR_GPU_END_HOST,   /* host memory that this process has mapped */
-} far_gpu_end_kind;
+typedef enum far_gpu_region_kind {
+    FAR_GPU_REGION_DEVICE, /* this process's GPU memory */
+    FAR_GPU_REGION_IMPORT, /* another process's GPU memory, for the importing GPU only */
+    FAR_GPU_REGION_HOST,   /* host memory that this process has mapped */
+} far_gpu_region_kind;
 
 /* A region, as it appears to the process that moves the bytes. */
-typedef struct far_gpu_end {
-    far_gpu_end_kind kind;
+typedef struct far_gpu_region {
+    far_gpu_region_kind kind;
     int device; /* -1 for host memory */
     uint64_t address;
     uint64_t length;
@@ -27,33 +27,33 @@ typedef struct far_gpu_end {
     bool remappable;           /* see FAR_GPU_SPAN_REMAPPABLE */
 
     /* The move sets these fields. */
-    uint64_t seen; /* the region's address on the moving GPU, or 0 */
+    uint64_t gpu_address; /* the region's address on the moving GPU, or 0 */
     far_gpu_pin *pin;
-} far_gpu_end;
+} far_gpu_region;
 
 /* A region that is not where it says has no bytes. */
-static inline far_gpu_end far_gpu_end_of_import(const far_gpu_import *import,
-                                                const far_region_view *region, int home)
+static inline far_gpu_region far_gpu_end_of_import(const far_gpu_import *import,
+                                                   const far_region_view *region, int home)
 {
     uint64_t offset = region->address - import->origin;
     bool inside = far_within(offset, region->length, import->span);
-    return (far_gpu_end){.kind = FAR_GPU_END_IMPORT,
-                         .device = import->device,
-                         .home = home,
-                         .address = import->base + offset,
-                         .length = inside ? region->length : 0};
+    return (far_gpu_region){.kind = FAR_GPU_REGION_IMPORT,
+                            .device = import->device,
+                            .home = home,
+                            .address = import->base + offset,
+                            .length = inside ? region->length : 0};
 }
 
 typedef struct far_gpu_side {
     uint32_t count;
-    far_gpu_end *ends;
+    far_gpu_region *regions;
 } far_gpu_side;
 
 /* A position among the segments. */
-typedef struct far_gpu_place {
+typedef struct far_gpu_cursor {
     uint32_t segment;
     uint32_t offset;
-} far_gpu_place;
+} far_gpu_cursor;
 
 typedef struct far_gpu_move {
     /* A segment is moved by its destination's GPU, or by its source's GPU if the destination is
@@ -85,8 +85,8 @@ typedef struct far_gpu_move {
     bool staged; /* whether some segments must be staged */
     far_gpu_copy *copy;
     far_stage *stage;
-    far_gpu_place first; /* The stage holds the bytes from `first` to `end`. */
-    far_gpu_place end;
+    far_gpu_cursor first; /* The stage holds the bytes from `first` to `end`. */
+    far_gpu_cursor end;
 } far_gpu_move;
 
 /* These calls return FAR_PENDING until the move has ended, and then its result. Until then the

@@ -1,8 +1,8 @@
-#include "memory/staging_parts.h"
+#include "memory/staging_internal.h"
 
-#include "base/array.h"
-#include "base/options.h"
 #include "memory/gpu_copy.h"
+#include "util/array.h"
+#include "util/options.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -29,10 +29,10 @@ far_status far_staging_create(const far_agent_options *settings, const cpu_set_t
     made->multiprocessors = settings->gpu_multiprocessors ? settings->gpu_multiprocessors : FAR_OFF;
     made->spin = far_or_zero(settings->spin);
     made->cpus = cpus;
-    far_chain *lists[] = {&made->idle, &made->queued, &made->finished, &made->waiting,
+    far_dlist *lists[] = {&made->idle, &made->queued, &made->finished, &made->waiting,
                           &made->batches};
     for (size_t i = 0; i < FAR_COUNT(lists); i++)
-        far_chain_init(lists[i]);
+        far_dlist_init(lists[i]);
     *pool = made;
     return FAR_OK;
 }
@@ -43,12 +43,12 @@ void far_staging_destroy(far_staging *pool)
         return;
     far_staging_stop_thread(pool);
     far_cache_disown(&pool->pins);
-    far_gpu_buffer_destroy(pool->twin_device, pool->twin, pool->twin_bytes);
+    far_gpu_buffer_destroy(pool->pack_device, pool->pack_buffer, pool->twin_bytes);
     for (far_slab *slab; (slab = pool->slabs); free(slab)) {
         pool->slabs = slab->next;
         (void)munmap(slab->bytes, pool->slab_bytes);
     }
-    for (far_chain *node; (node = far_chain_pop(&pool->idle));) {
+    for (far_dlist *node; (node = far_dlist_pop(&pool->idle));) {
         far_stage_slot *slot = FAR_CONTAINER(node, far_stage_slot, node);
         free(slot->pieces);
         free(slot->ranges);
@@ -121,12 +121,12 @@ static far_status take_units(far_staging *pool, size_t count, far_stage_slot *sl
 static far_status acquire(far_staging *pool, size_t least, size_t most, far_stage **stage)
 {
     FAR_TRY(far_staging_start_thread(pool));
-    if (far_chain_empty(&pool->idle)) {
+    if (far_dlist_empty(&pool->idle)) {
         far_stage_slot *made = calloc(1, sizeof(*made));
         if (!made)
             return FAR_FAIL_MEMORY("a staging buffer");
         made->pool = pool;
-        far_chain_append(&pool->idle, &made->node);
+        far_dlist_append(&pool->idle, &made->node);
     }
     far_stage_slot *slot = FAR_CONTAINER(pool->idle.previous, far_stage_slot, node);
     most = far_min(far_min(most, pool->slab_bytes), (pool->memory - pool->held) / SHARES);
@@ -136,7 +136,7 @@ static far_status acquire(far_staging *pool, size_t least, size_t most, far_stag
     while ((status = take_units(pool, count, slot)) == FAR_PENDING && count > fewest)
         count = far_max(count / 2, fewest);
     FAR_TRY(status);
-    far_chain_remove(&slot->node);
+    far_dlist_remove(&slot->node);
     *stage = &slot->stage;
     return FAR_OK;
 }
@@ -162,26 +162,26 @@ void far_stage_release(far_stage *stage)
     far_lock(&pool->lock);
     slot->slab->free_units |= slot->units;
     pool->held -= stage->capacity;
-    pool->lingering -= slot->lingers ? stage->capacity : 0;
-    slot->lingers = false;
-    far_chain_append(&pool->idle, &slot->node);
+    pool->held_for_peers -= slot->held_for_peer ? stage->capacity : 0;
+    slot->held_for_peer = false;
+    far_dlist_append(&pool->idle, &slot->node);
     far_unlock(&pool->lock);
 }
 
-bool far_stage_may_linger(far_stage *stage, unsigned quarters)
+bool far_stage_may_hold_for_peer(far_stage *stage, unsigned quarters)
 {
     far_stage_slot *slot = far_stage_slot_of(stage);
     far_staging *pool = slot->pool;
-    if (slot->lingers)
+    if (slot->held_for_peer)
         return true;
     far_lock(&pool->lock);
-    slot->lingers = pool->lingering + stage->capacity <= pool->memory / 4 * quarters;
-    pool->lingering += slot->lingers ? stage->capacity : 0;
+    slot->held_for_peer = pool->held_for_peers + stage->capacity <= pool->memory / 4 * quarters;
+    pool->held_for_peers += slot->held_for_peer ? stage->capacity : 0;
     far_unlock(&pool->lock);
-    return slot->lingers;
+    return slot->held_for_peer;
 }
 
-far_cache_request far_stage_surroundings(const far_stage *stage)
+far_cache_request far_stage_slab_range(const far_stage *stage)
 {
     const far_stage_slot *slot = far_stage_slot_of(stage);
     return (far_cache_request){

@@ -11,8 +11,8 @@
 #ifndef FAR_MEMORY_STAGING_H
 #define FAR_MEMORY_STAGING_H
 
-#include "base/thread.h"
 #include "memory/cache.h"
+#include "util/thread.h"
 
 typedef struct far_staging far_staging;
 
@@ -27,7 +27,7 @@ typedef struct far_stage {
     far_task *task;
     /* Set if the holder's thread may wait for the driver. That thread then makes the driver's calls
      * itself when it can. */
-    bool driven;
+    bool self_driven;
     bool foreign; /* as in far_gpu_plan */
 } far_stage;
 
@@ -53,11 +53,11 @@ void far_stage_release(far_stage *stage);
 /* Whether the holder may keep the stage while it waits for a peer, if no more than `quarters` of
  * the memory are then kept so. Without such a bound silent peers could starve all others. A yes
  * stands until the release. */
-bool far_stage_may_linger(far_stage *stage, unsigned quarters);
+bool far_stage_may_hold_for_peer(far_stage *stage, unsigned quarters);
 
 /* Returns the range of the slab that contains a stage, for registration with a network card. The
  * slab lasts as long as the pipeline. */
-far_cache_request far_stage_surroundings(const far_stage *stage);
+far_cache_request far_stage_slab_range(const far_stage *stage);
 
 /* Pairs `length` bytes at `offset` in one of this process's GPU regions with the bytes at
  * `position` in the buffer, for the next gather or scatter. Pieces may have any number, size,
@@ -89,6 +89,6 @@ far_status far_stage_wait(far_stage *stage);
 /* Replaces testing, for a stage that is not `self_driven`. The pipeline's thread calls `ended`
  * after the copy, with the copy's error message set, even if the copy has already ended. That
  * callback then owns the stage. */
-void far_stage_then(far_stage *stage, void (*ended)(far_stage *stage, far_status status));
+void far_stage_on_completion(far_stage *stage, void (*ended)(far_stage *stage, far_status status));
 
 #endif

@@ -1,15 +1,15 @@
 /* The copies of the staging pipeline. Stages that are copied in the same direction on the same GPU
  * form a batch, which is one launch. While the GPU has enough batches of a kind, further stages
  * wait, and so join the next batch. */
-#include "memory/staging_parts.h"
+#include "memory/staging_internal.h"
 
-#include "base/clock.h"
 #include "memory/gpu_copy.h"
+#include "util/clock.h"
 
 #include <sched.h>
 #include <stdlib.h>
 
-#define BATCHES_A_KIND 2U /* One batch runs, and the next is queued behind it. */
+#define BATCHES_PER_KIND 2U /* One batch runs, and the next is queued behind it. */
 
 /* A kernel packs short pieces into a pack buffer on the GPU, which takes microseconds, and the copy
  * engine moves the packed bytes over the bus. For a few bytes the second step costs more than it
@@ -17,12 +17,12 @@
 #define PACK_FROM (128 * FAR_KIB)
 #define TWIN_FROM (32 * FAR_KIB)
 #define PACK_PIECES_BELOW (64 * FAR_KIB)
-#define MOST_TWIN_BYTES (64 * FAR_MIB)
+#define MOST_PACK_BYTES (64 * FAR_MIB)
 
 /* A copy that has run for this long is queued behind other work on the GPU, so a waiting thread
  * sleeps between polls. */
 #define SLOW_COPY (2 * FAR_MILLISECOND)
-#define NAP (50 * FAR_MICROSECOND)
+#define POLL_INTERVAL (50 * FAR_MICROSECOND)
 
 typedef far_stage_slot slot;
 
@@ -35,13 +35,13 @@ typedef struct kind {
 } kind;
 
 typedef struct batch {
-    far_chain node;
+    far_dlist node;
     kind kind;
-    far_chain slots;
+    far_dlist slots;
     far_gpu_copy *copy;
 } batch;
 
-static slot *slot_at(far_chain *node)
+static slot *slot_at(far_dlist *node)
 {
     return FAR_CONTAINER(node, slot, node);
 }
@@ -62,28 +62,28 @@ static void finish(slot *self, far_status status)
     far_stage_forget(&self->stage);
     far_error_keep(&self->outcome, status);
     far_lock(&pool->lock);
-    bool handed_on = self->ended;
-    if (handed_on)
-        far_chain_append(&pool->finished, &self->node);
-    if (!self->stage.driven)
+    bool has_callback = self->ended;
+    if (has_callback)
+        far_dlist_append(&pool->finished, &self->node);
+    if (!self->stage.self_driven)
         atomic_fetch_sub(&pool->awaited, 1);
     far_loop *loop = self->stage.loop;
     far_task *task = self->stage.task;
     atomic_store_explicit(&self->running, false, memory_order_release);
-    if (loop && !handed_on) /* releasing takes the lock, so the task is still there */
+    if (loop && !has_callback) /* releasing takes the lock, so the task is still there */
         far_loop_defer(loop, task, 0);
     far_unlock(&pool->lock);
-    if (handed_on)
+    if (has_callback)
         wake_thread(pool);
 }
 
-static void end_batch(far_staging *pool, far_chain *slots, far_status status)
+static void end_batch(far_staging *pool, far_dlist *slots, far_status status)
 {
-    for (far_chain *node; (node = far_chain_pop(slots));) {
+    for (far_dlist *node; (node = far_dlist_pop(slots));) {
         slot *self = slot_at(node);
         far_gpu_pin_leave(self->pin);
         if (status == FAR_OK && self->count)
-            far_chain_append(&pool->waiting, node);
+            far_dlist_append(&pool->waiting, node);
         else
             finish(self, status);
     }
@@ -92,12 +92,12 @@ static void end_batch(far_staging *pool, far_chain *slots, far_status status)
 static bool reap(far_staging *pool)
 {
     bool worked = false;
-    FAR_CHAIN_EACH (node, &pool->batches) {
+    FAR_DLIST_EACH (node, &pool->batches) {
         batch *each = FAR_CONTAINER(node, batch, node);
         far_status status = far_gpu_copy_test(each->copy);
         if (status == FAR_PENDING)
             continue;
-        far_chain_remove(node);
+        far_dlist_remove(node);
         end_batch(pool, &each->slots, status);
         free(each);
         worked = true;
@@ -108,14 +108,14 @@ static bool reap(far_staging *pool)
 /* Returns whether the slab has a place in the pack buffer, and allocates that buffer on first use.
  * Only the first GPU that asks gets a pack buffer, and only if it has room. Without one, a kernel
  * moves the pieces over the bus. */
-static bool has_twin(far_staging *pool, const far_slab *slab, int device)
+static bool has_pack_buffer(far_staging *pool, const far_slab *slab, int device)
 {
     if (!pool->twin_bytes) {
-        pool->twin_bytes = far_min(pool->memory, MOST_TWIN_BYTES);
-        pool->twin_device = device;
-        (void)far_gpu_buffer_create(device, pool->twin_bytes, &pool->twin);
+        pool->twin_bytes = far_min(pool->memory, MOST_PACK_BYTES);
+        pool->pack_device = device;
+        (void)far_gpu_buffer_create(device, pool->twin_bytes, &pool->pack_buffer);
     }
-    return pool->twin && pool->twin_device == device && slab->offset < pool->twin_bytes;
+    return pool->pack_buffer && pool->pack_device == device && slab->offset < pool->twin_bytes;
 }
 
 static bool suits_packing(const slot *self)
@@ -129,12 +129,12 @@ static bool suits_packing(const slot *self)
         gaps += each->position != each[-1].position + each[-1].length;
         bytes += each->length;
     }
-    /* The twin comes with the first scattered stage, though that may be too small for it: a new
-     * connection's are, and its steady state should allocate nothing. */
+    /* The pack buffer comes with the first scattered stage, though that may be too small for it: a
+     * new connection's are, and its steady state should allocate nothing. */
     bool scattered =
         self->count > 1 && bytes >= TWIN_FROM && bytes < self->count * PACK_PIECES_BELOW;
     return scattered && !self->stage.foreign &&
-           has_twin(self->pool, self->slab, self->pieces[0].device) &&
+           has_pack_buffer(self->pool, self->slab, self->pieces[0].device) &&
            bytes >= (gaps + 1) * PACK_FROM;
 }
 
@@ -152,9 +152,9 @@ static bool is_same(kind one, kind other)
 static bool has_room(far_staging *pool, kind wanted)
 {
     unsigned running = 0;
-    FAR_CHAIN_EACH (node, &pool->batches)
+    FAR_DLIST_EACH (node, &pool->batches)
         running += is_same(FAR_CONTAINER(node, batch, node)->kind, wanted);
-    return running < BATCHES_A_KIND;
+    return running < BATCHES_PER_KIND;
 }
 
 /* Checks that the slot's GPU memory is mapped, and finds the pin of its slab. Only the pipeline's
@@ -165,11 +165,11 @@ static far_status prepare(slot *self, bool may_pin)
     for (const far_stage_range *each = self->ranges; each < self->ranges + self->range_count;
          each++)
         FAR_TRY(far_gpu_check_mapped(each->device, each->address, each->length));
-    far_cache_request slab = far_stage_surroundings(&self->stage);
+    far_cache_request slab = far_stage_slab_range(&self->stage);
     far_gpu_host_range range = {slab.address, slab.length, slab.owner, true};
     far_status status = (may_pin ? far_gpu_pin_enter : far_gpu_pin_find)(
-        self->pieces[0].device, &range, &self->pin, &self->seen);
-    self->seen += (uintptr_t)self->stage.bytes - slab.address;
+        self->pieces[0].device, &range, &self->pin, &self->gpu_address);
+    self->gpu_address += (uintptr_t)self->stage.bytes - slab.address;
     if (status == FAR_OK || may_pin)
         return status;
     atomic_store(&self->pool->pin_wanted, true);
@@ -179,7 +179,7 @@ static far_status prepare(slot *self, bool may_pin)
 
 static uint64_t packed_at(const slot *self)
 {
-    return self->pool->twin + self->slab->offset +
+    return self->pool->pack_buffer + self->slab->offset +
            (uint64_t)(self->stage.bytes - self->slab->bytes);
 }
 
@@ -193,7 +193,7 @@ static void add_stretches(const batch *into, const slot *self)
         uint64_t length = 0;
         for (; each < end && each->position == first + length; each++)
             length += each->length;
-        uint64_t host = self->seen + first;
+        uint64_t host = self->gpu_address + first;
         uint64_t gpu = packed_at(self) + first;
         far_gpu_copy_add_in_order(into->copy, self->gathers ? host : gpu,
                                   self->gathers ? gpu : host, length);
@@ -202,7 +202,7 @@ static void add_stretches(const batch *into, const slot *self)
 
 static void add_pieces(const batch *into, const slot *self)
 {
-    uint64_t buffer = into->kind.packed ? packed_at(self) : self->seen;
+    uint64_t buffer = into->kind.packed ? packed_at(self) : self->gpu_address;
     for (const far_stage_piece *each = self->pieces; each < self->pieces + self->count; each++) {
         uint64_t staged = buffer + each->position;
         if (each->device == into->kind.device)
@@ -230,18 +230,18 @@ static far_status launch(far_staging *pool, batch *made, bool own_thread)
                          .outward = what.gathers,
                          .foreign = what.foreign};
     uint64_t bytes = 0;
-    FAR_CHAIN_EACH (node, &made->slots) {
+    FAR_DLIST_EACH (node, &made->slots) {
         plan.pieces += slot_at(node)->count;
         bytes += slot_at(node)->stage.capacity;
     }
     plan.urgent = bytes <= 2 * pool->unit_bytes;
     FAR_TRY(far_gpu_copy_begin(&plan, &made->copy));
-    FAR_CHAIN_EACH (node, &made->slots)
+    FAR_DLIST_EACH (node, &made->slots)
         if (what.packed && !what.gathers)
             add_stretches(made, slot_at(node));
-    FAR_CHAIN_EACH (node, &made->slots)
+    FAR_DLIST_EACH (node, &made->slots)
         add_pieces(made, slot_at(node));
-    FAR_CHAIN_EACH (node, &made->slots) {
+    FAR_DLIST_EACH (node, &made->slots) {
         if (what.packed && what.gathers)
             add_stretches(made, slot_at(node));
         drop_started(slot_at(node), what.device);
@@ -260,25 +260,25 @@ static bool start_batch(far_staging *pool, kind wanted, bool own_thread)
     if (!made) /* The stages wait for the next attempt. */
         return false;
     made->kind = wanted;
-    far_chain_init(&made->slots);
+    far_dlist_init(&made->slots);
     bool worked = false;
-    FAR_CHAIN_EACH (node, &pool->waiting) {
+    FAR_DLIST_EACH (node, &pool->waiting) {
         slot *self = slot_at(node);
         far_status status =
             is_same(kind_of(self), wanted) ? prepare(self, own_thread) : FAR_PENDING;
         if (status == FAR_PENDING)
             continue;
-        far_chain_remove(node);
+        far_dlist_remove(node);
         worked = true;
         if (status == FAR_OK)
-            far_chain_append(&made->slots, node);
+            far_dlist_append(&made->slots, node);
         else
             finish(self, status);
     }
-    if (!far_chain_empty(&made->slots)) {
+    if (!far_dlist_empty(&made->slots)) {
         far_status status = launch(pool, made, own_thread);
         if (status == FAR_OK) {
-            far_chain_append(&pool->batches, &made->node);
+            far_dlist_append(&pool->batches, &made->node);
             return true;
         }
         end_batch(pool, &made->slots, status);
@@ -291,32 +291,32 @@ static void take_queued(far_staging *pool)
 {
     for (;;) {
         far_lock(&pool->lock);
-        far_chain *node = far_chain_pop(&pool->queued);
+        far_dlist *node = far_dlist_pop(&pool->queued);
         far_unlock(&pool->lock);
         if (!node)
             return;
         slot *self = slot_at(node);
         self->packed = suits_packing(self);
-        far_chain_append(&pool->waiting, node);
+        far_dlist_append(&pool->waiting, node);
     }
 }
 
 /* Returns whether a copy began or ended. */
-static bool drive(far_staging *pool, bool own_thread)
+static bool progress(far_staging *pool, bool own_thread)
 {
-    if (!far_try_lock(&pool->driving))
+    if (!far_try_lock(&pool->progress_lock))
         return false;
     if (own_thread)
         atomic_store(&pool->pin_wanted, false);
     bool worked = reap(pool);
     take_queued(pool);
-    for (far_chain *node = pool->waiting.next; node != &pool->waiting;) {
+    for (far_dlist *node = pool->waiting.next; node != &pool->waiting;) {
         kind wanted = kind_of(slot_at(node));
         bool started = has_room(pool, wanted) && start_batch(pool, wanted, own_thread);
         node = started ? pool->waiting.next : node->next;
         worked |= started;
     }
-    far_unlock(&pool->driving);
+    far_unlock(&pool->progress_lock);
     return worked;
 }
 
@@ -325,7 +325,7 @@ static bool drive(far_staging *pool, bool own_thread)
 static bool call_back(far_staging *pool)
 {
     far_lock(&pool->lock);
-    far_chain *node = far_chain_pop(&pool->finished);
+    far_dlist *node = far_dlist_pop(&pool->finished);
     far_unlock(&pool->lock);
     if (!node)
         return false;
@@ -343,7 +343,7 @@ static void *serve(void *argument)
         uint32_t events = atomic_load(&pool->events);
         bool stopping = atomic_load(&pool->stopping);
         bool needed = atomic_load(&pool->awaited) || atomic_load(&pool->pin_wanted);
-        bool worked = needed && drive(pool, true);
+        bool worked = needed && progress(pool, true);
         worked |= call_back(pool);
         uint64_t now = far_now();
         if (worked) {
@@ -354,7 +354,7 @@ static void *serve(void *argument)
             (void)sched_yield();
         } else {
             atomic_store(&pool->sleeping, true);
-            far_futex_wait(&pool->events, events, needed ? now + NAP : FAR_FOREVER);
+            far_futex_wait(&pool->events, events, needed ? now + POLL_INTERVAL : FAR_FOREVER);
             atomic_store(&pool->sleeping, false);
         }
     }
@@ -383,18 +383,18 @@ static void start(far_stage *stage, bool gathers)
 {
     slot *self = far_stage_slot_of(stage);
     far_staging *pool = self->pool;
-    bool driven = stage->driven;
+    bool self_driven = stage->self_driven;
     self->outcome.status = FAR_OK;
     if (!self->count)
         return;
     self->gathers = gathers;
     far_lock(&pool->lock);
     atomic_store_explicit(&self->running, true, memory_order_relaxed);
-    atomic_fetch_add(&pool->awaited, !driven);
-    far_chain_append(&pool->queued, &self->node);
+    atomic_fetch_add(&pool->awaited, !self_driven);
+    far_dlist_append(&pool->queued, &self->node);
     far_unlock(&pool->lock);
-    if (driven)
-        (void)drive(pool, false);
+    if (self_driven)
+        (void)progress(pool, false);
     else
         wake_thread(pool);
 }
@@ -417,8 +417,8 @@ bool far_stage_is_running(const far_stage *stage)
 far_status far_stage_test(far_stage *stage)
 {
     slot *self = far_stage_slot_of(stage);
-    if (stage->driven && far_stage_is_running(stage))
-        (void)drive(self->pool, false);
+    if (stage->self_driven && far_stage_is_running(stage))
+        (void)progress(self->pool, false);
     return far_stage_is_running(stage) ? FAR_PENDING : far_error_raise(&self->outcome);
 }
 
@@ -429,19 +429,19 @@ far_status far_stage_wait(far_stage *stage)
         if (far_now() < until)
             (void)sched_yield();
         else
-            far_nap(NAP);
+            far_nap(POLL_INTERVAL);
     }
     return status;
 }
 
-void far_stage_then(far_stage *stage, void (*ended)(far_stage *stage, far_status status))
+void far_stage_on_completion(far_stage *stage, void (*ended)(far_stage *stage, far_status status))
 {
     slot *self = far_stage_slot_of(stage);
     far_staging *pool = self->pool;
     far_lock(&pool->lock);
     self->ended = ended;
     if (!atomic_load_explicit(&self->running, memory_order_relaxed))
-        far_chain_append(&pool->finished, &self->node);
+        far_dlist_append(&pool->finished, &self->node);
     wake_thread(pool); /* This needs the lock, because after the unlock the pool may be freed. */
     far_unlock(&pool->lock);
 }

@@ -3,7 +3,7 @@
 #ifndef FAR_WINDOW_ATOMIC_H
 #define FAR_WINDOW_ATOMIC_H
 
-#include "base/common.h"
+#include "util/common.h"
 
 #include <farcopy/window.h>
 #include <string.h>

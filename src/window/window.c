@@ -1,9 +1,9 @@
 /* Making and ending windows, and attaching memory to dynamic ones. */
 #include "window/window.h"
 
-#include "base/array.h"
-#include "base/sized.h"
 #include "core/metadata.h"
+#include "util/array.h"
+#include "util/sized.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -49,48 +49,48 @@ static void export_region(void *record, const far_region *region)
 
 static void destroy(far_window *window)
 {
-    far_hub *hub = window->hub;
+    far_rma_state *rma = window->rma;
     far_group *group = window->group;
     far_pending_cancel(window);
-    far_lock(&hub->lock);
-    far_table_remove(&hub->windows, window->circle.id);
-    far_chain_remove(&window->untold_node);
-    far_unlock(&hub->lock);
+    far_lock(&rma->lock);
+    far_table_remove(&rma->windows, window->collective.id);
+    far_dlist_remove(&window->unreported_node);
+    far_unlock(&rma->lock);
 
     for (uint32_t rank = 0; rank < group->size; rank++)
         far_target_close(&window->targets[rank]);
     for (size_t i = 0; i < window->attached_count; i++)
-        far_region_dismiss(window->attached[i]);
+        far_region_deregister_and_drop(window->attached[i]);
     if (window->region)
-        far_region_dismiss(window->region);
+        far_region_deregister_and_drop(window->region);
     if (window->allocation && far_memory_free(window->allocation) != FAR_OK)
         far_log(FAR_LOG_WARN, "a window's memory is kept: %s", far_last_error());
-    far_lockers_free(window);
+    far_lock_tickets_free(window);
     free(window->attached);
     free(window);
     far_group_drop(group);
 }
 
 /* The window's serial is used up even on failure, to stay in step with the other ranks. */
-static far_status enroll(far_group *group, far_window **window)
+static far_status register_window(far_group *group, far_window **window)
 {
-    far_hub *hub = group->hub;
+    far_rma_state *rma = group->rma;
     far_window *made = calloc(1, size_for(group));
-    far_lock(&hub->lock);
+    far_lock(&rma->lock);
     uint64_t serial = ++group->windows_made;
-    far_status status = made ? far_table_reserve(&hub->windows, 1) : FAR_ERR_NO_MEMORY;
+    far_status status = made ? far_table_reserve(&rma->windows, 1) : FAR_ERR_NO_MEMORY;
     if (status == FAR_OK) {
         made->group = group;
-        made->hub = hub;
-        made->epoch = group->epoch;
-        far_circle_init(&made->circle, group, serial);
-        far_chain_init(&made->lockers);
-        far_chain_init(&made->grants);
-        far_chain_init(&made->strays);
-        far_chain_init(&made->untold_node);
-        (void)far_table_put(&hub->windows, made->circle.id, made); /* has room */
+        made->rma = rma;
+        made->fork_epoch = group->fork_epoch;
+        far_collective_init(&made->collective, group, serial);
+        far_dlist_init(&made->lock_queue);
+        far_dlist_init(&made->grants);
+        far_dlist_init(&made->abandoned);
+        far_dlist_init(&made->unreported_node);
+        (void)far_table_put(&rma->windows, made->collective.id, made); /* has room */
     }
-    far_unlock(&hub->lock);
+    far_unlock(&rma->lock);
     if (status != FAR_OK) {
         free(made);
         return FAR_FAIL_MEMORY("a window");
@@ -100,31 +100,31 @@ static far_status enroll(far_group *group, far_window **window)
     return FAR_OK;
 }
 
-static far_status furnish(far_window *window, enum flavor flavor, void *address, size_t length)
+static far_status init_memory(far_window *window, enum flavor flavor, void *address, size_t length)
 {
     window->dynamic = flavor == DYNAMIC;
     if (!length)
         return FAR_OK;
     if (flavor == ALLOCATED) {
-        if (length > FAR_BOARD_MOST_BEFORE)
+        if (length > FAR_SYNC_MAX_PART_BYTES)
             return FAR_FAIL(FAR_ERR_NO_MEMORY, "a window of %zu bytes cannot be allocated", length);
-        size_t offset = far_board_offset(length);
-        length = offset + sizeof(far_board);
+        size_t offset = far_sync_words_offset(length);
+        length = offset + sizeof(far_sync_words);
         FAR_TRY(far_memory_allocate(length, &window->allocation));
         address = window->allocation;
-        window->board = (void *)((uint8_t *)address + offset);
+        window->sync_words = (void *)((uint8_t *)address + offset);
     }
-    return open_region(window->hub->agent, address, length, &window->region);
+    return open_region(window->rma->agent, address, length, &window->region);
 }
 
-static bool is_sound(const struct part *part, const far_region_view *view)
+static bool is_valid_part(const struct part *part, const far_region_view *view)
 {
     if (!part->length)
         return !view->length;
     if (part->flavor != ALLOCATED)
-        return far_region_view_is_sound(view) && view->length == part->length;
-    return far_region_view_is_sound(view) && part->length <= FAR_BOARD_MOST_BEFORE &&
-           view->length == far_board_offset(part->length) + sizeof(far_board) &&
+        return far_region_view_is_valid(view) && view->length == part->length;
+    return far_region_view_is_valid(view) && part->length <= FAR_SYNC_MAX_PART_BYTES &&
+           view->length == far_sync_words_offset(part->length) + sizeof(far_sync_words) &&
            !view->allocation_offset;
 }
 
@@ -140,21 +140,21 @@ static far_status take_parts(far_window *window, const struct part *parts)
             return FAR_FAIL(FAR_ERR_MISMATCH, "rank %" PRIu32 " makes another kind of window",
                             rank);
         far_region_view view = far_region_read(part->region);
-        if (!is_sound(part, &view))
+        if (!is_valid_part(part, &view))
             return FAR_FAIL(FAR_ERR_PROTOCOL, "the part of rank %" PRIu32 " is malformed", rank);
         window->targets[rank].view = view;
         window->targets[rank].length = part->length;
         window->targets[rank].tag = part->tag;
-        window->targets[rank].distant = part->flavor == DYNAMIC ||
-                                        view.flags & FAR_REGION_READ_ONLY ||
-                                        (part->flavor == OVER_MEMORY && rank != group->rank);
+        window->targets[rank].unmappable = part->flavor == DYNAMIC ||
+                                           view.flags & FAR_REGION_READ_ONLY ||
+                                           (part->flavor == OVER_MEMORY && rank != group->rank);
     }
     return FAR_OK;
 }
 
 /* A rank whose own set-up has failed still takes part, so that the group stays usable. */
-static far_status agree(far_window *window, enum flavor flavor, size_t length, uint16_t tag,
-                        far_status own_status)
+static far_status exchange_parts(far_window *window, enum flavor flavor, size_t length,
+                                 uint16_t tag, far_status own_status)
 {
     far_group *group = window->group;
     far_error own_error;
@@ -166,10 +166,10 @@ static far_status agree(far_window *window, enum flavor flavor, size_t length, u
 
     struct part *parts = calloc(group->size, sizeof *parts);
     if (!parts) {
-        far_circle_break(&group->circle, FAR_ERR_NO_MEMORY);
+        far_collective_break(&group->collective, FAR_ERR_NO_MEMORY);
         return FAR_FAIL_MEMORY("a window");
     }
-    far_status status = far_circle_gather(&group->circle, &own, parts, sizeof own);
+    far_status status = far_collective_gather(&group->collective, &own, parts, sizeof own);
     if (own_status != FAR_OK)
         status = far_error_raise(&own_error);
     else if (status == FAR_OK)
@@ -182,12 +182,12 @@ static far_status create(far_group *group, enum flavor flavor, void *address, si
                          uint16_t tag, far_window **window)
 {
     far_window *made = NULL;
-    far_status status = enroll(group, &made);
+    far_status status = register_window(group, &made);
     if (status != FAR_OK) {
-        far_circle_break(&group->circle, status);
+        far_collective_break(&group->collective, status);
         return status;
     }
-    status = agree(made, flavor, length, tag, furnish(made, flavor, address, length));
+    status = exchange_parts(made, flavor, length, tag, init_memory(made, flavor, address, length));
     if (status != FAR_OK) {
         destroy(made);
         return status;
@@ -234,7 +234,7 @@ far_status far_window_fence(far_window *window)
     far_loss loss = far_loss_take_for_fence(window);
     if (flushed.status != FAR_OK)
         loss = (far_loss){.status = flushed.status, .origin = window->group->rank};
-    far_status status = far_circle_synchronize(&window->circle, loss, NULL, NULL, 0);
+    far_status status = far_collective_synchronize(&window->collective, loss, NULL, NULL, 0);
     FAR_TRY(far_error_raise(&flushed));
     return status;
 }
@@ -262,7 +262,7 @@ far_status far_window_describe(far_window *window, uint32_t rank, far_window_inf
     FAR_TRY(far_group_check_rank(window->group, rank));
     const far_target *target = &window->targets[rank];
     bool direct = far_target_is_direct(window, rank);
-    far_lock(&window->hub->lock);
+    far_lock(&window->rma->lock);
     size_t regions = window->attached_count + (window->region != NULL);
     far_window_info ours = {
         .address = target->view.address,
@@ -273,20 +273,20 @@ far_status far_window_describe(far_window *window, uint32_t rank, far_window_inf
                      window->attached_capacity * sizeof(far_region *),
         .tag = target->tag,
     };
-    far_unlock(&window->hub->lock);
+    far_unlock(&window->rma->lock);
     return far_sized_write(info, &ours, sizeof ours, "far_window_info");
 }
 
-far_status far_window_find(far_hub *hub, uint64_t id, far_window **window)
+far_status far_window_find(far_rma_state *rma, uint64_t id, far_window **window)
 {
-    *window = far_table_get(&hub->windows, id);
+    *window = far_table_get(&rma->windows, id);
     return *window ? FAR_OK : FAR_FAIL(FAR_ERR_STALE, "the target has released the window");
 }
 
 /* ---- Dynamic windows. The static functions run under the RMA state's lock ---- */
 
 /* Returns the number of attached ranges that start at or below `address`. */
-static size_t rank_of(const far_window *window, uint64_t address)
+static size_t upper_bound(const far_window *window, uint64_t address)
 {
     size_t low = 0;
     for (size_t high = window->attached_count; low < high;) {
@@ -302,7 +302,7 @@ static size_t rank_of(const far_window *window, uint64_t address)
 static far_status insert(far_window *window, far_region *region)
 {
     const far_region_view *view = &region->view;
-    size_t at = rank_of(window, view->address + view->length - 1);
+    size_t at = upper_bound(window, view->address + view->length - 1);
     const far_region_view *before = at ? &window->attached[at - 1]->view : NULL;
     if (before && before->address + before->length > view->address)
         return FAR_FAIL(FAR_ERR_BUSY, "the range overlaps the one attached at 0x%" PRIx64,
@@ -316,7 +316,7 @@ static far_status insert(far_window *window, far_region *region)
 
 static far_region *extract(far_window *window, uint64_t address)
 {
-    size_t at = rank_of(window, address);
+    size_t at = upper_bound(window, address);
     if (!at || window->attached[at - 1]->view.address != address)
         return NULL;
     far_region *region = window->attached[at - 1];
@@ -325,13 +325,13 @@ static far_region *extract(far_window *window, uint64_t address)
     return region;
 }
 
-static far_status find_attached(far_hub *hub, const uint64_t *words, void *record)
+static far_status find_attached(far_rma_state *rma, const uint64_t *words, void *record)
 {
     far_window *window = NULL;
     uint64_t address = words[1];
     uint64_t length = words[2];
-    FAR_TRY(far_window_find(hub, words[0], &window));
-    size_t at = rank_of(window, address);
+    FAR_TRY(far_window_find(rma, words[0], &window));
+    size_t at = upper_bound(window, address);
     const far_region *region = at ? window->attached[at - 1] : NULL;
     if (!region || !far_within(address - region->view.address, length, region->view.length))
         return FAR_FAIL(FAR_ERR_RANGE,
@@ -347,34 +347,34 @@ far_status far_window_attach(far_window *window, void *address, size_t length)
     if (!window->dynamic)
         return FAR_FAIL(FAR_ERR_INVALID, "memory can be attached to a dynamic window alone");
     far_region *region = NULL;
-    FAR_TRY(open_region(window->hub->agent, address, length, &region));
-    far_lock(&window->hub->lock);
+    FAR_TRY(open_region(window->rma->agent, address, length, &region));
+    far_lock(&window->rma->lock);
     far_status status = insert(window, region);
-    far_unlock(&window->hub->lock);
+    far_unlock(&window->rma->lock);
     if (status != FAR_OK)
-        far_region_dismiss(region);
+        far_region_deregister_and_drop(region);
     return status;
 }
 
 far_status far_window_detach(far_window *window, void *address)
 {
     FAR_CHECK_HANDLE(window);
-    far_lock(&window->hub->lock);
+    far_lock(&window->rma->lock);
     far_region *region = extract(window, (uintptr_t)address);
-    far_unlock(&window->hub->lock);
+    far_unlock(&window->rma->lock);
     if (!region)
         return FAR_FAIL(FAR_ERR_NOT_FOUND, "no range is attached at %p", address);
-    far_region_dismiss(region);
+    far_region_deregister_and_drop(region);
     return FAR_OK;
 }
 
-far_status far_window_answer_look_up(far_hub *hub, const far_ask *ask)
+far_status far_window_answer_look_up(far_rma_state *rma, const far_rma_call *call)
 {
-    if (ask->reply_length != FAR_REGION_RECORD_BYTES)
-        return far_ask_refuse(ask);
-    far_lock(&hub->lock);
-    far_status status = find_attached(hub, ask->head.words, ask->reply);
-    far_unlock(&hub->lock);
+    if (call->reply_length != FAR_REGION_RECORD_BYTES)
+        return far_rma_call_refuse(call);
+    far_lock(&rma->lock);
+    far_status status = find_attached(rma, call->header.words, call->reply);
+    far_unlock(&rma->lock);
     return status;
 }
 
@@ -382,12 +382,13 @@ far_status far_window_look_up(far_window *window, uint32_t rank, uint64_t addres
                               far_region_view *view)
 {
     uint8_t record[FAR_REGION_RECORD_BYTES];
-    far_ask ask = {.head = {FAR_VERB_LOOK_UP, .words = {window->circle.id, address, length}},
-                   .reply = record,
-                   .reply_length = sizeof record};
-    FAR_TRY(far_ask_now(window->group->members[rank].peer, &ask));
+    far_rma_call call = {
+        .header = {FAR_RMA_LOOK_UP, .words = {window->collective.id, address, length}},
+        .reply = record,
+        .reply_length = sizeof record};
+    FAR_TRY(far_rma_call_run(window->group->members[rank].peer, &call));
     *view = far_region_read(record);
-    if (!far_region_view_is_sound(view) ||
+    if (!far_region_view_is_valid(view) ||
         !far_within(address - view->address, length, view->length))
         return FAR_FAIL(FAR_ERR_PROTOCOL, "rank %" PRIu32 " named a malformed range", rank);
     return FAR_OK;

@@ -3,10 +3,10 @@
 #ifndef FAR_WINDOW_WINDOW_H
 #define FAR_WINDOW_WINDOW_H
 
-#include "base/rwlock.h"
-#include "core/aperture.h"
-#include "window/board.h"
-#include "window/group.h"
+#include "core/mapped_window.h"
+#include "group/group.h"
+#include "util/rwlock.h"
+#include "window/sync_words.h"
 
 /* One rank's part of the window. */
 typedef struct far_target {
@@ -14,14 +14,14 @@ typedef struct far_target {
     uint64_t length;      /* less than the view's length if sync words follow */
 
     /* direct.c explains these fields. The pointers change under the window's `mappings_lock`. */
-    far_aperture *_Atomic aperture; /* equals `first`, or null once `later` is set */
-    far_aperture *first;
-    far_aperture *later;
-    atomic_bool distant; /* no further mapping will be attempted */
+    far_mapped_window *_Atomic mapping; /* equals `first`, or null once `later` is set */
+    far_mapped_window *first;
+    far_mapped_window *later;
+    atomic_bool unmappable; /* no further mapping will be attempted */
 
     /* These fields change under the RMA state's lock. */
     _Atomic uint8_t loss; /* the status of this rank's first failed write to the target */
-    bool untold;          /* no collective call has reported the latest loss to the target */
+    bool unreported;      /* no collective call has reported the latest loss to the target */
     bool unlock_failed;   /* the unlock that carried the loss to the target failed */
 
     uint16_t tag;
@@ -29,29 +29,29 @@ typedef struct far_target {
 
 struct far_window {
     far_group *group; /* holds a reference */
-    far_hub *hub;
-    uint32_t epoch;
+    far_rma_state *rma;
+    uint32_t fork_epoch;
     bool dynamic;
-    far_circle circle;
+    far_collective collective;
     _Atomic size_t requests; /* the number on all pending lists */
     _Atomic uint8_t loss;    /* the status of the first loss at any target */
 
     far_region *region; /* holds a reference; null if this rank has no part */
     void *allocation;
-    far_board *board; /* inside `allocation`, or null */
+    far_sync_words *sync_words; /* inside `allocation`, or null */
 
     /* These fields are protected by the RMA state's lock. */
     far_region **attached; /* references, sorted by address */
     size_t attached_count;
     size_t attached_capacity;
-    far_chain lockers;  /* lock requests for this rank's part, oldest first */
-    far_chain grants;   /* this rank's tickets that were granted by calls */
-    far_chain strays;   /* this rank's tickets that it gave up but could not withdraw */
-    far_loss lock_loss; /* a loss that an unlock has delivered to this rank */
-    far_chain untold_node;
+    far_dlist lock_queue; /* lock requests for this rank's part, oldest first */
+    far_dlist grants;     /* this rank's tickets that were granted by calls */
+    far_dlist abandoned;  /* this rank's tickets that it gave up but could not withdraw */
+    far_loss lock_loss;   /* a loss that an unlock has delivered to this rank */
+    far_dlist unreported_node;
 
     _Atomic uint64_t last_ticket;
-    far_rwlock apertures;
+    far_rwlock mappings_lock;
     far_target targets[];
 };
 
@@ -60,31 +60,32 @@ struct far_window {
 /* Asks a rank of a dynamic window for the attached region that contains a range. */
 far_status far_window_look_up(far_window *window, uint32_t rank, uint64_t address, uint64_t length,
                               far_region_view *view);
-far_status far_window_answer_look_up(far_hub *hub, const far_ask *ask);
+far_status far_window_answer_look_up(far_rma_state *rma, const far_rma_call *call);
 
 /* The caller holds the RMA state's lock. */
-far_status far_window_find(far_hub *hub, uint64_t id, far_window **window);
+far_status far_window_find(far_rma_state *rma, uint64_t id, far_window **window);
 
 /* ---- access.c ---- */
 
-far_status far_access_answer(far_hub *hub, const far_ask *ask);
+far_status far_access_answer(far_rma_state *rma, const far_rma_call *call);
 
 /* ---- direct.c ---- */
 
-far_aperture *far_target_enter_slowly(far_window *window, uint32_t rank, unsigned worker);
+far_mapped_window *far_target_enter_slow_path(far_window *window, uint32_t rank, unsigned worker);
 
 /* Enters the mapping of the rank's part, which the caller must not use after leaving it. Returns
  * null if the mapping is missing or closed to access. The operation then goes through the core,
  * which connects or reports why it cannot. */
-static inline far_aperture *far_target_enter(far_window *window, uint32_t rank, unsigned worker)
+static inline far_mapped_window *far_target_enter(far_window *window, uint32_t rank,
+                                                  unsigned worker)
 {
     far_target *target = &window->targets[rank];
-    far_aperture *aperture = atomic_load_explicit(&target->aperture, memory_order_acquire);
-    if (FAR_UNLIKELY(!aperture || !far_aperture_enter(aperture, worker)))
-        return atomic_load_explicit(&target->distant, memory_order_relaxed)
+    far_mapped_window *mapping = atomic_load_explicit(&target->mapping, memory_order_acquire);
+    if (FAR_UNLIKELY(!mapping || !far_mapped_window_enter(mapping, worker)))
+        return atomic_load_explicit(&target->unmappable, memory_order_relaxed)
                    ? NULL
-                   : far_target_enter_slowly(window, rank, worker);
-    return aperture;
+                   : far_target_enter_slow_path(window, rank, worker);
+    return mapping;
 }
 
 bool far_target_is_direct(far_window *window, uint32_t rank);
@@ -110,7 +111,7 @@ void far_pending_cancel(far_window *window);
 
 /* ---- lock.c ---- */
 
-far_status far_lock_answer(far_hub *hub, const far_ask *ask);
-void far_lockers_free(far_window *window);
+far_status far_lock_answer(far_rma_state *rma, const far_rma_call *call);
+void far_lock_tickets_free(far_window *window);
 
 #endif

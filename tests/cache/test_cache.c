@@ -19,7 +19,7 @@
 
 static far_cache_owner new_owner(void)
 {
-    return (far_cache_owner){.since = far_cache_moment()};
+    return (far_cache_owner){.since = far_cache_generation()};
 }
 
 static void a_range_inside_an_earlier_one_is_a_hit(void)

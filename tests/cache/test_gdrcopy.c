@@ -49,23 +49,23 @@ static sides open_sides(const medium *host, const char *options)
     return two;
 }
 
-static void a_post_maps_one_window_at_most(void)
+static void a_post_maps_one_section_at_most(void)
 {
-    enum { WINDOWS = 8, WINDOW = 2 << 20 };
+    enum { SECTIONS = 8, SECTION = 2 << 20 };
     sides two = open_unmapped(&host_medium, NULL);
-    gdr->largest = WINDOW;
-    two.gpu = buffer_create(two.gpu->owner, &gpu_medium, (uint64_t)WINDOWS * WINDOW);
+    gdr->largest = SECTION;
+    two.gpu = buffer_create(two.gpu->owner, &gpu_medium, (uint64_t)SECTIONS * SECTION);
     buffer_open(two.gpu, 0);
-    plan *moves = plan_create(FAR_WRITE, two.host, NULL, two.gpu, WINDOWS - 1);
-    uint64_t edge = WINDOW - two.gpu->place.address % (64 * FAR_KIB); /* a page of the GPU */
-    for (uint64_t i = 0; i < WINDOWS - 1; i++) /* each block lies in two windows */
-        plan_add(moves, i * 100, edge + i * WINDOW - 50, 100);
-    for (unsigned post = 1; post <= WINDOWS + 2; post++) {
+    plan *moves = plan_create(FAR_WRITE, two.host, NULL, two.gpu, SECTIONS - 1);
+    uint64_t edge = SECTION - two.gpu->place.address % (64 * FAR_KIB); /* a page of the GPU */
+    for (uint64_t i = 0; i < SECTIONS - 1; i++) /* each block lies in two sections */
+        plan_add(moves, i * 100, edge + i * SECTION - 50, 100);
+    for (unsigned post = 1; post <= SECTIONS + 2; post++) {
         size_t before = gdr->written;
         buffer_fill(two.host);
         plan_verify(moves, NULL);
-        check(gdr->refusals == 0 && gdr->pins == far_min(post, WINDOWS));
-        check(post <= WINDOWS || gdr->written == before + (size_t)(WINDOWS - 1) * 100);
+        check(gdr->refusals == 0 && gdr->pins == far_min(post, SECTIONS));
+        check(post <= SECTIONS || gdr->written == before + (size_t)(SECTIONS - 1) * 100);
     }
     check(copy(&two, FAR_READ, edge - 50, 100));
 }
@@ -165,7 +165,7 @@ int main(int argc, char **argv)
         TEST(memory_that_was_freed_is_mapped_afresh),
         TEST(the_gpu_copies_what_cannot_be_mapped),
         TEST(threads_map_and_unmap_in_turn),
-        TEST(a_post_maps_one_window_at_most),
+        TEST(a_post_maps_one_section_at_most),
         TEST(memory_that_can_be_remapped_is_never_mapped),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));

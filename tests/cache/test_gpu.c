@@ -63,7 +63,7 @@ static void memory_allocated_again_at_an_address_is_never_a_hit(void)
 }
 
 /* A part of a chain can be replaced without a trace, and some pins keep freed memory. */
-static void what_no_buffer_id_vouches_for_ends_with_its_region(void)
+static void a_registration_without_a_buffer_id_ends_with_its_region(void)
 {
     fake *driver = open_driver();
     far_agent *agent = node_start(NULL, "viewer", NULL)->agent;
@@ -86,7 +86,7 @@ static void an_ipc_handle_is_kept_for_its_allocation_alone(void)
         uint8_t *memory = gpu_allocate(0, GPU_PLAIN, 4 * FAR_MIB);
         for (size_t view = 0; view < 2; view++) {
             far_region_view region = {.address = (uintptr_t)memory + view, .length = 100};
-            int descriptors[FAR_GPU_LINKS];
+            int descriptors[FAR_GPU_HANDLE_ALLOCATIONS];
             check_ok(far_gpu_export(&region, 0, &handles[life][view], descriptors));
         }
         check(memcmp(handles[life][0].ipc, handles[life][1].ipc, sizeof handles[0][0].ipc) == 0);
@@ -142,7 +142,7 @@ int main(int argc, char **argv)
     static const test_case cases[] = {
         TEST(a_hundred_thousand_views_pin_their_allocation_once),
         TEST(memory_allocated_again_at_an_address_is_never_a_hit),
-        TEST(what_no_buffer_id_vouches_for_ends_with_its_region),
+        TEST(a_registration_without_a_buffer_id_ends_with_its_region),
         TEST(an_ipc_handle_is_kept_for_its_allocation_alone),
         TEST(host_memory_that_is_mapped_again_is_pinned_again),
         TEST(unregistered_memory_of_both_kinds_moves),

@@ -138,7 +138,7 @@ static void step(struct model *model)
     else if (choice < 13 && owner->range.end)
         acquire(model, hold, owner);
     else if (choice < 13)
-        *owner = (struct owner){{.since = far_cache_moment()}, range_within(0, PAGES)};
+        *owner = (struct owner){{.since = far_cache_generation()}, range_within(0, PAGES)};
     else if (choice < 16)
         release(model, hold);
     else if (choice < 18)

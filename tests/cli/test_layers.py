@@ -6,23 +6,27 @@ import sys
 import pytest
 from command import ROOT
 
-HEADERS = ["base/loop.h", "base/clock.h", "core/peer.h", "backends/tcp/a.h", "backends/rdma/a.h"]
+HEADERS = ["util/loop.h", "util/clock.h", "core/peer.h", "backends/tcp/a.h", "backends/rdma/a.h"]
+HEADERS += ["backends/storage/a.h", "backends/storage/gds/a.h"]
 
 
 @pytest.mark.parametrize(
     ("file", "line", "allowed"),
     [
-        ("src/core/a.c", '#include "base/loop.h"', True),
-        ("src/base/a.c", '#include "core/peer.h"', False),
-        ("src/base/a.c", '#include "../core/peer.h"', False),
+        ("src/core/a.c", '#include "util/loop.h"', True),
+        ("src/util/a.c", '#include "core/peer.h"', False),
+        ("src/util/a.c", '#include "../core/peer.h"', False),
         ("src/backends/tcp/a.c", '#include "backends/tcp/a.h"', True),
         ("src/backends/tcp/a.c", '#include "backends/rdma/a.h"', False),
+        ("src/backends/storage/file/a.c", '#include "backends/storage/a.h"', True),
+        ("src/backends/storage/file/a.c", '#include "backends/storage/gds/a.h"', False),
+        ("src/net/a.c", '#include "core/peer.h"', False),
         ("src/window/a.c", "#include <backends/tcp/a.h>", False),
         ("src/core/a.c", "return &far_tcp_backend;", False),
         ("src/core/a.c", 'strcmp(name, "rdma")', False),
         ("cli/a.c", '#include "core/peer.h"', False),
-        ("python/src/a.c", '#include "base/clock.h"', True),
-        ("python/src/a.c", '#include "base/loop.h"', False),
+        ("python/src/a.c", '#include "util/clock.h"', True),
+        ("python/src/a.c", '#include "util/loop.h"', False),
         ("nixl-compat/a.py", "from farcopy._native import Agent", False),
     ],
 )

@@ -96,7 +96,7 @@ static void come_and_go(struct scene *scene, unsigned number)
     check_ok(far_agent_revoke(owner, name));
 }
 
-static void revoke_stranger(struct scene *scene, unsigned number)
+static void revoke_unknown_name(struct scene *scene, unsigned number)
 {
     char name[32];
     snprintf(name, sizeof name, "stranger %u", number);
@@ -107,7 +107,7 @@ static void departed_peers_keep_nothing(void)
 {
     struct scene scene = open_scene(NULL);
     for (unsigned i = 0; i < 2000; i++)
-        revoke_stranger(&scene, i);
+        revoke_unknown_name(&scene, i);
     check_flat(&scene, come_and_go, 50, test_rounds(400));
 }
 
@@ -124,7 +124,7 @@ static void old_bans_hold_in_bounded_memory(void)
     far_peer *of_pardoned = node_meet(pardoned, owner);
     check_ok(read_from(pardoned->agent, of_pardoned, scene.owned));
 
-    check_flat(&scene, revoke_stranger, 2000, 20000);
+    check_flat(&scene, revoke_unknown_name, 2000, 20000);
     check_status(read_from(scene.visitor->agent, scene.peer, scene.owned), FAR_ERR_REVOKED);
     check_ok(read_from(innocent->agent, of_innocent, scene.owned));
     buffer *landing = buffer_create(pardoned, &host_medium, FAR_MIB);
@@ -138,15 +138,15 @@ static void old_bans_hold_in_bounded_memory(void)
 }
 
 /* Removes the peer as if it had not confirmed the end of a write on this host. */
-static void remove_unsettled(far_peer *peer)
+static void remove_blocked(far_peer *peer)
 {
     far_link *link;
     check_ok(far_link_get(peer, 0, &link));
-    far_link_unsettle(link);
+    far_link_block_transfers(link);
     check_ok(far_peer_remove(peer));
 }
 
-static void leave_unsettled(struct scene *scene, unsigned number)
+static void leave_blocked(struct scene *scene, unsigned number)
 {
     (void)number;
     far_agent *other;
@@ -154,19 +154,19 @@ static void leave_unsettled(struct scene *scene, unsigned number)
     options.threads = 1;
     options.paths = "ring";
     check_ok(far_agent_create(NULL, &options, &other));
-    remove_unsettled(meet(scene->visitor->agent, other));
+    remove_blocked(meet(scene->visitor->agent, other));
     check_ok(far_agent_destroy(other));
 }
 
 /* The visitor reads over tcp, so only its unfenced write makes it connect on this host too. */
-static void unsettled_writes_are_stopped_in_bounded_memory(void)
+static void unfenced_writes_are_stopped_in_bounded_memory(void)
 {
     struct scene scene = open_scene("paths=tcp");
     far_agent *visitor = scene.visitor->agent;
-    remove_unsettled(scene.peer);
+    remove_blocked(scene.peer);
     for (unsigned i = 0; i < 1500; i++)
-        leave_unsettled(&scene, i);
-    check(visitor->peers.debtors.count < 1500);
+        leave_blocked(&scene, i);
+    check(visitor->peers.pending_fences.count < 1500);
     check_ok(read_from(visitor, meet(visitor, scene.owned->owner->agent), scene.owned));
     check(node_describe(scene.owned->owner).sessions == 2);
 
@@ -183,9 +183,9 @@ int main(int argc, char **argv)
     static const test_case cases[] = {
         TEST(reconnections_keep_nothing),
         TEST(departed_peers_keep_nothing),
-        {"old_bans_hold_in_bounded_memory/local", old_bans_hold_in_bounded_memory, "paths=ring"},
+        {"old_bans_hold_in_bounded_memory/shm", old_bans_hold_in_bounded_memory, "paths=ring"},
         {"old_bans_hold_in_bounded_memory/tcp", old_bans_hold_in_bounded_memory, "paths=tcp"},
-        TEST(unsettled_writes_are_stopped_in_bounded_memory),
+        TEST(unfenced_writes_are_stopped_in_bounded_memory),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));
 }

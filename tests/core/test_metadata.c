@@ -1,7 +1,7 @@
 /* Metadata blobs, and the table of peers that they fill. */
 #include "fixture.h"
 
-#include "base/crypto.h"
+#include "util/crypto.h"
 
 #include <string.h>
 

@@ -391,7 +391,7 @@ static void each_thread_s_arrive_in_its_order(void)
 }
 
 #define ON_EACH_PATH(function)                                                                     \
-    {#function "/local", function, ""},                                                            \
+    {#function "/shm", function, ""},                                                              \
     {                                                                                              \
 #function "/tcp", function, "paths=tcp"                                                    \
     }

@@ -1,10 +1,10 @@
 /* The pool of threads: no task is left waiting, and spreading leaves their affinity alone. */
-#include "base/pool.h"
 #include "harness/test.h"
+#include "util/pool.h"
 
 enum { THREADS = 3, CALLERS = 4 };
 
-struct errand {
+struct test_task {
     far_task task;
     far_pool *pool;
     atomic_uint runs;
@@ -13,28 +13,28 @@ struct errand {
 
 static cpu_set_t cpus;
 
-static void run_errand(far_task *task)
+static void run_test_task(far_task *task)
 {
-    struct errand *self = FAR_CONTAINER(task, struct errand, task);
+    struct test_task *self = FAR_CONTAINER(task, struct test_task, task);
     if (self->arrivals) {
         cpu_set_t own;
         ++*self->arrivals;
         check_soon(*self->arrivals == THREADS);
         check(sched_getaffinity(0, sizeof own, &own) == 0 && CPU_EQUAL(&own, &cpus));
     } else {
-        far_pool_spread(self->pool);
+        far_pool_migrate_late_thread(self->pool);
     }
     self->runs++;
 }
 
-static void send_errands(unsigned number, void *errands)
+static void schedule_tasks(unsigned number, void *test_tasks)
 {
-    struct errand *errand = (struct errand *)errands + number;
+    struct test_task *test_task = (struct test_task *)test_tasks + number;
     for (unsigned round = 0, rounds = test_rounds(200); round < rounds; round++) {
-        check(far_pool_schedule(errand->pool, &errand->task));
-        for (uint64_t until = far_now() + PATIENCE; errand->runs == round;) {
+        check(far_pool_schedule(test_task->pool, &test_task->task));
+        for (uint64_t until = far_now() + PATIENCE; test_task->runs == round;) {
             check(far_now() < until);
-            far_pool_spread(errand->pool);
+            far_pool_migrate_late_thread(test_task->pool);
         }
         test_sleep(test_between(0, 200 * FAR_MICROSECOND));
     }
@@ -43,22 +43,22 @@ static void send_errands(unsigned number, void *errands)
 static void every_task_runs_and_the_threads_keep_their_processors(void)
 {
     far_pool *pool = NULL;
-    struct errand errands[CALLERS] = {0};
+    struct test_task test_tasks[CALLERS] = {0};
     atomic_uint arrivals = 0;
     check(sched_getaffinity(0, sizeof cpus, &cpus) == 0);
     check_ok(far_pool_create("test", THREADS, &cpus, &pool));
     for (unsigned i = 0; i < CALLERS; i++)
-        errands[i] = (struct errand){{.run = run_errand}, pool, 0, NULL};
-    test_threads(CALLERS, send_errands, errands);
+        test_tasks[i] = (struct test_task){{.run = run_test_task}, pool, 0, NULL};
+    test_threads(CALLERS, schedule_tasks, test_tasks);
 
     for (unsigned i = 0; i < THREADS; i++) {
-        errands[i].arrivals = &arrivals;
-        errands[i].runs = 0;
-        check(far_pool_schedule(pool, &errands[i].task));
+        test_tasks[i].arrivals = &arrivals;
+        test_tasks[i].runs = 0;
+        check(far_pool_schedule(pool, &test_tasks[i].task));
     }
     far_pool_destroy(pool);
     for (unsigned i = 0; i < THREADS; i++)
-        check(errands[i].runs == 1);
+        check(test_tasks[i].runs == 1);
 }
 
 int main(int argc, char **argv)

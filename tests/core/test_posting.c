@@ -1,6 +1,6 @@
 /* A thread that posts waits for no other. Each case holds a lock that threads towards one peer have
  * in common, as a thread would that lost its processor there. */
-#include "backends/local/link.h"
+#include "backends/shm/link.h"
 #include "backends/tcp/link.h"
 #include "core/link.h"
 #include "core/rail.h"
@@ -24,23 +24,23 @@ static void hold_route(far_route *route, bool held)
         far_route_unlock(route);
 }
 
-static void hold_lane(far_route *route, bool held)
+static void hold_shared_queue(far_route *route, bool held)
 {
-    far_local_link *link = route->link->context;
-    (held ? far_lock : far_unlock)(&link->end.lock);
+    far_shm_link *link = route->link->context;
+    (held ? far_lock : far_unlock)(&link->endpoint.lock);
 }
 
 static void hold_stream(far_route *route, bool held)
 {
     far_tcp_rail *rail = FAR_CONTAINER(route->rails.next, far_rail, node)->context;
-    far_tcp_stream *express = &rail->lanes->stream;
+    far_tcp_stream *express = &rail->connections->stream;
     if (held) {
         far_lock(&express->lock);
         return;
     }
-    while (!far_unlock_unless_told(&express->lock))
+    while (!far_unlock_unless_pending(&express->lock))
         continue;
-    far_tcp_stream_sweep(express); /* does the work left for this thread */
+    far_tcp_stream_cancel_pending(express); /* does the work left for this thread */
 }
 
 struct stage {
@@ -141,16 +141,17 @@ static void no_post_is_lost_among_holders_and_cancels(void)
     buffer_check(stage.jobs[0]->plan->remote);
 }
 
-static void a_lanes_queue_outlasts_its_stamps(void)
+static void a_shared_fifo_outlasts_its_stamps(void)
 {
-    far_lane_queue queue = {0};
+    far_shm_fifo queue = {0};
     _Atomic uint32_t put = 0;
     for (uint32_t taken = 0; taken < 3 << 16;) {
-        check(!far_lane_has_more(&queue, taken));
-        for (uint64_t count = test_between(1, FAR_LANE_MOST_UNITS); count > 0; count--)
-            far_lane_put(&queue, &put, put % 509);
+        check(!far_shm_fifo_has_more(&queue, taken));
+        for (uint64_t count = test_between(1, FAR_SHM_QUEUE_MAX_UNITS); count > 0; count--)
+            far_shm_fifo_put(&queue, &put, put % 509);
         for (; taken < put; taken++)
-            check(far_lane_has_more(&queue, taken) && far_lane_peek(&queue, taken) == taken % 509);
+            check(far_shm_fifo_has_more(&queue, taken) &&
+                  far_shm_fifo_peek(&queue, taken) == taken % 509);
     }
 }
 
@@ -164,14 +165,16 @@ static void a_lanes_queue_outlasts_its_stamps(void)
 int main(int argc, char **argv)
 {
     static const struct scene scenes[] = {
-        {"paths=ring", &host_medium, hold_route}, {"paths=tcp", &host_medium, hold_route},
-        {"paths=ring", &host_medium, hold_lane},  {"paths=mapped", &mapped_medium, hold_lane},
+        {"paths=ring", &host_medium, hold_route},
+        {"paths=tcp", &host_medium, hold_route},
+        {"paths=ring", &host_medium, hold_shared_queue},
+        {"paths=mapped", &mapped_medium, hold_shared_queue},
         {"paths=tcp", &host_medium, hold_stream},
     };
     static const test_case cases[] = {
-        PAST("route/ring", &scenes[0]), PAST("route/tcp", &scenes[1]),
-        PAST("lane/ring", &scenes[2]),  PAST("lane/mapped", &scenes[3]),
-        PAST("stream/tcp", &scenes[4]), TEST(a_lanes_queue_outlasts_its_stamps),
+        PAST("route/ring", &scenes[0]),        PAST("route/tcp", &scenes[1]),
+        PAST("shared_queue/ring", &scenes[2]), PAST("shared_queue/mapped", &scenes[3]),
+        PAST("stream/tcp", &scenes[4]),        TEST(a_shared_fifo_outlasts_its_stamps),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));
 }

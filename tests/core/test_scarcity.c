@@ -156,7 +156,7 @@ static far_status live_and_die(const char *paths)
 
 enum { NOTES = 6, QUEUED_NOTES = 2, NOTE_BYTES = 50000 };
 
-struct mail {
+struct exchange {
     far_agent *agents[2];
     far_queue *queue;
     void *blob;
@@ -166,61 +166,62 @@ struct mail {
     uint8_t message[NOTE_BYTES];
 };
 
-static far_status post_and_remove(struct mail *mail)
+static far_status post_and_remove(struct exchange *exchange)
 {
     far_peer *peer;
-    FAR_TRY(far_peer_add(mail->agents[0], mail->blob, mail->blob_length, &peer));
+    FAR_TRY(far_peer_add(exchange->agents[0], exchange->blob, exchange->blob_length, &peer));
     far_status status = FAR_OK;
     for (unsigned i = 0; i < NOTES / 2 && status == FAR_OK; i++) {
-        memset(mail->message, mail->accepted, NOTE_BYTES);
-        status = far_notify_post(mail->agents[0], peer, mail->message, NOTE_BYTES);
-        mail->accepted += status == FAR_OK;
+        memset(exchange->message, exchange->accepted, NOTE_BYTES);
+        status = far_notify_post(exchange->agents[0], peer, exchange->message, NOTE_BYTES);
+        exchange->accepted += status == FAR_OK;
     }
     check_ok(far_peer_remove(peer));
 
-    far_peers *peers = &mail->agents[0]->peers;
+    far_peers *peers = &exchange->agents[0]->peers;
     far_lock(&peers->lock);
-    mail->given_up = mail->accepted > QUEUED_NOTES && !peers->lingering.count;
+    exchange->given_up = exchange->accepted > QUEUED_NOTES && !peers->lingering.count;
     far_unlock(&peers->lock);
-    return mail->given_up ? FAR_ERR_NO_MEMORY : status;
+    return exchange->given_up ? FAR_ERR_NO_MEMORY : status;
 }
 
 /* The queue fills up, so some are still in the outbox at each removal. */
-static far_status send_mail(struct mail *mail, const char *paths)
+static far_status send_notifications(struct exchange *exchange, const char *paths)
 {
     far_agent_options options = {sizeof options, .paths = paths, .log = "off"};
-    FAR_TRY(far_agent_create("sender", &options, &mail->agents[0]));
+    FAR_TRY(far_agent_create("sender", &options, &exchange->agents[0]));
     options.notification_memory = QUEUED_NOTES * NOTE_BYTES + NOTE_BYTES / 2;
-    FAR_TRY(far_agent_create("receiver", &options, &mail->agents[1]));
-    FAR_TRY(far_agent_queue(mail->agents[1], &mail->queue));
-    FAR_TRY(far_agent_metadata(mail->agents[1], NULL, 0, &mail->blob, &mail->blob_length));
-    FAR_TRY(post_and_remove(mail));
-    return post_and_remove(mail);
+    FAR_TRY(far_agent_create("receiver", &options, &exchange->agents[1]));
+    FAR_TRY(far_agent_queue(exchange->agents[1], &exchange->queue));
+    FAR_TRY(
+        far_agent_metadata(exchange->agents[1], NULL, 0, &exchange->blob, &exchange->blob_length));
+    FAR_TRY(post_and_remove(exchange));
+    return post_and_remove(exchange);
 }
 
 /* Unless the removal itself lacks memory, each that was accepted arrives, once and in order. */
 static far_status post_and_die(const char *paths)
 {
-    struct mail mail = {0};
-    far_status status = send_mail(&mail, paths);
-    for (int i = 0; i < mail.accepted && !mail.given_up; i++) {
+    struct exchange exchange = {0};
+    far_status status = send_notifications(&exchange, paths);
+    for (int i = 0; i < exchange.accepted && !exchange.given_up; i++) {
         far_event event;
         size_t count;
-        check_that(far_queue_wait(mail.queue, &event, 1, PATIENCE, &count) == FAR_OK,
-                   "%d of %d notifications came", i, mail.accepted);
-        memset(mail.message, i, NOTE_BYTES);
+        check_that(far_queue_wait(exchange.queue, &event, 1, PATIENCE, &count) == FAR_OK,
+                   "%d of %d notifications came", i, exchange.accepted);
+        memset(exchange.message, i, NOTE_BYTES);
         check(event.notification->length == NOTE_BYTES &&
-              memcmp(event.notification->message, mail.message, NOTE_BYTES) == 0);
+              memcmp(event.notification->message, exchange.message, NOTE_BYTES) == 0);
         far_free(event.notification);
     }
-    far_free(mail.blob);
+    far_free(exchange.blob);
     for (size_t side = 0; side < 2; side++)
-        if (mail.agents[side])
-            check_ok(far_agent_destroy(mail.agents[side]));
-    if (mail.queue) {
-        check(mail.given_up ||
-              far_queue_wait(mail.queue, &(far_event){0}, 1, 0, &(size_t){0}) == FAR_ERR_CLOSED);
-        check_ok(far_queue_release(mail.queue));
+        if (exchange.agents[side])
+            check_ok(far_agent_destroy(exchange.agents[side]));
+    if (exchange.queue) {
+        check(exchange.given_up || far_queue_wait(exchange.queue, &(far_event){0}, 1, 0,
+                                                  &(size_t){0}) == FAR_ERR_CLOSED);
+        check_ok(far_queue_release(exchange.queue));
     }
     return status;
 }

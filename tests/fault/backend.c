@@ -1,6 +1,6 @@
 #include "fault/fault.h"
 
-#include "base/clock.h"
+#include "util/clock.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -32,9 +32,9 @@ struct link {
     pthread_mutex_t lock;
     far_chunk *held;
     uint64_t slow_until;
-    bool asked;           /* a transfer was told that we are connecting */
-    unsigned unsettled;   /* only the loop touches it */
-    _Atomic unsigned out; /* chunks that are held, or on their way down */
+    bool asked;               /* a transfer was told that we are connecting */
+    unsigned transfer_blocks; /* only the loop touches it */
+    _Atomic unsigned out;     /* chunks that are held, or on their way down */
 };
 
 static uint64_t random_below(uint64_t limit)
@@ -105,8 +105,8 @@ static void let_go(struct link *self, far_chunk *chunk)
     if (order == FAR_ORDER_GO) {
         below->submit(self->below, chunk);
     } else if (order == FAR_ORDER_ABANDON && chunk->scratch[ACTION].number == FAULT_UNCONFIRMED) {
-        self->unsettled++;
-        far_link_unsettle(self->link);
+        self->transfer_blocks++;
+        far_link_block_transfers(self->link);
         far_chunk_done(chunk, FAR_ERR_UNKNOWN_OUTCOME);
     } else {
         far_chunk_done(chunk, FAR_ERR_CANCELLED);
@@ -139,9 +139,9 @@ static void tick(far_task *task)
     }
     if (connected)
         far_link_changed(self->link);
-    for (; self->unsettled && fault_switches.action == FAULT_NONE; self->unsettled--)
-        far_link_settle(self->link);
-    if (waiting || self->unsettled)
+    for (; self->transfer_blocks && fault_switches.action == FAULT_NONE; self->transfer_blocks--)
+        far_link_unblock_transfers(self->link);
+    if (waiting || self->transfer_blocks)
         wake(self);
 }
 
@@ -152,9 +152,9 @@ static fault_action action_for(const far_chunk *chunk)
     fault_action action = fault_switches.action;
     if (action == FAULT_NONE ||
         (chunk->kind == FAR_CHUNK_NOTIFY) != fault_switches.on_notifications ||
-        fault_switches.spared-- > 0 || fault_switches.victims-- <= 0)
+        fault_switches.skip_count-- > 0 || fault_switches.inject_count-- <= 0)
         return FAULT_NONE;
-    fault_switches.struck++;
+    fault_switches.injected++;
     return action;
 }
 
@@ -199,9 +199,9 @@ static far_status route(void *context, const far_query *query, far_answer *answe
     return status;
 }
 
-static void sweep(void *context)
+static void cancel_pending(void *context)
 {
-    below->sweep(((struct link *)context)->below);
+    below->cancel_pending(((struct link *)context)->below);
 }
 
 /* A poller must still be there when a held chunk goes down, in case that needs polling. */
@@ -213,9 +213,9 @@ static far_poll poll_link(void *context)
     return holding && polled < FAR_POLL_NEEDED ? FAR_POLL_NEEDED : polled;
 }
 
-static void attend(void *context, bool attending)
+static void set_polling(void *context, bool polling)
 {
-    below->attend(((struct link *)context)->below, attending);
+    below->set_polling(((struct link *)context)->below, polling);
 }
 
 /* ---- What is only passed down ---- */
@@ -237,7 +237,7 @@ static far_status link_open(void *state, far_link *link, void **context)
 static void stop_ticking(void *context)
 {
     struct link *self = context;
-    far_loop_recall(far_agent_loop(self->state->agent), &self->tick);
+    far_loop_cancel(far_agent_loop(self->state->agent), &self->tick);
 }
 
 static void link_close(void *context)
@@ -299,14 +299,15 @@ static void revoke_sessions(void *state)
     below->revoke(state_below(state));
 }
 
-static far_status map(void *context, const far_region_view *region, far_aperture **aperture)
+static far_status map(void *context, const far_region_view *region,
+                      far_mapped_window **mapped_window)
 {
-    return below->map(((struct link *)context)->below, region, aperture);
+    return below->map(((struct link *)context)->below, region, mapped_window);
 }
 
-static bool occupied(void *state, const char *name)
+static bool has_active_access(void *state, const char *name)
 {
-    return below->occupied(state_below(state), name);
+    return below->has_active_access(state_below(state), name);
 }
 
 static far_backend stack_on(const far_backend *lower)
@@ -316,7 +317,7 @@ static far_backend stack_on(const far_backend *lower)
         .flags = lower->flags,
         .name = lower->name,
         .paths = lower->paths,
-        .rank = lower->rank,
+        .priority = lower->priority,
         .open = open_backend,
         .close = close_backend,
         .probe = probe,
@@ -328,11 +329,11 @@ static far_backend stack_on(const far_backend *lower)
         .link_close = link_close,
         .route = route,
         .submit = submit,
-        .sweep = sweep,
+        .cancel_pending = cancel_pending,
         .poll = lower->poll ? poll_link : NULL,
-        .attend = lower->attend ? attend : NULL,
+        .set_polling = lower->set_polling ? set_polling : NULL,
         .map = lower->map ? map : NULL,
-        .occupied = lower->occupied ? occupied : NULL,
+        .has_active_access = lower->has_active_access ? has_active_access : NULL,
     };
 }
 

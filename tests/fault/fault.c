@@ -14,16 +14,17 @@ fault_control *fault_install(const char *below, unsigned noise)
     void *library = dlopen(test_text("%s/fault.so", folder), RTLD_NOW);
     fault_control *control = library ? dlsym(library, "fault_switches") : NULL;
     check_that(control, "%s", dlerror());
-    fault_strike(control, FAULT_NONE, 0, 0);
+    fault_inject(control, FAULT_NONE, 0, 0);
     control->routing = FAULT_ROUTE;
     control->on_notifications = false;
     return control;
 }
 
-void fault_strike(fault_control *control, fault_action action, int64_t spared, int64_t victims)
+void fault_inject(fault_control *control, fault_action action, int64_t skip_count,
+                  int64_t inject_count)
 {
-    control->struck = 0;
-    control->spared = spared;
-    control->victims = victims;
+    control->injected = 0;
+    control->skip_count = skip_count;
+    control->inject_count = inject_count;
     control->action = action;
 }

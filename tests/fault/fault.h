@@ -3,7 +3,7 @@
 #ifndef FAR_TESTS_FAULT_H
 #define FAR_TESTS_FAULT_H
 
-#include "base/common.h"
+#include "util/common.h"
 
 /* The backend that it stacks on, the same-host one unless set; and what percentage of chunks it
  * delays, and so reorders, or hands back for a retry. None of that may change the outcome of a
@@ -38,15 +38,16 @@ typedef struct fault_control {
     _Atomic fault_action action;
     _Atomic fault_routing routing;
     atomic_bool on_notifications; /* the action applies to these, not to data chunks */
-    _Atomic int64_t spared;       /* so many chunks pass first, */
-    _Atomic int64_t victims;      /* and so many then get the action */
-    _Atomic uint64_t struck;      /* so far */
+    _Atomic int64_t skip_count;   /* so many chunks pass first, */
+    _Atomic int64_t inject_count; /* and so many then get the action */
+    _Atomic uint64_t injected;    /* so far */
 } fault_control;
 
 /* Has the agents that start in this case, in any process, load the backend over `below`. Gives this
  * process's control, with no fault set. */
 fault_control *fault_install(const char *below, unsigned noise);
 
-void fault_strike(fault_control *control, fault_action action, int64_t spared, int64_t victims);
+void fault_inject(fault_control *control, fault_action action, int64_t skip_count,
+                  int64_t inject_count);
 
 #endif

@@ -19,7 +19,7 @@ struct rig {
 
 static void lift_faults(void *control)
 {
-    fault_strike(control, FAULT_NONE, 0, 0);
+    fault_inject(control, FAULT_NONE, 0, 0);
 }
 
 static struct rig open_rig(const char *options)
@@ -36,13 +36,13 @@ static struct rig open_rig(const char *options)
 }
 
 /* A failed case must not wait for ever for its stuck chunk. */
-static job *start_struck(const struct rig *rig, fault_action action, int64_t spared,
-                         const far_transfer_options *options)
+static job *start_with_fault(const struct rig *rig, fault_action action, int64_t skip_count,
+                             const far_transfer_options *options)
 {
-    fault_strike(rig->faults, action, spared, 1);
+    fault_inject(rig->faults, action, skip_count, 1);
     job *moving = job_start(rig->moves, options);
     test_defer(lift_faults, rig->faults);
-    check_soon(rig->faults->struck == 1);
+    check_soon(rig->faults->injected == 1);
     return moving;
 }
 
@@ -63,8 +63,8 @@ static size_t count_results(job *moving, far_status status)
 static void a_failed_chunk_fails_the_transfer_with_its_cause(void)
 {
     struct rig rig = open_rig(NULL);
-    for (int64_t spared = 0; spared < 4; spared++) {
-        job *moving = start_struck(&rig, FAULT_FAIL, spared, &notifying);
+    for (int64_t skip_count = 0; skip_count < 4; skip_count++) {
+        job *moving = start_with_fault(&rig, FAULT_FAIL, skip_count, &notifying);
         check_error(job_wait(moving, PATIENCE), FAR_ERR_DEVICE, "an injected failure");
         size_t failed = count_results(moving, FAR_ERR_DEVICE);
         check(failed > 0 && failed + count_results(moving, FAR_OK) == rig.moves->count);
@@ -79,7 +79,7 @@ static void a_failed_chunk_fails_the_transfer_with_its_cause(void)
 static void a_bad_block_is_named_and_spares_the_rest(void)
 {
     struct rig rig = open_rig(NULL);
-    fault_strike(rig.faults, FAULT_FAIL_BLOCKS, 2, 3);
+    fault_inject(rig.faults, FAULT_FAIL_BLOCKS, 2, 3);
     job *moving = job_start(rig.moves, &notifying);
     check_status(job_wait(moving, PATIENCE), FAR_ERR_IO);
     check(count_results(moving, FAR_ERR_IO) == 3 && notifications(&rig) == 0);
@@ -98,17 +98,17 @@ static void retried_chunks_and_notifications_count_once(void)
     struct rig rig = open_rig(NULL);
     for (unsigned round = 1; round <= 2; round++) {
         rig.faults->on_notifications = round == 2;
-        fault_strike(rig.faults, FAULT_RETRY, 0, 50);
+        fault_inject(rig.faults, FAULT_RETRY, 0, 50);
         buffer_fill(rig.moves->local);
         plan_verify(rig.moves, &notifying);
-        check(rig.faults->struck == 50 && notifications(&rig) == round);
+        check(rig.faults->injected == 50 && notifications(&rig) == round);
     }
 }
 
 static void retrying_for_ever_is_no_progress(void)
 {
     struct rig rig = open_rig("timeout=50ms");
-    fault_strike(rig.faults, FAULT_RETRY, 0, ALL);
+    fault_inject(rig.faults, FAULT_RETRY, 0, ALL);
     check_status(plan_run(rig.moves, NULL).status, FAR_ERR_TIMEOUT);
     buffer_check(rig.moves->local);
 }
@@ -117,7 +117,7 @@ static void a_failed_notification_fails_a_transfer_whose_blocks_landed(void)
 {
     struct rig rig = open_rig(NULL);
     rig.faults->on_notifications = true;
-    job *moving = start_struck(&rig, FAULT_FAIL, 0, &notifying);
+    job *moving = start_with_fault(&rig, FAULT_FAIL, 0, &notifying);
     check_status(job_wait(moving, PATIENCE), FAR_ERR_DEVICE);
     check(count_results(moving, FAR_OK) == rig.moves->count && notifications(&rig) == 0);
     plan_check_partial(rig.moves, job_results(moving));
@@ -126,10 +126,10 @@ static void a_failed_notification_fails_a_transfer_whose_blocks_landed(void)
 static void a_rerouted_transfer_starts_afresh_but_not_for_ever(void)
 {
     struct rig rig = open_rig(NULL);
-    fault_strike(rig.faults, FAULT_REROUTE, 3, 1);
+    fault_inject(rig.faults, FAULT_REROUTE, 3, 1);
     plan_verify(rig.moves, &notifying);
-    check(rig.faults->struck == 1 && notifications(&rig) == 1);
-    fault_strike(rig.faults, FAULT_REROUTE, 0, ALL);
+    check(rig.faults->injected == 1 && notifications(&rig) == 1);
+    fault_inject(rig.faults, FAULT_REROUTE, 0, ALL);
     check_status(plan_run(rig.moves, NULL).status, FAR_ERR_NO_PATH);
 }
 
@@ -141,7 +141,7 @@ static void slow_progress_outlasts_the_timeout_but_not_the_deadline(void)
     plan *moves = plan_create(FAR_READ, rig.moves->local, rig.moves->peer, rig.moves->remote, 64);
     while (moves->count < moves->capacity)
         plan_add(moves, 0, 0, BYTES);
-    fault_strike(rig.faults, FAULT_SLOW, 0, ALL);
+    fault_inject(rig.faults, FAULT_SLOW, 0, ALL);
     job *moving =
         job_start(moves, &(far_transfer_options){.timeout = limit, .deadline = 2 * limit});
     check_error(job_wait(moving, PATIENCE), FAR_ERR_TIMEOUT, "deadline");
@@ -154,7 +154,7 @@ static void one_stalled_chunk_times_the_transfer_out(void)
     plan_verify(rig.moves, NULL);
     far_transfer_options options = notifying;
     options.timeout = 100 * FAR_MILLISECOND;
-    job *moving = start_struck(&rig, FAULT_STALL, 0, &options);
+    job *moving = start_with_fault(&rig, FAULT_STALL, 0, &options);
     check_error(job_wait(moving, PATIENCE), FAR_ERR_TIMEOUT, "no progress for 100ms");
     check(count_results(moving, FAR_ERR_TIMEOUT) > 0 && notifications(&rig) == 0);
 }
@@ -164,7 +164,7 @@ static void a_stalled_transfer_lets_others_pass(void)
     struct rig rig = open_rig("threads=1");
     plan *small = plan_create(FAR_WRITE, rig.moves->local, rig.moves->peer, rig.moves->remote, 1);
     plan_add(small, 0, 0, 8);
-    job *moving = start_struck(&rig, FAULT_STALL, 0, NULL);
+    job *moving = start_with_fault(&rig, FAULT_STALL, 0, NULL);
     check_ok(plan_run(small, &notifying).status);
     check_error(job_post(moving), FAR_ERR_BUSY, "running");
     lift_faults(rig.faults);
@@ -197,7 +197,7 @@ static void a_chunk_that_cannot_be_recalled_drains(void)
 {
     struct rig rig = open_rig(NULL);
     far_transfer_options options = {.deadline = 500 * FAR_MILLISECOND};
-    struct drain drain = {&rig, start_struck(&rig, FAULT_STUCK, 0, &options), false};
+    struct drain drain = {&rig, start_with_fault(&rig, FAULT_STUCK, 0, &options), false};
     check_status(job_cancel(drain.moving), FAR_PENDING);
     check(job_outcome(drain.moving).state == FAR_STATE_DRAINING);
     check_status(job_wait(drain.moving, FAR_MILLISECOND), FAR_PENDING);
@@ -209,7 +209,7 @@ static void an_unconfirmed_stop_is_unknown_and_holds_later_transfers_back(void)
 {
     struct rig rig = open_rig(NULL);
     rig.moves->operation = FAR_WRITE;
-    job *first = start_struck(&rig, FAULT_UNCONFIRMED, 0, NULL);
+    job *first = start_with_fault(&rig, FAULT_UNCONFIRMED, 0, NULL);
     (void)job_cancel(first);
     check_error(job_wait(first, PATIENCE), FAR_ERR_UNKNOWN_OUTCOME, "did not confirm");
     check(job_outcome(first).cause == FAR_ERR_CANCELLED);
@@ -299,7 +299,7 @@ static void transfers_are_served_oldest_first_and_far_smaller_ones_pass(void)
     struct rig rig = open_rig("threads=1 timeout=900ms");
     job *large[5];
     check_ok(job_wait(start_read(&rig, 0, 8), PATIENCE));
-    fault_strike(rig.faults, FAULT_SLOW, 0, ALL);
+    fault_inject(rig.faults, FAULT_SLOW, 0, ALL);
     for (size_t i = 0; i < FAR_COUNT(large); i++)
         large[i] = start_read(&rig, i * FAR_MIB, FAR_MIB);
     job *last = large[FAR_COUNT(large) - 1];

@@ -1,8 +1,8 @@
 /* The engines of the `file` path, and the choice between them. */
-#include "base/thread.h"
 #include "core/agent.h"
 #include "core/link.h"
 #include "file/setups.h"
+#include "util/thread.h"
 
 #include <errno.h>
 #include <stdlib.h>

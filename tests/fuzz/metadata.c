@@ -1,11 +1,11 @@
 /* Metadata, and the addresses in it. The length and the checksum are put right first, or nothing
  * would get past them. No address is ever dialled. */
 #include "core/metadata.h"
-#include "base/bytes.h"
-#include "base/crypto.h"
-#include "base/station.h"
 #include "core/peer.h"
 #include "fuzz/fuzz.h"
+#include "net/listener.h"
+#include "util/bytes.h"
+#include "util/crypto.h"
 
 #include <stdlib.h>
 

@@ -2,9 +2,9 @@
 #include <farcopy/network.h>
 
 #include "backends/tcp/tcp.h"
-#include "base/handshake.h"
 #include "core/exchange.h"
 #include "fuzz/fuzz.h"
+#include "net/handshake.h"
 #include "tcp/raw.h"
 
 #include <sys/socket.h>
@@ -22,7 +22,8 @@ static far_status shake(bool calling, const uint8_t *bytes, size_t length, uint8
     require(write(ends[1], bytes, far_min(length, 4096)) >= 0);
     far_channel channel = {.descriptor = ends[0]};
     far_handshake handshake = {.service = FAR_TCP_SERVICE, .owner = &owner};
-    far_status status = (calling ? far_handshake_call : far_handshake_answer)(&handshake, &channel);
+    far_status status =
+        (calling ? far_handshake_initiate : far_handshake_respond)(&handshake, &channel);
     require(!room || read(ends[1], said, room) == (ssize_t)room);
     far_channel_close(&channel);
     close(ends[1]);

@@ -205,7 +205,7 @@ static void memory_is_told_apart_and_bounded(void **state)
     }
 }
 
-static void a_pin_is_lent_and_ends_with_its_owner(void **state)
+static void a_pin_is_shared_and_ends_with_its_owner(void **state)
 {
     (void)state;
     far_cache_owner first = {0};
@@ -216,13 +216,13 @@ static void a_pin_is_lent_and_ends_with_its_owner(void **state)
     far_gpu_host_range inner = {base + 200, 1000, &second, true};
     far_gpu_host_range across = {base + FAR_MIB, FAR_MIB, &third, true};
     far_gpu_pin *pin = NULL;
-    far_gpu_pin *lent = NULL;
+    far_gpu_pin *shared = NULL;
     uint64_t address = 0;
     assert_int_equal(far_gpu_pin_enter(0, &outer, &pin, &address), FAR_OK);
-    assert_int_equal(far_gpu_pin_enter(0, &inner, &lent, &address), FAR_OK);
-    assert_ptr_equal(pin, lent);
+    assert_int_equal(far_gpu_pin_enter(0, &inner, &shared, &address), FAR_OK);
+    assert_ptr_equal(pin, shared);
     far_gpu_pin_leave(pin);
-    far_gpu_pin_leave(lent);
+    far_gpu_pin_leave(shared);
     assert_int_equal(far_gpu_pin_enter(0, &across, &pin, &address), FAR_ERR_UNSUPPORTED);
     far_cache_disown(&second);
     assert_true(gpu_is_pinned(seen + 200));
@@ -269,8 +269,8 @@ static void a_move_refuses_what_lies_outside_its_regions(void **state)
     enum { BLOCK = 64, BLOCKS = 8, BYTES = BLOCK * BLOCKS };
     uint8_t *memory = gpu_allocate(0, GPU_PLAIN, (size_t)2 * BYTES);
     gpu_copy(memory, noise, (size_t)2 * BYTES);
-    far_gpu_end to = {FAR_GPU_END_DEVICE, 0, (uintptr_t)memory, .length = BYTES};
-    far_gpu_end from = {FAR_GPU_END_DEVICE, 0, (uintptr_t)memory + BYTES, .length = BYTES};
+    far_gpu_region to = {FAR_GPU_REGION_DEVICE, 0, (uintptr_t)memory, .length = BYTES};
+    far_gpu_region from = {FAR_GPU_REGION_DEVICE, 0, (uintptr_t)memory + BYTES, .length = BYTES};
     far_gpu_move batch = {
         .multiprocessors = FAR_OFF, .count = 1, .to = {1, &to}, .from = {1, &from}};
 
@@ -332,17 +332,17 @@ static void staging_keeps_within_its_memory(void **state)
     far_stage *stages[MOST + 1];
     size_t count = 0;
     size_t held = 0;
-    size_t lingering = 0;
+    size_t held_for_peers = 0;
     for (; far_stage_acquire(pool, LEAST, MEMORY, &stages[count]) == FAR_OK; count++) {
         far_stage *stage = stages[count];
         assert_in_range(stage->capacity, LEAST, far_staging_largest(pool));
         assert_int_equal((uintptr_t)stage->bytes % (size_t)sysconf(_SC_PAGESIZE), 0);
         memset(stage->bytes, (int)count, stage->capacity);
         held += stage->capacity;
-        lingering += far_stage_may_linger(stage, 2) ? stage->capacity : 0;
+        held_for_peers += far_stage_may_hold_for_peer(stage, 2) ? stage->capacity : 0;
     }
     assert_in_range(held, MEMORY - 4 * LEAST, MEMORY);
-    assert_in_range(lingering, MEMORY / 4, MEMORY / 2);
+    assert_in_range(held_for_peers, MEMORY / 4, MEMORY / 2);
     assert_in_range(count, 20, MOST); /* they shrink as it fills */
     while (count-- > 0) {
         assert_int_equal(stages[count]->bytes[0], count);
@@ -440,7 +440,7 @@ int main(void)
         cmocka_unit_test(the_gpu_picks_blocks_by_index),
         cmocka_unit_test(the_cap_bounds_each_launch),
         cmocka_unit_test(memory_is_told_apart_and_bounded),
-        cmocka_unit_test(a_pin_is_lent_and_ends_with_its_owner),
+        cmocka_unit_test(a_pin_is_shared_and_ends_with_its_owner),
         cmocka_unit_test(the_programs_own_pin_is_used_and_left),
         cmocka_unit_test(a_move_refuses_what_lies_outside_its_regions),
         cmocka_unit_test(staging_keeps_within_its_memory),

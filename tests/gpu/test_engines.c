@@ -1,8 +1,8 @@
 /* GPU memory as inference engines allocate it: unmapped while they sleep, or with fabric handles.
  */
-#include "gpu/couple.h"
+#include "gpu/buffer_pair.h"
 
-static void verify_all(couple two)
+static void verify_all(buffer_pair two)
 {
     for (far_operation operation = FAR_READ; operation <= FAR_WRITE; operation++) {
         check(!plan_verify(scattered(two, operation, 3, 100), NULL).fallback);
@@ -14,8 +14,8 @@ static void verify_all(couple two)
  */
 static void a_transfer_after_a_wake_up_moves_the_new_bytes(void)
 {
-    couple two = join(start(NULL, "here", NULL), &chain_medium, start_apart("there", NULL),
-                      &chain_medium, 3 * FAR_MIB);
+    buffer_pair two = pair_open(start(NULL, "here", NULL), &chain_medium,
+                                start_apart("there", NULL), &chain_medium, 3 * FAR_MIB);
     verify_all(two);
     for (int round = 0; round < 8; round++) {
         far_operation operation = round % 2 ? FAR_WRITE : FAR_READ;
@@ -26,7 +26,7 @@ static void a_transfer_after_a_wake_up_moves_the_new_bytes(void)
     }
 }
 
-static void check_sleeper(couple two, buffer *sleeper, bool used)
+static void check_sleeper(buffer_pair two, buffer *sleeper, bool used)
 {
     if (used)
         verify_all(two);
@@ -46,9 +46,9 @@ static void check_sleepers(node *here, node *there)
 {
     static const medium *const others[] = {&gpu_medium, &host_medium, &pinned_medium};
     for (size_t i = 0; i < FAR_COUNT(others); i++) {
-        couple two = join(here, others[i], there, &chain_medium, 3 * FAR_MIB);
+        buffer_pair two = pair_open(here, others[i], there, &chain_medium, 3 * FAR_MIB);
         check_sleeper(two, two.remote, i != 1);
-        two = join(here, &chain_medium, there, others[i], 3 * FAR_MIB);
+        two = pair_open(here, &chain_medium, there, others[i], 3 * FAR_MIB);
         check_sleeper(two, two.local, i != 1);
     }
 }
@@ -66,9 +66,9 @@ static void sleeping_gives_the_memory_back(void)
     for (far_operation operation = FAR_READ; operation <= FAR_WRITE; operation++) {
         node *importer = start_apart("importer", NULL);
         node *exporter = start_apart("exporter", NULL);
-        couple two = operation == FAR_READ
-                         ? join(importer, &gpu_medium, exporter, &chain_medium, LARGE)
-                         : join(exporter, &chain_medium, importer, &gpu_medium, LARGE);
+        buffer_pair two = operation == FAR_READ
+                              ? pair_open(importer, &gpu_medium, exporter, &chain_medium, LARGE)
+                              : pair_open(exporter, &chain_medium, importer, &gpu_medium, LARGE);
         plan *moves = scattered(two, operation, 10, 1000);
         verify(moves, false);
         size_t awake = free_bytes(importer);
@@ -83,9 +83,9 @@ static void sleeping_gives_the_memory_back(void)
 static void fabric_memory_is_read_in_place(void)
 {
     need_fabric();
-    couple two = join(start(NULL, "here", NULL), &fabric_medium, start_apart("there", NULL),
-                      &fabric_medium, 21 * FAR_MIB);
-    verify_both_ways(two, false);
+    buffer_pair two = pair_open(start(NULL, "here", NULL), &fabric_medium,
+                                start_apart("there", NULL), &fabric_medium, 21 * FAR_MIB);
+    verify_both_directions(two, false);
     check_sleeper(two, two.remote, false);
 }
 
@@ -94,10 +94,10 @@ static void fabric_memory_is_relayed_without_an_imex_channel(void)
     need_standin("take a process's IMEX channel away");
     node *here = start_apart("here", NULL);
     test_setenv("STANDIN_CUDA_IMEX", "0");
-    couple two =
-        join(here, &fabric_medium, start_apart("there", NULL), &fabric_medium, 3 * FAR_MIB);
-    verify_way(two, FAR_READ, false);
-    verify_way(two, FAR_WRITE, true);
+    buffer_pair two =
+        pair_open(here, &fabric_medium, start_apart("there", NULL), &fabric_medium, 3 * FAR_MIB);
+    verify_direction(two, FAR_READ, false);
+    verify_direction(two, FAR_WRITE, true);
 }
 
 int main(int argc, char **argv)

@@ -1,6 +1,6 @@
 /* Reads across an NVLink domain. The owner's process sees another boot id, and so is another host.
  */
-#include "gpu/couple.h"
+#include "gpu/buffer_pair.h"
 
 #include <stdio.h>
 
@@ -21,13 +21,13 @@ static node *start_elsewhere(const char *options)
                       test_text("advertise=127.0.0.1 %s", options));
 }
 
-static couple across(const medium *remote, uint64_t bytes)
+static buffer_pair across(const medium *remote, uint64_t bytes)
 {
     node *owner = start_elsewhere("");
-    return join(start_apart("reader", NULL), &gpu_medium, owner, remote, bytes);
+    return pair_open(start_apart("reader", NULL), &gpu_medium, owner, remote, bytes);
 }
 
-static plan *large(couple two, far_operation operation)
+static plan *large(buffer_pair two, far_operation operation)
 {
     return scattered(two, operation, 2000, 16 * FAR_KIB);
 }
@@ -60,7 +60,7 @@ static void a_large_read_is_made_in_place(void)
 
 static void small_reads_and_writes_take_the_network(void)
 {
-    couple two = across(&fabric_medium, 3 * FAR_MIB);
+    buffer_pair two = across(&fabric_medium, 3 * FAR_MIB);
     check_path(large(two, FAR_READ), "cuda");
     check_path(scattered(two, FAR_READ, 3, 100), "tcp");
     check_path(large(two, FAR_WRITE), "tcp");
@@ -72,7 +72,7 @@ static void other_memory_and_other_domains_take_the_network(void)
         if (!imex)
             need_standin("take a process's IMEX channel away");
         test_setenv("STANDIN_CUDA_IMEX", imex ? "1" : "0");
-        couple two = across(imex ? &chain_medium : &fabric_medium, 3 * FAR_MIB);
+        buffer_pair two = across(imex ? &chain_medium : &fabric_medium, 3 * FAR_MIB);
         check_path(large(two, FAR_READ), "tcp");
         check_path(large(two, FAR_READ), "tcp");
     }
@@ -81,18 +81,19 @@ static void other_memory_and_other_domains_take_the_network(void)
 static void an_owner_without_the_path_gives_no_handles(void)
 {
     node *owner = start_elsewhere("paths=tcp");
-    couple two = join(start_apart("reader", NULL), &gpu_medium, owner, &fabric_medium, 3 * FAR_MIB);
+    buffer_pair two =
+        pair_open(start_apart("reader", NULL), &gpu_medium, owner, &fabric_medium, 3 * FAR_MIB);
     check_path(large(two, FAR_READ), "tcp");
 }
 
 enum parting { DEREGISTERED, REVOKED, ASLEEP, KILLED, REMOVED };
 
-/* The import would still give bytes. Either a read or the reader's patrol has to find out. */
+/* The import would still give bytes. Either a read or the reader's remap scan has to find out. */
 static void check_parting(enum parting parting, bool reads)
 {
     static const far_status errors[] = {FAR_ERR_STALE, FAR_ERR_REVOKED, FAR_ERR_STALE,
                                         FAR_ERR_PEER_LOST};
-    couple two = across(&fabric_medium, LARGE);
+    buffer_pair two = across(&fabric_medium, LARGE);
     node *reader = two.local->owner;
     node *owner = two.remote->owner;
     plan *moves = large(two, FAR_READ);
@@ -124,7 +125,7 @@ static void the_owner_can_shut_the_door(void)
 
 static void a_read_after_a_wake_up_moves_the_new_bytes(void)
 {
-    couple two = across(&fabric_medium, 3 * FAR_MIB);
+    buffer_pair two = across(&fabric_medium, 3 * FAR_MIB);
     plan *moves = large(two, FAR_READ);
     for (int round = 0; round < 3; round++) {
         check_path(moves, "cuda");
@@ -138,7 +139,7 @@ static void a_read_after_a_wake_up_moves_the_new_bytes(void)
 static void a_stopped_owner_stalls_a_read_that_can_be_cancelled(void)
 {
     for (int imported = 0; imported < 2; imported++) {
-        couple two = across(&fabric_medium, 3 * FAR_MIB);
+        buffer_pair two = across(&fabric_medium, 3 * FAR_MIB);
         plan *moves = large(two, FAR_READ);
         plan_verify(imported ? moves : scattered(two, FAR_READ, 3, 100), NULL);
         process_stop(two.remote->owner->home);

@@ -1,5 +1,5 @@
 /* What the `cuda` path does beyond the conformance suite. */
-#include "gpu/couple.h"
+#include "gpu/buffer_pair.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -17,10 +17,10 @@ static void check_all_kinds(node *here, node *there)
         const medium *remote = kinds[i % FAR_COUNT(kinds)];
         if (local->kind != FAR_KIND_GPU && remote->kind != FAR_KIND_GPU)
             continue;
-        couple two = join(here, local, there, remote, 3 * FAR_MIB);
-        verify_way(two, FAR_READ, there->home && remote == &unshareable_medium);
-        verify_way(two, FAR_WRITE, there->home && local == &unshareable_medium);
-        part(two);
+        buffer_pair two = pair_open(here, local, there, remote, 3 * FAR_MIB);
+        verify_direction(two, FAR_READ, there->home && remote == &unshareable_medium);
+        verify_direction(two, FAR_WRITE, there->home && local == &unshareable_medium);
+        pair_close(two);
     }
 }
 
@@ -35,10 +35,10 @@ static void all_kinds_meet_within_an_agent(void)
     check_all_kinds(alone, alone);
 }
 
-static void a_chain_of_many_links_is_imported_whole(void)
+static void a_chain_of_many_allocations_is_imported_whole(void)
 {
-    couple two = join(start(NULL, "here", NULL), &chain_medium, start_apart("there", NULL),
-                      &chain_medium, 70 * FAR_MIB);
+    buffer_pair two = pair_open(start(NULL, "here", NULL), &chain_medium,
+                                start_apart("there", NULL), &chain_medium, 70 * FAR_MIB);
     verify(scattered(two, FAR_READ, 1000, FAR_MIB), false);
     plan *whole = plan_create(FAR_WRITE, two.local, two.peer, two.remote, 1);
     plan_add(whole, 1, 3, 70 * FAR_MIB - 3);
@@ -68,8 +68,8 @@ static void many_views_of_one_allocation_move_together(void)
 
 static void many_small_blocks_fill_several_launches(void)
 {
-    couple two = join(start(NULL, "here", NULL), &gpu_medium, start_apart("there", NULL),
-                      &gpu_medium, 8 * FAR_MIB);
+    buffer_pair two = pair_open(start(NULL, "here", NULL), &gpu_medium, start_apart("there", NULL),
+                                &gpu_medium, 8 * FAR_MIB);
     verify(scattered(two, FAR_READ, 100000, 64), false);
     verify(scattered(two, FAR_WRITE, 100000, 64), false);
 }
@@ -142,8 +142,8 @@ static void indices_pick_blocks_from_layers(void)
 
 static void a_forbidden_fallback_moves_nothing(void)
 {
-    couple two = join(start(NULL, "here", NULL), &unshareable_medium, start_apart("there", NULL),
-                      &unshareable_medium, FAR_MIB);
+    buffer_pair two = pair_open(start(NULL, "here", NULL), &unshareable_medium,
+                                start_apart("there", NULL), &unshareable_medium, FAR_MIB);
     for (far_operation operation = FAR_READ; operation <= FAR_WRITE; operation++) {
         outcome ended = plan_run(scattered(two, operation, 100, 8000),
                                  &(far_transfer_options){.flags = FAR_TRANSFER_NO_FALLBACK});
@@ -158,10 +158,11 @@ static void host_memory_reaches_a_gpu_where_cma_is_denied(void)
 {
     node *there = start_apart("there", NULL);
     process_deny(there->home, SYS_process_vm_readv, EPERM);
-    couple two = join(start(NULL, "here", NULL), &host_medium, there, &gpu_medium, 3 * FAR_MIB);
+    buffer_pair two =
+        pair_open(start(NULL, "here", NULL), &host_medium, there, &gpu_medium, 3 * FAR_MIB);
     plan_verify(scattered(two, FAR_WRITE, 4096, 256 * FAR_KIB), NULL);
     plan_verify(scattered(two, FAR_WRITE, 3, 100), NULL);
-    verify_way(two, FAR_READ, false);
+    verify_direction(two, FAR_READ, false);
 }
 
 /* ---- Pins ---------------------------------------------------------------------------------- */
@@ -170,7 +171,7 @@ static void ordinary_memory_is_pinned_only_on_request(void)
 {
     for (int pinning = 0; pinning < 2; pinning++) {
         node *alone = start(NULL, "alone", pinning ? "gpu_pinning=on" : NULL);
-        couple two = join(alone, &host_medium, alone, &gpu_medium, 3 * FAR_MIB);
+        buffer_pair two = pair_open(alone, &host_medium, alone, &gpu_medium, 3 * FAR_MIB);
         const void *memory = far_pointer(two.local->place.address);
         outcome ended = verify(scattered(two, FAR_WRITE, 4096, 256 * FAR_KIB), false);
         check((strstr(ended.reason, "not pinned") == NULL) == pinning);
@@ -183,9 +184,9 @@ static void ordinary_memory_is_pinned_only_on_request(void)
 static void an_allocation_stays_pinned_until_it_is_freed(void)
 {
     node *alone = start(NULL, "alone", NULL);
-    couple two = join(alone, &mapped_medium, alone, &gpu_medium, 3 * FAR_MIB);
+    buffer_pair two = pair_open(alone, &mapped_medium, alone, &gpu_medium, 3 * FAR_MIB);
     const void *memory = far_pointer(two.local->place.address);
-    verify_way(two, FAR_READ, false);
+    verify_direction(two, FAR_READ, false);
     buffer_close(two.local);
     check_soon(gpu_is_pinned(memory));
     buffer_free(two.local);
@@ -201,9 +202,12 @@ static void check_two_gpus(bool linked)
         skip_because("there are not two GPUs");
     node *here = start_apart("here", NULL);
     node *there = start_apart("there", NULL);
-    verify_both_ways(join(here, &gpu_medium, there, &second_gpu_medium, 3 * FAR_MIB), !linked);
-    verify_both_ways(join(here, &second_chain_medium, there, &chain_medium, 3 * FAR_MIB), !linked);
-    verify_both_ways(join(here, &gpu_medium, here, &second_gpu_medium, 3 * FAR_MIB), !linked);
+    verify_both_directions(pair_open(here, &gpu_medium, there, &second_gpu_medium, 3 * FAR_MIB),
+                           !linked);
+    verify_both_directions(pair_open(here, &second_chain_medium, there, &chain_medium, 3 * FAR_MIB),
+                           !linked);
+    verify_both_directions(pair_open(here, &gpu_medium, here, &second_gpu_medium, 3 * FAR_MIB),
+                           !linked);
 }
 
 static void two_gpus_use_peer_access(void)
@@ -226,9 +230,9 @@ static void one_transfer_spans_two_gpus(void)
         skip_because("there are not two GPUs");
     node *here = start(NULL, "here", NULL);
     node *there = start_apart("there", NULL);
-    couple twos[] = {join(here, &gpu_medium, there, &second_gpu_medium, LENGTH),
-                     join(here, &second_gpu_medium, there, &second_gpu_medium, LENGTH),
-                     join(here, &second_gpu_medium, there, &gpu_medium, LENGTH)};
+    buffer_pair twos[] = {pair_open(here, &gpu_medium, there, &second_gpu_medium, LENGTH),
+                          pair_open(here, &second_gpu_medium, there, &second_gpu_medium, LENGTH),
+                          pair_open(here, &second_gpu_medium, there, &gpu_medium, LENGTH)};
     for (far_operation operation = FAR_READ; operation <= FAR_WRITE; operation++) {
         far_block local[FAR_COUNT(twos)];
         far_block remote[FAR_COUNT(twos)];
@@ -261,9 +265,10 @@ static void gpus_are_named_by_uuid(void)
     node *here = start_apart("here", NULL);
     test_setenv("CUDA_VISIBLE_DEVICES", "1");
     node *there = start_apart("there", NULL);
-    verify_both_ways(join(here, &second_gpu_medium, there, &gpu_medium, 3 * FAR_MIB), false);
-    verify_both_ways(join(here, &host_medium, there, &gpu_medium, 3 * FAR_MIB), false);
-    verify_both_ways(join(here, &gpu_medium, there, &gpu_medium, 3 * FAR_MIB), true);
+    verify_both_directions(pair_open(here, &second_gpu_medium, there, &gpu_medium, 3 * FAR_MIB),
+                           false);
+    verify_both_directions(pair_open(here, &host_medium, there, &gpu_medium, 3 * FAR_MIB), false);
+    verify_both_directions(pair_open(here, &gpu_medium, there, &gpu_medium, 3 * FAR_MIB), true);
 }
 
 static void a_process_that_sees_no_gpu_is_served(void)
@@ -271,10 +276,11 @@ static void a_process_that_sees_no_gpu_is_served(void)
     node *sighted = start(NULL, "sighted", NULL);
     test_setenv("CUDA_VISIBLE_DEVICES", "-1");
     node *blind = start_apart("blind", NULL);
-    couple two = join(blind, &host_medium, sighted, &gpu_medium, 3 * FAR_MIB);
-    verify_way(two, FAR_READ, true);
-    verify_way(two, FAR_WRITE, false);
-    verify_way(join(sighted, &gpu_medium, blind, &mapped_medium, 3 * FAR_MIB), FAR_WRITE, true);
+    buffer_pair two = pair_open(blind, &host_medium, sighted, &gpu_medium, 3 * FAR_MIB);
+    verify_direction(two, FAR_READ, true);
+    verify_direction(two, FAR_WRITE, false);
+    verify_direction(pair_open(sighted, &gpu_medium, blind, &mapped_medium, 3 * FAR_MIB), FAR_WRITE,
+                     true);
 }
 
 /* ---- Sharing the GPU with the program ------------------------------------------------------ */
@@ -283,11 +289,11 @@ static void the_cap_holds_for_every_launch(void)
 {
     node *here = start(NULL, "here", "gpu_multiprocessors=2");
     node *there = start_apart("there", NULL);
-    couple gpus = join(here, &gpu_medium, there, &gpu_medium, 8 * FAR_MIB);
-    couple staged = join(here, &host_medium, there, &gpu_medium, 8 * FAR_MIB);
+    buffer_pair gpus = pair_open(here, &gpu_medium, there, &gpu_medium, 8 * FAR_MIB);
+    buffer_pair staged = pair_open(here, &host_medium, there, &gpu_medium, 8 * FAR_MIB);
     (void)gpu_widest_launch();
-    verify_way(gpus, FAR_READ, false);
-    verify_way(staged, FAR_READ, false);
+    verify_direction(gpus, FAR_READ, false);
+    verify_direction(staged, FAR_READ, false);
     check(gpu_widest_launch() == (gpu_is_standin() ? 2 : 0));
 }
 
@@ -295,9 +301,9 @@ static void a_graph_capture_is_not_disturbed(void)
 {
     node *here = start(NULL, "here", NULL);
     node *there = start_apart("there", NULL);
-    couple twos[] = {join(here, &gpu_medium, there, &gpu_medium, 3 * FAR_MIB),
-                     join(here, &host_medium, there, &chain_medium, 3 * FAR_MIB),
-                     join(here, &gpu_medium, there, &mapped_medium, 3 * FAR_MIB)};
+    buffer_pair twos[] = {pair_open(here, &gpu_medium, there, &gpu_medium, 3 * FAR_MIB),
+                          pair_open(here, &host_medium, there, &chain_medium, 3 * FAR_MIB),
+                          pair_open(here, &gpu_medium, there, &mapped_medium, 3 * FAR_MIB)};
     void *stream = gpu_capture_begin();
     for (size_t i = 0; i < 2 * FAR_COUNT(twos); i++) {
         plan *moves = scattered(twos[i / 2], i % 2 ? FAR_WRITE : FAR_READ, 1000, 16 * FAR_KIB);
@@ -322,8 +328,8 @@ static void a_transfer_waits_for_its_stream_and_no_other_does(void)
     need_streams();
     node *here = start(NULL, "here", NULL);
     node *there = start_apart("there", NULL);
-    couple two = join(here, &gpu_medium, there, &gpu_medium, FAR_MIB);
-    couple other = join(here, &gpu_medium, there, &gpu_medium, FAR_MIB);
+    buffer_pair two = pair_open(here, &gpu_medium, there, &gpu_medium, FAR_MIB);
+    buffer_pair other = pair_open(here, &gpu_medium, there, &gpu_medium, FAR_MIB);
     buffer *produced = buffer_create(here, &gpu_medium, FAR_MIB);
     gpu_stall *stall = gpu_stall_begin(far_pointer(two.local->place.address),
                                        far_pointer(produced->place.address), FAR_MIB);
@@ -356,9 +362,9 @@ static void a_busy_importer_delays_neither_deregistering_nor_its_agent(void)
     need_streams();
     node *here = start(NULL, "here", NULL);
     node *there = start_apart("there", NULL);
-    couple two = join(here, &gpu_medium, there, &gpu_medium, 3 * FAR_MIB);
-    couple hosts = join(here, &host_medium, there, &host_medium, FAR_MIB);
-    verify_way(two, FAR_READ, false);
+    buffer_pair two = pair_open(here, &gpu_medium, there, &gpu_medium, 3 * FAR_MIB);
+    buffer_pair hosts = pair_open(here, &host_medium, there, &host_medium, FAR_MIB);
+    verify_direction(two, FAR_READ, false);
     char *spare = far_pointer(two.local->place.address);
     test_defer(end_stall, gpu_stall_begin(spare, spare + FAR_MIB, FAR_MIB));
     buffer_close(two.remote);
@@ -371,7 +377,7 @@ static void a_slow_gpu_drains_while_waits_return(void)
     need_standin("be slowed down");
     test_setenv("STANDIN_CUDA_DELAY", "1500000");
     node *alone = start_apart("alone", NULL);
-    couple two = join(alone, &gpu_medium, alone, &gpu_medium, FAR_MIB);
+    buffer_pair two = pair_open(alone, &gpu_medium, alone, &gpu_medium, FAR_MIB);
     plan *moves = scattered(two, FAR_READ, 4, 100);
     job *moving = job_start(moves, NULL);
     check_status(job_wait(moving, FAR_MILLISECOND), FAR_PENDING);
@@ -392,13 +398,13 @@ static void check_import_goes(enum parting parting, far_operation operation, con
 {
     node *importer = start_apart("importer", NULL);
     node *exporter = start_apart("exporter", NULL);
-    couple warm = join(importer, &gpu_medium, exporter, &gpu_medium, FAR_MIB);
+    buffer_pair warm = pair_open(importer, &gpu_medium, exporter, &gpu_medium, FAR_MIB);
     size_t before = free_bytes(importer);
     buffer *source = buffer_create(exporter, kind, LARGE);
     buffer_open(source, 0);
-    couple two = operation == FAR_READ
-                     ? (couple){warm.local, node_meet(importer, exporter), source}
-                     : (couple){source, node_meet(exporter, importer), warm.local};
+    buffer_pair two = operation == FAR_READ
+                          ? (buffer_pair){warm.local, node_meet(importer, exporter), source}
+                          : (buffer_pair){source, node_meet(exporter, importer), warm.local};
     plan *moves = plan_create(operation, two.local, two.peer, two.remote, 1);
     plan_add(moves, 0, 0, FAR_MIB);
     check_ok(plan_run(moves, NULL).status);
@@ -450,7 +456,7 @@ int main(int argc, char **argv)
     static const test_case cases[] = {
         TEST(all_kinds_meet_between_processes),
         TEST(all_kinds_meet_within_an_agent),
-        TEST(a_chain_of_many_links_is_imported_whole),
+        TEST(a_chain_of_many_allocations_is_imported_whole),
         TEST(many_views_of_one_allocation_move_together),
         TEST(many_small_blocks_fill_several_launches),
         TEST(indices_pick_blocks_from_layers),

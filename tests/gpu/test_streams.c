@@ -1,8 +1,8 @@
 /* Waiting for the program's streams, and above all for default streams, of which each GPU has one
  * under the same handle. */
-#include "base/common.h"
 #include "gpu/device.h"
 #include "harness/plan.h"
+#include "util/common.h"
 
 #include <dlfcn.h>
 #include <semaphore.h>

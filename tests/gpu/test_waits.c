@@ -1,5 +1,5 @@
 /* What must not wait for a GPU or its driver: posts, waits, registering, and an agent's loops. */
-#include "gpu/couple.h"
+#include "gpu/buffer_pair.h"
 
 static far_status look_for_pin(void *address)
 {
@@ -41,8 +41,9 @@ static void no_transfer_waits_for_a_pin(void)
 static gpu_stall *jam_driver(node *here)
 {
     need_streams();
-    couple two = join(here, &gpu_medium, start_apart("lender", NULL), &gpu_medium, 3 * FAR_MIB);
-    verify_way(two, FAR_READ, false);
+    buffer_pair two =
+        pair_open(here, &gpu_medium, start_apart("lender", NULL), &gpu_medium, 3 * FAR_MIB);
+    verify_direction(two, FAR_READ, false);
     char *spare = far_pointer(two.local->place.address);
     gpu_stall *stall = gpu_stall_begin(spare, spare + FAR_MIB, FAR_MIB);
     test_defer(end_stall, stall);
@@ -55,7 +56,7 @@ static void check_loop_is_free(node *owner, const char *options)
 {
     test_sleep(100 * FAR_MILLISECOND); /* for the request that would hold it up */
     node *visitor = node_start(process_start(NULL), "visitor", options);
-    couple hosts = join(visitor, &host_medium, owner, &host_medium, FAR_MIB);
+    buffer_pair hosts = pair_open(visitor, &host_medium, owner, &host_medium, FAR_MIB);
     plan_verify(scattered(hosts, FAR_READ, 3, 100),
                 &(far_transfer_options){.timeout = PATIENCE / 4});
 }
@@ -71,8 +72,8 @@ static void the_loop_does_not_wait_for_the_driver(void)
 {
     const request *asked = test_data();
     node *owner = start(NULL, "owner", NULL);
-    couple two =
-        join(start_apart("caller", asked->options), asked->local, owner, &gpu_medium, FAR_MIB);
+    buffer_pair two =
+        pair_open(start_apart("caller", asked->options), asked->local, owner, &gpu_medium, FAR_MIB);
     plan *moves = scattered(two, asked->operation, 3, 100);
     if (!asked->first)
         plan_verify(moves, NULL);
@@ -92,7 +93,7 @@ static void a_broken_connection_drains_beside_the_loop(void)
 {
     node *owner = start(NULL, "owner", NULL);
     node *caller = start_apart("caller", NULL);
-    couple two = join(caller, &host_medium, owner, &gpu_medium, FAR_MIB);
+    buffer_pair two = pair_open(caller, &host_medium, owner, &gpu_medium, FAR_MIB);
     far_transfer_options over_tcp = {.paths = "tcp"};
     plan *moves = scattered(two, FAR_WRITE, 100, 8000);
     plan_verify(moves, &over_tcp);
@@ -130,7 +131,7 @@ static void registering_and_whole_blocks_need_no_kernel(void)
     check(gpu_modules_loaded() == 0);
 
     /* Nor does a post wait for them. */
-    plan *many = scattered((couple){host, NULL, gpu}, FAR_READ, 20, 100);
+    plan *many = scattered((buffer_pair){host, NULL, gpu}, FAR_READ, 20, 100);
     job *posted = job_start(many, NULL);
     gpu_stall_lift(stall);
     check_ok(job_wait(posted, PATIENCE));

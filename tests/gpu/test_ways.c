@@ -1,5 +1,5 @@
 /* Which of the GPU's means move the bytes: how many kernels, how wide, or the copy engine. */
-#include "gpu/couple.h"
+#include "gpu/buffer_pair.h"
 
 #include <stdio.h>
 
@@ -27,7 +27,7 @@ static tally count(const node *mover, const plan *moves)
     return seen;
 }
 
-static plan *shuffled(couple two, far_operation operation, uint64_t block)
+static plan *shuffled(buffer_pair two, far_operation operation, uint64_t block)
 {
     size_t blocks = two.local->place.length / block;
     plan *moves = plan_create(operation, two.local, two.peer, two.remote, blocks);
@@ -40,9 +40,9 @@ static void a_link_gets_one_launch_on_few_multiprocessors(void)
 {
     need_standin("count launches");
     node *alone = start(NULL, "alone", NULL);
-    couple twos[] = {
-        join(alone, &pinned_medium, alone, &gpu_medium, 12 * FAR_MIB),
-        join(alone, &gpu_medium, start_apart("there", NULL), &second_gpu_medium, 12 * FAR_MIB)};
+    buffer_pair twos[] = {pair_open(alone, &pinned_medium, alone, &gpu_medium, 12 * FAR_MIB),
+                          pair_open(alone, &gpu_medium, start_apart("there", NULL),
+                                    &second_gpu_medium, 12 * FAR_MIB)};
     for (int i = 0; i < 3; i++) {
         tally seen = count(alone, shuffled(twos[i / 2], i % 2 ? FAR_WRITE : FAR_READ, FAR_KIB));
         check_that(seen.launches == 1 && seen.widest == 4, "%u launches of up to %u blocks",
@@ -60,7 +60,7 @@ static void a_reader_of_a_busy_gpu_launches_no_kernel(void)
     node *owner = start(NULL, "owner", NULL);
     static const medium *const kinds[] = {&pinned_medium, &host_medium};
     for (size_t i = 0; i < FAR_COUNT(kinds); i++) {
-        couple two = join(reader, kinds[i], owner, &gpu_medium, 3 * FAR_MIB);
+        buffer_pair two = pair_open(reader, kinds[i], owner, &gpu_medium, 3 * FAR_MIB);
         check(count(reader, shuffled(two, FAR_READ, 4 * FAR_KIB)).launches == 0);
         check(count(reader, shuffled(two, FAR_READ, 32 * FAR_KIB)).launches == 0);
     }
@@ -68,8 +68,8 @@ static void a_reader_of_a_busy_gpu_launches_no_kernel(void)
 
 static void pinned_memory_reaches_another_process_without_the_processor(void)
 {
-    couple two = join(start(NULL, "here", NULL), &pinned_medium, start_apart("there", NULL),
-                      &gpu_medium, 41 * FAR_MIB);
+    buffer_pair two = pair_open(start(NULL, "here", NULL), &pinned_medium,
+                                start_apart("there", NULL), &gpu_medium, 41 * FAR_MIB);
     outcome ended = verify(scattered(two, FAR_WRITE, 4096, 40 * FAR_KIB), false);
     check_that(!strstr(ended.reason, "relayed"), "it says: %s", ended.reason);
     verify(shuffled(two, FAR_WRITE, FAR_KIB), false);
@@ -80,7 +80,7 @@ static void staged_chunks_share_launches(void)
     need_standin("count launches");
     test_setenv("STANDIN_CUDA_TURN", "100000");
     node *alone = start_apart("alone", "threads=4");
-    couple two = join(alone, &host_medium, alone, &gpu_medium, 4 * FAR_MIB);
+    buffer_pair two = pair_open(alone, &host_medium, alone, &gpu_medium, 4 * FAR_MIB);
     unsigned launches = count(alone, shuffled(two, FAR_READ, 4 * FAR_KIB)).launches;
     check_that(launches < 12, "16 chunks took %u launches", launches);
 }
@@ -104,11 +104,11 @@ static far_status describe_path(void *argument)
 static void check_driver(const char *says, bool has_kernels)
 {
     node *alone = start_apart("alone", NULL);
-    couple twos[] = {join(alone, &pinned_medium, alone, &gpu_medium, 3 * FAR_MIB),
-                     join(alone, &host_medium, alone, &gpu_medium, 3 * FAR_MIB),
-                     join(alone, &chain_medium, alone, &gpu_medium, 3 * FAR_MIB)};
+    buffer_pair twos[] = {pair_open(alone, &pinned_medium, alone, &gpu_medium, 3 * FAR_MIB),
+                          pair_open(alone, &host_medium, alone, &gpu_medium, 3 * FAR_MIB),
+                          pair_open(alone, &chain_medium, alone, &gpu_medium, 3 * FAR_MIB)};
     for (size_t i = 0; i < FAR_COUNT(twos); i++) {
-        verify_both_ways(twos[i], false);
+        verify_both_directions(twos[i], false);
         check((count(alone, shuffled(twos[i], FAR_READ, FAR_KIB)).launches > 0) == has_kernels);
     }
     struct {

@@ -3,7 +3,7 @@
 #ifndef FAR_HARNESS_TEST_H
 #define FAR_HARNESS_TEST_H
 
-#include "base/clock.h"
+#include "util/clock.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

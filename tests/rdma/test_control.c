@@ -1,8 +1,8 @@
 /* Requests that are in doubt when their control connection is lost. A relay carries it. */
 #include "backends/rdma/rdma.h"
-#include "base/handshake.h"
 #include "core/agent.h"
 #include "core/call.h"
+#include "net/handshake.h"
 #include "tcp/relay.h"
 
 #include <unistd.h>
@@ -15,7 +15,7 @@ static uint16_t control_port(const node *owner)
     const far_backend_slot *slot = owner->agent->backends.slots;
     while (strcmp(slot->table->name, "rdma") != 0)
         slot++;
-    return ((const far_rdma *)slot->state)->station.ports.port;
+    return ((const far_rdma *)slot->state)->listener.ports.port;
 }
 
 /* After this the first connection is open and quiet, and the owner has had no notification. */
@@ -31,12 +31,12 @@ static duo *open_relayed(relay **between)
 }
 
 /* The request, or its answer, gets as far as the relay. */
-static job *start_held_notification(relay *between, const duo *two, heading way)
+static job *start_held_notification(relay *between, const duo *two, relay_direction direction)
 {
-    relay_hold(between, FIRST, way, true);
+    relay_hold(between, FIRST, direction, true);
     job *moving = job_start(duo_small(two, FAR_WRITE, 0),
                             &(far_transfer_options){.notification = "x", .notification_length = 1});
-    check_soon(relay_held_bytes(between, FIRST, way) > 0);
+    check_soon(relay_held_bytes(between, FIRST, direction) > 0);
     return moving;
 }
 
@@ -94,8 +94,8 @@ static void control_stays_unsettled_through_a_failed_handshake(void)
     relay_spoil_handshake(between, SECOND);
     relay_hold(between, THIRD, TO_OWNER, true);
     relay_sever(between, FIRST);
-    check_soon(relay_connections(between) > THIRD || !two->peer->unsettled);
-    check(two->peer->unsettled);
+    check_soon(relay_connections(between) > THIRD || !two->peer->transfer_blocks);
+    check(two->peer->transfer_blocks);
 
     relay_hold(between, THIRD, TO_OWNER, false);
     plan_verify(duo_small(two, FAR_WRITE, 8), NULL);

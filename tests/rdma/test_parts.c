@@ -18,7 +18,7 @@ static far_rdma_address port_at(const char *gid, bool ethernet)
 static void check_pairs(const far_rdma_address *local, size_t local_count,
                         const far_rdma_address *remote, size_t remote_count, const char *expected)
 {
-    far_rdma_pair pairs[FAR_RDMA_PORTS];
+    far_rdma_port_pair pairs[FAR_RDMA_PORTS];
     size_t count = far_rdma_pair_ports(local, local_count, remote, remote_count, pairs);
     const char *text = "";
     for (size_t i = 0; i < count; i++)
@@ -49,14 +49,14 @@ static void infiniband_ports_pair_in_order_within_a_fabric(void)
 
 static void the_nearest_cards_share_a_switch_or_else_a_node(void)
 {
-    static const far_rdma_place cards[] = {
+    static const far_rdma_location cards[] = {
         {0, "/sys/devices/pci0000:10/0000:10:01.0/0000:11:00.0/0000:12:00.0/0000:13:00.0"},
         {0, "/sys/devices/pci0000:10/0000:10:02.0/0000:21:00.0/0000:22:00.0/0000:23:00.0"},
         {1, "/sys/devices/pci0000:80/0000:80:01.0/0000:81:00.0"},
         {1, "/sys/devices/pci0000:90/0000:90:01.0/0000:91:00.0"},
     };
     static const struct {
-        far_rdma_place memory;
+        far_rdma_location memory;
         uint32_t nearest;
     } cases[] = {
         {{0, "/sys/devices/pci0000:10/0000:10:02.0/0000:21:00.0/0000:22:04.0/0000:24:00.0"}, 0x2},

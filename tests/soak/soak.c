@@ -2,8 +2,8 @@
  * fixes what every thread tries, though not how they interleave. */
 #include "soak.h"
 
-#include "base/parse.h"
 #include "tcp/lab.h"
+#include "util/parse.h"
 
 #include <fcntl.h>
 #include <stdio.h>

@@ -35,10 +35,10 @@ far_rail_info duo_rail(const duo *two, const char *name);
 /* Checks that the owner has exactly one notification. */
 void duo_check_notified_once(const duo *two);
 
-/* A case that runs in each direction is listed as EACH_WAY(function), and calls this. */
+/* A case that runs in each direction is listed as EACH_DIRECTION(function), and calls this. */
 far_operation case_operation(void);
 extern const far_operation case_operations[2];
-#define EACH_WAY(function)                                                                         \
+#define EACH_DIRECTION(function)                                                                   \
     {#function "/read", function, &case_operations[0]},                                            \
     {                                                                                              \
 #function "/write", function, &case_operations[1]                                          \

@@ -187,7 +187,7 @@ static void failover(void)
     static const char *const names[] = {"cut", "blackholed", "flapping"};
     lab *hosts = lab_open();
     duo *two = traffic_open(hosts, (const unsigned[]){1000, 1000, 0}, POOL, "log=error");
-    for (mishap what = CUT; what <= FLAP; what++) {
+    for (link_fault what = CUT; what <= FLAP; what++) {
         plan *moves =
             shuffled(two, case_operation(), 32 * FAR_KIB, what == FLAP ? POOL : 16 * FAR_MIB);
         plan *warming = shuffled(two, case_operation(), 32 * FAR_KIB, 16 * FAR_MIB);
@@ -247,8 +247,8 @@ int main(int argc, char **argv)
         {"throughput/equal", throughput, equal},
         {"throughput/unequal", throughput, unequal},
         {"throughput/mixed", throughput, mixed},
-        EACH_WAY(slowdown),
-        EACH_WAY(failover),
+        EACH_DIRECTION(slowdown),
+        EACH_DIRECTION(failover),
         TEST(samples),
         {"work/loopback", work, NULL},
         {"work/links", work, unequal},

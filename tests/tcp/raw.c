@@ -1,7 +1,7 @@
 #include "tcp/raw.h"
 
 #include "backends/tcp/tcp.h"
-#include "base/handshake.h"
+#include "net/handshake.h"
 
 #include <poll.h>
 
@@ -25,7 +25,7 @@ far_status raw_prove(far_channel *channel, const far_identity *owner, bool bulk,
     far_handshake handshake = {
         .service = FAR_TCP_SERVICE, .owner = owner, .hello = {77, 1, bulk, "raw"}};
     far_status status;
-    while ((status = far_handshake_call(&handshake, channel)) == FAR_PENDING)
+    while ((status = far_handshake_initiate(&handshake, channel)) == FAR_PENDING)
         FAR_TRY(await(channel, handshake.sending));
     if (ticket)
         *ticket = handshake.ticket;

@@ -5,7 +5,7 @@
 #define TESTS_TCP_RAW_H
 
 #include "backends/tcp/wire.h"
-#include "base/channel.h"
+#include "net/channel.h"
 
 /* Close it with far_channel_close. */
 far_channel raw_connect(uint16_t port);

@@ -1,7 +1,7 @@
 #include "tcp/relay.h"
 
-#include "base/handshake.h"
-#include "base/socket.h"
+#include "net/handshake.h"
+#include "net/socket.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -37,13 +37,13 @@ struct relay {
     struct connection connections[MOST_CONNECTIONS];
 };
 
-static bool advance(struct connection *connection, heading way)
+static bool advance(struct connection *connection, relay_direction direction)
 {
-    struct flow *flow = &connection->flows[way];
+    struct flow *flow = &connection->flows[direction];
     ssize_t got = 0;
     ssize_t sent = 0;
     if (!flow->ended && flow->received < MOST_BYTES) {
-        got = recv(connection->sockets[way], flow->bytes + flow->received,
+        got = recv(connection->sockets[direction], flow->bytes + flow->received,
                    MOST_BYTES - flow->received, 0);
         flow->received += got > 0 ? (size_t)got : 0;
         flow->ended = got == 0 || (got < 0 && errno != EAGAIN);
@@ -54,16 +54,16 @@ static bool advance(struct connection *connection, heading way)
     }
     size_t end = flow->held ? far_min(flow->passage, flow->received) : flow->received;
     if (flow->forwarded < end) {
-        sent = send(connection->sockets[!way], flow->bytes + flow->forwarded, end - flow->forwarded,
-                    MSG_NOSIGNAL);
+        sent = send(connection->sockets[!direction], flow->bytes + flow->forwarded,
+                    end - flow->forwarded, MSG_NOSIGNAL);
         flow->forwarded += sent > 0 ? (size_t)sent : 0;
     } else if (!flow->held && flow->ended) {
-        (void)shutdown(connection->sockets[!way], SHUT_WR);
+        (void)shutdown(connection->sockets[!direction], SHUT_WR);
     }
     return got > 0 || sent > 0;
 }
 
-static void admit(relay *self)
+static void accept_connection(relay *self)
 {
     int caller =
         self->count < MOST_CONNECTIONS ? far_socket_accept(self->ports.descriptors[0]) : -1;
@@ -72,10 +72,11 @@ static void admit(relay *self)
     struct connection *connection = &self->connections[self->count++];
     connection->sockets[TO_OWNER] = caller;
     connection->sockets[TO_CALLER] = far_socket_connect(&self->owner, NULL, NULL);
-    for (int way = 0; way < 2; way++) { /* not from the heap, which a test may exhaust */
-        connection->flows[way].bytes =
+    for (int direction = 0; direction < 2;
+         direction++) { /* not from the heap, which a test may exhaust */
+        connection->flows[direction].bytes =
             mmap(NULL, MOST_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        check(connection->flows[way].bytes != MAP_FAILED);
+        check(connection->flows[direction].bytes != MAP_FAILED);
     }
 }
 
@@ -85,9 +86,9 @@ static void *run(void *argument)
     for (bool stopping = false; !stopping;) {
         bool moved = false;
         pthread_mutex_lock(&self->lock);
-        admit(self);
+        accept_connection(self);
         for (unsigned i = 0; i < 2 * self->count; i++)
-            moved |= advance(&self->connections[i / 2], (heading)(i % 2));
+            moved |= advance(&self->connections[i / 2], (relay_direction)(i % 2));
         stopping = self->stopping;
         pthread_mutex_unlock(&self->lock);
         test_sleep(moved ? 0 : FAR_MILLISECOND / 4);
@@ -138,25 +139,25 @@ unsigned relay_connections(relay *self)
     return count;
 }
 
-void relay_hold(relay *self, unsigned connection, heading way, bool held)
+void relay_hold(relay *self, unsigned connection, relay_direction direction, bool held)
 {
     pthread_mutex_lock(&self->lock);
-    self->connections[connection].flows[way].held = held;
+    self->connections[connection].flows[direction].held = held;
     pthread_mutex_unlock(&self->lock);
 }
 
-void relay_hold_after(relay *self, unsigned connection, heading way, size_t bytes)
+void relay_hold_after(relay *self, unsigned connection, relay_direction direction, size_t bytes)
 {
     pthread_mutex_lock(&self->lock);
-    self->connections[connection].flows[way].passage = bytes;
-    self->connections[connection].flows[way].held = true;
+    self->connections[connection].flows[direction].passage = bytes;
+    self->connections[connection].flows[direction].held = true;
     pthread_mutex_unlock(&self->lock);
 }
 
-void relay_spoil(relay *self, unsigned connection, heading way, size_t offset)
+void relay_spoil(relay *self, unsigned connection, relay_direction direction, size_t offset)
 {
     pthread_mutex_lock(&self->lock);
-    self->connections[connection].flows[way].spoiled = offset + 1;
+    self->connections[connection].flows[direction].spoiled = offset + 1;
     pthread_mutex_unlock(&self->lock);
 }
 
@@ -172,10 +173,10 @@ void relay_sever(relay *self, unsigned connection)
     pthread_mutex_unlock(&self->lock);
 }
 
-static struct flow flow_of(relay *self, unsigned connection, heading way)
+static struct flow flow_of(relay *self, unsigned connection, relay_direction direction)
 {
     pthread_mutex_lock(&self->lock);
-    struct flow flow = self->connections[connection].flows[way];
+    struct flow flow = self->connections[connection].flows[direction];
     pthread_mutex_unlock(&self->lock);
     return flow;
 }
@@ -185,15 +186,15 @@ bool relay_ended(relay *self, unsigned connection)
     return flow_of(self, connection, TO_CALLER).ended;
 }
 
-size_t relay_held_bytes(relay *self, unsigned connection, heading way)
+size_t relay_held_bytes(relay *self, unsigned connection, relay_direction direction)
 {
-    struct flow flow = flow_of(self, connection, way);
+    struct flow flow = flow_of(self, connection, direction);
     return flow.received - flow.forwarded;
 }
 
-blob relay_record(relay *self, unsigned connection, heading way)
+blob relay_record(relay *self, unsigned connection, relay_direction direction)
 {
-    struct flow flow = flow_of(self, connection, way);
+    struct flow flow = flow_of(self, connection, direction);
     return (blob){memcpy(test_memory(1, flow.received + 1), flow.bytes, flow.received),
                   flow.received};
 }

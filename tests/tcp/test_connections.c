@@ -194,7 +194,7 @@ static void a_notification_whose_reply_is_lost_arrives_once(void)
     relay *between;
     duo *two = relay_open(&between, FAR_MIB, "", "");
     plan_verify(duo_small(two, FAR_READ, 8), NULL);
-    for (heading lost = TO_OWNER; lost <= TO_CALLER; lost++) {
+    for (relay_direction lost = TO_OWNER; lost <= TO_CALLER; lost++) {
         unsigned express = relay_connections(between) - 1;
         relay_hold(between, express, lost, true);
         job *moving =
@@ -213,7 +213,7 @@ static void posted_notifications_cross_broken_connections_once_and_in_order(void
     relay *between;
     duo *two = relay_open(&between, FAR_MIB, "", "");
     plan_verify(duo_small(two, FAR_READ, 8), NULL);
-    for (heading lost = TO_OWNER; lost <= TO_CALLER; lost++) {
+    for (relay_direction lost = TO_OWNER; lost <= TO_CALLER; lost++) {
         unsigned express = relay_connections(between) - 1;
         relay_hold(between, express, lost, true);
         for (unsigned number = 0; number < 100; number++) {
@@ -249,7 +249,7 @@ static void lost_replies_do_not_hide_which_notifications_a_revocation_met(void)
     relay *between;
     duo *two = relay_open(&between, FAR_MIB, "", "");
     /* The three then lie across the end of the owner's ring of refusals. */
-    for (unsigned i = 0; i < FAR_TCP_MOST_REQUESTS - 2; i++)
+    for (unsigned i = 0; i < FAR_TCP_MAX_REQUESTS - 2; i++)
         check_ok(plan_run(duo_small(two, FAR_READ, 8), NULL).status);
     relay_hold(between, EXPRESS, TO_CALLER, true);
     job *early = notify_unheard(between, two);
@@ -264,20 +264,20 @@ static void lost_replies_do_not_hide_which_notifications_a_revocation_met(void)
 
 static void a_tally_knows_the_fate_of_every_request_that_can_be_unanswered(void)
 {
-    far_tcp_tally kept = {0};
-    for (uint64_t served = 1; served < 4 * FAR_TCP_MOST_REQUESTS; served++) {
-        far_tcp_tally_add(&kept, (served - 1) % 3 == 0);
-        uint8_t fields[FAR_TCP_TALLY_BYTES];
-        far_tcp_write_tally(&(far_writer){fields, sizeof fields, 0, false}, &kept);
-        far_tcp_tally told = far_tcp_read_tally(fields);
-        check(far_tcp_fate_of(&told, served) == FAR_TCP_UNSERVED);
+    far_tcp_history kept = {0};
+    for (uint64_t served = 1; served < 4 * FAR_TCP_MAX_REQUESTS; served++) {
+        far_tcp_history_add(&kept, (served - 1) % 3 == 0);
+        uint8_t fields[FAR_TCP_HISTORY_BYTES];
+        far_tcp_write_history(&(far_writer){fields, sizeof fields, 0, false}, &kept);
+        far_tcp_history told = far_tcp_read_history(fields);
+        check(far_tcp_history_result(&told, served) == FAR_TCP_UNSERVED);
         for (uint64_t request = 0; request < served; request++) {
-            far_tcp_fate fate = request % 3 == 0 ? FAR_TCP_REFUSED : FAR_TCP_CARRIED_OUT;
-            bool old = request + FAR_TCP_MOST_REQUESTS < served;
-            check(far_tcp_fate_of(&told, request) == (old ? FAR_TCP_FORGOTTEN : fate));
+            far_tcp_request_result result = request % 3 == 0 ? FAR_TCP_REFUSED : FAR_TCP_EXECUTED;
+            bool old = request + FAR_TCP_MAX_REQUESTS < served;
+            check(far_tcp_history_result(&told, request) == (old ? FAR_TCP_FORGOTTEN : result));
         }
     }
-    check(far_tcp_fate_of(&(far_tcp_tally){.served = UINT64_MAX}, 0) == FAR_TCP_FORGOTTEN);
+    check(far_tcp_history_result(&(far_tcp_history){.served = UINT64_MAX}, 0) == FAR_TCP_FORGOTTEN);
 }
 
 static void small_transfers_pass_bulk_data_that_is_stuck(void)
@@ -308,7 +308,7 @@ static bool shows(const char *caller_options, const char *owner_options)
     plan_verify(duo_small(two, FAR_READ, 200000), NULL);
     unsigned found = 0;
     for (unsigned i = 0; i < 2 * relay_connections(between); i++) {
-        blob record = relay_record(between, i / 2, (heading)(i % 2));
+        blob record = relay_record(between, i / 2, (relay_direction)(i % 2));
         const uint8_t *secret = far_agent_identity(two->owner->agent)->secret;
         check(!memmem(record.bytes, record.length, secret, FAR_SECRET_BYTES));
         found |= memmem(record.bytes, record.length, two->local->model + 100, 32) ? 1U : 0;

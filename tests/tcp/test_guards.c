@@ -1,7 +1,7 @@
 /* What an owner does with callers that lack its secret, or send what farcopy never would. After
  * each refusal its memory is as it was, and it still serves its real peer. */
-#include "base/handshake.h"
 #include "harness/census.h"
+#include "net/handshake.h"
 #include "tcp/raw.h"
 #include "tcp/relay.h"
 
@@ -21,7 +21,7 @@ static void check_still_serves(const duo *two)
     plan_verify(duo_bulk(two, FAR_WRITE), NULL);
 }
 
-static void hang_up(void *channel)
+static void close_channel(void *channel)
 {
     far_channel_close(channel);
 }
@@ -30,7 +30,7 @@ static far_channel *call(const duo *two)
 {
     far_channel *channel = test_memory(1, sizeof *channel);
     *channel = raw_connect(node_port(two->owner));
-    test_defer(hang_up, channel);
+    test_defer(close_channel, channel);
     return channel;
 }
 
@@ -148,7 +148,7 @@ static far_status greet(const duo *two, uint8_t oldest, uint8_t newest, uint8_t 
     check(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0);
     check(write(ends[1], greeting, sizeof greeting) == sizeof greeting);
     far_handshake handshake = {.service = 'T', .owner = far_agent_identity(two->owner->agent)};
-    far_status status = far_handshake_call(&handshake, &(far_channel){.descriptor = ends[0]});
+    far_status status = far_handshake_initiate(&handshake, &(far_channel){.descriptor = ends[0]});
     *chosen = read(ends[1], greeting, FAR_CHOICE_BYTES) == FAR_CHOICE_BYTES ? greeting[4] : 0;
     close(ends[0]);
     close(ends[1]);

@@ -162,7 +162,7 @@ static void without_sampling_the_split_is_even(void)
 
 /* ---- Losing rails -------------------------------------------------------------------------- */
 
-static void survive(mishap what)
+static void survive(link_fault what)
 {
     lab *hosts = lab_open();
     test_log_capture();
@@ -375,15 +375,15 @@ int main(int argc, char **argv)
         TEST(cards_in_one_subnet_each_carry_a_rail),
         TEST(a_silent_address_delays_nothing),
         TEST(a_peer_behind_a_router_is_reached_at_its_advertised_address),
-        EACH_WAY(rails_are_sampled_at_their_rates_before_and_after_a_failover),
+        EACH_DIRECTION(rails_are_sampled_at_their_rates_before_and_after_a_failover),
         TEST(without_sampling_the_split_is_even),
-        EACH_WAY(a_cut_link_is_survived_and_taken_back),
-        EACH_WAY(a_blackholed_link_is_survived_and_taken_back),
-        EACH_WAY(a_flapping_link_is_survived),
-        EACH_WAY(small_transfers_and_notifications_fail_over),
-        EACH_WAY(with_every_link_cut_it_fails_by_its_timeout),
-        EACH_WAY(a_link_with_delay_is_not_taken_for_dead),
-        EACH_WAY(a_stopped_peer_costs_no_rail),
+        EACH_DIRECTION(a_cut_link_is_survived_and_taken_back),
+        EACH_DIRECTION(a_blackholed_link_is_survived_and_taken_back),
+        EACH_DIRECTION(a_flapping_link_is_survived),
+        EACH_DIRECTION(small_transfers_and_notifications_fail_over),
+        EACH_DIRECTION(with_every_link_cut_it_fails_by_its_timeout),
+        EACH_DIRECTION(a_link_with_delay_is_not_taken_for_dead),
+        EACH_DIRECTION(a_stopped_peer_costs_no_rail),
         TEST(an_atomic_happens_at_most_once_while_links_come_and_go),
         TEST(the_benchmark_runs_across_two_hosts),
     };

@@ -163,7 +163,7 @@ static void an_older_caller_is_told_of_the_version(void)
     uint32_t port = listen_for(node_start(NULL, "owner", NULL), "t", FAR_LISTENER_RECEIVES, NULL);
     far_channel channel = raw_connect((uint16_t)port);
     check_ok(far_token_key("t", key));
-    check_ok(far_channel_secure(&channel, key, false));
+    check_ok(far_channel_start_tls(&channel, key, false));
     check_soon((status = far_channel_negotiate(&channel)) != FAR_PENDING);
     check_ok(status);
     far_exchange_write(head, (far_exchange_head){FAR_EXCHANGE_SEND, FAR_MIB});

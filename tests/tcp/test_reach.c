@@ -272,13 +272,13 @@ int main(int argc, char **argv)
         TEST(the_callers_address_may_change),
         TEST(a_card_that_comes_after_the_start_is_used),
         TEST(a_round_trip_may_grow_to_300_ms),
-        EACH_WAY(the_window_follows_a_round_trip_that_has_grown),
+        EACH_DIRECTION(the_window_follows_a_round_trip_that_has_grown),
         TEST(a_timeout_names_each_address_and_what_it_gave),
-        EACH_WAY(small_transfers_leave_a_slow_link),
+        EACH_DIRECTION(small_transfers_leave_a_slow_link),
         TEST(large_notifications_leave_a_slow_link),
         TEST(posted_notifications_leave_a_slow_link_and_keep_their_order),
-        EACH_WAY(a_link_that_drops_large_packets_stays_out_beside_a_good_one),
-        EACH_WAY(a_link_that_drops_large_packets_is_named_in_the_error),
+        EACH_DIRECTION(a_link_that_drops_large_packets_stays_out_beside_a_good_one),
+        EACH_DIRECTION(a_link_that_drops_large_packets_is_named_in_the_error),
     };
     return lab_main(argc, argv, cases, FAR_COUNT(cases));
 }

@@ -101,7 +101,7 @@ struct wire {
     uint64_t free_at;
     uint64_t begun;
     uint64_t ended;
-    far_piece pieces[WINDOW];
+    far_work_item pieces[WINDOW];
     uint64_t due[WINDOW];
 };
 
@@ -125,12 +125,12 @@ static struct network *lay(const unsigned *megabytes, uint64_t latency)
     route->link = test_memory(1, sizeof *route->link);
     route->link->peer = test_memory(1, sizeof *route->link->peer + 1);
     route->shape = (far_route_shape){
-        .flags = FAR_ROUTE_SAMPLED, .least_chunk_bytes = 32 * FAR_KIB, .window = WINDOW};
+        .flags = FAR_ROUTE_SAMPLED, .least_chunk_bytes = 32 * FAR_KIB, .queue_depth = WINDOW};
     route->sampling = true;
-    far_chain_init(&route->rails);
-    far_chain_init(&route->small);
+    far_dlist_init(&route->rails);
+    far_dlist_init(&route->small);
     for (size_t i = 0; i < FAR_BULK_QUEUES; i++)
-        far_chain_init(&route->bulk[i]);
+        far_dlist_init(&route->bulk[i]);
     for (; megabytes[network->count]; network->count++) {
         struct wire *wire = &network->wires[network->count];
         wire->speed = megabytes[network->count] * MB;

@@ -21,7 +21,7 @@ duo *traffic_open(lab *hosts, const unsigned *megabits, uint64_t bytes, const ch
 
 struct accident {
     lab *hosts;
-    mishap what;
+    link_fault what;
     far_transfer *transfer;
     uint64_t pause;
 };
@@ -74,7 +74,7 @@ static void play_part(unsigned number, void *accident)
     (number ? time_pauses : break_link)(accident);
 }
 
-uint64_t traffic_survive(lab *hosts, duo *two, plan *moves, mishap what)
+uint64_t traffic_survive(lab *hosts, duo *two, plan *moves, link_fault what)
 {
     far_transfer_options options = {
         .notification = "landed", .notification_length = 6, .timeout = PATIENCE};

@@ -1,6 +1,6 @@
 #include "window/ranks.h"
 
-#include "base/socket.h"
+#include "net/socket.h"
 
 #include <pthread.h>
 #include <stdio.h>
@@ -12,7 +12,7 @@ const char *const mixed_paths[] = {"threads=1", "threads=1 paths=tcp", "threads=
 const char *const default_paths[] = {"", NULL};
 const char *const tcp_paths[] = {"paths=tcp", NULL};
 
-struct crowd {
+struct rank_threads {
     rank *ranks;
     const void **parts;
     pthread_barrier_t barrier;
@@ -21,46 +21,46 @@ struct crowd {
 
 void ranks_meet(rank *self)
 {
-    int outcome = pthread_barrier_wait(&self->crowd->barrier);
+    int outcome = pthread_barrier_wait(&self->rank_threads->barrier);
     check(outcome == 0 || outcome == PTHREAD_BARRIER_SERIAL_THREAD);
 }
 
 int ranks_allgather(void *context, const void *own, void *all, size_t length)
 {
     rank *self = context;
-    self->crowd->parts[self->number] = own;
+    self->rank_threads->parts[self->number] = own;
     ranks_meet(self);
     for (uint32_t i = 0; i < self->size; i++)
-        memcpy((char *)all + i * length, self->crowd->parts[i], length);
+        memcpy((char *)all + i * length, self->rank_threads->parts[i], length);
     ranks_meet(self);
     return 0;
 }
 
 static void run_rank(unsigned number, void *shared)
 {
-    struct crowd *crowd = shared;
-    rank *self = &crowd->ranks[number];
+    struct rank_threads *rank_threads = shared;
+    rank *self = &rank_threads->ranks[number];
     check_ok(far_group_create(self->agent, number, self->size, ranks_allgather, self, NULL,
                               &self->world));
-    crowd->function(self);
+    rank_threads->function(self);
     if (self->world)
         check_ok(far_group_release(self->world));
 }
 
 void ranks_run(uint32_t size, const char *const *options, void (*function)(rank *self))
 {
-    struct crowd crowd = {.ranks = test_memory(size, sizeof(rank)),
-                          .parts = test_memory(size, sizeof(void *)),
-                          .function = function};
+    struct rank_threads rank_threads = {.ranks = test_memory(size, sizeof(rank)),
+                                        .parts = test_memory(size, sizeof(void *)),
+                                        .function = function};
     for (uint32_t i = 0, turn = 0; i < size; i++, turn = options[turn + 1] ? turn + 1 : 0)
-        crowd.ranks[i] =
+        rank_threads.ranks[i] =
             (rank){.number = i,
                    .size = size,
                    .agent = node_start(NULL, test_text("rank%u", i), options[turn])->agent,
-                   .crowd = &crowd};
-    check(pthread_barrier_init(&crowd.barrier, NULL, size) == 0);
-    test_threads(size, run_rank, &crowd);
-    check(pthread_barrier_destroy(&crowd.barrier) == 0);
+                   .rank_threads = &rank_threads};
+    check(pthread_barrier_init(&rank_threads.barrier, NULL, size) == 0);
+    test_threads(size, run_rank, &rank_threads);
+    check(pthread_barrier_destroy(&rank_threads.barrier) == 0);
 }
 
 void ranks_revoke(rank *self, uint32_t owner, uint32_t other)
@@ -80,7 +80,7 @@ void ranks_readmit(rank *self, uint32_t owner, uint32_t other)
         void *address;
         size_t length;
         far_peer *peer;
-        check_ok(far_agent_metadata(self->crowd->ranks[owner].agent, &(far_region *){0}, 0,
+        check_ok(far_agent_metadata(self->rank_threads->ranks[owner].agent, &(far_region *){0}, 0,
                                     &address, &length));
         check_ok(far_peer_add(self->agent, address, length, &peer));
         far_free(address);
@@ -138,16 +138,16 @@ static far_status join_there(void *arguments)
     return far_group_join(joining->agent, &options, &joining->world);
 }
 
-struct muster {
+struct join_plan {
     member *members;
     struct joining joining;
 };
 
 static void join_member(unsigned number, void *shared)
 {
-    const struct muster *muster = shared;
-    member *self = &muster->members[number];
-    struct joining joining = muster->joining;
+    const struct join_plan *join_plan = shared;
+    member *self = &join_plan->members[number];
+    struct joining joining = join_plan->joining;
     joining.agent = self->node->agent;
     joining.number = number;
     check_ok(process_call(self->node->home, join_there, &joining, sizeof joining));
@@ -156,10 +156,11 @@ static void join_member(unsigned number, void *shared)
 
 member *members_start(uint32_t size, const char *options, uint64_t timeout)
 {
-    struct muster muster = {.members = test_memory(size, sizeof(member))};
+    struct join_plan join_plan = {.members = test_memory(size, sizeof(member))};
     for (uint32_t i = 0; i < size; i++)
-        muster.members[i].node = node_start(process_start(NULL), test_text("rank%u", i), options);
-    muster.joining = (struct joining){.size = size, .port = free_port(), .timeout = timeout};
-    test_threads(size, join_member, &muster);
-    return muster.members;
+        join_plan.members[i].node =
+            node_start(process_start(NULL), test_text("rank%u", i), options);
+    join_plan.joining = (struct joining){.size = size, .port = free_port(), .timeout = timeout};
+    test_threads(size, join_member, &join_plan);
+    return join_plan.members;
 }

@@ -12,7 +12,7 @@ typedef struct rank {
     uint32_t size;
     far_agent *agent;
     far_group *world; /* released at the end, unless it is null by then */
-    struct crowd *crowd;
+    struct rank_threads *rank_threads;
 } rank;
 
 /* The agents' options for ranks that take turns with `mapped`, `cma`, `ring` and `tcp`. */

@@ -10,36 +10,36 @@
 enum flavor { OVER_MEMORY, ALLOCATED, DYNAMIC, FLAVORS };
 
 /* A window of any kind, with the offset at which each rank's memory begins. */
-struct pane {
+struct fixture {
     far_window *window;
     enum flavor flavor;
     uint8_t *memory;
     uint64_t bases[8];
 };
 
-static struct pane open_pane(rank *self, enum flavor flavor, size_t length)
+static struct fixture open_fixture(rank *self, enum flavor flavor, size_t length)
 {
-    struct pane pane = {.flavor = flavor};
+    struct fixture fixture = {.flavor = flavor};
     void *memory = flavor == ALLOCATED ? NULL : calloc(1, length);
     if (flavor == OVER_MEMORY) {
-        check_ok(far_window_create(self->world, memory, length, &pane.window));
+        check_ok(far_window_create(self->world, memory, length, &fixture.window));
     } else if (flavor == ALLOCATED) {
-        check_ok(far_window_allocate(self->world, length, &memory, &pane.window));
+        check_ok(far_window_allocate(self->world, length, &memory, &fixture.window));
     } else {
         uint64_t address = (uintptr_t)memory;
-        check_ok(far_window_create_dynamic(self->world, &pane.window));
-        check_ok(far_window_attach(pane.window, memory, length));
-        check_ok(far_group_allgather(self->world, &address, pane.bases, sizeof address));
+        check_ok(far_window_create_dynamic(self->world, &fixture.window));
+        check_ok(far_window_attach(fixture.window, memory, length));
+        check_ok(far_group_allgather(self->world, &address, fixture.bases, sizeof address));
     }
-    pane.memory = memory;
-    return pane;
+    fixture.memory = memory;
+    return fixture;
 }
 
-static void close_pane(struct pane *pane)
+static void close_fixture(struct fixture *fixture)
 {
-    check_ok(far_window_free(pane->window));
-    if (pane->flavor != ALLOCATED)
-        free(pane->memory);
+    check_ok(far_window_free(fixture->window));
+    if (fixture->flavor != ALLOCATED)
+        free(fixture->memory);
 }
 
 /* ---- Put and get ---- */
@@ -49,7 +49,7 @@ static uint8_t pattern(uint32_t writer, size_t at)
     return (uint8_t)(at * 7 + at / 253 + writer + 1);
 }
 
-static void pass_around(rank *self, struct pane *pane, size_t length)
+static void pass_around(rank *self, struct fixture *fixture, size_t length)
 {
     enum { OFFSET = 3 };
     uint32_t right = (self->number + 1) % self->size;
@@ -57,31 +57,31 @@ static void pass_around(rank *self, struct pane *pane, size_t length)
     uint8_t *origin = malloc(length + 1);
     uint8_t *seen = calloc(1, OFFSET + length + 1);
     check(origin && seen);
-    bytes_copy(pane->memory, seen, OFFSET + length + 1);
+    bytes_copy(fixture->memory, seen, OFFSET + length + 1);
     for (size_t at = 0; at < length; at++)
         origin[at] = pattern(self->number, at);
-    check_ok(far_window_fence(pane->window));
+    check_ok(far_window_fence(fixture->window));
 
-    check_ok(
-        far_window_put(pane->window, origin, length, right, pane->bases[right] + OFFSET, NULL));
-    check_ok(far_window_flush_local(pane->window, right));
+    check_ok(far_window_put(fixture->window, origin, length, right, fixture->bases[right] + OFFSET,
+                            NULL));
+    check_ok(far_window_flush_local(fixture->window, right));
     memset(origin, 0, length + 1);
-    check_ok(far_window_fence(pane->window));
-    bytes_copy(seen, pane->memory, OFFSET + length + 1);
+    check_ok(far_window_fence(fixture->window));
+    bytes_copy(seen, fixture->memory, OFFSET + length + 1);
     check(!seen[OFFSET - 1] && !seen[OFFSET + length]);
     for (size_t at = 0; at < length; at++)
         check(seen[OFFSET + at] == pattern(left, at));
 
     far_request *request = NULL;
-    check_ok(
-        far_window_get(pane->window, origin, length, right, pane->bases[right] + OFFSET, &request));
+    check_ok(far_window_get(fixture->window, origin, length, right, fixture->bases[right] + OFFSET,
+                            &request));
     check_ok(far_request_wait(request, FAR_FOREVER));
     check_ok(far_request_wait(request, 0));
     check_ok(far_request_release(request));
     for (size_t at = 0; at < length; at++)
         check(origin[at] == pattern(self->number, at));
     check(!origin[length]);
-    check_ok(far_window_fence(pane->window));
+    check_ok(far_window_fence(fixture->window));
     free(origin);
     free(seen);
 }
@@ -90,10 +90,10 @@ static void pass_every_length(rank *self)
 {
     static const size_t lengths[] = {0, 1, 8, 4097, 16384, 16385, 300000, (3 << 20) + 5};
     for (enum flavor flavor = 0; flavor < FLAVORS; flavor++) {
-        struct pane pane = open_pane(self, flavor, 4 << 20);
+        struct fixture fixture = open_fixture(self, flavor, 4 << 20);
         for (size_t i = 0; i < FAR_COUNT(lengths); i++)
-            pass_around(self, &pane, lengths[i]);
-        close_pane(&pane);
+            pass_around(self, &fixture, lengths[i]);
+        close_fixture(&fixture);
     }
 }
 
@@ -127,39 +127,40 @@ static void an_origin_may_lie_partly_in_a_window(void)
 
 /* ---- Atomics ---- */
 
-#define CHECK_REDUCTION(pane, target, c_type, type, reduction, before, operand, after)             \
+#define CHECK_REDUCTION(fixture, target, c_type, type, reduction, before, operand, after)          \
     do {                                                                                           \
         c_type given_[] = {(before), (operand), (after)};                                          \
-        check_reduction((pane), (target), (type), (reduction), given_, sizeof(c_type));            \
+        check_reduction((fixture), (target), (type), (reduction), given_, sizeof(c_type));         \
     } while (0)
 
-static void check_reduction(const struct pane *pane, uint32_t target, far_type type,
+static void check_reduction(const struct fixture *fixture, uint32_t target, far_type type,
                             far_reduction reduction, const void *values, size_t width)
 {
     const char *before = values;
     const char *operand = before + width;
     const char *after = operand + width;
-    uint64_t offset = pane->bases[target] + 8;
+    uint64_t offset = fixture->bases[target] + 8;
     uint64_t result = 0;
-    check_ok(far_window_swap(pane->window, before, &result, type, target, offset));
-    check_ok(
-        far_window_fetch_and_op(pane->window, operand, &result, type, reduction, target, offset));
+    check_ok(far_window_swap(fixture->window, before, &result, type, target, offset));
+    check_ok(far_window_fetch_and_op(fixture->window, operand, &result, type, reduction, target,
+                                     offset));
     check_that(memcmp(&result, before, width) == 0, "type %d, reduction %d", type, reduction);
-    check_ok(far_window_swap(pane->window, before, &result, type, target, offset));
+    check_ok(far_window_swap(fixture->window, before, &result, type, target, offset));
     check_that(memcmp(&result, after, width) == 0, "type %d, reduction %d", type, reduction);
 
-    check_ok(far_window_accumulate(pane->window, operand, 1, type, reduction, target, offset));
-    check_ok(far_window_flush(pane->window, target));
-    check_ok(far_window_fetch_and_op(pane->window, NULL, &result, type, FAR_KEEP, target, offset));
+    check_ok(far_window_accumulate(fixture->window, operand, 1, type, reduction, target, offset));
+    check_ok(far_window_flush(fixture->window, target));
+    check_ok(
+        far_window_fetch_and_op(fixture->window, NULL, &result, type, FAR_KEEP, target, offset));
     check_that(memcmp(&result, after, width) == 0, "type %d, reduction %d", type, reduction);
 }
 
-static void check_comparisons(const struct pane *pane, uint32_t target)
+static void check_comparisons(const struct fixture *fixture, uint32_t target)
 {
-    uint64_t offset = pane->bases[target] + 16;
+    uint64_t offset = fixture->bases[target] + 16;
     uint64_t wide = 1;
     uint32_t narrow = 1;
-    far_window *window = pane->window;
+    far_window *window = fixture->window;
     check_ok(far_window_compare_and_swap(window, &(uint64_t){0}, &(uint64_t){UINT64_MAX}, &wide,
                                          FAR_UINT64, target, offset));
     check(wide == 0);
@@ -177,29 +178,30 @@ static void reduce_every_way(rank *self)
 {
     uint32_t right = (self->number + 1) % self->size;
     for (enum flavor flavor = 0; flavor < FLAVORS; flavor++) {
-        struct pane pane = open_pane(self, flavor, 64);
-        CHECK_REDUCTION(&pane, right, int32_t, FAR_INT32, FAR_SUM, INT32_MAX, 1, INT32_MIN);
-        CHECK_REDUCTION(&pane, right, int32_t, FAR_INT32, FAR_PRODUCT, -3, 5, -15);
-        CHECK_REDUCTION(&pane, right, int32_t, FAR_INT32, FAR_MINIMUM, 3, -5, -5);
-        CHECK_REDUCTION(&pane, right, uint32_t, FAR_UINT32, FAR_MAXIMUM, 3, UINT32_MAX, UINT32_MAX);
-        CHECK_REDUCTION(&pane, right, uint32_t, FAR_UINT32, FAR_AND, 12, 10, 8);
-        CHECK_REDUCTION(&pane, right, float, FAR_FLOAT, FAR_SUM, 1.5F, 0.25F, 1.75F);
-        CHECK_REDUCTION(&pane, right, float, FAR_FLOAT, FAR_MINIMUM, -1.0F, -2.0F, -2.0F);
+        struct fixture fixture = open_fixture(self, flavor, 64);
+        CHECK_REDUCTION(&fixture, right, int32_t, FAR_INT32, FAR_SUM, INT32_MAX, 1, INT32_MIN);
+        CHECK_REDUCTION(&fixture, right, int32_t, FAR_INT32, FAR_PRODUCT, -3, 5, -15);
+        CHECK_REDUCTION(&fixture, right, int32_t, FAR_INT32, FAR_MINIMUM, 3, -5, -5);
+        CHECK_REDUCTION(&fixture, right, uint32_t, FAR_UINT32, FAR_MAXIMUM, 3, UINT32_MAX,
+                        UINT32_MAX);
+        CHECK_REDUCTION(&fixture, right, uint32_t, FAR_UINT32, FAR_AND, 12, 10, 8);
+        CHECK_REDUCTION(&fixture, right, float, FAR_FLOAT, FAR_SUM, 1.5F, 0.25F, 1.75F);
+        CHECK_REDUCTION(&fixture, right, float, FAR_FLOAT, FAR_MINIMUM, -1.0F, -2.0F, -2.0F);
         uint32_t beside = 1;
-        check_ok(far_window_fetch_and_op(pane.window, NULL, &beside, FAR_UINT32, FAR_KEEP, right,
-                                         pane.bases[right] + 12));
+        check_ok(far_window_fetch_and_op(fixture.window, NULL, &beside, FAR_UINT32, FAR_KEEP, right,
+                                         fixture.bases[right] + 12));
         check(beside == 0);
-        CHECK_REDUCTION(&pane, right, int64_t, FAR_INT64, FAR_MAXIMUM, -3, 2, 2);
-        CHECK_REDUCTION(&pane, right, int64_t, FAR_INT64, FAR_SUM, UINT32_MAX, 1, 1LL << 32);
-        CHECK_REDUCTION(&pane, right, uint64_t, FAR_UINT64, FAR_MINIMUM, UINT64_MAX, 2, 2);
-        CHECK_REDUCTION(&pane, right, uint64_t, FAR_UINT64, FAR_OR, 12, 1ULL << 40,
+        CHECK_REDUCTION(&fixture, right, int64_t, FAR_INT64, FAR_MAXIMUM, -3, 2, 2);
+        CHECK_REDUCTION(&fixture, right, int64_t, FAR_INT64, FAR_SUM, UINT32_MAX, 1, 1LL << 32);
+        CHECK_REDUCTION(&fixture, right, uint64_t, FAR_UINT64, FAR_MINIMUM, UINT64_MAX, 2, 2);
+        CHECK_REDUCTION(&fixture, right, uint64_t, FAR_UINT64, FAR_OR, 12, 1ULL << 40,
                         (1ULL << 40) + 12);
-        CHECK_REDUCTION(&pane, right, uint64_t, FAR_UINT64, FAR_XOR, 12, 10, 6);
-        CHECK_REDUCTION(&pane, right, uint64_t, FAR_UINT64, FAR_REPLACE, 12, 10, 10);
-        CHECK_REDUCTION(&pane, right, double, FAR_DOUBLE, FAR_PRODUCT, 1.5, -4.0, -6.0);
-        CHECK_REDUCTION(&pane, right, double, FAR_DOUBLE, FAR_MAXIMUM, -1.0, -2.0, -1.0);
-        check_comparisons(&pane, right);
-        close_pane(&pane);
+        CHECK_REDUCTION(&fixture, right, uint64_t, FAR_UINT64, FAR_XOR, 12, 10, 6);
+        CHECK_REDUCTION(&fixture, right, uint64_t, FAR_UINT64, FAR_REPLACE, 12, 10, 10);
+        CHECK_REDUCTION(&fixture, right, double, FAR_DOUBLE, FAR_PRODUCT, 1.5, -4.0, -6.0);
+        CHECK_REDUCTION(&fixture, right, double, FAR_DOUBLE, FAR_MAXIMUM, -1.0, -2.0, -1.0);
+        check_comparisons(&fixture, right);
+        close_fixture(&fixture);
     }
 }
 
@@ -211,19 +213,19 @@ static void each_reduction_gives_its_value(void)
 static void accumulate_vectors(rank *self)
 {
     enum { COUNT = 20000 };
-    struct pane pane = open_pane(self, ALLOCATED, COUNT * sizeof(double));
+    struct fixture fixture = open_fixture(self, ALLOCATED, COUNT * sizeof(double));
     double *operands = calloc(COUNT, sizeof *operands);
     check(operands);
     for (size_t i = 0; i < COUNT; i++)
         operands[i] = (double)i;
-    check_ok(far_window_accumulate(pane.window, operands, COUNT, FAR_DOUBLE, FAR_SUM, 0, 0));
+    check_ok(far_window_accumulate(fixture.window, operands, COUNT, FAR_DOUBLE, FAR_SUM, 0, 0));
     memset(operands, 0, COUNT * sizeof *operands);
-    check_ok(far_window_fence(pane.window));
-    bytes_copy(operands, pane.memory, COUNT * sizeof *operands);
+    check_ok(far_window_fence(fixture.window));
+    bytes_copy(operands, fixture.memory, COUNT * sizeof *operands);
     for (size_t i = 0; self->number == 0 && i < COUNT; i++)
         check(operands[i] == (double)(i * self->size));
     free(operands);
-    close_pane(&pane);
+    close_fixture(&fixture);
 }
 
 static void long_accumulates_add_up(void)
@@ -237,9 +239,9 @@ static unsigned additions;
 
 static void add_to_counter(unsigned number, void *shared)
 {
-    const struct pane *pane = shared;
-    far_window *window = pane->window;
-    uint64_t offset = pane->bases[0];
+    const struct fixture *fixture = shared;
+    far_window *window = fixture->window;
+    uint64_t offset = fixture->bases[0];
     uint64_t one = 1;
     uint64_t last = 0;
     for (unsigned i = 0; i < additions; i++) {
@@ -260,17 +262,17 @@ static void add_to_counter(unsigned number, void *shared)
 static void count_together(rank *self)
 {
     for (enum flavor flavor = 0; flavor < FLAVORS; flavor++) {
-        struct pane pane = open_pane(self, flavor, 8);
-        _Atomic uint64_t *counter = (void *)pane.memory;
+        struct fixture fixture = open_fixture(self, flavor, 8);
+        _Atomic uint64_t *counter = (void *)fixture.memory;
         if (flavor == ALLOCATED && self->number % 4 == 0)
-            await_direct(pane.window, 0);
-        check_ok(far_window_fence(pane.window));
+            await_direct(fixture.window, 0);
+        check_ok(far_window_fence(fixture.window));
         for (unsigned i = 0; self->number == 0 && i < additions; i++, test_sleep(1000))
             atomic_fetch_add(counter, 1);
-        test_threads(ADDERS, add_to_counter, &pane); /* they exit with operations in flight */
-        check_ok(far_window_fence(pane.window));
+        test_threads(ADDERS, add_to_counter, &fixture); /* they exit with operations in flight */
+        check_ok(far_window_fence(fixture.window));
         check(self->number != 0 || *counter == (uint64_t)additions * (self->size * ADDERS + 1));
-        close_pane(&pane);
+        close_fixture(&fixture);
     }
 }
 
@@ -287,24 +289,24 @@ enum { PUTTERS = 8, PUTS = 600 };
 static void put_and_exit(unsigned number, void *shared)
 {
     static const uint8_t mark = 1;
-    const struct pane *pane = shared;
+    const struct fixture *fixture = shared;
     for (size_t i = 0; i < PUTS; i++)
-        check_ok(far_window_put(pane->window, &mark, 1, 1, number * PUTS + i, NULL));
+        check_ok(far_window_put(fixture->window, &mark, 1, 1, number * PUTS + i, NULL));
 }
 
 static void flush_for_others(rank *self)
 {
-    struct pane pane = open_pane(self, OVER_MEMORY, PUTTERS * PUTS);
+    struct fixture fixture = open_fixture(self, OVER_MEMORY, PUTTERS * PUTS);
     if (self->number == 0) {
-        test_threads(PUTTERS, put_and_exit, &pane);
-        check_ok(far_window_flush(pane.window, 1));
+        test_threads(PUTTERS, put_and_exit, &fixture);
+        check_ok(far_window_flush(fixture.window, 1));
     }
     ranks_meet(self);
     uint8_t seen[PUTTERS * PUTS];
-    bytes_copy(seen, pane.memory, sizeof seen);
+    bytes_copy(seen, fixture.memory, sizeof seen);
     for (size_t at = 0; self->number == 1 && at < sizeof seen; at++)
         check(seen[at] == 1);
-    close_pane(&pane);
+    close_fixture(&fixture);
 }
 
 static void a_flush_covers_threads_that_have_exited(void)

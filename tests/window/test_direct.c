@@ -1,5 +1,5 @@
 /* Direct loads and stores, when the connection that they began on has ended. */
-#include "backends/local/link.h"
+#include "backends/shm/link.h"
 #include "core/link.h"
 #include "core/peer.h"
 
@@ -83,10 +83,10 @@ static void break_connection(const rank *self)
         const far_link *link = peer->links[i];
         if (!link || strcmp(link->backend->name, "local") != 0)
             continue;
-        far_end *end = &((far_local_link *)link->context)->end;
-        far_read_lock(&end->use);
-        check(shutdown(end->watch.descriptor, SHUT_RDWR) == 0);
-        far_read_unlock(&end->use);
+        far_shm_endpoint *endpoint = &((far_shm_link *)link->context)->endpoint;
+        far_read_lock(&endpoint->use);
+        check(shutdown(endpoint->watch.descriptor, SHUT_RDWR) == 0);
+        far_read_unlock(&endpoint->use);
     }
 }
 

@@ -15,7 +15,7 @@
 
 enum { RANKS = 5, LENGTH = 1 << 16, GO_AHEAD = 0x60a4ead };
 
-enum deed {
+enum command_kind {
     ALLOCATE,
     GO_DIRECT,
     FENCE,
@@ -29,8 +29,8 @@ enum deed {
     RELEASE
 };
 
-struct order {
-    enum deed deed;
+struct command {
+    enum command_kind command_kind;
     uint32_t target;
     far_group *world;
     uint64_t value;
@@ -79,59 +79,59 @@ static void *add_from_a_trap(void *target)
     return NULL;
 }
 
-static far_status obey(void *arguments)
+static far_status run_command(void *arguments)
 {
-    struct order *order = arguments;
-    switch (order->deed) {
+    struct command *command = arguments;
+    switch (command->command_kind) {
     case ALLOCATE:
-        return far_window_allocate(order->world, LENGTH, &memory, &window);
+        return far_window_allocate(command->world, LENGTH, &memory, &window);
     case GO_DIRECT:
-        await_direct(window, order->target);
+        await_direct(window, command->target);
         return FAR_OK;
     case FENCE:
         return far_window_fence(window);
     case LOCK:
-        return far_window_lock(window, order->target, FAR_LOCK_EXCLUSIVE);
+        return far_window_lock(window, command->target, FAR_LOCK_EXCLUSIVE);
     case PUT:
-        FAR_TRY(far_window_put(window, &order->value, 8, order->target, 0, NULL));
-        return far_window_flush(window, order->target);
+        FAR_TRY(far_window_put(window, &command->value, 8, command->target, 0, NULL));
+        return far_window_flush(window, command->target);
     case ADD:
-        return far_window_fetch_and_op(window, &order->value, &order->value, FAR_UINT64, FAR_SUM,
-                                       order->target, 0);
+        return far_window_fetch_and_op(window, &command->value, &command->value, FAR_UINT64,
+                                       FAR_SUM, command->target, 0);
     case STOP_IN_A_PUT:
-        check(pthread_create(&putter, NULL, put_from_a_trap, far_pointer(order->target)) == 0);
+        check(pthread_create(&putter, NULL, put_from_a_trap, far_pointer(command->target)) == 0);
         return FAR_OK;
     case STOP_IN_AN_ADD:
-        check(pthread_create(&putter, NULL, add_from_a_trap, far_pointer(order->target)) == 0);
+        check(pthread_create(&putter, NULL, add_from_a_trap, far_pointer(command->target)) == 0);
         return FAR_OK;
     case JOIN_PUTTER:
         check(pthread_join(putter, NULL) == 0);
         return FAR_OK;
     case PEEK:
-        bytes_copy(&order->value, memory, sizeof order->value);
+        bytes_copy(&command->value, memory, sizeof command->value);
         return FAR_OK;
     default:
         FAR_TRY(far_window_release(window));
-        return far_group_release(order->world);
+        return far_group_release(command->world);
     }
 }
 
-static far_status tell(const member *self, enum deed deed, uint32_t target)
+static far_status send_command(const member *self, enum command_kind command_kind, uint32_t target)
 {
-    struct order order = {deed, target, self->world, 2};
-    return process_call(self->node->home, obey, &order, sizeof order);
+    struct command command = {command_kind, target, self->world, 2};
+    return process_call(self->node->home, run_command, &command, sizeof command);
 }
 
 static uint64_t peek(const member *self)
 {
-    struct order order = {.deed = PEEK};
-    check_ok(process_call(self->node->home, obey, &order, sizeof order));
-    return order.value;
+    struct command command = {.command_kind = PEEK};
+    check_ok(process_call(self->node->home, run_command, &command, sizeof command));
+    return command.value;
 }
 
 static void allocate(unsigned number, void *members)
 {
-    check_ok(tell((member *)members + number, ALLOCATE, 0));
+    check_ok(send_command((member *)members + number, ALLOCATE, 0));
 }
 
 static member *start(uint32_t size)
@@ -145,7 +145,7 @@ static void finish(const member *members, uint32_t size)
 {
     for (uint32_t i = 0; i < size; i++)
         if (process_alive(members[i].node->home))
-            check_ok(tell(&members[i], RELEASE, 0));
+            check_ok(send_command(&members[i], RELEASE, 0));
 }
 
 static void check_lost(far_status status)
@@ -164,15 +164,15 @@ static void fence_or_die(unsigned number, void *members)
         process_kill(self->node->home);
         return;
     }
-    check_status(tell(self, FENCE, 0), FAR_ERR_PEER_LOST);
-    check_error(tell(self, FENCE, 0), FAR_ERR_PEER_LOST, "earlier");
+    check_status(send_command(self, FENCE, 0), FAR_ERR_PEER_LOST);
+    check_error(send_command(self, FENCE, 0), FAR_ERR_PEER_LOST, "earlier");
 }
 
 static void a_death_ends_a_fence(void)
 {
     member *members = start(RANKS);
     test_threads(RANKS, fence_or_die, members);
-    check_ok(tell(&members[0], PUT, 1));
+    check_ok(send_command(&members[0], PUT, 1));
     check(peek(&members[1]) == 2);
     finish(members, RANKS);
 }
@@ -183,11 +183,11 @@ static void a_death_ends_the_wait_for_a_rank_that_has_met_it_elsewhere(void)
 {
     member *members = start(7);
     process_kill(members[4].node->home);
-    check_lost(tell(&members[3], PUT, 4));
-    check_error(tell(&members[2], FENCE, 0), FAR_ERR_PEER_LOST, "rank 4");
-    check_error(tell(&members[1], FENCE, 0), FAR_ERR_PEER_LOST, "rank 4");
-    check_error(tell(&members[0], FENCE, 0), FAR_ERR_PEER_LOST, "given up");
-    check_error(tell(&members[6], ALLOCATE, 0), FAR_ERR_PEER_LOST, "rank 4");
+    check_lost(send_command(&members[3], PUT, 4));
+    check_error(send_command(&members[2], FENCE, 0), FAR_ERR_PEER_LOST, "rank 4");
+    check_error(send_command(&members[1], FENCE, 0), FAR_ERR_PEER_LOST, "rank 4");
+    check_error(send_command(&members[0], FENCE, 0), FAR_ERR_PEER_LOST, "given up");
+    check_error(send_command(&members[6], ALLOCATE, 0), FAR_ERR_PEER_LOST, "rank 4");
     finish(members, 7);
 }
 
@@ -215,18 +215,18 @@ static void lock_or_die(unsigned number, void *members)
         process_kill(self->node->home);
         return;
     }
-    check_error(tell(self, LOCK, 0), FAR_ERR_PEER_LOST, "rank 2 holds the lock");
+    check_error(send_command(self, LOCK, 0), FAR_ERR_PEER_LOST, "rank 2 holds the lock");
 }
 
 static void a_death_with_a_lock_fails_those_who_wait(void)
 {
     member *members = start(3);
     if (!*(const char *)test_data())
-        check_ok(tell(&members[2], GO_DIRECT, 0));
-    check_ok(tell(&members[2], LOCK, 0));
+        check_ok(send_command(&members[2], GO_DIRECT, 0));
+    check_ok(send_command(&members[2], LOCK, 0));
     test_threads(3, lock_or_die, members);
-    check_lost(tell(&members[0], LOCK, 2));
-    check_ok(tell(&members[0], LOCK, 1));
+    check_lost(send_command(&members[0], LOCK, 2));
+    check_ok(send_command(&members[0], LOCK, 1));
     finish(members, 3);
 }
 
@@ -234,24 +234,24 @@ static void operations_on_a_dead_rank_fail(void)
 {
     member *members = start(2);
     if (!strstr(test_data(), "tcp"))
-        check_ok(tell(&members[0], GO_DIRECT, 1));
-    check_ok(tell(&members[0], ADD, 1));
+        check_ok(send_command(&members[0], GO_DIRECT, 1));
+    check_ok(send_command(&members[0], ADD, 1));
     process_kill(members[1].node->home);
-    check_lost(tell(&members[0], PUT, 1));
-    check_lost(tell(&members[0], ADD, 1));
-    check_ok(tell(&members[0], ADD, 0));
+    check_lost(send_command(&members[0], PUT, 1));
+    check_lost(send_command(&members[0], ADD, 1));
+    check_ok(send_command(&members[0], ADD, 0));
     finish(members, 2);
 }
 
 static void an_atomic_on_a_stopped_rank_happens_at_most_once(void)
 {
     member *members = start(2);
-    check_ok(tell(&members[0], ADD, 1));
+    check_ok(send_command(&members[0], ADD, 1));
     process_stop(members[1].node->home);
-    far_status status = tell(&members[0], ADD, 1);
+    far_status status = send_command(&members[0], ADD, 1);
     check(status == FAR_ERR_TIMEOUT || status == FAR_ERR_UNKNOWN_OUTCOME);
     process_resume(members[1].node->home);
-    check_soon(tell(&members[0], LOCK, 1) == FAR_OK);
+    check_soon(send_command(&members[0], LOCK, 1) == FAR_OK);
     uint64_t counter = peek(&members[1]);
     check(counter == 2 || (counter == 4 && status == FAR_ERR_UNKNOWN_OUTCOME));
     finish(members, 2);
@@ -288,14 +288,14 @@ static void a_failed_put_does_not_hide_a_failed_get(void)
 static void a_stopped_rank_can_be_stored_to_and_a_released_one_cannot(void)
 {
     member *members = start(2);
-    check_ok(tell(&members[0], GO_DIRECT, 1));
+    check_ok(send_command(&members[0], GO_DIRECT, 1));
     process_stop(members[1].node->home);
-    check_ok(tell(&members[0], ADD, 1));
+    check_ok(send_command(&members[0], ADD, 1));
     process_resume(members[1].node->home);
     check(peek(&members[1]) == 2);
-    check_ok(tell(&members[1], RELEASE, 0));
-    check_status(tell(&members[0], PUT, 1), FAR_ERR_STALE);
-    check_status(tell(&members[0], ADD, 1), FAR_ERR_STALE);
+    check_ok(send_command(&members[1], RELEASE, 0));
+    check_status(send_command(&members[0], PUT, 1), FAR_ERR_STALE);
+    check_status(send_command(&members[0], ADD, 1), FAR_ERR_STALE);
     finish(members, 1);
 }
 
@@ -319,13 +319,13 @@ static void read_only_memory_refuses_its_own_rank_too(void)
     ranks_run(1, default_paths, write_to_own_constants);
 }
 
-static member *stop_in(enum deed deed)
+static member *stop_in(enum command_kind command_kind)
 {
     if (TEST_TSAN)
         skip_because("ThreadSanitizer holds signals back in memmove");
     member *members = start(2);
-    check_ok(tell(&members[0], GO_DIRECT, 1));
-    check_ok(tell(&members[0], deed, 1));
+    check_ok(send_command(&members[0], GO_DIRECT, 1));
+    check_ok(send_command(&members[0], command_kind, 1));
     atomic_store((_Atomic uint32_t *)process_scratch(members[0].node->home), GO_AHEAD);
     check_soon(census_is_stopped(process_id(members[0].node->home)));
     process_stop(members[0].node->home); /* so that the harness knows */
@@ -335,9 +335,9 @@ static member *stop_in(enum deed deed)
 static void an_atomic_that_a_release_overtakes_is_not_done(void)
 {
     member *members = stop_in(STOP_IN_AN_ADD);
-    check_ok(tell(&members[1], RELEASE, 0));
+    check_ok(send_command(&members[1], RELEASE, 0));
     process_resume(members[0].node->home);
-    check_ok(tell(&members[0], JOIN_PUTTER, 0));
+    check_ok(send_command(&members[0], JOIN_PUTTER, 0));
     finish(members, 1);
 }
 
@@ -356,10 +356,10 @@ static void revoking_is_busy_until_a_store_has_ended(void)
     check_soon(node_revoke(members[1].node, "rank0") == FAR_OK);
     uint64_t settled = peek(&members[1]);
     check(settled == 0x0101010101010101);
-    check_status(tell(&members[0], PUT, 1), FAR_ERR_REVOKED);
-    check_status(tell(&members[0], ADD, 1), FAR_ERR_REVOKED);
+    check_status(send_command(&members[0], PUT, 1), FAR_ERR_REVOKED);
+    check_status(send_command(&members[0], ADD, 1), FAR_ERR_REVOKED);
     check(peek(&members[1]) == settled);
-    check_ok(tell(&members[0], JOIN_PUTTER, 0));
+    check_ok(send_command(&members[0], JOIN_PUTTER, 0));
     finish(members, 2);
 }
 

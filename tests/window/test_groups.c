@@ -1,8 +1,8 @@
 /* Groups, and what windows and threads cost. */
 #include "window/ranks.h"
 
-#include "base/crypto.h"
 #include "harness/census.h"
+#include "util/crypto.h"
 
 #include <malloc.h>
 #include <pthread.h>

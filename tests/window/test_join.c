@@ -134,7 +134,7 @@ static void launchers_that_disagree_are_both_named(void)
 }
 
 /* The second node comes first as a rank of another job, and then as one of rank 0's. */
-static void come_as_a_stranger_first(unsigned number, void *shared)
+static void join_as_another_job_first(unsigned number, void *shared)
 {
     const struct job *job = shared;
     far_group_info info;
@@ -166,7 +166,7 @@ static void two_jobs_at_one_rendezvous_stay_apart(void)
     for (size_t i = 0; i < FAR_COUNT(jobs); i++) {
         job.variables = jobs[i];
         job.port = free_port();
-        test_threads(2, come_as_a_stranger_first, &job);
+        test_threads(2, join_as_another_job_first, &job);
     }
 }
 

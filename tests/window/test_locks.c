@@ -59,12 +59,12 @@ static void an_exclusive_lock_excludes_ranks_and_threads(void)
 static void share_and_wait(rank *self)
 {
     far_group_options options = {.size = sizeof options, .timeout = 300 * FAR_MILLISECOND};
-    far_group *hasty = NULL;
+    far_group *short_timeout = NULL;
     far_window *window = NULL;
     check_ok(far_group_create(self->agent, self->number, self->size, ranks_allgather, self,
-                              &options, &hasty));
-    check_ok(far_window_create(hasty, NULL, 0, &window));
-    check_ok(far_group_release(hasty));
+                              &options, &short_timeout));
+    check_ok(far_window_create(short_timeout, NULL, 0, &window));
+    check_ok(far_group_release(short_timeout));
     check_error(far_window_unlock(window, 1), FAR_ERR_INVALID, "holds no lock");
     check_error(far_window_lock(window, 1, 0), FAR_ERR_INVALID, "far_lock_mode");
     check_status(far_window_lock(window, 3, FAR_LOCK_SHARED), FAR_ERR_RANGE);

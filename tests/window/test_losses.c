@@ -251,7 +251,7 @@ static void a_put_that_timed_out_fails_every_ranks_fence(void)
 }
 
 #define ON_BOTH(function)                                                                          \
-    {"local/" #function, function, ""},                                                            \
+    {"shm/" #function, function, ""},                                                              \
     {                                                                                              \
         "tcp/" #function, function, "paths=tcp"                                                    \
     }

@@ -8,7 +8,7 @@
 #include <string.h>
 
 /* A link blocks new transfers while a write whose outcome is unknown may still land. */
-static void put_while_unsettled(rank *self)
+static void put_while_blocked(rank *self)
 {
     static _Atomic uint64_t *words[2];
     far_window *window = NULL;
@@ -22,11 +22,11 @@ static void put_while_unsettled(rank *self)
         await_direct(window, 1);
         check_ok(far_peer_find(self->agent, "rank1", &peer));
         check_ok(far_link_get(peer, 0, &link));
-        far_link_unsettle(link);
+        far_link_block_transfers(link);
         check_ok(far_window_put(window, &word, sizeof word, 1, 0, NULL));
         test_sleep(20 * FAR_MILLISECOND);
         uint64_t meanwhile = *words[1];
-        far_link_settle(link);
+        far_link_unblock_transfers(link);
         check_ok(far_window_flush(window, 1));
         check(meanwhile == 0 && *words[1] == word);
     }
@@ -35,7 +35,7 @@ static void put_while_unsettled(rank *self)
 
 static void a_direct_store_waits_behind_a_write_whose_outcome_is_unknown(void)
 {
-    ranks_run(2, default_paths, put_while_unsettled);
+    ranks_run(2, default_paths, put_while_blocked);
 }
 
 struct ending {
@@ -168,13 +168,14 @@ static void an_agent_that_ends_waits_for_a_put_to_register_its_origin(void)
     destroy_during(put_other);
 }
 
-static far_status ask_as_another_thread(far_window *window, far_verb verb)
+static far_status ask_as_another_thread(far_window *window, far_rma_opcode opcode)
 {
-    uint64_t obstacle[2];
-    far_ask ask = {.head = {verb, FAR_LOCK_SHARED, .words = {window->circle.id, 1000}},
-                   .reply = obstacle,
-                   .reply_length = verb == FAR_VERB_LOCK ? sizeof obstacle : 0};
-    return far_ask_now(window->group->members[0].peer, &ask);
+    uint64_t blocker[2];
+    far_rma_call call = {
+        .header = {opcode, FAR_LOCK_SHARED, .words = {window->collective.id, 1000}},
+        .reply = blocker,
+        .reply_length = opcode == FAR_RMA_LOCK ? sizeof blocker : 0};
+    return far_rma_call_run(window->group->members[0].peer, &call);
 }
 
 /* The other thread's lock is granted, but the thread times out first and withdraws its ticket. */
@@ -186,10 +187,10 @@ static void an_unlock_spares_the_ticket_of_a_thread_that_still_asks(void)
     far_window *window = NULL;
     check_ok(far_group_create(agent, 0, 1, gather_alone, NULL, &options, &group));
     check_ok(far_window_create(group, NULL, 0, &window));
-    check_ok(ask_as_another_thread(window, FAR_VERB_LOCK));
+    check_ok(ask_as_another_thread(window, FAR_RMA_LOCK));
     check_ok(far_window_lock(window, 0, FAR_LOCK_SHARED));
     check_ok(far_window_unlock(window, 0));
-    (void)ask_as_another_thread(window, FAR_VERB_UNLOCK);
+    (void)ask_as_another_thread(window, FAR_RMA_UNLOCK);
     check_ok(far_window_lock(window, 0, FAR_LOCK_EXCLUSIVE));
     check_ok(far_window_release(window));
     check_ok(far_group_release(group));
@@ -201,12 +202,12 @@ static int cut_off(void *link)
     far_link **once = link;
     if (!*once)
         return 0;
-    far_link_unsettle(*once);
+    far_link_block_transfers(*once);
     *once = NULL;
     return 1;
 }
 
-static void fail_to_leave_the_line(rank *self)
+static void fail_to_leave_the_queue(rank *self)
 {
     far_link *to_cut = NULL;
     far_group_options options = {
@@ -224,7 +225,7 @@ static void fail_to_leave_the_line(rank *self)
         check_ok(far_link_get(group->members[0].peer, 0, &link));
         to_cut = link;
         check_status(far_window_lock(window, 0, FAR_LOCK_EXCLUSIVE), FAR_ERR_CANCELLED);
-        far_link_settle(link);
+        far_link_unblock_transfers(link);
     }
     ranks_meet(self);
     bool locks = self->number == self->size - 1;
@@ -238,12 +239,12 @@ static void fail_to_leave_the_line(rank *self)
 
 static void a_rank_does_not_wait_behind_a_ticket_that_it_failed_to_withdraw(void)
 {
-    ranks_run(2, (const char *const[]){"timeout=1s", NULL}, fail_to_leave_the_line);
+    ranks_run(2, (const char *const[]){"timeout=1s", NULL}, fail_to_leave_the_queue);
 }
 
 static void no_rank_waits_behind_anothers_ticket_that_was_given_up(void)
 {
-    ranks_run(3, (const char *const[]){"timeout=1s", NULL}, fail_to_leave_the_line);
+    ranks_run(3, (const char *const[]){"timeout=1s", NULL}, fail_to_leave_the_queue);
 }
 
 int main(int argc, char **argv)

@@ -1,7 +1,7 @@
 /* The user's own token, which guards a listener and a rendezvous when none is given. */
 #include "window/ranks.h"
 
-#include "base/thread.h"
+#include "util/thread.h"
 
 #include <farcopy/network.h>
 #include <fcntl.h>

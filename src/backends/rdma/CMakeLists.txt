@@ -8,8 +8,8 @@ endif()
 if(FARCOPY_RDMA AND FARCOPY_VERBS_INCLUDE_DIR)
   set_property(GLOBAL PROPERTY farcopy_has_rdma ON)
   target_include_directories(farcopy_objects SYSTEM PRIVATE ${FARCOPY_VERBS_INCLUDE_DIR})
-  farcopy_add_backend(rdma backend.c connection.c control.c flight.c grant.c link.c port.c post.c
-                      rail.c server.c slots.c topology.c verbs.c)
+  farcopy_add_backend(rdma backend.c connection.c control.c grant.c link.c operation.c port.c
+                      post.c rail.c server.c slots.c topology.c verbs.c)
 elseif(FARCOPY_RDMA AND NOT FARCOPY_RDMA STREQUAL AUTO)
   message(FATAL_ERROR "FARCOPY_RDMA is ON, but infiniband/verbs.h is missing")
 else()

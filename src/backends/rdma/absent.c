@@ -1,5 +1,5 @@
 /* A build without the header of libibverbs: the path keeps its name, and says why it is missing. */
-#include "base/common.h"
+#include "util/common.h"
 
 static far_status refuse(far_agent *agent, unsigned index, uint32_t allowed, void **state)
 {
@@ -14,6 +14,6 @@ const far_backend far_rdma_backend = {
     .version = FAR_BACKEND_VERSION,
     .name = "rdma",
     .paths = (const char *const[]){"rdma", NULL},
-    .rank = 20,
+    .priority = 20,
     .open = refuse,
 };

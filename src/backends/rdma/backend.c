@@ -1,9 +1,9 @@
 /* The backend's table, and its opening and closing. */
 #include "backends/rdma/grant.h"
 #include "backends/rdma/link.h"
-#include "base/acceptor.h"
-#include "base/loop.h"
 #include "core/agent.h"
+#include "net/acceptor.h"
+#include "util/loop.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,7 +18,7 @@ static void close_backend(void *state)
     }
     if (rdma->loop)
         far_loop_destroy(rdma->loop);
-    far_station_close(&rdma->station);
+    far_net_listener_close(&rdma->listener);
     far_intern_clear(&rdma->blobs);
     while (rdma->port_count > 0)
         far_rdma_port_close(&rdma->ports[--rdma->port_count]);
@@ -26,12 +26,12 @@ static void close_backend(void *state)
 }
 
 /* Without memory for a new address, this returns an earlier address if there is one. */
-static const far_interned *make_address(far_rdma *rdma, const far_interned *station)
+static const far_interned *make_address(far_rdma *rdma, const far_interned *listener_blob)
 {
-    size_t most = 4 + station->length + rdma->port_count * FAR_RDMA_ADDRESS_BYTES;
+    size_t most = 4 + listener_blob->length + rdma->port_count * FAR_RDMA_ADDRESS_BYTES;
     far_writer writer = {.buffer = malloc(most), .capacity = most};
-    far_write_number(&writer, station->length, 2);
-    far_write_bytes(&writer, station->bytes, station->length);
+    far_write_number(&writer, listener_blob->length, 2);
+    far_write_bytes(&writer, listener_blob->bytes, listener_blob->length);
     far_write_number(&writer, rdma->port_count, 2);
     for (size_t i = 0; i < rdma->port_count; i++)
         far_rdma_address_write(&writer, &rdma->ports[i].address);
@@ -45,16 +45,16 @@ static far_status start(far_rdma *rdma)
 {
     const far_agent_options *settings = far_agent_settings(rdma->agent);
     FAR_TRY(far_rdma_ports_open(settings, rdma->ports, &rdma->port_count));
-    FAR_TRY(far_station_open(&rdma->station, settings, far_agent_identity(rdma->agent)->name,
-                             FAR_RDMA_SERVICE));
+    FAR_TRY(far_net_listener_open(&rdma->listener, settings, far_agent_identity(rdma->agent)->name,
+                                  FAR_RDMA_SERVICE));
     rdma->staging = far_agent_staging(rdma->agent);
-    if (!make_address(rdma, rdma->station.blob))
+    if (!make_address(rdma, rdma->listener.blob))
         return FAR_FAIL_MEMORY("the agent's addresses");
     FAR_TRY(far_loop_create("far-rdma", far_agent_cpus(rdma->agent), &rdma->loop));
     for (size_t i = 0; i < rdma->port_count; i++) {
         far_rdma_port *port = &rdma->ports[i];
-        rdma->places[i] = port->place;
-        rdma->places_differ |= strcmp(port->place.path, rdma->places[0].path) != 0;
+        rdma->locations[i] = port->location;
+        rdma->locations_differ |= strcmp(port->location.path, rdma->locations[0].path) != 0;
         port->watch = (far_watch){far_rdma_on_completions, port->channel->fd};
         FAR_TRY(far_loop_watch(rdma->loop, &port->watch, EPOLLIN));
     }
@@ -72,9 +72,9 @@ static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowe
     rdma->index = index;
     rdma->tls = far_agent_settings(agent)->tls == FAR_ON;
     far_mutex_init(&rdma->serving);
-    far_chain_init(&rdma->servers);
-    far_chain_init(&rdma->remappable);
-    rdma->patrol.run = far_rdma_patrol;
+    far_dlist_init(&rdma->servers);
+    far_dlist_init(&rdma->remappable);
+    rdma->remap_check.run = far_rdma_check_remaps;
     far_status status;
     /* Whoever asks for encryption must not get a path that sends in the clear. */
     if (rdma->tls && !far_agent_settings(agent)->paths)
@@ -96,7 +96,7 @@ static bool probe(void *state, unsigned path, char *detail, size_t size)
         const far_rdma_port *port = &rdma->ports[i];
         used += (size_t)snprintf(detail + used, size - used, "%s%s (%s, GID %u%s)", i ? ", " : "",
                                  port->address.name, port->address.ethernet ? "RoCE" : "InfiniBand",
-                                 port->gid_index, port->may_bind ? ", windows" : "");
+                                 port->gid_index, port->use_memory_windows ? ", windows" : "");
     }
     return true;
 }
@@ -105,7 +105,7 @@ static const void *address(void *state, size_t *length)
 {
     far_rdma *rdma = state;
     const far_interned *blob =
-        make_address(rdma, far_station_publish(&rdma->station, rdma->acceptor));
+        make_address(rdma, far_net_listener_publish(&rdma->listener, rdma->acceptor));
     *length = blob->length;
     return blob->bytes;
 }
@@ -117,7 +117,7 @@ far_rdma_region *far_rdma_region_of(const far_rdma *rdma, far_region *region)
     far_rdma_region *made = known ? NULL : calloc(1, sizeof *made);
     if (!made)
         return known;
-    far_chain_init(&made->grants);
+    far_dlist_init(&made->grants);
     if (__atomic_compare_exchange_n(context, &known, made, false, __ATOMIC_ACQ_REL,
                                     __ATOMIC_ACQUIRE))
         return made;
@@ -146,7 +146,7 @@ const far_backend far_rdma_backend = {
     .flags = FAR_BACKEND_NOTIFIES | FAR_BACKEND_CALLS | FAR_BACKEND_NETWORK,
     .name = "rdma",
     .paths = (const char *const[]){"rdma", NULL},
-    .rank = 20,
+    .priority = 20,
     .open = open_backend,
     .close = close_backend,
     .probe = probe,
@@ -157,7 +157,7 @@ const far_backend far_rdma_backend = {
     .link_close = far_rdma_link_close,
     .route = far_rdma_link_route,
     .submit = far_rdma_link_submit,
-    .sweep = far_rdma_link_sweep,
+    .cancel_pending = far_rdma_link_cancel_pending,
     .poll = far_rdma_link_poll,
-    .attend = far_rdma_link_attend,
+    .set_polling = far_rdma_link_set_polling,
 };

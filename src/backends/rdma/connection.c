@@ -4,16 +4,16 @@
  * request that may still take effect waits for the answer to the next open. The owner ends the old
  * connection before it sends that answer. */
 #include "backends/rdma/link.h"
-#include "base/error.h"
+#include "util/error.h"
 
 #include <netinet/tcp.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#define DIAL_PATIENCE (2 * FAR_SECOND)
-#define CROWDED_PATIENCE (500 * FAR_MILLISECOND)
-#define FIRST_PAUSE (5 * FAR_MILLISECOND)
-#define LONGEST_PAUSE FAR_SECOND
+#define DIAL_TIMEOUT (2 * FAR_SECOND)
+#define SHORT_DIAL_TIMEOUT (500 * FAR_MILLISECOND)
+#define FIRST_BACKOFF (5 * FAR_MILLISECOND)
+#define MAX_BACKOFF FAR_SECOND
 #define PING_PERIOD (250 * FAR_MILLISECOND)
 
 enum { SILENT_RETRANSMISSIONS = 3 }; /* about 1.5 s */
@@ -29,13 +29,13 @@ static const char *peer_name(const far_rdma_link *link)
     return far_link_identity(link->core)->name;
 }
 
-uint64_t far_rdma_ask(far_rdma_link *link, far_rdma_message request)
+uint64_t far_rdma_send_request(far_rdma_link *link, far_rdma_message request)
 {
-    if (link->asked == link->answered) {
+    if (link->requested == link->answered) {
         link->heard_at = far_now();
-        far_rdma_tick_by(link, link->heard_at + PING_PERIOD);
+        far_rdma_schedule_tick(link, link->heard_at + PING_PERIOD);
     }
-    request.id = ++link->asked;
+    request.id = ++link->requested;
     far_rdma_control_send(&link->control, &request);
     return request.id;
 }
@@ -69,27 +69,27 @@ static void suspend(far_rdma_link *link, far_rdma_link_state state)
     for (size_t i = 0; i < link->rail_count; i++)
         far_rdma_rail_release(&link->rails[i]);
     far_rdma_routes_update(link);
-    FAR_CHAIN_EACH (node, &link->waiting)
-        if (far_rdma_flight_at(node)->rail)
-            far_rdma_flight_finish(link, far_rdma_flight_at(node), FAR_PENDING);
-    FAR_CHAIN_EACH (node, &link->asking) {
-        far_rdma_flight *flight = far_rdma_flight_at(node);
-        far_rdma_flight_let_go(link, flight);
-        flight->await = FAR_RDMA_AWAIT_FENCE;
-        flight->id = FAR_RDMA_NEVER;
+    FAR_DLIST_EACH (node, &link->waiting)
+        if (far_rdma_op_at(node)->rail)
+            far_rdma_op_finish(link, far_rdma_op_at(node), FAR_PENDING);
+    FAR_DLIST_EACH (node, &link->awaiting_answer) {
+        far_rdma_op *op = far_rdma_op_at(node);
+        far_rdma_op_release_keys(link, op);
+        op->await = FAR_RDMA_AWAIT_FENCE;
+        op->id = FAR_RDMA_NEVER;
     }
-    if (link->settled_by)
-        link->settled_by = FAR_RDMA_NEVER;
-    link->answered = link->asked;
+    if (link->blocked_until)
+        link->blocked_until = FAR_RDMA_NEVER;
+    link->answered = link->requested;
     link->generation++;
     forget_keys(link);
 }
 
-static void settle(far_rdma_link *link)
+static void unblock_transfers(far_rdma_link *link)
 {
-    if (link->settled_by)
-        far_link_settle(link->core);
-    link->settled_by = 0;
+    if (link->blocked_until)
+        far_link_unblock_transfers(link->core);
+    link->blocked_until = 0;
 }
 
 void far_rdma_connection_close(far_rdma_link *link)
@@ -97,18 +97,18 @@ void far_rdma_connection_close(far_rdma_link *link)
     stop_dialing(link);
     suspend(link, FAR_RDMA_LINK_IDLE);
     far_rdma_control_close(&link->control);
-    settle(link);
+    unblock_transfers(link);
 }
 
 /* For a link without a connection: returns whether an earlier request may still take effect. */
 static bool is_in_doubt(const far_rdma_link *link)
 {
-    return link->settled_by || !far_chain_empty(&link->asking);
+    return link->blocked_until || !far_dlist_empty(&link->awaiting_answer);
 }
 
 /* Fails the link, once none of its requests can take effect any more: nothing is in doubt, or the
  * owner is gone or has refused an open. An unanswered call may already have taken effect. */
-static void give_up(far_rdma_link *link, far_status status)
+static void fail_link(far_rdma_link *link, far_status status)
 {
     (void)snprintf(link->cause, sizeof link->cause, "%s", far_last_error());
     link->failure = status;
@@ -116,10 +116,10 @@ static void give_up(far_rdma_link *link, far_status status)
     far_rdma_connection_close(link);
     far_link_set_diagnosis(link->core, "");
     (void)far_fail(status, "%s", link->cause);
-    FAR_CHAIN_EACH (node, &link->asking) {
-        far_rdma_flight *flight = far_rdma_flight_at(node);
-        bool in_doubt = flight->chunk->kind == FAR_CHUNK_CALL && status != FAR_ERR_PEER_LOST;
-        far_rdma_flight_finish(link, flight, in_doubt ? FAR_ERR_UNKNOWN_OUTCOME : status);
+    FAR_DLIST_EACH (node, &link->awaiting_answer) {
+        far_rdma_op *op = far_rdma_op_at(node);
+        bool in_doubt = op->chunk->kind == FAR_CHUNK_CALL && status != FAR_ERR_PEER_LOST;
+        far_rdma_op_finish(link, op, in_doubt ? FAR_ERR_UNKNOWN_OUTCOME : status);
     }
     far_rdma_routes_fail(link, status);
     far_link_changed(link->core);
@@ -129,13 +129,13 @@ static void dial_later(far_rdma_link *link)
 {
     link->state = FAR_RDMA_LINK_DIALING;
     link->dial_at = far_now() + link->dial_pause;
-    link->dial_pause = far_min(far_max(2 * link->dial_pause, FIRST_PAUSE), LONGEST_PAUSE);
-    far_rdma_tick_by(link, link->dial_at);
+    link->dial_pause = far_min(far_max(2 * link->dial_pause, FIRST_BACKOFF), MAX_BACKOFF);
+    far_rdma_schedule_tick(link, link->dial_at);
 }
 
 /* The link dials again even with nothing to do, since only a refusal shows that the owner has
  * died. */
-static void lose(far_rdma_link *link, far_status status)
+static void on_connection_lost(far_rdma_link *link, far_status status)
 {
     far_error cause;
     far_error_keep(&cause, status);
@@ -144,54 +144,55 @@ static void lose(far_rdma_link *link, far_status status)
     suspend(link, FAR_RDMA_LINK_DIALING);
     far_rdma_control_close(&link->control);
     if (status == FAR_ERR_PROTOCOL && !is_in_doubt(link))
-        give_up(link, far_error_raise(&cause));
+        fail_link(link, far_error_raise(&cause));
     else
         dial_later(link);
 }
 
 /* ---- Answers ---- */
 
-static void ask_to_open(far_rdma_link *link)
+static void send_open(far_rdma_link *link)
 {
     if (link->revoked)
-        link->epoch = far_link_epoch(link->core);
+        link->metadata_epoch = far_link_metadata_epoch(link->core);
     link->revoked = false;
     link->state = FAR_RDMA_LINK_OPENING;
-    far_rdma_ask(link, (far_rdma_message){.kind = FAR_RDMA_OPEN, .words = {link->epoch}});
+    far_rdma_send_request(
+        link, (far_rdma_message){.kind = FAR_RDMA_OPEN, .words = {link->metadata_epoch}});
 }
 
 /* Called when every request that was in doubt is known to have stopped. */
-static void pass_fence(far_rdma_link *link, const far_rdma_message *word)
+static void complete_fence(far_rdma_link *link, const far_rdma_message *message)
 {
-    FAR_CHAIN_EACH (node, &link->asking)
-        far_rdma_flight_answered(link, far_rdma_flight_at(node), word);
-    settle(link);
+    FAR_DLIST_EACH (node, &link->awaiting_answer)
+        far_rdma_op_answered(link, far_rdma_op_at(node), message);
+    unblock_transfers(link);
 }
 
-static void take_refusal(far_rdma_link *link, far_status status)
+static void handle_refusal(far_rdma_link *link, far_status status)
 {
     link->revoked = status == FAR_ERR_REVOKED;
-    if (link->revoked && far_link_epoch(link->core) > link->epoch)
-        ask_to_open(link);
+    if (link->revoked && far_link_metadata_epoch(link->core) > link->metadata_epoch)
+        send_open(link);
     else
-        give_up(link, status);
+        fail_link(link, status);
 }
 
-static void take_opened(far_rdma_link *link, const far_rdma_message *answer)
+static void handle_opened(far_rdma_link *link, const far_rdma_message *answer)
 {
     if (answer->status != FAR_OK) {
-        take_refusal(link, far_rdma_answer_status(answer));
+        handle_refusal(link, far_rdma_answer_status(answer));
         return;
     }
     link->state = FAR_RDMA_LINK_OPEN;
     link->dial_pause = 0;
-    pass_fence(link, answer);
+    complete_fence(link, answer);
     link->session = answer->words[0];
-    far_rdma_tick_by(link, 0);
+    far_rdma_schedule_tick(link, 0);
     far_link_changed(link->core);
 }
 
-static far_status take_key(far_rdma_link *link, const far_rdma_message *message)
+static far_status handle_key(far_rdma_link *link, const far_rdma_message *message)
 {
     far_table *table = &link->keys[message->words[0] % FAR_RDMA_PORTS];
     far_rdma_key *key = far_table_get(table, message->words[1]);
@@ -215,36 +216,36 @@ static far_status take_key(far_rdma_link *link, const far_rdma_message *message)
     return FAR_OK;
 }
 
-static far_status take(far_rdma_link *link, const far_rdma_message *message)
+static far_status handle_message(far_rdma_link *link, const far_rdma_message *message)
 {
     link->heard_at = far_now();
     if (message->kind == FAR_RDMA_WITHDRAWN)
-        return take_key(link, message);
+        return handle_key(link, message);
     if (message->kind == FAR_RDMA_EVICTED) {
         suspend(link, FAR_RDMA_LINK_OPENING);
-        pass_fence(link, message);
-        take_refusal(link,
-                     far_fail(FAR_ERR_REVOKED,
-                              "'%s' has revoked this agent, which needs newer metadata from it",
-                              peer_name(link)));
+        complete_fence(link, message);
+        handle_refusal(link,
+                       far_fail(FAR_ERR_REVOKED,
+                                "'%s' has revoked this agent, which needs newer metadata from it",
+                                peer_name(link)));
         return FAR_OK;
     }
-    if (link->answered == link->asked || message->id != link->answered + 1 ||
+    if (link->answered == link->requested || message->id != link->answered + 1 ||
         (message->kind == FAR_RDMA_OPEN) != (link->state == FAR_RDMA_LINK_OPENING))
         return FAR_FAIL(FAR_ERR_PROTOCOL, "'%s' answered out of turn", peer_name(link));
     link->answered++;
     if (message->kind == FAR_RDMA_OPEN) {
-        take_opened(link, message);
+        handle_opened(link, message);
         return FAR_OK;
     }
-    while (!far_chain_empty(&link->asking) &&
-           far_rdma_flight_at(link->asking.next)->id == message->id)
-        far_rdma_flight_answered(link, far_rdma_flight_at(link->asking.next), message);
-    if (link->settled_by == message->id)
-        settle(link);
+    while (!far_dlist_empty(&link->awaiting_answer) &&
+           far_rdma_op_at(link->awaiting_answer.next)->id == message->id)
+        far_rdma_op_answered(link, far_rdma_op_at(link->awaiting_answer.next), message);
+    if (link->blocked_until == message->id)
+        unblock_transfers(link);
     if (message->kind == FAR_RDMA_CONNECT && message->words[0] < link->rail_count)
         far_rdma_rail_connected(&link->rails[message->words[0]], message);
-    return message->kind == FAR_RDMA_GRANT ? take_key(link, message) : FAR_OK;
+    return message->kind == FAR_RDMA_GRANT ? handle_key(link, message) : FAR_OK;
 }
 
 static void on_ready(far_watch *watch, uint32_t events)
@@ -258,16 +259,16 @@ static void on_ready(far_watch *watch, uint32_t events)
         far_rdma_message message;
         status = far_rdma_control_receive(&link->control, &message);
         if (status == FAR_OK)
-            status = take(link, &message);
+            status = handle_message(link, &message);
     }
     if (status > FAR_PENDING)
-        lose(link, status);
+        on_connection_lost(link, status);
     far_rdma_unlock(link);
 }
 
 /* ---- Dialing ---- */
 
-static void start_dials(far_rdma_link *link, bool reserves);
+static void start_dials(far_rdma_link *link, bool fallbacks);
 
 static const char *report_dials(const far_rdma_link *link, far_dial_report *report)
 {
@@ -280,7 +281,7 @@ static const char *report_dials(const far_rdma_link *link, far_dial_report *repo
 
 /* Called when every candidate has failed. Silence may be transient, so an owner that was reached
  * before, or whose host answers, is tried again for as long as transfers need it. */
-static void conclude(far_rdma_link *link, far_status last, const char *tried)
+static void finish_round(far_rdma_link *link, far_status last, const char *tried)
 {
     bool silent = false;
     bool stopped = false;
@@ -291,8 +292,8 @@ static void conclude(far_rdma_link *link, far_status last, const char *tried)
     stop_dialing(link);
     if (!stopped && !(silent && link->reached)) {
         bool lost = last == FAR_ERR_TIMEOUT || last == FAR_ERR_NOT_FOUND;
-        give_up(link, far_fail(lost ? FAR_ERR_PEER_LOST : last, "rdma cannot reach '%s': %s",
-                               peer_name(link), tried));
+        fail_link(link, far_fail(lost ? FAR_ERR_PEER_LOST : last, "rdma cannot reach '%s': %s",
+                                 peer_name(link), tried));
         link->silent = silent;
     } else if (far_rdma_is_busy(link)) {
         dial_later(link);
@@ -310,7 +311,7 @@ static size_t count_dials(const far_rdma_link *link)
     return active;
 }
 
-static void take_failure(far_rdma_link *link, size_t index, far_status status)
+static void handle_dial_failure(far_rdma_link *link, size_t index, far_status status)
 {
     bool known = link->known_pairing == index + 1;
     if (is_in_doubt(link) && !(known && far_dial_shows_gone(status)))
@@ -321,9 +322,9 @@ static void take_failure(far_rdma_link *link, size_t index, far_status status)
     far_log(FAR_LOG_DEBUG, "rdma: '%s' at %s: %s", peer_name(link), address, far_last_error());
     bool elsewhere = status == FAR_ERR_PEER_LOST || status == FAR_ERR_NOT_FOUND;
     if (status != FAR_ERR_TIMEOUT && (!elsewhere || known)) {
-        give_up(link,
-                far_fail(elsewhere ? FAR_ERR_PEER_LOST : status, "rdma has lost '%s' at %s: %s",
-                         peer_name(link), address, far_last_error()));
+        fail_link(link,
+                  far_fail(elsewhere ? FAR_ERR_PEER_LOST : status, "rdma has lost '%s' at %s: %s",
+                           peer_name(link), address, far_last_error()));
         return;
     }
     start_dials(link, false);
@@ -332,7 +333,7 @@ static void take_failure(far_rdma_link *link, size_t index, far_status status)
     far_dial_report report;
     const char *tried = report_dials(link, &report);
     if (count_dials(link) == 0)
-        conclude(link, status, tried);
+        finish_round(link, status, tried);
 }
 
 static void on_dialed(far_dial *dial, far_status status)
@@ -348,22 +349,22 @@ static void on_dialed(far_dial *dial, far_status status)
         far_rdma_control_open(&link->control, link->rdma->loop, dial->channel);
         stop_dialing(link);
         far_link_set_diagnosis(link->core, "");
-        ask_to_open(link);
+        send_open(link);
     } else {
-        take_failure(link, index, status);
+        handle_dial_failure(link, index, status);
     }
     far_rdma_unlock(link);
 }
 
-static void start_dials(far_rdma_link *link, bool reserves)
+static void start_dials(far_rdma_link *link, bool fallbacks)
 {
     const far_identity *self = far_agent_identity(link->rdma->agent);
     size_t active = count_dials(link);
-    bool crowded = link->pairings.count > FAR_MOST_DIALS;
-    for (size_t i = 0; i < link->pairings.count && active < FAR_MOST_DIALS; i++) {
+    bool many = link->pairings.count > FAR_MAX_DIALS;
+    for (size_t i = 0; i < link->pairings.count && active < FAR_MAX_DIALS; i++) {
         struct far_rdma_dial *attempt = &link->dials[i];
         if (attempt->status != FAR_OK || attempt->dial.active ||
-            (link->pairings.list[i].reserve && !reserves && i > 0))
+            (link->pairings.list[i].fallback && !fallbacks && i > 0))
             continue;
         active++;
         attempt->link = link;
@@ -375,19 +376,20 @@ static void start_dials(far_rdma_link *link, bool reserves)
         handshake->hello = (far_hello){.incarnation = self->incarnation, .link = link->id};
         (void)snprintf(handshake->hello.name, sizeof handshake->hello.name, "%s", self->name);
         far_dial_start(&attempt->dial, link->rdma->loop, &link->pairings.list[i],
-                       crowded && i + 1 != link->known_pairing ? CROWDED_PATIENCE : DIAL_PATIENCE);
+                       many && i + 1 != link->known_pairing ? SHORT_DIAL_TIMEOUT : DIAL_TIMEOUT);
     }
 }
 
 /* Either end's addresses may have changed. If that leaves no pairing, the old pairings stay. */
-static void pair_afresh(far_rdma_link *link)
+static void refresh_pairings(far_rdma_link *link)
 {
     far_reader reader = {0};
     reader.at = far_link_latest_address(link->core, &reader.left);
     size_t length = far_read_number(&reader, 2);
-    const uint8_t *station = far_read_bytes(&reader, length);
+    const uint8_t *listener_blob = far_read_bytes(&reader, length);
     far_pairings found;
-    if (!station || far_station_pair(&link->rdma->station, station, length, &found) != FAR_OK ||
+    if (!listener_blob ||
+        far_net_listener_pair(&link->rdma->listener, listener_blob, length, &found) != FAR_OK ||
         found.count == 0)
         return;
     size_t known = link->known_pairing;
@@ -401,14 +403,14 @@ static void pair_afresh(far_rdma_link *link)
 
 static void begin_round(far_rdma_link *link)
 {
-    pair_afresh(link);
+    refresh_pairings(link);
     if (!(link->dials = calloc(link->pairings.count, sizeof *link->dials))) {
         dial_later(link);
         return;
     }
     start_dials(link, false);
     /* Later rounds keep the diagnosis from the earlier rounds, which says more. */
-    if (link->dial_pause <= FIRST_PAUSE)
+    if (link->dial_pause <= FIRST_BACKOFF)
         (void)report_dials(link, &(far_dial_report){.used = 0});
 }
 
@@ -420,23 +422,23 @@ static void watch_for_silence(far_rdma_link *link, uint64_t now)
     (void)getsockopt(link->control.channel.descriptor, IPPROTO_TCP, TCP_INFO, &info, &length);
     if (info.tcpi_retransmits >= SILENT_RETRANSMISSIONS ||
         info.tcpi_probes >= SILENT_RETRANSMISSIONS) {
-        lose(link, far_fail(FAR_ERR_TIMEOUT, "its host does not answer"));
+        on_connection_lost(link, far_fail(FAR_ERR_TIMEOUT, "its host does not answer"));
         return;
     }
     if (now >= link->heard_at + PING_PERIOD && !info.tcpi_unacked &&
         link->control.out.start == link->control.out.end)
         far_rdma_control_send(&link->control, &(far_rdma_message){.kind = FAR_RDMA_PING});
-    far_rdma_tick_by(link, now + PING_PERIOD);
+    far_rdma_schedule_tick(link, now + PING_PERIOD);
 }
 
 void far_rdma_connection_tick(far_rdma_link *link, uint64_t now)
 {
-    if (link->state >= FAR_RDMA_LINK_OPENING && link->asked != link->answered)
+    if (link->state >= FAR_RDMA_LINK_OPENING && link->requested != link->answered)
         watch_for_silence(link, now);
     if (link->state != FAR_RDMA_LINK_DIALING || link->dials)
         return;
     if (now < link->dial_at)
-        far_rdma_tick_by(link, link->dial_at);
+        far_rdma_schedule_tick(link, link->dial_at);
     else
         begin_round(link);
 }

@@ -1,13 +1,13 @@
 #include "backends/rdma/control.h"
 
-#include "base/array.h"
-#include "base/loop.h"
+#include "util/array.h"
+#include "util/loop.h"
 
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
-enum { HEADER_BYTES = 64, READ_BYTES = 16384, MOST_BACKLOG = 1 << 20 };
+enum { HEADER_BYTES = 64, READ_BYTES = 16384, MAX_BACKLOG = 1 << 20 };
 
 static size_t buffered(const far_rdma_buffer *buffer)
 {
@@ -24,7 +24,7 @@ static far_status make_room(far_rdma_buffer *buffer, size_t length)
     return FAR_RESERVE(buffer->bytes, buffer->capacity, buffer->end + length);
 }
 
-static void break_off(far_rdma_control *control)
+static void shut_down(far_rdma_control *control)
 {
     control->out.start = control->out.end;
     (void)shutdown(control->channel.descriptor, SHUT_RDWR); /* it may have ended already */
@@ -56,7 +56,7 @@ void far_rdma_control_put(far_rdma_control *control, const void *bytes, size_t l
     if (!control->loop || !length)
         return;
     if (make_room(&control->out, length) != FAR_OK) {
-        break_off(control);
+        shut_down(control);
         return;
     }
     memcpy(control->out.bytes + control->out.end, bytes, length);
@@ -77,9 +77,9 @@ void far_rdma_control_send(far_rdma_control *control, const far_rdma_message *me
     far_rdma_control_put(control, message->tail, message->tail_length);
 }
 
-static bool is_choked(const far_rdma_control *control)
+static bool is_backlogged(const far_rdma_control *control)
 {
-    return control->throttled && buffered(&control->out) > MOST_BACKLOG;
+    return control->throttled && buffered(&control->out) > MAX_BACKLOG;
 }
 
 void far_rdma_control_flush(far_rdma_control *control)
@@ -90,15 +90,15 @@ void far_rdma_control_flush(far_rdma_control *control)
     far_status status = FAR_OK;
     if (buffered(out))
         status = far_channel_send_all(&control->channel, out->bytes, out->end, &out->start);
-    if (status == FAR_OK && far_channel_backlog(&control->channel))
+    if (status == FAR_OK && far_channel_has_backlog(&control->channel))
         status = far_channel_flush(&control->channel);
     if (status > FAR_PENDING)
-        break_off(control);
-    uint32_t interest = (is_choked(control) || control->paused ? 0 : EPOLLIN) |
+        shut_down(control);
+    uint32_t interest = (is_backlogged(control) || control->paused ? 0 : EPOLLIN) |
                         (status == FAR_PENDING ? EPOLLOUT : 0);
     if (interest != control->interest &&
         far_loop_watch(control->loop, &control->watch, interest) != FAR_OK)
-        break_off(control);
+        shut_down(control);
     control->interest = interest;
 }
 
@@ -107,7 +107,7 @@ static far_status fill(far_rdma_control *control, size_t length)
     far_rdma_buffer *in = &control->in;
     while (buffered(in) < length) {
         /* Under TLS, epoll would not report input that is left unread in OpenSSL's buffers. */
-        if (is_choked(control) && !control->channel.tls)
+        if (is_backlogged(control) && !control->channel.tls)
             return FAR_PENDING;
         FAR_TRY(make_room(in, far_max(length - buffered(in), READ_BYTES)));
         struct iovec room = {in->bytes + in->end, in->capacity - in->end};

@@ -5,13 +5,13 @@
 #ifndef FAR_RDMA_CONTROL_H
 #define FAR_RDMA_CONTROL_H
 
-#include "base/bytes.h"
-#include "base/channel.h"
+#include "net/channel.h"
+#include "util/bytes.h"
 
 #define FAR_RDMA_SERVICE 'R'
 
 enum {
-    FAR_RDMA_LANES = 2, /* queue pairs on a rail: for bulk data, and for small transfers */
+    FAR_RDMA_QPS_PER_RAIL = 2, /* queue pairs on a rail: for bulk data, and for small transfers */
     FAR_RDMA_CHUNK_BYTES = 512 * 1024,
     FAR_RDMA_CHUNK_BLOCKS = FAR_BATCH_REGIONS,
     FAR_RDMA_SLOTS = 4,        /* the owner's staging buffers for one initiator */
@@ -27,7 +27,8 @@ typedef enum far_rdma_kind {
     /* Ends the initiator's earlier connections. Metadata epoch -> a number that no other session
      * has had. */
     FAR_RDMA_OPEN = 1,
-    /* Rail, the owner's port, each queue pair's far_rdma_end; the tail is the initiator's address
+    /* Rail, the owner's port, each queue pair's far_rdma_qp_info; the tail is the initiator's
+     * address
      * -> rail, 0, the same for the owner's queue pairs, the address and key of the owner's sink. */
     FAR_RDMA_CONNECT = 2,
     FAR_RDMA_DISCONNECT = 3, /* rail; after the answer, no byte lands through that rail */

@@ -1,13 +1,13 @@
 /* A link as the core sees it: routes, submission and polling. */
 #include "backends/rdma/link.h"
 
-#include "base/error.h"
+#include "util/error.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
 /* An owner that did not answer is not dialed again for this long, if another path may serve. */
-#define SILENCE_HOLDS (10 * FAR_SECOND)
+#define SILENCE_BACKOFF (10 * FAR_SECOND)
 
 static const far_route_shape data_shape = {
     .flags = FAR_ROUTE_SAMPLED | FAR_ROUTE_SIGNALLED,
@@ -16,13 +16,13 @@ static const far_route_shape data_shape = {
     .least_chunk_bytes = 32 * FAR_KIB,
     .small_bytes = 64 * FAR_KIB,
     .small_blocks = 32,
-    .window = 16,
-    .drivers = 1,
+    .queue_depth = 16,
+    .max_pollers = 1,
 };
 
 /* ---- After every change ---- */
 
-void far_rdma_tick_by(far_rdma_link *link, uint64_t time)
+void far_rdma_schedule_tick(far_rdma_link *link, uint64_t time)
 {
     if (time >= link->tick_at)
         return;
@@ -31,29 +31,29 @@ void far_rdma_tick_by(far_rdma_link *link, uint64_t time)
     far_loop_defer(link->rdma->loop, &link->tick, time > now ? time - now : 0);
 }
 
-static void take_all(far_chain *from, far_chain *to)
+static void take_all(far_dlist *from, far_dlist *to)
 {
-    for (far_chain *node; (node = far_chain_pop(from));)
-        far_chain_append(to, node);
+    for (far_dlist *node; (node = far_dlist_pop(from));)
+        far_dlist_append(to, node);
 }
 
 /* Repeats until nothing changes: an operation that ends may free a slot for an earlier one, and
  * arming a rail may reap completions. */
-static void move_on(far_rdma_link *link)
+static void advance_ops(far_rdma_link *link)
 {
-    for (far_rdma_flight *each = far_inbox_take(&link->inbox); each; each = each->next_in_inbox)
-        far_chain_append(&link->waiting, &each->node);
+    for (far_rdma_op *each = far_inbox_take(&link->inbox); each; each = each->next_in_inbox)
+        far_dlist_append(&link->waiting, &each->node);
     for (bool again = true; again;) {
-        const far_chain *last_finished = link->finished.previous;
-        link->starving = false;
-        FAR_CHAIN_EACH (node, &link->waiting)
-            far_rdma_flight_advance(link, far_rdma_flight_at(node));
+        const far_dlist *last_finished = link->finished.previous;
+        link->needs_staging = false;
+        FAR_DLIST_EACH (node, &link->waiting)
+            far_rdma_op_advance(link, far_rdma_op_at(node));
         again = link->finished.previous != last_finished;
-        for (size_t i = 0; !link->attending && i < link->rail_count; i++)
+        for (size_t i = 0; !link->pollers && i < link->rail_count; i++)
             again |= far_rdma_rail_arm(&link->rails[i]);
     }
-    if (link->starving)
-        far_rdma_tick_by(link, far_now() + 200 * FAR_MICROSECOND);
+    if (link->needs_staging)
+        far_rdma_schedule_tick(link, far_now() + 200 * FAR_MICROSECOND);
     if (link->control.out.start != link->control.out.end)
         far_rdma_control_flush(&link->control);
 }
@@ -61,34 +61,34 @@ static void move_on(far_rdma_link *link)
 /* An operation that is still to be staged keeps the link alive. */
 void far_rdma_unlock(far_rdma_link *link)
 {
-    far_chain chores;
-    far_chain_init(&chores);
+    far_dlist to_stage;
+    far_dlist_init(&to_stage);
     for (;;) {
-        far_chain finished;
-        far_chain_init(&finished);
+        far_dlist finished;
+        far_dlist_init(&finished);
         do {
-            move_on(link);
+            advance_ops(link);
             take_all(&link->finished, &finished);
-            take_all(&link->chores, &chores);
-        } while (!far_unlock_unless_told(&link->lock));
-        for (far_chain *node; (node = far_chain_pop(&finished));)
-            far_rdma_flight_hand_back(far_rdma_flight_at(node));
+            take_all(&link->to_stage, &to_stage);
+        } while (!far_unlock_unless_pending(&link->lock));
+        for (far_dlist *node; (node = far_dlist_pop(&finished));)
+            far_rdma_op_hand_back(far_rdma_op_at(node));
 
-        far_rdma_flight *flight = NULL;
+        far_rdma_op *op = NULL;
         far_status status = FAR_PENDING;
-        for (far_chain *node; status == FAR_PENDING && (node = far_chain_pop(&chores));)
-            status = far_rdma_flight_fill_stage(flight = far_rdma_flight_at(node));
+        for (far_dlist *node; status == FAR_PENDING && (node = far_dlist_pop(&to_stage));)
+            status = far_rdma_op_fill_stage(op = far_rdma_op_at(node));
         if (status == FAR_PENDING)
             return;
         far_lock(&link->lock);
-        far_rdma_flight_staged(link, flight, status);
+        far_rdma_op_staged(link, op, status);
     }
 }
 
 /* Unlocks for a thread that has changed no operation. */
 static void unlock_unchanged(far_rdma_link *link)
 {
-    if (!far_unlock_unless_told(&link->lock))
+    if (!far_unlock_unless_pending(&link->lock))
         far_rdma_unlock(link);
 }
 
@@ -109,7 +109,7 @@ static void on_tick(far_task *task)
 
 bool far_rdma_is_busy(far_rdma_link *link)
 {
-    bool busy = link->settled_by || far_route_is_busy(link->notifications);
+    bool busy = link->blocked_until || far_route_is_busy(link->notifications);
     for (size_t i = 0; !busy && i < link->route_count; i++)
         busy = far_route_is_busy(link->routes[i].route);
     return busy;
@@ -160,13 +160,13 @@ void far_rdma_routes_fail(far_rdma_link *link, far_status status)
 /* Returns the mask of the ports nearest to the first region, or 0 if that is not known. */
 static uint32_t nearest_ports(const far_rdma *rdma, const far_side *local)
 {
-    if (!rdma->places_differ || !local->count || far_region_enter(local->regions[0]) != FAR_OK)
+    if (!rdma->locations_differ || !local->count || far_region_enter(local->regions[0]) != FAR_OK)
         return 0;
     far_rdma_region *known = far_rdma_region_of(rdma, local->regions[0]);
     if (known && !known->nearest) {
-        far_rdma_place memory;
-        far_rdma_place_of_memory(far_region_view_of(local->regions[0]), &memory);
-        known->nearest = far_rdma_nearest(rdma->places, rdma->port_count, &memory);
+        far_rdma_location memory;
+        far_rdma_location_of_memory(far_region_view_of(local->regions[0]), &memory);
+        known->nearest = far_rdma_nearest(rdma->locations, rdma->port_count, &memory);
     }
     uint32_t nearest = known ? known->nearest : 0;
     far_region_leave(local->regions[0]);
@@ -197,10 +197,10 @@ static far_status need_connection(far_rdma_link *link, const far_query *query, f
 {
     if (link->state != FAR_RDMA_LINK_IDLE)
         return link->state == FAR_RDMA_LINK_OPEN ? FAR_OK : FAR_PENDING;
-    uint64_t holds = link->silent && !query->named ? SILENCE_HOLDS : 0;
-    bool final = link->revoked && far_link_epoch(link->core) <= link->epoch;
+    uint64_t backoff = link->silent && !query->named ? SILENCE_BACKOFF : 0;
+    bool final = link->revoked && far_link_metadata_epoch(link->core) <= link->metadata_epoch;
     if (final || (link->failure != FAR_OK && !link->revoked &&
-                  query->posted_at <= link->failed_at + holds)) {
+                  query->posted_at <= link->failed_at + backoff)) {
         answer->final = final;
         answer->fallback = true;
         answer->reason = "rdma has no control connection to the peer";
@@ -210,26 +210,26 @@ static far_status need_connection(far_rdma_link *link, const far_query *query, f
     link->silent = false;
     link->state = FAR_RDMA_LINK_DIALING;
     link->dial_at = 0;
-    far_rdma_tick_by(link, 0);
+    far_rdma_schedule_tick(link, 0);
     return FAR_PENDING;
 }
 
 /* Once every rail has failed, only a caller that named its paths waits for a further try. */
 static far_status need_rail(far_rdma_link *link, const far_query *query, far_answer *answer)
 {
-    bool hopeful = false;
+    bool may_connect = false;
     for (size_t i = 0; i < link->rail_count; i++) {
         far_rdma_rail *rail = &link->rails[i];
-        bool insists = query->named && !link->usable && query->posted_at > rail->failed_at;
-        if (insists)
+        bool retry_now = query->named && !link->usable && query->posted_at > rail->failed_at;
+        if (retry_now)
             rail->retry_at = 0;
         if (rail->state == FAR_RDMA_RAIL_CLOSED)
-            far_rdma_tick_by(link, rail->retry_at);
-        hopeful |= !rail->failed || insists;
+            far_rdma_schedule_tick(link, rail->retry_at);
+        may_connect |= !rail->failed || retry_now;
     }
     if (link->usable)
         return FAR_OK;
-    if (hopeful)
+    if (may_connect)
         return FAR_PENDING;
     answer->fallback = true;
     answer->reason = "no packet passes between the two agents' RDMA ports";
@@ -242,8 +242,8 @@ far_status far_rdma_link_route(void *context, const far_query *query, far_answer
     bool notifies = query->kind == FAR_CHUNK_NOTIFY;
     if (!notifies && query->remote.kind == FAR_KIND_FILE)
         return FAR_ERR_NO_PATH;
-    if (link->unfit) {
-        answer->reason = link->unfit;
+    if (link->no_path_reason) {
+        answer->reason = link->no_path_reason;
         return FAR_ERR_NO_PATH;
     }
     uint32_t ports = notifies ? 0 : nearest_ports(link->rdma, &query->local);
@@ -271,48 +271,48 @@ far_status far_rdma_link_route(void *context, const far_query *query, far_answer
 void far_rdma_link_submit(void *context, far_chunk *chunk)
 {
     far_rdma_link *link = context;
-    far_rdma_flight *flight;
-    far_status status = far_rdma_flight_create(chunk, &flight);
-    if (!flight) {
+    far_rdma_op *op;
+    far_status status = far_rdma_op_create(chunk, &op);
+    if (!op) {
         far_chunk_done(chunk, status);
         return;
     }
     if (status == FAR_OK) {
-        (void)far_inbox_put(&link->inbox, flight);
-        if (!far_lock_or_tell(&link->lock))
+        (void)far_inbox_put(&link->inbox, op);
+        if (!far_lock_or_mark_pending(&link->lock))
             return;
     } else {
         far_lock(&link->lock);
-        far_rdma_flight_finish(link, flight, status);
+        far_rdma_op_finish(link, op, status);
     }
     far_rdma_unlock(link);
 }
 
-static bool is_abandoned(far_chain *node)
+static bool is_abandoned(far_dlist *node)
 {
-    const far_chunk *chunk = far_rdma_flight_at(node)->chunk;
+    const far_chunk *chunk = far_rdma_op_at(node)->chunk;
     return far_chunk_order(chunk) >=
            (chunk->flags & FAR_CHUNK_HARMLESS ? FAR_ORDER_STOP : FAR_ORDER_ABANDON);
 }
 
 /* Posted operations are left to drain, which disturbs no other transfer. Only a rail that does not
  * drain in time is reset, and the other chunks on that rail are then retried. */
-void far_rdma_link_sweep(void *context)
+void far_rdma_link_cancel_pending(void *context)
 {
     far_rdma_link *link = context;
     far_lock(&link->lock);
     for (far_rdma_rail *rail = link->rails; rail < link->rails + link->rail_count; rail++) {
         bool stuck = false;
         far_rdma_rail_reap(rail);
-        for (size_t lane = 0; lane < FAR_RDMA_LANES; lane++)
-            FAR_CHAIN_EACH (node, &rail->lanes[lane].posted)
+        for (size_t queue = 0; queue < FAR_RDMA_QPS_PER_RAIL; queue++)
+            FAR_DLIST_EACH (node, &rail->queues[queue].posted)
                 stuck |= is_abandoned(node);
         if (stuck)
             far_rdma_rail_reset(rail);
     }
-    FAR_CHAIN_EACH (node, &link->asking)
+    FAR_DLIST_EACH (node, &link->awaiting_answer)
         if (is_abandoned(node))
-            far_rdma_flight_abandon(link, far_rdma_flight_at(node));
+            far_rdma_op_abandon(link, far_rdma_op_at(node));
     far_rdma_unlock(link);
 }
 
@@ -330,11 +330,11 @@ far_poll far_rdma_link_poll(void *context)
     return worked ? FAR_POLL_WORKED : FAR_POLL_SOON;
 }
 
-void far_rdma_link_attend(void *context, bool attending)
+void far_rdma_link_set_polling(void *context, bool polling)
 {
     far_rdma_link *link = context;
     far_lock(&link->lock);
-    link->attending += attending ? 1 : -1U;
+    link->pollers += polling ? 1 : -1U;
     far_rdma_unlock(link);
 }
 
@@ -344,22 +344,22 @@ static far_status read_address(far_rdma_link *link, far_reader reader)
 {
     far_rdma *rdma = link->rdma;
     size_t length = far_read_number(&reader, 2);
-    const uint8_t *station = far_read_bytes(&reader, length);
+    const uint8_t *listener_blob = far_read_bytes(&reader, length);
     size_t count = far_read_number(&reader, 2);
     for (size_t i = 0; i < count && i < FAR_RDMA_PORTS; i++)
         far_rdma_address_read(&reader, &link->remote_ports[i]);
     if (reader.failed || count > FAR_RDMA_PORTS)
         return FAR_FAIL(FAR_ERR_METADATA, "the peer's RDMA address is damaged");
-    FAR_TRY(far_station_pair(&rdma->station, station, length, &link->pairings));
+    FAR_TRY(far_net_listener_pair(&rdma->listener, listener_blob, length, &link->pairings));
 
     far_rdma_address ours[FAR_RDMA_PORTS];
-    far_rdma_pair pairs[FAR_RDMA_PORTS];
+    far_rdma_port_pair pairs[FAR_RDMA_PORTS];
     for (size_t i = 0; i < rdma->port_count; i++)
         ours[i] = rdma->ports[i].address;
     count = far_rdma_pair_ports(ours, rdma->port_count, link->remote_ports, count, pairs);
     if (!count || !link->pairings.count) {
-        link->unfit = count ? "no network interface reaches the peer, to set up rdma"
-                            : "the peer's RDMA ports are on another kind of fabric";
+        link->no_path_reason = count ? "no network interface reaches the peer, to set up rdma"
+                                     : "the peer's RDMA ports are on another kind of fabric";
         return FAR_OK;
     }
     if (!(link->rails = calloc(count, sizeof *link->rails)))
@@ -370,8 +370,8 @@ static far_status read_address(far_rdma_link *link, far_reader reader)
                                 .index = i,
                                 .port = &rdma->ports[pairs[i].local],
                                 .remote_port = pairs[i].remote};
-        for (size_t lane = 0; lane < FAR_RDMA_LANES; lane++)
-            far_chain_init(&rail->lanes[lane].posted);
+        for (size_t queue = 0; queue < FAR_RDMA_QPS_PER_RAIL; queue++)
+            far_dlist_init(&rail->queues[queue].posted);
     }
     far_route_shape shape = data_shape;
     shape.flags = FAR_ROUTE_SIGNALLED;
@@ -387,19 +387,19 @@ far_status far_rdma_link_open(void *state, far_link *core, void **context)
         return FAR_FAIL_MEMORY("a link");
     link->rdma = state;
     link->core = core;
-    link->epoch = far_link_epoch(core);
+    link->metadata_epoch = far_link_metadata_epoch(core);
     link->tick.run = on_tick;
     link->tick_at = FAR_RDMA_NEVER;
     far_mutex_init(&link->lock);
-    link->inbox = FAR_INBOX_OF(far_rdma_flight, next_in_inbox);
-    far_chain_init(&link->waiting);
-    far_chain_init(&link->asking);
-    far_chain_init(&link->chores);
-    far_chain_init(&link->finished);
+    link->inbox = FAR_INBOX_OF(far_rdma_op, next_in_inbox);
+    far_dlist_init(&link->waiting);
+    far_dlist_init(&link->awaiting_answer);
+    far_dlist_init(&link->to_stage);
+    far_dlist_init(&link->finished);
 
     far_reader reader = {0};
     reader.at = far_link_latest_address(core, &reader.left);
-    link->unfit = reader.at ? NULL : "the peer has no RDMA port";
+    link->no_path_reason = reader.at ? NULL : "the peer has no RDMA port";
     far_status status = reader.at ? read_address(link, reader) : FAR_OK;
     if (status != FAR_OK) {
         free(link->pairings.list);
@@ -415,10 +415,10 @@ static void close_on_loop(void *context)
 {
     far_rdma_link *link = context;
     far_lock(&link->lock);
-    if (link->control.loop && link->settled_by) /* unsent requests must never leave */
+    if (link->control.loop && link->blocked_until) /* unsent requests must never leave */
         far_socket_abort(link->control.channel.descriptor);
     far_rdma_connection_close(link);
-    far_loop_recall(link->rdma->loop, &link->tick);
+    far_loop_cancel(link->rdma->loop, &link->tick);
     far_unlock(&link->lock);
 }
 

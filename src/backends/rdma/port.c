@@ -1,10 +1,10 @@
 #include "backends/rdma/port.h"
 
-#include "base/fork.h"
-#include "base/options.h"
-#include "base/parse.h"
-#include "base/thread.h"
 #include "memory/gpu.h"
+#include "util/fork.h"
+#include "util/options.h"
+#include "util/parse.h"
+#include "util/thread.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -13,8 +13,8 @@
 #include <unistd.h>
 
 enum {
-    MOST_READS = 16,
-    MOST_GIDS = 256,
+    MAX_READS = 16,
+    MAX_GIDS = 256,
     SINK_BYTES = 2 * FAR_CACHE_LINE,
 
     /* A dead link shows after (RETRIES + 1) * 4.096 us * 2^ACK_TIMEOUT, or about a second. Some
@@ -72,7 +72,7 @@ far_status far_rdma_register(far_rdma_port *port, far_registration *range, uint6
 static far_status pin(far_registrar *registrar, far_registration *registration)
 {
     far_rdma_port *port = FAR_CONTAINER(registrar, far_rdma_port, registrar);
-    bool bindable = port->may_bind && registration->writable;
+    bool bindable = port->use_memory_windows && registration->writable;
     return far_rdma_register(port, registration, registration->address,
                              bindable ? IBV_ACCESS_MW_BIND : 0);
 }
@@ -87,26 +87,26 @@ static void unpin(far_registrar *registrar, const far_registration *registration
 
 /* ---- Queue pairs ---- */
 
-far_status far_rdma_pair_create(far_rdma_port *port, struct ibv_cq *completions, uint32_t depth,
-                                struct ibv_qp **pair, far_rdma_end *end)
+far_status far_rdma_qp_create(far_rdma_port *port, struct ibv_cq *completions, uint32_t depth,
+                              struct ibv_qp **qp, far_rdma_qp_info *qp_info)
 {
     struct ibv_qp_init_attr shape = {
         .send_cq = completions,
         .recv_cq = completions,
         .cap = {.max_send_wr = depth, .max_recv_wr = 1, .max_send_sge = 1, .max_recv_sge = 1},
         .qp_type = IBV_QPT_RC};
-    FAR_TRY(far_random(&end->sequence, sizeof end->sequence));
-    *pair = far_verbs.create_qp(port->domain, &shape);
-    if (!*pair)
+    FAR_TRY(far_random(&qp_info->sequence, sizeof qp_info->sequence));
+    *qp = far_verbs.create_qp(port->domain, &shape);
+    if (!*qp)
         return far_verbs_fail(errno, "ibv_create_qp", port->address.name);
-    end->number = (*pair)->qp_num;
-    end->sequence &= 0xffffff;
+    qp_info->number = (*qp)->qp_num;
+    qp_info->sequence &= 0xffffff;
     return FAR_OK;
 }
 
-far_status far_rdma_pair_connect(const far_rdma_port *port, struct ibv_qp *pair, far_rdma_end ours,
-                                 const far_rdma_address *remote, far_rdma_end theirs,
-                                 unsigned access)
+far_status far_rdma_qp_connect(const far_rdma_port *port, struct ibv_qp *qp, far_rdma_qp_info ours,
+                               const far_rdma_address *remote, far_rdma_qp_info theirs,
+                               unsigned access)
 {
     static const struct {
         enum ibv_qp_state state;
@@ -140,26 +140,26 @@ far_status far_rdma_pair_connect(const far_rdma_port *port, struct ibv_qp *pair,
     memcpy(settings.ah_attr.grh.dgid.raw, remote->gid, sizeof remote->gid);
     for (size_t i = 0; i < FAR_COUNT(steps); i++) {
         settings.qp_state = steps[i].state;
-        int error = far_verbs.modify_qp(pair, &settings, IBV_QP_STATE | steps[i].fields);
+        int error = far_verbs.modify_qp(qp, &settings, IBV_QP_STATE | steps[i].fields);
         if (error)
             return far_verbs_fail(error, "ibv_modify_qp", port->address.name);
     }
     return FAR_OK;
 }
 
-void far_rdma_pair_destroy(struct ibv_qp **pair)
+void far_rdma_qp_destroy(struct ibv_qp **qp)
 {
-    int error = *pair ? far_verbs.destroy_qp(*pair) : 0;
+    int error = *qp ? far_verbs.destroy_qp(*qp) : 0;
     if (error) /* this fails only once the device itself is gone */
         far_log(FAR_LOG_ERROR, "rdma: ibv_destroy_qp gave errno %d", error);
-    *pair = NULL;
+    *qp = NULL;
 }
 
 /* ---- Opening ---- */
 
 /* Scores a GID, with 0 for an empty entry. RoCE v2 can be routed, and a configured address is more
  * likely to be meant than a link-local one. */
-static int rank_gid(const far_rdma_port *port, int index, union ibv_gid *gid)
+static int score_gid(const far_rdma_port *port, int index, union ibv_gid *gid)
 {
     char path[IBV_SYSFS_PATH_MAX + 64];
     char type[32] = "";
@@ -177,14 +177,14 @@ static far_status choose_gid(far_rdma_port *port, int table_length, int wanted)
 {
     const int perfect = 6;
     int first = wanted < 0 ? 0 : wanted;
-    int end = wanted < 0 && port->address.ethernet ? MOST_GIDS : first + 1;
+    int limit = wanted < 0 && port->address.ethernet ? MAX_GIDS : first + 1;
     int best = 0;
-    for (int index = first; index < end && index < table_length && best < perfect; index++) {
+    for (int index = first; index < limit && index < table_length && best < perfect; index++) {
         union ibv_gid gid;
-        int rank = rank_gid(port, index, &gid);
-        if (rank <= best)
+        int score = score_gid(port, index, &gid);
+        if (score <= best)
             continue;
-        best = rank;
+        best = score;
         port->gid_index = (uint8_t)index;
         memcpy(port->address.gid, gid.raw, sizeof gid.raw);
     }
@@ -212,21 +212,21 @@ static far_status describe(far_rdma_port *port, const far_agent_options *setting
                         port->address.name);
     port->address.lid = link.lid;
     port->address.mtu = (uint8_t)link.active_mtu;
-    port->address.reads = (uint8_t)far_min((uint64_t)card.max_qp_rd_atom, MOST_READS);
+    port->address.reads = (uint8_t)far_min((uint64_t)card.max_qp_rd_atom, MAX_READS);
     port->address.ethernet = link.link_layer == IBV_LINK_LAYER_ETHERNET;
-    port->reads = (uint8_t)far_min((uint64_t)card.max_qp_init_rd_atom, MOST_READS);
+    port->reads = (uint8_t)far_min((uint64_t)card.max_qp_init_rd_atom, MAX_READS);
     port->depth = (uint32_t)card.max_qp_wr;
     port->global = port->address.ethernet || link.flags & IBV_QPF_GRH_REQUIRED;
-    port->may_bind =
+    port->use_memory_windows =
         card.device_cap_flags & IBV_DEVICE_MEM_WINDOW && settings->rdma_windows == FAR_ON;
     port->traffic_class = (uint8_t)far_or_zero(settings->rdma_traffic_class);
     port->service_level = (uint8_t)far_or_zero(settings->rdma_service_level);
     (void)snprintf(path, sizeof path, "%s/device", port->context->device->ibdev_path);
-    far_rdma_place_of_device(path, &port->place);
+    far_rdma_location_of_device(path, &port->location);
     return choose_gid(port, link.gid_tbl_len, gid_index);
 }
 
-static far_status furnish(far_rdma_port *port)
+static far_status init_port(far_rdma_port *port)
 {
     const char *name = port->address.name;
     port->domain = far_verbs.alloc_pd(port->context);
@@ -236,8 +236,8 @@ static far_status furnish(far_rdma_port *port)
     if (!port->channel || FAR_OWN(port->channel->fd) < 0 ||
         fcntl(port->channel->fd, F_SETFL, O_NONBLOCK) != 0)
         return far_verbs_fail(errno, "ibv_create_comp_channel", name);
-    port->binds = far_verbs.create_cq(port->context, 2, NULL, NULL, 0);
-    if (!port->binds)
+    port->bind_cq = far_verbs.create_cq(port->context, 2, NULL, NULL, 0);
+    if (!port->bind_cq)
         return far_verbs_fail(errno, "ibv_create_cq", name);
 
     void *bytes = calloc(1, SINK_BYTES);
@@ -255,15 +255,15 @@ void far_rdma_port_close(far_rdma_port *port)
 {
     far_cache_close(&port->registrar);
     far_table_clear(&port->retired_keys);
-    far_rdma_pair_destroy(&port->binder);
+    far_rdma_qp_destroy(&port->bind_qp);
     /* Closing the device frees whatever these calls cannot. */
     if (port->sink) {
         void *bytes = port->sink->addr;
         (void)far_verbs.dereg_mr(port->sink);
         free(bytes);
     }
-    if (port->binds)
-        (void)far_verbs.destroy_cq(port->binds);
+    if (port->bind_cq)
+        (void)far_verbs.destroy_cq(port->bind_cq);
     if (port->channel) {
         far_descriptor_abandon(port->channel->fd);
         (void)far_verbs.destroy_comp_channel(port->channel);
@@ -297,7 +297,7 @@ static far_status open_port(struct search *search, struct ibv_device *device, ui
     if (status == FAR_OK)
         status = describe(port, search->settings, search->gid_index);
     if (status == FAR_OK)
-        status = furnish(port);
+        status = init_port(port);
     if (status == FAR_OK)
         search->count++;
     else
@@ -326,12 +326,12 @@ far_status far_rdma_ports_open(const far_agent_options *settings, far_rdma_port 
 {
     struct search search = {.settings = settings, .gid_index = -1, .ports = ports};
     uint64_t index;
-    if (far_parse_count(settings->rdma_gid_index, &index) && index < MOST_GIDS)
+    if (far_parse_count(settings->rdma_gid_index, &index) && index < MAX_GIDS)
         search.gid_index = (int)index;
     else if (strcmp(settings->rdma_gid_index, "auto") != 0)
         return FAR_FAIL(FAR_ERR_INVALID,
                         "rdma_gid_index (FARCOPY_RDMA_GID_INDEX): '%s' is not auto or 0 to %d",
-                        settings->rdma_gid_index, MOST_GIDS - 1);
+                        settings->rdma_gid_index, MAX_GIDS - 1);
     FAR_TRY(far_verbs_load());
     struct ibv_device **devices = far_verbs.get_device_list(NULL);
     (void)far_fail(FAR_ERR_UNSUPPORTED, "libibverbs finds no device");

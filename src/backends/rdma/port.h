@@ -4,22 +4,22 @@
 
 #include "backends/rdma/topology.h"
 #include "backends/rdma/verbs.h"
-#include "base/table.h"
 #include "memory/cache.h"
+#include "util/table.h"
 
 typedef struct far_rdma_port {
     far_rdma_address address;
-    far_rdma_place place;
+    far_rdma_location location;
     struct ibv_context *context;
     struct ibv_pd *domain;
     uint8_t number;
     uint8_t gid_index;
     uint8_t traffic_class;
     uint8_t service_level;
-    uint8_t reads;  /* the most outstanding reads on a queue pair */
-    bool global;    /* its packets carry GIDs */
-    bool may_bind;  /* the card has memory windows, and the options allow them */
-    uint32_t depth; /* the most requests in a send queue */
+    uint8_t reads;           /* the most outstanding reads on a queue pair */
+    bool global;             /* its packets carry GIDs */
+    bool use_memory_windows; /* the card has memory windows, and the options allow them */
+    uint32_t depth;          /* the most requests in a send queue */
 
     /* The registrar's handles are struct ibv_mr, and grant no remote access. */
     far_registrar registrar;
@@ -32,8 +32,8 @@ typedef struct far_rdma_port {
     far_watch watch;
 
     /* The owner's side. */
-    struct ibv_cq *binds;   /* also the unused completion queue of each serving queue pair */
-    struct ibv_qp *binder;  /* a queue pair that is connected to itself */
+    struct ibv_cq *bind_cq; /* also the unused completion queue of each serving queue pair */
+    struct ibv_qp *bind_qp; /* a queue pair that is connected to itself */
     far_table retired_keys; /* for these two, see grant.h */
     uint64_t addresses_used;
     size_t grants;
@@ -51,21 +51,21 @@ far_status far_rdma_register(far_rdma_port *port, far_registration *range, uint6
                              int remote_access);
 
 /* What the other end must know of a queue pair. */
-typedef struct far_rdma_end {
+typedef struct far_rdma_qp_info {
     uint32_t number;
     uint32_t sequence; /* the sequence number of its first packet */
-} far_rdma_end;
+} far_rdma_qp_info;
 
-far_status far_rdma_pair_create(far_rdma_port *port, struct ibv_cq *completions, uint32_t depth,
-                                struct ibv_qp **pair, far_rdma_end *end);
+far_status far_rdma_qp_create(far_rdma_port *port, struct ibv_cq *completions, uint32_t depth,
+                              struct ibv_qp **qp, far_rdma_qp_info *qp_info);
 
 /* `access` is what the other end may do through the queue pair. */
-far_status far_rdma_pair_connect(const far_rdma_port *port, struct ibv_qp *pair, far_rdma_end ours,
-                                 const far_rdma_address *remote, far_rdma_end theirs,
-                                 unsigned access);
+far_status far_rdma_qp_connect(const far_rdma_port *port, struct ibv_qp *qp, far_rdma_qp_info ours,
+                               const far_rdma_address *remote, far_rdma_qp_info theirs,
+                               unsigned access);
 
 /* On return the card touches no memory for the queue pair any more. Accepts a null queue pair, and
  * leaves the pointer null. */
-void far_rdma_pair_destroy(struct ibv_qp **pair);
+void far_rdma_qp_destroy(struct ibv_qp **qp);
 
 #endif

@@ -5,19 +5,19 @@
 #include <errno.h>
 #include <stdio.h>
 
-#define FIRST_PAUSE (250 * FAR_MILLISECOND)
-#define LONGEST_PAUSE (4 * FAR_SECOND)
+#define FIRST_BACKOFF (250 * FAR_MILLISECOND)
+#define MAX_BACKOFF (4 * FAR_SECOND)
 
 enum {
     BULK_DEPTH = 2048,
     URGENT_DEPTH = 256,
     REAPED_AT_ONCE = 32,
-    PROBE_ID = FAR_RDMA_LANES, /* other requests carry their queue pair's index */
+    PROBE_ID = FAR_RDMA_QPS_PER_RAIL, /* other requests carry their queue pair's index */
 };
 
 bool far_rdma_rail_has_posted(const far_rdma_rail *rail)
 {
-    return !far_chain_empty(&rail->lanes[0].posted) || !far_chain_empty(&rail->lanes[1].posted);
+    return !far_dlist_empty(&rail->queues[0].posted) || !far_dlist_empty(&rail->queues[1].posted);
 }
 
 static bool expects_completion(const far_rdma_rail *rail)
@@ -27,11 +27,11 @@ static bool expects_completion(const far_rdma_rail *rail)
 
 /* ---- Stopping ---- */
 
-static void stop_card(far_rdma_rail *rail)
+static void destroy_qps(far_rdma_rail *rail)
 {
     struct ibv_wc stale[REAPED_AT_ONCE];
-    for (size_t lane = 0; lane < FAR_RDMA_LANES; lane++)
-        far_rdma_pair_destroy(&rail->lanes[lane].pair);
+    for (size_t i = 0; i < FAR_RDMA_QPS_PER_RAIL; i++)
+        far_rdma_qp_destroy(&rail->queues[i].qp);
     while (rail->completions && ibv_poll_cq(rail->completions, REAPED_AT_ONCE, stale) > 0)
         continue;
     rail->state = FAR_RDMA_RAIL_CLOSED;
@@ -40,16 +40,16 @@ static void stop_card(far_rdma_rail *rail)
 void far_rdma_rail_reset(far_rdma_rail *rail)
 {
     far_rdma_link *link = rail->link;
-    stop_card(rail);
+    destroy_qps(rail);
     uint64_t fence = FAR_RDMA_NEVER;
     if (link->state == FAR_RDMA_LINK_OPEN) {
-        fence = far_rdma_ask(
+        fence = far_rdma_send_request(
             link, (far_rdma_message){.kind = FAR_RDMA_DISCONNECT, .words = {rail->index}});
-        far_rdma_tick_by(link, rail->retry_at);
+        far_rdma_schedule_tick(link, rail->retry_at);
     }
-    for (size_t lane = 0; lane < FAR_RDMA_LANES; lane++)
-        FAR_CHAIN_EACH (node, &rail->lanes[lane].posted)
-            far_rdma_flight_interrupted(link, far_rdma_flight_at(node), fence);
+    for (size_t i = 0; i < FAR_RDMA_QPS_PER_RAIL; i++)
+        FAR_DLIST_EACH (node, &rail->queues[i].posted)
+            far_rdma_op_interrupted(link, far_rdma_op_at(node), fence);
 }
 
 void far_rdma_rail_fail(far_rdma_rail *rail)
@@ -58,7 +58,7 @@ void far_rdma_rail_fail(far_rdma_rail *rail)
     far_log(rail->failed ? FAR_LOG_DEBUG : FAR_LOG_WARN, "rdma: the rail %s>%s to '%s' is down: %s",
             rail->port->address.name, link->remote_ports[rail->remote_port].name,
             far_link_identity(link->core)->name, far_last_error());
-    rail->pause = rail->failed ? far_min(2 * rail->pause, LONGEST_PAUSE) : FIRST_PAUSE;
+    rail->pause = rail->failed ? far_min(2 * rail->pause, MAX_BACKOFF) : FIRST_BACKOFF;
     rail->failed_at = far_now();
     rail->retry_at = rail->failed_at + rail->pause;
     rail->failed = true;
@@ -95,13 +95,14 @@ static far_status begin_connecting(far_rdma_rail *rail)
                                 .words = {rail->index, rail->remote_port},
                                 .tail = address,
                                 .tail_length = sizeof address};
-    for (size_t i = 0; i < FAR_RDMA_LANES; i++) {
-        far_rdma_lane *lane = &rail->lanes[i];
-        lane->room = i ? URGENT_DEPTH : (uint32_t)far_min(BULK_DEPTH, port->depth);
-        FAR_TRY(far_rdma_pair_create(port, rail->completions, lane->room, &lane->pair, &lane->end));
-        request.words[2 + i] = far_rdma_end_pack(lane->end);
+    for (size_t i = 0; i < FAR_RDMA_QPS_PER_RAIL; i++) {
+        far_rdma_queue *queue = &rail->queues[i];
+        queue->room = i ? URGENT_DEPTH : (uint32_t)far_min(BULK_DEPTH, port->depth);
+        FAR_TRY(
+            far_rdma_qp_create(port, rail->completions, queue->room, &queue->qp, &queue->qp_info));
+        request.words[2 + i] = far_rdma_qp_info_pack(queue->qp_info);
     }
-    rail->connect_id = far_rdma_ask(rail->link, request);
+    rail->connect_id = far_rdma_send_request(rail->link, request);
     rail->state = FAR_RDMA_RAIL_CONNECTING;
     return FAR_OK;
 }
@@ -109,21 +110,21 @@ static far_status begin_connecting(far_rdma_rail *rail)
 static far_status probe(far_rdma_rail *rail, const far_rdma_message *answer)
 {
     FAR_TRY(far_rdma_answer_status(answer));
-    for (size_t i = 0; i < FAR_RDMA_LANES; i++)
-        FAR_TRY(far_rdma_pair_connect(rail->port, rail->lanes[i].pair, rail->lanes[i].end,
-                                      &rail->link->remote_ports[rail->remote_port],
-                                      far_rdma_end_unpack(answer->words[2 + i]), 0));
+    for (size_t i = 0; i < FAR_RDMA_QPS_PER_RAIL; i++)
+        FAR_TRY(far_rdma_qp_connect(rail->port, rail->queues[i].qp, rail->queues[i].qp_info,
+                                    &rail->link->remote_ports[rail->remote_port],
+                                    far_rdma_qp_info_unpack(answer->words[2 + i]), 0));
     rail->sink_address = answer->words[4];
     rail->sink_key = (uint32_t)answer->words[5];
     struct ibv_send_wr *refused;
-    struct ibv_send_wr nothing = {.wr_id = PROBE_ID,
-                                  .opcode = IBV_WR_RDMA_WRITE,
-                                  .send_flags = IBV_SEND_SIGNALED,
-                                  .wr.rdma = {rail->sink_address, rail->sink_key}};
+    struct ibv_send_wr empty_write = {.wr_id = PROBE_ID,
+                                      .opcode = IBV_WR_RDMA_WRITE,
+                                      .send_flags = IBV_SEND_SIGNALED,
+                                      .wr.rdma = {rail->sink_address, rail->sink_key}};
     rail->state = FAR_RDMA_RAIL_PROBING;
     rail->moved_at = far_now();
-    far_rdma_tick_by(rail->link, rail->moved_at + FAR_RDMA_STALL);
-    int error = ibv_post_send(rail->lanes[0].pair, &nothing, &refused);
+    far_rdma_schedule_tick(rail->link, rail->moved_at + FAR_RDMA_STALL_TIMEOUT);
+    int error = ibv_post_send(rail->queues[0].qp, &empty_write, &refused);
     return error ? far_verbs_fail(error, "ibv_post_send", rail->port->address.name) : FAR_OK;
 }
 
@@ -138,29 +139,29 @@ void far_rdma_rail_connected(far_rdma_rail *rail, const far_rdma_message *answer
 void far_rdma_rail_tick(far_rdma_rail *rail, uint64_t now)
 {
     far_rdma_link *link = rail->link;
-    if (expects_completion(rail) && now >= rail->moved_at + FAR_RDMA_STALL &&
+    if (expects_completion(rail) && now >= rail->moved_at + FAR_RDMA_STALL_TIMEOUT &&
         !far_rdma_rail_reap(rail)) {
         (void)far_fail(FAR_ERR_TIMEOUT, "nothing completes");
         far_rdma_rail_fail(rail);
     }
     if (expects_completion(rail))
-        far_rdma_tick_by(link, rail->moved_at + FAR_RDMA_STALL);
+        far_rdma_schedule_tick(link, rail->moved_at + FAR_RDMA_STALL_TIMEOUT);
     if (rail->state != FAR_RDMA_RAIL_CLOSED)
         return;
     if (now >= rail->retry_at && begin_connecting(rail) != FAR_OK)
         far_rdma_rail_fail(rail);
     if (now < rail->retry_at && far_rdma_is_busy(link))
-        far_rdma_tick_by(link, rail->retry_at);
+        far_rdma_schedule_tick(link, rail->retry_at);
 }
 
 /* ---- Completions ---- */
 
-static void take_error(far_rdma_rail *rail, far_rdma_flight *flight, enum ibv_wc_status error)
+static void handle_error(far_rdma_rail *rail, far_rdma_op *op, enum ibv_wc_status error)
 {
     (void)far_fail(FAR_ERR_DEVICE, "%s: %s", rail->port->address.name,
                    far_verbs.wc_status_str(error));
-    if (flight && (error == IBV_WC_REM_ACCESS_ERR || error == IBV_WC_REM_OP_ERR)) {
-        flight->refused = true;
+    if (op && (error == IBV_WC_REM_ACCESS_ERR || error == IBV_WC_REM_OP_ERR)) {
+        op->refused = true;
         far_rdma_rail_reset(rail);
     } else {
         far_rdma_rail_fail(rail);
@@ -168,18 +169,18 @@ static void take_error(far_rdma_rail *rail, far_rdma_flight *flight, enum ibv_wc
 }
 
 /* Returns false if it has destroyed the queue pairs, which voids the completions after this one. */
-static bool take_completion(far_rdma_rail *rail, const struct ibv_wc *completion)
+static bool handle_completion(far_rdma_rail *rail, const struct ibv_wc *completion)
 {
-    far_rdma_lane *lane = completion->wr_id == PROBE_ID ? NULL : &rail->lanes[completion->wr_id];
-    far_rdma_flight *flight =
-        lane && !far_chain_empty(&lane->posted) ? far_rdma_flight_at(lane->posted.next) : NULL;
+    far_rdma_queue *queue = completion->wr_id == PROBE_ID ? NULL : &rail->queues[completion->wr_id];
+    far_rdma_op *op =
+        queue && !far_dlist_empty(&queue->posted) ? far_rdma_op_at(queue->posted.next) : NULL;
     if (completion->status != IBV_WC_SUCCESS) {
-        take_error(rail, flight, completion->status);
+        handle_error(rail, op, completion->status);
         return false;
     }
-    if (flight) {
-        lane->room += flight->requests;
-        far_rdma_flight_landed(rail->link, flight);
+    if (op) {
+        queue->room += op->requests;
+        far_rdma_op_completed(rail->link, op);
     } else if (rail->state == FAR_RDMA_RAIL_PROBING) {
         rail->latency = far_now() - rail->moved_at;
         rail->state = FAR_RDMA_RAIL_READY;
@@ -200,7 +201,7 @@ bool far_rdma_rail_reap(far_rdma_rail *rail)
             (void)far_verbs_fail(EIO, "ibv_poll_cq", rail->port->address.name);
             far_rdma_rail_fail(rail);
         }
-        for (int i = 0; i < count && take_completion(rail, &completions[i]); i++)
+        for (int i = 0; i < count && handle_completion(rail, &completions[i]); i++)
             continue;
         any |= count != 0;
     }

@@ -1,8 +1,8 @@
 /* The owner's end of a control connection. All of it runs on the serving loop. */
 #include "backends/rdma/slots.h"
-#include "base/handshake.h"
-#include "base/loop.h"
-#include "base/options.h"
+#include "net/handshake.h"
+#include "util/loop.h"
+#include "util/options.h"
 
 #include <stdlib.h>
 
@@ -12,7 +12,7 @@ enum { TURN_MESSAGES = 64 };
 
 struct server {
     far_rdma *rdma;
-    far_chain node;
+    far_dlist node;
     far_rdma_control control;
     far_task again;
     far_hello hello;
@@ -21,14 +21,14 @@ struct server {
     /* These exist while the connection has a session. */
     far_session *session;
     uint64_t session_number; /* the ticket of the connection that began the session */
-    struct ibv_qp *pairs[FAR_RDMA_PORTS][FAR_RDMA_LANES];
+    struct ibv_qp *qps[FAR_RDMA_PORTS][FAR_RDMA_QPS_PER_RAIL];
     far_rdma_grants grants;
     far_rdma_slots slots;
 
     /* These record what is waiting for the GPU's copies to end. */
-    enum { SERVING, EVICTING, ENDING } fate;
-    bool holding;
-    far_rdma_message held;
+    enum { SERVING, EVICTING, ENDING } state;
+    bool has_deferred;
+    far_rdma_message deferred;
 };
 
 static far_status malformed(const struct server *server)
@@ -56,19 +56,19 @@ static void send_answer(struct server *server, far_rdma_message *answer)
 static void flush(struct server *server)
 {
     far_lock(&server->rdma->serving);
-    server->control.paused = server->holding || server->fate != SERVING;
+    server->control.paused = server->has_deferred || server->state != SERVING;
     far_rdma_control_flush(&server->control);
     far_unlock(&server->rdma->serving);
 }
 
 static void disconnect(struct server *server, size_t rail)
 {
-    for (size_t lane = 0; lane < FAR_RDMA_LANES; lane++)
-        far_rdma_pair_destroy(&server->pairs[rail][lane]);
+    for (size_t i = 0; i < FAR_RDMA_QPS_PER_RAIL; i++)
+        far_rdma_qp_destroy(&server->qps[rail][i]);
 }
 
 /* Afterwards the initiator's card can reach nothing here. */
-static void shut_out(struct server *server)
+static void revoke_access(struct server *server)
 {
     for (size_t rail = 0; rail < FAR_RDMA_PORTS; rail++)
         disconnect(server, rail);
@@ -85,18 +85,18 @@ static void close_session(struct server *server)
 }
 
 /* If a GPU copy is running for the connection, a later turn finishes closing it. */
-static void end(struct server *server)
+static void close_server(struct server *server)
 {
-    shut_out(server);
+    revoke_access(server);
     far_rdma_control_close(&server->control); /* with no grants, no other thread uses it */
-    server->fate = ENDING;
-    for (far_rdma_message unheard; far_rdma_slots_reap(&server->slots, &unheard);)
+    server->state = ENDING;
+    for (far_rdma_message discarded; far_rdma_slots_reap(&server->slots, &discarded);)
         continue;
     if (server->slots.copies)
         return;
     close_session(server);
-    far_loop_recall(server->rdma->serving_loop, &server->again);
-    far_chain_remove(&server->node);
+    far_loop_cancel(server->rdma->serving_loop, &server->again);
+    far_dlist_remove(&server->node);
     free(server);
 }
 
@@ -109,21 +109,22 @@ static bool is_earlier(const struct server *other, const struct server *server)
 
 /* A peer has one link to this agent at a time, so its earlier connections are dead or abandoned.
  * Opening the session before ending them keeps the session's record of notifications. */
-static far_status open_session(struct server *server, uint64_t epoch, far_rdma_message *answer)
+static far_status open_session(struct server *server, uint64_t metadata_epoch,
+                               far_rdma_message *answer)
 {
     const far_hello *hello = &server->hello;
     if (server->session)
         return malformed(server);
     far_status status = far_session_open(server->rdma->agent, hello->name, hello->incarnation,
-                                         hello->link, epoch, &server->session);
+                                         hello->link, metadata_epoch, &server->session);
     server->session_number = server->ticket;
-    FAR_CHAIN_EACH (node, &server->rdma->servers) {
+    FAR_DLIST_EACH (node, &server->rdma->servers) {
         struct server *other = FAR_CONTAINER(node, struct server, node);
         if (!is_earlier(other, server))
             continue;
         if (status == FAR_OK && other->session == server->session)
             server->session_number = other->session_number;
-        end(other);
+        close_server(other);
     }
     answer->words[0] = server->session_number;
     return status;
@@ -140,14 +141,14 @@ static far_status connect_rail(struct server *server, const far_rdma_message *re
         return malformed(server);
     far_rdma_port *port = &server->rdma->ports[request->words[1]];
     disconnect(server, request->words[0]);
-    for (size_t lane = 0; lane < FAR_RDMA_LANES; lane++) {
-        struct ibv_qp **pair = &server->pairs[request->words[0]][lane];
-        far_rdma_end ours;
-        FAR_TRY(far_rdma_pair_create(port, port->binds, 1, pair, &ours));
-        FAR_TRY(far_rdma_pair_connect(port, *pair, ours, &remote,
-                                      far_rdma_end_unpack(request->words[2 + lane]),
-                                      IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE));
-        answer->words[2 + lane] = far_rdma_end_pack(ours);
+    for (size_t i = 0; i < FAR_RDMA_QPS_PER_RAIL; i++) {
+        struct ibv_qp **qp = &server->qps[request->words[0]][i];
+        far_rdma_qp_info ours;
+        FAR_TRY(far_rdma_qp_create(port, port->bind_cq, 1, qp, &ours));
+        FAR_TRY(far_rdma_qp_connect(port, *qp, ours, &remote,
+                                    far_rdma_qp_info_unpack(request->words[2 + i]),
+                                    IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE));
+        answer->words[2 + i] = far_rdma_qp_info_pack(ours);
     }
     answer->words[4] = (uintptr_t)port->sink->addr;
     answer->words[5] = port->sink->rkey;
@@ -160,10 +161,10 @@ static far_status grant_slot(struct server *server, far_rdma_message *answer)
     far_status status = far_rdma_slots_grant(server->rdma, &server->slots, &server->grants, answer);
     if (status != FAR_ERR_BUSY)
         return status;
-    FAR_CHAIN_EACH (node, &server->rdma->servers) {
+    FAR_DLIST_EACH (node, &server->rdma->servers) {
         struct server *other = FAR_CONTAINER(node, struct server, node);
         if (other != server && far_rdma_slots_are_abandoned(&other->slots))
-            end(other);
+            close_server(other);
     }
     return status;
 }
@@ -177,9 +178,9 @@ static far_status grant(struct server *server, far_rdma_message *answer)
     if (far_rdma_slot_of_key(key) >= 0)
         return grant_slot(server, answer);
     far_region *region;
-    far_status status = far_region_admit(server->rdma->agent, key, FAR_READ, &region);
+    far_status status = far_region_authorize(server->rdma->agent, key, FAR_READ, &region);
     if (status == FAR_ERR_PERMISSION)
-        status = far_region_admit(server->rdma->agent, key, FAR_WRITE, &region);
+        status = far_region_authorize(server->rdma->agent, key, FAR_WRITE, &region);
     FAR_TRY(status);
     status = far_rdma_grant(server->rdma, &server->grants, region, NULL, answer);
     far_region_leave(region);
@@ -258,10 +259,10 @@ static bool must_wait(struct server *server, const far_rdma_message *request)
                  request->kind != FAR_RDMA_SCATTER;
     if (request->kind != FAR_RDMA_OPEN)
         return waits;
-    FAR_CHAIN_EACH (node, &server->rdma->servers) {
+    FAR_DLIST_EACH (node, &server->rdma->servers) {
         struct server *other = FAR_CONTAINER(node, struct server, node);
         if (is_earlier(other, server) && other->slots.copies) {
-            end(other);
+            close_server(other);
             waits = true;
         }
     }
@@ -270,14 +271,14 @@ static bool must_wait(struct server *server, const far_rdma_message *request)
 
 static far_status serve_next(struct server *server)
 {
-    if (!server->holding) {
+    if (!server->has_deferred) {
         far_lock(&server->rdma->serving);
-        far_status status = far_rdma_control_receive(&server->control, &server->held);
+        far_status status = far_rdma_control_receive(&server->control, &server->deferred);
         far_unlock(&server->rdma->serving);
         FAR_TRY(status);
     }
-    server->holding = must_wait(server, &server->held);
-    return server->holding ? FAR_PENDING : serve(server, &server->held);
+    server->has_deferred = must_wait(server, &server->deferred);
+    return server->has_deferred ? FAR_PENDING : serve(server, &server->deferred);
 }
 
 static void take_turn(struct server *server)
@@ -285,30 +286,30 @@ static void take_turn(struct server *server)
     far_rdma *rdma = server->rdma;
     for (far_rdma_message answer; far_rdma_slots_reap(&server->slots, &answer);)
         send_answer(server, &answer);
-    if (server->fate == ENDING && !server->slots.copies) {
-        end(server);
+    if (server->state == ENDING && !server->slots.copies) {
+        close_server(server);
         return;
     }
-    if (server->fate == EVICTING && !server->slots.copies) {
+    if (server->state == EVICTING && !server->slots.copies) {
         close_session(server);
         send_message(server, &(far_rdma_message){.kind = FAR_RDMA_EVICTED});
-        server->fate = SERVING;
+        server->state = SERVING;
     }
-    far_status status = server->fate == SERVING ? FAR_OK : FAR_PENDING;
+    far_status status = server->state == SERVING ? FAR_OK : FAR_PENDING;
     flush(server);
     for (int turn = 0; status == FAR_OK && turn < TURN_MESSAGES; turn++)
         status = serve_next(server);
-    if (status == FAR_OK || server->slots.copies || server->holding)
+    if (status == FAR_OK || server->slots.copies || server->has_deferred)
         far_loop_defer(rdma->serving_loop, &server->again, status == FAR_OK ? 0 : COPY_PAUSE);
     if (status > FAR_PENDING) {
         far_log(status == FAR_ERR_PROTOCOL ? FAR_LOG_WARN : FAR_LOG_DEBUG,
                 "rdma: the connection from '%s' has ended: %s", server->hello.name,
                 far_last_error());
-        end(server);
+        close_server(server);
         return;
     }
     flush(server);
-    far_loop_linger(rdma->serving_loop, far_or_zero(far_agent_settings(rdma->agent)->spin));
+    far_loop_keep_polling(rdma->serving_loop, far_or_zero(far_agent_settings(rdma->agent)->spin));
 }
 
 static void on_ready(far_watch *watch, uint32_t events)
@@ -324,19 +325,19 @@ static void on_again(far_task *task)
 
 /* ---- Incoming connections ---- */
 
-struct caller {
-    far_caller base;
+struct handshaking {
+    far_incoming base;
     far_handshake handshake;
 };
 
-static far_status admit(far_caller *base)
+static far_status advance_handshake(far_incoming *base)
 {
-    far_handshake *handshake = &FAR_CONTAINER(base, struct caller, base)->handshake;
+    far_handshake *handshake = &FAR_CONTAINER(base, struct handshaking, base)->handshake;
     far_rdma *rdma = base->context;
     handshake->service = FAR_RDMA_SERVICE;
     handshake->owner = far_agent_identity(rdma->agent);
     handshake->tls |= rdma->tls;
-    far_status status = far_handshake_answer(handshake, &base->channel);
+    far_status status = far_handshake_respond(handshake, &base->channel);
     base->sending = handshake->sending;
     FAR_TRY(status);
 
@@ -351,8 +352,8 @@ static far_status admit(far_caller *base)
                               .hello = handshake->hello,
                               .ticket = rdma->tickets,
                               .grants.control = &server->control};
-    far_chain_append(&rdma->servers, &server->node);
-    far_rdma_control_open(&server->control, rdma->serving_loop, far_caller_take(base));
+    far_dlist_append(&rdma->servers, &server->node);
+    far_rdma_control_open(&server->control, rdma->serving_loop, far_incoming_detach(base));
     far_channel_keep_input(&server->control.channel);
     far_rdma_control_put(&server->control, welcome, sizeof welcome);
     far_rdma_control_flush(&server->control);
@@ -361,8 +362,9 @@ static far_status admit(far_caller *base)
 
 far_status far_rdma_serving_start(far_rdma *rdma)
 {
-    static const far_caller_kind kind = {.size = sizeof(struct caller), .advance = admit};
-    return far_acceptor_create(rdma->serving_loop, &rdma->station.ports, &kind, rdma,
+    static const far_incoming_ops ops = {.size = sizeof(struct handshaking),
+                                         .advance = advance_handshake};
+    return far_acceptor_create(rdma->serving_loop, &rdma->listener.ports, &ops, rdma,
                                &rdma->acceptor);
 }
 
@@ -370,12 +372,12 @@ far_status far_rdma_serving_start(far_rdma *rdma)
 void far_rdma_serving_revoke(void *argument)
 {
     far_rdma *rdma = argument;
-    FAR_CHAIN_EACH (node, &rdma->servers) {
+    FAR_DLIST_EACH (node, &rdma->servers) {
         struct server *server = FAR_CONTAINER(node, struct server, node);
-        if (!server->session || !far_session_revoked(server->session) || server->fate != SERVING)
+        if (!server->session || !far_session_revoked(server->session) || server->state != SERVING)
             continue;
-        shut_out(server);
-        server->fate = EVICTING;
+        revoke_access(server);
+        server->state = EVICTING;
         far_loop_defer(rdma->serving_loop, &server->again, 0);
     }
 }
@@ -386,7 +388,7 @@ void far_rdma_serving_stop(void *argument)
     far_rdma *rdma = argument;
     if (rdma->acceptor)
         far_acceptor_destroy(rdma->acceptor);
-    far_ports_close(&rdma->station.ports);
-    FAR_CHAIN_EACH (node, &rdma->servers)
-        end(FAR_CONTAINER(node, struct server, node));
+    far_ports_close(&rdma->listener.ports);
+    FAR_DLIST_EACH (node, &rdma->servers)
+        close_server(FAR_CONTAINER(node, struct server, node));
 }

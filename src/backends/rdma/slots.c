@@ -1,7 +1,7 @@
 #include "backends/rdma/slots.h"
 
-#include "base/clock.h"
-#include "base/error.h"
+#include "util/clock.h"
+#include "util/error.h"
 
 #include <stdlib.h>
 
@@ -41,7 +41,7 @@ static far_status take_stage(far_rdma *rdma, const far_rdma_slots *slots, far_st
     if (!returned || now >= rdma->slot_refused_at + YIELD_TIME)
         status =
             far_stage_acquire(rdma->staging, FAR_RDMA_CHUNK_BYTES, FAR_RDMA_CHUNK_BYTES, stage);
-    if (status == FAR_OK && !far_stage_may_linger(*stage, LINGERING_QUARTERS)) {
+    if (status == FAR_OK && !far_stage_may_hold_for_peer(*stage, LINGERING_QUARTERS)) {
         far_stage_release(*stage);
         status = FAR_PENDING;
     }
@@ -103,7 +103,7 @@ static far_status add_ranges(far_rdma *rdma, const far_rdma_message *request, fa
         uint64_t offset = far_read_number(&reader, 8);
         uint64_t length = far_read_number(&reader, 4);
         far_region **region = &entered->regions[entered->count];
-        FAR_TRY(far_region_admit(rdma->agent, key, operation, region));
+        FAR_TRY(far_region_authorize(rdma->agent, key, operation, region));
         entered->count++;
         const far_region_view *view = far_region_view_of(*region);
         if (view->kind != FAR_KIND_GPU || !far_within(offset, length, view->length) ||

@@ -1,8 +1,8 @@
 #include "backends/rdma/topology.h"
 
-#include "base/parse.h"
-#include "base/thread.h"
 #include "memory/gpu.h"
+#include "util/parse.h"
+#include "util/thread.h"
 
 #include <limits.h>
 #include <linux/mempolicy.h>
@@ -80,7 +80,7 @@ static unsigned affinity(const far_rdma_address *a, const far_rdma_address *b, b
 
 size_t far_rdma_pair_ports(const far_rdma_address *local, size_t local_count,
                            const far_rdma_address *remote, size_t remote_count,
-                           far_rdma_pair *pairs)
+                           far_rdma_port_pair *pairs)
 {
     unsigned local_uses[FAR_RDMA_PORTS] = {0};
     unsigned remote_uses[FAR_RDMA_PORTS] = {0};
@@ -94,7 +94,7 @@ size_t far_rdma_pair_ports(const far_rdma_address *local, size_t local_count,
                     continue;
                 score += (2 * FAR_RDMA_PORTS - local_uses[i] - remote_uses[j]) * 1024;
                 if (score > best)
-                    pairs[count] = (far_rdma_pair){i, j};
+                    pairs[count] = (far_rdma_port_pair){i, j};
                 best = (unsigned)far_max(best, score);
             }
         if (!best)
@@ -107,34 +107,34 @@ size_t far_rdma_pair_ports(const far_rdma_address *local, size_t local_count,
 
 /* ---- Locations ---- */
 
-void far_rdma_place_of_device(const char *device, far_rdma_place *place)
+void far_rdma_location_of_device(const char *device, far_rdma_location *location)
 {
     char path[PATH_MAX];
     char text[32];
-    *place = (far_rdma_place){.node = -1};
+    *location = (far_rdma_location){.node = -1};
     if (realpath(device, path))
-        (void)snprintf(place->path, sizeof place->path, "%s", path);
+        (void)snprintf(location->path, sizeof location->path, "%s", path);
     (void)snprintf(path, sizeof path, "%s/numa_node", device);
     if (far_read_text(path, text, sizeof text))
-        place->node = (int)strtol(text, NULL, 10);
+        location->node = (int)strtol(text, NULL, 10);
 }
 
-void far_rdma_place_of_memory(const far_region_view *region, far_rdma_place *place)
+void far_rdma_location_of_memory(const far_region_view *region, far_rdma_location *location)
 {
     char bus_id[32];
     char device[64];
-    *place = (far_rdma_place){.node = -1};
+    *location = (far_rdma_location){.node = -1};
     if (region->kind == FAR_KIND_HOST) {
-        (void)syscall(SYS_get_mempolicy, &place->node, NULL, 0UL, region->address,
+        (void)syscall(SYS_get_mempolicy, &location->node, NULL, 0UL, region->address,
                       (unsigned long)(MPOL_F_NODE | MPOL_F_ADDR)); /* else the node stays unknown */
     } else if (far_gpu_bus_id(region->device, bus_id, sizeof bus_id) == FAR_OK) {
         (void)snprintf(device, sizeof device, "/sys/bus/pci/devices/%s", bus_id);
-        far_rdma_place_of_device(device, place);
+        far_rdma_location_of_device(device, location);
     }
 }
 
 /* The folders of PCI roots and bridges have a colon in their names. */
-static unsigned closeness(const far_rdma_place *a, const far_rdma_place *b)
+static unsigned closeness(const far_rdma_location *a, const far_rdma_location *b)
 {
     unsigned shared = 0;
     bool on_bus = false;
@@ -145,7 +145,8 @@ static unsigned closeness(const far_rdma_place *a, const far_rdma_place *b)
     return 2 * shared + (a->node >= 0 && a->node == b->node);
 }
 
-uint32_t far_rdma_nearest(const far_rdma_place *cards, size_t count, const far_rdma_place *memory)
+uint32_t far_rdma_nearest(const far_rdma_location *cards, size_t count,
+                          const far_rdma_location *memory)
 {
     uint32_t nearest = 0;
     unsigned best = 0;

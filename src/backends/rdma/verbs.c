@@ -1,6 +1,6 @@
 #include "backends/rdma/verbs.h"
 
-#include "base/library.h"
+#include "util/library.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
@@ -10,7 +10,7 @@
 
 far_verbs_library far_verbs;
 
-static char trouble[256];
+static char load_error[256];
 
 /* Before Linux 5.12 a fork can leave this process with a copy of a pinned page, and the card with
  * the original. ibv_fork_init keeps such pages from the child, along with whatever else lies on
@@ -32,16 +32,16 @@ static void load(void)
 {
     void *library = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library) {
-        (void)snprintf(trouble, sizeof trouble, "%s", dlerror()); /* NOLINT(concurrency-*) */
+        (void)snprintf(load_error, sizeof load_error, "%s", dlerror()); /* NOLINT(concurrency-*) */
         return;
     }
 #define BIND(name)                                                                                 \
     if (!far_library_bind(library, "ibv_" #name, &far_verbs.name))                                 \
-        strcpy(trouble, "libibverbs has no ibv_" #name);
+        strcpy(load_error, "libibverbs has no ibv_" #name);
     FAR_VERBS_CALLS(BIND)
 #undef BIND
     (void)far_library_bind(library, "ibv_reg_dmabuf_mr", &far_verbs.reg_dmabuf_mr);
-    if (!*trouble)
+    if (!*load_error)
         protect_against_fork(library);
 }
 
@@ -51,7 +51,7 @@ far_status far_verbs_load(void)
     if (access("/dev/infiniband", F_OK) != 0)
         return FAR_FAIL(FAR_ERR_UNSUPPORTED, "this host shows no RDMA device in /dev/infiniband");
     (void)pthread_once(&once, load);
-    return *trouble ? FAR_FAIL(FAR_ERR_UNSUPPORTED, "%s", trouble) : FAR_OK;
+    return *load_error ? FAR_FAIL(FAR_ERR_UNSUPPORTED, "%s", load_error) : FAR_OK;
 }
 
 far_status far_verbs_fail(int error, const char *call, const char *port)

@@ -1,15 +1,15 @@
 #include "backends/tcp/link.h"
 #include "backends/tcp/server.h"
-#include "base/acceptor.h"
-#include "base/loop.h"
-#include "base/options.h"
 #include "core/agent.h"
+#include "net/acceptor.h"
+#include "util/loop.h"
+#include "util/options.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
 /* One stream fills about 25 Gbit/s, and costs a thread at each end. */
-enum { DEFAULT_MOST_STREAMS = 8 };
+enum { DEFAULT_MAX_STREAMS = 8 };
 
 far_loop *far_tcp_bulk_loop(far_tcp *tcp)
 {
@@ -30,7 +30,7 @@ static void close_tcp(void *state)
     for (unsigned i = 0; i < tcp->bulk_loop_count; i++)
         if (tcp->bulk_loops[i])
             far_loop_destroy(tcp->bulk_loops[i]);
-    far_station_close(&tcp->station);
+    far_net_listener_close(&tcp->listener);
     free(tcp);
 }
 
@@ -50,14 +50,14 @@ static far_status open_tcp(far_agent *agent, unsigned index, uint32_t allowed, v
     tcp->streams = (unsigned)settings->tcp_streams;
     if (!tcp->streams)
         tcp->streams =
-            settings->threads <= 2 ? 1 : (unsigned)far_min(settings->threads, DEFAULT_MOST_STREAMS);
+            settings->threads <= 2 ? 1 : (unsigned)far_min(settings->threads, DEFAULT_MAX_STREAMS);
     tcp->bulk_loop_count = (unsigned)far_min(settings->threads, FAR_TCP_MAX_LOOPS);
-    far_chain_init(&tcp->servers);
-    far_chain_init(&tcp->links);
+    far_dlist_init(&tcp->servers);
+    far_dlist_init(&tcp->links);
     tcp->idle_task.run = far_tcp_idle_close;
 
-    far_status status =
-        far_station_open(&tcp->station, settings, far_agent_identity(agent)->name, FAR_TCP_SERVICE);
+    far_status status = far_net_listener_open(&tcp->listener, settings,
+                                              far_agent_identity(agent)->name, FAR_TCP_SERVICE);
     if (status == FAR_OK)
         status = far_tcp_servers_open(tcp);
     if (status != FAR_OK) {
@@ -72,22 +72,22 @@ static bool probe(void *state, unsigned path, char *detail, size_t size)
 {
     (void)path;
     far_tcp *tcp = state;
-    far_station *station = &tcp->station;
-    size_t used = (size_t)snprintf(detail, size, "port %u%s on", station->ports.port,
+    far_net_listener *listener = &tcp->listener;
+    size_t used = (size_t)snprintf(detail, size, "port %u%s on", listener->ports.port,
                                    tcp->tls ? " with TLS" : "");
-    far_lock(&station->lock);
-    for (size_t i = 0, cards = 0; i < station->interfaces.count && used < size; i++)
-        if (station->interfaces.list[i].number == cards)
+    far_lock(&listener->lock);
+    for (size_t i = 0, cards = 0; i < listener->interfaces.count && used < size; i++)
+        if (listener->interfaces.list[i].number == cards)
             used += (size_t)snprintf(detail + used, size - used, "%s %s", cards++ ? "," : "",
-                                     station->interfaces.list[i].name);
-    far_unlock(&station->lock);
+                                     listener->interfaces.list[i].name);
+    far_unlock(&listener->lock);
     return true;
 }
 
 static const void *address(void *state, size_t *length)
 {
     far_tcp *tcp = state;
-    const far_interned *blob = far_station_publish(&tcp->station, tcp->acceptor);
+    const far_interned *blob = far_net_listener_publish(&tcp->listener, tcp->acceptor);
     *length = blob->length;
     return blob->bytes;
 }
@@ -99,7 +99,7 @@ const far_backend far_tcp_backend = {
     .flags = FAR_BACKEND_NOTIFIES | FAR_BACKEND_CALLS | FAR_BACKEND_NETWORK,
     .name = "tcp",
     .paths = paths,
-    .rank = 30,
+    .priority = 30,
     .open = open_tcp,
     .close = close_tcp,
     .probe = probe,
@@ -108,7 +108,7 @@ const far_backend far_tcp_backend = {
     .link_close = far_tcp_link_close,
     .route = far_tcp_link_route,
     .submit = far_tcp_link_submit,
-    .sweep = far_tcp_link_sweep,
+    .cancel_pending = far_tcp_link_cancel_pending,
     .poll = far_tcp_link_poll,
-    .attend = far_tcp_link_attend,
+    .set_polling = far_tcp_link_set_polling,
 };

@@ -31,10 +31,10 @@ static uint64_t descriptor_limit(void)
 static size_t count_connections(const far_tcp *tcp)
 {
     size_t count = 0;
-    FAR_CHAIN_EACH (node, &tcp->servers)
+    FAR_DLIST_EACH (node, &tcp->servers)
         count++;
-    FAR_CHAIN_EACH (node, &tcp->links)
-        count += far_tcp_link_connections(FAR_CONTAINER(node, far_tcp_link, node));
+    FAR_DLIST_EACH (node, &tcp->links)
+        count += far_tcp_link_count_connected(FAR_CONTAINER(node, far_tcp_link, node));
     return count;
 }
 
@@ -58,7 +58,7 @@ void far_tcp_idle_close(far_task *task)
     size_t closed = 0;
     for (uint64_t idle = LONGEST_IDLE; idle >= SHORTEST_IDLE && closed < goal; idle /= 2) {
         closed += far_tcp_servers_close_idle(tcp, idle / BULK_FACTOR, idle);
-        FAR_CHAIN_EACH (node, &tcp->links)
+        FAR_DLIST_EACH (node, &tcp->links)
             closed += far_tcp_link_close_idle(FAR_CONTAINER(node, far_tcp_link, node), idle);
     }
     if (closed)

@@ -16,87 +16,87 @@
 /* ---- The periodic update ------------------------------------------------------------------- */
 
 /* Marks the link as used, and schedules its task if the link was asleep. */
-static void rouse(far_tcp_link *link, uint64_t delay)
+static void wake_link(far_tcp_link *link, uint64_t delay)
 {
     if (atomic_load(&link->activity) != FAR_TCP_USED &&
         atomic_exchange(&link->activity, FAR_TCP_USED) == FAR_TCP_ASLEEP)
         far_loop_defer(link->tcp->loop, &link->task, delay);
 }
 
-static void set_verdict(far_tcp_link *link, far_status verdict)
+static void set_link_error(far_tcp_link *link, far_status error)
 {
     far_lock(&link->lock);
-    far_error_keep(&link->verdict, verdict);
-    link->judged_at = far_now();
-    link->appealed = false;
+    far_error_keep(&link->error, error);
+    link->failed_at = far_now();
+    link->reconnect_requested = false;
     far_unlock(&link->lock);
-    link->judged = verdict != FAR_OK;
+    link->failed = error != FAR_OK;
 }
 
-static void hear_appeal(far_tcp_link *link)
+static void take_reconnect_request(far_tcp_link *link)
 {
     far_lock(&link->lock);
-    link->judged = !link->appealed;
+    link->failed = !link->reconnect_requested;
     far_unlock(&link->lock);
-    if (link->judged)
+    if (link->failed)
         return;
-    FAR_TCP_EACH_WAY (way, link) {
-        way->outcome = FAR_OK;
-        way->failures = 0;
+    FAR_TCP_EACH_CANDIDATE (candidate, link) {
+        candidate->outcome = FAR_OK;
+        candidate->failures = 0;
     }
 }
 
-static void judge(far_tcp_link *link)
+static void check_link_error(far_tcp_link *link)
 {
-    far_status verdict = far_tcp_rails_judge(link);
-    if (verdict == FAR_OK || (!far_dial_shows_gone(verdict) && far_tcp_doubts_matter(link)))
+    far_status error = far_tcp_rails_link_error(link);
+    if (error == FAR_OK || (!far_dial_shows_gone(error) && far_tcp_unfenced_has_requests(link)))
         return;
-    set_verdict(link, verdict);
-    far_tcp_rails_hang_up(link);
-    far_route_fail(link->route, verdict);
-    far_tcp_doubts_condemn(link, far_error_raise(&link->verdict));
+    set_link_error(link, error);
+    far_tcp_rails_cancel_dials(link);
+    far_route_fail(link->route, error);
+    far_tcp_unfenced_fail_chunks(link, far_error_raise(&link->error));
     far_link_changed(link->core);
 }
 
-static void publish(far_tcp_link *link)
+static void update_usable(far_tcp_link *link)
 {
-    if (link->rails_up > 0 && link->verdict.status != FAR_OK)
-        set_verdict(link, FAR_OK);
-    bool usable = link->rails_up > 0 && !far_tcp_doubts_block(link);
+    if (link->rails_up > 0 && link->error.status != FAR_OK)
+        set_link_error(link, FAR_OK);
+    bool usable = link->rails_up > 0 && !far_tcp_unfenced_has_abandoned(link);
     if (atomic_exchange(&link->usable, usable) != usable && usable)
         far_link_changed(link->core);
 }
 
-static void tend(far_task *task)
+static void update_link(far_task *task)
 {
     far_tcp_link *link = FAR_CONTAINER(task, far_tcp_link, task);
     if (link->closing)
         return;
-    if (far_chain_empty(&link->node))
-        far_chain_append(&link->tcp->links, &link->node);
+    if (far_dlist_empty(&link->node))
+        far_dlist_append(&link->tcp->links, &link->node);
     uint64_t now = far_now();
     bool used = atomic_exchange(&link->activity, FAR_TCP_TICKING) == FAR_TCP_USED;
     far_tcp_rails_repair(link);
-    far_tcp_ways_update(link, now);
-    if (now - link->listened_at >= FAR_TCP_TICK / 2) {
-        link->listened_at = now;
-        link->longest_wait = far_tcp_listen(link, now);
+    far_tcp_candidates_update(link, now);
+    if (now - link->silence_checked_at >= FAR_TCP_TICK / 2) {
+        link->silence_checked_at = now;
+        link->longest_wait = far_tcp_check_silence(link, now);
     }
-    far_tcp_doubts_tend(link);
-    publish(link);
-    if (link->judged)
-        hear_appeal(link);
+    far_tcp_unfenced_update(link);
+    update_usable(link);
+    if (link->failed)
+        take_reconnect_request(link);
     else if (link->rails_up == 0)
-        judge(link);
+        check_link_error(link);
 
     bool busy = far_route_is_busy(link->route);
-    bool down = !link->judged && !atomic_load(&link->usable);
-    bool wanted = !link->judged && (used || busy || (down && far_link_is_awaited(link->core)));
+    bool down = !link->failed && !atomic_load(&link->usable);
+    bool wanted = !link->failed && (used || busy || (down && far_link_is_awaited(link->core)));
     if (wanted) {
         link->wanted_at = now;
         far_tcp_rails_dial(link, now);
-        FAR_TCP_EACH_WAY (way, link)
-            if (way->dial.active && way->dial.error == EMFILE)
+        FAR_TCP_EACH_CANDIDATE (candidate, link)
+            if (candidate->dial.active && candidate->dial.error == EMFILE)
                 far_tcp_idle_check(link->tcp);
     } else if (down) {
         far_link_changed(link->core); /* a transfer that is about to wait then asks again */
@@ -110,12 +110,12 @@ static void tend(far_task *task)
                        !used && !busy && link->longest_wait > LONG_WAIT ? SLOW_TICK : FAR_TCP_TICK);
 }
 
-size_t far_tcp_link_connections(const far_tcp_link *link)
+size_t far_tcp_link_count_connected(const far_tcp_link *link)
 {
     size_t count = 0;
     FAR_TCP_EACH (rail, link->rails, link->rail_count)
-        for (unsigned i = 0; rail->way && i < link->lane_count; i++)
-            count += atomic_load(&rail->lanes[i].stream.condition) == FAR_TCP_CONNECTED;
+        for (unsigned i = 0; rail->candidate && i < link->connection_count; i++)
+            count += atomic_load(&rail->connections[i].stream.state) == FAR_TCP_CONNECTED;
     return count;
 }
 
@@ -123,9 +123,9 @@ size_t far_tcp_link_close_idle(far_tcp_link *link, uint64_t idle)
 {
     if (atomic_load(&link->activity) != FAR_TCP_ASLEEP || far_now() - link->wanted_at < idle)
         return 0;
-    size_t count = far_tcp_link_connections(link);
+    size_t count = far_tcp_link_count_connected(link);
     FAR_TCP_EACH (rail, link->rails, link->rail_count) {
-        if (rail->way) {
+        if (rail->candidate) {
             (void)far_fail(FAR_ERR_LIMIT, "it was idle, and descriptors are running out");
             far_tcp_rail_fail(rail, false);
         }
@@ -139,15 +139,15 @@ static void free_link(far_tcp_link *link)
 {
     for (size_t r = 0; r < link->rail_count; r++) {
         far_tcp_rail *rail = &link->rails[r];
-        for (unsigned i = 0; rail->lanes && i < link->lane_count; i++)
-            free(rail->lanes[i].doubt);
-        free(rail->lanes);
+        for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
+            free(rail->connections[i].unfenced);
+        free(rail->connections);
     }
-    far_tcp_ways_free(link);
+    far_tcp_candidates_free(link);
     free(link);
 }
 
-static far_status furnish(far_tcp_link *link)
+static far_status init_link(far_tcp_link *link)
 {
     static const far_route_shape shape = {
         .flags = FAR_ROUTE_SAMPLED | FAR_ROUTE_EAGER | FAR_ROUTE_STAGES,
@@ -156,11 +156,11 @@ static far_status furnish(far_tcp_link *link)
         .least_chunk_bytes = 32 * FAR_KIB,
         .small_bytes = FAR_TCP_SMALL_BYTES,
         .small_blocks = FAR_BATCH_REGIONS,
-        .window = 64,
-        .drivers = 1,
+        .queue_depth = 64,
+        .max_pollers = 1,
     };
     FAR_TRY(far_random(&link->id, sizeof link->id));
-    FAR_TRY(far_tcp_ways_find(link));
+    FAR_TRY(far_tcp_candidates_find(link));
     return far_route_create(link->core, &shape, &link->route);
 }
 
@@ -171,12 +171,12 @@ far_status far_tcp_link_open(void *state, far_link *core, void **context)
         return FAR_FAIL_MEMORY("a link");
     link->tcp = state;
     link->core = core;
-    link->task.run = tend;
-    link->lane_count = 1 + 2 * link->tcp->streams;
+    link->task.run = update_link;
+    link->connection_count = 1 + 2 * link->tcp->streams;
     far_mutex_init(&link->lock);
-    far_chain_init(&link->node);
-    far_chain_init(&link->doubts);
-    far_status status = furnish(link);
+    far_dlist_init(&link->node);
+    far_dlist_init(&link->unfenced_list);
+    far_status status = init_link(link);
     if (status != FAR_OK) {
         free_link(link);
         return status;
@@ -185,25 +185,25 @@ far_status far_tcp_link_open(void *state, far_link *core, void **context)
     return FAR_OK;
 }
 
-static void stop_tending(void *argument)
+static void stop_updates(void *argument)
 {
     far_tcp_link *link = argument;
     link->closing = true;
-    far_chain_remove(&link->node);
-    far_tcp_rails_hang_up(link);
-    far_tcp_doubts_free(link);
-    far_loop_recall(link->tcp->loop, &link->task);
+    far_dlist_remove(&link->node);
+    far_tcp_rails_cancel_dials(link);
+    far_tcp_unfenced_free(link);
+    far_loop_cancel(link->tcp->loop, &link->task);
 }
 
 void far_tcp_link_close(void *context)
 {
     far_tcp_link *link = context;
     if (atomic_load(&link->started)) {
-        far_loop_call(link->tcp->loop, stop_tending, link);
+        far_loop_call(link->tcp->loop, stop_updates, link);
         FAR_TCP_EACH (rail, link->rails, link->rail_count)
-            for (unsigned i = 0; rail->lanes && i < link->lane_count; i++)
-                far_tcp_stream_destroy(&rail->lanes[i].stream);
-        far_loop_call(link->tcp->loop, stop_tending, link); /* a stream may have woken it again */
+            for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
+                far_tcp_stream_destroy(&rail->connections[i].stream);
+        far_loop_call(link->tcp->loop, stop_updates, link); /* a stream may have woken it again */
     }
     free_link(link);
 }
@@ -214,14 +214,14 @@ static far_status await_rail(far_tcp_link *link, const far_query *query)
 {
     far_status status = FAR_PENDING;
     far_lock(&link->lock);
-    bool appeal = link->verdict.status != FAR_OK && query->posted_at > link->judged_at;
-    link->appealed |= appeal;
-    if (link->verdict.status != FAR_OK && !appeal)
-        status = far_error_raise(&link->verdict);
+    bool reconnect = link->error.status != FAR_OK && query->posted_at > link->failed_at;
+    link->reconnect_requested |= reconnect;
+    if (link->error.status != FAR_OK && !reconnect)
+        status = far_error_raise(&link->error);
     far_unlock(&link->lock);
     if (status == FAR_PENDING) {
         atomic_store(&link->started, true);
-        rouse(link, 0);
+        wake_link(link, 0);
     }
     return status;
 }
@@ -231,9 +231,10 @@ far_status far_tcp_link_route(void *context, const far_query *query, far_answer 
     far_tcp_link *link = context;
     if (query->local.kind == FAR_KIND_FILE || query->remote.kind == FAR_KIND_FILE)
         return FAR_ERR_NO_PATH;
-    /* The loop clears `absence` before it records the new addresses, so the field is read a second
-     * time. */
-    if (link->absence && !far_tcp_ways_outdated(link) && (answer->reason = link->absence))
+    /* The loop clears `no_path_reason` before it records the new addresses, so the field is read a
+     * second time. */
+    if (link->no_path_reason && !far_tcp_candidates_outdated(link) &&
+        (answer->reason = link->no_path_reason))
         return FAR_ERR_NO_PATH;
     if (!atomic_load(&link->usable))
         return await_rail(link, query);
@@ -245,27 +246,27 @@ far_status far_tcp_link_route(void *context, const far_query *query, far_answer 
 void far_tcp_link_submit(void *context, far_chunk *chunk)
 {
     far_tcp_link *link = context;
-    far_tcp_lane *lanes = ((far_tcp_rail *)chunk->rail_context)->lanes;
-    far_tcp_stream *stream = &lanes->stream;
+    far_tcp_connection *connections = ((far_tcp_rail *)chunk->rail_context)->connections;
+    far_tcp_stream *stream = &connections->stream;
     if (!(chunk->flags & FAR_CHUNK_URGENT) || chunk->bytes > FAR_TCP_SMALL_BYTES) {
         unsigned streams = link->tcp->streams;
         unsigned first = chunk->kind == FAR_CHUNK_READ ? 1 : 1 + streams;
-        stream = &lanes[first].stream;
+        stream = &connections[first].stream;
         for (unsigned i = first + 1;
              i < first + streams && atomic_load(&stream->load) >= SPILL_BYTES; i++)
-            if (atomic_load(&lanes[i].stream.load) < atomic_load(&stream->load))
-                stream = &lanes[i].stream;
+            if (atomic_load(&connections[i].stream.load) < atomic_load(&stream->load))
+                stream = &connections[i].stream;
     }
-    rouse(link, FAR_TCP_TICK);
+    wake_link(link, FAR_TCP_TICK);
     far_tcp_stream_submit(stream, chunk);
 }
 
-void far_tcp_link_sweep(void *context)
+void far_tcp_link_cancel_pending(void *context)
 {
     far_tcp_link *link = context;
     FAR_TCP_EACH (rail, link->rails, link->rail_count)
-        for (unsigned i = 0; rail->lanes && i < link->lane_count; i++)
-            far_tcp_stream_sweep(&rail->lanes[i].stream);
+        for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
+            far_tcp_stream_cancel_pending(&rail->connections[i].stream);
     /* Chunks in doubt are checked at each tick, but at once if the peer is silent. */
     if (!atomic_load(&link->usable))
         far_loop_defer(link->tcp->loop, &link->task, 0);
@@ -276,19 +277,19 @@ far_poll far_tcp_link_poll(void *context)
     far_tcp_link *link = context;
     far_poll best = FAR_POLL_LATER;
     FAR_TCP_EACH (rail, link->rails, link->rail_count)
-        if (rail->lanes)
-            best = (far_poll)far_max(best,
-                                     far_tcp_stream_poll(&rail->lanes->stream, &link->attendants));
+        if (rail->connections)
+            best = (far_poll)far_max(
+                best, far_tcp_stream_poll(&rail->connections->stream, &link->pollers));
     return best;
 }
 
-void far_tcp_link_attend(void *context, bool attending)
+void far_tcp_link_set_polling(void *context, bool polling)
 {
     far_tcp_link *link = context;
-    if (attending)
-        atomic_fetch_add(&link->attendants, 1);
-    else if (atomic_fetch_sub(&link->attendants, 1) == 1)
+    if (polling)
+        atomic_fetch_add(&link->pollers, 1);
+    else if (atomic_fetch_sub(&link->pollers, 1) == 1)
         FAR_TCP_EACH (rail, link->rails, link->rail_count)
-            if (rail->lanes)
-                far_tcp_stream_unmute(&rail->lanes->stream);
+            if (rail->connections)
+                far_tcp_stream_unmute(&rail->connections->stream);
 }

@@ -6,59 +6,59 @@
 #define FAR_TCP_LINK_H
 
 #include "backends/tcp/stream.h"
-#include "base/clock.h"
-#include "base/dial.h"
-#include "base/error.h"
+#include "net/dial.h"
+#include "util/clock.h"
+#include "util/error.h"
 
 #define FAR_TCP_TICK (20 * FAR_MILLISECOND)
 
-enum { FAR_TCP_MOST_RAILS = 32 };
+enum { FAR_TCP_MAX_RAILS = 32 };
 
 typedef struct far_tcp_link far_tcp_link;
 typedef struct far_tcp_rail far_tcp_rail;
 
 /* A pair of addresses by which a rail might be reached. `dial` makes the express connection. */
-typedef struct far_tcp_way {
-    struct far_tcp_way *next;
+typedef struct far_tcp_candidate {
+    struct far_tcp_candidate *next;
     far_tcp_link *link;
     far_tcp_rail *rail; /* null until a rail over its cards has come up */
     far_pairing pairing;
     far_dial dial;
     bool withdrawn;     /* one end no longer lists its address */
-    bool proven;        /* the peer has answered at this address */
+    bool verified;      /* the peer has answered at this address */
     far_status outcome; /* of the last try; FAR_OK if none has failed */
     unsigned failures;  /* consecutive failed dials */
     uint64_t failed_at;
-} far_tcp_way;
+} far_tcp_candidate;
 
 /* One of a rail's connections: a stream, and what the link knows of that stream. */
-typedef struct far_tcp_lane {
+typedef struct far_tcp_connection {
     far_tcp_stream stream;
     far_tcp_rail *rail;
-    far_dial dial;       /* used by bulk connections only */
-    struct doubt *doubt; /* preallocated, so that fencing never needs memory */
+    far_dial dial;             /* used by bulk connections only */
+    struct unfenced *unfenced; /* preallocated, so that fencing never needs memory */
     uint64_t heard;
     uint64_t progress;
-    uint64_t looked_at;    /* when `progress` was read */
-    uint64_t quiet_since;  /* start of a wait without progress, or 0 */
-    uint64_t witnessed_at; /* when, during that wait, the peer was heard elsewhere */
-} far_tcp_lane;
+    uint64_t sampled_at;    /* when `progress` was read */
+    uint64_t quiet_since;   /* start of a wait without progress, or 0 */
+    uint64_t peer_heard_at; /* when, during that wait, the peer was heard elsewhere */
+} far_tcp_connection;
 
 /* A pair of cards. Connection 0 is the express one, then come those for reads and those for writes,
  * so that each direction is spread over all loops. The rail is up while its express connection is
  * connected; the others connect when they get work. */
 struct far_tcp_rail {
     far_tcp_link *link;
-    far_tcp_lane *_Atomic lanes; /* any thread; null until the rail first comes up */
+    far_tcp_connection *_Atomic connections; /* any thread; null until the rail first comes up */
     far_rail *core;
-    far_tcp_way *way;  /* the one in use, or null while the rail is down */
-    far_pairing cards; /* the pairing by which the rail first came up */
+    far_tcp_candidate *candidate; /* the one in use, or null while the rail is down */
+    far_pairing cards;            /* the pairing by which the rail first came up */
     char name[IF_NAMESIZE + FAR_ADDRESS_TEXT];
     uint64_t latency;
     uint64_t changed_at; /* when the rail came up or went down */
     uint64_t heard_at;
-    unsigned strikes; /* failures that came in quick succession */
-    bool silenced;    /* the last failure was a silence, and not a reset */
+    unsigned failure_count; /* failures that came in quick succession */
+    bool timed_out;         /* the last failure was a silence, and not a reset */
 
     /* A path whose MTU is too small lets handshakes and pings through, and loses all data. */
     bool stalling;   /* large packets are or were last stuck, and none has got through */
@@ -71,74 +71,76 @@ struct far_tcp_link {
     far_tcp *tcp;
     far_link *core;
     far_task task;
-    far_chain node;
-    far_tcp_way *ways;
-    size_t way_count;
+    far_dlist node;
+    far_tcp_candidate *candidates;
+    size_t candidate_count;
     uint64_t paired_at;
     uint64_t checked_at; /* when it last looked for new addresses */
-    far_tcp_rail rails[FAR_TCP_MOST_RAILS];
-    unsigned lane_count; /* of each rail */
+    far_tcp_rail rails[FAR_TCP_MAX_RAILS];
+    unsigned connection_count; /* of each rail */
     far_route *route;
     uint64_t id;
 
     /* Any thread may use these. */
     _Atomic size_t rail_count;
-    const char *_Atomic absence; /* why there is no candidate, or null */
-    const void *_Atomic address; /* the peer's, from which the candidates were made */
+    const char *_Atomic no_path_reason; /* why there is no candidate, or null */
+    const void *_Atomic address;        /* the peer's, from which the candidates were made */
     _Atomic uint64_t interfaces_version;
     atomic_bool usable;
     _Atomic far_tcp_activity activity;
-    _Atomic unsigned attendants;
+    _Atomic unsigned pollers;
     atomic_bool started;
 
     /* The link error, which is set when the peer is gone. The loop writes these under the lock. */
     far_mutex lock;
-    far_error verdict;
-    uint64_t judged_at;
-    bool appealed; /* a transfer was posted after the error */
+    far_error error;
+    uint64_t failed_at;
+    bool reconnect_requested; /* a transfer was posted after the error */
 
-    bool judged; /* the link error stands, so nothing is dialled */
+    bool failed; /* the link error stands, so nothing is dialled */
     bool closing;
     bool reached;   /* the peer has answered, perhaps at an address that is gone */
     bool diagnosed; /* the core has a diagnosis */
     unsigned rails_up;
     uint64_t wanted_at;
-    uint64_t listened_at;
-    uint64_t longest_wait; /* the last result of far_tcp_listen */
-    far_chain doubts;
-    size_t doubt_count;
+    uint64_t silence_checked_at;
+    uint64_t longest_wait; /* the last result of far_tcp_check_silence */
+    far_dlist unfenced_list;
+    size_t unfenced_count;
 };
 
 #define FAR_TCP_EACH(element, array, count)                                                        \
     for (__typeof__ (&*(array))(element) = (array); (element) < (array) + (count); (element)++)
 
-#define FAR_TCP_EACH_WAY(way, link)                                                                \
-    for (far_tcp_way * (way) = (link)->ways; (way); (way) = (way)->next)
+#define FAR_TCP_EACH_CANDIDATE(candidate, link)                                                    \
+    for (far_tcp_candidate * (candidate) = (link)->candidates; (candidate);                        \
+         (candidate) = (candidate)->next)
 
 /* link.c: the backend's table. */
 far_status far_tcp_link_open(void *state, far_link *core, void **context);
 void far_tcp_link_close(void *context);
 far_status far_tcp_link_route(void *context, const far_query *query, far_answer *answer);
 void far_tcp_link_submit(void *context, far_chunk *chunk);
-void far_tcp_link_sweep(void *context);
+void far_tcp_link_cancel_pending(void *context);
 far_poll far_tcp_link_poll(void *context);
-void far_tcp_link_attend(void *context, bool attending);
+void far_tcp_link_set_polling(void *context, bool polling);
 
-size_t far_tcp_link_connections(const far_tcp_link *link);
+size_t far_tcp_link_count_connected(const far_tcp_link *link);
 
 /* Takes the link's rails down if the link has not been used for `idle`. Returns how many
  * connections that closes. */
 size_t far_tcp_link_close_idle(far_tcp_link *link, uint64_t idle);
 
 /* candidates.c */
-far_status far_tcp_ways_find(far_tcp_link *link); /* from any thread, before the link is used */
-bool far_tcp_ways_outdated(far_tcp_link *link);   /* from any thread */
-void far_tcp_ways_update(far_tcp_link *link, uint64_t now);
-void far_tcp_ways_free(far_tcp_link *link);
+far_status
+far_tcp_candidates_find(far_tcp_link *link);          /* from any thread, before the link is used */
+bool far_tcp_candidates_outdated(far_tcp_link *link); /* from any thread */
+void far_tcp_candidates_update(far_tcp_link *link, uint64_t now);
+void far_tcp_candidates_free(far_tcp_link *link);
 
 /* Describes the result of each candidate other than `except`, which may be null. */
-const char *far_tcp_ways_report(const far_tcp_link *link, const far_tcp_way *except,
-                                far_dial_report *report);
+const char *far_tcp_candidates_report(const far_tcp_link *link, const far_tcp_candidate *except,
+                                      far_dial_report *report);
 
 /* Tells the core what keeps the link from working. */
 void far_tcp_diagnose(far_tcp_link *link);
@@ -147,34 +149,34 @@ void far_tcp_diagnose(far_tcp_link *link);
 far_tcp_rail *far_tcp_rail_of(far_tcp_link *link, const far_pairing *pairing); /* or null */
 void far_tcp_rails_repair(far_tcp_link *link);
 void far_tcp_rails_dial(far_tcp_link *link, uint64_t now);
-void far_tcp_rails_hang_up(far_tcp_link *link); /* cancels bulk dials too */
+void far_tcp_rails_cancel_dials(far_tcp_link *link); /* cancels bulk dials too */
 
 /* Takes a rail down; this thread's error message has the cause. */
-void far_tcp_rail_fail(far_tcp_rail *rail, bool silenced);
+void far_tcp_rail_fail(far_tcp_rail *rail, bool timed_out);
 
 /* For a link with no rail up: gives an error and a message if the dials so far show that the peer
  * is gone, and otherwise FAR_OK. */
-far_status far_tcp_rails_judge(const far_tcp_link *link);
+far_status far_tcp_rails_link_error(const far_tcp_link *link);
 
 /* silence.c. Fails the rails that are dead. Returns how long the longest wait for the peer has
  * lasted, plus 1; or 0 if nothing waits. */
-uint64_t far_tcp_listen(far_tcp_link *link, uint64_t now);
+uint64_t far_tcp_check_silence(far_tcp_link *link, uint64_t now);
 
 /* unfenced.c. An unfenced connection has ended here, but the owner may still be serving it. */
-far_status far_tcp_doubts_reserve(far_tcp_lane *lane); /* before each connection */
-void far_tcp_doubts_add(far_tcp_lane *lane, far_tcp_remains *remains);
-void far_tcp_doubts_tend(far_tcp_link *link);
+far_status far_tcp_unfenced_reserve(far_tcp_connection *connection); /* before each connection */
+void far_tcp_unfenced_add(far_tcp_connection *connection, far_tcp_reset_result *leftover);
+void far_tcp_unfenced_update(far_tcp_link *link);
 
 /* Returns whether an abandoned write may still land, so that no new transfer may begin. */
-bool far_tcp_doubts_block(const far_tcp_link *link);
+bool far_tcp_unfenced_has_abandoned(const far_tcp_link *link);
 
 /* Returns whether any request may still take effect, abandoned or not. */
-bool far_tcp_doubts_matter(const far_tcp_link *link);
+bool far_tcp_unfenced_has_requests(const far_tcp_link *link);
 
 /* Fails the chunks in doubt, with this thread's error message, because the peer is gone. */
-void far_tcp_doubts_condemn(far_tcp_link *link, far_status verdict);
+void far_tcp_unfenced_fail_chunks(far_tcp_link *link, far_status error);
 
 /* Frees a closed link's list. The owner fences those connections when the next link connects. */
-void far_tcp_doubts_free(far_tcp_link *link);
+void far_tcp_unfenced_free(far_tcp_link *link);
 
 #endif

@@ -1,6 +1,6 @@
 #include "backends/tcp/payload.h"
 
-#include "backends/tcp/custody.h"
+#include "backends/tcp/chunk_private.h"
 
 #include <stdlib.h>
 
@@ -111,52 +111,52 @@ static void warm(far_tcp_payload *payload)
             __builtin_prefetch((const char *)pieces_of(payload)[i].iov_base + at, 0, 2);
 }
 
-static far_status send_host(far_tcp_payload *payload, far_tcp_conduit *conduit)
+static far_status send_host(far_tcp_payload *payload, far_tcp_socket *socket)
 {
-    far_tcp_buffer *out = &conduit->out;
+    far_tcp_buffer *out = &socket->out;
     while (payload->moved < payload->bytes) {
         if (is_packed(payload)) {
-            if (out->end == conduit->capacity)
-                FAR_TRY(far_tcp_conduit_flush(conduit));
+            if (out->end == socket->capacity)
+                FAR_TRY(far_tcp_socket_flush(socket));
             out->end +=
-                copy_pieces(payload, out->bytes + out->end, conduit->capacity - out->end, true);
+                copy_pieces(payload, out->bytes + out->end, socket->capacity - out->end, true);
             continue;
         }
         size_t moved;
         warm(payload);
-        FAR_TRY(far_tcp_conduit_send(conduit, pieces_of(payload) + payload->next,
-                                     payload->count - payload->next, &moved));
+        FAR_TRY(far_tcp_socket_send(socket, pieces_of(payload) + payload->next,
+                                    payload->count - payload->next, &moved));
         advance(payload, moved);
     }
     return FAR_OK;
 }
 
-static far_status receive_host(far_tcp_payload *payload, far_tcp_conduit *conduit)
+static far_status receive_host(far_tcp_payload *payload, far_tcp_socket *socket)
 {
-    far_tcp_buffer *in = &conduit->in;
+    far_tcp_buffer *in = &socket->in;
     while (payload->moved < payload->bytes) {
         if (far_tcp_buffered(in) > 0) {
             in->start += copy_pieces(payload, in->bytes + in->start, far_tcp_buffered(in), false);
         } else if (is_packed(payload)) {
-            FAR_TRY(far_tcp_conduit_refill(conduit));
+            FAR_TRY(far_tcp_socket_refill(socket));
         } else {
             size_t moved;
             warm(payload);
-            FAR_TRY(far_tcp_conduit_receive(conduit, pieces_of(payload) + payload->next,
-                                            payload->count - payload->next, &moved));
+            FAR_TRY(far_tcp_socket_receive(socket, pieces_of(payload) + payload->next,
+                                           payload->count - payload->next, &moved));
             advance(payload, moved);
         }
     }
     return FAR_OK;
 }
 
-static far_status discard(far_tcp_payload *payload, far_tcp_conduit *conduit)
+static far_status discard(far_tcp_payload *payload, far_tcp_socket *socket)
 {
     while (payload->moved < payload->bytes) {
-        if (far_tcp_buffered(&conduit->in) == 0)
-            FAR_TRY(far_tcp_conduit_refill(conduit));
-        size_t part = far_min(far_tcp_buffered(&conduit->in), payload->bytes - payload->moved);
-        conduit->in.start += part;
+        if (far_tcp_buffered(&socket->in) == 0)
+            FAR_TRY(far_tcp_socket_refill(socket));
+        size_t part = far_min(far_tcp_buffered(&socket->in), payload->bytes - payload->moved);
+        socket->in.start += part;
         payload->moved += part;
     }
     return FAR_OK;
@@ -170,17 +170,17 @@ static bool is_on_gpu(const far_tcp_payload *payload)
            far_region_view_of(payload->regions.regions[0])->kind == FAR_KIND_GPU;
 }
 
-static far_status take_stage(far_tcp_payload *payload, far_tcp_conduit *conduit)
+static far_status take_stage(far_tcp_payload *payload, far_tcp_socket *socket)
 {
     if (payload->stage)
         return FAR_OK;
     size_t left = payload->bytes - payload->moved;
     far_status status =
         far_stage_acquire(payload->staging, far_min(left, LEAST_STAGE), left, &payload->stage);
-    conduit->polling |= status == FAR_PENDING;
+    socket->polling |= status == FAR_PENDING;
     if (status == FAR_OK) {
-        payload->stage->loop = conduit->loop;
-        payload->stage->task = &conduit->again;
+        payload->stage->loop = socket->loop;
+        payload->stage->task = &socket->again;
     }
     payload->begin = payload->end = payload->moved;
     return status;
@@ -227,12 +227,12 @@ static far_status start_copy(far_tcp_payload *payload, void (*copy)(far_stage *)
     return FAR_OK;
 }
 
-static far_status await_copy(far_tcp_payload *payload, far_tcp_conduit *conduit)
+static far_status await_copy(far_tcp_payload *payload, far_tcp_socket *socket)
 {
     if (!payload->copying)
         return FAR_OK;
     far_status status = far_stage_test(payload->stage);
-    conduit->polling |= status == FAR_PENDING;
+    socket->polling |= status == FAR_PENDING;
     payload->copying = status == FAR_PENDING;
     if (!payload->copying)
         leave(payload);
@@ -244,21 +244,22 @@ static size_t furthest_end(const far_tcp_payload *payload)
     return far_min(payload->bytes, payload->begin + payload->stage->capacity);
 }
 
-static far_status send_staged(far_tcp_payload *payload, far_tcp_conduit *conduit)
+static far_status send_staged(far_tcp_payload *payload, far_tcp_socket *socket)
 {
     while (payload->moved < payload->bytes) {
-        FAR_TRY(take_stage(payload, conduit));
+        FAR_TRY(take_stage(payload, socket));
         if (payload->moved == payload->end) {
             payload->begin = payload->moved;
             payload->end = furthest_end(payload);
             FAR_TRY(start_copy(payload, far_stage_gather));
         }
-        FAR_TRY(await_copy(payload, conduit));
+        FAR_TRY(await_copy(payload, socket));
         size_t moved;
         struct iovec ready[2] = {[1] = {payload->stage->bytes + (payload->moved - payload->begin),
                                         payload->end - payload->moved}};
-        far_status status = far_tcp_conduit_send(conduit, &ready[1], 1, &moved);
-        if (status == FAR_PENDING && !far_stage_may_linger(payload->stage, LINGERING_QUARTERS))
+        far_status status = far_tcp_socket_send(socket, &ready[1], 1, &moved);
+        if (status == FAR_PENDING &&
+            !far_stage_may_hold_for_peer(payload->stage, LINGERING_QUARTERS))
             return_stage(payload); /* the rest is gathered again */
         FAR_TRY(status);
         payload->moved += moved;
@@ -268,37 +269,37 @@ static far_status send_staged(far_tcp_payload *payload, far_tcp_conduit *conduit
 }
 
 /* Gives FAR_OK once the stage is full. */
-static far_status fill_stage(far_tcp_payload *payload, far_tcp_conduit *conduit)
+static far_status fill_stage(far_tcp_payload *payload, far_tcp_socket *socket)
 {
-    far_tcp_buffer *in = &conduit->in;
+    far_tcp_buffer *in = &socket->in;
     for (size_t left; (left = furthest_end(payload) - payload->moved);) {
         struct iovec room[2] = {{payload->stage->bytes + (payload->moved - payload->begin), left}};
         size_t moved = far_min(far_tcp_buffered(in), left);
         memcpy(room->iov_base, in->bytes + in->start, moved);
         in->start += moved;
         if (!moved)
-            FAR_TRY(far_tcp_conduit_receive(conduit, room, 1, &moved));
+            FAR_TRY(far_tcp_socket_receive(socket, room, 1, &moved));
         payload->moved += moved;
     }
     return FAR_OK;
 }
 
-static far_status receive_staged(far_tcp_payload *payload, far_tcp_conduit *conduit)
+static far_status receive_staged(far_tcp_payload *payload, far_tcp_socket *socket)
 {
     for (;;) {
         if (payload->copying) {
-            FAR_TRY(await_copy(payload, conduit));
+            FAR_TRY(await_copy(payload, socket));
             return_stage(payload);
         }
         if (!payload->stage && payload->moved == payload->bytes)
             return FAR_OK;
-        FAR_TRY(take_stage(payload, conduit));
-        far_status status = fill_stage(payload, conduit);
+        FAR_TRY(take_stage(payload, socket));
+        far_status status = fill_stage(payload, socket);
         if (status == FAR_PENDING && payload->moved == payload->begin)
             return_stage(payload);
         if (status > FAR_PENDING ||
             (status == FAR_PENDING &&
-             (!payload->stage || far_stage_may_linger(payload->stage, LINGERING_QUARTERS))))
+             (!payload->stage || far_stage_may_hold_for_peer(payload->stage, LINGERING_QUARTERS))))
             return status;
         payload->end = payload->moved;
         FAR_TRY(start_copy(payload, far_stage_scatter));
@@ -307,33 +308,33 @@ static far_status receive_staged(far_tcp_payload *payload, far_tcp_conduit *cond
 
 /* ---- Either -------------------------------------------------------------------------------- */
 
-static far_status step(far_tcp_payload *payload, far_tcp_conduit *conduit,
-                       far_status (*move)(far_tcp_payload *, far_tcp_conduit *))
+static far_status step(far_tcp_payload *payload, far_tcp_socket *socket,
+                       far_status (*move)(far_tcp_payload *, far_tcp_socket *))
 {
     FAR_TRY(enter(payload));
-    far_status status = move(payload, conduit);
+    far_status status = move(payload, socket);
     leave(payload);
     return status;
 }
 
-far_status far_tcp_payload_send(far_tcp_payload *payload, far_tcp_conduit *conduit)
+far_status far_tcp_payload_send(far_tcp_payload *payload, far_tcp_socket *socket)
 {
-    return is_on_gpu(payload) ? send_staged(payload, conduit) : step(payload, conduit, send_host);
+    return is_on_gpu(payload) ? send_staged(payload, socket) : step(payload, socket, send_host);
 }
 
-far_status far_tcp_payload_receive(far_tcp_payload *payload, far_tcp_conduit *conduit)
+far_status far_tcp_payload_receive(far_tcp_payload *payload, far_tcp_socket *socket)
 {
     if (payload->discarding)
-        return discard(payload, conduit);
-    return is_on_gpu(payload) ? receive_staged(payload, conduit)
-                              : step(payload, conduit, receive_host);
+        return discard(payload, socket);
+    return is_on_gpu(payload) ? receive_staged(payload, socket)
+                              : step(payload, socket, receive_host);
 }
 
-far_status far_tcp_payload_flush(const far_tcp_payload *unfinished, far_tcp_conduit *conduit)
+far_status far_tcp_payload_flush(const far_tcp_payload *unfinished, far_tcp_socket *socket)
 {
     if (unfinished && unfinished->moved == 0 && unfinished->copying)
-        return far_channel_flush(&conduit->channel);
-    return far_tcp_conduit_flush(conduit);
+        return far_channel_flush(&socket->channel);
+    return far_tcp_socket_flush(socket);
 }
 
 bool far_tcp_payload_is_busy(const far_tcp_payload *payload)
@@ -347,36 +348,36 @@ void far_tcp_payload_detach(far_tcp_payload *payload)
     payload->discarding = true;
 }
 
-struct remains {
+struct abandoned_copy {
     far_chunk *chunk;
     far_region_table regions;
 };
 
-static void clear_remains(far_stage *stage, far_status status)
+static void finish_abandoned_copy(far_stage *stage, far_status status)
 {
     (void)status; /* the chunk already has an outcome */
-    struct remains *remains = stage->context;
+    struct abandoned_copy *copy = stage->context;
     far_tcp_chunks chunks = {0};
     far_stage_release(stage);
-    far_regions_leave(&remains->regions);
-    if (remains->chunk)
-        far_tcp_chunks_push(&chunks, remains->chunk);
-    free(remains);
+    far_regions_leave(&copy->regions);
+    if (copy->chunk)
+        far_tcp_chunks_push(&chunks, copy->chunk);
+    free(copy);
     far_tcp_hand_back(&chunks);
 }
 
 bool far_tcp_payload_abandon(far_tcp_payload *payload, far_chunk *chunk)
 {
-    struct remains *remains = far_tcp_payload_is_busy(payload) ? malloc(sizeof *remains) : NULL;
-    if (remains) {
-        *remains = (struct remains){chunk, payload->regions};
-        payload->stage->context = remains;
-        far_stage_then(payload->stage, clear_remains);
+    struct abandoned_copy *copy = far_tcp_payload_is_busy(payload) ? malloc(sizeof *copy) : NULL;
+    if (copy) {
+        *copy = (struct abandoned_copy){chunk, payload->regions};
+        payload->stage->context = copy;
+        far_stage_on_completion(payload->stage, finish_abandoned_copy);
         payload->stage = NULL;
         payload->copying = false;
     } else if (payload->copying) {
         (void)far_stage_wait(payload->stage); /* the copy has ended, unless malloc failed */
     }
     far_tcp_payload_detach(payload);
-    return remains;
+    return copy;
 }

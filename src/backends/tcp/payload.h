@@ -4,7 +4,7 @@
 #ifndef FAR_TCP_PAYLOAD_H
 #define FAR_TCP_PAYLOAD_H
 
-#include "backends/tcp/conduit.h"
+#include "backends/tcp/buffered_socket.h"
 #include "memory/staging.h"
 
 typedef struct far_tcp_payload {
@@ -49,12 +49,12 @@ void far_tcp_payload_set(far_tcp_payload *payload, const void *bytes, size_t len
 
 /* Each moves as much as it can, and gives FAR_OK once the payload is complete. FAR_ERR_PEER_LOST
  * means that the connection failed, and any other error that the memory did. */
-far_status far_tcp_payload_send(far_tcp_payload *payload, far_tcp_conduit *conduit);
-far_status far_tcp_payload_receive(far_tcp_payload *payload, far_tcp_conduit *conduit);
+far_status far_tcp_payload_send(far_tcp_payload *payload, far_tcp_socket *socket);
+far_status far_tcp_payload_receive(far_tcp_payload *payload, far_tcp_socket *socket);
 
 /* Flushes the socket's output. While the GPU has produced nothing of `unfinished`, which may be
  * null, that payload's header stays in the buffer, where it can still be retracted. */
-far_status far_tcp_payload_flush(const far_tcp_payload *unfinished, far_tcp_conduit *conduit);
+far_status far_tcp_payload_flush(const far_tcp_payload *unfinished, far_tcp_socket *socket);
 
 /* Returns whether a GPU copy of the payload is running. Such a copy cannot be cancelled. */
 bool far_tcp_payload_is_busy(const far_tcp_payload *payload);

@@ -5,12 +5,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define FIRST_PATIENCE (3 * FAR_SECOND)
-#define LATER_PATIENCE (250 * FAR_MILLISECOND) /* plus four round trips */
-#define PROBATION (50 * FAR_MILLISECOND)       /* doubles with each failure */
-#define STRIKES_LAPSE (5 * FAR_SECOND)
-#define QUARANTINE (15 * FAR_SECOND) /* after the second stall; each further one quadruples it */
-#define LONGEST_PAUSE (60 * FAR_SECOND)
+#define FIRST_DIAL_TIMEOUT (3 * FAR_SECOND)
+#define REDIAL_TIMEOUT (250 * FAR_MILLISECOND) /* plus four round trips */
+#define FLAP_BACKOFF (50 * FAR_MILLISECOND)    /* doubles with each failure */
+#define FAILURE_COUNT_RESET (5 * FAR_SECOND)
+
+/* This holds after the second stall, and each further one quadruples it. */
+#define STALL_BACKOFF (15 * FAR_SECOND)
+#define MAX_BACKOFF (60 * FAR_SECOND)
 
 static void on_bulk_dialled(far_dial *dial, far_status status);
 
@@ -27,173 +29,175 @@ static const char *peer_name(const far_tcp_link *link)
     return far_link_identity(link->core)->name;
 }
 
-static void call_task(far_tcp_link *link)
+static void schedule_update(far_tcp_link *link)
 {
     far_loop_defer(link->tcp->loop, &link->task, 0);
 }
 
-static void start_dial(far_dial *dial, const far_tcp_way *way, bool bulk, uint64_t patience)
+static void start_dial(far_dial *dial, const far_tcp_candidate *candidate, bool bulk,
+                       uint64_t timeout)
 {
-    const far_tcp_link *link = way->link;
+    const far_tcp_link *link = candidate->link;
     const far_identity *self = far_agent_identity(link->tcp->agent);
     dial->handshake = (far_handshake){.service = FAR_TCP_SERVICE,
                                       .owner = far_link_identity(link->core),
                                       .tls = link->tcp->tls,
                                       .hello = {self->incarnation, link->id, bulk, ""}};
     (void)snprintf(dial->handshake.hello.name, sizeof dial->handshake.hello.name, "%s", self->name);
-    far_dial_start(dial, link->tcp->loop, &way->pairing, patience);
+    far_dial_start(dial, link->tcp->loop, &candidate->pairing, timeout);
 }
 
 /* ---- Down ---------------------------------------------------------------------------------- */
 
-static void reset_lane(far_tcp_lane *lane)
+static void reset_connection(far_tcp_connection *connection)
 {
-    far_dial_cancel(&lane->dial);
-    far_tcp_remains remains = far_tcp_stream_reset(&lane->stream);
-    lane->quiet_since = 0;
-    far_tcp_doubts_add(lane, &remains);
-    far_tcp_hand_back(&remains.clear);
+    far_dial_cancel(&connection->dial);
+    far_tcp_reset_result leftover = far_tcp_stream_reset(&connection->stream);
+    connection->quiet_since = 0;
+    far_tcp_unfenced_add(connection, &leftover);
+    far_tcp_hand_back(&leftover.finished);
 }
 
-void far_tcp_rail_fail(far_tcp_rail *rail, bool silenced)
+void far_tcp_rail_fail(far_tcp_rail *rail, bool timed_out)
 {
     far_tcp_link *link = rail->link;
     uint64_t now = far_now();
     /* A peer that closes resets its rails too, so a reset is no warning. A transfer that is harmed
      * reports its own error. */
-    far_log(silenced ? FAR_LOG_WARN : FAR_LOG_DEBUG, "tcp: the rail %s to '%s' is down: %s",
+    far_log(timed_out ? FAR_LOG_WARN : FAR_LOG_DEBUG, "tcp: the rail %s to '%s' is down: %s",
             rail->name, peer_name(link), far_last_error());
-    rail->strikes = now - rail->changed_at < STRIKES_LAPSE ? rail->strikes + 1 : 0;
+    rail->failure_count =
+        now - rail->changed_at < FAILURE_COUNT_RESET ? rail->failure_count + 1 : 0;
     rail->changed_at = now;
-    rail->silenced = silenced;
-    rail->stalls = silenced && rail->stalling ? rail->stalls + 1 : 0;
+    rail->timed_out = timed_out;
+    rail->stalls = timed_out && rail->stalling ? rail->stalls + 1 : 0;
     if (rail->stalls == 2)
         far_log(FAR_LOG_WARN,
                 "tcp: the rail %s to '%s' connects, but carries no large packet, and is left out "
                 "while another works: check the MTU along it",
                 rail->name, peer_name(link));
-    rail->way = NULL;
+    rail->candidate = NULL;
     link->rails_up--;
     far_rail_set_up(rail->core, false);
-    FAR_TCP_EACH (lane, rail->lanes, link->lane_count)
-        reset_lane(lane);
-    call_task(link);
+    FAR_TCP_EACH (connection, rail->connections, link->connection_count)
+        reset_connection(connection);
+    schedule_update(link);
 }
 
-static void repair_lane(far_tcp_lane *lane)
+static void repair_connection(far_tcp_connection *connection)
 {
-    far_tcp_rail *rail = lane->rail;
-    far_tcp_stream *stream = &lane->stream;
-    if (atomic_load(&stream->condition) == FAR_TCP_BROKEN) {
+    far_tcp_rail *rail = connection->rail;
+    far_tcp_stream *stream = &connection->stream;
+    if (atomic_load(&stream->state) == FAR_TCP_BROKEN) {
         if (!stream->bulk) {
             (void)far_fail(FAR_ERR_PEER_LOST, "%s", stream->cause);
             far_tcp_rail_fail(rail, false);
             return;
         }
         far_log(FAR_LOG_DEBUG, "tcp: a stream on %s has ended: %s", rail->name, stream->cause);
-        reset_lane(lane);
+        reset_connection(connection);
     }
-    if (atomic_load(&stream->condition) != FAR_TCP_UNCONNECTED || !atomic_load(&stream->load))
+    if (atomic_load(&stream->state) != FAR_TCP_UNCONNECTED || !atomic_load(&stream->load))
         return;
-    if (!rail->way)
-        reset_lane(lane);        /* a chunk was being submitted when the rail went down */
-    else if (!lane->dial.active) /* silence.c notices sooner if the rail is dead */
-        start_dial(&lane->dial, rail->way, true, FIRST_PATIENCE);
+    if (!rail->candidate)
+        reset_connection(connection);  /* a chunk was being submitted when the rail went down */
+    else if (!connection->dial.active) /* silence.c notices sooner if the rail is dead */
+        start_dial(&connection->dial, rail->candidate, true, FIRST_DIAL_TIMEOUT);
 }
 
 void far_tcp_rails_repair(far_tcp_link *link)
 {
     FAR_TCP_EACH (rail, link->rails, link->rail_count)
-        for (unsigned i = 0; rail->lanes && i < link->lane_count; i++)
-            repair_lane(&rail->lanes[i]);
+        for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
+            repair_connection(&rail->connections[i]);
 }
 
-void far_tcp_rails_hang_up(far_tcp_link *link)
+void far_tcp_rails_cancel_dials(far_tcp_link *link)
 {
-    FAR_TCP_EACH_WAY (way, link)
-        far_dial_cancel(&way->dial);
+    FAR_TCP_EACH_CANDIDATE (candidate, link)
+        far_dial_cancel(&candidate->dial);
     FAR_TCP_EACH (rail, link->rails, link->rail_count)
-        for (unsigned i = 0; rail->lanes && i < link->lane_count; i++)
-            far_dial_cancel(&rail->lanes[i].dial);
+        for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
+            far_dial_cancel(&rail->connections[i].dial);
 }
 
 /* ---- Up ------------------------------------------------------------------------------------ */
 
 /* Makes the rail over the candidate's cards. */
-static far_status furnish(far_tcp_way *way)
+static far_status init_rail(far_tcp_candidate *candidate)
 {
-    far_tcp_link *link = way->link;
-    if (link->rail_count == FAR_TCP_MOST_RAILS)
-        return FAR_FAIL(FAR_ERR_LIMIT, "a peer has at most %d rails", FAR_TCP_MOST_RAILS);
+    far_tcp_link *link = candidate->link;
+    if (link->rail_count == FAR_TCP_MAX_RAILS)
+        return FAR_FAIL(FAR_ERR_LIMIT, "a peer has at most %d rails", FAR_TCP_MAX_RAILS);
     far_tcp_rail *rail = &link->rails[link->rail_count];
-    far_tcp_lane *lanes = calloc(link->lane_count, sizeof *lanes);
-    if (!lanes)
+    far_tcp_connection *connections = calloc(link->connection_count, sizeof *connections);
+    if (!connections)
         return FAR_FAIL_MEMORY("a rail");
-    FAR_TCP_EACH (lane, lanes, link->lane_count) {
-        lane->rail = rail;
-        lane->dial.done = on_bulk_dialled;
-        far_tcp_stream_init(&lane->stream, link->tcp, &link->task, lane != lanes);
+    FAR_TCP_EACH (connection, connections, link->connection_count) {
+        connection->rail = rail;
+        connection->dial.done = on_bulk_dialled;
+        far_tcp_stream_init(&connection->stream, link->tcp, &link->task, connection != connections);
     }
     rail->link = link;
-    rail->cards = way->pairing;
-    rail->lanes = lanes;
+    rail->cards = candidate->pairing;
+    rail->connections = connections;
     link->rail_count++;
 
     char text[FAR_ADDRESS_TEXT];
-    far_address remote = way->pairing.remote;
+    far_address remote = candidate->pairing.remote;
     bool ambiguous = false; /* the name would be ambiguous without the port */
-    FAR_TCP_EACH_WAY (other, link) {
-        if (!other->rail && far_pairings_share_cards(&other->pairing, &way->pairing))
+    FAR_TCP_EACH_CANDIDATE (other, link) {
+        if (!other->rail && far_pairings_share_cards(&other->pairing, &candidate->pairing))
             other->rail = rail;
         ambiguous |= other->rail != rail &&
-                     strcmp(other->pairing.local.name, way->pairing.local.name) == 0 &&
+                     strcmp(other->pairing.local.name, candidate->pairing.local.name) == 0 &&
                      far_address_match(&other->pairing.remote, &remote, 128);
     }
     if (!ambiguous)
         far_address_set_port(&remote, 0);
-    (void)snprintf(rail->name, sizeof rail->name, "%s>%s", way->pairing.local.name,
+    (void)snprintf(rail->name, sizeof rail->name, "%s>%s", candidate->pairing.local.name,
                    far_address_format(&remote, text));
     return FAR_OK;
 }
 
 /* Takes ownership of the dial's channel, even on failure. */
-static far_status connect_lane(far_tcp_lane *lane, far_dial *dial)
+static far_status attach_connection(far_tcp_connection *connection, far_dial *dial)
 {
-    far_status status = far_tcp_doubts_reserve(lane);
+    far_status status = far_tcp_unfenced_reserve(connection);
     if (status != FAR_OK) {
         far_channel_close(&dial->channel);
         return status;
     }
-    return far_tcp_stream_connect(&lane->stream, dial->channel, dial->handshake.ticket);
+    return far_tcp_stream_connect(&connection->stream, dial->channel, dial->handshake.ticket);
 }
 
-static far_status bring_up(far_tcp_way *way)
+static far_status bring_up(far_tcp_candidate *candidate)
 {
-    far_tcp_link *link = way->link;
-    far_dial *dial = &way->dial;
-    far_status status = way->rail ? FAR_OK : furnish(way);
+    far_tcp_link *link = candidate->link;
+    far_dial *dial = &candidate->dial;
+    far_status status = candidate->rail ? FAR_OK : init_rail(candidate);
     if (status != FAR_OK) {
         far_channel_close(&dial->channel);
         return status;
     }
-    far_tcp_rail *rail = way->rail;
-    FAR_TCP_EACH (lane, rail->lanes, link->lane_count)
-        atomic_store(&lane->stream.carried_large, false);
-    FAR_TRY(connect_lane(rail->lanes, dial));
+    far_tcp_rail *rail = candidate->rail;
+    FAR_TCP_EACH (connection, rail->connections, link->connection_count)
+        atomic_store(&connection->stream.carried_large, false);
+    FAR_TRY(attach_connection(rail->connections, dial));
     if (rail->core) {
         far_rail_set_up(rail->core, true);
     } else if ((status = far_rail_add(link->route, rail->name, rail, &rail->core)) != FAR_OK) {
-        reset_lane(rail->lanes);
+        reset_connection(rail->connections);
         return status;
     }
     rail->latency = dial->handshake.round_trip;
     far_rail_set_latency(rail->core, rail->latency);
-    rail->way = way;
+    rail->candidate = candidate;
     rail->changed_at = far_now();
     link->rails_up++;
-    link->reached = way->proven = true;
-    way->withdrawn = false;
-    FAR_TCP_EACH_WAY (sibling, link) {
+    link->reached = candidate->verified = true;
+    candidate->withdrawn = false;
+    FAR_TCP_EACH_CANDIDATE (sibling, link) {
         if (sibling->rail != rail)
             continue;
         far_dial_cancel(&sibling->dial);
@@ -206,52 +210,55 @@ static far_status bring_up(far_tcp_way *way)
     return FAR_OK;
 }
 
-static bool is_crowded(const far_tcp_link *link)
+static bool has_many_candidates(const far_tcp_link *link)
 {
-    return link->way_count > FAR_MOST_DIALS;
+    return link->candidate_count > FAR_MAX_DIALS;
 }
 
 /* Short timeouts notice soon that a link is back, and get through many addresses. Longer ones come
  * between them, since the round trip may be far longer than it was or than is usual. */
-static uint64_t patience_of(const far_tcp_way *way)
+static uint64_t dial_timeout(const far_tcp_candidate *candidate)
 {
-    if (way->proven)
-        return (LATER_PATIENCE + 4 * way->rail->latency) << way->failures % 4;
-    return is_crowded(way->link) && way->failures < 3 ? LATER_PATIENCE << way->failures
-                                                      : FIRST_PATIENCE;
+    if (candidate->verified)
+        return (REDIAL_TIMEOUT + 4 * candidate->rail->latency) << candidate->failures % 4;
+    return has_many_candidates(candidate->link) && candidate->failures < 3
+               ? REDIAL_TIMEOUT << candidate->failures
+               : FIRST_DIAL_TIMEOUT;
 }
 
 static void on_express_dialled(far_dial *dial, far_status status)
 {
-    far_tcp_way *way = FAR_CONTAINER(dial, far_tcp_way, dial);
-    if (status == FAR_OK && (status = bring_up(way)) != FAR_OK)
+    far_tcp_candidate *candidate = FAR_CONTAINER(dial, far_tcp_candidate, dial);
+    if (status == FAR_OK && (status = bring_up(candidate)) != FAR_OK)
         (void)snprintf(dial->cause, sizeof dial->cause, "%s", far_last_error());
     if (status != FAR_OK) {
         char text[FAR_ADDRESS_TEXT];
-        bool surplus = status == FAR_ERR_LIMIT && !way->rail && !way->failures;
-        far_log(surplus ? FAR_LOG_WARN : FAR_LOG_DEBUG, "tcp: '%s' at %s: %s", peer_name(way->link),
-                far_address_format(&way->pairing.remote, text), dial->cause);
+        bool surplus = status == FAR_ERR_LIMIT && !candidate->rail && !candidate->failures;
+        far_log(surplus ? FAR_LOG_WARN : FAR_LOG_DEBUG, "tcp: '%s' at %s: %s",
+                peer_name(candidate->link), far_address_format(&candidate->pairing.remote, text),
+                dial->cause);
         /* A stopped process still exists, and a dial with a short timeout proves nothing. */
-        bool hurried = !way->proven && !dial->error && patience_of(way) < FIRST_PATIENCE;
-        way->outcome =
-            status == FAR_ERR_TIMEOUT && (dial->connected || hurried) ? FAR_PENDING : status;
-        way->failures++;
-        way->failed_at = far_now();
-        if (way->proven) {
-            way->rail->stalling = false;
-            way->rail->stalls = 0;
+        bool short_timeout =
+            !candidate->verified && !dial->error && dial_timeout(candidate) < FIRST_DIAL_TIMEOUT;
+        candidate->outcome =
+            status == FAR_ERR_TIMEOUT && (dial->connected || short_timeout) ? FAR_PENDING : status;
+        candidate->failures++;
+        candidate->failed_at = far_now();
+        if (candidate->verified) {
+            candidate->rail->stalling = false;
+            candidate->rail->stalls = 0;
         }
     }
-    call_task(way->link);
+    schedule_update(candidate->link);
 }
 
 static void on_bulk_dialled(far_dial *dial, far_status status)
 {
-    far_tcp_lane *lane = FAR_CONTAINER(dial, far_tcp_lane, dial);
+    far_tcp_connection *connection = FAR_CONTAINER(dial, far_tcp_connection, dial);
     if (status == FAR_OK)
-        status = connect_lane(lane, dial);
-    far_tcp_rail *rail = lane->rail;
-    lane->quiet_since = 0;
+        status = attach_connection(connection, dial);
+    far_tcp_rail *rail = connection->rail;
+    connection->quiet_since = 0;
     if (status != FAR_OK) {
         far_tcp_rail_fail(rail, status == FAR_ERR_TIMEOUT && !dial->connected);
         return;
@@ -263,54 +270,56 @@ static void on_bulk_dialled(far_dial *dial, far_status status)
 
 /* While other rails carry the traffic there is no hurry: a rail that flaps is kept out for longer
  * each time, and an address that has never answered is tried ever more rarely. */
-static uint64_t next_try(const far_tcp_way *way)
+static uint64_t next_try(const far_tcp_candidate *candidate)
 {
-    const far_tcp_rail *rail = way->rail;
-    bool spare = way->link->rails_up > 0;
+    const far_tcp_rail *rail = candidate->rail;
+    bool spare = candidate->link->rails_up > 0;
     if (spare && rail && rail->stalls >= 2)
-        return rail->changed_at + (QUARANTINE << 2 * far_min(rail->stalls - 2, 3));
-    if (spare && way->failures && !way->proven && is_crowded(way->link))
-        return way->failed_at + LONGEST_PAUSE;
-    if (way->failures) {
-        uint64_t longest = spare && !way->proven ? LONGEST_PAUSE : 250 * FAR_MILLISECOND;
-        return way->failed_at + far_min(FAR_TCP_TICK << far_min(way->failures - 1, 12), longest);
+        return rail->changed_at + (STALL_BACKOFF << 2 * far_min(rail->stalls - 2, 3));
+    if (spare && candidate->failures && !candidate->verified &&
+        has_many_candidates(candidate->link))
+        return candidate->failed_at + MAX_BACKOFF;
+    if (candidate->failures) {
+        uint64_t longest = spare && !candidate->verified ? MAX_BACKOFF : 250 * FAR_MILLISECOND;
+        return candidate->failed_at +
+               far_min(FAR_TCP_TICK << far_min(candidate->failures - 1, 12), longest);
     }
     if (!rail)
         return 0;
-    if (spare && rail->silenced)
-        return rail->changed_at + (PROBATION << far_min(rail->strikes, 6));
-    return rail->strikes > 3 ? rail->changed_at + FAR_TCP_TICK / 4 : 0;
+    if (spare && rail->timed_out)
+        return rail->changed_at + (FLAP_BACKOFF << far_min(rail->failure_count, 6));
+    return rail->failure_count > 3 ? rail->changed_at + FAR_TCP_TICK / 4 : 0;
 }
 
 /* Picks among the candidates that are due: one that has worked, or else the one that has waited
  * longest. */
-static far_tcp_way *next_way(const far_tcp_link *link, bool reserves, uint64_t now)
+static far_tcp_candidate *next_candidate(const far_tcp_link *link, bool fallbacks, uint64_t now)
 {
-    far_tcp_way *next = NULL;
-    FAR_TCP_EACH_WAY (way, link) {
-        if ((way->rail && way->rail->way) || way->dial.active ||
-            (way->pairing.reserve && !reserves) || now < next_try(way))
+    far_tcp_candidate *next = NULL;
+    FAR_TCP_EACH_CANDIDATE (candidate, link) {
+        if ((candidate->rail && candidate->rail->candidate) || candidate->dial.active ||
+            (candidate->pairing.fallback && !fallbacks) || now < next_try(candidate))
             continue;
-        if (way->proven)
-            return way;
-        if (!next || way->failed_at < next->failed_at)
-            next = way;
+        if (candidate->verified)
+            return candidate;
+        if (!next || candidate->failed_at < next->failed_at)
+            next = candidate;
     }
     return next;
 }
 
 void far_tcp_rails_dial(far_tcp_link *link, uint64_t now)
 {
-    bool reserves = link->rails_up == 0;
+    bool fallbacks = link->rails_up == 0;
     size_t active = 0;
-    FAR_TCP_EACH_WAY (way, link) {
-        reserves &= way->pairing.reserve || way->failures > 0;
-        active += way->dial.active;
+    FAR_TCP_EACH_CANDIDATE (candidate, link) {
+        fallbacks &= candidate->pairing.fallback || candidate->failures > 0;
+        active += candidate->dial.active;
     }
-    for (far_tcp_way *way; active < FAR_MOST_DIALS && (way = next_way(link, reserves, now));
-         active++) {
-        way->dial.done = on_express_dialled;
-        start_dial(&way->dial, way, false, patience_of(way));
+    for (far_tcp_candidate *candidate;
+         active < FAR_MAX_DIALS && (candidate = next_candidate(link, fallbacks, now)); active++) {
+        candidate->dial.done = on_express_dialled;
+        start_dial(&candidate->dial, candidate, false, dial_timeout(candidate));
     }
 }
 
@@ -318,7 +327,7 @@ void far_tcp_rails_dial(far_tcp_link *link, uint64_t now)
 
 /* Returns how much a failure says about the peer itself. 0 means nothing: the failure may be
  * transient. */
-static int weight_of(far_status outcome)
+static int severity_of(far_status outcome)
 {
     switch (outcome) {
     case FAR_ERR_TIMEOUT:
@@ -334,29 +343,29 @@ static int weight_of(far_status outcome)
 }
 
 /* Once the peer has answered at one address, the others are ignored: they may belong to anybody. */
-far_status far_tcp_rails_judge(const far_tcp_link *link)
+far_status far_tcp_rails_link_error(const far_tcp_link *link)
 {
     bool known = false;
-    FAR_TCP_EACH_WAY (way, link)
-        known |= way->proven;
-    if (!known && link->reached && far_tcp_doubts_matter(link))
+    FAR_TCP_EACH_CANDIDATE (candidate, link)
+        known |= candidate->verified;
+    if (!known && link->reached && far_tcp_unfenced_has_requests(link))
         return FAR_OK;
-    const far_tcp_way *telling = NULL;
-    FAR_TCP_EACH_WAY (way, link) {
-        if (way->withdrawn || (known && !way->proven))
+    const far_tcp_candidate *decisive = NULL;
+    FAR_TCP_EACH_CANDIDATE (candidate, link) {
+        if (candidate->withdrawn || (known && !candidate->verified))
             continue;
-        if (way->outcome <= FAR_PENDING)
+        if (candidate->outcome <= FAR_PENDING)
             return FAR_OK;
-        if (weight_of(way->outcome) > (telling ? weight_of(telling->outcome) : 0))
-            telling = way;
+        if (severity_of(candidate->outcome) > (decisive ? severity_of(decisive->outcome) : 0))
+            decisive = candidate;
     }
-    if (!telling)
+    if (!decisive)
         return FAR_OK;
     char text[FAR_ADDRESS_TEXT];
     far_dial_report others;
-    bool more = *far_tcp_ways_report(link, telling, &others);
-    return far_fail(weight_of(telling->outcome) == 1 ? FAR_ERR_PEER_LOST : telling->outcome,
+    bool more = *far_tcp_candidates_report(link, decisive, &others);
+    return far_fail(severity_of(decisive->outcome) == 1 ? FAR_ERR_PEER_LOST : decisive->outcome,
                     "the peer '%s' at %s: %s%s%s", peer_name(link),
-                    far_address_format(&telling->pairing.remote, text), telling->dial.cause,
+                    far_address_format(&decisive->pairing.remote, text), decisive->dial.cause,
                     more ? "; also " : "", others.text);
 }

@@ -2,11 +2,11 @@
 
 /* After this many connections that broke before any reply, the first request is taken to be the
  * cause. */
-enum { MOST_FRUITLESS = 16 };
+enum { MAX_EARLY_BREAKS = 16 };
 
 static far_tcp_request *request_at(far_tcp_stream *stream, uint64_t number)
 {
-    return &stream->work->requests[number % FAR_TCP_MOST_REQUESTS];
+    return &stream->work->requests[number % FAR_TCP_MAX_REQUESTS];
 }
 
 /* Returns whether a chunk may be dropped, or sent again, without confirmation from the owner. */
@@ -16,7 +16,7 @@ static bool is_harmless(const far_chunk *chunk)
 }
 
 /* Drops one hold on the chunk, and returns whether that hold was the last. */
-static bool drop(far_tcp_stream *stream, far_chunk *chunk)
+static bool drop_hold(far_tcp_stream *stream, far_chunk *chunk)
 {
     if (--chunk->scratch[FAR_TCP_HOLDS].number > 0)
         return false;
@@ -27,12 +27,12 @@ static bool drop(far_tcp_stream *stream, far_chunk *chunk)
 static void release(far_tcp_stream *stream, far_chunk *chunk, far_status outcome)
 {
     if (outcome != FAR_OK)
-        far_tcp_chunk_decide(chunk, outcome);
-    if (drop(stream, chunk))
+        far_tcp_chunk_set_outcome(chunk, outcome);
+    if (drop_hold(stream, chunk))
         far_tcp_chunks_push(&stream->finished, chunk);
 }
 
-static void let_go(far_tcp_stream *stream, far_tcp_request *request, far_status outcome)
+static void detach_chunk(far_tcp_stream *stream, far_tcp_request *request, far_status outcome)
 {
     if (request->chunk)
         release(stream, request->chunk, outcome);
@@ -46,7 +46,7 @@ static const far_batch *resolve(far_tcp_stream *stream, const far_chunk *chunk, 
     return &stream->work->batch;
 }
 
-static void aim(far_tcp_payload *payload, const far_batch *batch)
+static void set_payload_from_batch(far_tcp_payload *payload, const far_batch *batch)
 {
     far_tcp_payload_begin(payload, NULL);
     payload->regions.count = batch->local.count;
@@ -60,16 +60,17 @@ static void aim(far_tcp_payload *payload, const far_batch *batch)
 
 /* ---- Requests ------------------------------------------------------------------------------ */
 
-static void record(far_tcp_stream *stream, const far_writer *writer, far_tcp_request request)
+static void commit_request(far_tcp_stream *stream, const far_writer *writer,
+                           far_tcp_request request)
 {
-    stream->mark = far_tcp_conduit_mark(&stream->conduit);
-    far_tcp_conduit_commit(&stream->conduit, writer);
-    *request_at(stream, stream->asked++) = request;
+    stream->mark = far_tcp_socket_mark(&stream->socket);
+    far_tcp_socket_commit(&stream->socket, writer);
+    *request_at(stream, stream->requested++) = request;
     if (!request.chunk)
         return;
     request.chunk->scratch[FAR_TCP_HOLDS].number++;
     if (!is_harmless(request.chunk))
-        request.chunk->scratch[FAR_TCP_REQUEST].number = stream->asked;
+        request.chunk->scratch[FAR_TCP_REQUEST].number = stream->requested;
 }
 
 static void leave_queue(far_tcp_stream *stream, far_status outcome)
@@ -78,7 +79,7 @@ static void leave_queue(far_tcp_stream *stream, far_status outcome)
     release(stream, far_tcp_chunks_pop(&stream->waiting), outcome);
 }
 
-static void ask_to_move(far_tcp_stream *stream, far_writer *writer, far_chunk *chunk)
+static void send_read_or_write(far_tcp_stream *stream, far_writer *writer, far_chunk *chunk)
 {
     bool writing = chunk->kind == FAR_CHUNK_WRITE;
     far_tcp_request request = {
@@ -88,18 +89,18 @@ static void ask_to_move(far_tcp_stream *stream, far_writer *writer, far_chunk *c
     far_tcp_write_header(writer, &(far_tcp_header){.kind = request.kind,
                                                    .fields = (uint32_t)far_tcp_ranges_size(batch),
                                                    .payload = writing ? (uint32_t)batch->bytes : 0,
-                                                   .number = far_chunk_epoch(chunk)});
+                                                   .number = far_chunk_metadata_epoch(chunk)});
     far_tcp_write_ranges(writer, batch);
-    record(stream, writer, request);
+    commit_request(stream, writer, request);
     if (writing)
-        aim(&stream->work->out, batch);
+        set_payload_from_batch(&stream->work->out, batch);
     stream->sending = writing;
     if (stream->cursor.bytes == chunk->bytes)
         leave_queue(stream, FAR_OK);
 }
 
 /* Sends a notification or a call. */
-static void ask_to_deliver(far_tcp_stream *stream, far_writer *writer, far_chunk *chunk)
+static void send_message(far_tcp_stream *stream, far_writer *writer, far_chunk *chunk)
 {
     bool call = chunk->kind == FAR_CHUNK_CALL;
     far_tcp_request request = {.chunk = chunk,
@@ -108,11 +109,11 @@ static void ask_to_deliver(far_tcp_stream *stream, far_writer *writer, far_chunk
     far_tcp_write_header(writer, &(far_tcp_header){.kind = request.kind,
                                                    .fields = call ? 8 : 16,
                                                    .payload = (uint32_t)chunk->bytes,
-                                                   .number = far_chunk_epoch(chunk)});
+                                                   .number = far_chunk_metadata_epoch(chunk)});
     far_write_number(writer, call ? chunk->reply_length : chunk->number, 8);
     if (!call)
         far_write_number(writer, chunk->floor, 8);
-    record(stream, writer, request);
+    commit_request(stream, writer, request);
     far_tcp_payload_set(&stream->work->out, chunk->message, chunk->bytes);
     stream->sending = true;
     leave_queue(stream, FAR_OK);
@@ -122,59 +123,60 @@ static void send_unconfirmed(far_tcp_stream *stream, far_writer *writer, const f
 {
     far_tcp_write_header(writer, &(far_tcp_header){.kind = FAR_TCP_UNCONFIRMED,
                                                    .fields = (uint32_t)chunk->bytes,
-                                                   .number = far_chunk_epoch(chunk)});
+                                                   .number = far_chunk_metadata_epoch(chunk)});
     far_write_bytes(writer, chunk->message, chunk->bytes);
-    far_tcp_conduit_commit(&stream->conduit, writer);
+    far_tcp_socket_commit(&stream->socket, writer);
     stream->unconfirmed = true;
     leave_queue(stream, FAR_OK);
 }
 
-static void ask_to_fence(far_tcp_stream *stream, far_writer *writer)
+static void send_fence(far_tcp_stream *stream, far_writer *writer)
 {
-    for (far_tcp_fence *fence = stream->fences; fence < stream->fences + FAR_TCP_MOST_FENCES;
+    for (far_tcp_fence *fence = stream->fences; fence < stream->fences + FAR_TCP_MAX_FENCES;
          fence++) {
-        if (fence->step != FAR_TCP_FENCE_WANTED)
+        if (fence->step != FAR_TCP_FENCE_QUEUED)
             continue;
-        fence->step = FAR_TCP_FENCE_ASKED;
+        fence->step = FAR_TCP_FENCE_SENT;
         far_tcp_write_header(writer, &(far_tcp_header){.kind = FAR_TCP_FENCE, .fields = 8});
         far_write_number(writer, fence->ticket, 8);
-        record(stream, writer, (far_tcp_request){.ticket = fence->ticket, .kind = FAR_TCP_FENCE});
+        commit_request(stream, writer,
+                       (far_tcp_request){.ticket = fence->ticket, .kind = FAR_TCP_FENCE});
         return;
     }
     stream->fences_wanted = false;
 }
 
-static far_status ask(far_tcp_stream *stream)
+static far_status send_next_request(far_tcp_stream *stream)
 {
     far_chunk *chunk = stream->waiting.first;
     if (!(chunk || stream->ping_wanted || stream->fences_wanted) ||
-        stream->asked - stream->answered == FAR_TCP_MOST_REQUESTS)
+        stream->requested - stream->answered == FAR_TCP_MAX_REQUESTS)
         return FAR_PENDING;
     far_writer writer;
-    FAR_TRY(far_tcp_conduit_reserve(&stream->conduit, FAR_TCP_HEADER_BYTES + FAR_TCP_MAX_FIELDS,
-                                    &writer));
+    FAR_TRY(far_tcp_socket_reserve(&stream->socket, FAR_TCP_HEADER_BYTES + FAR_TCP_MAX_FIELDS,
+                                   &writer));
     if (stream->ping_wanted) {
         stream->ping_wanted = false;
-        stream->ping_asked = true;
+        stream->ping_sent = true;
         far_tcp_write_header(&writer, &(far_tcp_header){.kind = FAR_TCP_PING});
-        record(stream, &writer, (far_tcp_request){.kind = FAR_TCP_PING});
+        commit_request(stream, &writer, (far_tcp_request){.kind = FAR_TCP_PING});
     } else if (!chunk || stream->fences_wanted) {
-        ask_to_fence(stream, &writer);
+        send_fence(stream, &writer);
     } else if (far_chunk_order(chunk) != FAR_ORDER_GO || far_tcp_chunk_outcome(chunk) != FAR_OK) {
         leave_queue(stream, FAR_ERR_CANCELLED);
     } else if (chunk->flags & FAR_CHUNK_UNCONFIRMED) {
         send_unconfirmed(stream, &writer, chunk);
     } else if (chunk->kind > FAR_CHUNK_WRITE) {
-        ask_to_deliver(stream, &writer, chunk);
+        send_message(stream, &writer, chunk);
     } else {
-        ask_to_move(stream, &writer, chunk);
+        send_read_or_write(stream, &writer, chunk);
     }
     return FAR_OK;
 }
 
 static far_status send_payload(far_tcp_stream *stream)
 {
-    far_status status = far_tcp_payload_send(&stream->work->out, &stream->conduit);
+    far_status status = far_tcp_payload_send(&stream->work->out, &stream->socket);
     if (status == FAR_PENDING || status == FAR_ERR_PEER_LOST)
         return status;
     stream->sending = false;
@@ -183,25 +185,25 @@ static far_status send_payload(far_tcp_stream *stream)
 
     /* The source memory has gone. The owner receives straight into its region, so a write that is
      * partly sent cannot be padded, and its connection has to end. */
-    far_tcp_request *request = request_at(stream, stream->asked - 1);
-    far_tcp_chunk_decide(request->chunk, status);
+    far_tcp_request *request = request_at(stream, stream->requested - 1);
+    far_tcp_chunk_set_outcome(request->chunk, status);
     far_tcp_payload_detach(&stream->work->out);
-    if (!far_tcp_conduit_retract(&stream->conduit, stream->mark))
+    if (!far_tcp_socket_retract(&stream->socket, stream->mark))
         return status;
-    stream->asked--;
-    let_go(stream, request, status);
+    stream->requested--;
+    detach_chunk(stream, request, status);
     return FAR_OK;
 }
 
 far_status far_tcp_send_requests(far_tcp_stream *stream)
 {
-    far_tcp_conduit *conduit = &stream->conduit;
+    far_tcp_socket *socket = &stream->socket;
     far_status status = FAR_OK;
-    while (status == FAR_OK && !far_tcp_turn_is_over(conduit))
-        status = stream->sending ? send_payload(stream) : ask(stream);
+    while (status == FAR_OK && !far_tcp_turn_is_over(socket))
+        status = stream->sending ? send_payload(stream) : send_next_request(stream);
     if (status > FAR_PENDING)
         return status;
-    return far_tcp_payload_flush(stream->sending ? &stream->work->out : NULL, conduit);
+    return far_tcp_payload_flush(stream->sending ? &stream->work->out : NULL, socket);
 }
 
 /* ---- Replies ------------------------------------------------------------------------------- */
@@ -211,24 +213,25 @@ static void finish_request(far_tcp_stream *stream, far_status outcome)
     far_tcp_request *request = request_at(stream, stream->answered++);
     if (request->chunk && request->chunk->bytes >= FAR_TCP_SURELY_LARGE)
         atomic_store_explicit(&stream->carried_large, true, memory_order_relaxed);
-    let_go(stream, request, outcome);
+    detach_chunk(stream, request, outcome);
     stream->receiving = false;
-    stream->fruitless = 0;
+    stream->early_breaks = 0;
 }
 
 static void note_fence(far_tcp_stream *stream, uint64_t ticket, const uint8_t *fields)
 {
-    for (size_t i = 0; i < FAR_TCP_MOST_FENCES; i++)
-        if (stream->fences[i].step == FAR_TCP_FENCE_ASKED && stream->fences[i].ticket == ticket)
+    for (size_t i = 0; i < FAR_TCP_MAX_FENCES; i++)
+        if (stream->fences[i].step == FAR_TCP_FENCE_SENT && stream->fences[i].ticket == ticket)
             stream->fences[i] =
-                (far_tcp_fence){FAR_TCP_FENCE_ANSWERED, ticket, far_tcp_read_tally(fields)};
-    far_loop_defer(stream->tcp->loop, stream->alarm, 0);
+                (far_tcp_fence){FAR_TCP_FENCE_ANSWERED, ticket, far_tcp_read_history(fields)};
+    far_loop_defer(stream->tcp->loop, stream->link_task, 0);
 }
 
 static bool is_expected(far_tcp_stream *stream, const far_tcp_header *reply)
 {
     /* A request is answered only once all of it has arrived. */
-    if (reply->number != stream->answered || stream->answered + stream->sending >= stream->asked)
+    if (reply->number != stream->answered ||
+        stream->answered + stream->sending >= stream->requested)
         return false;
     const far_tcp_request *request = request_at(stream, stream->answered);
     if (reply->status != FAR_OK)
@@ -238,19 +241,19 @@ static bool is_expected(far_tcp_stream *stream, const far_tcp_header *reply)
 
 static far_status read_reply(far_tcp_stream *stream)
 {
-    far_tcp_conduit *conduit = &stream->conduit;
+    far_tcp_socket *socket = &stream->socket;
     far_tcp_header reply;
     const uint8_t *bytes;
-    FAR_TRY(far_tcp_conduit_peek(conduit, FAR_TCP_HEADER_BYTES, &bytes));
+    FAR_TRY(far_tcp_socket_peek(socket, FAR_TCP_HEADER_BYTES, &bytes));
     FAR_TRY(far_tcp_parse_reply(bytes, &reply));
     if (!is_expected(stream, &reply))
         return FAR_FAIL(FAR_ERR_PROTOCOL, "the owner sent a reply that fits no request");
-    FAR_TRY(far_tcp_conduit_peek(conduit, FAR_TCP_HEADER_BYTES + reply.fields, &bytes));
+    FAR_TRY(far_tcp_socket_peek(socket, FAR_TCP_HEADER_BYTES + reply.fields, &bytes));
     const uint8_t *fields = bytes + FAR_TCP_HEADER_BYTES;
-    conduit->in.start += FAR_TCP_HEADER_BYTES + reply.fields;
+    socket->in.start += FAR_TCP_HEADER_BYTES + reply.fields;
 
     far_tcp_request *request = request_at(stream, stream->answered);
-    stream->ping_asked &= reply.kind != FAR_TCP_PING;
+    stream->ping_sent &= reply.kind != FAR_TCP_PING;
     if (reply.status != FAR_OK) {
         finish_request(stream, far_fail(far_status_of_peer(reply.status), "%.*s", (int)reply.fields,
                                         (const char *)fields));
@@ -261,7 +264,8 @@ static far_status read_reply(far_tcp_stream *stream)
     } else {
         stream->receiving = true;
         if (request->chunk && reply.kind == FAR_TCP_READ)
-            aim(&stream->work->in, resolve(stream, request->chunk, &request->cursor));
+            set_payload_from_batch(&stream->work->in,
+                                   resolve(stream, request->chunk, &request->cursor));
         else
             far_tcp_payload_set(&stream->work->in, request->chunk ? request->chunk->reply : NULL,
                                 reply.payload);
@@ -271,14 +275,14 @@ static far_status read_reply(far_tcp_stream *stream)
 
 static far_status receive_payload(far_tcp_stream *stream)
 {
-    far_status status = far_tcp_payload_receive(&stream->work->in, &stream->conduit);
+    far_status status = far_tcp_payload_receive(&stream->work->in, &stream->socket);
     if (status == FAR_PENDING || status == FAR_ERR_PEER_LOST)
         return status;
     if (status == FAR_OK) {
         finish_request(stream, FAR_OK);
     } else {
         far_tcp_payload_detach(&stream->work->in);
-        let_go(stream, request_at(stream, stream->answered), status);
+        detach_chunk(stream, request_at(stream, stream->answered), status);
     }
     return FAR_OK;
 }
@@ -286,7 +290,7 @@ static far_status receive_payload(far_tcp_stream *stream)
 far_status far_tcp_receive_replies(far_tcp_stream *stream)
 {
     far_status status = FAR_OK;
-    while (status == FAR_OK && !far_tcp_turn_is_over(&stream->conduit))
+    while (status == FAR_OK && !far_tcp_turn_is_over(&stream->socket))
         status = stream->receiving ? receive_payload(stream) : read_reply(stream);
     return status;
 }
@@ -295,7 +299,7 @@ far_status far_tcp_receive_replies(far_tcp_stream *stream)
 
 /* A read stops at once, and its reply is discarded. A write that was sent must wait for its
  * reply. */
-far_status far_tcp_obey_orders(far_tcp_stream *stream)
+far_status far_tcp_apply_stop_orders(far_tcp_stream *stream)
 {
     far_tcp_chunks all = stream->waiting;
     stream->waiting = (far_tcp_chunks){0};
@@ -312,12 +316,12 @@ far_status far_tcp_obey_orders(far_tcp_stream *stream)
     }
 
     bool abandoned = false;
-    for (uint64_t number = stream->answered; number < stream->asked; number++) {
+    for (uint64_t number = stream->answered; number < stream->requested; number++) {
         far_tcp_request *request = request_at(stream, number);
         far_order order = request->chunk ? far_chunk_order(request->chunk) : FAR_ORDER_GO;
         if (order == FAR_ORDER_GO)
             continue;
-        if (!is_harmless(request->chunk) || (stream->sending && number + 1 == stream->asked)) {
+        if (!is_harmless(request->chunk) || (stream->sending && number + 1 == stream->requested)) {
             abandoned |= order == FAR_ORDER_ABANDON;
         } else {
             bool arriving = number == stream->answered && stream->receiving;
@@ -325,13 +329,13 @@ far_status far_tcp_obey_orders(far_tcp_stream *stream)
                 continue; /* the core repeats the order */
             if (arriving)
                 far_tcp_payload_detach(&stream->work->in);
-            let_go(stream, request, FAR_ERR_CANCELLED);
+            detach_chunk(stream, request, FAR_ERR_CANCELLED);
         }
     }
     return abandoned ? FAR_FAIL(FAR_ERR_CANCELLED, "a write on it was abandoned") : FAR_OK;
 }
 
-void far_tcp_forget_requests(far_tcp_stream *stream, far_tcp_chunks *doubtful)
+void far_tcp_drop_requests(far_tcp_stream *stream, far_tcp_chunks *in_doubt)
 {
     if (stream->sending)
         (void)far_tcp_payload_abandon(&stream->work->out, NULL);
@@ -341,23 +345,23 @@ void far_tcp_forget_requests(far_tcp_stream *stream, far_tcp_chunks *doubtful)
     while (stream->waiting.first)
         leave_queue(stream, FAR_PENDING);
 
-    stream->fruitless += stream->asked > 0 && stream->answered == 0;
-    for (; stream->answered < stream->asked; stream->answered++) {
+    stream->early_breaks += stream->requested > 0 && stream->answered == 0;
+    for (; stream->answered < stream->requested; stream->answered++) {
         far_chunk *chunk = request_at(stream, stream->answered)->chunk;
         if (!chunk)
             continue;
-        if (stream->fruitless >= MOST_FRUITLESS && stream->cause[0]) {
-            stream->fruitless = 0;
-            far_tcp_chunk_decide(chunk, FAR_FAIL(FAR_ERR_PEER_LOST,
-                                                 "every connection breaks at the same request: %s",
-                                                 stream->cause));
+        if (stream->early_breaks >= MAX_EARLY_BREAKS && stream->cause[0]) {
+            stream->early_breaks = 0;
+            far_tcp_chunk_set_outcome(
+                chunk, FAR_FAIL(FAR_ERR_PEER_LOST,
+                                "every connection breaks at the same request: %s", stream->cause));
         }
-        far_tcp_chunk_decide(chunk, FAR_PENDING);
-        if (drop(stream, chunk) && chunk != arriving)
+        far_tcp_chunk_set_outcome(chunk, FAR_PENDING);
+        if (drop_hold(stream, chunk) && chunk != arriving)
             far_tcp_chunks_push(
-                chunk->scratch[FAR_TCP_REQUEST].number ? doubtful : &stream->finished, chunk);
+                chunk->scratch[FAR_TCP_REQUEST].number ? in_doubt : &stream->finished, chunk);
     }
     if (receiving && !far_tcp_payload_abandon(&stream->work->in, arriving) && arriving)
         far_tcp_chunks_push(&stream->finished, arriving);
-    stream->asked = stream->answered = 0;
+    stream->requested = stream->answered = 0;
 }

@@ -1,24 +1,24 @@
 #include "backends/tcp/server.h"
 
-#include "base/acceptor.h"
-#include "base/clock.h"
-#include "base/handshake.h"
-#include "base/loop.h"
-#include "base/table.h"
+#include "net/acceptor.h"
+#include "net/handshake.h"
+#include "util/clock.h"
+#include "util/loop.h"
+#include "util/table.h"
 
 #include <limits.h>
 #include <stdlib.h>
 
 #define DRAIN_PAUSE (200 * FAR_MICROSECOND)
 
-enum { ACCOUNTS = 4096, LONGEST_REPLY = FAR_TCP_HEADER_BYTES + FAR_TCP_MAX_TEXT };
+enum { MAX_RECORDS = 4096, LONGEST_REPLY = FAR_TCP_HEADER_BYTES + FAR_TCP_MAX_TEXT };
 
 /* What became of a connection's requests. The record outlives the connection, so that an initiator
  * that lost the replies can ask for it, and need not repeat what must happen only once. */
-struct far_tcp_account {
+struct far_tcp_connection_record {
     uint64_t ticket;
     uint64_t incarnation;
-    far_tcp_tally tally;
+    far_tcp_history history;
 };
 
 enum phase { READING_REQUEST, RECEIVING, SENDING };
@@ -29,9 +29,9 @@ enum phase { READING_REQUEST, RECEIVING, SENDING };
 struct server {
     far_tcp *tcp;
     far_hello hello;
-    far_chain node; /* these two belong to the agent's loop */
-    far_task burial;
-    _Atomic uint64_t turned_at;
+    far_dlist node; /* these two belong to the agent's loop */
+    far_task free_task;
+    _Atomic uint64_t last_turn_at;
     bool idle; /* being closed as idle; under the lock */
 
     atomic_bool fenced;   /* set before taking the lock, which a busy loop might keep */
@@ -39,20 +39,20 @@ struct server {
     atomic_bool draining; /* stopped, but a GPU copy still runs */
     bool ending;
     bool ended;
-    struct far_tcp_account account;
+    struct far_tcp_connection_record record;
     far_session *session;
-    uint64_t epoch; /* the one that the session was opened with */
+    uint64_t metadata_epoch; /* the one that the session was opened with */
 
     enum phase phase;
     far_tcp_header request;
-    far_status verdict;
+    far_status status;
     uint64_t reply_mark;
     uint8_t *message; /* a notification; or a call, followed by room for its reply */
     size_t reply_length;
     uint64_t number;
     uint64_t floor;
     char cause[FAR_TCP_MAX_TEXT + 1];
-    far_tcp_conduit conduit;
+    far_tcp_socket socket;
     far_tcp_payload payload;
 };
 
@@ -67,22 +67,22 @@ static void release_request(struct server *server)
 }
 
 /* A request whose reply is being sent has been executed. */
-static void close_account(struct server *server)
+static void finalize_record(struct server *server)
 {
     release_request(server);
     if (server->phase == SENDING)
-        far_tcp_tally_add(&server->account.tally, false);
+        far_tcp_history_add(&server->record.history, false);
     server->phase = READING_REQUEST;
 }
 
 /* ---- Fences -------------------------------------------------------------------------------- */
 
 /* Called with the server's lock. Returns false while a GPU copy still runs. */
-static bool try_to_close_account(struct server *server)
+static bool try_to_finalize_record(struct server *server)
 {
     bool busy = far_tcp_payload_is_busy(&server->payload);
     if (!busy)
-        close_account(server);
+        finalize_record(server);
     if (atomic_exchange(&server->draining, busy) != busy)
         atomic_fetch_add(&server->tcp->draining, busy ? 1 : UINT_MAX);
     return !busy;
@@ -91,52 +91,52 @@ static bool try_to_close_account(struct server *server)
 /* Returns whether bytes of a stopped connection of the same initiator may still land. Until they
  * have, that initiator's express connections send nothing, since it takes a fence's reply or a
  * welcome to mean that they have. Runs on the agent's loop. */
-static bool caller_is_draining(const struct server *asker)
+static bool initiator_is_draining(const struct server *requester)
 {
-    if (asker->hello.bulk || !atomic_load(&asker->tcp->draining))
+    if (requester->hello.bulk || !atomic_load(&requester->tcp->draining))
         return false;
-    FAR_CHAIN_EACH (node, &asker->tcp->servers) {
+    FAR_DLIST_EACH (node, &requester->tcp->servers) {
         const struct server *server = FAR_CONTAINER(node, struct server, node);
-        if (server->hello.incarnation == asker->hello.incarnation && server->draining)
+        if (server->hello.incarnation == requester->hello.incarnation && server->draining)
             return true;
     }
     return false;
 }
 
 /* Stops a connection. Nothing more of it takes effect once it is not draining. */
-static struct far_tcp_account fence(struct server *server)
+static struct far_tcp_connection_record fence(struct server *server)
 {
     atomic_store(&server->fenced, true);
     far_lock(&server->lock);
-    (void)try_to_close_account(server);
+    (void)try_to_finalize_record(server);
     if (!server->ended)
-        far_loop_defer(server->conduit.loop, &server->conduit.again, 0);
-    struct far_tcp_account account = server->account;
+        far_loop_defer(server->socket.loop, &server->socket.again, 0);
+    struct far_tcp_connection_record record = server->record;
     far_unlock(&server->lock);
-    return account;
+    return record;
 }
 
-static far_status fence_ticket(struct server *asker, uint64_t ticket,
-                               struct far_tcp_account *account)
+static far_status fence_ticket(struct server *requester, uint64_t ticket,
+                               struct far_tcp_connection_record *record)
 {
-    far_tcp *tcp = asker->tcp;
-    uint64_t incarnation = asker->hello.incarnation;
-    if (asker->hello.bulk || ticket == asker->account.ticket)
+    far_tcp *tcp = requester->tcp;
+    uint64_t incarnation = requester->hello.incarnation;
+    if (requester->hello.bulk || ticket == requester->record.ticket)
         return FAR_FAIL(FAR_ERR_INVALID, "a fence must come over another express connection");
-    FAR_CHAIN_EACH (node, &tcp->servers) {
+    FAR_DLIST_EACH (node, &tcp->servers) {
         struct server *server = FAR_CONTAINER(node, struct server, node);
-        if (server->account.ticket == ticket && server->hello.incarnation == incarnation) {
-            *account = fence(server);
+        if (server->record.ticket == ticket && server->hello.incarnation == incarnation) {
+            *record = fence(server);
             return FAR_OK;
         }
     }
-    for (size_t i = 0; i < far_min(tcp->account_count, ACCOUNTS); i++)
-        if (tcp->accounts[i].ticket == ticket && tcp->accounts[i].incarnation == incarnation) {
-            *account = tcp->accounts[i];
+    for (size_t i = 0; i < far_min(tcp->record_count, MAX_RECORDS); i++)
+        if (tcp->records[i].ticket == ticket && tcp->records[i].incarnation == incarnation) {
+            *record = tcp->records[i];
             return FAR_OK;
         }
     /* The connection ended long ago, and which of its requests were refused is forgotten. */
-    *account = (struct far_tcp_account){.tally.served = UINT64_MAX};
+    *record = (struct far_tcp_connection_record){.history.served = UINT64_MAX};
     return FAR_OK;
 }
 
@@ -144,7 +144,7 @@ static far_status fence_ticket(struct server *asker, uint64_t ticket,
  * connections of an earlier link, of which the peer keeps no record. */
 static void fence_earlier_links(far_tcp *tcp, const far_hello *hello)
 {
-    FAR_CHAIN_EACH (node, &tcp->servers) {
+    FAR_DLIST_EACH (node, &tcp->servers) {
         struct server *server = FAR_CONTAINER(node, struct server, node);
         if (server->hello.incarnation == hello->incarnation && server->hello.link != hello->link)
             (void)fence(server);
@@ -155,36 +155,36 @@ static void fence_earlier_links(far_tcp *tcp, const far_hello *hello)
 
 static void refuse(struct server *server, far_status status)
 {
-    server->verdict = status;
+    server->status = status;
     *(char *)mempcpy(server->cause, far_last_error(), strnlen(far_last_error(), FAR_TCP_MAX_TEXT)) =
         '\0';
     release_request(server);
 }
 
 /* Room for the reply was reserved before the request was read. */
-static void write_reply(struct server *server, const far_tcp_tally *tally, size_t payload)
+static void write_reply(struct server *server, const far_tcp_history *history, size_t payload)
 {
-    far_tcp_conduit *conduit = &server->conduit;
-    bool refused = server->verdict != FAR_OK;
+    far_tcp_socket *socket = &server->socket;
+    bool refused = server->status != FAR_OK;
     size_t text = refused ? strlen(server->cause) : 0;
     far_tcp_header header = {.kind = server->request.kind,
-                             .status = (uint8_t)server->verdict,
-                             .fields = (uint32_t)(text + (tally ? FAR_TCP_TALLY_BYTES : 0)),
+                             .status = (uint8_t)server->status,
+                             .fields = (uint32_t)(text + (history ? FAR_TCP_HISTORY_BYTES : 0)),
                              .payload = (uint32_t)payload,
-                             .number = server->account.tally.served};
-    far_writer writer = {conduit->out.bytes, conduit->capacity, conduit->out.end, false};
+                             .number = server->record.history.served};
+    far_writer writer = {socket->out.bytes, socket->capacity, socket->out.end, false};
     far_tcp_write_header(&writer, &header);
     far_write_bytes(&writer, server->cause, text);
-    if (tally)
-        far_tcp_write_tally(&writer, tally);
-    far_tcp_conduit_commit(conduit, &writer);
+    if (history)
+        far_tcp_write_history(&writer, history);
+    far_tcp_socket_commit(socket, &writer);
 }
 
 static void finish_request(struct server *server)
 {
     release_request(server);
     server->phase = READING_REQUEST;
-    far_tcp_tally_add(&server->account.tally, server->verdict != FAR_OK);
+    far_tcp_history_add(&server->record.history, server->status != FAR_OK);
 }
 
 /* Each request carries the metadata epoch that its transfer began under. A revoked initiator gets
@@ -192,20 +192,20 @@ static void finish_request(struct server *server)
 static far_status open_session(struct server *server)
 {
     const far_hello *hello = &server->hello;
-    uint64_t epoch = server->request.number;
-    if (server->session && server->epoch == epoch)
+    uint64_t metadata_epoch = server->request.number;
+    if (server->session && server->metadata_epoch == metadata_epoch)
         return FAR_OK;
     far_session *session;
     FAR_TRY(far_session_open(server->tcp->agent, hello->name, hello->incarnation, hello->link,
-                             epoch, &session));
+                             metadata_epoch, &session));
     if (server->session)
         far_session_close(server->session);
     server->session = session;
-    server->epoch = epoch;
+    server->metadata_epoch = metadata_epoch;
     return FAR_OK;
 }
 
-static far_status admit_ranges(struct server *server, const far_tcp_ranges *ranges)
+static far_status authorize_ranges(struct server *server, const far_tcp_ranges *ranges)
 {
     far_tcp_payload *payload = &server->payload;
     far_region **regions = payload->regions.regions;
@@ -214,8 +214,8 @@ static far_status admit_ranges(struct server *server, const far_tcp_ranges *rang
     far_session_leave(server->session);
     far_tcp_payload_begin(payload, server->session);
     for (uint32_t i = 0; i < ranges->key_count; i++) {
-        FAR_TRY(far_region_admit(server->tcp->agent, far_tcp_word(ranges->keys, i),
-                                 (far_operation)server->request.kind, &regions[i]));
+        FAR_TRY(far_region_authorize(server->tcp->agent, far_tcp_word(ranges->keys, i),
+                                     (far_operation)server->request.kind, &regions[i]));
         far_region_hold(regions[i]);
         far_region_leave(regions[i]);
         payload->regions.count++;
@@ -234,7 +234,7 @@ static far_status admit_ranges(struct server *server, const far_tcp_ranges *rang
     return FAR_OK;
 }
 
-static far_status admit_message(struct server *server, uint64_t reply_length)
+static far_status authorize_message(struct server *server, uint64_t reply_length)
 {
     FAR_TRY(open_session(server));
     if (reply_length > FAR_MAX_CALL)
@@ -249,32 +249,33 @@ static far_status admit_message(struct server *server, uint64_t reply_length)
 
 static far_status serve_fence(struct server *server, const uint8_t *fields)
 {
-    struct far_tcp_account account;
-    FAR_TRY(fence_ticket(server, far_tcp_word(fields, 0), &account));
-    write_reply(server, &account.tally, 0);
+    struct far_tcp_connection_record record;
+    FAR_TRY(fence_ticket(server, far_tcp_word(fields, 0), &record));
+    write_reply(server, &record.history, 0);
     finish_request(server);
     return FAR_OK;
 }
 
 /* Sets the phase for a request that is allowed, or gives the reason for refusing it. */
-static far_status grant(struct server *server, const uint8_t *fields, const far_tcp_ranges *ranges)
+static far_status begin_request(struct server *server, const uint8_t *fields,
+                                const far_tcp_ranges *ranges)
 {
     server->phase = RECEIVING;
     switch (server->request.kind) {
     case FAR_TCP_READ:
-        FAR_TRY(admit_ranges(server, ranges));
-        server->reply_mark = far_tcp_conduit_mark(&server->conduit);
+        FAR_TRY(authorize_ranges(server, ranges));
+        server->reply_mark = far_tcp_socket_mark(&server->socket);
         write_reply(server, NULL, ranges->bytes);
         server->phase = SENDING;
         return FAR_OK;
     case FAR_TCP_WRITE:
-        return admit_ranges(server, ranges);
+        return authorize_ranges(server, ranges);
     case FAR_TCP_NOTIFY:
         server->number = far_tcp_word(fields, 0);
         server->floor = far_tcp_word(fields, 1);
-        return admit_message(server, 0);
+        return authorize_message(server, 0);
     case FAR_TCP_CALL:
-        return admit_message(server, far_tcp_word(fields, 0));
+        return authorize_message(server, far_tcp_word(fields, 0));
     case FAR_TCP_PING:
         far_tcp_payload_set(&server->payload, NULL, 0);
         return FAR_OK;
@@ -288,29 +289,29 @@ static far_status grant(struct server *server, const uint8_t *fields, const far_
 
 static far_status read_request(struct server *server)
 {
-    far_tcp_conduit *conduit = &server->conduit;
+    far_tcp_socket *socket = &server->socket;
     far_tcp_header *request = &server->request;
     far_tcp_ranges ranges = {0};
     far_writer room;
     const uint8_t *bytes;
     /* Replies to a run of small requests leave together, and before anything waits for input. */
-    if (far_tcp_buffered(&conduit->in) < FAR_TCP_HEADER_BYTES || server->hello.bulk)
-        FAR_TRY(far_tcp_conduit_flush(conduit));
-    FAR_TRY(far_tcp_conduit_reserve(conduit, LONGEST_REPLY, &room));
-    FAR_TRY(far_tcp_conduit_peek(conduit, FAR_TCP_HEADER_BYTES, &bytes));
+    if (far_tcp_buffered(&socket->in) < FAR_TCP_HEADER_BYTES || server->hello.bulk)
+        FAR_TRY(far_tcp_socket_flush(socket));
+    FAR_TRY(far_tcp_socket_reserve(socket, LONGEST_REPLY, &room));
+    FAR_TRY(far_tcp_socket_peek(socket, FAR_TCP_HEADER_BYTES, &bytes));
     FAR_TRY(far_tcp_parse_request(bytes, request));
-    FAR_TRY(far_tcp_conduit_peek(conduit, FAR_TCP_HEADER_BYTES + request->fields, &bytes));
+    FAR_TRY(far_tcp_socket_peek(socket, FAR_TCP_HEADER_BYTES + request->fields, &bytes));
     const uint8_t *fields = bytes + FAR_TCP_HEADER_BYTES;
     if (request->kind == FAR_TCP_READ || request->kind == FAR_TCP_WRITE)
         FAR_TRY(far_tcp_parse_ranges(request, fields, &ranges));
     if (request->kind == FAR_TCP_FENCE) {
-        struct far_tcp_account account;
-        (void)fence_ticket(server, far_tcp_word(fields, 0), &account); /* the reply has any error */
-        conduit->polling = caller_is_draining(server);
-        if (conduit->polling)
+        struct far_tcp_connection_record record;
+        (void)fence_ticket(server, far_tcp_word(fields, 0), &record); /* the reply has any error */
+        socket->polling = initiator_is_draining(server);
+        if (socket->polling)
             return FAR_PENDING;
     }
-    conduit->in.start += FAR_TCP_HEADER_BYTES + request->fields;
+    socket->in.start += FAR_TCP_HEADER_BYTES + request->fields;
 
     /* The initiator learns of a refusal from its next receipt. */
     if (request->kind == FAR_TCP_UNCONFIRMED) {
@@ -318,8 +319,8 @@ static far_status read_request(struct server *server)
             (void)far_session_notify(server->session, 0, 0, fields, request->fields);
         return FAR_OK;
     }
-    server->verdict = FAR_OK;
-    far_status status = grant(server, fields, &ranges);
+    server->status = FAR_OK;
+    far_status status = begin_request(server, fields, &ranges);
     if (status != FAR_OK) {
         refuse(server, status);
         far_tcp_payload_set(&server->payload, NULL, request->payload);
@@ -333,7 +334,7 @@ static far_status answer_call(struct server *server)
     uint8_t *reply = server->message + far_round_up(length, 16);
     FAR_TRY(
         far_session_call(server->session, server->message, length, reply, server->reply_length));
-    server->reply_mark = far_tcp_conduit_mark(&server->conduit);
+    server->reply_mark = far_tcp_socket_mark(&server->socket);
     write_reply(server, NULL, server->reply_length);
     far_tcp_payload_set(&server->payload, reply, server->reply_length);
     server->phase = SENDING;
@@ -342,7 +343,7 @@ static far_status answer_call(struct server *server)
 
 static far_status receive_payload(struct server *server)
 {
-    far_status status = far_tcp_payload_receive(&server->payload, &server->conduit);
+    far_status status = far_tcp_payload_receive(&server->payload, &server->socket);
     if (status == FAR_PENDING || status == FAR_ERR_PEER_LOST)
         return status;
     if (status != FAR_OK) {
@@ -364,17 +365,17 @@ static far_status receive_payload(struct server *server)
 
 static far_status send_requested_bytes(struct server *server)
 {
-    far_status status = far_tcp_payload_send(&server->payload, &server->conduit);
+    far_status status = far_tcp_payload_send(&server->payload, &server->socket);
     if (status == FAR_PENDING || status == FAR_ERR_PEER_LOST)
         return status;
     if (status != FAR_OK) {
         /* A reply that is partly sent cannot be finished without inventing bytes. Ending the
          * connection makes the initiator repeat the request, which then gets a clean refusal. */
-        if (!far_tcp_conduit_retract(&server->conduit, server->reply_mark))
+        if (!far_tcp_socket_retract(&server->socket, server->reply_mark))
             return status;
         refuse(server, status);
         far_writer room;
-        FAR_TRY(far_tcp_conduit_reserve(&server->conduit, LONGEST_REPLY, &room));
+        FAR_TRY(far_tcp_socket_reserve(&server->socket, LONGEST_REPLY, &room));
         write_reply(server, NULL, 0);
     }
     finish_request(server);
@@ -385,14 +386,14 @@ static far_status send_requested_bytes(struct server *server)
 
 static far_status serve(struct server *server)
 {
-    far_tcp_conduit *conduit = &server->conduit;
+    far_tcp_socket *socket = &server->socket;
     far_status status = FAR_OK;
-    far_tcp_turn_begin(conduit);
-    if (caller_is_draining(server)) {
-        conduit->polling = true;
-        return far_tcp_turn_end(conduit, false);
+    far_tcp_turn_begin(socket);
+    if (initiator_is_draining(server)) {
+        socket->polling = true;
+        return far_tcp_turn_end(socket, false);
     }
-    while (status == FAR_OK && !far_tcp_turn_is_over(conduit)) {
+    while (status == FAR_OK && !far_tcp_turn_is_over(socket)) {
         if (server->phase == READING_REQUEST)
             status = read_request(server);
         else
@@ -401,71 +402,71 @@ static far_status serve(struct server *server)
     }
     if (status != FAR_OK && status != FAR_PENDING)
         return status;
-    bool wants_input = conduit->drained;
-    status = far_tcp_payload_flush(server->phase == SENDING ? &server->payload : NULL, conduit);
+    bool wants_input = socket->drained;
+    status = far_tcp_payload_flush(server->phase == SENDING ? &server->payload : NULL, socket);
     if (status != FAR_OK && status != FAR_PENDING)
         return status;
-    return far_tcp_turn_end(conduit, wants_input ? EPOLLIN : 0);
+    return far_tcp_turn_end(socket, wants_input ? EPOLLIN : 0);
 }
 
-static void bury(far_task *task)
+static void free_server(far_task *task)
 {
-    struct server *server = FAR_CONTAINER(task, struct server, burial);
+    struct server *server = FAR_CONTAINER(task, struct server, free_task);
     far_tcp *tcp = server->tcp;
     far_lock(&server->lock); /* waits for the connection's loop to end its turn */
     far_unlock(&server->lock);
-    if (!tcp->accounts)
-        tcp->accounts = malloc(ACCOUNTS * sizeof *tcp->accounts);
-    if (tcp->accounts)
-        tcp->accounts[tcp->account_count++ % ACCOUNTS] = server->account;
-    far_chain_remove(&server->node);
+    if (!tcp->records)
+        tcp->records = malloc(MAX_RECORDS * sizeof *tcp->records);
+    if (tcp->records)
+        tcp->records[tcp->record_count++ % MAX_RECORDS] = server->record;
+    far_dlist_remove(&server->node);
     free(server);
 }
 
-static void end(struct server *server, far_status status)
+static void close_server(struct server *server, far_status status)
 {
-    far_tcp_conduit *conduit = &server->conduit;
+    far_tcp_socket *socket = &server->socket;
     if (!server->ending)
         far_log(status == FAR_ERR_PROTOCOL ? FAR_LOG_WARN : FAR_LOG_DEBUG,
                 "tcp: a connection from '%s' has ended: %s", server->hello.name, far_last_error());
     server->ending = true;
-    if (!try_to_close_account(server)) {
-        far_loop_unwatch(conduit->loop, &conduit->watch);
-        far_loop_defer(conduit->loop, &conduit->again, DRAIN_PAUSE);
+    if (!try_to_finalize_record(server)) {
+        far_loop_unwatch(socket->loop, &socket->watch);
+        far_loop_defer(socket->loop, &socket->again, DRAIN_PAUSE);
         return;
     }
     if (server->session)
         far_session_close(server->session);
     if (server->fenced && !server->idle)
-        far_socket_abort(server->conduit.channel.descriptor);
-    far_tcp_conduit_destroy(&server->conduit);
+        far_socket_abort(server->socket.channel.descriptor);
+    far_tcp_socket_destroy(&server->socket);
     server->ended = true;
-    far_loop_defer(server->tcp->loop, &server->burial, 0);
+    far_loop_defer(server->tcp->loop, &server->free_task, 0);
 }
 
 static void take_turn(struct server *server)
 {
-    atomic_store_explicit(&server->turned_at, far_now(), memory_order_relaxed);
+    atomic_store_explicit(&server->last_turn_at, far_now(), memory_order_relaxed);
     far_lock(&server->lock);
     far_status status = server->fenced || server->ending
                             ? far_fail(FAR_ERR_CANCELLED, "it was fenced")
                             : serve(server);
     if (status != FAR_OK)
-        end(server, status);
+        close_server(server, status);
     else if (!server->hello.bulk)
-        far_loop_linger(server->conduit.loop, server->tcp->spin);
+        far_loop_keep_polling(server->socket.loop, server->tcp->spin);
     far_unlock(&server->lock);
 }
 
 static void on_ready(far_watch *watch, uint32_t events)
 {
     (void)events;
-    take_turn(FAR_CONTAINER(watch, struct server, conduit.watch));
+    take_turn(FAR_CONTAINER(watch, struct server, socket.watch));
 }
 
 static void on_again(far_task *task)
 {
-    take_turn(FAR_CONTAINER(task, struct server, conduit.again));
+    take_turn(FAR_CONTAINER(task, struct server, socket.again));
 }
 
 /* Input that the connection's loop has not seen yet may be a notification whose sender has
@@ -474,11 +475,11 @@ static bool close_if_between_requests(struct server *server)
 {
     if (server->fenced || !far_try_lock(&server->lock))
         return false;
-    far_tcp_conduit *conduit = &server->conduit;
+    far_tcp_socket *socket = &server->socket;
     char next;
     bool idle = !server->ended && server->phase == READING_REQUEST &&
-                !far_tcp_buffered(&conduit->in) && !far_tcp_buffered(&conduit->out) &&
-                recv(conduit->channel.descriptor, &next, 1, MSG_PEEK | MSG_DONTWAIT) <= 0;
+                !far_tcp_buffered(&socket->in) && !far_tcp_buffered(&socket->out) &&
+                recv(socket->channel.descriptor, &next, 1, MSG_PEEK | MSG_DONTWAIT) <= 0;
     server->idle = idle;
     far_unlock(&server->lock);
     if (idle)
@@ -488,20 +489,20 @@ static bool close_if_between_requests(struct server *server)
 
 static bool is_idle_for(const struct server *server, uint64_t idle, uint64_t now)
 {
-    return atomic_load_explicit(&server->turned_at, memory_order_relaxed) + idle <= now;
+    return atomic_load_explicit(&server->last_turn_at, memory_order_relaxed) + idle <= now;
 }
 
 size_t far_tcp_servers_close_idle(far_tcp *tcp, uint64_t bulk_idle, uint64_t idle)
 {
     uint64_t now = far_now();
     far_table active = {0}; /* initiators; one omitted for lack of memory only dials again */
-    FAR_CHAIN_EACH (node, &tcp->servers) {
+    FAR_DLIST_EACH (node, &tcp->servers) {
         struct server *server = FAR_CONTAINER(node, struct server, node);
         if (!server->fenced && !is_idle_for(server, idle, now))
             (void)far_table_put(&active, server->hello.incarnation, server);
     }
     size_t count = 0;
-    FAR_CHAIN_EACH (node, &tcp->servers) {
+    FAR_DLIST_EACH (node, &tcp->servers) {
         struct server *server = FAR_CONTAINER(node, struct server, node);
         if (server->hello.bulk ? is_idle_for(server, bulk_idle, now)
                                : !far_table_get(&active, server->hello.incarnation))
@@ -511,63 +512,63 @@ size_t far_tcp_servers_close_idle(far_tcp *tcp, uint64_t bulk_idle, uint64_t idl
     return count;
 }
 
-struct caller {
-    far_caller base;
+struct handshaking {
+    far_incoming base;
     far_handshake handshake;
 };
 
-static far_status start_server(far_tcp *tcp, struct caller *caller)
+static far_status start_server(far_tcp *tcp, struct handshaking *incoming)
 {
     uint8_t welcome[FAR_WELCOME_BYTES];
-    const far_hello *hello = &caller->handshake.hello;
-    FAR_TRY(far_handshake_welcome(&caller->handshake, ++tcp->tickets, welcome));
+    const far_hello *hello = &incoming->handshake.hello;
+    FAR_TRY(far_handshake_welcome(&incoming->handshake, ++tcp->tickets, welcome));
     struct server *server = calloc(1, sizeof *server);
-    if (!server || far_tcp_conduit_prepare(&server->conduit, hello->bulk) != FAR_OK) {
+    if (!server || far_tcp_socket_prepare(&server->socket, hello->bulk) != FAR_OK) {
         free(server);
         return FAR_FAIL_MEMORY("a connection");
     }
     server->tcp = tcp;
     server->hello = *hello;
-    server->burial.run = bury;
-    server->turned_at = far_now();
+    server->free_task.run = free_server;
+    server->last_turn_at = far_now();
     far_mutex_init(&server->lock);
-    server->account.ticket = tcp->tickets;
-    server->account.incarnation = hello->incarnation;
+    server->record.ticket = tcp->tickets;
+    server->record.incarnation = hello->incarnation;
     server->payload.staging = tcp->staging;
     if (!hello->bulk)
         fence_earlier_links(tcp, hello);
-    far_chain_append(&tcp->servers, &server->node);
+    far_dlist_append(&tcp->servers, &server->node);
 
-    far_tcp_conduit *conduit = &server->conduit;
-    conduit->channel = far_caller_take(&caller->base);
+    far_tcp_socket *socket = &server->socket;
+    socket->channel = far_incoming_detach(&incoming->base);
     far_tcp_idle_note_connection(tcp);
     if (!hello->bulk)
-        far_channel_keep_input(&conduit->channel);
-    conduit->loop = hello->bulk ? far_tcp_bulk_loop(tcp) : tcp->loop;
-    conduit->spin = hello->bulk ? tcp->spin : 0;
-    conduit->watch = (far_watch){on_ready, conduit->channel.descriptor};
-    conduit->again.run = on_again;
-    memcpy(conduit->out.bytes, welcome, sizeof welcome);
-    conduit->out.end = sizeof welcome;
+        far_channel_keep_input(&socket->channel);
+    socket->loop = hello->bulk ? far_tcp_bulk_loop(tcp) : tcp->loop;
+    socket->spin = hello->bulk ? tcp->spin : 0;
+    socket->watch = (far_watch){on_ready, socket->channel.descriptor};
+    socket->again.run = on_again;
+    memcpy(socket->out.bytes, welcome, sizeof welcome);
+    socket->out.end = sizeof welcome;
     if (hello->bulk)
-        far_loop_defer(conduit->loop, &conduit->again, 0);
+        far_loop_defer(socket->loop, &socket->again, 0);
     else
         take_turn(server);
     return FAR_OK;
 }
 
-static far_status advance_caller(far_caller *base)
+static far_status advance_handshake(far_incoming *base)
 {
-    struct caller *caller = FAR_CONTAINER(base, struct caller, base);
+    struct handshaking *incoming = FAR_CONTAINER(base, struct handshaking, base);
     far_tcp *tcp = base->context;
-    if (!caller->handshake.owner) {
-        caller->handshake.service = FAR_TCP_SERVICE;
-        caller->handshake.owner = far_agent_identity(tcp->agent);
-        caller->handshake.tls = tcp->tls;
+    if (!incoming->handshake.owner) {
+        incoming->handshake.service = FAR_TCP_SERVICE;
+        incoming->handshake.owner = far_agent_identity(tcp->agent);
+        incoming->handshake.tls = tcp->tls;
     }
-    far_status status = far_handshake_answer(&caller->handshake, &base->channel);
-    base->sending = caller->handshake.sending;
-    return status == FAR_OK ? start_server(tcp, caller) : status;
+    far_status status = far_handshake_respond(&incoming->handshake, &base->channel);
+    base->sending = incoming->handshake.sending;
+    return status == FAR_OK ? start_server(tcp, incoming) : status;
 }
 
 static void make_room(void *context)
@@ -577,35 +578,35 @@ static void make_room(void *context)
 
 far_status far_tcp_servers_open(far_tcp *tcp)
 {
-    static const far_caller_kind kind = {
-        .size = sizeof(struct caller), .advance = advance_caller, .make_room = make_room};
-    return far_acceptor_create(tcp->loop, &tcp->station.ports, &kind, tcp, &tcp->acceptor);
+    static const far_incoming_ops ops = {
+        .size = sizeof(struct handshaking), .advance = advance_handshake, .make_room = make_room};
+    return far_acceptor_create(tcp->loop, &tcp->listener.ports, &ops, tcp, &tcp->acceptor);
 }
 
-struct errand {
+struct stop_request {
     far_tcp *tcp;
     far_status status;
 };
 
 static void stop_serving(void *argument)
 {
-    struct errand *errand = argument;
-    far_tcp *tcp = errand->tcp;
+    struct stop_request *request = argument;
+    far_tcp *tcp = request->tcp;
     /* The ports go first, so that a peer that connects again is refused. */
     if (tcp->acceptor)
         far_acceptor_destroy(tcp->acceptor);
     tcp->acceptor = NULL;
-    far_loop_recall(tcp->loop, &tcp->idle_task);
-    far_ports_close(&tcp->station.ports);
-    FAR_CHAIN_EACH (node, &tcp->servers)
+    far_loop_cancel(tcp->loop, &tcp->idle_task);
+    far_ports_close(&tcp->listener.ports);
+    FAR_DLIST_EACH (node, &tcp->servers)
         (void)fence(FAR_CONTAINER(node, struct server, node));
-    errand->status = far_chain_empty(&tcp->servers) ? FAR_OK : FAR_PENDING;
+    request->status = far_dlist_empty(&tcp->servers) ? FAR_OK : FAR_PENDING;
 }
 
 void far_tcp_servers_close(far_tcp *tcp)
 {
-    struct errand errand = {tcp, FAR_PENDING};
-    while (errand.status == FAR_PENDING)
-        far_loop_call(tcp->loop, stop_serving, &errand);
-    free(tcp->accounts);
+    struct stop_request request = {tcp, FAR_PENDING};
+    while (request.status == FAR_PENDING)
+        far_loop_call(tcp->loop, stop_serving, &request);
+    free(tcp->records);
 }

@@ -3,21 +3,21 @@
 #ifndef FAR_TCP_STREAM_H
 #define FAR_TCP_STREAM_H
 
-#include "backends/tcp/custody.h"
+#include "backends/tcp/chunk_private.h"
 #include "backends/tcp/tcp.h"
-#include "base/inbox.h"
+#include "util/inbox.h"
 
 enum {
-    FAR_TCP_MOST_FENCES = 16,
+    FAR_TCP_MAX_FENCES = 16,
     FAR_TCP_SURELY_SMALL = 1024,  /* a payload that passes any link */
     FAR_TCP_SURELY_LARGE = 16384, /* a payload that fills even a jumbo frame */
 };
 
-typedef enum far_tcp_condition {
+typedef enum far_tcp_stream_state {
     FAR_TCP_UNCONNECTED,
     FAR_TCP_CONNECTED,
     FAR_TCP_BROKEN, /* closed, and its requests are not accounted for yet */
-} far_tcp_condition;
+} far_tcp_stream_state;
 
 typedef struct far_tcp_request {
     far_chunk *chunk;  /* null once detached, or if the request has no chunk */
@@ -31,17 +31,17 @@ typedef struct far_tcp_request {
 typedef struct far_tcp_fence {
     enum {
         FAR_TCP_FENCE_FREE,
-        FAR_TCP_FENCE_WANTED,
-        FAR_TCP_FENCE_ASKED,
+        FAR_TCP_FENCE_QUEUED,
+        FAR_TCP_FENCE_SENT,
         FAR_TCP_FENCE_ANSWERED
     } step;
     uint64_t ticket;
-    far_tcp_tally tally;
+    far_tcp_history history;
 } far_tcp_fence;
 
 /* The large parts of a stream, which are allocated when it first connects. */
 typedef struct far_tcp_workspace {
-    far_tcp_request requests[FAR_TCP_MOST_REQUESTS]; /* a ring */
+    far_tcp_request requests[FAR_TCP_MAX_REQUESTS]; /* a ring */
     far_tcp_payload out;
     far_tcp_payload in;
     far_batch batch;
@@ -50,7 +50,7 @@ typedef struct far_tcp_workspace {
 
 typedef struct far_tcp_stream {
     far_tcp *tcp;
-    far_task *alarm; /* deferred on the agent's loop when the link must act */
+    far_task *link_task; /* deferred on the agent's loop when the link must act */
     bool bulk;
 
     /* These need no lock, since a turn of bulk data holds the lock for long. */
@@ -58,41 +58,41 @@ typedef struct far_tcp_stream {
     _Atomic uint64_t load;    /* the bytes of its chunks, plus one for each chunk */
     _Atomic unsigned awaited; /* the number of outstanding replies */
     _Atomic uint64_t heard;   /* bytes received, as of the last turn */
-    _Atomic far_tcp_condition condition;
+    _Atomic far_tcp_stream_state state;
     atomic_bool carried_large; /* a chunk that took full-sized packets has been answered */
-    atomic_bool sweeping;
-    atomic_bool doomed;
+    atomic_bool cancel_requested;
+    atomic_bool reset_requested;
     atomic_bool muted; /* a waiting thread polls, so input does not wake the loop */
 
     far_mutex lock;
-    far_tcp_conduit conduit;
+    far_tcp_socket socket;
     far_tcp_workspace *work;
     uint64_t ticket;
     far_tcp_chunks waiting;
     far_cursor cursor;       /* position in the first waiting chunk */
     far_tcp_chunks finished; /* handed back after the turn */
-    uint64_t asked;          /* requests sent on this connection */
+    uint64_t requested;      /* requests sent on this connection */
     uint64_t answered;
     bool sending;     /* the newest request's payload is being sent */
     bool receiving;   /* the oldest request's reply is being received */
     uint64_t mark;    /* where the newest request begins in the output */
     bool unconfirmed; /* the stream has carried an unconfirmed message */
     bool ping_wanted;
-    bool ping_asked;
+    bool ping_sent;
     bool fences_wanted;
-    far_tcp_fence fences[FAR_TCP_MOST_FENCES];
-    unsigned fruitless; /* connections in a row that broke before any reply */
-    char cause[160];    /* of the last break */
+    far_tcp_fence fences[FAR_TCP_MAX_FENCES];
+    unsigned early_breaks; /* connections in a row that broke before any reply */
+    char cause[160];       /* of the last break */
 } far_tcp_stream;
 
 /* ---- From any thread ---- */
 
 void far_tcp_stream_submit(far_tcp_stream *stream, far_chunk *chunk);
-void far_tcp_stream_sweep(far_tcp_stream *stream);
+void far_tcp_stream_cancel_pending(far_tcp_stream *stream);
 
-/* Takes a turn if replies are outstanding, and mutes the stream while `attendants` is not 0. The
+/* Takes a turn if replies are outstanding, and mutes the stream while `pollers` is not 0. The
  * thread that lowers that count to 0 then calls far_tcp_stream_unmute. */
-far_poll far_tcp_stream_poll(far_tcp_stream *stream, const _Atomic unsigned *attendants);
+far_poll far_tcp_stream_poll(far_tcp_stream *stream, const _Atomic unsigned *pollers);
 void far_tcp_stream_unmute(far_tcp_stream *stream);
 
 /* Returns once the stream's loop no longer uses the stream, which must have no chunks. Do not call
@@ -102,20 +102,20 @@ void far_tcp_stream_destroy(far_tcp_stream *stream);
 /* ---- On the agent's loop ---- */
 
 /* `stream` must be zeroed. */
-void far_tcp_stream_init(far_tcp_stream *stream, far_tcp *tcp, far_task *alarm, bool bulk);
+void far_tcp_stream_init(far_tcp_stream *stream, far_tcp *tcp, far_task *link_task, bool bulk);
 
 /* Takes ownership of the channel, even on failure. */
 far_status far_tcp_stream_connect(far_tcp_stream *stream, far_channel channel, uint64_t ticket);
 
 /* What a stream held when it was reset. */
-typedef struct far_tcp_remains {
+typedef struct far_tcp_reset_result {
     uint64_t ticket;         /* 0 if the stream had no connection */
-    far_tcp_chunks doubtful; /* may still take effect at the owner */
-    far_tcp_chunks clear;    /* ready to be handed back */
-} far_tcp_remains;
+    far_tcp_chunks in_doubt; /* may still take effect at the owner */
+    far_tcp_chunks finished; /* ready to be handed back */
+} far_tcp_reset_result;
 
 /* Ends the stream's connection if it has one, and takes all its chunks. */
-far_tcp_remains far_tcp_stream_reset(far_tcp_stream *stream);
+far_tcp_reset_result far_tcp_stream_reset(far_tcp_stream *stream);
 
 /* These two do nothing if the same request is already under way. */
 void far_tcp_stream_ping(far_tcp_stream *stream);
@@ -123,15 +123,15 @@ void far_tcp_stream_fence(far_tcp_stream *stream, uint64_t ticket);
 bool far_tcp_stream_take_fence(far_tcp_stream *stream, far_tcp_fence *answer);
 
 /* What the kernel and the stream know of a connection's progress. */
-typedef struct far_tcp_pulse {
-    uint64_t progress; /* grows with bytes received, and with sent bytes that are acknowledged */
-    bool held_up;      /* this host is the cause of the wait, and not the network or the owner */
+typedef struct far_tcp_health {
+    uint64_t progress;    /* grows with bytes received, and with sent bytes that are acknowledged */
+    bool locally_stalled; /* this host is the cause of the wait, and not the network or the owner */
     unsigned retransmissions; /* consecutive, and unacknowledged */
-    unsigned fruitless;
+    unsigned early_breaks;
     uint64_t round_trip;
-} far_tcp_pulse;
+} far_tcp_health;
 
-far_tcp_pulse far_tcp_stream_pulse(far_tcp_stream *stream);
+far_tcp_health far_tcp_stream_health(far_tcp_stream *stream);
 
 /* ---- requests.c; under the lock ---- */
 
@@ -140,11 +140,11 @@ far_status far_tcp_send_requests(far_tcp_stream *stream);
 far_status far_tcp_receive_replies(far_tcp_stream *stream);
 
 /* Stops the chunks that the core has ordered to stop. */
-far_status far_tcp_obey_orders(far_tcp_stream *stream);
+far_status far_tcp_apply_stop_orders(far_tcp_stream *stream);
 
 /* Releases every chunk, since no reply will come. Chunks that may still take effect go to
- * `doubtful`. */
-void far_tcp_forget_requests(far_tcp_stream *stream, far_tcp_chunks *doubtful);
+ * `in_doubt`. */
+void far_tcp_drop_requests(far_tcp_stream *stream, far_tcp_chunks *in_doubt);
 
 static inline uint64_t far_tcp_load_of(const far_chunk *chunk)
 {

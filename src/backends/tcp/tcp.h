@@ -10,9 +10,9 @@
 #define FAR_TCP_TCP_H
 
 #include "backends/tcp/payload.h"
-#include "base/chain.h"
-#include "base/station.h"
-#include "base/sync.h"
+#include "net/listener.h"
+#include "util/dlist.h"
+#include "util/sync.h"
 
 #define FAR_TCP_SERVICE 'T'
 #define FAR_TCP_MAX_LOOPS 64
@@ -28,17 +28,17 @@ typedef struct far_tcp {
     unsigned streams; /* for bulk data, on each rail and in each direction */
     far_staging *staging;
     _Atomic unsigned draining; /* ended connections whose GPU copy still runs */
-    far_station station;
+    far_net_listener listener;
 
     /* Only the agent's loop uses these. */
     struct far_acceptor *acceptor;
-    far_chain servers;
-    far_chain links; /* the links whose task has run */
+    far_dlist servers;
+    far_dlist links; /* the links whose task has run */
     far_task idle_task;
     size_t unchecked_connections;
     uint64_t tickets;
-    struct far_tcp_account *accounts; /* a ring, of connections that have ended */
-    uint64_t account_count;
+    struct far_tcp_connection_record *records; /* a ring, of connections that have ended */
+    uint64_t record_count;
     far_loop *bulk_loops[FAR_TCP_MAX_LOOPS]; /* started when the first is needed */
     unsigned bulk_loop_count;
     unsigned next_bulk_loop;

@@ -67,7 +67,7 @@ static bool is_reply(const far_tcp_header *header)
         return header->status != FAR_PENDING && header->fields <= FAR_TCP_MAX_TEXT &&
                header->payload == 0;
     bool carries = header->kind == FAR_TCP_READ || header->kind == FAR_TCP_CALL;
-    return header->fields == (header->kind == FAR_TCP_FENCE ? FAR_TCP_TALLY_BYTES : 0) &&
+    return header->fields == (header->kind == FAR_TCP_FENCE ? FAR_TCP_HISTORY_BYTES : 0) &&
            header->payload <= (carries ? FAR_TCP_MAX_MOVE : 0);
 }
 
@@ -126,27 +126,27 @@ far_status far_tcp_parse_ranges(const far_tcp_header *header, const uint8_t *fie
     return FAR_OK;
 }
 
-far_tcp_fate far_tcp_fate_of(const far_tcp_tally *tally, uint64_t request)
+far_tcp_request_result far_tcp_history_result(const far_tcp_history *history, uint64_t request)
 {
-    if (request >= tally->served)
+    if (request >= history->served)
         return FAR_TCP_UNSERVED;
-    if (tally->served - request > FAR_TCP_MOST_REQUESTS)
+    if (history->served - request > FAR_TCP_MAX_REQUESTS)
         return FAR_TCP_FORGOTTEN;
-    uint64_t place = request % FAR_TCP_MOST_REQUESTS;
-    return tally->refused[place / 64] >> place % 64 & 1 ? FAR_TCP_REFUSED : FAR_TCP_CARRIED_OUT;
+    uint64_t place = request % FAR_TCP_MAX_REQUESTS;
+    return history->refused[place / 64] >> place % 64 & 1 ? FAR_TCP_REFUSED : FAR_TCP_EXECUTED;
 }
 
-void far_tcp_write_tally(far_writer *writer, const far_tcp_tally *tally)
+void far_tcp_write_history(far_writer *writer, const far_tcp_history *history)
 {
-    far_write_number(writer, tally->served, 8);
-    for (size_t i = 0; i < FAR_COUNT(tally->refused); i++)
-        far_write_number(writer, tally->refused[i], 8);
+    far_write_number(writer, history->served, 8);
+    for (size_t i = 0; i < FAR_COUNT(history->refused); i++)
+        far_write_number(writer, history->refused[i], 8);
 }
 
-far_tcp_tally far_tcp_read_tally(const uint8_t *fields)
+far_tcp_history far_tcp_read_history(const uint8_t *fields)
 {
-    far_tcp_tally tally = {.served = far_tcp_word(fields, 0)};
-    for (size_t i = 0; i < FAR_COUNT(tally.refused); i++)
-        tally.refused[i] = far_tcp_word(fields, 1 + i);
-    return tally;
+    far_tcp_history history = {.served = far_tcp_word(fields, 0)};
+    for (size_t i = 0; i < FAR_COUNT(history.refused); i++)
+        history.refused[i] = far_tcp_word(fields, 1 + i);
+    return history;
 }

@@ -3,7 +3,7 @@
 #ifndef FAR_TCP_WIRE_H
 #define FAR_TCP_WIRE_H
 
-#include "base/bytes.h"
+#include "util/bytes.h"
 
 enum {
     FAR_TCP_HEADER_BYTES = 16,
@@ -11,7 +11,7 @@ enum {
     FAR_TCP_MAX_SEGMENTS = 1024,
     FAR_TCP_MAX_MOVE = 4 << 20, /* bytes that one read or write moves */
     FAR_TCP_MAX_TEXT = 255,
-    FAR_TCP_MOST_REQUESTS = 256, /* the most unanswered requests on a connection */
+    FAR_TCP_MAX_REQUESTS = 256, /* the most unanswered requests on a connection */
 };
 
 typedef enum far_tcp_kind {
@@ -80,31 +80,31 @@ static inline far_tcp_range far_tcp_range_at(const far_tcp_ranges *ranges, size_
 }
 
 /* What became of a connection's requests: the fields of the reply to a fence. */
-typedef struct far_tcp_tally {
+typedef struct far_tcp_history {
     uint64_t served; /* requests executed or refused; UINT64_MAX if that is forgotten */
-    uint64_t refused[FAR_TCP_MOST_REQUESTS / 64]; /* a ring, with a bit for each recent request */
-} far_tcp_tally;
+    uint64_t refused[FAR_TCP_MAX_REQUESTS / 64]; /* a ring, with a bit for each recent request */
+} far_tcp_history;
 
-enum { FAR_TCP_TALLY_BYTES = 8 + FAR_TCP_MOST_REQUESTS / 8 };
+enum { FAR_TCP_HISTORY_BYTES = 8 + FAR_TCP_MAX_REQUESTS / 8 };
 
-typedef enum far_tcp_fate {
+typedef enum far_tcp_request_result {
     FAR_TCP_UNSERVED,
-    FAR_TCP_CARRIED_OUT,
+    FAR_TCP_EXECUTED,
     FAR_TCP_REFUSED,
     FAR_TCP_FORGOTTEN,
-} far_tcp_fate;
+} far_tcp_request_result;
 
 /* Counts the next request as served. */
-static inline void far_tcp_tally_add(far_tcp_tally *tally, bool refused)
+static inline void far_tcp_history_add(far_tcp_history *history, bool refused)
 {
-    uint64_t place = tally->served++ % FAR_TCP_MOST_REQUESTS;
+    uint64_t place = history->served++ % FAR_TCP_MAX_REQUESTS;
     uint64_t bit = UINT64_C(1) << place % 64;
-    uint64_t *word = &tally->refused[place / 64];
+    uint64_t *word = &history->refused[place / 64];
     *word = refused ? *word | bit : *word & ~bit;
 }
 
-far_tcp_fate far_tcp_fate_of(const far_tcp_tally *tally, uint64_t request);
-void far_tcp_write_tally(far_writer *writer, const far_tcp_tally *tally);
-far_tcp_tally far_tcp_read_tally(const uint8_t *fields); /* reads FAR_TCP_TALLY_BYTES */
+far_tcp_request_result far_tcp_history_result(const far_tcp_history *history, uint64_t request);
+void far_tcp_write_history(far_writer *writer, const far_tcp_history *history);
+far_tcp_history far_tcp_read_history(const uint8_t *fields); /* reads FAR_TCP_HISTORY_BYTES */
 
 #endif

@@ -4,17 +4,17 @@
  *
  * A kernel moves a short piece in nanoseconds, but takes multiprocessors from the program. The copy
  * engine takes none, but costs the host half a microsecond for each piece. */
-#include "base/picks.h"
 #include "memory/cuda/device.h"
 #include "memory/gpu_copy.h"
+#include "util/picks.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 /* While a model runs, a launch may wait a millisecond for its multiprocessors, so the tables are
  * large enough to keep launches few. */
-#define SMALL_SHEET 8192U
-#define LARGE_SHEET 32768U
+#define SMALL_TABLE_PIECES 8192U
+#define LARGE_TABLE_PIECES 32768U
 
 /* From these piece lengths on, the copy engine keeps up with a kernel. Without the driver's batch
  * call, submitting a piece to the copy engine takes six times as long. */
@@ -45,18 +45,19 @@
 
 /* The bytes that each has on PCIe. A store takes a load's time more to be confirmed, and longer
  * still where each tile is in a page of its own. */
-#define INWARD_WINDOW (40U << 10)
-#define OUTWARD_WINDOW (48U << 10)
-#define SCATTERED_WINDOW (56U << 10)
+#define INWARD_IN_FLIGHT_BYTES (40U << 10)
+#define OUTWARD_IN_FLIGHT_BYTES (48U << 10)
+#define SCATTERED_IN_FLIGHT_BYTES (56U << 10)
 
-typedef struct far_cuda_sheet {
-    struct far_cuda_sheet *next;
+typedef struct far_cuda_piece_table {
+    struct far_cuda_piece_table *next;
     bool large;
     far_gpu_piece pieces[];
-} sheet;
+} piece_table;
 
-_Static_assert(2 * sizeof(uint32_t) * FAR_GPU_MOST_PICKS <= LARGE_SHEET * sizeof(far_gpu_piece),
-               "a large sheet holds the indices of the most picks");
+_Static_assert(2 * sizeof(uint32_t) * FAR_GPU_MOST_PICKS <=
+                   LARGE_TABLE_PIECES * sizeof(far_gpu_piece),
+               "a large piece table holds the indices of the most picks");
 _Static_assert(sizeof(far_gpu_picks_launch) <= 4096, "a launch has room for its parameter");
 
 typedef struct far_cuda_copy {
@@ -68,7 +69,7 @@ typedef struct far_cuda_copy {
     CUstream stream;
     unsigned cap;         /* the most multiprocessors to use, or 0 for no limit */
     uint64_t long_bytes;  /* a block from this length goes to the copy engine */
-    sheet *sheets;        /* The first is being filled. Null while the pieces fit inline. */
+    piece_table *tables;  /* The first is being filled. Null while the pieces fit inline. */
     far_gpu_piece *first; /* the first piece that has not been submitted */
     CUresult failure;     /* the first error; no copy is queued after it */
     const char *failed_call;
@@ -163,11 +164,12 @@ far_status far_gpu_copy_begin(const far_gpu_plan *plan, far_gpu_copy **copy)
     if (plan->link != FAR_GPU_LINK_NONE)
         self->cap = (unsigned)far_min(
             plan->multiprocessors, plan->link == FAR_GPU_LINK_PCIE ? PCIE_BLOCKS : NVLINK_BLOCKS);
-    self->first = self->launch.few;
+    self->first = self->launch.inline_pieces;
     self->batched = 0;
     self->failure = CUDA_SUCCESS;
     self->recorded = false;
-    self->head = (far_gpu_copy){self->launch.few, self->launch.few + FAR_GPU_INLINE_PIECES, 0};
+    self->head = (far_gpu_copy){self->launch.inline_pieces,
+                                self->launch.inline_pieces + FAR_GPU_INLINE_PIECES, 0};
     *copy = &self->head;
     return FAR_OK;
 }
@@ -248,10 +250,10 @@ static void launch_kernel(job *self, CUfunction kernel, far_gpu_work *work, uint
                                : far_min(NARROW_BYTES / mean, NARROW_PIECES);
     work->group = (uint16_t)far_min(group, FAR_GPU_GROUP_PIECES);
     work->outward = self->plan.outward;
-    work->window = self->plan.link != FAR_GPU_LINK_PCIE ? 0
-                   : !work->outward                     ? INWARD_WINDOW
-                   : tiles == 1                         ? SCATTERED_WINDOW
-                                                        : OUTWARD_WINDOW;
+    work->in_flight_bytes = self->plan.link != FAR_GPU_LINK_PCIE ? 0
+                            : !work->outward                     ? INWARD_IN_FLIGHT_BYTES
+                            : tiles == 1                         ? SCATTERED_IN_FLIGHT_BYTES
+                                                                 : OUTWARD_IN_FLIGHT_BYTES;
     uint32_t blocks = (work->count + work->group - 1) / work->group;
     if (self->cap)
         blocks = (uint32_t)far_min(blocks, self->cap);
@@ -275,13 +277,14 @@ static void launch_kernel(job *self, CUfunction kernel, far_gpu_work *work, uint
 }
 
 /* Submits the pieces that were written since the last call, and flushes the copy engine's batch. */
-static void hand_over(job *self)
+static void submit_pieces(job *self)
 {
     far_gpu_piece *first = self->first;
     uint32_t count = (uint32_t)(self->head.next - first);
     uint64_t mean = count ? self->head.bytes / count : 0;
     if (count && suits_kernel(self, count, mean)) {
-        self->launch.work.sheet = self->sheets ? (uintptr_t)first : 0; /* Addressing is unified. */
+        self->launch.work.piece_table =
+            self->tables ? (uintptr_t)first : 0; /* Addressing is unified. */
         self->launch.work.count = count;
         launch_kernel(self, self->device->copy_pieces, &self->launch.work, mean);
     } else {
@@ -289,7 +292,7 @@ static void hand_over(job *self)
             batch_piece(self, first[i]);
     }
     flush_batch(self);
-    if (!self->sheets)
+    if (!self->tables)
         self->head.next = first; /* A launch takes a copy of its parameter. */
     self->first = self->head.next;
     self->head.bytes = 0;
@@ -297,25 +300,25 @@ static void hand_over(job *self)
 
 /* ---- Piece tables ---- */
 
-static uint32_t pieces_on(bool large)
+static uint32_t table_capacity(bool large)
 {
-    return large ? LARGE_SHEET : SMALL_SHEET;
+    return large ? LARGE_TABLE_PIECES : SMALL_TABLE_PIECES;
 }
 
 /* Call this within a scope. Piece tables are never freed, because freeing would wait for the whole
  * GPU. */
-static sheet *take_sheet(job *self, bool large)
+static piece_table *take_table(job *self, bool large)
 {
     far_cuda_device *device = self->device;
     far_lock(&device->lock);
-    sheet *taken = device->idle_sheets[large];
+    piece_table *taken = device->idle_tables[large];
     if (taken)
-        device->idle_sheets[large] = taken->next;
+        device->idle_tables[large] = taken->next;
     far_unlock(&device->lock);
     if (!taken) {
         /* One allocation makes about 1 MiB of tables. */
-        size_t bytes = sizeof(sheet) + pieces_on(large) * sizeof(far_gpu_piece);
-        size_t count = 2 * LARGE_SHEET / pieces_on(large);
+        size_t bytes = sizeof(piece_table) + table_capacity(large) * sizeof(far_gpu_piece);
+        size_t count = 2 * LARGE_TABLE_PIECES / table_capacity(large);
         void *memory = NULL;
         if (!note(self, far_cuda.cuMemHostAlloc(&memory, count * bytes, CU_MEMHOSTALLOC_DEVICEMAP),
                   "cuMemHostAlloc"))
@@ -323,36 +326,36 @@ static sheet *take_sheet(job *self, bool large)
         far_lock(&device->lock);
         for (size_t i = 0; i < count; i++) {
             if (taken)
-                device->idle_sheets[large] = taken;
+                device->idle_tables[large] = taken;
             taken = far_pointer((uintptr_t)memory + i * bytes);
-            *taken = (sheet){device->idle_sheets[large], large};
+            *taken = (piece_table){device->idle_tables[large], large};
         }
         far_unlock(&device->lock);
     }
-    taken->next = self->sheets;
-    self->sheets = taken;
+    taken->next = self->tables;
+    self->tables = taken;
     return taken;
 }
 
-static bool turn_sheet(job *self)
+static bool next_table(job *self)
 {
     far_cuda_scope scope;
     if (!enter(self, &scope))
         return false;
-    bool inline_full = !self->sheets;
+    bool inline_full = !self->tables;
     if (!inline_full)
-        hand_over(self);
+        submit_pieces(self);
     /* Within one GPU a launch starts quickly, and the host fills the next table meanwhile, so small
      * tables are used there. */
-    bool large = self->plan.link != FAR_GPU_LINK_NONE && self->plan.pieces > SMALL_SHEET;
-    sheet *fresh = take_sheet(self, large);
+    bool large = self->plan.link != FAR_GPU_LINK_NONE && self->plan.pieces > SMALL_TABLE_PIECES;
+    piece_table *fresh = take_table(self, large);
     far_cuda_leave(&scope);
     if (!fresh)
         return false;
     self->first = self->head.next = fresh->pieces;
-    self->head.end = fresh->pieces + pieces_on(large);
+    self->head.end = fresh->pieces + table_capacity(large);
     if (inline_full) {
-        memcpy(fresh->pieces, self->launch.few, sizeof(self->launch.few));
+        memcpy(fresh->pieces, self->launch.inline_pieces, sizeof(self->launch.inline_pieces));
         self->head.next += FAR_GPU_INLINE_PIECES;
     }
     return true;
@@ -364,9 +367,9 @@ void far_gpu_copy_add_slowly(far_gpu_copy *copy, uint64_t to, uint64_t from, uin
     far_cuda_scope scope;
     if (self->failure != CUDA_SUCCESS)
         return;
-    bool few = self->plan.pieces <= FEW_PIECES && length > FAR_GPU_PIECE_BYTES;
+    bool has_few = self->plan.pieces <= FEW_PIECES && length > FAR_GPU_PIECE_BYTES;
     if (length >= self->long_bytes ||
-        (few && atomic_load(&self->device->kernels) != FAR_KERNELS_LOADED)) {
+        (has_few && atomic_load(&self->device->kernels) != FAR_KERNELS_LOADED)) {
         if (enter(self, &scope)) {
             add_to_batch(self, to, from, length);
             far_cuda_leave(&scope);
@@ -374,7 +377,7 @@ void far_gpu_copy_add_slowly(far_gpu_copy *copy, uint64_t to, uint64_t from, uin
         return;
     }
     for (uint64_t done = 0; done < length; done += FAR_GPU_PIECE_BYTES) {
-        if (copy->next == copy->end && !turn_sheet(self))
+        if (copy->next == copy->end && !next_table(self))
             return;
         uint32_t part = (uint32_t)far_min(length - done, FAR_GPU_PIECE_BYTES);
         *copy->next++ = far_gpu_piece_make(to + done, from + done, part);
@@ -388,7 +391,7 @@ void far_gpu_copy_add_in_order(far_gpu_copy *copy, uint64_t to, uint64_t from, u
     far_cuda_scope scope;
     if (!enter(self, &scope))
         return;
-    hand_over(self);
+    submit_pieces(self);
     add_to_batch(self, to, from, length);
     flush_batch(self);
     far_cuda_leave(&scope);
@@ -406,7 +409,7 @@ static void place_runs(far_gpu_picks_launch *launch, far_gpu_runs *runs, uint32_
 static bool pick(job *self, const far_gpu_picks *to, const far_gpu_picks *from, uint32_t count,
                  uint32_t length)
 {
-    sheet *taken = take_sheet(self, count > 2 * SMALL_SHEET);
+    piece_table *taken = take_table(self, count > 2 * SMALL_TABLE_PIECES);
     if (!taken)
         return true; /* The failure is reported when the copy ends. */
     uint32_t *indices = (void *)taken->pieces;
@@ -414,7 +417,7 @@ static bool pick(job *self, const far_gpu_picks *to, const far_gpu_picks *from, 
         !far_indices_stream(indices + count, from->indices, count, from->last_index))
         return false;
     far_gpu_picks_launch launch;
-    launch.work = (far_gpu_work){.sheet = (uintptr_t)indices, .count = count};
+    launch.work = (far_gpu_work){.piece_table = (uintptr_t)indices, .count = count};
     launch.length = length;
     place_runs(&launch, &launch.to, 0, to);
     place_runs(&launch, &launch.from, to->runs.count, from);
@@ -433,9 +436,9 @@ bool far_gpu_copy_pick(far_gpu_copy *copy, const far_gpu_picks *to, const far_gp
     far_cuda_scope scope;
     if (!enter(self, &scope))
         return true;
-    bool sound = pick(self, to, from, count, length);
+    bool valid = pick(self, to, from, count, length);
     far_cuda_leave(&scope);
-    return sound;
+    return valid;
 }
 
 /* ---- Ending ---- */
@@ -446,7 +449,7 @@ void far_gpu_copy_start(far_gpu_copy *copy)
     far_cuda_scope scope;
     if (!enter(self, &scope))
         return;
-    hand_over(self);
+    submit_pieces(self);
     /* The event is recorded even after a failure, because the work that was queued earlier must end
      * before the copy does. */
     self->recorded = note(self, far_cuda.cuEventRecord(self->event, self->stream), "cuEventRecord");
@@ -460,11 +463,11 @@ static far_status retire(job *self)
     far_status status = far_cuda_check(self->failure, self->failed_call);
     far_cuda_device *device = self->device;
     far_lock(&device->lock);
-    while (self->sheets) {
-        sheet *used = self->sheets;
-        self->sheets = used->next;
-        used->next = device->idle_sheets[used->large];
-        device->idle_sheets[used->large] = used;
+    while (self->tables) {
+        piece_table *used = self->tables;
+        self->tables = used->next;
+        used->next = device->idle_tables[used->large];
+        device->idle_tables[used->large] = used;
     }
     self->next_idle = device->idle_copies;
     device->idle_copies = self;

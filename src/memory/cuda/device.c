@@ -49,7 +49,7 @@ far_status far_gpu_bind(int device)
 }
 
 /* Creates the device's missing streams, so a second attempt continues where the first failed. */
-static far_status furnish(far_cuda_device *device)
+static far_status create_streams(far_cuda_device *device)
 {
     /* A copy is short and a caller waits for it, so it gets priority over queued computation. */
     int least = 0;
@@ -95,7 +95,7 @@ static far_status open_device(int ordinal, far_cuda_device *device)
 
     far_cuda_scope scope;
     FAR_TRY(far_cuda_enter(device->context, &scope));
-    far_status status = furnish(device);
+    far_status status = create_streams(device);
     far_cuda_leave(&scope);
     return status;
 }
@@ -153,21 +153,21 @@ bool far_cuda_device_peers(far_cuda_device *device, int owner)
  * them. */
 far_gpu_link far_gpu_link_between(int device, int other)
 {
-    far_cuda_device *visitor = NULL;
+    far_cuda_device *accessor = NULL;
     CUdevice owner = 0;
     int atomics = 0;
     if (device == other)
         return FAR_GPU_LINK_NONE;
-    if (far_cuda_device_open(device, &visitor) != FAR_OK)
+    if (far_cuda_device_open(device, &accessor) != FAR_OK)
         return FAR_GPU_LINK_PCIE;
     if (other == FAR_GPU_HOST)
-        return visitor->coherent_host ? FAR_GPU_LINK_NVLINK : FAR_GPU_LINK_PCIE;
+        return accessor->coherent_host ? FAR_GPU_LINK_NVLINK : FAR_GPU_LINK_PCIE;
     if (other == FAR_GPU_UNSEEN)
         return FAR_GPU_LINK_NVLINK;
     bool known =
         far_cuda.cuDeviceGet(&owner, other) == CUDA_SUCCESS &&
         far_cuda.cuDeviceGetP2PAttribute(&atomics, CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED,
-                                         visitor->handle, owner) == CUDA_SUCCESS;
+                                         accessor->handle, owner) == CUDA_SUCCESS;
     return known && atomics ? FAR_GPU_LINK_NVLINK : FAR_GPU_LINK_PCIE;
 }
 

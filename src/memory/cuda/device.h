@@ -2,8 +2,8 @@
 #ifndef FAR_MEMORY_CUDA_DEVICE_H
 #define FAR_MEMORY_CUDA_DEVICE_H
 
-#include "base/sync.h"
 #include "memory/cuda/driver.h"
+#include "util/sync.h"
 
 #define FAR_CUDA_DEVICES 64
 
@@ -19,7 +19,7 @@ enum {
 typedef enum far_cuda_kernels {
     FAR_KERNELS_ABSENT,
     FAR_KERNELS_WANTED, /* A copy needed the kernels, but could not wait for them to load. */
-    FAR_KERNELS_COMING,
+    FAR_KERNELS_LOADING,
     FAR_KERNELS_LOADED,
     FAR_KERNELS_FAILED,
 } far_cuda_kernels;
@@ -51,7 +51,7 @@ typedef struct far_cuda_device {
 
     far_mutex lock;
     struct far_cuda_copy *idle_copies;
-    struct far_cuda_sheet *idle_sheets[2]; /* small and large ones */
+    struct far_cuda_piece_table *idle_tables[2]; /* small and large ones */
 } far_cuda_device;
 
 far_status far_cuda_device_open(int ordinal, far_cuda_device **device);
@@ -94,7 +94,7 @@ typedef struct far_cuda_pointer {
     CUcontext context; /* null unless the memory belongs to a context */
     unsigned type;     /* a CUmemorytype */
     unsigned managed;
-    unsigned classic; /* from cuMemAlloc, so that an IPC handle and peer access cover it */
+    unsigned legacy_ipc; /* from cuMemAlloc, so that an IPC handle and peer access cover it */
     int device;
     CUdeviceptr start; /* the start of the allocation, pin or reserved range */
     size_t size;

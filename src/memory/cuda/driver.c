@@ -1,9 +1,9 @@
 #include "memory/cuda/driver.h"
 
-#include "base/fork.h"
-#include "base/library.h"
-#include "base/sync.h"
 #include "memory/gpu.h"
+#include "util/fork.h"
+#include "util/library.h"
+#include "util/sync.h"
 
 #include <dlfcn.h>
 #include <link.h>
@@ -19,7 +19,7 @@ static far_mutex load_lock = FAR_MUTEX_INIT;
 static atomic_bool loaded;
 /* The loader's count of loaded objects when the driver was last found to be absent. */
 static _Atomic uint64_t objects_seen;
-static _Atomic uint32_t started_in; /* the fork epoch plus 1 */
+static _Atomic uint32_t started_fork_epoch; /* the fork epoch plus 1 */
 
 static far_status resolve(void *library)
 {
@@ -63,7 +63,7 @@ static far_status load(int flags)
 
 /* A callback of dl_iterate_phdr. It stops at the first object if no object has been loaded since
  * the last search. */
-static int look_at(struct dl_phdr_info *object, size_t size, void *argument)
+static int check_object(struct dl_phdr_info *object, size_t size, void *argument)
 {
     (void)size;
     uint64_t *objects = argument;
@@ -79,7 +79,7 @@ bool far_cuda_present(void)
         return true;
     uint64_t objects = 0;
     far_fork_block(); /* A child would inherit the loader's lock. */
-    int found = dl_iterate_phdr(look_at, &objects);
+    int found = dl_iterate_phdr(check_object, &objects);
     far_fork_unblock();
     if (found > 0 && load(RTLD_NOLOAD) == FAR_OK)
         return true;
@@ -106,7 +106,7 @@ bool far_gpu_may_be_in_use(void)
 
 far_status far_cuda_start(void)
 {
-    uint32_t started = atomic_load(&started_in);
+    uint32_t started = atomic_load(&started_fork_epoch);
     if (started == far_fork_epoch + 1)
         return FAR_OK;
     if (started != 0)
@@ -115,7 +115,7 @@ far_status far_cuda_start(void)
     FAR_TRY(load(0));
     if (FAR_CUDA(cuInit, 0) != FAR_OK)
         return FAR_FAIL(FAR_ERR_UNSUPPORTED, "no GPU can be used: %s", far_last_error());
-    atomic_store(&started_in, far_fork_epoch + 1);
+    atomic_store(&started_fork_epoch, far_fork_epoch + 1);
     return FAR_OK;
 }
 

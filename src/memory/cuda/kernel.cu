@@ -6,9 +6,9 @@
 namespace
 {
 
-constexpr uint32_t lanes = 32;
+constexpr uint32_t warp_size = 32;
 constexpr uint32_t vector_bytes = sizeof(uint4);
-constexpr uint32_t depth = FAR_GPU_TILE_BYTES / vector_bytes / lanes;
+constexpr uint32_t depth = FAR_GPU_TILE_BYTES / vector_bytes / warp_size;
 
 // A source that is aligned like its destination.
 struct aligned_source {
@@ -39,11 +39,11 @@ struct shifted_source {
 // Limits the vectors that a thread block has in flight on the bus, as flow control does on a
 // network, so that the block moves at the pace of the bus. The half of a copy that stays within the
 // GPU is not throttled.
-struct window {
+struct throttle {
     uint32_t vectors; // the limit, or 0 for none
     bool outward;
     uint32_t issued;
-    uint32_t landed;
+    uint32_t completed;
 
     // If each warp moves fewer vectors than this, a whole thread block stays within any limit.
     static constexpr uint32_t least_vectors = 128;
@@ -54,11 +54,11 @@ struct window {
         return loaded & (vectors >> 31);
     }
 
-    __device__ void admit(uint32_t count, uint32_t loaded)
+    __device__ void reserve(uint32_t count, uint32_t loaded)
     {
-        if (threadIdx.x % lanes == 0) {
+        if (threadIdx.x % warp_size == 0) {
             uint32_t before = atomicAdd(&issued, count + after(loaded));
-            while (static_cast<int32_t>(before - *static_cast<volatile uint32_t *>(&landed)) >=
+            while (static_cast<int32_t>(before - *static_cast<volatile uint32_t *>(&completed)) >=
                    static_cast<int32_t>(vectors))
                 __nanosleep(40);
         }
@@ -67,15 +67,16 @@ struct window {
 
     __device__ void confirm_loads(uint32_t count, uint32_t loaded)
     {
-        if (threadIdx.x % lanes == 0)
-            atomicAdd(&landed, count + after(loaded));
+        if (threadIdx.x % warp_size == 0)
+            atomicAdd(&completed, count + after(loaded));
     }
 
     // On the bus a load does not pass earlier stores, so its result shows that they have completed.
     __device__ void confirm_stores(uint32_t count, const uint4 *last)
     {
-        if (threadIdx.x % lanes == (count - 1) % lanes)
-            atomicAdd(&landed, count + after(*reinterpret_cast<const volatile uint32_t *>(last)));
+        if (threadIdx.x % warp_size == (count - 1) % warp_size)
+            atomicAdd(&completed,
+                      count + after(*reinterpret_cast<const volatile uint32_t *>(last)));
         __syncwarp();
     }
 };
@@ -84,41 +85,41 @@ struct window {
 // vectors for each thread.
 template <uint32_t rounds, typename Source>
 __device__ void move_vectors(uint4 *to, Source from, uint32_t count, uint32_t part, uint32_t parts,
-                             window &bound)
+                             throttle &bound)
 {
-    constexpr uint32_t stretch = rounds * lanes;
+    constexpr uint32_t stretch = rounds * warp_size;
 #pragma unroll 1
     for (uint32_t start = part * stretch; start < count; start += parts * stretch) {
-        uint32_t first = start + threadIdx.x % lanes;
+        uint32_t first = start + threadIdx.x % warp_size;
         uint32_t vectors = min(stretch, count - start);
-        bool paced = bound.vectors && vectors >= window::least_vectors;
+        bool paced = bound.vectors && vectors >= throttle::least_vectors;
         uint4 held[rounds] = {};
         uint32_t loaded = 0;
         if (paced && !bound.outward)
-            bound.admit(vectors, 0);
+            bound.reserve(vectors, 0);
 #pragma unroll
         for (uint32_t i = 0; i < rounds; i++)
-            if (first + i * lanes < count)
-                held[i] = from.load(size_t{first} + i * lanes);
+            if (first + i * warp_size < count)
+                held[i] = from.load(size_t{first} + i * warp_size);
         if (paced) {
 #pragma unroll
             for (uint32_t i = 0; i < rounds; i++)
                 loaded |= held[i].x;
             if (bound.outward)
-                bound.admit(vectors, loaded);
+                bound.reserve(vectors, loaded);
             else
                 bound.confirm_loads(vectors, loaded);
         }
 #pragma unroll
         for (uint32_t i = 0; i < rounds; i++)
-            if (first + i * lanes < count)
-                __stcs(to + first + i * lanes, held[i]);
+            if (first + i * warp_size < count)
+                __stcs(to + first + i * warp_size, held[i]);
         if (paced && bound.outward)
             bound.confirm_stores(vectors, to + start + vectors - 1);
     }
 }
 
-__device__ void move_piece(far_gpu_piece piece, uint32_t part, uint32_t parts, window &bound)
+__device__ void move_piece(far_gpu_piece piece, uint32_t part, uint32_t parts, throttle &bound)
 {
     uint64_t to = far_gpu_piece_address(piece.to);
     uint64_t from = far_gpu_piece_address(piece.from);
@@ -144,24 +145,24 @@ __device__ void move_piece(far_gpu_piece piece, uint32_t part, uint32_t parts, w
     }
     if (part != 0)
         return;
-    uint32_t lane = threadIdx.x % lanes;
+    uint32_t thread_in_warp = threadIdx.x % warp_size;
     auto *to_bytes = reinterpret_cast<uint8_t *>(to);
     const auto *from_bytes = reinterpret_cast<const uint8_t *>(from);
-    if (lane < head)
-        to_bytes[lane] = from_bytes[lane];
-    if (tail + lane < length)
-        to_bytes[tail + lane] = from_bytes[tail + lane];
+    if (thread_in_warp < head)
+        to_bytes[thread_in_warp] = from_bytes[thread_in_warp];
+    if (tail + thread_in_warp < length)
+        to_bytes[tail + thread_in_warp] = from_bytes[tail + thread_in_warp];
 }
 
 __device__ far_gpu_piece fetch(const far_gpu_pieces_launch &launch, uint32_t number)
 {
-    const auto *sheet = reinterpret_cast<const far_gpu_piece *>(launch.work.sheet);
-    return sheet ? sheet[number] : launch.few[number];
+    const auto *piece_table = reinterpret_cast<const far_gpu_piece *>(launch.work.piece_table);
+    return piece_table ? piece_table[number] : launch.inline_pieces[number];
 }
 
 __device__ far_gpu_piece fetch(const far_gpu_picks_launch &launch, uint32_t number)
 {
-    const auto *indices = reinterpret_cast<const uint32_t *>(launch.work.sheet);
+    const auto *indices = reinterpret_cast<const uint32_t *>(launch.work.piece_table);
     return far_gpu_piece_pick(&launch, indices[number], indices[launch.work.count + number]);
 }
 
@@ -169,19 +170,20 @@ __device__ far_gpu_piece fetch(const far_gpu_picks_launch &launch, uint32_t numb
 template <typename Launch> __device__ void move_all(const Launch &launch)
 {
     __shared__ far_gpu_piece pieces[FAR_GPU_GROUP_PIECES];
-    __shared__ window bound;
+    __shared__ throttle bound;
     const far_gpu_work &work = launch.work;
     const uint32_t parts = 1U << work.split;
     const uint32_t step = gridDim.x * work.group;
     if (threadIdx.x == 0)
-        bound = {work.window / vector_bytes, work.outward != 0, 0, 0};
+        bound = {work.in_flight_bytes / vector_bytes, work.outward != 0, 0, 0};
 
     for (uint32_t first = blockIdx.x * work.group; first < work.count; first += step) {
         uint32_t count = min(static_cast<uint32_t>(work.group), work.count - first);
         if (threadIdx.x < count)
             pieces[threadIdx.x] = fetch(launch, first + threadIdx.x);
         __syncthreads();
-        for (uint32_t unit = threadIdx.x / lanes; unit < count * parts; unit += blockDim.x / lanes)
+        for (uint32_t unit = threadIdx.x / warp_size; unit < count * parts;
+             unit += blockDim.x / warp_size)
             move_piece(pieces[unit >> work.split], unit & (parts - 1), parts, bound);
         __syncthreads();
     }

@@ -43,14 +43,14 @@ FAR_GPU_SHARED uint32_t far_gpu_piece_length(far_gpu_piece piece)
 
 /* How a launch's pieces are divided among thread blocks and warps. */
 typedef struct far_gpu_work {
-    uint64_t sheet; /* an address in pinned memory */
+    uint64_t piece_table; /* an address in pinned memory */
     uint32_t count;
     uint16_t group; /* pieces that a thread block takes at a time */
     uint16_t split; /* 2^split warps share each piece */
 
     /* If not 0, the most bytes that a thread block has in flight on the bus. Loads or stores that
      * the bus cannot take queue up inside the GPU, where they delay those of every other kernel. */
-    uint32_t window;
+    uint32_t in_flight_bytes;
     uint32_t outward; /* not 0 if the stores cross the bus, and 0 if the loads do */
 } far_gpu_work;
 
@@ -58,7 +58,7 @@ typedef struct far_gpu_work {
  * `inline_pieces` if there is no table. */
 typedef struct far_gpu_pieces_launch {
     far_gpu_work work;
-    far_gpu_piece few[FAR_GPU_INLINE_PIECES];
+    far_gpu_piece inline_pieces[FAR_GPU_INLINE_PIECES];
 } far_gpu_pieces_launch;
 
 /* Runs of equally many, evenly spaced blocks, which the GPU finds by their indices. */

@@ -79,7 +79,7 @@ static far_status find_pin(const far_cache_request *request, far_gpu_pin **pin)
     return status;
 }
 
-static far_status enter_pin(int device, const far_gpu_host_range *range, bool impatient,
+static far_status enter_pin(int device, const far_gpu_host_range *range, bool find_only,
                             far_gpu_pin **pin, uint64_t *address)
 {
     far_cache_request request = {range->address, range->length, -1,
@@ -90,7 +90,7 @@ static far_status enter_pin(int device, const far_gpu_host_range *range, bool im
     FAR_TRY(far_cuda_enter_device(device, &scope));
     far_status status = FAR_ERR_NOT_FOUND;
     if (range->owner)
-        status = (impatient ? far_cache_peek : far_cache_acquire)(&host_pins, &request, pin);
+        status = (find_only ? far_cache_peek : far_cache_acquire)(&host_pins, &request, pin);
     if (status == FAR_ERR_NOT_FOUND && is_pinned(range->address, &pointer)) {
         request.owner = NULL;
         status = find_pin(&request, pin);
@@ -99,15 +99,15 @@ static far_status enter_pin(int device, const far_gpu_host_range *range, bool im
     } else if (status == FAR_ERR_NOT_FOUND && !range->owner) {
         status = FAR_FAIL(FAR_ERR_UNSUPPORTED, "it is not pinned");
     }
-    CUdeviceptr seen = 0;
+    CUdeviceptr gpu_address = 0;
     if (status == FAR_OK)
-        status = FAR_CUDA(cuMemHostGetDevicePointer, &seen, far_pointer(range->address), 0);
+        status = FAR_CUDA(cuMemHostGetDevicePointer, &gpu_address, far_pointer(range->address), 0);
     far_cuda_leave(&scope);
     if (status != FAR_OK) {
         far_cache_release(*pin);
         *pin = NULL;
     }
-    *address = seen;
+    *address = gpu_address;
     return status;
 }
 
@@ -128,7 +128,7 @@ void far_gpu_pin_leave(far_gpu_pin *pin)
     far_cache_release(pin);
 }
 
-struct later_pin {
+struct deferred_pin {
     far_task task;
     int device;
     far_gpu_host_range range;
@@ -136,7 +136,7 @@ struct later_pin {
 
 static void pin_now(far_task *task)
 {
-    struct later_pin *self = FAR_CONTAINER(task, struct later_pin, task);
+    struct deferred_pin *self = FAR_CONTAINER(task, struct deferred_pin, task);
     far_gate *pinning = &self->range.owner->pinning;
     far_gpu_pin *pin = NULL;
     uint64_t address = 0;
@@ -153,12 +153,12 @@ void far_gpu_pin_later(far_pool *threads, int device, const far_gpu_host_range *
     uint32_t idle = 0;
     if (!atomic_compare_exchange_strong(&range->owner->pinning, &idle, 1))
         return;
-    struct later_pin *self = malloc(sizeof(*self));
+    struct deferred_pin *self = malloc(sizeof(*self));
     if (!self) { /* The next transfer tries again. */
         far_gate_leave(&range->owner->pinning);
         return;
     }
-    *self = (struct later_pin){{.run = pin_now}, device, *range};
+    *self = (struct deferred_pin){{.run = pin_now}, device, *range};
     far_pool_schedule(threads, &self->task);
 }
 
@@ -186,7 +186,7 @@ uint64_t far_gpu_stamp(uint64_t address, uint64_t length)
 
 /* Returns whether `device` may access `address`. A new mapping is inaccessible until
  * cuMemSetAccess. Only memory from cuMemMap has access flags. */
-static bool is_open(int device, uint64_t address)
+static bool is_accessible(int device, uint64_t address)
 {
     CUmemLocation location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device};
     unsigned long long access = 0;
@@ -196,7 +196,7 @@ static bool is_open(int device, uint64_t address)
     CUmemGenericAllocationHandle allocation = 0;
     if (far_cuda_pointer_describe(address, &pointer) != CUDA_SUCCESS || !pointer.buffer_id)
         return false;
-    if (pointer.classic || pointer.managed ||
+    if (pointer.legacy_ipc || pointer.managed ||
         far_cuda.cuMemRetainAllocationHandle(&allocation, far_pointer(address)) != CUDA_SUCCESS)
         return buffer_id(address) != 0;
     (void)far_cuda.cuMemRelease(allocation);
@@ -205,7 +205,7 @@ static bool is_open(int device, uint64_t address)
 
 far_status far_gpu_check_mapped(int device, uint64_t address, uint64_t length)
 {
-    if (is_open(device, address) && is_open(device, address + length - 1))
+    if (is_accessible(device, address) && is_accessible(device, address + length - 1))
         return FAR_OK;
     return far_gpu_explain_unmapped(address);
 }
@@ -230,7 +230,7 @@ far_status far_gpu_widen(far_region_view *region)
     far_cuda_pointer pointer;
     FAR_TRY(far_cuda_check(far_cuda_pointer_describe(region->address, &pointer),
                            "cuPointerGetAttributes"));
-    region->span = pointer.classic || pointer.managed ? 0 : FAR_GPU_SPAN_REMAPPABLE;
+    region->span = pointer.legacy_ipc || pointer.managed ? 0 : FAR_GPU_SPAN_REMAPPABLE;
     if (!region->span) {
         region->address = pointer.start;
         region->length = pointer.size;
@@ -259,29 +259,30 @@ static far_status export_descriptor(CUmemGenericAllocationHandle allocation, int
 
 /* A descriptor is preferred, because importing a fabric handle needs an IMEX channel. The handle's
  * first allocation decides the kind for all of its allocations. */
-static far_status export_link(uint64_t address, uint64_t size, far_gpu_handle *handle,
-                              int *descriptors)
+static far_status export_allocation(uint64_t address, uint64_t size, far_gpu_handle *handle,
+                                    int *descriptors)
 {
     CUmemGenericAllocationHandle allocation = 0;
-    uint32_t link = handle->links;
+    uint32_t index = handle->allocation_count;
     FAR_TRY(FAR_CUDA(cuMemRetainAllocationHandle, &allocation, far_pointer(address)));
-    far_status status = handle->fabric ? FAR_OK : export_descriptor(allocation, &descriptors[link]);
-    handle->fabric |= status == FAR_ERR_DEVICE && link == 0;
+    far_status status =
+        handle->fabric ? FAR_OK : export_descriptor(allocation, &descriptors[index]);
+    handle->fabric |= status == FAR_ERR_DEVICE && index == 0;
     if (handle->fabric) {
-        status = FAR_CUDA(cuMemExportToShareableHandle, handle->fabrics[link].handle, allocation,
+        status = FAR_CUDA(cuMemExportToShareableHandle, handle->fabrics[index].handle, allocation,
                           FABRIC, 0);
-        handle->fabrics[link].size = size;
+        handle->fabrics[index].size = size;
     } else {
-        handle->sizes[link] = size;
+        handle->sizes[index] = size;
     }
     (void)far_cuda.cuMemRelease(allocation);
-    handle->links += status == FAR_OK;
+    handle->allocation_count += status == FAR_OK;
     return status;
 }
 
-static uint32_t most_links(const far_gpu_handle *handle)
+static uint32_t most_allocations(const far_gpu_handle *handle)
 {
-    return handle->fabric ? FAR_GPU_FABRIC_LINKS : FAR_GPU_LINKS;
+    return handle->fabric ? FAR_GPU_FABRIC_ALLOCATIONS : FAR_GPU_HANDLE_ALLOCATIONS;
 }
 
 static far_status export_chain(const far_region_view *region, far_gpu_handle *handle,
@@ -292,12 +293,12 @@ static far_status export_chain(const far_region_view *region, far_gpu_handle *ha
     uint64_t size = 0;
     if (handle->offset >= handle->span)
         return FAR_FAIL(FAR_ERR_RANGE, "the offset lies beyond the region's allocations");
-    for (uint64_t at = handle->offset; at < handle->span && handle->links < most_links(handle);
-         at += size) {
+    for (uint64_t at = handle->offset;
+         at < handle->span && handle->allocation_count < most_allocations(handle); at += size) {
         FAR_TRY(far_cuda_allocation(first + at, &base, &size));
         if (base != first + at)
             return FAR_FAIL(FAR_ERR_RANGE, "no allocation starts at the offset");
-        FAR_TRY(export_link(base, size, handle, descriptors));
+        FAR_TRY(export_allocation(base, size, handle, descriptors));
     }
     return FAR_OK;
 }
@@ -334,7 +335,7 @@ static far_status export_region(const far_region_view *region, far_gpu_handle *h
                            "cuPointerGetAttributes"));
     if (pointer.managed)
         return FAR_FAIL(FAR_ERR_UNSUPPORTED, "it is managed memory");
-    if (!pointer.classic || handle->fabric)
+    if (!pointer.legacy_ipc || handle->fabric)
         return export_chain(region, handle, descriptors);
     far_cache_request request = {pointer.start, pointer.size, region->device, true, false, NULL};
     far_registration *ipc = NULL;
@@ -361,7 +362,7 @@ static far_status export(const far_region_view *region, uint64_t offset, bool fa
         return FAR_OK;
     for (size_t i = 0; i < far_gpu_handle_descriptors(handle); i++)
         far_descriptor_close(descriptors[i]);
-    handle->links = 0;
+    handle->allocation_count = 0;
     return FAR_FAIL(FAR_ERR_UNSUPPORTED, "the GPU memory cannot be exported: %s", far_last_error());
 }
 
@@ -374,7 +375,7 @@ far_status far_gpu_export(const far_region_view *region, uint64_t offset, far_gp
 far_status far_gpu_export_fabric(const far_region_view *region, uint64_t offset,
                                  far_gpu_handle *handle)
 {
-    int none[FAR_GPU_FABRIC_LINKS] = {0};
+    int none[FAR_GPU_FABRIC_ALLOCATIONS] = {0};
     return export(region, offset, true, handle, none);
 }
 
@@ -401,8 +402,8 @@ static far_status import_whole(far_gpu_import *import, const far_gpu_handle *han
     return FAR_OK;
 }
 
-static far_status import_link(far_gpu_import *import, CUmemAllocationHandleType type, void *shared,
-                              uint64_t size)
+static far_status import_allocation(far_gpu_import *import, CUmemAllocationHandleType type,
+                                    void *shared, uint64_t size)
 {
     if (size == 0 || !far_within(import->mapped, size, import->span))
         return FAR_FAIL(FAR_ERR_PROTOCOL, "an allocation lies outside its chain");
@@ -425,13 +426,13 @@ static far_status import_chain(far_gpu_import *import, const far_gpu_handle *han
         import->span = handle->span;
         import->chained = true;
     }
-    for (uint32_t i = 0; i < handle->links; i++) {
+    for (uint32_t i = 0; i < handle->allocation_count; i++) {
         if (handle->fabric)
-            FAR_TRY(import_link(import, FABRIC, (void *)handle->fabrics[i].handle,
-                                handle->fabrics[i].size));
+            FAR_TRY(import_allocation(import, FABRIC, (void *)handle->fabrics[i].handle,
+                                      handle->fabrics[i].size));
         else
-            FAR_TRY(import_link(import, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-                                far_pointer((uint64_t)descriptors[i]), handle->sizes[i]));
+            FAR_TRY(import_allocation(import, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+                                      far_pointer((uint64_t)descriptors[i]), handle->sizes[i]));
     }
     /* The destination pulls, so an importer only ever reads. */
     CUmemAccessDesc access = {{.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = import->device},
@@ -443,13 +444,13 @@ static far_status import_chain(far_gpu_import *import, const far_gpu_handle *han
 far_status far_gpu_import_extend(far_gpu_import *import, const far_gpu_handle *handle,
                                  const int *descriptors)
 {
-    if (handle->links > most_links(handle) || handle->offset != import->mapped ||
-        (import->base && (handle->span != import->span || handle->links == 0)))
+    if (handle->allocation_count > most_allocations(handle) || handle->offset != import->mapped ||
+        (import->base && (handle->span != import->span || handle->allocation_count == 0)))
         return FAR_FAIL(FAR_ERR_PROTOCOL, "the handle of a GPU region does not fit it");
     far_cuda_scope scope;
     FAR_TRY(far_cuda_enter_device(import->device, &scope));
-    far_status status =
-        handle->links ? import_chain(import, handle, descriptors) : import_whole(import, handle);
+    far_status status = handle->allocation_count ? import_chain(import, handle, descriptors)
+                                                 : import_whole(import, handle);
     far_cuda_leave(&scope);
     if (status != FAR_OK)
         return status;

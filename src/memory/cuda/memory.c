@@ -13,7 +13,7 @@ CUresult far_cuda_pointer_describe(uint64_t address, far_cuda_pointer *pointer)
         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
         CU_POINTER_ATTRIBUTE_RANGE_SIZE,     CU_POINTER_ATTRIBUTE_BUFFER_ID,
     };
-    void *values[] = {&pointer->context, &pointer->type,  &pointer->managed, &pointer->classic,
+    void *values[] = {&pointer->context, &pointer->type,  &pointer->managed, &pointer->legacy_ipc,
                       &pointer->device,  &pointer->start, &pointer->size,    &pointer->buffer_id};
     *pointer = (far_cuda_pointer){0};
     return far_cuda.cuPointerGetAttributes(FAR_COUNT(names), names, values, address);
@@ -42,14 +42,14 @@ static bool may_access(int device, uint64_t address)
 /* Returns how many of a region's leading bytes are mapped and, unless `accessor` is -1, accessible
  * to that GPU. Only memory that was mapped with cuMemMap takes more than one iteration. Call this
  * within a scope. */
-static uint64_t mapped_bytes(const far_region_view *region, int visitor)
+static uint64_t mapped_bytes(const far_region_view *region, int accessor)
 {
     uint64_t done = 0;
     while (done < region->length) {
         uint64_t base = 0;
         uint64_t size = 0;
         if (far_cuda_allocation(region->address + done, &base, &size) != FAR_OK ||
-            (visitor >= 0 && !may_access(visitor, base)))
+            (accessor >= 0 && !may_access(accessor, base)))
             return done;
         done = base + size - region->address;
     }
@@ -71,7 +71,7 @@ far_status far_gpu_identify(far_region_view *view)
                         view->address, pointer.device);
 
     uint64_t good = far_min(view->length, pointer.start + pointer.size - view->address);
-    if (!pointer.classic && !pointer.managed) {
+    if (!pointer.legacy_ipc && !pointer.managed) {
         far_cuda_scope scope;
         FAR_TRY(far_cuda_enter(device->context, &scope));
         good = far_min(good, mapped_bytes(view, -1));
@@ -92,7 +92,7 @@ far_gpu_buffer far_gpu_buffer_of(uint64_t address, uint64_t length)
 {
     far_cuda_pointer pointer;
     if (!far_cuda_present() || far_cuda_pointer_describe(address, &pointer) != CUDA_SUCCESS ||
-        !pointer.classic || !far_within(address - pointer.start, length, pointer.size))
+        !pointer.legacy_ipc || !far_within(address - pointer.start, length, pointer.size))
         return (far_gpu_buffer){0};
     return (far_gpu_buffer){pointer.buffer_id, pointer.start, pointer.size};
 }
@@ -101,13 +101,13 @@ bool far_gpu_reaches(int device, const far_region_view *region)
 {
     if (region->device == device)
         return true;
-    far_cuda_device *visitor = NULL;
+    far_cuda_device *accessor = NULL;
     far_cuda_pointer pointer;
-    if (far_cuda_device_open(device, &visitor) != FAR_OK ||
+    if (far_cuda_device_open(device, &accessor) != FAR_OK ||
         far_cuda_pointer_describe(region->address, &pointer) != CUDA_SUCCESS)
         return false;
-    if (pointer.classic)
-        return far_cuda_device_peers(visitor, region->device);
+    if (pointer.legacy_ipc)
+        return far_cuda_device_peers(accessor, region->device);
 
     /* For any other memory, its allocator decides which GPUs have access. */
     far_cuda_scope scope;

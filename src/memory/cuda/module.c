@@ -1,15 +1,15 @@
 /* Holds and loads the code of the copy kernels, and uses a probe launch to detect other users of
  * the GPU. */
-#include "base/clock.h"
 #include "memory/cuda/device.h"
 #include "memory/gpu_copy.h"
+#include "util/clock.h"
 
 #define OLDEST_DRIVER 12000
 #define OLDEST_GPU 75
 
 /* An idle GPU runs an empty kernel in 15 us. A shared GPU gives each process a time slice of 2
  * ms. */
-#define PROBE_PATIENCE (400 * FAR_MICROSECOND)
+#define PROBE_TIMEOUT (400 * FAR_MICROSECOND)
 #define PROBE_PERIOD (20 * FAR_MILLISECOND)
 #define CONTENDED_FOR FAR_SECOND
 
@@ -83,7 +83,7 @@ far_task *far_gpu_take_loader(int device)
     far_cuda_kernels wanted = FAR_KERNELS_WANTED;
     if (far_cuda_device_open(device, &found) != FAR_OK ||
         atomic_load_explicit(&found->kernels, memory_order_relaxed) != wanted ||
-        !atomic_compare_exchange_strong(&found->kernels, &wanted, FAR_KERNELS_COMING))
+        !atomic_compare_exchange_strong(&found->kernels, &wanted, FAR_KERNELS_LOADING))
         return NULL;
     found->loader.run = load_now;
     return &found->loader;
@@ -100,7 +100,7 @@ static bool launch_is_slow(far_cuda_device *device)
     if (far_cuda.cuLaunchKernel(device->copy_pieces, 1, 1, 1, 32, 1, 1, 0, stream, parameters,
                                 NULL) != CUDA_SUCCESS)
         return false;
-    for (uint64_t until = far_now() + PROBE_PATIENCE;; far_relax()) {
+    for (uint64_t until = far_now() + PROBE_TIMEOUT;; far_relax()) {
         bool late = far_now() >= until;
         if (far_cuda.cuStreamQuery(stream) != CUDA_ERROR_NOT_READY)
             return false;

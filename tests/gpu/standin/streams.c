@@ -61,8 +61,8 @@ _Atomic unsigned standin_modules;
 static uint32_t index_at(CUcontext context, const far_gpu_work *head, uint32_t number)
 {
     uint32_t index;
-    standin_move(context, (uintptr_t)&index, head->sheet + number * sizeof(index), sizeof(index),
-                 true);
+    standin_move(context, (uintptr_t)&index, head->piece_table + number * sizeof(index),
+                 sizeof(index), true);
     return index;
 }
 
@@ -74,11 +74,11 @@ static void run_kernel(CUcontext context, const work *item)
         if (item->kind == PICKS)
             piece = far_gpu_piece_pick(&item->picks, index_at(context, head, i),
                                        index_at(context, head, head->count + i));
-        else if (head->sheet)
-            standin_move(context, (uintptr_t)&piece, head->sheet + i * sizeof(piece), sizeof(piece),
-                         true);
+        else if (head->piece_table)
+            standin_move(context, (uintptr_t)&piece, head->piece_table + i * sizeof(piece),
+                         sizeof(piece), true);
         else
-            piece = item->pieces.few[i];
+            piece = item->pieces.inline_pieces[i];
         uint32_t length = far_gpu_piece_length(piece);
         if ((length == 0 && item->kind == PIECES) || length > FAR_GPU_PIECE_BYTES)
             standin_fault("a piece of a bad length", length);
@@ -419,7 +419,7 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
     memcpy(&item.picks, kernelParams[0], picks ? sizeof(item.picks) : sizeof(item.pieces));
     const far_gpu_work *head = &item.head;
     if (head->group == 0 || head->group > FAR_GPU_GROUP_PIECES || head->group > blockDimX ||
-        (!head->sheet && head->count > FAR_GPU_INLINE_PIECES))
+        (!head->piece_table && head->count > FAR_GPU_INLINE_PIECES))
         standin_fault("a launch that the kernel cannot take", head->group);
     unsigned widest = standin_widest_launch;
     while (widest < gridDimX &&

@@ -1,4 +1,0 @@
-if(TARGET farcopy_uring)
-  target_link_libraries(farcopy_cli PRIVATE farcopy_uring)
-  target_compile_definitions(farcopy_cli PRIVATE CLI_HAS_URING)
-endif()

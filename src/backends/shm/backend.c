@@ -1,0 +1,229 @@
+/* The backendpoint's table, and what it keeps for the whole agent. */
+#include "backends/shm/link.h"
+#include "backends/shm/server.h"
+#include "backends/shm/share.h"
+#include "memory/copy.h"
+#include "util/clock.h"
+#include "util/thread.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+/* Carries an outcome from the loop's thread to the one that called it. */
+struct open_call {
+    far_shm *shm;
+    far_error outcome;
+};
+
+static void open_on_loop(void *argument)
+{
+    struct open_call *open_call = argument;
+    far_shm *shm = open_call->shm;
+    far_status status =
+        far_control_create(&shm->control, far_agent_identity(shm->agent)->incarnation);
+    far_error_keep(&open_call->outcome, status == FAR_OK ? far_shm_server_open(shm) : status);
+}
+
+static void close_on_loop(void *argument)
+{
+    far_shm *shm = argument;
+    far_shm_server_close(shm);
+    far_rendezvous_close(&shm->rendezvous);
+    far_control_destroy(&shm->control);
+}
+
+static void close_backend(void *state)
+{
+    far_shm *shm = state;
+    far_loop_call(shm->loop, close_on_loop, shm);
+    far_gpu_ipc_close(shm);
+    far_table_clear(&shm->allocations);
+    free(shm);
+}
+
+static far_status start(far_shm *shm)
+{
+    FAR_TRY(far_gpu_ipc_open(shm));
+    /* EINVAL means that the kernel has no Yama, and so no restriction to lift. */
+    if (shm->settings->allow_ptrace == FAR_ON &&
+        prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0) != 0 && errno != EINVAL)
+        return far_fail_errno(errno, "allow_ptrace: PR_SET_PTRACER");
+    FAR_TRY(far_rendezvous_open(&shm->rendezvous, far_agent_identity(shm->agent),
+                                shm->settings->runtime_dir));
+    struct open_call open_call = {.shm = shm};
+    far_loop_call(shm->loop, open_on_loop, &open_call);
+    return far_error_raise(&open_call.outcome);
+}
+
+static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowed, void **state)
+{
+    far_shm *shm = calloc(1, sizeof *shm);
+    if (!shm)
+        return FAR_FAIL_MEMORY("the same-host backend");
+    shm->agent = agent;
+    shm->loop = far_agent_loop(agent);
+    shm->settings = far_agent_settings(agent);
+    shm->index = index;
+    shm->allowed = allowed;
+    far_mutex_init(&shm->lock);
+    far_dlist_init(&shm->connections);
+    far_dlist_init(&shm->closed_connections);
+    far_dlist_init(&shm->endpoints);
+    far_status status = start(shm);
+    if (status != FAR_OK) {
+        close_backend(shm);
+        return status;
+    }
+    *state = shm;
+    return FAR_OK;
+}
+
+/* Reports whether `cma` is likely to work. Only a connection can tell whether one process may read
+ * another. */
+static bool probe_cma(const far_shm *shm, char *detail, size_t size)
+{
+    char byte = 0;
+    char scope[8] = "0";
+    struct iovec piece = {&byte, 1};
+    if (process_vm_readv(getpid(), &piece, 1, &piece, 1, 0) != 1) {
+        far_fail_errno(errno, "the system refuses process_vm_readv");
+        (void)snprintf(detail, size, "%s", far_last_error());
+        return false;
+    }
+    (void)far_read_text("/proc/sys/kernel/yama/ptrace_scope", scope, sizeof scope);
+    if (*scope == '0' || (*scope < '3' && geteuid() == 0) ||
+        (*scope == '1' && shm->settings->allow_ptrace == FAR_ON)) {
+        (void)snprintf(detail, size, "process_vm_readv, probed for each peer");
+        return true;
+    }
+    (void)snprintf(detail, size, "Yama's ptrace_scope is %c%s", *scope,
+                   *scope == '1' ? ": only from a child process, unless FARCOPY_ALLOW_PTRACE is on"
+                                 : "");
+    return *scope == '1';
+}
+
+static bool probe(void *state, unsigned path, char *detail, size_t size)
+{
+    const far_shm *shm = state;
+    const char *directory = shm->rendezvous.here.directory;
+    if (path == FAR_PATH_CMA)
+        return probe_cma(shm, detail, size);
+    if (path == FAR_PATH_CUDA)
+        return far_gpu_probe(detail, size);
+    if (path == FAR_PATH_MAPPED)
+        (void)snprintf(detail, size, "memory from farcopy's allocator; %s, %" PRIu64 " threads",
+                       far_copy_instructions(), shm->settings->threads);
+    else
+        (void)snprintf(detail, size, "any memory; peers in this network namespace%s%s",
+                       *directory ? ", or that share " : "", directory);
+    return true;
+}
+
+static const void *address(void *state, size_t *length)
+{
+    const far_shm *shm = state;
+    *length = shm->rendezvous.address_length;
+    return shm->rendezvous.address;
+}
+
+static far_status open_region(void *state, far_region *region)
+{
+    far_shm *shm = state;
+    const far_region_view *view = far_region_view_of(region);
+    if (view->allocation)
+        FAR_TRY(far_shm_count_region(shm, view->allocation));
+    if (view->kind == FAR_KIND_GPU)
+        FAR_TRY(far_gpu_ipc_open_region(shm, region));
+    if (view->kind != FAR_KIND_FILE)
+        far_control_open_key(shm->control.page, view->key);
+    return FAR_OK;
+}
+
+static void close_region(void *state, far_region *region)
+{
+    far_shm *shm = state;
+    const far_region_view *view = far_region_view_of(region);
+    far_control_close_key(shm->control.page, view->key);
+    if (view->allocation)
+        far_shm_uncount_region(shm, view->allocation);
+    if (view->kind == FAR_KIND_GPU)
+        far_gpu_ipc_close_region(shm, region);
+}
+
+struct revocation {
+    far_shm *shm;
+    bool done;
+};
+
+static void revoke_on_loop(void *argument)
+{
+    struct revocation *revocation = argument;
+    revocation->done = far_shm_server_close_revoked(revocation->shm);
+}
+
+/* The calling thread waits for GPU copies to drain, so that the loop does not have to. */
+static void revoke_sessions(void *state)
+{
+    struct revocation revocation = {state, false};
+    far_loop_call(revocation.shm->loop, revoke_on_loop, &revocation);
+    while (!revocation.done) {
+        far_nap(FAR_ENDPOINT_RETRY_PAUSE);
+        far_loop_call(revocation.shm->loop, revoke_on_loop, &revocation);
+    }
+}
+
+struct access_query {
+    far_shm *shm;
+    const char *name;
+    bool active;
+};
+
+static void query_access_on_loop(void *argument)
+{
+    struct access_query *access_query = argument;
+    access_query->active = far_shm_server_has_active_access(access_query->shm, access_query->name);
+}
+
+static bool has_active_access(void *state, const char *name)
+{
+    struct access_query access_query = {state, name, false};
+    far_loop_call(access_query.shm->loop, query_access_on_loop, &access_query);
+    return access_query.active;
+}
+
+static const char *const paths[] = {
+    [FAR_PATH_MAPPED] = "mapped",
+    [FAR_PATH_CMA] = "cma",
+    [FAR_PATH_RING] = "ring",
+    [FAR_PATH_CUDA] = "cuda",
+    NULL,
+};
+
+const far_backend far_shm_backend = {
+    .version = FAR_BACKEND_VERSION,
+    .flags = FAR_BACKEND_NOTIFIES | FAR_BACKEND_CALLS | FAR_BACKEND_ALWAYS,
+    .name = "local",
+    .paths = paths,
+    .priority = 10,
+    .open = open_backend,
+    .close = close_backend,
+    .probe = probe,
+    .address = address,
+    .region_open = open_region,
+    .region_close = close_region,
+    .revoke = revoke_sessions,
+    .link_open = far_shm_link_open,
+    .link_close = far_shm_link_close,
+    .route = far_shm_route,
+    .submit = far_shm_submit,
+    .cancel_pending = far_shm_cancel_pending,
+    .poll = far_shm_poll,
+    .set_polling = far_shm_set_polling,
+    .map = far_shm_map,
+    .has_active_access = has_active_access,
+};

@@ -1,0 +1,55 @@
+/* The backend for agents on one host. The process that owns the destination does the copy.
+ *
+ * A connection serves one direction: its *initiator* posts transfers, and its *owner* serves them.
+ * Each of the two calls the other its *peer*.
+ *
+ *     rendezvous   finding an agent's socket
+ *     control      the page where an agent shows its keys, and that it is alive
+ *     endpoint     one side of a connection: its socket, and what it knows of the peer
+ *     share        exporting and importing allocations
+ *     queue        the shared memory of a connection: requests, and their FIFOs
+ *     job          checking and copying a batch of segments
+ *     tuner        choosing the faster of two copy methods, such as `cma` and `ring`
+ *     link, dial, routing, pull, request, mapped_window   the initiator
+ *     server, serve                                       the owner
+ *     gpu_ipc/     every transfer that involves GPU memory: see gpu_ipc.h
+ *
+ * Locks are taken in this order: an endpoint's `use`, the backend's `lock`, an endpoint's
+ * `lock`. */
+#ifndef FAR_SHM_SHM_H
+#define FAR_SHM_SHM_H
+
+#include "backends/shm/control.h"
+#include "backends/shm/gpu_ipc/gpu_ipc.h"
+#include "backends/shm/rendezvous.h"
+#include "net/acceptor.h"
+#include "util/sync.h"
+#include "util/table.h"
+
+/* Indices into the backend table's `paths`. These values are stored in the shared queue. */
+enum far_shm_path { FAR_PATH_MAPPED, FAR_PATH_CMA, FAR_PATH_RING, FAR_PATH_CUDA };
+
+#define FAR_PATH_BIT(path) (UINT32_C(1) << (path))
+
+typedef struct far_shm {
+    far_agent *agent;
+    far_loop *loop;
+    const far_agent_options *settings;
+    unsigned index;
+    uint32_t allowed;
+    far_own_control control;
+    far_rendezvous rendezvous;
+    far_gpu_ipc_agent cuda;
+
+    /* Only the loop's thread uses these fields. */
+    far_acceptor *acceptor;
+    far_dlist connections;
+    /* Server connections that were closed in the middle of an access through a mapped window. */
+    far_dlist closed_connections;
+
+    far_mutex lock;
+    far_dlist endpoints;   /* the endpoints that are up */
+    far_table allocations; /* the number of regions in each allocation */
+} far_shm;
+
+#endif

@@ -1,0 +1,101 @@
+#include "group/rma_state.h"
+
+#include "core/transfer.h"
+#include "group/collective.h"
+#include "group/ping.h"
+#include "window/window.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static far_status answer(far_service *service, const void *message, size_t length, void *reply,
+                         size_t reply_length)
+{
+    far_rma_state *rma = FAR_CONTAINER(service, far_rma_state, service);
+    far_rma_call call = {.reply = reply, .reply_length = reply_length};
+    if (length < sizeof call.header)
+        return far_rma_call_refuse(&call);
+    memcpy(&call.header, message, sizeof call.header);
+    call.body = (const char *)message + sizeof call.header;
+    call.body_length = length - sizeof call.header;
+
+    switch (call.header.opcode) {
+    case FAR_RMA_PUT:
+    case FAR_RMA_GET:
+    case FAR_RMA_REDUCE:
+    case FAR_RMA_COMPARE:
+        return far_access_answer(rma, &call);
+    case FAR_RMA_LOOK_UP:
+        return far_window_answer_look_up(rma, &call);
+    case FAR_RMA_LOCK:
+    case FAR_RMA_UNLOCK:
+    case FAR_RMA_QUERY_TICKET:
+        return far_lock_answer(rma, &call);
+    case FAR_RMA_MESSAGE:
+        return far_collective_answer_message(rma, &call);
+    case FAR_RMA_PING:
+        return far_collective_answer_ping(rma, &call);
+    default:
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "farcopy %s knows no call of kind %u", far_version(),
+                        call.header.opcode);
+    }
+}
+
+/* No group or window is left at this point, since each holds a reference to the agent's struct. */
+static void destroy(far_service *service)
+{
+    far_rma_state *rma = FAR_CONTAINER(service, far_rma_state, service);
+    void *message;
+    for (size_t position = 0; (message = far_table_next(&rma->messages, &position));)
+        free(message);
+    far_table_clear(&rma->messages);
+    far_table_clear(&rma->instance_counts);
+    far_table_clear(&rma->groups);
+    far_table_clear(&rma->windows);
+    free(rma);
+}
+
+far_status far_rma_state_of(far_agent *agent, far_rma_state **rma)
+{
+    far_service *service = far_agent_service(agent);
+    if (!service) {
+        far_rma_state *made = aligned_alloc(_Alignof(far_rma_state), sizeof *made);
+        if (!made)
+            return FAR_FAIL_MEMORY("the agent's groups");
+        *made = (far_rma_state){.service = {answer, destroy}, .agent = agent};
+        far_dlist_init(&made->unreported);
+        for (size_t i = 0; i < FAR_WORKERS; i++)
+            far_dlist_init(&made->pending_lists[i].requests);
+        service = far_agent_install_service(agent, &made->service);
+        if (service != &made->service)
+            free(made);
+    }
+    *rma = FAR_CONTAINER(service, far_rma_state, service);
+    return FAR_OK;
+}
+
+/* A lock request is safe to repeat: with the same ticket it keeps its place in the queue. */
+static bool is_repeatable(far_rma_opcode opcode)
+{
+    return opcode == FAR_RMA_PUT || opcode == FAR_RMA_GET || opcode == FAR_RMA_LOOK_UP ||
+           opcode == FAR_RMA_LOCK || opcode == FAR_RMA_PING || opcode == FAR_RMA_QUERY_TICKET;
+}
+
+far_status far_rma_call_make(far_peer *peer, const far_rma_call *call, far_transfer **transfer)
+{
+    far_call core_call = {&call->header,
+                          sizeof call->header,
+                          call->body,
+                          call->body_length,
+                          call->reply,
+                          call->reply_length,
+                          is_repeatable(call->header.opcode)};
+    return far_call_make(peer, &core_call, transfer);
+}
+
+far_status far_rma_call_run(far_peer *peer, const far_rma_call *call)
+{
+    far_transfer *transfer = NULL;
+    FAR_TRY(far_rma_call_make(peer, call, &transfer));
+    return far_transfer_run(transfer);
+}

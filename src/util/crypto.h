@@ -1,0 +1,12 @@
+/* A checksum from OpenSSL. Proofs and random bytes are in <farcopy/backend.h>. */
+#ifndef FAR_UTIL_CRYPTO_H
+#define FAR_UTIL_CRYPTO_H
+
+#include "util/common.h"
+
+#define FAR_CHECKSUM_BYTES 8
+
+/* The first bytes of the SHA-256 digest. */
+far_status far_checksum(const void *bytes, size_t length, uint8_t *checksum);
+
+#endif

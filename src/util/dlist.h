@@ -1,0 +1,58 @@
+/* An intrusive, circular, doubly linked list. A node that is on no list points at itself. */
+#ifndef FAR_UTIL_DLIST_H
+#define FAR_UTIL_DLIST_H
+
+#include "util/common.h"
+
+typedef struct far_dlist {
+    struct far_dlist *next;
+    struct far_dlist *previous;
+} far_dlist;
+
+static inline void far_dlist_init(far_dlist *node)
+{
+    node->next = node;
+    node->previous = node;
+}
+
+static inline bool far_dlist_empty(const far_dlist *head)
+{
+    return head->next == head;
+}
+
+static inline void far_dlist_append(far_dlist *head, far_dlist *node)
+{
+    node->next = head;
+    node->previous = head->previous;
+    head->previous->next = node;
+    head->previous = node;
+}
+
+/* Returns whether the node was on a list. */
+static inline bool far_dlist_remove(far_dlist *node)
+{
+    bool linked = node->next != node;
+    node->previous->next = node->next;
+    node->next->previous = node->previous;
+    far_dlist_init(node);
+    return linked;
+}
+
+/* Takes the first node off, or returns null. */
+static inline far_dlist *far_dlist_pop(far_dlist *head)
+{
+    far_dlist *node = head->next;
+    if (node == head)
+        return NULL;
+    head->next = node->next;
+    node->next->previous = head;
+    far_dlist_init(node);
+    return node;
+}
+
+/* The body may remove `node`, and no other. */
+#define FAR_DLIST_EACH(node, head)                                                                 \
+    for (far_dlist * (node) = (head)->next, *node##_next = (node)->next; (node) != (head);         \
+         (node) = node##_next, node##_next = (node)->next)
+
+#endif

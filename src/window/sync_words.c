@@ -1,0 +1,100 @@
+#include "window/sync_words.h"
+
+#include "window/window.h"
+
+/* The state of one access to a rank's sync words. */
+struct access {
+    far_mapped_window *mapping;
+    unsigned worker;
+};
+
+/* Returns null if the rank has no sync words, they are not mapped, or the agent is closed. */
+static far_sync_words *enter(far_window *window, uint32_t rank, struct access *access)
+{
+    const far_target *target = &window->targets[rank];
+    if (target->view.length == target->length || far_gate_closed(&window->rma->agent->open))
+        return NULL;
+    access->worker = far_worker_number();
+    access->mapping = far_target_enter(window, rank, access->worker);
+    return access->mapping
+               ? (void *)(access->mapping->address + far_sync_words_offset(target->length))
+               : NULL;
+}
+
+/* Returns false if the window was released during the access, since its pages then read as zero. */
+static bool leave(const struct access *access)
+{
+    bool valid = far_mapped_window_key_is_valid(access->mapping);
+    far_mapped_window_leave(access->mapping, access->worker);
+    return valid;
+}
+
+/* ---- The lock ---- */
+
+bool far_sync_lock(far_window *window, uint32_t rank, far_lock_mode mode)
+{
+    struct access access;
+    far_sync_words *sync_words = enter(window, rank, &access);
+    if (!sync_words)
+        return false;
+    uint64_t vacant = 0;
+    uint64_t ours =
+        (window->group->rank + UINT64_C(1)) | (mode == FAR_LOCK_EXCLUSIVE ? FAR_SYNC_EXCLUSIVE : 0);
+    bool taken = atomic_compare_exchange_strong(&sync_words->lock, &vacant, ours);
+    return leave(&access) && taken;
+}
+
+bool far_sync_release(far_sync_words *sync_words, uint32_t holder)
+{
+    uint64_t seen = atomic_load(&sync_words->lock);
+    while ((seen & FAR_SYNC_HOLDER) == holder + UINT64_C(1))
+        if (atomic_compare_exchange_weak(&sync_words->lock, &seen, seen & FAR_SYNC_QUEUED))
+            return true;
+    return false;
+}
+
+bool far_sync_unlock(far_window *window, uint32_t rank)
+{
+    struct access access;
+    far_sync_words *sync_words = enter(window, rank, &access);
+    if (!sync_words)
+        return false;
+    bool released = far_sync_release(sync_words, window->group->rank);
+    (void)leave(&access); /* once unlocked, the window may well be released */
+    return released;
+}
+
+/* ---- Fence steps. Whichever rank swaps the word second sees the other rank's value ---- */
+
+static uint64_t signalled(uint64_t step)
+{
+    return 2 * step + 2;
+}
+
+static uint64_t asleep(uint64_t step)
+{
+    return 2 * step + 3;
+}
+
+bool far_sync_signal(far_window *window, uint32_t rank, uint64_t step)
+{
+    struct access access;
+    far_sync_words *sync_words = enter(window, rank, &access);
+    if (!sync_words)
+        return false;
+    uint64_t before =
+        atomic_exchange(&sync_words->steps[step % FAR_COUNT(sync_words->steps)], signalled(step));
+    (void)leave(&access); /* if the rank has given up, those who wait for it find out */
+    return before != asleep(step);
+}
+
+bool far_sync_is_signalled(const far_sync_words *sync_words, uint64_t step)
+{
+    return atomic_load(&sync_words->steps[step % FAR_COUNT(sync_words->steps)]) == signalled(step);
+}
+
+bool far_sync_request_message(far_sync_words *sync_words, uint64_t step)
+{
+    return atomic_exchange(&sync_words->steps[step % FAR_COUNT(sync_words->steps)], asleep(step)) !=
+           signalled(step);
+}
