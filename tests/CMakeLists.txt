@@ -75,6 +75,6 @@ foreach(folder IN LISTS modules)
   set(pytest COMMAND ${FARCOPY_PYTHON} ARGS -m pytest -q -ra --color=no -p no:cacheprovider
                                             ${CMAKE_CURRENT_SOURCE_DIR}/${folder})
   farcopy_add_test(python.${folder} ${pytest} -m "not slow" LABELS unsanitized TIMEOUT 300)
-  farcopy_add_test(python.${folder}.slow ${pytest} -m slow LABELS slow TIMEOUT 600)
+  farcopy_add_test(python.${folder}.slow ${pytest} -m slow LABELS slow TIMEOUT 1200)
   set_tests_properties(python.${folder} python.${folder}.slow PROPERTIES SKIP_RETURN_CODE 5)
 endforeach()

@@ -55,7 +55,7 @@ far_status far_call_answer(far_agent *agent, const void *message, size_t length,
     const far_gpu_service *gpus = &agent->gpu_service;
     if (opcode == FAR_OPCODE_GPU_HANDLES || opcode == FAR_OPCODE_GPU_STAMPS) {
         if (!gpus->answer)
-            return FAR_FAIL(FAR_ERR_UNSUPPORTED, "'%s' lends no GPU memory", agent->self->name);
+            return FAR_FAIL(FAR_ERR_UNSUPPORTED, "'%s' exports no GPU memory", agent->self->name);
         return gpus->answer(agent, gpus->state, message, length, reply, reply_length);
     }
     if (!service)

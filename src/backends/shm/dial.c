@@ -152,7 +152,7 @@ static far_status answer_challenge(far_shm_link *link, const far_shm_message *ch
     void *queue = NULL;
     uint64_t room = endpoint->shm->settings->staging_memory - sizeof(far_shm_queue);
     endpoint->queue_units = (uint32_t)far_min(room / FAR_SHM_QUEUE_UNIT, FAR_SHM_QUEUE_MAX_UNITS);
-    FAR_TRY(far_shared_create("farcopy-lane", far_shm_queue_bytes(endpoint->queue_units),
+    FAR_TRY(far_shared_create("farcopy-queue", far_shm_queue_bytes(endpoint->queue_units),
                               &descriptor, &queue));
     endpoint->queue = queue;
     far_status status = send_proof(link, descriptor);

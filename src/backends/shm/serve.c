@@ -80,7 +80,7 @@ static far_status pull(far_shm_endpoint *endpoint, const struct work *work, far_
     if (status == FAR_REQUEST_DENIED)
         atomic_store(&endpoint->queue->cma_denial, atomic_load(&endpoint->cma_denial));
     if (status == FAR_PENDING)
-        return FAR_FAIL(FAR_ERR_PROTOCOL, "the request names memory that was not lent");
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "the request names memory that was not exported");
     return status;
 }
 
@@ -301,7 +301,7 @@ static far_status claim(const far_shm_endpoint *endpoint, struct work *work)
         atomic_compare_exchange_strong(&work->request->state, &posted, FAR_REQUEST_CLAIMED);
     work->header = *(const volatile far_shm_request_header *)&work->request->header;
     work->layout = far_shm_layout_of(&work->header);
-    return claimed ? FAR_OK : far_fail(FAR_ERR_CANCELLED, "it was recalled");
+    return claimed ? FAR_OK : far_fail(FAR_ERR_CANCELLED, "it was withdrawn");
 }
 
 far_status far_shm_serve_attached(far_shm_server_connection *connection,
@@ -309,7 +309,7 @@ far_status far_shm_serve_attached(far_shm_server_connection *connection,
 {
     const far_attachment *attachment = &packet->message.attachment;
     if (attachment->request >= connection->endpoint.queue_units)
-        return FAR_FAIL(FAR_ERR_PROTOCOL, "a request lies outside the lane");
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "a request lies outside the shared queue");
     struct work work = {.number = (uint32_t)attachment->request};
     void *message = NULL;
     far_status status = claim(&connection->endpoint, &work);

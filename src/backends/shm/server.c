@@ -202,7 +202,7 @@ static far_status set_up(far_shm_server_connection *connection, const far_shm_pa
     if (proof->descriptor_count != 2)
         return FAR_FAIL(FAR_ERR_LIMIT, "no descriptor is free for another connection");
     if (!connect_info->queue_units || connect_info->queue_units > FAR_SHM_QUEUE_MAX_UNITS)
-        return FAR_FAIL(FAR_ERR_PROTOCOL, "the lane has an impossible size");
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "the shared queue has an impossible size");
     FAR_TRY(far_session_open(endpoint->shm->agent, connection->name, connection->incarnation,
                              session_id, connect_info->metadata_epoch, &connection->session));
     FAR_TRY(far_shm_endpoint_attach(endpoint, proof->descriptors[0], connection->incarnation));

@@ -147,7 +147,7 @@ static far_status start_export(far_shm_endpoint *endpoint, const far_gpu_record 
 {
     export_job *self = malloc(sizeof *self);
     if (!self)
-        return FAR_FAIL_MEMORY("a loan");
+        return FAR_FAIL_MEMORY("an export");
     *self = (export_job){.task.run = run_export,
                          .shm = endpoint->shm,
                          .endpoint = endpoint,
@@ -171,7 +171,7 @@ far_status far_gpu_ipc_export_span(far_shm_endpoint *endpoint, const far_gpu_spa
     FAR_TRY(far_table_reserve(&cuda->exported, 1));
     far_gpu_record *exported = malloc(sizeof *exported);
     if (!exported)
-        return FAR_FAIL_MEMORY("a loan");
+        return FAR_FAIL_MEMORY("an export");
     *exported = (far_gpu_record){.serial = ++cuda->last_serial, .span = span};
     far_gpu_record_insert(&cuda->exported, exported, span->view.span, uuid);
     if (is_remappable(exported)) {

@@ -78,7 +78,7 @@ far_status far_gpu_pull_sources(far_gpu_pull *pull);
 /* Returns the error that the owner reports for a write whose source has no import. */
 static inline far_status far_gpu_pull_explain_no_import(const far_gpu_pull *pull)
 {
-    return FAR_FAIL(FAR_ERR_STALE, "memory of '%s' is not mapped, or was not lent",
+    return FAR_FAIL(FAR_ERR_STALE, "memory of '%s' is not mapped, or was not exported",
                     pull->endpoint->name);
 }
 
