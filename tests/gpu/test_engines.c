@@ -80,6 +80,24 @@ static void sleeping_gives_the_memory_back(void)
     }
 }
 
+/* Such a read copies at once, and then waits for the owner to confirm that it has not slept. */
+static void a_read_that_waits_for_a_stopped_owner_does_not_hold_up_deregistering(void)
+{
+    buffer_pair two = pair_open(start(NULL, "here", NULL), &chain_medium,
+                                start_apart("there", NULL), &chain_medium, 3 * FAR_MIB);
+    plan *moves = scattered(two, FAR_READ, 3, 1000);
+    verify(moves, false);
+    process_stop(two.remote->owner->home);
+    job *moving = job_start(moves, &(far_transfer_options){.timeout = PATIENCE});
+    check_status(job_wait(moving, 100 * FAR_MILLISECOND), FAR_PENDING);
+    buffer_close(two.local);
+    buffer_fill(two.local);
+    process_resume(two.remote->owner->home);
+    far_status status = job_wait(moving, PATIENCE);
+    check_that(status == FAR_OK || status == FAR_ERR_STALE, "it gave %d", status);
+    buffer_check(two.local);
+}
+
 static void fabric_memory_is_read_in_place(void)
 {
     need_fabric();
@@ -106,6 +124,7 @@ int main(int argc, char **argv)
         TEST(a_transfer_after_a_wake_up_moves_the_new_bytes),
         TEST(a_transfer_during_the_sleep_fails_and_harms_nobody),
         TEST(sleeping_gives_the_memory_back),
+        TEST(a_read_that_waits_for_a_stopped_owner_does_not_hold_up_deregistering),
         TEST(fabric_memory_is_read_in_place),
         TEST(fabric_memory_is_relayed_without_an_imex_channel),
     };

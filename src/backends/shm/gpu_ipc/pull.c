@@ -57,7 +57,7 @@ far_status far_gpu_pull_create(far_shm_endpoint *endpoint, far_chunk_kind kind, 
     pull->entered[FAR_GPU_PULL_TO].count = pull->entered[FAR_GPU_PULL_FROM].count = 0;
     pull->may_pin = !(flags & FAR_CHUNK_URGENT);
     pull->check = 0;
-    pull->imports = pull->stages = pull->begun = false;
+    pull->imports = pull->stages = pull->begun = pull->outside = false;
     pull->move =
         (far_gpu_move){.multiprocessors = endpoint->shm->settings->gpu_multiprocessors,
                        .staging = far_agent_staging(endpoint->shm->agent),
@@ -78,11 +78,19 @@ static void drop_resources(far_gpu_pull *pull)
         far_gpu_resource_drop(pull->held[--pull->held_count]);
 }
 
+static void leave_regions(far_gpu_pull *pull)
+{
+    if (pull->outside)
+        return;
+    pull->outside = true;
+    far_regions_leave(&pull->entered[FAR_GPU_PULL_TO]);
+    far_regions_leave(&pull->entered[FAR_GPU_PULL_FROM]);
+}
+
 static void release_memory(far_gpu_pull *pull)
 {
     drop_resources(pull);
-    far_regions_leave(&pull->entered[FAR_GPU_PULL_TO]);
-    far_regions_leave(&pull->entered[FAR_GPU_PULL_FROM]);
+    leave_regions(pull);
     if (pull->stages)
         atomic_fetch_sub(&pull->endpoint->cuda.staging, 1);
 }
@@ -251,8 +259,10 @@ static far_status await_check(far_gpu_pull *pull)
 {
     if (!pull->check)
         return FAR_OK;
-    if (atomic_load(&pull->endpoint->cuda.checks_answered) < pull->check)
+    if (atomic_load(&pull->endpoint->cuda.checks_answered) < pull->check) {
+        leave_regions(pull); /* Deregistering must not wait for a stopped owner. */
         return FAR_PENDING;
+    }
     pull->check = 0;
     for (uint32_t i = 0; i < pull->held_count; i++)
         if (far_gpu_ipc_import_is_revoked(pull->held[i]))
@@ -320,6 +330,10 @@ static far_status choose_devices(far_gpu_pull *pull)
 static far_status start_device(far_gpu_pull *pull)
 {
     far_gpu_move *move = &pull->move;
+    /* Only a pull of imports leaves its regions early, and those are all destinations. */
+    if (pull->outside)
+        FAR_TRY(far_regions_enter(&pull->entered[FAR_GPU_PULL_TO]));
+    pull->outside = false;
     pull->begun = true;
     move->device = __builtin_ctzll(pull->devices);
     pull->devices &= pull->devices - 1;

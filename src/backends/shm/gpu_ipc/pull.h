@@ -33,6 +33,8 @@ typedef struct far_gpu_pull {
     /* The number of the remap check whose answer the pull waits for, or 0. */
     uint64_t check;
     bool begun;
+    /* The pull has left the regions in `entered`, because it waits for the owner. */
+    bool outside;
     /* The sources are imported, separately for each GPU. */
     bool imports;
     /* The pull is counted in its endpoint's `staging`. */
@@ -57,7 +59,7 @@ typedef struct far_gpu_pull {
 far_status far_gpu_pull_create(far_shm_endpoint *endpoint, far_chunk_kind kind, uint32_t flags,
                                far_gpu_pull **made);
 
-/* cuda_link.c: gives the move the next batch of the pull's chunk, as picks or as segments. */
+/* link.c: gives the move the next batch of the pull's chunk, as picks or as segments. */
 void far_gpu_pull_resolve(far_gpu_pull *pull, far_cursor from, far_batch *batch);
 
 /* Each side is set by one of these four, the destination first. */
