@@ -65,22 +65,25 @@ static far_status open_driver(void)
         {"cuLaunchKernel", (void *)&driver.launch},
         {"cuGetErrorName", (void *)&driver.error_name},
     };
-    static void *library;
-    if (!library)
-        library = dlopen("libcuda.so.1", RTLD_NOW);
+    void *library = dlopen("libcuda.so.1", RTLD_NOW);
     if (!library)
         return FAR_FAIL(FAR_ERR_UNSUPPORTED, "GPU memory needs the CUDA driver: %s", dlerror());
     for (size_t i = 0; i < FAR_COUNT(symbols); i++)
         if (!far_library_bind(library, symbols[i].name, symbols[i].slot))
             return FAR_FAIL(FAR_ERR_UNSUPPORTED, "the CUDA driver lacks %s", symbols[i].name);
-    return check(driver.init(0), "start CUDA");
+    return FAR_OK;
 }
 
 far_status gpu_use(unsigned ordinal)
 {
+    static bool opened; /* The first call is made before any other thread uses the driver. */
     int device;
     void *context;
-    FAR_TRY(open_driver());
+    if (!opened) {
+        FAR_TRY(open_driver());
+        opened = true;
+    }
+    FAR_TRY(check(driver.init(0), "start CUDA"));
     FAR_TRY(check(driver.get_device(&device, (int)ordinal), "find the GPU"));
     FAR_TRY(check(driver.retain_context(&context, device), "make a context on the GPU"));
     return check(driver.set_context(context), "use the GPU's context");
