@@ -298,8 +298,11 @@ static bool issue_and_unlock(far_route *route)
         fail_and_unlock(route, transfer);
         return true;
     }
-    if (!rail)
+    if (!rail) {
+        if (transfer && route->on_no_rail)
+            route->on_no_rail(route->link->context);
         return unlock_and_wake(route, false);
+    }
     far_work_item *item = next_item(route, transfer, max_bytes);
     if (item)
         count_issued(route, item, rail);

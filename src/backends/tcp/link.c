@@ -1,6 +1,7 @@
 #include "backends/tcp/link.h"
 
 #include "core/link.h"
+#include "core/route.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -21,6 +22,15 @@ static void wake_link(far_tcp_link *link, uint64_t delay)
     if (atomic_load(&link->activity) != FAR_TCP_USED &&
         atomic_exchange(&link->activity, FAR_TCP_USED) == FAR_TCP_ASLEEP)
         far_loop_defer(link->tcp->loop, &link->task, delay);
+}
+
+/* The update clears `usable` and then looks at the route's queue, so either it sees the transfer or
+ * this sees that the link is down. */
+static void wake_if_down(void *context)
+{
+    far_tcp_link *link = context;
+    if (!atomic_load(&link->usable))
+        wake_link(link, 0);
 }
 
 static void set_link_error(far_tcp_link *link, far_status error)
@@ -161,7 +171,9 @@ static far_status init_link(far_tcp_link *link)
     };
     FAR_TRY(far_random(&link->id, sizeof link->id));
     FAR_TRY(far_tcp_candidates_find(link));
-    return far_route_create(link->core, &shape, &link->route);
+    FAR_TRY(far_route_create(link->core, &shape, &link->route));
+    link->route->on_no_rail = wake_if_down;
+    return FAR_OK;
 }
 
 far_status far_tcp_link_open(void *state, far_link *core, void **context)
