@@ -38,6 +38,9 @@ static far_status merge(far_tcp_link *link, const far_pairings *pairings, bool c
         candidate->pairing = *each;
         candidate->withdrawn = false;
         candidate->rail = candidate->rail ? candidate->rail : far_tcp_rail_of(link, each);
+        /* An address that is being dialled may have moved to the cards of a rail that is up. */
+        if (candidate->rail && candidate->rail->candidate)
+            far_dial_cancel(&candidate->dial);
         *end = candidate;
         end = &candidate->next;
     }
