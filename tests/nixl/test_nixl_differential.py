@@ -64,6 +64,8 @@ INTENDED = {
     },
 }
 EXPECTED = {label: outcome for row in INTENDED.values() for label, outcome in row.items()}
+# The wheel's choice between two backends changes from run to run, so it may agree with ours.
+VARYING = {"files.both_backends: memory"}
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +92,7 @@ def test_only_the_intended_differences(results, module):
     wheel, ours = (observations(scenarios, module) for scenarios in results)
     intended = {label: seen for label, seen in EXPECTED.items() if label.startswith(module + ".")}
     assert ours == {**wheel, **intended}
-    assert [label for label in intended if wheel[label] == intended[label]] == []
+    assert {label for label in intended if wheel[label] == intended[label]} <= VARYING
 
 
 def test_the_docs_have_a_row_for_each_difference():
