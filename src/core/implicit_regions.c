@@ -112,14 +112,7 @@ void far_implicit_regions_release(far_implicit_regions *implicit)
 far_region *far_implicit_regions_find(const far_implicit_regions *implicit, uint64_t address,
                                       uint64_t length)
 {
-    size_t low = 0;
-    for (size_t high = implicit->count; low < high;) {
-        size_t middle = low + (high - low) / 2;
-        if (implicit->regions[middle]->view.address <= address)
-            low = middle + 1;
-        else
-            high = middle;
-    }
+    size_t low = far_regions_upper_bound(implicit->regions, implicit->count, address);
     const far_region_view *view = low ? &implicit->regions[low - 1]->view : NULL;
     return view && far_within(address - view->address, length, view->length)
                ? implicit->regions[low - 1]

@@ -73,4 +73,19 @@ static inline uint32_t far_region_local_deny_flags(far_operation operation)
     return operation == FAR_READ ? FAR_REGION_READ_ONLY : 0;
 }
 
+/* Returns how many of `regions`, which are sorted by address, start at or before `address`. */
+static inline size_t far_regions_upper_bound(far_region *const *regions, size_t count,
+                                             uint64_t address)
+{
+    size_t low = 0;
+    for (size_t high = count; low < high;) {
+        size_t middle = low + (high - low) / 2;
+        if (regions[middle]->view.address <= address)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
 #endif

@@ -285,24 +285,11 @@ far_status far_window_find(far_rma_state *rma, uint64_t id, far_window **window)
 
 /* ---- Dynamic windows. The static functions run under the RMA state's lock ---- */
 
-/* Returns the number of attached ranges that start at or below `address`. */
-static size_t upper_bound(const far_window *window, uint64_t address)
-{
-    size_t low = 0;
-    for (size_t high = window->attached_count; low < high;) {
-        size_t middle = low + (high - low) / 2;
-        if (window->attached[middle]->view.address <= address)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
-}
-
 static far_status insert(far_window *window, far_region *region)
 {
     const far_region_view *view = &region->view;
-    size_t at = upper_bound(window, view->address + view->length - 1);
+    size_t at = far_regions_upper_bound(window->attached, window->attached_count,
+                                        view->address + view->length - 1);
     const far_region_view *before = at ? &window->attached[at - 1]->view : NULL;
     if (before && before->address + before->length > view->address)
         return FAR_FAIL(FAR_ERR_BUSY, "the range overlaps the one attached at 0x%" PRIx64,
@@ -316,7 +303,7 @@ static far_status insert(far_window *window, far_region *region)
 
 static far_region *extract(far_window *window, uint64_t address)
 {
-    size_t at = upper_bound(window, address);
+    size_t at = far_regions_upper_bound(window->attached, window->attached_count, address);
     if (!at || window->attached[at - 1]->view.address != address)
         return NULL;
     far_region *region = window->attached[at - 1];
@@ -331,7 +318,7 @@ static far_status find_attached(far_rma_state *rma, const uint64_t *words, void 
     uint64_t address = words[1];
     uint64_t length = words[2];
     FAR_TRY(far_window_find(rma, words[0], &window));
-    size_t at = upper_bound(window, address);
+    size_t at = far_regions_upper_bound(window->attached, window->attached_count, address);
     const far_region *region = at ? window->attached[at - 1] : NULL;
     if (!region || !far_within(address - region->view.address, length, region->view.length))
         return FAR_FAIL(FAR_ERR_RANGE,
