@@ -1,6 +1,6 @@
 #include "flags.h"
 
-#include "util/parse.h"
+#include <farcopy/backend/parse.h>
 
 #include <stdio.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 #ifndef CLI_FLAGS_H
 #define CLI_FLAGS_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 #define FLAG_MAX_VALUES 64
 

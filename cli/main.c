@@ -1,7 +1,7 @@
 /* The `farcopy` command. */
 #include "command.h"
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 #include <stdio.h>
 #include <string.h>

@@ -48,7 +48,7 @@ function(farcopy_add_test name)
                        ENVIRONMENT "${test_ENVIRONMENT}" SKIP_RETURN_CODE 77)
 endfunction()
 
-# What every test program is compiled with. Headers are named as "util/clock.h", "harness/test.h".
+# What every test program is compiled with. Headers are named as "core/agent.h", "harness/test.h".
 add_library(farcopy_testing INTERFACE)
 target_include_directories(farcopy_testing INTERFACE ${PROJECT_SOURCE_DIR}/include
                                                      ${PROJECT_SOURCE_DIR}/src .)

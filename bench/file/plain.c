@@ -1,8 +1,9 @@
 #include "file/plain.h"
 
 #include "backends/storage/file/uring.h"
-#include "util/error.h"
-#include "util/sync.h"
+
+#include <farcopy/backend/error.h>
+#include <farcopy/backend/sync.h>
 
 #include <errno.h>
 #include <stdio.h>

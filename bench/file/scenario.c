@@ -3,7 +3,8 @@
 #include "file/plain.h"
 #include "harness/gpu.h"
 #include "transfer/plan.h"
-#include "util/parse.h"
+
+#include <farcopy/backend/parse.h>
 
 #include <stdio.h>
 #include <string.h>

@@ -3,7 +3,7 @@
 
 #include "command.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 #include <stdio.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 #include "harness/gpu.h"
 
-#include "util/library.h"
+#include <farcopy/backend/library.h>
 
 #include <dlfcn.h>
 

@@ -3,7 +3,7 @@
 #ifndef BENCH_HARNESS_GPU_H
 #define BENCH_HARNESS_GPU_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 /* Makes a GPU current for the calling thread. Call this before the other functions. */
 far_status gpu_use(unsigned ordinal);

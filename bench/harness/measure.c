@@ -1,7 +1,7 @@
 /* Rounds, medians and percentiles. */
 #include "harness/bench.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 #include <math.h>
 #include <sched.h>

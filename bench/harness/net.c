@@ -1,9 +1,10 @@
 #include "harness/net.h"
 
 #include "net/address.h"
-#include "util/clock.h"
-#include "util/parse.h"
 #include "util/thread.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/parse.h>
 
 #include <errno.h>
 #include <netdb.h>

@@ -2,7 +2,7 @@
 #ifndef BENCH_HARNESS_NET_H
 #define BENCH_HARNESS_NET_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 #include <sys/types.h>
 

@@ -2,7 +2,7 @@
 #ifndef BENCH_HARNESS_POOL_H
 #define BENCH_HARNESS_POOL_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 enum pool_kind {
     POOL_HOST,   /* private and anonymous, as from malloc */

@@ -3,7 +3,8 @@
 #include "register/register.h"
 
 #include "memory/gpu_copy.h"
-#include "memory/gpu_mapping.h"
+
+#include <farcopy/backend/gpu_mapping.h>
 
 #include <stdio.h>
 #include <string.h>

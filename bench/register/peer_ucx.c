@@ -3,7 +3,7 @@
  * settings is the baseline. */
 #include "register/register.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 #include <stdio.h>
 #include <ucp/api/ucp.h>

@@ -4,8 +4,8 @@
  * cheapest way to pin memory, which makes it the hardest baseline to beat. */
 #include "register/register.h"
 
-#include "core/pin.h"
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/pinning.h>
 
 #include <errno.h>
 #include <stdio.h>

@@ -1,6 +1,6 @@
 #include "register/register.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 #include <errno.h>
 #include <string.h>

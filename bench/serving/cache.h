@@ -2,7 +2,7 @@
 #ifndef BENCH_SERVING_CACHE_H
 #define BENCH_SERVING_CACHE_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 #define CACHE_REGIONS 64
 

@@ -3,7 +3,7 @@
 #include "harness/gpu.h"
 #include "harness/net.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 #define THREADS 1024
 #define WEIGHT_BYTES (256 * FAR_MIB)

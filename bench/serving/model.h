@@ -3,7 +3,7 @@
 #ifndef BENCH_SERVING_MODEL_H
 #define BENCH_SERVING_MODEL_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 enum model_phase {
     MODEL_IDLE,

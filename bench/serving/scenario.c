@@ -7,10 +7,11 @@
 #include "serving/cache.h"
 #include "serving/model.h"
 
-#include "util/clock.h"
-#include "util/error.h"
-#include "util/parse.h"
 #include "util/thread.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/error.h>
+#include <farcopy/backend/parse.h>
 
 #include <errno.h>
 #include <poll.h>

@@ -3,7 +3,7 @@
 #include "transfer/baseline.h"
 #include "transfer/poster.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 #include <stdio.h>
 #include <stdlib.h>

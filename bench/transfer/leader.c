@@ -3,7 +3,7 @@
 #include "harness/gpu.h"
 #include "harness/net.h"
 
-#include "util/parse.h"
+#include <farcopy/backend/parse.h>
 
 #include <endian.h>
 #include <errno.h>

@@ -1,6 +1,6 @@
 #include "transfer/plan.h"
 
-#include "util/parse.h"
+#include <farcopy/backend/parse.h>
 
 #define HOST_TRANSFER_BYTES (64 * FAR_MIB)
 #define GPU_TRANSFER_BYTES (256 * FAR_MIB)

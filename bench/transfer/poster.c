@@ -2,7 +2,7 @@
 
 #include "transfer/rails.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 #include <stdio.h>
 #include <stdlib.h>

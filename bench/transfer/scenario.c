@@ -2,7 +2,7 @@
 #include "harness/net.h"
 #include "transfer/cases.h"
 
-#include "util/parse.h"
+#include <farcopy/backend/parse.h>
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 
 #include "harness/net.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 #include <errno.h>
 #include <fcntl.h>

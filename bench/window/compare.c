@@ -1,6 +1,6 @@
 #include "window/compare.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 #include <malloc.h>
 #include <sched.h>

@@ -3,7 +3,7 @@
  * An MPI error aborts the job. MPI runs single-threaded and is given the hints that it can use. */
 #include "window/compare.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 #include <mpi.h>
 #include <stdio.h>

@@ -1,6 +1,7 @@
 /* The smallest whole backend: a path that copies host memory within one agent. The core slices
  * transfers and spreads their chunks over its threads, so all that is left is to copy a chunk. */
-#include <farcopy/backend.h>
+
+#include <farcopy/backend/table.h>
 
 #include <stdio.h>
 #include <string.h>

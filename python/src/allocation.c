@@ -5,7 +5,7 @@
 #include "arguments.h"
 #include "array.h"
 
-#include "util/dlist.h"
+#include <farcopy/backend/dlist.h>
 
 #include <errno.h>
 #include <sys/mman.h>

@@ -1,6 +1,6 @@
 #include "handle.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 #include <pthread.h>
 #include <structmember.h>

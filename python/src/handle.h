@@ -11,7 +11,7 @@
 
 #include "values.h"
 
-#include "util/dlist.h"
+#include <farcopy/backend/dlist.h>
 
 enum { OPEN, CLOSING, CLOSED };
 

@@ -4,9 +4,9 @@
 #define FAR_PYTHON_MODULE_H
 
 #define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include <farcopy/backend/common.h>
 
-#include "util/common.h"
+#include <Python.h>
 
 #include <stdio.h>
 #include <string.h>

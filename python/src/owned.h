@@ -9,7 +9,7 @@
 #include "array.h"
 #include "handle.h"
 
-#include "util/dlist.h"
+#include <farcopy/backend/dlist.h>
 
 /* A record is freed once it is off its agent's list and has no Python object. */
 typedef struct owned {

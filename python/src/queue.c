@@ -3,7 +3,7 @@
 #include "arguments.h"
 #include "transfer.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 typedef struct batch {
     size_t capacity;

@@ -4,7 +4,8 @@
 #include "arguments.h"
 #include "unfinished.h"
 
-#include <farcopy/backend.h>
+#include <farcopy/backend/table.h>
+
 #include <sched.h>
 
 static PyObject *numbered; /* from a transfer's number to its address */

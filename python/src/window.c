@@ -6,7 +6,7 @@
 #include "arguments.h"
 #include "unfinished.h"
 
-#include <farcopy/backend.h>
+#include <farcopy/backend/table.h>
 
 /* ---- Creating a window ---- */
 

@@ -2,12 +2,14 @@
 
 #include "core/queue.h"
 #include "memory/cache.h"
-#include "util/error.h"
 #include "util/log.h"
-#include "util/loop.h"
 #include "util/options.h"
-#include "util/parse.h"
 #include "util/sized.h"
+
+#include <farcopy/backend/crypto.h>
+#include <farcopy/backend/error.h>
+#include <farcopy/backend/loop.h>
+#include <farcopy/backend/parse.h>
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -61,10 +61,4 @@ struct far_agent {
 
 void far_agent_drop(far_agent *agent);
 
-/* Returns the staging pipeline that all of the agent's backends share. */
-far_staging *far_agent_staging(const far_agent *agent);
-
-/* The processors for any thread that works for the agent. */
-const cpu_set_t *far_agent_cpus(const far_agent *agent);
-
 #endif

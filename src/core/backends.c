@@ -1,8 +1,9 @@
 #include "core/backends.h"
 
 #include "core/agent.h"
-#include "util/parse.h"
 #include "util/sized.h"
+
+#include <farcopy/backend/parse.h>
 
 #include <dirent.h>
 #include <dlfcn.h>

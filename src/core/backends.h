@@ -2,7 +2,8 @@
 #ifndef FAR_CORE_BACKENDS_H
 #define FAR_CORE_BACKENDS_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
+#include <farcopy/backend/table.h>
 
 /* A set of paths, with a bit for each: a backend's own numbers, shifted by its `first_path`. */
 typedef uint32_t far_paths;

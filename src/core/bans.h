@@ -6,9 +6,10 @@
 #ifndef FAR_CORE_BANS_H
 #define FAR_CORE_BANS_H
 
-#include "util/dlist.h"
+#include <farcopy/backend/dlist.h>
+#include <farcopy/backend/hash_table.h>
+
 #include "util/intervals.h"
-#include "util/table.h"
 
 #define FAR_EXACT_BANS 1024
 

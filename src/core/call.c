@@ -3,7 +3,8 @@
 #include "core/agent.h"
 #include "core/substitute.h"
 #include "core/transfer.h"
-#include "util/bytes.h"
+
+#include <farcopy/backend/bytes.h>
 
 #include <string.h>
 

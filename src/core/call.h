@@ -3,7 +3,7 @@
 #ifndef FAR_CORE_CALL_H
 #define FAR_CORE_CALL_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 /* The service answers an agent's calls. It lasts as long as the agent's struct. */
 typedef struct far_service {

@@ -3,7 +3,8 @@
 #include "core/route.h"
 #include "core/substitute.h"
 #include "core/transfer.h"
-#include "util/array.h"
+
+#include <farcopy/backend/array.h>
 
 #include <stdio.h>
 

@@ -3,7 +3,9 @@
 #ifndef FAR_CORE_CHUNK_H
 #define FAR_CORE_CHUNK_H
 
-#include "util/dlist.h"
+#include <farcopy/backend/dlist.h>
+#include <farcopy/backend/link.h>
+
 #include "util/picks.h"
 
 /* How far a transfer's blocks have been cut. */

@@ -1,8 +1,7 @@
 #include "core/exchange.h"
 
+#include <farcopy/backend/bytes.h>
 #include <farcopy/network.h>
-
-#include "util/bytes.h"
 
 static const uint8_t magic[4] = {'f', 'a', 'r', 'L'};
 enum { VERSION = 2 };

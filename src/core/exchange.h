@@ -3,7 +3,7 @@
 #ifndef FAR_CORE_EXCHANGE_H
 #define FAR_CORE_EXCHANGE_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 enum { FAR_EXCHANGE_HEAD_BYTES = 16, FAR_EXCHANGE_FETCH = 1, FAR_EXCHANGE_SEND = 2 };
 

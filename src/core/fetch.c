@@ -1,11 +1,12 @@
 /* Calling a listener, on the caller's own thread. */
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/link.h>
 #include <farcopy/network.h>
 
 #include "core/exchange.h"
 #include "core/token.h"
 #include "net/channel.h"
 #include "net/socket.h"
-#include "util/clock.h"
 #include "util/fork.h"
 #include "util/sized.h"
 

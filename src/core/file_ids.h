@@ -6,7 +6,7 @@
 #ifndef FAR_CORE_FILE_IDS_H
 #define FAR_CORE_FILE_IDS_H
 
-#include "util/dlist.h"
+#include <farcopy/backend/dlist.h>
 
 /* What a file region owns. Set the first four fields. */
 typedef struct far_file_entry {

@@ -2,7 +2,8 @@
 
 #include "core/agent.h"
 #include "memory/gpu.h"
-#include "util/array.h"
+
+#include <farcopy/backend/array.h>
 
 #include <stdlib.h>
 

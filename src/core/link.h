@@ -3,8 +3,9 @@
 #ifndef FAR_CORE_LINK_H
 #define FAR_CORE_LINK_H
 
-#include "util/dlist.h"
-#include "util/sync.h"
+#include <farcopy/backend/dlist.h>
+#include <farcopy/backend/sync.h>
+#include <farcopy/backend/table.h>
 
 struct far_link {
     far_peer *peer;

@@ -2,8 +2,9 @@
 
 #include "core/agent.h"
 #include "core/file_ids.h"
-#include "util/array.h"
 #include "util/sized.h"
+
+#include <farcopy/backend/array.h>
 
 #include <stdlib.h>
 

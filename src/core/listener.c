@@ -5,9 +5,10 @@
 #include "core/exchange.h"
 #include "core/token.h"
 #include "net/acceptor.h"
-#include "util/clock.h"
-#include "util/loop.h"
 #include "util/sized.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/loop.h>
 
 #include <openssl/crypto.h>
 #include <stdlib.h>

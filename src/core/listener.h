@@ -2,8 +2,7 @@
 #ifndef FAR_CORE_LISTENER_H
 #define FAR_CORE_LISTENER_H
 
-#include "util/common.h"
-
+#include <farcopy/backend/common.h>
 #include <farcopy/network.h>
 
 /* far_listener_create and far_listener_publish in one, so that no caller comes between them. */

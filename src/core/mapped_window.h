@@ -8,6 +8,8 @@
 #include "core/worker.h"
 #include "util/robust_mutex.h"
 
+#include <farcopy/backend/table.h>
+
 /* Each worker has its own count, so that threads share no cache line. */
 typedef struct far_access_count {
     _Alignas(FAR_CACHE_LINE) _Atomic uint32_t count;

@@ -1,8 +1,9 @@
 #include "core/metadata.h"
 
 #include "core/agent.h"
-#include "util/bytes.h"
 #include "util/crypto.h"
+
+#include <farcopy/backend/bytes.h>
 
 #include <stdlib.h>
 

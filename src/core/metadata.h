@@ -2,7 +2,9 @@
 #ifndef FAR_CORE_METADATA_H
 #define FAR_CORE_METADATA_H
 
-#include "util/bytes.h"
+#include <farcopy/backend/bytes.h>
+#include <farcopy/backend/region.h>
+
 #include "util/intern.h"
 
 /* A blob that has been checked from end to end. Its pointers lead into the blob. */

@@ -1,11 +1,11 @@
 /* What the rails are doing, as structs and in Prometheus's text format. */
+#include <farcopy/backend/array.h>
 #include <farcopy/network.h>
 
 #include "core/agent.h"
 #include "core/link.h"
 #include "core/rail.h"
 #include "core/route.h"
-#include "util/array.h"
 #include "util/log.h"
 #include "util/sized.h"
 #include "util/text.h"

@@ -3,9 +3,11 @@
 #include "core/agent.h"
 #include "core/send_buffer.h"
 #include "core/transfer.h"
-#include "util/clock.h"
-#include "util/error.h"
-#include "util/loop.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/crypto.h>
+#include <farcopy/backend/error.h>
+#include <farcopy/backend/loop.h>
 
 #include <stdlib.h>
 

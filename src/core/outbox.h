@@ -7,7 +7,7 @@
 #ifndef FAR_CORE_OUTBOX_H
 #define FAR_CORE_OUTBOX_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 typedef struct far_outbox far_outbox;
 

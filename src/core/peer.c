@@ -4,8 +4,9 @@
 #include "core/link.h"
 #include "core/metadata.h"
 #include "core/routing.h"
-#include "util/clock.h"
 #include "util/sized.h"
+
+#include <farcopy/backend/clock.h>
 
 #include <openssl/crypto.h>
 #include <stdlib.h>

@@ -5,8 +5,11 @@
 
 #include "core/outbox.h"
 #include "core/region_map.h"
-#include "util/dlist.h"
 #include "util/intern.h"
+
+#include <farcopy/backend/dlist.h>
+#include <farcopy/backend/link.h>
+#include <farcopy/backend/thread.h>
 
 struct far_peer {
     far_agent *agent;

@@ -1,7 +1,8 @@
-#include "core/pin.h"
 
 #include "core/agent.h"
 #include "memory/allocation.h"
+
+#include <farcopy/backend/pinning.h>
 
 far_cache_owner *far_region_owner(far_region *region)
 {

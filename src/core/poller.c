@@ -5,7 +5,8 @@
 #include "core/agent.h"
 #include "core/link.h"
 #include "core/transfer.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/clock.h>
 
 /* A backend that must be polled is polled without a pause for this long, and then between naps. */
 #define EAGER_POLLING (2 * FAR_MILLISECOND)

@@ -1,7 +1,8 @@
 #include "core/queue.h"
 
 #include "core/agent.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/clock.h>
 
 #include <errno.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 #ifndef FAR_CORE_QUEUE_H
 #define FAR_CORE_QUEUE_H
 
-#include "util/dlist.h"
+#include <farcopy/backend/dlist.h>
 
 /* An event's place in a queue. A transfer has its own, so that ending one allocates nothing. */
 typedef struct far_queue_entry {

@@ -2,7 +2,8 @@
 
 #include "core/agent.h"
 #include "core/queue.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/clock.h>
 
 #include <stdlib.h>
 

@@ -3,10 +3,10 @@
 #ifndef FAR_CORE_REASSEMBLY_H
 #define FAR_CORE_REASSEMBLY_H
 
-#include "util/bytes.h"
-#include "util/dlist.h"
-#include "util/sync.h"
-#include "util/table.h"
+#include <farcopy/backend/bytes.h>
+#include <farcopy/backend/dlist.h>
+#include <farcopy/backend/hash_table.h>
+#include <farcopy/backend/sync.h>
 
 enum {
     FAR_RECORD_HEADER_BYTES = 4,

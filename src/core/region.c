@@ -1,13 +1,14 @@
 #include "core/region.h"
 
 #include "core/agent.h"
-#include "core/pin.h"
 #include "memory/allocation.h"
 #include "memory/gpu.h"
 #include "memory/host.h"
-#include "util/array.h"
-#include "util/error.h"
 #include "util/sized.h"
+
+#include <farcopy/backend/array.h>
+#include <farcopy/backend/error.h>
+#include <farcopy/backend/pinning.h>
 
 #include <stdlib.h>
 #include <string.h>

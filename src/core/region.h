@@ -4,6 +4,8 @@
 
 #include "memory/cache.h"
 
+#include <farcopy/backend/region.h>
+
 #define FAR_KEY_GENERATION(key) ((key) & ((UINT64_C(1) << 42) - 1))
 #define FAR_REGION_FLAGS                                                                           \
     (FAR_REGION_NO_REMOTE_READ | FAR_REGION_NO_REMOTE_WRITE | FAR_REGION_READ_ONLY)

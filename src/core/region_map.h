@@ -5,7 +5,8 @@
 
 #include "core/region.h"
 #include "util/rwlock.h"
-#include "util/table.h"
+
+#include <farcopy/backend/hash_table.h>
 
 typedef struct far_region_map {
     far_rwlock lock;

@@ -5,7 +5,9 @@
 #define FAR_CORE_ROUTE_H
 
 #include "core/chunk.h"
-#include "util/inbox.h"
+
+#include <farcopy/backend/inbox.h>
+#include <farcopy/backend/thread.h>
 
 /* Bulk transfers are served oldest first, in a queue for reads and one for writes. Each has a
  * second queue, for transfers that are far smaller than those ahead of them. The queues take

@@ -2,7 +2,8 @@
 #ifndef FAR_CORE_ROUTING_H
 #define FAR_CORE_ROUTING_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
+#include <farcopy/backend/thread.h>
 
 /* Starts the transfer on a route, leaves it waiting for one, or stops it. The caller has a hold. */
 void far_routing_start(far_transfer *transfer);

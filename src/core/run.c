@@ -5,7 +5,8 @@
 #include "core/route.h"
 #include "core/routing.h"
 #include "core/substitute.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/clock.h>
 
 #include <stdio.h>
 #include <string.h>

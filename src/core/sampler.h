@@ -3,7 +3,7 @@
 #ifndef FAR_CORE_SAMPLER_H
 #define FAR_CORE_SAMPLER_H
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 /* A sample covers this much work, and the first after a start a quarter of it. */
 #define FAR_SAMPLE_TIME (40 * FAR_MILLISECOND)

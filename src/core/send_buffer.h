@@ -3,8 +3,8 @@
 #ifndef FAR_CORE_SEND_BUFFER_H
 #define FAR_CORE_SEND_BUFFER_H
 
-#include "util/bytes.h"
-#include "util/dlist.h"
+#include <farcopy/backend/bytes.h>
+#include <farcopy/backend/dlist.h>
 
 typedef struct far_record far_record;
 

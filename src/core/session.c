@@ -2,8 +2,9 @@
 
 #include "core/agent.h"
 #include "core/queue.h"
-#include "util/array.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/array.h>
+#include <farcopy/backend/clock.h>
 
 #include <stdlib.h>
 #include <string.h>

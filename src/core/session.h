@@ -3,7 +3,8 @@
 #define FAR_CORE_SESSION_H
 
 #include "core/bans.h"
-#include "util/sync.h"
+
+#include <farcopy/backend/sync.h>
 
 typedef struct far_sessions {
     far_mutex revoking; /* one revocation at a time; taken before `lock` */

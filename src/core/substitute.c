@@ -3,8 +3,9 @@
 #include "core/agent.h"
 #include "core/routing.h"
 #include "core/transfer.h"
-#include "util/bytes.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/bytes.h>
+#include <farcopy/backend/clock.h>
 
 #include <stdlib.h>
 

@@ -1,5 +1,8 @@
 #include "core/token.h"
 
+#include <farcopy/backend/crypto.h>
+#include <farcopy/backend/link.h>
+
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>

@@ -2,7 +2,7 @@
 #ifndef FAR_CORE_TOKEN_H
 #define FAR_CORE_TOKEN_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 /* Makes a key of FAR_SECRET_BYTES from the first token that is neither null nor empty: `given`,
  * FARCOPY_TOKEN, or the user's own, whose file is made if it is missing. */

@@ -3,8 +3,9 @@
 
 #include "core/agent.h"
 #include "core/substitute.h"
-#include "util/array.h"
 #include "util/sized.h"
+
+#include <farcopy/backend/array.h>
 
 #include <stdlib.h>
 #include <string.h>

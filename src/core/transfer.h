@@ -10,6 +10,8 @@
 #include "core/queue.h"
 #include "memory/gpu.h"
 
+#include <farcopy/backend/thread.h>
+
 /* In `state`, beside a far_state: a thread sleeps on that word. */
 #define FAR_STATE_SLEEPERS (UINT32_C(1) << 8)
 

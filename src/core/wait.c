@@ -4,8 +4,9 @@
 #include "core/agent.h"
 #include "core/route.h"
 #include "core/routing.h"
-#include "util/clock.h"
 #include "util/sized.h"
+
+#include <farcopy/backend/clock.h>
 
 #include <stdio.h>
 #include <string.h>

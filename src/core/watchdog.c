@@ -5,8 +5,9 @@
 #include "core/link.h"
 #include "core/route.h"
 #include "core/transfer.h"
-#include "util/clock.h"
-#include "util/parse.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/parse.h>
 
 #define PERIOD (10 * FAR_MILLISECOND)
 

@@ -3,8 +3,9 @@
 #ifndef FAR_CORE_WORKER_H
 #define FAR_CORE_WORKER_H
 
-#include "util/dlist.h"
-#include "util/sync.h"
+#include <farcopy/backend/dlist.h>
+#include <farcopy/backend/sync.h>
+#include <farcopy/backend/thread.h>
 
 /* Threads beyond this many share workers. */
 #define FAR_WORKERS 64

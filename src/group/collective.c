@@ -2,8 +2,9 @@
 
 #include "group/group.h"
 #include "group/ping.h"
-#include "util/clock.h"
 #include "window/window.h"
+
+#include <farcopy/backend/clock.h>
 
 #include <stdlib.h>
 #include <string.h>

@@ -5,9 +5,10 @@
 
 #include "core/listener.h"
 #include "group/launcher.h"
-#include "util/bytes.h"
-#include "util/clock.h"
 #include "util/sized.h"
+
+#include <farcopy/backend/bytes.h>
+#include <farcopy/backend/clock.h>
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,8 +1,7 @@
 #include "group/launcher.h"
 
-#include "util/parse.h"
-#include "util/table.h"
-
+#include <farcopy/backend/hash_table.h>
+#include <farcopy/backend/parse.h>
 #include <farcopy/window.h>
 #include <stdlib.h>
 #include <string.h>

@@ -3,7 +3,7 @@
 #ifndef FAR_GROUP_LAUNCHER_H
 #define FAR_GROUP_LAUNCHER_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 /* Hashes of the variables that tell one job from another. Each is 0 if there are none. */
 typedef struct far_job {

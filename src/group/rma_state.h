@@ -20,8 +20,8 @@
 #define FAR_GROUP_RMA_STATE_H
 
 #include "core/agent.h"
-#include "util/error.h"
 
+#include <farcopy/backend/error.h>
 #include <farcopy/window.h>
 
 /* One worker's operations in flight, over all windows. */

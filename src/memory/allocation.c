@@ -1,9 +1,10 @@
 #include "memory/allocation.h"
 
 #include "memory/shared.h"
-#include "util/array.h"
 #include "util/fork.h"
-#include "util/sync.h"
+
+#include <farcopy/backend/array.h>
+#include <farcopy/backend/sync.h>
 
 #include <errno.h>
 #include <fcntl.h>

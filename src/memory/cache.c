@@ -3,8 +3,9 @@
 
 #include "memory/cache_monitor.h"
 #include "memory/cache_store.h"
-#include "memory/gpu_mapping.h"
-#include "util/parse.h"
+
+#include <farcopy/backend/gpu_mapping.h>
+#include <farcopy/backend/parse.h>
 
 #include <sched.h>
 #include <stdio.h>

@@ -1,103 +1,16 @@
-/* The process's one cache of expensive registrations.
- *
- * A lookup finds a registration only while it is known to refer to the memory that is at its
- * address:
- *  - any memory, while the registration's owner exists and so keeps all of it mapped, unless it is
- *    GPU memory that was remapped;
- *  - GPU memory, while the allocation has the same buffer id;
- *  - private anonymous host memory, until userfaultfd reports that it was unmapped or discarded.
- *
- * A backend acquires a registration with far_region_pin (core/pin.h), and releases it when the
- * chunk has ended. */
+/* The calls of the registration cache that backends do not need. */
 #ifndef FAR_MEMORY_CACHE_H
 #define FAR_MEMORY_CACHE_H
 
-#include "util/sync.h"
-
-#include <farcopy/cache.h>
-
-/* A registration never changes once `pin` has returned. */
-typedef struct far_registration {
-    uint64_t address; /* The range covers the request, and may be wider. */
-    uint64_t length;
-    int device; /* the GPU that holds the memory, or -1 */
-    bool writable;
-
-    /* The registrar's `pin` sets these fields. */
-    void *handle;
-    /* Set if the registration would keep freed GPU memory from being reused. Such a registration is
-     * never kept without an owner. */
-    bool holds_memory;
-} far_registration;
-
-/* The callbacks for one kind of registration. Fill in the fields down to `unpin`, and zero the
- * rest. */
-typedef struct far_registrar {
-    far_cache_kind kind;
-
-    /* Set if the driver looks registrations up by address, so that they also affect the program's
-     * own calls. Such registrations are exact to the byte, never overlap, and end with their
-     * owner. */
-    bool exclusive;
-
-    /* Both callbacks run on any thread, with no lock held. If `pin` returns FAR_ERR_LIMIT, the
-     * cache evicts entries and tries again. The cache remembers FAR_ERR_UNSUPPORTED, with its
-     * message, for as long as the owner exists. */
-    far_status (*pin)(struct far_registrar *registrar, far_registration *registration);
-    void (*unpin)(struct far_registrar *registrar, const far_registration *registration);
-
-    far_gate entries;
-} far_registrar;
-
-/* An object that keeps memory mapped, such as a region. The first two fields are optional. Zero the
- * rest. */
-typedef struct far_cache_owner {
-    /* The far_cache_generation since which the memory has been mapped, or 0. */
-    uint64_t since;
-
-    /* Called on a miss, to acquire a wider registration that neighbouring owners can share. */
-    far_status (*widen)(struct far_cache_owner *owner, far_registrar *registrar,
-                        far_registration **registration);
-
-    struct far_cache_entry *first;
-    far_gate entries;
-    far_gate pinning; /* entered while a pin is queued for another thread */
-} far_cache_owner;
-
-typedef struct far_cache_request {
-    uint64_t address;
-    uint64_t length; /* not 0, and without overflow */
-    int device;
-    bool writable;
-    bool optional;          /* Set if a narrower request would do; evicts no entry with an owner. */
-    far_cache_owner *owner; /* null: the memory stays mapped only until the release */
-} far_cache_request;
+#include <farcopy/backend/pinning.h>
 
 /* Returns the number of the next check for unread unmap events. See far_monitor_has_passed. */
 uint64_t far_cache_generation(void);
-
-/* Returns a hit, a remembered refusal, or FAR_ERR_NOT_FOUND without a message. Allocates nothing.
- * Makes a system call only to check that host memory which has outlived its owner is still mapped:
- * once for each new owner, and on every lookup without an owner. */
-far_status far_cache_find(far_registrar *registrar, const far_cache_request *request,
-                          far_registration **registration);
 
 /* Works like far_cache_find, but returns FAR_ERR_BUSY instead of waiting for another thread's
  * registration. */
 far_status far_cache_peek(far_registrar *registrar, const far_cache_request *request,
                           far_registration **registration);
-
-/* Works like far_cache_find, but registers the memory on a miss. FAR_ERR_UNSUPPORTED means that the
- * memory must be staged. */
-far_status far_cache_acquire(far_registrar *registrar, const far_cache_request *request,
-                             far_registration **registration);
-
-/* Releases a registration, which may call `unpin`. Null is ignored. */
-void far_cache_release(far_registration *registration);
-
-/* Ends an owner. No other call that names the owner may be in progress. Waits for the users of the
- * owner's exclusive registrations, so no user may hold one while waiting for a peer. */
-void far_cache_disown(far_cache_owner *owner);
 
 /* Returns whether the owner has an entry or a queued pin. The calls that add entries have all
  * returned by now, so an owner without any can end without the lock. */
@@ -106,19 +19,6 @@ static inline bool far_cache_owns_any(const far_cache_owner *owner)
     return atomic_load_explicit(&owner->pinning, memory_order_acquire) != 0 ||
            atomic_load_explicit(&owner->entries, memory_order_acquire) != 0;
 }
-
-/* Ends the registrations of GPU memory that has been unmapped, because they would keep that memory
- * from being freed. Returns whether any remappable memory was registered. */
-bool far_cache_drop_remapped(void);
-
-/* Ends all of a registrar's registrations, and waits for those that are still in use. */
-void far_cache_close(far_registrar *registrar);
-
-/* These two calls serve code that pins memory without the cache. far_cache_make_room evicts about
- * `bytes` of idle registrations, and returns whether it dropped any. far_cache_explain_limit puts
- * the locked-memory limit in front of this thread's error message. */
-bool far_cache_make_room(uint64_t bytes, bool spare_owned);
-far_status far_cache_explain_limit(uint64_t bytes);
 
 /* Sets the limits on registrations that are kept without an owner. 0 leaves a limit unchanged, and
  * FAR_OFF keeps no such registration. */

@@ -4,6 +4,8 @@
 #include "memory/host.h"
 #include "util/thread.h"
 
+#include <farcopy/backend/fork.h>
+
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/userfaultfd.h>

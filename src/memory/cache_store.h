@@ -3,9 +3,10 @@
 #define FAR_MEMORY_CACHE_STORE_H
 
 #include "memory/cache.h"
-#include "util/dlist.h"
 #include "util/intervals.h"
 #include "util/rwlock.h"
+
+#include <farcopy/backend/dlist.h>
 
 enum { KINDS = FAR_CACHE_GDRCOPY + 1 };
 enum state { PINNING, READY, REFUSED, FAILED };

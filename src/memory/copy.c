@@ -1,6 +1,6 @@
 #include "memory/copy.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 #include <string.h>
 

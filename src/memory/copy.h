@@ -2,7 +2,7 @@
 #ifndef FAR_MEMORY_COPY_H
 #define FAR_MEMORY_COPY_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 typedef struct far_span {
     uint64_t to;

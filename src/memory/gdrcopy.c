@@ -2,7 +2,8 @@
 
 #include "memory/gpu.h"
 #include "util/fork.h"
-#include "util/library.h"
+
+#include <farcopy/backend/library.h>
 
 #include <dlfcn.h>
 #include <stdlib.h>

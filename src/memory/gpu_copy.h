@@ -8,6 +8,8 @@
 #include "memory/cuda/launch.h"
 #include "memory/gpu.h"
 
+#include <farcopy/backend/thread.h>
+
 /* The part of a copy that far_gpu_copy_add needs. */
 typedef struct far_gpu_copy {
     far_gpu_piece *next;

@@ -6,9 +6,11 @@
 
 #include "memory/copy.h"
 #include "memory/gpu_copy.h"
-#include "memory/gpu_mapping.h"
 #include "memory/staging.h"
 #include "util/picks.h"
+
+#include <farcopy/backend/chunk.h>
+#include <farcopy/backend/gpu_mapping.h>
 
 typedef enum far_gpu_region_kind {
     FAR_GPU_REGION_DEVICE, /* this process's GPU memory */

@@ -2,7 +2,7 @@
 #ifndef FAR_MEMORY_HOST_H
 #define FAR_MEMORY_HOST_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 /* Checks that a range is mapped, and that its first and last bytes can be read. Sets `*writable` to
  * whether those bytes can be written. Changes no byte. */

@@ -1,5 +1,7 @@
 #include "memory/shared.h"
 
+#include <farcopy/backend/fork.h>
+
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/mman.h>

@@ -3,7 +3,7 @@
 #ifndef FAR_MEMORY_SHARED_H
 #define FAR_MEMORY_SHARED_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 /* Makes and maps zeroed memory. Close the descriptor with far_descriptor_close. */
 far_status far_shared_create(const char *name, size_t length, int *descriptor, void **address);

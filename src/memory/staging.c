@@ -1,8 +1,9 @@
 #include "memory/staging_internal.h"
 
 #include "memory/gpu_copy.h"
-#include "util/array.h"
 #include "util/options.h"
+
+#include <farcopy/backend/array.h>
 
 #include <stdlib.h>
 #include <sys/mman.h>

@@ -4,7 +4,8 @@
 #include "memory/staging_internal.h"
 
 #include "memory/gpu_copy.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/clock.h>
 
 #include <sched.h>
 #include <stdlib.h>

@@ -3,11 +3,12 @@
 #ifndef FAR_MEMORY_STAGING_INTERNAL_H
 #define FAR_MEMORY_STAGING_INTERNAL_H
 
-#include "memory/gpu_mapping.h"
+#include <farcopy/backend/dlist.h>
+#include <farcopy/backend/error.h>
+#include <farcopy/backend/gpu_mapping.h>
+#include <farcopy/backend/sync.h>
+
 #include "memory/staging.h"
-#include "util/dlist.h"
-#include "util/error.h"
-#include "util/sync.h"
 
 /* Memory is mapped and pinned one slab at a time. A stage is a run of adjacent units of one
  * slab. */

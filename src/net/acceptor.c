@@ -1,7 +1,8 @@
 #include "net/acceptor.h"
 
-#include "util/clock.h"
-#include "util/error.h"
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/error.h>
+#include <farcopy/backend/fork.h>
 
 #include <errno.h>
 #include <stdlib.h>

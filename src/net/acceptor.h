@@ -5,7 +5,9 @@
 
 #include "net/channel.h"
 #include "net/socket.h"
-#include "util/dlist.h"
+
+#include <farcopy/backend/dlist.h>
+#include <farcopy/backend/loop.h>
 
 typedef struct far_acceptor far_acceptor;
 

@@ -1,6 +1,7 @@
 #include "net/address.h"
 
-#include "util/parse.h"
+#include <farcopy/backend/fork.h>
+#include <farcopy/backend/parse.h>
 
 #include <arpa/inet.h>
 #include <errno.h>

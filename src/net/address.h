@@ -2,7 +2,7 @@
 #ifndef FAR_NET_ADDRESS_H
 #define FAR_NET_ADDRESS_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 #include <net/if.h>
 #include <netinet/in.h>

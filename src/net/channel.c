@@ -1,7 +1,10 @@
 #include "net/channel.h"
 
 #include "net/socket.h"
-#include "util/sync.h"
+
+#include <farcopy/backend/fork.h>
+#include <farcopy/backend/link.h>
+#include <farcopy/backend/sync.h>
 
 #include <errno.h>
 #include <openssl/err.h>

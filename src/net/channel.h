@@ -5,7 +5,7 @@
 #ifndef FAR_NET_CHANNEL_H
 #define FAR_NET_CHANNEL_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 #include <sys/uio.h>
 

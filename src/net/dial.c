@@ -1,6 +1,6 @@
 #include "net/dial.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 #include <errno.h>
 #include <stdio.h>

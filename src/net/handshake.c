@@ -1,8 +1,10 @@
 #include "net/handshake.h"
 
-#include "util/bytes.h"
-#include "util/clock.h"
 #include "util/crypto.h"
+
+#include <farcopy/backend/bytes.h>
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/crypto.h>
 
 enum {
     NONCE_BYTES = 32,

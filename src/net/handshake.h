@@ -6,6 +6,8 @@
 
 #include "net/channel.h"
 
+#include <farcopy/backend/link.h>
+
 enum {
     FAR_WIRE_VERSION = 2,
     FAR_GREETING_BYTES = 64,

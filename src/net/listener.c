@@ -1,9 +1,11 @@
 #include "net/listener.h"
 
 #include "net/handshake.h"
-#include "util/bytes.h"
-#include "util/parse.h"
 #include "util/thread.h"
+
+#include <farcopy/backend/bytes.h>
+#include <farcopy/backend/fork.h>
+#include <farcopy/backend/parse.h>
 
 #include <stdio.h>
 #include <stdlib.h>

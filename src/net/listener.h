@@ -5,7 +5,8 @@
 
 #include "net/acceptor.h"
 #include "util/intern.h"
-#include "util/sync.h"
+
+#include <farcopy/backend/sync.h>
 
 /* A backend's address in the metadata has room for this many endpoints. */
 #define FAR_MAX_ENDPOINTS 2048

@@ -1,6 +1,6 @@
 #include "net/listener.h"
 
-#include "util/array.h"
+#include <farcopy/backend/array.h>
 
 #include <stdlib.h>
 #include <string.h>

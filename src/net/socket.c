@@ -1,5 +1,7 @@
 #include "net/socket.h"
 
+#include <farcopy/backend/fork.h>
+
 #include <errno.h>
 #include <netinet/tcp.h>
 #include <string.h>

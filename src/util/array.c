@@ -1,4 +1,5 @@
-#include "util/array.h"
+
+#include <farcopy/backend/array.h>
 
 #include <stdlib.h>
 #include <string.h>

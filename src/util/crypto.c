@@ -1,6 +1,10 @@
 /* OpenSSL takes process-wide locks, so every call to it holds off forks. */
 #include "util/crypto.h"
 
+#include <farcopy/backend/crypto.h>
+#include <farcopy/backend/fork.h>
+#include <farcopy/backend/link.h>
+
 #include <errno.h>
 #include <openssl/crypto.h>
 #include <openssl/evp.h>

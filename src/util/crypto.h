@@ -1,8 +1,8 @@
-/* A checksum from OpenSSL. Proofs and random bytes are in <farcopy/backend.h>. */
+/* A checksum from OpenSSL. Proofs and random bytes are in the backend kit. */
 #ifndef FAR_UTIL_CRYPTO_H
 #define FAR_UTIL_CRYPTO_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 #define FAR_CHECKSUM_BYTES 8
 

@@ -1,11 +1,12 @@
-/* What a fork does to the library. Descriptors and far_fork_block are in <farcopy/backend.h>.
+/* What a fork does to the library. Descriptors and far_fork_block are in the backend kit.
  *
  * A process-wide lock is only ever taken between far_fork_block and far_fork_unblock, so a child
  * finds it free. Everything that belongs to an agent is dead in the child. */
 #ifndef FAR_UTIL_FORK_H
 #define FAR_UTIL_FORK_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
+#include <farcopy/backend/fork.h>
 
 /* The fork epoch grows in each forked child. An object remembers the value that it was made
  * under. */
@@ -13,9 +14,6 @@ extern uint32_t far_fork_epoch;
 
 /* Installs the fork handlers, once. */
 far_status far_fork_prepare(void);
-
-/* Stops owning a descriptor that another library is about to close. */
-void far_descriptor_abandon(int descriptor);
 
 static inline far_status far_fork_check(uint32_t fork_epoch)
 {

@@ -3,7 +3,7 @@
 #ifndef FAR_UTIL_INTERN_H
 #define FAR_UTIL_INTERN_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 typedef struct far_interned {
     struct far_interned *next;

@@ -1,7 +1,7 @@
 /* A treap whose priorities are hashes of the nodes' addresses, so recursion is logarithmic. */
 #include "util/intervals.h"
 
-#include "util/table.h"
+#include <farcopy/backend/hash_table.h>
 
 /* NOLINTBEGIN(misc-no-recursion) */
 

@@ -2,7 +2,7 @@
 #ifndef FAR_UTIL_INTERVALS_H
 #define FAR_UTIL_INTERVALS_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 typedef struct far_interval {
     /* The user sets `start` and `end`, which must not change while the interval is in a set. */

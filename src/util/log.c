@@ -3,10 +3,11 @@
  * there are lines. */
 #include "util/log.h"
 
-#include "util/clock.h"
-#include "util/sync.h"
 #include "util/text.h"
 #include "util/thread.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/sync.h>
 
 #include <errno.h>
 #include <poll.h>

@@ -1,8 +1,8 @@
-/* The process's log. The calls that write lines are in <farcopy/backend.h>. */
+/* The process's log. The calls that write lines are in the backend kit. */
 #ifndef FAR_UTIL_LOG_H
 #define FAR_UTIL_LOG_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 /* Takes a level's name, such as "debug". */
 far_status far_log_configure(const char *name);

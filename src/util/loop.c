@@ -1,8 +1,10 @@
-#include "util/loop.h"
 
-#include "util/clock.h"
-#include "util/sync.h"
 #include "util/timer_heap.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/fork.h>
+#include <farcopy/backend/loop.h>
+#include <farcopy/backend/sync.h>
 
 #include <errno.h>
 #include <stdlib.h>

@@ -1,8 +1,9 @@
 #include "util/options.h"
 
-#include "util/clock.h"
-#include "util/parse.h"
 #include "util/sized.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/parse.h>
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 #ifndef FAR_UTIL_OPTIONS_H
 #define FAR_UTIL_OPTIONS_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 /* In the result each switch is FAR_ON or FAR_OFF, each number is in its range or FAR_OFF, and a
  * field is zero only if its default has to be found at run time. The strings are copies. */

@@ -1,7 +1,7 @@
 /* Digits are read by hand because strtod follows the locale, and strtoull accepts a minus sign. */
-#include "util/parse.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/parse.h>
 
 #include <stdio.h>
 #include <string.h>

@@ -4,7 +4,7 @@
 #ifndef FAR_UTIL_PICKS_H
 #define FAR_UTIL_PICKS_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 #define FAR_PICK_RUNS 256
 

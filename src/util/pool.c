@@ -1,8 +1,8 @@
 #include "util/pool.h"
 
-#include "util/clock.h"
-#include "util/loop.h"
-#include "util/sync.h"
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/loop.h>
+#include <farcopy/backend/sync.h>
 
 #include <stdlib.h>
 

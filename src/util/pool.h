@@ -4,6 +4,8 @@
 
 #include "util/thread.h"
 
+#include <farcopy/backend/gpu_mapping.h>
+
 typedef struct far_pool far_pool;
 
 far_status far_pool_create(const char *name, unsigned threads, const cpu_set_t *cpus,

@@ -3,7 +3,7 @@
 #ifndef FAR_UTIL_ROBUST_MUTEX_H
 #define FAR_UTIL_ROBUST_MUTEX_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 #include <linux/futex.h>
 

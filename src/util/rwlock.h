@@ -7,7 +7,7 @@
 #ifndef FAR_UTIL_RWLOCK_H
 #define FAR_UTIL_RWLOCK_H
 
-#include "util/sync.h"
+#include <farcopy/backend/sync.h>
 
 typedef struct far_rwlock {
     _Atomic uint32_t word;

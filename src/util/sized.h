@@ -2,7 +2,7 @@
 #ifndef FAR_UTIL_SIZED_H
 #define FAR_UTIL_SIZED_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 /* Copies the caller's struct, which may be null, into ours. Fields that it lacks become zero, and
  * fields that we lack must be zero. `what` names the type in errors. */

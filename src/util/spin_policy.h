@@ -5,7 +5,7 @@
 #ifndef FAR_UTIL_SPIN_POLICY_H
 #define FAR_UTIL_SPIN_POLICY_H
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 typedef struct far_spin_policy {
     bool few_processors;

@@ -1,6 +1,7 @@
-#include "util/sync.h"
 
-#include "util/clock.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/sync.h>
 
 #include <errno.h>
 #include <linux/futex.h>

@@ -1,5 +1,6 @@
 /* Linear probing, at most half full. */
-#include "util/table.h"
+
+#include <farcopy/backend/hash_table.h>
 
 #include <stdlib.h>
 

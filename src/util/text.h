@@ -2,7 +2,7 @@
 #ifndef FAR_UTIL_TEXT_H
 #define FAR_UTIL_TEXT_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 /* The length of the UTF-8 character that `text` begins with. It is 0 at the end of the text, for
  * bytes that are not UTF-8, for a control character, and for a line or paragraph separator. */

@@ -1,6 +1,6 @@
 #include "util/thread.h"
 
-#include "util/parse.h"
+#include <farcopy/backend/parse.h>
 
 #include <errno.h>
 #include <fcntl.h>

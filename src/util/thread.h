@@ -2,18 +2,11 @@
 #ifndef FAR_UTIL_THREAD_H
 #define FAR_UTIL_THREAD_H
 
-#include "util/common.h"
-
-#include <pthread.h>
-#include <sched.h>
+#include <farcopy/backend/common.h>
+#include <farcopy/backend/thread.h>
 
 /* pthread_create, with every signal blocked in the new thread. */
 int far_thread_create(pthread_t *thread, void *(*function)(void *), void *argument);
-
-/* Starts a thread with every signal blocked, on `cpus` whatever the caller is pinned to by now.
- * `name` has up to 15 characters. */
-far_status far_thread_start(pthread_t *thread, const char *name, const cpu_set_t *cpus,
-                            void *(*function)(void *), void *argument);
 
 /* Has the thread leave the caller's processor if it may use another. Its affinity ends up as it
  * was, so two calls for one thread must not overlap. */
@@ -28,8 +21,5 @@ bool far_cpus_widen_one_core(cpu_set_t *cpus);
 
 /* How many threads can run at once on `cpus` within the cgroup's quota. At least 1. */
 unsigned far_cpus_usable(const cpu_set_t *cpus);
-
-/* Reads the start of a small file, such as one under /proc or /sys, as a string. */
-bool far_read_text(const char *path, char *text, size_t size);
 
 #endif

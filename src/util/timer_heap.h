@@ -3,7 +3,8 @@
 #ifndef FAR_UTIL_TIMER_HEAP_H
 #define FAR_UTIL_TIMER_HEAP_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
+#include <farcopy/backend/thread.h>
 
 typedef struct far_timer_heap {
     far_task *first;

@@ -3,8 +3,7 @@
 #ifndef FAR_WINDOW_ATOMIC_H
 #define FAR_WINDOW_ATOMIC_H
 
-#include "util/common.h"
-
+#include <farcopy/backend/common.h>
 #include <farcopy/window.h>
 #include <string.h>
 

@@ -5,7 +5,8 @@
 #include "window/window.h"
 
 #include "group/ping.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/clock.h>
 
 #include <stdlib.h>
 #include <string.h>

@@ -2,8 +2,9 @@
 #include "window/window.h"
 
 #include "core/metadata.h"
-#include "util/array.h"
 #include "util/sized.h"
+
+#include <farcopy/backend/array.h>
 
 #include <stdlib.h>
 #include <string.h>

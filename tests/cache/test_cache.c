@@ -1,8 +1,9 @@
 /* The registration cache with host memory, over a fake driver. */
 #include "cache/fake.h"
-#include "core/pin.h"
 #include "harness/census.h"
 #include "harness/node.h"
+
+#include <farcopy/backend/pinning.h>
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,10 +1,11 @@
 /* The registration cache with GPU memory, and with host memory that is pinned for a GPU. */
 #include "cache/fake.h"
-#include "core/pin.h"
 #include "gpu/media.h"
 #include "harness/plan.h"
 #include "memory/gpu.h"
-#include "memory/gpu_mapping.h"
+
+#include <farcopy/backend/gpu_mapping.h>
+#include <farcopy/backend/pinning.h>
 
 #include <string.h>
 

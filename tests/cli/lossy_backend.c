@@ -1,6 +1,7 @@
 /* Replaces the `shm` backend, and from the chunk numbered LOSE_FROM on reports chunks as done
  * without moving them. A benchmark that checks its bytes must notice. */
-#include <farcopy/backend.h>
+
+#include <farcopy/backend/table.h>
 
 #include <stdatomic.h>
 #include <stdlib.h>

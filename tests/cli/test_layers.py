@@ -6,14 +6,14 @@ import sys
 import pytest
 from command import ROOT
 
-HEADERS = ["util/loop.h", "util/clock.h", "core/peer.h", "backends/tcp/a.h", "backends/rdma/a.h"]
+HEADERS = ["util/log.h", "core/peer.h", "backends/tcp/a.h", "backends/rdma/a.h"]
 HEADERS += ["backends/storage/a.h", "backends/storage/gds/a.h"]
 
 
 @pytest.mark.parametrize(
     ("file", "line", "allowed"),
     [
-        ("src/core/a.c", '#include "util/loop.h"', True),
+        ("src/core/a.c", '#include "util/log.h"', True),
         ("src/util/a.c", '#include "core/peer.h"', False),
         ("src/util/a.c", '#include "../core/peer.h"', False),
         ("src/backends/tcp/a.c", '#include "backends/tcp/a.h"', True),
@@ -25,8 +25,7 @@ HEADERS += ["backends/storage/a.h", "backends/storage/gds/a.h"]
         ("src/core/a.c", "return &far_tcp_backend;", False),
         ("src/core/a.c", 'strcmp(name, "rdma")', False),
         ("cli/a.c", '#include "core/peer.h"', False),
-        ("python/src/a.c", '#include "util/clock.h"', True),
-        ("python/src/a.c", '#include "util/loop.h"', False),
+        ("python/src/a.c", '#include "util/log.h"', False),
         ("nixl-compat/a.py", "from farcopy._native import Agent", False),
     ],
 )

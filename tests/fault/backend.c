@@ -1,6 +1,8 @@
 #include "fault/fault.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/loop.h>
+#include <farcopy/backend/table.h>
 
 #include <pthread.h>
 #include <stdlib.h>

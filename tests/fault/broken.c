@@ -1,5 +1,5 @@
 /* Libraries that an agent must refuse to load. The build picks the flaw. */
-#include <farcopy/backend.h>
+#include <farcopy/backend/table.h>
 
 #ifndef NO_ENTRY
 const far_backend *far_backend_entry(uint32_t version)

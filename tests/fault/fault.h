@@ -3,7 +3,7 @@
 #ifndef FAR_TESTS_FAULT_H
 #define FAR_TESTS_FAULT_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 /* The backend that it stacks on, the same-host one unless set; and what percentage of chunks it
  * delays, and so reorders, or hands back for a retry. None of that may change the outcome of a

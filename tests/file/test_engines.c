@@ -4,6 +4,8 @@
 #include "file/setups.h"
 #include "util/thread.h"
 
+#include <farcopy/backend/parse.h>
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>

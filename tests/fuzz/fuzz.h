@@ -2,7 +2,7 @@
 #ifndef TESTS_FUZZ_FUZZ_H
 #define TESTS_FUZZ_FUZZ_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 /* Each target defines these two. The first runs once, and makes the seeds. */
 void fuzz_prepare(void);

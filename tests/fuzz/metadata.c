@@ -4,8 +4,9 @@
 #include "core/peer.h"
 #include "fuzz/fuzz.h"
 #include "net/listener.h"
-#include "util/bytes.h"
 #include "util/crypto.h"
+
+#include <farcopy/backend/bytes.h>
 
 #include <stdlib.h>
 

@@ -1,9 +1,10 @@
 /* The copy kernel, pins and staging, below the level of agents. */
 #include "gpu/device.h"
 #include "memory/gpu_copy.h"
-#include "memory/gpu_mapping.h"
 #include "memory/gpu_move.h"
 #include "memory/staging.h"
+
+#include <farcopy/backend/gpu_mapping.h>
 
 #include <setjmp.h>
 #include <stdarg.h>

@@ -2,7 +2,8 @@
  * under the same handle. */
 #include "gpu/device.h"
 #include "harness/plan.h"
-#include "util/common.h"
+
+#include <farcopy/backend/common.h>
 
 #include <dlfcn.h>
 #include <semaphore.h>

@@ -3,7 +3,7 @@
 #ifndef FAR_HARNESS_TEST_H
 #define FAR_HARNESS_TEST_H
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 #include <setjmp.h>
 #include <stdarg.h>

@@ -1,7 +1,8 @@
 /* Work that is left for the holder of a lock. The sums are plain, so ThreadSanitizer checks the
  * ordering too. */
 #include "harness/test.h"
-#include "util/inbox.h"
+
+#include <farcopy/backend/inbox.h>
 
 enum { THREADS = 16, LOCKERS = 4 };
 

@@ -5,7 +5,11 @@ import shutil
 import pytest
 from installed import BUILD, OUTSIDE, ROOT, needed_by, run
 
-HEADERS = sorted(header.name for header in (ROOT / "include/farcopy").iterdir())
+HEADERS = sorted((ROOT / "include").rglob("*.h"))
+
+
+def is_for_cplusplus(header):
+    return "__cplusplus" in header.read_text()
 
 
 def static_libraries(installed):
@@ -39,7 +43,10 @@ def test_each_header_stands_alone(installed, compiler):
     flags = ["-fsyntax-only", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
     flags += installed.pkg_config("--cflags")
     for header in HEADERS:
-        run(*compiler.split(), *flags, "-include", f"farcopy/{header}", "/dev/null")
+        # The helpers of the backend kit use C11 atomics, which C++ lacks.
+        if compiler.startswith("cc") or header.parent.name != "backend" or is_for_cplusplus(header):
+            name = header.relative_to(ROOT / "include")
+            run(*compiler.split(), *flags, "-include", name, "/dev/null")
 
 
 def test_shared_through_pkg_config(installed, tmp_path):

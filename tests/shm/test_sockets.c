@@ -4,6 +4,9 @@
 
 #include "util/crypto.h"
 
+#include <farcopy/backend/link.h>
+#include <farcopy/backend/loop.h>
+
 #include <glob.h>
 #include <poll.h>
 #include <stdio.h>

@@ -3,7 +3,8 @@
 #include "soak.h"
 
 #include "tcp/lab.h"
-#include "util/parse.h"
+
+#include <farcopy/backend/parse.h>
 
 #include <fcntl.h>
 #include <stdio.h>

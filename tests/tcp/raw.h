@@ -7,6 +7,8 @@
 #include "backends/tcp/wire.h"
 #include "net/channel.h"
 
+#include <farcopy/backend/link.h>
+
 /* Close it with far_channel_close. */
 far_channel raw_connect(uint16_t port);
 

@@ -3,6 +3,8 @@
 #include "net/handshake.h"
 #include "net/socket.h"
 
+#include <farcopy/backend/fork.h>
+
 #include <errno.h>
 #include <poll.h>
 #include <pthread.h>

@@ -4,6 +4,8 @@
 #include "harness/census.h"
 #include "tcp/relay.h"
 
+#include <farcopy/backend/link.h>
+
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>

@@ -5,6 +5,8 @@
 #include "tcp/raw.h"
 #include "tcp/relay.h"
 
+#include <farcopy/backend/session.h>
+
 #include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>

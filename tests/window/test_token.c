@@ -3,6 +3,7 @@
 
 #include "util/thread.h"
 
+#include <farcopy/backend/parse.h>
 #include <farcopy/network.h>
 #include <fcntl.h>
 #include <glob.h>

@@ -1,5 +1,6 @@
 /* A build without the header of libibverbs: the path keeps its name, and says why it is missing. */
-#include "util/common.h"
+#include <farcopy/backend/common.h>
+#include <farcopy/backend/table.h>
 
 static far_status refuse(far_agent *agent, unsigned index, uint32_t allowed, void **state)
 {

@@ -3,7 +3,8 @@
 #include "backends/rdma/link.h"
 #include "core/agent.h"
 #include "net/acceptor.h"
-#include "util/loop.h"
+
+#include <farcopy/backend/loop.h>
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -4,7 +4,8 @@
  * request that may still take effect waits for the answer to the next open. The owner ends the old
  * connection before it sends that answer. */
 #include "backends/rdma/link.h"
-#include "util/error.h"
+
+#include <farcopy/backend/error.h>
 
 #include <netinet/tcp.h>
 #include <stdio.h>

@@ -1,7 +1,7 @@
 #include "backends/rdma/control.h"
 
-#include "util/array.h"
-#include "util/loop.h"
+#include <farcopy/backend/array.h>
+#include <farcopy/backend/loop.h>
 
 #include <stdlib.h>
 #include <sys/epoll.h>

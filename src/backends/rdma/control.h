@@ -6,7 +6,10 @@
 #define FAR_RDMA_CONTROL_H
 
 #include "net/channel.h"
-#include "util/bytes.h"
+
+#include <farcopy/backend/bytes.h>
+#include <farcopy/backend/chunk.h>
+#include <farcopy/backend/loop.h>
 
 #define FAR_RDMA_SERVICE 'R'
 

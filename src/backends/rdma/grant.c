@@ -1,8 +1,8 @@
 #include "backends/rdma/grant.h"
 
-#include "core/pin.h"
-#include "memory/gpu_mapping.h"
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/gpu_mapping.h>
+#include <farcopy/backend/pinning.h>
 
 #include <errno.h>
 #include <stdlib.h>

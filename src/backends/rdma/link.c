@@ -1,7 +1,8 @@
 /* A link as the core sees it: routes, submission and polling. */
 #include "backends/rdma/link.h"
 
-#include "util/error.h"
+#include <farcopy/backend/crypto.h>
+#include <farcopy/backend/error.h>
 
 #include <stdio.h>
 #include <stdlib.h>

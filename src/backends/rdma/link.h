@@ -8,8 +8,10 @@
 
 #include "backends/rdma/rdma.h"
 #include "net/dial.h"
-#include "util/clock.h"
-#include "util/inbox.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/inbox.h>
+#include <farcopy/backend/table.h>
 
 #define FAR_RDMA_ROUTES 16
 

@@ -4,8 +4,9 @@
  *       -> [drain the local stage] -> hand back
  */
 #include "backends/rdma/link.h"
-#include "core/pin.h"
-#include "memory/gpu_mapping.h"
+
+#include <farcopy/backend/gpu_mapping.h>
+#include <farcopy/backend/pinning.h>
 
 #include <stdlib.h>
 

@@ -1,10 +1,12 @@
 #include "backends/rdma/port.h"
 
-#include "memory/gpu.h"
-#include "util/fork.h"
 #include "util/options.h"
-#include "util/parse.h"
-#include "util/thread.h"
+
+#include <farcopy/backend/crypto.h>
+#include <farcopy/backend/fork.h>
+#include <farcopy/backend/gpu.h>
+#include <farcopy/backend/parse.h>
+#include <farcopy/backend/thread.h>
 
 #include <errno.h>
 #include <fcntl.h>

@@ -4,8 +4,10 @@
 
 #include "backends/rdma/topology.h"
 #include "backends/rdma/verbs.h"
-#include "memory/cache.h"
-#include "util/table.h"
+
+#include <farcopy/backend/hash_table.h>
+#include <farcopy/backend/loop.h>
+#include <farcopy/backend/pinning.h>
 
 typedef struct far_rdma_port {
     far_rdma_address address;

@@ -11,10 +11,12 @@
 
 #include "backends/rdma/control.h"
 #include "backends/rdma/port.h"
-#include "memory/staging.h"
 #include "net/acceptor.h"
 #include "net/listener.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/session.h>
+#include <farcopy/backend/staging.h>
 
 typedef struct far_rdma {
     far_agent *agent;

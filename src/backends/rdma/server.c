@@ -1,8 +1,9 @@
 /* The owner's end of a control connection. All of it runs on the serving loop. */
 #include "backends/rdma/slots.h"
 #include "net/handshake.h"
-#include "util/loop.h"
 #include "util/options.h"
+
+#include <farcopy/backend/loop.h>
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 #include "backends/rdma/slots.h"
 
-#include "util/clock.h"
-#include "util/error.h"
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/error.h>
 
 #include <stdlib.h>
 

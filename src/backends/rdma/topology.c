@@ -1,8 +1,8 @@
 #include "backends/rdma/topology.h"
 
-#include "memory/gpu.h"
-#include "util/parse.h"
-#include "util/thread.h"
+#include <farcopy/backend/gpu.h>
+#include <farcopy/backend/parse.h>
+#include <farcopy/backend/thread.h>
 
 #include <limits.h>
 #include <linux/mempolicy.h>

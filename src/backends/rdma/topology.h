@@ -2,7 +2,8 @@
 #ifndef FAR_RDMA_TOPOLOGY_H
 #define FAR_RDMA_TOPOLOGY_H
 
-#include "util/bytes.h"
+#include <farcopy/backend/bytes.h>
+#include <farcopy/backend/region.h>
 
 #define FAR_RDMA_PORTS 32 /* so that a set of ports is one word */
 #define FAR_RDMA_LOCATION_BYTES 256

@@ -1,6 +1,6 @@
 #include "backends/rdma/verbs.h"
 
-#include "util/library.h"
+#include <farcopy/backend/library.h>
 
 #include <dlfcn.h>
 #include <pthread.h>

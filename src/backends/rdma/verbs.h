@@ -2,7 +2,7 @@
 #ifndef FAR_RDMA_VERBS_H
 #define FAR_RDMA_VERBS_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 #include <infiniband/verbs.h>
 

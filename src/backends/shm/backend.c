@@ -3,8 +3,10 @@
 #include "backends/shm/server.h"
 #include "backends/shm/share.h"
 #include "memory/copy.h"
-#include "util/clock.h"
-#include "util/thread.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/parse.h>
+#include <farcopy/backend/thread.h>
 
 #include <errno.h>
 #include <stdio.h>

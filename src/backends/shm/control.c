@@ -2,6 +2,8 @@
 
 #include "memory/shared.h"
 
+#include <farcopy/backend/fork.h>
+
 #include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>

@@ -6,6 +6,8 @@
 
 #include "util/robust_mutex.h"
 
+#include <farcopy/backend/region.h>
+
 typedef struct far_control {
     uint64_t incarnation;
     /* The page's address in the agent's own process, which the probe for `cma` reads. */

@@ -2,7 +2,9 @@
 #include "backends/shm/link.h"
 
 #include "memory/shared.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/fork.h>
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -3,7 +3,9 @@
 #include "backends/shm/gpu_ipc/pull.h"
 #include "backends/shm/share.h"
 #include "memory/shared.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/fork.h>
 
 #include <errno.h>
 #include <fcntl.h>

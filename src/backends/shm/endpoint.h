@@ -9,6 +9,8 @@
 #include "backends/shm/tuner.h"
 #include "util/rwlock.h"
 
+#include <farcopy/backend/clock.h>
+
 /* Why a process cannot read another's memory. These values are stored in the shared queue. */
 typedef enum far_denial {
     FAR_DENIAL_NONE = 0,

@@ -2,7 +2,8 @@
 
 #include "backends/shm/share.h"
 #include "memory/copy.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/clock.h>
 
 #include <errno.h>
 #include <sys/uio.h>

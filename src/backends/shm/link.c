@@ -5,7 +5,8 @@
 #include "backends/shm/gpu_ipc/pull.h"
 #include "backends/shm/share.h"
 #include "core/link.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/clock.h>
 
 #include <poll.h>
 #include <stdlib.h>

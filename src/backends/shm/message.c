@@ -2,6 +2,8 @@
 
 #include "memory/shared.h"
 
+#include <farcopy/backend/fork.h>
+
 #include <errno.h>
 #include <string.h>
 #include <sys/socket.h>

@@ -4,8 +4,9 @@
 #ifndef FAR_SHM_MESSAGE_H
 #define FAR_SHM_MESSAGE_H
 
-#include "memory/gpu_mapping.h"
-#include "util/error.h"
+#include <farcopy/backend/crypto.h>
+#include <farcopy/backend/error.h>
+#include <farcopy/backend/gpu_mapping.h>
 
 #define FAR_SHM_VERSION 2
 #define FAR_NONCE_BYTES 16

@@ -1,8 +1,10 @@
 #include "backends/shm/rendezvous.h"
 
-#include "util/bytes.h"
-#include "util/table.h"
-#include "util/thread.h"
+#include <farcopy/backend/bytes.h>
+#include <farcopy/backend/fork.h>
+#include <farcopy/backend/hash_table.h>
+#include <farcopy/backend/parse.h>
+#include <farcopy/backend/thread.h>
 
 #include <dirent.h>
 #include <errno.h>

@@ -6,6 +6,8 @@
 
 #include "net/socket.h"
 
+#include <farcopy/backend/link.h>
+
 #include <limits.h>
 
 #define FAR_HOST_BYTES 36

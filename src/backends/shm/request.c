@@ -6,7 +6,8 @@
 #include "backends/shm/job.h"
 #include "backends/shm/share.h"
 #include "memory/shared.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/clock.h>
 
 #include <sched.h>
 #include <stdlib.h>

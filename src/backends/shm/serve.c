@@ -5,8 +5,9 @@
 #include "backends/shm/job.h"
 #include "core/agent.h"
 #include "memory/shared.h"
-#include "util/clock.h"
 #include "util/options.h"
+
+#include <farcopy/backend/clock.h>
 
 #include <stdio.h>
 #include <string.h>

@@ -2,7 +2,8 @@
 
 #include "backends/shm/share.h"
 #include "memory/shared.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/clock.h>
 
 #include <stdio.h>
 #include <stdlib.h>

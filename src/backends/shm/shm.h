@@ -23,8 +23,9 @@
 #include "backends/shm/gpu_ipc/gpu_ipc.h"
 #include "backends/shm/rendezvous.h"
 #include "net/acceptor.h"
-#include "util/sync.h"
-#include "util/table.h"
+
+#include <farcopy/backend/hash_table.h>
+#include <farcopy/backend/sync.h>
 
 /* Indices into the backend table's `paths`. These values are stored in the shared queue. */
 enum far_shm_path { FAR_PATH_MAPPED, FAR_PATH_CMA, FAR_PATH_RING, FAR_PATH_CUDA };

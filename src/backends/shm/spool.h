@@ -6,6 +6,8 @@
 
 #include "backends/shm/message.h"
 
+#include <farcopy/backend/session.h>
+
 typedef struct far_spool {
     struct far_spool_file *file; /* the newest, or null */
     uint64_t size;

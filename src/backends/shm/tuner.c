@@ -1,6 +1,6 @@
 #include "backends/shm/tuner.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 /* Trials grow rarer while the leader keeps winning. */
 enum { MIN_TRIAL_INTERVAL = 4, MAX_TRIAL_INTERVAL = 64 };

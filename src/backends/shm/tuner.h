@@ -4,7 +4,7 @@
 #ifndef FAR_SHM_TUNER_H
 #define FAR_SHM_TUNER_H
 
-#include "util/sync.h"
+#include <farcopy/backend/sync.h>
 
 typedef struct far_tuner {
     far_mutex lock;

@@ -4,7 +4,8 @@
 #ifndef FAR_STORAGE_BACKLOG_H
 #define FAR_STORAGE_BACKLOG_H
 
-#include "util/common.h"
+#include <farcopy/backend/chunk.h>
+#include <farcopy/backend/common.h>
 
 typedef struct far_backlog {
     struct far_backlog_fifo {

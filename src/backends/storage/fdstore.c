@@ -1,8 +1,10 @@
 #include "backends/storage/fdstore.h"
-
-#include "util/dlist.h"
-#include "util/sync.h"
 #include "util/thread.h"
+
+#include <farcopy/backend/dlist.h>
+#include <farcopy/backend/fork.h>
+#include <farcopy/backend/sync.h>
+#include <farcopy/backend/thread.h>
 
 #include <errno.h>
 #include <stdlib.h>

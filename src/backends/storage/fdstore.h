@@ -5,7 +5,7 @@
 #ifndef FAR_STORAGE_FDSTORE_H
 #define FAR_STORAGE_FDSTORE_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 typedef struct far_stored_fd {
     struct far_fdstore *store;

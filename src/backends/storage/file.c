@@ -3,7 +3,9 @@
 #include "backends/storage/table.h"
 #include "core/file_ids.h"
 #include "core/region.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/fork.h>
 
 #include <errno.h>
 #include <linux/fs.h>

@@ -5,8 +5,9 @@
 #define FAR_STORAGE_FILE_H
 
 #include "backends/storage/fdstore.h"
-#include "util/dlist.h"
-#include "util/sync.h"
+
+#include <farcopy/backend/dlist.h>
+#include <farcopy/backend/sync.h>
 
 #include <fcntl.h>
 #include <sys/types.h>

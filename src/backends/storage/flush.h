@@ -4,7 +4,9 @@
 #define FAR_STORAGE_FLUSH_H
 
 #include "util/pool.h"
-#include "util/sync.h"
+
+#include <farcopy/backend/chunk.h>
+#include <farcopy/backend/sync.h>
 
 typedef struct far_flusher {
     far_agent *agent;

@@ -4,10 +4,11 @@
 #include "backends/storage/flush.h"
 #include "backends/storage/table.h"
 #include "core/agent.h"
-#include "util/clock.h"
-#include "util/inbox.h"
 #include "util/options.h"
-#include "util/thread.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/inbox.h>
+#include <farcopy/backend/thread.h>
 
 #include <stdlib.h>
 #include <sys/eventfd.h>

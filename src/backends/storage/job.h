@@ -2,7 +2,8 @@
 #ifndef FAR_STORAGE_JOB_H
 #define FAR_STORAGE_JOB_H
 
-#include "util/common.h"
+#include <farcopy/backend/chunk.h>
+#include <farcopy/backend/common.h>
 
 /* The most blocks in a chunk, chosen so that a chunk always resolves into one batch. */
 #define FAR_STORAGE_JOB_BLOCKS FAR_BATCH_REGIONS

@@ -1,7 +1,7 @@
 /* Looking up paths. */
+#include <farcopy/backend/clock.h>
 #include <farcopy/file.h>
 
-#include "util/clock.h"
 #include "util/sized.h"
 
 #include <errno.h>

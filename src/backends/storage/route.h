@@ -2,7 +2,8 @@
 #ifndef FAR_STORAGE_ROUTE_H
 #define FAR_STORAGE_ROUTE_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
+#include <farcopy/backend/link.h>
 
 /* Makes a route with one rail, whose chunks carry `context` as their rail_context. */
 far_status far_storage_route(far_link *link, const char *name, uint64_t chunk_bytes,

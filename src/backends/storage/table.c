@@ -1,9 +1,12 @@
 #include "backends/storage/table.h"
-
-#include "backends/storage/locks.h"
-#include "util/clock.h"
 #include "util/fork.h"
 #include "util/thread.h"
+
+#include "backends/storage/locks.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/fork.h>
+#include <farcopy/backend/thread.h>
 
 #include <errno.h>
 #include <search.h>

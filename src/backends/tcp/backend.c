@@ -2,8 +2,9 @@
 #include "backends/tcp/server.h"
 #include "core/agent.h"
 #include "net/acceptor.h"
-#include "util/loop.h"
 #include "util/options.h"
+
+#include <farcopy/backend/loop.h>
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 #include "backends/tcp/buffered_socket.h"
 
-#include "util/clock.h"
-#include "util/loop.h"
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/loop.h>
 
 #include <limits.h>
 #include <stdlib.h>

@@ -6,6 +6,8 @@
 #include "backends/tcp/wire.h"
 #include "net/channel.h"
 
+#include <farcopy/backend/loop.h>
+
 #include <sys/epoll.h>
 
 typedef struct far_tcp_buffer {

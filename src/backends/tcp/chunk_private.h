@@ -2,7 +2,8 @@
 #ifndef FAR_TCP_CHUNK_PRIVATE_H
 #define FAR_TCP_CHUNK_PRIVATE_H
 
-#include "util/common.h"
+#include <farcopy/backend/chunk.h>
+#include <farcopy/backend/common.h>
 
 /* A queue of chunks, linked through `next`. A zeroed queue is empty. */
 typedef struct far_tcp_chunks {

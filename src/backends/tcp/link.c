@@ -3,6 +3,8 @@
 #include "core/link.h"
 #include "core/route.h"
 
+#include <farcopy/backend/crypto.h>
+
 #include <errno.h>
 #include <stdlib.h>
 

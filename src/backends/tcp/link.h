@@ -7,8 +7,9 @@
 
 #include "backends/tcp/stream.h"
 #include "net/dial.h"
-#include "util/clock.h"
-#include "util/error.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/error.h>
 
 #define FAR_TCP_TICK (20 * FAR_MILLISECOND)
 

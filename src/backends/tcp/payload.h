@@ -5,7 +5,9 @@
 #define FAR_TCP_PAYLOAD_H
 
 #include "backends/tcp/buffered_socket.h"
-#include "memory/staging.h"
+
+#include <farcopy/backend/session.h>
+#include <farcopy/backend/staging.h>
 
 typedef struct far_tcp_payload {
     far_staging *staging;

@@ -2,9 +2,10 @@
 
 #include "net/acceptor.h"
 #include "net/handshake.h"
-#include "util/clock.h"
-#include "util/loop.h"
-#include "util/table.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/hash_table.h>
+#include <farcopy/backend/loop.h>
 
 #include <limits.h>
 #include <stdlib.h>

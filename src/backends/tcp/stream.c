@@ -1,6 +1,6 @@
 #include "backends/tcp/stream.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 #include <linux/sockios.h>
 #include <netinet/tcp.h>

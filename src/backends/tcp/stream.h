@@ -5,7 +5,9 @@
 
 #include "backends/tcp/chunk_private.h"
 #include "backends/tcp/tcp.h"
-#include "util/inbox.h"
+
+#include <farcopy/backend/inbox.h>
+#include <farcopy/backend/table.h>
 
 enum {
     FAR_TCP_MAX_FENCES = 16,

@@ -11,8 +11,9 @@
 
 #include "backends/tcp/payload.h"
 #include "net/listener.h"
-#include "util/dlist.h"
-#include "util/sync.h"
+
+#include <farcopy/backend/dlist.h>
+#include <farcopy/backend/sync.h>
 
 #define FAR_TCP_SERVICE 'T'
 #define FAR_TCP_MAX_LOOPS 64

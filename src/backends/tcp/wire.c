@@ -1,5 +1,7 @@
 #include "backends/tcp/wire.h"
 
+#include <farcopy/backend/session.h>
+
 _Static_assert(FAR_BATCH_REGIONS <= 256 && FAR_TCP_MAX_MOVE < 1 << 24, "a range's last 4 bytes");
 _Static_assert(4 + 8 * FAR_BATCH_REGIONS + FAR_TCP_RANGE_BYTES * FAR_TCP_MAX_SEGMENTS <=
                    FAR_TCP_MAX_FIELDS,

@@ -3,7 +3,8 @@
 #ifndef FAR_TCP_WIRE_H
 #define FAR_TCP_WIRE_H
 
-#include "util/bytes.h"
+#include <farcopy/backend/bytes.h>
+#include <farcopy/backend/chunk.h>
 
 enum {
     FAR_TCP_HEADER_BYTES = 16,

@@ -1,6 +1,7 @@
 /* A build without the CUDA toolkit: all memory is host memory, and no copy or pin ever exists. */
 #include "memory/gpu_copy.h"
-#include "memory/gpu_mapping.h"
+
+#include <farcopy/backend/gpu_mapping.h>
 
 #include <stdio.h>
 

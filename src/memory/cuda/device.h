@@ -3,7 +3,10 @@
 #define FAR_MEMORY_CUDA_DEVICE_H
 
 #include "memory/cuda/driver.h"
-#include "util/sync.h"
+
+#include <farcopy/backend/region.h>
+#include <farcopy/backend/sync.h>
+#include <farcopy/backend/thread.h>
 
 #define FAR_CUDA_DEVICES 64
 

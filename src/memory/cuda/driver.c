@@ -2,8 +2,9 @@
 
 #include "memory/gpu.h"
 #include "util/fork.h"
-#include "util/library.h"
-#include "util/sync.h"
+
+#include <farcopy/backend/library.h>
+#include <farcopy/backend/sync.h>
 
 #include <dlfcn.h>
 #include <link.h>

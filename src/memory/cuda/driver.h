@@ -2,7 +2,7 @@
 #ifndef FAR_MEMORY_CUDA_DRIVER_H
 #define FAR_MEMORY_CUDA_DRIVER_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 #include <cuda.h>
 

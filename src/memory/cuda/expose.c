@@ -2,6 +2,8 @@
 #include "memory/cuda/device.h"
 #include "memory/gpu.h"
 
+#include <farcopy/backend/fork.h>
+
 #include <fcntl.h>
 #include <stdio.h>
 

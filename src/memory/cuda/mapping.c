@@ -1,5 +1,9 @@
+#include "memory/cache.h"
 #include "memory/cuda/device.h"
-#include "memory/gpu_mapping.h"
+#include "util/pool.h"
+
+#include <farcopy/backend/fork.h>
+#include <farcopy/backend/gpu_mapping.h>
 
 #include <fcntl.h>
 #include <stdlib.h>

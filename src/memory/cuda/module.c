@@ -2,7 +2,8 @@
  * the GPU. */
 #include "memory/cuda/device.h"
 #include "memory/gpu_copy.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/clock.h>
 
 #define OLDEST_DRIVER 12000
 #define OLDEST_GPU 75

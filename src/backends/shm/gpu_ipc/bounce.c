@@ -4,7 +4,8 @@
  * source. */
 #include "backends/shm/gpu_ipc/share.h"
 #include "backends/shm/link.h"
-#include "util/loop.h"
+
+#include <farcopy/backend/loop.h>
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,6 +1,7 @@
 /* The exporter's side of sharing GPU memory. */
 #include "backends/shm/gpu_ipc/share.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/clock.h>
 
 #include <stdlib.h>
 #include <string.h>

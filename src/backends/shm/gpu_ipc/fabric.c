@@ -6,9 +6,10 @@
 #include "core/call.h"
 #include "core/link.h"
 #include "core/transfer.h"
-#include "util/bytes.h"
-#include "util/clock.h"
-#include "util/inbox.h"
+
+#include <farcopy/backend/bytes.h>
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/inbox.h>
 
 #include <stdlib.h>
 

@@ -2,8 +2,9 @@
  * thread exports, and the reader asks until that has ended. */
 #include "backends/shm/gpu_ipc/fabric.h"
 #include "core/agent.h"
-#include "util/bytes.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/bytes.h>
+#include <farcopy/backend/clock.h>
 
 #include <stdlib.h>
 #include <string.h>

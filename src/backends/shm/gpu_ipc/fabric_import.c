@@ -1,7 +1,8 @@
 /* Fetches the fabric handles of one span, a reply at a time, and has the copy threads map them. */
 #include "backends/shm/gpu_ipc/fabric.h"
 #include "core/call.h"
-#include "util/bytes.h"
+
+#include <farcopy/backend/bytes.h>
 
 #include <stdlib.h>
 #include <string.h>

@@ -13,10 +13,12 @@
 #define FAR_SHM_GPU_IPC_GPU_IPC_H
 
 #include "memory/gpu_move.h"
-#include "util/dlist.h"
 #include "util/pool.h"
-#include "util/sync.h"
-#include "util/table.h"
+
+#include <farcopy/backend/dlist.h>
+#include <farcopy/backend/hash_table.h>
+#include <farcopy/backend/link.h>
+#include <farcopy/backend/sync.h>
 
 struct far_shm_endpoint;
 struct far_shm;

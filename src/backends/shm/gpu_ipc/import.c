@@ -1,6 +1,8 @@
 /* The importer's side of sharing GPU memory. */
 #include "backends/shm/gpu_ipc/share.h"
-#include "util/clock.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/fork.h>
 
 #include <fcntl.h>
 #include <stdlib.h>

@@ -2,12 +2,13 @@
 
 #include "backends/shm/job.h"
 #include "core/agent.h"
-#include "core/pin.h"
 #include "core/region.h"
 #include "memory/allocation.h"
-#include "util/clock.h"
-#include "util/loop.h"
 #include "util/options.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/loop.h>
+#include <farcopy/backend/pinning.h>
 
 #include <stdlib.h>
 

@@ -5,6 +5,8 @@
 #include "backends/storage/table.h"
 #include "util/options.h"
 
+#include <farcopy/backend/table.h>
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -2,10 +2,11 @@
 
 #include "backends/storage/backlog.h"
 #include "core/agent.h"
-#include "util/clock.h"
-#include "util/error.h"
 #include "util/options.h"
-#include "util/thread.h"
+
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/error.h>
+#include <farcopy/backend/thread.h>
 
 #include <stdlib.h>
 

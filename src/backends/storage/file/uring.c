@@ -4,7 +4,8 @@
  * system call everything that was posted since its previous call. */
 #include "backends/storage/file/uring.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/fork.h>
 
 #include <errno.h>
 #include <liburing.h>

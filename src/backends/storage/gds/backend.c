@@ -2,7 +2,8 @@
 #include "backends/storage/gds/batch.h"
 #include "backends/storage/route.h"
 #include "core/agent.h"
-#include "util/thread.h"
+
+#include <farcopy/backend/thread.h>
 
 #include <stdio.h>
 #include <stdlib.h>

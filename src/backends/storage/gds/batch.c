@@ -2,7 +2,7 @@
  * handle. Each handle belongs to one thread, and no lock is held during the library's calls. */
 #include "backends/storage/gds/batch.h"
 
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
 
 #include <errno.h>
 #include <sched.h>

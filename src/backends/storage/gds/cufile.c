@@ -4,7 +4,8 @@
 
 #include "memory/cuda/device.h"
 #include "memory/gpu_copy.h"
-#include "util/library.h"
+
+#include <farcopy/backend/library.h>
 
 #include <cufile.h>
 #include <dlfcn.h>

@@ -1,8 +1,9 @@
 #include "backends/storage/gds/driver.h"
-
-#include "core/pin.h"
-#include "memory/gpu.h"
 #include "util/fork.h"
+
+#include <farcopy/backend/fork.h>
+#include <farcopy/backend/gpu.h>
+#include <farcopy/backend/pinning.h>
 
 #include <stdio.h>
 

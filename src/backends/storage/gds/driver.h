@@ -4,7 +4,9 @@
 
 #include "backends/storage/gds/vendor.h"
 #include "backends/storage/table.h"
-#include "memory/cache.h"
+
+#include <farcopy/backend/link.h>
+#include <farcopy/backend/pinning.h>
 
 extern const far_gds_vendor *const far_gds;
 

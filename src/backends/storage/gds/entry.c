@@ -1,7 +1,7 @@
 #include "backends/storage/gds/entry.h"
 
-#include "memory/gpu_mapping.h"
-#include "util/clock.h"
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/gpu_mapping.h>
 
 #include <errno.h>
 #include <unistd.h>

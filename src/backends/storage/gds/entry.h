@@ -4,7 +4,8 @@
 
 #include "backends/storage/gds/driver.h"
 #include "backends/storage/request.h"
-#include "memory/staging.h"
+
+#include <farcopy/backend/staging.h>
 
 typedef enum far_gds_step {
     FAR_GDS_ENDED,  /* The request has completed or failed. */

@@ -4,10 +4,10 @@
  *     if (!far_lock_or_mark_pending(lock))             act on far_inbox_take(inbox);
  *         return;                          while (!far_unlock_unless_pending(lock));
  */
-#ifndef FAR_UTIL_INBOX_H
-#define FAR_UTIL_INBOX_H
+#ifndef FARCOPY_BACKEND_INBOX_H
+#define FARCOPY_BACKEND_INBOX_H
 
-#include "util/sync.h"
+#include <farcopy/backend/sync.h>
 
 #include <string.h>
 

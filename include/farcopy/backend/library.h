@@ -1,6 +1,6 @@
 /* Vendors' libraries, which are opened at run time. */
-#ifndef FAR_UTIL_LIBRARY_H
-#define FAR_UTIL_LIBRARY_H
+#ifndef FARCOPY_BACKEND_LIBRARY_H
+#define FARCOPY_BACKEND_LIBRARY_H
 
 #include <dlfcn.h>
 #include <stdbool.h>

@@ -1,8 +1,8 @@
 /* The monotonic clock, in nanoseconds. */
-#ifndef FAR_UTIL_CLOCK_H
-#define FAR_UTIL_CLOCK_H
+#ifndef FARCOPY_BACKEND_CLOCK_H
+#define FARCOPY_BACKEND_CLOCK_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 #include <time.h>
 
@@ -10,12 +10,7 @@
 #define FAR_MILLISECOND (FAR_MICROSECOND * 1000)
 #define FAR_SECOND (FAR_MILLISECOND * 1000)
 
-static inline uint64_t far_now(void)
-{
-    struct timespec now;
-    (void)clock_gettime(CLOCK_MONOTONIC, &now); /* cannot fail for this clock */
-    return (uint64_t)now.tv_sec * FAR_SECOND + (uint64_t)now.tv_nsec;
-}
+FAR_API uint64_t far_now(void);
 
 /* A sum that stops at FAR_FOREVER. */
 static inline uint64_t far_after(uint64_t moment, uint64_t duration)
@@ -29,10 +24,6 @@ static inline struct timespec far_timespec(uint64_t time)
 }
 
 /* May return early. */
-static inline void far_nap(uint64_t duration)
-{
-    struct timespec pause = far_timespec(duration);
-    (void)nanosleep(&pause, NULL);
-}
+FAR_API void far_nap(uint64_t duration);
 
 #endif

@@ -1,8 +1,8 @@
 /* Arrays that grow. */
-#ifndef FAR_UTIL_ARRAY_H
-#define FAR_UTIL_ARRAY_H
+#ifndef FARCOPY_BACKEND_ARRAY_H
+#define FARCOPY_BACKEND_ARRAY_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 /* Makes the pointer `array`, which has room for `capacity` elements, hold at least `needed`. It
  * keeps the elements, and changes nothing if it fails. */
@@ -12,6 +12,7 @@
          : far_array_grow(&(array), &(capacity), (needed),                                         \
                           sizeof *(array))) /* NOLINT(*-sizeof-expression) */
 
-far_status far_array_grow(void *array_pointer, size_t *capacity, size_t needed, size_t element);
+FAR_API far_status far_array_grow(void *array_pointer, size_t *capacity, size_t needed,
+                                  size_t element);
 
 #endif

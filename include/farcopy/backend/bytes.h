@@ -1,11 +1,10 @@
 /* Little-endian fields in a buffer. Going past the end sets `failed`, and reads zeros, so a parser
  * checks once after a group of fields. A writer without a buffer only counts. */
-#ifndef FAR_UTIL_BYTES_H
-#define FAR_UTIL_BYTES_H
+#ifndef FARCOPY_BACKEND_BYTES_H
+#define FARCOPY_BACKEND_BYTES_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
-#include <endian.h>
 #include <string.h>
 
 typedef struct far_reader {
@@ -20,6 +19,12 @@ typedef struct far_writer {
     size_t used;
     bool failed;
 } far_writer;
+
+/* Converts between this processor's byte order and little-endian, in either direction. */
+static inline uint64_t far_little_endian(uint64_t value)
+{
+    return __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? value : __builtin_bswap64(value);
+}
 
 /* Returns the next `length` bytes in place, or null. */
 static inline const uint8_t *far_read_bytes(far_reader *reader, size_t length)
@@ -41,7 +46,7 @@ static inline uint64_t far_read_number(far_reader *reader, size_t width)
     const uint8_t *bytes = far_read_bytes(reader, width);
     if (bytes)
         memcpy(&value, bytes, width);
-    return le64toh(value);
+    return far_little_endian(value);
 }
 
 static inline void far_write_bytes(far_writer *writer, const void *bytes, size_t length)
@@ -57,7 +62,7 @@ static inline void far_write_bytes(far_writer *writer, const void *bytes, size_t
 
 static inline void far_write_number(far_writer *writer, uint64_t value, size_t width)
 {
-    uint64_t little = htole64(value);
+    uint64_t little = far_little_endian(value);
     far_write_bytes(writer, &little, width);
 }
 

@@ -1,14 +1,14 @@
 /* Locks, and sleeping on a word. */
-#ifndef FAR_UTIL_SYNC_H
-#define FAR_UTIL_SYNC_H
+#ifndef FARCOPY_BACKEND_SYNC_H
+#define FARCOPY_BACKEND_SYNC_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 #include <pthread.h>
 
 /* Sleeps while `*word` is `expected`, until woken or until the time `until`. May return early. */
-void far_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint64_t until);
-void far_futex_wake(_Atomic uint32_t *word, int threads);
+FAR_API void far_futex_wait(_Atomic uint32_t *word, uint32_t expected, uint64_t until);
+FAR_API void far_futex_wake(_Atomic uint32_t *word, int threads);
 
 /* A mutex that spins briefly before it sleeps. A small transfer locks six times, and the C
  * library's mutex would be a sixth of its instructions. It needs no destruction, and once it is
@@ -24,8 +24,8 @@ enum { FAR_MUTEX_FREE = 0, FAR_MUTEX_HELD = 1, FAR_MUTEX_SLEEPERS = 2, FAR_MUTEX
         FAR_MUTEX_FREE                                                                             \
     }
 
-bool far_try_lock_spinning(far_mutex *mutex);
-void far_lock_slowly(far_mutex *mutex);
+FAR_API bool far_try_lock_spinning(far_mutex *mutex);
+FAR_API void far_lock_slowly(far_mutex *mutex);
 
 static inline void far_mutex_init(far_mutex *mutex)
 {
@@ -116,6 +116,6 @@ static inline bool far_gate_closed(const far_gate *gate)
 }
 
 /* Waits until a closed gate is empty. */
-void far_gate_drain(far_gate *gate);
+FAR_API void far_gate_drain(far_gate *gate);
 
 #endif

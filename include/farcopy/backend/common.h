@@ -1,8 +1,8 @@
-/* Small definitions that every part of the library uses. */
-#ifndef FAR_UTIL_COMMON_H
-#define FAR_UTIL_COMMON_H
+/* Small definitions that the library and its backends share. */
+#ifndef FARCOPY_BACKEND_COMMON_H
+#define FARCOPY_BACKEND_COMMON_H
 
-#include <farcopy/backend.h>
+#include <farcopy/backend/error.h>
 
 #include <inttypes.h>
 #include <stdatomic.h>
@@ -14,37 +14,10 @@
 #define FAR_MIB (FAR_KIB * 1024)
 #define FAR_GIB (FAR_MIB * 1024)
 #define FAR_CACHE_LINE 64
-#define FAR_MESSAGE_BYTES 512
 
 #define FAR_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define FAR_CONTAINER(pointer, type, member)                                                       \
     ((type *)(void *)((char *)(pointer)-offsetof(type, member)))
-#define FAR_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
-
-/* Returns from the calling function unless `call` gives FAR_OK. */
-#define FAR_TRY(call)                                                                              \
-    do {                                                                                           \
-        far_status tried_ = (call);                                                                \
-        if (FAR_UNLIKELY(tried_ != FAR_OK))                                                        \
-            return tried_;                                                                         \
-    } while (0)
-
-/* far_fail, written so that the compiler and the analyzer see which status comes back. */
-#define FAR_FAIL(status, ...) (far_fail((status), __VA_ARGS__), (status))
-#define FAR_FAIL_MEMORY(what) FAR_FAIL(FAR_ERR_NO_MEMORY, "out of memory for %s", (what))
-
-/* Converts an error code from a peer, whose later version may have codes that this one lacks. */
-static inline far_status far_status_of_peer(unsigned code)
-{
-    return code > FAR_PENDING && code <= FAR_ERR_FORKED ? (far_status)code : FAR_ERR_PROTOCOL;
-}
-
-/* Returns FAR_ERR_INVALID from the calling function if a pointer argument is null. */
-#define FAR_REQUIRE(argument)                                                                      \
-    do {                                                                                           \
-        if (FAR_UNLIKELY(!(argument)))                                                             \
-            return FAR_FAIL(FAR_ERR_INVALID, "%s: `%s` is null", __func__, #argument);             \
-    } while (0)
 
 static inline uint64_t far_min(uint64_t a, uint64_t b)
 {

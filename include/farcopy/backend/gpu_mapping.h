@@ -1,11 +1,12 @@
 /* Brings memory within a GPU's reach: host memory by pinning it, and another process's GPU memory
  * by importing it. These are all of the expensive registrations with the driver. */
-#ifndef FAR_MEMORY_GPU_MAPPING_H
-#define FAR_MEMORY_GPU_MAPPING_H
+#ifndef FARCOPY_BACKEND_GPU_MAPPING_H
+#define FARCOPY_BACKEND_GPU_MAPPING_H
 
-#include "memory/cache.h"
-#include "memory/gpu.h"
-#include "util/pool.h"
+#include <farcopy/backend/gpu.h>
+#include <farcopy/backend/pinning.h>
+
+typedef struct far_pool far_pool;
 
 /* ---- Host memory --------------------------------------------------------------------------- */
 
@@ -19,23 +20,23 @@ typedef struct far_gpu_host_range {
 } far_gpu_host_range;
 
 /* Returns whether farcopy or the program has pinned this host address with the driver. */
-bool far_gpu_is_pinned(uint64_t address);
+FAR_API bool far_gpu_is_pinned(uint64_t address);
 
 /* Gets the address at which `device` can access the range until far_gpu_pin_leave. Uses a pin that
  * covers the range, which may be the program's own, or else creates one. FAR_ERR_UNSUPPORTED means
  * that the range must be staged. */
-far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
-                             uint64_t *address);
-void far_gpu_pin_leave(far_gpu_pin *pin); /* ignores null */
+FAR_API far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
+                                     uint64_t *address);
+FAR_API void far_gpu_pin_leave(far_gpu_pin *pin); /* ignores null */
 
 /* Works like far_gpu_pin_enter, but neither creates a pin nor waits for one. FAR_ERR_NOT_FOUND
  * means that far_gpu_pin_later is worth calling. */
-far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
-                            uint64_t *address);
+FAR_API far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
+                                    uint64_t *address);
 
 /* Has one of `threads` pin a range that has an owner, unless a pin for that owner is already in
  * progress. */
-void far_gpu_pin_later(far_pool *threads, int device, const far_gpu_host_range *range);
+FAR_API void far_gpu_pin_later(far_pool *threads, int device, const far_gpu_host_range *range);
 
 /* ---- GPU memory that is unmapped and mapped anew ------------------------------------------- */
 
@@ -46,10 +47,10 @@ void far_gpu_pin_later(far_pool *threads, int device, const far_gpu_host_range *
 
 /* Returns a number that changes when other memory is mapped at the range, and is 0 while none is
  * mapped. */
-uint64_t far_gpu_stamp(uint64_t address, uint64_t length);
+FAR_API uint64_t far_gpu_stamp(uint64_t address, uint64_t length);
 
 /* Returns FAR_ERR_STALE if the GPU that owns the range would fault on it. */
-far_status far_gpu_check_mapped(int device, uint64_t address, uint64_t length);
+FAR_API far_status far_gpu_check_mapped(int device, uint64_t address, uint64_t length);
 
 static inline far_status far_gpu_explain_unmapped(uint64_t address)
 {
@@ -88,19 +89,19 @@ static inline size_t far_gpu_handle_descriptors(const far_gpu_handle *handle)
 
 /* Widens a GPU region to the whole of the allocations that it touches, and sets its `span` to
  * FAR_GPU_SPAN_REMAPPABLE or 0. */
-far_status far_gpu_widen(far_region_view *region);
+FAR_API far_status far_gpu_widen(far_region_view *region);
 
 /* Describes a widened region from `offset` on. The caller closes the handle's
  * descriptors with far_descriptor_close. FAR_ERR_UNSUPPORTED says that it cannot be shared. */
-far_status far_gpu_export(const far_region_view *region, uint64_t offset, far_gpu_handle *handle,
-                          int *descriptors);
+FAR_API far_status far_gpu_export(const far_region_view *region, uint64_t offset,
+                                  far_gpu_handle *handle, int *descriptors);
 
 /* The same for another host, which only fabric handles can reach. */
-far_status far_gpu_export_fabric(const far_region_view *region, uint64_t offset,
-                                 far_gpu_handle *handle);
+FAR_API far_status far_gpu_export_fabric(const far_region_view *region, uint64_t offset,
+                                         far_gpu_handle *handle);
 
 /* Whether a GPU could import those. */
-bool far_gpu_has_fabric(int device);
+FAR_API bool far_gpu_has_fabric(int device);
 
 /* Set `device`, and zero the rest. */
 typedef struct far_gpu_import {
@@ -115,10 +116,10 @@ typedef struct far_gpu_import {
 /* Maps what the handle describes. Returns FAR_PENDING while the import needs a further handle. The
  * caller still owns the descriptors. FAR_ERR_BUSY means that an import of earlier memory at this
  * address must be closed first. */
-far_status far_gpu_import_extend(far_gpu_import *import, const far_gpu_handle *handle,
-                                 const int *descriptors);
+FAR_API far_status far_gpu_import_extend(far_gpu_import *import, const far_gpu_handle *handle,
+                                         const int *descriptors);
 
 /* Unmaps whatever the import has mapped. No copy may still use that memory. */
-void far_gpu_import_close(far_gpu_import *import);
+FAR_API void far_gpu_import_close(far_gpu_import *import);
 
 #endif

@@ -1,8 +1,8 @@
 /* An intrusive, circular, doubly linked list. A node that is on no list points at itself. */
-#ifndef FAR_UTIL_DLIST_H
-#define FAR_UTIL_DLIST_H
+#ifndef FARCOPY_BACKEND_DLIST_H
+#define FARCOPY_BACKEND_DLIST_H
 
-#include "util/common.h"
+#include <farcopy/backend/common.h>
 
 typedef struct far_dlist {
     struct far_dlist *next;
