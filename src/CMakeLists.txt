@@ -3,7 +3,8 @@
 add_library(farcopy_needs INTERFACE)
 target_link_libraries(farcopy_needs INTERFACE Threads::Threads OpenSSL::SSL OpenSSL::Crypto ${CMAKE_DL_LIBS})
 
-file(GLOB sources CONFIGURE_DEPENDS util/*.c memory/*.c net/*.c core/*.c group/*.c window/*.c)
+file(GLOB sources CONFIGURE_DEPENDS util/*.c memory/*.c core/*.c net/*.c net/*/*.c
+     group/*.c window/*.c)
 add_library(farcopy_objects OBJECT ${sources})
 set_target_properties(farcopy_objects PROPERTIES C_VISIBILITY_PRESET hidden)
 target_include_directories(farcopy_objects PRIVATE ${PROJECT_SOURCE_DIR}/include .)
@@ -18,6 +19,9 @@ function(farcopy_add_backend name)
   target_sources(farcopy_objects PRIVATE ${ARGN})
   set_property(GLOBAL APPEND PROPERTY farcopy_backends "BACKEND(${name})")
 endfunction()
+
+# The network layer carries blocks itself, as the path `tcp`.
+farcopy_add_backend(tcp)
 
 file(GLOB parts CONFIGURE_DEPENDS memory/*/CMakeLists.txt)
 file(GLOB backends CONFIGURE_DEPENDS backends/*/CMakeLists.txt)

@@ -3,8 +3,8 @@
  * parts. */
 #include "group/group.h"
 
-#include "core/listener.h"
 #include "group/launcher.h"
+#include "net/exchange/listener.h"
 #include "util/sized.h"
 
 #include <farcopy/backend/bytes.h>

@@ -1,12 +1,12 @@
 /* A thread that posts waits for no other. Each case holds a lock that threads towards one peer have
  * in common, as a thread would that lost its processor there. */
 #include "backends/shm/link.h"
-#include "backends/tcp/link.h"
 #include "core/link.h"
 #include "core/rail.h"
 #include "core/route.h"
 #include "core/transfer.h"
 #include "harness/plan.h"
+#include "net/link/link.h"
 
 enum { JOBS = 16, LENGTH = 512 };
 
@@ -32,15 +32,15 @@ static void hold_shared_queue(far_route *route, bool held)
 
 static void hold_stream(far_route *route, bool held)
 {
-    far_tcp_rail *rail = FAR_CONTAINER(route->rails.next, far_rail, node)->context;
-    far_tcp_stream *express = &rail->connections->stream;
+    far_net_rail *rail = FAR_CONTAINER(route->rails.next, far_rail, node)->context;
+    far_net_stream *express = &rail->connections->stream;
     if (held) {
         far_lock(&express->lock);
         return;
     }
     while (!far_unlock_unless_pending(&express->lock))
         continue;
-    far_tcp_stream_cancel_pending(express); /* does the work left for this thread */
+    far_net_stream_cancel_pending(express); /* does the work left for this thread */
 }
 
 struct stage {

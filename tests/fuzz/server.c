@@ -18,18 +18,18 @@ static void seed_requests(uint64_t key)
 {
     uint8_t bytes[256] = {0};
     far_writer writer = {.buffer = bytes, .capacity = sizeof bytes};
-    raw_write_move(&writer, FAR_TCP_READ, key, 100, 4000);
-    raw_write_move(&writer, FAR_TCP_WRITE, key, REGION_BYTES - 16, 16);
+    raw_write_move(&writer, FAR_NET_READ, key, 100, 4000);
+    raw_write_move(&writer, FAR_NET_WRITE, key, REGION_BYTES - 16, 16);
     writer.used += 16;
     fuzz_seed(bytes, writer.used);
-    static const far_tcp_header others[] = {{FAR_TCP_NOTIFY, 0, 16, 8, 0},
-                                            {FAR_TCP_PING, 0, 0, 0, 0},
-                                            {FAR_TCP_FENCE, 0, 8, 0, 0},
-                                            {FAR_TCP_CALL, 0, 8, 64, 0}};
+    static const far_net_header others[] = {{FAR_NET_NOTIFY, 0, 16, 8, 0},
+                                            {FAR_NET_PING, 0, 0, 0, 0},
+                                            {FAR_NET_FENCE, 0, 8, 0, 0},
+                                            {FAR_NET_CALL, 0, 8, 64, 0}};
     for (size_t i = 0; i < FAR_COUNT(others); i++) {
         memset(bytes, 0, sizeof bytes);
         writer.used = 0;
-        far_tcp_write_header(&writer, &others[i]);
+        far_net_write_header(&writer, &others[i]);
         fuzz_seed(bytes, writer.used + others[i].fields + others[i].payload);
     }
 }
@@ -37,7 +37,7 @@ static void seed_requests(uint64_t key)
 static void write_piece(far_writer *writer, uint64_t floor, uint64_t offset, const uint8_t *stream,
                         uint32_t length)
 {
-    far_tcp_write_header(writer, &(far_tcp_header){.kind = FAR_TCP_UNCONFIRMED,
+    far_net_write_header(writer, &(far_net_header){.kind = FAR_NET_UNCONFIRMED,
                                                    .fields = FAR_PIECE_HEADER_BYTES + length});
     far_piece_header_write(writer, &(far_piece_header){1, floor, offset});
     far_write_bytes(writer, stream + offset, length);
@@ -54,7 +54,7 @@ static void seed_posted_notifications(void)
         uint8_t request[FAR_RECEIPT_REQUEST_BYTES];
         write_piece(&writer, pieces[i][0], pieces[i][1], stream, pieces[i][2]);
         far_receipt_request_write(request, 1, pieces[i][0]);
-        far_tcp_write_header(&writer, &(far_tcp_header){FAR_TCP_CALL, 0, 8, sizeof request, 0});
+        far_net_write_header(&writer, &(far_net_header){FAR_NET_CALL, 0, 8, sizeof request, 0});
         far_write_number(&writer, FAR_RECEIPT_BYTES, 8);
         far_write_bytes(&writer, request, sizeof request);
         fuzz_seed(bytes, writer.used);

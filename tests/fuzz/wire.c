@@ -1,10 +1,10 @@
 /* Every parser of bytes from a socket, each on the same input. */
 #include <farcopy/network.h>
 
-#include "backends/tcp/tcp.h"
-#include "core/exchange.h"
 #include "fuzz/fuzz.h"
+#include "net/exchange/exchange.h"
 #include "net/handshake.h"
+#include "net/network.h"
 #include "tcp/raw.h"
 
 #include <sys/socket.h>
@@ -21,7 +21,7 @@ static far_status shake(bool calling, const uint8_t *bytes, size_t length, uint8
     require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0);
     require(write(ends[1], bytes, far_min(length, 4096)) >= 0);
     far_channel channel = {.descriptor = ends[0]};
-    far_handshake handshake = {.service = FAR_TCP_SERVICE, .owner = &owner};
+    far_handshake handshake = {.service = FAR_NET_SERVICE, .owner = &owner};
     far_status status =
         (calling ? far_handshake_initiate : far_handshake_respond)(&handshake, &channel);
     require(!room || read(ends[1], said, room) == (ssize_t)room);
@@ -33,7 +33,7 @@ static far_status shake(bool calling, const uint8_t *bytes, size_t length, uint8
 void fuzz_prepare(void)
 {
     uint8_t bytes[FAR_CHOICE_BYTES + FAR_HELLO_BYTES] = {0};
-    for (far_tcp_kind kind = FAR_TCP_READ; kind <= FAR_TCP_WRITE; kind++) {
+    for (far_net_kind kind = FAR_NET_READ; kind <= FAR_NET_WRITE; kind++) {
         far_writer writer = {.buffer = bytes, .capacity = sizeof bytes};
         raw_write_move(&writer, kind, 1, 0, 100);
         fuzz_seed(bytes, writer.used);
@@ -48,34 +48,34 @@ void fuzz_prepare(void)
 
 static void parse_request(const uint8_t *bytes, size_t length)
 {
-    far_tcp_header header;
-    far_tcp_ranges ranges;
-    if (far_tcp_parse_request(bytes, &header) != FAR_OK)
+    far_net_header header;
+    far_net_ranges ranges;
+    if (far_net_parse_request(bytes, &header) != FAR_OK)
         return;
-    require(header.fields <= FAR_TCP_MAX_FIELDS && header.payload <= FAR_MAX_NOTIFICATION);
-    if (length - FAR_TCP_HEADER_BYTES < header.fields ||
-        far_tcp_parse_ranges(&header, bytes + FAR_TCP_HEADER_BYTES, &ranges) != FAR_OK)
+    require(header.fields <= FAR_NET_MAX_FIELDS && header.payload <= FAR_MAX_NOTIFICATION);
+    if (length - FAR_NET_HEADER_BYTES < header.fields ||
+        far_net_parse_ranges(&header, bytes + FAR_NET_HEADER_BYTES, &ranges) != FAR_OK)
         return;
     uint64_t sum = 0;
     for (uint32_t i = 0; i < ranges.count; i++) {
-        far_tcp_range range = far_tcp_range_at(&ranges, i);
+        far_net_range range = far_net_range_at(&ranges, i);
         require(range.length > 0 && range.region < ranges.key_count);
-        (void)far_tcp_word(ranges.keys, range.region);
+        (void)far_net_word(ranges.keys, range.region);
         sum += range.length;
     }
-    require(sum == ranges.bytes && sum <= FAR_TCP_MAX_MOVE);
+    require(sum == ranges.bytes && sum <= FAR_NET_MAX_MOVE);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length)
 {
     require(shake(true, bytes, length, NULL, 0) != FAR_OK);
     require(shake(false, bytes, length, NULL, 0) != FAR_OK);
-    if (length < FAR_TCP_HEADER_BYTES)
+    if (length < FAR_NET_HEADER_BYTES)
         return 0;
     parse_request(bytes, length);
-    far_tcp_header reply;
-    if (far_tcp_parse_reply(bytes, &reply) == FAR_OK)
-        require(reply.fields <= FAR_TCP_MAX_TEXT && reply.payload <= FAR_TCP_MAX_MOVE);
+    far_net_header reply;
+    if (far_net_parse_reply(bytes, &reply) == FAR_OK)
+        require(reply.fields <= FAR_NET_MAX_TEXT && reply.payload <= FAR_NET_MAX_MOVE);
     far_exchange_head head;
     if (far_exchange_parse(bytes, &head) == FAR_OK)
         require(head.length <= FAR_MAX_LISTENER_BLOB);

@@ -1,7 +1,7 @@
 #include "tcp/raw.h"
 
-#include "backends/tcp/tcp.h"
 #include "net/handshake.h"
+#include "net/network.h"
 
 #include <poll.h>
 
@@ -23,7 +23,7 @@ far_channel raw_connect(uint16_t port)
 far_status raw_prove(far_channel *channel, const far_identity *owner, bool bulk, uint64_t *ticket)
 {
     far_handshake handshake = {
-        .service = FAR_TCP_SERVICE, .owner = owner, .hello = {77, 1, bulk, "raw"}};
+        .service = FAR_NET_SERVICE, .owner = owner, .hello = {77, 1, bulk, "raw"}};
     far_status status;
     while ((status = far_handshake_initiate(&handshake, channel)) == FAR_PENDING)
         FAR_TRY(await(channel, handshake.sending));
@@ -63,12 +63,12 @@ ssize_t raw_drain(far_channel *channel)
     }
 }
 
-void raw_write_move(far_writer *writer, far_tcp_kind kind, uint64_t key, uint64_t offset,
+void raw_write_move(far_writer *writer, far_net_kind kind, uint64_t key, uint64_t offset,
                     uint32_t length)
 {
-    far_tcp_write_header(writer, &(far_tcp_header){.kind = (uint8_t)kind,
-                                                   .fields = 4 + 8 + FAR_TCP_RANGE_BYTES,
-                                                   .payload = kind == FAR_TCP_WRITE ? length : 0});
+    far_net_write_header(writer, &(far_net_header){.kind = (uint8_t)kind,
+                                                   .fields = 4 + 8 + FAR_NET_RANGE_BYTES,
+                                                   .payload = kind == FAR_NET_WRITE ? length : 0});
     far_write_number(writer, 1, 2);
     far_write_number(writer, 1, 2);
     far_write_number(writer, key, 8);

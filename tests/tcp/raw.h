@@ -4,8 +4,8 @@
 #ifndef TESTS_TCP_RAW_H
 #define TESTS_TCP_RAW_H
 
-#include "backends/tcp/wire.h"
 #include "net/channel.h"
+#include "net/wire.h"
 
 #include <farcopy/backend/link.h>
 
@@ -22,7 +22,7 @@ far_status raw_receive(far_channel *channel, void *bytes, size_t length);
 ssize_t raw_drain(far_channel *channel);
 
 /* Writes the header and the fields of a read or write of one range. */
-void raw_write_move(far_writer *writer, far_tcp_kind kind, uint64_t key, uint64_t offset,
+void raw_write_move(far_writer *writer, far_net_kind kind, uint64_t key, uint64_t offset,
                     uint32_t length);
 
 #endif

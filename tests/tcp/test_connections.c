@@ -1,7 +1,7 @@
 /* Connections on loopback: what is late, what is hidden, how many there are, and their options. */
-#include "backends/tcp/wire.h"
 #include "harness/allocator.h"
 #include "harness/census.h"
+#include "net/wire.h"
 #include "tcp/relay.h"
 
 #include <farcopy/backend/link.h>
@@ -251,7 +251,7 @@ static void lost_replies_do_not_hide_which_notifications_a_revocation_met(void)
     relay *between;
     duo *two = relay_open(&between, FAR_MIB, "", "");
     /* The three then lie across the end of the owner's ring of refusals. */
-    for (unsigned i = 0; i < FAR_TCP_MAX_REQUESTS - 2; i++)
+    for (unsigned i = 0; i < FAR_NET_MAX_REQUESTS - 2; i++)
         check_ok(plan_run(duo_small(two, FAR_READ, 8), NULL).status);
     relay_hold(between, EXPRESS, TO_CALLER, true);
     job *early = notify_unheard(between, two);
@@ -266,20 +266,20 @@ static void lost_replies_do_not_hide_which_notifications_a_revocation_met(void)
 
 static void a_tally_knows_the_fate_of_every_request_that_can_be_unanswered(void)
 {
-    far_tcp_history kept = {0};
-    for (uint64_t served = 1; served < 4 * FAR_TCP_MAX_REQUESTS; served++) {
-        far_tcp_history_add(&kept, (served - 1) % 3 == 0);
-        uint8_t fields[FAR_TCP_HISTORY_BYTES];
-        far_tcp_write_history(&(far_writer){fields, sizeof fields, 0, false}, &kept);
-        far_tcp_history told = far_tcp_read_history(fields);
-        check(far_tcp_history_result(&told, served) == FAR_TCP_UNSERVED);
+    far_net_history kept = {0};
+    for (uint64_t served = 1; served < 4 * FAR_NET_MAX_REQUESTS; served++) {
+        far_net_history_add(&kept, (served - 1) % 3 == 0);
+        uint8_t fields[FAR_NET_HISTORY_BYTES];
+        far_net_write_history(&(far_writer){fields, sizeof fields, 0, false}, &kept);
+        far_net_history told = far_net_read_history(fields);
+        check(far_net_history_result(&told, served) == FAR_NET_UNSERVED);
         for (uint64_t request = 0; request < served; request++) {
-            far_tcp_request_result result = request % 3 == 0 ? FAR_TCP_REFUSED : FAR_TCP_EXECUTED;
-            bool old = request + FAR_TCP_MAX_REQUESTS < served;
-            check(far_tcp_history_result(&told, request) == (old ? FAR_TCP_FORGOTTEN : result));
+            far_net_request_result result = request % 3 == 0 ? FAR_NET_REFUSED : FAR_NET_EXECUTED;
+            bool old = request + FAR_NET_MAX_REQUESTS < served;
+            check(far_net_history_result(&told, request) == (old ? FAR_NET_FORGOTTEN : result));
         }
     }
-    check(far_tcp_history_result(&(far_tcp_history){.served = UINT64_MAX}, 0) == FAR_TCP_FORGOTTEN);
+    check(far_net_history_result(&(far_net_history){.served = UINT64_MAX}, 0) == FAR_NET_FORGOTTEN);
 }
 
 static void small_transfers_pass_bulk_data_that_is_stuck(void)

@@ -56,22 +56,22 @@ static far_writer fresh_writer(size_t bytes)
 /* Sends what was written and `payload` zeros, and gives the status of the reply. */
 static far_status ask(far_channel *channel, far_writer *writer, size_t payload)
 {
-    far_tcp_header reply;
+    far_net_header reply;
     check_ok(raw_send(channel, writer->buffer, writer->used));
     check_ok(raw_send(channel, test_memory(1, payload + 1), payload));
-    check_ok(raw_receive(channel, writer->buffer, FAR_TCP_HEADER_BYTES));
-    check_ok(far_tcp_parse_reply(writer->buffer, &reply));
+    check_ok(raw_receive(channel, writer->buffer, FAR_NET_HEADER_BYTES));
+    check_ok(far_net_parse_reply(writer->buffer, &reply));
     size_t rest = reply.fields + reply.payload;
     check_ok(raw_receive(channel, test_memory(1, rest + 1), rest));
     return (far_status)reply.status;
 }
 
-static far_status move(far_channel *channel, far_tcp_kind kind, uint64_t key, uint64_t offset,
+static far_status move(far_channel *channel, far_net_kind kind, uint64_t key, uint64_t offset,
                        uint32_t length)
 {
     far_writer writer = fresh_writer(64);
     raw_write_move(&writer, kind, key, offset, length);
-    return ask(channel, &writer, kind == FAR_TCP_WRITE ? length : 0);
+    return ask(channel, &writer, kind == FAR_NET_WRITE ? length : 0);
 }
 
 /* ---- Unauthenticated callers --------------------------------------------------------------- */
@@ -202,16 +202,16 @@ static void ranges_outside_a_region_are_refused(void)
                                            FAR_REGION_NO_REMOTE_READ | FAR_REGION_NO_REMOTE_WRITE));
     for (int bulk = 0; bulk <= 1; bulk++) {
         far_channel *channel = call_and_prove(two, bulk);
-        for (far_tcp_kind kind = FAR_TCP_READ; kind <= FAR_TCP_WRITE; kind++) {
+        for (far_net_kind kind = FAR_NET_READ; kind <= FAR_NET_WRITE; kind++) {
             check_status(move(channel, kind, key, 8192, 1), FAR_ERR_RANGE);
             check_status(move(channel, kind, key, 1, 8192), FAR_ERR_RANGE);
-            check_status(move(channel, kind, key, 0, FAR_TCP_MAX_MOVE), FAR_ERR_RANGE);
+            check_status(move(channel, kind, key, 0, FAR_NET_MAX_MOVE), FAR_ERR_RANGE);
             check_status(move(channel, kind, key, UINT64_MAX - 7, 16), FAR_ERR_RANGE);
             check_status(move(channel, kind, key + 100, 0, 8), FAR_ERR_STALE);
             check_status(move(channel, kind, UINT64_MAX, 0, 8), FAR_ERR_STALE);
             check_status(move(channel, kind, shut, 0, 8), FAR_ERR_PERMISSION);
         }
-        check_ok(move(channel, FAR_TCP_READ, key, 0, 8192));
+        check_ok(move(channel, FAR_NET_READ, key, 0, 8192));
     }
     check_still_serves(two);
 }
@@ -230,19 +230,19 @@ static void oversized_and_inconsistent_lengths_end_the_connection(void)
         {2, 2, 23},
         {4, 4, UINT32_MAX}, /* payload */
         {4, 4, 9},
-        {0, 8, FAR_TCP_NOTIFY | 16 << 16 | (FAR_MAX_NOTIFICATION + UINT64_C(1)) << 32},
-        {0, 8, FAR_TCP_CALL | 8 << 16 | (FAR_MAX_CALL + UINT64_C(1)) << 32},
+        {0, 8, FAR_NET_NOTIFY | 16 << 16 | (FAR_MAX_NOTIFICATION + UINT64_C(1)) << 32},
+        {0, 8, FAR_NET_CALL | 8 << 16 | (FAR_MAX_CALL + UINT64_C(1)) << 32},
         {16, 2, 0}, /* keys */
         {16, 2, 257},
         {18, 2, UINT16_MAX}, /* ranges */
         {36, 4, 0},          /* its length */
-        {36, 4, FAR_TCP_MAX_MOVE + 1},
+        {36, 4, FAR_NET_MAX_MOVE + 1},
         {39, 1, 1}, /* its key */
     };
     duo *two = open_duo();
     for (size_t i = 0; i < FAR_COUNT(flaws); i++) {
         far_writer writer = fresh_writer(64);
-        raw_write_move(&writer, FAR_TCP_WRITE, key_of(two->remote->region), 0, 8);
+        raw_write_move(&writer, FAR_NET_WRITE, key_of(two->remote->region), 0, 8);
         writer.used = flaws[i].at;
         far_write_number(&writer, flaws[i].value, flaws[i].width);
         far_channel *channel = call_and_prove(two, i % 2);
@@ -258,9 +258,9 @@ static void a_request_of_a_later_release_is_refused_alone(void)
     duo *two = open_duo();
     far_channel *channel = call_and_prove(two, false);
     far_writer writer = fresh_writer(64);
-    far_tcp_write_header(&writer, &(far_tcp_header){.kind = 99, .fields = 40, .payload = 70000});
+    far_net_write_header(&writer, &(far_net_header){.kind = 99, .fields = 40, .payload = 70000});
     check_status(ask(channel, &writer, 70040), FAR_ERR_UNSUPPORTED);
-    check_ok(move(channel, FAR_TCP_READ, key_of(two->remote->region), 0, 8));
+    check_ok(move(channel, FAR_NET_READ, key_of(two->remote->region), 0, 8));
 }
 
 /* It asks for half a terabyte, or as much of that as the owner will listen to. */
@@ -271,7 +271,7 @@ static void a_caller_that_stops_reading_holds_little_and_delays_nobody(void)
     check_still_serves(two);
     far_writer writer = fresh_writer(FAR_MIB);
     while (writer.capacity - writer.used >= 64)
-        raw_write_move(&writer, FAR_TCP_READ, key_of(two->remote->region), 0, FAR_MIB / 2);
+        raw_write_move(&writer, FAR_NET_READ, key_of(two->remote->region), 0, FAR_MIB / 2);
     size_t before = census_heap();
     for (int bulk = 0; bulk <= 1; bulk++) {
         far_channel *channel = call_and_prove(two, bulk);

@@ -2,8 +2,8 @@
 #include "tcp/duo.h"
 #include "tcp/raw.h"
 
-#include "core/exchange.h"
-#include "core/token.h"
+#include "net/exchange/exchange.h"
+#include "net/exchange/token.h"
 
 #include <sys/socket.h>
 

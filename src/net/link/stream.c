@@ -1,4 +1,4 @@
-#include "backends/tcp/stream.h"
+#include "net/link/stream.h"
 
 #include <farcopy/backend/clock.h>
 
@@ -8,57 +8,57 @@
 #include <stdlib.h>
 #include <sys/ioctl.h>
 
-static void wake_link_task(far_tcp_stream *stream)
+static void wake_link_task(far_net_stream *stream)
 {
-    far_loop_defer(stream->tcp->loop, stream->link_task, 0);
+    far_loop_defer(stream->network->loop, stream->link_task, 0);
 }
 
-static void kick(far_tcp_stream *stream)
+static void kick(far_net_stream *stream)
 {
     far_loop_defer(stream->socket.loop, &stream->socket.again, 0);
 }
 
-static bool is_connected(const far_tcp_stream *stream)
+static bool is_connected(const far_net_stream *stream)
 {
-    return atomic_load(&stream->state) == FAR_TCP_CONNECTED;
+    return atomic_load(&stream->state) == FAR_NET_CONNECTED;
 }
 
 /* ---- Turns --------------------------------------------------------------------------------- */
 
-static void empty_inbox(far_tcp_stream *stream)
+static void empty_inbox(far_net_stream *stream)
 {
     for (far_chunk *chunk = far_inbox_take(&stream->inbox), *next; chunk; chunk = next) {
         next = chunk->next;
-        far_tcp_chunks_push(&stream->waiting, chunk);
+        far_net_chunks_push(&stream->waiting, chunk);
     }
 }
 
 /* Unlocks for a thread that takes no turn. Work that arrived meanwhile is left to the loop. */
-static void unlock(far_tcp_stream *stream)
+static void unlock(far_net_stream *stream)
 {
     while (!far_unlock_unless_pending(&stream->lock))
         kick(stream);
 }
 
 /* Resets the connection, which drops any unsent output. */
-static void disconnect(far_tcp_stream *stream)
+static void disconnect(far_net_stream *stream)
 {
     far_socket_abort(stream->socket.channel.descriptor);
-    far_tcp_socket_close(&stream->socket);
-    atomic_store(&stream->state, FAR_TCP_BROKEN);
+    far_net_socket_close(&stream->socket);
+    atomic_store(&stream->state, FAR_NET_BROKEN);
 }
 
-static far_status receive_and_send(far_tcp_stream *stream, bool receiving)
+static far_status receive_and_send(far_net_stream *stream, bool receiving)
 {
-    far_tcp_socket *socket = &stream->socket;
-    far_tcp_turn_begin(socket);
-    far_status status = receiving ? far_tcp_receive_replies(stream) : FAR_OK;
+    far_net_socket *socket = &stream->socket;
+    far_net_turn_begin(socket);
+    far_status status = receiving ? far_net_receive_replies(stream) : FAR_OK;
     if (status > FAR_PENDING)
         return status;
-    bool more = far_tcp_turn_is_over(socket);
+    bool more = far_net_turn_is_over(socket);
     bool awaits_gpu = socket->polling && !socket->drained;
-    far_tcp_turn_extend(socket);
-    status = far_tcp_send_requests(stream);
+    far_net_turn_extend(socket);
+    status = far_net_send_requests(stream);
     if (status > FAR_PENDING)
         return status;
     /* A turn that did not receive must not end the polling of one that did. */
@@ -66,15 +66,15 @@ static far_status receive_and_send(far_tcp_stream *stream, bool receiving)
     if (more)
         kick(stream);
     uint32_t input = atomic_load(&stream->muted) ? EPOLLRDHUP : EPOLLIN;
-    return far_tcp_turn_end(socket, awaits_gpu ? 0 : input);
+    return far_net_turn_end(socket, awaits_gpu ? 0 : input);
 }
 
-static void turn(far_tcp_stream *stream, bool receiving)
+static void turn(far_net_stream *stream, bool receiving)
 {
     empty_inbox(stream);
     far_status status = FAR_OK;
     if (atomic_load(&stream->cancel_requested) && atomic_exchange(&stream->cancel_requested, false))
-        status = far_tcp_apply_stop_orders(stream);
+        status = far_net_apply_stop_orders(stream);
     bool connected = is_connected(stream) && !atomic_load(&stream->reset_requested);
     if (connected && status == FAR_OK)
         status = receive_and_send(stream, receiving);
@@ -91,22 +91,22 @@ static void turn(far_tcp_stream *stream, bool receiving)
 
 /* Called with the lock, which it releases. Returns whether any chunk has ended. Chunks that other
  * threads submit during a turn are sent together in the next turn. */
-static bool turn_and_unlock(far_tcp_stream *stream, bool receiving)
+static bool turn_and_unlock(far_net_stream *stream, bool receiving)
 {
-    far_tcp_chunks finished;
+    far_net_chunks finished;
     for (;; stream->finished = finished, receiving = false) {
         turn(stream, receiving);
         finished = stream->finished;
-        stream->finished = (far_tcp_chunks){0};
+        stream->finished = (far_net_chunks){0};
         if (far_unlock_unless_pending(&stream->lock))
             break;
     }
     bool any = finished.first;
-    far_tcp_hand_back(&finished);
+    far_net_hand_back(&finished);
     return any;
 }
 
-static void take_turn(far_tcp_stream *stream)
+static void take_turn(far_net_stream *stream)
 {
     /* The agent's loop is waiting for the lock, and would have to win it from a busy loop. */
     if (atomic_load(&stream->reset_requested))
@@ -118,18 +118,18 @@ static void take_turn(far_tcp_stream *stream)
 static void on_ready(far_watch *watch, uint32_t events)
 {
     (void)events;
-    take_turn(FAR_CONTAINER(watch, far_tcp_stream, socket.watch));
+    take_turn(FAR_CONTAINER(watch, far_net_stream, socket.watch));
 }
 
 static void on_again(far_task *task)
 {
-    take_turn(FAR_CONTAINER(task, far_tcp_stream, socket.again));
+    take_turn(FAR_CONTAINER(task, far_net_stream, socket.again));
 }
 
-void far_tcp_stream_submit(far_tcp_stream *stream, far_chunk *chunk)
+void far_net_stream_submit(far_net_stream *stream, far_chunk *chunk)
 {
-    far_tcp_chunk_init(chunk);
-    atomic_fetch_add(&stream->load, far_tcp_load_of(chunk));
+    far_net_chunk_init(chunk);
+    atomic_fetch_add(&stream->load, far_net_load_of(chunk));
     bool first = far_inbox_put(&stream->inbox, chunk);
     if (stream->bulk && first)
         kick(stream);
@@ -137,7 +137,7 @@ void far_tcp_stream_submit(far_tcp_stream *stream, far_chunk *chunk)
         (void)turn_and_unlock(stream, false);
 }
 
-void far_tcp_stream_cancel_pending(far_tcp_stream *stream)
+void far_net_stream_cancel_pending(far_net_stream *stream)
 {
     if (atomic_load(&stream->load) == 0)
         return;
@@ -145,7 +145,7 @@ void far_tcp_stream_cancel_pending(far_tcp_stream *stream)
     kick(stream);
 }
 
-far_poll far_tcp_stream_poll(far_tcp_stream *stream, const _Atomic unsigned *pollers)
+far_poll far_net_stream_poll(far_net_stream *stream, const _Atomic unsigned *pollers)
 {
     if (atomic_load_explicit(&stream->awaited, memory_order_relaxed) == 0)
         return FAR_POLL_LATER;
@@ -161,7 +161,7 @@ far_poll far_tcp_stream_poll(far_tcp_stream *stream, const _Atomic unsigned *pol
     return turn_and_unlock(stream, true) ? FAR_POLL_WORKED : FAR_POLL_SOON;
 }
 
-void far_tcp_stream_unmute(far_tcp_stream *stream)
+void far_net_stream_unmute(far_net_stream *stream)
 {
     if (!atomic_load(&stream->muted))
         return;
@@ -177,61 +177,62 @@ void far_tcp_stream_unmute(far_tcp_stream *stream)
 
 /* ---- Connections --------------------------------------------------------------------------- */
 
-void far_tcp_stream_init(far_tcp_stream *stream, far_tcp *tcp, far_task *link_task, bool bulk)
+void far_net_stream_init(far_net_stream *stream, far_network *network, far_task *link_task,
+                         bool bulk)
 {
-    stream->tcp = tcp;
+    stream->network = network;
     stream->link_task = link_task;
     stream->bulk = bulk;
     stream->inbox = FAR_INBOX_OF(far_chunk, next);
     far_mutex_init(&stream->lock);
     stream->socket.channel.descriptor = -1;
-    stream->socket.loop = bulk ? far_tcp_bulk_loop(tcp) : tcp->loop;
-    stream->socket.spin = bulk ? tcp->spin : 0;
+    stream->socket.loop = bulk ? far_net_bulk_loop(network) : network->loop;
+    stream->socket.spin = bulk ? network->spin : 0;
     stream->socket.watch = (far_watch){on_ready, -1};
     stream->socket.again.run = on_again;
 }
 
 static void destroy(void *argument)
 {
-    far_tcp_stream *stream = argument;
+    far_net_stream *stream = argument;
     /* Without a reset, the kernel goes on sending the unconfirmed messages in its buffer. */
     if (is_connected(stream) && !stream->unconfirmed)
         disconnect(stream);
-    far_tcp_socket_destroy(&stream->socket);
+    far_net_socket_destroy(&stream->socket);
     free(stream->work);
 }
 
-void far_tcp_stream_destroy(far_tcp_stream *stream)
+void far_net_stream_destroy(far_net_stream *stream)
 {
     far_loop_call(stream->socket.loop, destroy, stream);
 }
 
-static far_status make_workspace(far_tcp_stream *stream)
+static far_status make_workspace(far_net_stream *stream)
 {
     if (stream->work)
         return FAR_OK;
-    far_tcp_workspace *work = calloc(1, sizeof *work);
+    far_net_workspace *work = calloc(1, sizeof *work);
     if (!work)
         return FAR_FAIL_MEMORY("a connection");
-    work->in.staging = work->out.staging = stream->tcp->staging;
+    work->in.staging = work->out.staging = stream->network->staging;
     work->batch.segments = work->segments;
-    work->batch.capacity = FAR_TCP_MAX_SEGMENTS;
+    work->batch.capacity = FAR_NET_MAX_SEGMENTS;
     stream->work = work;
     return FAR_OK;
 }
 
-far_status far_tcp_stream_connect(far_tcp_stream *stream, far_channel channel, uint64_t ticket)
+far_status far_net_stream_connect(far_net_stream *stream, far_channel channel, uint64_t ticket)
 {
-    far_tcp_idle_note_connection(stream->tcp);
+    far_net_idle_note_connection(stream->network);
     far_lock(&stream->lock);
     far_status status = make_workspace(stream);
     if (status == FAR_OK)
-        status = far_tcp_socket_prepare(&stream->socket, stream->bulk);
+        status = far_net_socket_prepare(&stream->socket, stream->bulk);
     if (status == FAR_OK) {
         stream->socket.channel = channel;
         stream->ticket = ticket;
         stream->cause[0] = '\0';
-        atomic_store(&stream->state, FAR_TCP_CONNECTED);
+        atomic_store(&stream->state, FAR_NET_CONNECTED);
         kick(stream);
     } else {
         far_channel_close(&channel);
@@ -240,9 +241,9 @@ far_status far_tcp_stream_connect(far_tcp_stream *stream, far_channel channel, u
     return status;
 }
 
-far_tcp_reset_result far_tcp_stream_reset(far_tcp_stream *stream)
+far_net_reset_result far_net_stream_reset(far_net_stream *stream)
 {
-    far_tcp_reset_result leftover = {0};
+    far_net_reset_result leftover = {0};
     atomic_store(&stream->reset_requested, true);
     far_lock(&stream->lock);
     /* From here on, a turn that a submit schedules is not skipped. */
@@ -250,35 +251,35 @@ far_tcp_reset_result far_tcp_stream_reset(far_tcp_stream *stream)
     if (is_connected(stream))
         disconnect(stream);
     empty_inbox(stream);
-    far_tcp_drop_requests(stream, &leftover.in_doubt);
+    far_net_drop_requests(stream, &leftover.in_doubt);
     leftover.ticket = stream->ticket;
     leftover.finished = stream->finished;
     stream->ticket = 0;
-    stream->finished = (far_tcp_chunks){0};
+    stream->finished = (far_net_chunks){0};
     stream->ping_wanted = stream->ping_sent = stream->fences_wanted = false;
     memset(stream->fences, 0, sizeof stream->fences);
     atomic_store(&stream->awaited, 0);
-    atomic_store(&stream->state, FAR_TCP_UNCONNECTED);
+    atomic_store(&stream->state, FAR_NET_UNCONNECTED);
     unlock(stream);
     return leftover;
 }
 
 /* ---- For the link -------------------------------------------------------------------------- */
 
-void far_tcp_stream_ping(far_tcp_stream *stream)
+void far_net_stream_ping(far_net_stream *stream)
 {
     far_lock(&stream->lock);
     stream->ping_wanted = !stream->ping_sent;
     (void)turn_and_unlock(stream, false);
 }
 
-void far_tcp_stream_fence(far_tcp_stream *stream, uint64_t ticket)
+void far_net_stream_fence(far_net_stream *stream, uint64_t ticket)
 {
-    far_tcp_fence *place = NULL;
+    far_net_fence *place = NULL;
     bool known = false;
     far_lock(&stream->lock);
-    for (size_t i = 0; i < FAR_TCP_MAX_FENCES; i++) {
-        if (stream->fences[i].step == FAR_TCP_FENCE_FREE)
+    for (size_t i = 0; i < FAR_NET_MAX_FENCES; i++) {
+        if (stream->fences[i].step == FAR_NET_FENCE_FREE)
             place = &stream->fences[i];
         else
             known |= stream->fences[i].ticket == ticket;
@@ -287,32 +288,32 @@ void far_tcp_stream_fence(far_tcp_stream *stream, uint64_t ticket)
         unlock(stream);
         return;
     }
-    *place = (far_tcp_fence){.step = FAR_TCP_FENCE_QUEUED, .ticket = ticket};
+    *place = (far_net_fence){.step = FAR_NET_FENCE_QUEUED, .ticket = ticket};
     stream->fences_wanted = true;
     (void)turn_and_unlock(stream, false);
 }
 
-bool far_tcp_stream_take_fence(far_tcp_stream *stream, far_tcp_fence *answer)
+bool far_net_stream_take_fence(far_net_stream *stream, far_net_fence *answer)
 {
     bool found = false;
     far_lock(&stream->lock);
-    for (size_t i = 0; i < FAR_TCP_MAX_FENCES && !found; i++) {
-        found = stream->fences[i].step == FAR_TCP_FENCE_ANSWERED;
+    for (size_t i = 0; i < FAR_NET_MAX_FENCES && !found; i++) {
+        found = stream->fences[i].step == FAR_NET_FENCE_ANSWERED;
         if (found) {
             *answer = stream->fences[i];
-            stream->fences[i].step = FAR_TCP_FENCE_FREE;
+            stream->fences[i].step = FAR_NET_FENCE_FREE;
         }
     }
     unlock(stream);
     return found;
 }
 
-far_tcp_health far_tcp_stream_health(far_tcp_stream *stream)
+far_net_health far_net_stream_health(far_net_stream *stream)
 {
-    far_tcp_health health = {.locally_stalled = true};
+    far_net_health health = {.locally_stalled = true};
     if (!far_try_lock(&stream->lock))
         return health;
-    const far_tcp_socket *socket = &stream->socket;
+    const far_net_socket *socket = &stream->socket;
     int descriptor = socket->channel.descriptor;
     int unconfirmed = 0;
     int unread = 0;

@@ -2,27 +2,27 @@
  * the addresses (candidates.c), connects (rails.c), detects silence (silence.c) and has broken
  * connections fenced (unfenced.c). Only that loop uses the fields here, unless a comment says
  * otherwise. */
-#ifndef FAR_TCP_LINK_H
-#define FAR_TCP_LINK_H
+#ifndef FAR_NET_LINK_LINK_H
+#define FAR_NET_LINK_LINK_H
 
-#include "backends/tcp/stream.h"
 #include "net/dial.h"
+#include "net/link/stream.h"
 
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/error.h>
 
-#define FAR_TCP_TICK (20 * FAR_MILLISECOND)
+#define FAR_NET_TICK (20 * FAR_MILLISECOND)
 
-enum { FAR_TCP_MAX_RAILS = 32 };
+enum { FAR_NET_MAX_RAILS = 32 };
 
-typedef struct far_tcp_link far_tcp_link;
-typedef struct far_tcp_rail far_tcp_rail;
+typedef struct far_net_link far_net_link;
+typedef struct far_net_rail far_net_rail;
 
 /* A pair of addresses by which a rail might be reached. `dial` makes the express connection. */
-typedef struct far_tcp_candidate {
-    struct far_tcp_candidate *next;
-    far_tcp_link *link;
-    far_tcp_rail *rail; /* null until a rail over its cards has come up */
+typedef struct far_net_candidate {
+    struct far_net_candidate *next;
+    far_net_link *link;
+    far_net_rail *rail; /* null until a rail over its cards has come up */
     far_pairing pairing;
     far_dial dial;
     bool withdrawn;     /* one end no longer lists its address */
@@ -30,12 +30,12 @@ typedef struct far_tcp_candidate {
     far_status outcome; /* of the last try; FAR_OK if none has failed */
     unsigned failures;  /* consecutive failed dials */
     uint64_t failed_at;
-} far_tcp_candidate;
+} far_net_candidate;
 
 /* One of a rail's connections: a stream, and what the link knows of that stream. */
-typedef struct far_tcp_connection {
-    far_tcp_stream stream;
-    far_tcp_rail *rail;
+typedef struct far_net_connection {
+    far_net_stream stream;
+    far_net_rail *rail;
     far_dial dial;             /* used by bulk connections only */
     struct unfenced *unfenced; /* preallocated, so that fencing never needs memory */
     uint64_t heard;
@@ -43,16 +43,16 @@ typedef struct far_tcp_connection {
     uint64_t sampled_at;    /* when `progress` was read */
     uint64_t quiet_since;   /* start of a wait without progress, or 0 */
     uint64_t peer_heard_at; /* when, during that wait, the peer was heard elsewhere */
-} far_tcp_connection;
+} far_net_connection;
 
 /* A pair of cards. Connection 0 is the express one, then come those for reads and those for writes,
  * so that each direction is spread over all loops. The rail is up while its express connection is
  * connected; the others connect when they get work. */
-struct far_tcp_rail {
-    far_tcp_link *link;
-    far_tcp_connection *_Atomic connections; /* any thread; null until the rail first comes up */
+struct far_net_rail {
+    far_net_link *link;
+    far_net_connection *_Atomic connections; /* any thread; null until the rail first comes up */
     far_rail *core;
-    far_tcp_candidate *candidate; /* the one in use, or null while the rail is down */
+    far_net_candidate *candidate; /* the one in use, or null while the rail is down */
     far_pairing cards;            /* the pairing by which the rail first came up */
     char name[IF_NAMESIZE + FAR_ADDRESS_TEXT];
     uint64_t latency;
@@ -66,18 +66,18 @@ struct far_tcp_rail {
     unsigned stalls; /* consecutive failures of that kind, with no failed dial between them */
 };
 
-typedef enum far_tcp_activity { FAR_TCP_ASLEEP, FAR_TCP_TICKING, FAR_TCP_USED } far_tcp_activity;
+typedef enum far_net_activity { FAR_NET_ASLEEP, FAR_NET_TICKING, FAR_NET_USED } far_net_activity;
 
-struct far_tcp_link {
-    far_tcp *tcp;
+struct far_net_link {
+    far_network *network;
     far_link *core;
     far_task task;
     far_dlist node;
-    far_tcp_candidate *candidates;
+    far_net_candidate *candidates;
     size_t candidate_count;
     uint64_t paired_at;
     uint64_t checked_at; /* when it last looked for new addresses */
-    far_tcp_rail rails[FAR_TCP_MAX_RAILS];
+    far_net_rail rails[FAR_NET_MAX_RAILS];
     unsigned connection_count; /* of each rail */
     far_route *route;
     uint64_t id;
@@ -88,7 +88,7 @@ struct far_tcp_link {
     const void *_Atomic address;        /* the peer's, from which the candidates were made */
     _Atomic uint64_t interfaces_version;
     atomic_bool usable;
-    _Atomic far_tcp_activity activity;
+    _Atomic far_net_activity activity;
     _Atomic unsigned pollers;
     atomic_bool started;
 
@@ -105,79 +105,79 @@ struct far_tcp_link {
     unsigned rails_up;
     uint64_t wanted_at;
     uint64_t silence_checked_at;
-    uint64_t longest_wait; /* the last result of far_tcp_check_silence */
+    uint64_t longest_wait; /* the last result of far_net_check_silence */
     far_dlist unfenced_list;
     size_t unfenced_count;
 };
 
-#define FAR_TCP_EACH(element, array, count)                                                        \
+#define FAR_NET_EACH(element, array, count)                                                        \
     for (__typeof__ (&*(array))(element) = (array); (element) < (array) + (count); (element)++)
 
-#define FAR_TCP_EACH_CANDIDATE(candidate, link)                                                    \
-    for (far_tcp_candidate * (candidate) = (link)->candidates; (candidate);                        \
+#define FAR_NET_EACH_CANDIDATE(candidate, link)                                                    \
+    for (far_net_candidate * (candidate) = (link)->candidates; (candidate);                        \
          (candidate) = (candidate)->next)
 
 /* link.c: the backend's table. */
-far_status far_tcp_link_open(void *state, far_link *core, void **context);
-void far_tcp_link_close(void *context);
-far_status far_tcp_link_route(void *context, const far_query *query, far_answer *answer);
-void far_tcp_link_submit(void *context, far_chunk *chunk);
-void far_tcp_link_cancel_pending(void *context);
-far_poll far_tcp_link_poll(void *context);
-void far_tcp_link_set_polling(void *context, bool polling);
+far_status far_net_link_open(void *state, far_link *core, void **context);
+void far_net_link_close(void *context);
+far_status far_net_link_route(void *context, const far_query *query, far_answer *answer);
+void far_net_link_submit(void *context, far_chunk *chunk);
+void far_net_link_cancel_pending(void *context);
+far_poll far_net_link_poll(void *context);
+void far_net_link_set_polling(void *context, bool polling);
 
-size_t far_tcp_link_count_connected(const far_tcp_link *link);
+size_t far_net_link_count_connected(const far_net_link *link);
 
 /* Takes the link's rails down if the link has not been used for `idle`. Returns how many
  * connections that closes. */
-size_t far_tcp_link_close_idle(far_tcp_link *link, uint64_t idle);
+size_t far_net_link_close_idle(far_net_link *link, uint64_t idle);
 
 /* candidates.c */
 far_status
-far_tcp_candidates_find(far_tcp_link *link);          /* from any thread, before the link is used */
-bool far_tcp_candidates_outdated(far_tcp_link *link); /* from any thread */
-void far_tcp_candidates_update(far_tcp_link *link, uint64_t now);
-void far_tcp_candidates_free(far_tcp_link *link);
+far_net_candidates_find(far_net_link *link);          /* from any thread, before the link is used */
+bool far_net_candidates_outdated(far_net_link *link); /* from any thread */
+void far_net_candidates_update(far_net_link *link, uint64_t now);
+void far_net_candidates_free(far_net_link *link);
 
 /* Describes the result of each candidate other than `except`, which may be null. */
-const char *far_tcp_candidates_report(const far_tcp_link *link, const far_tcp_candidate *except,
+const char *far_net_candidates_report(const far_net_link *link, const far_net_candidate *except,
                                       far_dial_report *report);
 
 /* Tells the core what keeps the link from working. */
-void far_tcp_diagnose(far_tcp_link *link);
+void far_net_diagnose(far_net_link *link);
 
 /* rails.c */
-far_tcp_rail *far_tcp_rail_of(far_tcp_link *link, const far_pairing *pairing); /* or null */
-void far_tcp_rails_repair(far_tcp_link *link);
-void far_tcp_rails_dial(far_tcp_link *link, uint64_t now);
-void far_tcp_rails_cancel_dials(far_tcp_link *link); /* cancels bulk dials too */
+far_net_rail *far_net_rail_of(far_net_link *link, const far_pairing *pairing); /* or null */
+void far_net_rails_repair(far_net_link *link);
+void far_net_rails_dial(far_net_link *link, uint64_t now);
+void far_net_rails_cancel_dials(far_net_link *link); /* cancels bulk dials too */
 
 /* Takes a rail down; this thread's error message has the cause. */
-void far_tcp_rail_fail(far_tcp_rail *rail, bool timed_out);
+void far_net_rail_fail(far_net_rail *rail, bool timed_out);
 
 /* For a link with no rail up: gives an error and a message if the dials so far show that the peer
  * is gone, and otherwise FAR_OK. */
-far_status far_tcp_rails_link_error(const far_tcp_link *link);
+far_status far_net_rails_link_error(const far_net_link *link);
 
 /* silence.c. Fails the rails that are dead. Returns how long the longest wait for the peer has
  * lasted, plus 1; or 0 if nothing waits. */
-uint64_t far_tcp_check_silence(far_tcp_link *link, uint64_t now);
+uint64_t far_net_check_silence(far_net_link *link, uint64_t now);
 
 /* unfenced.c. An unfenced connection has ended here, but the owner may still be serving it. */
-far_status far_tcp_unfenced_reserve(far_tcp_connection *connection); /* before each connection */
-void far_tcp_unfenced_add(far_tcp_connection *connection, far_tcp_reset_result *leftover);
-void far_tcp_unfenced_update(far_tcp_link *link);
+far_status far_net_unfenced_reserve(far_net_connection *connection); /* before each connection */
+void far_net_unfenced_add(far_net_connection *connection, far_net_reset_result *leftover);
+void far_net_unfenced_update(far_net_link *link);
 
 /* Returns whether an abandoned write may still land, so that no new transfer may begin. */
-bool far_tcp_unfenced_has_abandoned(const far_tcp_link *link);
+bool far_net_unfenced_has_abandoned(const far_net_link *link);
 
 /* Returns whether any request may still take effect, abandoned or not. */
-bool far_tcp_unfenced_has_requests(const far_tcp_link *link);
+bool far_net_unfenced_has_requests(const far_net_link *link);
 
 /* Fails the chunks in doubt, with this thread's error message, because the peer is gone. */
-void far_tcp_unfenced_fail_chunks(far_tcp_link *link, far_status error);
+void far_net_unfenced_fail_chunks(far_net_link *link, far_status error);
 
 /* Frees a closed link's list. The owner fences those connections when the next link connects. */
-void far_tcp_unfenced_free(far_tcp_link *link);
+void far_net_unfenced_free(far_net_link *link);
 
 #endif

@@ -1,5 +1,5 @@
 /* Keeps a link's candidates in step with the addresses of both ends, and reports their results. */
-#include "backends/tcp/link.h"
+#include "net/link/link.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,11 +8,11 @@
 #define ADDRESS_PERIOD (250 * FAR_MILLISECOND)
 #define ROUTE_PERIOD (2 * FAR_SECOND)
 
-static far_tcp_candidate *take_candidate(far_tcp_candidate **list, const far_pairing *pairing)
+static far_net_candidate *take_candidate(far_net_candidate **list, const far_pairing *pairing)
 {
     while (*list && !far_pairings_equal(&(*list)->pairing, pairing))
         list = &(*list)->next;
-    far_tcp_candidate *candidate = *list;
+    far_net_candidate *candidate = *list;
     if (candidate)
         *list = candidate->next;
     return candidate;
@@ -20,16 +20,16 @@ static far_tcp_candidate *take_candidate(far_tcp_candidate **list, const far_pai
 
 /* Puts the candidates in the order of the pairings. If addresses have `changed`, candidates without
  * a pairing are freed, unless they carry a rail. */
-static far_status merge(far_tcp_link *link, const far_pairings *pairings, bool changed)
+static far_status merge(far_net_link *link, const far_pairings *pairings, bool changed)
 {
     far_status status = FAR_OK;
-    far_tcp_candidate *old = link->candidates;
-    far_tcp_candidate **end = &link->candidates;
+    far_net_candidate *old = link->candidates;
+    far_net_candidate **end = &link->candidates;
     for (const far_pairing *each = pairings->list; each < pairings->list + pairings->count;
          each++) {
         if (each->unrouted && !changed)
             continue; /* a route that is missing for the moment changes nothing */
-        far_tcp_candidate *candidate = take_candidate(&old, each);
+        far_net_candidate *candidate = take_candidate(&old, each);
         if (!candidate && !(candidate = calloc(1, sizeof *candidate))) {
             status = FAR_FAIL_MEMORY("a peer's addresses");
             continue;
@@ -37,14 +37,14 @@ static far_status merge(far_tcp_link *link, const far_pairings *pairings, bool c
         candidate->link = link;
         candidate->pairing = *each;
         candidate->withdrawn = false;
-        candidate->rail = candidate->rail ? candidate->rail : far_tcp_rail_of(link, each);
+        candidate->rail = candidate->rail ? candidate->rail : far_net_rail_of(link, each);
         /* An address that is being dialled may have moved to the cards of a rail that is up. */
         if (candidate->rail && candidate->rail->candidate)
             far_dial_cancel(&candidate->dial);
         *end = candidate;
         end = &candidate->next;
     }
-    for (far_tcp_candidate *candidate = old; candidate; candidate = old) {
+    for (far_net_candidate *candidate = old; candidate; candidate = old) {
         old = candidate->next;
         if (changed && !(candidate->rail && candidate->rail->candidate == candidate)) {
             far_dial_cancel(&candidate->dial);
@@ -58,17 +58,17 @@ static far_status merge(far_tcp_link *link, const far_pairings *pairings, bool c
     }
     *end = NULL;
     link->candidate_count = 0;
-    FAR_TCP_EACH_CANDIDATE (candidate, link)
-        link->candidate_count++;
+    FAR_NET_EACH_CANDIDATE(candidate, link)
+    link->candidate_count++;
     return status;
 }
 
 /* If no pairing is left the old candidates stay, since their addresses may come back. */
-static far_status pair(far_tcp_link *link, bool changed)
+static far_status pair(far_net_link *link, bool changed)
 {
     size_t length;
     const void *blob = far_link_latest_address(link->core, &length);
-    far_net_listener *listener = &link->tcp->listener;
+    far_net_listener *listener = &link->network->listener;
     far_pairings pairings = {.version = far_net_listener_refresh(listener)};
     far_status status = blob ? far_net_listener_pair(listener, blob, length, &pairings) : FAR_OK;
     changed |= blob != link->address || pairings.version != link->interfaces_version;
@@ -87,24 +87,24 @@ static far_status pair(far_tcp_link *link, bool changed)
     return status;
 }
 
-far_status far_tcp_candidates_find(far_tcp_link *link)
+far_status far_net_candidates_find(far_net_link *link)
 {
     return pair(link, true);
 }
 
-bool far_tcp_candidates_outdated(far_tcp_link *link)
+bool far_net_candidates_outdated(far_net_link *link)
 {
     size_t length;
     return far_link_latest_address(link->core, &length) != link->address ||
-           far_net_listener_refresh(&link->tcp->listener) != link->interfaces_version;
+           far_net_listener_refresh(&link->network->listener) != link->interfaces_version;
 }
 
-void far_tcp_candidates_update(far_tcp_link *link, uint64_t now)
+void far_net_candidates_update(far_net_link *link, uint64_t now)
 {
     if (link->rails_up > 0 && now < link->checked_at + ADDRESS_PERIOD)
         return;
     link->checked_at = now;
-    bool changed = far_tcp_candidates_outdated(link);
+    bool changed = far_net_candidates_outdated(link);
     if (!changed && (link->rails_up > 0 || now < link->paired_at + ROUTE_PERIOD))
         return;
     if (pair(link, changed) != FAR_OK)
@@ -114,35 +114,35 @@ void far_tcp_candidates_update(far_tcp_link *link, uint64_t now)
         far_link_changed(link->core);
 }
 
-void far_tcp_candidates_free(far_tcp_link *link)
+void far_net_candidates_free(far_net_link *link)
 {
-    for (far_tcp_candidate *candidate; (candidate = link->candidates); free(candidate))
+    for (far_net_candidate *candidate; (candidate = link->candidates); free(candidate))
         link->candidates = candidate->next;
 }
 
-const char *far_tcp_candidates_report(const far_tcp_link *link, const far_tcp_candidate *except,
+const char *far_net_candidates_report(const far_net_link *link, const far_net_candidate *except,
                                       far_dial_report *report)
 {
     *report = (far_dial_report){.used = 0};
-    FAR_TCP_EACH_CANDIDATE (candidate, link)
-        if (candidate != except)
-            far_dial_report_add(report, &candidate->dial, &candidate->pairing);
+    FAR_NET_EACH_CANDIDATE(candidate, link)
+    if (candidate != except)
+        far_dial_report_add(report, &candidate->dial, &candidate->pairing);
     return far_dial_report_end(report);
 }
 
-void far_tcp_diagnose(far_tcp_link *link)
+void far_net_diagnose(far_net_link *link)
 {
     char text[FAR_MESSAGE_BYTES];
     text[0] = '\0';
-    FAR_TCP_EACH (rail, link->rails, link->rail_count)
-        if (rail->stalling && (rail->candidate || link->rails_up == 0))
-            (void)snprintf(text, sizeof text,
-                           "the rail %s connects, but has carried no large packet: unless the "
-                           "peer is stopped, check the MTU along it",
-                           rail->name);
+    FAR_NET_EACH(rail, link->rails, link->rail_count)
+    if (rail->stalling && (rail->candidate || link->rails_up == 0))
+        (void)snprintf(text, sizeof text,
+                       "the rail %s connects, but has carried no large packet: unless the "
+                       "peer is stopped, check the MTU along it",
+                       rail->name);
     far_dial_report report;
     if (!*text && link->rails_up == 0 && !link->failed)
-        (void)snprintf(text, sizeof text, "%s", far_tcp_candidates_report(link, NULL, &report));
+        (void)snprintf(text, sizeof text, "%s", far_net_candidates_report(link, NULL, &report));
     if (*text || link->diagnosed)
         far_link_set_diagnosis(link->core, text);
     link->diagnosed = *text;

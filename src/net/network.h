@@ -6,22 +6,22 @@
  *
  * Everything that is not payload happens on the agent's loop, and so do small transfers, which have
  * an "express" connection of their own on each rail. Bulk data runs on further loops. */
-#ifndef FAR_TCP_TCP_H
-#define FAR_TCP_TCP_H
+#ifndef FAR_NET_NETWORK_H
+#define FAR_NET_NETWORK_H
 
-#include "backends/tcp/payload.h"
 #include "net/listener.h"
+#include "net/payload.h"
 
 #include <farcopy/backend/dlist.h>
 #include <farcopy/backend/sync.h>
 
-#define FAR_TCP_SERVICE 'T'
-#define FAR_TCP_MAX_LOOPS 64
+#define FAR_NET_SERVICE 'T'
+#define FAR_NET_MAX_LOOPS 64
 
 /* Larger notifications travel as bulk data. */
-#define FAR_TCP_SMALL_BYTES (64 * FAR_KIB)
+#define FAR_NET_SMALL_BYTES (64 * FAR_KIB)
 
-typedef struct far_tcp {
+typedef struct far_network {
     far_agent *agent;
     far_loop *loop; /* the agent's */
     uint64_t spin;
@@ -38,20 +38,20 @@ typedef struct far_tcp {
     far_task idle_task;
     size_t unchecked_connections;
     uint64_t tickets;
-    struct far_tcp_connection_record *records; /* a ring, of connections that have ended */
+    struct far_net_connection_record *records; /* a ring, of connections that have ended */
     uint64_t record_count;
-    far_loop *bulk_loops[FAR_TCP_MAX_LOOPS]; /* started when the first is needed */
+    far_loop *bulk_loops[FAR_NET_MAX_LOOPS]; /* started when the first is needed */
     unsigned bulk_loop_count;
     unsigned next_bulk_loop;
-} far_tcp;
+} far_network;
 
 /* Returns the loops for bulk data in round-robin order. Runs on the agent's loop. */
-far_loop *far_tcp_bulk_loop(far_tcp *tcp);
+far_loop *far_net_bulk_loop(far_network *network);
 
 /* idle.c, on the agent's loop. A check schedules `idle_task`, and so does noting a new connection
  * now and then. */
-void far_tcp_idle_check(far_tcp *tcp);
-void far_tcp_idle_note_connection(far_tcp *tcp);
-void far_tcp_idle_close(far_task *task);
+void far_net_idle_check(far_network *network);
+void far_net_idle_note_connection(far_network *network);
+void far_net_idle_close(far_task *task);
 
 #endif

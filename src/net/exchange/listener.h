@@ -1,6 +1,6 @@
 /* What the rendezvous needs of a listener, beyond <farcopy/network.h>. */
-#ifndef FAR_CORE_LISTENER_H
-#define FAR_CORE_LISTENER_H
+#ifndef FAR_NET_EXCHANGE_LISTENER_H
+#define FAR_NET_EXCHANGE_LISTENER_H
 
 #include <farcopy/backend/common.h>
 #include <farcopy/network.h>

@@ -1,10 +1,10 @@
 /* The listener: hands out metadata by host and port, and keeps what is sent to it. */
-#include "core/listener.h"
+#include "net/exchange/listener.h"
 
 #include "core/agent.h"
-#include "core/exchange.h"
-#include "core/token.h"
 #include "net/acceptor.h"
+#include "net/exchange/exchange.h"
+#include "net/exchange/token.h"
 #include "util/sized.h"
 
 #include <farcopy/backend/clock.h>

@@ -1,4 +1,4 @@
-#include "backends/tcp/link.h"
+#include "net/link/link.h"
 
 #include "core/link.h"
 #include "core/route.h"
@@ -19,23 +19,23 @@
 /* ---- The periodic update ------------------------------------------------------------------- */
 
 /* Marks the link as used, and schedules its task if the link was asleep. */
-static void wake_link(far_tcp_link *link, uint64_t delay)
+static void wake_link(far_net_link *link, uint64_t delay)
 {
-    if (atomic_load(&link->activity) != FAR_TCP_USED &&
-        atomic_exchange(&link->activity, FAR_TCP_USED) == FAR_TCP_ASLEEP)
-        far_loop_defer(link->tcp->loop, &link->task, delay);
+    if (atomic_load(&link->activity) != FAR_NET_USED &&
+        atomic_exchange(&link->activity, FAR_NET_USED) == FAR_NET_ASLEEP)
+        far_loop_defer(link->network->loop, &link->task, delay);
 }
 
 /* The update clears `usable` and then looks at the route's queue, so either it sees the transfer or
  * this sees that the link is down. */
 static void wake_if_down(void *context)
 {
-    far_tcp_link *link = context;
+    far_net_link *link = context;
     if (!atomic_load(&link->usable))
         wake_link(link, 0);
 }
 
-static void set_link_error(far_tcp_link *link, far_status error)
+static void set_link_error(far_net_link *link, far_status error)
 {
     far_lock(&link->lock);
     far_error_keep(&link->error, error);
@@ -45,56 +45,57 @@ static void set_link_error(far_tcp_link *link, far_status error)
     link->failed = error != FAR_OK;
 }
 
-static void take_reconnect_request(far_tcp_link *link)
+static void take_reconnect_request(far_net_link *link)
 {
     far_lock(&link->lock);
     link->failed = !link->reconnect_requested;
     far_unlock(&link->lock);
     if (link->failed)
         return;
-    FAR_TCP_EACH_CANDIDATE (candidate, link) {
+    FAR_NET_EACH_CANDIDATE(candidate, link)
+    {
         candidate->outcome = FAR_OK;
         candidate->failures = 0;
     }
 }
 
-static void check_link_error(far_tcp_link *link)
+static void check_link_error(far_net_link *link)
 {
-    far_status error = far_tcp_rails_link_error(link);
-    if (error == FAR_OK || (!far_dial_shows_gone(error) && far_tcp_unfenced_has_requests(link)))
+    far_status error = far_net_rails_link_error(link);
+    if (error == FAR_OK || (!far_dial_shows_gone(error) && far_net_unfenced_has_requests(link)))
         return;
     set_link_error(link, error);
-    far_tcp_rails_cancel_dials(link);
+    far_net_rails_cancel_dials(link);
     far_route_fail(link->route, error);
-    far_tcp_unfenced_fail_chunks(link, far_error_raise(&link->error));
+    far_net_unfenced_fail_chunks(link, far_error_raise(&link->error));
     far_link_changed(link->core);
 }
 
-static void update_usable(far_tcp_link *link)
+static void update_usable(far_net_link *link)
 {
     if (link->rails_up > 0 && link->error.status != FAR_OK)
         set_link_error(link, FAR_OK);
-    bool usable = link->rails_up > 0 && !far_tcp_unfenced_has_abandoned(link);
+    bool usable = link->rails_up > 0 && !far_net_unfenced_has_abandoned(link);
     if (atomic_exchange(&link->usable, usable) != usable && usable)
         far_link_changed(link->core);
 }
 
 static void update_link(far_task *task)
 {
-    far_tcp_link *link = FAR_CONTAINER(task, far_tcp_link, task);
+    far_net_link *link = FAR_CONTAINER(task, far_net_link, task);
     if (link->closing)
         return;
     if (far_dlist_empty(&link->node))
-        far_dlist_append(&link->tcp->links, &link->node);
+        far_dlist_append(&link->network->links, &link->node);
     uint64_t now = far_now();
-    bool used = atomic_exchange(&link->activity, FAR_TCP_TICKING) == FAR_TCP_USED;
-    far_tcp_rails_repair(link);
-    far_tcp_candidates_update(link, now);
-    if (now - link->silence_checked_at >= FAR_TCP_TICK / 2) {
+    bool used = atomic_exchange(&link->activity, FAR_NET_TICKING) == FAR_NET_USED;
+    far_net_rails_repair(link);
+    far_net_candidates_update(link, now);
+    if (now - link->silence_checked_at >= FAR_NET_TICK / 2) {
         link->silence_checked_at = now;
-        link->longest_wait = far_tcp_check_silence(link, now);
+        link->longest_wait = far_net_check_silence(link, now);
     }
-    far_tcp_unfenced_update(link);
+    far_net_unfenced_update(link);
     update_usable(link);
     if (link->failed)
         take_reconnect_request(link);
@@ -106,40 +107,41 @@ static void update_link(far_task *task)
     bool wanted = !link->failed && (used || busy || (down && far_link_is_awaited(link->core)));
     if (wanted) {
         link->wanted_at = now;
-        far_tcp_rails_dial(link, now);
-        FAR_TCP_EACH_CANDIDATE (candidate, link)
-            if (candidate->dial.active && candidate->dial.error == EMFILE)
-                far_tcp_idle_check(link->tcp);
+        far_net_rails_dial(link, now);
+        FAR_NET_EACH_CANDIDATE(candidate, link)
+        if (candidate->dial.active && candidate->dial.error == EMFILE)
+            far_net_idle_check(link->network);
     } else if (down) {
         far_link_changed(link->core); /* a transfer that is about to wait then asks again */
     }
-    far_tcp_diagnose(link);
+    far_net_diagnose(link);
 
-    far_tcp_activity ticking = FAR_TCP_TICKING;
+    far_net_activity ticking = FAR_NET_TICKING;
     if (wanted || link->longest_wait ||
-        !atomic_compare_exchange_strong(&link->activity, &ticking, FAR_TCP_ASLEEP))
-        far_loop_defer(link->tcp->loop, task,
-                       !used && !busy && link->longest_wait > LONG_WAIT ? SLOW_TICK : FAR_TCP_TICK);
+        !atomic_compare_exchange_strong(&link->activity, &ticking, FAR_NET_ASLEEP))
+        far_loop_defer(link->network->loop, task,
+                       !used && !busy && link->longest_wait > LONG_WAIT ? SLOW_TICK : FAR_NET_TICK);
 }
 
-size_t far_tcp_link_count_connected(const far_tcp_link *link)
+size_t far_net_link_count_connected(const far_net_link *link)
 {
     size_t count = 0;
-    FAR_TCP_EACH (rail, link->rails, link->rail_count)
-        for (unsigned i = 0; rail->candidate && i < link->connection_count; i++)
-            count += atomic_load(&rail->connections[i].stream.state) == FAR_TCP_CONNECTED;
+    FAR_NET_EACH(rail, link->rails, link->rail_count)
+    for (unsigned i = 0; rail->candidate && i < link->connection_count; i++)
+        count += atomic_load(&rail->connections[i].stream.state) == FAR_NET_CONNECTED;
     return count;
 }
 
-size_t far_tcp_link_close_idle(far_tcp_link *link, uint64_t idle)
+size_t far_net_link_close_idle(far_net_link *link, uint64_t idle)
 {
-    if (atomic_load(&link->activity) != FAR_TCP_ASLEEP || far_now() - link->wanted_at < idle)
+    if (atomic_load(&link->activity) != FAR_NET_ASLEEP || far_now() - link->wanted_at < idle)
         return 0;
-    size_t count = far_tcp_link_count_connected(link);
-    FAR_TCP_EACH (rail, link->rails, link->rail_count) {
+    size_t count = far_net_link_count_connected(link);
+    FAR_NET_EACH(rail, link->rails, link->rail_count)
+    {
         if (rail->candidate) {
             (void)far_fail(FAR_ERR_LIMIT, "it was idle, and descriptors are running out");
-            far_tcp_rail_fail(rail, false);
+            far_net_rail_fail(rail, false);
         }
     }
     return count;
@@ -147,46 +149,46 @@ size_t far_tcp_link_close_idle(far_tcp_link *link, uint64_t idle)
 
 /* ---- Opening and closing ------------------------------------------------------------------- */
 
-static void free_link(far_tcp_link *link)
+static void free_link(far_net_link *link)
 {
     for (size_t r = 0; r < link->rail_count; r++) {
-        far_tcp_rail *rail = &link->rails[r];
+        far_net_rail *rail = &link->rails[r];
         for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
             free(rail->connections[i].unfenced);
         free(rail->connections);
     }
-    far_tcp_candidates_free(link);
+    far_net_candidates_free(link);
     free(link);
 }
 
-static far_status init_link(far_tcp_link *link)
+static far_status init_link(far_net_link *link)
 {
     static const far_route_shape shape = {
         .flags = FAR_ROUTE_SAMPLED | FAR_ROUTE_EAGER | FAR_ROUTE_STAGES,
-        .chunk_bytes = FAR_TCP_MAX_MOVE / FAR_ROUTE_GPU_FACTOR,
-        .chunk_blocks = FAR_TCP_MAX_SEGMENTS,
+        .chunk_bytes = FAR_NET_MAX_MOVE / FAR_ROUTE_GPU_FACTOR,
+        .chunk_blocks = FAR_NET_MAX_SEGMENTS,
         .least_chunk_bytes = 32 * FAR_KIB,
-        .small_bytes = FAR_TCP_SMALL_BYTES,
+        .small_bytes = FAR_NET_SMALL_BYTES,
         .small_blocks = FAR_BATCH_REGIONS,
         .queue_depth = 64,
         .max_pollers = 1,
     };
     FAR_TRY(far_random(&link->id, sizeof link->id));
-    FAR_TRY(far_tcp_candidates_find(link));
+    FAR_TRY(far_net_candidates_find(link));
     FAR_TRY(far_route_create(link->core, &shape, &link->route));
     link->route->on_no_rail = wake_if_down;
     return FAR_OK;
 }
 
-far_status far_tcp_link_open(void *state, far_link *core, void **context)
+far_status far_net_link_open(void *state, far_link *core, void **context)
 {
-    far_tcp_link *link = calloc(1, sizeof *link);
+    far_net_link *link = calloc(1, sizeof *link);
     if (!link)
         return FAR_FAIL_MEMORY("a link");
-    link->tcp = state;
+    link->network = state;
     link->core = core;
     link->task.run = update_link;
-    link->connection_count = 1 + 2 * link->tcp->streams;
+    link->connection_count = 1 + 2 * link->network->streams;
     far_mutex_init(&link->lock);
     far_dlist_init(&link->node);
     far_dlist_init(&link->unfenced_list);
@@ -201,30 +203,31 @@ far_status far_tcp_link_open(void *state, far_link *core, void **context)
 
 static void stop_updates(void *argument)
 {
-    far_tcp_link *link = argument;
+    far_net_link *link = argument;
     link->closing = true;
     far_dlist_remove(&link->node);
-    far_tcp_rails_cancel_dials(link);
-    far_tcp_unfenced_free(link);
-    far_loop_cancel(link->tcp->loop, &link->task);
+    far_net_rails_cancel_dials(link);
+    far_net_unfenced_free(link);
+    far_loop_cancel(link->network->loop, &link->task);
 }
 
-void far_tcp_link_close(void *context)
+void far_net_link_close(void *context)
 {
-    far_tcp_link *link = context;
+    far_net_link *link = context;
     if (atomic_load(&link->started)) {
-        far_loop_call(link->tcp->loop, stop_updates, link);
-        FAR_TCP_EACH (rail, link->rails, link->rail_count)
-            for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
-                far_tcp_stream_destroy(&rail->connections[i].stream);
-        far_loop_call(link->tcp->loop, stop_updates, link); /* a stream may have woken it again */
+        far_loop_call(link->network->loop, stop_updates, link);
+        FAR_NET_EACH(rail, link->rails, link->rail_count)
+        for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
+            far_net_stream_destroy(&rail->connections[i].stream);
+        far_loop_call(link->network->loop, stop_updates,
+                      link); /* a stream may have woken it again */
     }
     free_link(link);
 }
 
 /* ---- Transfers ----------------------------------------------------------------------------- */
 
-static far_status await_rail(far_tcp_link *link, const far_query *query)
+static far_status await_rail(far_net_link *link, const far_query *query)
 {
     far_status status = FAR_PENDING;
     far_lock(&link->lock);
@@ -240,14 +243,14 @@ static far_status await_rail(far_tcp_link *link, const far_query *query)
     return status;
 }
 
-far_status far_tcp_link_route(void *context, const far_query *query, far_answer *answer)
+far_status far_net_link_route(void *context, const far_query *query, far_answer *answer)
 {
-    far_tcp_link *link = context;
+    far_net_link *link = context;
     if (query->local.kind == FAR_KIND_FILE || query->remote.kind == FAR_KIND_FILE)
         return FAR_ERR_NO_PATH;
     /* The loop clears `no_path_reason` before it records the new addresses, so the field is read a
      * second time. */
-    if (link->no_path_reason && !far_tcp_candidates_outdated(link) &&
+    if (link->no_path_reason && !far_net_candidates_outdated(link) &&
         (answer->reason = link->no_path_reason))
         return FAR_ERR_NO_PATH;
     if (!atomic_load(&link->usable))
@@ -257,13 +260,13 @@ far_status far_tcp_link_route(void *context, const far_query *query, far_answer 
     return FAR_OK;
 }
 
-void far_tcp_link_submit(void *context, far_chunk *chunk)
+void far_net_link_submit(void *context, far_chunk *chunk)
 {
-    far_tcp_link *link = context;
-    far_tcp_connection *connections = ((far_tcp_rail *)chunk->rail_context)->connections;
-    far_tcp_stream *stream = &connections->stream;
-    if (!(chunk->flags & FAR_CHUNK_URGENT) || chunk->bytes > FAR_TCP_SMALL_BYTES) {
-        unsigned streams = link->tcp->streams;
+    far_net_link *link = context;
+    far_net_connection *connections = ((far_net_rail *)chunk->rail_context)->connections;
+    far_net_stream *stream = &connections->stream;
+    if (!(chunk->flags & FAR_CHUNK_URGENT) || chunk->bytes > FAR_NET_SMALL_BYTES) {
+        unsigned streams = link->network->streams;
         unsigned first = chunk->kind == FAR_CHUNK_READ ? 1 : 1 + streams;
         stream = &connections[first].stream;
         for (unsigned i = first + 1;
@@ -271,39 +274,39 @@ void far_tcp_link_submit(void *context, far_chunk *chunk)
             if (atomic_load(&connections[i].stream.load) < atomic_load(&stream->load))
                 stream = &connections[i].stream;
     }
-    wake_link(link, FAR_TCP_TICK);
-    far_tcp_stream_submit(stream, chunk);
+    wake_link(link, FAR_NET_TICK);
+    far_net_stream_submit(stream, chunk);
 }
 
-void far_tcp_link_cancel_pending(void *context)
+void far_net_link_cancel_pending(void *context)
 {
-    far_tcp_link *link = context;
-    FAR_TCP_EACH (rail, link->rails, link->rail_count)
-        for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
-            far_tcp_stream_cancel_pending(&rail->connections[i].stream);
+    far_net_link *link = context;
+    FAR_NET_EACH(rail, link->rails, link->rail_count)
+    for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
+        far_net_stream_cancel_pending(&rail->connections[i].stream);
     /* Chunks in doubt are checked at each tick, but at once if the peer is silent. */
     if (!atomic_load(&link->usable))
-        far_loop_defer(link->tcp->loop, &link->task, 0);
+        far_loop_defer(link->network->loop, &link->task, 0);
 }
 
-far_poll far_tcp_link_poll(void *context)
+far_poll far_net_link_poll(void *context)
 {
-    far_tcp_link *link = context;
+    far_net_link *link = context;
     far_poll best = FAR_POLL_LATER;
-    FAR_TCP_EACH (rail, link->rails, link->rail_count)
-        if (rail->connections)
-            best = (far_poll)far_max(
-                best, far_tcp_stream_poll(&rail->connections->stream, &link->pollers));
+    FAR_NET_EACH(rail, link->rails, link->rail_count)
+    if (rail->connections)
+        best = (far_poll)far_max(best,
+                                 far_net_stream_poll(&rail->connections->stream, &link->pollers));
     return best;
 }
 
-void far_tcp_link_set_polling(void *context, bool polling)
+void far_net_link_set_polling(void *context, bool polling)
 {
-    far_tcp_link *link = context;
+    far_net_link *link = context;
     if (polling)
         atomic_fetch_add(&link->pollers, 1);
     else if (atomic_fetch_sub(&link->pollers, 1) == 1)
-        FAR_TCP_EACH (rail, link->rails, link->rail_count)
-            if (rail->connections)
-                far_tcp_stream_unmute(&rail->connections->stream);
+        FAR_NET_EACH(rail, link->rails, link->rail_count)
+    if (rail->connections)
+        far_net_stream_unmute(&rail->connections->stream);
 }

@@ -1,57 +1,57 @@
 /* The initiator's end of a connection. A stream turns chunks into requests, which the owner answers
  * in order (requests.c), and outlives its connections (stream.c). */
-#ifndef FAR_TCP_STREAM_H
-#define FAR_TCP_STREAM_H
+#ifndef FAR_NET_LINK_STREAM_H
+#define FAR_NET_LINK_STREAM_H
 
-#include "backends/tcp/chunk_private.h"
-#include "backends/tcp/tcp.h"
+#include "net/chunk_private.h"
+#include "net/network.h"
 
 #include <farcopy/backend/inbox.h>
 #include <farcopy/backend/table.h>
 
 enum {
-    FAR_TCP_MAX_FENCES = 16,
-    FAR_TCP_SURELY_SMALL = 1024,  /* a payload that passes any link */
-    FAR_TCP_SURELY_LARGE = 16384, /* a payload that fills even a jumbo frame */
+    FAR_NET_MAX_FENCES = 16,
+    FAR_NET_SURELY_SMALL = 1024,  /* a payload that passes any link */
+    FAR_NET_SURELY_LARGE = 16384, /* a payload that fills even a jumbo frame */
 };
 
-typedef enum far_tcp_stream_state {
-    FAR_TCP_UNCONNECTED,
-    FAR_TCP_CONNECTED,
-    FAR_TCP_BROKEN, /* closed, and its requests are not accounted for yet */
-} far_tcp_stream_state;
+typedef enum far_net_stream_state {
+    FAR_NET_UNCONNECTED,
+    FAR_NET_CONNECTED,
+    FAR_NET_BROKEN, /* closed, and its requests are not accounted for yet */
+} far_net_stream_state;
 
-typedef struct far_tcp_request {
+typedef struct far_net_request {
     far_chunk *chunk;  /* null once detached, or if the request has no chunk */
     far_cursor cursor; /* where a read starts in the chunk */
     uint64_t ticket;   /* of the connection that a fence names */
     uint32_t bytes;    /* the expected length of the reply's payload */
     uint8_t kind;
-} far_tcp_request;
+} far_net_request;
 
 /* A request for the owner to confirm that a connection has stopped, and to say how far it got. */
-typedef struct far_tcp_fence {
+typedef struct far_net_fence {
     enum {
-        FAR_TCP_FENCE_FREE,
-        FAR_TCP_FENCE_QUEUED,
-        FAR_TCP_FENCE_SENT,
-        FAR_TCP_FENCE_ANSWERED
+        FAR_NET_FENCE_FREE,
+        FAR_NET_FENCE_QUEUED,
+        FAR_NET_FENCE_SENT,
+        FAR_NET_FENCE_ANSWERED
     } step;
     uint64_t ticket;
-    far_tcp_history history;
-} far_tcp_fence;
+    far_net_history history;
+} far_net_fence;
 
 /* The large parts of a stream, which are allocated when it first connects. */
-typedef struct far_tcp_workspace {
-    far_tcp_request requests[FAR_TCP_MAX_REQUESTS]; /* a ring */
-    far_tcp_payload out;
-    far_tcp_payload in;
+typedef struct far_net_workspace {
+    far_net_request requests[FAR_NET_MAX_REQUESTS]; /* a ring */
+    far_net_payload out;
+    far_net_payload in;
     far_batch batch;
-    far_segment segments[FAR_TCP_MAX_SEGMENTS];
-} far_tcp_workspace;
+    far_segment segments[FAR_NET_MAX_SEGMENTS];
+} far_net_workspace;
 
-typedef struct far_tcp_stream {
-    far_tcp *tcp;
+typedef struct far_net_stream {
+    far_network *network;
     far_task *link_task; /* deferred on the agent's loop when the link must act */
     bool bulk;
 
@@ -60,19 +60,19 @@ typedef struct far_tcp_stream {
     _Atomic uint64_t load;    /* the bytes of its chunks, plus one for each chunk */
     _Atomic unsigned awaited; /* the number of outstanding replies */
     _Atomic uint64_t heard;   /* bytes received, as of the last turn */
-    _Atomic far_tcp_stream_state state;
+    _Atomic far_net_stream_state state;
     atomic_bool carried_large; /* a chunk that took full-sized packets has been answered */
     atomic_bool cancel_requested;
     atomic_bool reset_requested;
     atomic_bool muted; /* a waiting thread polls, so input does not wake the loop */
 
     far_mutex lock;
-    far_tcp_socket socket;
-    far_tcp_workspace *work;
+    far_net_socket socket;
+    far_net_workspace *work;
     uint64_t ticket;
-    far_tcp_chunks waiting;
+    far_net_chunks waiting;
     far_cursor cursor;       /* position in the first waiting chunk */
-    far_tcp_chunks finished; /* handed back after the turn */
+    far_net_chunks finished; /* handed back after the turn */
     uint64_t requested;      /* requests sent on this connection */
     uint64_t answered;
     bool sending;     /* the newest request's payload is being sent */
@@ -82,73 +82,74 @@ typedef struct far_tcp_stream {
     bool ping_wanted;
     bool ping_sent;
     bool fences_wanted;
-    far_tcp_fence fences[FAR_TCP_MAX_FENCES];
+    far_net_fence fences[FAR_NET_MAX_FENCES];
     unsigned early_breaks; /* connections in a row that broke before any reply */
     char cause[160];       /* of the last break */
-} far_tcp_stream;
+} far_net_stream;
 
 /* ---- From any thread ---- */
 
-void far_tcp_stream_submit(far_tcp_stream *stream, far_chunk *chunk);
-void far_tcp_stream_cancel_pending(far_tcp_stream *stream);
+void far_net_stream_submit(far_net_stream *stream, far_chunk *chunk);
+void far_net_stream_cancel_pending(far_net_stream *stream);
 
 /* Takes a turn if replies are outstanding, and mutes the stream while `pollers` is not 0. The
- * thread that lowers that count to 0 then calls far_tcp_stream_unmute. */
-far_poll far_tcp_stream_poll(far_tcp_stream *stream, const _Atomic unsigned *pollers);
-void far_tcp_stream_unmute(far_tcp_stream *stream);
+ * thread that lowers that count to 0 then calls far_net_stream_unmute. */
+far_poll far_net_stream_poll(far_net_stream *stream, const _Atomic unsigned *pollers);
+void far_net_stream_unmute(far_net_stream *stream);
 
 /* Returns once the stream's loop no longer uses the stream, which must have no chunks. Do not call
  * this from a loop. */
-void far_tcp_stream_destroy(far_tcp_stream *stream);
+void far_net_stream_destroy(far_net_stream *stream);
 
 /* ---- On the agent's loop ---- */
 
 /* `stream` must be zeroed. */
-void far_tcp_stream_init(far_tcp_stream *stream, far_tcp *tcp, far_task *link_task, bool bulk);
+void far_net_stream_init(far_net_stream *stream, far_network *network, far_task *link_task,
+                         bool bulk);
 
 /* Takes ownership of the channel, even on failure. */
-far_status far_tcp_stream_connect(far_tcp_stream *stream, far_channel channel, uint64_t ticket);
+far_status far_net_stream_connect(far_net_stream *stream, far_channel channel, uint64_t ticket);
 
 /* What a stream held when it was reset. */
-typedef struct far_tcp_reset_result {
+typedef struct far_net_reset_result {
     uint64_t ticket;         /* 0 if the stream had no connection */
-    far_tcp_chunks in_doubt; /* may still take effect at the owner */
-    far_tcp_chunks finished; /* ready to be handed back */
-} far_tcp_reset_result;
+    far_net_chunks in_doubt; /* may still take effect at the owner */
+    far_net_chunks finished; /* ready to be handed back */
+} far_net_reset_result;
 
 /* Ends the stream's connection if it has one, and takes all its chunks. */
-far_tcp_reset_result far_tcp_stream_reset(far_tcp_stream *stream);
+far_net_reset_result far_net_stream_reset(far_net_stream *stream);
 
 /* These two do nothing if the same request is already under way. */
-void far_tcp_stream_ping(far_tcp_stream *stream);
-void far_tcp_stream_fence(far_tcp_stream *stream, uint64_t ticket);
-bool far_tcp_stream_take_fence(far_tcp_stream *stream, far_tcp_fence *answer);
+void far_net_stream_ping(far_net_stream *stream);
+void far_net_stream_fence(far_net_stream *stream, uint64_t ticket);
+bool far_net_stream_take_fence(far_net_stream *stream, far_net_fence *answer);
 
 /* What the kernel and the stream know of a connection's progress. */
-typedef struct far_tcp_health {
+typedef struct far_net_health {
     uint64_t progress;    /* grows with bytes received, and with sent bytes that are acknowledged */
     bool locally_stalled; /* this host is the cause of the wait, and not the network or the owner */
     unsigned retransmissions; /* consecutive, and unacknowledged */
     unsigned early_breaks;
     uint64_t round_trip;
-} far_tcp_health;
+} far_net_health;
 
-far_tcp_health far_tcp_stream_health(far_tcp_stream *stream);
+far_net_health far_net_stream_health(far_net_stream *stream);
 
 /* ---- requests.c; under the lock ---- */
 
 /* Each runs until the turn is over or it has to wait. An error breaks the connection. */
-far_status far_tcp_send_requests(far_tcp_stream *stream);
-far_status far_tcp_receive_replies(far_tcp_stream *stream);
+far_status far_net_send_requests(far_net_stream *stream);
+far_status far_net_receive_replies(far_net_stream *stream);
 
 /* Stops the chunks that the core has ordered to stop. */
-far_status far_tcp_apply_stop_orders(far_tcp_stream *stream);
+far_status far_net_apply_stop_orders(far_net_stream *stream);
 
 /* Releases every chunk, since no reply will come. Chunks that may still take effect go to
  * `in_doubt`. */
-void far_tcp_drop_requests(far_tcp_stream *stream, far_tcp_chunks *in_doubt);
+void far_net_drop_requests(far_net_stream *stream, far_net_chunks *in_doubt);
 
-static inline uint64_t far_tcp_load_of(const far_chunk *chunk)
+static inline uint64_t far_net_load_of(const far_chunk *chunk)
 {
     return chunk->bytes + 1;
 }

@@ -1,8 +1,8 @@
 /* Closes idle connections when the process runs short of descriptors, the longest idle first.
  * Either end may do so at any time. The initiator treats that like any broken connection, and dials
  * again when it has a transfer. */
-#include "backends/tcp/link.h"
-#include "backends/tcp/server.h"
+#include "net/link/link.h"
+#include "net/server/server.h"
 
 #include <fcntl.h>
 #include <sys/resource.h>
@@ -28,13 +28,13 @@ static uint64_t descriptor_limit(void)
     return limit.rlim_cur;
 }
 
-static size_t count_connections(const far_tcp *tcp)
+static size_t count_connections(const far_network *network)
 {
     size_t count = 0;
-    FAR_DLIST_EACH (node, &tcp->servers)
+    FAR_DLIST_EACH (node, &network->servers)
         count++;
-    FAR_DLIST_EACH (node, &tcp->links)
-        count += far_tcp_link_count_connected(FAR_CONTAINER(node, far_tcp_link, node));
+    FAR_DLIST_EACH (node, &network->links)
+        count += far_net_link_count_connected(FAR_CONTAINER(node, far_net_link, node));
     return count;
 }
 
@@ -47,19 +47,19 @@ static size_t count_descriptors(uint64_t limit)
     return count;
 }
 
-void far_tcp_idle_close(far_task *task)
+void far_net_idle_close(far_task *task)
 {
-    far_tcp *tcp = FAR_CONTAINER(task, far_tcp, idle_task);
+    far_network *network = FAR_CONTAINER(task, far_network, idle_task);
     uint64_t limit = descriptor_limit();
-    if (count_connections(tcp) < limit / KEPT_SHARE)
+    if (count_connections(network) < limit / KEPT_SHARE)
         return;
     size_t allowed = limit - limit / SPARE_SHARE - limit / STEP_SHARE;
     size_t goal = far_max(count_descriptors(limit), allowed) - allowed;
     size_t closed = 0;
     for (uint64_t idle = LONGEST_IDLE; idle >= SHORTEST_IDLE && closed < goal; idle /= 2) {
-        closed += far_tcp_servers_close_idle(tcp, idle / BULK_FACTOR, idle);
-        FAR_DLIST_EACH (node, &tcp->links)
-            closed += far_tcp_link_close_idle(FAR_CONTAINER(node, far_tcp_link, node), idle);
+        closed += far_net_servers_close_idle(network, idle / BULK_FACTOR, idle);
+        FAR_DLIST_EACH (node, &network->links)
+            closed += far_net_link_close_idle(FAR_CONTAINER(node, far_net_link, node), idle);
     }
     if (closed)
         far_log(FAR_LOG_INFO,
@@ -67,17 +67,17 @@ void far_tcp_idle_close(far_task *task)
                 " descriptors that `ulimit -n` allows are in use",
                 closed, limit);
     if (closed < goal)
-        far_loop_defer(tcp->loop, task, far_max(RETRY, limit * RETRY_PER_DESCRIPTOR));
+        far_loop_defer(network->loop, task, far_max(RETRY, limit * RETRY_PER_DESCRIPTOR));
 }
 
-void far_tcp_idle_check(far_tcp *tcp)
+void far_net_idle_check(far_network *network)
 {
-    tcp->unchecked_connections = 0;
-    far_loop_defer(tcp->loop, &tcp->idle_task, 0);
+    network->unchecked_connections = 0;
+    far_loop_defer(network->loop, &network->idle_task, 0);
 }
 
-void far_tcp_idle_note_connection(far_tcp *tcp)
+void far_net_idle_note_connection(far_network *network)
 {
-    if (++tcp->unchecked_connections >= descriptor_limit() / STEP_SHARE)
-        far_tcp_idle_check(tcp);
+    if (++network->unchecked_connections >= descriptor_limit() / STEP_SHARE)
+        far_net_idle_check(network);
 }

@@ -1,7 +1,7 @@
 /* What a listener (listener.c) and its callers (fetch.c) say to each other, under TLS with a key
  * from the token. docs/wire-format.md gives the layout. */
-#ifndef FAR_CORE_EXCHANGE_H
-#define FAR_CORE_EXCHANGE_H
+#ifndef FAR_NET_EXCHANGE_EXCHANGE_H
+#define FAR_NET_EXCHANGE_EXCHANGE_H
 
 #include <farcopy/backend/common.h>
 

@@ -1,5 +1,5 @@
 /* Brings a link's rails up, and takes them down. */
-#include "backends/tcp/link.h"
+#include "net/link/link.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,51 +16,51 @@
 
 static void on_bulk_dialled(far_dial *dial, far_status status);
 
-far_tcp_rail *far_tcp_rail_of(far_tcp_link *link, const far_pairing *pairing)
+far_net_rail *far_net_rail_of(far_net_link *link, const far_pairing *pairing)
 {
-    FAR_TCP_EACH (rail, link->rails, link->rail_count)
-        if (far_pairings_share_cards(&rail->cards, pairing))
-            return rail;
+    FAR_NET_EACH(rail, link->rails, link->rail_count)
+    if (far_pairings_share_cards(&rail->cards, pairing))
+        return rail;
     return NULL;
 }
 
-static const char *peer_name(const far_tcp_link *link)
+static const char *peer_name(const far_net_link *link)
 {
     return far_link_identity(link->core)->name;
 }
 
-static void schedule_update(far_tcp_link *link)
+static void schedule_update(far_net_link *link)
 {
-    far_loop_defer(link->tcp->loop, &link->task, 0);
+    far_loop_defer(link->network->loop, &link->task, 0);
 }
 
-static void start_dial(far_dial *dial, const far_tcp_candidate *candidate, bool bulk,
+static void start_dial(far_dial *dial, const far_net_candidate *candidate, bool bulk,
                        uint64_t timeout)
 {
-    const far_tcp_link *link = candidate->link;
-    const far_identity *self = far_agent_identity(link->tcp->agent);
-    dial->handshake = (far_handshake){.service = FAR_TCP_SERVICE,
+    const far_net_link *link = candidate->link;
+    const far_identity *self = far_agent_identity(link->network->agent);
+    dial->handshake = (far_handshake){.service = FAR_NET_SERVICE,
                                       .owner = far_link_identity(link->core),
-                                      .tls = link->tcp->tls,
+                                      .tls = link->network->tls,
                                       .hello = {self->incarnation, link->id, bulk, ""}};
     (void)snprintf(dial->handshake.hello.name, sizeof dial->handshake.hello.name, "%s", self->name);
-    far_dial_start(dial, link->tcp->loop, &candidate->pairing, timeout);
+    far_dial_start(dial, link->network->loop, &candidate->pairing, timeout);
 }
 
 /* ---- Down ---------------------------------------------------------------------------------- */
 
-static void reset_connection(far_tcp_connection *connection)
+static void reset_connection(far_net_connection *connection)
 {
     far_dial_cancel(&connection->dial);
-    far_tcp_reset_result leftover = far_tcp_stream_reset(&connection->stream);
+    far_net_reset_result leftover = far_net_stream_reset(&connection->stream);
     connection->quiet_since = 0;
-    far_tcp_unfenced_add(connection, &leftover);
-    far_tcp_hand_back(&leftover.finished);
+    far_net_unfenced_add(connection, &leftover);
+    far_net_hand_back(&leftover.finished);
 }
 
-void far_tcp_rail_fail(far_tcp_rail *rail, bool timed_out)
+void far_net_rail_fail(far_net_rail *rail, bool timed_out)
 {
-    far_tcp_link *link = rail->link;
+    far_net_link *link = rail->link;
     uint64_t now = far_now();
     /* A peer that closes resets its rails too, so a reset is no warning. A transfer that is harmed
      * reports its own error. */
@@ -79,25 +79,25 @@ void far_tcp_rail_fail(far_tcp_rail *rail, bool timed_out)
     rail->candidate = NULL;
     link->rails_up--;
     far_rail_set_up(rail->core, false);
-    FAR_TCP_EACH (connection, rail->connections, link->connection_count)
-        reset_connection(connection);
+    FAR_NET_EACH(connection, rail->connections, link->connection_count)
+    reset_connection(connection);
     schedule_update(link);
 }
 
-static void repair_connection(far_tcp_connection *connection)
+static void repair_connection(far_net_connection *connection)
 {
-    far_tcp_rail *rail = connection->rail;
-    far_tcp_stream *stream = &connection->stream;
-    if (atomic_load(&stream->state) == FAR_TCP_BROKEN) {
+    far_net_rail *rail = connection->rail;
+    far_net_stream *stream = &connection->stream;
+    if (atomic_load(&stream->state) == FAR_NET_BROKEN) {
         if (!stream->bulk) {
             (void)far_fail(FAR_ERR_PEER_LOST, "%s", stream->cause);
-            far_tcp_rail_fail(rail, false);
+            far_net_rail_fail(rail, false);
             return;
         }
         far_log(FAR_LOG_DEBUG, "tcp: a stream on %s has ended: %s", rail->name, stream->cause);
         reset_connection(connection);
     }
-    if (atomic_load(&stream->state) != FAR_TCP_UNCONNECTED || !atomic_load(&stream->load))
+    if (atomic_load(&stream->state) != FAR_NET_UNCONNECTED || !atomic_load(&stream->load))
         return;
     if (!rail->candidate)
         reset_connection(connection);  /* a chunk was being submitted when the rail went down */
@@ -105,38 +105,40 @@ static void repair_connection(far_tcp_connection *connection)
         start_dial(&connection->dial, rail->candidate, true, FIRST_DIAL_TIMEOUT);
 }
 
-void far_tcp_rails_repair(far_tcp_link *link)
+void far_net_rails_repair(far_net_link *link)
 {
-    FAR_TCP_EACH (rail, link->rails, link->rail_count)
-        for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
-            repair_connection(&rail->connections[i]);
+    FAR_NET_EACH(rail, link->rails, link->rail_count)
+    for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
+        repair_connection(&rail->connections[i]);
 }
 
-void far_tcp_rails_cancel_dials(far_tcp_link *link)
+void far_net_rails_cancel_dials(far_net_link *link)
 {
-    FAR_TCP_EACH_CANDIDATE (candidate, link)
-        far_dial_cancel(&candidate->dial);
-    FAR_TCP_EACH (rail, link->rails, link->rail_count)
-        for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
-            far_dial_cancel(&rail->connections[i].dial);
+    FAR_NET_EACH_CANDIDATE(candidate, link)
+    far_dial_cancel(&candidate->dial);
+    FAR_NET_EACH(rail, link->rails, link->rail_count)
+    for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
+        far_dial_cancel(&rail->connections[i].dial);
 }
 
 /* ---- Up ------------------------------------------------------------------------------------ */
 
 /* Makes the rail over the candidate's cards. */
-static far_status init_rail(far_tcp_candidate *candidate)
+static far_status init_rail(far_net_candidate *candidate)
 {
-    far_tcp_link *link = candidate->link;
-    if (link->rail_count == FAR_TCP_MAX_RAILS)
-        return FAR_FAIL(FAR_ERR_LIMIT, "a peer has at most %d rails", FAR_TCP_MAX_RAILS);
-    far_tcp_rail *rail = &link->rails[link->rail_count];
-    far_tcp_connection *connections = calloc(link->connection_count, sizeof *connections);
+    far_net_link *link = candidate->link;
+    if (link->rail_count == FAR_NET_MAX_RAILS)
+        return FAR_FAIL(FAR_ERR_LIMIT, "a peer has at most %d rails", FAR_NET_MAX_RAILS);
+    far_net_rail *rail = &link->rails[link->rail_count];
+    far_net_connection *connections = calloc(link->connection_count, sizeof *connections);
     if (!connections)
         return FAR_FAIL_MEMORY("a rail");
-    FAR_TCP_EACH (connection, connections, link->connection_count) {
+    FAR_NET_EACH(connection, connections, link->connection_count)
+    {
         connection->rail = rail;
         connection->dial.done = on_bulk_dialled;
-        far_tcp_stream_init(&connection->stream, link->tcp, &link->task, connection != connections);
+        far_net_stream_init(&connection->stream, link->network, &link->task,
+                            connection != connections);
     }
     rail->link = link;
     rail->cards = candidate->pairing;
@@ -146,7 +148,8 @@ static far_status init_rail(far_tcp_candidate *candidate)
     char text[FAR_ADDRESS_TEXT];
     far_address remote = candidate->pairing.remote;
     bool ambiguous = false; /* the name would be ambiguous without the port */
-    FAR_TCP_EACH_CANDIDATE (other, link) {
+    FAR_NET_EACH_CANDIDATE(other, link)
+    {
         if (!other->rail && far_pairings_share_cards(&other->pairing, &candidate->pairing))
             other->rail = rail;
         ambiguous |= other->rail != rail &&
@@ -161,28 +164,28 @@ static far_status init_rail(far_tcp_candidate *candidate)
 }
 
 /* Takes ownership of the dial's channel, even on failure. */
-static far_status attach_connection(far_tcp_connection *connection, far_dial *dial)
+static far_status attach_connection(far_net_connection *connection, far_dial *dial)
 {
-    far_status status = far_tcp_unfenced_reserve(connection);
+    far_status status = far_net_unfenced_reserve(connection);
     if (status != FAR_OK) {
         far_channel_close(&dial->channel);
         return status;
     }
-    return far_tcp_stream_connect(&connection->stream, dial->channel, dial->handshake.ticket);
+    return far_net_stream_connect(&connection->stream, dial->channel, dial->handshake.ticket);
 }
 
-static far_status bring_up(far_tcp_candidate *candidate)
+static far_status bring_up(far_net_candidate *candidate)
 {
-    far_tcp_link *link = candidate->link;
+    far_net_link *link = candidate->link;
     far_dial *dial = &candidate->dial;
     far_status status = candidate->rail ? FAR_OK : init_rail(candidate);
     if (status != FAR_OK) {
         far_channel_close(&dial->channel);
         return status;
     }
-    far_tcp_rail *rail = candidate->rail;
-    FAR_TCP_EACH (connection, rail->connections, link->connection_count)
-        atomic_store(&connection->stream.carried_large, false);
+    far_net_rail *rail = candidate->rail;
+    FAR_NET_EACH(connection, rail->connections, link->connection_count)
+    atomic_store(&connection->stream.carried_large, false);
     FAR_TRY(attach_connection(rail->connections, dial));
     if (rail->core) {
         far_rail_set_up(rail->core, true);
@@ -197,7 +200,8 @@ static far_status bring_up(far_tcp_candidate *candidate)
     link->rails_up++;
     link->reached = candidate->verified = true;
     candidate->withdrawn = false;
-    FAR_TCP_EACH_CANDIDATE (sibling, link) {
+    FAR_NET_EACH_CANDIDATE(sibling, link)
+    {
         if (sibling->rail != rail)
             continue;
         far_dial_cancel(&sibling->dial);
@@ -210,14 +214,14 @@ static far_status bring_up(far_tcp_candidate *candidate)
     return FAR_OK;
 }
 
-static bool has_many_candidates(const far_tcp_link *link)
+static bool has_many_candidates(const far_net_link *link)
 {
     return link->candidate_count > FAR_MAX_DIALS;
 }
 
 /* Short timeouts notice soon that a link is back, and get through many addresses. Longer ones come
  * between them, since the round trip may be far longer than it was or than is usual. */
-static uint64_t dial_timeout(const far_tcp_candidate *candidate)
+static uint64_t dial_timeout(const far_net_candidate *candidate)
 {
     if (candidate->verified)
         return (REDIAL_TIMEOUT + 4 * candidate->rail->latency) << candidate->failures % 4;
@@ -228,7 +232,7 @@ static uint64_t dial_timeout(const far_tcp_candidate *candidate)
 
 static void on_express_dialled(far_dial *dial, far_status status)
 {
-    far_tcp_candidate *candidate = FAR_CONTAINER(dial, far_tcp_candidate, dial);
+    far_net_candidate *candidate = FAR_CONTAINER(dial, far_net_candidate, dial);
     if (status == FAR_OK && (status = bring_up(candidate)) != FAR_OK)
         (void)snprintf(dial->cause, sizeof dial->cause, "%s", far_last_error());
     if (status != FAR_OK) {
@@ -254,13 +258,13 @@ static void on_express_dialled(far_dial *dial, far_status status)
 
 static void on_bulk_dialled(far_dial *dial, far_status status)
 {
-    far_tcp_connection *connection = FAR_CONTAINER(dial, far_tcp_connection, dial);
+    far_net_connection *connection = FAR_CONTAINER(dial, far_net_connection, dial);
     if (status == FAR_OK)
         status = attach_connection(connection, dial);
-    far_tcp_rail *rail = connection->rail;
+    far_net_rail *rail = connection->rail;
     connection->quiet_since = 0;
     if (status != FAR_OK) {
-        far_tcp_rail_fail(rail, status == FAR_ERR_TIMEOUT && !dial->connected);
+        far_net_rail_fail(rail, status == FAR_ERR_TIMEOUT && !dial->connected);
         return;
     }
     /* Other delays can only lengthen a handshake, so the least round trip is the best estimate. */
@@ -270,9 +274,9 @@ static void on_bulk_dialled(far_dial *dial, far_status status)
 
 /* While other rails carry the traffic there is no hurry: a rail that flaps is kept out for longer
  * each time, and an address that has never answered is tried ever more rarely. */
-static uint64_t next_try(const far_tcp_candidate *candidate)
+static uint64_t next_try(const far_net_candidate *candidate)
 {
-    const far_tcp_rail *rail = candidate->rail;
+    const far_net_rail *rail = candidate->rail;
     bool spare = candidate->link->rails_up > 0;
     if (spare && rail && rail->stalls >= 2)
         return rail->changed_at + (STALL_BACKOFF << 2 * far_min(rail->stalls - 2, 3));
@@ -282,21 +286,22 @@ static uint64_t next_try(const far_tcp_candidate *candidate)
     if (candidate->failures) {
         uint64_t longest = spare && !candidate->verified ? MAX_BACKOFF : 250 * FAR_MILLISECOND;
         return candidate->failed_at +
-               far_min(FAR_TCP_TICK << far_min(candidate->failures - 1, 12), longest);
+               far_min(FAR_NET_TICK << far_min(candidate->failures - 1, 12), longest);
     }
     if (!rail)
         return 0;
     if (spare && rail->timed_out)
         return rail->changed_at + (FLAP_BACKOFF << far_min(rail->failure_count, 6));
-    return rail->failure_count > 3 ? rail->changed_at + FAR_TCP_TICK / 4 : 0;
+    return rail->failure_count > 3 ? rail->changed_at + FAR_NET_TICK / 4 : 0;
 }
 
 /* Picks among the candidates that are due: one that has worked, or else the one that has waited
  * longest. */
-static far_tcp_candidate *next_candidate(const far_tcp_link *link, bool fallbacks, uint64_t now)
+static far_net_candidate *next_candidate(const far_net_link *link, bool fallbacks, uint64_t now)
 {
-    far_tcp_candidate *next = NULL;
-    FAR_TCP_EACH_CANDIDATE (candidate, link) {
+    far_net_candidate *next = NULL;
+    FAR_NET_EACH_CANDIDATE(candidate, link)
+    {
         if ((candidate->rail && candidate->rail->candidate) || candidate->dial.active ||
             (candidate->pairing.fallback && !fallbacks) || now < next_try(candidate))
             continue;
@@ -308,15 +313,16 @@ static far_tcp_candidate *next_candidate(const far_tcp_link *link, bool fallback
     return next;
 }
 
-void far_tcp_rails_dial(far_tcp_link *link, uint64_t now)
+void far_net_rails_dial(far_net_link *link, uint64_t now)
 {
     bool fallbacks = link->rails_up == 0;
     size_t active = 0;
-    FAR_TCP_EACH_CANDIDATE (candidate, link) {
+    FAR_NET_EACH_CANDIDATE(candidate, link)
+    {
         fallbacks &= candidate->pairing.fallback || candidate->failures > 0;
         active += candidate->dial.active;
     }
-    for (far_tcp_candidate *candidate;
+    for (far_net_candidate *candidate;
          active < FAR_MAX_DIALS && (candidate = next_candidate(link, fallbacks, now)); active++) {
         candidate->dial.done = on_express_dialled;
         start_dial(&candidate->dial, candidate, false, dial_timeout(candidate));
@@ -343,15 +349,16 @@ static int severity_of(far_status outcome)
 }
 
 /* Once the peer has answered at one address, the others are ignored: they may belong to anybody. */
-far_status far_tcp_rails_link_error(const far_tcp_link *link)
+far_status far_net_rails_link_error(const far_net_link *link)
 {
     bool known = false;
-    FAR_TCP_EACH_CANDIDATE (candidate, link)
-        known |= candidate->verified;
-    if (!known && link->reached && far_tcp_unfenced_has_requests(link))
+    FAR_NET_EACH_CANDIDATE(candidate, link)
+    known |= candidate->verified;
+    if (!known && link->reached && far_net_unfenced_has_requests(link))
         return FAR_OK;
-    const far_tcp_candidate *decisive = NULL;
-    FAR_TCP_EACH_CANDIDATE (candidate, link) {
+    const far_net_candidate *decisive = NULL;
+    FAR_NET_EACH_CANDIDATE(candidate, link)
+    {
         if (candidate->withdrawn || (known && !candidate->verified))
             continue;
         if (candidate->outcome <= FAR_PENDING)
@@ -363,7 +370,7 @@ far_status far_tcp_rails_link_error(const far_tcp_link *link)
         return FAR_OK;
     char text[FAR_ADDRESS_TEXT];
     far_dial_report others;
-    bool more = *far_tcp_candidates_report(link, decisive, &others);
+    bool more = *far_net_candidates_report(link, decisive, &others);
     return far_fail(severity_of(decisive->outcome) == 1 ? FAR_ERR_PEER_LOST : decisive->outcome,
                     "the peer '%s' at %s: %s%s%s", peer_name(link),
                     far_address_format(&decisive->pairing.remote, text), decisive->dial.cause,

@@ -1,6 +1,6 @@
 /* The token that guards a listener or a rendezvous. There is always one. */
-#ifndef FAR_CORE_TOKEN_H
-#define FAR_CORE_TOKEN_H
+#ifndef FAR_NET_EXCHANGE_TOKEN_H
+#define FAR_NET_EXCHANGE_TOKEN_H
 
 #include <farcopy/backend/common.h>
 

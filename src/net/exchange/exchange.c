@@ -1,4 +1,4 @@
-#include "core/exchange.h"
+#include "net/exchange/exchange.h"
 
 #include <farcopy/backend/bytes.h>
 #include <farcopy/network.h>

@@ -1,4 +1,4 @@
-#include "backends/tcp/buffered_socket.h"
+#include "net/buffered_socket.h"
 
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/loop.h>
@@ -19,24 +19,24 @@ enum {
     PACKET_BYTES = 64 * 1024,
 };
 
-_Static_assert(EXPRESS_BUFFER >= FAR_TCP_HEADER_BYTES + FAR_TCP_MAX_FIELDS + READ_AHEAD,
+_Static_assert(EXPRESS_BUFFER >= FAR_NET_HEADER_BYTES + FAR_NET_MAX_FIELDS + READ_AHEAD,
                "a header and its fields fit a buffer");
 
-far_status far_tcp_socket_prepare(far_tcp_socket *socket, bool bulk)
+far_status far_net_socket_prepare(far_net_socket *socket, bool bulk)
 {
     socket->capacity = bulk ? BULK_BUFFER : EXPRESS_BUFFER;
     uint8_t *bytes = socket->in.bytes ? socket->in.bytes : malloc(2 * socket->capacity);
     if (!bytes)
         return FAR_FAIL_MEMORY("a connection's buffers");
-    socket->in = (far_tcp_buffer){.bytes = bytes};
-    socket->out = (far_tcp_buffer){.bytes = bytes + socket->capacity};
+    socket->in = (far_net_buffer){.bytes = bytes};
+    socket->out = (far_net_buffer){.bytes = bytes + socket->capacity};
     socket->sent = 0;
     socket->received = 0;
     socket->received_when_drained = 0;
     return FAR_OK;
 }
 
-void far_tcp_socket_close(far_tcp_socket *socket)
+void far_net_socket_close(far_net_socket *socket)
 {
     if (socket->channel.descriptor >= 0)
         far_loop_ignore(socket->loop, &socket->watch);
@@ -45,7 +45,7 @@ void far_tcp_socket_close(far_tcp_socket *socket)
     socket->interest = 0;
 }
 
-void far_tcp_socket_destroy(far_tcp_socket *socket)
+void far_net_socket_destroy(far_net_socket *socket)
 {
     far_loop_unwatch(socket->loop, &socket->watch);
     far_loop_cancel(socket->loop, &socket->again);
@@ -53,20 +53,20 @@ void far_tcp_socket_destroy(far_tcp_socket *socket)
     free(socket->in.bytes);
 }
 
-void far_tcp_turn_extend(far_tcp_socket *socket)
+void far_net_turn_extend(far_net_socket *socket)
 {
     socket->turn_ends = socket->sent + socket->received + TURN_BYTES;
 }
 
-void far_tcp_turn_begin(far_tcp_socket *socket)
+void far_net_turn_begin(far_net_socket *socket)
 {
-    far_tcp_turn_extend(socket);
+    far_net_turn_extend(socket);
     socket->drained = false;
     socket->send_blocked = false;
     socket->polling = false;
 }
 
-static far_status watch_events(far_tcp_socket *socket, uint32_t events)
+static far_status watch_events(far_net_socket *socket, uint32_t events)
 {
     events |= EPOLLERR; /* epoll reports it anyway, and it makes a watched socket's mask nonzero */
     if (events == socket->interest)
@@ -79,7 +79,7 @@ static far_status watch_events(far_tcp_socket *socket, uint32_t events)
 /* A receiver that outruns its sender would be woken for each packet, which slows a fast stream by a
  * tenth or more. So the loop stays awake if, at the present pace, the next packet is due within
  * `spin`. */
-static void linger_if_fast(far_tcp_socket *socket)
+static void linger_if_fast(far_net_socket *socket)
 {
     uint64_t bytes = socket->received - socket->received_when_drained;
     if (!bytes || far_loop_current() != socket->loop)
@@ -91,12 +91,12 @@ static void linger_if_fast(far_tcp_socket *socket)
     socket->received_when_drained = socket->received;
 }
 
-far_status far_tcp_turn_end(far_tcp_socket *socket, uint32_t input_events)
+far_status far_net_turn_end(far_net_socket *socket, uint32_t input_events)
 {
     if (socket->spin && socket->drained && input_events & EPOLLIN)
         linger_if_fast(socket);
     socket->polls = socket->polling ? socket->polls + 1 : 0;
-    if (far_tcp_turn_is_over(socket))
+    if (far_net_turn_is_over(socket))
         far_loop_defer(socket->loop, &socket->again, 0);
     else if (socket->polling)
         far_loop_defer(socket->loop, &socket->again,
@@ -114,7 +114,7 @@ static size_t bytes_in(const struct iovec *pieces, size_t count)
 }
 
 /* Except under TLS, a short read or write shows that a further system call would block. */
-static far_status socket_receive(far_tcp_socket *socket, struct iovec *pieces, size_t count,
+static far_status socket_receive(far_net_socket *socket, struct iovec *pieces, size_t count,
                                  size_t *moved)
 {
     *moved = 0;
@@ -127,7 +127,7 @@ static far_status socket_receive(far_tcp_socket *socket, struct iovec *pieces, s
     return status;
 }
 
-static far_status socket_send(far_tcp_socket *socket, struct iovec *pieces, size_t count,
+static far_status socket_send(far_net_socket *socket, struct iovec *pieces, size_t count,
                               size_t *moved)
 {
     *moved = 0;
@@ -140,16 +140,16 @@ static far_status socket_send(far_tcp_socket *socket, struct iovec *pieces, size
     return status;
 }
 
-static void compact(far_tcp_buffer *buffer)
+static void compact(far_net_buffer *buffer)
 {
-    memmove(buffer->bytes, buffer->bytes + buffer->start, far_tcp_buffered(buffer));
+    memmove(buffer->bytes, buffer->bytes + buffer->start, far_net_buffered(buffer));
     buffer->end -= buffer->start;
     buffer->start = 0;
 }
 
-static far_status read_more(far_tcp_socket *socket, size_t most)
+static far_status read_more(far_net_socket *socket, size_t most)
 {
-    far_tcp_buffer *in = &socket->in;
+    far_net_buffer *in = &socket->in;
     compact(in);
     size_t moved;
     struct iovec room = {in->bytes + in->end, far_min(most, socket->capacity - in->end)};
@@ -158,20 +158,20 @@ static far_status read_more(far_tcp_socket *socket, size_t most)
     return FAR_OK;
 }
 
-far_status far_tcp_socket_peek(far_tcp_socket *socket, size_t length, const uint8_t **bytes)
+far_status far_net_socket_peek(far_net_socket *socket, size_t length, const uint8_t **bytes)
 {
-    while (far_tcp_buffered(&socket->in) < length)
-        FAR_TRY(read_more(socket, length - far_tcp_buffered(&socket->in) + READ_AHEAD));
+    while (far_net_buffered(&socket->in) < length)
+        FAR_TRY(read_more(socket, length - far_net_buffered(&socket->in) + READ_AHEAD));
     *bytes = socket->in.bytes + socket->in.start;
     return FAR_OK;
 }
 
-far_status far_tcp_socket_refill(far_tcp_socket *socket)
+far_status far_net_socket_refill(far_net_socket *socket)
 {
     return read_more(socket, socket->capacity);
 }
 
-far_status far_tcp_socket_receive(far_tcp_socket *socket, struct iovec *pieces, size_t count,
+far_status far_net_socket_receive(far_net_socket *socket, struct iovec *pieces, size_t count,
                                   size_t *moved)
 {
     if (count >= IOV_MAX)
@@ -185,12 +185,12 @@ far_status far_tcp_socket_receive(far_tcp_socket *socket, struct iovec *pieces, 
     return FAR_OK;
 }
 
-far_status far_tcp_socket_flush(far_tcp_socket *socket)
+far_status far_net_socket_flush(far_net_socket *socket)
 {
-    far_tcp_buffer *out = &socket->out;
-    while (far_tcp_buffered(out) > 0) {
+    far_net_buffer *out = &socket->out;
+    while (far_net_buffered(out) > 0) {
         size_t moved;
-        struct iovec rest = {out->bytes + out->start, far_tcp_buffered(out)};
+        struct iovec rest = {out->bytes + out->start, far_net_buffered(out)};
         FAR_TRY(socket_send(socket, &rest, 1, &moved));
         out->start += moved;
     }
@@ -198,19 +198,19 @@ far_status far_tcp_socket_flush(far_tcp_socket *socket)
     return far_channel_flush(&socket->channel);
 }
 
-far_status far_tcp_socket_reserve(far_tcp_socket *socket, size_t length, far_writer *writer)
+far_status far_net_socket_reserve(far_net_socket *socket, size_t length, far_writer *writer)
 {
     if (socket->capacity - socket->out.end < length)
-        FAR_TRY(far_tcp_socket_flush(socket));
+        FAR_TRY(far_net_socket_flush(socket));
     *writer = (far_writer){socket->out.bytes, socket->capacity, socket->out.end, false};
     return FAR_OK;
 }
 
-far_status far_tcp_socket_send(far_tcp_socket *socket, struct iovec *pieces, size_t count,
+far_status far_net_socket_send(far_net_socket *socket, struct iovec *pieces, size_t count,
                                size_t *moved)
 {
-    far_tcp_buffer *out = &socket->out;
-    size_t before = far_tcp_buffered(out);
+    far_net_buffer *out = &socket->out;
+    size_t before = far_net_buffered(out);
     if (before > 0) {
         *--pieces = (struct iovec){out->bytes + out->start, before};
         count++;
@@ -224,7 +224,7 @@ far_status far_tcp_socket_send(far_tcp_socket *socket, struct iovec *pieces, siz
     return FAR_OK;
 }
 
-bool far_tcp_socket_retract(far_tcp_socket *socket, uint64_t mark)
+bool far_net_socket_retract(far_net_socket *socket, uint64_t mark)
 {
     if (socket->sent > mark)
         return false;

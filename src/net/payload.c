@@ -1,6 +1,6 @@
-#include "backends/tcp/payload.h"
+#include "net/payload.h"
 
-#include "backends/tcp/chunk_private.h"
+#include "net/chunk_private.h"
 
 #include <stdlib.h>
 
@@ -15,12 +15,12 @@ enum {
     LINGERING_QUARTERS = 2,
 };
 
-static struct iovec *pieces_of(far_tcp_payload *payload)
+static struct iovec *pieces_of(far_net_payload *payload)
 {
     return payload->slots + 1;
 }
 
-void far_tcp_payload_begin(far_tcp_payload *payload, far_session *session)
+void far_net_payload_begin(far_net_payload *payload, far_session *session)
 {
     payload->session = session;
     payload->regions.count = 0;
@@ -29,16 +29,16 @@ void far_tcp_payload_begin(far_tcp_payload *payload, far_session *session)
     payload->discarding = payload->warm = false;
 }
 
-void far_tcp_payload_set(far_tcp_payload *payload, const void *bytes, size_t length)
+void far_net_payload_set(far_net_payload *payload, const void *bytes, size_t length)
 {
-    far_tcp_payload_begin(payload, NULL);
+    far_net_payload_begin(payload, NULL);
     *pieces_of(payload) = (struct iovec){(void *)bytes, length};
     payload->count = length > 0;
     payload->bytes = length;
     payload->discarding = !bytes;
 }
 
-static far_status enter(far_tcp_payload *payload)
+static far_status enter(far_net_payload *payload)
 {
     if (payload->session)
         FAR_TRY(far_session_enter(payload->session));
@@ -48,7 +48,7 @@ static far_status enter(far_tcp_payload *payload)
     return status;
 }
 
-static void leave(far_tcp_payload *payload)
+static void leave(far_net_payload *payload)
 {
     far_regions_leave(&payload->regions);
     if (payload->session)
@@ -57,12 +57,12 @@ static void leave(far_tcp_payload *payload)
 
 /* ---- Host memory --------------------------------------------------------------------------- */
 
-static bool is_packed(const far_tcp_payload *payload)
+static bool is_packed(const far_net_payload *payload)
 {
     return payload->bytes < (size_t)payload->count * PACK_BELOW;
 }
 
-static void advance(far_tcp_payload *payload, size_t bytes)
+static void advance(far_net_payload *payload, size_t bytes)
 {
     payload->moved += bytes;
     while (bytes > 0) {
@@ -76,7 +76,7 @@ static void advance(far_tcp_payload *payload, size_t bytes)
 }
 
 /* Copies between the next pieces and up to `room` bytes at `buffer`. Returns the bytes copied. */
-static inline size_t copy_pieces(far_tcp_payload *payload, uint8_t *buffer, size_t room, bool out)
+static inline size_t copy_pieces(far_net_payload *payload, uint8_t *buffer, size_t room, bool out)
 {
     const struct iovec *pieces = pieces_of(payload);
     size_t done = 0;
@@ -101,7 +101,7 @@ static inline size_t copy_pieces(far_tcp_payload *payload, uint8_t *buffer, size
 /* The kernel copies one piece after the other, and would wait for each piece's page table and first
  * cache lines in turn. Prefetching overlaps those misses, which is a fifth faster with blocks of 4
  * KiB. */
-static void warm(far_tcp_payload *payload)
+static void warm(far_net_payload *payload)
 {
     if (payload->warm)
         return;
@@ -111,38 +111,38 @@ static void warm(far_tcp_payload *payload)
             __builtin_prefetch((const char *)pieces_of(payload)[i].iov_base + at, 0, 2);
 }
 
-static far_status send_host(far_tcp_payload *payload, far_tcp_socket *socket)
+static far_status send_host(far_net_payload *payload, far_net_socket *socket)
 {
-    far_tcp_buffer *out = &socket->out;
+    far_net_buffer *out = &socket->out;
     while (payload->moved < payload->bytes) {
         if (is_packed(payload)) {
             if (out->end == socket->capacity)
-                FAR_TRY(far_tcp_socket_flush(socket));
+                FAR_TRY(far_net_socket_flush(socket));
             out->end +=
                 copy_pieces(payload, out->bytes + out->end, socket->capacity - out->end, true);
             continue;
         }
         size_t moved;
         warm(payload);
-        FAR_TRY(far_tcp_socket_send(socket, pieces_of(payload) + payload->next,
+        FAR_TRY(far_net_socket_send(socket, pieces_of(payload) + payload->next,
                                     payload->count - payload->next, &moved));
         advance(payload, moved);
     }
     return FAR_OK;
 }
 
-static far_status receive_host(far_tcp_payload *payload, far_tcp_socket *socket)
+static far_status receive_host(far_net_payload *payload, far_net_socket *socket)
 {
-    far_tcp_buffer *in = &socket->in;
+    far_net_buffer *in = &socket->in;
     while (payload->moved < payload->bytes) {
-        if (far_tcp_buffered(in) > 0) {
-            in->start += copy_pieces(payload, in->bytes + in->start, far_tcp_buffered(in), false);
+        if (far_net_buffered(in) > 0) {
+            in->start += copy_pieces(payload, in->bytes + in->start, far_net_buffered(in), false);
         } else if (is_packed(payload)) {
-            FAR_TRY(far_tcp_socket_refill(socket));
+            FAR_TRY(far_net_socket_refill(socket));
         } else {
             size_t moved;
             warm(payload);
-            FAR_TRY(far_tcp_socket_receive(socket, pieces_of(payload) + payload->next,
+            FAR_TRY(far_net_socket_receive(socket, pieces_of(payload) + payload->next,
                                            payload->count - payload->next, &moved));
             advance(payload, moved);
         }
@@ -150,12 +150,12 @@ static far_status receive_host(far_tcp_payload *payload, far_tcp_socket *socket)
     return FAR_OK;
 }
 
-static far_status discard(far_tcp_payload *payload, far_tcp_socket *socket)
+static far_status discard(far_net_payload *payload, far_net_socket *socket)
 {
     while (payload->moved < payload->bytes) {
-        if (far_tcp_buffered(&socket->in) == 0)
-            FAR_TRY(far_tcp_socket_refill(socket));
-        size_t part = far_min(far_tcp_buffered(&socket->in), payload->bytes - payload->moved);
+        if (far_net_buffered(&socket->in) == 0)
+            FAR_TRY(far_net_socket_refill(socket));
+        size_t part = far_min(far_net_buffered(&socket->in), payload->bytes - payload->moved);
         socket->in.start += part;
         payload->moved += part;
     }
@@ -164,13 +164,13 @@ static far_status discard(far_tcp_payload *payload, far_tcp_socket *socket)
 
 /* ---- GPU memory: the socket's buffers keep the link busy while the GPU works ---------------- */
 
-static bool is_on_gpu(const far_tcp_payload *payload)
+static bool is_on_gpu(const far_net_payload *payload)
 {
     return payload->regions.count > 0 &&
            far_region_view_of(payload->regions.regions[0])->kind == FAR_KIND_GPU;
 }
 
-static far_status take_stage(far_tcp_payload *payload, far_tcp_socket *socket)
+static far_status take_stage(far_net_payload *payload, far_net_socket *socket)
 {
     if (payload->stage)
         return FAR_OK;
@@ -186,7 +186,7 @@ static far_status take_stage(far_tcp_payload *payload, far_tcp_socket *socket)
     return status;
 }
 
-static void return_stage(far_tcp_payload *payload)
+static void return_stage(far_net_payload *payload)
 {
     if (payload->stage)
         far_stage_release(payload->stage);
@@ -196,7 +196,7 @@ static void return_stage(far_tcp_payload *payload)
     payload->copying = false;
 }
 
-static far_status add_pieces(far_tcp_payload *payload)
+static far_status add_pieces(far_net_payload *payload)
 {
     size_t position = 0;
     for (size_t i = 0; i < payload->count && position < payload->end; i++) {
@@ -214,7 +214,7 @@ static far_status add_pieces(far_tcp_payload *payload)
     return FAR_OK;
 }
 
-static far_status start_copy(far_tcp_payload *payload, void (*copy)(far_stage *))
+static far_status start_copy(far_net_payload *payload, void (*copy)(far_stage *))
 {
     FAR_TRY(enter(payload));
     far_status status = add_pieces(payload);
@@ -227,7 +227,7 @@ static far_status start_copy(far_tcp_payload *payload, void (*copy)(far_stage *)
     return FAR_OK;
 }
 
-static far_status await_copy(far_tcp_payload *payload, far_tcp_socket *socket)
+static far_status await_copy(far_net_payload *payload, far_net_socket *socket)
 {
     if (!payload->copying)
         return FAR_OK;
@@ -239,12 +239,12 @@ static far_status await_copy(far_tcp_payload *payload, far_tcp_socket *socket)
     return status;
 }
 
-static size_t furthest_end(const far_tcp_payload *payload)
+static size_t furthest_end(const far_net_payload *payload)
 {
     return far_min(payload->bytes, payload->begin + payload->stage->capacity);
 }
 
-static far_status send_staged(far_tcp_payload *payload, far_tcp_socket *socket)
+static far_status send_staged(far_net_payload *payload, far_net_socket *socket)
 {
     while (payload->moved < payload->bytes) {
         FAR_TRY(take_stage(payload, socket));
@@ -257,7 +257,7 @@ static far_status send_staged(far_tcp_payload *payload, far_tcp_socket *socket)
         size_t moved;
         struct iovec ready[2] = {[1] = {payload->stage->bytes + (payload->moved - payload->begin),
                                         payload->end - payload->moved}};
-        far_status status = far_tcp_socket_send(socket, &ready[1], 1, &moved);
+        far_status status = far_net_socket_send(socket, &ready[1], 1, &moved);
         if (status == FAR_PENDING &&
             !far_stage_may_hold_for_peer(payload->stage, LINGERING_QUARTERS))
             return_stage(payload); /* the rest is gathered again */
@@ -269,22 +269,22 @@ static far_status send_staged(far_tcp_payload *payload, far_tcp_socket *socket)
 }
 
 /* Gives FAR_OK once the stage is full. */
-static far_status fill_stage(far_tcp_payload *payload, far_tcp_socket *socket)
+static far_status fill_stage(far_net_payload *payload, far_net_socket *socket)
 {
-    far_tcp_buffer *in = &socket->in;
+    far_net_buffer *in = &socket->in;
     for (size_t left; (left = furthest_end(payload) - payload->moved);) {
         struct iovec room[2] = {{payload->stage->bytes + (payload->moved - payload->begin), left}};
-        size_t moved = far_min(far_tcp_buffered(in), left);
+        size_t moved = far_min(far_net_buffered(in), left);
         memcpy(room->iov_base, in->bytes + in->start, moved);
         in->start += moved;
         if (!moved)
-            FAR_TRY(far_tcp_socket_receive(socket, room, 1, &moved));
+            FAR_TRY(far_net_socket_receive(socket, room, 1, &moved));
         payload->moved += moved;
     }
     return FAR_OK;
 }
 
-static far_status receive_staged(far_tcp_payload *payload, far_tcp_socket *socket)
+static far_status receive_staged(far_net_payload *payload, far_net_socket *socket)
 {
     for (;;) {
         if (payload->copying) {
@@ -308,8 +308,8 @@ static far_status receive_staged(far_tcp_payload *payload, far_tcp_socket *socke
 
 /* ---- Either -------------------------------------------------------------------------------- */
 
-static far_status step(far_tcp_payload *payload, far_tcp_socket *socket,
-                       far_status (*move)(far_tcp_payload *, far_tcp_socket *))
+static far_status step(far_net_payload *payload, far_net_socket *socket,
+                       far_status (*move)(far_net_payload *, far_net_socket *))
 {
     FAR_TRY(enter(payload));
     far_status status = move(payload, socket);
@@ -317,12 +317,12 @@ static far_status step(far_tcp_payload *payload, far_tcp_socket *socket,
     return status;
 }
 
-far_status far_tcp_payload_send(far_tcp_payload *payload, far_tcp_socket *socket)
+far_status far_net_payload_send(far_net_payload *payload, far_net_socket *socket)
 {
     return is_on_gpu(payload) ? send_staged(payload, socket) : step(payload, socket, send_host);
 }
 
-far_status far_tcp_payload_receive(far_tcp_payload *payload, far_tcp_socket *socket)
+far_status far_net_payload_receive(far_net_payload *payload, far_net_socket *socket)
 {
     if (payload->discarding)
         return discard(payload, socket);
@@ -330,19 +330,19 @@ far_status far_tcp_payload_receive(far_tcp_payload *payload, far_tcp_socket *soc
                               : step(payload, socket, receive_host);
 }
 
-far_status far_tcp_payload_flush(const far_tcp_payload *unfinished, far_tcp_socket *socket)
+far_status far_net_payload_flush(const far_net_payload *unfinished, far_net_socket *socket)
 {
     if (unfinished && unfinished->moved == 0 && unfinished->copying)
         return far_channel_flush(&socket->channel);
-    return far_tcp_socket_flush(socket);
+    return far_net_socket_flush(socket);
 }
 
-bool far_tcp_payload_is_busy(const far_tcp_payload *payload)
+bool far_net_payload_is_busy(const far_net_payload *payload)
 {
     return payload->copying && far_stage_is_running(payload->stage);
 }
 
-void far_tcp_payload_detach(far_tcp_payload *payload)
+void far_net_payload_detach(far_net_payload *payload)
 {
     return_stage(payload);
     payload->discarding = true;
@@ -357,18 +357,18 @@ static void finish_abandoned_copy(far_stage *stage, far_status status)
 {
     (void)status; /* the chunk already has an outcome */
     struct abandoned_copy *copy = stage->context;
-    far_tcp_chunks chunks = {0};
+    far_net_chunks chunks = {0};
     far_stage_release(stage);
     far_regions_leave(&copy->regions);
     if (copy->chunk)
-        far_tcp_chunks_push(&chunks, copy->chunk);
+        far_net_chunks_push(&chunks, copy->chunk);
     free(copy);
-    far_tcp_hand_back(&chunks);
+    far_net_hand_back(&chunks);
 }
 
-bool far_tcp_payload_abandon(far_tcp_payload *payload, far_chunk *chunk)
+bool far_net_payload_abandon(far_net_payload *payload, far_chunk *chunk)
 {
-    struct abandoned_copy *copy = far_tcp_payload_is_busy(payload) ? malloc(sizeof *copy) : NULL;
+    struct abandoned_copy *copy = far_net_payload_is_busy(payload) ? malloc(sizeof *copy) : NULL;
     if (copy) {
         *copy = (struct abandoned_copy){chunk, payload->regions};
         payload->stage->context = copy;
@@ -378,6 +378,6 @@ bool far_tcp_payload_abandon(far_tcp_payload *payload, far_chunk *chunk)
     } else if (payload->copying) {
         (void)far_stage_wait(payload->stage); /* the copy has ended, unless malloc failed */
     }
-    far_tcp_payload_detach(payload);
+    far_net_payload_detach(payload);
     return copy;
 }

@@ -3,9 +3,9 @@
 #include <farcopy/backend/link.h>
 #include <farcopy/network.h>
 
-#include "core/exchange.h"
-#include "core/token.h"
 #include "net/channel.h"
+#include "net/exchange/exchange.h"
+#include "net/exchange/token.h"
 #include "net/socket.h"
 #include "util/fork.h"
 #include "util/sized.h"

@@ -1,4 +1,4 @@
-#include "core/token.h"
+#include "net/exchange/token.h"
 
 #include <farcopy/backend/crypto.h>
 #include <farcopy/backend/link.h>

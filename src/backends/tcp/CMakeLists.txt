@@ -1,2 +1,0 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c)
-farcopy_add_backend(tcp ${sources})
