@@ -65,9 +65,9 @@ static inline bool far_net_turn_is_over(const far_net_socket *socket)
  * EPOLLRDHUP to watch only for the end of the input, or 0. */
 far_status far_net_turn_end(far_net_socket *socket, uint32_t input_events);
 
-static inline size_t far_net_buffered(const far_net_buffer *buffer)
+static inline size_t far_net_buffered(const far_net_buffer *data)
 {
-    return buffer->end - buffer->start;
+    return data->end - data->start;
 }
 
 /* Makes the next `length` bytes of input contiguous, and points at them without consuming them. */
