@@ -95,6 +95,7 @@ typedef enum far_kind {
     /* For lists and remote blocks: memory, where a block's `file` is 0 or the key of its region.
      * Once that region is gone the block gives FAR_ERR_STALE, whatever has taken its place. */
     FAR_KIND_KEYED = 4,
+    FAR_KIND_OBJECT = 5, /* in an object store; a block names it as it would a file */
 } far_kind;
 
 /* Allocates zeroed, page-aligned host memory that other processes on this host can map. Regions
@@ -255,7 +256,7 @@ enum far_transfer_flags {
 typedef struct far_transfer_options {
     size_t size;
     uint32_t flags;       /* far_transfer_flags */
-    far_kind remote_kind; /* for far_transfer_create: FAR_KIND_FILE if the remote blocks are */
+    far_kind remote_kind; /* for far_transfer_create; needed for files and for objects */
     uint64_t timeout;     /* fail after this long without progress; 0: the agent's; or FAR_OFF */
     uint64_t deadline;    /* fail this long after each post; 0: none */
     const void *notification; /* if not null, copied, and sent after the last byte has landed */

@@ -210,6 +210,23 @@ void far_backends_close(far_agent *agent)
     }
 }
 
+far_status far_agent_backend_state(far_agent *agent, const char *name, void **state)
+{
+    FAR_CHECK_HANDLE(agent);
+    for (unsigned i = 0; i < agent->backends.count; i++) {
+        const far_backend_slot *slot = &agent->backends.slots[i];
+        if (strcmp(slot->table->name, name) != 0)
+            continue;
+        if (!slot->open)
+            return FAR_FAIL(FAR_ERR_NO_PATH, "this agent cannot use %s: %s", name,
+                            *slot->unavailable_reason ? slot->unavailable_reason
+                                                      : "it is not among paths (FARCOPY_PATHS)");
+        *state = slot->state;
+        return FAR_OK;
+    }
+    return FAR_FAIL(FAR_ERR_NO_PATH, "there is no backend %s", name);
+}
+
 far_status far_agent_path(far_agent *agent, size_t index, far_path_info *info)
 {
     FAR_CHECK_HANDLE(agent);

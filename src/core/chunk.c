@@ -23,9 +23,7 @@ uint64_t far_chunk_generation(const far_chunk *chunk)
     return far_work_item_of(chunk)->transfer->run.generation;
 }
 
-/* Records failed blocks. The caller holds the transfer's lock, and has already saved this thread's
- * error message, which this may overwrite. */
-static void record(far_transfer *transfer, far_failure failure)
+void far_transfer_record_failure(far_transfer *transfer, far_failure failure)
 {
     far_run_state *run = &transfer->run;
     far_failure *last = run->failure_count ? &transfer->failures[run->failure_count - 1] : NULL;
@@ -61,7 +59,7 @@ void far_chunk_fail_range(far_chunk *chunk, uint64_t offset, uint64_t length, fa
         (void)snprintf(transfer->message, sizeof transfer->message, "block %" PRIu32 ": %s",
                        failure.first, far_last_error());
     }
-    record(transfer, failure);
+    far_transfer_record_failure(transfer, failure);
     far_unlock(&transfer->lock);
 }
 
@@ -89,7 +87,8 @@ static bool note_failure(const far_work_item *item, far_status status)
     if (status != FAR_ERR_CANCELLED || !atomic_load(&transfer->run.rerouting))
         first = far_transfer_order_stop(transfer, unknown ? FAR_ERR_PEER_LOST : status);
     transfer->run.unknown |= unknown;
-    record(transfer, (far_failure){item->first_block, item->end_block, status});
+    far_transfer_record_failure(transfer,
+                                (far_failure){item->first_block, item->end_block, status});
     far_unlock(&transfer->lock);
     return first;
 }

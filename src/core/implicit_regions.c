@@ -37,7 +37,7 @@ static size_t find_unregistered(far_agent *agent, const far_block *blocks, size_
         uint64_t length = far_max(blocks[i].length, 1);
         if (!address || !far_within(address, length, UINT64_MAX) ||
             far_region_map_touches(map, address, length) ||
-            (!blocks[i].length && far_region_map_find(map, NULL, address, 0)))
+            (!blocks[i].length && far_region_map_find(map, address, 0)))
             continue;
         sorted &= !found || ranges[found - 1].start <= address;
         ranges[found++] = (struct range){address, address + length, i};

@@ -15,7 +15,7 @@ enum { FEW_REGIONS = 8 };
 struct builder {
     far_list *list;
     const char *side;
-    bool files;
+    bool storage;
     bool keyed;
     const far_implicit_regions *implicit; /* or null */
     far_table indices;                    /* by key: 1 + the index of a region in the list */
@@ -71,11 +71,12 @@ static far_status index_region(struct builder *builder, far_region *region)
 static void explain_outside(const struct builder *builder, const far_run *run)
 {
     const far_list *list = builder->list;
-    if (builder->files)
+    if (builder->storage)
         far_fail(FAR_ERR_RANGE,
                  "%sblock %" PRIu32 ": %" PRIu64 " bytes at offset %" PRIu64
-                 " are not inside one registered region of file %" PRIu64,
-                 builder->side, list->blocks, run->length, run->address, run->file);
+                 " are not inside one registered region of %s %" PRIu64,
+                 builder->side, list->blocks, run->length, run->address,
+                 far_storage_noun(list->kind), run->file);
     else
         far_fail(FAR_ERR_RANGE,
                  "%sblock %" PRIu32 ": %" PRIu64 " bytes at 0x%" PRIx64
@@ -90,7 +91,7 @@ static far_status find_by_key(const struct builder *builder, const far_run *run,
     const far_region_map *map = &list->peer->regions;
     far_region *region = far_region_map_at(map, FAR_KEY_SLOT(run->file));
     if (!region || region->view.key != run->file || region->hidden ||
-        region->view.kind == FAR_KIND_FILE)
+        far_kind_is_storage(region->view.kind))
         return FAR_FAIL(FAR_ERR_STALE,
                         "%sblock %" PRIu32 ": '%s' has deregistered the region at 0x%" PRIx64
                         ", or it is in none of the metadata that was loaded",
@@ -109,18 +110,20 @@ static far_status resolve(struct builder *builder, const far_run *run)
     builder->exact = keyed;
     if (region && !keyed &&
         far_within(run->address - region->view.address, run->length, region->view.length) &&
-        (!builder->files || region->file == run->file) && is_unshadowed(builder))
+        (!builder->storage || region->file == run->file) && is_unshadowed(builder))
         return FAR_OK;
 
     if (keyed)
         FAR_TRY(find_by_key(builder, run, &region));
+    else if (builder->storage)
+        region = far_region_map_find_stored(&list->peer->regions, list->kind, run->file,
+                                            run->address, run->length);
     else
-        region = far_region_map_find(&list->peer->regions, builder->files ? &run->file : NULL,
-                                     run->address, run->length);
+        region = far_region_map_find(&list->peer->regions, run->address, run->length);
     if (!region && builder->implicit &&
         !far_region_map_touches(&list->peer->regions, run->address, far_max(run->length, 1)))
         region = far_implicit_regions_find(builder->implicit, run->address, run->length);
-    if (!region && !builder->files && !run->address)
+    if (!region && !builder->storage && !run->address)
         return FAR_FAIL(FAR_ERR_INVALID, "%sblock %" PRIu32 " has a null address", builder->side,
                         list->blocks);
     if (!region) {
@@ -181,7 +184,8 @@ static far_status add_run(struct builder *builder, far_run run)
 {
     if (run.count)
         FAR_TRY(check_run(builder, &run));
-    if (run.count && builder->files && !far_file_id_resolve(builder->list->peer->agent, &run.file))
+    if (run.count && builder->list->kind == FAR_KIND_FILE &&
+        !far_file_id_resolve(builder->list->peer->agent, &run.file))
         return FAR_FAIL(FAR_ERR_INVALID,
                         "%sblock %" PRIu32 ": several files were registered as descriptor %" PRIu64
                         ", so name the file by its region's id",
@@ -254,11 +258,11 @@ static far_status fill(far_list *list, far_peer *peer, far_kind kind, const far_
                        const far_run *runs, size_t count, const far_implicit_regions *implicit,
                        const char *side)
 {
-    if ((unsigned)kind > FAR_KIND_KEYED)
+    if ((unsigned)kind > FAR_KIND_OBJECT)
         return FAR_FAIL(FAR_ERR_INVALID, "%d is not a kind of region", (int)kind);
-    if (kind == FAR_KIND_FILE && peer != peer->agent->self)
-        return FAR_FAIL(FAR_ERR_UNSUPPORTED,
-                        "a peer's files cannot be reached, only the agent's own");
+    if (far_kind_is_storage(kind) && peer != peer->agent->self)
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "a peer's %ss cannot be reached, only the agent's own",
+                        far_storage_noun(kind));
     if (count > FAR_MAX_BLOCKS)
         return FAR_FAIL(FAR_ERR_LIMIT, "a list has at most %u blocks", FAR_MAX_BLOCKS);
     if (count && !blocks && !runs)
@@ -270,13 +274,13 @@ static far_status fill(far_list *list, far_peer *peer, far_kind kind, const far_
     struct builder builder = {.list = list,
                               .side = side,
                               .implicit = implicit,
-                              .files = kind == FAR_KIND_FILE,
+                              .storage = far_kind_is_storage(kind),
                               .keyed = kind == FAR_KIND_KEYED};
     far_status status = FAR_OK;
     far_read_lock(&peer->regions.lock);
     for (size_t i = 0; status == FAR_OK && i < count;) {
         far_run run =
-            runs ? runs[i] : leading_run(blocks + i, count - i, builder.files || builder.keyed);
+            runs ? runs[i] : leading_run(blocks + i, count - i, builder.storage || builder.keyed);
         status = add_run(&builder, run);
         i += runs ? 1 : run.count;
     }

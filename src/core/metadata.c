@@ -147,7 +147,7 @@ static void write_blob(far_writer *writer, far_agent *agent, const far_writer *a
     for (size_t i = 0; i < (regions ? count : far_region_map_size(&self->regions)); i++) {
         const far_region *region =
             regions ? regions[i] : far_region_map_next(&self->regions, &position);
-        if (region->view.kind != FAR_KIND_FILE && !region->hidden)
+        if (!far_kind_is_storage(region->view.kind) && !region->hidden)
             far_region_write(writer, &region->view);
     }
 }
@@ -160,8 +160,9 @@ static far_status check_listed(const far_agent *agent, far_region *const *region
     for (size_t i = 0; i < count; i++) {
         if (!regions[i] || regions[i]->agent != agent)
             return FAR_FAIL(FAR_ERR_INVALID, "region %zu is not one of this agent's", i);
-        if (regions[i]->view.kind == FAR_KIND_FILE)
-            return FAR_FAIL(FAR_ERR_INVALID, "region %zu is a file, which peers cannot reach", i);
+        if (far_kind_is_storage(regions[i]->view.kind))
+            return FAR_FAIL(FAR_ERR_INVALID, "region %zu is %s, which peers cannot reach", i,
+                            far_kind_name(regions[i]->view.kind));
     }
     return FAR_OK;
 }

@@ -68,7 +68,7 @@ void far_regions_leave(const far_region_table *table)
 
 static far_status check_and_enter(far_region *region, uint64_t key, uint32_t deny_flags)
 {
-    if (!region || region->view.key != key || region->view.kind == FAR_KIND_FILE)
+    if (!region || region->view.key != key || far_kind_is_storage(region->view.kind))
         return FAR_FAIL(FAR_ERR_STALE, "the owner has deregistered the region of key 0x%" PRIx64,
                         key);
     if (region->view.flags & deny_flags)
@@ -306,8 +306,8 @@ static inline bool inherit(far_agent *agent, far_region *region)
     far_region *enclosing = agent->last_enclosing;
     if (!enclosing || !far_within(region->view.address - enclosing->view.address,
                                   region->view.length, enclosing->view.length))
-        enclosing = far_region_map_find(&agent->self->regions, NULL, region->view.address,
-                                        region->view.length);
+        enclosing =
+            far_region_map_find(&agent->self->regions, region->view.address, region->view.length);
     if (!enclosing || enclosing->view.kind != FAR_KIND_HOST ||
         enclosing->view.flags & FAR_REGION_READ_ONLY)
         return false;

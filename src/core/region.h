@@ -58,8 +58,14 @@ far_region_info far_region_summary(const far_region *region);
 
 static inline const char *far_kind_name(far_kind kind)
 {
-    static const char *const names[] = {"memory", "host memory", "GPU memory", "a file"};
+    static const char *const names[] = {"memory", "host memory", "GPU memory",
+                                        "a file", "memory",      "an object"};
     return names[kind];
+}
+
+static inline const char *far_storage_noun(far_kind kind)
+{
+    return kind == FAR_KIND_OBJECT ? "object" : "file";
 }
 
 /* The flags that forbid `operation` on the remote side of a transfer. */

@@ -4,9 +4,9 @@
 
 /* NOLINTBEGIN(misc-no-recursion) */
 
-/* Memory is one space, and each file another. */
+/* Memory is one space, and each file or object another. */
 struct search {
-    bool in_file;
+    far_kind storage; /* FAR_KIND_MEMORY for memory */
     uint64_t file;
     uint64_t latest_start;
     uint64_t earliest_end;
@@ -30,16 +30,21 @@ static uint64_t generation_of(const far_region *region)
     return FAR_KEY_GENERATION(region->view.key);
 }
 
-static int compare_space(const far_region *region, bool in_file, uint64_t file)
+static far_kind storage_of(const far_region *region)
 {
-    int order = compare(region->view.kind == FAR_KIND_FILE, in_file);
+    return far_kind_is_storage(region->view.kind) ? region->view.kind : FAR_KIND_MEMORY;
+}
+
+static int compare_space(const far_region *region, far_kind storage, uint64_t file)
+{
+    int order = compare(storage_of(region), storage);
     return order ? order : compare(region->file, file);
 }
 
 /* Which child of `node` leads to `region`. */
 static int side_for(const far_region *node, const far_region *region)
 {
-    int order = compare_space(node, region->view.kind == FAR_KIND_FILE, region->file);
+    int order = compare_space(node, storage_of(region), region->file);
     order = order ? order : compare(node->view.address, region->view.address);
     order = order ? order : compare(generation_of(node), generation_of(region));
     order = order ? order : compare(node->view.key, region->view.key);
@@ -119,7 +124,7 @@ static bool qualifies(const far_region *node, const struct search *search)
 static void search_tree(far_region *node, struct search *search)
 {
     while (node && node->furthest >= search->earliest_end && node->newest > search->generation) {
-        int space = compare_space(node, search->in_file, search->file);
+        int space = compare_space(node, search->storage, search->file);
         if (space != 0 || node->view.address > search->latest_start) {
             node = node->children[space < 0];
             continue;
@@ -137,7 +142,7 @@ static void search_tree(far_region *node, struct search *search)
 static far_region *widen(far_region *node, far_region *best)
 {
     while (node && node->furthest >= end_of(best)) {
-        bool before = node->view.kind != FAR_KIND_FILE && node->view.address <= best->view.address;
+        bool before = !storage_of(node) && node->view.address <= best->view.address;
         if (before) {
             best = widen(node->children[0], best);
             if (node->view.address <= best->view.address && end_of(node) >= end_of(best) &&
@@ -217,17 +222,23 @@ far_region *far_region_map_next(const far_region_map *map, size_t *position)
     return region || (*position)++ > map->slots.capacity ? region : map->latest;
 }
 
-far_region *far_region_map_find(const far_region_map *map, const uint64_t *file, uint64_t address,
-                                uint64_t length)
+far_region *far_region_map_find(const far_region_map *map, uint64_t address, uint64_t length)
 {
-    struct search search = {file != NULL, file ? *file : 0, address, address + length, 0, NULL, 0};
+    struct search search = {FAR_KIND_MEMORY, 0, address, address + length, 0, NULL, 0};
+    return search_map(map, &search);
+}
+
+far_region *far_region_map_find_stored(const far_region_map *map, far_kind kind, uint64_t id,
+                                       uint64_t offset, uint64_t length)
+{
+    struct search search = {kind, id, offset, offset + length, 0, NULL, 0};
     return search_map(map, &search);
 }
 
 far_region *far_region_map_find_older(const far_region_map *map, const far_region *region,
                                       uint64_t address, uint64_t length)
 {
-    struct search search = {.in_file = region->view.kind == FAR_KIND_FILE,
+    struct search search = {.storage = storage_of(region),
                             .file = region->file,
                             .latest_start = address,
                             .earliest_end = address + length,
@@ -241,7 +252,7 @@ void far_region_map_retire(far_region_map *map, far_region *region)
     if (far_region_map_at(map, FAR_KEY_SLOT(region->view.key)) != region)
         return;
     far_region_map_remove(map, region);
-    if (far_region_map_find(map, NULL, region->view.address, region->view.length)) {
+    if (far_region_map_find(map, region->view.address, region->view.length)) {
         far_region_drop(region);
         return;
     }
@@ -256,13 +267,13 @@ far_region *far_region_map_widest(const far_region_map *map, far_region *region)
 
 bool far_region_map_touches(const far_region_map *map, uint64_t address, uint64_t length)
 {
-    struct search search = {false, 0, address + length - 1, address + 1, 0, NULL, 0};
+    struct search search = {FAR_KIND_MEMORY, 0, address + length - 1, address + 1, 0, NULL, 0};
     return search_map(map, &search);
 }
 
 bool far_region_map_shadowed(const far_region_map *map, const far_region *region)
 {
-    struct search search = {region->view.kind == FAR_KIND_FILE,
+    struct search search = {storage_of(region),
                             region->file,
                             end_of(region) - 1,
                             region->view.address + 1,

@@ -36,10 +36,11 @@ static inline size_t far_region_map_size(const far_region_map *map)
 
 far_region *far_region_map_next(const far_region_map *map, size_t *position);
 
-/* The newest region that covers a range, which must not overflow: of the file `*file`, or of memory
- * if `file` is null. */
-far_region *far_region_map_find(const far_region_map *map, const uint64_t *file, uint64_t address,
-                                uint64_t length);
+/* The newest region that covers a range, which must not overflow: of memory, or of the file or
+ * object that has this id. */
+far_region *far_region_map_find(const far_region_map *map, uint64_t address, uint64_t length);
+far_region *far_region_map_find_stored(const far_region_map *map, far_kind kind, uint64_t id,
+                                       uint64_t offset, uint64_t length);
 
 /* The newest open region that is older than `region`, and covers a range inside it. */
 far_region *far_region_map_find_older(const far_region_map *map, const far_region *region,

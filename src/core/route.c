@@ -339,7 +339,8 @@ static void prepare_slicer(const far_route_shape *shape, far_transfer *transfer)
     slicer->finished = false;
     slicer->small =
         transfer->run.phase != FAR_PHASE_DATA ||
-        (transfer->bytes <= shape->small_bytes && transfer->blocks <= shape->small_blocks);
+        (transfer->bytes <= shape->small_bytes && transfer->blocks <= shape->small_blocks) ||
+        shape->flags & FAR_ROUTE_WHOLE;
     slicer->chunk_bytes = slicer->small ? transfer->bytes : shape->chunk_bytes;
     if (!slicer->small && shape->flags & FAR_ROUTE_STAGES &&
         (transfer->local->kind == FAR_KIND_GPU || transfer->remote->kind == FAR_KIND_GPU))

@@ -109,8 +109,8 @@ static far_status choose(far_transfer *transfer, struct choice *choice)
         unsigned index = turn < backends->count ? turn : turn - backends->count;
         const far_backend_slot *slot = &backends->slots[index];
         query.allowed = far_paths_of(slot, transfer->paths);
-        /* Asking would open a port, which an agent that only uses files must not have. */
-        if (query.remote.kind == FAR_KIND_FILE && slot->table->flags & FAR_BACKEND_NETWORK)
+        /* Asking would open a port, which an agent that only uses storage must not have. */
+        if (far_kind_is_storage(query.remote.kind) && slot->table->flags & FAR_BACKEND_NETWORK)
             continue;
         if (!slot->open || (query.allowed != 0) != (turn < backends->count) ||
             (notify && !(slot->table->flags & ability)))

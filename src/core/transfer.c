@@ -230,7 +230,8 @@ static far_status check_each_pair(far_transfer *transfer, uint32_t local_deny_fl
                             i);
         if (remote_deny_flags && remote->regions[theirs->region]->view.flags & remote_deny_flags)
             return FAR_FAIL(FAR_ERR_PERMISSION, "block %" PRIu32 ": the %s %s", i,
-                            remote->kind == FAR_KIND_FILE ? "file" : "remote region",
+                            far_kind_is_storage(remote->kind) ? far_storage_noun(remote->kind)
+                                                              : "remote region",
                             transfer->operation == FAR_READ ? "may not be read" : "is read-only");
         if (__builtin_add_overflow(transfer->bytes, ours->length, &transfer->bytes))
             return FAR_FAIL(FAR_ERR_RANGE, "block %" PRIu32 ": the sum of the lengths overflows",
@@ -322,6 +323,8 @@ far_status far_transfer_make(far_operation operation, far_list *local, const voi
         return FAR_FAIL(FAR_ERR_INVALID, "the two lists belong to different agents");
     if (local->peer != local->peer->agent->self)
         return FAR_FAIL(FAR_ERR_INVALID, "the local list is of the peer '%s'", local->peer->name);
+    if (local->kind == FAR_KIND_OBJECT)
+        return FAR_FAIL(FAR_ERR_MISMATCH, "the local list is of objects, which are always remote");
     if (local->kind == FAR_KIND_FILE)
         return FAR_FAIL(FAR_ERR_MISMATCH, "the local list is of files: %s",
                         remote->kind == FAR_KIND_FILE ? "there is no path from file to file"

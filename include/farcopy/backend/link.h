@@ -71,6 +71,9 @@ enum far_route_flags {
     /* It stages GPU memory, and each chunk may wait a millisecond for its launch. So a large
      * transfer with a GPU gets chunks of up to FAR_ROUTE_GPU_FACTOR times `chunk_bytes`. */
     FAR_ROUTE_STAGES = 1 << 5,
+
+    /* Every transfer is one chunk, whatever its size: see <farcopy/backend/whole_chunk.h>. */
+    FAR_ROUTE_WHOLE = 1 << 6,
 };
 
 #define FAR_ROUTE_GPU_FACTOR 8

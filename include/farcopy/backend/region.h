@@ -4,6 +4,8 @@
 
 #include <farcopy/farcopy.h>
 
+#include <stdbool.h>
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -13,6 +15,12 @@ extern "C" {
 
 /* A key is a slot below FAR_MAX_REGIONS over a generation that grows with each registration. */
 #define FAR_KEY_SLOT(key) ((uint64_t)(key) >> 42)
+
+/* Files and objects are storage. Only their own agent reaches them, as the remote side. */
+static inline bool far_kind_is_storage(far_kind kind)
+{
+    return kind == FAR_KIND_FILE || kind == FAR_KIND_OBJECT;
+}
 
 /* The first member of every region, the agent's own or a peer's. It never changes. */
 typedef struct far_region_view {

@@ -109,6 +109,10 @@ FAR_API const far_backend *far_backend_entry(uint32_t version);
 
 FAR_API const far_backend *far_backend_builtin(const char *name);
 
+/* For a backend's own public calls: checks the handle, and gives the state that the backend of this
+ * name has in the agent. Gives FAR_ERR_NO_PATH, and says why, if it is not open there. */
+FAR_API far_status far_agent_backend_state(far_agent *agent, const char *name, void **state);
+
 #ifdef __cplusplus
 }
 #endif

@@ -141,7 +141,7 @@ static far_status open_region(void *state, far_region *region)
         FAR_TRY(far_shm_count_region(shm, view->allocation));
     if (view->kind == FAR_KIND_GPU)
         FAR_TRY(far_gpu_ipc_open_region(shm, region));
-    if (view->kind != FAR_KIND_FILE)
+    if (!far_kind_is_storage(view->kind))
         far_control_open_key(shm->control.page, view->key);
     return FAR_OK;
 }
