@@ -9,6 +9,10 @@ class Error(Exception):
     status: Status = Status.SYSTEM
     cause: Status
     """The same as `status`, except in an UnknownOutcomeError."""
+    results: list[Status] | None = None
+    """From `Agent.read` and `Agent.write`: the status of each block, or None if none was begun."""
+    bytes_done: int = 0
+    """From the same calls: how many bytes are known to have landed."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)

@@ -308,6 +308,8 @@ static PyObject *run(const transfer_args *asked)
     if (status > FAR_PENDING) { /* before the release, which may replace the thread's message */
         PyEval_RestoreThread(call.thread);
         raise_outcome(status, cause);
+        if (native)
+            transfer_add_progress_to_error(native);
         call.thread = PyEval_SaveThread();
     }
     if (native)

@@ -313,6 +313,45 @@ static PyObject *describe(PyObject *self, PyObject *Py_UNUSED(unused))
                       seconds_out(info.post_time), seconds_out(info.transfer_time));
 }
 
+static PyObject *results_out(far_transfer *native, uint64_t first, uint64_t count)
+{
+    far_status *each = PyMem_Calloc(count + 1, sizeof *each);
+    if (!each)
+        return PyErr_NoMemory();
+    far_status status = far_transfer_results(native, first, count, each);
+    PyObject *list = status == FAR_OK ? PyList_New((Py_ssize_t)count) : raise_status(status);
+    for (size_t i = 0; list && i < count; i++)
+        (void)PyList_SetItem(list, (Py_ssize_t)i, Py_NewRef(status_out(each[i])));
+    PyMem_Free(each);
+    return list;
+}
+
+void transfer_add_progress_to_error(far_transfer *native)
+{
+    far_transfer_info info = FAR_INIT(info);
+    if (far_transfer_describe(native, &info) != FAR_OK || info.state != FAR_STATE_ENDED)
+        return;
+    PyObject *type;
+    PyObject *error;
+    PyObject *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    PyObject *each = results_out(native, 0, info.blocks);
+    PyObject *bytes_done = each ? PyLong_FromUnsignedLongLong(info.bytes_done) : NULL;
+    bool added = bytes_done && PyObject_SetAttrString(error, "results", each) == 0 &&
+                 PyObject_SetAttrString(error, "bytes_done", bytes_done) == 0;
+    Py_XDECREF(bytes_done);
+    Py_XDECREF(each);
+    if (added) {
+        PyErr_Restore(type, error, traceback);
+        return;
+    }
+    /* Without its results the error would say that nothing has moved, so the new one stands. */
+    Py_XDECREF(traceback);
+    Py_XDECREF(error);
+    Py_XDECREF(type);
+}
+
 static PyObject *results(PyObject *self, PARAMETERS)
 {
     static signature wanted = {"results", 0, 2, .names = {"first", "count"}};
@@ -328,16 +367,7 @@ static PyObject *results(PyObject *self, PARAMETERS)
     if (!far_within(first, count, info.blocks))
         return raise_text(FAR_ERR_RANGE, "%zu results from %zu reach past the %zu blocks",
                           (size_t)count, (size_t)first, (size_t)info.blocks);
-
-    far_status *each = PyMem_Calloc(count + 1, sizeof *each);
-    if (!each)
-        return PyErr_NoMemory();
-    far_status status = far_transfer_results(native_of((handle *)self), first, count, each);
-    PyObject *list = status == FAR_OK ? PyList_New((Py_ssize_t)count) : raise_status(status);
-    for (size_t i = 0; list && i < count; i++)
-        (void)PyList_SetItem(list, (Py_ssize_t)i, Py_NewRef(status_out(each[i])));
-    PyMem_Free(each);
-    return list;
+    return results_out(native_of((handle *)self), first, count);
 }
 
 static PyObject *await_end(PyObject *self)

@@ -45,6 +45,9 @@ void transfer_delivered(transfer_handle *self, queue_handle *queue);
 /* A wait_function whose context is a far_status, which gets the cause of a failure. */
 far_status transfer_wait(void *native, uint64_t timeout, void *cause);
 
+/* Gives the pending exception the `results` and `bytes_done` of a transfer that has failed. */
+void transfer_add_progress_to_error(far_transfer *native);
+
 /* Neither this function nor transfer_report runs Python code. */
 bool transfer_is_running(transfer_handle *self);
 
