@@ -28,8 +28,12 @@ if(NOT SKBUILD)
   foreach(module IN LISTS modules)
     file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/farcopy/${module} ${package}/${module} SYMBOLIC)
   endforeach()
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/_farcopy_redirect.py
+       ${CMAKE_CURRENT_BINARY_DIR}/_farcopy_redirect.py SYMBOLIC)
   return()
 endif()
+
+install(FILES _farcopy_redirect.py DESTINATION . COMPONENT python)
 
 # Under its usual name, so that a backend from a folder binds to the copy that is already loaded.
 set_target_properties(farcopy PROPERTIES SOVERSION 0)
