@@ -93,11 +93,9 @@ static void print_option(const far_option_info *option)
 
 static far_status list_options(far_agent *agent)
 {
-    far_agent_info info = FAR_INIT(info);
-    FAR_TRY(far_agent_describe(agent, &info));
     for (size_t i = 0;; i++) {
         far_option_info option = FAR_INIT(option);
-        far_status status = far_option_describe(info.options, i, &option);
+        far_status status = far_agent_option(agent, i, &option);
         if (status != FAR_OK)
             return status == FAR_ERR_NOT_FOUND ? FAR_OK : status;
         print_option(&option);

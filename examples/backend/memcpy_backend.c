@@ -3,15 +3,30 @@
 
 #include <farcopy/backend/table.h>
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
 enum { SEGMENTS = 256 };
 
+/* The core reads these from the environment, and `farcopy info --options` lists them. */
+enum { CHUNK_SIZE };
+static const far_option options[] = {
+    [CHUNK_SIZE] = {.name = "example_chunk_size",
+                    .variable = "FARCOPY_EXAMPLE_CHUNK_SIZE",
+                    .type = FAR_OPTION_SIZE,
+                    .least = 64 << 10,
+                    .most = 1 << 30,
+                    .preset = "1MiB",
+                    .help = "the most that one thread copies at a time on the path memcpy"},
+    {0},
+};
+
+/* The backend needs no state but the values of its options. */
 static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowed, void **state)
 {
-    (void)agent, (void)index, (void)allowed;
-    *state = NULL;
+    (void)allowed;
+    *state = (void *)far_backend_options(agent, index);
     return FAR_OK;
 }
 
@@ -24,22 +39,24 @@ static void do_nothing(void *unused)
 
 static bool probe(void *state, unsigned path, char *detail, size_t size)
 {
-    (void)state, (void)path;
-    snprintf(detail, size, "host memory within one agent");
+    (void)path;
+    const far_option_value *values = state;
+    snprintf(detail, size, "host memory within one agent, in chunks of %" PRIu64 " bytes",
+             values[CHUNK_SIZE].number);
     return true;
 }
 
 /* A link's context is its route, which it has only towards the agent itself. */
 static far_status open_link(void *state, far_link *link, void **context)
 {
-    (void)state;
+    const far_option_value *values = state;
     *context = NULL;
     if (!far_link_is_self(link))
         return FAR_OK;
 
     const far_route_shape shape = {
         .flags = FAR_ROUTE_DIRECT,
-        .chunk_bytes = 1 << 20,
+        .chunk_bytes = values[CHUNK_SIZE].number,
         .chunk_blocks = 4096,
         .small_bytes = 64 << 10,
         .small_blocks = 64,
@@ -56,8 +73,8 @@ static far_status open_link(void *state, far_link *link, void **context)
 
 static far_status choose_route(void *context, const far_query *query, far_answer *answer)
 {
-    if (!context || query->kind == FAR_CHUNK_NOTIFY || query->local.kind != FAR_KIND_HOST ||
-        query->remote.kind != FAR_KIND_HOST)
+    (void)query;
+    if (!context)
         return FAR_ERR_NO_PATH;
     answer->route = context;
     answer->reason = "both sides are host memory of this agent";
@@ -106,9 +123,13 @@ static const char *const paths[] = {"memcpy", NULL};
 
 static const far_backend table = {
     .version = FAR_BACKEND_VERSION,
+    .size = sizeof(far_backend),
     .name = "example",
     .paths = paths,
     .priority = 0, /* ahead of the built-in backends */
+    .local_kinds = FAR_KIND_BIT(FAR_KIND_HOST),
+    .remote_kinds = FAR_KIND_BIT(FAR_KIND_HOST),
+    .options = options,
     .open = open_backend,
     .close = do_nothing,
     .probe = probe,

@@ -78,6 +78,10 @@ typedef struct far_path_info {
 /* Probes the path numbered `index`, from 0. Gives FAR_ERR_NOT_FOUND past the last one. */
 FAR_API far_status far_agent_path(far_agent *agent, size_t index, far_path_info *info);
 
+/* Describes the option numbered `index`, from 0, with its value in this agent: first the fields of
+ * far_agent_options, and then the backends' own. Gives FAR_ERR_NOT_FOUND past the last one. */
+FAR_API far_status far_agent_option(far_agent *agent, size_t index, far_option_info *info);
+
 /* Ends the sessions of every agent called `name`, whether or not it is one of this agent's peers.
  * On return no byte of its earlier transfers will land here, and none of its reads that overlapped
  * the call is reported as done. It gets FAR_ERR_REVOKED until it loads metadata made after this.

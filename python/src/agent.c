@@ -169,10 +169,10 @@ PyObject *agents_close(PyObject *module, PyObject *wait)
 }
 
 /* A dictionary of strings sets off no collection once it exists, so the agent stays open. */
-static bool fill_options(PyObject *dictionary, const far_agent_options *options)
+static bool fill_options(PyObject *dictionary, far_agent *agent)
 {
     far_option_info info = FAR_INIT(info);
-    for (size_t i = 0; far_option_describe(options, i, &info) == FAR_OK; i++) {
+    for (size_t i = 0; far_agent_option(agent, i, &info) == FAR_OK; i++) {
         PyObject *value = text_out(info.value);
         bool stored = value && PyDict_SetItemString(dictionary, info.name, value) == 0;
         Py_XDECREF(value);
@@ -192,7 +192,7 @@ static PyObject *describe(PyObject *object, PyObject *Py_UNUSED(unused))
         far_status status = far_agent_describe(native_of(&self->base), &info);
         if (status != FAR_OK)
             raise_status(status);
-        else if (fill_options(options, info.options))
+        else if (fill_options(options, native_of(&self->base)))
             described =
                 record_out(AGENT_INFO, "(OKOKKKKKKKKK)", self->name, info.incarnation, options,
                            info.regions, info.peers, info.sessions, info.transfers_done,

@@ -25,23 +25,72 @@ static const far_backend *const builtin[] = {
     NULL,
 };
 
-const far_backend *far_backend_builtin(const char *name)
+#define KNOWN_FLAGS (2U * FAR_BACKEND_WINDOW_OPS - 1)
+#define MEMORY_KINDS (FAR_KIND_BIT(FAR_KIND_HOST) | FAR_KIND_BIT(FAR_KIND_GPU))
+
+/* Every table of this version reaches to its last required entry. */
+#define LEAST_TABLE_BYTES offsetof(far_backend, poll)
+
+far_status far_backend_builtin(const char *name, far_backend *table)
 {
-    for (size_t i = 0; name && builtin[i]; i++)
-        if (strcmp(builtin[i]->name, name) == 0)
-            return builtin[i];
-    return NULL;
+    FAR_REQUIRE(name);
+    FAR_REQUIRE(table);
+    size_t size = table->size;
+    if (size < LEAST_TABLE_BYTES)
+        return FAR_FAIL(FAR_ERR_INVALID, "far_backend.size is %zu: set it to the struct's size",
+                        size);
+    for (size_t i = 0; builtin[i]; i++)
+        if (strcmp(builtin[i]->name, name) == 0) {
+            memcpy(memset(table, 0, size), builtin[i], far_min(size, sizeof *table));
+            table->size = size;
+            return FAR_OK;
+        }
+    return FAR_FAIL(FAR_ERR_NOT_FOUND, "no backend called '%s' is built in", name);
 }
 
 static far_status add(far_backends *backends, const far_backend *table)
 {
     unsigned at = 0;
-    while (at < backends->count && strcmp(backends->slots[at].table->name, table->name) != 0)
+    while (at < backends->count && strcmp(backends->tables[at].name, table->name) != 0)
         at++;
     if (at == FAR_MAX_BACKENDS)
         return FAR_FAIL(FAR_ERR_LIMIT, "an agent has at most %d backends", FAR_MAX_BACKENDS);
+    static const far_option no_options = {0};
+    far_backend *copy = &backends->tables[at];
+    *copy = *table;
+    copy->size = sizeof *copy;
+    copy->local_kinds = copy->local_kinds ? copy->local_kinds : MEMORY_KINDS;
+    copy->remote_kinds = copy->remote_kinds ? copy->remote_kinds : MEMORY_KINDS;
+    copy->options = copy->options ? copy->options : &no_options;
     backends->count += at == backends->count;
-    backends->slots[at].table = table;
+    backends->slots[at].table = copy;
+    return FAR_OK;
+}
+
+/* Copies the table of a backend that may have been built with older or newer headers. */
+static far_status read_table(const char *path, const far_backend *theirs, far_backend *table)
+{
+    if (!theirs || theirs->version != FAR_BACKEND_VERSION)
+        return FAR_FAIL(
+            FAR_ERR_VERSION,
+            "%s has no backend table of version %d: build it with the headers of farcopy %s", path,
+            FAR_BACKEND_VERSION, far_version());
+    if (theirs->size < LEAST_TABLE_BYTES || theirs->size > 16 * sizeof *table)
+        return FAR_FAIL(FAR_ERR_INVALID,
+                        "the backend table of %s has the size %zu: set it to sizeof(far_backend)",
+                        path, theirs->size);
+    bool newer = theirs->flags & ~KNOWN_FLAGS;
+    for (size_t i = sizeof *table; i < theirs->size; i++)
+        newer |= ((const char *)theirs)[i] != 0;
+    if (newer)
+        return FAR_FAIL(FAR_ERR_VERSION,
+                        "the backend table of %s has a flag or an entry that farcopy %s lacks",
+                        path, far_version());
+    memcpy(memset(table, 0, sizeof *table), theirs, far_min(theirs->size, sizeof *table));
+    if (!table->name || !*table->name || strlen(table->name) > UINT8_MAX || !table->paths ||
+        !table->paths[0] || !table->open || !table->close || !table->probe || !table->link_open ||
+        !table->link_close || !table->route || !table->submit || !table->cancel_pending)
+        return FAR_FAIL(FAR_ERR_INVALID, "the backend table of %s lacks a required entry", path);
     return FAR_OK;
 }
 
@@ -58,15 +107,9 @@ static far_status load(far_backends *backends, const char *folder, const char *f
 
     const far_backend *(*entry)(uint32_t);
     memcpy(&entry, &symbol, sizeof entry);
-    const far_backend *table = entry(FAR_BACKEND_VERSION);
-    if (!table || table->version != FAR_BACKEND_VERSION)
-        return FAR_FAIL(FAR_ERR_VERSION, "%s has no backend table of version %d", path,
-                        FAR_BACKEND_VERSION);
-    if (!table->name || !*table->name || strlen(table->name) > UINT8_MAX || !table->paths ||
-        !table->paths[0] || !table->open || !table->close || !table->probe || !table->link_open ||
-        !table->link_close || !table->route || !table->submit || !table->cancel_pending)
-        return FAR_FAIL(FAR_ERR_INVALID, "the backend table of %s lacks a required entry", path);
-    return add(backends, table);
+    far_backend table;
+    FAR_TRY(read_table(path, entry(FAR_BACKEND_VERSION), &table));
+    return add(backends, &table);
 }
 
 static int is_library(const struct dirent *entry)
@@ -156,8 +199,10 @@ static far_status open_slot(far_agent *agent, unsigned index)
         return FAR_OK;
     far_status status = slot->table->open(agent, index, allowed, &slot->state);
     slot->open = status == FAR_OK;
-    if (slot->open && (slot->table->region_open || slot->table->region_close))
-        agent->backends.region_hooks |= UINT32_C(1) << index;
+    bool hooks = slot->open && (slot->table->region_open || slot->table->region_close);
+    for (unsigned kind = 0; hooks && kind < FAR_COUNT(agent->backends.region_hooks); kind++)
+        if ((slot->table->local_kinds | slot->table->remote_kinds) & FAR_KIND_BIT(kind))
+            agent->backends.region_hooks[kind] |= UINT32_C(1) << index;
     if (status != FAR_ERR_UNSUPPORTED)
         return status;
     (void)snprintf(slot->unavailable_reason, sizeof slot->unavailable_reason, "%s",
@@ -173,6 +218,8 @@ far_status far_backends_open(far_agent *agent)
     if (agent->options.backend_dir)
         FAR_TRY(load_folder(backends, agent->options.backend_dir));
     FAR_TRY(number_paths(backends));
+    FAR_TRY(far_backend_options_resolve(backends));
+    FAR_TRY(far_pool_create("far-work", 0, &agent->cpus, &backends->work_threads));
 
     backends->allowed = UINT32_MAX;
     if (agent->options.paths &&
@@ -208,6 +255,9 @@ void far_backends_close(far_agent *agent)
         if (slot->open)
             slot->table->close(slot->state);
     }
+    if (agent->backends.work_threads)
+        far_pool_destroy(agent->backends.work_threads);
+    far_backend_options_release(&agent->backends);
 }
 
 far_status far_agent_backend_state(far_agent *agent, const char *name, void **state)

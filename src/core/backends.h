@@ -3,6 +3,7 @@
 #define FAR_CORE_BACKENDS_H
 
 #include <farcopy/backend/common.h>
+#include <farcopy/backend/gpu_mapping.h>
 #include <farcopy/backend/table.h>
 
 /* A set of paths, with a bit for each: a backend's own numbers, shifted by its `first_path`. */
@@ -11,6 +12,7 @@ typedef uint32_t far_paths;
 
 typedef struct far_backend_slot {
     const far_backend *table;
+    far_option_value *option_values;
     void *state;
     bool open;
     unsigned first_path;
@@ -21,7 +23,9 @@ typedef struct far_backend_slot {
 typedef struct far_backends {
     far_backend_slot slots[FAR_MAX_BACKENDS]; /* by priority */
     unsigned count;
-    uint32_t region_hooks; /* a bit for each open slot with a region hook */
+    far_backend tables[FAR_MAX_BACKENDS]; /* copies, of this library's size */
+    uint32_t region_hooks[8];      /* by far_kind: a bit for each open slot with a region hook */
+    struct far_pool *work_threads; /* serve the backends' work queues */
     far_paths allowed;
     const char *_Atomic fallbacks_logged[32]; /* their reasons */
 } far_backends;
@@ -32,6 +36,10 @@ far_status far_backends_open(far_agent *agent);
 void far_backends_summarize(const far_backends *backends, char *text, size_t size);
 
 void far_backends_close(far_agent *agent);
+
+/* These are in backend_options.c. Releasing follows even a failure. */
+far_status far_backend_options_resolve(far_backends *backends);
+void far_backend_options_release(far_backends *backends);
 
 /* Reads a list such as "cma,ring". */
 far_status far_paths_parse(const far_backends *backends, const char *text, far_paths *paths);

@@ -38,6 +38,7 @@ far_status far_call_make(far_peer *peer, const far_call *call, far_transfer **tr
     if (call->body_length)
         memcpy(made->notification + call->head_length, call->body, call->body_length);
     made->calls = true;
+    made->window_op.kind = 0;
     made->repeatable = call->repeatable;
     made->reply = call->reply;
     made->reply_length = call->reply_length;

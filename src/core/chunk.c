@@ -23,6 +23,11 @@ uint64_t far_chunk_generation(const far_chunk *chunk)
     return far_work_item_of(chunk)->transfer->run.generation;
 }
 
+const far_window_op *far_chunk_window_op(const far_chunk *chunk)
+{
+    return far_transfer_window_op(far_work_item_of(chunk)->transfer);
+}
+
 void far_transfer_record_failure(far_transfer *transfer, far_failure failure)
 {
     far_run_state *run = &transfer->run;

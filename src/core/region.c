@@ -134,12 +134,13 @@ static void free_slot(far_agent *agent, const far_region *region)
 
 static far_status open_in_backends(far_agent *agent, far_region *region)
 {
-    for (uint32_t left = agent->backends.region_hooks; left; left &= left - 1) {
+    uint32_t hooks = agent->backends.region_hooks[region->view.kind];
+    for (uint32_t left = hooks; left; left &= left - 1) {
         const far_backend_slot *slot = &agent->backends.slots[__builtin_ctz(left)];
         far_status status =
             slot->table->region_open ? slot->table->region_open(slot->state, region) : FAR_OK;
         if (status != FAR_OK) {
-            close_in_backends(agent, region, agent->backends.region_hooks & ~left);
+            close_in_backends(agent, region, hooks & ~left);
             return status;
         }
     }
@@ -225,7 +226,7 @@ static void close_region(far_region *region)
         far_write_unlock(&map->lock);
         far_gate_drain(&region->gate);
     }
-    close_in_backends(agent, region, agent->backends.region_hooks);
+    close_in_backends(agent, region, agent->backends.region_hooks[region->view.kind]);
     far_write_lock(&map->lock);
     if (!busy)
         remove_region(agent, region);

@@ -65,6 +65,12 @@ static far_status ask(far_transfer *transfer, unsigned backend_index, const far_
     return status;
 }
 
+static bool takes_kinds(const far_backend *table, const far_transfer *transfer)
+{
+    return table->local_kinds & FAR_KIND_BIT(transfer->local->kind) &&
+           table->remote_kinds & FAR_KIND_BIT(transfer->remote->kind);
+}
+
 static far_status explain_no_path(const far_transfer *transfer, const struct choice *choice)
 {
     if (choice->error != FAR_OK)
@@ -80,11 +86,16 @@ static far_status explain_no_path(const far_transfer *transfer, const struct cho
         far_fail(FAR_ERR_NO_PATH, "%s%s %s", far_last_error(), i ? ";" : ":", choice->reasons[i]);
 
     const far_backends *backends = &transfer->agent->backends;
-    for (unsigned i = 0; transfer->paths_named && i < backends->count; i++)
-        if (*backends->slots[i].unavailable_reason &&
-            far_paths_of(&backends->slots[i], transfer->paths))
-            far_fail(FAR_ERR_NO_PATH, "%s; %s", far_last_error(),
-                     backends->slots[i].unavailable_reason);
+    for (unsigned i = 0; transfer->paths_named && i < backends->count; i++) {
+        const far_backend_slot *slot = &backends->slots[i];
+        if (!far_paths_of(slot, transfer->paths))
+            continue;
+        if (transfer->run.phase != FAR_PHASE_NOTIFY && !takes_kinds(slot->table, transfer))
+            far_fail(FAR_ERR_NO_PATH, "%s; the backend %s does not join these kinds",
+                     far_last_error(), slot->table->name);
+        else if (*slot->unavailable_reason)
+            far_fail(FAR_ERR_NO_PATH, "%s; %s", far_last_error(), slot->unavailable_reason);
+    }
     return FAR_ERR_NO_PATH;
 }
 
@@ -98,6 +109,8 @@ static far_status choose(far_transfer *transfer, struct choice *choice)
                        .named = transfer->paths_named,
                        .bytes = transfer->notification_length,
                        .posted_at = transfer->run.posted_at};
+    if (notify && (query.window_op = far_transfer_window_op(transfer)))
+        ability |= FAR_BACKEND_WINDOW_OPS;
     if (!notify) {
         query.kind = (far_chunk_kind)transfer->operation;
         query.blocks = transfer->blocks;
@@ -109,11 +122,8 @@ static far_status choose(far_transfer *transfer, struct choice *choice)
         unsigned index = turn < backends->count ? turn : turn - backends->count;
         const far_backend_slot *slot = &backends->slots[index];
         query.allowed = far_paths_of(slot, transfer->paths);
-        /* Asking would open a port, which an agent that only uses storage must not have. */
-        if (far_kind_is_storage(query.remote.kind) && slot->table->flags & FAR_BACKEND_NETWORK)
-            continue;
         if (!slot->open || (query.allowed != 0) != (turn < backends->count) ||
-            (notify && !(slot->table->flags & ability)))
+            !(notify ? slot->table->flags & ability : takes_kinds(slot->table, transfer)))
             continue;
         far_status status = ask(transfer, index, &query, choice);
         if (status == FAR_OK || status == FAR_PENDING)

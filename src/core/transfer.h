@@ -11,6 +11,7 @@
 #include "memory/gpu.h"
 
 #include <farcopy/backend/thread.h>
+#include <farcopy/backend/window_op.h>
 
 /* In `state`, beside a far_state: a thread sleeps on that word. */
 #define FAR_STATE_SLEEPERS (UINT32_C(1) << 8)
@@ -129,6 +130,8 @@ struct far_transfer {
     far_gpu_mark *mark;
     far_work_item item; /* for a small transfer on a direct route */
 
+    far_window_op window_op; /* what a call means; its kind is 0 for any other call */
+
     /* These are kept from one use to the next. */
     far_list own[2];
     far_implicit_regions implicit;
@@ -152,6 +155,11 @@ static inline far_state far_transfer_state(const far_transfer *transfer)
 static inline bool far_transfer_stopping(const far_transfer *transfer)
 {
     return atomic_load(&transfer->run.order) != FAR_ORDER_GO;
+}
+
+static inline const far_window_op *far_transfer_window_op(const far_transfer *transfer)
+{
+    return transfer->calls && transfer->window_op.kind ? &transfer->window_op : NULL;
 }
 
 static inline uint64_t far_transfer_gpus(const far_transfer *transfer)

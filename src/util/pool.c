@@ -15,6 +15,7 @@ struct pool_thread {
     _Atomic uint32_t woken; /* the futex word that the thread sleeps on */
     int waker_processor;    /* -1 if the waker is a loop, which is about to sleep */
     struct pool_thread *next_asleep;
+    struct pool_thread *next;
 };
 
 struct far_pool {
@@ -28,9 +29,10 @@ struct far_pool {
     /* Written under the lock. */
     _Atomic uint64_t waking_deadline; /* 0 if no thread is waking */
     _Atomic int backlog;              /* queued tasks less free threads */
+    struct pool_thread *threads;
 
-    unsigned count;
-    struct pool_thread pool_threads[];
+    const char *name;
+    cpu_set_t cpus;
 };
 
 static void add_backlog(far_pool *pool, int change)
@@ -77,9 +79,8 @@ void far_pool_migrate_late_thread(far_pool *pool)
     far_unlock(&pool->lock);
 }
 
-bool far_pool_schedule(far_pool *pool, far_task *task)
+static bool schedule_and_unlock(far_pool *pool, far_task *task)
 {
-    far_lock(&pool->lock);
     bool fresh = !task->queued;
     struct pool_thread *woken = fresh ? pop_sleeper(pool) : NULL;
     if (fresh) {
@@ -93,6 +94,12 @@ bool far_pool_schedule(far_pool *pool, far_task *task)
     if (woken)
         far_futex_wake(&woken->woken, 1);
     return fresh;
+}
+
+bool far_pool_schedule(far_pool *pool, far_task *task)
+{
+    far_lock(&pool->lock);
+    return schedule_and_unlock(pool, task);
 }
 
 /* Called with the lock, and returns with it. A thread that is woken on its waker's processor has
@@ -139,27 +146,50 @@ static void *run_thread(void *argument)
     return NULL;
 }
 
+/* The caller holds the lock. */
+static far_status add_thread(far_pool *pool)
+{
+    struct pool_thread *made = calloc(1, sizeof *made);
+    if (!made)
+        return FAR_FAIL_MEMORY("a thread");
+    made->pool = pool;
+    far_status status = far_thread_start(&made->thread, pool->name, &pool->cpus, run_thread, made);
+    if (status != FAR_OK) {
+        free(made);
+        return status;
+    }
+    made->next = pool->threads;
+    pool->threads = made;
+    add_backlog(pool, -1);
+    return FAR_OK;
+}
+
+bool far_pool_start_at_once(far_pool *pool, far_task *task)
+{
+    far_lock(&pool->lock);
+    if (pool->backlog < 0 || add_thread(pool) == FAR_OK)
+        return schedule_and_unlock(pool, task);
+    far_unlock(&pool->lock);
+    return false;
+}
+
 far_status far_pool_create(const char *name, unsigned threads, const cpu_set_t *cpus,
                            far_pool **pool)
 {
-    far_pool *made = calloc(1, sizeof *made + threads * sizeof made->pool_threads[0]);
+    far_pool *made = malloc(sizeof *made);
     if (!made)
         return FAR_FAIL_MEMORY("a thread pool");
-    far_mutex_init(&made->lock);
-    made->end = &made->first;
-    made->backlog = -(int)threads;
-    for (; made->count < threads; made->count++) {
-        struct pool_thread *pool_thread = &made->pool_threads[made->count];
-        pool_thread->pool = made;
-        far_status status =
-            far_thread_start(&pool_thread->thread, name, cpus, run_thread, pool_thread);
-        if (status != FAR_OK) {
-            far_pool_destroy(made);
-            return status;
-        }
-    }
-    *pool = made;
-    return FAR_OK;
+    *made = (far_pool){.end = &made->first, .name = name, .cpus = *cpus};
+    far_status status = FAR_OK;
+    far_lock(&made->lock);
+    for (unsigned i = 0; i < threads && status == FAR_OK; i++)
+        status = add_thread(made);
+    far_unlock(&made->lock);
+    if (status == FAR_OK)
+        *pool = made;
+    else
+        far_pool_destroy(made);
+    return status;
 }
 
 void far_pool_destroy(far_pool *pool)
@@ -169,7 +199,10 @@ void far_pool_destroy(far_pool *pool)
     for (struct pool_thread *pool_thread; (pool_thread = pop_sleeper(pool));)
         far_futex_wake(&pool_thread->woken, 1);
     far_unlock(&pool->lock);
-    for (unsigned i = 0; i < pool->count; i++)
-        (void)pthread_join(pool->pool_threads[i].thread, NULL);
+    for (struct pool_thread *each = pool->threads, *next; each; each = next) {
+        next = each->next;
+        (void)pthread_join(each->thread, NULL);
+        free(each);
+    }
     free(pool);
 }

@@ -17,6 +17,10 @@ void far_pool_destroy(far_pool *pool);
 /* Returns false if the task was queued already. */
 bool far_pool_schedule(far_pool *pool, far_task *task);
 
+/* Gives a task that is not queued to a free thread, or else to a new one. Returns false, and does
+ * nothing, if no thread can be started. */
+bool far_pool_start_at_once(far_pool *pool, far_task *task);
+
 /* Whether more tasks are queued than threads are free. */
 bool far_pool_has_backlog(far_pool *pool);
 

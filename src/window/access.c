@@ -169,20 +169,41 @@ static inline far_status note_if_lost(far_window *window, uint32_t rank, far_sta
     return status;
 }
 
-static far_rma_call with_location(const far_rma_call *call, const struct location *location)
+_Static_assert((int)FAR_WINDOW_PUT == FAR_RMA_PUT && (int)FAR_WINDOW_GET == FAR_RMA_GET &&
+                   (int)FAR_WINDOW_REDUCE == FAR_RMA_REDUCE &&
+                   (int)FAR_WINDOW_COMPARE == FAR_RMA_COMPARE,
+               "an operation's kind is its opcode");
+
+/* Makes the call, and describes it for a backend that can perform it natively. A region with flags
+ * is left to its owner, who checks them. */
+static far_status make_call(far_window *window, uint32_t rank, const struct location *location,
+                            far_rma_call call, far_transfer **transfer)
 {
-    far_rma_call copy = *call;
-    copy.header.words[0] = location->view->key;
-    copy.header.words[1] = location->offset;
-    return copy;
+    call.header.words[0] = location->view->key;
+    call.header.words[1] = location->offset;
+    FAR_TRY(far_rma_call_make(window->group->members[rank].peer, &call, transfer));
+    if (location->view->flags)
+        return FAR_OK;
+    (*transfer)->window_op = (far_window_op){
+        .kind = (far_window_op_kind)call.header.opcode,
+        .type = call.header.type,
+        .reduction = call.header.reduction,
+        .region = *location->view,
+        .offset = location->offset,
+        .length = far_max(call.body_length, call.reply_length),
+        .operands = call.body_length ? (*transfer)->notification + sizeof call.header : NULL,
+        .result = call.reply,
+        .expected = call.header.words[2],
+        .value = call.header.words[3],
+    };
+    return FAR_OK;
 }
 
 static far_status begin_call(far_window *window, uint32_t rank, const struct location *location,
                              far_rma_call call, far_request **request)
 {
     far_transfer *transfer = NULL;
-    call = with_location(&call, location);
-    FAR_TRY(far_rma_call_make(window->group->members[rank].peer, &call, &transfer));
+    FAR_TRY(make_call(window, rank, location, call, &transfer));
     return far_pending_start(window, rank, transfer,
                              call.reply_length ? FAR_READS : FAR_WRITES_A_COPY, request);
 }
@@ -325,8 +346,9 @@ far_status far_window_accumulate(far_window *window, const void *operands, size_
 static far_status run_call(far_window *window, uint32_t rank, const struct location *location,
                            far_rma_call call)
 {
-    call = with_location(&call, location);
-    return far_rma_call_run(window->group->members[rank].peer, &call);
+    far_transfer *transfer = NULL;
+    FAR_TRY(make_call(window, rank, location, call, &transfer));
+    return far_transfer_run(transfer);
 }
 
 /* A broken connection may lose an atomic's result and yet leave no write that can still land. That

@@ -316,10 +316,14 @@ static far_backend stack_on(const far_backend *lower)
 {
     return (far_backend){
         .version = FAR_BACKEND_VERSION,
+        .size = sizeof(far_backend),
         .flags = lower->flags,
         .name = lower->name,
         .paths = lower->paths,
         .priority = lower->priority,
+        .local_kinds = lower->local_kinds,
+        .remote_kinds = lower->remote_kinds,
+        .options = lower->options,
         .open = open_backend,
         .close = close_backend,
         .probe = probe,
@@ -344,13 +348,16 @@ const far_backend *far_backend_entry(uint32_t version)
 {
     static far_backend table;
     const char *name = getenv(FAULT_BELOW);
-    const far_backend *lower = far_backend_builtin(name ? name : "local");
-    if (version != FAR_BACKEND_VERSION || !lower)
+    static far_backend kept;
+    far_backend lower = {.size = sizeof lower};
+    if (version != FAR_BACKEND_VERSION ||
+        far_backend_builtin(name ? name : "local", &lower) != FAR_OK)
         return NULL;
     pthread_mutex_lock(&table_lock);
-    if (below != lower) {
-        below = lower;
-        table = stack_on(lower);
+    if (kept.name != lower.name) {
+        kept = lower;
+        below = &kept;
+        table = stack_on(below);
     }
     pthread_mutex_unlock(&table_lock);
     return &table;

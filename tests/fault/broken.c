@@ -4,8 +4,9 @@
 #ifndef NO_ENTRY
 const far_backend *far_backend_entry(uint32_t version)
 {
-    static far_backend table;
-    table = *far_backend_builtin("local");
+    static far_backend table = {.size = sizeof table};
+    if (far_backend_builtin("local", &table) != FAR_OK)
+        return NULL;
     table.version = version;
 #ifdef OLD_VERSION
     table.version = 0;

@@ -61,6 +61,7 @@ static void blocks_that_are_neighbours_in_the_file_merge(void)
     check_that(calls <= 32, "1024 blocks took %" PRIu64 " calls", calls);
 }
 
+static far_backend file_backend = {.size = sizeof file_backend};
 static far_backend slow_backend;
 static atomic_uint links_opened;
 
@@ -68,7 +69,7 @@ static far_status open_link_slowly(void *state, far_link *link, void **context)
 {
     links_opened++;
     test_sleep(20 * FAR_MILLISECOND);
-    return far_backend_builtin("file")->link_open(state, link, context);
+    return file_backend.link_open(state, link, context);
 }
 
 static void get_slow_link(unsigned number, void *shared)
@@ -85,7 +86,8 @@ static void get_slow_link(unsigned number, void *shared)
 static void threads_that_post_first_together_open_one_link(void)
 {
     far_agent *agent = node_start(NULL, "crowd", "paths=file")->agent;
-    slow_backend = *far_backend_builtin("file");
+    check_ok(far_backend_builtin("file", &file_backend));
+    slow_backend = file_backend;
     slow_backend.link_open = open_link_slowly;
     for (unsigned i = 0; i < agent->backends.count; i++)
         if (strcmp(agent->backends.slots[i].table->name, "file") == 0)

@@ -200,7 +200,7 @@ static void bad_blocks_are_named_and_move_nothing(void)
     for (size_t i = 0; i < FAR_COUNT(paths); i++)
         check_error(move(both, FAR_READ, memory, buffer_block(both.memory, 100, 100),
                          (far_transfer_options){.paths = paths[i]}),
-                    FAR_ERR_NO_PATH, "both sides are memory");
+                    FAR_ERR_NO_PATH, "does not join these kinds");
     buffer_check(both.memory);
     buffer_check(both.file);
     check_round_trip(both, file);

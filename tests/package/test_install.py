@@ -85,6 +85,10 @@ def test_cmake_refuses_an_unknown_component(installed, tmp_path):
 def test_an_outside_backend_serves_shared_and_static_programs(installed, tmp_path):
     backends = installed.cmake(ROOT / "examples/backend", tmp_path / "backend")
     assert installed.paths(FARCOPY_BACKEND_DIR=backends)["memcpy"]["available"]
+    chosen = {"FARCOPY_BACKEND_DIR": backends, "FARCOPY_EXAMPLE_CHUNK_SIZE": "128k"}
+    assert "chunks of 131072 bytes" in installed.paths(**chosen)["memcpy"]["detail"]
+    listed = run(installed.prefix / "bin/farcopy", "info", "--options", **chosen)
+    assert "FARCOPY_EXAMPLE_CHUNK_SIZE=128KiB" in listed
     for flags in (installed.pkg_config("--libs"), ["-rdynamic", *static_libraries(installed)]):
         program = installed.compile(tmp_path / "program", *flags)
         assert installed.transfer(program, FARCOPY_BACKEND_DIR=backends) == "memcpy"

@@ -4,6 +4,7 @@
 #define FARCOPY_BACKEND_LINK_H
 
 #include <farcopy/backend/chunk.h>
+#include <farcopy/backend/options.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -22,7 +23,6 @@ typedef struct far_identity {
 } far_identity;
 
 FAR_API const far_identity *far_agent_identity(const far_agent *agent);
-FAR_API const far_agent_options *far_agent_settings(const far_agent *agent);
 FAR_API const far_identity *far_link_identity(const far_link *link);
 FAR_API bool far_link_is_self(const far_link *link);
 
@@ -127,6 +127,7 @@ typedef struct far_query {
     uint64_t posted_at; /* a connection that failed before this is tried again */
     far_side local;
     far_side remote;
+    const struct far_window_op *window_op; /* null, but see <farcopy/backend/window_op.h> */
 } far_query;
 
 typedef struct far_answer {

@@ -12,13 +12,18 @@
 
 #include <farcopy/backend/error.h>
 #include <farcopy/backend/link.h>
+#include <farcopy/backend/options.h>
 #include <farcopy/backend/session.h>
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-#define FAR_BACKEND_VERSION 1
+/* The version changes only with a change that breaks built backends. Within a version, the table
+ * and the structs that the core fills grow at their ends. */
+#define FAR_BACKEND_VERSION 2
+
+#define FAR_KIND_BIT(kind) (UINT32_C(1) << (kind))
 
 typedef struct far_mapped_window far_mapped_window;
 
@@ -33,7 +38,8 @@ enum far_backend_flags {
     FAR_BACKEND_NOTIFIES = 1 << 0,
     FAR_BACKEND_ALWAYS = 1 << 1, /* opened even with none of its paths allowed */
     FAR_BACKEND_CALLS = 1 << 2,
-    FAR_BACKEND_NETWORK = 1 << 3, /* probe is quick, and says where it listens: that is logged */
+    FAR_BACKEND_NETWORK = 1 << 3,    /* probe is quick, and says where it listens: that is logged */
+    FAR_BACKEND_WINDOW_OPS = 1 << 4, /* see <farcopy/backend/window_op.h> */
 };
 
 /* `state` is what `open` gave, and `context` what `link_open` gave. Entries marked optional may be
@@ -42,12 +48,21 @@ enum far_backend_flags {
 typedef struct far_backend {
     uint32_t version; /* FAR_BACKEND_VERSION */
     uint32_t flags;
+    size_t size; /* sizeof(far_backend); the entries beyond it count as null */
     const char *name;
     const char *const *paths; /* their names, ending in null */
     int priority;             /* backends are asked for a route from the lowest value up */
 
-    /* `index` is for far_region_context. FAR_ERR_UNSUPPORTED leaves the agent without this backend,
-     * and the message becomes its paths' detail. Any other error fails far_agent_create. */
+    /* A FAR_KIND_BIT for each kind of memory that the backend takes on either side of a transfer. 0
+     * stands for host and GPU memory. The backend hears of no other transfers or regions. */
+    uint32_t local_kinds;
+    uint32_t remote_kinds;
+
+    const far_option *options; /* optional: the backend's own, ending in one without a name */
+
+    /* `index` is for far_region_context and far_backend_options. FAR_ERR_UNSUPPORTED leaves the
+     * agent without this backend, and the message becomes its paths' detail. Any other error fails
+     * far_agent_create. */
     far_status (*open)(far_agent *agent, unsigned index, uint32_t allowed, void **state);
 
     /* Every link and region is closed by now. The agent's threads still run. */
@@ -107,7 +122,8 @@ typedef struct far_backend {
  * takes its place, and can pass calls down to it. */
 FAR_API const far_backend *far_backend_entry(uint32_t version);
 
-FAR_API const far_backend *far_backend_builtin(const char *name);
+/* Copies the table of a built-in backend. The caller sets `table->size`. */
+FAR_API far_status far_backend_builtin(const char *name, far_backend *table);
 
 /* For a backend's own public calls: checks the handle, and gives the state that the backend of this
  * name has in the agent. Gives FAR_ERR_NO_PATH, and says why, if it is not open there. */

@@ -141,8 +141,7 @@ static far_status open_region(void *state, far_region *region)
         FAR_TRY(far_shm_count_region(shm, view->allocation));
     if (view->kind == FAR_KIND_GPU)
         FAR_TRY(far_gpu_ipc_open_region(shm, region));
-    if (!far_kind_is_storage(view->kind))
-        far_control_open_key(shm->control.page, view->key);
+    far_control_open_key(shm->control.page, view->key);
     return FAR_OK;
 }
 
@@ -208,6 +207,7 @@ static const char *const paths[] = {
 
 const far_backend far_shm_backend = {
     .version = FAR_BACKEND_VERSION,
+    .size = sizeof(far_backend),
     .flags = FAR_BACKEND_NOTIFIES | FAR_BACKEND_CALLS | FAR_BACKEND_ALWAYS,
     .name = "local",
     .paths = paths,

@@ -147,8 +147,7 @@ static far_status choose(far_shm_link *link, const far_query *query, far_answer 
 far_status far_shm_route(void *context, const far_query *query, far_answer *answer)
 {
     far_shm_link *link = context;
-    if (far_kind_is_storage(query->remote.kind) ||
-        (has_gpu(query) && !(query->allowed & FAR_PATH_BIT(FAR_PATH_CUDA))))
+    if (has_gpu(query) && !(query->allowed & FAR_PATH_BIT(FAR_PATH_CUDA)))
         return FAR_ERR_NO_PATH;
     if (link->routes[FAR_METHOD_SELF] && has_gpu(query))
         return far_gpu_ipc_route(link, query, answer);

@@ -18,14 +18,3 @@ far_status far_storage_route(far_link *link, const char *name, uint64_t chunk_by
     FAR_TRY(far_route_create(link, &shape, route));
     return far_rail_add(*route, name, context, &rail);
 }
-
-bool far_storage_wanted(const far_query *query, far_answer *answer)
-{
-    if (query->kind == FAR_CHUNK_NOTIFY || !query->allowed)
-        return false;
-    if (query->remote.kind == FAR_KIND_FILE)
-        return true;
-    if (query->named)
-        answer->reason = "it needs a file on one side, and both sides are memory";
-    return false;
-}

@@ -9,8 +9,4 @@
 far_status far_storage_route(far_link *link, const char *name, uint64_t chunk_bytes,
                              unsigned queue_depth, void *context, far_route **route);
 
-/* Returns whether the query is an allowed transfer to or from a file. If the query names this path
- * and has no file, sets the answer's reason. */
-bool far_storage_wanted(const far_query *query, far_answer *answer);
-
 #endif

@@ -3,8 +3,8 @@
 #include "backends/storage/file/uring.h"
 #include "backends/storage/route.h"
 #include "backends/storage/table.h"
-#include "util/options.h"
 
+#include <farcopy/backend/options.h>
 #include <farcopy/backend/table.h>
 
 #include <stdio.h>
@@ -192,8 +192,6 @@ static void close_link(void *context)
 static far_status route(void *context, const far_query *query, far_answer *answer)
 {
     file_state *state = context;
-    if (!far_storage_wanted(query, answer))
-        return FAR_ERR_NO_PATH;
     bool gpu = query->local.kind == FAR_KIND_GPU;
     if (FAR_UNLIKELY(gpu ? !state->stager : !state->queue))
         FAR_TRY(start(state, gpu));
@@ -255,9 +253,11 @@ static void cancel_pending(void *context)
 
 const far_backend far_file_backend = {
     .version = FAR_BACKEND_VERSION,
+    .size = sizeof(far_backend),
     .name = "file",
     .paths = (const char *const[]){"file", NULL},
     .priority = 50,
+    .remote_kinds = FAR_KIND_BIT(FAR_KIND_FILE),
     .open = open_backend,
     .close = close_backend,
     .probe = probe,

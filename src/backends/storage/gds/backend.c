@@ -203,7 +203,7 @@ static far_status route(void *context, const far_query *query, far_answer *answe
 {
     gds_state *state = context;
     bool gpu = query->local.kind == FAR_KIND_GPU;
-    if (!far_storage_wanted(query, answer) || !state || (!gpu && !query->named))
+    if (!state || (!gpu && !query->named))
         return FAR_ERR_NO_PATH;
     phase reached = ensure_started(state);
     if (reached == STARTING)
@@ -241,9 +241,11 @@ static void cancel_pending(void *context)
 
 const far_backend far_gds_backend = {
     .version = FAR_BACKEND_VERSION,
+    .size = sizeof(far_backend),
     .name = "gds",
     .paths = (const char *const[]){"gds", NULL},
     .priority = 40,
+    .remote_kinds = FAR_KIND_BIT(FAR_KIND_FILE),
     .open = open_backend,
     .close = close_backend,
     .probe = probe,
