@@ -29,6 +29,7 @@ struct far_agent {
     far_pool *pool;
     far_staging *staging;
     far_backends backends;
+    struct far_network *network; /* the network layer's, or null */
     far_queue *queue;
 
     far_peer *self; /* has the agent's identity, addresses and regions */

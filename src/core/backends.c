@@ -191,11 +191,11 @@ far_status far_paths_parse(const far_backends *backends, const char *text, far_p
     return FAR_OK;
 }
 
-static far_status open_slot(far_agent *agent, unsigned index)
+static far_status open_slot(far_agent *agent, unsigned index, bool required)
 {
     far_backend_slot *slot = &agent->backends.slots[index];
     uint32_t allowed = far_paths_of(slot, agent->backends.allowed);
-    if (!allowed && !(slot->table->flags & FAR_BACKEND_ALWAYS))
+    if (slot->open || (!allowed && !required && !(slot->table->flags & FAR_BACKEND_ALWAYS)))
         return FAR_OK;
     far_status status = slot->table->open(agent, index, allowed, &slot->state);
     slot->open = status == FAR_OK;
@@ -226,7 +226,15 @@ far_status far_backends_open(far_agent *agent)
         far_paths_parse(backends, agent->options.paths, &backends->allowed) != FAR_OK)
         return FAR_FAIL(FAR_ERR_INVALID, "paths (FARCOPY_PATHS): %s", far_last_error());
     for (unsigned i = 0; i < backends->count; i++)
-        FAR_TRY(open_slot(agent, i));
+        FAR_TRY(open_slot(agent, i, false));
+    return FAR_OK;
+}
+
+far_status far_backends_require(far_agent *agent, const char *name)
+{
+    for (unsigned i = 0; i < agent->backends.count; i++)
+        if (strcmp(agent->backends.slots[i].table->name, name) == 0)
+            return open_slot(agent, i, true);
     return FAR_OK;
 }
 

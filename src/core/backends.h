@@ -32,6 +32,9 @@ typedef struct far_backends {
 
 far_status far_backends_open(far_agent *agent);
 
+/* Opens a backend for another one that is being opened, even if none of its paths is allowed. */
+far_status far_backends_require(far_agent *agent, const char *name);
+
 /* Lists the paths that the agent may use, and where those over the network listen. */
 void far_backends_summarize(const far_backends *backends, char *text, size_t size);
 

@@ -32,6 +32,9 @@ typedef struct far_work_item {
     uint64_t failed_bytes;
     bool stale; /* some bytes failed for a deregistered region */
 
+    far_status outcome; /* that the backend has set */
+    char *cause;
+
     bool counted;          /* counted as in flight on its route and rail */
     uint32_t generation;   /* of its rail's sampler, when it was issued */
     far_dlist unconfirmed; /* a notification's place in its route */

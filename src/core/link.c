@@ -15,8 +15,10 @@ static void free_link(far_link *link)
     free(link);
 }
 
-static far_status open_link(far_peer *peer, unsigned backend_index)
+far_status far_link_open_locked(far_peer *peer, unsigned backend_index)
 {
+    if (atomic_load(&peer->links[backend_index]))
+        return FAR_OK;
     const far_backend_slot *slot = &peer->agent->backends.slots[backend_index];
     far_link *made = calloc(1, sizeof *made);
     if (!made)
@@ -27,7 +29,9 @@ static far_status open_link(far_peer *peer, unsigned backend_index)
     made->backend_index = backend_index;
     far_mutex_init(&made->lock);
     far_mutex_init(&made->diagnosis_lock);
+    far_mutex_init(&made->fence_lock);
     far_dlist_init(&made->routes);
+    far_dlist_init(&made->fences);
     far_status status = slot->table->link_open(slot->state, made, &made->context);
     if (status == FAR_OK)
         atomic_store(&peer->links[backend_index], made);
@@ -43,8 +47,7 @@ far_status far_link_get(far_peer *peer, unsigned backend_index, far_link **link)
         return FAR_OK;
 
     far_lock(&peer->linking);
-    far_status status =
-        atomic_load(&peer->links[backend_index]) ? FAR_OK : open_link(peer, backend_index);
+    far_status status = far_link_open_locked(peer, backend_index);
     far_unlock(&peer->linking);
     *link = atomic_load(&peer->links[backend_index]);
     return status;
@@ -143,6 +146,16 @@ bool far_link_is_awaited(const far_link *link)
     bool awaited = !far_dlist_empty(&link->peer->waiting);
     far_unlock(&link->peer->lock);
     return awaited;
+}
+
+bool far_link_is_busy(far_link *link)
+{
+    bool busy = false;
+    far_lock(&link->lock);
+    FAR_DLIST_EACH (node, &link->routes)
+        busy = busy || far_route_is_busy(FAR_CONTAINER(node, far_route, node));
+    far_unlock(&link->lock);
+    return busy;
 }
 
 void far_link_block_transfers(far_link *link)

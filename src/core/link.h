@@ -20,12 +20,23 @@ struct far_link {
     far_mutex lock;
     far_dlist routes;
 
+    /* If set, this is called with a route's lock when a queued transfer finds no rail. The last
+     * rail may have gone down since the backend gave the route. */
+    void (*on_no_rail)(void *argument);
+    void *no_rail_argument;
+
+    far_mutex fence_lock; /* no other is taken under it */
+    far_dlist fences;     /* those that are pending */
+
     far_mutex diagnosis_lock; /* no other is taken under it */
     char diagnosis[FAR_MESSAGE_BYTES];
 };
 
 /* The peer's link for one of the agent's open backends. The caller is inside the peer's gate. */
 far_status far_link_get(far_peer *peer, unsigned backend_index, far_link **link);
+
+/* The same for a `link_open` that needs another backend's link, and so has the peer's `linking`. */
+far_status far_link_open_locked(far_peer *peer, unsigned backend_index);
 
 /* Records a pending fence. A backend calls this when it has lost a connection with a write in
  * doubt, and the peer stops that write when it accepts the next connection. No transfer to the peer
@@ -34,6 +45,9 @@ void far_link_require_connection(far_link *link);
 
 /* Whether any transfer to the link's peer waits for a route. */
 bool far_link_is_awaited(const far_link *link);
+
+/* Whether any of the link's routes is busy. */
+bool far_link_is_busy(far_link *link);
 
 /* Returns a bit for each backend whose link is blocking transfers. */
 uint32_t far_links_blocking(const far_peer *peer);

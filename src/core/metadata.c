@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 #define MAGIC "farcopy" /* with its zero byte */
-enum { VERSION = 1, FLAG_WHOLE = 1, HEADER_BYTES = 20 };
+enum { VERSION = 2, FLAG_WHOLE = 1, HEADER_BYTES = 20 };
 
 /* ---- Addresses: for each backend, its name and its bytes ---- */
 

@@ -21,6 +21,7 @@ struct far_peer {
     far_gate gate;
     far_link *_Atomic links[FAR_MAX_BACKENDS]; /* made on first use, and freed with the peer */
     far_mutex linking;                         /* held while one is made, and for nothing else */
+    struct far_net_link *network_link;         /* the network layer's, set under `linking` */
     _Atomic uint32_t transfer_blocks;          /* no new transfer begins while this is not 0 */
 
     /* Has a bit for each backend with a pending fence: the backend was blocking transfers when it

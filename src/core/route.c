@@ -1,6 +1,7 @@
 #include "core/route.h"
 
 #include "core/agent.h"
+#include "core/fence.h"
 #include "core/link.h"
 #include "core/rail.h"
 #include "core/transfer.h"
@@ -65,6 +66,7 @@ void far_route_free(far_route *route)
 void far_route_cancel_pending(far_route *route)
 {
     route->link->backend->cancel_pending(route->link->context);
+    far_fences_abandon(route->link);
 }
 
 /* ---- The queues ---- */
@@ -299,8 +301,8 @@ static bool issue_and_unlock(far_route *route)
         return true;
     }
     if (!rail) {
-        if (transfer && route->on_no_rail)
-            route->on_no_rail(route->link->context);
+        if (transfer && route->link->on_no_rail)
+            route->link->on_no_rail(route->link->no_rail_argument);
         return unlock_and_wake(route, false);
     }
     far_work_item *item = next_item(route, transfer, max_bytes);

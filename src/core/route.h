@@ -21,10 +21,6 @@ struct far_route {
     far_dlist node; /* in the link */
     bool sampling;
 
-    /* If set, this is called with the lock and the link's context when a queued transfer finds no
-     * rail. The last rail may have gone down since the backend gave the route. */
-    void (*on_no_rail)(void *context);
-
     /* This lock is never held together with a transfer's. A thread that posts does not wait for it:
      * it leaves the transfer, with a hold, in the inbox. */
     far_mutex lock;

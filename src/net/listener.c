@@ -12,8 +12,8 @@
 #include <sys/stat.h>
 
 enum {
-    BLOB_VERSION = 1,
-    FLAG_ADVERTISED = 1,
+    FLAG_OFFERS_BLOCKS = 1,
+    FLAG_ADVERTISED = 1, /* of an endpoint */
     LEAST_ENDPOINT_BYTES = 5,
     /* These lie above Linux's ephemeral ports, and above those assigned to services. */
     FIRST_NAMED_PORT = 61000,
@@ -112,8 +112,7 @@ static void list_own(const far_interfaces *interfaces, uint16_t port, far_endpoi
 
 static void write_endpoints(far_writer *writer, const far_endpoints *endpoints)
 {
-    far_write_number(writer, BLOB_VERSION, 1);
-    far_write_number(writer, far_min(endpoints->count, UINT8_MAX), 1);
+    far_write_number(writer, endpoints->offers_blocks ? FLAG_OFFERS_BLOCKS : 0, 1);
     far_write_number(writer, endpoints->host, 8);
     for (size_t i = 0; i < endpoints->count; i++) {
         const far_endpoint *endpoint = &endpoints->list[i];
@@ -145,7 +144,8 @@ static far_status keep_blob(far_net_listener *listener, const far_endpoints *end
 static far_status make_blob(far_net_listener *listener, const far_interfaces *interfaces,
                             const char *advertise)
 {
-    far_endpoints endpoints = {listener->id, 0, malloc(FAR_MAX_ENDPOINTS * sizeof(far_endpoint))};
+    far_endpoints endpoints = {listener->id, listener->offers_blocks, 0,
+                               malloc(FAR_MAX_ENDPOINTS * sizeof(far_endpoint))};
     if (!endpoints.list)
         return FAR_FAIL_MEMORY("the agent's addresses");
     far_status status = FAR_OK;
@@ -253,15 +253,11 @@ const far_interned *far_net_listener_publish(far_net_listener *listener, far_acc
 far_status far_endpoints_parse(const void *blob, size_t length, far_endpoints *endpoints)
 {
     far_reader reader = {.at = blob, .left = length};
-    uint64_t version = far_read_number(&reader, 1);
-    size_t least = far_read_number(&reader, 1);
-    *endpoints = (far_endpoints){.host = far_read_number(&reader, 8)};
-    if (!reader.failed && version != BLOB_VERSION)
-        return FAR_FAIL(FAR_ERR_VERSION, "the peer's TCP addresses are of version %" PRIu64,
-                        version);
+    bool offers_blocks = far_read_number(&reader, 1) & FLAG_OFFERS_BLOCKS;
+    *endpoints = (far_endpoints){far_read_number(&reader, 8), offers_blocks, 0, NULL};
     if (!(endpoints->list = calloc(length / LEAST_ENDPOINT_BYTES + 1, sizeof *endpoints->list)))
         return FAR_FAIL_MEMORY("a peer's addresses");
-    for (size_t i = 0; !reader.failed && (i < least || (least == UINT8_MAX && reader.left)); i++) {
+    while (!reader.failed && reader.left) {
         unsigned interface = (unsigned)far_read_number(&reader, 1);
         bool advertised = far_read_number(&reader, 1) & FLAG_ADVERTISED;
         uint16_t port = (uint16_t)far_read_number(&reader, 2);

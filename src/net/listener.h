@@ -20,7 +20,8 @@ typedef struct far_endpoint {
 
 /* The user frees `list`. */
 typedef struct far_endpoints {
-    uint64_t host; /* equal among agents that share a loopback interface; 0 if unknown */
+    uint64_t host;      /* equal among agents that share a loopback interface; 0 if unknown */
+    bool offers_blocks; /* the port serves the path tcp, and not only control and messages */
     size_t count;
     far_endpoint *list;
 } far_endpoints;
@@ -30,6 +31,7 @@ typedef struct far_net_listener {
     uint64_t id;
     const char *names; /* of the allowed interfaces, or null for all */
     bool advertises;
+    bool offers_blocks; /* set before opening */
     far_ports ports;
     _Atomic uint64_t bound_version; /* the `version` whose addresses `ports` are bound to */
 
@@ -75,6 +77,7 @@ typedef struct far_pairings {
     size_t count;
     far_pairing *list;
     uint64_t version; /* of the interfaces that the pairings were made from */
+    bool offers_blocks;
 } far_pairings;
 
 /* Pairs the current interfaces with the addresses in a peer's blob. Sends nothing. */

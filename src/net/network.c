@@ -1,6 +1,7 @@
 #include "core/agent.h"
 #include "net/acceptor.h"
 #include "net/link/link.h"
+#include "net/server/client.h"
 #include "net/server/server.h"
 #include "util/options.h"
 
@@ -28,6 +29,8 @@ static void close_network(void *state)
 {
     far_network *network = state;
     far_net_servers_close(network);
+    far_net_services_detach(network);
+    network->agent->network = NULL;
     for (unsigned i = 0; i < network->bulk_loop_count; i++)
         if (network->bulk_loops[i])
             far_loop_destroy(network->bulk_loops[i]);
@@ -37,13 +40,13 @@ static void close_network(void *state)
 
 static far_status open_network(far_agent *agent, unsigned index, uint32_t allowed, void **state)
 {
-    (void)index;
-    (void)allowed;
     const far_agent_options *settings = far_agent_settings(agent);
     far_network *network = calloc(1, sizeof *network);
     if (!network)
         return FAR_FAIL_MEMORY("the tcp backend");
     network->agent = agent;
+    network->index = index;
+    network->listener.offers_blocks = allowed != 0;
     network->loop = far_agent_loop(agent);
     network->staging = far_agent_staging(agent);
     network->spin = far_or_zero(settings->spin);
@@ -55,6 +58,8 @@ static far_status open_network(far_agent *agent, unsigned index, uint32_t allowe
     network->bulk_loop_count = (unsigned)far_min(settings->threads, FAR_NET_MAX_LOOPS);
     far_dlist_init(&network->servers);
     far_dlist_init(&network->links);
+    far_dlist_init(&network->services);
+    network->client_task.run = far_net_clients_sweep;
     network->idle_task.run = far_net_idle_close;
 
     far_status status = far_net_listener_open(&network->listener, settings,
@@ -65,7 +70,7 @@ static far_status open_network(far_agent *agent, unsigned index, uint32_t allowe
         close_network(network);
         return status;
     }
-    *state = network;
+    *state = agent->network = network;
     return FAR_OK;
 }
 
@@ -105,6 +110,7 @@ const far_backend far_tcp_backend = {
     .close = close_network,
     .probe = probe,
     .address = address,
+    .revoke = far_net_clients_revoke,
     .link_open = far_net_link_open,
     .link_close = far_net_link_close,
     .route = far_net_link_route,

@@ -1,8 +1,9 @@
-/* The tcp backend: what its parts share.
+/* An agent's one port, and its connections to and from peers. They carry notifications and calls,
+ * the control channel of other backends, and the blocks of the path `tcp`. The core sees all of
+ * this as the backend of that name.
  *
- *   server   the owner's end of a connection: authenticates an initiator, and serves it in order
- *   stream   the initiator's end: turns chunks into requests
- *   link     the rails towards one peer: connects, watches for silence, fails over
+ *   link/     the initiator's side: connects rails, sends requests, watches for silence, fails over
+ *   server/   the owner's side: authenticates an initiator, and serves each connection in order
  *
  * Everything that is not payload happens on the agent's loop, and so do small transfers, which have
  * an "express" connection of their own on each rail. Bulk data runs on further loops. */
@@ -13,6 +14,7 @@
 #include "net/payload.h"
 
 #include <farcopy/backend/dlist.h>
+#include <farcopy/backend/hash_table.h>
 #include <farcopy/backend/sync.h>
 
 #define FAR_NET_SERVICE 'T'
@@ -23,22 +25,27 @@
 
 typedef struct far_network {
     far_agent *agent;
+    unsigned index; /* among the agent's backends */
     far_loop *loop; /* the agent's */
     uint64_t spin;
     bool tls;
     unsigned streams; /* for bulk data, on each rail and in each direction */
     far_staging *staging;
     _Atomic unsigned draining; /* ended connections whose GPU copy still runs */
+    _Atomic size_t client_count;
     far_net_listener listener;
 
     /* Only the agent's loop uses these. */
     struct far_acceptor *acceptor;
     far_dlist servers;
     far_dlist links; /* the links whose task has run */
+    far_dlist services;
+    far_table clients; /* by ticket */
+    far_task client_task;
     far_task idle_task;
     size_t unchecked_connections;
     uint64_t tickets;
-    struct far_net_connection_record *records; /* a ring, of connections that have ended */
+    struct far_net_record *records; /* a ring, of connections that have ended */
     uint64_t record_count;
     far_loop *bulk_loops[FAR_NET_MAX_LOOPS]; /* started when the first is needed */
     unsigned bulk_loop_count;

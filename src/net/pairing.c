@@ -178,7 +178,7 @@ far_status far_net_listener_pair(far_net_listener *listener, const void *blob, s
     FAR_TRY(far_endpoints_parse(blob, length, &peer));
     (void)far_net_listener_refresh(listener);
     far_lock(&listener->lock);
-    far_pairings found = {.version = listener->version};
+    far_pairings found = {.version = listener->version, .offers_blocks = peer.offers_blocks};
     struct search search = {listener, &listener->interfaces, &peer, .pairings = &found};
     if ((search.neighbours = calloc(search.own->count + 1, sizeof(void *))))
         pair_all(&search);

@@ -1,7 +1,5 @@
 #include "net/payload.h"
 
-#include "net/chunk_private.h"
-
 #include <stdlib.h>
 
 enum {
@@ -357,13 +355,13 @@ static void finish_abandoned_copy(far_stage *stage, far_status status)
 {
     (void)status; /* the chunk already has an outcome */
     struct abandoned_copy *copy = stage->context;
-    far_net_chunks chunks = {0};
+    far_chunk_queue chunks = {0};
     far_stage_release(stage);
     far_regions_leave(&copy->regions);
     if (copy->chunk)
-        far_net_chunks_push(&chunks, copy->chunk);
+        far_chunk_push(&chunks, copy->chunk);
     free(copy);
-    far_net_hand_back(&chunks);
+    far_chunks_hand_back(&chunks);
 }
 
 bool far_net_payload_abandon(far_net_payload *payload, far_chunk *chunk)

@@ -6,6 +6,7 @@
 
 #include "net/buffered_socket.h"
 
+#include <farcopy/backend/outcome.h>
 #include <farcopy/backend/session.h>
 #include <farcopy/backend/staging.h>
 

@@ -1,5 +1,7 @@
 #include "net/wire.h"
 
+#include <farcopy/backend/network.h>
+
 #include <farcopy/backend/session.h>
 
 _Static_assert(FAR_BATCH_REGIONS <= 256 && FAR_NET_MAX_MOVE < 1 << 24, "a range's last 4 bytes");
@@ -7,6 +9,8 @@ _Static_assert(4 + 8 * FAR_BATCH_REGIONS + FAR_NET_RANGE_BYTES * FAR_NET_MAX_SEG
                    FAR_NET_MAX_FIELDS,
                "a full batch fits the fields");
 _Static_assert(FAR_MAX_UNCONFIRMED <= FAR_NET_MAX_FIELDS, "an unconfirmed message fits the fields");
+_Static_assert(FAR_NET_CONTROL_BYTES + FAR_MAX_CONTROL <= FAR_NET_MAX_FIELDS,
+               "and so does a request");
 
 void far_net_write_header(far_writer *writer, const far_net_header *header)
 {
@@ -52,6 +56,8 @@ static bool is_request(const far_net_header *header)
         return header->fields == 8 && header->payload == 0;
     case FAR_NET_CALL:
         return header->fields == 8 && header->payload <= FAR_MAX_CALL;
+    case FAR_NET_CONTROL:
+        return header->fields >= FAR_NET_CONTROL_BYTES && header->payload == 0;
     default:
         return header->kind != 0 && header->payload <= FAR_NET_MAX_MOVE;
     }
@@ -65,9 +71,12 @@ far_status far_net_parse_request(const uint8_t *bytes, far_net_header *header)
 
 static bool is_reply(const far_net_header *header)
 {
+    bool control = header->kind == FAR_NET_CONTROL;
     if (header->status != FAR_OK)
-        return header->status != FAR_PENDING && header->fields <= FAR_NET_MAX_TEXT &&
+        return (control || header->status != FAR_PENDING) && header->fields <= FAR_NET_MAX_TEXT &&
                header->payload == 0;
+    if (control)
+        return header->fields <= FAR_MAX_CONTROL && header->payload == 0;
     bool carries = header->kind == FAR_NET_READ || header->kind == FAR_NET_CALL;
     return header->fields == (header->kind == FAR_NET_FENCE ? FAR_NET_HISTORY_BYTES : 0) &&
            header->payload <= (carries ? FAR_NET_MAX_MOVE : 0);

@@ -1,4 +1,4 @@
-/* The requests and replies of the tcp path, as docs/wire-format.md gives them. The parsers check
+/* The requests and replies on a connection, as docs/wire-format.md gives them. The parsers check
  * all that can be checked without an agent, and give FAR_ERR_PROTOCOL. */
 #ifndef FAR_NET_WIRE_H
 #define FAR_NET_WIRE_H
@@ -12,6 +12,7 @@ enum {
     FAR_NET_MAX_SEGMENTS = 1024,
     FAR_NET_MAX_MOVE = 4 << 20, /* bytes that one read or write moves */
     FAR_NET_MAX_TEXT = 255,
+    FAR_NET_CONTROL_BYTES = 16, /* the fields before a control's request */
     FAR_NET_MAX_REQUESTS = 256, /* the most unanswered requests on a connection */
 };
 
@@ -23,6 +24,7 @@ typedef enum far_net_kind {
     FAR_NET_FENCE = 5,
     FAR_NET_CALL = 6,
     FAR_NET_UNCONFIRMED = 7, /* its fields are the message; it is neither counted nor answered */
+    FAR_NET_CONTROL = 8,     /* its fields are a service, a client's ticket, and the request */
 } far_net_kind;
 
 /* A message is a header, then `fields` bytes that depend on its kind, then `payload` bytes. */

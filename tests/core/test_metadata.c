@@ -152,15 +152,17 @@ static void seal(uint8_t *bytes, size_t length)
     check_ok(far_checksum(bytes, length, bytes + length));
 }
 
-static void a_blob_of_a_later_version_says_so(void)
+static void a_blob_of_another_version_says_so(void)
 {
     node *user = node_start(NULL, "user", NULL);
-    blob later = node_metadata(node_start(NULL, "owner", NULL), NULL, 0);
-    later.bytes[sizeof "farcopy"]++;
-    seal(later.bytes, later.length);
-    far_peer *peer;
-    check_error(far_peer_add(user->agent, later.bytes, later.length, &peer), FAR_ERR_VERSION,
-                "version 2");
+    blob other = node_metadata(node_start(NULL, "owner", NULL), NULL, 0);
+    for (uint8_t version = 1; version <= 3; version += 2) {
+        other.bytes[sizeof "farcopy"] = version;
+        seal(other.bytes, other.length);
+        far_peer *peer;
+        check_error(far_peer_add(user->agent, other.bytes, other.length, &peer), FAR_ERR_VERSION,
+                    test_text("has version %u", version));
+    }
 }
 
 /* Nothing is sent: a changed address could be anybody's. */
@@ -261,7 +263,7 @@ int main(int argc, char **argv)
         TEST(blobs_may_arrive_out_of_order),
         TEST(a_peer_does_not_hoard_deregistered_regions),
         TEST(any_damage_to_a_blob_is_refused),
-        TEST(a_blob_of_a_later_version_says_so),
+        TEST(a_blob_of_another_version_says_so),
         TEST(a_right_checksum_does_not_excuse_the_fields),
         TEST(an_agents_own_blob_means_itself),
         TEST(peers_that_share_a_name_are_found_newest_first),

@@ -58,8 +58,8 @@ static far_status merge(far_net_link *link, const far_pairings *pairings, bool c
     }
     *end = NULL;
     link->candidate_count = 0;
-    FAR_NET_EACH_CANDIDATE(candidate, link)
-    link->candidate_count++;
+    FAR_NET_EACH_CANDIDATE (candidate, link)
+        link->candidate_count++;
     return status;
 }
 
@@ -82,6 +82,7 @@ static far_status pair(far_net_link *link, bool changed)
         blob ? "tcp: no allowed interface leads to any of the peer's addresses"
              : "tcp: the peer does not offer it";
     link->no_path_reason = link->candidates ? NULL : no_path_reason;
+    link->offers_blocks = pairings.offers_blocks;
     link->address = blob;
     link->interfaces_version = pairings.version;
     return status;
@@ -124,9 +125,9 @@ const char *far_net_candidates_report(const far_net_link *link, const far_net_ca
                                       far_dial_report *report)
 {
     *report = (far_dial_report){.used = 0};
-    FAR_NET_EACH_CANDIDATE(candidate, link)
-    if (candidate != except)
-        far_dial_report_add(report, &candidate->dial, &candidate->pairing);
+    FAR_NET_EACH_CANDIDATE (candidate, link)
+        if (candidate != except)
+            far_dial_report_add(report, &candidate->dial, &candidate->pairing);
     return far_dial_report_end(report);
 }
 
@@ -134,12 +135,12 @@ void far_net_diagnose(far_net_link *link)
 {
     char text[FAR_MESSAGE_BYTES];
     text[0] = '\0';
-    FAR_NET_EACH(rail, link->rails, link->rail_count)
-    if (rail->stalling && (rail->candidate || link->rails_up == 0))
-        (void)snprintf(text, sizeof text,
-                       "the rail %s connects, but has carried no large packet: unless the "
-                       "peer is stopped, check the MTU along it",
-                       rail->name);
+    FAR_NET_EACH (rail, link->rails, link->rail_count)
+        if (rail->stalling && (rail->candidate || link->rails_up == 0))
+            (void)snprintf(text, sizeof text,
+                           "the rail %s connects, but has carried no large packet: unless the "
+                           "peer is stopped, check the MTU along it",
+                           rail->name);
     far_dial_report report;
     if (!*text && link->rails_up == 0 && !link->failed)
         (void)snprintf(text, sizeof text, "%s", far_net_candidates_report(link, NULL, &report));

@@ -1,7 +1,8 @@
 #include "net/link/link.h"
 
+#include "core/fence.h"
 #include "core/link.h"
-#include "core/route.h"
+#include "core/peer.h"
 
 #include <farcopy/backend/crypto.h>
 
@@ -18,21 +19,30 @@
 
 /* ---- The periodic update ------------------------------------------------------------------- */
 
+void far_net_link_schedule(far_net_link *link, uint64_t delay)
+{
+    far_loop_defer(link->network->loop, &link->task, delay);
+}
+
 /* Marks the link as used, and schedules its task if the link was asleep. */
 static void wake_link(far_net_link *link, uint64_t delay)
 {
     if (atomic_load(&link->activity) != FAR_NET_USED &&
         atomic_exchange(&link->activity, FAR_NET_USED) == FAR_NET_ASLEEP)
-        far_loop_defer(link->network->loop, &link->task, delay);
+        far_net_link_schedule(link, delay);
 }
 
 /* The update clears `usable` and then looks at the route's queue, so either it sees the transfer or
  * this sees that the link is down. */
-static void wake_if_down(void *context)
+void far_net_link_wake_if_down(void *link)
 {
-    far_net_link *link = context;
-    if (!atomic_load(&link->usable))
+    if (!atomic_load(&((far_net_link *)link)->usable))
         wake_link(link, 0);
+}
+
+bool far_net_link_is_in_doubt(const far_net_link *link)
+{
+    return far_fences_pending(link->core) || far_net_controls_in_doubt(link);
 }
 
 static void set_link_error(far_net_link *link, far_status error)
@@ -50,10 +60,12 @@ static void take_reconnect_request(far_net_link *link)
     far_lock(&link->lock);
     link->failed = !link->reconnect_requested;
     far_unlock(&link->lock);
+    /* A control's backend may have asked for a fence since. */
+    if (!far_dial_shows_gone(link->error.status) && far_net_controls_in_doubt(link))
+        link->failed = false;
     if (link->failed)
         return;
-    FAR_NET_EACH_CANDIDATE(candidate, link)
-    {
+    FAR_NET_EACH_CANDIDATE (candidate, link) {
         candidate->outcome = FAR_OK;
         candidate->failures = 0;
     }
@@ -62,12 +74,13 @@ static void take_reconnect_request(far_net_link *link)
 static void check_link_error(far_net_link *link)
 {
     far_status error = far_net_rails_link_error(link);
-    if (error == FAR_OK || (!far_dial_shows_gone(error) && far_net_unfenced_has_requests(link)))
+    if (error == FAR_OK || (!far_dial_shows_gone(error) && far_net_link_is_in_doubt(link)))
         return;
     set_link_error(link, error);
     far_net_rails_cancel_dials(link);
     far_route_fail(link->route, error);
-    far_net_unfenced_fail_chunks(link, far_error_raise(&link->error));
+    far_fences_fail(link->core, far_error_raise(&link->error));
+    far_net_controls_fail(link);
     far_link_changed(link->core);
 }
 
@@ -75,7 +88,7 @@ static void update_usable(far_net_link *link)
 {
     if (link->rails_up > 0 && link->error.status != FAR_OK)
         set_link_error(link, FAR_OK);
-    bool usable = link->rails_up > 0 && !far_net_unfenced_has_abandoned(link);
+    bool usable = link->rails_up > 0 && !far_fences_abandoned(link->core);
     if (atomic_exchange(&link->usable, usable) != usable && usable)
         far_link_changed(link->core);
 }
@@ -95,22 +108,24 @@ static void update_link(far_task *task)
         link->silence_checked_at = now;
         link->longest_wait = far_net_check_silence(link, now);
     }
-    far_net_unfenced_update(link);
-    update_usable(link);
+    far_fences_abandon(link->core);
     if (link->failed)
         take_reconnect_request(link);
     else if (link->rails_up == 0)
         check_link_error(link);
+    far_net_commands_update(link, now);
+    update_usable(link);
 
     bool busy = far_route_is_busy(link->route);
+    used |= far_net_controls_update(link);
     bool down = !link->failed && !atomic_load(&link->usable);
     bool wanted = !link->failed && (used || busy || (down && far_link_is_awaited(link->core)));
     if (wanted) {
         link->wanted_at = now;
         far_net_rails_dial(link, now);
-        FAR_NET_EACH_CANDIDATE(candidate, link)
-        if (candidate->dial.active && candidate->dial.error == EMFILE)
-            far_net_idle_check(link->network);
+        FAR_NET_EACH_CANDIDATE (candidate, link)
+            if (candidate->dial.active && candidate->dial.error == EMFILE)
+                far_net_idle_check(link->network);
     } else if (down) {
         far_link_changed(link->core); /* a transfer that is about to wait then asks again */
     }
@@ -119,16 +134,16 @@ static void update_link(far_task *task)
     far_net_activity ticking = FAR_NET_TICKING;
     if (wanted || link->longest_wait ||
         !atomic_compare_exchange_strong(&link->activity, &ticking, FAR_NET_ASLEEP))
-        far_loop_defer(link->network->loop, task,
-                       !used && !busy && link->longest_wait > LONG_WAIT ? SLOW_TICK : FAR_NET_TICK);
+        far_net_link_schedule(
+            link, !used && !busy && link->longest_wait > LONG_WAIT ? SLOW_TICK : FAR_NET_TICK);
 }
 
 size_t far_net_link_count_connected(const far_net_link *link)
 {
     size_t count = 0;
-    FAR_NET_EACH(rail, link->rails, link->rail_count)
-    for (unsigned i = 0; rail->candidate && i < link->connection_count; i++)
-        count += atomic_load(&rail->connections[i].stream.state) == FAR_NET_CONNECTED;
+    FAR_NET_EACH (rail, link->rails, link->rail_count)
+        for (unsigned i = 0; rail->candidate && i < link->connection_count; i++)
+            count += atomic_load(&rail->connections[i].stream.state) == FAR_NET_CONNECTED;
     return count;
 }
 
@@ -137,8 +152,7 @@ size_t far_net_link_close_idle(far_net_link *link, uint64_t idle)
     if (atomic_load(&link->activity) != FAR_NET_ASLEEP || far_now() - link->wanted_at < idle)
         return 0;
     size_t count = far_net_link_count_connected(link);
-    FAR_NET_EACH(rail, link->rails, link->rail_count)
-    {
+    FAR_NET_EACH (rail, link->rails, link->rail_count) {
         if (rail->candidate) {
             (void)far_fail(FAR_ERR_LIMIT, "it was idle, and descriptors are running out");
             far_net_rail_fail(rail, false);
@@ -157,6 +171,8 @@ static void free_link(far_net_link *link)
             free(rail->connections[i].unfenced);
         free(rail->connections);
     }
+    for (size_t i = 0; i < FAR_COUNT(link->controls); i++)
+        free(link->controls[i]);
     far_net_candidates_free(link);
     free(link);
 }
@@ -176,7 +192,9 @@ static far_status init_link(far_net_link *link)
     FAR_TRY(far_random(&link->id, sizeof link->id));
     FAR_TRY(far_net_candidates_find(link));
     FAR_TRY(far_route_create(link->core, &shape, &link->route));
-    link->route->on_no_rail = wake_if_down;
+    link->core->on_no_rail = far_net_link_wake_if_down;
+    link->core->no_rail_argument = link;
+    link->core->peer->network_link = link;
     return FAR_OK;
 }
 
@@ -191,7 +209,9 @@ far_status far_net_link_open(void *state, far_link *core, void **context)
     link->connection_count = 1 + 2 * link->network->streams;
     far_mutex_init(&link->lock);
     far_dlist_init(&link->node);
-    far_dlist_init(&link->unfenced_list);
+    far_dlist_init(&link->commands);
+    link->command_inbox = FAR_INBOX_OF(far_net_command, next);
+    link->users = 1;
     far_status status = init_link(link);
     if (status != FAR_OK) {
         free_link(link);
@@ -207,28 +227,35 @@ static void stop_updates(void *argument)
     link->closing = true;
     far_dlist_remove(&link->node);
     far_net_rails_cancel_dials(link);
-    far_net_unfenced_free(link);
     far_loop_cancel(link->network->loop, &link->task);
 }
 
 void far_net_link_close(void *context)
 {
     far_net_link *link = context;
+    if (!far_refs_drop(&link->users))
+        return;
     if (atomic_load(&link->started)) {
         far_loop_call(link->network->loop, stop_updates, link);
-        FAR_NET_EACH(rail, link->rails, link->rail_count)
-        for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
-            far_net_stream_destroy(&rail->connections[i].stream);
+        FAR_NET_EACH (rail, link->rails, link->rail_count)
+            for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
+                far_net_stream_destroy(&rail->connections[i].stream);
         far_loop_call(link->network->loop, stop_updates,
                       link); /* a stream may have woken it again */
+        far_net_commands_close(link);
     }
     free_link(link);
 }
 
 /* ---- Transfers ----------------------------------------------------------------------------- */
 
-static far_status await_rail(far_net_link *link, const far_query *query)
+far_status far_net_link_await(far_net_link *link, const far_query *query, far_answer *answer)
 {
+    /* The loop clears `no_path_reason` before it records the new addresses, so the field is read a
+     * second time. */
+    if (link->no_path_reason && !far_net_candidates_outdated(link) &&
+        (answer->reason = link->no_path_reason))
+        return FAR_ERR_NO_PATH;
     far_status status = FAR_PENDING;
     far_lock(&link->lock);
     bool reconnect = link->error.status != FAR_OK && query->posted_at > link->failed_at;
@@ -246,15 +273,12 @@ static far_status await_rail(far_net_link *link, const far_query *query)
 far_status far_net_link_route(void *context, const far_query *query, far_answer *answer)
 {
     far_net_link *link = context;
-    if (query->local.kind == FAR_KIND_FILE || query->remote.kind == FAR_KIND_FILE)
+    if (query->kind != FAR_CHUNK_NOTIFY && !atomic_load(&link->offers_blocks)) {
+        answer->reason = "tcp: the peer does not offer it";
         return FAR_ERR_NO_PATH;
-    /* The loop clears `no_path_reason` before it records the new addresses, so the field is read a
-     * second time. */
-    if (link->no_path_reason && !far_net_candidates_outdated(link) &&
-        (answer->reason = link->no_path_reason))
-        return FAR_ERR_NO_PATH;
+    }
     if (!atomic_load(&link->usable))
-        return await_rail(link, query);
+        return far_net_link_await(link, query, answer);
     answer->route = link->route;
     answer->reason = "tcp: no faster path that is allowed reaches the peer";
     return FAR_OK;
@@ -281,22 +305,19 @@ void far_net_link_submit(void *context, far_chunk *chunk)
 void far_net_link_cancel_pending(void *context)
 {
     far_net_link *link = context;
-    FAR_NET_EACH(rail, link->rails, link->rail_count)
-    for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
-        far_net_stream_cancel_pending(&rail->connections[i].stream);
-    /* Chunks in doubt are checked at each tick, but at once if the peer is silent. */
-    if (!atomic_load(&link->usable))
-        far_loop_defer(link->network->loop, &link->task, 0);
+    FAR_NET_EACH (rail, link->rails, link->rail_count)
+        for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
+            far_net_stream_cancel_pending(&rail->connections[i].stream);
 }
 
 far_poll far_net_link_poll(void *context)
 {
     far_net_link *link = context;
     far_poll best = FAR_POLL_LATER;
-    FAR_NET_EACH(rail, link->rails, link->rail_count)
-    if (rail->connections)
-        best = (far_poll)far_max(best,
-                                 far_net_stream_poll(&rail->connections->stream, &link->pollers));
+    FAR_NET_EACH (rail, link->rails, link->rail_count)
+        if (rail->connections)
+            best = (far_poll)far_max(
+                best, far_net_stream_poll(&rail->connections->stream, &link->pollers));
     return best;
 }
 
@@ -306,7 +327,7 @@ void far_net_link_set_polling(void *context, bool polling)
     if (polling)
         atomic_fetch_add(&link->pollers, 1);
     else if (atomic_fetch_sub(&link->pollers, 1) == 1)
-        FAR_NET_EACH(rail, link->rails, link->rail_count)
-    if (rail->connections)
-        far_net_stream_unmute(&rail->connections->stream);
+        FAR_NET_EACH (rail, link->rails, link->rail_count)
+            if (rail->connections)
+                far_net_stream_unmute(&rail->connections->stream);
 }

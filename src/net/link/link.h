@@ -1,7 +1,7 @@
 /* An agent's rails towards one peer. One task on the agent's loop updates them (link.c): it tracks
  * the addresses (candidates.c), connects (rails.c), detects silence (silence.c) and has broken
- * connections fenced (unfenced.c). Only that loop uses the fields here, unless a comment says
- * otherwise. */
+ * connections fenced (unfenced.c), and serves other backends' controls (control.c). Only that loop
+ * uses the fields here, unless a comment says otherwise. */
 #ifndef FAR_NET_LINK_LINK_H
 #define FAR_NET_LINK_LINK_H
 
@@ -10,6 +10,7 @@
 
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/error.h>
+#include <farcopy/backend/network.h>
 
 #define FAR_NET_TICK (20 * FAR_MILLISECOND)
 
@@ -91,6 +92,10 @@ struct far_net_link {
     _Atomic far_net_activity activity;
     _Atomic unsigned pollers;
     atomic_bool started;
+    atomic_bool offers_blocks; /* the peer allows the path tcp */
+    far_refs users;            /* the path tcp, and each control */
+    far_inbox command_inbox;
+    far_control *_Atomic controls[FAR_MAX_BACKENDS]; /* each from its first use on */
 
     /* The link error, which is set when the peer is gone. The loop writes these under the lock. */
     far_mutex lock;
@@ -106,8 +111,9 @@ struct far_net_link {
     uint64_t wanted_at;
     uint64_t silence_checked_at;
     uint64_t longest_wait; /* the last result of far_net_check_silence */
-    far_dlist unfenced_list;
+    far_dlist commands;
     size_t unfenced_count;
+    size_t unfenced_controls; /* unfenced connections that had a control's request */
 };
 
 #define FAR_NET_EACH(element, array, count)                                                        \
@@ -126,11 +132,25 @@ void far_net_link_cancel_pending(void *context);
 far_poll far_net_link_poll(void *context);
 void far_net_link_set_polling(void *context, bool polling);
 
+/* Runs the link's task after `delay`, or sooner. Any thread may call this, and the next two. */
+void far_net_link_schedule(far_net_link *link, uint64_t delay);
+
+/* Has the link connect if it is down. */
+void far_net_link_wake_if_down(void *link);
+
+/* For a transfer that finds the link down. Gives FAR_PENDING while it connects, or else the error
+ * or FAR_ERR_NO_PATH. */
+far_status far_net_link_await(far_net_link *link, const far_query *query, far_answer *answer);
+
 size_t far_net_link_count_connected(const far_net_link *link);
 
 /* Takes the link's rails down if the link has not been used for `idle`. Returns how many
  * connections that closes. */
 size_t far_net_link_close_idle(far_net_link *link, uint64_t idle);
+
+/* Returns whether a request that was sent, on this link or by a control's backend, may still take
+ * effect. */
+bool far_net_link_is_in_doubt(const far_net_link *link);
 
 /* candidates.c */
 far_status
@@ -166,18 +186,10 @@ uint64_t far_net_check_silence(far_net_link *link, uint64_t now);
 /* unfenced.c. An unfenced connection has ended here, but the owner may still be serving it. */
 far_status far_net_unfenced_reserve(far_net_connection *connection); /* before each connection */
 void far_net_unfenced_add(far_net_connection *connection, far_net_reset_result *leftover);
-void far_net_unfenced_update(far_net_link *link);
 
-/* Returns whether an abandoned write may still land, so that no new transfer may begin. */
-bool far_net_unfenced_has_abandoned(const far_net_link *link);
-
-/* Returns whether any request may still take effect, abandoned or not. */
-bool far_net_unfenced_has_requests(const far_net_link *link);
-
-/* Fails the chunks in doubt, with this thread's error message, because the peer is gone. */
-void far_net_unfenced_fail_chunks(far_net_link *link, far_status error);
-
-/* Frees a closed link's list. The owner fences those connections when the next link connects. */
-void far_net_unfenced_free(far_net_link *link);
+/* control.c. Updating returns whether a control needs the link to connect. */
+bool far_net_controls_update(far_net_link *link);
+void far_net_controls_fail(far_net_link *link); /* with the link error */
+bool far_net_controls_in_doubt(const far_net_link *link);
 
 #endif

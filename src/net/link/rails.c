@@ -18,20 +18,15 @@ static void on_bulk_dialled(far_dial *dial, far_status status);
 
 far_net_rail *far_net_rail_of(far_net_link *link, const far_pairing *pairing)
 {
-    FAR_NET_EACH(rail, link->rails, link->rail_count)
-    if (far_pairings_share_cards(&rail->cards, pairing))
-        return rail;
+    FAR_NET_EACH (rail, link->rails, link->rail_count)
+        if (far_pairings_share_cards(&rail->cards, pairing))
+            return rail;
     return NULL;
 }
 
 static const char *peer_name(const far_net_link *link)
 {
     return far_link_identity(link->core)->name;
-}
-
-static void schedule_update(far_net_link *link)
-{
-    far_loop_defer(link->network->loop, &link->task, 0);
 }
 
 static void start_dial(far_dial *dial, const far_net_candidate *candidate, bool bulk,
@@ -55,7 +50,7 @@ static void reset_connection(far_net_connection *connection)
     far_net_reset_result leftover = far_net_stream_reset(&connection->stream);
     connection->quiet_since = 0;
     far_net_unfenced_add(connection, &leftover);
-    far_net_hand_back(&leftover.finished);
+    far_chunks_hand_back(&leftover.finished);
 }
 
 void far_net_rail_fail(far_net_rail *rail, bool timed_out)
@@ -79,9 +74,9 @@ void far_net_rail_fail(far_net_rail *rail, bool timed_out)
     rail->candidate = NULL;
     link->rails_up--;
     far_rail_set_up(rail->core, false);
-    FAR_NET_EACH(connection, rail->connections, link->connection_count)
-    reset_connection(connection);
-    schedule_update(link);
+    FAR_NET_EACH (connection, rail->connections, link->connection_count)
+        reset_connection(connection);
+    far_net_link_schedule(link, 0);
 }
 
 static void repair_connection(far_net_connection *connection)
@@ -107,18 +102,18 @@ static void repair_connection(far_net_connection *connection)
 
 void far_net_rails_repair(far_net_link *link)
 {
-    FAR_NET_EACH(rail, link->rails, link->rail_count)
-    for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
-        repair_connection(&rail->connections[i]);
+    FAR_NET_EACH (rail, link->rails, link->rail_count)
+        for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
+            repair_connection(&rail->connections[i]);
 }
 
 void far_net_rails_cancel_dials(far_net_link *link)
 {
-    FAR_NET_EACH_CANDIDATE(candidate, link)
-    far_dial_cancel(&candidate->dial);
-    FAR_NET_EACH(rail, link->rails, link->rail_count)
-    for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
-        far_dial_cancel(&rail->connections[i].dial);
+    FAR_NET_EACH_CANDIDATE (candidate, link)
+        far_dial_cancel(&candidate->dial);
+    FAR_NET_EACH (rail, link->rails, link->rail_count)
+        for (unsigned i = 0; rail->connections && i < link->connection_count; i++)
+            far_dial_cancel(&rail->connections[i].dial);
 }
 
 /* ---- Up ------------------------------------------------------------------------------------ */
@@ -133,8 +128,7 @@ static far_status init_rail(far_net_candidate *candidate)
     far_net_connection *connections = calloc(link->connection_count, sizeof *connections);
     if (!connections)
         return FAR_FAIL_MEMORY("a rail");
-    FAR_NET_EACH(connection, connections, link->connection_count)
-    {
+    FAR_NET_EACH (connection, connections, link->connection_count) {
         connection->rail = rail;
         connection->dial.done = on_bulk_dialled;
         far_net_stream_init(&connection->stream, link->network, &link->task,
@@ -148,8 +142,7 @@ static far_status init_rail(far_net_candidate *candidate)
     char text[FAR_ADDRESS_TEXT];
     far_address remote = candidate->pairing.remote;
     bool ambiguous = false; /* the name would be ambiguous without the port */
-    FAR_NET_EACH_CANDIDATE(other, link)
-    {
+    FAR_NET_EACH_CANDIDATE (other, link) {
         if (!other->rail && far_pairings_share_cards(&other->pairing, &candidate->pairing))
             other->rail = rail;
         ambiguous |= other->rail != rail &&
@@ -184,8 +177,8 @@ static far_status bring_up(far_net_candidate *candidate)
         return status;
     }
     far_net_rail *rail = candidate->rail;
-    FAR_NET_EACH(connection, rail->connections, link->connection_count)
-    atomic_store(&connection->stream.carried_large, false);
+    FAR_NET_EACH (connection, rail->connections, link->connection_count)
+        atomic_store(&connection->stream.carried_large, false);
     FAR_TRY(attach_connection(rail->connections, dial));
     if (rail->core) {
         far_rail_set_up(rail->core, true);
@@ -200,8 +193,7 @@ static far_status bring_up(far_net_candidate *candidate)
     link->rails_up++;
     link->reached = candidate->verified = true;
     candidate->withdrawn = false;
-    FAR_NET_EACH_CANDIDATE(sibling, link)
-    {
+    FAR_NET_EACH_CANDIDATE (sibling, link) {
         if (sibling->rail != rail)
             continue;
         far_dial_cancel(&sibling->dial);
@@ -253,7 +245,7 @@ static void on_express_dialled(far_dial *dial, far_status status)
             candidate->rail->stalls = 0;
         }
     }
-    schedule_update(candidate->link);
+    far_net_link_schedule(candidate->link, 0);
 }
 
 static void on_bulk_dialled(far_dial *dial, far_status status)
@@ -300,8 +292,7 @@ static uint64_t next_try(const far_net_candidate *candidate)
 static far_net_candidate *next_candidate(const far_net_link *link, bool fallbacks, uint64_t now)
 {
     far_net_candidate *next = NULL;
-    FAR_NET_EACH_CANDIDATE(candidate, link)
-    {
+    FAR_NET_EACH_CANDIDATE (candidate, link) {
         if ((candidate->rail && candidate->rail->candidate) || candidate->dial.active ||
             (candidate->pairing.fallback && !fallbacks) || now < next_try(candidate))
             continue;
@@ -317,8 +308,7 @@ void far_net_rails_dial(far_net_link *link, uint64_t now)
 {
     bool fallbacks = link->rails_up == 0;
     size_t active = 0;
-    FAR_NET_EACH_CANDIDATE(candidate, link)
-    {
+    FAR_NET_EACH_CANDIDATE (candidate, link) {
         fallbacks &= candidate->pairing.fallback || candidate->failures > 0;
         active += candidate->dial.active;
     }
@@ -352,13 +342,12 @@ static int severity_of(far_status outcome)
 far_status far_net_rails_link_error(const far_net_link *link)
 {
     bool known = false;
-    FAR_NET_EACH_CANDIDATE(candidate, link)
-    known |= candidate->verified;
-    if (!known && link->reached && far_net_unfenced_has_requests(link))
+    FAR_NET_EACH_CANDIDATE (candidate, link)
+        known |= candidate->verified;
+    if (!known && link->reached && far_net_link_is_in_doubt(link))
         return FAR_OK;
     const far_net_candidate *decisive = NULL;
-    FAR_NET_EACH_CANDIDATE(candidate, link)
-    {
+    FAR_NET_EACH_CANDIDATE (candidate, link) {
         if (candidate->withdrawn || (known && !candidate->verified))
             continue;
         if (candidate->outcome <= FAR_PENDING)

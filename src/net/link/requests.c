@@ -27,9 +27,9 @@ static bool drop_hold(far_net_stream *stream, far_chunk *chunk)
 static void release(far_net_stream *stream, far_chunk *chunk, far_status outcome)
 {
     if (outcome != FAR_OK)
-        far_net_chunk_set_outcome(chunk, outcome);
+        far_chunk_set_outcome(chunk, outcome);
     if (drop_hold(stream, chunk))
-        far_net_chunks_push(&stream->finished, chunk);
+        far_chunk_push(&stream->finished, chunk);
 }
 
 static void detach_chunk(far_net_stream *stream, far_net_request *request, far_status outcome)
@@ -76,7 +76,7 @@ static void commit_request(far_net_stream *stream, const far_writer *writer,
 static void leave_queue(far_net_stream *stream, far_status outcome)
 {
     stream->cursor = (far_cursor){0};
-    release(stream, far_net_chunks_pop(&stream->waiting), outcome);
+    release(stream, far_chunk_pop(&stream->waiting), outcome);
 }
 
 static void send_read_or_write(far_net_stream *stream, far_writer *writer, far_chunk *chunk)
@@ -130,26 +130,22 @@ static void send_unconfirmed(far_net_stream *stream, far_writer *writer, const f
     leave_queue(stream, FAR_OK);
 }
 
-static void send_fence(far_net_stream *stream, far_writer *writer)
+static void send_command(far_net_stream *stream, far_writer *writer)
 {
-    for (far_net_fence *fence = stream->fences; fence < stream->fences + FAR_NET_MAX_FENCES;
-         fence++) {
-        if (fence->step != FAR_NET_FENCE_QUEUED)
-            continue;
-        fence->step = FAR_NET_FENCE_SENT;
-        far_net_write_header(writer, &(far_net_header){.kind = FAR_NET_FENCE, .fields = 8});
-        far_write_number(writer, fence->ticket, 8);
-        commit_request(stream, writer,
-                       (far_net_request){.ticket = fence->ticket, .kind = FAR_NET_FENCE});
-        return;
-    }
-    stream->fences_wanted = false;
+    far_net_command *command = stream->unsent;
+    stream->unsent = command->next;
+    far_net_write_header(writer, &(far_net_header){.kind = (uint8_t)command->kind,
+                                                   .fields = (uint32_t)command->length,
+                                                   .number = command->metadata_epoch});
+    far_write_bytes(writer, command->fields, command->length);
+    commit_request(stream, writer,
+                   (far_net_request){.command = command, .kind = (uint8_t)command->kind});
 }
 
 static far_status send_next_request(far_net_stream *stream)
 {
     far_chunk *chunk = stream->waiting.first;
-    if (!(chunk || stream->ping_wanted || stream->fences_wanted) ||
+    if (!(chunk || stream->ping_wanted || stream->unsent) ||
         stream->requested - stream->answered == FAR_NET_MAX_REQUESTS)
         return FAR_PENDING;
     far_writer writer;
@@ -160,9 +156,9 @@ static far_status send_next_request(far_net_stream *stream)
         stream->ping_sent = true;
         far_net_write_header(&writer, &(far_net_header){.kind = FAR_NET_PING});
         commit_request(stream, &writer, (far_net_request){.kind = FAR_NET_PING});
-    } else if (!chunk || stream->fences_wanted) {
-        send_fence(stream, &writer);
-    } else if (far_chunk_order(chunk) != FAR_ORDER_GO || far_net_chunk_outcome(chunk) != FAR_OK) {
+    } else if (stream->unsent) {
+        send_command(stream, &writer);
+    } else if (far_chunk_order(chunk) != FAR_ORDER_GO || far_chunk_outcome(chunk) != FAR_OK) {
         leave_queue(stream, FAR_ERR_CANCELLED);
     } else if (chunk->flags & FAR_CHUNK_UNCONFIRMED) {
         send_unconfirmed(stream, &writer, chunk);
@@ -186,7 +182,7 @@ static far_status send_payload(far_net_stream *stream)
     /* The source memory has gone. The owner receives straight into its region, so a write that is
      * partly sent cannot be padded, and its connection has to end. */
     far_net_request *request = request_at(stream, stream->requested - 1);
-    far_net_chunk_set_outcome(request->chunk, status);
+    far_chunk_set_outcome(request->chunk, status);
     far_net_payload_detach(&stream->work->out);
     if (!far_net_socket_retract(&stream->socket, stream->mark))
         return status;
@@ -218,12 +214,20 @@ static void finish_request(far_net_stream *stream, far_status outcome)
     stream->early_breaks = 0;
 }
 
-static void note_fence(far_net_stream *stream, uint64_t ticket, const uint8_t *fields)
+static void answer_command(far_net_stream *stream, far_net_command *command,
+                           const far_net_header *reply, const uint8_t *fields)
 {
-    for (size_t i = 0; i < FAR_NET_MAX_FENCES; i++)
-        if (stream->fences[i].step == FAR_NET_FENCE_SENT && stream->fences[i].ticket == ticket)
-            stream->fences[i] =
-                (far_net_fence){FAR_NET_FENCE_ANSWERED, ticket, far_net_read_history(fields)};
+    static const char overlong[] = "the owner's reply is longer than was expected";
+    command->status =
+        reply->status <= FAR_PENDING ? reply->status : far_status_of_peer(reply->status);
+    command->reply_length = reply->fields;
+    if (command->status == FAR_OK && reply->fields > command->reply_capacity) {
+        command->status = FAR_ERR_PROTOCOL;
+        command->reply_length = sizeof overlong - 1;
+        fields = (const uint8_t *)overlong;
+    }
+    memcpy(command->reply, fields, command->reply_length);
+    atomic_store(&command->answered, true);
     far_loop_defer(stream->network->loop, stream->link_task, 0);
 }
 
@@ -254,12 +258,13 @@ static far_status read_reply(far_net_stream *stream)
 
     far_net_request *request = request_at(stream, stream->answered);
     stream->ping_sent &= reply.kind != FAR_NET_PING;
-    if (reply.status != FAR_OK) {
+    if (request->command) {
+        answer_command(stream, request->command, &reply, fields);
+        finish_request(stream, FAR_OK);
+    } else if (reply.status != FAR_OK) {
         finish_request(stream, far_fail(far_status_of_peer(reply.status), "%.*s", (int)reply.fields,
                                         (const char *)fields));
     } else if (reply.payload == 0) {
-        if (reply.kind == FAR_NET_FENCE)
-            note_fence(stream, request->ticket, fields);
         finish_request(stream, FAR_OK);
     } else {
         stream->receiving = true;
@@ -301,16 +306,16 @@ far_status far_net_receive_replies(far_net_stream *stream)
  * reply. */
 far_status far_net_apply_stop_orders(far_net_stream *stream)
 {
-    far_net_chunks all = stream->waiting;
-    stream->waiting = (far_net_chunks){0};
+    far_chunk_queue all = stream->waiting;
+    stream->waiting = (far_chunk_queue){0};
     if (all.first && far_chunk_order(all.first) != FAR_ORDER_GO)
         stream->cursor = (far_cursor){0};
-    for (far_chunk *chunk; (chunk = far_net_chunks_pop(&all));) {
+    for (far_chunk *chunk; (chunk = far_chunk_pop(&all));) {
         /* The first chunk may be partly sent, and may then be removed only if the cursor is
          * reset. */
         bool begun = !stream->waiting.first && stream->cursor.bytes > 0;
         if (begun || (far_chunk_order(chunk) == FAR_ORDER_GO))
-            far_net_chunks_push(&stream->waiting, chunk);
+            far_chunk_push(&stream->waiting, chunk);
         else
             release(stream, chunk, FAR_ERR_CANCELLED);
     }
@@ -335,7 +340,7 @@ far_status far_net_apply_stop_orders(far_net_stream *stream)
     return abandoned ? FAR_FAIL(FAR_ERR_CANCELLED, "a write on it was abandoned") : FAR_OK;
 }
 
-void far_net_drop_requests(far_net_stream *stream, far_net_chunks *in_doubt)
+void far_net_drop_requests(far_net_stream *stream, far_chunk_queue *in_doubt)
 {
     if (stream->sending)
         (void)far_net_payload_abandon(&stream->work->out, NULL);
@@ -352,16 +357,16 @@ void far_net_drop_requests(far_net_stream *stream, far_net_chunks *in_doubt)
             continue;
         if (stream->early_breaks >= MAX_EARLY_BREAKS && stream->cause[0]) {
             stream->early_breaks = 0;
-            far_net_chunk_set_outcome(
-                chunk, FAR_FAIL(FAR_ERR_PEER_LOST,
-                                "every connection breaks at the same request: %s", stream->cause));
+            far_chunk_set_outcome(chunk, FAR_FAIL(FAR_ERR_PEER_LOST,
+                                                  "every connection breaks at the same request: %s",
+                                                  stream->cause));
         }
-        far_net_chunk_set_outcome(chunk, FAR_PENDING);
+        far_chunk_set_outcome(chunk, FAR_PENDING);
         if (drop_hold(stream, chunk) && chunk != arriving)
-            far_net_chunks_push(
-                chunk->scratch[FAR_NET_REQUEST].number ? in_doubt : &stream->finished, chunk);
+            far_chunk_push(chunk->scratch[FAR_NET_REQUEST].number ? in_doubt : &stream->finished,
+                           chunk);
     }
     if (receiving && !far_net_payload_abandon(&stream->work->in, arriving) && arriving)
-        far_net_chunks_push(&stream->finished, arriving);
+        far_chunk_push(&stream->finished, arriving);
     stream->requested = stream->answered = 0;
 }

@@ -20,8 +20,7 @@ enum { MAX_RETRANSMISSIONS = 3 };
 
 static bool note_input(far_net_rail *rail, uint64_t now)
 {
-    FAR_NET_EACH(connection, rail->connections, rail->link->connection_count)
-    {
+    FAR_NET_EACH (connection, rail->connections, rail->link->connection_count) {
         uint64_t heard = atomic_load_explicit(&connection->stream.heard, memory_order_relaxed);
         if (heard != connection->heard) {
             rail->heard_at = now;
@@ -36,8 +35,7 @@ static void watch_large_packets(far_net_rail *rail, uint64_t now)
 {
     bool carried = false;
     rail->stalling = rail->stalls > 0;
-    FAR_NET_EACH(connection, rail->connections, rail->link->connection_count)
-    {
+    FAR_NET_EACH (connection, rail->connections, rail->link->connection_count) {
         const far_net_stream *stream = &connection->stream;
         carried |= atomic_load_explicit(&stream->carried_large, memory_order_relaxed);
         rail->stalling |= connection->quiet_since &&
@@ -114,12 +112,11 @@ static bool is_dead(far_net_connection *connection, bool peer_heard, uint64_t no
 uint64_t far_net_check_silence(far_net_link *link, uint64_t now)
 {
     bool peer_heard = false;
-    FAR_NET_EACH(rail, link->rails, link->rail_count)
-    peer_heard |= rail->candidate && note_input(rail, now);
+    FAR_NET_EACH (rail, link->rails, link->rail_count)
+        peer_heard |= rail->candidate && note_input(rail, now);
 
     uint64_t longest = 0;
-    FAR_NET_EACH(rail, link->rails, link->rail_count)
-    {
+    FAR_NET_EACH (rail, link->rails, link->rail_count) {
         if (rail->candidate)
             watch_large_packets(rail, now);
         for (unsigned i = 0; rail->candidate && i < link->connection_count; i++) {
@@ -133,8 +130,8 @@ uint64_t far_net_check_silence(far_net_link *link, uint64_t now)
             }
         }
     }
-    FAR_NET_EACH(rail, link->rails, link->rail_count)
-    if (rail->candidate && longest > PING_AFTER)
-        far_net_stream_ping(&rail->connections->stream);
+    FAR_NET_EACH (rail, link->rails, link->rail_count)
+        if (rail->candidate && longest > PING_AFTER)
+            far_net_stream_ping(&rail->connections->stream);
     return longest;
 }

@@ -29,7 +29,7 @@ static void empty_inbox(far_net_stream *stream)
 {
     for (far_chunk *chunk = far_inbox_take(&stream->inbox), *next; chunk; chunk = next) {
         next = chunk->next;
-        far_net_chunks_push(&stream->waiting, chunk);
+        far_chunk_push(&stream->waiting, chunk);
     }
 }
 
@@ -93,16 +93,16 @@ static void turn(far_net_stream *stream, bool receiving)
  * threads submit during a turn are sent together in the next turn. */
 static bool turn_and_unlock(far_net_stream *stream, bool receiving)
 {
-    far_net_chunks finished;
+    far_chunk_queue finished;
     for (;; stream->finished = finished, receiving = false) {
         turn(stream, receiving);
         finished = stream->finished;
-        stream->finished = (far_net_chunks){0};
+        stream->finished = (far_chunk_queue){0};
         if (far_unlock_unless_pending(&stream->lock))
             break;
     }
     bool any = finished.first;
-    far_net_hand_back(&finished);
+    far_chunks_hand_back(&finished);
     return any;
 }
 
@@ -128,7 +128,8 @@ static void on_again(far_task *task)
 
 void far_net_stream_submit(far_net_stream *stream, far_chunk *chunk)
 {
-    far_net_chunk_init(chunk);
+    chunk->scratch[FAR_NET_HOLDS].number = 1;
+    chunk->scratch[FAR_NET_REQUEST].number = 0;
     atomic_fetch_add(&stream->load, far_net_load_of(chunk));
     bool first = far_inbox_put(&stream->inbox, chunk);
     if (stream->bulk && first)
@@ -255,9 +256,9 @@ far_net_reset_result far_net_stream_reset(far_net_stream *stream)
     leftover.ticket = stream->ticket;
     leftover.finished = stream->finished;
     stream->ticket = 0;
-    stream->finished = (far_net_chunks){0};
-    stream->ping_wanted = stream->ping_sent = stream->fences_wanted = false;
-    memset(stream->fences, 0, sizeof stream->fences);
+    stream->finished = (far_chunk_queue){0};
+    stream->ping_wanted = stream->ping_sent = false;
+    stream->unsent = NULL;
     atomic_store(&stream->awaited, 0);
     atomic_store(&stream->state, FAR_NET_UNCONNECTED);
     unlock(stream);
@@ -273,39 +274,13 @@ void far_net_stream_ping(far_net_stream *stream)
     (void)turn_and_unlock(stream, false);
 }
 
-void far_net_stream_fence(far_net_stream *stream, uint64_t ticket)
+void far_net_stream_send_command(far_net_stream *stream, far_net_command *command)
 {
-    far_net_fence *place = NULL;
-    bool known = false;
     far_lock(&stream->lock);
-    for (size_t i = 0; i < FAR_NET_MAX_FENCES; i++) {
-        if (stream->fences[i].step == FAR_NET_FENCE_FREE)
-            place = &stream->fences[i];
-        else
-            known |= stream->fences[i].ticket == ticket;
-    }
-    if (known || !place) {
-        unlock(stream);
-        return;
-    }
-    *place = (far_net_fence){.step = FAR_NET_FENCE_QUEUED, .ticket = ticket};
-    stream->fences_wanted = true;
+    command->next = NULL;
+    *(stream->unsent ? &stream->last_unsent->next : &stream->unsent) = command;
+    stream->last_unsent = command;
     (void)turn_and_unlock(stream, false);
-}
-
-bool far_net_stream_take_fence(far_net_stream *stream, far_net_fence *answer)
-{
-    bool found = false;
-    far_lock(&stream->lock);
-    for (size_t i = 0; i < FAR_NET_MAX_FENCES && !found; i++) {
-        found = stream->fences[i].step == FAR_NET_FENCE_ANSWERED;
-        if (found) {
-            *answer = stream->fences[i];
-            stream->fences[i].step = FAR_NET_FENCE_FREE;
-        }
-    }
-    unlock(stream);
-    return found;
 }
 
 far_net_health far_net_stream_health(far_net_stream *stream)

@@ -3,16 +3,21 @@
 #ifndef FAR_NET_LINK_STREAM_H
 #define FAR_NET_LINK_STREAM_H
 
-#include "net/chunk_private.h"
+#include "net/link/command.h"
 #include "net/network.h"
 
 #include <farcopy/backend/inbox.h>
 #include <farcopy/backend/table.h>
 
 enum {
-    FAR_NET_MAX_FENCES = 16,
     FAR_NET_SURELY_SMALL = 1024,  /* a payload that passes any link */
     FAR_NET_SURELY_LARGE = 16384, /* a payload that fills even a jumbo frame */
+};
+
+/* Indices into a chunk's scratch. */
+enum {
+    FAR_NET_HOLDS,   /* one for each unanswered request, and one until the last request is made */
+    FAR_NET_REQUEST, /* 1 + the number of its last request that may change the peer, or 0 */
 };
 
 typedef enum far_net_stream_state {
@@ -24,22 +29,10 @@ typedef enum far_net_stream_state {
 typedef struct far_net_request {
     far_chunk *chunk;  /* null once detached, or if the request has no chunk */
     far_cursor cursor; /* where a read starts in the chunk */
-    uint64_t ticket;   /* of the connection that a fence names */
-    uint32_t bytes;    /* the expected length of the reply's payload */
+    far_net_command *command;
+    uint32_t bytes; /* the expected length of the reply's payload */
     uint8_t kind;
 } far_net_request;
-
-/* A request for the owner to confirm that a connection has stopped, and to say how far it got. */
-typedef struct far_net_fence {
-    enum {
-        FAR_NET_FENCE_FREE,
-        FAR_NET_FENCE_QUEUED,
-        FAR_NET_FENCE_SENT,
-        FAR_NET_FENCE_ANSWERED
-    } step;
-    uint64_t ticket;
-    far_net_history history;
-} far_net_fence;
 
 /* The large parts of a stream, which are allocated when it first connects. */
 typedef struct far_net_workspace {
@@ -70,10 +63,10 @@ typedef struct far_net_stream {
     far_net_socket socket;
     far_net_workspace *work;
     uint64_t ticket;
-    far_net_chunks waiting;
-    far_cursor cursor;       /* position in the first waiting chunk */
-    far_net_chunks finished; /* handed back after the turn */
-    uint64_t requested;      /* requests sent on this connection */
+    far_chunk_queue waiting;
+    far_cursor cursor;        /* position in the first waiting chunk */
+    far_chunk_queue finished; /* handed back after the turn */
+    uint64_t requested;       /* requests sent on this connection */
     uint64_t answered;
     bool sending;     /* the newest request's payload is being sent */
     bool receiving;   /* the oldest request's reply is being received */
@@ -81,8 +74,8 @@ typedef struct far_net_stream {
     bool unconfirmed; /* the stream has carried an unconfirmed message */
     bool ping_wanted;
     bool ping_sent;
-    bool fences_wanted;
-    far_net_fence fences[FAR_NET_MAX_FENCES];
+    far_net_command *unsent; /* the first of its commands that are no request yet */
+    far_net_command *last_unsent;
     unsigned early_breaks; /* connections in a row that broke before any reply */
     char cause[160];       /* of the last break */
 } far_net_stream;
@@ -112,18 +105,19 @@ far_status far_net_stream_connect(far_net_stream *stream, far_channel channel, u
 
 /* What a stream held when it was reset. */
 typedef struct far_net_reset_result {
-    uint64_t ticket;         /* 0 if the stream had no connection */
-    far_net_chunks in_doubt; /* may still take effect at the owner */
-    far_net_chunks finished; /* ready to be handed back */
+    uint64_t ticket;          /* 0 if the stream had no connection */
+    far_chunk_queue in_doubt; /* may still take effect at the owner */
+    far_chunk_queue finished; /* ready to be handed back */
 } far_net_reset_result;
 
 /* Ends the stream's connection if it has one, and takes all its chunks. */
 far_net_reset_result far_net_stream_reset(far_net_stream *stream);
 
-/* These two do nothing if the same request is already under way. */
+/* Does nothing if a ping is already under way. */
 void far_net_stream_ping(far_net_stream *stream);
-void far_net_stream_fence(far_net_stream *stream, uint64_t ticket);
-bool far_net_stream_take_fence(far_net_stream *stream, far_net_fence *answer);
+
+/* The stream has the command until it sets `answered`, or is reset. */
+void far_net_stream_send_command(far_net_stream *stream, far_net_command *command);
 
 /* What the kernel and the stream know of a connection's progress. */
 typedef struct far_net_health {
@@ -147,7 +141,7 @@ far_status far_net_apply_stop_orders(far_net_stream *stream);
 
 /* Releases every chunk, since no reply will come. Chunks that may still take effect go to
  * `in_doubt`. */
-void far_net_drop_requests(far_net_stream *stream, far_net_chunks *in_doubt);
+void far_net_drop_requests(far_net_stream *stream, far_chunk_queue *in_doubt);
 
 static inline uint64_t far_net_load_of(const far_chunk *chunk)
 {
