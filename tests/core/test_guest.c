@@ -186,21 +186,30 @@ static void a_forked_child_makes_an_agent_and_reaches_its_parent(void)
     visit(shared, NULL);
 }
 
+static bool other_threads_keep_to(int cpu)
+{
+    glob_t tasks;
+    check(glob("/proc/self/task/*", 0, NULL, &tasks) == 0 && tasks.gl_pathc > 1);
+    bool kept = true;
+    for (size_t i = 0; i < tasks.gl_pathc; i++) {
+        pid_t id = (pid_t)strtol(strrchr(tasks.gl_pathv[i], '/') + 1, NULL, 10);
+        cpu_set_t cpus;
+        kept &= id == getpid() || (sched_getaffinity(id, sizeof cpus, &cpus) == 0 &&
+                                   CPU_COUNT(&cpus) == 1 && CPU_ISSET((size_t)cpu, &cpus));
+    }
+    globfree(&tasks);
+    return kept;
+}
+
 static void threads_keep_to_the_affinity(void)
 {
     if (TEST_TSAN)
         skip_because("ThreadSanitizer has a thread of its own");
     int cpu = sched_getcpu();
     visit(buffer_elsewhere(), test_text("affinity=%d threads=3", cpu));
-    glob_t tasks;
-    check(glob("/proc/self/task/*", 0, NULL, &tasks) == 0 && tasks.gl_pathc > 1);
-    for (size_t i = 0; i < tasks.gl_pathc; i++) {
-        pid_t id = (pid_t)strtol(strrchr(tasks.gl_pathv[i], '/') + 1, NULL, 10);
-        cpu_set_t cpus;
-        check(sched_getaffinity(id, sizeof cpus, &cpus) == 0);
-        check(id == getpid() || (CPU_COUNT(&cpus) == 1 && CPU_ISSET((size_t)cpu, &cpus)));
-    }
-    globfree(&tasks);
+    /* An earlier case's thread is listed for a while after it has been joined, and the log's writer
+     * belongs to the process and ends by itself. */
+    check_soon(other_threads_keep_to(cpu));
 }
 
 static void threads_do_not_crowd_the_one_core_of_their_caller(void)
