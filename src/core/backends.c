@@ -191,11 +191,11 @@ far_status far_paths_parse(const far_backends *backends, const char *text, far_p
     return FAR_OK;
 }
 
-static far_status open_slot(far_agent *agent, unsigned index, bool required)
+static far_status open_slot(far_agent *agent, unsigned index)
 {
     far_backend_slot *slot = &agent->backends.slots[index];
     uint32_t allowed = far_paths_of(slot, agent->backends.allowed);
-    if (slot->open || (!allowed && !required && !(slot->table->flags & FAR_BACKEND_ALWAYS)))
+    if (slot->open || (!allowed && !slot->required && !(slot->table->flags & FAR_BACKEND_ALWAYS)))
         return FAR_OK;
     far_status status = slot->table->open(agent, index, allowed, &slot->state);
     slot->open = status == FAR_OK;
@@ -226,15 +226,19 @@ far_status far_backends_open(far_agent *agent)
         far_paths_parse(backends, agent->options.paths, &backends->allowed) != FAR_OK)
         return FAR_FAIL(FAR_ERR_INVALID, "paths (FARCOPY_PATHS): %s", far_last_error());
     for (unsigned i = 0; i < backends->count; i++)
-        FAR_TRY(open_slot(agent, i, false));
+        FAR_TRY(open_slot(agent, i));
     return FAR_OK;
 }
 
 far_status far_backends_require(far_agent *agent, const char *name)
 {
-    for (unsigned i = 0; i < agent->backends.count; i++)
-        if (strcmp(agent->backends.slots[i].table->name, name) == 0)
-            return open_slot(agent, i, true);
+    for (unsigned i = 0; i < agent->backends.count; i++) {
+        far_backend_slot *slot = &agent->backends.slots[i];
+        if (strcmp(slot->table->name, name) == 0) {
+            slot->required = true;
+            return open_slot(agent, i);
+        }
+    }
     return FAR_OK;
 }
 
@@ -244,7 +248,7 @@ void far_backends_summarize(const far_backends *backends, char *text, size_t siz
     for (const far_backend_slot *slot = backends->slots; slot < backends->slots + backends->count;
          slot++)
         for (unsigned path = 0; slot->open && path < slot->path_count; path++) {
-            if (!(far_paths_of(slot, backends->allowed) >> path & 1))
+            if (!(far_paths_of(slot, backends->allowed) >> path & 1) && !slot->required)
                 continue;
             char detail[sizeof slot->unavailable_reason];
             bool network = slot->table->flags & FAR_BACKEND_NETWORK &&
@@ -295,12 +299,14 @@ far_status far_agent_path(far_agent *agent, size_t index, far_path_info *info)
             continue;
         unsigned path = (unsigned)index - slot->first_path;
         far_path_info ours = {.name = slot->table->paths[path], .backend = slot->table->name};
-        if (!(agent->backends.allowed >> index & 1))
+        bool allowed = agent->backends.allowed >> index & 1;
+        if (!allowed && !slot->required)
             (void)snprintf(ours.detail, sizeof ours.detail, "not among paths (FARCOPY_PATHS)");
         else if (!slot->open)
             memcpy(ours.detail, slot->unavailable_reason, sizeof ours.detail);
         else
-            ours.available = slot->table->probe(slot->state, path, ours.detail, sizeof ours.detail);
+            ours.available =
+                slot->table->probe(slot->state, path, ours.detail, sizeof ours.detail) && allowed;
         return far_sized_write(info, &ours, sizeof ours, "far_path_info");
     }
     return FAR_FAIL(FAR_ERR_NOT_FOUND, "there is no path numbered %zu", index);

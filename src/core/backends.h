@@ -15,6 +15,7 @@ typedef struct far_backend_slot {
     far_option_value *option_values;
     void *state;
     bool open;
+    bool required; /* by another backend */
     unsigned first_path;
     unsigned path_count;
     char unavailable_reason[256]; /* why it is not open */

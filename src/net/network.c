@@ -79,8 +79,12 @@ static bool probe(void *state, unsigned path, char *detail, size_t size)
     (void)path;
     far_network *network = state;
     far_net_listener *listener = &network->listener;
-    size_t used = (size_t)snprintf(detail, size, "port %u%s on", listener->ports.port,
-                                   network->tls ? " with TLS" : "");
+    size_t used = (size_t)snprintf(
+        detail, size, "port %u%s%s on", listener->ports.port,
+        listener->offers_blocks
+            ? ""
+            : ", for control and messages alone as it is not among paths (FARCOPY_PATHS),",
+        network->tls ? " with TLS" : "");
     far_lock(&listener->lock);
     for (size_t i = 0, cards = 0; i < listener->interfaces.count && used < size; i++)
         if (listener->interfaces.list[i].number == cards)

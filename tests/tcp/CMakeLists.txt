@@ -23,6 +23,14 @@ farcopy_add_test(tcp_connections SOURCES test_connections.c INTERNAL
 farcopy_add_test(tcp_connections.million COMMAND tcp_connections ARGS "a_million*" LABELS slow
                  TIMEOUT 300)
 
+# Alone in its folder, since an agent loads every library there.
+add_library(farcopy_loader MODULE loader.c)
+set_target_properties(farcopy_loader PROPERTIES PREFIX "" OUTPUT_NAME loader
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/loader)
+target_link_libraries(farcopy_loader PRIVATE farcopy_testing)
+farcopy_add_test(tcp_control SOURCES test_control.c INTERNAL LIBRARIES ${helpers}
+                 DEPENDS farcopy_loader)
+
 # These mostly wait for their links.
 farcopy_add_test(tcp_links SOURCES test_links.c LIBRARIES ${helpers} DEPENDS farcopy_cli
                  ARGS "-*/read" TIMEOUT 300)
