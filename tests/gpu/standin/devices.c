@@ -45,8 +45,9 @@ static void in_child(void)
 static void initialize(void)
 {
     const char *list = getenv("CUDA_VISIBLE_DEVICES");
-    for (const char *at = list ? list : "0,1"; visible_count < GPUS; at += 2) {
-        if (*at < '0' || *at >= '0' + GPUS)
+    long present = standin_setting("STANDIN_CUDA_GPUS", 2);
+    for (const char *at = list ? list : "0,1,2,3,4,5,6,7"; visible_count < GPUS; at += 2) {
+        if (*at < '0' || *at >= '0' + GPUS || *at >= '0' + present)
             break;
         visible[visible_count++] = *at - '0';
         if (at[1] != ',')
@@ -161,11 +162,22 @@ CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev)
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
         *pi = 9;
         break;
+    case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID:
+        *pi = standin_gpu_bus(standin_gpu(dev));
+        break;
+    case CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED:
+        *pi = standin_setting("STANDIN_CUDA_DMABUF", 1) != 0;
+        break;
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH:
     case FABRIC_SUPPORTED:
         *pi = 1;
         break;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+    case CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID:
+    case CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID:
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS:
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING:
     case CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED:
         *pi = 0;
         break;
@@ -175,7 +187,7 @@ CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev)
     return known(dev);
 }
 
-/* The two GPUs are joined by PCIe. */
+/* The GPUs are joined by PCIe. */
 CUresult cuDeviceGetP2PAttribute(int *value, CUdevice_P2PAttribute attrib, CUdevice srcDevice,
                                  CUdevice dstDevice)
 {
@@ -258,6 +270,28 @@ CUresult cuCtxGetDevice(CUdevice *device)
     CUcontext context = NULL;
     TRY(standin_current(&context));
     *device = standin_ordinal(context->gpu);
+    return CUDA_SUCCESS;
+}
+
+#if CUDA_VERSION >= 12010
+/* CU_CTX_SYNC_MEMOPS changes nothing, since a synchronous copy here always ends before it returns.
+ */
+CUresult cuCtxSetFlags(unsigned flags)
+{
+    CUcontext context = NULL;
+    TRY(standin_current(&context));
+    if (flags & ~(unsigned)CU_CTX_FLAGS_MASK)
+        return CUDA_ERROR_INVALID_VALUE;
+    context->flags = flags;
+    return CUDA_SUCCESS;
+}
+#endif
+
+CUresult cuCtxGetFlags(unsigned *flags)
+{
+    CUcontext context = NULL;
+    TRY(standin_current(&context));
+    *flags = context->flags;
     return CUDA_SUCCESS;
 }
 

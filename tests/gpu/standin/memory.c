@@ -280,7 +280,39 @@ CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute attribute,
     return valid && found.size && found.kind == CLASSIC ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-/* No card can reach this memory. */
+static ino_t inode_of(int descriptor)
+{
+    struct stat status;
+    return fstat(descriptor, &status) == 0 ? status.st_ino : 0;
+}
+
+/* The last page of an allocation belongs to it as a whole. */
+int standin_pages(uint64_t address, uint64_t length)
+{
+    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    int table = memfd_create(STANDIN_DMABUF, MFD_CLOEXEC);
+    pthread_mutex_lock(&lock);
+    while (table >= 0 && length > 0) {
+        range *found = find(address, false);
+        if (!found || (found->kind != CLASSIC && found->kind != MAPPED))
+            break;
+        int descriptor = found->backing->descriptor;
+        uint64_t offset = address - found->address;
+        uint64_t rest = (found->size + page - 1) / page * page - offset;
+        standin_extent extent = {offset, length < rest ? length : rest, inode_of(descriptor),
+                                 descriptor, found->gpu};
+        if ((length > rest && found->kind == CLASSIC) || write(table, &extent, sizeof(extent)) < 0)
+            break;
+        address += extent.length;
+        length -= extent.length;
+    }
+    pthread_mutex_unlock(&lock);
+    if (table >= 0 && length > 0)
+        close(table);
+    return length > 0 ? -1 : table;
+}
+
+/* Only the stand-in for RDMA cards can use this dma-buf. */
 CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr dptr, size_t size,
                                        CUmemRangeHandleType handleType, unsigned long long flags)
 {
@@ -288,7 +320,10 @@ CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr dptr, size_t si
     if (!handle || dptr % page || size % page || flags ||
         handleType != CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD)
         standin_fault("a dma-buf must be of whole pages", dptr);
-    return CUDA_ERROR_NOT_SUPPORTED;
+    if (!standin_setting("STANDIN_CUDA_DMABUF", 1))
+        return CUDA_ERROR_NOT_SUPPORTED;
+    *(int *)handle = size ? standin_pages(dptr, size) : -1;
+    return *(int *)handle < 0 ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
 }
 
 /* ---- Host memory --------------------------------------------------------------------------- */
@@ -360,12 +395,6 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr *pdptr, void *p, unsigned Flags)
 }
 
 /* ---- IPC handles --------------------------------------------------------------------------- */
-
-static ino_t inode_of(int descriptor)
-{
-    struct stat status;
-    return fstat(descriptor, &status) == 0 ? status.st_ino : 0;
-}
 
 /* An IPC handle and a fabric handle both have 64 bytes. */
 static void describe(const backing *memory, void *bytes)

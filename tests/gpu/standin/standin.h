@@ -1,10 +1,12 @@
-/* A stand-in for libcuda.so.1, with two GPUs. It is stricter than the driver: where a real GPU
- * would fault or do something undefined, it aborts.
+/* A stand-in for libcuda.so.1, with two GPUs or more. It is stricter than the driver: where a real
+ * GPU would fault or do something undefined, it aborts.
  *
  * Device memory is a memfd that the CPU cannot touch at its device address. Each stream is a
  * thread. It knows farcopy's kernels alone. It honours CUDA_VISIBLE_DEVICES (indices), and:
  *
- *     STANDIN_CUDA_PEERS=0      the two GPUs cannot reach each other
+ *     STANDIN_CUDA_GPUS=8       there are this many GPUs, at most 8
+ *     STANDIN_CUDA_DMABUF=0     device memory cannot be exported as a dma-buf
+ *     STANDIN_CUDA_PEERS=0      the GPUs cannot reach each other
  *     STANDIN_CUDA_DELAY=500    each kernel and copy starts this many microseconds late
  *     STANDIN_CUDA_TURN=2000    each kernel waits this long for another process's turn to end
  *     STANDIN_CUDA_DRIVER=12020 the release of CUDA that the driver is for
@@ -14,6 +16,8 @@
  */
 #ifndef TESTS_GPU_STANDIN_H
 #define TESTS_GPU_STANDIN_H
+
+#include "pages.h"
 
 #include <cuda.h>
 #include <pthread.h>
@@ -27,7 +31,7 @@ void *standin_bar_bytes(uint64_t address, size_t length, unsigned long long mome
 
 #pragma GCC visibility push(hidden)
 
-#define GPUS 2
+#define GPUS 8
 #define FABRIC ((CUmemAllocationHandleType)8) /* cuda.h has it from CUDA 12.3 on */
 #define MULTIPROCESSORS 32
 #define GRANULE ((size_t)2 << 20)
@@ -42,6 +46,7 @@ void *standin_bar_bytes(uint64_t address, size_t length, unsigned long long mome
 struct CUctx_st {
     int gpu;                /* physical, as opposed to an ordinal */
     _Atomic unsigned peers; /* a bit for each GPU whose memory it was given access to */
+    _Atomic unsigned flags;
     CUstream legacy;
 };
 
