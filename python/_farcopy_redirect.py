@@ -44,9 +44,9 @@ class Redirect:
         self.install()
         del sys.modules[name]
         if not _find_original(name) and not self.farcopy_is_chosen():
+            choice = f"{self._variable} is {self._original}"
             raise ModuleNotFoundError(
-                f"{self._variable} is {self._original}, but {self._owner}'s {name} is not installed",
-                name=name,
+                f"{choice}, but {self._owner}'s {name} is not installed", name=name
             )
         import_module(name)
 

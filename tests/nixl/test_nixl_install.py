@@ -8,6 +8,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import _farcopy_redirect
 import farcopy
 import farcopy_nixl
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 
 HERE = Path(__file__).parent
 SOURCE = HERE.parents[1] / "nixl-compat"
+REDIRECT = Path(_farcopy_redirect.__file__)
 NAMES = ("nixl", "nixl_cu12", "nixl_cu13")
 
 # What vLLM checks, and then which library each name gives.
@@ -76,7 +78,10 @@ print(type(descs) is kind, descs[0])
 )
 def test_a_choice_that_cannot_be_met_is_an_error(choice, error):
     command = (sys.executable, "-S", "-c", "import nixl")
-    assert run(*command, FARCOPY_NIXL=choice, PYTHONPATH=str(SOURCE)) == (1, error)
+    assert run(*command, FARCOPY_NIXL=choice, PYTHONPATH=f"{SOURCE}:{REDIRECT.parent}") == (
+        1,
+        error,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +103,12 @@ class Environment:
         self.python = folder / "bin/python"
         (site,) = folder.glob("lib/*/site-packages")
         numpy = Path(np.__file__).parent
-        for package in (Path(farcopy.__file__).parent, numpy, numpy.with_name("numpy.libs")):
+        for package in (
+            Path(farcopy.__file__).parent,
+            REDIRECT,
+            numpy,
+            numpy.with_name("numpy.libs"),
+        ):
             (site / package.name).symlink_to(package)
 
     def pip(self, *arguments):

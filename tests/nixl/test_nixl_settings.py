@@ -6,6 +6,7 @@ import types
 import nixl
 import numpy as np
 import pytest
+from farcopy import compat
 from farcopy_nixl import _ucx
 from scenarios.tools import Side, finish, free_port, until
 
@@ -29,7 +30,7 @@ def cards(tmp_path, monkeypatch):
     """The layout of /sys/class/infiniband, with one port on one card and two on another."""
     for port in ("mlx5_0/ports/1", "mlx5_1/ports/1", "mlx5_1/ports/2"):
         (tmp_path / port).mkdir(parents=True)
-    monkeypatch.setattr(_ucx, "_CARDS", tmp_path)
+    monkeypatch.setattr(compat, "CARDS", tmp_path)
 
 
 @pytest.mark.parametrize("separator", [",", ", ", " "])
