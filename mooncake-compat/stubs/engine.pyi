@@ -1,0 +1,1 @@
+from farcopy_mooncake import *  # noqa: F403
