@@ -34,6 +34,7 @@ class Setup:
     parameters: dict[str, str] = field(default_factory=dict)
     pinned: bool = False
     polls: bool = False  # the target calls the library without a pause, and has no thread
+    api: str = "nixl"  # which script drives it
 
 
 def varied(setup: Setup, label: str = "", **variables: str) -> Setup:
@@ -66,21 +67,28 @@ def ucx() -> list[Setup]:
     """Each end on a core of its own, no error handling, and a target that only polls."""
     segments = {"UCX_MM_SEG_SIZE": "64K"}
     return [
-        Setup("UCX", "ucx", pinned=True),
-        Setup("UCX, 64 KiB segments", "ucx", segments, pinned=True),
+        Setup("UCX", "ucx", pinned=True, api="ucx"),
+        Setup("UCX, 64 KiB segments", "ucx", segments, pinned=True, api="ucx"),
     ]
 
 
 def mooncake() -> list[Setup]:
+    """Pooled connections, and no block cut into slices. Mooncake can gain more from 16 connections,
+    from its older protocol, which confirms no write, and from a core for each end."""
     variables = {
         "PYTHONPATH": os.environ["MOONCAKE_PACKAGES"],
+        "FARCOPY_MOONCAKE": "original",
         "MC_FORCE_TCP": "1",
         "MC_TCP_BIND_ADDRESS": "127.0.0.1",
         "MC_TCP_ENABLE_CONNECTION_POOL": "1",
         "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
+        "MC_TCP_SLICE_SIZE": str(4 * MIB),
         "MC_LOG_LEVEL": "ERROR",
     }
-    return [Setup("Mooncake", "mooncake", variables)]
+    plain = Setup("Mooncake", "mooncake", variables, api="mooncake")
+    lanes = varied(plain, ", 16 lanes", MC_TCP_LANES_PER_PEER="16")
+    older = varied(lanes, ", protocol 1", MC_TCP_PROTO="1")
+    return [plain, older, *(replace(varied(s, ", pinned"), pinned=True) for s in (lanes, older))]
 
 
 class Endpoint:
@@ -102,8 +110,8 @@ class Endpoint:
         stack.callback(self.process.wait)
         stack.callback(self.process.kill)
         self.connection = Connection(ours.detach())
-        if setup.library in ("mooncake", "ucx"):
-            self.connection.send((setup.library, (name,)))
+        if setup.api != "nixl":
+            self.connection.send((setup.api, (name,)))
         else:
             progress_thread = not setup.pinned or (name == "target" and not setup.polls)
             polls = name == "target" and setup.polls
@@ -191,7 +199,7 @@ def compare(
     }
     if target:
         row["target_ratio"] = target
-    if more_is_better:
+    if "cpu" in turns["farcopy"][0]:
         for prefix, name in (("", "farcopy"), ("baseline_", best)):
             row.update({prefix + key: median_of(name, key) for key in ("cpu", "peer_cpu")})
     row["other_baselines"] = {name: round(median_of(name), 3) for name in peers if name != best}
@@ -229,10 +237,20 @@ def run_tcp() -> None:
 
 
 def run_mooncake() -> None:
-    try:
-        bandwidth("tcp", [farcopy(True), *mooncake()], dict.fromkeys(BLOCKS))
-    except DOES_NOT_RUN as error:
-        print(f"Mooncake does not run here: {error!r}", file=sys.stderr)
+    """Both run the same calls of Mooncake's API. On one host too, Mooncake has only TCP."""
+    if not (peers := list(filter(runs, mooncake()))):
+        return
+    host, tcp = (replace(farcopy(forced), api="mooncake") for forced in (False, True))
+    block = 4 * KIB
+    targets: dict[int, float | None] = dict.fromkeys([32 * KIB, 256 * KIB, 2 * MIB], 1)
+    bandwidth("mooncake.engine tcp", [tcp, *peers], {block: 10, **targets})
+    with started(tcp, *peers) as candidates:
+        for operation in ("READ", "WRITE"):
+            case = f"mooncake.engine tcp {operation.lower()} of one 4 KiB block"
+            compare(candidates, case, "us", 1, block, "latency", operation, block, 2000)
+        case = "mooncake.engine tcp write 4 KiB, from 8 threads"
+        compare(candidates, case, "GB/s", 1, block, "threaded", "WRITE", block, 128, 8)
+    bandwidth("mooncake.engine host", [host, *peers], {block: 10, 2 * MIB: 1})
 
 
 def run_ucx() -> None:

@@ -1,6 +1,7 @@
 """One endpoint of a comparison: a process that runs the calls which compare.py sends it.
 
-`NixlEnd` is the one script that runs on both farcopy and NVIDIA's wheel.
+`NixlEnd` is the one script that runs on both farcopy and NVIDIA's wheel, and `MooncakeEnd` the one
+for farcopy and Mooncake's.
 """
 
 import ctypes
@@ -10,6 +11,7 @@ import time
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -94,6 +96,15 @@ class End(ABC):
             "picks": picks,
         }
 
+    def latency(self, operation: str, block: int, rounds: int) -> dict[str, Any]:
+        move = self.prepare(block, 1, operation)
+        here, there = self.pick(block, rounds)
+        batches = [(here[i : i + 1], there[i : i + 1]) for i in range(rounds)]
+        began = time.perf_counter()
+        for picks in batches:
+            move(picks)
+        return {"value": (time.perf_counter() - began) / rounds * 1e6, "picks": (here, there)}
+
 
 class NixlEnd(End):
     def __init__(
@@ -162,15 +173,6 @@ class NixlEnd(End):
         self.finish(handle, state)
         return {"value": held * 1e6, "picks": picks}
 
-    def latency(self, operation: str, block: int, rounds: int) -> dict[str, Any]:
-        move = self.prepare(block, 1, operation)
-        here, there = self.pick(block, rounds)
-        batches = [(here[i : i + 1], there[i : i + 1]) for i in range(rounds)]
-        began = time.perf_counter()
-        for picks in batches:
-            move(picks)
-        return {"value": (time.perf_counter() - began) / rounds * 1e6, "picks": (here, there)}
-
     def burst(self, block: int, count: int, reads: int, figure: str) -> dict[str, Any]:
         """Posts equal reads together, and polls them all as an engine does."""
         local, remote = self.lists_of(block)
@@ -238,10 +240,15 @@ class MooncakeEnd(End):
             raise RuntimeError("Mooncake did not register the pool")
 
     def library(self) -> str:
-        return "mooncake"
+        return "farcopy" if "farcopy" in sys.modules else "mooncake"
 
     def metadata(self) -> tuple[str, int]:
         return f"127.0.0.1:{self.engine.get_rpc_port()}", self.base
+
+    def checksum(self, block: int, indices: np.ndarray) -> int:
+        if self.name == "target" and "MC_TCP_PROTO" in os.environ:
+            time.sleep(0.1)  # That protocol reports a write as done before it has landed.
+        return super().checksum(block, indices)
 
     def connect(self, address: str, base: int) -> None:
         self.peer, self.remote_base = address, base
@@ -257,6 +264,18 @@ class MooncakeEnd(End):
                 raise RuntimeError("Mooncake's transfer failed")
 
         return move
+
+    def threaded(self, operation: str, block: int, count: int, threads: int) -> dict[str, Any]:
+        """GB/s of a batch for each of 32 layers, from a pool of threads, as SGLang sends them."""
+        move = self.prepare(block, count, operation)
+        picks = self.pick(block, 32 * count)
+        layers = list(zip(*(side.reshape(32, count) for side in picks)))
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(move, layers))
+            began = time.perf_counter()
+            list(pool.map(move, layers))
+            elapsed = time.perf_counter() - began
+        return {"value": 32 * count * block / elapsed / 1e9, "picks": picks}
 
 
 class UcxEnd(End):
