@@ -236,9 +236,9 @@ static void evict_fences(far_peers *peers)
 static void save_fences(far_peer *peer)
 {
     far_peers *peers = &peer->agent->peers;
-    uint32_t pending_fences =
-        (atomic_load(&peer->pending_fences) & ~atomic_load(&peer->presumed_fences)) |
-        far_links_blocking(peer);
+    /* A link records a pending fence before it stops blocking, so this order misses neither. */
+    uint32_t pending_fences = far_links_blocking(peer);
+    pending_fences |= atomic_load(&peer->pending_fences) & ~atomic_load(&peer->presumed_fences);
     if (!pending_fences)
         return;
     far_lock(&peers->lock);

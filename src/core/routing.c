@@ -151,7 +151,8 @@ static far_status complete_fences(far_transfer *transfer, struct choice *choice)
     for (uint32_t rest = atomic_load(&peer->pending_fences); rest; rest &= rest - 1) {
         unsigned index = (unsigned)__builtin_ctz(rest);
         far_status status = ask_for_connection(transfer, index, choice);
-        if ((status == FAR_ERR_NO_PATH || status == FAR_ERR_PEER_LOST) &&
+        if ((status == FAR_ERR_NO_PATH || status == FAR_ERR_UNSUPPORTED ||
+             status == FAR_ERR_PEER_LOST) &&
             atomic_load(&peer->presumed_fences) >> index & 1)
             status = FAR_OK;
         if (status > FAR_PENDING)

@@ -464,6 +464,32 @@ static void an_owner_that_has_ended_fails_the_writes_on_the_card(void)
     check_write("toy", FAR_ERR_PEER_LOST);
 }
 
+static void requests_to_a_client_that_was_given_up_end(void)
+{
+    open_toy("paths=toy,tcp");
+    toy->puts_off = true;
+    send_request(ECHO, 1, 5, 4);
+    while (toy->resets == 0) {
+        unsigned connection = newest_connection();
+        relay_sever(toy->between, connection);
+        check_soon(toy->resets > 0 || newest_connection() > connection);
+        unsigned put_off = toy->put_off;
+        check_soon(toy->resets > 0 || toy->put_off > put_off + 3);
+    }
+    check_soon(toy->answers == 1);
+    check(toy->last_answer == FAR_ERR_CLOSED);
+    check_status(far_control_send(toy->control, "", 0, 0, NULL, NULL), FAR_ERR_CLOSED);
+}
+
+static void an_owner_without_the_service_is_reached_on_another_path(void)
+{
+    open_toy("paths=toy,tcp");
+    check_ok(node_remove(toy->two->caller, toy->two->peer));
+    toy->two = duo_open(NULL, FAR_MIB, "paths=toy,tcp", "paths=tcp");
+    check_write("toy", FAR_ERR_UNSUPPORTED);
+    check(strcmp(plan_verify(duo_small(toy->two, FAR_WRITE, 8), NULL).path, "tcp") == 0);
+}
+
 static void the_port_serves_messages_but_no_blocks_without_tcp(void)
 {
     open_toy("paths=toy");
@@ -490,6 +516,8 @@ int main(int argc, char **argv)
         TEST(the_client_of_a_removed_link_ends),
         TEST(an_idle_client_is_given_up_with_its_connection),
         TEST(an_owner_that_has_ended_fails_the_writes_on_the_card),
+        TEST(requests_to_a_client_that_was_given_up_end),
+        TEST(an_owner_without_the_service_is_reached_on_another_path),
         TEST(the_port_serves_messages_but_no_blocks_without_tcp),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));

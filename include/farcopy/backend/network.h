@@ -30,9 +30,10 @@ typedef struct far_net_service_ops {
     size_t size;
 
     /* Serves a request, which is untrusted, inside the client's session. `*client` is null at first
-     * and is the backend's to set. Any error goes back with this thread's message. FAR_PENDING has
-     * the request repeated a little later, so slow work is begun on another thread and reported
-     * when it is asked for again. */
+     * and is the backend's to set. An error goes back with this thread's message, but
+     * FAR_ERR_CLOSED and FAR_ERR_REVOKED reset the control. FAR_PENDING has the request repeated a
+     * little later, so slow work is begun on another thread and reported when it is asked for
+     * again. */
     far_status (*serve)(void *state, far_session *session, void **client, far_reader *request,
                         far_writer *reply);
 
@@ -47,7 +48,8 @@ typedef struct far_net_service_ops {
      * its writes that were under way need a fence. With FAR_ERR_CLOSED another is opened as soon as
      * a transfer needs it. Any other status comes with this thread's message, and is one that
      * queued transfers should fail with. Requests to the last client end with FAR_ERR_CLOSED,
-     * whether or not they were served. */
+     * though they may have been served or may yet be: a chunk that one of them would complete needs
+     * a fence too. */
     void (*reset)(void *context, far_status status);
 
     /* Optional. May set the outcome of a chunk whose fence has completed, and which is otherwise
@@ -81,8 +83,8 @@ FAR_API far_status far_control_admit(const far_control *control, const far_chunk
 /* With an error, `reply` is null and this thread's message has the cause. */
 typedef void far_control_done(void *argument, far_status status, far_reader *reply);
 
-/* Sends a copy of `request` to the present client, from any thread and under any lock. Unless this
- * fails, `done` is called later, and may be null.
+/* Sends a copy of `request` to the present client, from any thread and under any lock. Gives
+ * FAR_ERR_CLOSED if there is none. Unless it fails, `done` is called later, and may be null.
  *
  * Requests are first served in the order of sending. One may be served again until it is answered,
  * and never afterwards, so serving it twice must be harmless. An empty request does not reach the
@@ -94,7 +96,8 @@ FAR_API far_status far_control_send(far_control *control, const void *request, s
  * request that the service answers once none of them can take effect any more. The core keeps the
  * chunks until then, or until the client has ended. It fails those that it has to abandon
  * meanwhile, and holds new transfers back for them. The backend must no longer touch their local
- * memory. It may hold any lock, and `chunks` is left empty. */
+ * memory. With an empty request the whole client is ended. The caller may hold any lock, and
+ * `chunks` is left empty. */
 FAR_API void far_control_fence(far_control *control, far_chunk_queue *chunks, const void *request,
                                size_t length, size_t reply_capacity);
 

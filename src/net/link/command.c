@@ -72,6 +72,11 @@ void far_net_commands_update(far_net_link *link, uint64_t now)
             finish(command, far_error_raise(&link->error));
             continue;
         }
+        if (!command->stream && command->current_ticket &&
+            far_net_word(command->fields, 1) != atomic_load(command->current_ticket)) {
+            finish(command, FAR_ERR_CLOSED);
+            continue;
+        }
         /* An unfenced connection may still deliver earlier requests. */
         if (!stream || command->stream || (control && link->unfenced_controls))
             continue;

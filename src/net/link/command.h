@@ -18,6 +18,7 @@ typedef struct far_net_command {
     void (*done)(struct far_net_command *command, far_status status);
     far_net_kind kind;
     uint64_t metadata_epoch;
+    const _Atomic uint64_t *current_ticket; /* of its control, if it is for a client */
     uint8_t *fields;
     size_t length;
     uint8_t *reply; /* has room for an error's text too */

@@ -11,9 +11,6 @@
 
 #include <stdlib.h>
 
-/* A ticket that the owner never gives, for a request that was made without a client. */
-#define NO_CLIENT UINT64_MAX
-
 struct far_control {
     const far_net_service *service;
     void *context;
@@ -23,7 +20,7 @@ struct far_control {
 
     /* Any thread may use these. */
     _Atomic uint64_t ticket;         /* 0 without a client */
-    _Atomic uint64_t metadata_epoch; /* it grows only after a revocation */
+    _Atomic uint64_t metadata_epoch; /* 0 until the owner refuses that as revoked */
     atomic_bool used;                /* a transfer has asked for the control */
 
     /* The owner's refusal of the last open, which the loop writes under the link's lock. */
@@ -63,6 +60,7 @@ static void post(far_control *control, far_net_command *command, uint64_t ticket
     far_write_number(&writer, control->service->id, 8);
     far_write_number(&writer, ticket, 8);
     command->kind = FAR_NET_CONTROL;
+    command->current_ticket = ticket ? &control->ticket : NULL;
     command->metadata_epoch = atomic_load(&control->metadata_epoch);
     far_net_command_post(control->link, command);
 }
@@ -71,8 +69,10 @@ static void post(far_control *control, far_net_command *command, uint64_t ticket
 
 static void reset(far_control *control, far_status status)
 {
-    if (atomic_exchange(&control->ticket, 0))
-        control->service->ops.reset(control->context, status);
+    if (!atomic_exchange(&control->ticket, 0))
+        return;
+    control->service->ops.reset(control->context, status);
+    far_net_link_schedule(control->link, 0); /* to end the client's requests */
 }
 
 static void complete_fence(far_control *control, far_fence *fence, const far_reader *reply)
@@ -99,10 +99,10 @@ static void set_refusal(far_control *control, far_status status)
 
 static void post_probe(far_control *control)
 {
-    bool revoked = control->refusal.status == FAR_ERR_REVOKED;
-    set_refusal(control, FAR_OK);
-    if (revoked)
+    if (control->refusal.status == FAR_ERR_REVOKED && has_newer_metadata(control)) {
+        set_refusal(control, FAR_OK);
         atomic_store(&control->metadata_epoch, far_link_metadata_epoch(control->core));
+    }
     control->probing = true;
     post(control, &control->probe, atomic_load(&control->ticket));
 }
@@ -112,6 +112,8 @@ static void on_opened(far_control *control, far_status status)
     if (status == FAR_OK &&
         (control->probe.reply_length != 8 || !far_net_word(control->probe_reply, 0)))
         status = FAR_FAIL(FAR_ERR_PROTOCOL, "the owner has opened a client without a ticket");
+    if (status != FAR_OK)
+        atomic_store(&control->used, false); /* the transfers that have asked get the refusal */
     set_refusal(control, status);
     complete_fence(control, &control->fence, NULL);
     if (status == FAR_ERR_REVOKED && has_newer_metadata(control)) {
@@ -230,7 +232,6 @@ far_status far_control_open(far_net_service *service, far_link *link, void *cont
     made->context = context;
     made->core = link;
     made->link = link->peer->network_link;
-    made->metadata_epoch = far_link_metadata_epoch(link);
     made->probe = (far_net_command){.done = on_probe_answer,
                                     .fields = made->probe_fields,
                                     .length = sizeof made->probe_fields,
@@ -360,13 +361,15 @@ far_status far_control_send(far_control *control, const void *request, size_t le
     if (length > FAR_MAX_CONTROL || reply_capacity > FAR_MAX_CONTROL)
         return FAR_FAIL(FAR_ERR_LIMIT, "a control's request and its reply have at most %d bytes",
                         FAR_MAX_CONTROL);
+    uint64_t ticket = atomic_load(&control->ticket);
+    if (!ticket)
+        return FAR_FAIL(FAR_ERR_CLOSED, "the control has no client");
     struct request *made = make_request(control, request, length, reply_capacity);
     if (!made)
         return FAR_FAIL_MEMORY("a request");
     made->done = done;
     made->argument = argument;
-    uint64_t ticket = atomic_load(&control->ticket);
-    post(control, &made->command, ticket ? ticket : NO_CLIENT);
+    post(control, &made->command, ticket);
     return FAR_OK;
 }
 
@@ -374,12 +377,14 @@ void far_control_fence(far_control *control, far_chunk_queue *chunks, const void
                        size_t length, size_t reply_capacity)
 {
     uint64_t ticket = atomic_load(&control->ticket);
-    struct request *made = ticket && length <= FAR_MAX_CONTROL && reply_capacity <= FAR_MAX_CONTROL
-                               ? make_request(control, request, length, reply_capacity)
-                               : NULL;
+    struct request *made =
+        ticket && length > 0 && length <= FAR_MAX_CONTROL && reply_capacity <= FAR_MAX_CONTROL
+            ? make_request(control, request, length, reply_capacity)
+            : NULL;
+    bool any = chunks->first;
     far_fence_add(made ? &made->fence : &control->fence, chunks);
     if (made)
         post(control, &made->command, ticket);
-    else
+    else if (any)
         far_net_link_schedule(control->link, 0);
 }

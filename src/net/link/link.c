@@ -190,7 +190,11 @@ static far_status init_link(far_net_link *link)
         .max_pollers = 1,
     };
     FAR_TRY(far_random(&link->id, sizeof link->id));
-    FAR_TRY(far_net_candidates_find(link));
+    /* Asking for the agent's own address waits for its loop, which may be waiting to open a link.
+     * So that is left to the first update. */
+    link->offers_blocks = link->network->listener.offers_blocks;
+    if (!far_link_is_self(link->core))
+        FAR_TRY(far_net_candidates_find(link));
     FAR_TRY(far_route_create(link->core, &shape, &link->route));
     link->core->on_no_rail = far_net_link_wake_if_down;
     link->core->no_rail_argument = link;
