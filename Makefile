@@ -70,12 +70,12 @@ test-engines: configure-tests $(VENV)/installed
 	scripts/run-tests $(BUILD) -L '^engines$$'
 
 $(VENV)/installed: pyproject.toml CMakeLists.txt tests/requirements.txt \
-		$(shell find bench cli cmake include python src $(wildcard nixl-compat) -type f \
+		$(shell find bench cli cmake include python src nixl-compat mooncake-compat -type f \
 			-not -path '*/__pycache__/*' -not -path '*/build/*' -not -path '*.egg-info/*')
 	scripts/setup venv
 	echo "Installing the Python packages into $(VENV)/"
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(VENV)/bin/pip install --quiet --force-reinstall --no-deps \
-		--config-settings=build-dir=$(abspath build/wheel) . $(wildcard ./nixl-compat)
+		--config-settings=build-dir=$(abspath build/wheel) . ./nixl-compat ./mooncake-compat
 	touch $@
 
 lint: configure-tests
