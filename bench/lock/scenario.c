@@ -1,10 +1,10 @@
 /* `farcopy bench lock`: the library's reader-writer lock beside pthread_rwlock. */
 #include "harness/bench.h"
 
-#include "util/rwlock.h"
 #include "util/thread.h"
 
 #include <farcopy/backend/clock.h>
+#include <farcopy/backend/rwlock.h>
 
 #include <errno.h>
 #include <stdio.h>

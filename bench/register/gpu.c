@@ -3,6 +3,7 @@
 #include "register/register.h"
 
 #include "memory/gpu_copy.h"
+#include "memory/gpu_pin.h"
 
 #include <farcopy/backend/gpu_mapping.h>
 

@@ -38,7 +38,6 @@ struct far_agent {
     far_reassemblies reassemblies;
     _Atomic uint64_t outbox_memory; /* bytes in all peers' outboxes */
     far_service *_Atomic service;
-    far_gpu_service gpu_service;
 
     far_mutex closing_regions; /* held throughout far_regions_close */
 

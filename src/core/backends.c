@@ -272,21 +272,31 @@ void far_backends_close(far_agent *agent)
     far_backend_options_release(&agent->backends);
 }
 
+far_status far_agent_check_fork(const far_agent *agent)
+{
+    return far_fork_check(agent->fork_epoch);
+}
+
+const far_backend_slot *far_backends_find(const far_backends *backends, const char *name)
+{
+    for (unsigned i = 0; i < backends->count; i++)
+        if (strcmp(backends->slots[i].table->name, name) == 0)
+            return &backends->slots[i];
+    return NULL;
+}
+
 far_status far_agent_backend_state(far_agent *agent, const char *name, void **state)
 {
     FAR_CHECK_HANDLE(agent);
-    for (unsigned i = 0; i < agent->backends.count; i++) {
-        const far_backend_slot *slot = &agent->backends.slots[i];
-        if (strcmp(slot->table->name, name) != 0)
-            continue;
-        if (!slot->open)
-            return FAR_FAIL(FAR_ERR_NO_PATH, "this agent cannot use %s: %s", name,
-                            *slot->unavailable_reason ? slot->unavailable_reason
-                                                      : "it is not among paths (FARCOPY_PATHS)");
-        *state = slot->state;
-        return FAR_OK;
-    }
-    return FAR_FAIL(FAR_ERR_NO_PATH, "there is no backend %s", name);
+    const far_backend_slot *slot = far_backends_find(&agent->backends, name);
+    if (!slot)
+        return FAR_FAIL(FAR_ERR_NO_PATH, "there is no backend %s", name);
+    if (!slot->open)
+        return FAR_FAIL(FAR_ERR_NO_PATH, "this agent cannot use %s: %s", name,
+                        *slot->unavailable_reason ? slot->unavailable_reason
+                                                  : "it is not among paths (FARCOPY_PATHS)");
+    *state = slot->state;
+    return FAR_OK;
 }
 
 far_status far_agent_path(far_agent *agent, size_t index, far_path_info *info)

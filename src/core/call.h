@@ -14,15 +14,6 @@ typedef struct far_service {
     void (*destroy)(struct far_service *service);
 } far_service;
 
-/* What answers the calls about GPU memory, which a backend sets as it opens. */
-enum { FAR_OPCODE_GPU_HANDLES = 257, FAR_OPCODE_GPU_STAMPS = 258 };
-
-typedef struct far_gpu_service {
-    far_status (*answer)(far_agent *agent, void *state, const void *message, size_t length,
-                         void *reply, size_t reply_length);
-    void *state;
-} far_gpu_service;
-
 /* Null until one is installed. */
 far_service *far_agent_service(far_agent *agent);
 

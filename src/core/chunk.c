@@ -18,6 +18,19 @@ uint64_t far_chunk_metadata_epoch(const far_chunk *chunk)
     return far_work_item_of(chunk)->transfer->run.metadata_epoch;
 }
 
+bool far_chunk_resolve_flush(const far_chunk *chunk, far_cursor *cursor, far_batch *batch)
+{
+    far_transfer *transfer = far_work_item_of(chunk)->transfer;
+    far_work_item whole = {{.kind = FAR_CHUNK_WRITE, .bytes = transfer->bytes},
+                           .transfer = transfer};
+    return far_chunk_resolve(&whole.chunk, cursor, UINT32_MAX, batch);
+}
+
+uint64_t far_chunk_posted_at(const far_chunk *chunk)
+{
+    return far_work_item_of(chunk)->transfer->run.posted_at;
+}
+
 uint64_t far_chunk_generation(const far_chunk *chunk)
 {
     return far_work_item_of(chunk)->transfer->run.generation;

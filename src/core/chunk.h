@@ -6,8 +6,6 @@
 #include <farcopy/backend/dlist.h>
 #include <farcopy/backend/link.h>
 
-#include "util/picks.h"
-
 /* How far a transfer's blocks have been cut. */
 typedef struct far_slicer {
     uint32_t block; /* no block from here on is wholly in a chunk yet */
@@ -48,12 +46,6 @@ static inline far_work_item *far_work_item_of(const far_chunk *chunk)
 /* Makes `item` the next chunk of the transfer's phase, within these limits. */
 void far_slice(far_transfer *transfer, far_route *route, uint64_t max_bytes, uint64_t max_blocks,
                far_work_item *item);
-
-/* Resolves a whole chunk into picks, if its lists are regular enough (pick.c). Fills `batch` but
- * for its segments. `indices` gets two arrays, which lie in the transfer or in `room`. `picks` and
- * both arrays together are no larger than the chunk's segments would be. */
-bool far_chunk_pick(const far_chunk *chunk, far_picks *picks, const uint32_t **indices,
-                    uint32_t *room, far_batch *batch);
 
 /* The block that holds a byte of a chunk. */
 uint32_t far_work_item_block_at(const far_work_item *item, uint64_t byte);

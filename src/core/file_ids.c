@@ -2,8 +2,20 @@
 
 #include "core/agent.h"
 
+#include <farcopy/backend/sized.h>
+#include <farcopy/backend/storage.h>
+
 #include <limits.h>
 #include <stdlib.h>
+
+/* What a region in storage owns. */
+typedef struct {
+    far_agent *agent;
+    far_storage_range range;
+    uint64_t id;
+    struct far_file_number *number; /* null unless the region affects what a number means */
+    far_dlist node;
+} file_entry;
 
 /* The regions that decide what one possible descriptor number means in a block. */
 typedef struct far_file_number {
@@ -20,19 +32,20 @@ typedef struct far_file_number {
 static _Atomic uint64_t next_id = UINT64_C(1) << 48;
 
 /* Gives null for the head of the list. */
-static far_file_entry *entry_at(const file_number *number, far_dlist *node)
+static file_entry *entry_at(const file_number *number, far_dlist *node)
 {
-    return node == &number->entries ? NULL : FAR_CONTAINER(node, far_file_entry, node);
+    return node == &number->entries ? NULL : FAR_CONTAINER(node, file_entry, node);
 }
 
-static const far_file_entry *newest_of(const file_number *number)
+static const file_entry *newest_of(const file_number *number)
 {
-    return FAR_CONTAINER(number->entries.previous, far_file_entry, node);
+    return FAR_CONTAINER(number->entries.previous, file_entry, node);
 }
 
-static size_t is_change(const far_file_entry *one, const far_file_entry *other)
+static size_t is_change(const file_entry *one, const file_entry *other)
 {
-    return one && other && (one->inode != other->inode || one->device != other->device);
+    return one && other &&
+           (one->range.inode != other->range.inode || one->range.device != other->range.device);
 }
 
 static file_number *find_or_add(far_agent *agent, uint64_t value)
@@ -51,23 +64,23 @@ static file_number *find_or_add(far_agent *agent, uint64_t value)
 }
 
 /* Ranges that are registered through one descriptor in turn share an id. */
-static void append(file_number *number, far_file_entry *entry)
+static void append(file_number *number, file_entry *entry)
 {
     if (!far_dlist_empty(&number->entries)) {
-        const far_file_entry *newest = newest_of(number);
-        entry->id = newest->file == entry->file ? newest->id : entry->id;
+        const file_entry *newest = newest_of(number);
+        entry->id = newest->range.record == entry->range.record ? newest->id : entry->id;
         number->changes += is_change(newest, entry);
     }
     far_dlist_append(&number->entries, &entry->node);
 }
 
-far_status far_file_id_assign(far_file_entry *entry, const uint64_t *chosen, int descriptor)
+static far_status assign_id(file_entry *entry)
 {
+    const uint64_t *chosen = entry->range.id;
     entry->id = chosen ? *chosen : atomic_fetch_add(&next_id, 1);
-    entry->number = NULL;
     far_dlist_init(&entry->node);
-    uint64_t value = chosen ? *chosen : (uint64_t)descriptor;
-    if (value > INT_MAX)
+    uint64_t value = chosen ? *chosen : (uint64_t)entry->range.descriptor;
+    if (value > INT_MAX || entry->range.kind != FAR_KIND_FILE)
         return FAR_OK;
 
     far_rwlock *lock = &entry->agent->self->regions.lock;
@@ -83,15 +96,16 @@ far_status far_file_id_assign(far_file_entry *entry, const uint64_t *chosen, int
     return FAR_OK;
 }
 
-void far_file_id_withdraw(far_file_entry *entry)
+/* Undoes assign_id, even one that has failed. */
+static void withdraw_id(file_entry *entry)
 {
     far_agent *agent = entry->agent;
     file_number *number = entry->number;
     if (!number)
         return;
     far_write_lock(&agent->self->regions.lock);
-    const far_file_entry *before = entry_at(number, entry->node.previous);
-    const far_file_entry *after = entry_at(number, entry->node.next);
+    const file_entry *before = entry_at(number, entry->node.previous);
+    const file_entry *after = entry_at(number, entry->node.next);
     if (far_dlist_remove(&entry->node))
         number->changes +=
             is_change(before, after) - is_change(before, entry) - is_change(entry, after);
@@ -102,6 +116,44 @@ void far_file_id_withdraw(far_file_entry *entry)
     if (!agent->file_numbers.count)
         far_table_clear(&agent->file_numbers);
     far_write_unlock(&agent->self->regions.lock);
+}
+
+static void release_entry(void *owned)
+{
+    file_entry *entry = owned;
+    withdraw_id(entry);
+    entry->range.release(entry->range.record);
+    free(entry);
+}
+
+far_status far_storage_register(far_agent *agent, const far_storage_range *range,
+                                far_region **region)
+{
+    file_entry *entry = calloc(1, sizeof *entry);
+    far_status status =
+        entry ? far_sized_read(&entry->range, sizeof entry->range, range, "far_storage_range")
+              : far_fail(FAR_ERR_NO_MEMORY, "out of memory for a region");
+    if (!entry || status != FAR_OK) {
+        range->release(range->record);
+        free(entry);
+        return status;
+    }
+    entry->agent = agent;
+    far_region_view view = {.address = range->offset,
+                            .length = range->length,
+                            .kind = range->kind,
+                            .flags = range->flags,
+                            .device = -1};
+    if ((status = assign_id(entry)) == FAR_OK)
+        status = far_region_add(agent, &view, entry->id, entry, release_entry, region);
+    if (status != FAR_OK)
+        release_entry(entry);
+    return status;
+}
+
+void *far_storage_record(const far_region *region)
+{
+    return ((const file_entry *)region->owned)->range.record;
 }
 
 bool far_file_id_resolve(const far_agent *agent, uint64_t *file)

@@ -6,26 +6,7 @@
 #ifndef FAR_CORE_FILE_IDS_H
 #define FAR_CORE_FILE_IDS_H
 
-#include <farcopy/backend/dlist.h>
-
-/* What a file region owns. Set the first four fields. */
-typedef struct far_file_entry {
-    far_agent *agent;
-    struct far_file *file; /* one for each set of flags that the inode is open with */
-    uint64_t device;
-    uint64_t inode;
-
-    uint64_t id;
-    struct far_file_number *number; /* null unless the region affects what a number means */
-    far_dlist node;
-} far_file_entry;
-
-/* Gives the entry its id. `chosen` is the caller's choice or null, and `descriptor` the caller's or
- * -1. */
-far_status far_file_id_assign(far_file_entry *entry, const uint64_t *chosen, int descriptor);
-
-/* Undoes far_file_id_assign, even one that has failed. */
-void far_file_id_withdraw(far_file_entry *entry);
+#include <farcopy/backend/common.h>
 
 /* Under the lock of the agent's regions: turns what a block has in its `file` into an id. Returns
  * false for a descriptor's number that could mean several files. */

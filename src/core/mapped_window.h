@@ -1,34 +1,14 @@
-/* A mapped window is a region of an agent on this host, mapped here for direct loads and stores.
- * This is the only way in which a process writes another's memory, so each access is announced. The
- * accessor increments its count and then checks whether it is revoked, and the owner revokes it and
- * then checks the counts. */
+/* Opening mapped windows, and announcing each access through one. */
 #ifndef FAR_CORE_MAPPED_WINDOW_H
 #define FAR_CORE_MAPPED_WINDOW_H
 
 #include "core/worker.h"
-#include "util/robust_mutex.h"
+
+#include <farcopy/backend/mapped_window.h>
 
 #include <farcopy/backend/table.h>
 
-/* Each worker has its own count, so that threads share no cache line. */
-typedef struct far_access_count {
-    _Alignas(FAR_CACHE_LINE) _Atomic uint32_t count;
-} far_access_count;
-
-/* All that a mapped window points to stays mapped until it is closed, whatever becomes of the
- * owner. */
-struct far_mapped_window {
-    uint8_t *address;
-    far_access_count *accesses;     /* FAR_WORKERS of them */
-    const _Atomic uint32_t *closed; /* not 0 once the session is over */
-    const _Atomic uint32_t *owner_mutex;
-    const _Atomic uint64_t *published_key;
-    uint64_t key;
-    /* Points at the peer's count. The core sets this pointer, and the caller keeps the peer
-     * alive. */
-    const _Atomic uint32_t *transfer_blocks;
-    void (*close)(far_mapped_window *mapped_window);
-};
+_Static_assert(FAR_WORKERS <= FAR_ACCESS_COUNTS, "each worker has its own count");
 
 /* Gives FAR_ERR_NO_PATH or FAR_ERR_STALE if no later try can work, and waits for nothing. The
  * agent's own host memory can always be mapped, and in that case the caller keeps the region

@@ -2,6 +2,8 @@
 
 #include "core/transfer.h"
 
+#include <farcopy/backend/picks.h>
+
 /* With fewer, describing the runs would take longer, and more room, than the segments. */
 #define LEAST_BLOCKS 1024
 

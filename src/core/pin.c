@@ -1,8 +1,8 @@
 
 #include "core/agent.h"
-#include "memory/allocation.h"
 
 #include <farcopy/backend/pinning.h>
+#include <farcopy/backend/shared_memory.h>
 
 far_cache_owner *far_region_owner(far_region *region)
 {
@@ -23,7 +23,7 @@ far_status far_region_pin_around(far_cache_owner *owner, far_registrar *registra
 {
     far_region *region = FAR_CONTAINER(owner, far_region, pins);
     if (region->view.allocation) {
-        far_allocation *allocation = region->owned;
+        far_allocation_view *allocation = far_region_allocation(region);
         far_cache_request whole = {allocation->address, allocation->length, -1, true, true,
                                    &allocation->pins};
         return far_cache_acquire(registrar, &whole, registration);

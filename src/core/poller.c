@@ -6,18 +6,8 @@
 #include "core/link.h"
 #include "core/transfer.h"
 
+#include <farcopy/backend/backoff.h>
 #include <farcopy/backend/clock.h>
-
-/* A backend that must be polled is polled without a pause for this long, and then between naps. */
-#define EAGER_POLLING (2 * FAR_MILLISECOND)
-#define NAP (50 * FAR_MICROSECOND)
-
-/* Tracks how long a poller has found nothing to do. */
-struct idle_state {
-    uint64_t spin;
-    uint64_t idle_since;          /* 0 while there is work */
-    far_spin_policy *spin_policy; /* for a thread of the program that waits for a call's answer */
-};
 
 static void set_polling(const far_route *route, bool polling)
 {
@@ -43,23 +33,15 @@ static far_poll issue_and_poll(far_route *route)
 }
 
 /* Returns whether to poll again. After an idle round it pauses before it returns true. */
-static bool keep_polling(struct idle_state *idle_state, far_poll last, uint64_t now)
+static bool keep_polling(far_backoff *backoff, uint64_t spin, far_poll last, uint64_t now)
 {
-    if (last == FAR_POLL_WORKED) {
-        idle_state->idle_since = 0;
-        return true;
-    }
-    if (!idle_state->idle_since)
-        idle_state->idle_since = now;
-    uint64_t idle = now - idle_state->idle_since;
-    if (last == FAR_POLL_LATER || (last == FAR_POLL_SOON && idle >= idle_state->spin))
+    if (last == FAR_POLL_LATER ||
+        (last == FAR_POLL_SOON && far_backoff_waited(backoff, now) >= spin))
         return false;
-    if (idle >= far_max(idle_state->spin, idle_state->spin ? EAGER_POLLING : 0))
-        far_nap(NAP);
-    else if (idle_state->spin_policy)
-        far_spin_policy_pause(idle_state->spin_policy, idle, now);
+    if (last == FAR_POLL_WORKED)
+        far_backoff_reset(backoff);
     else
-        far_relax();
+        far_backoff_pause(backoff, now);
     return true;
 }
 
@@ -107,8 +89,9 @@ void far_route_poll_once(far_route *route, bool issuing)
  * slot. */
 void far_route_poll_until(far_route *route, far_transfer *awaited, uint64_t until)
 {
-    struct idle_state idle_state = {awaited->agent->spin, 0,
-                                    awaited->calls ? &awaited->agent->spin_policy : NULL};
+    uint64_t spin = awaited->agent->spin;
+    far_backoff backoff = far_backoff_for_polling(spin);
+    backoff.policy = awaited->calls ? &awaited->agent->spin_policy : NULL;
     atomic_fetch_add(&route->pollers, 1);
     set_polling(route, true);
     for (;;) {
@@ -122,7 +105,7 @@ void far_route_poll_until(far_route *route, far_transfer *awaited, uint64_t unti
             last = FAR_POLL_SOON;
         far_pool_migrate_late_thread(awaited->agent->pool);
         uint64_t now = far_now();
-        if (now >= until || !keep_polling(&idle_state, last, now))
+        if (now >= until || !keep_polling(&backoff, spin, last, now))
             break;
     }
     release_poller_slot(route);
@@ -143,9 +126,9 @@ void far_route_run(far_task *task)
     far_peer *peer = route->link->peer;
     if (far_gate_enter(&peer->gate)) {
         if (take_poller_slot(route)) {
-            struct idle_state idle_state = {.spin = peer->agent->spin};
+            far_backoff backoff = far_backoff_for_polling(peer->agent->spin);
             set_polling(route, true);
-            while (keep_polling(&idle_state, issue_and_poll(route), far_now()) &&
+            while (keep_polling(&backoff, peer->agent->spin, issue_and_poll(route), far_now()) &&
                    atomic_load(&route->pollers) <= route->shape.max_pollers &&
                    !far_task_should_yield(peer->agent))
                 continue;
@@ -154,4 +137,15 @@ void far_route_run(far_task *task)
         far_gate_leave(&peer->gate);
     }
     far_peer_drop(peer);
+}
+
+void far_route_ensure_poller(far_route *route)
+{
+    if (!atomic_load(&route->pollers))
+        far_route_wake_poller(route);
+}
+
+uint64_t far_agent_spin(const far_agent *agent)
+{
+    return far_spin_policy_forbids_spinning(&agent->spin_policy) ? 0 : agent->spin;
 }

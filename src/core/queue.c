@@ -2,6 +2,7 @@
 
 #include "core/agent.h"
 
+#include <farcopy/backend/backoff.h>
 #include <farcopy/backend/clock.h>
 
 #include <errno.h>
@@ -276,9 +277,9 @@ static void await_and_lock(far_queue *queue, uint64_t timeout)
 {
     uint64_t now = timeout ? far_now() : 0;
     uint64_t until = far_after(now, timeout);
-    for (uint64_t spin_until = far_min(until, now + queue->agent->spin);
-         now < spin_until && !is_ready(queue); now = far_now())
-        far_relax();
+    far_backoff backoff = {.spin = far_min(timeout, queue->agent->spin)};
+    while (!is_ready(queue) && far_backoff_spin(&backoff, now))
+        now = far_now();
 
     far_lock(&queue->lock);
     for (; now < until && !is_ready(queue); now = far_now()) {

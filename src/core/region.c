@@ -29,9 +29,19 @@ void **far_region_context(far_region *region, unsigned backend_index)
     return &region->contexts[backend_index];
 }
 
-void *far_region_owned(const far_region *region)
+far_agent *far_region_agent(const far_region *region)
 {
-    return region->owned;
+    return region->agent;
+}
+
+far_allocation_view *far_region_allocation(const far_region *region)
+{
+    return &((far_allocation *)region->owned)->view;
+}
+
+void far_region_set_span(far_region *region, uint64_t span)
+{
+    region->view.span = span;
 }
 
 far_status far_region_enter(far_region *region)
@@ -79,8 +89,8 @@ static far_status check_and_enter(far_region *region, uint64_t key, uint32_t den
     return far_region_enter(region);
 }
 
-far_status far_region_enter_key(far_agent *agent, uint64_t key, uint32_t deny_flags,
-                                far_region **region)
+static far_status enter_key(far_agent *agent, uint64_t key, uint32_t deny_flags,
+                            far_region **region)
 {
     far_region_map *map = &agent->self->regions;
     far_read_lock(&map->lock);
@@ -92,10 +102,15 @@ far_status far_region_enter_key(far_agent *agent, uint64_t key, uint32_t deny_fl
     return status;
 }
 
+far_status far_region_enter_key(far_agent *agent, uint64_t key, far_region **region)
+{
+    return enter_key(agent, key, 0, region);
+}
+
 far_status far_region_authorize(far_agent *agent, uint64_t key, far_operation operation,
                                 far_region **region)
 {
-    return far_region_enter_key(agent, key, far_region_remote_deny_flags(operation), region);
+    return enter_key(agent, key, far_region_remote_deny_flags(operation), region);
 }
 
 /* ---- Opening and closing ---- */
@@ -297,8 +312,8 @@ static void place_in(far_region *region, far_allocation *allocation)
 {
     region->owned = allocation;
     region->release = release_allocation;
-    region->view.allocation = allocation->id;
-    region->view.allocation_offset = region->view.address - allocation->address;
+    region->view.allocation = allocation->view.id;
+    region->view.allocation_offset = region->view.address - allocation->view.address;
 }
 
 /* Under the lock. A view of registered, writable host memory needs no system call to check it. */

@@ -6,7 +6,6 @@
 
 #include <farcopy/backend/region.h>
 
-#define FAR_KEY_GENERATION(key) ((key) & ((UINT64_C(1) << 42) - 1))
 #define FAR_REGION_FLAGS                                                                           \
     (FAR_REGION_NO_REMOTE_READ | FAR_REGION_NO_REMOTE_WRITE | FAR_REGION_READ_ONLY)
 
@@ -39,11 +38,7 @@ struct far_region {
  * be null, gets `owned` once the region is closed and drained. */
 far_status far_region_add(far_agent *agent, const far_region_view *view, uint64_t file, void *owned,
                           void (*release)(void *owned), far_region **region);
-void *far_region_owned(const far_region *region);
 
-/* Works like far_region_authorize, and refuses a region that has one of `deny_flags`. */
-far_status far_region_enter_key(far_agent *agent, uint64_t key, uint32_t deny_flags,
-                                far_region **region);
 /* Makes a region over unregistered memory, which peers cannot name. The caller gets a reference. */
 far_status far_region_create_hidden(far_agent *agent, uint64_t address, uint64_t length,
                                     far_region **region);

@@ -4,9 +4,9 @@
 #define FAR_CORE_REGION_MAP_H
 
 #include "core/region.h"
-#include "util/rwlock.h"
 
 #include <farcopy/backend/hash_table.h>
+#include <farcopy/backend/rwlock.h>
 
 typedef struct far_region_map {
     far_rwlock lock;

@@ -6,6 +6,7 @@
 #include "core/routing.h"
 #include "core/substitute.h"
 
+#include <farcopy/backend/backoff.h>
 #include <farcopy/backend/clock.h>
 
 #include <stdio.h>
@@ -65,11 +66,8 @@ void far_transfer_conclude_phase(far_transfer *transfer, far_status status)
 
 /* ---- Waiting for a stream ---- */
 
-/* A CUDA event can only be polled. The pause grows with the wait, so it adds at most an eighth. */
-static uint64_t pause_after(uint64_t waited)
-{
-    return far_min(far_max(waited / 8, 10 * FAR_MICROSECOND), FAR_MILLISECOND);
-}
+/* A CUDA event can only be polled. */
+#define LONGEST_STREAM_NAP FAR_MILLISECOND
 
 static far_status mark_streams(const far_stream *streams, size_t count, uint64_t gpus,
                                far_gpu_mark **mark)
@@ -86,11 +84,10 @@ far_status far_streams_wait(const far_stream *streams, size_t count, uint64_t ti
     far_gpu_mark *mark = NULL;
     far_status status = mark_streams(streams, count, 0, &mark);
     if (status == FAR_OK && mark) {
-        uint64_t began = far_now();
-        uint64_t waited;
+        far_backoff backoff = {.longest_nap = LONGEST_STREAM_NAP};
         while ((status = far_gpu_mark_test(mark)) == FAR_PENDING &&
-               (waited = far_now() - began) < timeout)
-            far_nap(pause_after(waited));
+               far_backoff_waited(&backoff, far_now()) < timeout)
+            far_backoff_pause(&backoff, far_now());
     }
     far_gpu_mark_release(mark);
     return status;
@@ -103,7 +100,7 @@ static void watch_stream(far_task *task)
         far_transfer_stopping(transfer) ? FAR_ERR_CANCELLED : far_gpu_mark_test(transfer->mark);
     if (status == FAR_PENDING) {
         far_loop_defer(transfer->agent->loop, task,
-                       pause_after(far_now() - transfer->run.posted_at));
+                       far_backoff_delay(far_now() - transfer->run.posted_at, LONGEST_STREAM_NAP));
         return;
     }
     far_transfer_conclude_phase(transfer, status);

@@ -3,6 +3,7 @@
 
 #include "core/agent.h"
 #include "core/substitute.h"
+#include "util/picks.h"
 #include "util/sized.h"
 
 #include <farcopy/backend/array.h>

@@ -4,6 +4,7 @@
 #include "group/ping.h"
 #include "window/window.h"
 
+#include <farcopy/backend/backoff.h>
 #include <farcopy/backend/clock.h>
 
 #include <stdlib.h>
@@ -103,17 +104,15 @@ static bool spin_for(far_collective *collective, uint64_t step, struct message *
     far_rma_state *rma = collective->group->rma;
     far_sync_words *sync_words =
         collective->serial ? FAR_CONTAINER(collective, far_window, collective)->sync_words : NULL;
-    uint64_t since = far_now();
+    far_backoff backoff = {.spin = rma->agent->spin, .policy = &rma->agent->spin_policy};
     uint32_t seen = atomic_load(&rma->arrivals) - 1;
     while (!sync_words || !far_sync_is_signalled(sync_words, step)) {
         uint32_t arrivals = atomic_load(&rma->arrivals);
         if (arrivals != seen && (*message = take_message(rma, message_key(collective->id, step))))
             return true;
         seen = arrivals;
-        uint64_t now = far_now();
-        if (now - since >= rma->agent->spin)
+        if (!far_backoff_spin(&backoff, far_now()))
             return sync_words && !far_sync_request_message(sync_words, step);
-        far_spin_policy_pause(&rma->agent->spin_policy, now - since, now);
     }
     return true;
 }

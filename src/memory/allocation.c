@@ -1,9 +1,9 @@
 #include "memory/allocation.h"
 
-#include "memory/shared.h"
 #include "util/fork.h"
 
 #include <farcopy/backend/array.h>
+#include <farcopy/backend/shared_memory.h>
 #include <farcopy/backend/sync.h>
 
 #include <errno.h>
@@ -38,7 +38,7 @@ static size_t upper_bound(uint64_t address)
     size_t low = 0;
     for (size_t high = count; low < high;) {
         size_t middle = low + (high - low) / 2;
-        if (allocations[middle]->address <= address)
+        if (allocations[middle]->view.address <= address)
             low = middle + 1;
         else
             high = middle;
@@ -53,7 +53,7 @@ far_allocation *far_allocation_acquire(uint64_t address, uint64_t length)
     far_allocation *found = position ? allocations[position - 1] : NULL;
     /* A forked child has the mapping, but not the descriptor. */
     if (found && found->fork_epoch == far_fork_epoch &&
-        far_within(address - found->address, length, found->length))
+        far_within(address - found->view.address, length, found->view.length))
         atomic_fetch_add_explicit(&found->users, 1, memory_order_relaxed);
     else
         found = NULL;
@@ -74,13 +74,13 @@ void far_allocation_release(far_allocation *allocation)
 static void destroy(far_allocation *allocation)
 {
     if (allocation->fork_epoch == far_fork_epoch)
-        far_cache_disown(&allocation->pins);
-    far_shared_unmap(far_pointer(allocation->address), allocation->length);
+        far_cache_disown(&allocation->view.pins);
+    far_shared_unmap(far_pointer(allocation->view.address), allocation->view.length);
     if (allocation->fork_epoch == far_fork_epoch) {
         /* The pages go back to the system even while a stopped peer has them mapped. */
-        (void)fallocate(allocation->descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
-                        (off_t)allocation->length);
-        far_descriptor_close(allocation->descriptor);
+        (void)fallocate(allocation->view.descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
+                        (off_t)allocation->view.length);
+        far_descriptor_close(allocation->view.descriptor);
     }
     free(allocation);
 }
@@ -90,12 +90,12 @@ static far_status insert(far_allocation *allocation)
     lock_table();
     far_status status = FAR_RESERVE(allocations, capacity, count + 1);
     if (status == FAR_OK) {
-        size_t position = upper_bound(allocation->address);
+        size_t position = upper_bound(allocation->view.address);
         memmove(&allocations[position + 1], &allocations[position],
                 (count - position) * sizeof(void *));
         allocations[position] = allocation;
         count++;
-        allocation->id = ++last_id;
+        allocation->view.id = ++last_id;
     }
     unlock_table();
     return status;
@@ -124,17 +124,17 @@ far_status far_memory_allocate(size_t length, void **address)
     if (!allocation)
         return FAR_FAIL_MEMORY("an allocation");
     allocation->fork_epoch = far_fork_epoch;
-    allocation->length = far_round_up(length, (uint64_t)sysconf(_SC_PAGESIZE));
+    allocation->view.length = far_round_up(length, (uint64_t)sysconf(_SC_PAGESIZE));
 
     void *memory = NULL;
-    far_status status =
-        far_shared_create("farcopy-memory", allocation->length, &allocation->descriptor, &memory);
+    far_status status = far_shared_create("farcopy-memory", allocation->view.length,
+                                          &allocation->view.descriptor, &memory);
     if (status != FAR_OK) {
         free(allocation);
         return status;
     }
-    (void)madvise(memory, allocation->length, MADV_HUGEPAGE); /* The system may ignore this. */
-    allocation->address = (uintptr_t)memory;
+    (void)madvise(memory, allocation->view.length, MADV_HUGEPAGE); /* The system may ignore this. */
+    allocation->view.address = (uintptr_t)memory;
     status = insert(allocation);
     if (status != FAR_OK) {
         destroy(allocation);
@@ -147,7 +147,7 @@ far_status far_memory_allocate(size_t length, void **address)
 static far_status remove_allocation(void *address, far_allocation **allocation)
 {
     size_t position = upper_bound((uintptr_t)address);
-    if (position == 0 || allocations[position - 1]->address != (uintptr_t)address)
+    if (position == 0 || allocations[position - 1]->view.address != (uintptr_t)address)
         return FAR_FAIL(FAR_ERR_INVALID, "%p is not what far_memory_allocate returned", address);
     *allocation = allocations[position - 1];
     if ((*allocation)->fork_epoch == far_fork_epoch &&

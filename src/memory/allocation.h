@@ -4,14 +4,12 @@
 
 #include "memory/cache.h"
 
+#include <farcopy/backend/shared_memory.h>
+
 typedef struct far_allocation {
-    uint64_t id; /* never 0, and never used twice in a process */
-    uint64_t address;
-    uint64_t length;
-    int descriptor;
+    far_allocation_view view;
     uint32_t fork_epoch;
     _Atomic size_t users;
-    far_cache_owner pins;
 } far_allocation;
 
 /* Finds the allocation that covers a range, and keeps it from being freed. Returns null if there is

@@ -2,9 +2,9 @@
 
 #include "memory/cache.h"
 #include "memory/host.h"
-#include "util/thread.h"
 
 #include <farcopy/backend/fork.h>
+#include <farcopy/backend/thread.h>
 
 #include <errno.h>
 #include <fcntl.h>
@@ -91,11 +91,9 @@ static void stop_cleanup_thread(void)
 
 static far_status start_threads(void)
 {
-    cpu_set_t cpus;
-    FAR_TRY(far_cpus_choose(NULL, &cpus));
     atomic_store(&monitor.cleanup_state, CLEANUP_IDLE);
-    FAR_TRY(far_thread_start(&monitor.cleanup_thread, "far-unpin", &cpus, clean_up, NULL));
-    far_status status = far_thread_start(&monitor.reader, "far-monitor", &cpus, read_events, NULL);
+    FAR_TRY(far_thread_start(&monitor.cleanup_thread, "far-unpin", NULL, clean_up, NULL));
+    far_status status = far_thread_start(&monitor.reader, "far-monitor", NULL, read_events, NULL);
     if (status != FAR_OK)
         stop_cleanup_thread();
     return status;

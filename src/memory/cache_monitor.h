@@ -6,7 +6,7 @@
 #ifndef FAR_MEMORY_CACHE_MONITOR_H
 #define FAR_MEMORY_CACHE_MONITOR_H
 
-#include "util/rwlock.h"
+#include <farcopy/backend/rwlock.h>
 
 typedef struct far_monitor_client {
     far_rwlock *lock; /* write-locked from before an event is read until it has been handled */

@@ -4,9 +4,9 @@
 
 #include "memory/cache.h"
 #include "util/intervals.h"
-#include "util/rwlock.h"
 
 #include <farcopy/backend/dlist.h>
+#include <farcopy/backend/rwlock.h>
 
 enum { KINDS = FAR_CACHE_GDRCOPY + 1 };
 enum state { PINNING, READY, REFUSED, FAILED };

@@ -1,6 +1,6 @@
-#include "memory/copy.h"
 
 #include <farcopy/backend/clock.h>
+#include <farcopy/backend/copy.h>
 
 #include <string.h>
 

@@ -28,38 +28,16 @@ typedef struct far_gpu_plan {
     int device;
     uint64_t multiprocessors; /* the most that the copy may use, or FAR_OFF */
     far_gpu_link link;
-    bool outward; /* whether the destination is across the link */
-    bool urgent;  /* whether the copy is small, and overtakes larger copies */
-
-    /* Set if the GPU memory belongs to another process, which may be running a model. Two processes
-     * take turns to run kernels, but share the copy engine. */
-    bool foreign;
+    bool outward;    /* whether the destination is across the link */
+    bool urgent;     /* whether the copy is small, and overtakes larger copies */
+    bool foreign;    /* as in far_stage */
     uint64_t pieces; /* how many blocks will be added, at most */
 } far_gpu_plan;
 
-/* Returns whether a GPU could be used. `detail` says which GPU, or why there is none. Creates no
- * context. */
-bool far_gpu_probe(char *detail, size_t size);
-
-/* Finds the ordinal of the GPU with this UUID. Loads and initializes the driver if need be. */
-far_status far_gpu_find(const uint8_t *uuid, int *device);
-
-/* Returns whether `device` can address a GPU region of this process. Enables peer access if need
- * be. */
-bool far_gpu_reaches(int device, const far_region_view *region);
-
 /* `other` is an ordinal, FAR_GPU_HOST for host memory, or FAR_GPU_UNSEEN for a GPU that is not
  * visible to this process. */
-enum { FAR_GPU_HOST = -1, FAR_GPU_UNSEEN = -2 };
+enum { FAR_GPU_HOST = -1 };
 far_gpu_link far_gpu_link_between(int device, int other);
-
-/* Returns whether this process has a context on a GPU that far_gpu_find has found. */
-bool far_gpu_is_in_use(int device);
-
-/* GPU memory of the library's own. It may be destroyed while another process has it imported, which
- * memory from cuMemAlloc may not. Destroying ignores an address of 0. */
-far_status far_gpu_buffer_create(int device, uint64_t length, uint64_t *address);
-void far_gpu_buffer_destroy(int device, uint64_t address, uint64_t length);
 
 /* The first copy that needs the kernels loads them, which waits for all of the process's GPU work.
  * An urgent copy uses the copy engine instead. After such a copy this function returns, once, a

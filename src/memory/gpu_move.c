@@ -1,9 +1,12 @@
 /* A move is a sequence of steps. Each step does what it can without waiting, and then sets the next
  * step, returns FAR_PENDING to be called again, or returns an error. No step fails while the GPU is
  * still copying. */
-#include "memory/gpu_move.h"
 
 #include "memory/gdrcopy.h"
+#include "memory/gpu_copy.h"
+#include "memory/gpu_pin.h"
+
+#include <farcopy/backend/gpu_move.h>
 
 #define SPANS 128
 #define LEAST_STAGED (128 * FAR_KIB)
@@ -181,8 +184,8 @@ static uint64_t find_pin(const far_gpu_move *move, far_gpu_region *region)
 {
     uint64_t pinned = 0;
     far_status status = far_gpu_pin_find(move->device, &region->around, &region->pin, &pinned);
-    if (status == FAR_ERR_NOT_FOUND && move->pinner)
-        far_gpu_pin_later(move->pinner, move->device, &region->around);
+    if (status == FAR_ERR_NOT_FOUND && region->around.owner && !move->urgent)
+        far_gpu_pin_later(move->slow_calls, move->device, &region->around);
     return status == FAR_OK ? pinned + (region->address - region->around.address) : 0;
 }
 
@@ -512,5 +515,9 @@ far_status far_gpu_move_start(far_gpu_move *move)
     move->copy = NULL;
     move->stage = NULL;
     move->first = (far_gpu_cursor){0, 0};
-    return far_gpu_move_advance(move, false);
+    far_status status = far_gpu_move_advance(move, false);
+    far_task *loader = move->urgent ? far_gpu_take_loader(move->device) : NULL;
+    if (loader)
+        far_work_queue_add(move->slow_calls, loader);
+    return status;
 }

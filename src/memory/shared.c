@@ -1,6 +1,6 @@
-#include "memory/shared.h"
 
 #include <farcopy/backend/fork.h>
+#include <farcopy/backend/shared_memory.h>
 
 #include <errno.h>
 #include <fcntl.h>

@@ -5,6 +5,7 @@
 
 #include "memory/gpu_copy.h"
 
+#include <farcopy/backend/backoff.h>
 #include <farcopy/backend/clock.h>
 
 #include <sched.h>
@@ -340,20 +341,19 @@ static bool call_back(far_staging *pool)
 static void *serve(void *argument)
 {
     far_staging *pool = argument;
-    for (uint64_t worked_at = 0;;) {
+    for (far_backoff backoff = {.yields = true};;) {
         uint32_t events = atomic_load(&pool->events);
         bool stopping = atomic_load(&pool->stopping);
         bool needed = atomic_load(&pool->awaited) || atomic_load(&pool->pin_wanted);
         bool worked = needed && progress(pool, true);
         worked |= call_back(pool);
         uint64_t now = far_now();
+        backoff.spin = needed && pool->spin ? SLOW_COPY : pool->spin;
         if (worked) {
-            worked_at = now;
+            far_backoff_reset(&backoff);
         } else if (stopping && !needed) {
             return NULL;
-        } else if (now - worked_at < (needed && pool->spin ? SLOW_COPY : pool->spin)) {
-            (void)sched_yield();
-        } else {
+        } else if (!far_backoff_spin(&backoff, now)) {
             atomic_store(&pool->sleeping, true);
             far_futex_wait(&pool->events, events, needed ? now + POLL_INTERVAL : FAR_FOREVER);
             atomic_store(&pool->sleeping, false);
@@ -426,12 +426,9 @@ far_status far_stage_test(far_stage *stage)
 far_status far_stage_wait(far_stage *stage)
 {
     far_status status;
-    for (uint64_t until = far_now() + SLOW_COPY; (status = far_stage_test(stage)) == FAR_PENDING;) {
-        if (far_now() < until)
-            (void)sched_yield();
-        else
-            far_nap(POLL_INTERVAL);
-    }
+    far_backoff backoff = {.spin = SLOW_COPY, .longest_nap = POLL_INTERVAL, .yields = true};
+    while ((status = far_stage_test(stage)) == FAR_PENDING)
+        far_backoff_pause(&backoff, far_now());
     return status;
 }
 

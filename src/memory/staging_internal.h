@@ -8,6 +8,7 @@
 #include <farcopy/backend/gpu_mapping.h>
 #include <farcopy/backend/sync.h>
 
+#include "memory/gpu_pin.h"
 #include "memory/staging.h"
 
 /* Memory is mapped and pinned one slab at a time. A stage is a run of adjacent units of one

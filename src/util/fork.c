@@ -1,6 +1,6 @@
 #include "util/fork.h"
 
-#include "util/rwlock.h"
+#include <farcopy/backend/rwlock.h>
 
 #include <errno.h>
 #include <stdlib.h>
@@ -50,6 +50,11 @@ far_status far_fork_prepare(void)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     (void)pthread_once(&once, install);
     return install_error ? far_fail_errno(install_error, "pthread_atfork") : FAR_OK;
+}
+
+uint32_t far_fork_count(void)
+{
+    return far_fork_epoch;
 }
 
 void far_fork_block(void)

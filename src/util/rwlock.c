@@ -1,4 +1,4 @@
-#include "util/rwlock.h"
+#include <farcopy/backend/rwlock.h>
 
 enum {
     SPINS = 100,

@@ -1,17 +1,11 @@
-/* Structs that begin with their size, so that the caller's may be older or newer than ours. */
+/* Arrays of structs that begin with their size. */
 #ifndef FAR_UTIL_SIZED_H
 #define FAR_UTIL_SIZED_H
 
-#include <farcopy/backend/common.h>
+#include <farcopy/backend/sized.h>
 
-/* Copies the caller's struct, which may be null, into ours. Fields that it lacks become zero, and
- * fields that we lack must be zero. `what` names the type in errors. */
-far_status far_sized_read(void *ours, size_t our_size, const void *theirs, const char *what);
-
-/* Copies as much of ours as the caller's has room for, and zeroes the rest. Keeps its `size`. */
-far_status far_sized_write(void *theirs, const void *ours, size_t our_size, const char *what);
-
-/* The same for `count` elements, of which the caller has set `size` in the first alone. */
+/* Works like far_sized_write for `count` elements, of which the caller has set `size` in the first
+ * alone. */
 far_status far_sized_write_array(void *theirs, const void *ours, size_t our_size, size_t count,
                                  const char *what);
 

@@ -15,9 +15,6 @@ typedef struct far_spin_policy {
 
 void far_spin_policy_init(far_spin_policy *policy, unsigned processors);
 
-/* Pauses or yields once, in a thread of the program that has been waiting for the time `idle`. */
-void far_spin_policy_pause(far_spin_policy *policy, uint64_t idle, uint64_t now);
-
 /* Records that a waiting thread of the program is being woken, and will need a processor. */
 void far_spin_policy_note_wakeup(far_spin_policy *policy);
 

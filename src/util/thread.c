@@ -29,6 +29,11 @@ int far_thread_create(pthread_t *thread, void *(*function)(void *), void *argume
 far_status far_thread_start(pthread_t *thread, const char *name, const cpu_set_t *cpus,
                             void *(*function)(void *), void *argument)
 {
+    cpu_set_t near;
+    if (!cpus) {
+        FAR_TRY(far_cpus_choose(NULL, &near));
+        cpus = &near;
+    }
     int error = far_thread_create(thread, function, argument);
     if (error)
         return far_fail_errno(error, "cannot start the thread %s", name);

@@ -8,18 +8,11 @@
 /* pthread_create, with every signal blocked in the new thread. */
 int far_thread_create(pthread_t *thread, void *(*function)(void *), void *argument);
 
-/* Has the thread leave the caller's processor if it may use another. Its affinity ends up as it
- * was, so two calls for one thread must not overlap. */
-void far_thread_move_away(pthread_t thread);
-
 /* The processors that `affinity` names, or if it is null the caller's on its present NUMA node. */
 far_status far_cpus_choose(const char *affinity, cpu_set_t *cpus);
 
 /* If `cpus` are those of one core, makes them all that the cpuset allows on the caller's NUMA node,
  * and returns true. */
 bool far_cpus_widen_one_core(cpu_set_t *cpus);
-
-/* How many threads can run at once on `cpus` within the cgroup's quota. At least 1. */
-unsigned far_cpus_usable(const cpu_set_t *cpus);
 
 #endif

@@ -4,9 +4,10 @@
 #include "window/window.h"
 
 #include "core/transfer.h"
-#include "memory/copy.h"
 #include "memory/gpu.h"
 #include "window/atomic.h"
+
+#include <farcopy/backend/copy.h>
 
 #include <stdlib.h>
 

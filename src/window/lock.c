@@ -6,6 +6,7 @@
 
 #include "group/ping.h"
 
+#include <farcopy/backend/backoff.h>
 #include <farcopy/backend/clock.h>
 
 #include <stdlib.h>
@@ -290,12 +291,12 @@ static far_status check_blocker(far_window *window, uint32_t rank, const far_rma
                     pinged.message);
 }
 
-/* The pause between requests grows with the wait, and lengthens the wait by at most an eighth. */
 static far_status wait_in_queue(far_window *window, uint32_t rank, const far_rma_call *call)
 {
     const struct blocker *blocker = call->reply;
     FAR_TRY(request_lock(window, rank, call));
     uint64_t since = blocker->ticket ? far_now() : 0;
+    far_backoff backoff = {.spin = window->rma->agent->spin, .longest_nap = LONGEST_PAUSE};
     for (uint64_t pinged_at = since; blocker->ticket;) {
         uint64_t now = far_now();
         if (now - since >= window->group->timeout)
@@ -307,8 +308,7 @@ static far_status wait_in_queue(far_window *window, uint32_t rank, const far_rma
             pinged_at = far_now(); /* or a slow ping would leave no time to ask again */
             continue;
         }
-        if (now - since >= window->rma->agent->spin)
-            far_nap(far_min((now - since) / 8, LONGEST_PAUSE));
+        far_backoff_pause(&backoff, now);
         FAR_TRY(request_lock(window, rank, call));
     }
     return FAR_OK;

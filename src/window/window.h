@@ -5,8 +5,9 @@
 
 #include "core/mapped_window.h"
 #include "group/group.h"
-#include "util/rwlock.h"
 #include "window/sync_words.h"
+
+#include <farcopy/backend/rwlock.h>
 
 /* One rank's part of the window. */
 typedef struct far_target {

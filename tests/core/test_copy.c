@@ -1,7 +1,8 @@
 /* The processor's copy of many spans, against memmove. Every byte outside a span is a canary. */
 #include "harness/buffer.h"
 #include "harness/test.h"
-#include "memory/copy.h"
+
+#include <farcopy/backend/copy.h>
 
 #include <string.h>
 

@@ -1,10 +1,11 @@
 /* The copy kernel, pins and staging, below the level of agents. */
 #include "gpu/device.h"
 #include "memory/gpu_copy.h"
-#include "memory/gpu_move.h"
+#include "memory/gpu_pin.h"
 #include "memory/staging.h"
 
 #include <farcopy/backend/gpu_mapping.h>
+#include <farcopy/backend/gpu_move.h>
 
 #include <setjmp.h>
 #include <stdarg.h>

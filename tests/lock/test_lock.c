@@ -1,6 +1,7 @@
 /* The reader-writer lock. The counters are plain, so ThreadSanitizer checks its ordering too. */
 #include "harness/test.h"
-#include "util/rwlock.h"
+
+#include <farcopy/backend/rwlock.h>
 
 enum { THREADS = 32, WRITERS = 8 };
 

@@ -106,15 +106,22 @@ typedef struct far_cursor {
 FAR_API bool far_chunk_resolve(const far_chunk *chunk, far_cursor *cursor, uint64_t max_bytes,
                                far_batch *batch);
 
+/* Works like far_chunk_resolve for a FAR_CHUNK_FLUSH, and gives all that its transfer has written.
+ */
+FAR_API bool far_chunk_resolve_flush(const far_chunk *chunk, far_cursor *cursor, far_batch *batch);
+
 /* Enters all regions of a table, or none. */
 FAR_API far_status far_regions_enter(const far_region_table *table);
 FAR_API void far_regions_leave(const far_region_table *table);
 
-/* The regions of the lists that a chunk's transfer was made from; for FAR_CHUNK_FLUSH. */
+/* The regions of the lists that a chunk's transfer was made from. */
 FAR_API far_region *const *far_chunk_remote_regions(const far_chunk *chunk, size_t *count);
 
 /* Returns what far_link_metadata_epoch gave when the chunk's transfer was posted. */
 FAR_API uint64_t far_chunk_metadata_epoch(const far_chunk *chunk);
+
+/* The `posted_at` of the query that gave the chunk's transfer its route. */
+FAR_API uint64_t far_chunk_posted_at(const far_chunk *chunk);
 
 /* The `generation` of the answer that gave the chunk's transfer its route. */
 FAR_API uint64_t far_chunk_generation(const far_chunk *chunk);

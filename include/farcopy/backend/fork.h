@@ -21,6 +21,13 @@ FAR_API void far_descriptor_close(int descriptor); /* ignores -1 */
 /* Stops owning a descriptor that another library is about to close. */
 FAR_API void far_descriptor_abandon(int descriptor);
 
+/* Returns a number that grows in each forked child, so that process-wide state can tell whose it
+ * is. */
+FAR_API uint32_t far_fork_count(void);
+
+/* For a backend's own public calls: gives FAR_ERR_FORKED for an agent that is the parent's. */
+FAR_API far_status far_agent_check_fork(const far_agent *agent);
+
 #ifdef __cplusplus
 }
 #endif

@@ -6,11 +6,7 @@
 #include <farcopy/backend/gpu.h>
 #include <farcopy/backend/pinning.h>
 
-typedef struct far_pool far_pool;
-
 /* ---- Host memory --------------------------------------------------------------------------- */
-
-typedef far_registration far_gpu_pin;
 
 typedef struct far_gpu_host_range {
     uint64_t address;
@@ -21,22 +17,6 @@ typedef struct far_gpu_host_range {
 
 /* Returns whether farcopy or the program has pinned this host address with the driver. */
 FAR_API bool far_gpu_is_pinned(uint64_t address);
-
-/* Gets the address at which `device` can access the range until far_gpu_pin_leave. Uses a pin that
- * covers the range, which may be the program's own, or else creates one. FAR_ERR_UNSUPPORTED means
- * that the range must be staged. */
-FAR_API far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
-                                     uint64_t *address);
-FAR_API void far_gpu_pin_leave(far_gpu_pin *pin); /* ignores null */
-
-/* Works like far_gpu_pin_enter, but neither creates a pin nor waits for one. FAR_ERR_NOT_FOUND
- * means that far_gpu_pin_later is worth calling. */
-FAR_API far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
-                                    uint64_t *address);
-
-/* Has one of `threads` pin a range that has an owner, unless a pin for that owner is already in
- * progress. */
-FAR_API void far_gpu_pin_later(far_pool *threads, int device, const far_gpu_host_range *range);
 
 /* ---- GPU memory that is unmapped and mapped anew ------------------------------------------- */
 

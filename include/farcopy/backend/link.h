@@ -49,6 +49,17 @@ FAR_API void far_link_changed(far_link *link);
 FAR_API void far_link_block_transfers(far_link *link);
 FAR_API void far_link_unblock_transfers(far_link *link);
 
+/* A backend calls this when it has lost a connection with a write in doubt, and the peer stops that
+ * write when it accepts the next connection. No transfer to the peer begins until the link gives a
+ * route for a notification. */
+FAR_API void far_link_require_connection(far_link *link);
+
+/* Posts a call to the `answer` of the same backend in the peer's agent, over any path that carries
+ * calls. The message is copied, and may be answered twice. The caller tests and releases `*call`,
+ * which is left null after an error. */
+FAR_API far_status far_link_call(far_link *link, const void *message, size_t length, void *reply,
+                                 size_t reply_length, far_transfer **call);
+
 /* Take and drop a reference, which keeps a link, its routes and its rails safe to call after
  * `link_close`. */
 FAR_API void far_link_hold(far_link *link);
@@ -106,6 +117,10 @@ FAR_API void far_rail_set_latency(far_rail *rail, uint64_t latency);
 /* Once every rail is down and the peer is known to be gone: until a rail is up again, the transfers
  * that are queued on the route fail with this status and this thread's message. */
 FAR_API void far_route_fail(far_route *route, far_status status);
+
+/* Has a copy thread poll the link, unless a thread is polling this route already. A backend calls
+ * this when work that only polling will finish has begun outside `submit` and `poll`. */
+FAR_API void far_route_ensure_poller(far_route *route);
 
 /* Returns whether the route has queued transfers, or chunks in flight. */
 FAR_API bool far_route_is_busy(far_route *route);

@@ -29,7 +29,9 @@ typedef struct far_stage {
     /* Set if the holder's thread may wait for the driver. That thread then makes the driver's calls
      * itself when it can. */
     bool self_driven;
-    bool foreign; /* as in far_gpu_plan */
+    /* Set if the GPU memory belongs to another process, which may be running a model. Two processes
+     * take turns to run kernels, but share the copy engine. */
+    bool foreign;
 } far_stage;
 
 /* Returns the staging pipeline that all of the agent's backends share. */

@@ -108,13 +108,18 @@ typedef struct far_backend {
      * the backend need wake no thread. Calls nest. */
     void (*set_polling)(void *context, bool polling);
 
-    /* Optional, and only for the built-in same-host backend; a backend that stacks on it passes
-     * both calls down. `map` opens a peer's region to direct stores, or gives FAR_PENDING or
-     * FAR_ERR_NO_PATH. `has_active_access` is called after `revoke`, and says whether an agent of
-     * that name may still be storing. */
+    /* Optional, for a backend that lets a peer store into the agent's memory without it: see
+     * <farcopy/backend/mapped_window.h>. `map` opens a peer's region to direct loads and stores, or
+     * gives FAR_PENDING or FAR_ERR_NO_PATH. `has_active_access` is called after `revoke`, and says
+     * whether an agent of that name may still be storing. */
     far_status (*map)(void *context, const far_region_view *region,
                       far_mapped_window **mapped_window);
     bool (*has_active_access)(void *state, const char *name);
+
+    /* Optional. Answers a far_link_call, on any thread and without waiting. `message` may lie in
+     * memory that the caller can change. With FAR_OK all of `reply` must be written. */
+    far_status (*answer)(void *state, const void *message, size_t length, void *reply,
+                         size_t reply_length);
 } far_backend;
 
 /* Each *.so in the `backend_dir` folder exports this function. It gets the core's

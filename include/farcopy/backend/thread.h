@@ -35,9 +35,16 @@ FAR_API bool far_task_should_yield(far_agent *agent);
 FAR_API const cpu_set_t *far_agent_cpus(const far_agent *agent);
 
 /* Starts a thread with every signal blocked, on `cpus` whatever the caller is pinned to by now.
- * `name` has up to 15 characters. */
+ * Null stands for the caller's processors on its NUMA node. `name` has up to 15 characters. */
 FAR_API far_status far_thread_start(pthread_t *thread, const char *name, const cpu_set_t *cpus,
                                     void *(*function)(void *), void *argument);
+
+/* Has the thread leave the caller's processor if it may use another. Its affinity ends up as it
+ * was, so two calls for one thread must not overlap. */
+FAR_API void far_thread_move_away(pthread_t thread);
+
+/* How many threads can run at once on `cpus` within the cgroup's quota. At least 1. */
+FAR_API unsigned far_cpus_usable(const cpu_set_t *cpus);
 
 #ifdef __cplusplus
 }

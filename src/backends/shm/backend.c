@@ -1,10 +1,10 @@
-/* The backendpoint's table, and what it keeps for the whole agent. */
-#include "backends/shm/link.h"
+/* The backend's table, and what it keeps for the whole agent. */
+#include "backends/shm/gpu_ipc/fabric.h"
 #include "backends/shm/server.h"
 #include "backends/shm/share.h"
-#include "memory/copy.h"
 
 #include <farcopy/backend/clock.h>
+#include <farcopy/backend/copy.h>
 #include <farcopy/backend/parse.h>
 #include <farcopy/backend/thread.h>
 
@@ -50,7 +50,7 @@ static void close_backend(void *state)
 
 static far_status start(far_shm *shm)
 {
-    FAR_TRY(far_gpu_ipc_open(shm));
+    far_gpu_ipc_open(shm);
     /* EINVAL means that the kernel has no Yama, and so no restriction to lift. */
     if (shm->settings->allow_ptrace == FAR_ON &&
         prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0) != 0 && errno != EINVAL)
@@ -228,4 +228,5 @@ const far_backend far_shm_backend = {
     .set_polling = far_shm_set_polling,
     .map = far_shm_map,
     .has_active_access = has_active_access,
+    .answer = far_fabric_answer,
 };

@@ -1,8 +1,8 @@
 #include "backends/shm/control.h"
 
-#include "memory/shared.h"
-
 #include <farcopy/backend/fork.h>
+#include <farcopy/backend/network.h>
+#include <farcopy/backend/shared_memory.h>
 
 #include <pthread.h>
 #include <sys/syscall.h>

@@ -4,8 +4,7 @@
 #ifndef FAR_SHM_CONTROL_H
 #define FAR_SHM_CONTROL_H
 
-#include "util/robust_mutex.h"
-
+#include <farcopy/backend/network.h>
 #include <farcopy/backend/region.h>
 
 typedef struct far_control {

@@ -1,10 +1,9 @@
 /* Connects a link to its owner. All steps run on the loop, and none of them blocks. */
 #include "backends/shm/link.h"
 
-#include "memory/shared.h"
-
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/fork.h>
+#include <farcopy/backend/shared_memory.h>
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -2,10 +2,10 @@
 
 #include "backends/shm/gpu_ipc/pull.h"
 #include "backends/shm/share.h"
-#include "memory/shared.h"
 
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/fork.h>
+#include <farcopy/backend/shared_memory.h>
 
 #include <errno.h>
 #include <fcntl.h>

@@ -7,9 +7,11 @@
 #include "backends/shm/shm.h"
 #include "backends/shm/spool.h"
 #include "backends/shm/tuner.h"
-#include "util/rwlock.h"
 
 #include <farcopy/backend/clock.h>
+#include <farcopy/backend/mapped_window.h>
+#include <farcopy/backend/network.h>
+#include <farcopy/backend/rwlock.h>
 
 /* Why a process cannot read another's memory. These values are stored in the shared queue. */
 typedef enum far_denial {
@@ -61,7 +63,7 @@ typedef struct far_shm_endpoint {
     /* At the owner, only the loop uses the spool. */
     far_spool spool;
 
-    far_dlist node; /* under the backendpoint's lock */
+    far_dlist node; /* under the backend's lock */
 
     far_gpu_ipc_endpoint cuda;
 } far_shm_endpoint;

@@ -1,9 +1,9 @@
 #include "backends/shm/job.h"
 
 #include "backends/shm/share.h"
-#include "memory/copy.h"
 
 #include <farcopy/backend/clock.h>
+#include <farcopy/backend/copy.h>
 
 #include <errno.h>
 #include <sys/uio.h>

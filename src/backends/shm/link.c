@@ -4,7 +4,6 @@
 #include "backends/shm/gpu_ipc/fabric.h"
 #include "backends/shm/gpu_ipc/pull.h"
 #include "backends/shm/share.h"
-#include "core/link.h"
 
 #include <farcopy/backend/clock.h>
 

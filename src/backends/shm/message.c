@@ -1,8 +1,7 @@
 #include "backends/shm/message.h"
 
-#include "memory/shared.h"
-
 #include <farcopy/backend/fork.h>
+#include <farcopy/backend/shared_memory.h>
 
 #include <errno.h>
 #include <string.h>

@@ -8,7 +8,7 @@
 #ifndef FAR_SHM_QUEUE_H
 #define FAR_SHM_QUEUE_H
 
-#include "core/mapped_window.h"
+#include <farcopy/backend/mapped_window.h>
 
 #define FAR_SHM_QUEUE_UNIT (16 * FAR_KIB)
 #define FAR_SHM_QUEUE_MAX_UNITS 512
@@ -46,7 +46,7 @@ typedef struct far_shm_queue {
     far_shm_fifo bulk;
     far_shm_fifo answers;
     /* Counts the accesses in progress through the initiator's mapped windows. */
-    far_access_count accesses[FAR_WORKERS];
+    far_access_count accesses[FAR_ACCESS_COUNTS];
     _Alignas(4096) uint8_t arena[];
 } far_shm_queue;
 

@@ -5,9 +5,9 @@
 #include "backends/shm/gpu_ipc/pull.h"
 #include "backends/shm/job.h"
 #include "backends/shm/share.h"
-#include "memory/shared.h"
 
 #include <farcopy/backend/clock.h>
+#include <farcopy/backend/shared_memory.h>
 
 #include <sched.h>
 #include <stdlib.h>

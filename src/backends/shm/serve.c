@@ -3,11 +3,10 @@
 
 #include "backends/shm/gpu_ipc/pull.h"
 #include "backends/shm/job.h"
-#include "core/agent.h"
-#include "memory/shared.h"
-#include "util/options.h"
 
+#include <farcopy/backend/backoff.h>
 #include <farcopy/backend/clock.h>
+#include <farcopy/backend/shared_memory.h>
 
 #include <stdio.h>
 #include <string.h>
@@ -20,10 +19,6 @@ enum { ANSWERS_PER_DOORBELL = 16 };
  * initiator has indices to copy. So after GPU work a serving thread spins this many times as
  * long. */
 enum { GPU_SPIN_FACTOR = 8 };
-
-/* A GPU is polled without a pause for this long, and then between naps. */
-#define BUSY_POLL_TIME (2 * FAR_MILLISECOND)
-#define NAP (50 * FAR_MICROSECOND)
 
 /* The least time between two migrations of a thread to another processor. A migration takes tens of
  * microseconds, and gains nothing if all processors are busy. */
@@ -363,23 +358,25 @@ static void count_serving_threads(far_shm_server_connection *connection, int cha
  * work waits for a thread. */
 static bool await_request(far_shm_server_connection *connection, far_agent *agent, uint64_t spin)
 {
-    for (uint64_t since = 0, spin_limit = spin;; far_relax()) {
+    far_backoff backoff = far_backoff_for_polling(spin);
+    for (unsigned factor = 1;;) {
         far_poll polled = far_gpu_ipc_poll(&connection->endpoint);
-        spin_limit = polled == FAR_POLL_LATER ? spin_limit : GPU_SPIN_FACTOR * spin;
+        factor = polled == FAR_POLL_LATER ? factor : GPU_SPIN_FACTOR;
         if (far_task_should_yield(agent))
             return false;
         if (has_urgent(connection) || has_bulk(connection))
             return true;
-        uint64_t now = far_now();
-        since = since && polled != FAR_POLL_WORKED ? since : now;
         if (connection->serving_threads > 1 && !connection->endpoint.cuda.staging)
             return false;
-        if (polled == FAR_POLL_LATER &&
-            (now - since >= spin_limit || far_spin_policy_forbids_spinning(&agent->spin_policy)))
+        uint64_t now = far_now();
+        if (polled == FAR_POLL_WORKED)
+            far_backoff_reset(&backoff);
+        else if (polled == FAR_POLL_NEEDED)
+            far_backoff_pause(&backoff, now);
+        else if (far_backoff_waited(&backoff, now) < factor * far_agent_spin(agent))
+            far_relax();
+        else
             return false;
-        if (polled == FAR_POLL_NEEDED && (!spin || now - since >= BUSY_POLL_TIME)) {
-            far_nap(NAP);
-        }
     }
 }
 
@@ -417,7 +414,6 @@ void far_shm_server_wake(far_shm_server_connection *connection)
     bool served = serve_one(connection, false);
     bool more = has_urgent(connection) || has_bulk(connection) ||
                 (served && connection->endpoint.cuda.pulling);
-    const far_agent *agent = connection->endpoint.shm->agent;
-    if (more || (served && agent->spin && !far_spin_policy_forbids_spinning(&agent->spin_policy)))
+    if (more || (served && far_agent_spin(connection->endpoint.shm->agent)))
         schedule_serving(connection);
 }

@@ -1,9 +1,9 @@
 #include "backends/shm/server.h"
 
 #include "backends/shm/share.h"
-#include "memory/shared.h"
 
 #include <farcopy/backend/clock.h>
+#include <farcopy/backend/shared_memory.h>
 
 #include <stdio.h>
 #include <stdlib.h>

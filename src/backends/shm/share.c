@@ -1,8 +1,6 @@
 #include "backends/shm/share.h"
 
-#include "core/region.h"
-#include "memory/allocation.h"
-#include "memory/shared.h"
+#include <farcopy/backend/shared_memory.h>
 
 #include <errno.h>
 #include <stdlib.h>
@@ -61,7 +59,7 @@ void far_shm_uncount_region(far_shm *shm, uint64_t allocation)
 
 static far_status send_export(far_shm_endpoint *endpoint, far_region *region)
 {
-    const far_allocation *allocation = far_region_owned(region);
+    const far_allocation_view *allocation = far_region_allocation(region);
     far_shm_packet packet = {.message.type = FAR_MESSAGE_EXPORT,
                              .descriptor_count = 1,
                              .descriptors = {allocation->descriptor}};

@@ -1,7 +1,8 @@
 #include "backends/shm/spool.h"
 
 #include "backends/shm/endpoint.h"
-#include "memory/shared.h"
+
+#include <farcopy/backend/shared_memory.h>
 
 #include <string.h>
 

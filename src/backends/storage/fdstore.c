@@ -1,5 +1,4 @@
 #include "backends/storage/fdstore.h"
-#include "util/thread.h"
 
 #include <farcopy/backend/dlist.h>
 #include <farcopy/backend/fork.h>
@@ -160,16 +159,14 @@ static void stop(store *self)
 static store *start(void)
 {
     int sockets[2];
-    cpu_set_t cpus;
     far_fork_block();
     bool paired = socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, sockets) == 0;
     int ours = paired ? FAR_OWN(sockets[0]) : -1;
     int theirs = paired ? FAR_OWN(sockets[1]) : -1;
     far_fork_unblock();
     store *made = ours >= 0 && theirs >= 0 ? calloc(1, sizeof *made) : NULL;
-    if (!made || far_cpus_choose(NULL, &cpus) != FAR_OK ||
-        far_thread_start(&made->thread, "far-fdstore", &cpus, serve,
-                         far_pointer((uint64_t)theirs)) != FAR_OK) {
+    if (!made || far_thread_start(&made->thread, "far-fdstore", NULL, serve,
+                                  far_pointer((uint64_t)theirs)) != FAR_OK) {
         far_descriptor_close(ours);
         far_descriptor_close(theirs);
         free(made);

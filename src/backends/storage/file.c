@@ -1,11 +1,10 @@
 #include "backends/storage/file.h"
 
 #include "backends/storage/table.h"
-#include "core/file_ids.h"
-#include "core/region.h"
 
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/fork.h>
+#include <farcopy/backend/storage.h>
 
 #include <errno.h>
 #include <linux/fs.h>
@@ -124,7 +123,7 @@ far_status far_file_describe(int descriptor, far_file *file)
 
 far_file *far_file_of(const far_region *region)
 {
-    return ((const far_file_entry *)far_region_owned(region))->file;
+    return far_storage_record(region);
 }
 
 int far_file_own(int descriptor)

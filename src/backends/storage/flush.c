@@ -1,8 +1,8 @@
 #include "backends/storage/flush.h"
 
 #include "backends/storage/table.h"
-#include "core/agent.h"
-#include "core/transfer.h"
+
+#include <farcopy/backend/hash_table.h>
 
 #include <errno.h>
 #include <limits.h>
@@ -10,21 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { THREADS = 8 };
-
 _Static_assert(sizeof(far_task) <= sizeof((far_chunk *)0)->scratch, "a chunk holds its own task");
-
-void far_flusher_init(far_flusher *flusher, far_agent *agent)
-{
-    *flusher = (far_flusher){.agent = agent};
-    far_mutex_init(&flusher->lock);
-}
-
-void far_flusher_finish(far_flusher *flusher)
-{
-    if (flusher->pool)
-        far_pool_destroy(flusher->pool);
-}
 
 /* Opens the directory that currently holds the file, or returns -1. */
 static int open_directory(const far_file *file)
@@ -113,18 +99,15 @@ static far_status flush_once(far_region *region, far_table *flushed)
     return status;
 }
 
-/* Resolves all of the transfer's blocks again, as one write, to find the files that they are in.
- * The transfer's list may name many other files, which need no flush. */
+/* Flushes the files that the transfer's blocks are in. Its list may name many other files. */
 static far_status flush_files(const far_chunk *chunk)
 {
-    far_work_item whole = {.transfer = far_work_item_of(chunk)->transfer};
-    whole.chunk = (far_chunk){.kind = FAR_CHUNK_WRITE, .bytes = whole.transfer->bytes};
     far_segment segments[FAR_BATCH_REGIONS];
     far_batch batch = {.segments = segments, .capacity = FAR_COUNT(segments)};
     far_cursor cursor = {0};
     far_table flushed = {0};
     far_status status = FAR_OK;
-    while (status == FAR_OK && far_chunk_resolve(&whole.chunk, &cursor, UINT32_MAX, &batch))
+    while (status == FAR_OK && far_chunk_resolve_flush(chunk, &cursor, &batch))
         for (uint32_t i = 0; status == FAR_OK && i < batch.remote.count; i++)
             status = far_chunk_order(chunk) == FAR_ORDER_GO
                          ? flush_once(batch.remote.regions[i], &flushed)
@@ -139,19 +122,9 @@ static void run_flush(far_task *task)
     far_chunk_done(chunk, flush_files(chunk));
 }
 
-void far_flusher_submit(far_flusher *flusher, far_chunk *chunk)
+void far_flush_submit(far_work_queue *flushes, far_chunk *chunk)
 {
-    far_status status = FAR_OK;
-    far_lock(&flusher->lock);
-    if (!flusher->pool)
-        status =
-            far_pool_create("far-flush", THREADS, far_agent_cpus(flusher->agent), &flusher->pool);
-    far_unlock(&flusher->lock);
-    if (status != FAR_OK) {
-        far_chunk_done(chunk, status);
-        return;
-    }
     far_task *task = (void *)chunk->scratch;
     *task = (far_task){.run = run_flush};
-    (void)far_pool_schedule(flusher->pool, task);
+    far_work_queue_add(flushes, task);
 }

@@ -1,23 +1,12 @@
-/* Flushes files at the end of durable writes. A flush can take seconds, so flushes run on their own
- * threads and not on the engine's. Those threads start with the first flush. */
+/* Flushes files at the end of durable writes. A flush can take seconds, so flushes run on a work
+ * queue and not on the engine's threads. */
 #ifndef FAR_STORAGE_FLUSH_H
 #define FAR_STORAGE_FLUSH_H
 
-#include "util/pool.h"
-
 #include <farcopy/backend/chunk.h>
-#include <farcopy/backend/sync.h>
-
-typedef struct far_flusher {
-    far_agent *agent;
-    far_mutex lock;
-    far_pool *pool;
-} far_flusher;
-
-void far_flusher_init(far_flusher *flusher, far_agent *agent);
-void far_flusher_finish(far_flusher *flusher);
+#include <farcopy/backend/work_queue.h>
 
 /* Submits a chunk of the kind FAR_CHUNK_FLUSH. */
-void far_flusher_submit(far_flusher *flusher, far_chunk *chunk);
+void far_flush_submit(far_work_queue *flushes, far_chunk *chunk);
 
 #endif

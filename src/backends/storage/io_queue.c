@@ -3,20 +3,22 @@
 #include "backends/storage/backlog.h"
 #include "backends/storage/flush.h"
 #include "backends/storage/table.h"
-#include "core/agent.h"
-#include "util/options.h"
 
+#include <farcopy/backend/backoff.h>
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/inbox.h>
+#include <farcopy/backend/options.h>
 #include <farcopy/backend/thread.h>
 
 #include <stdlib.h>
 #include <sys/eventfd.h>
 
+enum { FLUSHES_AT_ONCE = 8 };
+
 struct far_io_queue {
     far_agent *agent;
     far_storage_request_rules rules;
-    far_flusher flusher;
+    far_work_queue flushes;
     uint64_t spin;
     far_storage_request *requests;
     size_t request_count;
@@ -60,7 +62,7 @@ far_status far_io_queue_create(far_agent *agent, const far_storage_request_rules
     made->doorbell = -1;
     far_mutex_init(&made->lock);
     made->inbox = FAR_INBOX_OF(far_chunk, next);
-    far_flusher_init(&made->flusher, agent);
+    made->flushes = (far_work_queue){.agent = agent, .width = FLUSHES_AT_ONCE};
     made->requests = calloc(requests, sizeof *made->requests);
     made->parts = calloc(requests * rules->most_parts, sizeof *made->parts);
     if (!made->requests || !made->parts) {
@@ -131,7 +133,7 @@ void far_io_queue_destroy(far_io_queue *queue)
     wake(queue, INT32_MAX);
     for (unsigned i = 0; i < queue->thread_count; i++)
         (void)pthread_join(queue->threads[i], NULL);
-    far_flusher_finish(&queue->flusher);
+    far_work_queue_finish(&queue->flushes);
     for (size_t i = 0; i < queue->request_count; i++)
         free(queue->requests[i].bounce);
     free(queue->threads);
@@ -171,7 +173,7 @@ static void unlock(far_io_queue *queue, bool wakes)
 void far_io_queue_submit(far_io_queue *queue, far_chunk *chunk, far_storage_job *job)
 {
     if (chunk->kind == FAR_CHUNK_FLUSH) {
-        far_flusher_submit(&queue->flusher, chunk);
+        far_flush_submit(&queue->flushes, chunk);
         return;
     }
     chunk->scratch[0].pointer = job;
@@ -306,9 +308,11 @@ bool far_io_queue_stopping(const far_io_queue *queue)
 bool far_io_queue_wait(far_io_queue *queue)
 {
     if (!far_io_queue_ready(queue) && queue->spin && !atomic_exchange(&queue->spinning, true)) {
-        for (uint64_t until = far_after(far_now(), queue->spin);
-             !far_io_queue_ready(queue) && !far_io_queue_stopping(queue) && far_now() < until;)
-            (void)sched_yield(); /* Threads that return from disk I/O need a processor. */
+        /* Threads that return from disk I/O need a processor. */
+        far_backoff backoff = {.spin = queue->spin, .yields = true};
+        while (!far_io_queue_ready(queue) && !far_io_queue_stopping(queue) &&
+               far_backoff_spin(&backoff, far_now()))
+            continue;
         atomic_store(&queue->spinning, false);
     }
     if (!far_io_queue_ready(queue)) {

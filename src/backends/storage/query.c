@@ -1,8 +1,7 @@
 /* Looking up paths. */
 #include <farcopy/backend/clock.h>
+#include <farcopy/backend/sized.h>
 #include <farcopy/file.h>
-
-#include "util/sized.h"
 
 #include <errno.h>
 #include <fcntl.h>

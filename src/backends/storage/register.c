@@ -1,11 +1,10 @@
 /* File regions. */
+#include <farcopy/backend/fork.h>
+#include <farcopy/backend/sized.h>
+#include <farcopy/backend/storage.h>
 #include <farcopy/file.h>
 
 #include "backends/storage/table.h"
-#include "core/agent.h"
-#include "core/file_ids.h"
-#include "core/region.h"
-#include "util/sized.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -46,12 +45,9 @@ static far_status read_options(const far_file_options *given, far_file_options *
     return FAR_OK;
 }
 
-static void release_entry(void *owned)
+static void release_file(void *file)
 {
-    far_file_entry *entry = owned;
-    far_file_id_withdraw(entry);
-    far_file_release(entry->file);
-    free(entry);
+    far_file_release(file);
 }
 
 /* Takes over the reference to `file`. `descriptor` is the one that the program registered, or
@@ -60,32 +56,27 @@ static far_status add_region(far_agent *agent, far_file *file, int descriptor,
                              const far_file_options *options, far_region **region)
 {
     bool read_only = (options->flags & FAR_FILE_READ_ONLY) || (file->flags & O_ACCMODE) == O_RDONLY;
-    far_region_view view = {
-        .address = options->offset,
-        .length = options->length,
+    far_storage_range range = {
+        .size = sizeof range,
         .kind = FAR_KIND_FILE,
         .flags = read_only ? FAR_REGION_READ_ONLY : 0,
-        .device = -1,
+        .offset = options->offset,
+        .length = options->length,
+        .id = options->flags & FAR_FILE_USE_ID ? &options->id : NULL,
+        .descriptor = descriptor,
+        .device = file->device,
+        .inode = file->inode,
+        .record = file,
+        .release = release_file,
     };
-    far_file_entry *entry = malloc(sizeof *entry);
-    if (!entry) {
-        far_file_release(file);
-        return FAR_FAIL_MEMORY("a file region");
-    }
-    *entry = (far_file_entry){agent, file, .device = file->device, .inode = file->inode};
-    const uint64_t *chosen = options->flags & FAR_FILE_USE_ID ? &options->id : NULL;
-    far_status status = far_file_id_assign(entry, chosen, descriptor);
-    if (status == FAR_OK)
-        status = far_region_add(agent, &view, entry->id, entry, release_entry, region);
-    if (status != FAR_OK)
-        release_entry(entry);
-    return status;
+    return far_storage_register(agent, &range, region);
 }
 
 far_status far_file_register(far_agent *agent, int descriptor, const far_file_options *options,
                              far_region **region)
 {
-    FAR_CHECK_HANDLE(agent);
+    FAR_REQUIRE(agent);
+    FAR_TRY(far_agent_check_fork(agent));
     FAR_REQUIRE(region);
     far_file_options checked;
     FAR_TRY(read_options(options, &checked));
@@ -136,7 +127,8 @@ static far_status open_path(const char *path, int flags, mode_t mode, int *descr
 far_status far_file_open(far_agent *agent, const char *path, const far_file_options *options,
                          far_region **region)
 {
-    FAR_CHECK_HANDLE(agent);
+    FAR_REQUIRE(agent);
+    FAR_TRY(far_agent_check_fork(agent));
     FAR_REQUIRE(path);
     FAR_REQUIRE(region);
     far_file_options checked;

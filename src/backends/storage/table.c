@@ -1,6 +1,4 @@
 #include "backends/storage/table.h"
-#include "util/fork.h"
-#include "util/thread.h"
 
 #include "backends/storage/locks.h"
 
@@ -53,9 +51,9 @@ static void lock_table(void)
 {
     far_fork_block();
     far_lock(&table_lock);
-    if (table.fork_epoch == far_fork_epoch + 1)
+    if (table.fork_epoch == far_fork_count() + 1)
         return;
-    table = (struct table){.fork_epoch = far_fork_epoch + 1};
+    table = (struct table){.fork_epoch = far_fork_count() + 1};
     far_dlist_init(&table.resident);
     far_dlist_init(&table.lingering);
 }
@@ -220,10 +218,9 @@ static void *run_closer(void *unused)
 static void start_closer(void)
 {
     pthread_t thread;
-    cpu_set_t cpus;
     lock_table();
-    if (!table.closer_runs && far_cpus_choose(NULL, &cpus) == FAR_OK &&
-        far_thread_start(&thread, "far-file-close", &cpus, run_closer, NULL) == FAR_OK) {
+    if (!table.closer_runs &&
+        far_thread_start(&thread, "far-file-close", NULL, run_closer, NULL) == FAR_OK) {
         (void)pthread_detach(thread);
         table.closer_runs = true;
     }

@@ -1,5 +1,6 @@
 /* A build without the CUDA toolkit: all memory is host memory, and no copy or pin ever exists. */
 #include "memory/gpu_copy.h"
+#include "memory/gpu_pin.h"
 
 #include <farcopy/backend/gpu_mapping.h>
 
@@ -47,6 +48,11 @@ far_status far_gpu_bus_id(int device, char *text, size_t size)
 far_status far_gpu_bind(int device)
 {
     return absent();
+}
+
+void far_gpu_call(int device, void (*function)(void *), void *argument)
+{
+    function(argument);
 }
 
 far_status far_gpu_mark_record(far_stream stream, uint64_t gpus, far_gpu_mark **mark)
@@ -152,7 +158,7 @@ far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, far_gpu
     return absent();
 }
 
-void far_gpu_pin_later(far_pool *threads, int device, const far_gpu_host_range *range)
+void far_gpu_pin_later(far_work_queue *queue, int device, const far_gpu_host_range *range)
 {
 }
 

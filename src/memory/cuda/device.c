@@ -48,6 +48,15 @@ far_status far_gpu_bind(int device)
     return FAR_CUDA(cuThreadExchangeStreamCaptureMode, &mode);
 }
 
+void far_gpu_call(int device, void (*function)(void *), void *argument)
+{
+    far_cuda_scope scope;
+    bool entered = device >= 0 && far_cuda_enter_device(device, &scope) == FAR_OK;
+    function(argument);
+    if (entered)
+        far_cuda_leave(&scope);
+}
+
 /* Creates the device's missing streams, so a second attempt continues where the first failed. */
 static far_status create_streams(far_cuda_device *device)
 {

@@ -1,9 +1,10 @@
 #include "memory/cache.h"
 #include "memory/cuda/device.h"
-#include "util/pool.h"
+#include "memory/gpu_pin.h"
 
 #include <farcopy/backend/fork.h>
 #include <farcopy/backend/gpu_mapping.h>
+#include <farcopy/backend/work_queue.h>
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -152,7 +153,7 @@ static void pin_now(far_task *task)
     free(self);
 }
 
-void far_gpu_pin_later(far_pool *threads, int device, const far_gpu_host_range *range)
+void far_gpu_pin_later(far_work_queue *queue, int device, const far_gpu_host_range *range)
 {
     uint32_t idle = 0;
     if (!atomic_compare_exchange_strong(&range->owner->pinning, &idle, 1))
@@ -163,7 +164,7 @@ void far_gpu_pin_later(far_pool *threads, int device, const far_gpu_host_range *
         return;
     }
     *self = (struct deferred_pin){{.run = pin_now}, device, *range};
-    far_pool_schedule(threads, &self->task);
+    far_work_queue_add(queue, &self->task);
 }
 
 /* ---- GPU memory that is unmapped and mapped anew ------------------------------------------- */

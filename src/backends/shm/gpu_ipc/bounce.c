@@ -44,12 +44,8 @@ static far_status make(far_shm_endpoint *endpoint, const far_region *destination
     far_bounce *bounce = malloc(sizeof *bounce);
     if (!bounce)
         return FAR_FAIL_MEMORY("a GPU buffer");
-    far_status status = far_gpu_resource_init(&bounce->resource, endpoint->shm, close_bounce);
-    if (status != FAR_OK) {
-        free(bounce);
-        return status;
-    }
-    status = far_gpu_buffer_create(view.device, BYTES, &view.address);
+    far_gpu_resource_init(&bounce->resource, endpoint->shm, close_bounce);
+    far_status status = far_gpu_buffer_create(view.device, BYTES, &view.address);
     bounce->span = (far_gpu_span){.view = view};
     if (status == FAR_OK)
         *made = bounce;

@@ -3,9 +3,6 @@
 #include "backends/shm/gpu_ipc/fabric.h"
 
 #include "backends/shm/gpu_ipc/pull.h"
-#include "core/call.h"
-#include "core/link.h"
-#include "core/transfer.h"
 
 #include <farcopy/backend/bytes.h>
 #include <farcopy/backend/clock.h>
@@ -35,7 +32,7 @@ typedef struct job {
     far_transfer *call;
     size_t count;
     struct source *sources;
-    uint8_t *keys;
+    uint64_t *request; /* the kind of call, and then each source's key */
     uint8_t *stamps;
 } job;
 
@@ -101,7 +98,7 @@ static void advance_imports(far_fabric *fabric)
         far_fabric_import *import = imports->entries[i].value;
         if (!import || import->status != FAR_PENDING)
             continue;
-        far_status status = far_fabric_import_advance(import, fabric->link->link->peer);
+        far_status status = far_fabric_import_advance(import, fabric->link->link);
         fabric->importing -= status != FAR_PENDING;
         if (status > FAR_PENDING)
             note_failure(fabric, imports->entries[i].key, status);
@@ -129,19 +126,20 @@ static far_status need_import(far_fabric *fabric, const far_region_view *source,
 
 static job *make_job(size_t sources)
 {
-    job *made = calloc(1, sizeof *made + sources * (sizeof *made->sources + 2 * sizeof(uint64_t)));
+    job *made = calloc(1, sizeof *made + sizeof(uint64_t) +
+                              sources * (sizeof *made->sources + 2 * sizeof(uint64_t)));
     if (!made)
         return NULL;
     made->sources = (void *)(made + 1);
-    made->keys = (uint8_t *)(made->sources + sources);
-    made->stamps = made->keys + sources * sizeof(uint64_t);
+    made->request = (uint64_t *)(made->sources + sources);
+    made->request[0] = far_little_endian(FAR_FABRIC_STAMPS);
+    made->stamps = (uint8_t *)(made->request + 1 + sources);
     return made;
 }
 
 static void add_source(job *self, uint64_t id, const far_fabric_import *import)
 {
-    far_writer writer = {.buffer = self->keys + self->count * 8, .capacity = 8};
-    far_write_number(&writer, import->key, 8);
+    self->request[1 + self->count] = far_little_endian(import->key);
     self->sources[self->count++] = (struct source){id, import->stamp};
 }
 
@@ -208,9 +206,8 @@ static far_status check_sources(far_fabric *fabric, job *self)
 {
     far_status status = FAR_OK;
     if (!self->call)
-        status = far_fabric_call(fabric->link->link->peer, FAR_OPCODE_GPU_STAMPS, (uint64_t[2]){0},
-                                 self->keys, 8 * self->count, self->stamps, 8 * self->count,
-                                 &self->call);
+        status = far_link_call(fabric->link->link, self->request, 8 + 8 * self->count, self->stamps,
+                               8 * self->count, &self->call);
     if (status == FAR_OK && (status = far_transfer_test(self->call)) == FAR_PENDING)
         return status;
     far_reader stamps = {self->stamps, 8 * self->count, false};
@@ -261,8 +258,7 @@ static bool advance(far_fabric *fabric, job *self)
     } else if (self->copied) {
         status = far_error_raise(&self->outcome);
         status = status == FAR_OK ? check_sources(fabric, self) : status;
-    } else if (atomic_load(&fabric->declined_at) >=
-               far_work_item_of(chunk)->transfer->run.posted_at) {
+    } else if (atomic_load(&fabric->declined_at) >= far_chunk_posted_at(chunk)) {
         status = FAR_REQUEST_DENIED;
     } else if (fabric->importing) {
         status = FAR_PENDING;

@@ -11,7 +11,8 @@
 
 /* docs/wire-format.md gives the layout of the calls. */
 enum {
-    FAR_FABRIC_HEAD_BYTES = 40,
+    FAR_FABRIC_HANDLES = 1,
+    FAR_FABRIC_STAMPS = 2,
     FAR_FABRIC_REPLY_ALLOCATIONS = 128,
     FAR_FABRIC_REPLY_BYTES =
         32 + FAR_FABRIC_REPLY_ALLOCATIONS * sizeof(struct far_gpu_fabric_allocation),
@@ -20,7 +21,8 @@ enum {
 
 /* ---- fabric_export.c: the owner ---- */
 
-void far_fabric_serve(far_shm *shm);
+far_status far_fabric_answer(void *state, const void *message, size_t length, void *reply,
+                             size_t reply_length);
 void far_fabric_stop_serving(far_shm *shm); /* once the GPU resources have drained */
 
 /* ---- fabric_import.c: one span at the reader ---- */
@@ -39,22 +41,17 @@ typedef struct far_fabric_import {
     far_task opener;
     atomic_bool opening; /* a copy thread has the reply and the mapping */
     far_status opened;
-    uint8_t *reply;
+    uint8_t reply[FAR_FABRIC_REPLY_BYTES];
 } far_fabric_import;
 
 far_status far_fabric_import_create(far_shm *shm, int device, uint64_t key,
                                     far_fabric_import **made);
 
 /* Goes on as far as it can without waiting, and returns its status. */
-far_status far_fabric_import_advance(far_fabric_import *import, far_peer *peer);
+far_status far_fabric_import_advance(far_fabric_import *import, far_link *link);
 
 /* It is unmapped once no copy holds it. Waits for a call that is under way. */
 void far_fabric_import_drop(far_fabric_import *import);
-
-/* Posts a call, and leaves `*call` null if that fails. */
-far_status far_fabric_call(far_peer *peer, uint16_t opcode, const uint64_t words[2],
-                           const void *body, size_t body_length, void *reply, size_t reply_length,
-                           far_transfer **call);
 
 /* ---- fabric.c: the reader's link ---- */
 

@@ -1,7 +1,6 @@
 /* The owner's answers to readers on other hosts. A call is answered without waiting, so a copy
  * thread exports, and the reader asks until that has ended. */
 #include "backends/shm/gpu_ipc/fabric.h"
-#include "core/agent.h"
 
 #include <farcopy/backend/bytes.h>
 #include <farcopy/backend/clock.h>
@@ -96,12 +95,12 @@ static uint64_t stamp_of(const far_region *region)
     return view->span & FAR_GPU_SPAN_REMAPPABLE ? far_gpu_stamp(view->address, view->length) : 0;
 }
 
-static far_status give_handles(far_agent *agent, far_shm *shm, far_reader *reader, void *reply)
+static far_status give_handles(far_shm *shm, far_reader *reader, void *reply)
 {
     uint64_t key = far_read_number(reader, 8);
     uint64_t offset = far_read_number(reader, 8);
     far_region *region = NULL;
-    FAR_TRY(far_region_authorize(agent, key, FAR_READ, &region));
+    FAR_TRY(far_region_authorize(shm->agent, key, FAR_READ, &region));
     uint64_t stamp = stamp_of(region);
     far_status status;
     if (stamp) {
@@ -129,28 +128,21 @@ static void give_stamps(far_agent *agent, far_reader *keys, void *reply)
     }
 }
 
-/* The backend may have closed, but not while one of the agent's regions can be entered. */
-static far_status answer(far_agent *agent, void *state, const void *message, size_t length,
-                         void *reply, size_t reply_length)
+far_status far_fabric_answer(void *state, const void *message, size_t length, void *reply,
+                             size_t reply_length)
 {
-    far_reader head = {message, length, false};
-    uint64_t opcode = far_read_number(&head, 2);
-    (void)far_read_number(&head, 6);
-    size_t body = length - FAR_FABRIC_HEAD_BYTES;
-    if (length < FAR_FABRIC_HEAD_BYTES || body % 8 ||
-        reply_length != (opcode == FAR_OPCODE_GPU_HANDLES ? FAR_FABRIC_REPLY_BYTES : body))
+    far_shm *shm = state;
+    far_reader reader = {message, length, false};
+    uint64_t kind = far_read_number(&reader, 8);
+    if (!(shm->allowed & FAR_PATH_BIT(FAR_PATH_CUDA)))
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "'%s' exports no GPU memory",
+                        far_agent_identity(shm->agent)->name);
+    if (kind == FAR_FABRIC_HANDLES && reader.left == 16 && reply_length == FAR_FABRIC_REPLY_BYTES)
+        return give_handles(shm, &reader, memset(reply, 0, reply_length));
+    if (kind != FAR_FABRIC_STAMPS || reader.left % 8 || reply_length != reader.left)
         return FAR_FAIL(FAR_ERR_INVALID, "a call about GPU memory is malformed");
-    if (opcode == FAR_OPCODE_GPU_HANDLES)
-        return give_handles(agent, state, &head, memset(reply, 0, reply_length));
-    give_stamps(agent, &(far_reader){(const uint8_t *)message + FAR_FABRIC_HEAD_BYTES, body, false},
-                reply);
+    give_stamps(shm->agent, &reader, reply);
     return FAR_OK;
-}
-
-void far_fabric_serve(far_shm *shm)
-{
-    if (shm->allowed & FAR_PATH_BIT(FAR_PATH_CUDA))
-        shm->agent->gpu_service = (far_gpu_service){answer, shm};
 }
 
 void far_fabric_stop_serving(far_shm *shm)

@@ -1,37 +1,15 @@
 /* Fetches the fabric handles of one span, a reply at a time, and has the copy threads map them. */
 #include "backends/shm/gpu_ipc/fabric.h"
-#include "core/call.h"
 
 #include <farcopy/backend/bytes.h>
 
 #include <stdlib.h>
 #include <string.h>
 
-far_status far_fabric_call(far_peer *peer, uint16_t opcode, const uint64_t words[2],
-                           const void *body, size_t body_length, void *reply, size_t reply_length,
-                           far_transfer **call)
-{
-    uint8_t head[FAR_FABRIC_HEAD_BYTES] = {0};
-    far_writer writer = {.buffer = head, .capacity = sizeof head};
-    far_write_number(&writer, opcode, 8);
-    far_write_number(&writer, words[0], 8);
-    far_write_number(&writer, words[1], 8);
-    far_call info = {head, sizeof head, body, body_length, reply, reply_length, true};
-    *call = NULL;
-    FAR_TRY(far_call_make(peer, &info, call));
-    far_status status = far_transfer_post(*call);
-    if (status <= FAR_PENDING)
-        return FAR_OK;
-    (void)far_transfer_release(*call); /* it is not running */
-    *call = NULL;
-    return status;
-}
-
 static void close_import(far_task *task)
 {
     far_fabric_import *self = FAR_CONTAINER(task, far_fabric_import, resource.task);
     far_gpu_import_close(&self->mapping);
-    free(self->reply);
     far_gpu_resource_free(&self->resource);
 }
 
@@ -69,33 +47,28 @@ far_status far_fabric_import_create(far_shm *shm, int device, uint64_t key,
                                     far_fabric_import **made)
 {
     far_fabric_import *self = calloc(1, sizeof *self);
-    uint8_t *reply = malloc(FAR_FABRIC_REPLY_BYTES);
-    far_status status = self && reply ? far_gpu_resource_init(&self->resource, shm, close_import)
-                                      : far_fail(FAR_ERR_NO_MEMORY, "out of memory for an import");
-    if (!self || status != FAR_OK) {
-        free(self);
-        free(reply);
-        return status;
-    }
+    if (!self)
+        return FAR_FAIL_MEMORY("an import");
+    far_gpu_resource_init(&self->resource, shm, close_import);
     self->key = key;
     self->mapping.device = device;
     self->status = self->opened = FAR_PENDING;
     self->opener.run = open_import;
-    self->reply = reply;
     *made = self;
     return FAR_OK;
 }
 
-static far_status advance_import(far_fabric_import *self, far_peer *peer)
+static far_status advance_import(far_fabric_import *self, far_link *link)
 {
     if (atomic_load(&self->opening))
         return FAR_PENDING;
     if (self->opened != FAR_PENDING)
         return self->opened;
+    uint64_t request[] = {far_little_endian(FAR_FABRIC_HANDLES), far_little_endian(self->key),
+                          far_little_endian(self->mapping.mapped)};
     if (!self->call)
-        FAR_TRY(far_fabric_call(peer, FAR_OPCODE_GPU_HANDLES,
-                                (uint64_t[]){self->key, self->mapping.mapped}, NULL, 0, self->reply,
-                                FAR_FABRIC_REPLY_BYTES, &self->call));
+        FAR_TRY(far_link_call(link, request, sizeof request, self->reply, sizeof self->reply,
+                              &self->call));
     far_status status = far_transfer_test(self->call);
     if (status == FAR_PENDING)
         return status;
@@ -114,10 +87,10 @@ static far_status advance_import(far_fabric_import *self, far_peer *peer)
     return FAR_PENDING;
 }
 
-far_status far_fabric_import_advance(far_fabric_import *import, far_peer *peer)
+far_status far_fabric_import_advance(far_fabric_import *import, far_link *link)
 {
     if (import->status == FAR_PENDING)
-        import->status = advance_import(import, peer);
+        import->status = advance_import(import, link);
     return import->status;
 }
 

@@ -12,10 +12,8 @@
 #ifndef FAR_SHM_GPU_IPC_GPU_IPC_H
 #define FAR_SHM_GPU_IPC_GPU_IPC_H
 
-#include "memory/gpu_move.h"
-#include "util/pool.h"
-
 #include <farcopy/backend/dlist.h>
+#include <farcopy/backend/gpu_move.h>
 #include <farcopy/backend/hash_table.h>
 #include <farcopy/backend/link.h>
 #include <farcopy/backend/sync.h>
@@ -30,14 +28,15 @@ struct far_shm_packet;
 typedef struct far_gpu_ipc_agent {
     far_dlist node; /* in the process's list of agents */
     far_gate resources;
+    /* Makes the driver calls that may take seconds: unmapping, pinning and loading kernels. */
+    far_work_queue slow_calls;
     /* The number of imports that were revoked and are still mapped. */
     _Atomic uint32_t pending_unmaps;
     /* Grows whenever an importer releases an export. Deregistering sleeps on this word. */
     _Atomic uint32_t releases;
 
     far_mutex lock;
-    far_table spans;        /* by address */
-    far_pool *unmap_thread; /* one thread, started on first use */
+    far_table spans; /* by address */
     far_dlist idle_pulls;
     unsigned idle_count;
     struct far_fabric_export *fabric_exports[FAR_FABRIC_EXPORTS];
@@ -96,8 +95,8 @@ typedef struct far_gpu_ipc_endpoint {
 
 /* ---- state.c ---- */
 
-far_status far_gpu_ipc_open(struct far_shm *shm);
-void far_gpu_ipc_close(struct far_shm *shm); /* also after a failed open */
+void far_gpu_ipc_open(struct far_shm *shm);
+void far_gpu_ipc_close(struct far_shm *shm);
 
 /* These two are called for GPU regions. Opening sets the `span` of the region's view. */
 far_status far_gpu_ipc_open_region(struct far_shm *shm, far_region *region);
@@ -112,21 +111,17 @@ void far_gpu_ipc_endpoint_stop(
 far_status far_gpu_ipc_enter_sibling(const struct far_shm_endpoint *endpoint, uint64_t key,
                                      far_region **region);
 
-/* Returns the thread for driver calls that may take seconds (unmapping, pinning and loading
- * kernels), or null if that thread cannot be started. */
-far_pool *far_gpu_ipc_unmap_thread(struct far_shm *shm);
-
 /* A reference-counted driver resource: an import, an alias or a bounce buffer. The driver releases
  * such a resource only once the GPU has nothing queued, so dropping the last reference schedules
- * `task` on the unmap thread. */
+ * `task` on `slow_calls`. */
 typedef struct far_gpu_resource {
     far_refs refs;
     far_task task;
     struct far_shm *shm;
 } far_gpu_resource;
 
-far_status far_gpu_resource_init(far_gpu_resource *resource, struct far_shm *shm,
-                                 void (*close)(far_task *task));
+void far_gpu_resource_init(far_gpu_resource *resource, struct far_shm *shm,
+                           void (*close)(far_task *task));
 void far_gpu_resource_drop(far_gpu_resource *resource);
 /* Frees the heap object whose first member is the resource. */
 void far_gpu_resource_free(far_gpu_resource *resource);

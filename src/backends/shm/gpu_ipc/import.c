@@ -140,11 +140,7 @@ static far_status add_import(far_shm_endpoint *endpoint, uint64_t id, const uint
     import *self = calloc(1, sizeof *self);
     if (!self)
         return FAR_FAIL_MEMORY("an import");
-    far_status status = far_gpu_resource_init(&self->resource, endpoint->shm, close_import);
-    if (status != FAR_OK) {
-        free(self);
-        return status;
-    }
+    far_gpu_resource_init(&self->resource, endpoint->shm, close_import);
     self->endpoint = endpoint;
     far_dlist_append(&endpoint->cuda.imports, &self->node);
     far_gpu_record_insert(&endpoint->cuda.imported, &self->record, id, uuid);

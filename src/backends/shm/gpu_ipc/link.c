@@ -1,8 +1,6 @@
 #include "backends/shm/link.h"
 #include "backends/shm/gpu_ipc/pull.h"
 #include "backends/shm/job.h"
-#include "core/route.h"
-#include "core/transfer.h"
 
 #include <string.h>
 
@@ -195,9 +193,8 @@ static far_status await_imports(far_shm_link *link, far_chunk *chunk, const far_
     if (far_region_view_of(batch->remote.regions[0])->kind == FAR_KIND_HOST)
         return far_shm_await_imports(link, chunk, sources, count);
     far_lock(&link->endpoint.lock);
-    far_status status =
-        far_gpu_ipc_import_sources(&link->endpoint, &batch->remote, &batch->local,
-                                   far_work_item_of(chunk)->transfer->run.posted_at);
+    far_status status = far_gpu_ipc_import_sources(&link->endpoint, &batch->remote, &batch->local,
+                                                   far_chunk_posted_at(chunk));
     if (status == FAR_PENDING)
         far_shm_park(link, chunk);
     far_unlock(&link->endpoint.lock);
@@ -311,7 +308,7 @@ far_status far_gpu_ipc_relay(far_shm_link *link, const far_shm_slot *slot, uint8
     far_route *route = link->routes[far_shm_method_of(chunk)];
     status = far_gpu_pull_start(pull, status);
     /* An answer may be taken on the loop, while the route has no poller. */
-    if (status == FAR_PENDING && !atomic_load(&route->pollers))
-        far_route_wake_poller(route);
+    if (status == FAR_PENDING)
+        far_route_ensure_poller(route);
     return status;
 }

@@ -1,14 +1,11 @@
 #include "backends/shm/gpu_ipc/pull.h"
 
 #include "backends/shm/job.h"
-#include "core/agent.h"
-#include "core/region.h"
-#include "memory/allocation.h"
-#include "util/options.h"
 
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/loop.h>
 #include <farcopy/backend/pinning.h>
+#include <farcopy/backend/shared_memory.h>
 
 #include <stdlib.h>
 
@@ -56,12 +53,12 @@ far_status far_gpu_pull_create(far_shm_endpoint *endpoint, far_chunk_kind kind, 
     pull->chunk = NULL;
     pull->source_count = pull->held_count = 0;
     pull->entered[FAR_GPU_PULL_TO].count = pull->entered[FAR_GPU_PULL_FROM].count = 0;
-    pull->may_pin = !(flags & FAR_CHUNK_URGENT);
     pull->check = 0;
     pull->imports = pull->stages = pull->begun = pull->outside = false;
     pull->move =
         (far_gpu_move){.multiprocessors = endpoint->shm->settings->gpu_multiprocessors,
                        .staging = far_agent_staging(endpoint->shm->agent),
+                       .slow_calls = &endpoint->shm->cuda.slow_calls,
                        .style = flags & FAR_CHUNK_LARGE ? FAR_COPY_STREAMED : FAR_COPY_CACHED,
                        .urgent = flags & FAR_CHUNK_URGENT,
                        .segments = pull->segments,
@@ -120,18 +117,15 @@ void far_gpu_pull_discard(far_gpu_pull *pull)
 
 /* ---- The two sides ---- */
 
-static far_gpu_region host_end(far_gpu_pull *pull, far_gpu_host_range around, uint64_t offset,
-                               uint64_t length)
+static far_gpu_region host_end(far_gpu_host_range around, uint64_t offset, uint64_t length)
 {
-    if (pull->may_pin && around.owner && !pull->move.pinner)
-        pull->move.pinner = far_gpu_ipc_unmap_thread(pull->endpoint->shm);
     return (far_gpu_region){FAR_GPU_REGION_HOST, -1, around.address + offset, length,
                             .around = around};
 }
 
 /* An allocation is pinned whole. A pin that ended inside one of the program's buffers would make
  * the program's own copies across that boundary fail, so other memory is pinned only on request. */
-static far_gpu_region own_end(far_gpu_pull *pull, far_region *region)
+static far_gpu_region own_end(far_region *region)
 {
     const far_region_view *view = far_region_view_of(region);
     if (view->kind == FAR_KIND_GPU)
@@ -143,22 +137,22 @@ static far_gpu_region own_end(far_gpu_pull *pull, far_region *region)
                                            .written = !(view->flags & FAR_REGION_READ_ONLY)},
                                 .remappable = view->span & FAR_GPU_SPAN_REMAPPABLE};
     if (view->allocation) {
-        far_allocation *allocation = far_region_owned(region);
+        far_allocation_view *allocation = far_region_allocation(region);
         far_gpu_host_range whole = {allocation->address, allocation->length, &allocation->pins,
                                     true};
-        return host_end(pull, whole, view->allocation_offset, view->length);
+        return host_end(whole, view->allocation_offset, view->length);
     }
-    bool pinning = far_agent_settings(region->agent)->gpu_pinning == FAR_ON;
+    bool pinning = far_agent_settings(far_region_agent(region))->gpu_pinning == FAR_ON;
     far_gpu_host_range range = {view->address, view->length,
                                 pinning ? far_region_owner(region) : NULL,
                                 !(view->flags & FAR_REGION_READ_ONLY)};
-    return host_end(pull, range, 0, view->length);
+    return host_end(range, 0, view->length);
 }
 
 static void add_entered(far_gpu_pull *pull, far_gpu_pull_side side, far_region *region)
 {
     far_region_table *entered = &pull->entered[side];
-    pull->ends[side][entered->count] = own_end(pull, region);
+    pull->ends[side][entered->count] = own_end(region);
     entered->regions[entered->count++] = region;
     side_of(pull, side)->count = entered->count;
 }
@@ -183,7 +177,7 @@ static far_status add_alias(far_gpu_pull *pull, far_gpu_pull_side side, uint64_t
     if (!far_within(offset, length, around.length))
         return FAR_FAIL(FAR_ERR_PROTOCOL, "a region of '%s' reaches beyond its allocation",
                         pull->endpoint->name);
-    ends->regions[ends->count++] = host_end(pull, around, offset, length);
+    ends->regions[ends->count++] = host_end(around, offset, length);
     return FAR_OK;
 }
 
@@ -342,10 +336,6 @@ static far_status start_device(far_gpu_pull *pull)
         move->to.regions[0].device >= 0 && hold_imports(pull, move->device) != FAR_OK)
         return pull->chunk ? FAR_REQUEST_DENIED : far_gpu_pull_explain_no_import(pull);
     far_status status = far_gpu_move_start(move);
-    far_task *loader = move->urgent ? far_gpu_take_loader(move->device) : NULL;
-    far_pool *unmap_thread = loader ? far_gpu_ipc_unmap_thread(pull->endpoint->shm) : NULL;
-    if (unmap_thread)
-        far_pool_schedule(unmap_thread, loader);
     if (move->staged && !pull->stages) {
         pull->stages = true;
         atomic_fetch_add(&pull->endpoint->cuda.staging, 1);

@@ -29,7 +29,6 @@ typedef struct far_gpu_pull {
     uint32_t source_count;
     far_region_view sources[FAR_BATCH_REGIONS];
 
-    bool may_pin;
     /* The number of the remap check whose answer the pull waits for, or 0. */
     uint64_t check;
     bool begun;

@@ -1,8 +1,8 @@
 #include "backends/shm/gpu_ipc/fabric.h"
 #include "backends/shm/share.h"
-#include "core/agent.h"
-#include "core/region.h"
-#include "memory/shared.h"
+
+#include <farcopy/backend/fork.h>
+#include <farcopy/backend/shared_memory.h>
 
 #include <errno.h>
 #include <stdlib.h>
@@ -55,7 +55,7 @@ far_status far_gpu_ipc_enter_sibling(const far_shm_endpoint *endpoint, uint64_t 
 {
     lock_agents();
     far_agent *agent = find_sibling(endpoint);
-    far_status status = agent ? far_region_enter_key(agent, key, 0, region)
+    far_status status = agent ? far_region_enter_key(agent, key, region)
                               : far_shm_endpoint_explain_loss(endpoint, false);
     unlock_agents();
     return status;
@@ -94,7 +94,7 @@ static void remove_span(far_gpu_ipc_agent *cuda, const far_gpu_span *span)
 
 far_status far_gpu_ipc_open_region(far_shm *shm, far_region *region)
 {
-    far_region_view wide = region->view;
+    far_region_view wide = *far_region_view_of(region);
     FAR_TRY(far_gpu_widen(&wide));
     far_lock(&shm->cuda.lock);
     far_gpu_span *span = find_span(&shm->cuda, &wide);
@@ -103,7 +103,7 @@ far_status far_gpu_ipc_open_region(far_shm *shm, far_region *region)
     far_unlock(&shm->cuda.lock);
     if (!span)
         return FAR_FAIL_MEMORY("a GPU region");
-    region->view.span = span->view.span; /* no other thread sees the region yet */
+    far_region_set_span(region, span->view.span);
     *far_region_context(region, shm->index) = span;
     return FAR_OK;
 }
@@ -124,33 +124,17 @@ void far_gpu_ipc_close_region(far_shm *shm, far_region *region)
 
 /* ---- Resources ---- */
 
-far_pool *far_gpu_ipc_unmap_thread(far_shm *shm)
+void far_gpu_resource_init(far_gpu_resource *resource, far_shm *shm, void (*close)(far_task *task))
 {
-    far_gpu_ipc_agent *cuda = &shm->cuda;
-    far_lock(&cuda->lock);
-    if (!cuda->unmap_thread)
-        (void)far_pool_create("far-gpu-map", 1, far_agent_cpus(shm->agent), &cuda->unmap_thread);
-    far_pool *unmap_thread = cuda->unmap_thread;
-    far_unlock(&cuda->lock);
-    return unmap_thread;
-}
-
-far_status far_gpu_resource_init(far_gpu_resource *resource, far_shm *shm,
-                                 void (*close)(far_task *task))
-{
-    far_gpu_ipc_agent *cuda = &shm->cuda;
-    if (!far_gpu_ipc_unmap_thread(shm))
-        return FAR_FAIL(FAR_ERR_LIMIT, "GPU memory needs a thread: %s", far_last_error());
     /* The gate closes only after the last endpoint has stopped. */
-    (void)far_gate_enter(&cuda->resources);
+    (void)far_gate_enter(&shm->cuda.resources);
     *resource = (far_gpu_resource){.refs = 1, .task.run = close, .shm = shm};
-    return FAR_OK;
 }
 
 void far_gpu_resource_drop(far_gpu_resource *resource)
 {
     if (far_refs_drop(&resource->refs))
-        far_pool_schedule(resource->shm->cuda.unmap_thread, &resource->task);
+        far_work_queue_add(&resource->shm->cuda.slow_calls, &resource->task);
 }
 
 void far_gpu_resource_free(far_gpu_resource *resource)
@@ -195,12 +179,7 @@ static far_status make_alias(far_shm_endpoint *endpoint, uint64_t allocation, st
         free(alias);
         return far_fail_errno(errno, "cannot map %" PRIu64 " bytes for the GPU", length);
     }
-    far_status status = far_gpu_resource_init(&alias->resource, endpoint->shm, close_alias);
-    if (status != FAR_OK) {
-        far_shared_unmap(alias->address, length);
-        free(alias);
-        return status;
-    }
+    far_gpu_resource_init(&alias->resource, endpoint->shm, close_alias);
     *made = alias;
     return far_table_put(&endpoint->cuda.aliases, allocation, alias);
 }
@@ -257,16 +236,15 @@ void far_gpu_ipc_endpoint_stop(far_shm_endpoint *endpoint)
     atomic_store(&endpoint->cuda.closing, false);
 }
 
-far_status far_gpu_ipc_open(far_shm *shm)
+void far_gpu_ipc_open(far_shm *shm)
 {
     far_gpu_ipc_agent *cuda = &shm->cuda;
     far_mutex_init(&cuda->lock);
     far_dlist_init(&cuda->idle_pulls);
+    cuda->slow_calls = (far_work_queue){.agent = shm->agent, .width = 1};
     lock_agents();
     far_dlist_append(&agents, &cuda->node);
     unlock_agents();
-    far_fabric_serve(shm);
-    return FAR_OK;
 }
 
 void far_gpu_ipc_close(far_shm *shm)
@@ -277,8 +255,7 @@ void far_gpu_ipc_close(far_shm *shm)
     unlock_agents();
     (void)far_gate_close(&cuda->resources);
     far_gate_drain(&cuda->resources);
-    if (cuda->unmap_thread)
-        far_pool_destroy(cuda->unmap_thread);
+    far_work_queue_finish(&cuda->slow_calls);
     far_fabric_stop_serving(shm);
     far_table_clear(&cuda->spans);
     for (far_dlist *pull; (pull = far_dlist_pop(&cuda->idle_pulls));)

@@ -69,9 +69,8 @@ static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowe
 static void close_backend(void *opened)
 {
     file_state *state = opened;
-    far_stager_stop(state->stager);
+    far_stager_destroy(state->stager);
     far_io_queue_destroy(state->queue);
-    far_stager_free(state->stager);
     far_uring_free(state->uring);
     free(state);
 }
@@ -163,7 +162,7 @@ static far_status start(file_state *state, bool gpu)
     far_status status = state->queue ? FAR_OK : start_engine(state);
     if (status == FAR_OK && gpu && !state->stager) {
         far_stager *stager = NULL;
-        status = far_stager_start(state->agent, state->queue, &stager);
+        status = far_stager_create(state->agent, state->queue, &stager);
         atomic_store(&state->stager, stager);
     }
     far_unlock(&state->start_lock);

@@ -1,19 +1,21 @@
 #include "backends/storage/file/stager.h"
 
 #include "backends/storage/backlog.h"
-#include "core/agent.h"
-#include "util/options.h"
 
+#include <farcopy/backend/backoff.h>
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/error.h>
+#include <farcopy/backend/options.h>
+#include <farcopy/backend/staging.h>
 #include <farcopy/backend/thread.h>
+#include <farcopy/backend/work_queue.h>
 
 #include <stdlib.h>
 
 /* A copy that has run for this long is queued behind other work on the GPU, so the thread sleeps
  * between polls. */
 #define SLOW_COPY FAR_MILLISECOND
-#define POLL_INTERVAL (100 * FAR_MICROSECOND)
+#define POLL_INTERVAL (50 * FAR_MICROSECOND)
 
 #define PAGE (4 * FAR_KIB)
 #define ALIGNING_ROOM (32 * FAR_KIB)
@@ -35,19 +37,17 @@ struct far_stager {
     far_staging *pool;
     far_io_queue *queue;
     uint64_t spin;
-    pthread_t thread;
+    far_work_queue work;
+    far_task task;
 
+    /* A thread that adds to these lists queues `task` before it unlocks, since the stager may be
+     * destroyed as soon as its last chunk has ended. */
     far_mutex lock;
     far_backlog backlog;       /* chunks that wait for a buffer */
     far_storage_job *returned; /* jobs whose file I/O has ended */
 
-    /* The thread sets `sleeping` before it reads `events` for the last time, so no wake-up is
-     * lost. */
-    _Atomic uint32_t events;
-    _Atomic bool sleeping;
-    _Atomic bool stopping;
-
-    /* Only the stager's thread uses these fields. */
+    /* Only `task` uses these fields. */
+    far_backoff backoff;
     staging_buffer *buffers; /* newest first */
     far_chunk *next_chunk;   /* a chunk that has left the backlog and has no buffer yet */
 };
@@ -57,11 +57,10 @@ uint64_t far_stager_chunk_bytes(const far_agent *agent)
     return far_min(FAR_MIB, far_staging_largest(far_agent_staging(agent)) / 2);
 }
 
-static void signal_event(far_stager *stager)
+static void wake_and_unlock(far_stager *stager)
 {
-    atomic_fetch_add(&stager->events, 1);
-    if (atomic_load(&stager->sleeping) && atomic_exchange(&stager->sleeping, false))
-        far_futex_wake(&stager->events, 1);
+    far_work_queue_add(&stager->work, &stager->task);
+    far_unlock(&stager->lock);
 }
 
 static staging_buffer *buffer_of(const far_storage_job *job)
@@ -80,8 +79,7 @@ static void queue_returned_job(far_storage_job *job)
     far_stager *stager = job->owner;
     far_lock(&stager->lock);
     push(&stager->returned, job);
-    far_unlock(&stager->lock);
-    signal_event(stager);
+    wake_and_unlock(stager);
 }
 
 static void finish(far_storage_job *job, far_status status)
@@ -266,14 +264,11 @@ static bool progress_buffers(far_stager *stager, bool *copying)
     return worked;
 }
 
-static void *serve(void *argument)
+/* Returns once there is nothing to poll for. */
+static void serve(far_task *task)
 {
-    far_stager *stager = argument;
-    uint64_t worked_at = 0;
+    far_stager *stager = FAR_CONTAINER(task, far_stager, task);
     for (;;) {
-        uint32_t events = atomic_load(&stager->events);
-        if (atomic_load(&stager->stopping) && !stager->buffers)
-            return NULL;
         bool worked = continue_returned(stager);
         bool copying = false;
         while (begin_waiting(stager))
@@ -281,49 +276,33 @@ static void *serve(void *argument)
         worked |= progress_buffers(stager, &copying);
         copying |= stager->next_chunk != NULL; /* Another path frees stages without an event. */
 
-        uint64_t now = far_now();
-        if (worked) {
-            worked_at = now;
-        } else if (now - worked_at < (copying ? SLOW_COPY : stager->spin)) {
-            (void)sched_yield();
-        } else {
-            atomic_store(&stager->sleeping, true);
-            far_futex_wait(&stager->events, events, copying ? now + POLL_INTERVAL : FAR_FOREVER);
-            atomic_store(&stager->sleeping, false);
-        }
+        stager->backoff.spin = copying ? SLOW_COPY : stager->spin;
+        if (worked)
+            far_backoff_reset(&stager->backoff);
+        else if (copying)
+            far_backoff_pause(&stager->backoff, far_now());
+        else if (!far_backoff_spin(&stager->backoff, far_now()))
+            return;
     }
 }
 
-far_status far_stager_start(far_agent *agent, far_io_queue *queue, far_stager **stager)
+far_status far_stager_create(far_agent *agent, far_io_queue *queue, far_stager **stager)
 {
-    far_stager *made = calloc(1, sizeof *made);
-    if (!made)
+    if (!(*stager = malloc(sizeof **stager)))
         return FAR_FAIL_MEMORY("staging");
-    made->pool = far_agent_staging(agent);
-    made->queue = queue;
-    made->spin = far_or_zero(far_agent_settings(agent)->spin);
-    far_mutex_init(&made->lock);
-    far_status status =
-        far_thread_start(&made->thread, "far-file-gpu", far_agent_cpus(agent), serve, made);
-    if (status != FAR_OK) {
-        free(made);
-        return status;
-    }
-    *stager = made;
+    **stager = (far_stager){.pool = far_agent_staging(agent),
+                            .queue = queue,
+                            .spin = far_or_zero(far_agent_settings(agent)->spin),
+                            .work = {.agent = agent, .width = 1},
+                            .task.run = serve,
+                            .backoff = {.longest_nap = POLL_INTERVAL, .yields = true}};
     return FAR_OK;
 }
 
-void far_stager_stop(far_stager *stager)
+void far_stager_destroy(far_stager *stager)
 {
-    if (!stager)
-        return;
-    atomic_store(&stager->stopping, true);
-    signal_event(stager);
-    (void)pthread_join(stager->thread, NULL);
-}
-
-void far_stager_free(far_stager *stager)
-{
+    if (stager)
+        far_work_queue_finish(&stager->work);
     free(stager);
 }
 
@@ -331,16 +310,14 @@ void far_stager_submit(far_stager *stager, far_chunk *chunk)
 {
     far_lock(&stager->lock);
     far_backlog_push(&stager->backlog, chunk);
-    far_unlock(&stager->lock);
-    signal_event(stager);
+    wake_and_unlock(stager);
 }
 
 void far_stager_cancel_pending(far_stager *stager)
 {
     far_lock(&stager->lock);
     far_chunk *stopped = far_backlog_take_stopped(&stager->backlog);
-    far_unlock(&stager->lock);
-    signal_event(stager); /* The thread checks `next_chunk` itself. */
+    wake_and_unlock(stager); /* The task checks `next_chunk` itself. */
     for (far_chunk *next; stopped; stopped = next) {
         next = stopped->next;
         far_chunk_done(stopped, FAR_ERR_CANCELLED);

@@ -4,6 +4,7 @@
  * system call everything that was posted since its previous call. */
 #include "backends/storage/file/uring.h"
 
+#include <farcopy/backend/backoff.h>
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/fork.h>
 
@@ -176,7 +177,8 @@ static void enter(far_uring *engine, unsigned wait_for)
 
 static void serve(far_uring *engine)
 {
-    uint64_t idle_since = 0;
+    /* A thread that is about to post may be waiting for this processor. */
+    far_backoff backoff = {.spin = engine->spin, .yields = true};
     while (engine->listening || !far_io_queue_stopping(engine->queue)) {
         if (!engine->listening)
             listen_to_doorbell(engine);
@@ -184,13 +186,9 @@ static void serve(far_uring *engine)
         if (io_uring_sq_ready(&engine->ring))
             enter(engine, 0);
         if (reap(engine) || worked) {
-            idle_since = 0;
-        } else if (!idle_since) {
-            idle_since = far_now();
-        } else if (far_now() - idle_since < engine->spin) {
-            /* A thread that is about to post may be waiting for this processor. */
-            (void)sched_yield();
-        } else if (far_io_queue_prepare_sleep(engine->queue)) {
+            far_backoff_reset(&backoff);
+        } else if (!far_backoff_spin(&backoff, far_now()) &&
+                   far_io_queue_prepare_sleep(engine->queue)) {
             enter(engine, 1);
             far_io_queue_end_sleep(engine->queue);
         }

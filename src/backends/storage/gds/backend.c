@@ -1,9 +1,10 @@
 /* The `gds` path: GPUDirect Storage, as batches or from threads that make blocking calls. */
 #include "backends/storage/gds/batch.h"
 #include "backends/storage/route.h"
-#include "core/agent.h"
 
+#include <farcopy/backend/table.h>
 #include <farcopy/backend/thread.h>
+#include <farcopy/backend/work_queue.h>
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,7 +14,7 @@
 
 enum { ROUTE_QUEUE_DEPTH = 32 };
 
-/* The vendor's library is opened on a separate thread, for the first transfer that needs it. */
+/* The vendor's library is opened on a work queue, for the first transfer that needs it. */
 typedef enum phase { UNTRIED, STARTING, READY, FAILED } phase;
 
 typedef struct gds_state {
@@ -26,8 +27,8 @@ typedef struct gds_state {
     far_route *batch_route; /* Only the chunks of this route have a rail_context. */
 
     _Atomic phase phase; /* Storing READY or FAILED publishes the fields below. */
-    pthread_t starter;
-    bool has_starter;
+    far_work_queue work;
+    far_task starter;
     far_io_queue *blocking; /* serves everything in `mt` mode, and host memory in `batch` mode */
     far_gds_batches batches;
     far_gds_caps caps;
@@ -49,6 +50,7 @@ static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowe
     if (!state)
         return FAR_FAIL_MEMORY("the gds backend");
     *state = (gds_state){.agent = agent, .settings = settings, .batched = batched};
+    state->work = (far_work_queue){.agent = agent, .width = 1};
     state->staging = far_agent_staging(agent);
     *opened = state;
     return FAR_OK;
@@ -127,9 +129,9 @@ static far_status start_batches(gds_state *state, const far_gds_caps *caps)
     return far_gds_batches_start(batches);
 }
 
-static void *start(void *argument)
+static void start(far_task *task)
 {
-    gds_state *state = argument;
+    gds_state *state = FAR_CONTAINER(task, gds_state, starter);
     far_gds_caps caps;
     far_status status = far_gds_open(&caps);
     if (status == FAR_OK)
@@ -149,7 +151,6 @@ static void *start(void *argument)
     }
     atomic_store(&state->phase, status == FAR_OK ? READY : FAILED);
     far_link_changed(state->link);
-    return NULL;
 }
 
 static phase ensure_started(gds_state *state)
@@ -157,11 +158,9 @@ static phase ensure_started(gds_state *state)
     phase seen = atomic_load(&state->phase);
     if (seen != UNTRIED || !atomic_compare_exchange_strong(&state->phase, &seen, STARTING))
         return seen;
-    state->has_starter = far_thread_start(&state->starter, "far-gds-open",
-                                          far_agent_cpus(state->agent), start, state) == FAR_OK;
-    if (!state->has_starter)
-        (void)start(state);
-    return atomic_load(&state->phase);
+    state->starter.run = start;
+    far_work_queue_add(&state->work, &state->starter);
+    return STARTING;
 }
 
 static far_status open_link(void *opened, far_link *link, void **context)
@@ -180,9 +179,9 @@ static far_status open_link(void *opened, far_link *link, void **context)
 
 static void close_link(void *context)
 {
-    const gds_state *state = context;
-    if (state && state->has_starter)
-        (void)pthread_join(state->starter, NULL);
+    gds_state *state = context;
+    if (state)
+        far_work_queue_finish(&state->work);
 }
 
 static const char *lack_of_dma(const far_file *file, const void *state)

@@ -2,6 +2,7 @@
  * handle. Each handle belongs to one thread, and no lock is held during the library's calls. */
 #include "backends/storage/gds/batch.h"
 
+#include <farcopy/backend/backoff.h>
 #include <farcopy/backend/clock.h>
 
 #include <errno.h>
@@ -264,15 +265,14 @@ static void *serve(void *argument)
     worker self = {.engine = engine,
                    .batches = engine->pool + first,
                    .batch_count = (number + 1) * engine->handles / engine->threads - first};
-    uint64_t worked_at = 0;
+    far_backoff backoff = {
+        .spin = BUSY_POLL_TIME, .longest_nap = BUSY_POLL_TIME / 8, .yields = true};
     while (self.busy || self.waiting || far_io_queue_wait(engine->queue)) {
         uint64_t now = far_now();
         if (progress(&self, now))
-            worked_at = now;
-        else if (now - worked_at < BUSY_POLL_TIME)
-            (void)sched_yield();
+            far_backoff_reset(&backoff);
         else if (self.busy || self.waiting)
-            far_nap(far_min((now - worked_at) / 16, FAR_MILLISECOND));
+            far_backoff_pause(&backoff, now);
     }
     for (unsigned i = 0; i < self.batch_count; i++)
         if (self.batches[i].handle)

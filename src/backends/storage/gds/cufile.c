@@ -2,9 +2,7 @@
  * CUDA 12.0 on, so this file uses no later declaration from the header. */
 #include "backends/storage/gds/vendor.h"
 
-#include "memory/cuda/device.h"
-#include "memory/gpu_copy.h"
-
+#include <farcopy/backend/gpu.h>
 #include <farcopy/backend/library.h>
 
 #include <cufile.h>
@@ -215,13 +213,14 @@ static int add_buffer(void *base, uint64_t length)
     return (int)calls.cuFileBufRegister(base, length, 0).err;
 }
 
+static void deregister_buffer(void *base)
+{
+    (void)calls.cuFileBufDeregister(base); /* This fails only for an unregistered buffer. */
+}
+
 static void remove_buffer(void *base, int device)
 {
-    far_cuda_scope scope;
-    bool entered = device >= 0 && far_cuda_enter_device(device, &scope) == FAR_OK;
-    (void)calls.cuFileBufDeregister(base); /* This fails only for an unregistered buffer. */
-    if (entered)
-        far_cuda_leave(&scope);
+    far_gpu_call(device, deregister_buffer, base);
 }
 
 static int64_t move(const far_gds_entry *entry)

@@ -1,5 +1,4 @@
 #include "backends/storage/gds/driver.h"
-#include "util/fork.h"
 
 #include <farcopy/backend/fork.h>
 #include <farcopy/backend/gpu.h>
@@ -32,8 +31,8 @@ static far_status advance_to(int wanted, far_gds_caps *caps)
 {
     far_status status = FAR_OK;
     uint32_t fork_epoch = 0;
-    if (!atomic_compare_exchange_strong(&first_used, &fork_epoch, far_fork_epoch + 1) &&
-        fork_epoch != far_fork_epoch + 1)
+    if (!atomic_compare_exchange_strong(&first_used, &fork_epoch, far_fork_count() + 1) &&
+        fork_epoch != far_fork_count() + 1)
         return FAR_FAIL(FAR_ERR_UNSUPPORTED,
                         "cuFile was in use before a fork, and is the parent's");
     far_lock(&lock);

@@ -4,8 +4,8 @@
  * Taking it acquires and leaving it releases. Every change of `word` is a read-modify-write, so the
  * relaxed ones in between keep the release sequence whole. Once it is left only its address is
  * used, so the next holder may free it. */
-#ifndef FAR_UTIL_RWLOCK_H
-#define FAR_UTIL_RWLOCK_H
+#ifndef FARCOPY_BACKEND_RWLOCK_H
+#define FARCOPY_BACKEND_RWLOCK_H
 
 #include <farcopy/backend/sync.h>
 
@@ -28,8 +28,8 @@ typedef struct far_rwlock {
 #define FAR_RWLOCK_SLEEPERS UINT32_C(0x80000000) /* until the next writer leaves */
 #define FAR_RWLOCK_NO_READING (FAR_RWLOCK_WRITER | FAR_RWLOCK_WAITERS)
 
-void far_read_lock_slowly(far_rwlock *lock);
-void far_write_lock_slowly(far_rwlock *lock);
+FAR_API void far_read_lock_slowly(far_rwlock *lock);
+FAR_API void far_write_lock_slowly(far_rwlock *lock);
 
 static inline bool far_read_try_lock(far_rwlock *lock)
 {

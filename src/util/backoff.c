@@ -1,5 +1,7 @@
 #include "util/spin_policy.h"
 
+#include <farcopy/backend/backoff.h>
+
 #include <sched.h>
 
 /* A reply from a thread that spins on another processor takes less than this. */
@@ -19,7 +21,8 @@ void far_spin_policy_init(far_spin_policy *policy, unsigned processors)
     *policy = (far_spin_policy){.few_processors = processors <= 2};
 }
 
-void far_spin_policy_pause(far_spin_policy *policy, uint64_t idle, uint64_t now)
+/* Pauses or yields once, in a thread of the program that has been waiting for the time `idle`. */
+static void pause_program(far_spin_policy *policy, uint64_t idle, uint64_t now)
 {
     if (policy->few_processors)
         atomic_store_explicit(&policy->program_active_at, now, memory_order_relaxed);
@@ -47,4 +50,24 @@ bool far_spin_policy_forbids_spinning(const far_spin_policy *policy)
     return policy->few_processors &&
            far_now() < atomic_load_explicit(&policy->program_active_at, memory_order_relaxed) +
                            PROGRAM_ACTIVE_TIME;
+}
+
+bool far_backoff_spin(far_backoff *backoff, uint64_t now)
+{
+    uint64_t waited = far_backoff_waited(backoff, now);
+    if (waited >= backoff->spin)
+        return false;
+    if (backoff->policy)
+        pause_program(backoff->policy, waited, now);
+    else if (backoff->yields)
+        (void)sched_yield();
+    else
+        far_relax();
+    return true;
+}
+
+void far_backoff_pause(far_backoff *backoff, uint64_t now)
+{
+    if (!far_backoff_spin(backoff, now))
+        far_nap(far_backoff_delay(now - backoff->since, backoff->longest_nap));
 }

@@ -1,6 +1,6 @@
 /* Copies of many scattered ranges by the processor. */
-#ifndef FAR_MEMORY_COPY_H
-#define FAR_MEMORY_COPY_H
+#ifndef FARCOPY_BACKEND_COPY_H
+#define FARCOPY_BACKEND_COPY_H
 
 #include <farcopy/backend/common.h>
 
@@ -17,10 +17,10 @@ typedef enum far_copy_style {
 
 /* A span's source and destination may overlap, but the spans are copied in no set order. On return
  * the stores are ordered like ordinary stores. */
-void far_copy_spans(const far_span *spans, size_t count, far_copy_style style);
+FAR_API void far_copy_spans(const far_span *spans, size_t count, far_copy_style style);
 
 /* Returns the name of the instruction set that streamed copies use on this processor, such as
  * "AVX2". */
-const char *far_copy_instructions(void);
+FAR_API const char *far_copy_instructions(void);
 
 #endif

@@ -1,16 +1,15 @@
 /* Moves a batch of segments whose source, destination or both are GPU memory. The segments that the
  * GPU can address go in one launch, and the rest pass through a staging buffer. No call waits for
  * the GPU. */
-#ifndef FAR_MEMORY_GPU_MOVE_H
-#define FAR_MEMORY_GPU_MOVE_H
-
-#include "memory/copy.h"
-#include "memory/gpu_copy.h"
-#include "memory/staging.h"
-#include "util/picks.h"
+#ifndef FARCOPY_BACKEND_GPU_MOVE_H
+#define FARCOPY_BACKEND_GPU_MOVE_H
 
 #include <farcopy/backend/chunk.h>
+#include <farcopy/backend/copy.h>
 #include <farcopy/backend/gpu_mapping.h>
+#include <farcopy/backend/picks.h>
+#include <farcopy/backend/staging.h>
+#include <farcopy/backend/work_queue.h>
 
 typedef enum far_gpu_region_kind {
     FAR_GPU_REGION_DEVICE, /* this process's GPU memory */
@@ -30,7 +29,7 @@ typedef struct far_gpu_region {
 
     /* The move sets these fields. */
     uint64_t gpu_address; /* the region's address on the moving GPU, or 0 */
-    far_gpu_pin *pin;
+    far_registration *pin;
 } far_gpu_region;
 
 /* A region that is not where it says has no bytes. */
@@ -64,11 +63,11 @@ typedef struct far_gpu_move {
     uint64_t multiprocessors;
     uint64_t gdrcopy_bytes; /* the option gdrcopy_threshold, with 0 for off */
     far_staging *staging;
-    /* If not null, these threads pin host memory that has an owner. Such memory is staged until it
-     * is pinned. */
-    far_pool *pinner;
-    bool urgent; /* `urgent` and `foreign` are as in far_gpu_plan. */
-    bool foreign;
+    /* This queue loads the kernels after an urgent move, and pins the host memory of any other move
+     * if that memory has an owner. Such memory is staged until it is pinned. */
+    far_work_queue *slow_calls;
+    bool urgent;          /* whether the move is small, and overtakes larger ones */
+    bool foreign;         /* as in far_stage */
     far_copy_style style; /* of the processor's copies */
 
     /* A move has either segments, or picks with their local and remote indices. Each segment or
@@ -85,7 +84,7 @@ typedef struct far_gpu_move {
     far_status (*step)(struct far_gpu_move *move);
     far_status outcome;
     bool staged; /* whether some segments must be staged */
-    far_gpu_copy *copy;
+    struct far_gpu_copy *copy;
     far_stage *stage;
     far_gpu_cursor first; /* The stage holds the bytes from `first` to `end`. */
     far_gpu_cursor end;
@@ -95,7 +94,7 @@ typedef struct far_gpu_move {
  * move's memory must stay valid, and only one thread at a time may advance it. With `stop`, the
  * move ends once the GPU has finished the work already queued, with FAR_ERR_CANCELLED unless that
  * work was the whole move. */
-far_status far_gpu_move_start(far_gpu_move *move);
-far_status far_gpu_move_advance(far_gpu_move *move, bool stop);
+FAR_API far_status far_gpu_move_start(far_gpu_move *move);
+FAR_API far_status far_gpu_move_advance(far_gpu_move *move, bool stop);
 
 #endif
