@@ -9,10 +9,10 @@ typedef struct far_dlist {
     struct far_dlist *previous;
 } far_dlist;
 
-static inline void far_dlist_init(far_dlist *node)
+static inline void far_dlist_init(far_dlist *item)
 {
-    node->next = node;
-    node->previous = node;
+    item->next = item;
+    item->previous = item;
 }
 
 static inline bool far_dlist_empty(const far_dlist *head)
@@ -20,34 +20,34 @@ static inline bool far_dlist_empty(const far_dlist *head)
     return head->next == head;
 }
 
-static inline void far_dlist_append(far_dlist *head, far_dlist *node)
+static inline void far_dlist_append(far_dlist *head, far_dlist *item)
 {
-    node->next = head;
-    node->previous = head->previous;
-    head->previous->next = node;
-    head->previous = node;
+    item->next = head;
+    item->previous = head->previous;
+    head->previous->next = item;
+    head->previous = item;
 }
 
 /* Returns whether the node was on a list. */
-static inline bool far_dlist_remove(far_dlist *node)
+static inline bool far_dlist_remove(far_dlist *item)
 {
-    bool linked = node->next != node;
-    node->previous->next = node->next;
-    node->next->previous = node->previous;
-    far_dlist_init(node);
+    bool linked = item->next != item;
+    item->previous->next = item->next;
+    item->next->previous = item->previous;
+    far_dlist_init(item);
     return linked;
 }
 
 /* Takes the first node off, or returns null. */
 static inline far_dlist *far_dlist_pop(far_dlist *head)
 {
-    far_dlist *node = head->next;
-    if (node == head)
+    far_dlist *item = head->next;
+    if (item == head)
         return NULL;
-    head->next = node->next;
-    node->next->previous = head;
-    far_dlist_init(node);
-    return node;
+    head->next = item->next;
+    item->next->previous = head;
+    far_dlist_init(item);
+    return item;
 }
 
 /* The body may remove `node`, and no other. */
