@@ -5,16 +5,9 @@
 #ifndef FAR_NET_CHANNEL_H
 #define FAR_NET_CHANNEL_H
 
-#include <farcopy/backend/common.h>
+#include <farcopy/backend/sockets.h>
 
 #include <sys/uio.h>
-
-typedef struct far_channel {
-    int descriptor; /* or -1 */
-    int error;      /* errno of the failure; 0 for the end of the stream */
-    bool keeps_input;
-    struct far_tls *tls;
-} far_channel;
 
 /* Keeps input readable even if its sender exits while this process is stopped. The kernel's receive
  * buffer grows to megabytes, and output to a peer that has gone is discarded without an error. */

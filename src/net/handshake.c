@@ -180,11 +180,11 @@ far_status far_handshake_initiate(far_handshake *handshake, far_channel *channel
         FAR_TRY(receive_until(handshake, channel, CHOICE));
         FAR_TRY(read_greeting(handshake));
         FAR_TRY(write_choice_and_hello(handshake));
-        handshake->step = handshake->tls ? CHOOSING : PROVING;
+        handshake->step = handshake->tls || handshake->packets ? CHOOSING : PROVING;
     }
     if (handshake->step == CHOOSING) {
         FAR_TRY(send_until(handshake, channel, HELLO));
-        handshake->step = SECURING;
+        handshake->step = handshake->tls ? SECURING : PROVING;
     }
     if (handshake->step == SECURING) {
         FAR_TRY(secure(handshake, channel, false));

@@ -4,14 +4,7 @@
 
 #include "net/address.h"
 
-#define FAR_MAX_ADDRESSES 64 /* the most at which one port is bound */
-
-typedef struct far_ports {
-    int descriptors[FAR_MAX_ADDRESSES];
-    size_t count;
-    uint16_t port;
-    bool reserved; /* bound but not listening, so connections are refused */
-} far_ports;
+#include <farcopy/backend/sockets.h>
 
 /* Listens on one port at each of `count` addresses, or with none at every address of the host.
  * Port 0 is any. Gives FAR_ERR_BUSY if the port is taken. */
@@ -29,8 +22,6 @@ size_t far_ports_addresses(const far_interfaces *interfaces, far_address *addres
 
 /* Binds the port at one more address, unless it is bound there. far_ports_listen must follow. */
 far_status far_ports_add(far_ports *ports, const far_address *address);
-
-void far_ports_close(far_ports *ports);
 
 /* These two return a descriptor, or -1 with errno set. Connecting does not wait for the result;
  * `from` and `device` may be null. */
