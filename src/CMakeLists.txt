@@ -4,7 +4,8 @@ add_library(farcopy_needs INTERFACE)
 target_link_libraries(farcopy_needs INTERFACE Threads::Threads OpenSSL::SSL OpenSSL::Crypto ${CMAKE_DL_LIBS})
 
 file(GLOB sources CONFIGURE_DEPENDS util/*.c memory/*.c core/*.c net/*.c net/*/*.c
-     group/*.c window/*.c)
+     group/*.c window/*.c
+     weights/*.c)
 add_library(farcopy_objects OBJECT ${sources})
 set_target_properties(farcopy_objects PROPERTIES C_VISIBILITY_PRESET hidden)
 target_include_directories(farcopy_objects PRIVATE ${PROJECT_SOURCE_DIR}/include .)
