@@ -144,6 +144,7 @@ static bool open_dlpack(array *self, PyObject *object)
     else
         return REFUSE(FAR_ERR_LIMIT, "GPU %d is not among the first 64", tensor->device);
     self->read_only |= (flags & DL_READ_ONLY) != 0;
+    self->tensor = tensor;
     return measure_tensor(self, tensor, flags);
 }
 
@@ -231,13 +232,21 @@ void array_close(array *self)
     PyErr_Restore(type, value, traceback);
 }
 
-bool array_open_memory(array *self, PyObject *object, bool to_be_written)
+static bool check_writable(const array *self, bool to_be_written)
 {
-    if (!array_open_contiguous(self, object))
-        return false;
     if (to_be_written && self->read_only)
         return REFUSE(FAR_ERR_PERMISSION, "the array is read-only or immutable");
     return true;
+}
+
+bool array_open_memory(array *self, PyObject *object, bool to_be_written)
+{
+    return array_open_contiguous(self, object) && check_writable(self, to_be_written);
+}
+
+static bool open_strided(array *self, PyObject *object, bool to_be_written)
+{
+    return array_open(self, object) && check_writable(self, to_be_written);
 }
 
 static void hold_destroy(PyObject *hold)
@@ -247,7 +256,8 @@ static void hold_destroy(PyObject *hold)
     PyMem_Free(memory);
 }
 
-PyObject *hold_new(PyObject *object, bool to_be_written, const array **memory)
+static PyObject *open_hold(bool (*open)(array *, PyObject *, bool), PyObject *object,
+                           bool to_be_written, const array **memory)
 {
     array *opened = PyMem_Malloc(sizeof *opened);
     if (!opened)
@@ -259,9 +269,43 @@ PyObject *hold_new(PyObject *object, bool to_be_written, const array **memory)
     }
     array_init(opened);
     *memory = opened;
-    if (!array_open_memory(opened, object, to_be_written))
+    if (!open(opened, object, to_be_written))
         Py_CLEAR(hold);
     return hold;
+}
+
+PyObject *hold_new(PyObject *object, bool to_be_written, const array **memory)
+{
+    return open_hold(array_open_memory, object, to_be_written, memory);
+}
+
+PyObject *hold_strided(PyObject *object, bool to_be_written, const array **memory)
+{
+    return open_hold(open_strided, object, to_be_written, memory);
+}
+
+bool array_geometry(const array *self, geometry *found)
+{
+    if ((unsigned)self->layout.dimensions > FAR_MAX_DIMENSIONS)
+        return REFUSE(FAR_ERR_LIMIT, "the array has over %d dimensions", FAR_MAX_DIMENSIONS);
+    if (!self->item_bytes)
+        return REFUSE(FAR_ERR_UNSUPPORTED, "the array's items are not whole bytes");
+    found->count = (uint32_t)self->layout.dimensions;
+    uint64_t dense = self->item_bytes;
+    for (uint32_t i = found->count; i-- > 0; dense *= found->shape[i]) {
+        found->strides[i] = (int64_t)dense;
+        if (self->view.obj) {
+            found->shape[i] = (uint64_t)self->view.shape[i];
+            if (self->view.strides)
+                found->strides[i] = self->view.strides[i];
+        } else {
+            found->shape[i] = (uint64_t)self->tensor->shape[i];
+            if (self->tensor->strides)
+                found->strides[i] =
+                    (int64_t)((uint64_t)self->tensor->strides[i] * self->item_bytes);
+        }
+    }
+    return true;
 }
 
 uint64_t array_integer(const array *self, size_t row, size_t column)

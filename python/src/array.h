@@ -6,10 +6,13 @@
 #include "storage.h"
 #include "streams.h"
 
+#include <farcopy/weights.h>
+
 /* An open array keeps its memory alive and in place. The struct must not be moved while open. */
 typedef struct array {
-    Py_buffer view;    /* `obj` is null unless the buffer protocol gave the memory */
-    PyObject *capsule; /* null unless DLPack gave it */
+    Py_buffer view;                 /* `obj` is null unless the buffer protocol gave the memory */
+    PyObject *capsule;              /* null unless DLPack gave it */
+    const struct dl_tensor *tensor; /* in that capsule */
     fixed_storage storage;
     char *data;
     uint64_t bytes;
@@ -52,6 +55,18 @@ void array_close(array *self);
 
 /* Returns a *hold*: a Python object that keeps such an array open. `*memory` points into it. */
 PyObject *hold_new(PyObject *object, bool to_be_written, const array **memory);
+
+/* Works like hold_new, and takes any strides. */
+PyObject *hold_strided(PyObject *object, bool to_be_written, const array **memory);
+
+/* The whole shape of an array, and its strides in bytes. */
+typedef struct geometry {
+    uint32_t count;
+    uint64_t shape[FAR_MAX_DIMENSIONS];
+    int64_t strides[FAR_MAX_DIMENSIONS];
+} geometry;
+
+bool array_geometry(const array *self, geometry *found);
 
 /* Reads an element of an array of integers in host memory, extending its sign. */
 uint64_t array_integer(const array *self, size_t row, size_t column);

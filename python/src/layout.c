@@ -122,11 +122,11 @@ static bool is_raw(const layout *self, const layout *other)
            (self->type == RAW_BYTES && (self->dimensions <= 1 || other->type != RAW_BYTES));
 }
 
-static PyObject *shape_out(const layout *self)
+PyObject *shape_out(const uint64_t *shape, size_t count)
 {
     PyObject *list = PyList_New(0);
-    for (size_t i = 0; list && i < kept_dimensions(self); i++)
-        append_or_drop(&list, PyLong_FromLongLong(self->shape[i]));
+    for (size_t i = 0; list && i < count; i++)
+        append_or_drop(&list, PyLong_FromUnsignedLongLong(shape[i]));
     PyObject *tuple = list ? PyList_AsTuple(list) : NULL;
     Py_XDECREF(list);
     return tuple;
@@ -136,8 +136,9 @@ bool layouts_check(const layout *local, const layout *remote, size_t block)
 {
     if (is_raw(local, remote) || is_raw(remote, local) || layouts_equal(local, remote))
         return true;
-    PyObject *ours = shape_out(local);
-    PyObject *theirs = ours ? shape_out(remote) : NULL;
+    PyObject *ours = shape_out((const uint64_t *)local->shape, kept_dimensions(local));
+    PyObject *theirs =
+        ours ? shape_out((const uint64_t *)remote->shape, kept_dimensions(remote)) : NULL;
     if (theirs)
         raise_text(FAR_ERR_MISMATCH,
                    "block %zu: the local array is %s of shape %R, and the remote one %s of shape "

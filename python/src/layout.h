@@ -40,6 +40,9 @@ typedef struct layout {
     int64_t shape[MAX_DIMENSIONS]; /* the last has the product of any further ones too */
 } layout;
 
+/* Gives a tuple. */
+PyObject *shape_out(const uint64_t *shape, size_t count);
+
 bool layouts_equal(const layout *one, const layout *other);
 
 /* Refuses the pair of blocks numbered `block` unless they agree, or either is raw bytes. */

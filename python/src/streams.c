@@ -54,11 +54,9 @@ static void add_defaults(streams *self, uint64_t gpus)
             (far_stream){.handle = self->each[0].handle, .device = __builtin_ctzll(gpus)};
 }
 
-bool streams_await(handle *agent, const stream_choice *choice, gpu_use use)
+bool streams_wait(const stream_choice *choice, gpu_use use, uint64_t timeout)
 {
-    const agent_handle *owner = (agent_handle *)agent;
-    if (!follows_streams(choice, use) ||
-        (choice->kind == CURRENT_STREAMS && !owner->follows_streams))
+    if (!follows_streams(choice, use))
         return true;
     streams found;
     if (!streams_find(&found, choice, use))
@@ -68,7 +66,7 @@ bool streams_await(handle *agent, const stream_choice *choice, gpu_use use)
 
     /* Each slice also waits for what other threads have queued since the last, so the slices grow:
      * one of them will outlast that work. */
-    uint64_t left = owner->timeout;
+    uint64_t left = timeout;
     for (uint64_t slice = WAIT_SLICE; left; slice += slice / 8) {
         PyThreadState *thread = PyEval_SaveThread();
         far_status status = far_streams_wait(found.each, found.count, far_min(slice, left));
@@ -79,7 +77,14 @@ bool streams_await(handle *agent, const stream_choice *choice, gpu_use use)
             return false;
         left -= far_min(slice, left);
     }
-    return REFUSE(FAR_ERR_TIMEOUT, "the work on the CUDA stream outlasted the agent's timeout");
+    return REFUSE(FAR_ERR_TIMEOUT, "the work on the CUDA stream outlasted the timeout");
+}
+
+bool streams_await(handle *agent, const stream_choice *choice, gpu_use use)
+{
+    const agent_handle *owner = (agent_handle *)agent;
+    return (choice->kind == CURRENT_STREAMS && !owner->follows_streams) ||
+           streams_wait(choice, use, owner->timeout);
 }
 
 bool streams_follow(handle *agent, PyObject *stream, gpu_use use)

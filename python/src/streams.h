@@ -44,7 +44,10 @@ typedef struct streams {
 /* Finds the streams that this thread's next operation must follow. Runs Python code. */
 bool streams_find(streams *self, const stream_choice *choice, gpu_use use);
 
-/* Waits for the work now queued on those streams, up to the agent's timeout. Runs Python code. */
+/* Waits for the work now queued on those streams. Runs Python code. */
+bool streams_wait(const stream_choice *choice, gpu_use use, uint64_t timeout);
+
+/* Works like streams_wait, under the agent's timeout and its choice to follow streams. */
 bool streams_await(handle *agent, const stream_choice *choice, gpu_use use);
 
 /* Works like streams_await, given the argument `stream`, which may be null. */
