@@ -58,3 +58,7 @@ def __getattr__(name: str) -> bool:
     if name == "SUPPORT_CUDA":
         return _has_cuda()
     raise AttributeError(f"module 'mooncake.engine' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), "SUPPORT_CUDA"]

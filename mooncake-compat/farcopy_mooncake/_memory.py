@@ -69,17 +69,15 @@ class Memory:
                 bisect.insort(self.regions, region)
 
     def unregister(self, addresses: Sequence[int]) -> None:
-        """Unregisters all of them, or none. On return no transfer will write to them."""
+        """On return no transfer will write to any of them, even if one was no region."""
         with self.lock:
-            handles = {}
-            for address in addresses:
-                if address in handles or address not in self._handles:
-                    raise NotRegisteredError(f"no region begins at {address:#x}")
-                handles[address] = self._handles[address]
-            self._agent.deregister(handles.values())
-            for address in sorted(handles, reverse=True):
-                del self._handles[address]
+            handles = [self._handles.pop(address, None) for address in addresses]
+            known = [address for address, handle in zip(addresses, handles) if handle]
+            for address in sorted(known, reverse=True):
                 del self.regions[bisect.bisect_left(self.regions, (address,))]
+            self._agent.deregister(filter(None, handles))
+        if None in handles:
+            raise NotRegisteredError(f"no region begins at {addresses[handles.index(None)]:#x}")
 
     def allocate(self, length: int) -> int:
         size = max(1 << (length - 1).bit_length(), mmap.PAGESIZE)

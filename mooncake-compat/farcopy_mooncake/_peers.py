@@ -29,6 +29,12 @@ class _Fetch:
     failure: tuple[type[farcopy.Error], str] | None = None
 
 
+def _explain(error: farcopy.Error) -> str:
+    """Mooncake's own engine hangs up on a caller that it does not understand."""
+    hung_up = isinstance(error, farcopy.PeerLostError) and "cannot connect" not in str(error)
+    return f"{error}; both ends must run farcopy-mooncake" if hung_up else str(error)
+
+
 class Peers:
     def __init__(self, agent: farcopy.Agent) -> None:
         self.agent = agent
@@ -73,7 +79,7 @@ class Peers:
         try:
             self._load(session, fetch.asked_at)
         except farcopy.Error as error:
-            fetch.failure = type(error), str(error)
+            fetch.failure = type(error), _explain(error)
             error.__traceback__ = None
         finally:
             with self._lock:
