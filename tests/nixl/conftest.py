@@ -2,11 +2,10 @@ import logging
 import multiprocessing
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from isolation import install, require_namespace, run_python
 from scenarios.tools import PATIENCE, Side, library, until
 
 HERE = Path(__file__).parent
@@ -95,27 +94,12 @@ def apart():
 @pytest.fixture(scope="session")
 def run_isolated(tmp_path_factory):
     """Runs Python with loopback alone, and with these sets of packages ahead of its own."""
-    probe = subprocess.run([HERE / "isolated", "true"], capture_output=True, text=True)
-    if probe.returncode:
-        pytest.skip(f"cannot make a network namespace: {probe.stderr}")
+    require_namespace()
 
     def run(packages, *arguments, **variables):
-        install = [[HERE / "packages/install", name, sys.executable] for name in packages]
-        folders = [subprocess.check_output(command, text=True).strip() for command in install]
-        inherited = os.environ.get("PYTHONPATH")
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, str(HERE), inherited]))
+        folders = [*map(install, packages), HERE, os.environ.get("PYTHONPATH")]
         variables["FARCOPY_NIXL"] = "nvidia" if "nvidia" in packages else "farcopy"
-        variables["HOME"] = str(tmp_path_factory.mktemp("home"))
-        # Ray starts a dozen processes, and gives up if they are slow to import it.
-        variables["PYTHONDONTWRITEBYTECODE"] = ""
-        # With a process namespace too, nothing that it started outlives it.
-        command = [HERE / "isolated", "unshare", "--pid", "--kill-child", "--mount-proc"]
-        command += ["sh", "-c", '"$@"; exit', "sh", sys.executable, *arguments]
-        done = subprocess.run(
-            command, env={**os.environ, **variables}, capture_output=True, text=True, timeout=400
-        )
-        assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-8000:]
-        return done.stdout
+        return run_python(folders, tmp_path_factory.mktemp("home"), *arguments, **variables)
 
     return run
 

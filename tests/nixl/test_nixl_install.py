@@ -8,15 +8,12 @@ import sys
 import zipfile
 from pathlib import Path
 
-import _farcopy_redirect
-import farcopy
 import farcopy_nixl
-import numpy as np
 import pytest
+from installing import REDIRECT, Environment, build_wheel, download_wheels
 
 HERE = Path(__file__).parent
 SOURCE = HERE.parents[1] / "nixl-compat"
-REDIRECT = Path(_farcopy_redirect.__file__)
 NAMES = ("nixl", "nixl_cu12", "nixl_cu13")
 
 # What vLLM checks, and then which library each name gives.
@@ -88,37 +85,13 @@ def test_a_choice_that_cannot_be_met_is_an_error(choice, error):
 def wheels(tmp_path_factory):
     """Ours and NVIDIA's, each as the list of its files."""
     ours, nvidias = tmp_path_factory.mktemp("ours"), tmp_path_factory.mktemp("nvidias")
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.check_call([*pip, "wheel", "--no-deps", "--wheel-dir", ours, SOURCE])
-    pins = HERE / "packages/nvidia.txt"
-    subprocess.check_call([*pip, "download", "--no-deps", "--dest", nvidias, "-r", pins])
-    return {"ours": list(ours.iterdir()), "nvidias": list(nvidias.iterdir())}
+    return {"ours": build_wheel(SOURCE, ours), "nvidias": download_wheels("nvidia", nvidias)}
 
 
-class Environment:
-    """A new environment, which borrows numpy and farcopy from this one."""
-
-    def __init__(self, folder):
-        subprocess.check_call([sys.executable, "-m", "venv", "--without-pip", folder])
-        self.python = folder / "bin/python"
-        (site,) = folder.glob("lib/*/site-packages")
-        numpy = Path(np.__file__).parent
-        for package in (
-            Path(farcopy.__file__).parent,
-            REDIRECT,
-            numpy,
-            numpy.with_name("numpy.libs"),
-        ):
-            (site / package.name).symlink_to(package)
-
-    def pip(self, *arguments):
-        command = [sys.executable, "-m", "pip", "--python", self.python, "--quiet", *arguments]
-        subprocess.check_call(command, env={**os.environ, "PYTHONPATH": ""})
-
-    def report(self, **variables):
-        status, line = run(self.python, "-c", REPORT, PYTHONPATH=str(HERE), **variables)
-        assert status == 0, line
-        return line
+def report(environment, **variables):
+    status, line = run(environment.python, "-c", REPORT, PYTHONPATH=str(HERE), **variables)
+    assert status == 0, line
+    return line
 
 
 @pytest.mark.slow
@@ -138,8 +111,8 @@ def test_install_in_either_order_and_remove_either(wheels, tmp_path, order, remo
     environment = Environment(tmp_path)
     for whose in order:
         environment.pip("install", "--no-deps", "--no-index", "--no-compile", *wheels[whose])
-    assert environment.report() == OURS
-    assert environment.report(FARCOPY_NIXL="nvidia") == NVIDIAS
+    assert report(environment) == OURS
+    assert report(environment, FARCOPY_NIXL="nvidia") == NVIDIAS
 
     environment.pip("uninstall", "--yes", *(w.name.split("-")[0] for w in wheels[removed]))
-    assert environment.report() == (NVIDIAS if removed == "ours" else OURS)
+    assert report(environment) == (NVIDIAS if removed == "ours" else OURS)
