@@ -30,5 +30,9 @@ def test_the_sender_and_the_receiver_move_the_right_bytes(run, paths):
     assert "verified on farcopy" in run("kv_transfer.py", free_port(), **paths)
 
 
+def test_the_mooncake_sender_and_receiver_outlast_a_restart(run):
+    assert "verified on farcopy" in run("mooncake_transfer.py", free_port())
+
+
 def test_hicache_stores_and_loads_the_right_bytes(run, tmp_path):
     assert "verified on farcopy" in run("hicache_storage.py", tmp_path)

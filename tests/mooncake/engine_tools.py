@@ -51,6 +51,9 @@ class Side:
         local, remote = ([side.base + at for at, _ in blocks] for side in (self, other))
         return other.session, local, remote, [length for _, length in blocks]
 
+    def transfer(self, method, *arguments):
+        return getattr(self.engine, method)(*arguments)
+
     def write(self, other, *blocks):
         return self.engine.batch_transfer_sync_write(*self.blocks(other, *blocks))
 
@@ -66,10 +69,10 @@ def patched(target, source, *blocks):
     return bytes(result)
 
 
-def _serve(pipe, variables, address, arguments, keywords):
+def _serve(pipe, kind, variables, address, arguments, keywords):
     os.environ.clear()
     os.environ.update(variables)
-    side = Side(*arguments, **keywords, **({"regions": []} if address else {}))
+    side = kind(*arguments, **keywords, **({"regions": []} if address else {}))
     if address:
         _move_to(side, address)
     pipe.send((side.base, side.port, side.session))
@@ -94,11 +97,11 @@ def _move_to(side, address):
 class Apart:
     """A Side in another process, whose array lies at `address` if that is given."""
 
-    def __init__(self, *arguments, address=None, variables=(), **keywords):
+    def __init__(self, *arguments, kind=Side, address=None, variables=(), **keywords):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["numpy.random", "pytest"])
         self.pipe, theirs = context.Pipe()
-        given = (theirs, {**os.environ, **dict(variables)}, address, arguments, keywords)
+        given = (theirs, kind, {**os.environ, **dict(variables)}, address, arguments, keywords)
         self.process = context.Process(target=_serve, args=given, daemon=True)
         self.process.start()
         theirs.close()

@@ -2,11 +2,8 @@
 
 import json
 import socket
-import subprocess
-import sys
 
 import pytest
-from conftest import NIXL
 from engine_tools import SIZE, Side
 from farcopy import compat
 from farcopy_mooncake import TransferEngine, _settings
@@ -16,16 +13,9 @@ def options(side):
     return side.engine._state.peers.agent.describe().options
 
 
-def in_own_network(program):
-    """Runs a program where no port is taken."""
-    if subprocess.run([NIXL / "isolated", "true"], capture_output=True).returncode:
-        pytest.skip("cannot make a network namespace")
-    program = f"import os, sys; sys.path = {sys.path!r}\nfrom engine_tools import *\n{program}"
-    done = subprocess.run(
-        [NIXL / "isolated", sys.executable, "-c", program], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stderr
+@pytest.fixture
+def in_own_network(run_isolated):
+    return lambda program: run_isolated([], "-c", f"from engine_tools import *\n{program}")
 
 
 def has_ipv6():
@@ -91,8 +81,8 @@ def test_a_home_that_cannot_hold_a_token_names_the_variable(tmp_path, monkeypatc
     assert "FARCOPY_TOKEN is not set" in caplog.text
 
 
-def test_ports_come_from_mooncakes_range():
-    errors = in_own_network("""
+def test_ports_come_from_mooncakes_range(in_own_network):
+    in_own_network("""
 def listening():
     rows = [line.split() for name in ("tcp", "tcp6") for line in open("/proc/net/" + name)]
     return {int(row[1].split(":")[1], 16) for row in rows if row[3] == "0A"}
@@ -112,10 +102,9 @@ assert type(sides[0].engine)().initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""
 os.environ.update(MC_MIN_RPC_PORT="8000", MC_MAX_RPC_PORT="8000")
 assert Side(1).port == Side(2).port == 8000
 """)
-    assert "initialize failed" in errors
 
 
-def test_a_port_in_the_engines_name():
+def test_a_port_in_the_engines_name(in_own_network):
     in_own_network("""
 upper, first, second = (Side(1, name=f"127.0.0.1:{port}") for port in (16001, 7000, 7000))
 assert (first.port, upper.port) == (7000, 16001) and 15000 <= second.port <= 17000

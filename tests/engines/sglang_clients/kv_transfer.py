@@ -35,7 +35,7 @@ def pages(seed):
     return np.random.default_rng(seed).permutation(SLOTS)[:PAGES].astype(np.int32)
 
 
-def start_manager(mode, server_args, kv, aux):
+def start_manager(mode, server_args, kv, aux, kind=conn.NixlKVManager):
     args = KVArgs()
     vars(args).update(
         kv_data_ptrs=[region.ctypes.data for region in kv],
@@ -58,7 +58,7 @@ def start_manager(mode, server_args, kv, aux):
     for name in KVArgs.__annotations__:
         if name.startswith("state_") or name == "kv_layer_ids":
             setattr(args, name, [])
-    return conn.NixlKVManager(args, mode, server_args)
+    return kind(args, mode, server_args)
 
 
 def outcome(side, wanted=KVPoll.Success):
@@ -106,7 +106,7 @@ def prefill(server_args, decoder, report):
             assert report.recv() == (KVPoll.Success, True, True)
 
 
-def main():
+def configure():
     server_args = (
         get_context()
         .override_server_args(
@@ -119,6 +119,11 @@ def main():
     )
     ranks = ("attn_tp_rank", "attn_cp_rank", "attn_dp_rank", "attn_dcp_rank", "pp_rank", "tp_rank")
     get_parallel().override_permanently(**dict.fromkeys(ranks, 0), pp_group=None)
+    return server_args
+
+
+def main():
+    server_args = configure()
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
     decoder = context.Process(target=decode, args=(server_args, theirs), daemon=True)
@@ -128,4 +133,5 @@ def main():
     os._exit(0)  # SGLang's threads never end
 
 
-main()
+if __name__ == "__main__":
+    main()
