@@ -239,6 +239,9 @@ typedef struct far_list_info {
 
 FAR_API far_status far_list_describe(const far_list *list, far_list_info *info);
 
+/* Gives one of its blocks. For memory, `file` is the key of the region that it was found in. */
+FAR_API far_status far_list_block(const far_list *list, size_t index, far_block *block);
+
 /* ---- Transfers ----------------------------------------------------------------------------- */
 
 typedef enum far_operation {
@@ -290,6 +293,14 @@ FAR_API far_status far_transfer_create(far_agent *agent, far_operation operation
                                        const far_block *remote, size_t count,
                                        const far_transfer_options *options,
                                        far_transfer **transfer);
+
+/* The same from `count` pairs of runs, whose blocks are numbered through the runs in order. The two
+ * of a pair have equally many blocks. An unregistered run must be mapped between its blocks too. */
+FAR_API far_status far_transfer_create_runs(far_agent *agent, far_operation operation,
+                                            const far_run *local, far_peer *peer,
+                                            const far_run *remote, size_t count,
+                                            const far_transfer_options *options,
+                                            far_transfer **transfer);
 
 /* Replaces all options of a transfer that is not running. */
 FAR_API far_status far_transfer_configure(far_transfer *transfer,

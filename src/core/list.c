@@ -195,7 +195,7 @@ static far_status add_run(struct builder *builder, far_run run)
         uint64_t inside = 1;
         if (run.count > 1 && !run.stride) {
             inside = run.count;
-        } else if (run.count > 1 && is_unshadowed(builder)) {
+        } else if (run.count > 1 && (builder->exact || is_unshadowed(builder))) {
             const far_region_view *view = &builder->region->view;
             uint64_t room = view->address + view->length - (run.address + run.length);
             inside = far_min(run.count, room / run.stride + 1);
@@ -299,6 +299,12 @@ far_status far_list_fill(far_list *list, far_peer *peer, far_kind kind, const fa
                          size_t count, const far_implicit_regions *implicit, const char *side)
 {
     return fill(list, peer, kind, blocks, NULL, count, implicit, side);
+}
+
+far_status far_list_fill_runs(far_list *list, far_peer *peer, far_kind kind, const far_run *runs,
+                              size_t count, const far_implicit_regions *implicit, const char *side)
+{
+    return fill(list, peer, kind, NULL, runs, count, implicit, side);
 }
 
 far_status far_list_fill_within(far_list *list, far_peer *peer, far_region *region, uint64_t offset,
@@ -432,6 +438,20 @@ static struct place place_at(const far_selection *blocks, uint32_t position)
     uint64_t address = region->view.address + run->offset + (index - run->first) * run->stride;
     return (struct place){
         region, run->exact, {.address = address, .length = run->length, .stride = run->stride}};
+}
+
+far_status far_list_block(const far_list *list, size_t index, far_block *block)
+{
+    FAR_CHECK_HANDLE(list);
+    FAR_REQUIRE(block);
+    if (index >= list->blocks)
+        return FAR_FAIL(FAR_ERR_RANGE, "the index %zu is outside a list of %" PRIu32 " blocks",
+                        index, list->blocks);
+    struct place place = place_at(&(far_selection){.list = (far_list *)list}, (uint32_t)index);
+    *block =
+        (far_block){place.block.address, place.block.length,
+                    far_kind_is_storage(list->kind) ? place.region->file : place.region->view.key};
+    return FAR_OK;
 }
 
 /* Under the lock of the peer's regions. Returns null if there is none. */

@@ -343,12 +343,18 @@ far_status far_transfer_make(far_operation operation, far_list *local, const voi
                     transfer);
 }
 
-/* Sets up a one-step transfer, which has lists of its own, and fills its local list. */
-static far_status take_local_blocks(far_transfer *made, const far_block *local, uint32_t flags)
+/* A one-step transfer has lists of its own. */
+static void use_own_lists(far_transfer *made)
 {
     far_refs_hold(&made->peer->refs);
     made->local = &made->own[0];
     made->remote = &made->own[1];
+}
+
+/* Sets up a one-step transfer, and fills its local list. */
+static far_status take_local_blocks(far_transfer *made, const far_block *local, uint32_t flags)
+{
+    use_own_lists(made);
     far_peer *self = made->agent->self;
     far_status status =
         far_list_fill(made->local, self, FAR_KIND_MEMORY, local, made->blocks, NULL, "local ");
@@ -375,6 +381,62 @@ far_status far_transfer_create(far_agent *agent, far_operation operation, const 
         status =
             far_list_fill(made->remote, peer, given.remote_kind, remote, count, NULL, "remote ");
     return complete(made, status, &given, transfer);
+}
+
+/* Covers each run from its first block to its last. Filling the list reports one that overflows. */
+static far_status cover_runs(far_transfer *made, const far_run *runs, size_t count)
+{
+    far_block *spans = calloc(count, sizeof *spans);
+    if (!spans)
+        return FAR_FAIL_MEMORY("the unregistered runs");
+    for (size_t i = 0; i < count; i++) {
+        uint64_t length;
+        if (runs[i].count && !__builtin_mul_overflow(runs[i].count - 1, runs[i].stride, &length) &&
+            !__builtin_add_overflow(length, runs[i].length, &length))
+            spans[i] = (far_block){runs[i].address, length, 0};
+    }
+    far_status status =
+        far_implicit_regions_cover_blocks(&made->implicit, made->agent, spans, count);
+    free(spans);
+    return status;
+}
+
+static far_status take_runs(far_transfer *made, const far_run *local, const far_run *remote,
+                            size_t count, const far_transfer_options *given)
+{
+    use_own_lists(made);
+    far_peer *self = made->agent->self;
+    far_status status =
+        far_list_fill_runs(made->local, self, FAR_KIND_MEMORY, local, count, NULL, "local ");
+    if (status == FAR_ERR_RANGE && !(given->flags & FAR_TRANSFER_REGISTERED_ONLY)) {
+        FAR_TRY(cover_runs(made, local, count));
+        status = far_list_fill_runs(made->local, self, FAR_KIND_MEMORY, local, count,
+                                    &made->implicit, "local ");
+    }
+    FAR_TRY(status);
+    FAR_TRY(far_list_fill_runs(made->remote, made->peer, given->remote_kind, remote, count, NULL,
+                               "remote "));
+    for (size_t i = 0; i < count; i++)
+        if (local[i].count != remote[i].count)
+            return FAR_FAIL(FAR_ERR_MISMATCH,
+                            "run %zu has %" PRIu64 " local blocks, and %" PRIu64 " remote ones", i,
+                            local[i].count, remote[i].count);
+    made->blocks = made->local->blocks;
+    return FAR_OK;
+}
+
+far_status far_transfer_create_runs(far_agent *agent, far_operation operation, const far_run *local,
+                                    far_peer *peer, const far_run *remote, size_t count,
+                                    const far_transfer_options *options, far_transfer **transfer)
+{
+    FAR_CHECK_HANDLE(agent);
+    FAR_REQUIRE(transfer);
+    far_transfer_options given;
+    far_transfer *made = NULL;
+    FAR_TRY(far_peer_resolve(agent, &peer));
+    FAR_TRY(read_options(options, &given));
+    FAR_TRY(begin(peer, operation, count, &made));
+    return complete(made, take_runs(made, local, remote, count, &given), &given, transfer);
 }
 
 far_status far_transfer_create_message(far_peer *peer, size_t length, far_transfer **transfer)
