@@ -571,3 +571,39 @@ class Window(_Handle):
         """Collective: a fence, and then `release`."""
     def release(self) -> None:
         """Not collective. Cancels this rank's operations, and closes its memory to the others."""
+
+_ShardRow: TypeAlias = tuple[str, _Array, tuple[int, ...] | None, tuple[int, ...] | None]
+
+@final
+class _Publisher(_Handle):
+    def __new__(
+        cls,
+        address: str,
+        shards: list[_ShardRow],
+        options: list[tuple[bytes, bytes]],
+        token: str | None,
+        rank: int,
+        size: int,
+    ) -> Self: ...
+    @property
+    def port(self) -> int: ...
+    def publish(self, version: int, stream: _Stream) -> None: ...
+    def retract(self, timeout: float | None) -> None: ...
+    def release(self) -> None: ...
+
+@final
+class _Subscriber(_Handle):
+    def __new__(
+        cls,
+        address: str | None,
+        shards: list[_ShardRow],
+        options: list[tuple[bytes, bytes]],
+        token: str | None,
+        relay: int,
+    ) -> Self: ...
+    def pull(self, least: int, timeout: float | None, stream: _Stream) -> int: ...
+    def load(self, path: bytes, timeout: float | None, stream: _Stream) -> None: ...
+    def retract(self) -> None: ...
+    def describe(self) -> tuple[int | None, bool, int, int, int, int, float]: ...
+    def tensors(self) -> list[tuple[str, str, tuple[int, ...]]]: ...
+    def release(self) -> None: ...

@@ -18,8 +18,7 @@ PyObject *options_describe(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unus
     return list;
 }
 
-/* `texts` is a list of pairs of bytes, which `options` points into. */
-static bool parse_options(PyObject *texts, far_agent_options *options)
+bool agent_options_in(PyObject *texts, far_agent_options *options)
 {
     for (Py_ssize_t i = 0; i < PyList_Size(texts); i++) {
         const char *name;
@@ -75,7 +74,7 @@ static PyObject *create(PyTypeObject *Py_UNUSED(type), PyObject *arguments, PyOb
                     arguments, keywords ? keywords : Py_None);
     if (!sorted || !PyArg_ParseTuple(sorted, "OO!", &given_name, &PyList_Type, &texts) ||
         !text_in(given_name == Py_None ? NULL : given_name, "name", &name_bytes, &name) ||
-        !parse_options(texts, &options) || !start(self, name, &options))
+        !agent_options_in(texts, &options) || !start(self, name, &options))
         Py_CLEAR(self);
     Py_XDECREF(name_bytes);
     Py_XDECREF(sorted);

@@ -25,6 +25,9 @@ extern handle_class listener_class;
 PyObject *agents_close(PyObject *module, PyObject *wait);
 PyObject *options_describe(PyObject *module, PyObject *unused);
 
+/* `texts` is the list of pairs of bytes that _options.py makes. `options` points into it. */
+bool agent_options_in(PyObject *texts, far_agent_options *options);
+
 /* Returns the incarnation of `peer`, or of the agent if `peer` is null. */
 static inline uint64_t incarnation_of(const handle *agent, const handle *peer)
 {

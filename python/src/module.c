@@ -3,6 +3,7 @@
 #include "allocation.h"
 #include "list.h"
 #include "unfinished.h"
+#include "weights.h"
 #include "window.h"
 
 static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
@@ -40,9 +41,10 @@ __attribute__((visibility("default"))) PyObject *PyInit__native(void);
 
 PyObject *PyInit__native(void)
 {
-    handle_class *const classes[] = {&agent_class,    &region_class, &peer_class,     &list_class,
-                                     &transfer_class, &queue_class,  &listener_class, &group_class,
-                                     &window_class,   &request_class};
+    handle_class *const classes[] = {&agent_class,    &region_class,    &peer_class,
+                                     &list_class,     &transfer_class,  &queue_class,
+                                     &listener_class, &group_class,     &window_class,
+                                     &request_class,  &publisher_class, &subscriber_class};
     PyObject *module = PyModule_Create(&definition);
     if (module && values_init() && transfers_init() && memory_init(module) &&
         handles_init(module, classes, FAR_COUNT(classes)) &&
