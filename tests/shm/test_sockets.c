@@ -4,8 +4,10 @@
 
 #include "util/crypto.h"
 
+#include <farcopy/backend/handshake.h>
 #include <farcopy/backend/link.h>
 #include <farcopy/backend/loop.h>
+#include <farcopy/backend/parse.h>
 
 #include <glob.h>
 #include <poll.h>
@@ -97,6 +99,23 @@ static void a_wrong_secret_opens_nothing(void)
     check_serves(owned, folder);
 }
 
+static void a_peer_of_another_version_is_named(void)
+{
+    const char *folder = fresh_folder();
+    buffer *owned = open_buffer("owner", folder);
+    buffer *local = open_buffer("newer", folder);
+    blob older = node_metadata(owned->owner, NULL, 0);
+    char host[40];
+    check(far_read_text("/proc/sys/kernel/random/boot_id", host, sizeof host));
+    uint8_t *found = memmem(older.bytes, older.length, host, strlen(host) - 1);
+    check(found);
+    found[-2]--; /* the address begins with its version, and then names the host */
+    size_t sealed = older.length - FAR_CHECKSUM_BYTES;
+    check_ok(far_checksum(older.bytes, sealed, older.bytes + sealed));
+    check_error(node_notify(local->owner, node_load(local->owner, older), "", 0), FAR_ERR_VERSION,
+                "same-host protocol");
+}
+
 /* Connects to the one agent of this case's own folder. */
 static int call(const char *folder)
 {
@@ -119,12 +138,12 @@ static void junk_is_hung_up_on(void)
         uint8_t junk[2000];
         int caller = call(folder);
         test_random_bytes(junk, sizeof junk);
-        if (round % 2) /* with a type that exists */
-            memcpy(junk, &(uint64_t){test_between(1, 9)}, sizeof(uint64_t));
-        size_t length = test_magnitude(1, sizeof junk);
+        /* Half of the callers begin as the handshake does, and then send junk for a proof. */
+        static const uint8_t choice[FAR_CHOICE_BYTES] = {'f', 'a', 'r', 'C', FAR_WIRE_VERSION};
+        if (round % 2)
+            check(send(caller, choice, sizeof choice, MSG_NOSIGNAL) > 0);
+        size_t length = test_magnitude(round % 2 ? FAR_HELLO_BYTES : sizeof choice, sizeof junk);
         check(send(caller, junk, length, MSG_NOSIGNAL) > 0);
-        (void)send(caller, junk, length,
-                   MSG_NOSIGNAL); /* in case the first passed for a greeting */
         struct pollfd watch = {caller, POLLRDHUP, 0};
         check(poll(&watch, 1, (int)(PATIENCE / FAR_MILLISECOND)) == 1);
         close(caller);
@@ -212,6 +231,7 @@ int main(int argc, char **argv)
         TEST(a_directory_that_cannot_be_made_is_named),
         TEST(a_directory_too_long_for_a_socket_address_works),
         TEST(a_wrong_secret_opens_nothing),
+        TEST(a_peer_of_another_version_is_named),
         TEST(junk_is_hung_up_on),
         TEST(silent_callers_keep_nobody_out),
         TEST(a_write_on_a_connection_that_its_caller_drops_has_an_unknown_outcome),

@@ -40,8 +40,15 @@ far_status far_shm_dial_request(far_shm_link *link, const far_query *query, far_
     return status;
 }
 
+void far_shm_dial_forget(far_shm_link *link)
+{
+    free(link->dial.handshake);
+    link->dial.handshake = NULL;
+}
+
 static void hang_up(far_shm_link *link)
 {
+    far_shm_dial_forget(link);
     far_write_lock(&link->endpoint.use);
     far_shm_endpoint_stop(&link->endpoint);
     far_shm_endpoint_unmap(&link->endpoint);
@@ -86,14 +93,19 @@ static void fail_unreachable(far_shm_link *link, const far_shm_location *there)
                false);
 }
 
-static far_status send_hello(far_shm_link *link)
+/* The owner speaks first. */
+static far_status await_greeting(far_shm_link *link)
 {
-    far_shm_packet hello = {0};
-    link->dial.proved = false;
-    FAR_TRY(far_loop_watch(link->endpoint.shm->loop, &link->endpoint.watch, EPOLLIN));
-    FAR_TRY(far_greeting_make(&link->dial.transcript, FAR_MESSAGE_HELLO, &hello.message));
-    far_status status = far_shm_packet_send(link->endpoint.watch.descriptor, &hello);
-    return status == FAR_ERR_PEER_LOST ? FAR_OK : status; /* the watch reports the hang-up */
+    const far_identity *self = far_agent_identity(link->endpoint.shm->agent);
+    far_handshake *handshake = link->dial.handshake = malloc(sizeof *handshake);
+    if (!handshake)
+        return FAR_FAIL_MEMORY("a connection");
+    *handshake = (far_handshake){.service = FAR_SHM_SERVICE,
+                                 .owner = far_link_identity(link->link),
+                                 .packets = true,
+                                 .hello.incarnation = self->incarnation};
+    (void)snprintf(handshake->hello.name, sizeof handshake->hello.name, "%s", self->name);
+    return far_loop_watch(link->endpoint.shm->loop, &link->endpoint.watch, EPOLLIN);
 }
 
 void far_shm_dial_run(far_task *task)
@@ -111,53 +123,46 @@ void far_shm_dial_run(far_task *task)
     far_status status = FAR_ERR_PEER_LOST;
     /* The same address was parsed successfully when the link was opened. */
     (void)far_shm_location_parse(address, length, &there);
-    if (!link->dial.died)
+    if (there.version != FAR_SHM_VERSION)
+        status =
+            FAR_FAIL(FAR_ERR_VERSION,
+                     "'%s' speaks version %u of the same-host protocol, and this agent version %d",
+                     link->endpoint.name, there.version, FAR_SHM_VERSION);
+    else if (!link->dial.died)
         status = far_rendezvous_connect(&shm->rendezvous, far_link_identity(link->link), &there,
                                         &link->endpoint.watch.descriptor);
     if (status == FAR_PENDING)
         far_loop_defer(shm->loop, task, BACKLOG_PAUSE);
     else if (status == FAR_ERR_PEER_LOST)
         fail_unreachable(link, &there);
-    else if (status != FAR_OK || (status = send_hello(link)) != FAR_OK)
+    else if (status != FAR_OK || (status = await_greeting(link)) != FAR_OK)
         finish(link, status, true);
 }
 
 /* ---- The handshake ---- */
 
-static far_status send_proof(far_shm_link *link, int queue_descriptor)
-{
-    const far_shm *shm = link->endpoint.shm;
-    const far_identity *self = far_agent_identity(shm->agent);
-    far_shm_packet proof = {.message.type = FAR_MESSAGE_PROOF,
-                            .descriptor_count = 2,
-                            .descriptors = {shm->control.descriptor, queue_descriptor}};
-    far_shm_connect_info *connect_info = &proof.message.connect_info;
-    connect_info->incarnation = self->incarnation;
-    connect_info->metadata_epoch = far_link_metadata_epoch(link->link);
-    connect_info->queue_units = link->endpoint.queue_units;
-    (void)snprintf(connect_info->name, sizeof connect_info->name, "%s", self->name);
-    FAR_TRY(far_transcript_prove(&link->dial.transcript, FAR_MESSAGE_PROOF,
-                                 far_link_identity(link->link)->secret, connect_info->proof));
-    return far_shm_packet_send(link->endpoint.watch.descriptor, &proof);
-}
-
-static far_status answer_challenge(far_shm_link *link, const far_shm_message *challenge)
+/* Advances the handshake, and offers this agent's shared memory once the owner has proved itself.
+ * A new socket has room for all of these messages. */
+static far_status shake_hands(far_shm_link *link)
 {
     far_shm_endpoint *endpoint = &link->endpoint;
-    FAR_TRY(far_greeting_take(&link->dial.transcript, challenge));
-    FAR_TRY(far_transcript_check(&link->dial.transcript, FAR_MESSAGE_CHALLENGE,
-                                 far_link_identity(link->link)->secret, challenge->greeting.proof));
-    link->dial.proved = true;
+    FAR_TRY(far_handshake_initiate(link->dial.handshake,
+                                   &(far_channel){.descriptor = endpoint->watch.descriptor}));
+    far_shm_dial_forget(link);
 
-    int descriptor = -1;
     void *queue = NULL;
     uint64_t room = endpoint->shm->settings->staging_memory - sizeof(far_shm_queue);
     endpoint->queue_units = (uint32_t)far_min(room / FAR_SHM_QUEUE_UNIT, FAR_SHM_QUEUE_MAX_UNITS);
+    far_shm_packet packet = {
+        .message = {FAR_MESSAGE_CONNECT,
+                    .connect_info = {far_link_metadata_epoch(link->link), endpoint->queue_units}},
+        .descriptor_count = 2,
+        .descriptors = {endpoint->shm->control.descriptor}};
     FAR_TRY(far_shared_create("farcopy-queue", far_shm_queue_bytes(endpoint->queue_units),
-                              &descriptor, &queue));
+                              &packet.descriptors[1], &queue));
     endpoint->queue = queue;
-    far_status status = send_proof(link, descriptor);
-    far_descriptor_close(descriptor);
+    far_status status = far_shm_packet_send(endpoint->watch.descriptor, &packet);
+    far_descriptor_close(packet.descriptors[1]);
     return status == FAR_OK ? FAR_PENDING : status;
 }
 
@@ -165,6 +170,9 @@ static far_status handle_welcome(far_shm_link *link, const far_shm_packet *welco
 {
     far_shm_endpoint *endpoint = &link->endpoint;
     const far_shm_refusal *refusal = &welcome->message.refusal;
+    if (welcome->message.type != FAR_MESSAGE_WELCOME)
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "'%s' does not speak the same-host protocol",
+                        endpoint->name);
     if (welcome->message.status != FAR_OK)
         return far_fail(far_status_of_peer(welcome->message.status), "'%s' has refused: %.*s",
                         endpoint->name, (int)sizeof refusal->text, refusal->text);
@@ -194,15 +202,11 @@ void far_shm_dial_advance(far_shm_link *link)
 {
     far_shm_dial *dial = &link->dial;
     far_shm_packet packet;
-    far_status status = far_shm_packet_receive(link->endpoint.watch.descriptor, &packet);
+    far_status status = dial->handshake
+                            ? shake_hands(link)
+                            : far_shm_packet_receive(link->endpoint.watch.descriptor, &packet);
     if (status == FAR_OK) {
-        if (packet.message.type != (dial->proved ? FAR_MESSAGE_WELCOME : FAR_MESSAGE_CHALLENGE))
-            status = FAR_FAIL(FAR_ERR_PROTOCOL, "'%s' does not speak the same-host protocol",
-                              link->endpoint.name);
-        else if (dial->proved)
-            status = handle_welcome(link, &packet);
-        else
-            status = answer_challenge(link, &packet.message);
+        status = handle_welcome(link, &packet);
         far_shm_packet_close(&packet);
     }
 

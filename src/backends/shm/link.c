@@ -308,6 +308,7 @@ static void close_on_loop(void *context)
     far_shm_link *link = context;
     unsigned blocking = 0;
     far_loop_cancel(link->endpoint.shm->loop, &link->dial.task);
+    far_shm_dial_forget(link);
     far_loop_cancel(link->endpoint.shm->loop, &link->liveness_check);
     far_loop_cancel(link->endpoint.shm->loop, &link->teardown);
     far_shm_endpoint_lock_idle(&link->endpoint);

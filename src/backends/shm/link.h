@@ -4,6 +4,8 @@
 
 #include "backends/shm/endpoint.h"
 
+#include <farcopy/backend/handshake.h>
+
 /* The methods by which a chunk can be moved. Each method has its own route. */
 typedef enum far_shm_method {
     FAR_METHOD_SELF,
@@ -44,9 +46,8 @@ typedef struct far_shm_dial {
 
     /* Only the loop's thread uses these fields. */
     far_task task;
-    far_transcript transcript;
+    far_handshake *handshake; /* null unless it is under way */
     unsigned hang_ups;
-    bool proved;
     bool was_up;
     bool died;
 } far_shm_dial;
@@ -173,7 +174,8 @@ void far_shm_watch_liveness(far_shm_link *link);
  * reached. In the latter case it also fills in `answer`. */
 far_status far_shm_dial_request(far_shm_link *link, const far_query *query, far_answer *answer);
 
-/* These two run on the loop. */
+/* These run on the loop. Forgetting drops a handshake that is under way. */
+void far_shm_dial_forget(far_shm_link *link);
 void far_shm_dial_run(far_task *task);
 void far_shm_dial_advance(far_shm_link *link);
 

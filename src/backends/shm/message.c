@@ -27,7 +27,7 @@ far_status far_shm_packet_send(int socket, const far_shm_packet *packet)
     struct iovec body = {(void *)&packet->message, sizeof packet->message};
     struct msghdr header = {.msg_iov = &body, .msg_iovlen = 1};
     if (packet->message.type == FAR_MESSAGE_DOORBELL)
-        body.iov_len = offsetof(far_shm_message, greeting);
+        body.iov_len = offsetof(far_shm_message, connect_info);
     if (packet->descriptor_count) {
         size_t length = packet->descriptor_count * sizeof(int);
         header.msg_control = ancillary.bytes;
@@ -93,55 +93,4 @@ far_status far_attachment_map(const far_shm_packet *packet, void **address)
         return FAR_FAIL(FAR_ERR_LIMIT, "no descriptor is free to receive a notification");
     return far_shared_map(packet->descriptors[0], packet->message.attachment.length, false,
                           address);
-}
-
-/* ---- The handshake ---- */
-
-static uint8_t *nonce_of(far_transcript *transcript, uint32_t type)
-{
-    return type == FAR_MESSAGE_HELLO ? transcript->initiator_nonce : transcript->owner_nonce;
-}
-
-far_status far_greeting_make(far_transcript *transcript, far_shm_message_type type,
-                             far_shm_message *message)
-{
-    message->type = type;
-    message->greeting.oldest_version = FAR_SHM_VERSION;
-    message->greeting.newest_version = FAR_SHM_VERSION;
-    FAR_TRY(far_random(message->greeting.nonce, FAR_NONCE_BYTES));
-    memcpy(nonce_of(transcript, type), message->greeting.nonce, FAR_NONCE_BYTES);
-    return FAR_OK;
-}
-
-far_status far_greeting_take(far_transcript *transcript, const far_shm_message *message)
-{
-    const far_greeting *greeting = &message->greeting;
-    memcpy(nonce_of(transcript, message->type), greeting->nonce, FAR_NONCE_BYTES);
-    if (greeting->oldest_version > FAR_SHM_VERSION || greeting->newest_version < FAR_SHM_VERSION)
-        return FAR_FAIL(FAR_ERR_VERSION,
-                        "the peer speaks versions %" PRIu32 " to %" PRIu32
-                        " of the same-host protocol, and this agent version %d",
-                        greeting->oldest_version, greeting->newest_version, FAR_SHM_VERSION);
-    return FAR_OK;
-}
-
-static void label(far_transcript *transcript, far_shm_message_type type)
-{
-    static const char purpose[sizeof transcript->purpose] = "farcopy local";
-    memcpy(transcript->purpose, purpose, sizeof purpose);
-    transcript->type = (uint8_t)type;
-}
-
-far_status far_transcript_prove(far_transcript *transcript, far_shm_message_type type,
-                                const uint8_t *secret, uint8_t *proof)
-{
-    label(transcript, type);
-    return far_proof_make(secret, transcript, sizeof *transcript, proof);
-}
-
-far_status far_transcript_check(far_transcript *transcript, far_shm_message_type type,
-                                const uint8_t *secret, const uint8_t *proof)
-{
-    label(transcript, type);
-    return far_proof_check(secret, transcript, sizeof *transcript, proof);
 }

@@ -1,23 +1,19 @@
 /* The messages on a connection's socket. Both endpoints are on one host, so the messages are plain
- * structs without padding. The version in the handshake covers them, the control page and the
- * shared queue. */
+ * structs without padding. They follow the handshake. The version in an agent's address covers
+ * them, the control page and the shared queue. */
 #ifndef FAR_SHM_MESSAGE_H
 #define FAR_SHM_MESSAGE_H
 
-#include <farcopy/backend/crypto.h>
 #include <farcopy/backend/error.h>
 #include <farcopy/backend/gpu_mapping.h>
 
-#define FAR_SHM_VERSION 2
-#define FAR_NONCE_BYTES 16
+#define FAR_SHM_VERSION 3
+#define FAR_SHM_SERVICE 'L' /* in the handshake */
 #define FAR_MESSAGE_DESCRIPTORS FAR_GPU_HANDLE_ALLOCATIONS
 
 typedef enum far_shm_message_type {
-    /* These are the messages of the handshake, in order. */
-    FAR_MESSAGE_HELLO = 1, /* initiator: a greeting with its nonce */
-    FAR_MESSAGE_CHALLENGE, /* owner: a greeting with its nonce and its proof */
-    /* Initiator: a far_shm_connect_info, with its control page and the shared queue. */
-    FAR_MESSAGE_PROOF,
+    /* Initiator, first: a far_shm_connect_info, with its control page and the shared queue. */
+    FAR_MESSAGE_CONNECT = 1,
     /* Owner: FAR_OK with its control page, or an error with a far_shm_refusal. */
     FAR_MESSAGE_WELCOME,
 
@@ -47,19 +43,9 @@ typedef enum far_shm_message_type {
     FAR_MESSAGE_GPU_CHECKED,
 } far_shm_message_type;
 
-typedef struct far_greeting {
-    uint32_t oldest_version; /* that the sender speaks */
-    uint32_t newest_version;
-    uint8_t nonce[FAR_NONCE_BYTES];
-    uint8_t proof[FAR_PROOF_BYTES];
-} far_greeting;
-
 typedef struct far_shm_connect_info {
-    uint8_t proof[FAR_PROOF_BYTES];
-    uint64_t incarnation;
     uint64_t metadata_epoch;
     uint64_t queue_units;
-    char name[FAR_MAX_NAME + 1];
 } far_shm_connect_info;
 
 typedef struct far_shm_refusal {
@@ -92,7 +78,6 @@ typedef struct far_shm_message {
     uint32_t type;
     uint32_t status;
     union {
-        far_greeting greeting;
         far_shm_connect_info connect_info;
         far_shm_refusal refusal;
         far_attachment attachment;
@@ -118,26 +103,5 @@ void far_shm_packet_close(far_shm_packet *packet);
 
 /* Maps a packet's attachment read-only. */
 far_status far_attachment_map(const far_shm_packet *packet, void **address);
-
-/* The bytes over which both sides of a handshake compute their proofs of the secret. */
-typedef struct far_transcript {
-    char purpose[15];
-    uint8_t type; /* of the message that holds the proof */
-    uint8_t initiator_nonce[FAR_NONCE_BYTES];
-    uint8_t owner_nonce[FAR_NONCE_BYTES];
-} far_transcript;
-
-/* Makes this side's greeting, with a fresh nonce that also goes into the transcript. */
-far_status far_greeting_make(far_transcript *transcript, far_shm_message_type type,
-                             far_shm_message *message);
-
-/* Copies the nonce of the peer's greeting into the transcript. Returns FAR_ERR_VERSION if the two
- * sides have no version in common. */
-far_status far_greeting_take(far_transcript *transcript, const far_shm_message *message);
-
-far_status far_transcript_prove(far_transcript *transcript, far_shm_message_type type,
-                                const uint8_t *secret, uint8_t *proof);
-far_status far_transcript_check(far_transcript *transcript, far_shm_message_type type,
-                                const uint8_t *secret, const uint8_t *proof);
 
 #endif

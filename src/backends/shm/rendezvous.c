@@ -1,5 +1,7 @@
 #include "backends/shm/rendezvous.h"
 
+#include "backends/shm/message.h"
+
 #include <farcopy/backend/bytes.h>
 #include <farcopy/backend/fork.h>
 #include <farcopy/backend/hash_table.h>
@@ -11,13 +13,13 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
 #include <time.h>
 #include <unistd.h>
 
 enum {
-    ADDRESS_VERSION = 1,
     /* A socket's name begins with the hash of its agent's name. */
     NAME_DIGITS = 16,
     FILE_NAME_LENGTH = 38,      /* HASH-INCARNATION.sock */
@@ -199,7 +201,7 @@ static void describe_here(far_rendezvous *rendezvous)
 
     far_writer writer = {.buffer = rendezvous->address, .capacity = sizeof rendezvous->address};
     size_t length = strlen(here->directory);
-    far_write_number(&writer, ADDRESS_VERSION, 2);
+    far_write_number(&writer, FAR_SHM_VERSION, 2);
     far_write_bytes(&writer, here->host, sizeof here->host);
     far_write_number(&writer, here->network, 8);
     far_write_number(&writer, length, 2);
@@ -242,12 +244,12 @@ void far_rendezvous_close(far_rendezvous *rendezvous)
 bool far_shm_location_parse(const void *address, size_t length, far_shm_location *there)
 {
     far_reader reader = {address, length, !address};
-    uint64_t version = far_read_number(&reader, 2);
+    there->version = (unsigned)far_read_number(&reader, 2);
     const uint8_t *host = far_read_bytes(&reader, sizeof there->host);
     there->network = far_read_number(&reader, 8);
     size_t directory_length = far_read_number(&reader, 2);
     const uint8_t *directory = far_read_bytes(&reader, directory_length);
-    if (reader.failed || version < ADDRESS_VERSION || directory_length >= sizeof there->directory)
+    if (reader.failed || directory_length >= sizeof there->directory)
         return false;
     memcpy(there->host, host, sizeof there->host);
     memcpy(there->directory, directory, directory_length);

@@ -4,16 +4,16 @@
 #ifndef FAR_SHM_RENDEZVOUS_H
 #define FAR_SHM_RENDEZVOUS_H
 
-#include "net/socket.h"
-
 #include <farcopy/backend/link.h>
+#include <farcopy/backend/sockets.h>
 
 #include <limits.h>
 
 #define FAR_HOST_BYTES 36
 
-/* This backend's part of an agent's metadata holds a version, and then these fields. */
+/* This backend's part of an agent's metadata holds these fields. */
 typedef struct far_shm_location {
+    unsigned version;          /* FAR_SHM_VERSION */
     char host[FAR_HOST_BYTES]; /* the kernel's boot id */
     uint64_t network;          /* the inode of its network namespace, or 0 */
     char directory[PATH_MAX];

@@ -3,18 +3,22 @@
 #include "backends/shm/share.h"
 
 #include <farcopy/backend/clock.h>
+#include <farcopy/backend/crypto.h>
+#include <farcopy/backend/handshake.h>
 #include <farcopy/backend/shared_memory.h>
 
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/socket.h>
 
-/* A connection that has not proved the secret yet. */
+/* A connection whose initiator has not sent its shared memory yet. */
 struct incoming {
     far_incoming base;
-    far_transcript transcript;
-    bool challenged;
+    far_handshake handshake;
+    bool proved;
 };
 
 void far_shm_server_connection_drop(far_shm_server_connection *connection)
@@ -178,39 +182,39 @@ static void on_socket(far_watch *watch, uint32_t events)
 
 /* ---- The handshake ---- */
 
-static far_status challenge(struct incoming *incoming, const far_shm_message *hello)
+/* A new socket has room for all of the handshake's messages. */
+static far_status shake_hands(struct incoming *incoming)
 {
-    const far_shm *shm = incoming->base.context;
-    far_shm_packet answer = {0};
-    /* An initiator of another version gets the challenge too, so that it can report the
-     * mismatch. */
-    far_status understood = far_greeting_take(&incoming->transcript, hello);
-    FAR_TRY(far_greeting_make(&incoming->transcript, FAR_MESSAGE_CHALLENGE, &answer.message));
-    FAR_TRY(far_transcript_prove(&incoming->transcript, FAR_MESSAGE_CHALLENGE,
-                                 far_agent_identity(shm->agent)->secret,
-                                 answer.message.greeting.proof));
-    FAR_TRY(far_shm_packet_send(incoming->base.channel.descriptor, &answer));
-    FAR_TRY(understood);
-    incoming->challenged = true;
+    far_handshake *handshake = &incoming->handshake;
+    uint8_t proof[FAR_WELCOME_BYTES];
+    handshake->service = FAR_SHM_SERVICE;
+    handshake->owner = far_agent_identity(((far_shm *)incoming->base.context)->agent);
+    handshake->packets = true;
+    FAR_TRY(far_handshake_respond(handshake, &incoming->base.channel));
+    FAR_TRY(far_random(&handshake->ticket, sizeof handshake->ticket));
+    FAR_TRY(far_handshake_welcome(handshake, handshake->ticket, proof));
+    if (send(incoming->base.channel.descriptor, proof, sizeof proof, MSG_NOSIGNAL) < 0)
+        return far_fail_errno(errno, "send");
+    incoming->proved = true;
     return FAR_PENDING;
 }
 
-static far_status set_up(far_shm_server_connection *connection, const far_shm_packet *proof,
+static far_status set_up(far_shm_server_connection *connection, const far_shm_packet *packet,
                          uint64_t session_id)
 {
-    const far_shm_connect_info *connect_info = &proof->message.connect_info;
+    const far_shm_connect_info *connect_info = &packet->message.connect_info;
     far_shm_endpoint *endpoint = &connection->endpoint;
-    if (proof->descriptor_count != 2)
+    if (packet->descriptor_count != 2)
         return FAR_FAIL(FAR_ERR_LIMIT, "no descriptor is free for another connection");
     if (!connect_info->queue_units || connect_info->queue_units > FAR_SHM_QUEUE_MAX_UNITS)
         return FAR_FAIL(FAR_ERR_PROTOCOL, "the shared queue has an impossible size");
     FAR_TRY(far_session_open(endpoint->shm->agent, connection->name, connection->incarnation,
                              session_id, connect_info->metadata_epoch, &connection->session));
-    FAR_TRY(far_shm_endpoint_attach(endpoint, proof->descriptors[0], connection->incarnation));
+    FAR_TRY(far_shm_endpoint_attach(endpoint, packet->descriptors[0], connection->incarnation));
 
     void *queue = NULL;
     endpoint->queue_units = (uint32_t)connect_info->queue_units;
-    FAR_TRY(far_shared_map(proof->descriptors[1], far_shm_queue_bytes(endpoint->queue_units), true,
+    FAR_TRY(far_shared_map(packet->descriptors[1], far_shm_queue_bytes(endpoint->queue_units), true,
                            &queue));
     endpoint->queue = queue;
     atomic_store(&endpoint->queue->cma_denial, atomic_load(&endpoint->cma_denial));
@@ -269,28 +273,24 @@ static void welcome_after_earlier(far_task *task)
         far_loop_defer(connection->endpoint.shm->loop, task, FAR_ENDPOINT_RETRY_PAUSE);
 }
 
-static far_status handle_proof(struct incoming *incoming, const far_shm_packet *proof)
+static far_status handle_connect(struct incoming *incoming, const far_shm_packet *packet)
 {
     far_shm *shm = incoming->base.context;
-    const far_shm_connect_info *connect_info = &proof->message.connect_info;
-    FAR_TRY(far_transcript_check(&incoming->transcript, FAR_MESSAGE_PROOF,
-                                 far_agent_identity(shm->agent)->secret, connect_info->proof));
-    size_t name_length = strnlen(connect_info->name, FAR_MAX_NAME);
+    const far_hello *hello = &incoming->handshake.hello;
+    size_t name_length = strlen(hello->name);
     far_shm_server_connection *connection = calloc(1, sizeof *connection + name_length + 1);
     if (!connection)
         return FAR_FAIL_MEMORY("a connection");
-    memcpy(connection->name, connect_info->name, name_length);
+    memcpy(connection->name, hello->name, name_length);
     far_shm_endpoint_init(&connection->endpoint, shm, connection->name, on_socket);
     connection->endpoint.watch.descriptor = far_incoming_detach(&incoming->base).descriptor;
     connection->refs = 1;
-    connection->incarnation = connect_info->incarnation;
+    connection->incarnation = hello->incarnation;
     connection->task.run = far_shm_serve;
     connection->retry.run = welcome_after_earlier;
     far_dlist_append(&shm->connections, &connection->node);
 
-    uint64_t session_id;
-    memcpy(&session_id, incoming->transcript.owner_nonce, sizeof session_id);
-    far_status status = set_up(connection, proof, session_id);
+    far_status status = set_up(connection, packet, incoming->handshake.ticket);
     if (status == FAR_OK)
         welcome_after_earlier(&connection->retry);
     else
@@ -302,14 +302,14 @@ static far_status advance(far_incoming *head)
 {
     struct incoming *incoming = FAR_CONTAINER(head, struct incoming, base);
     far_shm_packet packet;
+    if (!incoming->proved)
+        return shake_hands(incoming);
     FAR_TRY(far_shm_packet_receive(head->channel.descriptor, &packet));
     far_status status;
-    if (packet.message.type != (incoming->challenged ? FAR_MESSAGE_PROOF : FAR_MESSAGE_HELLO))
-        status = FAR_FAIL(FAR_ERR_PROTOCOL, "it does not speak the same-host protocol");
-    else if (incoming->challenged)
-        status = handle_proof(incoming, &packet);
+    if (packet.message.type == FAR_MESSAGE_CONNECT)
+        status = handle_connect(incoming, &packet);
     else
-        status = challenge(incoming, &packet.message);
+        status = FAR_FAIL(FAR_ERR_PROTOCOL, "it does not speak the same-host protocol");
     far_shm_packet_close(&packet);
     return status;
 }

@@ -22,7 +22,6 @@
 #include "backends/shm/control.h"
 #include "backends/shm/gpu_ipc/gpu_ipc.h"
 #include "backends/shm/rendezvous.h"
-#include "net/acceptor.h"
 
 #include <farcopy/backend/hash_table.h>
 #include <farcopy/backend/sync.h>
