@@ -247,6 +247,9 @@ far_status far_shm_map(void *context, const far_region_view *region,
 /* ---- request.c ---- */
 
 far_status far_shm_post_request(far_shm_link *link, far_chunk *chunk);
+
+/* ---- answer.c ---- */
+
 void far_shm_resume(far_shm_link *link, far_shm_slot *slot, far_status status);
 void far_shm_cancel_pending(void *context);
 far_poll far_shm_poll(void *context);

@@ -10,8 +10,9 @@
  *     queue        the shared memory of a connection: requests, and their FIFOs
  *     job          checking and copying a batch of segments
  *     tuner        choosing the faster of two copy methods, such as `cma` and `ring`
- *     link, dial, routing, pull, request, mapped_window   the initiator
- *     server, serve                                       the owner
+ *     link, dial, routing, pull, mapped_window   the initiator
+ *     slot, request, answer                      the initiator's requests
+ *     server, serve                              the owner
  *     gpu_ipc/     every transfer that involves GPU memory: see gpu_ipc.h
  *
  * Locks are taken in this order: an endpoint's `use`, the backend's `lock`, an endpoint's
