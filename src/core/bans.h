@@ -34,7 +34,8 @@ uint64_t far_bans_least_epoch(const far_bans *bans, const char *name);
  * hashes. */
 static inline void far_name_index_insert(far_interval **root, far_interval *node, const char *name)
 {
-    node->start = node->end = far_hash_text(name);
+    uint64_t hash = far_hash_text(name);
+    *node = (far_interval){.start = hash, .end = hash};
     far_intervals_insert(root, node);
 }
 

@@ -189,7 +189,6 @@ static inline far_region *allocate_region(far_agent *agent)
      * instruction. */
     made->view = (far_region_view){.kind = FAR_KIND_HOST, .device = -1};
     made->file = 0;
-    made->children[0] = made->children[1] = NULL;
     atomic_init(&made->refs, 1);
     atomic_init(&made->gate, 0);
     made->hidden = false;

@@ -3,6 +3,7 @@
 #define FAR_CORE_REGION_H
 
 #include "memory/cache.h"
+#include "util/intervals.h"
 
 #include <farcopy/backend/region.h>
 
@@ -13,12 +14,7 @@ struct far_region {
     far_region_view view; /* first: backends see a region as its view */
     uint64_t file;
 
-    /* The region's node in a far_region_map, with the greatest end and generation below it. */
-    far_region *children[2];
-    uint64_t furthest;
-    uint64_t newest;
-
-    uint32_t heap_priority;
+    far_interval node; /* in a far_region_map */
 
     far_refs refs; /* one for its map, and one for each list */
 

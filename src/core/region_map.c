@@ -1,169 +1,27 @@
-/* An interval tree, balanced as a treap: ordered by (space, address, generation), and a heap by the
- * hash of the key. Its depth, and so that of the recursion, is logarithmic. */
 #include "core/region_map.h"
 
-/* NOLINTBEGIN(misc-no-recursion) */
-
-/* Memory is one space, and each file or object another. */
-struct search {
-    far_kind storage; /* FAR_KIND_MEMORY for memory */
-    uint64_t file;
-    uint64_t latest_start;
-    uint64_t earliest_end;
-    uint64_t generation; /* only newer regions count */
-    far_region *found;
-    uint64_t ceiling; /* unless it is 0, only open regions of a lower generation count */
-};
-
-static int compare(uint64_t a, uint64_t b)
+static unsigned root_for(far_kind kind)
 {
-    return (a > b) - (a < b);
+    return kind == FAR_KIND_OBJECT ? 2 : kind == FAR_KIND_FILE;
 }
 
-static uint64_t end_of(const far_region *region)
+static far_region *region_at(const far_interval *node)
 {
-    return region->view.address + region->view.length;
+    return node ? FAR_CONTAINER(node, far_region, node) : NULL;
 }
 
-static uint64_t generation_of(const far_region *region)
+/* Returns the latest region as a set of one, if it belongs with the root for `kind`. */
+static far_interval *latest_for(const far_region_map *map, far_kind kind)
 {
-    return FAR_KEY_GENERATION(region->view.key);
+    return map->latest && root_for(map->latest->view.kind) == root_for(kind) ? &map->latest->node
+                                                                             : NULL;
 }
 
-static far_kind storage_of(const far_region *region)
+static far_region *search_map(const far_region_map *map, far_kind kind, far_interval_search *search)
 {
-    return far_kind_is_storage(region->view.kind) ? region->view.kind : FAR_KIND_MEMORY;
-}
-
-static int compare_space(const far_region *region, far_kind storage, uint64_t file)
-{
-    int order = compare(storage_of(region), storage);
-    return order ? order : compare(region->file, file);
-}
-
-/* Which child of `node` leads to `region`. */
-static int side_for(const far_region *node, const far_region *region)
-{
-    int order = compare_space(node, storage_of(region), region->file);
-    order = order ? order : compare(node->view.address, region->view.address);
-    order = order ? order : compare(generation_of(node), generation_of(region));
-    order = order ? order : compare(node->view.key, region->view.key);
-    return order < 0;
-}
-
-static bool has_higher_priority(const far_region *a, const far_region *b)
-{
-    return a->heap_priority > b->heap_priority;
-}
-
-static far_region *refresh(far_region *node)
-{
-    node->furthest = end_of(node);
-    node->newest = generation_of(node);
-    for (int side = 0; side < 2; side++)
-        if (node->children[side]) {
-            node->furthest = far_max(node->furthest, node->children[side]->furthest);
-            node->newest = far_max(node->newest, node->children[side]->newest);
-        }
-    return node;
-}
-
-static far_region *insert(far_region *node, far_region *region)
-{
-    if (!node)
-        return refresh(region);
-    int side = side_for(node, region);
-    far_region *child = insert(node->children[side], region);
-    node->children[side] = child;
-    if (!has_higher_priority(child, node)) {
-        node->furthest = far_max(node->furthest, end_of(region));
-        node->newest = far_max(node->newest, generation_of(region));
-        return node;
-    }
-    node->children[side] = child->children[!side];
-    child->children[!side] = refresh(node);
-    return refresh(child);
-}
-
-static far_region *join(far_region *left, far_region *right)
-{
-    if (!left || !right)
-        return left ? left : right;
-    if (has_higher_priority(left, right)) {
-        left->children[1] = join(left->children[1], right);
-        return refresh(left);
-    }
-    right->children[0] = join(left, right->children[0]);
-    return refresh(right);
-}
-
-static far_region *extract(far_region *node, far_region *region)
-{
-    if (node == region)
-        return join(node->children[0], node->children[1]);
-    int side = side_for(node, region);
-    node->children[side] = extract(node->children[side], region);
-    bool decisive = node->furthest == end_of(region) || node->newest == generation_of(region);
-    return decisive ? refresh(node) : node;
-}
-
-static uint64_t newest_below(const far_region *node, int side)
-{
-    return node->children[side] ? node->children[side]->newest : 0;
-}
-
-static bool qualifies(const far_region *node, const struct search *search)
-{
-    return generation_of(node) > search->generation &&
-           (!search->ceiling ||
-            (generation_of(node) < search->ceiling && !far_gate_closed(&node->gate)));
-}
-
-/* The subtree with the newer regions is searched first, since a match there may rule out all of the
- * other subtree. */
-static void search_tree(far_region *node, struct search *search)
-{
-    while (node && node->furthest >= search->earliest_end && node->newest > search->generation) {
-        int space = compare_space(node, search->storage, search->file);
-        if (space != 0 || node->view.address > search->latest_start) {
-            node = node->children[space < 0];
-            continue;
-        }
-        if (end_of(node) >= search->earliest_end && qualifies(node, search)) {
-            search->generation = generation_of(node);
-            search->found = node;
-        }
-        int newer = newest_below(node, 1) >= newest_below(node, 0);
-        search_tree(node->children[newer], search);
-        node = node->children[!newer];
-    }
-}
-
-static far_region *widen(far_region *node, far_region *best)
-{
-    while (node && node->furthest >= end_of(best)) {
-        bool before = !storage_of(node) && node->view.address <= best->view.address;
-        if (before) {
-            best = widen(node->children[0], best);
-            if (node->view.address <= best->view.address && end_of(node) >= end_of(best) &&
-                node->view.length > best->view.length && node->view.kind == best->view.kind &&
-                !(node->view.flags & ~best->view.flags & FAR_REGION_READ_ONLY))
-                best = node;
-        }
-        node = node->children[before];
-    }
-    return best;
-}
-
-/* NOLINTEND(misc-no-recursion) */
-
-/* The latest region is a tree of one. */
-static far_region *search_map(const far_region_map *map, struct search *search)
-{
-    if (map->latest)
-        search_tree(map->latest, search);
-    search_tree(map->root, search);
-    return search->found;
+    far_intervals_search(latest_for(map, kind), search);
+    far_intervals_search(map->roots[root_for(kind)], search);
+    return region_at(search->found);
 }
 
 far_status far_region_map_reserve(far_region_map *map, size_t total)
@@ -175,19 +33,21 @@ static __attribute__((noinline)) void index_region(far_region_map *map, far_regi
 {
     (void)far_table_put(&map->slots, FAR_KEY_SLOT(region->view.key), region); /* has room */
     map->hidden += region->hidden;
-    region->heap_priority = (uint32_t)far_hash_number(region->view.key);
     if (!region->hidden)
-        map->root = insert(map->root, region);
+        far_intervals_insert(&map->roots[root_for(region->view.kind)], &region->node);
 }
 
 void far_region_map_insert(far_region_map *map, far_region *region)
 {
     far_region *to_index = region;
+    region->node.start = region->view.address;
+    region->node.end = region->view.address + region->view.length;
+    region->node.space = region->file;
+    region->node.generation = FAR_KEY_GENERATION(region->view.key);
     if (region->agent && !region->hidden) {
         to_index = map->latest;
         map->latest = region;
-        region->furthest = end_of(region);
-        region->newest = generation_of(region);
+        far_intervals_single(&region->node);
     }
     if (to_index)
         index_region(map, to_index);
@@ -198,7 +58,7 @@ static __attribute__((noinline)) void unindex_region(far_region_map *map, far_re
     far_table_remove(&map->slots, FAR_KEY_SLOT(region->view.key));
     map->hidden -= region->hidden;
     if (!region->hidden)
-        map->root = extract(map->root, region);
+        far_intervals_remove(&map->roots[root_for(region->view.kind)], &region->node);
 }
 
 void far_region_map_remove(far_region_map *map, far_region *region)
@@ -224,26 +84,34 @@ far_region *far_region_map_next(const far_region_map *map, size_t *position)
 
 far_region *far_region_map_find(const far_region_map *map, uint64_t address, uint64_t length)
 {
-    struct search search = {FAR_KIND_MEMORY, 0, address, address + length, 0, NULL, 0};
-    return search_map(map, &search);
+    return far_region_map_find_stored(map, FAR_KIND_MEMORY, 0, address, length);
 }
 
 far_region *far_region_map_find_stored(const far_region_map *map, far_kind kind, uint64_t id,
                                        uint64_t offset, uint64_t length)
 {
-    struct search search = {kind, id, offset, offset + length, 0, NULL, 0};
-    return search_map(map, &search);
+    far_interval_search search = {far_covering(offset, offset + length), .space = id};
+    return search_map(map, kind, &search);
+}
+
+struct older_search {
+    far_interval_search search;
+    uint64_t ceiling;
+};
+
+static bool is_older_and_open(const far_interval_search *search, const far_interval *node)
+{
+    return node->generation < FAR_CONTAINER(search, struct older_search, search)->ceiling &&
+           !far_gate_closed(&region_at(node)->gate);
 }
 
 far_region *far_region_map_find_older(const far_region_map *map, const far_region *region,
                                       uint64_t address, uint64_t length)
 {
-    struct search search = {.storage = storage_of(region),
-                            .file = region->file,
-                            .latest_start = address,
-                            .earliest_end = address + length,
-                            .ceiling = generation_of(region)};
-    return search_map(map, &search);
+    struct older_search older = {
+        {far_covering(address, address + length), region->file, .accepts = is_older_and_open},
+        FAR_KEY_GENERATION(region->view.key)};
+    return search_map(map, region->view.kind, &older.search);
 }
 
 void far_region_map_retire(far_region_map *map, far_region *region)
@@ -256,31 +124,39 @@ void far_region_map_retire(far_region_map *map, far_region *region)
         far_region_drop(region);
         return;
     }
-    region->children[0] = region->children[1] = NULL;
     far_region_map_insert(map, region);
+}
+
+/* Each region that becomes the best narrows the query. */
+static far_region *widen(far_interval *root, far_region *best)
+{
+    FAR_INTERVALS_EACH (node, root,
+                        far_covering(best->view.address, best->view.address + best->view.length)) {
+        const far_region_view *view = &region_at(node)->view;
+        if (view->length > best->view.length && view->kind == best->view.kind &&
+            !(view->flags & ~best->view.flags & FAR_REGION_READ_ONLY))
+            best = region_at(node);
+    }
+    return best;
 }
 
 far_region *far_region_map_widest(const far_region_map *map, far_region *region)
 {
-    return widen(map->root, widen(map->latest, region));
+    return widen(map->roots[0], widen(latest_for(map, FAR_KIND_MEMORY), region));
 }
 
 bool far_region_map_touches(const far_region_map *map, uint64_t address, uint64_t length)
 {
-    struct search search = {FAR_KIND_MEMORY, 0, address + length - 1, address + 1, 0, NULL, 0};
-    return search_map(map, &search);
+    far_interval_search search = {.query = far_overlapping(address, address + length)};
+    return search_map(map, FAR_KIND_MEMORY, &search);
 }
 
 bool far_region_map_shadowed(const far_region_map *map, const far_region *region)
 {
-    struct search search = {storage_of(region),
-                            region->file,
-                            end_of(region) - 1,
-                            region->view.address + 1,
-                            generation_of(region),
-                            NULL,
-                            0};
-    return search_map(map, &search);
+    const far_region_view *view = &region->view;
+    far_interval_search search = {far_overlapping(view->address, view->address + view->length),
+                                  region->file, .generation = FAR_KEY_GENERATION(view->key)};
+    return search_map(map, view->kind, &search);
 }
 
 size_t far_region_map_count(far_region_map *map)
@@ -297,5 +173,6 @@ void far_region_map_clear(far_region_map *map)
     for (size_t position = 0; (region = far_region_map_next(map, &position));)
         far_region_drop(region);
     far_table_clear(&map->slots);
-    map->root = map->latest = NULL;
+    map->roots[0] = map->roots[1] = map->roots[2] = NULL;
+    map->latest = NULL;
 }

@@ -10,11 +10,11 @@
 
 typedef struct far_region_map {
     far_rwlock lock;
-    far_region *root;
+    far_interval *roots[3]; /* of memory, of files and of objects */
     far_table slots;
     size_t hidden; /* regions that are in `slots` alone */
 
-    /* In an agent's own map, the newest region stays here and enters `root` and `slots` only when
+    /* In an agent's own map, the newest region stays here and enters `roots` and `slots` only when
      * the next is inserted. So a short-lived view is never indexed. */
     far_region *latest;
 } far_region_map;
