@@ -58,11 +58,12 @@ class Request:
     bytes_seen: int | None = None
 
     def next_wait(self) -> float:
-        """How long to hold a caller that spins: about a round trip at first, and from then on only
-        while bytes land. So a stalled peer holds nobody."""
+        """How long to hold a caller that spins: about a round trip at first, then as long as a
+        first chunk takes, and from then on only while bytes land. So a stalled peer holds nobody
+        twice, and the caller leaves its core to the threads that move the bytes."""
         before = self.bytes_seen
         if before is None:
-            self.bytes_seen = 0
+            self.bytes_seen = -1
             return 100e-6
         self.bytes_seen = self.transfer.bytes_done
         return 1e-3 if self.bytes_seen > before else 0
