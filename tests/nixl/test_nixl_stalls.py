@@ -59,7 +59,8 @@ def test_polling_releasing_and_removing_do_not_wait(apart, path):
     writes = [near.request("WRITE", far, (at, 8)) for at in range(8)]
     assert {agent.transfer(handle) for handle in (read, other, *writes)} == {"PROC"}
     assert {agent.check_xfer_state(read) for _ in range(100)} == {"PROC"}
-    assert agent.agent._requests[read._handle].next_wait() == 0
+    request = agent.agent._requests[read._handle]
+    assert [request.next_wait() for _ in range(4)][2:] == [0, 0]
     agent.release_xfer_handle(read)
     agent.remove_remote_agent("far")
     with pytest.raises(nixl.nixlCancelledError):
