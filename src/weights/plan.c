@@ -302,13 +302,12 @@ far_status far_plan_from_catalog(far_plan *plan, const far_slicing *slicing, siz
 
 static far_status mirror_pieces(planner *self, const far_slicing *slicing, far_reader *places)
 {
-    const far_box *box = NULL;
     uint64_t address = 0;
     far_plan_run run = {0};
     for (size_t piece = 0, i = 0; piece < slicing->piece_count; piece++) {
         for (begin_piece(self, piece); i < slicing->piece_ends[piece]; i++) {
-            while (box != slicing->parts[i].box) {
-                box = far_layout_next(&slicing->shards->layout, box);
+            const far_box *box = slicing->parts[i].box;
+            if (!i || box != slicing->parts[i - 1].box) {
                 address = far_read_word(places);
                 run.remote_region = (uint32_t)far_read_word(places);
             }

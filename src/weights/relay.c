@@ -55,6 +55,8 @@ void far_relay_admit(far_relay_state *relay, far_reader *fields)
     far_message_number(&message, reader.request);
     far_shards_write_export(relay->shards, &message);
     FAR_LAYOUT_EACH (box, &relay->shards->layout) {
+        if (!far_box_bytes(box))
+            continue;
         far_message_number(&message, box->address);
         far_message_number(&message, box->region);
     }
