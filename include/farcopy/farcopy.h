@@ -139,6 +139,12 @@ FAR_API far_status far_region_register_blocks(far_agent *agent, const struct far
  * Memory that also lies in an older region stays open through that one, which takes over. */
 FAR_API far_status far_region_deregister(far_region *region);
 
+/* An RDMA card needs memory pinned, which takes seconds for a large pool and happens in the
+ * background. This waits until the agent's regions of 1 MiB or more are pinned for their nearest
+ * cards, so that no transfer has to. Gives FAR_PENDING after `timeout`, or the error of a region
+ * that could not be pinned. Without a card it gives FAR_OK at once. */
+FAR_API far_status far_agent_wait_pinned(far_agent *agent, uint64_t timeout);
+
 typedef struct far_region_info {
     size_t size;
     uint64_t address; /* in the owner's address space; for a file, an offset */

@@ -195,6 +195,8 @@ class Agent(_Handle):
         """Registers each block as a region, or none. It keeps those that are arrays alive."""
     def deregister(self, regions: Iterable[Region]) -> None:
         """Deregisters each of them, and lets go of the GIL only once."""
+    def wait_pinned(self, timeout: float | None = None) -> bool:
+        """Waits until the large regions are pinned for RDMA cards. False if the time ran out."""
     def register_file(
         self,
         file: int | _HasFileno,

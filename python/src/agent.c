@@ -248,6 +248,23 @@ static PyObject *revoke_sessions(PyObject *self, PARAMETERS)
     return result;
 }
 
+static far_status await_pins(void *agent, uint64_t timeout, void *Py_UNUSED(unused))
+{
+    return far_agent_wait_pinned(agent, timeout);
+}
+
+static PyObject *wait_pinned(PyObject *self, PARAMETERS)
+{
+    static signature wanted = {"wait_pinned", 0, 1, .names = {"timeout"}};
+    PyObject *given = NULL;
+    uint64_t timeout = FAR_FOREVER;
+    far_status status = FAR_OK;
+    if (!parse(&wanted, ARGUMENTS, &given) || !seconds_in(given, "timeout", &timeout) ||
+        !handle_wait((handle *)self, await_pins, NULL, timeout, false, &status))
+        return NULL;
+    return status > FAR_PENDING ? raise_status(status) : Py_NewRef(bool_out(status == FAR_OK));
+}
+
 static PyObject *completions_descriptor(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     int number;
@@ -307,6 +324,8 @@ static PyMethodDef methods[] = {
     METHOD("register_blocks", agent_register_blocks, "($self, blocks, *, " REGION_KEYWORDS ")",
            "Registers each block as a region, or none."),
     METHOD("deregister", agent_deregister, "($self, regions)", "Deregisters many regions at once."),
+    METHOD("wait_pinned", wait_pinned, "($self, timeout=None)",
+           "Waits until its large regions are pinned for RDMA cards."),
     METHOD("register_file", agent_register_file, "($self, file, *, " FILE_KEYWORDS ")",
            "Registers a range of an open file."),
     METHOD("open_file", agent_open_file,

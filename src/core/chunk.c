@@ -151,3 +151,9 @@ void far_chunk_reroute(far_chunk *chunk)
     begin_rerouting(far_work_item_of(chunk));
     far_chunk_done(chunk, FAR_ERR_CANCELLED);
 }
+
+void far_chunk_reroute_with(far_chunk *chunk, uint32_t hint)
+{
+    atomic_fetch_or(&far_work_item_of(chunk)->transfer->run.hint, hint);
+    far_chunk_reroute(chunk);
+}

@@ -18,23 +18,41 @@ struct rail_list {
     far_rail_info *rails;
     size_t count;
     size_t capacity;
+    size_t route_start; /* the first entry of the route that is being collected */
 };
 
-static far_status collect_rail(struct rail_list *rail_list, const far_rail *rail)
+/* Routes that share a rail each count their own part of it. One entry adds those up. */
+static far_status find_entry(struct rail_list *rail_list, const far_rail *rail,
+                             far_rail_info **found)
 {
-    FAR_TRY(FAR_RESERVE(rail_list->rails, rail_list->capacity, rail_list->count + 1));
     const far_peer *peer = rail->route->link->peer;
-    far_rail_info *info = &rail_list->rails[rail_list->count++];
-    *info = (far_rail_info){.incarnation = peer->identity.incarnation,
-                            .up = rail->up,
-                            .bytes = atomic_load(&rail->bytes_done),
-                            .bytes_in_flight = rail->bytes_in_flight,
-                            .speed = rail->sampler.speed,
-                            .samples = rail->sampler.samples,
-                            .failures = rail->failures};
+    for (size_t i = rail_list->count; i-- > 0;) {
+        far_rail_info *info = *found = &rail_list->rails[i];
+        if (info->incarnation != peer->identity.incarnation)
+            break;
+        if (strcmp(info->path, rail->route->path) == 0 && strcmp(info->name, rail->name) == 0 &&
+            i < rail_list->route_start)
+            return FAR_OK;
+    }
+    FAR_TRY(FAR_RESERVE(rail_list->rails, rail_list->capacity, rail_list->count + 1));
+    far_rail_info *info = *found = &rail_list->rails[rail_list->count++];
+    *info = (far_rail_info){.incarnation = peer->identity.incarnation};
     (void)snprintf(info->peer, sizeof info->peer, "%s", peer->name);
     (void)snprintf(info->path, sizeof info->path, "%s", rail->route->path);
     (void)snprintf(info->name, sizeof info->name, "%s", rail->name);
+    return FAR_OK;
+}
+
+static far_status collect_rail(struct rail_list *rail_list, const far_rail *rail)
+{
+    far_rail_info *info;
+    FAR_TRY(find_entry(rail_list, rail, &info));
+    info->up |= rail->up;
+    info->bytes += atomic_load(&rail->bytes_done);
+    info->bytes_in_flight += rail->bytes_in_flight;
+    info->speed = far_max(info->speed, rail->sampler.speed);
+    info->samples += rail->sampler.samples;
+    info->failures = far_max(info->failures, rail->failures);
     return FAR_OK;
 }
 
@@ -50,6 +68,7 @@ static far_route *next_route(far_link *link, const far_route *route)
 static far_status collect_route(struct rail_list *rail_list, far_route *route)
 {
     far_status status = FAR_OK;
+    rail_list->route_start = rail_list->count;
     far_lock(&route->lock);
     FAR_DLIST_EACH (node, &route->rails)
         if (status == FAR_OK)

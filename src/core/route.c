@@ -178,6 +178,13 @@ void far_route_fail(far_route *route, far_status status)
     far_route_unlock_and_resume(route);
 }
 
+void far_route_reroute(far_route *route)
+{
+    far_lock(&route->lock);
+    route->failure = FAR_PENDING;
+    far_route_unlock_and_resume(route);
+}
+
 bool far_route_is_busy(far_route *route)
 {
     far_lock(&route->lock);
@@ -284,7 +291,10 @@ static void fail_and_unlock(far_route *route, far_transfer *transfer)
                                  route->failure_message ? route->failure_message : "no rail is up");
     far_refs_hold(&transfer->holds);
     (void)unlock_and_wake(route, true);
-    far_transfer_stop(transfer, status);
+    if (status == FAR_PENDING)
+        atomic_store(&transfer->run.rerouting, true);
+    else
+        far_transfer_stop(transfer, status);
     far_route_withdraw(route, transfer);
     far_transfer_drop(transfer);
 }

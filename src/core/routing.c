@@ -99,6 +99,17 @@ static far_status explain_no_path(const far_transfer *transfer, const struct cho
     return FAR_ERR_NO_PATH;
 }
 
+static bool is_last_resort(const far_transfer *transfer, unsigned index)
+{
+    const far_backends *backends = &transfer->agent->backends;
+    while (++index < backends->count) {
+        const far_backend_slot *slot = &backends->slots[index];
+        if (slot->open && far_paths_of(slot, transfer->paths) && takes_kinds(slot->table, transfer))
+            return false;
+    }
+    return true;
+}
+
 /* A notification is not data: if no backend with an allowed path takes it, the others are asked. */
 static far_status choose(far_transfer *transfer, struct choice *choice)
 {
@@ -108,7 +119,10 @@ static far_status choose(far_transfer *transfer, struct choice *choice)
     far_query query = {.kind = FAR_CHUNK_NOTIFY,
                        .named = transfer->paths_named,
                        .bytes = transfer->notification_length,
-                       .posted_at = transfer->run.posted_at};
+                       .posted_at = transfer->run.posted_at,
+                       .hint = atomic_load_explicit(&transfer->run.hint, memory_order_relaxed),
+                       .reply_bytes = transfer->calls ? transfer->reply_length : 0,
+                       .posted = transfer->outbox};
     if (notify && (query.window_op = far_transfer_window_op(transfer)))
         ability |= FAR_BACKEND_WINDOW_OPS;
     if (!notify) {
@@ -125,6 +139,8 @@ static far_status choose(far_transfer *transfer, struct choice *choice)
         if (!slot->open || (query.allowed != 0) != (turn < backends->count) ||
             !(notify ? slot->table->flags & ability : takes_kinds(slot->table, transfer)))
             continue;
+        query.last_resort =
+            !notify && slot->table->flags & FAR_BACKEND_NETWORK && is_last_resort(transfer, index);
         far_status status = ask(transfer, index, &query, choice);
         if (status == FAR_OK || status == FAR_PENDING)
             return status;
@@ -139,7 +155,8 @@ static far_status ask_for_connection(far_transfer *transfer, unsigned index, str
     far_query query = {.kind = FAR_CHUNK_NOTIFY,
                        .allowed = far_paths_of(&backends->slots[index], backends->allowed),
                        .named = true,
-                       .posted_at = transfer->run.posted_at};
+                       .posted_at = transfer->run.posted_at,
+                       .connects_only = true};
     return ask(transfer, index, &query, choice);
 }
 

@@ -45,6 +45,7 @@ typedef struct far_run_state {
 
     _Atomic far_order order;
     atomic_bool rerouting;
+    _Atomic uint32_t hint;    /* for the next query */
     atomic_bool substituting; /* the run is rerouted in order to look for substitutes */
     atomic_bool phase_done;   /* in a phase without data */
     _Atomic uint64_t bytes_done;

@@ -149,6 +149,9 @@ FAR_API void far_chunk_retry(far_chunk *chunk);
 /* The path has turned out to be denied: starts the transfer afresh on what `route` answers now. */
 FAR_API void far_chunk_reroute(far_chunk *chunk);
 
+/* The same, and adds bits of the backend's own to the `hint` of the transfer's queries. */
+FAR_API void far_chunk_reroute_with(far_chunk *chunk, uint32_t hint);
+
 /* Before far_chunk_done: fails the blocks that overlap this range of the chunk's bytes, with this
  * thread's message, and lets the rest of the transfer go on. */
 FAR_API void far_chunk_fail_range(far_chunk *chunk, uint64_t offset, uint64_t length,

@@ -118,6 +118,9 @@ FAR_API void far_rail_set_latency(far_rail *rail, uint64_t latency);
  * that are queued on the route fail with this status and this thread's message. */
 FAR_API void far_route_fail(far_route *route, far_status status);
 
+/* Works like far_route_fail, but starts those transfers afresh on what `route` answers now. */
+FAR_API void far_route_reroute(far_route *route);
+
 /* Has a copy thread poll the link, unless a thread is polling this route already. A backend calls
  * this when work that only polling will finish has begun outside `submit` and `poll`. */
 FAR_API void far_route_ensure_poller(far_route *route);
@@ -143,6 +146,11 @@ typedef struct far_query {
     far_side local;
     far_side remote;
     const struct far_window_op *window_op; /* null, but see <farcopy/backend/window_op.h> */
+    uint32_t hint;        /* all that far_chunk_reroute_with was given since the post */
+    bool last_resort;     /* for a network backend: no later one could take this data */
+    uint64_t reply_bytes; /* of a call */
+    bool posted; /* a posted notification, or the call for its receipt: these keep to one backend */
+    bool connects_only; /* nothing is to be sent, so FAR_OK needs no route */
 } far_query;
 
 typedef struct far_answer {

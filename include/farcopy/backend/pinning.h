@@ -110,6 +110,15 @@ FAR_API far_status far_cache_explain_limit(uint64_t bytes);
 FAR_API far_status far_region_pin(far_region *region, far_registrar *registrar,
                                   far_registration **registration);
 
+/* Works like far_region_pin, but neither registers nor waits. Gives FAR_ERR_NOT_FOUND, without a
+ * message, where that would. */
+FAR_API far_status far_region_find_pin(far_region *region, far_registrar *registrar,
+                                       far_registration **registration);
+
+/* Enters and returns the longest other region that encloses an entered one, and that is writable if
+ * that one is. Returns null if there is none. */
+FAR_API far_region *far_region_enter_widest(far_region *region);
+
 /* Returns the region's cache owner, for a request that the caller builds itself and that is widened
  * in the same way. Returns null for unregistered memory. */
 FAR_API far_cache_owner *far_region_owner(far_region *region);

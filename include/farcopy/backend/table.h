@@ -120,6 +120,9 @@ typedef struct far_backend {
      * memory that the caller can change. With FAR_OK all of `reply` must be written. */
     far_status (*answer)(void *state, const void *message, size_t length, void *reply,
                          size_t reply_length);
+
+    /* Optional. Does for this backend what far_agent_wait_pinned says, up to the time `until`. */
+    far_status (*wait_pinned)(void *state, uint64_t until);
 } far_backend;
 
 /* Each *.so in the `backend_dir` folder exports this function. It gets the core's

@@ -40,6 +40,7 @@ static far_status resolve(void *library)
     FAR_TRY(FAR_CUDA(cuDriverGetVersion, &far_cuda.version));
     if (far_cuda.version >= 12080)
         (void)far_library_bind(library, "cuMemcpyBatchAsync", (void *)&far_cuda.copy_batch);
+    (void)far_library_bind(library, "cuCtxSetFlags", (void *)&far_cuda.set_context_flags);
     atomic_store(&loaded, true);
     return FAR_OK;
 }

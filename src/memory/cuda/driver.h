@@ -11,6 +11,7 @@
 #define FAR_CUDA_CALLS(CALL)                                                                       \
     CALL(cuCtxEnablePeerAccess)                                                                    \
     CALL(cuCtxGetCurrent)                                                                          \
+    CALL(cuCtxGetFlags)                                                                            \
     CALL(cuCtxGetStreamPriorityRange)                                                              \
     CALL(cuCtxPopCurrent)                                                                          \
     CALL(cuCtxPushCurrent)                                                                         \
@@ -78,6 +79,8 @@ typedef struct far_cuda_driver {
 #undef FAR_CUDA_FIELD
 
     int version; /* such as 12020 */
+
+    CUresult (*set_context_flags)(unsigned flags); /* cuCtxSetFlags, or null before CUDA 12.1 */
 
     /* cuMemcpyBatchAsync as CUDA 12.8 has it, or null. */
     CUresult (*copy_batch)(CUdeviceptr *to, CUdeviceptr *from, size_t *lengths, size_t count,

@@ -7,14 +7,21 @@
 #include <fcntl.h>
 #include <stdio.h>
 
+enum { CONTEXT_SYNC_MEMOPS = 0x80 }; /* CU_CTX_SYNC_MEMOPS, which cuda.h has from CUDA 12.1 on */
+
 void far_gpu_expose(int device, uint64_t address)
 {
     unsigned on = 1;
     far_cuda_scope scope;
     if (far_cuda_enter_device(device, &scope) != FAR_OK)
         return;
-    /* Memory from cuMemMap has no such attribute. */
-    (void)far_cuda.cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, address);
+    /* Memory from cuMemMap has no such attribute, and needs the flag of the whole context. */
+    unsigned flags = 0;
+    if (far_cuda.cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, address) !=
+            CUDA_SUCCESS &&
+        far_cuda.set_context_flags && far_cuda.cuCtxGetFlags(&flags) == CUDA_SUCCESS &&
+        !(flags & CONTEXT_SYNC_MEMOPS))
+        (void)far_cuda.set_context_flags(flags | CONTEXT_SYNC_MEMOPS); /* there is no other way */
     far_cuda_leave(&scope);
 }
 
