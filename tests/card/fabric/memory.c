@@ -9,11 +9,19 @@
 
 enum { REMOTE = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC };
 
-/* The fabric's own mapping of GPU memory, which keeps the pages whatever their owner does. */
+/* The fabric's own mapping of an allocation on a GPU, which keeps the pages whatever their owner
+ * does. Registrations share it, since a process may have only so many mappings. */
+typedef struct allocation {
+    LIST_ENTRY(allocation) link;
+    uint64_t inode, size;
+    char *bytes;
+    size_t users;
+} allocation;
+
 typedef struct mapping {
+    allocation *whole;
     char *bytes;
     uint64_t length;
-    uint64_t skipped; /* bytes of the mapping before `bytes` */
     int gpu;
 } mapping;
 
@@ -27,6 +35,7 @@ typedef struct gpu_write {
 
 static TAILQ_HEAD(gpu_writes, gpu_write) lagging[CARD_MOST][CARD_GPUS];
 static size_t lagging_count;
+static LIST_HEAD(, allocation) allocations;
 
 /* ---- Keys ---------------------------------------------------------------------------------- */
 
@@ -83,7 +92,7 @@ region *region_find(const pair *user, uint32_t key, uint64_t address, uint64_t l
 
 /* If the owner has freed the allocation since the export, nobody else can see its pages, and so
  * fresh ones serve as well. */
-static mapping map_extent(pid_t process, const standin_extent *extent)
+static allocation *map_allocation(pid_t process, const standin_extent *extent)
 {
     char path[64];
     struct stat status;
@@ -91,15 +100,37 @@ static mapping map_extent(pid_t process, const standin_extent *extent)
     bool there = stat(path, &status) == 0 && status.st_ino == extent->inode;
     int file = there ? open(path, O_RDWR | O_CLOEXEC) : -1;
     there = file >= 0 && fstat(file, &status) == 0 && status.st_ino == extent->inode;
-    uint64_t skipped = extent->offset % (uint64_t)getpagesize();
-    char *bytes = mmap(NULL, skipped + extent->length, PROT_READ | PROT_WRITE,
-                       there ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS, there ? file : -1,
-                       (off_t)(extent->offset - skipped));
-    if (bytes == MAP_FAILED)
+    allocation *made = allocate(sizeof *made);
+    made->inode = extent->inode;
+    made->size = extent->size;
+    made->bytes = mmap(NULL, made->size, PROT_READ | PROT_WRITE,
+                       there ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS, there ? file : -1, 0);
+    if (made->bytes == MAP_FAILED)
         die("mapping GPU memory");
     if (file >= 0)
         close(file);
-    return (mapping){bytes + skipped, extent->length, skipped, extent->gpu};
+    LIST_INSERT_HEAD(&allocations, made, link);
+    return made;
+}
+
+static mapping map_extent(pid_t process, const standin_extent *extent)
+{
+    allocation *whole = LIST_FIRST(&allocations);
+    while (whole && whole->inode != extent->inode)
+        whole = LIST_NEXT(whole, link);
+    if (!whole)
+        whole = map_allocation(process, extent);
+    whole->users++;
+    return (mapping){whole, whole->bytes + extent->offset, extent->length, extent->gpu};
+}
+
+static void release_allocation(allocation *whole)
+{
+    if (--whole->users)
+        return;
+    munmap(whole->bytes, whole->size);
+    LIST_REMOVE(whole, link);
+    free(whole);
 }
 
 /* Linux, ib_umem_dmabuf_get: the descriptor must be a dma-buf that holds the whole range. */
@@ -168,9 +199,8 @@ void region_release(region *gone)
     card *self = gone->object.client->card;
     if (gone->mapping_count)
         gpu_writes_flush(self, -1);
-    for (mapping *each = gone->mappings; each && each < gone->mappings + gone->mapping_count;
-         each++)
-        munmap(each->bytes - each->skipped, each->skipped + each->length);
+    for (size_t i = 0; i < gone->mapping_count; i++)
+        release_allocation(gone->mappings[i].whole);
     free(gone->mappings);
     unbind(gone);
     gone->domain->users--;

@@ -10,6 +10,7 @@ enum { FIRST_HANDLE = 0x100, HANDLES = 1 << 24 };
 
 static LIST_HEAD(, client) clients;
 static object **objects;
+static uint32_t object_slots;
 static uint32_t next_handle = FIRST_HANDLE;
 
 static void count(const object *counted, int change)
@@ -25,8 +26,12 @@ static void count(const object *counted, int change)
 
 void *object_create(client *owner, kind what, size_t bytes, command *message)
 {
-    if (!objects)
-        objects = allocate(HANDLES * sizeof(object *));
+    if (next_handle >= object_slots) {
+        object_slots = 2 * next_handle;
+        objects = reallocarray(objects, object_slots, sizeof(object *));
+        if (!objects)
+            die("growing the table of handles");
+    }
     if (next_handle == HANDLES)
         die("every handle has been used");
     object *made = allocate(bytes);
@@ -39,7 +44,7 @@ void *object_create(client *owner, kind what, size_t bytes, command *message)
 
 void *object_find(const client *owner, kind what, uint32_t handle)
 {
-    object *found = objects && handle < next_handle ? objects[handle] : NULL;
+    object *found = handle >= FIRST_HANDLE && handle < next_handle ? objects[handle] : NULL;
     return found && found->kind == what && (!owner || found->client == owner) ? found : NULL;
 }
 

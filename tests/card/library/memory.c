@@ -68,7 +68,8 @@ static bool may_lock_any_amount(void)
 }
 
 /* Linux, ib_umem_get: every registration counts in full, also where it overlaps another, and its
- * pages are faulted in. They must be writable if ib_access_writable says so. */
+ * pages are faulted in. They must be writable if ib_access_writable says so. Up to Linux 6.1 a
+ * shared mapping had to be writable in any case. */
 static int pin_host(user_mr *region, unsigned access, bool memlock)
 {
     uint64_t page = (uint64_t)getpagesize();

@@ -299,8 +299,12 @@ int standin_pages(uint64_t address, uint64_t length)
         int descriptor = found->backing->descriptor;
         uint64_t offset = address - found->address;
         uint64_t rest = (found->size + page - 1) / page * page - offset;
-        standin_extent extent = {offset, length < rest ? length : rest, inode_of(descriptor),
-                                 descriptor, found->gpu};
+        standin_extent extent = {.offset = offset,
+                                 .length = length < rest ? length : rest,
+                                 .inode = inode_of(descriptor),
+                                 .size = found->size,
+                                 .descriptor = descriptor,
+                                 .gpu = found->gpu};
         if ((length > rest && found->kind == CLASSIC) || write(table, &extent, sizeof(extent)) < 0)
             break;
         address += extent.length;

@@ -9,8 +9,9 @@
 
 /* A part of the memfd behind one allocation. */
 typedef struct standin_extent {
-    uint64_t offset, length, inode;
-    int descriptor; /* in the process that made the table */
+    uint64_t offset, length;
+    uint64_t inode, size; /* of the whole memfd */
+    int descriptor;       /* in the process that made the table */
     int gpu;
 } standin_extent;
 
