@@ -32,3 +32,9 @@ foreach(target farcopy_card_library farcopy_card_fabric farcopy_card)
   target_include_directories(${target} SYSTEM PUBLIC ${FARCOPY_VERBS_INCLUDE_DIR})
   target_compile_definitions(${target} PRIVATE CARD_FOLDER="${folder}")
 endforeach()
+
+foreach(name verbs fabric)
+  farcopy_add_test(card_${name} SOURCES test_${name}.c rig.c
+                   LIBRARIES farcopy_card farcopy_card_library farcopy_harness farcopy_gpu_testing
+                   ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/standin)
+endforeach()
