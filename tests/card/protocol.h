@@ -47,8 +47,8 @@ typedef struct card_view {
     struct ibv_port_attr port;
     struct ibv_gid_entry gids[GIDS]; /* An empty entry has port_num 0. */
     uint16_t pkeys[PKEYS];
-    uint64_t max_window, pin_delay;
-    bool null, memlock, peer_memory;
+    uint64_t max_window;
+    bool null;
 } card_view;
 
 /* An answer is the command, with `error` and the results filled in. */
@@ -100,6 +100,11 @@ int fabric_call_once(command *message);
 void fabric_enter(const char *folder, int host, void (*set)(const char *name, const char *value));
 
 /* ---- Queues -------------------------------------------------------------------------------- */
+
+/* The first page of an arena has the settings that registering needs, which saves a command. */
+typedef struct pinning_rules {
+    _Atomic uint64_t max_mr_size, pin_delay, memlock, peer_memory;
+} pinning_rules;
 
 typedef struct work {
     uint64_t id;

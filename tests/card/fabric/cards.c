@@ -150,10 +150,7 @@ static void update_view(card *self)
                                                                         : IBV_LINK_LAYER_ETHERNET,
                                         .flags = model->infiniband ? 0 : IBV_QPF_GRH_REQUIRED};
     view->max_window = set->max_window;
-    view->pin_delay = set->pin_delay;
     view->null = model->null;
-    view->memlock = set->memlock;
-    view->peer_memory = set->peer_memory;
     give_addresses(self);
 }
 
@@ -252,6 +249,7 @@ static void change(card *self, const settings *set)
     self->set = *set;
     update_view(self);
     sysfs_show(self, &before);
+    publish_rules(self);
     if (before.port.state != after->port.state)
         raise_port_event(self, set->up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
     if (before.port.lid != after->port.lid)

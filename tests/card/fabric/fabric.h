@@ -160,6 +160,7 @@ void *object_find(const client *owner, kind what, uint32_t handle);   /* A null 
 void *object_place(object *placed, uint64_t bytes, command *message); /* null if there is no room */
 void object_destroy(object *gone);
 
+void publish_rules(const card *changed);
 void raise_event(const client *owner, enum ibv_event_type type, uint32_t handle);
 void raise_port_event(const card *changed, enum ibv_event_type type);
 void queue_add(queue *target, const struct completed *entry, bool solicited);

@@ -53,7 +53,7 @@ void *object_place(object *placed, uint64_t bytes, command *message)
     client *owner = placed->client;
     uint64_t page = (uint64_t)getpagesize();
     uint64_t size = (bytes + page - 1) / page * page;
-    uint64_t place = 0;
+    uint64_t place = page;
     object *next = TAILQ_FIRST(&owner->placed);
     for (; next && next->place - place < size; next = TAILQ_NEXT(next, by_place))
         place = next->place + next->size;
@@ -203,6 +203,19 @@ static int keep(int *descriptor)
     return kept;
 }
 
+void publish_rules(const card *changed)
+{
+    for (client *each = LIST_FIRST(&clients); each; each = LIST_NEXT(each, link)) {
+        if (each->card != changed)
+            continue;
+        pinning_rules *rules = (pinning_rules *)each->arena;
+        rules->max_mr_size = changed->set.max_mr_size;
+        rules->pin_delay = changed->set.pin_delay;
+        rules->memlock = changed->set.memlock;
+        rules->peer_memory = changed->set.peer_memory;
+    }
+}
+
 static int open_device(client *caller, card *opened, int *descriptors)
 {
     caller->arena = mmap(NULL, ARENA_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, descriptors[0], 0);
@@ -212,6 +225,7 @@ static int open_device(client *caller, card *opened, int *descriptors)
     caller->events = keep(&descriptors[2]);
     caller->card = opened;
     opened->counts.contexts++;
+    publish_rules(opened);
     return 0;
 }
 

@@ -32,7 +32,7 @@ int device_destroy(struct ibv_context *context, uint32_t handle)
     return device_call(context, &(command){.verb = DESTROY, .handle = handle}, NULL);
 }
 
-int device_view(struct ibv_context *context, card_view *view)
+static int device_view(struct ibv_context *context, card_view *view)
 {
     command message = {.verb = QUERY_CARD};
     int error = device_call(context, &message, NULL);

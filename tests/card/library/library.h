@@ -75,7 +75,6 @@ static inline void *refuse(void *object, int error)
 /* Each gives 0 or an errno, and sets errno too, as libibverbs does. */
 int device_call(struct ibv_context *context, command *message, const int *descriptors);
 int device_destroy(struct ibv_context *context, uint32_t handle);
-int device_view(struct ibv_context *context, card_view *view);
 
 void device_signal(struct ibv_context *context, verb what, uint32_t handle);
 void block_for(uint64_t duration);

@@ -104,24 +104,24 @@ static int find_gpu_pages(uint64_t address, uint64_t length)
 static struct ibv_mr *register_memory(struct ibv_pd *pd, void *start, uint64_t length,
                                       uint64_t iova, unsigned access, int dmabuf)
 {
-    card_view view;
+    pinning_rules *rules = (pinning_rules *)device_of(pd->context)->arena;
     command message = {.verb = REG_MR,
                        .handle = pd->handle,
                        .memory = {(uintptr_t)start, length, iova, access, .dmabuf = dmabuf >= 0}};
     int error = check_request((uintptr_t)start, length, iova, access, dmabuf >= 0);
     user_mr *region = error ? NULL : calloc(1, sizeof *region);
-    if (!region || device_view(pd->context, &view))
+    if (!region)
         return refuse(region, error ? error : errno);
     region->mr = (struct ibv_mr){pd->context, pd, start, length, 0, 0, 0};
 
     /* Without a peer-memory module, GPU memory is a mapping without access to the kernel. */
-    int peer = dmabuf < 0 && view.peer_memory ? find_gpu_pages((uintptr_t)start, length) : -1;
+    int peer = dmabuf < 0 && rules->peer_memory ? find_gpu_pages((uintptr_t)start, length) : -1;
     if (peer >= 0)
         message.memory.start = 0;
     else if (dmabuf < 0)
-        error = length > view.device.max_mr_size ? ENOMEM : pin_host(region, access, view.memlock);
+        error = length > rules->max_mr_size ? ENOMEM : pin_host(region, access, rules->memlock);
     if (!error) {
-        block_for((uint64_t)((double)view.pin_delay * (double)length / (1 << 30)));
+        block_for((uint64_t)((double)rules->pin_delay * (double)length / (1 << 30)));
         error = device_call(pd->context, &message, (int[]){peer >= 0 ? peer : dmabuf, -1});
     }
     if (peer >= 0)
