@@ -53,10 +53,14 @@ static int gather_alone(void *context, const void *own, void *all, size_t length
     return 0;
 }
 
-static void count_closing(void *ending)
+static struct ending *counted;
+static far_backend first_backend;
+
+static void count_closing(void *state, far_region *region)
 {
     test_sleep(20 * FAR_MILLISECOND);
-    ((struct ending *)ending)->closings++;
+    counted->closings += region == counted->region;
+    first_backend.region_close(state, region);
 }
 
 /* The region has an active access until both the agent and the window wait for it. */
@@ -84,8 +88,11 @@ static void a_window_that_is_released_while_its_agent_ends_closes_its_region_onc
     check_ok(far_group_create(ending.agent, 0, 1, gather_alone, NULL, NULL, &group));
     check_ok(far_window_create(group, &word, sizeof word, &ending.window));
     ending.region = ending.window->region;
-    ending.region->owned = &ending;
-    ending.region->release = count_closing;
+    static far_backend counting;
+    counting = first_backend = *ending.agent->backends.slots[0].table;
+    counting.region_close = count_closing;
+    ending.agent->backends.slots[0].table = &counting;
+    counted = &ending;
     check_ok(far_region_enter(ending.region));
     test_threads(3, end_together, &ending);
     check(ending.closings == 1);
