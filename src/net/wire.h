@@ -13,6 +13,7 @@ enum {
     FAR_NET_MAX_MOVE = 4 << 20, /* bytes that one read or write moves */
     FAR_NET_MAX_TEXT = 255,
     FAR_NET_CONTROL_BYTES = 16, /* the fields before a control's request */
+    FAR_NET_GOODBYE = 0,        /* in place of a service: end the client */
     FAR_NET_MAX_REQUESTS = 256, /* the most unanswered requests on a connection */
 };
 

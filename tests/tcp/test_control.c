@@ -426,10 +426,20 @@ static void newer_metadata_does_not_let_an_older_transfer_in(void)
     check_write("toy", FAR_OK);
 }
 
-static void the_client_of_a_removed_link_ends(void)
+static void removing_the_peer_ends_its_client(void)
 {
     open_toy("paths=toy,tcp");
+    relay_hold_after(toy->between, 0, TO_OWNER, SIZE_MAX); /* only the end is held */
     check_ok(node_remove(toy->two->caller, toy->two->peer));
+    check_soon(toy->clients == 0);
+    check(!relay_ended(toy->between, 0));
+}
+
+static void a_client_without_a_connection_ends(void)
+{
+    open_toy("paths=toy,tcp");
+    relay_spoil(toy->between, 0, TO_OWNER, relay_record(toy->between, 0, TO_OWNER).length + 1);
+    check_ok(node_remove(toy->two->caller, toy->two->peer)); /* its goodbye is malformed */
     check_soon(toy->clients == 0);
     check_soon(node_describe(toy->two->owner).sessions == 0);
 }
@@ -513,7 +523,8 @@ int main(int argc, char **argv)
         TEST(the_next_link_waits_for_the_client_of_an_abandoned_write),
         TEST(revoking_ends_the_client_and_its_transfers),
         TEST(newer_metadata_does_not_let_an_older_transfer_in),
-        TEST(the_client_of_a_removed_link_ends),
+        TEST(removing_the_peer_ends_its_client),
+        TEST(a_client_without_a_connection_ends),
         TEST(an_idle_client_is_given_up_with_its_connection),
         TEST(an_owner_that_has_ended_fails_the_writes_on_the_card),
         TEST(requests_to_a_client_that_was_given_up_end),

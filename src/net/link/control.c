@@ -57,7 +57,7 @@ static uint64_t ticket_of(const far_net_command *command)
 static void post(far_control *control, far_net_command *command, uint64_t ticket)
 {
     far_writer writer = {.buffer = command->fields, .capacity = FAR_NET_CONTROL_BYTES};
-    far_write_number(&writer, control->service->id, 8);
+    far_write_number(&writer, control->closed ? FAR_NET_GOODBYE : control->service->id, 8);
     far_write_number(&writer, ticket, 8);
     command->kind = FAR_NET_CONTROL;
     command->current_ticket = ticket ? &control->ticket : NULL;
@@ -250,6 +250,11 @@ static void close_on_loop(void *argument)
     far_control *control = argument;
     control->closed = true;
     (void)far_fence_complete(&control->fence); /* it has no chunks */
+    /* If this does not get out, the owner ends the client a little after the connections. */
+    if (atomic_load(&control->ticket) && !control->probing) {
+        post(control, &control->probe, atomic_load(&control->ticket));
+        far_net_commands_update(control->link, far_now());
+    }
 }
 
 /* A control that has been used is freed with the link, which may still have its commands. */

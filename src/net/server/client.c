@@ -178,8 +178,10 @@ far_status far_net_clients_serve(far_network *network, const far_hello *hello,
     uint64_t ticket = far_read_number(request, 8);
     if (ticket) {
         struct client *client = far_table_get(&network->clients, ticket);
-        if (!client || client->closing || client->incarnation != hello->incarnation ||
-            client->service->id != id)
+        bool own = client && client->incarnation == hello->incarnation;
+        if (own && id == FAR_NET_GOODBYE)
+            return try_to_close(client) ? FAR_OK : FAR_PENDING;
+        if (!own || client->closing || client->service->id != id)
             return FAR_FAIL(FAR_ERR_CLOSED, "the client has ended");
         return serve_client(client, request, reply);
     }
