@@ -43,10 +43,15 @@ typedef struct far_group_options {
      * that waits. Subgroups inherit it. */
     int (*interrupted)(void *context);
     void *context;
+
+    /* If not null, such a thread also calls this with `context`, at least every millisecond, so
+     * that another library can make progress. The same rules hold for it. */
+    void (*progress)(void *context);
 } far_group_options;
 
 /* Collective. Makes a world group, in which this agent has `rank`. Its members become peers, and
- * only those addresses are exchanged that some member lacks. `allgather` is not kept. */
+ * only those addresses are exchanged that some member lacks, or beyond 512 ranks their neighbours'
+ * too. `allgather` is not kept. */
 FAR_API far_status far_group_create(far_agent *agent, uint32_t rank, uint32_t size,
                                     far_allgather *allgather, void *context,
                                     const far_group_options *options, far_group **group);
@@ -148,6 +153,30 @@ FAR_API far_status far_request_wait(far_request *request, uint64_t timeout);
 /* Frees the handle. An operation that still runs goes on, and a flush covers it. */
 FAR_API far_status far_request_release(far_request *request);
 
+/* Where the bytes of one side of an operation lie: the blocks of `runs` in their order, and all of
+ * that `count` times, `extent` bytes apart. This is an MPI datatype with its count.
+ *
+ * A run's `address` is added to that side's address or offset, and its `file` is ignored. Sums wrap
+ * around, so an address, a stride or an extent may be a negative number. */
+typedef struct far_window_layout {
+    const far_run *runs;
+    size_t run_count;
+    uint64_t count;
+    uint64_t extent;
+} far_window_layout;
+
+/* Put and get with a layout on each side. The two have the same number of bytes, and may divide
+ * them differently. They are not kept. All blocks of a side are in one kind of memory, and `origin`
+ * may be null if its runs hold whole addresses. Small blocks travel packed together. */
+FAR_API far_status far_window_put_strided(far_window *window, const void *origin,
+                                          const far_window_layout *origin_layout, uint32_t rank,
+                                          uint64_t offset, const far_window_layout *target_layout,
+                                          far_request **request);
+FAR_API far_status far_window_get_strided(far_window *window, void *origin,
+                                          const far_window_layout *origin_layout, uint32_t rank,
+                                          uint64_t offset, const far_window_layout *target_layout,
+                                          far_request **request);
+
 /* ---- Atomics ------------------------------------------------------------------------------- */
 
 typedef enum far_type {
@@ -157,28 +186,83 @@ typedef enum far_type {
     FAR_UINT64 = 4,
     FAR_FLOAT = 5,
     FAR_DOUBLE = 6,
+    FAR_INT8 = 7,
+    FAR_UINT8 = 8,
+    FAR_INT16 = 9,
+    FAR_UINT16 = 10,
+    FAR_INT128 = 11,
+    FAR_BOOL = 12, /* one byte */
+    FAR_LONG_DOUBLE = 13,
+    FAR_FLOAT128 = 14, /* IEEE binary128, which is Fortran's REAL*16 */
+    FAR_FLOAT_COMPLEX = 15,
+    FAR_DOUBLE_COMPLEX = 16,
+    FAR_LONG_DOUBLE_COMPLEX = 17,
+    FAR_FLOAT128_COMPLEX = 18,
+
+    /* Pairs: a C struct of a value and its location. An element includes the struct's padding,
+     * which keeps its value. */
+    FAR_INT16_INT32 = 19,
+    FAR_INT32_INT32 = 20,
+    FAR_INT64_INT32 = 21,
+    FAR_FLOAT_INT32 = 22,
+    FAR_DOUBLE_INT32 = 23,
+    FAR_LONG_DOUBLE_INT32 = 24,
+    FAR_FLOAT_FLOAT = 25,
+    FAR_DOUBLE_DOUBLE = 26,
 } far_type;
 
+/* Returns the bytes of one element, or 0 if `type` is no far_type. */
+FAR_API size_t far_type_size(far_type type);
+
 typedef enum far_reduction {
-    FAR_SUM = 1, /* integers wrap around */
+    FAR_SUM = 1, /* these two take integers, which wrap around, and real and complex numbers */
     FAR_PRODUCT = 2,
-    FAR_MINIMUM = 3,
+    FAR_MINIMUM = 3, /* these two take integers and real numbers */
     FAR_MAXIMUM = 4,
-    FAR_AND = 5, /* these three take integers alone */
+    FAR_AND = 5, /* these three take integers and bools */
     FAR_OR = 6,
     FAR_XOR = 7,
-    FAR_REPLACE = 8,
-    FAR_KEEP = 9, /* changes nothing: an atomic read */
+    FAR_REPLACE = 8,      /* these two take every type */
+    FAR_KEEP = 9,         /* changes nothing: an atomic read */
+    FAR_LOGICAL_AND = 10, /* these three take integers and bools, and give 0 or 1 */
+    FAR_LOGICAL_OR = 11,
+    FAR_LOGICAL_XOR = 12,
+    FAR_MINLOC = 13, /* these two take pairs; of equal values the lower location wins */
+    FAR_MAXLOC = 14,
 } far_reduction;
 
-/* The target is host memory, aligned to its type. Each element changes atomically against all other
- * atomics, on any path, and against the owner's own C11 atomics. An operation happens once, or
- * fails; after FAR_ERR_UNKNOWN_OUTCOME it may have happened. Operands and results are host memory.
+/* The target is host memory, aligned as C aligns its type. Each element changes atomically against
+ * all other atomics of its type, on any path. If it has up to 8 bytes and is aligned to its size,
+ * that also holds against the owner's own C11 atomics. An operation happens once, or fails; after
+ * FAR_ERR_UNKNOWN_OUTCOME it may have happened. Operands and results are host memory.
  *
- * Accumulate only begins, as a put does, but its operands are copied at once. */
+ * Accumulate only begins, in no order, as a put does, but its operands are copied at once. */
 FAR_API far_status far_window_accumulate(far_window *window, const void *operands, size_t count,
                                          far_type type, far_reduction reduction, uint32_t rank,
                                          uint64_t offset);
+
+typedef struct far_accumulation {
+    size_t size;
+    far_type type;
+    far_reduction reduction;
+    far_window_layout target_layout;
+    const void *operands; /* these two are ignored under FAR_KEEP */
+    far_window_layout operands_layout;
+    void *result; /* gets what the target held, once the operation is complete here */
+    far_window_layout result_layout; /* all zero if no result is wanted */
+} far_accumulation;
+
+/* Accumulate and get-accumulate, with layouts and in MPI's order: such operations of this rank on
+ * one target take effect in the order of their calls, and before any later fetch-and-op, swap or
+ * compare-and-swap. The operands are copied at once. While one operation is under way the next are
+ * collected, and without a request they may wait for a flush.
+ *
+ * The layouts have the same number of bytes, and each block has whole elements. These need not be
+ * aligned. The padding of pairs keeps its value in the result too. */
+FAR_API far_status far_window_accumulate_ordered(far_window *window,
+                                                 const far_accumulation *accumulation,
+                                                 uint32_t rank, uint64_t offset,
+                                                 far_request **request);
 
 /* These three are complete when they return. `result` gets what the target held before. */
 FAR_API far_status far_window_fetch_and_op(far_window *window, const void *operand, void *result,
@@ -187,10 +271,16 @@ FAR_API far_status far_window_fetch_and_op(far_window *window, const void *opera
 FAR_API far_status far_window_swap(far_window *window, const void *value, void *result,
                                    far_type type, uint32_t rank, uint64_t offset);
 
-/* Stores `value` if the target has the bits of `expected`. */
+/* Stores `value` if the target has the bits of `expected`. The type has up to 8 bytes. */
 FAR_API far_status far_window_compare_and_swap(far_window *window, const void *expected,
                                                const void *value, void *result, far_type type,
                                                uint32_t rank, uint64_t offset);
+
+/* The same for a target at any alignment, as in a packed struct. */
+FAR_API far_status far_window_compare_and_swap_unaligned(far_window *window, const void *expected,
+                                                         const void *value, void *result,
+                                                         far_type type, uint32_t rank,
+                                                         uint64_t offset);
 
 /* ---- Completion and locks ------------------------------------------------------------------ */
 
@@ -220,6 +310,46 @@ FAR_API far_status far_window_lock(far_window *window, uint32_t rank, far_lock_m
 /* Flushes `rank`, and gives up a lock that this rank holds there, even if the flush failed. It
  * fails after any lost write of this rank to that part. */
 FAR_API far_status far_window_unlock(far_window *window, uint32_t rank);
+
+/* Locks as MPI does: the lock covers this rank's operations on that part until the unlock, and may
+ * be taken as late as they need it. A lock, a few small operations and the unlock then share one
+ * round trip. The call that takes the lock waits for it and reports its failure; a flush of that
+ * one rank always takes it. The lock on this rank's own part is taken at once.
+ *
+ * The lock belongs to the whole rank, which must hold no other on that part meanwhile. */
+FAR_API far_status far_window_lock_deferred(far_window *window, uint32_t rank, far_lock_mode mode);
+
+/* A shared, deferred lock on every rank's part, and their unlocks. Ranks that no operation goes to
+ * are sent nothing. */
+FAR_API far_status far_window_lock_all(far_window *window);
+FAR_API far_status far_window_unlock_all(far_window *window);
+
+/* ---- Synchronizing with some ranks --------------------------------------------------------- */
+
+/* A target *posts* to its origins, and later *waits* until each has completed. An origin *starts*,
+ * which waits until each of its targets has posted, and *completes* after its operations. A rank
+ * may have one epoch of each kind open on a window, and names each rank once; else these calls give
+ * FAR_ERR_INVALID. `ranks` is copied. A wait fails as that of a collective call does, and any
+ * failure closes the epoch. All later epochs and fences on the window then fail too. */
+
+enum far_epoch_flags {
+    /* The program knows that the post comes before the start, so nothing is sent or waited for.
+     * Both sides give this flag, or neither. */
+    FAR_EPOCH_NO_CHECK = 1 << 0,
+};
+
+FAR_API far_status far_window_post(far_window *window, const uint32_t *ranks, uint32_t count,
+                                   uint32_t flags);
+FAR_API far_status far_window_start(far_window *window, const uint32_t *ranks, uint32_t count,
+                                    uint32_t flags);
+
+/* Flushes, and tells the targets. After any lost write of this rank to one of them it fails, and so
+ * does that target's wait. */
+FAR_API far_status far_window_complete(far_window *window);
+
+/* Gives FAR_PENDING, and leaves the epoch open, if an origin has not completed within `timeout`.
+ * With a timeout of 0 this is MPI_Win_test. */
+FAR_API far_status far_window_wait(far_window *window, uint64_t timeout);
 
 #ifdef __cplusplus
 }

@@ -1,16 +1,12 @@
 #include "group/collective.h"
 
-#include "group/group.h"
+#include "core/transfer.h"
 #include "group/ping.h"
+#include "group/wait.h"
 #include "window/window.h"
-
-#include <farcopy/backend/backoff.h>
-#include <farcopy/backend/clock.h>
 
 #include <stdlib.h>
 #include <string.h>
-
-#define PING_PERIOD (100 * FAR_MILLISECOND)
 
 /* Each rank is at most one exchange ahead of this rank, so real use stays far below this limit. */
 #define MAX_MESSAGE_BYTES (256 * FAR_MIB)
@@ -61,60 +57,62 @@ far_status far_collective_answer_message(far_rma_state *rma, const far_rma_call 
         free(message);
         return status;
     }
-    /* A reader increments `sleepers` before it loads `arrivals`. */
-    atomic_fetch_add(&rma->arrivals, 1);
-    if (atomic_load(&rma->sleepers)) {
-        far_spin_policy_note_wakeup(&rma->agent->spin_policy);
-        far_futex_wake(&rma->arrivals, INT32_MAX);
-    }
+    far_waiters_wake(rma);
     return FAR_OK;
 }
 
 /* ---- Waiting for a message ---- */
 
-static struct message *take_message(far_rma_state *rma, uint64_t key)
+struct awaited {
+    far_rma_state *rma;
+    uint64_t key;
+    uint64_t step;
+    far_sync_words *sync_words; /* null if the step can only come as a message */
+    uint32_t arrivals;          /* when the messages were last looked at */
+    struct message *message;
+};
+
+static bool has_arrived(void *context)
 {
+    struct awaited *awaited = context;
+    far_rma_state *rma = awaited->rma;
+    if (awaited->sync_words && far_sync_is_signalled(awaited->sync_words, awaited->step))
+        return true;
+    uint32_t arrivals = atomic_load(&rma->arrivals);
+    if (arrivals == awaited->arrivals)
+        return false;
+    awaited->arrivals = arrivals;
     far_lock(&rma->lock);
-    struct message *message = far_table_remove(&rma->messages, key);
-    if (message)
-        rma->message_bytes -= sizeof *message + message->length;
+    if ((awaited->message = far_table_remove(&rma->messages, awaited->key)))
+        rma->message_bytes -= sizeof *awaited->message + awaited->message->length;
     far_unlock(&rma->lock);
-    return message;
+    return awaited->message;
 }
 
-/* Returns null if the message has not arrived by the time `until`. */
-static struct message *await_message(far_rma_state *rma, uint64_t key, uint64_t until)
+static far_status await_step(far_collective *collective, uint32_t from, struct awaited *awaited,
+                             uint64_t deadline)
 {
-    for (;;) {
-        uint32_t seen = atomic_load(&rma->arrivals);
-        struct message *message = take_message(rma, key);
-        if (message || far_now() >= until)
-            return message;
-        atomic_fetch_add(&rma->sleepers, 1);
-        if (atomic_load(&rma->arrivals) == seen)
-            far_futex_wait(&rma->arrivals, seen, until);
-        atomic_fetch_sub(&rma->sleepers, 1);
+    far_group *group = collective->group;
+    if (far_wait_spinning(group, has_arrived, awaited, FAR_FOREVER) ||
+        (awaited->sync_words && !far_sync_request_message(awaited->sync_words, awaited->step)))
+        return FAR_OK;
+    awaited->sync_words = NULL;
+    far_collective_progress progress = {0};
+    while (!far_wait_sleeping(group, has_arrived, awaited,
+                              far_min(deadline, far_now() + FAR_PING_PERIOD))) {
+        far_status status =
+            far_now() < deadline
+                ? far_collective_check_sender(collective, from, awaited->step, &progress)
+                : far_fail(FAR_ERR_TIMEOUT, "it did not come within the timeout");
+        if (status == FAR_OK)
+            status = far_interrupter_poll(&group->interrupter);
+        /* The sender may have sent the message and finished since the last check. */
+        if (status != FAR_OK) {
+            awaited->arrivals--;
+            return has_arrived(awaited) ? FAR_OK : status;
+        }
     }
-}
-
-/* Returns whether the step has arrived, as `*message` or in the sync words. If it has not, it will
- * arrive as a message. */
-static bool spin_for(far_collective *collective, uint64_t step, struct message **message)
-{
-    far_rma_state *rma = collective->group->rma;
-    far_sync_words *sync_words =
-        collective->serial ? FAR_CONTAINER(collective, far_window, collective)->sync_words : NULL;
-    far_backoff backoff = {.spin = rma->agent->spin, .policy = &rma->agent->spin_policy};
-    uint32_t seen = atomic_load(&rma->arrivals) - 1;
-    while (!sync_words || !far_sync_is_signalled(sync_words, step)) {
-        uint32_t arrivals = atomic_load(&rma->arrivals);
-        if (arrivals != seen && (*message = take_message(rma, message_key(collective->id, step))))
-            return true;
-        seen = arrivals;
-        if (!far_backoff_spin(&backoff, far_now()))
-            return sync_words && !far_sync_request_message(sync_words, step);
-    }
-    return true;
+    return FAR_OK;
 }
 
 /* Leaves `*message` null if the step arrived in the sync words. */
@@ -122,21 +120,13 @@ static far_status receive(far_collective *collective, uint32_t from, uint64_t st
                           uint64_t deadline, struct message **message)
 {
     far_rma_state *rma = collective->group->rma;
-    uint64_t key = message_key(collective->id, step);
-    far_collective_progress progress = {0};
-    bool arrived = spin_for(collective, step, message);
-    while (!arrived &&
-           !(*message = await_message(rma, key, far_min(deadline, far_now() + PING_PERIOD)))) {
-        far_status status = far_now() < deadline
-                                ? far_collective_check_sender(collective, from, step, &progress)
-                                : far_fail(FAR_ERR_TIMEOUT, "it did not come within the timeout");
-        if (status == FAR_OK)
-            status = far_interrupter_poll(&collective->group->interrupter);
-        /* The sender may have sent the message and finished since the last check. */
-        if (status != FAR_OK)
-            return (*message = take_message(rma, key)) ? FAR_OK : status;
-    }
-    return FAR_OK;
+    struct awaited awaited = {rma, message_key(collective->id, step), step,
+                              .arrivals = atomic_load(&rma->arrivals) - 1};
+    if (collective->serial)
+        awaited.sync_words = FAR_CONTAINER(collective, far_window, collective)->sync_words;
+    far_status status = await_step(collective, from, &awaited, deadline);
+    *message = awaited.message;
+    return status;
 }
 
 /* ---- Exchanges ---- */
@@ -165,7 +155,12 @@ static far_status send_step(far_collective *collective, const struct step *step,
         .body_length = step->length};
     /* The receiver may get the message, finish and exit before it has replied. If it has died
      * without the message, the ranks that wait for it find out. */
-    far_status status = far_rma_call_run(collective->group->members[step->to].peer, &call);
+    far_transfer *transfer = NULL;
+    FAR_TRY(far_rma_call_make(collective->group->members[step->to].peer, &call, &transfer));
+    far_status status = far_transfer_post(transfer);
+    if (status == FAR_OK)
+        status = far_wait_for_call(collective->group, transfer);
+    (void)far_transfer_release(transfer); /* cannot fail; keeps the error message */
     return status == FAR_ERR_PEER_LOST || status == FAR_ERR_UNKNOWN_OUTCOME ? FAR_OK : status;
 }
 
@@ -201,7 +196,8 @@ static far_status take_step(far_collective *collective, const struct step *step,
 static far_status gather_rotated(far_collective *collective, uint8_t *rotated, size_t length)
 {
     const far_group *group = collective->group;
-    uint64_t deadline = far_after(far_now(), group->timeout);
+    uint64_t deadline =
+        group->timeout == FAR_FOREVER ? FAR_FOREVER : far_after(far_now(), group->timeout);
     for (uint32_t have = 1; have < group->size; have *= 2) {
         size_t bytes = far_min(have, group->size - have) * length;
         size_t done = 0;
@@ -256,6 +252,18 @@ void far_collective_break(far_collective *collective, far_status cause)
     far_unlock(&collective->lock);
 }
 
+static far_status explain_broken(const far_collective *collective)
+{
+    return far_fail(collective->failure, "an earlier collective call failed with rank %" PRIu32,
+                    collective->failed_rank);
+}
+
+/* The cause does not change once `sent` shows the break. */
+far_status far_collective_check(far_collective *collective)
+{
+    return atomic_load(&collective->sent) == FAR_SENT_BROKEN ? explain_broken(collective) : FAR_OK;
+}
+
 far_status far_collective_synchronize(far_collective *collective, far_loss loss, const void *own,
                                       void *all, size_t length)
 {
@@ -263,8 +271,7 @@ far_status far_collective_synchronize(far_collective *collective, far_loss loss,
     collective->loss = loss;
     far_status status = collective->failure;
     if (status != FAR_OK) {
-        far_fail(status, "an earlier collective call failed with rank %" PRIu32,
-                 collective->failed_rank);
+        (void)explain_broken(collective);
     } else if ((status = gather(collective, own, all, length)) != FAR_OK) {
         far_fail(status, "rank %" PRIu32 ": %s", collective->failed_rank, far_last_error());
         mark_broken(collective, status);

@@ -38,6 +38,9 @@ far_status far_collective_synchronize(far_collective *collective, far_loss loss,
 /* Makes the other ranks' current and later exchanges fail, when this rank cannot take part. */
 void far_collective_break(far_collective *collective, far_status cause);
 
+/* Fails if the context is broken. */
+far_status far_collective_check(far_collective *collective);
+
 far_status far_collective_answer_message(far_rma_state *rma, const far_rma_call *call);
 
 #endif

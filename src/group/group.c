@@ -108,9 +108,14 @@ far_status far_group_release(far_group *group)
 
 struct rank_info {
     uint64_t incarnation;
+    uint64_t worlds; /* the number of world groups that the agent has begun to make */
     uint32_t rank;
     uint32_t address_length;
 };
+
+/* Each rank tells the others which addresses it is missing in a bitmap of at most this many bits,
+ * so that the exchange grows linearly. In a larger group a bit stands for neighbouring ranks. */
+enum { MAX_MISSING_BITS = 512 };
 
 /* The state of the three exchanges that create a world group. They gather each rank's identity, the
  * set of ranks whose address each rank is missing, and those missing addresses. */
@@ -121,13 +126,19 @@ struct bootstrap {
     void *address;
     size_t address_length;
     struct rank_info *rank_infos;
-    uint8_t *missing; /* a bitmap of ranks: this rank's own, and after the exchange the union */
+    uint8_t missing[MAX_MISSING_BITS / 8]; /* this rank's bitmap, and then the union of all */
     uint8_t *addresses;
 };
 
+static uint32_t bit_of(const far_group *group, uint32_t rank)
+{
+    return rank / ((group->size + MAX_MISSING_BITS - 1) / MAX_MISSING_BITS);
+}
+
 static bool is_missing(const struct bootstrap *bootstrap, uint32_t rank)
 {
-    return bootstrap->missing[rank / 8] >> rank % 8 & 1;
+    uint32_t bit = bit_of(bootstrap->group, rank);
+    return bootstrap->missing[bit / 8] >> bit % 8 & 1;
 }
 
 static far_status exchange_rank_infos(struct bootstrap *bootstrap)
@@ -139,7 +150,8 @@ static far_status exchange_rank_infos(struct bootstrap *bootstrap)
     bootstrap->rank_infos = calloc(group->size, sizeof *bootstrap->rank_infos);
     if (!bootstrap->rank_infos)
         return FAR_FAIL_MEMORY("a group");
-    struct rank_info own = {agent->self->identity.incarnation, group->rank,
+    struct rank_info own = {agent->self->identity.incarnation,
+                            atomic_fetch_add(&group->rma->worlds, 1) + 1, group->rank,
                             (uint32_t)bootstrap->address_length};
     FAR_TRY(bootstrap->gatherer(bootstrap->context, &own, bootstrap->rank_infos, sizeof own));
 
@@ -152,22 +164,26 @@ static far_status exchange_rank_infos(struct bootstrap *bootstrap)
         group->members[rank] =
             (far_member){far_peer_hold_known(agent, rank_info->incarnation), rank};
     }
+    group->members_hash = far_hash_number(bootstrap->rank_infos[0].worlds);
     return FAR_OK;
 }
 
 static far_status exchange_missing(struct bootstrap *bootstrap)
 {
     const far_group *group = bootstrap->group;
-    size_t length = (group->size + 7) / 8;
-    uint8_t *missing = bootstrap->missing = calloc(group->size + 1, length);
-    if (!missing)
+    size_t length = bit_of(group, group->size - 1) / 8 + 1;
+    uint8_t *all = calloc(group->size, length);
+    if (!all)
         return FAR_FAIL_MEMORY("a group");
-    for (uint32_t rank = 0; rank < group->size; rank++)
-        missing[rank / 8] |= (uint8_t)(!group->members[rank].peer << rank % 8);
-    FAR_TRY(bootstrap->gatherer(bootstrap->context, missing, missing + length, length));
-    for (size_t at = length; at < (group->size + 1) * length; at++)
-        missing[at % length] |= missing[at];
-    return FAR_OK;
+    for (uint32_t rank = 0; rank < group->size; rank++) {
+        uint32_t bit = bit_of(group, rank);
+        bootstrap->missing[bit / 8] |= (uint8_t)(!group->members[rank].peer << bit % 8);
+    }
+    far_status status = bootstrap->gatherer(bootstrap->context, bootstrap->missing, all, length);
+    for (size_t at = 0; at < group->size * length; at++)
+        bootstrap->missing[at % length] |= all[at];
+    free(all);
+    return status;
 }
 
 static far_status load_address(struct bootstrap *bootstrap, uint32_t rank, const uint8_t *address)
@@ -226,10 +242,10 @@ far_status far_group_gather_world(far_agent *agent, uint32_t rank, uint32_t size
     bootstrap.group->rank = rank;
     bootstrap.group->timeout = options->timeout ? options->timeout : FAR_FOREVER;
     bootstrap.group->interrupter = (far_interrupter){options->interrupted, options->context};
+    bootstrap.group->progress = options->progress;
     far_status status = run_bootstrap(&bootstrap);
     far_free(bootstrap.address);
     free(bootstrap.rank_infos);
-    free(bootstrap.missing);
     free(bootstrap.addresses);
     return complete(bootstrap.group, status, group);
 }
@@ -266,6 +282,7 @@ static far_status select_members(far_group *group, const far_group *parent, cons
     group->rank = group->size;
     group->timeout = parent->timeout;
     group->interrupter = parent->interrupter;
+    group->progress = parent->progress;
     for (uint32_t rank = 0; rank < group->size; rank++) {
         FAR_TRY(far_group_check_rank(parent, ranks[rank]));
         group->members[rank] = parent->members[ranks[rank]];

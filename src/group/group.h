@@ -27,7 +27,8 @@ struct far_group {
     far_refs refs; /* one for the handle, and one for each window */
 
     /* Every member counts the groups that it creates with the same ordered list of agents, so all
-     * members derive the same id without communicating. */
+     * members derive the same id without communicating. A world group's hash also covers rank 0's
+     * count of such groups, since threads may create them in another order on each rank. */
     uint64_t members_hash;
     uint64_t instance; /* that count, starting at 1 */
     uint64_t id;
@@ -36,6 +37,7 @@ struct far_group {
     far_collective collective;
     uint64_t timeout;
     far_interrupter interrupter;
+    void (*progress)(void *context); /* takes the interrupter's context */
     uint64_t addresses_exchanged;
     uint32_t rank;
     uint32_t size;

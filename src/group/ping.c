@@ -94,15 +94,26 @@ far_status far_collective_ping(const far_collective *collective, uint32_t rank)
                : FAR_OK;
 }
 
+static far_status explain_absence(uint64_t sent)
+{
+    return far_fail(FAR_ERR_PEER_LOST, "it has %s",
+                    sent == FAR_SENT_RELEASED ? "released the group or window"
+                                              : "given up, since another rank has failed");
+}
+
+far_status far_collective_check_unbroken(const far_collective *collective, uint32_t rank)
+{
+    far_collective_progress progress = {0};
+    FAR_TRY(query_progress(collective, rank, &progress));
+    return progress.sent >= FAR_SENT_BROKEN ? explain_absence(progress.sent) : FAR_OK;
+}
+
 far_status far_collective_check_sender(far_collective *collective, uint32_t from, uint64_t step,
                                        far_collective_progress *progress)
 {
     FAR_TRY(query_progress(collective, from, progress));
     if (progress->sent > step)
-        return far_fail(FAR_ERR_PEER_LOST, "it has %s",
-                        progress->sent == FAR_SENT_RELEASED
-                            ? "released the group or window"
-                            : "given up, since another rank has failed");
+        return explain_absence(progress->sent);
     if (!progress->suspect)
         return FAR_OK;
     uint32_t suspect = (uint32_t)(progress->suspect - 1);

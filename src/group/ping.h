@@ -22,6 +22,9 @@ typedef struct far_collective_progress {
 /* Returns FAR_OK if the rank is alive and has not released the context's group or window. */
 far_status far_collective_ping(const far_collective *collective, uint32_t rank);
 
+/* The same, but it also fails if the rank's context is broken. */
+far_status far_collective_check_unbroken(const far_collective *collective, uint32_t rank);
+
 /* Fails if the step can no longer be expected from the rank `from`. The caller zeroes `progress`
  * when a wait begins, and passes it to every check during that wait. */
 far_status far_collective_check_sender(far_collective *collective, uint32_t from, uint64_t step,

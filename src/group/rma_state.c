@@ -25,6 +25,10 @@ static far_status answer(far_service *service, const void *message, size_t lengt
     case FAR_RMA_REDUCE:
     case FAR_RMA_COMPARE:
         return far_access_answer(rma, &call);
+    case FAR_RMA_BATCH:
+        return far_batch_answer(rma, &call);
+    case FAR_RMA_SIGNAL:
+        return far_epoch_answer(rma, &call);
     case FAR_RMA_LOOK_UP:
         return far_window_answer_look_up(rma, &call);
     case FAR_RMA_LOCK:
@@ -52,6 +56,7 @@ static void destroy(far_service *service)
     far_table_clear(&rma->instance_counts);
     far_table_clear(&rma->groups);
     far_table_clear(&rma->windows);
+    far_slabs_close(&rma->slabs);
     free(rma);
 }
 
@@ -78,7 +83,8 @@ far_status far_rma_state_of(far_agent *agent, far_rma_state **rma)
 static bool is_repeatable(far_rma_opcode opcode)
 {
     return opcode == FAR_RMA_PUT || opcode == FAR_RMA_GET || opcode == FAR_RMA_LOOK_UP ||
-           opcode == FAR_RMA_LOCK || opcode == FAR_RMA_PING || opcode == FAR_RMA_QUERY_TICKET;
+           opcode == FAR_RMA_LOCK || opcode == FAR_RMA_PING || opcode == FAR_RMA_QUERY_TICKET ||
+           opcode == FAR_RMA_SIGNAL;
 }
 
 far_status far_rma_call_make(far_peer *peer, const far_rma_call *call, far_transfer **transfer)

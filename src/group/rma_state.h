@@ -4,22 +4,31 @@
  *     rma_state   this state, and the dispatch of calls
  *     collective  collective exchanges of messages
  *     ping        detection of failed ranks during a wait
+ *     wait        spinning and sleeping until another rank has acted
  *     loss        writes that failed, and which ranks must be told
  *     group       ranks and their peers
  *     launcher    this process's rank and job, from its environment
  *     join        the rendezvous
  *
  *     window      exposed memory
+ *     slab        the shared memory that windows are allocated from
  *     access      put, get and atomics: directly, by a call, or by a transfer
+ *     strided     the same with layouts
+ *     piece       the walk through layouts
+ *     batch       small pieces that travel as one call
+ *     replies     what a batch fetches
+ *     answer      the target's side of all these
  *     direct      the mappings of the targets' memory
  *     atomic      the arithmetic of atomics
- *     sync_words  words in an allocated window, for locks and fences without calls
+ *     sync_words  shared words, for locks, fences and epochs without calls
  *     pending     operations in flight, and flushes
+ *     epoch       post, start, complete and wait
  *     lock        each window's queue of lock requests */
 #ifndef FAR_GROUP_RMA_STATE_H
 #define FAR_GROUP_RMA_STATE_H
 
 #include "core/agent.h"
+#include "window/slab.h"
 
 #include <farcopy/backend/error.h>
 #include <farcopy/window.h>
@@ -38,6 +47,9 @@ typedef struct far_rma_state {
 
     far_service service;
     far_agent *agent;
+    _Atomic uint64_t worlds; /* the number of world groups that were begun */
+    far_slabs slabs;
+    far_mutex element_lock; /* the `owner_lock` of window/atomic.h */
 
     far_mutex lock;
     far_table instance_counts; /* the number of groups created, by hash of their members */
@@ -67,6 +79,8 @@ typedef enum far_rma_opcode {
     FAR_RMA_MESSAGE = 8,
     FAR_RMA_PING = 9,
     FAR_RMA_QUERY_TICKET = 10,
+    FAR_RMA_BATCH = 11,
+    FAR_RMA_SIGNAL = 12,
 } far_rma_opcode;
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "calls are little-endian structs");
@@ -74,9 +88,9 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "calls are little-endi
 /* Every call begins with this header. */
 typedef struct far_rma_header {
     uint16_t opcode;
-    uint8_t type; /* far_type, or far_lock_mode */
+    uint8_t type; /* far_type, far_lock_mode or far_signal */
     uint8_t reduction;
-    uint32_t rank; /* the rank that locks or unlocks */
+    uint32_t rank; /* the rank that locks, unlocks or signals */
     uint64_t words[4];
 } far_rma_header;
 

@@ -1,48 +1,81 @@
 /* Atomic operations on host memory. Every path ends in these functions, on a processor of the
- * owner's host, so different paths can update the same word. Values are passed as raw bits. */
+ * owner's host, so different paths can update the same element.
+ *
+ * A *word* is an element of up to 8 bytes that is aligned to its size. Any process that has mapped
+ * a word updates it with the processor's atomics. Other elements are updated by their owner alone,
+ * under a lock, so that no other rank can die while it holds that lock. */
 #ifndef FAR_WINDOW_ATOMIC_H
 #define FAR_WINDOW_ATOMIC_H
 
-#include <farcopy/backend/common.h>
+#include <farcopy/backend/error.h>
+#include <farcopy/backend/sync.h>
 #include <farcopy/window.h>
+
 #include <string.h>
+
+enum { FAR_TYPES = FAR_DOUBLE_DOUBLE + 1, FAR_MAX_TYPE_BYTES = 32 };
+
+typedef struct far_type_traits {
+    uint8_t bytes; /* a power of two */
+    uint8_t alignment;
+    uint16_t reductions; /* a bit for each that takes the type */
+    void (*combine)(void *element, const void *operand, far_reduction reduction);
+} far_type_traits;
+
+extern const far_type_traits far_types[FAR_TYPES];
+
+far_status far_atomic_refuse(far_type type, far_reduction reduction);
+
+/* The other functions here take only what has passed this check. */
+static inline far_status far_atomic_check(far_type type, far_reduction reduction)
+{
+    if (FAR_UNLIKELY((unsigned)type >= FAR_TYPES || (unsigned)reduction > FAR_MAXLOC ||
+                     !(far_types[type].reductions >> reduction & 1)))
+        return far_atomic_refuse(type, reduction);
+    return FAR_OK;
+}
 
 static inline size_t far_type_bytes(far_type type)
 {
-    return type == FAR_INT32 || type == FAR_UINT32 || type == FAR_FLOAT ? 4 : 8;
+    return far_types[type].bytes;
 }
 
-static inline far_status far_atomic_check(far_type type, far_reduction reduction)
+static inline bool far_atomic_is_word(uint64_t address, far_type type)
 {
-    if (FAR_UNLIKELY(type < FAR_INT32 || type > FAR_DOUBLE))
-        return FAR_FAIL(FAR_ERR_INVALID, "%d is not a far_type", (int)type);
-    if (FAR_UNLIKELY(reduction < FAR_SUM || reduction > FAR_KEEP))
-        return FAR_FAIL(FAR_ERR_INVALID, "%d is not a far_reduction", (int)reduction);
-    if (FAR_UNLIKELY(type >= FAR_FLOAT && reduction >= FAR_AND && reduction <= FAR_XOR))
-        return FAR_FAIL(FAR_ERR_INVALID, "and, or and xor take integers");
-    return FAR_OK;
+    return far_type_bytes(type) <= 8 && !(address & (far_type_bytes(type) - 1));
+}
+
+static inline bool far_type_has_padding(far_type type)
+{
+    return type == FAR_INT16_INT32 || type == FAR_INT64_INT32 || type == FAR_DOUBLE_INT32 ||
+           type == FAR_LONG_DOUBLE_INT32;
+}
+
+/* Copies with constant lengths for the common cases, which spares them a call. */
+static inline void far_copy_short(void *to, const void *from, size_t length)
+{
+    if (length == 8)
+        memmove(to, from, 8);
+    else if (length == 4)
+        memmove(to, from, 4);
+    else
+        memmove(to, from, length);
 }
 
 static inline uint64_t far_bits_load(const void *from, size_t width)
 {
     uint64_t bits = 0;
-    if (width == 8)
-        memcpy(&bits, from, 8);
-    else
-        memcpy(&bits, from, 4);
+    far_copy_short(&bits, from, width);
     return bits;
 }
 
-static inline void far_bits_store(void *to, uint64_t bits, size_t width)
-{
-    if (width == 8)
-        memcpy(to, &bits, 8);
-    else
-        memcpy(to, &bits, 4);
-}
+/* Combines the elements in `length` bytes with their operands. `results` may be null, and so may
+ * `operands` under FAR_KEEP, and `owner_lock` if the elements are words. */
+void far_atomic_reduce(uint8_t *target, const uint8_t *operands, uint8_t *results, size_t length,
+                       far_type type, far_reduction reduction, far_mutex *owner_lock);
 
-/* Both functions return the previous value of `target`, which must be aligned. */
-uint64_t far_atomic_reduce(void *target, uint64_t operand, far_type type, far_reduction reduction);
-uint64_t far_atomic_compare(void *target, uint64_t expected, uint64_t value, size_t width);
+/* The same for one element of up to 8 bytes, which stores `value` if it has the bits `expected`. */
+void far_atomic_compare(uint8_t *target, uint64_t expected, uint64_t value, uint8_t *result,
+                        far_type type, far_mutex *owner_lock);
 
 #endif

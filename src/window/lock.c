@@ -5,15 +5,14 @@
 #include "window/window.h"
 
 #include "group/ping.h"
+#include "group/wait.h"
+#include "window/batch.h"
 
 #include <farcopy/backend/backoff.h>
 #include <farcopy/backend/clock.h>
 
 #include <stdlib.h>
 #include <string.h>
-
-#define LONGEST_PAUSE FAR_MILLISECOND
-#define PING_PERIOD (100 * FAR_MILLISECOND)
 
 enum { MAX_LOCK_REQUESTS = 1 << 20 };
 
@@ -78,8 +77,7 @@ static far_status enqueue(far_window *window, const far_rma_header *header, stru
     const struct lock_request *first =
         FAR_CONTAINER(window->lock_queue.next, struct lock_request, node);
     *blocker = (struct blocker){first->ticket, first->rank, FAR_OK};
-    uint64_t direct =
-        window->sync_words ? atomic_fetch_or(&window->sync_words->lock, FAR_SYNC_QUEUED) : 0;
+    uint64_t direct = atomic_fetch_or(&window->sync_words->lock, FAR_SYNC_QUEUED);
     if (direct & FAR_SYNC_HOLDER) {
         *blocker =
             (struct blocker){DIRECT_TICKET, (uint32_t)(direct & FAR_SYNC_HOLDER) - 1, FAR_OK};
@@ -92,29 +90,25 @@ static far_status enqueue(far_window *window, const far_rma_header *header, stru
 }
 
 /* A ticket of 0 stands for a lock that the rank took directly in the sync words. */
-static far_status dequeue(far_window *window, const far_rma_header *header)
+static far_status dequeue(far_window *window, uint32_t rank, uint64_t ticket, far_loss loss)
 {
-    uint64_t ticket = header->words[1];
-    far_loss loss = {.word = header->words[2]};
     if (loss.status != FAR_OK) {
         window->lock_loss = loss;
-        if (window->sync_words)
-            atomic_fetch_or(&window->sync_words->lock, FAR_SYNC_QUEUED); /* never cleared again */
+        atomic_fetch_or(&window->sync_words->lock, FAR_SYNC_QUEUED); /* never cleared again */
     }
     FAR_DLIST_EACH (node, &window->lock_queue) {
         struct lock_request *lock_request = FAR_CONTAINER(node, struct lock_request, node);
-        if (lock_request->rank == header->rank && lock_request->ticket == ticket) {
+        if (lock_request->rank == rank && lock_request->ticket == ticket) {
             far_dlist_remove(node);
             free(lock_request);
-            if (window->sync_words && far_dlist_empty(&window->lock_queue) &&
-                !window->lock_loss.word)
+            if (far_dlist_empty(&window->lock_queue) && !window->lock_loss.word)
                 atomic_fetch_and(&window->sync_words->lock, ~FAR_SYNC_QUEUED);
             return FAR_OK;
         }
     }
-    if (!ticket && window->sync_words && far_sync_release(window->sync_words, header->rank))
+    if (!ticket && far_sync_release(window->sync_words, rank))
         return FAR_OK;
-    return FAR_FAIL(FAR_ERR_INVALID, "rank %" PRIu32 " holds no lock there", header->rank);
+    return FAR_FAIL(FAR_ERR_INVALID, "rank %" PRIu32 " holds no lock there", rank);
 }
 
 /* Answers a rank that waits behind one of this rank's tickets. Succeeds if this rank has abandoned
@@ -150,11 +144,37 @@ far_status far_lock_answer(far_rma_state *rma, const far_rma_call *call)
     if (status == FAR_OK && querying)
         status = check_abandoned(window, header->words[1], header->words[2], &reply.loss);
     else if (status == FAR_OK)
-        status = locking ? enqueue(window, header, &reply.blocker) : dequeue(window, header);
+        status = locking ? enqueue(window, header, &reply.blocker)
+                         : dequeue(window, header->rank, header->words[1],
+                                   (far_loss){.word = header->words[2]});
     far_unlock(&rma->lock);
     if (reply_length)
         memcpy(call->reply, &reply, reply_length);
     return status;
+}
+
+far_status far_lock_take_for_batch(far_rma_state *rma, const far_rma_header *header)
+{
+    far_window *window = NULL;
+    struct blocker blocker = {0};
+    far_lock(&rma->lock);
+    far_status status = far_window_find(rma, header->words[0], &window);
+    if (status == FAR_OK)
+        status = enqueue(window, header, &blocker);
+    if (blocker.ticket)
+        (void)dequeue(window, header->rank, header->words[1], (far_loss){0}); /* it is queued */
+    far_unlock(&rma->lock);
+    return blocker.ticket || blocker.loss ? far_fail(FAR_ERR_BUSY, "the lock is not free") : status;
+}
+
+void far_lock_release_for_batch(far_rma_state *rma, const far_rma_header *header, far_status loss)
+{
+    far_window *window = NULL;
+    far_lock(&rma->lock);
+    if (far_window_find(rma, header->words[0], &window) == FAR_OK)
+        (void)dequeue(window, header->rank, header->words[1],
+                      (far_loss){.status = loss, .origin = header->rank}); /* it is queued */
+    far_unlock(&rma->lock);
 }
 
 void far_lock_tickets_free(far_window *window)
@@ -296,30 +316,27 @@ static far_status wait_in_queue(far_window *window, uint32_t rank, const far_rma
     const struct blocker *blocker = call->reply;
     FAR_TRY(request_lock(window, rank, call));
     uint64_t since = blocker->ticket ? far_now() : 0;
-    far_backoff backoff = {.spin = window->rma->agent->spin, .longest_nap = LONGEST_PAUSE};
+    far_backoff backoff = {.spin = window->rma->agent->spin, .longest_nap = FAR_PROGRESS_PERIOD};
     for (uint64_t pinged_at = since; blocker->ticket;) {
         uint64_t now = far_now();
         if (now - since >= window->group->timeout)
             return FAR_FAIL(FAR_ERR_TIMEOUT, "rank %" PRIu32 " has held the lock past the timeout",
                             blocker->rank);
-        if (now - pinged_at >= PING_PERIOD) {
+        if (now - pinged_at >= FAR_PING_PERIOD) {
             FAR_TRY(far_interrupter_poll(&window->group->interrupter));
             FAR_TRY(check_blocker(window, rank, call));
             pinged_at = far_now(); /* or a slow ping would leave no time to ask again */
             continue;
         }
+        far_wait_let_progress(window->group);
         far_backoff_pause(&backoff, now);
         FAR_TRY(request_lock(window, rank, call));
     }
     return FAR_OK;
 }
 
-far_status far_window_lock(far_window *window, uint32_t rank, far_lock_mode mode)
+far_status far_lock_acquire(far_window *window, uint32_t rank, far_lock_mode mode)
 {
-    FAR_CHECK_HANDLE(window);
-    FAR_TRY(far_group_check_rank(window->group, rank));
-    if (mode != FAR_LOCK_SHARED && mode != FAR_LOCK_EXCLUSIVE)
-        return FAR_FAIL(FAR_ERR_INVALID, "%d is not a far_lock_mode", (int)mode);
     if (far_sync_lock(window, rank, mode))
         return FAR_OK;
     FAR_TRY(withdraw_abandoned(window, rank));
@@ -342,18 +359,92 @@ far_status far_window_lock(far_window *window, uint32_t rank, far_lock_mode mode
     return far_error_raise(&waited);
 }
 
+static far_status check_lock(const far_window *window, uint32_t rank, far_lock_mode mode)
+{
+    FAR_TRY(far_group_check_rank(window->group, rank));
+    if (mode != FAR_LOCK_SHARED && mode != FAR_LOCK_EXCLUSIVE)
+        return FAR_FAIL(FAR_ERR_INVALID, "%d is not a far_lock_mode", (int)mode);
+    if (far_lock_is_deferred(window, rank))
+        return FAR_FAIL(FAR_ERR_INVALID, "this rank has a deferred lock on rank %" PRIu32, rank);
+    return FAR_OK;
+}
+
+far_status far_window_lock(far_window *window, uint32_t rank, far_lock_mode mode)
+{
+    FAR_CHECK_HANDLE(window);
+    FAR_TRY(check_lock(window, rank, mode));
+    return far_sync_lock(window, rank, mode) ? FAR_OK : far_lock_acquire(window, rank, mode);
+}
+
+far_status far_window_lock_deferred(far_window *window, uint32_t rank, far_lock_mode mode)
+{
+    FAR_CHECK_HANDLE(window);
+    FAR_TRY(check_lock(window, rank, mode));
+    if (far_sync_lock(window, rank, mode))
+        return FAR_OK;
+    if (rank == window->group->rank)
+        return far_lock_acquire(window, rank, mode);
+    atomic_store(&window->targets[rank].deferred_lock, (uint8_t)mode);
+    return FAR_OK;
+}
+
+far_status far_window_lock_all(far_window *window)
+{
+    FAR_CHECK_HANDLE(window);
+    const far_group *group = window->group;
+    for (uint32_t rank = 0; rank < group->size; rank++)
+        FAR_TRY(check_lock(window, rank, FAR_LOCK_SHARED));
+    FAR_TRY(far_lock_acquire(window, group->rank, FAR_LOCK_SHARED));
+    for (uint32_t rank = 0; rank < group->size; rank++)
+        if (rank != group->rank)
+            atomic_store_explicit(&window->targets[rank].deferred_lock, FAR_LOCK_SHARED,
+                                  memory_order_release);
+    return FAR_OK;
+}
+
+static far_status flush_and_unlock(far_window *window, uint32_t rank)
+{
+    bool held = true;
+    far_error flushed;
+    far_error_keep(&flushed, far_lock_is_deferred(window, rank)
+                                 ? far_batch_unlock(window, rank, &held)
+                                 : FAR_OK);
+    far_status status = far_window_flush(window, rank);
+    if (flushed.status == FAR_OK)
+        far_error_keep(&flushed, status);
+    far_loss loss = far_loss_towards(window, rank);
+    if (FAR_UNLIKELY(loss.word))
+        status = unlock_with_loss(window, rank, loss);
+    else if (held && !far_sync_unlock(window, rank))
+        status = unlock_by_call(window, rank, loss);
+    FAR_TRY(far_error_raise(&flushed));
+    return status;
+}
+
+/* An unlock in the sync words is a memory fence, and so needs no flush for direct accesses. */
+static inline far_status unlock(far_window *window, uint32_t rank)
+{
+    if (!far_pending_exists(window) && !far_lock_is_deferred(window, rank) &&
+        atomic_load(&window->targets[rank].loss) == FAR_OK && far_sync_unlock(window, rank))
+        return FAR_OK;
+    return flush_and_unlock(window, rank);
+}
+
 far_status far_window_unlock(far_window *window, uint32_t rank)
 {
     FAR_CHECK_HANDLE(window);
     FAR_TRY(far_group_check_rank(window->group, rank));
-    far_error flushed;
-    far_error_keep(&flushed, far_window_flush(window, rank));
-    far_loss loss = far_loss_towards(window, rank);
-    far_status status = FAR_OK;
-    if (FAR_UNLIKELY(loss.word))
-        status = unlock_with_loss(window, rank, loss);
-    else if (!far_sync_unlock(window, rank))
-        status = unlock_by_call(window, rank, loss);
-    FAR_TRY(far_error_raise(&flushed));
-    return status;
+    return unlock(window, rank);
+}
+
+far_status far_window_unlock_all(far_window *window)
+{
+    FAR_CHECK_HANDLE(window);
+    far_error first = {.status = FAR_OK};
+    for (uint32_t rank = 0; rank < window->group->size; rank++) {
+        far_status status = unlock(window, rank);
+        if (first.status == FAR_OK)
+            far_error_keep(&first, status);
+    }
+    return far_error_raise(&first);
 }

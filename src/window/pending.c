@@ -1,7 +1,11 @@
 /* Operations in flight. Each is on the pending list of the worker that began it, so threads submit
  * without a common lock, and a rank that is not addressed costs nothing. A pending list outlives
  * its thread. */
-#include "window/window.h"
+#include "window/batch.h"
+
+#include "core/transfer.h"
+
+#include <farcopy/backend/clock.h>
 
 #include <stdlib.h>
 
@@ -12,6 +16,8 @@ struct far_request {
     uint32_t fork_epoch;
     far_refs refs; /* one each for the list, the handle and every waiting thread */
     far_transfer *transfer;
+    far_request *earlier; /* a reference to the rest of what the handle stands for, or null */
+    far_replies *replies;
     far_pending_list *pending;
     uint64_t serial;
     uint32_t rank;
@@ -33,10 +39,13 @@ far_request *far_request_done(void)
 
 static void drop(far_request *request)
 {
-    if (!far_refs_drop(&request->refs))
-        return;
-    (void)far_transfer_release(request->transfer); /* cannot fail; keeps the error message */
-    free(request);
+    while (request && far_refs_drop(&request->refs)) {
+        far_request *earlier = request->earlier;
+        (void)far_transfer_release(request->transfer); /* cannot fail; keeps the error message */
+        far_replies_free(request->replies);
+        free(request);
+        request = earlier;
+    }
 }
 
 /* ---- Under a pending list's lock. The caller has its own reference to the request ---- */
@@ -72,10 +81,16 @@ static void keep_failure(far_request *request, bool reported)
     request->pending->running--;
 }
 
-/* This runs before the request leaves the list, so a fence finds either the request or the loss. */
-static void note_if_lost(const far_request *request, far_status status)
+/* Acts on a request's status while it is still listed, so that a flush finds either the request or
+ * its replies delivered, and a fence either the request or the loss. With FAR_OK the caller must
+ * retire the request before it releases the lock. */
+static void note_status(const far_request *request, far_status status)
 {
-    if (status > FAR_PENDING && request->window && !request->failed && request->effect != FAR_READS)
+    if (!request->window || request->failed)
+        return;
+    if (status == FAR_OK)
+        far_replies_deliver(request->replies);
+    else if (status != FAR_PENDING && request->effect != FAR_READS)
         far_loss_note(request->window, request->rank, status);
 }
 
@@ -88,7 +103,7 @@ static far_status await(far_request *request, uint64_t timeout)
     far_unlock(&pending->lock);
     far_status status = far_transfer_wait(request->transfer, timeout);
     far_lock(&pending->lock);
-    note_if_lost(request, status);
+    note_status(request, status);
     if (status == FAR_OK)
         retire(request);
     return status;
@@ -110,11 +125,12 @@ static void make_room(far_pending_list *pending)
 
 /* ---- Beginning ---- */
 
-far_status far_pending_start(far_window *window, uint32_t rank, far_transfer *transfer,
-                             far_effect effect, far_request **request)
+far_status far_pending_start(far_window *window, const far_pending *operation,
+                             far_request **request)
 {
     far_rma_state *rma = window->rma;
-    unsigned number = far_worker_number();
+    far_transfer *transfer = operation->transfer;
+    unsigned number = operation->worker;
     far_pending_list *pending = &rma->pending_lists[number];
     far_request *made = malloc(sizeof *made);
     far_status status = FAR_ERR_NO_MEMORY;
@@ -124,6 +140,7 @@ far_status far_pending_start(far_window *window, uint32_t rank, far_transfer *tr
         far_fail(status, "out of memory for an operation");
     if (status != FAR_OK) {
         (void)far_transfer_release(transfer); /* cannot fail; keeps the error message */
+        far_replies_free(operation->replies);
         free(made);
         return status;
     }
@@ -131,8 +148,9 @@ far_status far_pending_start(far_window *window, uint32_t rank, far_transfer *tr
                           .refs = request ? 2 : 1,
                           .transfer = transfer,
                           .pending = pending,
-                          .rank = rank,
-                          .effect = effect,
+                          .replies = operation->replies,
+                          .rank = operation->rank,
+                          .effect = operation->effect,
                           .window = window};
     if (!(atomic_load(&rma->pending_lists_used) >> number & 1))
         atomic_fetch_or(&rma->pending_lists_used, UINT64_C(1) << number);
@@ -151,20 +169,59 @@ far_status far_pending_start(far_window *window, uint32_t rank, far_transfer *tr
 
 /* ---- Requests ---- */
 
+far_request *far_request_hold(far_request *request)
+{
+    far_refs_hold(&request->refs);
+    return request;
+}
+
+void far_request_join(far_request **joined, far_request *later)
+{
+    later->earlier = *joined;
+    *joined = later;
+}
+
+bool far_request_settle(far_request *request, bool wait)
+{
+    if (!wait && far_transfer_state(request->transfer) == FAR_STATE_RUNNING)
+        return false;
+    far_lock(&request->pending->lock);
+    if (await(request, FAR_FOREVER) != FAR_OK)
+        keep_failure(request, false);
+    far_unlock(&request->pending->lock);
+    (void)far_refs_drop(&request->refs); /* the caller has another */
+    return true;
+}
+
+static void report(far_request *request, far_status status)
+{
+    far_lock(&request->pending->lock);
+    note_status(request, status);
+    if (!request->failed) /* a failed request may stand for other failures too */
+        retire(request);
+    far_unlock(&request->pending->lock);
+}
+
+/* An operation of several parts has ended only when all have, even if one has failed. */
 far_status far_request_wait(far_request *request, uint64_t timeout)
 {
     if (request == &done)
         return FAR_OK;
     FAR_CHECK_HANDLE(request);
-    far_status status = far_transfer_wait(request->transfer, timeout);
-    if (status != FAR_PENDING) {
-        far_lock(&request->pending->lock);
-        note_if_lost(request, status);
-        if (!request->failed) /* a failed request may stand for other failures too */
-            retire(request);
-        far_unlock(&request->pending->lock);
+    uint64_t until = request->earlier ? far_after(far_now(), timeout) : 0;
+    for (far_request *part = request; part; part = part->earlier) {
+        if (part != request)
+            timeout = until - far_min(until, far_now());
+        if (far_transfer_wait(part->transfer, timeout) == FAR_PENDING)
+            return FAR_PENDING;
     }
-    return status;
+    far_status outcome = FAR_OK;
+    for (far_request *part = request; part; part = part->earlier) {
+        far_status status = far_transfer_test(part->transfer);
+        report(part, status);
+        outcome = status == FAR_OK ? outcome : status;
+    }
+    return outcome;
 }
 
 far_status far_request_release(far_request *request)
@@ -222,6 +279,8 @@ static void flush_list(struct flush *flush, far_pending_list *pending, bool own)
             (void)far_transfer_cancel(request->transfer); /* the wait outlasts any draining */
             status = far_transfer_wait(request->transfer, FAR_FOREVER);
             far_lock(&pending->lock);
+            if (status == FAR_OK)
+                note_status(request, status);
         }
         if (status != FAR_OK && flush->failure.status == FAR_OK)
             far_error_keep(&flush->failure, far_fail(status, "rank %" PRIu32 ": %s", request->rank,
@@ -251,30 +310,42 @@ static far_status flush_lists(far_window *window, uint32_t rank, unsigned mode)
     return far_error_raise(&flush.failure);
 }
 
-/* Direct accesses are complete when they return. The memory fence orders them before later ones. */
-static inline far_status flush(far_window *window, uint32_t rank, unsigned mode)
+static far_status send_and_flush(far_window *window, uint32_t rank, bool local)
 {
-    if (rank != FAR_ALL_RANKS)
+    if (!atomic_load(&window->unsent))
+        return flush_lists(window, rank, local ? LOCAL : AT_TARGET);
+    far_error sent;
+    far_error_keep(&sent, far_batches_send(window, rank, local));
+    far_status status = flush_lists(window, rank, local ? LOCAL : AT_TARGET);
+    FAR_TRY(far_error_raise(&sent));
+    return status;
+}
+
+/* Direct accesses are complete when they return. The memory fence orders them before later ones. */
+static inline far_status flush(far_window *window, uint32_t rank, bool local)
+{
+    if (rank != FAR_ALL_RANKS) {
         FAR_TRY(far_group_check_rank(window->group, rank));
+        if (!local && FAR_UNLIKELY(far_lock_is_deferred(window, rank)))
+            FAR_TRY(far_batch_bypass(window, rank, false));
+    }
     atomic_thread_fence(memory_order_seq_cst);
-    if (!atomic_load_explicit(&window->requests, memory_order_acquire))
-        return FAR_OK;
-    return flush_lists(window, rank, mode);
+    return far_pending_exists(window) ? send_and_flush(window, rank, local) : FAR_OK;
 }
 
 far_status far_window_flush(far_window *window, uint32_t rank)
 {
     FAR_CHECK_HANDLE(window);
-    return flush(window, rank, AT_TARGET);
+    return flush(window, rank, false);
 }
 
 far_status far_window_flush_local(far_window *window, uint32_t rank)
 {
     FAR_CHECK_HANDLE(window);
-    return flush(window, rank, LOCAL);
+    return flush(window, rank, true);
 }
 
 void far_pending_cancel(far_window *window)
 {
-    (void)flush(window, FAR_ALL_RANKS, CANCEL);
+    (void)flush_lists(window, FAR_ALL_RANKS, CANCEL);
 }

@@ -5,27 +5,37 @@
 /* The state of one access to a rank's sync words. */
 struct access {
     far_mapped_window *mapping;
+    bool counted;
     unsigned worker;
 };
 
-/* Returns null if the rank has no sync words, they are not mapped, or the agent is closed. */
-static far_sync_words *enter(far_window *window, uint32_t rank, struct access *access)
+/* Returns null if the sync words are not mapped, or the agent is closed.
+ *
+ * A late store into the sync words harms none of the owner's bytes, so a revocation need not wait
+ * for it. An access is therefore counted only where the count keeps the mapping from being closed.
+ */
+static inline far_sync_words *enter(far_window *window, uint32_t rank, struct access *access)
 {
-    const far_target *target = &window->targets[rank];
-    if (target->view.length == target->length || far_gate_closed(&window->rma->agent->open))
+    far_mapping *mapping = &window->targets[rank].sync_words;
+    if (far_gate_closed(&window->rma->agent->open))
         return NULL;
-    access->worker = far_worker_number();
-    access->mapping = far_target_enter(window, rank, access->worker);
-    return access->mapping
-               ? (void *)(access->mapping->address + far_sync_words_offset(target->length))
-               : NULL;
+    far_mapped_window *first = atomic_load_explicit(&mapping->current, memory_order_acquire);
+    *access = (struct access){.mapping = first};
+    if (FAR_UNLIKELY(!first || !far_mapped_window_is_valid(first) ||
+                     atomic_load(first->transfer_blocks))) {
+        access->counted = true;
+        access->worker = far_worker_number();
+        access->mapping = far_mapping_enter(window, rank, mapping, access->worker);
+    }
+    return access->mapping ? (void *)access->mapping->address : NULL;
 }
 
-/* Returns false if the window was released during the access, since its pages then read as zero. */
-static bool leave(const struct access *access)
+/* Returns false if the window was released during the access, since nobody then heeds the words. */
+static inline bool leave(const struct access *access)
 {
     bool valid = far_mapped_window_key_is_valid(access->mapping);
-    far_mapped_window_leave(access->mapping, access->worker);
+    if (access->counted)
+        far_mapped_window_leave(access->mapping, access->worker);
     return valid;
 }
 
@@ -97,4 +107,44 @@ bool far_sync_request_message(far_sync_words *sync_words, uint64_t step)
 {
     return atomic_exchange(&sync_words->steps[step % FAR_COUNT(sync_words->steps)], asleep(step)) !=
            signalled(step);
+}
+
+/* ---- Counts of signals, which wrap around ---- */
+
+enum { OWNER_ASLEEP = 1 };
+
+static bool has_reached(uint32_t word, uint32_t count)
+{
+    return (int32_t)(word - 2 * count) >= 0;
+}
+
+bool far_sync_send_count(far_window *window, uint32_t rank, far_signal signal, uint32_t count)
+{
+    struct access access;
+    far_sync_words *sync_words = enter(window, rank, &access);
+    if (!sync_words)
+        return false;
+    uint32_t before = atomic_exchange(&sync_words->counts[window->group->rank][signal], 2 * count);
+    (void)leave(&access); /* if the rank has given up, those who wait for it find out */
+    return !(before & OWNER_ASLEEP);
+}
+
+void far_sync_raise_count(far_sync_words *sync_words, uint32_t rank, far_signal signal,
+                          uint32_t count)
+{
+    _Atomic uint32_t *word = &sync_words->counts[rank][signal];
+    uint32_t seen = atomic_load(word);
+    while (!has_reached(seen, count) && !atomic_compare_exchange_weak(word, &seen, 2 * count))
+        continue;
+}
+
+bool far_sync_has_count(const far_sync_words *sync_words, uint32_t rank, far_signal signal,
+                        uint32_t count)
+{
+    return has_reached(atomic_load(&sync_words->counts[rank][signal]), count);
+}
+
+void far_sync_request_call(far_sync_words *sync_words, uint32_t rank, far_signal signal)
+{
+    atomic_fetch_or(&sync_words->counts[rank][signal], OWNER_ASLEEP);
 }

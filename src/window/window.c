@@ -3,6 +3,7 @@
 
 #include "core/metadata.h"
 #include "util/sized.h"
+#include "window/batch.h"
 
 #include <farcopy/backend/array.h>
 
@@ -16,8 +17,8 @@ struct part {
     uint32_t status;
     uint16_t flavor;
     uint16_t tag;
-    uint64_t length;                         /* without the sync words */
     uint8_t region[FAR_REGION_RECORD_BYTES]; /* zero if the rank exposes nothing */
+    uint8_t sync_words[FAR_REGION_RECORD_BYTES];
 };
 
 static size_t size_for(const far_group *group)
@@ -58,14 +59,21 @@ static void destroy(far_window *window)
     far_dlist_remove(&window->unreported_node);
     far_unlock(&rma->lock);
 
-    for (uint32_t rank = 0; rank < group->size; rank++)
-        far_target_close(&window->targets[rank]);
+    far_batches_free(window);
+    for (uint32_t rank = 0; rank < group->size; rank++) {
+        far_mapping_close(&window->targets[rank].part);
+        far_mapping_close(&window->targets[rank].sync_words);
+    }
     for (size_t i = 0; i < window->attached_count; i++)
         far_region_deregister_and_drop(window->attached[i]);
     if (window->region)
         far_region_deregister_and_drop(window->region);
-    if (window->allocation && far_memory_free(window->allocation) != FAR_OK)
-        far_log(FAR_LOG_WARN, "a window's memory is kept: %s", far_last_error());
+    if (window->sync_region)
+        far_region_deregister_and_drop(window->sync_region);
+    far_slab_free(&window->allocation);
+    far_slab_free(&window->sync_block);
+    free(window->exposure.ranks);
+    free(window->access.ranks);
     far_lock_tickets_free(window);
     free(window->attached);
     free(window);
@@ -101,32 +109,37 @@ static far_status register_window(far_group *group, far_window **window)
     return FAR_OK;
 }
 
+static far_status init_sync_words(far_window *window)
+{
+    far_rma_state *rma = window->rma;
+    far_slab_block *block = &window->sync_block;
+    FAR_TRY(far_slab_allocate(&rma->slabs, far_sync_words_bytes(window->group->size), block));
+    far_lock(&rma->lock);
+    window->sync_words = block->address;
+    far_unlock(&rma->lock);
+    return open_region(rma->agent, block->address, block->length, &window->sync_region);
+}
+
 static far_status init_memory(far_window *window, enum flavor flavor, void *address, size_t length)
 {
     window->dynamic = flavor == DYNAMIC;
+    FAR_TRY(init_sync_words(window));
     if (!length)
         return FAR_OK;
     if (flavor == ALLOCATED) {
-        if (length > FAR_SYNC_MAX_PART_BYTES)
-            return FAR_FAIL(FAR_ERR_NO_MEMORY, "a window of %zu bytes cannot be allocated", length);
-        size_t offset = far_sync_words_offset(length);
-        length = offset + sizeof(far_sync_words);
-        FAR_TRY(far_memory_allocate(length, &window->allocation));
-        address = window->allocation;
-        window->sync_words = (void *)((uint8_t *)address + offset);
+        FAR_TRY(far_slab_allocate(&window->rma->slabs, length, &window->allocation));
+        address = window->allocation.address;
     }
     return open_region(window->rma->agent, address, length, &window->region);
 }
 
-static bool is_valid_part(const struct part *part, const far_region_view *view)
+static bool is_valid_target(const far_window *window, const far_target *target)
 {
-    if (!part->length)
-        return !view->length;
-    if (part->flavor != ALLOCATED)
-        return far_region_view_is_valid(view) && view->length == part->length;
-    return far_region_view_is_valid(view) && part->length <= FAR_SYNC_MAX_PART_BYTES &&
-           view->length == far_sync_words_offset(part->length) + sizeof(far_sync_words) &&
-           !view->allocation_offset;
+    const far_region_view *sync_words = &target->sync_words.view;
+    return (!target->part.view.length || far_region_view_is_valid(&target->part.view)) &&
+           far_region_view_is_valid(sync_words) &&
+           sync_words->length == far_sync_words_bytes(window->group->size) &&
+           sync_words->allocation_offset % _Alignof(far_sync_words) == 0;
 }
 
 static far_status take_parts(far_window *window, const struct part *parts)
@@ -140,30 +153,31 @@ static far_status take_parts(far_window *window, const struct part *parts)
         if (part->flavor != parts[group->rank].flavor)
             return FAR_FAIL(FAR_ERR_MISMATCH, "rank %" PRIu32 " makes another kind of window",
                             rank);
-        far_region_view view = far_region_read(part->region);
-        if (!is_valid_part(part, &view))
+        far_target *target = &window->targets[rank];
+        target->part.view = far_region_read(part->region);
+        target->sync_words.view = far_region_read(part->sync_words);
+        if (!is_valid_target(window, target))
             return FAR_FAIL(FAR_ERR_PROTOCOL, "the part of rank %" PRIu32 " is malformed", rank);
-        window->targets[rank].view = view;
-        window->targets[rank].length = part->length;
-        window->targets[rank].tag = part->tag;
-        window->targets[rank].unmappable = part->flavor == DYNAMIC ||
-                                           view.flags & FAR_REGION_READ_ONLY ||
-                                           (part->flavor == OVER_MEMORY && rank != group->rank);
+        target->tag = part->tag;
+        target->part.unmappable = part->flavor == DYNAMIC ||
+                                  target->part.view.flags & FAR_REGION_READ_ONLY ||
+                                  (part->flavor == OVER_MEMORY && rank != group->rank);
     }
     return FAR_OK;
 }
 
 /* A rank whose own set-up has failed still takes part, so that the group stays usable. */
-static far_status exchange_parts(far_window *window, enum flavor flavor, size_t length,
-                                 uint16_t tag, far_status own_status)
+static far_status exchange_parts(far_window *window, enum flavor flavor, uint16_t tag,
+                                 far_status own_status)
 {
     far_group *group = window->group;
     far_error own_error;
     far_error_keep(&own_error, own_status);
-    struct part own = {
-        .status = own_status, .flavor = (uint16_t)flavor, .tag = tag, .length = length};
+    struct part own = {.status = own_status, .flavor = (uint16_t)flavor, .tag = tag};
     if (window->region)
         export_region(own.region, window->region);
+    if (window->sync_region)
+        export_region(own.sync_words, window->sync_region);
 
     struct part *parts = calloc(group->size, sizeof *parts);
     if (!parts) {
@@ -188,7 +202,7 @@ static far_status create(far_group *group, enum flavor flavor, void *address, si
         far_collective_break(&group->collective, status);
         return status;
     }
-    status = exchange_parts(made, flavor, length, tag, init_memory(made, flavor, address, length));
+    status = exchange_parts(made, flavor, tag, init_memory(made, flavor, address, length));
     if (status != FAR_OK) {
         destroy(made);
         return status;
@@ -216,7 +230,7 @@ far_status far_window_allocate(far_group *group, size_t length, void **address, 
     FAR_REQUIRE(address);
     FAR_REQUIRE(window);
     FAR_TRY(create(group, ALLOCATED, NULL, length, 0, window));
-    *address = (*window)->allocation;
+    *address = (*window)->allocation.address;
     return FAR_OK;
 }
 
@@ -261,16 +275,17 @@ far_status far_window_describe(far_window *window, uint32_t rank, far_window_inf
     FAR_CHECK_HANDLE(window);
     FAR_REQUIRE(info);
     FAR_TRY(far_group_check_rank(window->group, rank));
-    const far_target *target = &window->targets[rank];
-    bool direct = far_target_is_direct(window, rank);
+    far_target *target = &window->targets[rank];
+    bool direct = far_mapping_is_open(window, &target->part);
     far_lock(&window->rma->lock);
-    size_t regions = window->attached_count + (window->region != NULL);
+    size_t regions = window->attached_count + (window->region != NULL) + 1;
     far_window_info ours = {
-        .address = target->view.address,
-        .length = target->length,
-        .kind = target->view.kind,
+        .address = target->part.view.address,
+        .length = target->part.view.length,
+        .kind = target->part.view.kind,
         .direct = direct,
-        .footprint = size_for(window->group) + regions * sizeof(far_region) +
+        .footprint = size_for(window->group) + window->sync_block.length +
+                     regions * sizeof(far_region) +
                      window->attached_capacity * sizeof(far_region *),
         .tag = target->tag,
     };
@@ -281,7 +296,9 @@ far_status far_window_describe(far_window *window, uint32_t rank, far_window_inf
 far_status far_window_find(far_rma_state *rma, uint64_t id, far_window **window)
 {
     *window = far_table_get(&rma->windows, id);
-    return *window ? FAR_OK : FAR_FAIL(FAR_ERR_STALE, "the target has released the window");
+    return *window && (*window)->sync_words
+               ? FAR_OK
+               : FAR_FAIL(FAR_ERR_STALE, "the target has released the window");
 }
 
 /* ---- Dynamic windows. The static functions run under the RMA state's lock ---- */

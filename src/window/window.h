@@ -5,20 +5,28 @@
 
 #include "core/mapped_window.h"
 #include "group/group.h"
+#include "window/replies.h"
 #include "window/sync_words.h"
 
 #include <farcopy/backend/rwlock.h>
 
-/* One rank's part of the window. */
-typedef struct far_target {
-    far_region_view view; /* zero if the rank exposes nothing */
-    uint64_t length;      /* less than the view's length if sync words follow */
-
-    /* direct.c explains these fields. The pointers change under the window's `mappings_lock`. */
-    far_mapped_window *_Atomic mapping; /* equals `first`, or null once `later` is set */
+/* A region of one rank, and its mapping in this process. direct.c explains the pointers, which
+ * change under the window's `mappings_lock`. */
+typedef struct far_mapping {
+    far_mapped_window *_Atomic current; /* equals `first`, or null once `later` is set */
+    atomic_bool unmappable;             /* no further mapping will be attempted */
+    far_region_view view;               /* zero if there is no region */
     far_mapped_window *first;
     far_mapped_window *later;
-    atomic_bool unmappable; /* no further mapping will be attempted */
+} far_mapping;
+
+typedef struct far_window_batch far_window_batch;
+
+/* What this rank knows of one rank of the window. */
+typedef struct far_target {
+    _Atomic uint8_t deferred_lock; /* the mode of a lock that is yet to be taken, or 0 */
+    atomic_bool ordering;          /* ordered atomics may be waiting or in flight */
+    _Atomic uint8_t their_loss;    /* the status of a loss that its completion has delivered */
 
     /* These fields change under the RMA state's lock. */
     _Atomic uint8_t loss; /* the status of this rank's first failed write to the target */
@@ -26,7 +34,28 @@ typedef struct far_target {
     bool unlock_failed;   /* the unlock that carried the loss to the target failed */
 
     uint16_t tag;
+
+    far_mapping part;
+    far_mapping sync_words;
+    far_window_batch *_Atomic batch; /* made on first use */
+
+    /* Each count changes under the lock of the epoch that sends or takes that signal. */
+    uint32_t signals_sent[FAR_SIGNALS];
+    uint32_t signals_taken[FAR_SIGNALS];
 } far_target;
+
+/* The time from a post to its wait, or from a start to its complete. */
+typedef struct far_epoch {
+    far_mutex lock;
+    bool open;
+    uint32_t *ranks;
+    size_t count;
+    size_t capacity;
+    size_t arrived;         /* the leading ranks whose signal has been taken */
+    uint64_t waiting_since; /* 0 until a signal has been found missing */
+    uint64_t checked_at;    /* when a rank was last pinged */
+    uint64_t until;         /* when the current call stops waiting, or 0 if it has not waited */
+} far_epoch;
 
 struct far_window {
     far_group *group; /* holds a reference */
@@ -35,11 +64,18 @@ struct far_window {
     bool dynamic;
     far_collective collective;
     _Atomic size_t requests; /* the number on all pending lists */
+    _Atomic size_t unsent;   /* the number of batches that a flush must attend to */
     _Atomic uint8_t loss;    /* the status of the first loss at any target */
 
-    far_region *region; /* holds a reference; null if this rank has no part */
-    void *allocation;
-    far_sync_words *sync_words; /* inside `allocation`, or null */
+    far_region *region;        /* holds a reference; null if this rank has no part */
+    far_slab_block allocation; /* of an allocated window's part */
+    far_slab_block sync_block;
+    far_region *sync_region;    /* holds a reference */
+    far_sync_words *sync_words; /* in `sync_block`; set under the RMA state's lock */
+
+    far_window_batch *_Atomic batches;
+    far_epoch exposure;
+    far_epoch access;
 
     /* These fields are protected by the RMA state's lock. */
     far_region **attached; /* references, sorted by address */
@@ -66,31 +102,33 @@ far_status far_window_answer_look_up(far_rma_state *rma, const far_rma_call *cal
 /* The caller holds the RMA state's lock. */
 far_status far_window_find(far_rma_state *rma, uint64_t id, far_window **window);
 
-/* ---- access.c ---- */
+/* ---- answer.c and epoch.c ---- */
 
 far_status far_access_answer(far_rma_state *rma, const far_rma_call *call);
+far_status far_batch_answer(far_rma_state *rma, const far_rma_call *call);
+far_status far_epoch_answer(far_rma_state *rma, const far_rma_call *call);
 
 /* ---- direct.c ---- */
 
-far_mapped_window *far_target_enter_slow_path(far_window *window, uint32_t rank, unsigned worker);
+far_mapped_window *far_mapping_enter_slow_path(far_window *window, uint32_t rank,
+                                               far_mapping *mapping, unsigned worker);
 
-/* Enters the mapping of the rank's part, which the caller must not use after leaving it. Returns
- * null if the mapping is missing or closed to access. The operation then goes through the core,
- * which connects or reports why it cannot. */
-static inline far_mapped_window *far_target_enter(far_window *window, uint32_t rank,
-                                                  unsigned worker)
+/* Enters one of the rank's mappings, which the caller must not use after leaving it. Returns null
+ * if the mapping is missing or closed to access. The operation then goes through the core, which
+ * connects or reports why it cannot. */
+static inline far_mapped_window *far_mapping_enter(far_window *window, uint32_t rank,
+                                                   far_mapping *mapping, unsigned worker)
 {
-    far_target *target = &window->targets[rank];
-    far_mapped_window *mapping = atomic_load_explicit(&target->mapping, memory_order_acquire);
-    if (FAR_UNLIKELY(!mapping || !far_mapped_window_enter(mapping, worker)))
-        return atomic_load_explicit(&target->unmappable, memory_order_relaxed)
+    far_mapped_window *current = atomic_load_explicit(&mapping->current, memory_order_acquire);
+    if (FAR_UNLIKELY(!current || !far_mapped_window_enter(current, worker)))
+        return atomic_load_explicit(&mapping->unmappable, memory_order_relaxed)
                    ? NULL
-                   : far_target_enter_slow_path(window, rank, worker);
-    return mapping;
+                   : far_mapping_enter_slow_path(window, rank, mapping, worker);
+    return current;
 }
 
-bool far_target_is_direct(far_window *window, uint32_t rank);
-void far_target_close(far_target *target);
+bool far_mapping_is_open(far_window *window, far_mapping *mapping);
+void far_mapping_close(far_mapping *mapping);
 
 /* ---- pending.c ---- */
 
@@ -103,9 +141,35 @@ typedef enum far_effect {
     FAR_WRITES_A_COPY, /* the caller's memory is no longer needed */
 } far_effect;
 
-/* Posts the transfer and takes ownership of it, even on failure. `request` may be null. */
-far_status far_pending_start(far_window *window, uint32_t rank, far_transfer *transfer,
-                             far_effect effect, far_request **request);
+typedef struct far_pending {
+    far_transfer *transfer;
+    far_replies *replies; /* delivered once the transfer is done; may be null */
+    uint32_t rank;
+    unsigned worker; /* of the thread that began the operation */
+    far_effect effect;
+} far_pending;
+
+/* Posts the transfer, and takes ownership of it and of the replies, even on failure. `request` may
+ * be null. */
+far_status far_pending_start(far_window *window, const far_pending *operation,
+                             far_request **request);
+
+/* Returns the request, with a reference for far_request_release to drop. */
+far_request *far_request_hold(far_request *request);
+
+/* Makes `*joined`, which may be null, stand for the new request `later` as well. It takes over the
+ * caller's reference. */
+void far_request_join(far_request **joined, far_request *later);
+
+/* Returns whether the request's own transfer has ended, and leaves a failure for a flush. */
+bool far_request_settle(far_request *request, bool wait);
+
+static inline bool far_pending_exists(const far_window *window)
+{
+    /* A batch counts as a request before it stops counting as unsent. */
+    return atomic_load_explicit(&window->unsent, memory_order_acquire) ||
+           atomic_load_explicit(&window->requests, memory_order_acquire);
+}
 
 /* Cancels the window's operations, and forgets their failures. */
 void far_pending_cancel(far_window *window);
@@ -113,6 +177,20 @@ void far_pending_cancel(far_window *window);
 /* ---- lock.c ---- */
 
 far_status far_lock_answer(far_rma_state *rma, const far_rma_call *call);
+
+/* Serve a batch that has a lock. Taking gives FAR_ERR_BUSY unless the lock can be granted at once.
+ */
+far_status far_lock_take_for_batch(far_rma_state *rma, const far_rma_header *header);
+void far_lock_release_for_batch(far_rma_state *rma, const far_rma_header *header, far_status loss);
+
+/* Does the work of far_window_lock, given valid arguments. */
+far_status far_lock_acquire(far_window *window, uint32_t rank, far_lock_mode mode);
+
+static inline bool far_lock_is_deferred(const far_window *window, uint32_t rank)
+{
+    return atomic_load_explicit(&window->targets[rank].deferred_lock, memory_order_acquire);
+}
+
 void far_lock_tickets_free(far_window *window);
 
 #endif

@@ -103,6 +103,13 @@ void await_direct(far_window *window, uint32_t target)
     check_soon(is_direct_after_a_get(window, target));
 }
 
+uint64_t calls_made(const rank *self)
+{
+    far_agent_info info = FAR_INIT(info);
+    check_ok(far_agent_describe(self->agent, &info));
+    return info.transfers_done;
+}
+
 unsigned free_port(void)
 {
     far_ports ports;

@@ -37,6 +37,9 @@ void ranks_readmit(rank *self, uint32_t owner, uint32_t other);
 /* Has the rank store directly into the target's part of an allocated window from now on. */
 void await_direct(far_window *window, uint32_t target);
 
+/* The number of calls and other transfers that the rank has completed. */
+uint64_t calls_made(const rank *self);
+
 /* A rank in a process of its own. Its handles are that process's. */
 typedef struct member {
     node *node;

@@ -417,7 +417,7 @@ static void misuse(rank *self)
     check_error(far_window_swap(window, &word, &word, FAR_UINT64, 1, 4), FAR_ERR_INVALID,
                 "aligned");
     check_error(far_window_swap(window, &word, &word, 0, 1, 0), FAR_ERR_INVALID, "far_type");
-    check_error(far_window_accumulate(window, &word, 1, FAR_INT64, 10, 1, 0), FAR_ERR_INVALID,
+    check_error(far_window_accumulate(window, &word, 1, FAR_INT64, 99, 1, 0), FAR_ERR_INVALID,
                 "far_reduction");
     check_error(far_window_accumulate(window, &word, 1, FAR_DOUBLE, FAR_XOR, 1, 0), FAR_ERR_INVALID,
                 "integers");

@@ -5,13 +5,6 @@
 
 enum { ODD_LENGTH = 1001 };
 
-static uint64_t calls_made(const rank *self)
-{
-    far_agent_info info = FAR_INIT(info);
-    check_ok(far_agent_describe(self->agent, &info));
-    return info.transfers_done;
-}
-
 static far_window *allocate_directly(rank *self, size_t length, void **memory)
 {
     far_window *window = NULL;

@@ -1,0 +1,35 @@
+/* How a thread waits for another rank. It spins first, and then sleeps until a message wakes it.
+ * Throughout, it calls the group's `progress`. */
+#ifndef FAR_GROUP_WAIT_H
+#define FAR_GROUP_WAIT_H
+
+#include "group/group.h"
+
+#include <farcopy/backend/clock.h>
+
+/* How often a waiting rank asks whether the awaited rank lives. */
+#define FAR_PING_PERIOD (100 * FAR_MILLISECOND)
+
+/* The longest sleep between two calls of `progress`. */
+#define FAR_PROGRESS_PERIOD FAR_MILLISECOND
+
+typedef bool far_condition(void *context);
+
+/* Both return whether the condition has come true. Spinning ends at the time `until`, or earlier
+ * when the agent's `spin` is over. Whoever makes a sleeper's condition true calls far_waiters_wake
+ * afterwards. */
+bool far_wait_spinning(far_group *group, far_condition *condition, void *context, uint64_t until);
+bool far_wait_sleeping(far_group *group, far_condition *condition, void *context, uint64_t until);
+
+void far_waiters_wake(far_rma_state *rma);
+
+/* Waits for the end of a posted call to a rank that may be calling this rank at the same time. */
+far_status far_wait_for_call(far_group *group, far_transfer *call);
+
+static inline void far_wait_let_progress(const far_group *group)
+{
+    if (group->progress)
+        group->progress(group->interrupter.context);
+}
+
+#endif

@@ -1,0 +1,295 @@
+/* Post, start, complete and wait; deferred locks; and `progress`. */
+#include "window/ranks.h"
+
+static far_window *create(far_group *group, uint64_t **memory)
+{
+    far_window *window = NULL;
+    *memory = test_memory(8, sizeof **memory);
+    check_ok(far_window_create(group, *memory, 8 * sizeof **memory, &window));
+    return window;
+}
+
+/* ---- Epochs ---- */
+
+/* Now and then a rank is late, so that its neighbours sleep. */
+static void exchange_with_neighbours(rank *self)
+{
+    uint64_t *memory;
+    far_window *window = create(self->world, &memory);
+    uint32_t sides[] = {(self->number + 1) % self->size,
+                        (self->number + self->size - 1) % self->size};
+    for (uint64_t turn = 1; turn <= test_rounds(300); turn++) {
+        if (test_between(0, 30) == 0)
+            test_sleep(test_magnitude(FAR_MICROSECOND, FAR_MILLISECOND));
+        check(memory[0] == turn - 1 && memory[1] == turn - 1);
+        uint32_t flags = turn % 50 ? 0 : FAR_EPOCH_NO_CHECK;
+        check_ok(far_window_post(window, sides, 2, flags));
+        if (flags)
+            ranks_meet(self);
+        check_ok(far_window_start(window, sides, 2, flags));
+        for (uint64_t side = 0; side < 2; side++)
+            check_ok(far_window_put(window, &turn, 8, sides[side], 8 * side, NULL));
+        check_ok(far_window_complete(window));
+        far_status status = far_window_wait(window, 0);
+        check_ok(status == FAR_PENDING ? far_window_wait(window, FAR_FOREVER) : status);
+        check(memory[0] == turn && memory[1] == turn);
+    }
+    check_ok(far_window_free(window));
+}
+
+static void an_epoch_brackets_the_neighbours_puts(void)
+{
+    ranks_run(3, default_paths, exchange_with_neighbours);
+    ranks_run(4, mixed_paths, exchange_with_neighbours);
+}
+
+static void misuse_epochs(rank *self)
+{
+    uint64_t *memory;
+    far_window *window = create(self->world, &memory);
+    check_error(far_window_complete(window), FAR_ERR_INVALID, "started");
+    check_error(far_window_wait(window, 0), FAR_ERR_INVALID, "posted");
+    check_error(far_window_post(window, (uint32_t[]){0, 0}, 2, 0), FAR_ERR_INVALID, "twice");
+    check_status(far_window_start(window, (uint32_t[]){2}, 1, 0), FAR_ERR_RANGE);
+    check_status(far_window_start(window, NULL, 1, 0), FAR_ERR_INVALID);
+    check_error(far_window_post(window, NULL, 0, 2), FAR_ERR_INVALID, "flags");
+    check_ok(far_window_post(window, &self->number, 1, 0));
+    check_error(far_window_post(window, NULL, 0, 0), FAR_ERR_INVALID, "still open");
+    check_status(far_window_wait(window, FAR_MILLISECOND), FAR_PENDING);
+    check_ok(far_window_start(window, &self->number, 1, 0));
+    check_ok(far_window_complete(window));
+    check_ok(far_window_wait(window, 0));
+
+    check_ok(far_window_lock_all(window));
+    check_error(far_window_lock_all(window), FAR_ERR_INVALID, "deferred");
+    check_error(far_window_lock(window, 1 - self->number, FAR_LOCK_SHARED), FAR_ERR_INVALID,
+                "deferred");
+    check_ok(far_window_unlock_all(window));
+    check_error(far_window_unlock_all(window), FAR_ERR_INVALID, "holds no lock");
+    check_ok(far_window_free(window));
+}
+
+static void misuse_is_refused_and_breaks_nothing(void)
+{
+    ranks_run(2, default_paths, misuse_epochs);
+}
+
+static void lose_an_accumulate(rank *self, far_window *window)
+{
+    uint64_t word = 1;
+    far_window_layout layout = {&(far_run){.length = 8, .count = 1}, 1, 1, 0};
+    far_accumulation add = {sizeof add, FAR_UINT64, FAR_SUM, layout, &word, layout, NULL, {0}};
+    ranks_revoke(self, 0, 1);
+    if (self->number == 1) {
+        for (int turn = 0; turn < 3; turn++)
+            (void)far_window_accumulate_ordered(window, &add, 0, 0, NULL); /* may fail at once */
+        check(far_window_flush(window, FAR_ALL_RANKS) > FAR_PENDING);
+    }
+    ranks_readmit(self, 0, 1);
+}
+
+static void complete_after_a_loss(rank *self)
+{
+    uint64_t *memory;
+    uint32_t other = 1 - self->number;
+    far_window *window = create(self->world, &memory);
+    check_ok((self->number ? far_window_start : far_window_post)(window, &other, 1, 0));
+    lose_an_accumulate(self, window);
+    far_status status =
+        self->number ? far_window_complete(window) : far_window_wait(window, FAR_FOREVER);
+    check(status > FAR_PENDING && test_error_says("rank 1"));
+    check(far_window_post(window, &other, 1, 0) > FAR_PENDING);
+    check(far_window_free(window) > FAR_PENDING);
+}
+
+static void a_lost_write_fails_the_targets_wait(void)
+{
+    ranks_run(2, default_paths, complete_after_a_loss);
+    ranks_run(2, tcp_paths, complete_after_a_loss);
+}
+
+/* Rank 0 leaves. Rank 1 would start towards ranks 0 and 2, and rank 2 tests for its completion. */
+static void wait_for_the_departed(rank *self)
+{
+    uint64_t *memory;
+    far_status status;
+    far_window *window = create(self->world, &memory);
+    if (self->number == 1)
+        check_error(far_window_start(window, (uint32_t[]){2, 0}, 2, 0), FAR_ERR_PEER_LOST,
+                    "rank 0");
+    if (self->number == 2) {
+        check_ok(far_window_post(window, (uint32_t[]){1}, 1, 0));
+        check_soon((status = far_window_wait(window, 0)) != FAR_PENDING);
+        check_error(status, FAR_ERR_PEER_LOST, "given up");
+    }
+    if (self->number == 0)
+        check_ok(far_window_release(window));
+    ranks_meet(self);
+    if (self->number != 0)
+        check_ok(far_window_release(window));
+}
+
+static void a_rank_that_has_gone_hangs_no_epoch(void)
+{
+    ranks_run(3, default_paths, wait_for_the_departed);
+}
+
+/* ---- Deferred locks ---- */
+
+static void lock_put_and_unlock(rank *self)
+{
+    uint64_t *memory;
+    far_window *window = create(self->world, &memory);
+    uint32_t other = 1 - self->number;
+    uint64_t value = 7;
+    uint64_t got = 0;
+    memory[1] = 9;
+    ranks_meet(self);
+    uint64_t before = calls_made(self);
+    check_ok(far_window_lock_all(window));
+    check_ok(far_window_unlock_all(window));
+    check(calls_made(self) == before);
+    ranks_meet(self);
+    if (self->number == 0) {
+        check_ok(far_window_lock_deferred(window, other, FAR_LOCK_EXCLUSIVE));
+        check_ok(far_window_put(window, &value, 8, other, 0, NULL));
+        check_ok(far_window_get(window, &got, 8, other, 8, NULL));
+        check_ok(far_window_unlock(window, other));
+        check(got == 9);
+        check_soon(calls_made(self) == before + 1);
+    }
+    check_ok(far_window_free(window));
+    check(memory[0] == (self->number ? 7 : 0));
+}
+
+static void a_lock_a_put_and_an_unlock_are_one_call(void)
+{
+    ranks_run(2, tcp_paths, lock_put_and_unlock);
+}
+
+/* Writers keep two words equal, in one batch or in steps, and readers compare them. */
+static void contend(rank *self)
+{
+    uint64_t *memory;
+    far_window *window = create(self->world, &memory);
+    uint64_t rounds = test_rounds(150);
+    for (uint64_t round = 0; round < rounds; round++) {
+        uint64_t words[3] = {test_random()};
+        check_ok(far_window_lock_deferred(window, 0, FAR_LOCK_EXCLUSIVE));
+        check_ok(far_window_put(window, words, 8, 0, 0, NULL));
+        if (round % 2) {
+            check_ok(far_window_get(window, &words[2], 8, 0, 16, NULL));
+            check_ok(far_window_flush_local(window, 0));
+            words[2]++;
+            check_ok(far_window_put(window, &words[2], 8, 0, 16, NULL));
+        }
+        check_ok(far_window_put(window, words, 8, 0, 8, NULL));
+        check_ok(far_window_unlock(window, 0));
+
+        check_ok(far_window_lock_all(window));
+        check_ok(far_window_get(window, &words[0], 8, 0, 0, NULL));
+        if (round % 3 == 0)
+            check_ok(far_window_flush(window, FAR_ALL_RANKS));
+        check_ok(far_window_get(window, &words[1], 8, 0, 8, NULL));
+        check_ok(far_window_unlock_all(window));
+        check(words[0] == words[1]);
+    }
+    check_ok(far_window_free(window));
+    check(self->number || memory[2] == rounds / 2 * self->size);
+}
+
+static void deferred_locks_exclude_each_other(void)
+{
+    ranks_run(3, tcp_paths, contend);
+    ranks_run(4, mixed_paths, contend);
+}
+
+static void unlock_after_a_loss(rank *self)
+{
+    uint64_t *memory;
+    far_window *window = create(self->world, &memory);
+    if (self->number == 1)
+        check_ok(far_window_lock_deferred(window, 0, FAR_LOCK_EXCLUSIVE));
+    lose_an_accumulate(self, window);
+    if (self->number == 1)
+        check(far_window_unlock(window, 0) > FAR_PENDING);
+    ranks_meet(self);
+    uint64_t word = 5;
+    if (self->number == 2) {
+        check_ok(far_window_lock_deferred(window, 0, FAR_LOCK_SHARED));
+        check_ok(far_window_get(window, &word, 8, 0, 0, NULL));
+        check(far_window_unlock(window, 0) > FAR_PENDING && test_error_says("rank 1"));
+        check(word == 5);
+    }
+    check(far_window_free(window) > FAR_PENDING);
+}
+
+static void a_loss_under_a_deferred_lock_bars_the_lock(void)
+{
+    ranks_run(3, tcp_paths, unlock_after_a_loss);
+}
+
+/* ---- Progress ---- */
+
+static atomic_uint progress_calls;
+
+static void count_progress(void *context)
+{
+    if (((const rank *)context)->number == 0)
+        atomic_fetch_add(&progress_calls, 1);
+}
+
+/* Rank 1 acts only once rank 0's `progress` has run for a while, as if it waited for a message. */
+static void await_progress(const rank *self)
+{
+    unsigned before = atomic_load(&progress_calls);
+    if (self->number == 1)
+        check_soon(atomic_load(&progress_calls) - before > 100);
+}
+
+static void wait_with_progress(rank *self)
+{
+    far_group_options options = {
+        .size = sizeof options, .context = self, .progress = count_progress};
+    far_group *group = NULL;
+    uint64_t *memory;
+    uint32_t other = 1 - self->number;
+    check_ok(
+        far_group_create(self->agent, self->number, 2, ranks_allgather, self, &options, &group));
+    await_progress(self);
+    far_window *window = create(group, &memory);
+    await_progress(self);
+    check_ok(far_window_fence(window));
+    await_progress(self);
+    check_ok((self->number ? far_window_post : far_window_start)(window, &other, 1, 0));
+    if (self->number == 1)
+        check_ok(far_window_lock(window, 0, FAR_LOCK_EXCLUSIVE));
+    ranks_meet(self);
+    await_progress(self);
+    if (self->number == 0)
+        check_ok(far_window_lock(window, 0, FAR_LOCK_EXCLUSIVE));
+    check_ok(far_window_unlock(window, 0));
+    check_ok(far_window_free(window));
+    check_ok(far_group_release(group));
+}
+
+static void a_waiting_rank_lets_others_progress(void)
+{
+    ranks_run(2, default_paths, wait_with_progress);
+    ranks_run(2, (const char *const[]){"spin=1s", NULL}, wait_with_progress);
+}
+
+int main(int argc, char **argv)
+{
+    static const test_case cases[] = {
+        TEST(an_epoch_brackets_the_neighbours_puts),
+        TEST(misuse_is_refused_and_breaks_nothing),
+        TEST(a_lost_write_fails_the_targets_wait),
+        TEST(a_rank_that_has_gone_hangs_no_epoch),
+        TEST(a_lock_a_put_and_an_unlock_are_one_call),
+        TEST(deferred_locks_exclude_each_other),
+        TEST(a_loss_under_a_deferred_lock_bars_the_lock),
+        TEST(a_waiting_rank_lets_others_progress),
+    };
+    return test_main(argc, argv, cases, FAR_COUNT(cases));
+}
