@@ -92,11 +92,11 @@ static void check_holds_no_more(const process *home, struct holdings before)
 static void exercise(pair *two)
 {
     for (far_operation operation = FAR_READ; operation <= FAR_WRITE; operation++) {
-        plan *moves = pair_bulk_plan(two);
-        moves->operation = operation;
+        plan *moves = plan_create(operation, two->local, two->peer, two->remote, 4096);
+        plan_scatter(moves, 256, 64 * FAR_KIB);
         check_ok(plan_run(moves, &(far_transfer_options){.notification = ""}).status);
-        moves = pair_plan(two, 256, 2 * FAR_KIB, 4 * FAR_KIB); /* a GPU packs these in a buffer */
-        moves->operation = operation;
+        moves = plan_create(operation, two->local, two->peer, two->remote, 256);
+        plan_scatter(moves, 2 * FAR_KIB, 4 * FAR_KIB); /* a GPU packs these in a buffer */
         check_ok(plan_run(moves, NULL).status);
     }
 }

@@ -240,7 +240,8 @@ static void a_read_only_region_is_never_a_destination(void)
     pair_meet(two);
     plan *moves = pair_bulk_plan(two);
     check_refused(moves, FAR_ERR_PERMISSION, "");
-    moves->operation = reading ? FAR_WRITE : FAR_READ;
+    moves = plan_create(reading ? FAR_WRITE : FAR_READ, two->local, two->peer, two->remote, 4096);
+    plan_scatter(moves, 256, 64 * FAR_KIB);
     pair_verify(moves);
 }
 

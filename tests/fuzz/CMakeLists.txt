@@ -4,7 +4,11 @@ farcopy_add_test(fuzz COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run ARGS ${PROJECT_BIN
 
 # Other builds only compile the targets, which keeps them from rotting and shows them to clang-tidy.
 add_custom_target(fuzzers)
-foreach(name metadata server wire)
+get_property(has_s3 GLOBAL PROPERTY farcopy_has_s3)
+if(has_s3)
+  set(optional s3_answer)
+endif()
+foreach(name metadata server wire ${optional})
   set(sources ${name}.c fuzz.c ../tcp/raw.c)
   if(CMAKE_C_FLAGS MATCHES fuzzer-no-link)
     farcopy_add_program(fuzz_${name} TRUE "${sources}" "" "")

@@ -1,5 +1,7 @@
 #include "harness/plan.h"
 
+#include <farcopy/backend/region.h>
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -46,6 +48,11 @@ void plan_scatter(plan *self, uint64_t least, uint64_t most)
         plan_add(self, 0, 0, length);
     }
     check(self->count > 0);
+    if (self->operation == FAR_WRITE && self->remote->medium->kind == FAR_KIND_OBJECT) {
+        self->local_blocks[0].length += room - self->bytes;
+        self->remote_blocks[0].length += room - self->bytes;
+        self->bytes = room;
+    }
     lay_out(self->local_blocks, self->count, self->local->place.length - self->bytes);
     lay_out(self->remote_blocks, self->count, self->remote->place.length - self->bytes);
 }
@@ -190,8 +197,8 @@ far_status job_try_create(const plan *moves, const far_transfer_options *options
         call.options = *options;
     call.options.size = sizeof call.options;
     call.options.paths = process_static(home_of(self), call.options.paths);
-    if (moves->remote->medium->kind == FAR_KIND_FILE)
-        call.options.remote_kind = FAR_KIND_FILE;
+    if (far_kind_is_storage(moves->remote->medium->kind))
+        call.options.remote_kind = moves->remote->medium->kind;
 
     size_t side = moves->count * sizeof(far_block);
     char *scratch = process_scratch(home_of(self));

@@ -22,7 +22,8 @@ plan *plan_create(far_operation operation, buffer *local, far_peer *peer, buffer
 void plan_add(plan *self, uint64_t local_offset, uint64_t remote_offset, uint64_t length);
 
 /* Adds blocks of `least` to `most` bytes, until the plan or the buffers are full. They lie in a
- * different order on each side, at any alignment, and some touch while others leave gaps. */
+ * different order on each side, at any alignment, and some touch while others leave gaps. A write
+ * must cover an object, so there the first block takes the bytes that the others leave. */
 void plan_scatter(plan *self, uint64_t least, uint64_t most);
 
 buffer *plan_source(const plan *self);

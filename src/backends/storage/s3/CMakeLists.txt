@@ -1,0 +1,23 @@
+# Only the headers of libcurl are needed. The library is opened at run time.
+set(FARCOPY_S3 AUTO CACHE STRING "Build the s3 path: AUTO, ON or OFF")
+set_property(CACHE FARCOPY_S3 PROPERTY STRINGS AUTO ON OFF)
+
+target_sources(farcopy_objects PRIVATE options.c)
+if(FARCOPY_S3)
+  find_path(FARCOPY_CURL_INCLUDE_DIR curl/curlver.h)
+endif()
+if(FARCOPY_S3 AND FARCOPY_CURL_INCLUDE_DIR)
+  file(STRINGS ${FARCOPY_CURL_INCLUDE_DIR}/curl/curlver.h version REGEX "define LIBCURL_VERSION ")
+  string(REGEX MATCH "[0-9]+\\.[0-9]+" version "${version}")
+endif()
+if(FARCOPY_S3 AND FARCOPY_CURL_INCLUDE_DIR AND version VERSION_GREATER_EQUAL 7.87)
+  set_property(GLOBAL PROPERTY farcopy_has_s3 ON)
+  target_include_directories(farcopy_objects SYSTEM PRIVATE ${FARCOPY_CURL_INCLUDE_DIR})
+  farcopy_add_backend(s3 answer.c backend.c body.c bucket.c connection.c credentials.c curl.c http.c
+                      job.c object.c plan.c protocol.c scheduler.c)
+elseif(FARCOPY_S3 AND NOT FARCOPY_S3 STREQUAL AUTO)
+  message(FATAL_ERROR "FARCOPY_S3 is ON, but the headers of libcurl 7.87 or later are missing")
+else()
+  message(STATUS "farcopy: building without the s3 path")
+  farcopy_add_backend(s3 absent.c)
+endif()

@@ -1,0 +1,44 @@
+/* Deals the requests of an agent's jobs out to connections, on a few worker loops. Jobs take turns,
+ * and each bucket has connections of its own, so that a slow store holds up no other. */
+#ifndef FAR_STORAGE_S3_SCHEDULER_H
+#define FAR_STORAGE_S3_SCHEDULER_H
+
+#include "backends/storage/s3/connection.h"
+
+typedef struct far_s3_scheduler far_s3_scheduler;
+
+typedef struct far_s3_settings {
+    unsigned threads;
+    unsigned connections; /* to each bucket */
+    uint64_t part_bytes;
+} far_s3_settings;
+
+/* libcurl must have been loaded. */
+far_status far_s3_scheduler_create(far_agent *agent, const far_s3_settings *settings,
+                                   far_s3_scheduler **scheduler);
+
+/* Every job has been reported. It waits a few seconds at most for uploads to be aborted. */
+void far_s3_scheduler_destroy(far_s3_scheduler *self);
+
+/* These two are the backend's `submit` and `cancel_pending`. */
+void far_s3_scheduler_submit(far_s3_scheduler *self, far_chunk *chunk);
+void far_s3_scheduler_cancel_pending(far_s3_scheduler *self);
+
+/* Runs a query, and takes over one reference to it, also after an error. */
+far_status far_s3_scheduler_add(far_s3_scheduler *self, far_s3_job *job);
+
+/* Stops a query, which is then soon reported. */
+void far_s3_scheduler_abandon(far_s3_scheduler *self, far_s3_job *job);
+
+/* A connection calls the next three on its loop. */
+
+/* Its request has ended, and it is idle from now on. */
+void far_s3_scheduler_finish(far_s3_connection *connection);
+
+/* Its request goes on, but will not use the job's chunk or memory again. With `fences`, no other
+ * request for that object is sent until this one has ended. */
+void far_s3_scheduler_detach(far_s3_connection *connection, bool fences);
+
+bool far_s3_scheduler_is_fenced(const far_s3_connection *connection);
+
+#endif
