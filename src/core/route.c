@@ -15,7 +15,7 @@ enum {
     PASSING_RATIO = 16, /* a transfer passes those that are at least this many times its size */
 };
 
-far_status far_route_create(far_link *link, const far_route_shape *shape, far_route **route)
+static far_status create(far_link *link, const far_route_shape *shape, far_route **route)
 {
     unsigned paths = 0;
     while (link->backend->paths[paths])
@@ -48,6 +48,18 @@ far_status far_route_create(far_link *link, const far_route_shape *shape, far_ro
     far_unlock(&link->lock);
     *route = made;
     return FAR_OK;
+}
+
+far_status far_route_create_sized(far_link *link, const far_route_shape *shape, size_t size,
+                                  far_route **route)
+{
+    far_route_shape known = {0};
+    for (size_t i = sizeof known; i < size; i++)
+        if (((const char *)shape)[i])
+            return FAR_FAIL(FAR_ERR_VERSION,
+                            "the backend %s sets a field of a route that farcopy %s lacks",
+                            link->backend->name, far_version());
+    return create(link, memcpy(&known, shape, far_min(size, sizeof known)), route);
 }
 
 void far_route_free(far_route *route)

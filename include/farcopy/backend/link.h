@@ -103,9 +103,17 @@ typedef struct far_route_shape {
     unsigned max_pollers;  /* threads that may submit and poll at a time */
 } far_route_shape;
 
+/* The shape may grow at its end. The fields beyond the caller's `size` count as zero. */
+FAR_API far_status far_route_create_sized(far_link *link, const far_route_shape *shape, size_t size,
+                                          far_route **route);
+
 /* Routes and rails last as long as their link. A new rail is up. `name` is copied. */
-FAR_API far_status far_route_create(far_link *link, const far_route_shape *shape,
-                                    far_route **route);
+static inline far_status far_route_create(far_link *link, const far_route_shape *shape,
+                                          far_route **route)
+{
+    return far_route_create_sized(link, shape, sizeof *shape, route);
+}
+
 FAR_API far_status far_rail_add(far_route *route, const char *name, void *context, far_rail **rail);
 
 /* A rail that is down gets no chunks; the backend hands back those that it has. */
