@@ -12,6 +12,7 @@ from typing import Any
 
 import farcopy
 import numpy as np
+from farcopy.compat import Text, as_bytes, as_str
 
 from . import _backends
 from ._backends import Backend
@@ -54,7 +55,6 @@ from ._requests import (
     create_transfer,
     nixlXferTelemetry,
 )
-from ._text import Text, as_bytes, as_str
 
 _OPERATIONS = {NIXL_READ: farcopy.READ, NIXL_WRITE: farcopy.WRITE}
 _SWITCHED_ON = ("1", "y", "yes", "on", "true", "enable")

@@ -7,12 +7,12 @@ from enum import Enum
 from typing import Any
 
 import numpy as np
+from farcopy.compat import Text, as_str
 
 from . import _bindings as nixlBind
 from ._constants import DEFAULT_COMM_PORT, NIXL_SUCCESS
 from ._descriptors import deserialize, nixlRegDList, nixlRemoteDList, nixlXferDList, serialize
 from ._inputs import descriptors
-from ._text import Text, as_str
 from .logging import get_logger
 
 __all__ = [

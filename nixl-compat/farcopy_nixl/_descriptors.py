@@ -7,10 +7,10 @@ from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
 import numpy as np
+from farcopy.compat import as_bytes, as_str
 
 from ._constants import nixl_mem_t
 from ._errors import nixlInvalidParamError, nixlNotFoundError
-from ._text import as_bytes, as_str
 
 Row = tuple[Any, ...]
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import farcopy
+from farcopy.compat import Text, as_bytes, as_str
 
 from ._background import Background
 from ._constants import DEFAULT_COMM_PORT
@@ -20,7 +21,6 @@ from ._errors import (
     translate,
 )
 from ._registry import Registry
-from ._text import Text, as_bytes, as_str
 from .logging import get_logger
 
 _NVIDIA_MAGIC = b"nixlSerDes|"
