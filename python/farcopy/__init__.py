@@ -63,6 +63,7 @@ from ._native import (
     version,
 )
 from ._network import fetch_metadata, send_metadata
+from ._objects import Bucket, Credentials
 from ._records import (
     AgentInfo,
     CacheInfo,
@@ -72,6 +73,7 @@ from ._records import (
     ListInfo,
     Member,
     Notification,
+    ObjectInfo,
     OptionInfo,
     PathInfo,
     PeerInfo,
@@ -99,11 +101,13 @@ __all__ = [
     "Agent",
     "AgentInfo",
     "AuthError",
+    "Bucket",
     "BusyError",
     "CacheInfo",
     "CancelledError",
     "ClosedError",
     "Completion",
+    "Credentials",
     "DeviceError",
     "Error",
     "FileError",
@@ -125,6 +129,7 @@ __all__ = [
     "NoPathError",
     "NotFoundError",
     "Notification",
+    "ObjectInfo",
     "Operation",
     "OptionInfo",
     "PathInfo",

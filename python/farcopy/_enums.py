@@ -46,6 +46,7 @@ class Kind(IntEnum):
     GPU = 2
     FILE = 3
     KEYED = 4
+    OBJECT = 5
 
 
 class Operation(IntEnum):

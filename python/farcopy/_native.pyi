@@ -21,6 +21,7 @@ from typing import (
 from typing_extensions import Buffer, Self, Unpack
 
 from ._enums import Kind, Operation, Reduction, Status, Type
+from ._objects import Bucket
 from ._records import (
     AgentInfo,
     CacheInfo,
@@ -30,6 +31,7 @@ from ._records import (
     ListInfo,
     Member,
     Notification,
+    ObjectInfo,
     OptionInfo,
     PathInfo,
     PeerInfo,
@@ -116,6 +118,7 @@ def _exchange(
     timeout: float | None = None,
     wait: bool = False,
 ) -> bytes: ...
+def _create_bucket(name: str, *options: object) -> object: ...
 def _redirect_log(descriptor: int, /) -> None: ...
 def _sweep_dropped() -> int: ...
 def _close_agents(wait: bool, /) -> None: ...
@@ -226,6 +229,25 @@ class Agent(_Handle):
         mode: int | None = None,
     ) -> Region:
         """The same by path. Nothing is truncated. A new file's `mode` is 0o600 unless given."""
+    def register_object(
+        self,
+        bucket: Bucket,
+        key: str,
+        *,
+        offset: int = 0,
+        length: int | None = None,
+        id: int | None = None,
+        read_only: bool = False,
+    ) -> Region:
+        """Registers a range of an object, which need not exist: this does no I/O.
+
+        Its blocks are (offset, length, region.file), of the kind OBJECT. A write replaces the whole
+        object, so its blocks must cover that from offset 0.
+        """
+    def query_objects(
+        self, bucket: Bucket, keys: Iterable[str], *, timeout: float | None = None
+    ) -> list[ObjectInfo | None]:
+        """Looks up many keys at once, and gives None for each that has no object."""
     def metadata(self, regions: Iterable[Region] | None = None, *, stream: _Stream = None) -> bytes:
         """A blob that lets its holder reach these regions, or all. It is a credential."""
     def add_peer(self, metadata: Buffer) -> Peer:

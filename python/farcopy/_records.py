@@ -125,6 +125,13 @@ class FileInfo(NamedTuple):
     modified: float
 
 
+class ObjectInfo(NamedTuple):
+    """`modified` is in seconds since 1970."""
+
+    length: int
+    modified: float
+
+
 class GroupInfo(NamedTuple):
     """`addresses_exchanged` counts those that were sent to make this group."""
 

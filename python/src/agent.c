@@ -332,6 +332,10 @@ static PyMethodDef methods[] = {
            "($self, path, *, " FILE_KEYWORDS
            ", create=False, direct=False, sync=False, noatime=False, mode=None)",
            "Registers a range of a file by its path."),
+    METHOD("register_object", agent_register_object, "($self, bucket, key, *, " FILE_KEYWORDS ")",
+           "Registers a range of an object, which need not exist."),
+    METHOD("query_objects", agent_query_objects, "($self, bucket, keys, *, timeout=None)",
+           "Looks up many keys at once."),
     METHOD("metadata", agent_metadata, "($self, regions=None, *, stream=None)",
            "A blob that lets its holder reach this agent. It is a credential."),
     METHOD("add_peer", agent_add_peer, "($self, metadata)", "Loads another agent's blob."),

@@ -50,6 +50,11 @@ PyObject *agent_register_file(PyObject *self, PARAMETERS);
 PyObject *agent_open_file(PyObject *self, PARAMETERS);
 PyObject *files_query(PyObject *module, PyObject *paths);
 
+/* object.c */
+PyObject *agent_register_object(PyObject *self, PARAMETERS);
+PyObject *agent_query_objects(PyObject *self, PARAMETERS);
+PyObject *bucket_create(PyObject *module, PARAMETERS);
+
 /* peer.c */
 PyObject *agent_metadata(PyObject *self, PARAMETERS);
 PyObject *agent_add_peer(PyObject *self, PARAMETERS);

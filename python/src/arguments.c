@@ -81,7 +81,7 @@ bool kind_in(PyObject *object, const char *what, far_kind *kind)
     uint64_t value = *kind;
     if (!number_in(object, what, &value))
         return false;
-    if (value > FAR_KIND_KEYED)
+    if (value > FAR_KIND_OBJECT)
         return REFUSE(FAR_ERR_INVALID, "%s is %R, which is no Kind", what, object);
     *kind = (far_kind)value;
     return true;

@@ -192,8 +192,9 @@ static bool transfer_args_in(transfer_args *self, PyObject *agent, far_operation
     if (self->local.count != self->remote.count)
         return REFUSE(FAR_ERR_MISMATCH, "%zu local blocks cannot be paired with %zu remote ones",
                       self->local.count, self->remote.count);
-    if (self->local.kind == FAR_KIND_FILE)
-        return REFUSE(FAR_ERR_INVALID, "a file can only be the remote side of a transfer");
+    if (far_kind_is_storage(self->local.kind))
+        return REFUSE(FAR_ERR_INVALID,
+                      "a file or an object can only be the remote side of a transfer");
     if (self->local.kind == FAR_KIND_KEYED && !check_local_keys(self))
         return false;
     for (size_t i = 0; self->local.layouts && self->remote.layouts && i < self->local.count; i++)

@@ -24,6 +24,7 @@ static PyMethodDef functions[] = {
     METHOD("_exchange", metadata_exchange,
            "(host, port, blob=None, token=None, timeout=None, wait=False)",
            "Sends a blob to a listener, or fetches one."),
+    METHOD("_create_bucket", bucket_create, "(name, *options)", "For _objects."),
     METHOD_OF(METH_O, "_redirect_log", log_redirect, "(descriptor, /)", "For _log."),
     METHOD_OF(METH_NOARGS, "_sweep_dropped", unfinished_reap, "()", "For _dropped."),
     METHOD_OF(METH_O, "_close_agents", agents_close, "(wait, /)", "For _dropped."),

@@ -5,6 +5,7 @@
 
 #define PY_SSIZE_T_CLEAN
 #include <farcopy/backend/common.h>
+#include <farcopy/backend/region.h>
 
 #include <Python.h>
 

@@ -275,8 +275,10 @@ static PyObject *get_number(PyObject *self, void *offset)
 static PyObject *represent(PyObject *self)
 {
     const far_region_info *info = info_of(self);
-    if (info->kind == FAR_KIND_FILE)
-        return PyUnicode_FromFormat("<farcopy.Region of file %zu>", (size_t)info->file);
+    if (far_kind_is_storage(info->kind))
+        return PyUnicode_FromFormat("<farcopy.Region of %s %zu>",
+                                    info->kind == FAR_KIND_FILE ? "file" : "object",
+                                    (size_t)info->file);
     return PyUnicode_FromFormat("<farcopy.Region of %zu bytes at %p>", (size_t)info->length,
                                 far_pointer(info->address));
 }
@@ -297,7 +299,7 @@ static PyMethodDef methods[] = {
 static PyGetSetDef properties[] = {
     {"address", get_number, NULL, "Where it starts; in a file, an offset.", FIELD(address)},
     {"length", get_number, NULL, "Its bytes.", FIELD(length)},
-    {"file", get_number, NULL, "For a file, what its blocks put in their third field.",
+    {"file", get_number, NULL, "In storage, what its blocks put in their third field.",
      FIELD(file)},
     {0},
 };
@@ -308,7 +310,7 @@ handle_class region_class = {
     .bytes = sizeof(owned_handle),
     .slots =
         (PyType_Slot[]){
-            {Py_tp_doc, "Registered memory, or a range of a file."},
+            {Py_tp_doc, "Registered memory, or a range of a file or an object."},
             {Py_tp_repr, represent},
             {Py_tp_methods, methods},
             {Py_tp_getset, properties},

@@ -205,6 +205,15 @@ static bool read_array(rows *self, PyObject *item, const char *what, uint64_t *o
     return read;
 }
 
+/* Files and objects number their ids apart, so one's id must not pass for the other's. */
+static bool note_storage(rows *self, far_kind kind)
+{
+    if (far_kind_is_storage(self->kind) && self->kind != kind)
+        return REFUSE(FAR_ERR_MISMATCH, "the blocks are of both files and objects");
+    self->kind = kind;
+    return true;
+}
+
 static bool read_region(rows *self, owned_handle *region, uint64_t *out)
 {
     if (!handle_usable(&region->base))
@@ -213,12 +222,12 @@ static bool read_region(rows *self, owned_handle *region, uint64_t *out)
     out[0] = record->info.address;
     out[1] = record->info.length;
     out[FILE_COLUMN] = record->info.file;
-    if (record->info.kind == FAR_KIND_FILE)
-        self->kind = FAR_KIND_FILE;
+    if (far_kind_is_storage(record->info.kind) && !note_storage(self, record->info.kind))
+        return false;
     return !array_is_open(&record->memory) || note_array(self, &record->memory, out);
 }
 
-/* A file's blocks have no room for a key, so the agent's own records tell whether it stands. */
+/* Blocks in storage have no room for a key, so the agent's own records tell whether it stands. */
 static bool check_file(rows *self, PyObject *key)
 {
     if (!self->file_keys) {
@@ -226,7 +235,7 @@ static bool check_file(rows *self, PyObject *key)
             return false;
         FAR_DLIST_EACH (link, &((agent_handle *)self->agent)->regions) {
             const far_region_info *info = &FAR_CONTAINER(link, owned, link)->info;
-            if (info->kind != FAR_KIND_FILE)
+            if (!far_kind_is_storage(info->kind))
                 continue;
             PyObject *number = PyLong_FromUnsignedLongLong(info->key);
             bool added = number && PySet_Add(self->file_keys, number) == 0;
@@ -236,7 +245,7 @@ static bool check_file(rows *self, PyObject *key)
         }
     }
     int found = PySet_Contains(self->file_keys, key);
-    return found > 0 || (!found && REFUSE(FAR_ERR_STALE, "the file's region was deregistered"));
+    return found > 0 || (!found && REFUSE(FAR_ERR_STALE, "the region was deregistered"));
 }
 
 static bool read_region_info(rows *self, PyObject *item, const char *what, uint64_t *out)
@@ -256,11 +265,9 @@ static bool read_region_info(rows *self, PyObject *item, const char *what, uint6
         return REFUSE(FAR_ERR_STALE,
                       "%s holds a region of another agent, or from before its agent restarted",
                       what);
-    if (kind == FAR_KIND_FILE) {
-        self->kind = FAR_KIND_FILE;
-        return check_file(self, key);
-    }
-    if (self->kind != FAR_KIND_FILE)
+    if (far_kind_is_storage(kind))
+        return note_storage(self, kind) && check_file(self, key);
+    if (!far_kind_is_storage(self->kind))
         self->kind = FAR_KIND_KEYED;
     self->keyed_kind = kind;
     return number_in(key, "a region's key", &out[FILE_COLUMN]);

@@ -11,7 +11,7 @@ typedef struct rows {
     const void *data; /* far_block or far_run, by `columns` */
     size_t count;
     size_t columns;
-    far_kind kind;       /* FAR_KIND_FILE or FAR_KIND_KEYED if the regions among them call for it */
+    far_kind kind; /* that of storage, or FAR_KIND_KEYED, if a region among them calls for it */
     far_kind keyed_kind; /* of the last RegionInfo of memory */
     gpu_use use;         /* of the arrays and the regions among them */
     layout *layouts;     /* null, or one for each row if an array was among them */

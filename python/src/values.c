@@ -3,7 +3,7 @@
 #include <pthread.h>
 
 static PyObject *statuses[FAR_ERR_FORKED + 1];
-static PyObject *kinds[FAR_KIND_KEYED + 1];
+static PyObject *kinds[FAR_KIND_OBJECT + 1];
 static PyObject *states[FAR_STATE_ENDED + 1];
 static PyObject *records[RECORDS];
 static PyObject *make_error;
@@ -47,14 +47,14 @@ static bool load_members(const char *enumeration, PyObject **members, size_t cou
 bool values_init(void)
 {
     static const char *const names[RECORDS] = {
-        [AGENT_INFO] = "AgentInfo",       [CACHE_INFO] = "CacheInfo",
-        [COMPLETION] = "Completion",      [FILE_INFO] = "FileInfo",
-        [GROUP_INFO] = "GroupInfo",       [MEMBER] = "Member",
-        [WINDOW_INFO] = "WindowInfo",     [LIST_INFO] = "ListInfo",
-        [NOTIFICATION] = "Notification",  [OPTION_INFO] = "OptionInfo",
-        [PATH_INFO] = "PathInfo",         [PEER_INFO] = "PeerInfo",
-        [RAIL_INFO] = "RailInfo",         [REGION_INFO] = "RegionInfo",
-        [TRANSFER_INFO] = "TransferInfo",
+        [AGENT_INFO] = "AgentInfo",   [CACHE_INFO] = "CacheInfo",
+        [COMPLETION] = "Completion",  [FILE_INFO] = "FileInfo",
+        [GROUP_INFO] = "GroupInfo",   [MEMBER] = "Member",
+        [OBJECT_INFO] = "ObjectInfo", [WINDOW_INFO] = "WindowInfo",
+        [LIST_INFO] = "ListInfo",     [NOTIFICATION] = "Notification",
+        [OPTION_INFO] = "OptionInfo", [PATH_INFO] = "PathInfo",
+        [PEER_INFO] = "PeerInfo",     [RAIL_INFO] = "RailInfo",
+        [REGION_INFO] = "RegionInfo", [TRANSFER_INFO] = "TransferInfo",
     };
     for (size_t i = 0; i < RECORDS; i++) {
         records[i] = import_name("farcopy._records", names[i]);

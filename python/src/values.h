@@ -38,6 +38,7 @@ enum record {
     LIST_INFO,
     MEMBER,
     NOTIFICATION,
+    OBJECT_INFO,
     OPTION_INFO,
     PATH_INFO,
     PEER_INFO,

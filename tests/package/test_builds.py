@@ -7,9 +7,10 @@ from installed import ROOT, Installed, run
 
 
 @pytest.mark.slow
-def test_a_build_without_the_cuda_toolkit_or_liburing(tmp_path):
+def test_a_build_without_the_cuda_toolkit_liburing_or_libcurl(tmp_path):
     build = tmp_path / "build"
     absent = ["-DFARCOPY_NVCC=OFF", "-DFARCOPY_URING_LIBRARY=OFF"]  # as if the search had failed
+    absent.append("-DFARCOPY_CURL_INCLUDE_DIR=OFF")
     quickly = ["-DCMAKE_BUILD_TYPE=None", "-G", "Unix Makefiles"]
     run("cmake", "-S", ROOT, "-B", build, "-DFARCOPY_WERROR=ON", *absent, *quickly)
     run("cmake", "--build", build, "--parallel", str(os.cpu_count()))
@@ -22,6 +23,7 @@ def test_a_build_without_the_cuda_toolkit_or_liburing(tmp_path):
     cuda = installed.paths()["cuda"]
     assert not cuda["available"]
     assert "built without" in cuda["detail"]
+    assert "built without" in installed.paths()["s3"]["detail"]
     flags = installed.pkg_config("--static", "--libs")
     assert "-luring" not in flags
     assert installed.transfer(installed.compile(tmp_path / "program", *flags))

@@ -13,7 +13,7 @@ from others import ROOT, run_script, wait_until
 
 HEADERS = "".join(
     (ROOT / "include/farcopy" / f"{name}.h").read_text()
-    for name in ("farcopy", "status", "options", "file", "network", "cache", "window")
+    for name in ("farcopy", "status", "options", "file", "object", "network", "cache", "window")
 )
 
 
@@ -101,7 +101,8 @@ def test_options_take_python_values(tmp_path, monkeypatch):
         options = agent.describe().options
         assert agent.name == "né"
     assert {name: options[name] for name in given} == {name: x[1] for name, x in given.items()}
-    assert list(options) == [option.name for option in farcopy.options()]
+    keywords = [option.name for option in farcopy.options()]
+    assert list(options)[: len(keywords)] == keywords  # Those that backends declare come last.
 
 
 def test_the_cache_has_a_sum_and_kinds():

@@ -4,3 +4,4 @@ target_sources(farcopy_objects PRIVATE ${shared_sources})
 
 add_subdirectory(file)
 add_subdirectory(gds)
+add_subdirectory(s3)
