@@ -102,8 +102,8 @@ FAR_API far_status far_window_create(far_group *group, void *address, size_t len
 FAR_API far_status far_window_create_tagged(far_group *group, void *address, size_t length,
                                             uint16_t tag, far_window **window);
 
-/* The same with zeroed host memory that lasts as long as the window. This is the fastest kind:
- * ranks on one host load and store it directly. */
+/* The same with zeroed, page-aligned host memory that lasts as long as the window. This is the
+ * fastest kind: ranks on one host load and store it directly. */
 FAR_API far_status far_window_allocate(far_group *group, size_t length, void **address,
                                        far_window **window);
 

@@ -62,7 +62,7 @@ static far_status cut(far_slabs *slabs, size_t length, far_slab_block *block)
     return FAR_OK;
 }
 
-far_status far_slab_allocate(far_slabs *slabs, size_t length, far_slab_block *block)
+far_status far_slab_allocate(far_slabs *slabs, size_t length, bool own_pages, far_slab_block *block)
 {
     if (length > MAX_SHARING_BYTES) {
         far_slab *own = NULL;
@@ -71,7 +71,7 @@ far_status far_slab_allocate(far_slabs *slabs, size_t length, far_slab_block *bl
         return FAR_OK;
     }
     far_lock(&slabs->lock);
-    far_status status = cut(slabs, length, block);
+    far_status status = cut(slabs, own_pages ? far_round_up(length, page_bytes()) : length, block);
     far_unlock(&slabs->lock);
     return status;
 }

@@ -22,8 +22,9 @@ typedef struct far_slab_block {
     far_slab *slab;
 } far_slab_block;
 
-/* The block is zeroed, and aligned to a page if it is as long as one, or else to a cache line. */
-far_status far_slab_allocate(far_slabs *slabs, size_t length, far_slab_block *block);
+/* The block is zeroed, and aligned to a cache line. With `own_pages` it shares no page. */
+far_status far_slab_allocate(far_slabs *slabs, size_t length, bool own_pages,
+                             far_slab_block *block);
 
 /* No region may lie in the block any more. */
 void far_slab_free(const far_slab_block *block);

@@ -113,7 +113,8 @@ static far_status init_sync_words(far_window *window)
 {
     far_rma_state *rma = window->rma;
     far_slab_block *block = &window->sync_block;
-    FAR_TRY(far_slab_allocate(&rma->slabs, far_sync_words_bytes(window->group->size), block));
+    FAR_TRY(
+        far_slab_allocate(&rma->slabs, far_sync_words_bytes(window->group->size), false, block));
     far_lock(&rma->lock);
     window->sync_words = block->address;
     far_unlock(&rma->lock);
@@ -127,7 +128,7 @@ static far_status init_memory(far_window *window, enum flavor flavor, void *addr
     if (!length)
         return FAR_OK;
     if (flavor == ALLOCATED) {
-        FAR_TRY(far_slab_allocate(&window->rma->slabs, length, &window->allocation));
+        FAR_TRY(far_slab_allocate(&window->rma->slabs, length, true, &window->allocation));
         address = window->allocation.address;
     }
     return open_region(window->rma->agent, address, length, &window->region);
