@@ -1,4 +1,5 @@
-/* The conformance suite on the devices that scripts/with-softroce makes. */
+/* The conformance suite on the stand-in for cards, and on the devices of scripts/with-softroce. */
+#include "card/card.h"
 #include "conformance/conformance.h"
 #include "gpu/media.h"
 
@@ -10,41 +11,50 @@ static const char *lacks_devices(void)
                                                            : "it needs scripts/with-softroce";
 }
 
-static const char *lacks_gpu(void)
+static const char *lacks_devices_or_gpu(void)
 {
     return lacks_devices() ? lacks_devices() : gpu_lacking();
 }
 
-#define TWO_RAILS "paths=rdma rdma_devices=rxe0,rxe1 spin=off"
-#define ONE_RAIL "paths=rdma rdma_devices=rxe0 spin=off"
+#define CARDS(function, settings)                                                                  \
+    static void function(void)                                                                     \
+    {                                                                                              \
+        card_start(settings " hurry=4");                                                           \
+    }
+
+CARDS(mlx5, "profile=mlx5")
+CARDS(mlx5_ib, "profile=mlx5_ib cards=1 gpu_lag=2ms")
+CARDS(bnxt_re, "profile=bnxt_re latency=100us")
+CARDS(ionic, "profile=ionic cards=1 max_mr_size=1M")
+CARDS(no_gpudirect, "profile=mlx5 cards=1 dmabuf=0")
+
+static const exemption long_case[] = {
+    {"a_transfer_spans_very_many_regions",
+     "it takes the stand-in long to register them all, so only the setup mlx5 runs this"},
+    {0}};
+
+#define ON_CARDS(start) .path = "rdma", .begin = (start)
+#define HOST_MEMORY .local = &host_medium, .remote = &host_medium
+#define ONE_RXE "paths=rdma rdma_devices=rxe0 spin=off"
 
 static const setup setups[] = {
-    {.name = "rdma",
-     .path = "rdma",
-     .options = TWO_RAILS,
-     .local = &host_medium,
-     .remote = &host_medium,
-     .unavailable = lacks_devices},
-    {.name = "rdma_windowless",
-     .path = "rdma",
-     .options = ONE_RAIL " rdma_windows=off",
-     .placement = OTHER_AGENT,
-     .local = &mapped_medium,
-     .remote = &mapped_medium,
-     .unavailable = lacks_devices},
-    {.name = "rdma_staged",
-     .path = "rdma",
-     .options = ONE_RAIL,
-     .local = &gpu_medium,
-     .remote = &gpu_medium,
-     .unavailable = lacks_gpu},
+    {"mlx5", ON_CARDS(mlx5), .options = "paths=rdma", HOST_MEMORY},
+    {"bnxt_re", ON_CARDS(bnxt_re), .options = "paths=rdma spin=off", .local = &mapped_medium,
+     .remote = &mapped_medium, .exemptions = long_case},
+    /* Every buffer takes several registrations. */
+    {"ionic", ON_CARDS(ionic), .options = "paths=rdma", HOST_MEMORY, .exemptions = long_case},
+    /* By dma-buf, into memory that may be remapped. */
+    {"mlx5_ib", ON_CARDS(mlx5_ib), .options = "paths=rdma", .local = &gpu_medium,
+     .remote = &chain_medium, .unavailable = gpu_lacking, .exemptions = long_case},
     /* The owner has fewer buffers than a peer asks for. */
-    {.name = "rdma_scarce",
-     .path = "rdma",
-     .options = ONE_RAIL " staging_memory=2M",
-     .local = &gpu_medium,
-     .remote = &chain_medium,
-     .unavailable = lacks_gpu},
+    {"staged", ON_CARDS(no_gpudirect), .fallback = true,
+     .options = "paths=rdma staging_memory=2M log=error", .local = &gpu_medium,
+     .remote = &chain_medium, .unavailable = gpu_lacking, .exemptions = long_case},
+
+    {"rxe", .path = "rdma", .options = "paths=rdma rdma_devices=rxe0,rxe1 spin=off", HOST_MEMORY,
+     .unavailable = lacks_devices},
+    {"rxe_staged", .path = "rdma", .fallback = true, .options = ONE_RXE " log=error",
+     .local = &gpu_medium, .remote = &gpu_medium, .unavailable = lacks_devices_or_gpu},
 };
 
 int main(int argc, char **argv)

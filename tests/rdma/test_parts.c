@@ -1,50 +1,64 @@
-/* What the rdma path decides without a card: pairs of ports, nearness, and control messages. */
-#include "backends/rdma/control.h"
+/* What the rdma path decides without a card: pairs of ports, and nearness. */
 #include "backends/rdma/topology.h"
 #include "harness/node.h"
 
 #include <arpa/inet.h>
-#include <sys/socket.h>
-#include <unistd.h>
 
-static far_rdma_address port_at(const char *gid, bool ethernet)
+static far_rdma_address port_at(const char *network, uint8_t ordinal, uint64_t fabric)
 {
-    far_rdma_address port = {.mtu = 3, .reads = 16, .ethernet = ethernet, .name = "card:1"};
-    check(inet_pton(AF_INET6, gid, port.gid) == 1);
+    far_rdma_address port = {"card:1", fabric, .ordinal = ordinal, .piece_bits = 31};
+    check(inet_pton(AF_INET6, network, port.network) == 1);
     return port;
 }
 
-/* As "local>remote" for each pair, best first. */
-static void check_pairs(const far_rdma_address *local, size_t local_count,
-                        const far_rdma_address *remote, size_t remote_count, const char *expected)
+/* As "local>remote" for each pair, best first, with a bar before each further tier. */
+static void check_pairs(far_rdma_end local, far_rdma_end remote, const char *expected)
 {
-    far_rdma_port_pair pairs[FAR_RDMA_PORTS];
-    size_t count = far_rdma_pair_ports(local, local_count, remote, remote_count, pairs);
+    far_rdma_pair pairs[FAR_RDMA_MOST_PAIRS];
+    size_t count = far_rdma_pair_ports(&local, &remote, pairs);
     const char *text = "";
     for (size_t i = 0; i < count; i++)
-        text = test_text("%s%s%u>%u", text, i ? " " : "", pairs[i].local, pairs[i].remote);
+        text = test_text("%s%s%u>%u", text,
+                         !i                                   ? ""
+                         : pairs[i].tier == pairs[i - 1].tier ? " "
+                                                              : " | ",
+                         pairs[i].local, pairs[i].remote);
     assert_string_equal(text, expected);
 }
 
 static void roce_ports_pair_by_subnet(void)
 {
-    const far_rdma_address ours[] = {port_at("::ffff:10.0.1.1", true),
-                                     port_at("::ffff:10.0.2.1", true)};
-    const far_rdma_address theirs[] = {port_at("::ffff:10.0.2.9", true),
-                                       port_at("::ffff:10.0.1.9", true), port_at("fe80::1", true)};
-    check_pairs(ours, 2, theirs, 3, "0>1 1>0");
-    check_pairs(ours, 2, theirs, 1, "1>0 0>0");
-    check_pairs(ours, 1, theirs, 2, "0>1 0>0");
-    check_pairs(ours, 2, theirs + 2, 1, "");
+    const far_rdma_address ours[] = {port_at("::ffff:10.0.1.1", 0, 1),
+                                     port_at("::ffff:10.0.2.1", 1, 1)};
+    const far_rdma_address theirs[] = {port_at("::ffff:10.0.2.9", 0, 1),
+                                       port_at("::ffff:10.0.1.9", 1, 1), port_at("fe80::1", 2, 0)};
+    check_pairs((far_rdma_end){ours, 2, 3}, (far_rdma_end){theirs, 3, 7}, "0>1 1>0 | 0>0 1>1");
+    check_pairs((far_rdma_end){ours, 2, 3}, (far_rdma_end){theirs, 1, 1}, "1>0 0>0");
+    check_pairs((far_rdma_end){ours, 1, 1}, (far_rdma_end){theirs, 2, 3}, "0>1 0>0");
+    check_pairs((far_rdma_end){ours, 2, 3}, (far_rdma_end){theirs + 2, 1, 1}, "");
 }
 
-static void infiniband_ports_pair_in_order_within_a_fabric(void)
+static void ports_of_one_subnet_pair_in_order(void)
 {
-    const far_rdma_address ours[] = {port_at("fe80::11", false), port_at("fe80::22", false)};
-    const far_rdma_address theirs[] = {port_at("fe80::23", false), port_at("fe80::10", false),
-                                       port_at("fe80:0:0:1::11", false), port_at("fe80::11", true)};
-    check_pairs(ours, 2, theirs, 4, "0>0 1>1");
-    check_pairs(ours, 2, theirs + 2, 2, "");
+    const far_rdma_address ours[] = {port_at("::ffff:10.0.0.2", 0, 1),
+                                     port_at("::ffff:10.0.0.4", 1, 1)};
+    const far_rdma_address theirs[] = {port_at("::ffff:10.0.0.5", 0, 1),
+                                       port_at("::ffff:10.0.0.3", 1, 1)};
+    check_pairs((far_rdma_end){ours, 2, 3}, (far_rdma_end){theirs, 2, 3}, "0>0 1>1 | 0>1 1>0");
+}
+
+static void a_port_that_is_down_does_not_shift_the_others(void)
+{
+    const far_rdma_address ours[] = {port_at("::", 0, 2), port_at("::", 1, 2), port_at("::", 2, 2)};
+    check_pairs((far_rdma_end){ours, 3, 6}, (far_rdma_end){ours + 1, 2, 3},
+                "1>0 2>1 | 0>0 1>1 2>0");
+}
+
+static void the_nearest_ports_come_first(void)
+{
+    const far_rdma_address ports[] = {port_at("::", 0, 2), port_at("::", 1, 2),
+                                      port_at("::", 2, 2)};
+    check_pairs((far_rdma_end){ports, 3, 1}, (far_rdma_end){ports, 3, 2}, "0>1 | 0>0 1>1 | 2>2");
 }
 
 static void the_nearest_cards_share_a_switch_or_else_a_node(void)
@@ -71,25 +85,10 @@ static void the_nearest_cards_share_a_switch_or_else_a_node(void)
                          cases[i].nearest);
 }
 
-static void the_option_names_devices_and_ports_exactly(void)
-{
-    const char *list = "mlx5_1, mlx5_10:2,mlx5_1:1";
-    uint64_t all;
-    check(far_rdma_items_naming(list, "mlx5_1", 1, &all) == 5 && all == 7);
-    check(far_rdma_items_naming(list, "mlx5_1", 2, &all) == 1);
-    check(far_rdma_items_naming(list, "mlx5_10", 2, &all) == 2);
-    check(far_rdma_items_naming(list, "mlx5_10", 1, &all) == 0);
-    check(far_rdma_items_naming(list, "mlx5_", 1, &all) == 0);
-
-    far_agent *agent;
-    far_agent_options options = {.size = sizeof options, .rdma_gid_index = "256"};
-    check_error(far_agent_create(NULL, &options, &agent), FAR_ERR_INVALID, "rdma_gid_index");
-}
-
 static void a_damaged_address_is_refused(void)
 {
     uint8_t bytes[FAR_RDMA_ADDRESS_BYTES];
-    far_rdma_address sent = port_at("::ffff:10.0.0.1", true);
+    far_rdma_address sent = port_at("::ffff:10.0.0.1", 0, 1);
     far_rdma_address read = {0};
     far_writer writer = {.buffer = bytes, .capacity = sizeof bytes};
     far_rdma_address_write(&writer, &sent);
@@ -99,44 +98,22 @@ static void a_damaged_address_is_refused(void)
         far_rdma_address_read(&reader, &read);
         check(reader.failed == (length < sizeof bytes));
     }
-    assert_memory_equal(read.gid, sent.gid, sizeof sent.gid);
+    assert_memory_equal(read.network, sent.network, sizeof sent.network);
     bytes[sizeof bytes - 1] = 'x';
     far_reader reader = {.at = bytes, .left = sizeof bytes};
     far_rdma_address_read(&reader, &read);
     check(reader.failed);
 }
 
-static void control_messages_are_taken_whole_and_checked(void)
-{
-    int ends[2];
-    check(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) == 0);
-    far_rdma_control control = {.channel.descriptor = ends[0]};
-    uint8_t bytes[67] = {FAR_RDMA_NOTIFY, [4] = 3, [8] = 9, [56] = 7, [64] = 'a', 'b', 'c'};
-    far_rdma_message message;
-    for (size_t i = 0; i < sizeof bytes; i++) {
-        check_status(far_rdma_control_receive(&control, &message), FAR_PENDING);
-        check(write(ends[1], &bytes[i], 1) == 1);
-    }
-    check_ok(far_rdma_control_receive(&control, &message));
-    check(message.kind == FAR_RDMA_NOTIFY && message.id == 9 && message.words[5] == 7);
-    check(message.tail_length == 3 && memcmp(message.tail, "abc", 3) == 0);
-
-    bytes[7] = 8; /* a tail of 128 MiB */
-    check(write(ends[1], bytes, sizeof bytes) == sizeof bytes);
-    check_error(far_rdma_control_receive(&control, &message), FAR_ERR_PROTOCOL, "length");
-    far_free(control.in.bytes);
-    check(close(ends[0]) == 0 && close(ends[1]) == 0);
-}
-
 int main(int argc, char **argv)
 {
     static const test_case cases[] = {
         TEST(roce_ports_pair_by_subnet),
-        TEST(infiniband_ports_pair_in_order_within_a_fabric),
+        TEST(ports_of_one_subnet_pair_in_order),
+        TEST(a_port_that_is_down_does_not_shift_the_others),
+        TEST(the_nearest_ports_come_first),
         TEST(the_nearest_cards_share_a_switch_or_else_a_node),
-        TEST(the_option_names_devices_and_ports_exactly),
         TEST(a_damaged_address_is_refused),
-        TEST(control_messages_are_taken_whole_and_checked),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));
 }

@@ -1,164 +1,175 @@
-/* The backend's table, and its opening and closing. */
-#include "backends/rdma/grant.h"
-#include "backends/rdma/link.h"
-#include "core/agent.h"
-#include "net/acceptor.h"
-
-#include <farcopy/backend/loop.h>
+/* Opens and closes a backend, and says what ports it has. */
+#include "backends/rdma/pins.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/epoll.h>
 
-static void close_backend(void *state)
+enum { CONNECTING_THREADS = 8, BUFFERING_THREADS = 8, DISCONNECTING_THREADS = 4 };
+
+/* ---- Ports ---- */
+
+far_status far_rdma_port_check(const far_rdma_port *port, uint32_t moves)
+{
+    if (atomic_load(&port->down))
+        return FAR_FAIL(FAR_ERR_DEVICE, "the port %s is down", port->address.name);
+    if (atomic_load(&port->moves) != moves)
+        return FAR_FAIL(FAR_ERR_DEVICE, "the port %s has a new address", port->address.name);
+    return FAR_OK;
+}
+
+uint32_t far_rdma_ports_near(far_rdma *rdma, const far_region_view *region)
+{
+    if (!rdma->locations_differ)
+        return far_rdma_all_ports(rdma->port_count);
+    uint64_t id = far_rdma_nearness_id(region);
+    uint32_t ports = far_rdma_nearness_find(&rdma->nearness, id);
+    if (!ports) {
+        far_rdma_location memory;
+        far_rdma_location_of_memory(region, &memory);
+        ports = far_rdma_nearest(rdma->locations, rdma->port_count, &memory);
+        far_rdma_nearness_store(&rdma->nearness, id, ports);
+    }
+    return ports;
+}
+
+static void on_port_changed(far_task *task)
+{
+    far_rdma_links_check_port(FAR_CONTAINER(task, far_rdma_domain, changed));
+}
+
+static far_status open_domain(far_rdma *rdma, far_rdma_domain *domain)
+{
+    far_rdma_port *port = domain->port;
+    rdma->addresses[domain->index] = port->address;
+    far_rdma_location *location = &rdma->locations[domain->index];
+    far_rdma_location_of_device(port->device, location);
+    rdma->locations_differ |= strcmp(location->path, rdma->locations[0].path) != 0;
+
+    /* A port that cannot pin a few pages is of no use, and the agent has its other paths. */
+    if (far_rdma_registrations_open(domain) != FAR_OK) {
+        far_log(FAR_LOG_WARN, "%s: %s", rdma->provider->name, far_last_error());
+        return FAR_ERR_UNSUPPORTED;
+    }
+    return rdma->provider->watch ? rdma->provider->watch(port) : FAR_OK;
+}
+
+static void cancel_port_task(void *argument)
+{
+    far_rdma_domain *domain = argument;
+    far_loop_cancel(domain->rdma->loop, &domain->changed);
+}
+
+static void close_domain(far_rdma *rdma, far_rdma_domain *domain)
+{
+    far_rdma_registrations_close(domain);
+    rdma->provider->close(domain->port);
+    far_loop_call(rdma->loop, cancel_port_task, domain);
+}
+
+/* ---- The backend ---- */
+
+void far_rdma_close(void *state)
 {
     far_rdma *rdma = state;
-    if (rdma->serving_loop) {
-        far_loop_call(rdma->serving_loop, far_rdma_serving_stop, rdma);
-        far_loop_destroy(rdma->serving_loop);
-    }
-    if (rdma->loop)
-        far_loop_destroy(rdma->loop);
-    far_net_listener_close(&rdma->listener);
-    far_intern_clear(&rdma->blobs);
-    while (rdma->port_count > 0)
-        far_rdma_port_close(&rdma->ports[--rdma->port_count]);
+    if (rdma->service)
+        far_net_service_close(rdma->service);
+    for (size_t i = 0; i < rdma->port_count; i++)
+        far_work_queue_finish(&rdma->domains[i].connecting);
+    far_work_queue_finish(&rdma->buffering);
+    far_work_queue_finish(&rdma->disconnecting);
+    far_rdma_pins_close(rdma);
+    for (size_t i = 0; i < rdma->port_count; i++)
+        close_domain(rdma, &rdma->domains[i]);
+    far_rdma_reasons_free(rdma);
     free(rdma);
 }
 
-/* Without memory for a new address, this returns an earlier address if there is one. */
-static const far_interned *make_address(far_rdma *rdma, const far_interned *listener_blob)
+static void write_addresses(far_rdma *rdma)
 {
-    size_t most = 4 + listener_blob->length + rdma->port_count * FAR_RDMA_ADDRESS_BYTES;
-    far_writer writer = {.buffer = malloc(most), .capacity = most};
-    far_write_number(&writer, listener_blob->length, 2);
-    far_write_bytes(&writer, listener_blob->bytes, listener_blob->length);
-    far_write_number(&writer, rdma->port_count, 2);
+    far_writer writer = {.buffer = rdma->published, .capacity = sizeof rdma->published};
+    far_write_number(&writer, rdma->port_count, 1);
+    far_write_number(&writer, rdma->locations_differ, 1);
     for (size_t i = 0; i < rdma->port_count; i++)
-        far_rdma_address_write(&writer, &rdma->ports[i].address);
-    const far_interned *blob =
-        writer.buffer ? far_intern(&rdma->blobs, writer.buffer, writer.used) : NULL;
-    free(writer.buffer);
-    return blob ? blob : atomic_load(&rdma->blobs);
+        far_rdma_address_write(&writer, &rdma->addresses[i]);
+    rdma->published_length = writer.used;
 }
 
 static far_status start(far_rdma *rdma)
 {
-    const far_agent_options *settings = far_agent_settings(rdma->agent);
-    FAR_TRY(far_rdma_ports_open(settings, rdma->ports, &rdma->port_count));
-    FAR_TRY(far_net_listener_open(&rdma->listener, settings, far_agent_identity(rdma->agent)->name,
-                                  FAR_RDMA_SERVICE));
-    rdma->staging = far_agent_staging(rdma->agent);
-    if (!make_address(rdma, rdma->listener.blob))
-        return FAR_FAIL_MEMORY("the agent's addresses");
-    FAR_TRY(far_loop_create("far-rdma", far_agent_cpus(rdma->agent), &rdma->loop));
-    for (size_t i = 0; i < rdma->port_count; i++) {
-        far_rdma_port *port = &rdma->ports[i];
-        rdma->locations[i] = port->location;
-        rdma->locations_differ |= strcmp(port->location.path, rdma->locations[0].path) != 0;
-        port->watch = (far_watch){far_rdma_on_completions, port->channel->fd};
-        FAR_TRY(far_loop_watch(rdma->loop, &port->watch, EPOLLIN));
-    }
-    FAR_TRY(far_loop_create("far-rdma-serve", far_agent_cpus(rdma->agent), &rdma->serving_loop));
-    return far_rdma_serving_start(rdma);
+    static const far_net_service_ops ops = {.size = sizeof ops,
+                                            .serve = far_rdma_serve,
+                                            .client_close = far_rdma_client_close,
+                                            .opened = far_rdma_link_opened,
+                                            .reset = far_rdma_link_reset,
+                                            .fenced = far_rdma_link_fenced};
+    FAR_TRY(far_rdma_pins_open(rdma));
+    for (size_t i = 0; i < rdma->port_count; i++)
+        FAR_TRY(open_domain(rdma, &rdma->domains[i]));
+    write_addresses(rdma);
+    return far_net_service_open(rdma->agent, rdma->provider->name, &ops, rdma, &rdma->service);
 }
 
-static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowed, void **state)
+far_status far_rdma_open(const far_rdma_provider *provider, far_agent *agent, unsigned index,
+                         void **state)
 {
-    (void)allowed;
-    far_rdma *rdma = calloc(1, sizeof *rdma);
-    if (!rdma)
-        return FAR_FAIL_MEMORY("the rdma backend");
-    rdma->agent = agent;
-    rdma->index = index;
-    rdma->tls = far_agent_settings(agent)->tls == FAR_ON;
-    far_mutex_init(&rdma->serving);
-    far_dlist_init(&rdma->servers);
-    far_dlist_init(&rdma->remappable);
-    rdma->remap_check.run = far_rdma_check_remaps;
-    far_status status;
     /* Whoever asks for encryption must not get a path that sends in the clear. */
-    if (rdma->tls && !far_agent_settings(agent)->paths)
-        status = FAR_FAIL(FAR_ERR_UNSUPPORTED, "tls is on, and RDMA data is not encrypted");
-    else
-        status = start(rdma);
-    if (status == FAR_OK)
+    if (far_agent_settings(agent)->tls == FAR_ON && !far_agent_settings(agent)->paths)
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "tls is on, and RDMA data is not encrypted");
+    far_rdma_port *ports[FAR_RDMA_PORTS];
+    size_t count = 0;
+    FAR_TRY(provider->open(agent, index, ports, &count));
+    far_rdma *rdma = calloc(1, sizeof *rdma);
+    if (!rdma) {
+        while (count > 0)
+            provider->close(ports[--count]);
+        return FAR_FAIL_MEMORY("a backend");
+    }
+    rdma->provider = provider;
+    rdma->agent = agent;
+    rdma->loop = far_agent_loop(agent);
+    rdma->index = index;
+    rdma->port_count = count;
+    rdma->pinning =
+        (far_work_queue){.agent = agent, .width = 1 + FAR_RDMA_URGENCIES * (unsigned)count};
+    rdma->buffering = (far_work_queue){.agent = agent, .width = BUFFERING_THREADS};
+    rdma->disconnecting = (far_work_queue){.agent = agent, .width = DISCONNECTING_THREADS};
+    far_dlist_init(&rdma->links);
+    for (unsigned i = 0; i < count; i++) {
+        rdma->domains[i] =
+            (far_rdma_domain){.rdma = rdma,
+                              .port = ports[i],
+                              .index = i,
+                              .changed.run = on_port_changed,
+                              .connecting = {.agent = agent, .width = CONNECTING_THREADS}};
+        ports[i]->changed = &rdma->domains[i].changed;
+    }
+
+    far_error outcome;
+    far_error_keep(&outcome, start(rdma));
+    if (outcome.status == FAR_OK)
         *state = rdma;
     else
-        close_backend(rdma);
-    return status;
+        far_rdma_close(rdma);
+    return far_error_raise(&outcome);
 }
 
-static bool probe(void *state, unsigned path, char *detail, size_t size)
+bool far_rdma_probe(void *state, unsigned path, char *detail, size_t size)
 {
     (void)path;
     const far_rdma *rdma = state;
     for (size_t i = 0, used = 0; i < rdma->port_count && used < size; i++) {
-        const far_rdma_port *port = &rdma->ports[i];
-        used += (size_t)snprintf(detail + used, size - used, "%s%s (%s, GID %u%s)", i ? ", " : "",
-                                 port->address.name, port->address.ethernet ? "RoCE" : "InfiniBand",
-                                 port->gid_index, port->use_memory_windows ? ", windows" : "");
+        const far_rdma_port *port = rdma->domains[i].port;
+        used += (size_t)snprintf(detail + used, size - used, "%s%s (%s)", i ? ", " : "",
+                                 port->address.name, port->detail);
     }
     return true;
 }
 
-static const void *address(void *state, size_t *length)
+/* Metadata is made for peers, so this is when pinning ahead begins. */
+const void *far_rdma_publish(void *state, size_t *length)
 {
     far_rdma *rdma = state;
-    const far_interned *blob =
-        make_address(rdma, far_net_listener_publish(&rdma->listener, rdma->acceptor));
-    *length = blob->length;
-    return blob->bytes;
+    far_rdma_pin_ahead(rdma);
+    *length = rdma->published_length;
+    return rdma->published;
 }
-
-far_rdma_region *far_rdma_region_of(const far_rdma *rdma, far_region *region)
-{
-    void **context = far_region_context(region, rdma->index);
-    void *known = __atomic_load_n(context, __ATOMIC_ACQUIRE);
-    far_rdma_region *made = known ? NULL : calloc(1, sizeof *made);
-    if (!made)
-        return known;
-    far_dlist_init(&made->grants);
-    if (__atomic_compare_exchange_n(context, &known, made, false, __ATOMIC_ACQ_REL,
-                                    __ATOMIC_ACQUIRE))
-        return made;
-    free(made);
-    return known;
-}
-
-static void close_region(void *state, far_region *region)
-{
-    far_rdma *rdma = state;
-    far_rdma_region *known = *far_region_context(region, rdma->index);
-    if (!known)
-        return;
-    far_rdma_grants_withdraw(rdma, known);
-    free(known);
-}
-
-static void revoke_sessions(void *state)
-{
-    far_rdma *rdma = state;
-    far_loop_call(rdma->serving_loop, far_rdma_serving_revoke, rdma);
-}
-
-const far_backend far_rdma_backend = {
-    .version = FAR_BACKEND_VERSION,
-    .flags = FAR_BACKEND_NOTIFIES | FAR_BACKEND_CALLS | FAR_BACKEND_NETWORK,
-    .name = "rdma",
-    .paths = (const char *const[]){"rdma", NULL},
-    .priority = 20,
-    .open = open_backend,
-    .close = close_backend,
-    .probe = probe,
-    .address = address,
-    .region_close = close_region,
-    .revoke = revoke_sessions,
-    .link_open = far_rdma_link_open,
-    .link_close = far_rdma_link_close,
-    .route = far_rdma_link_route,
-    .submit = far_rdma_link_submit,
-    .cancel_pending = far_rdma_link_cancel_pending,
-    .poll = far_rdma_link_poll,
-    .set_polling = far_rdma_link_set_polling,
-};

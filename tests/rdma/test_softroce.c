@@ -54,6 +54,7 @@ static void need_guest(void)
 static wires open_wires(uint64_t bytes, const char *options)
 {
     need_guest();
+    test_setenv("FARCOPY_RDMA_TIMEOUT", "1s");
     const char *common = test_text("paths=rdma spin=off log=error %s", options);
     wires two = {.initiator =
                      node_start(NULL, "initiator", test_text("rdma_devices=rxe0,rxe2 %s", common)),
@@ -245,24 +246,6 @@ static void a_transfer_outlives_its_control_connection(void)
     check_soon(node_describe(two.owner).sessions == 1);
 }
 
-/* The request gets through, and the answer does not. */
-static void a_silent_control_connection_is_replaced_and_notifies_once(void)
-{
-    wires two = open_wires(FAR_MIB, "");
-    connect_both(&two);
-    plan *nothing = plan_create(FAR_WRITE, two.local, two.peer, two.remote, 0);
-    process_stop(two.owner->home);
-    job *moving = job_start(nothing, &(far_transfer_options){.notification = ""});
-    shape("tc qdisc replace dev lo root netem loss 100%");
-    process_resume(two.owner->home);
-    check_soon(!rail(&two, 0).up);
-    run("tc qdisc del dev lo root");
-    far_status status = job_wait(moving, PATIENCE);
-    check(status == FAR_OK || status == FAR_ERR_UNKNOWN_OUTCOME);
-    check(node_describe(two.owner).notifications_received == 1);
-    connect_both(&two);
-}
-
 enum { ADDITIONS = 20, PUT_BYTES = 200000 };
 
 /* Atomics are calls, and the large put has an unregistered origin. */
@@ -298,37 +281,15 @@ static void windows_work_over_rdma(void)
 
 /* ---- Pinning ------------------------------------------------------------------------------- */
 
-static far_status count_misses(void *misses)
-{
-    *(uint64_t *)misses = registrations().misses;
-    return FAR_OK;
-}
-
-static void views_share_one_registration_on_each_side(void)
-{
-    enum { VIEWS = 500 };
-    wires two = open_wires(FAR_MIB, "");
-    buffer_register_many(two.local, 1000, 2000, VIEWS);
-    buffer_register_many(two.remote, 1000, 2000, VIEWS);
-    node_meet(two.initiator, two.owner);
-    uint64_t before = registrations().misses;
-    plan *moves = plan_create(FAR_WRITE, two.local, two.peer, two.remote, VIEWS);
-    for (uint64_t i = 0; i < VIEWS; i++)
-        plan_add(moves, 2000 * i, 2000 * (VIEWS - 1 - i), 1000);
-    plan_verify(moves, NULL);
-    uint64_t there = 0;
-    check_ok(process_call(two.owner->home, count_misses, &there, sizeof there));
-    check(registrations().misses - before <= 2 && there >= 1 && there <= 2); /* one for each port */
-}
-
 /* The card would go on reading the old pages if the registration were used again. */
 static void memory_is_pinned_again_only_once_it_has_changed(void)
 {
-    wires two = open_wires(FAR_MIB, "rdma_devices=rxe0");
+    const uint64_t bytes = 512 * FAR_KIB; /* too few to be pinned ahead */
+    wires two = open_wires(bytes, "rdma_devices=rxe0");
     uint64_t before = registrations().misses;
     for (int round = 0; round < 6; round++) {
         if (round >= 3)
-            check(mmap(far_pointer(two.local->place.address), FAR_MIB, PROT_READ | PROT_WRITE,
+            check(mmap(far_pointer(two.local->place.address), bytes, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED);
         if (round)
             buffer_open(two.local, 0);
@@ -375,24 +336,6 @@ static void the_locked_memory_limit_evicts_and_then_is_named(void)
     check_error(far_fail(ended.status, "%s", ended.message), FAR_ERR_LIMIT, "RLIMIT_MEMLOCK");
 }
 
-static void options_that_name_no_port_are_refused(void)
-{
-    need_guest();
-    far_agent *agent;
-    far_agent_options options = {.size = sizeof options, .rdma_devices = "rxe0,rxe1:2"};
-    check_error(far_agent_create(NULL, &options, &agent), FAR_ERR_INVALID, "item 2");
-
-    static const char *const unusable[][2] = {
-        {"rdma_gid_index=9 rdma_devices=rxe0 log=error", "no GID"}, {"tls=on", "not encrypted"}};
-    for (size_t i = 0; i < FAR_COUNT(unusable); i++) {
-        agent = node_start(NULL, "lacking", unusable[i][0])->agent;
-        far_path_info path = {.size = sizeof path, .name = ""};
-        for (size_t index = 0; strcmp(path.name, "rdma") != 0; index++)
-            check_ok(far_agent_path(agent, index, &path));
-        check_that(!path.available && strstr(path.detail, unusable[i][1]), "%s", path.detail);
-    }
-}
-
 int main(int argc, char **argv)
 {
     static const test_case cases[] = {
@@ -403,12 +346,9 @@ int main(int argc, char **argv)
         TEST(a_cancelled_write_in_a_queue_never_lands_after_a_later_one),
         TEST(tcp_takes_over_where_no_packet_passes),
         TEST(a_transfer_outlives_its_control_connection),
-        TEST(a_silent_control_connection_is_replaced_and_notifies_once),
         TEST(windows_work_over_rdma),
-        TEST(views_share_one_registration_on_each_side),
         TEST(memory_is_pinned_again_only_once_it_has_changed),
         TEST(the_locked_memory_limit_evicts_and_then_is_named),
-        TEST(options_that_name_no_port_are_refused),
         TEST(a_rail_whose_link_goes_down_fails_over),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));

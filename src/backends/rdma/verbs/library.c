@@ -1,12 +1,14 @@
-#include "backends/rdma/verbs.h"
+#include "backends/rdma/verbs/library.h"
+
+#include "backends/rdma/backend.h"
 
 #include <farcopy/backend/library.h>
 
-#include <dlfcn.h>
+#include <dirent.h>
+#include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
 far_verbs_library far_verbs;
 
@@ -40,16 +42,33 @@ static void load(void)
         strcpy(load_error, "libibverbs has no ibv_" #name);
     FAR_VERBS_CALLS(BIND)
 #undef BIND
+    (void)far_library_bind(library, "ibv_reg_mr_iova2", &far_verbs.reg_mr_iova2);
     (void)far_library_bind(library, "ibv_reg_dmabuf_mr", &far_verbs.reg_dmabuf_mr);
     if (!*load_error)
         protect_against_fork(library);
 }
 
+static bool has_devices(void)
+{
+    char path[PATH_MAX];
+    (void)snprintf(path, sizeof path, "%s/class/infiniband", far_rdma_sysfs());
+    DIR *folder = opendir(path);
+    if (!folder)
+        return false;
+    const struct dirent *entry;
+    while ((entry = readdir(folder)) && entry->d_name[0] == '.') /* NOLINT(concurrency-mt-unsafe) */
+        continue;
+    bool any = entry;
+    (void)closedir(folder);
+    return any;
+}
+
 far_status far_verbs_load(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    if (access("/dev/infiniband", F_OK) != 0)
-        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "this host shows no RDMA device in /dev/infiniband");
+    if (!has_devices())
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED,
+                        "this host shows no RDMA device in /sys/class/infiniband");
     (void)pthread_once(&once, load);
     return *load_error ? FAR_FAIL(FAR_ERR_UNSUPPORTED, "%s", load_error) : FAR_OK;
 }

@@ -1,12 +1,13 @@
 /* libibverbs, opened at run time. The calls of the data path are inline in its header. */
-#ifndef FAR_RDMA_VERBS_H
-#define FAR_RDMA_VERBS_H
+#ifndef FAR_RDMA_VERBS_LIBRARY_H
+#define FAR_RDMA_VERBS_LIBRARY_H
 
 #include <farcopy/backend/common.h>
 
 #include <infiniband/verbs.h>
 
 #define FAR_VERBS_CALLS(CALL)                                                                      \
+    CALL(ack_async_event)                                                                          \
     CALL(ack_cq_events)                                                                            \
     CALL(alloc_pd)                                                                                 \
     CALL(close_device)                                                                             \
@@ -20,12 +21,14 @@
     CALL(destroy_qp)                                                                               \
     CALL(fork_init)                                                                                \
     CALL(free_device_list)                                                                         \
+    CALL(get_async_event)                                                                          \
     CALL(get_cq_event)                                                                             \
     CALL(get_device_list)                                                                          \
     CALL(modify_qp)                                                                                \
     CALL(open_device)                                                                              \
     CALL(query_device)                                                                             \
     CALL(query_gid)                                                                                \
+    CALL(query_pkey)                                                                               \
     CALL(query_port)                                                                               \
     CALL(reg_mr_iova)                                                                              \
     CALL(wc_status_str)
@@ -35,7 +38,9 @@ typedef struct far_verbs_library {
     FAR_VERBS_CALLS(FAR_VERBS_FIELD)
 #undef FAR_VERBS_FIELD
 
-    /* Null before rdma-core 34. */
+    /* These are null before rdma-core 28 and 34. Only they take IBV_ACCESS_RELAXED_ORDERING. */
+    struct ibv_mr *(*reg_mr_iova2)(struct ibv_pd *domain, void *start, size_t length,
+                                   uint64_t address, unsigned access);
     struct ibv_mr *(*reg_dmabuf_mr)(struct ibv_pd *domain, uint64_t offset, size_t length,
                                     uint64_t address, int descriptor, int access);
 } far_verbs_library;
