@@ -60,6 +60,7 @@ from ._native import (
     flush_cache,
     options,
     query_files,
+    runs_of,
     version,
 )
 from ._network import fetch_metadata, send_metadata
@@ -167,6 +168,7 @@ __all__ = [
     "options",
     "query_files",
     "redirect_log",
+    "runs_of",
     "send_metadata",
     "version",
 ]

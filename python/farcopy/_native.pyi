@@ -58,7 +58,7 @@ _Array: TypeAlias = Buffer | _DLPack
 _Block: TypeAlias = Sequence[int] | Region | RegionInfo | _Array
 _Blocks: TypeAlias = _Array | Iterable[_Block] | Region | RegionInfo
 """An N x 3 array of (address, length, file), an N x 2 one, or a sequence of such rows, of regions
-and of contiguous arrays that each stand for their own memory. `file` is ignored for memory."""
+and of arrays of any strides that each stand for their own items. Memory ignores `file`."""
 _Indices: TypeAlias = _Array | Iterable[int] | None
 _OptionValue: TypeAlias = str | float | bool | PathLike[str] | Sequence[str] | None
 _Stream: TypeAlias = object
@@ -100,6 +100,9 @@ def allocate(length: int) -> Memory:
 
 def block_of(memory: _Array, /) -> tuple[int, int]:
     """The address and the length in bytes of a contiguous array."""
+
+def runs_of(memory: _Array, /) -> list[tuple[int, int, int, int, int]]:
+    """The items of any array in C's order, as runs for `create_list`, here or in a peer."""
 
 def query_files(paths: Iterable[_Path], /) -> list[FileInfo]:
     """Looks up each path. One that cannot be looked up raises nothing: its `status` says why."""

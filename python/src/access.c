@@ -1,5 +1,6 @@
 /* Put and get, and Request. */
 #include "arguments.h"
+#include "strided.h"
 #include "window.h"
 
 typedef struct request_handle {
@@ -43,10 +44,27 @@ typedef struct operation {
     bool put;
     const array *origin;
     PyObject *hold;
+    pairing runs; /* empty unless the origin is strided */
     uint32_t rank;
     uint64_t offset;
     request_handle *request; /* null unless the caller wants one */
 } operation;
+
+static far_status begin_natively(far_window *window, const operation *asked, far_request **request)
+{
+    const array *origin = asked->origin;
+    uint32_t rank = asked->rank;
+    if (!asked->runs.ends)
+        return asked->put ? far_window_put(window, origin->data, origin->bytes, rank, asked->offset,
+                                           request)
+                          : far_window_get(window, origin->data, origin->bytes, rank, asked->offset,
+                                           request);
+    far_window_layout here = {asked->runs.local, asked->runs.count, 1, 0};
+    far_window_layout there = {asked->runs.remote, asked->runs.count, 1, 0};
+    return asked->put
+               ? far_window_put_strided(window, NULL, &here, rank, asked->offset, &there, request)
+               : far_window_get_strided(window, NULL, &here, rank, asked->offset, &there, request);
+}
 
 /* Most operations on one host are over at once, and then their origin need not be kept. */
 static bool begin(window_handle *window, const operation *asked)
@@ -54,13 +72,8 @@ static bool begin(window_handle *window, const operation *asked)
     library_call call;
     if (!CALL_BEGIN(&call, true, &window->base))
         return false;
-    far_window *native = native_of(&window->base);
-    const array *origin = asked->origin;
     far_request *request = NULL;
-    far_status status = asked->put ? far_window_put(native, origin->data, origin->bytes,
-                                                    asked->rank, asked->offset, &request)
-                                   : far_window_get(native, origin->data, origin->bytes,
-                                                    asked->rank, asked->offset, &request);
+    far_status status = begin_natively(native_of(&window->base), asked, &request);
     if (status == FAR_OK)
         status = far_request_wait(request, 0);
     if (request && !asked->request)
@@ -108,10 +121,14 @@ static PyObject *move(PyObject *window, signature *wanted, bool put, PARAMETERS)
         asked.request = (request_handle *)result;
         asked.request->window = Py_NewRef(window);
     }
-    asked.hold = hold_new(given[0], !put, &asked.origin);
-    if (!asked.hold || !prepare((window_handle *)window, &asked, given[4]) ||
+    asked.hold = hold_strided(given[0], !put, &asked.origin);
+    if (!asked.hold ||
+        (needs_view(asked.origin) &&
+         !pairing_of_array(&asked.runs, put ? FAR_WRITE : FAR_READ, asked.origin)) ||
+        !prepare((window_handle *)window, &asked, given[4]) ||
         !begin((window_handle *)window, &asked))
         Py_CLEAR(result);
+    pairing_close(&asked.runs);
     Py_XDECREF(asked.hold);
     return result;
 }

@@ -212,7 +212,7 @@ bool array_open_contiguous(array *self, PyObject *object)
     if (!self->contiguous)
         return REFUSE(FAR_ERR_INVALID,
                       "the array is not contiguous in C's order: register the array that it is a "
-                      "view of and name blocks inside that, or make a contiguous copy");
+                      "view of and give the view as a block, or make a contiguous copy");
     return true;
 }
 

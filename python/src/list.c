@@ -20,6 +20,44 @@ static bool keep_layouts(list_handle *self, const rows *blocks)
     return true;
 }
 
+/* Drops the empty arrays from the rows, which are a copy wherever there are views. */
+static bool keep_views(list_handle *self, rows *blocks)
+{
+    if (!blocks->views)
+        return true;
+    self->views = Py_NewRef(blocks->views);
+    self->count = blocks->count;
+    if (!(self->places = PyMem_Calloc(self->count, sizeof *self->places)))
+        return PyErr_NoMemory() != NULL;
+    far_block *each = (far_block *)blocks->data;
+    blocks->count = 0;
+    for (size_t i = 0; i < self->count; i++) {
+        const strided_view *view;
+        if (!views_find(self->views, i, &view))
+            return false;
+        self->bytes += view ? view->bytes : each[i].length;
+        self->places[i] = (uint32_t)blocks->count;
+        if (!view || view->bytes)
+            each[blocks->count++] = each[i];
+    }
+    return true;
+}
+
+bool list_pair_end(list_handle *self, uint64_t index, pair_end *end)
+{
+    if (self->views && index >= self->count)
+        return REFUSE(FAR_ERR_RANGE, "the index %lld is outside a list of %zu blocks",
+                      (long long)index, self->count);
+    *end = (pair_end){0};
+    if (!views_find(self->views, index, &end->view) || !handle_usable(&self->base))
+        return false;
+    if (end->view && !end->view->bytes)
+        return true;
+    far_status status = far_list_block(native_of(&self->base),
+                                       self->views ? self->places[index] : index, &end->block);
+    return status == FAR_OK || raise_status(status);
+}
+
 static bool fill(handle *list, handle *peer, far_kind kind, const rows *blocks)
 {
     library_call call;
@@ -36,6 +74,7 @@ static bool fill(handle *list, handle *peer, far_kind kind, const rows *blocks)
     if (status != FAR_OK)
         return raise_status(status) != NULL;
     gate_open(&list->own, native);
+    ((list_handle *)list)->peer = (handle *)Py_XNewRef((PyObject *)peer);
     return true;
 }
 
@@ -57,7 +96,8 @@ PyObject *agent_create_list(PyObject *self, PARAMETERS)
     handle *list = NULL;
     if (rows_in(&blocks, given[0], "blocks", true) && rows_kind(&blocks, &kind))
         list = handle_new(&list_class, (handle *)self);
-    if (list && !(keep_layouts((list_handle *)list, &blocks) && fill(list, peer, kind, &blocks)))
+    if (list && !(keep_layouts((list_handle *)list, &blocks) &&
+                  keep_views((list_handle *)list, &blocks) && fill(list, peer, kind, &blocks)))
         Py_CLEAR(list);
     rows_close(&blocks);
     return (PyObject *)list;
@@ -68,6 +108,11 @@ static bool read_info(PyObject *self, far_list_info *info)
     if (!handle_usable((handle *)self))
         return false;
     far_status status = far_list_describe(native_of((handle *)self), info);
+    const list_handle *list = (list_handle *)self;
+    if (list->views) {
+        info->blocks = list->count;
+        info->bytes = list->bytes;
+    }
     return status == FAR_OK || raise_status(status);
 }
 
@@ -91,9 +136,23 @@ static far_status release(void *native)
     return far_list_release(native);
 }
 
-static void deallocating(handle *self)
+static void drop_references(handle *self)
 {
-    PyMem_Free(((list_handle *)self)->layouts);
+    Py_CLEAR(((list_handle *)self)->peer);
+}
+
+static void deallocating(handle *base)
+{
+    list_handle *self = (list_handle *)base;
+    PyMem_Free(self->layouts);
+    PyMem_Free(self->places);
+    Py_CLEAR(self->views);
+}
+
+static int traverse(PyObject *self, visitproc visit, void *arg)
+{
+    Py_VISIT(((list_handle *)self)->peer);
+    return 0;
 }
 
 static PyMethodDef methods[] = {
@@ -114,5 +173,7 @@ handle_class list_class = {
             {0},
         },
     .free = release,
+    .drop_references = drop_references,
     .deallocating = deallocating,
+    .traverse = traverse,
 };

@@ -97,6 +97,68 @@ static bool check_layouts(const side *local, const side *remote, size_t count)
     return true;
 }
 
+static bool pair_picks(pairing *pairs, far_operation operation, const side *local,
+                       const side *remote, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        pair_end ours;
+        pair_end theirs;
+        if (!list_pair_end((list_handle *)local->list, indices_at(&local->picks, i), &ours) ||
+            !list_pair_end((list_handle *)remote->list, indices_at(&remote->picks, i), &theirs) ||
+            !pairing_add(pairs, operation, ours, theirs))
+            return false;
+    }
+    return true;
+}
+
+/* Makes a list of runs whose blocks came from `like`. It needs no GIL. */
+static far_status list_runs(const handle *like, const handle *peer, const far_run *runs,
+                            size_t count, far_list **list)
+{
+    far_list_info info = FAR_INIT(info);
+    FAR_TRY(far_list_describe(native_of(like), &info));
+    return far_list_create_runs(native_of(like->agent), native_of(peer),
+                                far_kind_is_storage(info.kind) ? info.kind : FAR_KIND_KEYED, runs,
+                                count, list);
+}
+
+/* Where a list has strided arrays, the pairs become two lists of runs. */
+static bool make_from_runs(transfer_handle *transfer, far_operation operation, handle *const *lists,
+                           const pairing *pairs, const settings *wanted)
+{
+    library_call call;
+    handle *peers[2];
+    for (size_t i = 0; i < 2; i++)
+        peers[i] = ((list_handle *)lists[i])->peer;
+    if (!CALL_BEGIN(&call, false, lists[0]->agent, lists[0], lists[1], peers[0], peers[1],
+                    wanted->queue))
+        return false;
+    far_list *made[2] = {0};
+    far_transfer *native = NULL;
+    far_status status = FAR_OK;
+    for (size_t i = 0; i < 2 && status == FAR_OK; i++)
+        status =
+            list_runs(lists[i], peers[i], i ? pairs->remote : pairs->local, pairs->count, &made[i]);
+    if (status == FAR_OK)
+        status = far_transfer_make(operation, made[0], NULL, made[1], NULL, pairs->blocks,
+                                   &wanted->options, &native);
+    for (size_t i = 0; i < 2 && made[i]; i++)
+        (void)far_list_release(made[i]); /* cannot fail; the transfer keeps both */
+    transfer->block_ends = Py_XNewRef(pairs->ends);
+    return finish(transfer, &call, status, native, wanted);
+}
+
+static bool make_strided(transfer_handle *transfer, far_operation operation, const side *local,
+                         const side *remote, size_t count, const settings *wanted)
+{
+    pairing pairs = {0};
+    bool made = pair_picks(&pairs, operation, local, remote, count) &&
+                make_from_runs(transfer, operation, (handle *[]){local->list, remote->list}, &pairs,
+                               wanted);
+    pairing_close(&pairs);
+    return made;
+}
+
 static bool make(transfer_handle *transfer, far_operation operation, side *local, side *remote,
                  settings *wanted)
 {
@@ -105,8 +167,11 @@ static bool make(transfer_handle *transfer, far_operation operation, side *local
     transfer->use = ((list_handle *)local->list)->use;
     gpu_use_add(&transfer->use, ((list_handle *)remote->list)->use);
     if (!count_pairs(local, remote, &count) || !check_layouts(local, remote, count) ||
-        !indices_match(&local->picks, &remote->picks) || !transfer_prepare(transfer, wanted) ||
-        !CALL_BEGIN(&call, count > FEW_INDICES, local->list, remote->list, wanted->queue))
+        !indices_match(&local->picks, &remote->picks) || !transfer_prepare(transfer, wanted))
+        return false;
+    if (FAR_UNLIKELY(((list_handle *)local->list)->views || ((list_handle *)remote->list)->views))
+        return make_strided(transfer, operation, local, remote, count, wanted);
+    if (!CALL_BEGIN(&call, count > FEW_INDICES, local->list, remote->list, wanted->queue))
         return false;
     if (local->picks.wide || remote->picks.wide)
         wanted->options.flags |= FAR_TRANSFER_INDICES_64;
@@ -155,7 +220,8 @@ typedef struct transfer_args {
     far_operation operation;
     rows local;
     rows remote;
-    gpu_use use; /* of both sides */
+    pairing pairs; /* empty unless a side has strided arrays */
+    gpu_use use;   /* of both sides */
     settings settings;
 } transfer_args;
 
@@ -172,6 +238,19 @@ static bool check_local_keys(const transfer_args *self)
     return status == FAR_OK || raise_status(status);
 }
 
+static bool pair_rows(transfer_args *self)
+{
+    for (size_t i = 0; i < self->local.count; i++) {
+        pair_end local = {.block = ((const far_block *)self->local.data)[i]};
+        pair_end remote = {.block = ((const far_block *)self->remote.data)[i]};
+        if (!views_find(self->local.views, i, &local.view) ||
+            !views_find(self->remote.views, i, &remote.view) ||
+            !pairing_add(&self->pairs, self->operation, local, remote))
+            return false;
+    }
+    return true;
+}
+
 /* `given` holds local, peer, remote and the settings. Close `self` even after a failure. */
 static bool transfer_args_in(transfer_args *self, PyObject *agent, far_operation operation,
                              PyObject *const *given)
@@ -180,6 +259,7 @@ static bool transfer_args_in(transfer_args *self, PyObject *agent, far_operation
     self->operation = operation;
     rows_init(&self->local);
     rows_init(&self->remote);
+    self->pairs = (pairing){0};
     self->local.keep = operation == FAR_READ ? KEEP_TARGETS : KEEP_SOURCES;
     if (!settings_in(&self->settings, self->agent, given + 3) ||
         !handle_in(given[1], "peer", &peer_class, self->agent, true, &self->peer))
@@ -200,6 +280,8 @@ static bool transfer_args_in(transfer_args *self, PyObject *agent, far_operation
     for (size_t i = 0; self->local.layouts && self->remote.layouts && i < self->local.count; i++)
         if (!layouts_check(&self->local.layouts[i], &self->remote.layouts[i], i))
             return false;
+    if (FAR_UNLIKELY(self->local.views || self->remote.views) && !pair_rows(self))
+        return false;
     self->use = self->local.use;
     gpu_use_add(&self->use, self->remote.use);
     if (!self->local.count) /* a lone notification may tell the peer to use any region */
@@ -212,13 +294,24 @@ static bool transfer_args_in(transfer_args *self, PyObject *agent, far_operation
 
 static void transfer_args_close(transfer_args *self)
 {
+    if (FAR_UNLIKELY(self->local.views || self->remote.views))
+        pairing_close(&self->pairs);
     rows_close(&self->remote);
     rows_close(&self->local);
     settings_close(&self->settings);
 }
 
+static bool has_many_blocks(const transfer_args *self)
+{
+    return far_max(self->local.count, self->pairs.count) > FEW_BLOCKS;
+}
+
 static far_status create(const transfer_args *self, far_transfer **native)
 {
+    if (FAR_UNLIKELY(self->pairs.ends))
+        return far_transfer_create_runs(native_of(self->agent), self->operation, self->pairs.local,
+                                        native_of(self->peer), self->pairs.remote,
+                                        self->pairs.count, &self->settings.options, native);
     return far_transfer_create(native_of(self->agent), self->operation, self->local.data,
                                native_of(self->peer), self->remote.data, self->local.count,
                                &self->settings.options, native);
@@ -229,9 +322,10 @@ static bool create_object(transfer_handle *transfer, transfer_args *asked)
     library_call call;
     transfer->holds = Py_XNewRef(asked->local.holds);
     transfer->held_bytes = asked->local.held_bytes;
+    transfer->block_ends = Py_XNewRef(asked->pairs.ends);
     transfer->use = asked->use;
     if (!transfer_prepare(transfer, &asked->settings) ||
-        !CALL_BEGIN(&call, asked->local.count > FEW_BLOCKS, asked->agent, asked->peer,
+        !CALL_BEGIN(&call, has_many_blocks(asked), asked->agent, asked->peer,
                     asked->settings.queue))
         return false;
     far_transfer *native = NULL;
@@ -265,7 +359,7 @@ static bool begin_run(const transfer_args *asked, library_call *call, far_status
     const stream_choice *order = &asked->settings.order;
     bool finds = order->kind == NAMED_STREAM || may_use_gpus(asked->agent, asked->use);
     after->count = 0;
-    if (!CALL_BEGIN(call, !finds || asked->local.count > FEW_BLOCKS, asked->agent, asked->peer))
+    if (!CALL_BEGIN(call, !finds || has_many_blocks(asked), asked->agent, asked->peer))
         return false;
     *status = create(asked, native);
     call_leave_gates(call);
@@ -310,7 +404,7 @@ static PyObject *run(const transfer_args *asked)
         PyEval_RestoreThread(call.thread);
         raise_outcome(status, cause);
         if (native)
-            transfer_add_progress_to_error(native);
+            transfer_add_progress_to_error(native, asked->pairs.ends);
         call.thread = PyEval_SaveThread();
     }
     if (native)

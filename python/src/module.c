@@ -2,6 +2,7 @@
 #include "agent.h"
 #include "allocation.h"
 #include "list.h"
+#include "strided.h"
 #include "unfinished.h"
 #include "weights.h"
 #include "window.h"
@@ -17,6 +18,8 @@ static PyMethodDef functions[] = {
     METHOD("allocate", memory_allocate, "(length)", "Zeroed host memory that peers can map."),
     METHOD_OF(METH_O, "block_of", memory_block_of, "(memory, /)",
               "The address and the length in bytes of a contiguous array."),
+    METHOD_OF(METH_O, "runs_of", strided_runs_of, "(memory, /)",
+              "The items of any array in C's order, as runs for create_list."),
     METHOD_OF(METH_O, "query_files", files_query, "(paths, /)", "Looks up each path."),
     METHOD_OF(METH_NOARGS, "describe_cache", cache_describe, "()",
               "The registration cache's counters."),

@@ -53,6 +53,7 @@ void rows_init(rows *self)
     self->items = NULL;
     self->keep = KEEP_NOTHING;
     self->holds = NULL;
+    self->views = NULL;
     self->copy = NULL;
     array_init(&self->source);
 }
@@ -65,6 +66,7 @@ void rows_close(rows *self)
     Py_XDECREF(self->file_keys);
     Py_XDECREF(self->items);
     Py_XDECREF(self->holds);
+    Py_XDECREF(self->views);
     array_close(&self->source);
 }
 
@@ -180,15 +182,26 @@ static bool is_row_of_table(PyObject *item, const array *memory)
     return begins_with_address || is_view_of_table(item);
 }
 
+static bool note_view(rows *self, const array *memory, uint64_t *row)
+{
+    if (self->columns == RUN_COLUMNS)
+        return memory->contiguous ||
+               REFUSE(FAR_ERR_INVALID,
+                      "among runs, give a strided array as farcopy.runs_of(array)");
+    return views_add(&self->views, (size_t)(row - (const uint64_t *)self->data) / BLOCK_COLUMNS,
+                     memory, (far_block *)row);
+}
+
 static bool read_array(rows *self, PyObject *item, const char *what, uint64_t *out)
 {
     const array *memory;
-    PyObject *hold = hold_new(item, self->keep == KEEP_TARGETS, &memory);
+    PyObject *hold = hold_strided(item, self->keep == KEEP_TARGETS, &memory);
     if (!hold)
         return false;
     out[0] = (uintptr_t)memory->data;
     out[1] = memory->bytes;
-    bool read = note_array(self, memory, out);
+    bool read =
+        note_array(self, memory, out) && (!needs_view(memory) || note_view(self, memory, out));
     if (read && is_row_of_table(item, memory))
         read =
             REFUSE_TYPE("%s holds an array of %d integers, which may be a table's row that names "

@@ -3,7 +3,7 @@
 #ifndef FAR_PYTHON_TABLES_H
 #define FAR_PYTHON_TABLES_H
 
-#include "array.h"
+#include "strided.h"
 
 enum { BLOCK_COLUMNS = 3, RUN_COLUMNS = 5 };
 
@@ -18,6 +18,7 @@ typedef struct rows {
     PyObject *items;     /* the tuple that they came from, unless that was an array */
     PyObject *holds;     /* null, or with `keep` a list of holds on the arrays among `items` */
     uint64_t held_bytes;
+    PyObject *views; /* as in strided.h; the row of such an array is the range that it spans */
 
     /* Set before rows_in. Without an agent, a RegionInfo stands for its addresses alone. */
     enum { KEEP_NOTHING, KEEP_SOURCES, KEEP_TARGETS } keep;

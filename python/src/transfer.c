@@ -326,7 +326,47 @@ static PyObject *results_out(far_transfer *native, uint64_t first, uint64_t coun
     return list;
 }
 
-void transfer_add_progress_to_error(far_transfer *native)
+/* The first failure among the library's blocks from `first` to `end`. */
+static PyObject *joint_result(far_transfer *native, size_t first, size_t end)
+{
+    far_status each[1024];
+    while (first < end) {
+        size_t count = far_min(end - first, FAR_COUNT(each));
+        far_status status = far_transfer_results(native, first, count, each);
+        if (status != FAR_OK)
+            return raise_status(status);
+        for (size_t i = 0; i < count; i++)
+            if (each[i] != FAR_OK)
+                return Py_NewRef(status_out(each[i]));
+        first += count;
+    }
+    return Py_NewRef(status_out(FAR_OK));
+}
+
+static size_t first_block_of(PyObject *block_ends, size_t block)
+{
+    return block ? PyLong_AsSize_t(PyList_GetItem(block_ends, (Py_ssize_t)block - 1)) : 0;
+}
+
+/* A strided array has one result, however many blocks the library has made of it. */
+static PyObject *program_results(far_transfer *native, PyObject *block_ends, size_t first,
+                                 size_t count)
+{
+    if (!block_ends)
+        return results_out(native, first, count);
+    PyObject *list = PyList_New(0);
+    for (size_t i = first; list && i < first + count; i++)
+        append_or_drop(&list, joint_result(native, first_block_of(block_ends, i),
+                                           first_block_of(block_ends, i + 1)));
+    return list;
+}
+
+static size_t program_blocks(PyObject *block_ends, const far_transfer_info *info)
+{
+    return block_ends ? (size_t)PyList_Size(block_ends) : info->blocks;
+}
+
+void transfer_add_progress_to_error(far_transfer *native, PyObject *block_ends)
 {
     far_transfer_info info = FAR_INIT(info);
     if (far_transfer_describe(native, &info) != FAR_OK || info.state != FAR_STATE_ENDED)
@@ -336,7 +376,7 @@ void transfer_add_progress_to_error(far_transfer *native)
     PyObject *traceback;
     PyErr_Fetch(&type, &error, &traceback);
     PyErr_NormalizeException(&type, &error, &traceback);
-    PyObject *each = results_out(native, 0, info.blocks);
+    PyObject *each = program_results(native, block_ends, 0, program_blocks(block_ends, &info));
     PyObject *bytes_done = each ? PyLong_FromUnsignedLongLong(info.bytes_done) : NULL;
     bool added = bytes_done && PyObject_SetAttrString(error, "results", each) == 0 &&
                  PyObject_SetAttrString(error, "bytes_done", bytes_done) == 0;
@@ -362,12 +402,14 @@ static PyObject *results(PyObject *self, PARAMETERS)
     if (!parse(&wanted, ARGUMENTS, given) || !number_in(given[0], "first", &first) ||
         !number_in(given[1], "count", &count) || !read_info((transfer_handle *)self, &info))
         return NULL;
+    PyObject *block_ends = ((transfer_handle *)self)->block_ends;
+    info.blocks = program_blocks(block_ends, &info);
     if (!given[1])
         count = info.blocks - far_min(first, info.blocks);
     if (!far_within(first, count, info.blocks))
         return raise_text(FAR_ERR_RANGE, "%zu results from %zu reach past the %zu blocks",
                           (size_t)count, (size_t)first, (size_t)info.blocks);
-    return results_out(native_of((handle *)self), first, count);
+    return program_results(native_of((handle *)self), block_ends, first, count);
 }
 
 static PyObject *await_end(PyObject *self)
@@ -428,6 +470,7 @@ static void interrupt(void *native)
 static void deallocating(handle *base)
 {
     transfer_handle *self = (transfer_handle *)base;
+    Py_CLEAR(self->block_ends);
     if (!self->number)
         return;
     (void)PyDict_DelItem(numbered, self->number);

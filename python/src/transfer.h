@@ -14,6 +14,7 @@ typedef struct transfer_handle {
     PyObject *stream;
     PyObject *holds; /* null, or a list of holds on its local arrays */
     uint64_t held_bytes;
+    PyObject *block_ends; /* null, or a pairing's `ends` */
     stream_choice order;
     gpu_use use;         /* zero if it follows no current stream */
     far_dlist adoption;  /* node in the list of successors of dropped transfers */
@@ -46,7 +47,7 @@ void transfer_delivered(transfer_handle *self, queue_handle *queue);
 far_status transfer_wait(void *native, uint64_t timeout, void *cause);
 
 /* Gives the pending exception the `results` and `bytes_done` of a transfer that has failed. */
-void transfer_add_progress_to_error(far_transfer *native);
+void transfer_add_progress_to_error(far_transfer *native, PyObject *block_ends);
 
 /* Neither this function nor transfer_report runs Python code. */
 bool transfer_is_running(transfer_handle *self);
