@@ -57,7 +57,7 @@ static far_status reserve_in_range(far_ports *ports, const far_address *addresse
 /* An agent that restarts comes back on its old port if it can. Peers with the old metadata then
  * learn that their metadata is stale, and not merely that the agent is gone. */
 static far_status reserve_by_name(far_ports *ports, const far_address *addresses, size_t count,
-                                  const far_agent_options *settings, const char *name, char service)
+                                  const far_agent_options *settings, const char *name)
 {
     uint64_t of_name;
     uint64_t of_folder;
@@ -160,7 +160,7 @@ static far_status make_blob(far_net_listener *listener, const far_interfaces *in
 }
 
 far_status far_net_listener_open(far_net_listener *listener, const far_agent_options *settings,
-                                 const char *name, char service)
+                                 const char *name)
 {
     far_mutex_init(&listener->lock);
     listener->monitor = far_interfaces_monitor();

@@ -1,4 +1,4 @@
-/* A backend's listening port, the addresses that the metadata gives for that port, and the pairing
+/* An agent's listening port, the addresses that the metadata gives for that port, and the pairing
  * of local addresses with a peer's. */
 #ifndef FAR_NET_LISTENER_H
 #define FAR_NET_LISTENER_H
@@ -45,10 +45,9 @@ typedef struct far_net_listener {
 } far_net_listener;
 
 /* Finds the interfaces, reserves a port, and makes the address blob. Gives FAR_ERR_UNSUPPORTED on a
- * host without a usable interface. `service` is as in a handshake. Close the listener after a
- * failure too. */
+ * host without a usable interface. Close the listener after a failure too. */
 far_status far_net_listener_open(far_net_listener *listener, const far_agent_options *settings,
-                                 const char *name, char service);
+                                 const char *name);
 void far_net_listener_close(far_net_listener *listener);
 
 /* Reads the host's interfaces again if they have changed, and returns their version. While nothing

@@ -62,8 +62,8 @@ static far_status open_network(far_agent *agent, unsigned index, uint32_t allowe
     network->client_task.run = far_net_clients_sweep;
     network->idle_task.run = far_net_idle_close;
 
-    far_status status = far_net_listener_open(&network->listener, settings,
-                                              far_agent_identity(agent)->name, FAR_NET_SERVICE);
+    far_status status =
+        far_net_listener_open(&network->listener, settings, far_agent_identity(agent)->name);
     if (status == FAR_OK)
         status = far_net_servers_open(network);
     if (status != FAR_OK) {

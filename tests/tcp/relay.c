@@ -114,18 +114,12 @@ static void stop(void *argument)
 
 duo *relay_open(relay **made, uint64_t bytes, const char *caller_options, const char *owner_options)
 {
-    return relay_open_to(node_port, made, bytes, caller_options, owner_options);
-}
-
-duo *relay_open_to(uint16_t (*port)(const node *owner), relay **made, uint64_t bytes,
-                   const char *caller_options, const char *owner_options)
-{
     relay *self = test_memory(1, sizeof *self);
     self->owner = far_address_make((const uint8_t[]){127, 0, 0, 1}, 4, 0);
     check_ok(far_ports_open(&self->ports, &self->owner, 1, 0));
     duo *two = duo_open(NULL, bytes, caller_options,
                         test_text("advertise=127.0.0.1:%u %s", self->ports.port, owner_options));
-    far_address_set_port(&self->owner, port(two->owner));
+    far_address_set_port(&self->owner, node_port(two->owner));
     pthread_mutex_init(&self->lock, NULL);
     check(pthread_create(&self->thread, NULL, run, self) == 0);
     test_defer(stop, self);

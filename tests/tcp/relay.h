@@ -12,10 +12,6 @@ typedef enum relay_direction { TO_OWNER, TO_CALLER } relay_direction;
 duo *relay_open(relay **made, uint64_t bytes, const char *caller_options,
                 const char *owner_options);
 
-/* The same for a path whose port is not that of tcp. */
-duo *relay_open_to(uint16_t (*port)(const node *owner), relay **made, uint64_t bytes,
-                   const char *caller_options, const char *owner_options);
-
 unsigned relay_connections(relay *self);
 
 /* While bytes are held, so is the news that their sender has closed. */
