@@ -57,6 +57,7 @@ from ._requests import (
 )
 
 _OPERATIONS = {NIXL_READ: farcopy.READ, NIXL_WRITE: farcopy.WRITE}
+_STORAGE = (FILE_SEG, OBJ_SEG)
 _SWITCHED_ON = ("1", "y", "yes", "on", "true", "enable")
 _SWITCHED_OFF = ("0", "n", "no", "off", "false", "disable")
 
@@ -175,12 +176,11 @@ class nixlAgent:
             for other in self._backends.values():
                 if other.name == name or (plugin.path and other.plugin.path == plugin.path):
                     raise nixlInvalidParamError(f"cannot add {name}: the agent has {other.name}")
-            options = _backends.options_of(name, given)
             try:
                 if plugin.path:
-                    registry = Registry(farcopy.Agent(self._name, **options))
+                    registry = _backends.storage_registry(self._name, name, given)
                 else:
-                    registry = self._start_network(options).registry
+                    registry = self._start_network(_backends.options_of(name, given)).registry
             except farcopy.Error as error:
                 raise translate(error) from error
             backend = Backend(name, next(_handles), plugin, given, registry)
@@ -204,8 +204,6 @@ class nixlAgent:
             found = [backend for backend in self._among(handles) if kind in backend.plugin.types]
         if found:
             return found
-        if kind is OBJ_SEG:
-            raise nixlNotFoundError("farcopy does not support object stores")
         if kind is BLK_SEG:
             raise nixlNotFoundError("farcopy has no backend for BLOCK: register the device as FILE")
         raise nixlNotFoundError(f"no backend{' named here' if handles else ''} takes {kind.name}")
@@ -253,8 +251,11 @@ class nixlAgent:
 
     def queryMem(self, descs: nixlRegDList, backend: int) -> list[dict[str, str] | None]:
         _require(descs, nixlRegDList)
-        if not self._among([backend])[0].plugin.path:
-            raise nixlNotSupportedError("only a backend for files answers queries")
+        (asked,) = self._among([backend])
+        if not asked.plugin.path:
+            raise nixlNotSupportedError("only a backend for storage answers queries")
+        if asked.registry.objects:
+            return asked.registry.objects.query(descs)
         return [
             {"size": str(info.length), "mode": str(info.mode), "mtime": str(int(info.modified))}
             if info.status is farcopy.Status.OK
@@ -391,8 +392,8 @@ class nixlAgent:
             raise nixlInvalidParamError(f"{len(here)} local blocks, and {len(there)} remote ones")
         if not len(here):
             raise nixlNotFoundError("there are no blocks")
-        if local_descs._type is FILE_SEG:
-            raise nixlInvalidParamError("a file is always the remote side of a transfer")
+        if local_descs._type in _STORAGE:
+            raise nixlInvalidParamError("storage is always the remote side of a transfer")
 
         failure: Exception | None = None
         for chosen in self._for_type(kind, backend):
@@ -400,7 +401,7 @@ class nixlAgent:
                 continue
             if not _reaches(chosen, remote, kind):
                 if not remote.peer:
-                    failure = failure or nixlInvalidParamError(f"{chosen.name} needs a file")
+                    failure = failure or nixlInvalidParamError(f"{chosen.name} needs storage")
                 continue
             notifying = _notifying(chosen, notif_msg) if notif_msg else {}
             agent, way = chosen.registry.agent, _OPERATIONS[operation]
@@ -438,7 +439,7 @@ class nixlAgent:
                 transfer.cancel()
             done = request.blocks <= _FEW_BLOCKS and transfer.wait(_ANSWER_TIME)
         except farcopy.Error as error:
-            raise translate(error) from error
+            raise request.failure(error) from error
         request.running = not done
         if done:
             return NIXL_SUCCESS
@@ -459,7 +460,7 @@ class nixlAgent:
             request.running = False
             request.remote.learn(request.transfer)
         except farcopy.Error as error:
-            raise translate(error) from error
+            raise request.failure(error) from error
         return NIXL_SUCCESS
 
     def releaseXferReq(self, reqh: int, /) -> nixl_status_t:
@@ -488,7 +489,7 @@ class nixlAgent:
         """The duration and its margin in microseconds, or zeros until there is a sample."""
         request = self._request(req_handle)
         if request.backend.plugin.path:
-            raise nixlNotSupportedError("there are no estimates for files")
+            raise nixlNotSupportedError("there are no estimates for storage")
         try:
             speed = self._networked().speed_to(request.remote)
         except farcopy.Error as error:
@@ -504,7 +505,7 @@ class nixlAgent:
         """A copy of `notif_map` with the new notifications appended."""
         network = self._networked(nixlBackendError)
         if backends and all(backend.plugin.path for backend in self._among(backends)):
-            raise nixlBackendError("a backend for files has no notifications")
+            raise nixlBackendError("a backend for storage has no notifications")
         gathered = {sender: list(messages) for sender, messages in notif_map.items()}
         try:
             network.take_notifications(gathered)
@@ -517,7 +518,7 @@ class nixlAgent:
     ) -> nixl_status_t:
         network = self._networked(nixlBackendError)
         if backends and all(backend.plugin.path for backend in self._among(backends)):
-            raise nixlBackendError("a backend for files has no notifications")
+            raise nixlBackendError("a backend for storage has no notifications")
         remote = network.find(remote_agent)
         try:
             network.agent.post_notification(remote.peer, as_bytes(msg))
@@ -591,8 +592,8 @@ class nixlAgent:
 
 
 def _reaches(backend: Backend, remote: Remote, kind: nixl_mem_t) -> bool:
-    """The remote side of a storage backend is always a file of the agent's own."""
-    return not backend.plugin.path or (kind is FILE_SEG and not remote.peer)
+    """The remote side of a storage backend is always storage of the agent's own."""
+    return not backend.plugin.path or (kind in _STORAGE and not remote.peer)
 
 
 def _notifying(backend: Backend, text: Text) -> dict[str, Any]:

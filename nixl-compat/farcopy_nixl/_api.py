@@ -13,6 +13,7 @@ from . import _bindings as nixlBind
 from ._constants import DEFAULT_COMM_PORT, NIXL_SUCCESS
 from ._descriptors import deserialize, nixlRegDList, nixlRemoteDList, nixlXferDList, serialize
 from ._inputs import descriptors
+from ._objects import default_bucket
 from .logging import get_logger
 
 __all__ = [
@@ -144,7 +145,8 @@ class nixl_agent:
 
         wanted = config.backends
         if instantiate_all and not nixl_conf:
-            wanted = [name for name in self.plugin_list if name != "GDS_MT"]
+            left_out = ("GDS_MT",) if default_bucket() else ("GDS_MT", "OBJ")
+            wanted = [name for name in self.plugin_list if name not in left_out]
         for name in wanted:
             threaded = config.num_threads > 0 and name in _THREAD_PARAMETERS
             try:
@@ -239,7 +241,7 @@ class nixl_agent:
     def query_memory(
         self, reg_list: Any, backend: str, mem_type: str | None = None
     ) -> list[dict[str, str] | None]:
-        """The size, mode and mtime of the path in each text, or None where there is no file."""
+        """For each text, None where there is nothing. A file gives its size, mode and mtime."""
         descs = self.get_reg_descs(reg_list, mem_type)
         if backend not in self.backends:
             raise ValueError(f"the agent has no backend {backend!r}, only {list(self.backends)}")
@@ -301,7 +303,7 @@ class nixl_agent:
         notif_msg: Text = b"",
         backends: Sequence[str] = (),
     ) -> nixl_xfer_handle:
-        """Pairs blocks in one step. For files, the remote agent is this one."""
+        """Pairs blocks in one step. For storage, the remote agent is this one."""
         way, among = self.nixl_ops[operation], self._handles(backends)
         handle = self.agent.createXferReq(
             way, local_descs, remote_descs, remote_agent, notif_msg, among

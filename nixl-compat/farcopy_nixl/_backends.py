@@ -13,8 +13,8 @@ from typing import Any
 
 import farcopy
 
-from . import _ucx
-from ._constants import DRAM_SEG, FILE_SEG, VRAM_SEG, nixl_mem_t
+from . import _objects, _ucx
+from ._constants import DRAM_SEG, FILE_SEG, OBJ_SEG, VRAM_SEG, nixl_mem_t
 from ._errors import nixlInvalidParamError, nixlNotFoundError, nixlNotSupportedError
 from ._registry import Registry
 from .logging import get_logger
@@ -52,6 +52,7 @@ _PLUGINS = {
     "GDS": Plugin("gds", (DRAM_SEG, VRAM_SEG, FILE_SEG), tuple(_GDS_OPTIONS)),
     "GDS_MT": Plugin("gds", (DRAM_SEG, VRAM_SEG, FILE_SEG), ("thread_count",)),
     "LIBFABRIC": Plugin(None, (DRAM_SEG, VRAM_SEG)),
+    "OBJ": Plugin("s3", (DRAM_SEG, VRAM_SEG, OBJ_SEG), _objects.PARAMETERS),
     "POSIX": Plugin("file", (DRAM_SEG, FILE_SEG)),
     "UCX": Plugin(None, (DRAM_SEG, VRAM_SEG), _ucx.PARAMETERS),
 }
@@ -62,7 +63,7 @@ _GDS_DEFAULTS = {
     "max_request_size": str(16 << 20),
     "thread_count": "8",
 }
-UNSUPPORTED = ("AZURE_BLOB", "GPUNETIO", "GUSLI", "HF3FS", "INFINIA", "Mooncake", "OBJ", "UCCL")
+UNSUPPORTED = ("AZURE_BLOB", "GPUNETIO", "GUSLI", "HF3FS", "INFINIA", "Mooncake", "UCCL")
 
 
 def _obstacle_in(agent: farcopy.Agent, name: str) -> str | None:
@@ -73,17 +74,17 @@ def _obstacle_in(agent: farcopy.Agent, name: str) -> str | None:
 
 
 @functools.cache
-def _gds_obstacle() -> str | None:
-    """Loads cuFile, so it is asked only when the answer is needed."""
+def _obstacle_to(path: str) -> str | None:
+    """Loads cuFile or libcurl, so it is asked only when the answer is needed."""
     try:
-        with farcopy.Agent(paths="gds") as agent:
-            return _obstacle_in(agent, "gds")
+        with farcopy.Agent(paths=path) as agent:
+            return _obstacle_in(agent, path)
     except farcopy.Error as error:
         return str(error)
 
 
 def _obstacle(plugin: Plugin) -> str | None:
-    return _gds_obstacle() if plugin.path == "gds" else None
+    return _obstacle_to(plugin.path) if plugin.path in ("gds", "s3") else None
 
 
 def available() -> list[str]:
@@ -113,12 +114,19 @@ def options_of(name: str, parameters: Mapping[str, str]) -> dict[str, Any]:
     if not plugin.path:
         return _ucx.options_of(parameters) if name == "UCX" else {}
     options = {"paths": plugin.path}
+    if name == "OBJ":
+        return options
     if name == "GDS_MT":
         options["gds_mode"] = "mt"
     if name == "GDS" and parameters.get("mode", "batch") not in ("batch", "mt"):
         raise nixlInvalidParamError(f"GDS's mode is {parameters['mode']!r}, not batch or mt")
     options.update({_GDS_OPTIONS[k]: v for k, v in parameters.items() if k in plugin.parameters})
     return options
+
+
+def storage_registry(agent_name: str, name: str, parameters: Mapping[str, str]) -> Registry:
+    bucket = _objects.bucket_of(parameters) if name == "OBJ" else None
+    return Registry(farcopy.Agent(agent_name, **options_of(name, parameters)), bucket)
 
 
 def _has_efa_card() -> bool:

@@ -16,12 +16,13 @@ import farcopy
 import numpy as np
 from farcopy import Kind
 
-from ._constants import DRAM_SEG, FILE_SEG, VRAM_SEG, nixl_mem_t
+from ._constants import DRAM_SEG, FILE_SEG, OBJ_SEG, VRAM_SEG, nixl_mem_t
 from ._descriptors import nixlRegDList
 from ._errors import nixlBackendError, nixlNotFoundError, translate
+from ._objects import Objects
 
 # Like UCX, DRAM finds out for itself when an address is on a GPU.
-KINDS = {DRAM_SEG: Kind.MEMORY, VRAM_SEG: Kind.GPU, FILE_SEG: Kind.FILE}
+KINDS = {DRAM_SEG: Kind.MEMORY, VRAM_SEG: Kind.GPU, FILE_SEG: Kind.FILE, OBJ_SEG: Kind.OBJECT}
 
 _MODE_AND_PATH = re.compile(rb"(ro|rw)((?:,(?:create|direct|sync|noatime))*):(.+)", re.DOTALL)
 
@@ -118,8 +119,9 @@ class _Memory:
 
 
 class Registry:
-    def __init__(self, agent: farcopy.Agent) -> None:
+    def __init__(self, agent: farcopy.Agent, bucket: farcopy.Bucket | None = None) -> None:
         self.agent = agent
+        self.objects = Objects(agent, bucket) if bucket else None
         agent.follows_streams = False  # NIXL leaves that to its callers, who count on the overlap
         # The caller may free its memory once the agent is gone, so no transfer outlasts that.
         weakref.finalize(self, agent.release).atexit = False
@@ -136,6 +138,8 @@ class Registry:
             try:
                 if descs._type is FILE_SEG:
                     self._add_files(descs)
+                elif self.objects and descs._type is OBJ_SEG:
+                    self.objects.add(descs)
                 else:
                     self._memory[descs._type].add(descs)
             except farcopy.Error as error:
@@ -183,6 +187,8 @@ class Registry:
     def remove(self, descs: nixlRegDList) -> bool:
         """Deregisters all of the ranges, or none if one is not registered."""
         with self._lock:
+            if self.objects and descs._type is OBJ_SEG:
+                return self.objects.remove(descs)
             if descs._type is not FILE_SEG:
                 return self._memory[descs._type].remove(descs)
             keys = _keys(descs)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ._backends import Backend
 from ._constants import nixl_mem_t
-from ._errors import nixlInvalidParamError, nixlNotFoundError, translate
+from ._errors import nixlBackendError, nixlInvalidParamError, nixlNotFoundError, translate
 from ._network import Remote
 from ._registry import KINDS, with_empty_blocks_moved
 
@@ -56,6 +56,11 @@ class Request:
     posted: bool = False
     running: bool = False  # as far as the caller has been told
     bytes_seen: int | None = None
+
+    def failure(self, error: farcopy.Error) -> Exception:
+        """Whatever went wrong in an object store is the backend's error, which clients catch."""
+        in_store = self.backend.registry.objects and not isinstance(error, farcopy.BusyError)
+        return translate(error, nixlBackendError if in_store else None)
 
     def next_wait(self) -> float:
         """How long to hold a caller that spins: about a round trip at first, then as long as a

@@ -37,7 +37,7 @@ def test_the_ray_example_as_between_hosts(run_isolated, short_folder):
 
 
 def test_lmcache_stores_and_loads_chunks(run_isolated, tmp_path):
-    script = CLIENTS / "lmcache_posix.py"
+    script = CLIENTS / "lmcache_storage.py"
     output = run_isolated(["lmcache"], script, tmp_path, LMCACHE_TRACK_USAGE="false")
     assert "verified on farcopy" in output
 

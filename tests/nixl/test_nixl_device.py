@@ -179,6 +179,7 @@ def test_libfabric_moves_memory_and_warns_beside_an_efa_card(log, monkeypatch):
     assert "LIBFABRIC means TCP" in log.text
 
 
-def test_every_listed_backend_is_created_on_request():
+def test_every_listed_backend_is_created_on_request(monkeypatch):
+    monkeypatch.delenv("AWS_DEFAULT_BUCKET", raising=False)  # without which there is no OBJ
     agent = nixl.nixl_agent("near", instantiate_all=True)
-    assert set(agent.backends) == set(agent.get_plugin_list()) - {"GDS_MT"}
+    assert set(agent.backends) == set(agent.get_plugin_list()) - {"GDS_MT", "OBJ"}

@@ -14,7 +14,6 @@ DOCS = Path(__file__).parents[2] / "docs/nixl.md"
 # For each row of the table in the docs, the observations that differ, and what farcopy gives.
 INTENDED = {
     "Plugins": {
-        "surface.plugins: object store listed": "False",
         "surface.plugins: UCX plugin parameters": (
             "dict(tuple('device_list', ''), tuple('engine_config', ''))"
         ),

@@ -201,9 +201,9 @@ def test_nvidias_metadata_is_named_as_such():
 
 def test_what_is_unsupported_says_so():
     agent = Side("near").agent
-    with pytest.raises(nixl.nixlNotSupportedError, match="no OBJ backend"):
-        nixl.nixl_agent("a", nixl.nixl_agent_config(backends=["OBJ"]))
-    with pytest.raises(nixl.nixlNotFoundError, match="object stores"):
+    with pytest.raises(nixl.nixlNotSupportedError, match="no GUSLI backend"):
+        nixl.nixl_agent("a", nixl.nixl_agent_config(backends=["GUSLI"]))
+    with pytest.raises(nixl.nixlNotFoundError, match="no backend takes OBJ_SEG"):
         agent.register_memory([(0, 8, 0, "key")], "OBJ")
     with pytest.raises(nixl.nixlInvalidParamError, match="etcd"):
         agent.send_local_metadata()

@@ -1,6 +1,8 @@
-"""SGLang's HiCache storage on NIXL, with its own host pool. Usage: hicache_storage.py FOLDER"""
+"""SGLang's HiCache storage on NIXL, with its own host pool.
 
-import itertools
+The argument is a folder for the POSIX plugin, or OBJ for the bucket that AWS's variables name.
+"""
+
 import sys
 import tempfile
 from pathlib import Path
@@ -46,14 +48,14 @@ def open_storage(folder, pool, direct):
         is_mla_model=False,
         enable_storage_metrics=False,
         is_page_first_layout=pool.layout == "page_first",
-        model_name="model",
+        model_name=pool.layout,
         extra_config={
-            "plugin": {"posix": {"active": True}},
+            "plugin": {"posix" if folder else "obj": {"active": True}},
             "use_direct_io": direct,
             "l3_cleaner_enabled": False,
         },
     )
-    storage = HiCacheNixl(config, folder)
+    storage = HiCacheNixl(config, folder) if folder else HiCacheNixl(config)
     storage.register_mem_pool_host(pool)
     return storage
 
@@ -76,8 +78,9 @@ def round_trip(folder, layout, direct):
     assert writer.batch_exists(keys) == 0
     assert writer.batch_set_v1(keys, stored) == [True] * PAGES
     writer.close()
-    on_disk = sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
-    assert on_disk == PAGES * PAGE * source.size_per_token
+    if folder:
+        on_disk = sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
+        assert on_disk == PAGES * PAGE * source.size_per_token
 
     reader = open_storage(folder, target, direct)
     assert reader.batch_exists([*keys, "f" * 64]) == PAGES
@@ -90,9 +93,13 @@ def round_trip(folder, layout, direct):
 def main():
     get_context().override_server_args(device="cpu").install()
     # `page_first` transfers straight from the pool, and `layer_first` through a buffer.
-    for layout, direct in itertools.product(("page_first", "layer_first"), (False, True)):
-        with tempfile.TemporaryDirectory(dir=sys.argv[1]) as folder:
-            round_trip(folder, layout, direct)
+    for layout in ("page_first", "layer_first"):
+        if sys.argv[1] == "OBJ":
+            round_trip(None, layout, False)
+            continue
+        for direct in (False, True):
+            with tempfile.TemporaryDirectory(dir=sys.argv[1]) as folder:
+                round_trip(folder, layout, direct)
     print("verified on", library())
 
 

@@ -97,7 +97,6 @@ def see_plugins(see):
     agent = nixl_agent("a", nixl_agent_config(backends=[]))
     see("none", lambda: agent.backends)
     see("listed", lambda: [name in agent.get_plugin_list() for name in ("UCX", "POSIX")])
-    see("object store listed", lambda: "OBJ" in agent.get_plugin_list())
     see("register with none", lambda: agent.register_memory([(4096, 1, 0, "")], "DRAM"))
     see("metadata with none", lambda: type(agent.get_agent_metadata()))
     see("notifications with none", agent.get_new_notifs)

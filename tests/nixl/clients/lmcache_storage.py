@@ -1,4 +1,7 @@
-"""Stores KV chunks through LMCache's NIXL backend on the POSIX plugin, and loads them again."""
+"""Stores KV chunks through LMCache's NIXL backend, and loads them again.
+
+The argument is a folder for the POSIX plugin, or OBJ for the bucket that AWS's variables name.
+"""
 
 import asyncio
 import sys
@@ -18,7 +21,7 @@ CHUNK_SHAPE = torch.Size([2, 4, 256, 8 * 64])
 
 
 def round_trip(loop, folder, pool_size, direct):
-    """A pool of files is registered once. With a size of 0, each chunk gets a file of its own."""
+    """A pool of files or objects is registered once. With a size of 0, each chunk gets its own."""
     config = LMCacheEngineConfig.from_defaults(
         chunk_size=256,
         max_local_cpu_size=0.125,
@@ -26,7 +29,7 @@ def round_trip(loop, folder, pool_size, direct):
         nixl_buffer_device="cpu",
         extra_config={
             "enable_nixl_storage": True,
-            "nixl_backend": "POSIX",
+            "nixl_backend": "POSIX" if folder else "OBJ",
             "nixl_pool_size": pool_size,
             "nixl_path": folder,
             "use_direct_io": direct,
@@ -69,9 +72,13 @@ def round_trip(loop, folder, pool_size, direct):
 def main():
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
-    for pool_size, direct in ((16, False), (16, True), (0, False), (0, True)):
-        with tempfile.TemporaryDirectory(dir=sys.argv[1]) as folder:
-            round_trip(loop, folder, pool_size, direct)
+    for pool_size in (16, 0):
+        if sys.argv[1] == "OBJ":
+            round_trip(loop, None, pool_size, False)
+            continue
+        for direct in (False, True):
+            with tempfile.TemporaryDirectory(dir=sys.argv[1]) as folder:
+                round_trip(loop, folder, pool_size, direct)
     print("verified on", library())
 
 
