@@ -144,7 +144,7 @@ typedef struct far_subscriber_info {
     uint64_t bytes_from_relays;
 
     uint64_t plans;     /* made for reading from an origin, in the subscriber's life */
-    uint64_t plan_time; /* that the last one took */
+    uint64_t plan_time; /* that the last one took, with reading the publishers' layouts */
 } far_subscriber_info;
 
 FAR_API far_status far_subscriber_describe(far_subscriber *subscriber, far_subscriber_info *info);

@@ -90,7 +90,9 @@ far_status far_origin_read(far_origin *origin, const uint8_t *key)
         origin->layouts = (far_bytes){0};
         forget_catalog(origin);
         origin->catalog.storage = (void *)layouts.at;
+        uint64_t began = far_now();
         far_status status = read_layouts(&origin->catalog, layouts);
+        origin->catalog_time = far_now() - began;
         if (status != FAR_OK) {
             forget_catalog(origin);
             return status;
@@ -125,7 +127,8 @@ far_status far_origin_plan(far_origin *origin, const far_slicing *slicing, size_
         return FAR_OK;
     uint64_t began = far_now();
     FAR_TRY(far_plan_from_catalog(&origin->plan, slicing, first, &origin->catalog, origin->failed));
-    origin->plan_time = far_now() - began;
+    origin->plan_time = origin->catalog_time + far_now() - began;
+    origin->catalog_time = 0;
     origin->plans++;
     return FAR_OK;
 }

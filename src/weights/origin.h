@@ -13,6 +13,7 @@ typedef struct far_origin {
     bool plan_is_partial; /* it was made after a source had failed */
     uint64_t plans;
     uint64_t plan_time;
+    uint64_t catalog_time; /* which counts towards the next plan's */
 
     /* Of one version. Each array has an element for each of the catalog's sources. */
     far_source *sources;
