@@ -6,6 +6,7 @@ the order written. One prefiller shares the decoder's host. The other has a netw
 """
 
 import contextlib
+import os
 import signal
 import subprocess
 import time
@@ -16,6 +17,7 @@ from types import SimpleNamespace
 from urllib.error import HTTPError
 
 import pytest
+from farcopy.weights import Publisher, Shard
 from scenarios.tools import until
 from vllm_server import ENGINE_TTL, Server
 
@@ -213,3 +215,46 @@ def test_a_killed_prefiller_delays_no_other_request(fleet, path):
         assert until(lambda: not prefiller.worker())
         assert bystander.watch(prefilled) == fleet.alone[SHORT]
     assert decoder.count_in_log("nixlRemoteDisconnectError") > losses
+
+
+def mirror(weights):
+    """Reverses the vocabulary and the hidden dimension in place. The model then says the same in
+    mirrored tokens, but only if every one of its tensors has changed."""
+    for name, tensor in weights.items():
+        writes_hidden = tensor.ndim == 1 or "o_proj" in name or "down_proj" in name
+        tensor.copy_(tensor.flip((0, 1) if "embed" in name else (0 if writes_hidden else 1,)))
+
+
+def test_the_tokens_change_to_those_of_new_weights(fleet):
+    """Two ranks publish rows of bfloat16, and the server has fused matrices of float32."""
+    from safetensors.torch import load_file
+
+    server = fleet.decoder
+    weights = load_file(Path(os.environ["ENGINES_MODEL"], "model.safetensors"))
+    last = len(weights["model.embed_tokens.weight"]) - 1
+    prompt, answer = server.tokenize(SHORT), fleet.alone[SHORT]
+
+    def rows(rank):
+        return {
+            name: Shard(x.chunk(2)[rank], x.shape, (rank * len(x) // 2, 0)[: x.ndim])
+            for name, x in weights.items()
+        }
+
+    with (
+        Publisher("127.0.0.1:0", rows(0), 0, 2) as first,
+        Publisher(first.address, rows(1), 1, 2) as second,
+    ):
+        server.subscribe(first.address)
+        with pytest.raises(HTTPError):
+            server.update_weights(version=1, timeout=0.1)
+        assert server.generate(prompt, TOKENS) == answer
+
+        for version in (1, 2):
+            mirror(weights)
+            prompt, answer = ([last - token for token in each] for each in (prompt, answer))
+            first.publish(version)
+            second.publish(version)
+            server.update_weights(version=version)
+            first.retract()
+            second.retract()
+            assert server.generate(prompt, TOKENS) == answer

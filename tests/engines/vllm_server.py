@@ -42,6 +42,8 @@ class Server:
         command += ["--max-model-len", "512", "--max-num-seqs", "4", "--no-enable-prefix-caching"]
         command += ["--kv-cache-memory-bytes", str(256 << 20), "--gpu-memory-utilization", "0.05"]
         command += ["--kv-transfer-config", json.dumps(connector)]
+        if role == "kv_consumer":
+            command += ["--weight-transfer-config", json.dumps({"backend": "farcopy"})]
         variables = {
             **variables,
             "GLOO_SOCKET_IFNAME": "lo",
@@ -50,6 +52,8 @@ class Server:
             "VLLM_NIXL_SIDE_CHANNEL_HOST": address,
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
             "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_RELOAD_MODE": "layerwise",  # its kernels for processors allow no other
+            "VLLM_SERVER_DEV_MODE": "1",  # which opens the routes that update weights
             "VLLM_TARGET_DEVICE": "cpu",
         }
         with log.open("w") as output:
@@ -98,6 +102,17 @@ class Server:
     def generate(self, prompt, count, prefilled=None):
         """Without `prefilled` it works as a single server does."""
         return self._complete(prompt, count, prefilled)["choices"][0]["token_ids"]
+
+    def tokenize(self, prompt):
+        return json.loads(self._fetch("/tokenize", {"prompt": prompt}))["tokens"]
+
+    def subscribe(self, source):
+        self._fetch("/init_weight_transfer_engine", {"init_info": {"source": source}})
+
+    def update_weights(self, **info):
+        self._fetch("/start_weight_update", {"unused": None})
+        self._fetch("/update_weights", {"update_info": info})
+        self._fetch("/finish_weight_update", {"weight_version": str(info["version"])})
 
     def metric(self, name):
         values = re.findall(rf"^vllm:{name}(?:{{.*}})? (\S+)$", self._fetch("/metrics"), re.M)
