@@ -63,8 +63,7 @@ static far_status reserve_by_name(far_ports *ports, const far_address *addresses
     uint64_t of_folder;
     FAR_TRY(far_name_digest(name, &of_name));
     FAR_TRY(far_name_digest(settings->runtime_dir ? settings->runtime_dir : "", &of_folder));
-    uint16_t port =
-        (uint16_t)(FIRST_NAMED_PORT + (of_name ^ of_folder ^ (uint8_t)service) % NAMED_PORTS);
+    uint16_t port = (uint16_t)(FIRST_NAMED_PORT + (of_name ^ of_folder) % NAMED_PORTS);
     if (far_ports_reserve(ports, addresses, count, port) == FAR_OK ||
         far_ports_reserve(ports, addresses, count, 0) == FAR_OK)
         return FAR_OK;
@@ -177,9 +176,8 @@ far_status far_net_listener_open(far_net_listener *listener, const far_agent_opt
 
     far_address addresses[FAR_MAX_ADDRESSES];
     size_t count = listener->names ? far_ports_addresses(&listener->interfaces, addresses) : 0;
-    FAR_TRY(settings->ports
-                ? reserve_in_range(&listener->ports, addresses, count, settings->ports)
-                : reserve_by_name(&listener->ports, addresses, count, settings, name, service));
+    FAR_TRY(settings->ports ? reserve_in_range(&listener->ports, addresses, count, settings->ports)
+                            : reserve_by_name(&listener->ports, addresses, count, settings, name));
     return make_blob(listener, &listener->interfaces, settings->advertise);
 }
 
