@@ -1,4 +1,5 @@
-/* A backend's table: its size and version, the kinds of memory that it takes, and its options. */
+/* A backend's table: its size and version, the kinds of memory that it takes, its options and its
+ * calls. */
 #include "kit/stub.h"
 
 #include <farcopy/file.h>
@@ -227,6 +228,61 @@ static void a_bad_declaration_is_refused(void)
     check_refused(table_with(list), FAR_ERR_INVALID, "its name in capitals");
 }
 
+/* ---- Calls between two agents' backends ---- */
+
+static far_link *peer_link;
+
+static far_status keep_link(void *state, far_link *link, void **context)
+{
+    peer_link = link;
+    return stub_table().link_open(state, link, context);
+}
+
+static far_status pass(void *context, const far_query *query, far_answer *answer)
+{
+    (void)context, (void)query, (void)answer;
+    return FAR_ERR_NO_PATH;
+}
+
+/* Replies with the message and the first letter of the agent's name. */
+static far_status echo(void *agent, const void *message, size_t length, void *reply,
+                       size_t reply_length)
+{
+    if (reply_length != length + 1)
+        return FAR_FAIL(FAR_ERR_INVALID, "no room for the echo");
+    *(char *)mempcpy(reply, message, length) = *far_agent_identity(agent)->name;
+    return FAR_OK;
+}
+
+static far_status call_peer(char *reply, size_t reply_length)
+{
+    far_transfer *call;
+    check_ok(far_link_call(peer_link, "to ", 3, reply, reply_length, &call));
+    far_status status = far_transfer_wait(call, PATIENCE);
+    check_ok(far_transfer_release(call));
+    return status;
+}
+
+static void a_backend_calls_its_counterpart_over_another_path(void)
+{
+    static far_backend table;
+    char reply[8] = "";
+    table = stub_table();
+    table.flags = FAR_BACKEND_NOTIFIES;
+    table.link_open = keep_link;
+    table.route = pass;
+    stub_install(&table);
+    node *caller = node_start(NULL, "caller", NULL);
+    check_ok(node_notify(caller, node_meet(caller, node_start(NULL, "deaf", NULL)), "", 0));
+    check_error(call_peer(reply, 4), FAR_ERR_UNSUPPORTED, "no such backend that answers");
+
+    table.answer = echo;
+    check_ok(node_notify(caller, node_meet(caller, node_start(NULL, "owner", NULL)), "", 0));
+    check_error(call_peer(reply, 5), FAR_ERR_INVALID, "no room for the echo");
+    check_ok(call_peer(reply, 4));
+    check(strcmp(reply, "to o") == 0);
+}
+
 int main(int argc, char **argv)
 {
     static const test_case cases[] = {
@@ -239,6 +295,7 @@ int main(int argc, char **argv)
         TEST(options_come_from_the_environment_or_their_defaults),
         TEST(a_bad_value_names_its_variable),
         TEST(a_bad_declaration_is_refused),
+        TEST(a_backend_calls_its_counterpart_over_another_path),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));
 }

@@ -1,6 +1,7 @@
-/* Work queues. */
+/* Work queues, and the back-off. */
 #include "harness/node.h"
 
+#include <farcopy/backend/backoff.h>
 #include <farcopy/backend/work_queue.h>
 
 enum { JOBS = 24, WIDTH = 3 };
@@ -95,6 +96,27 @@ static void finishing_waits_for_the_tasks_that_tasks_add(void)
     check(job.repeats == 1000);
 }
 
+static void spinning_ends_on_time_and_begins_anew_after_work(void)
+{
+    far_backoff backoff = {.spin = 100};
+    check(far_backoff_spin(&backoff, 1000) && far_backoff_spin(&backoff, 1099));
+    check(!far_backoff_spin(&backoff, 1100));
+    far_backoff_reset(&backoff);
+    check(far_backoff_spin(&backoff, 2000) && far_backoff_waited(&backoff, 2050) == 50);
+    backoff = far_backoff_for_polling(0);
+    check(!far_backoff_spin(&backoff, 1000));
+}
+
+static void naps_grow_with_the_wait_up_to_their_limit(void)
+{
+    check(far_backoff_delay(0, FAR_MILLISECOND) > 0);
+    check(far_backoff_delay(4 * FAR_MILLISECOND, FAR_MILLISECOND) == FAR_MILLISECOND / 2);
+    far_backoff backoff = {.longest_nap = FAR_MILLISECOND, .since = 1};
+    uint64_t before = far_now();
+    far_backoff_pause(&backoff, FAR_FOREVER); /* without the limit this would last for decades */
+    check(far_now() - before >= FAR_MILLISECOND);
+}
+
 int main(int argc, char **argv)
 {
     static const test_case cases[] = {
@@ -102,6 +124,8 @@ int main(int argc, char **argv)
         {"blocked_queues_delay_no_other_queue", others_go_on, NULL},
         {"blocked_queues_delay_no_copy_thread", others_go_on, "copy"},
         TEST(finishing_waits_for_the_tasks_that_tasks_add),
+        TEST(spinning_ends_on_time_and_begins_anew_after_work),
+        TEST(naps_grow_with_the_wait_up_to_their_limit),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));
 }
