@@ -118,7 +118,7 @@ static void withdraw_id(file_entry *entry)
     far_write_unlock(&agent->self->regions.lock);
 }
 
-static void release_entry(void *owned)
+void far_storage_release(void *owned)
 {
     file_entry *entry = owned;
     withdraw_id(entry);
@@ -145,9 +145,9 @@ far_status far_storage_register(far_agent *agent, const far_storage_range *range
                             .flags = range->flags,
                             .device = -1};
     if ((status = assign_id(entry)) == FAR_OK)
-        status = far_region_add(agent, &view, entry->id, entry, release_entry, region);
+        status = far_region_add(agent, &view, entry->id, entry, region);
     if (status != FAR_OK)
-        release_entry(entry);
+        far_storage_release(entry);
     return status;
 }
 

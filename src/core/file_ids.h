@@ -8,6 +8,9 @@
 
 #include <farcopy/backend/common.h>
 
+/* Releases what a region in storage has owned. */
+void far_storage_release(void *owned);
+
 /* Under the lock of the agent's regions: turns what a block has in its `file` into an id. Returns
  * false for a descriptor's number that could mean several files. */
 bool far_file_id_resolve(const far_agent *agent, uint64_t *file);

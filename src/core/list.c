@@ -110,7 +110,7 @@ static far_status resolve(struct builder *builder, const far_run *run)
     builder->exact = keyed;
     if (region && !keyed &&
         far_within(run->address - region->view.address, run->length, region->view.length) &&
-        (!builder->storage || region->file == run->file) && is_unshadowed(builder))
+        (!builder->storage || region->node.space == run->file) && is_unshadowed(builder))
         return FAR_OK;
 
     if (keyed)
@@ -448,9 +448,9 @@ far_status far_list_block(const far_list *list, size_t index, far_block *block)
         return FAR_FAIL(FAR_ERR_RANGE, "the index %zu is outside a list of %" PRIu32 " blocks",
                         index, list->blocks);
     struct place place = place_at(&(far_selection){.list = (far_list *)list}, (uint32_t)index);
-    *block =
-        (far_block){place.block.address, place.block.length,
-                    far_kind_is_storage(list->kind) ? place.region->file : place.region->view.key};
+    *block = (far_block){place.block.address, place.block.length,
+                         far_kind_is_storage(list->kind) ? place.region->node.space
+                                                         : place.region->view.key};
     return FAR_OK;
 }
 

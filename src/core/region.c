@@ -1,6 +1,7 @@
 #include "core/region.h"
 
 #include "core/agent.h"
+#include "core/file_ids.h"
 #include "memory/allocation.h"
 #include "memory/gpu.h"
 #include "memory/host.h"
@@ -182,35 +183,34 @@ static inline far_status publish_and_unlock(far_agent *agent, far_region *region
 
 static inline far_region *allocate_region(far_agent *agent)
 {
-    far_region *made = malloc(sizeof *made);
+    far_region *made = malloc(sizeof *made + agent->backends.count * sizeof(void *));
     if (!made)
         return NULL;
     /* The fields are set one by one, since compilers zero this much at once with a slow string
      * instruction. */
     made->view = (far_region_view){.kind = FAR_KIND_HOST, .device = -1};
-    made->file = 0;
+    made->node.space = 0;
     atomic_init(&made->refs, 1);
     atomic_init(&made->gate, 0);
     made->hidden = false;
     made->pins = (far_cache_owner){.widen = far_region_pin_around};
     made->owned = NULL;
-    made->release = NULL;
-    memset(made->contexts, 0, sizeof made->contexts);
+    for (unsigned i = 0; i < agent->backends.count; i++)
+        ((void *volatile *)made->contexts)[i] = NULL; /* or the loop becomes a call of memset */
     made->fork_epoch = agent->fork_epoch;
     made->agent = agent;
     return made;
 }
 
-far_status far_region_add(far_agent *agent, const far_region_view *view, uint64_t file, void *owned,
-                          void (*release)(void *owned), far_region **region)
+far_status far_region_add(far_agent *agent, const far_region_view *view, uint64_t id, void *owned,
+                          far_region **region)
 {
     far_region *made = allocate_region(agent);
     if (!made)
         return FAR_FAIL_MEMORY("a region");
     made->view = *view;
-    made->file = file;
+    made->node.space = id;
     made->owned = owned;
-    made->release = release;
     far_write_lock(&agent->self->regions.lock);
     far_status status = publish_and_unlock(agent, made);
     if (status == FAR_OK)
@@ -225,6 +225,14 @@ static void remove_region(far_agent *agent, far_region *region)
     if (agent->last_enclosing == region)
         agent->last_enclosing = NULL;
     far_region_map_remove(&agent->self->regions, region);
+}
+
+static void release_owned(const far_region *region)
+{
+    if (region->view.allocation)
+        far_allocation_release(region->owned);
+    else if (region->owned)
+        far_storage_release(region->owned);
 }
 
 /* The caller has closed the region's gate. A region that has to drain is removed from the map
@@ -249,8 +257,7 @@ static void close_region(far_region *region)
 
     if (far_cache_owns_any(&region->pins))
         far_cache_disown(&region->pins);
-    if (region->release)
-        region->release(region->owned);
+    release_owned(region);
     /* Once a region is out of the map, only a thread that has a reference can take another. */
     if (atomic_load_explicit(&region->refs, memory_order_acquire) == 1)
         free(region);
@@ -302,15 +309,9 @@ void far_region_deregister_and_drop(far_region *region)
 
 /* ---- Memory ---- */
 
-static void release_allocation(void *allocation)
-{
-    far_allocation_release(allocation);
-}
-
 static void place_in(far_region *region, far_allocation *allocation)
 {
     region->owned = allocation;
-    region->release = release_allocation;
     region->view.allocation = allocation->view.id;
     region->view.allocation_offset = region->view.address - allocation->view.address;
 }
@@ -373,8 +374,7 @@ static inline far_status add_memory(far_region *made, far_kind expected, far_hos
         status = publish_and_unlock(agent, made);
     if (status == FAR_OK)
         return FAR_OK;
-    if (made->release)
-        made->release(made->owned);
+    release_owned(made);
     free(made);
     return status;
 }
@@ -473,7 +473,7 @@ far_region_info far_region_summary(const far_region *region)
     return (far_region_info){
         .address = region->view.address,
         .length = region->view.length,
-        .file = region->file,
+        .file = region->node.space,
         .key = region->view.key,
         .kind = region->view.kind,
         .flags = region->view.flags,

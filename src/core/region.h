@@ -12,9 +12,7 @@
 
 struct far_region {
     far_region_view view; /* first: backends see a region as its view */
-    uint64_t file;
-
-    far_interval node; /* in a far_region_map */
+    far_interval node; /* in a far_region_map; its `space` is the id of a file or an object, or 0 */
 
     far_refs refs; /* one for its map, and one for each list */
 
@@ -25,15 +23,14 @@ struct far_region {
     bool hidden; /* made for one transfer: no address resolves to it, and no metadata lists it */
     far_agent *agent;
     far_cache_owner pins;
-    void *owned;
-    void (*release)(void *owned);
-    void *contexts[FAR_MAX_BACKENDS];
+    void *owned;      /* its allocation, or its entry in file_ids.c, or null */
+    void *contexts[]; /* one for each of the agent's backends */
 };
 
-/* Registers a region whose view is filled in but for the key. If it succeeds, `release`, which may
- * be null, gets `owned` once the region is closed and drained. */
-far_status far_region_add(far_agent *agent, const far_region_view *view, uint64_t file, void *owned,
-                          void (*release)(void *owned), far_region **region);
+/* Registers a region in storage, whose view is filled in but for the key. If that succeeds,
+ * far_storage_release gets `owned` once the region is closed and drained. */
+far_status far_region_add(far_agent *agent, const far_region_view *view, uint64_t id, void *owned,
+                          far_region **region);
 
 /* Makes a region over unregistered memory, which peers cannot name. The caller gets a reference. */
 far_status far_region_create_hidden(far_agent *agent, uint64_t address, uint64_t length,

@@ -42,7 +42,6 @@ void far_region_map_insert(far_region_map *map, far_region *region)
     far_region *to_index = region;
     region->node.start = region->view.address;
     region->node.end = region->view.address + region->view.length;
-    region->node.space = region->file;
     region->node.generation = FAR_KEY_GENERATION(region->view.key);
     if (region->agent && !region->hidden) {
         to_index = map->latest;
@@ -109,7 +108,7 @@ far_region *far_region_map_find_older(const far_region_map *map, const far_regio
                                       uint64_t address, uint64_t length)
 {
     struct older_search older = {
-        {far_covering(address, address + length), region->file, .accepts = is_older_and_open},
+        {far_covering(address, address + length), region->node.space, .accepts = is_older_and_open},
         FAR_KEY_GENERATION(region->view.key)};
     return search_map(map, region->view.kind, &older.search);
 }
@@ -155,7 +154,7 @@ bool far_region_map_shadowed(const far_region_map *map, const far_region *region
 {
     const far_region_view *view = &region->view;
     far_interval_search search = {far_overlapping(view->address, view->address + view->length),
-                                  region->file, .generation = FAR_KEY_GENERATION(view->key)};
+                                  region->node.space, .generation = FAR_KEY_GENERATION(view->key)};
     return search_map(map, view->kind, &search);
 }
 
