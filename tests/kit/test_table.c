@@ -83,6 +83,28 @@ static void a_table_of_newer_headers_loads_unless_it_needs_more(void)
     check(strcmp(path_to_memory(start_with(&newer.known)), "stub") == 0);
 }
 
+static far_status open_link_with_newer_shapes(void *state, far_link *link, void **context)
+{
+    struct {
+        far_route_shape known;
+        uint64_t later;
+    } shape = {{.chunk_bytes = FAR_MIB, .chunk_blocks = 1, .queue_depth = 1, .max_pollers = 1}, 1};
+    far_route *route;
+    check_error(far_route_create_sized(link, &shape.known, sizeof shape, &route), FAR_ERR_VERSION,
+                "lacks");
+    shape.later = 0;
+    check_ok(far_route_create_sized(link, &shape.known, sizeof shape, &route));
+    return stub_table().link_open(state, link, context);
+}
+
+static void a_shape_of_newer_headers_works_unless_it_needs_more(void)
+{
+    static far_backend table;
+    table = stub_table();
+    table.link_open = open_link_with_newer_shapes;
+    check(strcmp(path_to_memory(start_with(&table)), "stub") == 0);
+}
+
 static void a_wrong_version_or_size_is_named(void)
 {
     far_backend table = stub_table();
@@ -288,6 +310,7 @@ int main(int argc, char **argv)
     static const test_case cases[] = {
         TEST(a_table_of_older_headers_loads),
         TEST(a_table_of_newer_headers_loads_unless_it_needs_more),
+        TEST(a_shape_of_newer_headers_works_unless_it_needs_more),
         TEST(a_wrong_version_or_size_is_named),
         TEST(a_built_in_table_is_copied_to_the_callers_size),
         TEST(a_backend_takes_memory_and_no_files_by_default),
