@@ -4,11 +4,10 @@ import ctypes
 import mmap
 import multiprocessing
 import os
-import signal
 from pathlib import Path
 
 import numpy as np
-from scenarios.tools import PATIENCE, noise, until
+from scenarios.tools import PATIENCE, Stoppable, noise
 
 SIZE = 1 << 16
 
@@ -94,7 +93,7 @@ def _move_to(side, address):
     assert side.register(0, size) == 0
 
 
-class Apart:
+class Apart(Stoppable):
     """A Side in another process, whose array lies at `address` if that is given."""
 
     def __init__(self, *arguments, kind=Side, address=None, variables=(), **keywords):
@@ -117,15 +116,3 @@ class Apart:
             return self._result()
 
         return call
-
-    def stop(self):
-        os.kill(self.process.pid, signal.SIGSTOP)
-        threads = Path(f"/proc/{self.process.pid}/task")
-        assert until(lambda: all(") T " in file.read_text() for file in threads.glob("*/stat")))
-
-    def resume(self):
-        os.kill(self.process.pid, signal.SIGCONT)
-
-    def kill(self):
-        self.process.kill()
-        self.process.join()

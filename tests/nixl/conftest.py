@@ -1,12 +1,11 @@
 import logging
 import multiprocessing
 import os
-import signal
 from pathlib import Path
 
 import pytest
 from isolation import install, require_namespace, run_python
-from scenarios.tools import PATIENCE, Side, library, until
+from scenarios.tools import PATIENCE, Side, Stoppable, library
 
 HERE = Path(__file__).parent
 
@@ -35,7 +34,7 @@ def serve(pipe, name, size, variables):
         pipe.send(function(side, *arguments))
 
 
-class Target(Side):
+class Target(Side, Stoppable):
     """A Side in another process. `call` runs a function of a module there, on that Side."""
 
     def __init__(self, near, name, size):
@@ -61,18 +60,6 @@ class Target(Side):
     def call(self, function, *arguments):
         self.begin(function, *arguments)
         return self.result()
-
-    def stop(self):
-        os.kill(self.process.pid, signal.SIGSTOP)
-        threads = Path(f"/proc/{self.process.pid}/task")
-        assert until(lambda: all(") T " in file.read_text() for file in threads.glob("*/stat")))
-
-    def resume(self):
-        os.kill(self.process.pid, signal.SIGCONT)
-
-    def kill(self):
-        self.process.kill()
-        self.process.join()
 
 
 @pytest.fixture

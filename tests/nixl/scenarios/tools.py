@@ -1,7 +1,10 @@
 """What the scenarios and the tests share."""
 
+import os
+import signal
 import socket
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -71,6 +74,22 @@ def free_port():
 
 def noise(size, seed):
     return np.frombuffer(np.random.default_rng(seed).bytes(size), np.uint8).copy()
+
+
+class Stoppable:
+    """Freezes and ends its `process`, which is one of multiprocessing's."""
+
+    def stop(self):
+        os.kill(self.process.pid, signal.SIGSTOP)
+        threads = Path(f"/proc/{self.process.pid}/task")
+        assert until(lambda: all(") T " in file.read_text() for file in threads.glob("*/stat")))
+
+    def resume(self):
+        os.kill(self.process.pid, signal.SIGCONT)
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
 
 
 class Side:
