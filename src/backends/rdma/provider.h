@@ -97,6 +97,7 @@ typedef struct far_rdma_memory {
     far_rdma_place local; /* of the range's first byte */
     far_rdma_place remote;
     void *handle;
+    bool unclaimed; /* set before `deregister` if no peer is using the key, or will use it again */
 } far_rdma_memory;
 
 /* ---- Work ---------------------------------------------------------------------------------- */
@@ -190,6 +191,10 @@ typedef struct far_rdma_provider {
      * of the initiator's is under way, and that it will post nothing more. Returns false if the
      * initiator could still reach memory through this end, which is then an accepted one. */
     bool (*destroy)(far_rdma_connection *connection, bool drained);
+
+    /* Optional, and it must not block. Returns whether the provider has had to close an accepted end
+     * by itself. The initiator then makes a new connection, and counts no failure. */
+    bool (*was_closed)(far_rdma_connection *connection);
 
     /* Takes all of the work, or gives FAR_PENDING and takes none until other work has been reaped.
      * After an error any part of it may have been posted, and the connection is destroyed. */

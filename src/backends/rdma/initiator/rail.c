@@ -54,7 +54,8 @@ static void handle_error(far_rdma_rail *rail, far_rdma_work *work)
         if (far_rdma_holds_are_current(op))
             far_chunk_set_outcome(op->chunk, far_error_raise(&fault));
         far_rdma_rail_reset(rail);
-    } else if (op && work->result == FAR_RDMA_REFUSED && ++rail->refusals < MOST_REFUSALS) {
+    } else if (!rail->for_messages && work->result == FAR_RDMA_REFUSED &&
+               ++rail->refusals < MOST_REFUSALS) {
         far_rdma_rail_reset(rail); /* asking for the keys again tells which was withdrawn */
     } else {
         far_rdma_rail_fail(rail);
@@ -154,7 +155,9 @@ static void on_ping(far_rdma_question *question, far_status status, far_reader *
 {
     (void)reply;
     question->rail->pinging = false;
-    if (status != FAR_OK)
+    if (status == FAR_ERR_BUSY)
+        far_rdma_rail_reset(question->rail);
+    else if (status != FAR_OK)
         far_rdma_rail_fail(question->rail);
 }
 

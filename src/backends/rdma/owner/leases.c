@@ -22,6 +22,7 @@ static void run_registering(far_task *task)
     memset(lease->stage->bytes, 0, range.length); /* hides other peers' data */
     far_error_keep(&lease->outcome,
                    far_rdma_register(lease->server->domain, &range, &lease->memory));
+    lease->memory.unclaimed = true; /* unless the lease expires */
     atomic_store(&lease->working, false);
 }
 
@@ -87,6 +88,7 @@ static void check_leases(far_task *task)
             (in_use && !others_wait(server, now)))
             continue;
         lease->state = in_use ? FAR_RDMA_LEASE_ENDED : lease->state;
+        lease->memory.unclaimed = !in_use;
         begin_task(lease, run_freeing);
     }
     if (any)

@@ -237,6 +237,9 @@ static far_status serve_on_rail(far_rdma_server *server, far_rdma_kind kind, far
 {
     switch (kind) {
     case FAR_RDMA_PING:
+        if (server->rdma->provider->was_closed &&
+            server->rdma->provider->was_closed(server->connection))
+            return FAR_FAIL(FAR_ERR_BUSY, "the owner has closed the rail");
         return far_rdma_port_check(server->domain->port, server->moves);
     case FAR_RDMA_KEYS:
         return serve_keys(server, request, reply);

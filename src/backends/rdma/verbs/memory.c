@@ -127,7 +127,7 @@ far_status far_verbs_register(far_rdma_port *base, const far_rdma_range *range,
     uint64_t address = card_address_for(port, range);
     struct ibv_mr *region = NULL;
     FAR_TRY((range->device >= 0 ? register_gpu : register_host)(port, range, address, &region));
-    *memory = (far_rdma_memory){{address, region->lkey}, {address, region->rkey}, region};
+    *memory = (far_rdma_memory){{address, region->lkey}, {address, region->rkey}, region, false};
     return FAR_OK;
 }
 
