@@ -58,10 +58,9 @@ typedef struct far_agent_options {
     uint64_t gdrcopy_threshold; /* the largest copy that goes through GDRCopy; or FAR_OFF */
 
     const char *rdma_devices;    /* such as "mlx5_0,mlx5_1:2", where a number names a port */
-    const char *rdma_gid_index;  /* a number, or auto */
+    const char *rdma_gid_index;  /* auto, a number or a subnet, each also after "PORT=" */
     uint64_t rdma_traffic_class; /* of RoCE packets; FAR_OFF is class 0 */
     uint64_t rdma_service_level; /* FAR_OFF is level 0 */
-    uint64_t rdma_windows;       /* switch: open regions to peers through memory windows */
 } far_agent_options;
 
 typedef struct far_option_info {

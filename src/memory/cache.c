@@ -80,35 +80,6 @@ static void forget_remapped(entry *it)
     far_cache_drop(it);
 }
 
-bool far_cache_drop_remapped(void)
-{
-    enum { MOST = 64 };
-    entry *stamped[MOST];
-    bool any = false;
-    /* The driver must not be called under the lock, so the entries are collected in rounds, in the
-     * order of their addresses. */
-    for (uint64_t from = 0, count = MOST; count == MOST;) {
-        count = 0;
-        far_read_lock(&far_cache.lock);
-        FAR_INTERVALS_EACH (range, far_cache.tree, far_overlapping(from, UINT64_MAX)) {
-            entry *it = entry_at(range);
-            if (count == MOST)
-                break;
-            if (it->stamped && it->listed && range->start >= from) {
-                far_refs_hold(&it->refs);
-                stamped[count++] = it;
-            }
-        }
-        far_read_unlock(&far_cache.lock);
-        for (size_t i = 0; i < count; i++) {
-            any = true;
-            from = stamped[i]->range.start + 1;
-            (is_remapped(stamped[i]) ? forget_remapped : far_cache_drop)(stamped[i]);
-        }
-    }
-    return any;
-}
-
 static far_status find(const far_registrar *registrar, const far_cache_request *request,
                        struct evidence *evidence, bool may_wait, far_registration **registration)
 {

@@ -28,8 +28,10 @@ far_loop *far_net_bulk_loop(far_network *network)
 static void close_network(void *state)
 {
     far_network *network = state;
-    far_net_servers_close(network);
+    /* A backend gets its last replies out before the peers see their connections end. */
+    atomic_store(&network->closing, true);
     far_net_services_detach(network);
+    far_net_servers_close(network);
     network->agent->network = NULL;
     for (unsigned i = 0; i < network->bulk_loop_count; i++)
         if (network->bulk_loops[i])

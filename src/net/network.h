@@ -33,6 +33,7 @@ typedef struct far_network {
     far_staging *staging;
     _Atomic unsigned draining; /* ended connections whose GPU copy still runs */
     _Atomic size_t client_count;
+    atomic_bool closing; /* control requests are put off until their connections end */
     far_net_listener listener;
 
     /* Only the agent's loop uses these. */

@@ -114,13 +114,13 @@ static const struct field table[] = {
     FIELD(rdma_devices, RDMA_DEVICES, IS_TEXT, "",
           "RDMA devices and ports, such as mlx5_0,mlx5_1:2; unset: every active port"),
     FIELD(rdma_gid_index, RDMA_GID_INDEX, IS_TEXT, "auto",
-          "the GID of each port; auto prefers RoCE v2, and IPv4 to IPv6"),
-    FIELD(rdma_traffic_class, RDMA_TRAFFIC_CLASS, OFF_OR(FAR_OPTION_COUNT, 1, 255), "off",
-          "the traffic class of RoCE packets, which is 4 times their DSCP; off: 0"),
+          "an index or a subnet, for all ports or after PORT=; auto prefers RoCE v2, the card's "
+          "own interface and IPv4"),
+    FIELD(rdma_traffic_class, RDMA_TRAFFIC_CLASS, OFF_OR(FAR_OPTION_COUNT, 1, 255), "",
+          "the traffic class of RoCE packets, which is 4 times their DSCP; off: 0; unset: the "
+          "card's own setting, or else 106"),
     FIELD(rdma_service_level, RDMA_SERVICE_LEVEL, OFF_OR(FAR_OPTION_COUNT, 1, 15), "off",
           "the service level of RDMA packets; off: 0"),
-    FIELD(rdma_windows, RDMA_WINDOWS, IS_SWITCH, "on",
-          "open regions to peers through memory windows where the card has them"),
 };
 
 static far_option_value *value_in(far_agent_options *options, const struct field *field)

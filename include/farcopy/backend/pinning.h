@@ -90,10 +90,6 @@ FAR_API void far_cache_release(far_registration *registration);
  * owner's exclusive registrations, so no user may hold one while waiting for a peer. */
 FAR_API void far_cache_disown(far_cache_owner *owner);
 
-/* Ends the registrations of GPU memory that has been unmapped, because they would keep that memory
- * from being freed. Returns whether any remappable memory was registered. */
-FAR_API bool far_cache_drop_remapped(void);
-
 /* Ends all of a registrar's registrations, and waits for those that are still in use. */
 FAR_API void far_cache_close(far_registrar *registrar);
 

@@ -176,6 +176,8 @@ far_status far_net_clients_serve(far_network *network, const far_hello *hello,
 {
     uint64_t id = far_read_number(request, 8);
     uint64_t ticket = far_read_number(request, 8);
+    if (atomic_load(&network->closing))
+        return FAR_PENDING;
     if (ticket) {
         struct client *client = far_table_get(&network->clients, ticket);
         bool own = client && client->incarnation == hello->incarnation;
