@@ -270,9 +270,11 @@ far_status far_option_resolve(const far_option *option, far_option_value given,
         text = option->preset;
     if (!*text)
         return FAR_OK;
-    if (is_text && !(text = strdup(text)))
+    if (!is_text)
+        return parse(option, text, value);
+    if (!(value->text = strdup(text)))
         return FAR_FAIL_MEMORY("the options");
-    return parse(option, text, value);
+    return FAR_OK;
 }
 
 far_status far_options_resolve(far_agent_options *resolved, const far_agent_options *given)

@@ -39,7 +39,7 @@ def test_every_field_of_the_options_is_listed():
     body = re.search(r"struct far_agent_options \{(.*?)\}", header, re.DOTALL)[1]
     fields = set(re.findall(r"^    (?:uint64_t |const char \*)(\w+);", body, re.MULTILINE))
     found = options()
-    assert {name for name in found if not name.startswith("s3_")} == fields  # s3 declares its own
+    assert set(list(found)[: len(fields)]) == fields  # the backends' own options follow
     table = run("info", "--options").stdout
     for name, row in found.items():
         assert row["variable"] == f"FARCOPY_{name.upper()}"

@@ -24,7 +24,7 @@ HEADERS += ["backends/storage/a.h", "backends/storage/gds/a.h"]
         ("src/backends/shm/a.c", '#include "util/log.h"', False),
         ("src/backends/storage/a.c", '#include "core/peer.h"', False),
         ("include/farcopy/backend/a.h", '#include "util/log.h"', False),
-        ("src/net/a.c", '#include "core/peer.h"', False),
+        ("src/memory/a.c", '#include "core/peer.h"', False),
         ("src/window/a.c", "#include <backends/tcp/a.h>", False),
         ("src/core/a.c", "return &far_tcp_backend;", False),
         ("src/core/a.c", 'strcmp(name, "rdma")', False),

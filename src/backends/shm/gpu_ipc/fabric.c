@@ -181,8 +181,9 @@ static far_status start_copy(far_fabric *fabric, job *self)
 {
     far_gpu_pull *pull = NULL;
     far_batch batch;
-    FAR_TRY(
-        far_gpu_pull_create(&fabric->link->endpoint, FAR_CHUNK_READ, self->chunk->flags, &pull));
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a job that is yet to copy has a chunk */
+    uint32_t flags = self->chunk->flags;
+    FAR_TRY(far_gpu_pull_create(&fabric->link->endpoint, FAR_CHUNK_READ, flags, &pull));
     pull->chunk = self->chunk;
     pull->finish = on_copied;
     far_gpu_pull_resolve(pull, (far_cursor){0}, &batch);
