@@ -276,7 +276,10 @@ static far_status join_ranks(void *argument)
 {
     struct rank *rank = argument;
     far_group *group;
-    far_group_options options = {sizeof options, PATIENCE, "10.77.1.1:7200", "lab", NULL, NULL};
+    far_group_options options = {.size = sizeof options,
+                                 .timeout = PATIENCE,
+                                 .rendezvous = "10.77.1.1:7200",
+                                 .token = "lab"};
     FAR_TRY(far_group_join(rank->agent, &options, &group));
     far_status status = far_window_allocate(group, 8, (void **)&rank->counter, &rank->window);
     check_ok(far_group_release(group));
