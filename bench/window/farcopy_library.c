@@ -31,7 +31,7 @@ static inline far_status take_step(far_window *window, enum window_step step, ui
     case STEP_ADD:
         return far_window_fetch_and_op(window, &one, word, FAR_UINT64, FAR_SUM, 1, 0);
     case STEP_LOCK:
-        FAR_TRY(far_window_lock(window, 1, FAR_LOCK_EXCLUSIVE));
+        FAR_TRY(far_window_lock_deferred(window, 1, FAR_LOCK_EXCLUSIVE));
         FAR_TRY(far_window_put(window, word, sizeof *word, 1, 0, NULL));
         return far_window_unlock(window, 1);
     default:

@@ -86,8 +86,9 @@ void far_route_poll_once(far_route *route, bool issuing)
 }
 
 /* A waiting thread becomes a poller even if no slot is free, and a copy thread then gives up its
- * slot. */
-void far_route_poll_until(far_route *route, far_transfer *awaited, uint64_t until)
+ * slot. `serving` may be null. */
+void far_route_poll_until(far_route *route, far_transfer *awaited, uint64_t until,
+                          far_serving *serving)
 {
     uint64_t spin = awaited->agent->spin;
     far_backoff backoff = far_backoff_for_polling(spin);
@@ -105,6 +106,8 @@ void far_route_poll_until(far_route *route, far_transfer *awaited, uint64_t unti
             last = FAR_POLL_SOON;
         far_pool_migrate_late_thread(awaited->agent->pool);
         uint64_t now = far_now();
+        if (serving)
+            (void)far_serving_turn(serving, far_backoff_waited(&backoff, now));
         if (now >= until || !keep_polling(&backoff, spin, last, now))
             break;
     }

@@ -5,6 +5,7 @@
 #define FAR_CORE_ROUTE_H
 
 #include "core/chunk.h"
+#include "core/serving.h"
 
 #include <farcopy/backend/inbox.h>
 #include <farcopy/backend/thread.h>
@@ -80,6 +81,7 @@ void far_route_run(far_task *task);
 void far_route_wake_poller(far_route *route);
 /* Polls once without taking a poller slot, and first issues a chunk if `issuing` is set. */
 void far_route_poll_once(far_route *route, bool issuing);
-void far_route_poll_until(far_route *route, far_transfer *awaited, uint64_t until);
+void far_route_poll_until(far_route *route, far_transfer *awaited, uint64_t until,
+                          far_serving *serving);
 
 #endif

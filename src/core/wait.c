@@ -35,7 +35,7 @@ static bool is_running(const far_transfer *transfer)
 }
 
 /* Polls the transfer's route for as long as that helps, or just once if `until` is 0. */
-static void poll_routes(far_transfer *transfer, uint64_t until)
+static void poll_routes(far_transfer *transfer, uint64_t until, far_serving *serving)
 {
     if (!far_gate_enter(&transfer->peer->gate))
         return;
@@ -43,7 +43,7 @@ static void poll_routes(far_transfer *transfer, uint64_t until)
     far_route *polled = NULL;
     while ((route = atomic_load(&transfer->run.route)) != polled && route && is_running(transfer)) {
         if (until)
-            far_route_poll_until(route, transfer, until);
+            far_route_poll_until(route, transfer, until, serving);
         else
             far_route_poll_once(route, true);
         polled = route;
@@ -66,8 +66,22 @@ far_status far_transfer_wait(far_transfer *transfer, uint64_t timeout)
     FAR_CHECK_HANDLE(transfer);
     if (is_running(transfer)) {
         uint64_t until = timeout ? far_after(far_now(), timeout) : 0;
-        poll_routes(transfer, until);
+        poll_routes(transfer, until, NULL);
         sleep_until_end(transfer, until);
+    }
+    return outcome(transfer);
+}
+
+/* Only a call is sure to be polled without naps, and without copies that take long. */
+far_status far_transfer_wait_serving(far_transfer *transfer, far_serving *serving)
+{
+    if (is_running(transfer) && !transfer->calls)
+        far_serving_stop(serving);
+    if (is_running(transfer))
+        poll_routes(transfer, FAR_FOREVER, transfer->calls ? serving : NULL);
+    if (is_running(transfer)) {
+        far_serving_stop(serving);
+        sleep_until_end(transfer, FAR_FOREVER);
     }
     return outcome(transfer);
 }

@@ -93,7 +93,7 @@ static far_status await_step(far_collective *collective, uint32_t from, struct a
                              uint64_t deadline)
 {
     far_group *group = collective->group;
-    if (far_wait_spinning(group, has_arrived, awaited, FAR_FOREVER) ||
+    if (far_wait_spinning(group, collective->serving, has_arrived, awaited, FAR_FOREVER) ||
         (awaited->sync_words && !far_sync_request_message(awaited->sync_words, awaited->step)))
         return FAR_OK;
     awaited->sync_words = NULL;
@@ -155,11 +155,13 @@ static far_status send_step(far_collective *collective, const struct step *step,
         .body_length = step->length};
     /* The receiver may get the message, finish and exit before it has replied. If it has died
      * without the message, the ranks that wait for it find out. */
+    /* The other rank's message often arrives during the send, and would wake the agent's loop. */
+    (void)far_serving_turn(collective->serving, collective->serving->delay);
     far_transfer *transfer = NULL;
     FAR_TRY(far_rma_call_make(collective->group->members[step->to].peer, &call, &transfer));
     far_status status = far_transfer_post(transfer);
     if (status == FAR_OK)
-        status = far_wait_for_call(collective->group, transfer);
+        status = far_transfer_wait_serving(transfer, collective->serving);
     (void)far_transfer_release(transfer); /* cannot fail; keeps the error message */
     return status == FAR_ERR_PEER_LOST || status == FAR_ERR_UNKNOWN_OUTCOME ? FAR_OK : status;
 }
@@ -168,6 +170,7 @@ static far_status take_step(far_collective *collective, const struct step *step,
                             size_t exchange_length, uint64_t deadline)
 {
     uint64_t number = atomic_load(&collective->sent);
+    far_wait_expect(collective->group, collective->serving, step->from);
     collective->failed_rank = step->to;
     FAR_TRY(send_step(collective, step, number, exchange_length));
     atomic_store(&collective->sent, number + 1);
@@ -264,10 +267,14 @@ far_status far_collective_check(far_collective *collective)
     return atomic_load(&collective->sent) == FAR_SENT_BROKEN ? explain_broken(collective) : FAR_OK;
 }
 
-far_status far_collective_synchronize(far_collective *collective, far_loss loss, const void *own,
-                                      void *all, size_t length)
+far_status far_collective_synchronize(far_collective *collective, far_serving *serving,
+                                      far_loss loss, const void *own, void *all, size_t length)
 {
-    far_lock(&collective->lock);
+    if (!far_try_lock(&collective->lock)) {
+        far_serving_stop(serving);
+        far_lock(&collective->lock);
+    }
+    collective->serving = serving;
     collective->loss = loss;
     far_status status = collective->failure;
     if (status != FAR_OK) {
@@ -282,11 +289,13 @@ far_status far_collective_synchronize(far_collective *collective, far_loss loss,
             mark_broken(collective, status);
     }
     far_unlock(&collective->lock);
+    far_serving_stop(serving);
     return status;
 }
 
 far_status far_collective_gather(far_collective *collective, const void *own, void *all,
                                  size_t length)
 {
-    return far_collective_synchronize(collective, (far_loss){0}, own, all, length);
+    far_serving serving = {.agent = collective->group->rma->agent};
+    return far_collective_synchronize(collective, &serving, (far_loss){0}, own, all, length);
 }

@@ -16,6 +16,7 @@ typedef struct far_collective {
     far_status failure;
     uint32_t failed_rank; /* the rank that `failure` is attributed to */
     far_loss loss;        /* the loss that this rank passes on in the current exchange */
+    far_serving *serving; /* of the current exchange */
 } far_collective;
 
 static inline uint64_t far_collective_id(uint64_t group_id, uint64_t serial)
@@ -31,9 +32,9 @@ far_status far_collective_gather(far_collective *collective, const void *own, vo
                                  size_t length);
 
 /* Works like far_collective_gather, but fails on every rank if any rank passes a loss. A window's
- * context then stays broken. */
-far_status far_collective_synchronize(far_collective *collective, far_loss loss, const void *own,
-                                      void *all, size_t length);
+ * context then stays broken. The call goes on with the caller's `serving`, and stops it. */
+far_status far_collective_synchronize(far_collective *collective, far_serving *serving,
+                                      far_loss loss, const void *own, void *all, size_t length);
 
 /* Makes the other ranks' current and later exchanges fail, when this rank cannot take part. */
 void far_collective_break(far_collective *collective, far_status cause);

@@ -340,6 +340,7 @@ far_status far_group_allgather(far_group *group, const void *own, void *all, siz
     }
     if (length > SIZE_MAX / group->size)
         return FAR_FAIL(FAR_ERR_RANGE, "%zu bytes of each rank overflow", length);
-    return far_collective_synchronize(&group->collective, far_loss_take_for_gather(group), own, all,
-                                      length);
+    far_serving serving = {.agent = group->rma->agent};
+    return far_collective_synchronize(&group->collective, &serving, far_loss_take_for_gather(group),
+                                      own, all, length);
 }

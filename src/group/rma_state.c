@@ -99,9 +99,20 @@ far_status far_rma_call_make(far_peer *peer, const far_rma_call *call, far_trans
     return far_call_make(peer, &core_call, transfer);
 }
 
+far_status far_rma_transfer_run(far_transfer *transfer)
+{
+    far_serving serving = far_serving_if_late(transfer->agent);
+    far_status status = far_transfer_post(transfer);
+    if (status == FAR_OK)
+        status = far_transfer_wait_serving(transfer, &serving);
+    far_serving_stop(&serving);
+    (void)far_transfer_release(transfer); /* cannot fail; keeps the error message */
+    return status;
+}
+
 far_status far_rma_call_run(far_peer *peer, const far_rma_call *call)
 {
     far_transfer *transfer = NULL;
     FAR_TRY(far_rma_call_make(peer, call, &transfer));
-    return far_transfer_run(transfer);
+    return far_rma_transfer_run(transfer);
 }

@@ -28,6 +28,7 @@
 #define FAR_GROUP_RMA_STATE_H
 
 #include "core/agent.h"
+#include "core/serving.h"
 #include "window/slab.h"
 
 #include <farcopy/backend/error.h>
@@ -108,6 +109,16 @@ typedef struct far_rma_call {
 } far_rma_call;
 
 far_status far_rma_call_make(far_peer *peer, const far_rma_call *call, far_transfer **transfer);
+
+/* How a thread serves while it waits for an answer, and expects no call. It begins only if the
+ * answer is late, as it is when the target's thread is itself waiting for this rank. */
+static inline far_serving far_serving_if_late(far_agent *agent)
+{
+    return (far_serving){.agent = agent, .delay = FAR_MICROSECOND};
+}
+
+/* Posts a call, waits for its answer and releases it. */
+far_status far_rma_transfer_run(far_transfer *transfer);
 
 /* Makes the call and waits for its answer. */
 far_status far_rma_call_run(far_peer *peer, const far_rma_call *call);

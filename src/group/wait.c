@@ -5,16 +5,22 @@
 /* A wait that ends within this time does not pay for a call of `progress`. */
 #define PROGRESS_AFTER (10 * FAR_MICROSECOND)
 
-bool far_wait_spinning(far_group *group, far_condition *condition, void *context, uint64_t until)
+bool far_wait_spinning(far_group *group, far_serving *serving, far_condition *condition,
+                       void *context, uint64_t until)
 {
     far_agent *agent = group->rma->agent;
     far_backoff backoff = {.spin = agent->spin, .policy = &agent->spin_policy};
     while (!condition(context)) {
         uint64_t now = far_now();
-        if (far_backoff_waited(&backoff, now) >= PROGRESS_AFTER)
+        uint64_t waited = far_backoff_waited(&backoff, now);
+        if (far_serving_turn(serving, waited) && condition(context))
+            break;
+        if (waited >= PROGRESS_AFTER)
             far_wait_let_progress(group);
-        if (now >= until || !far_backoff_spin(&backoff, now))
+        if (now >= until || !far_backoff_spin(&backoff, now)) {
+            far_serving_stop(serving);
             return false;
+        }
     }
     return true;
 }
@@ -47,10 +53,4 @@ void far_waiters_wake(far_rma_state *rma)
         far_spin_policy_note_wakeup(&rma->agent->spin_policy);
         far_futex_wake(&rma->arrivals, INT32_MAX);
     }
-}
-
-far_status far_wait_for_call(far_group *group, far_transfer *call)
-{
-    (void)group;
-    return far_transfer_wait(call, FAR_FOREVER);
 }

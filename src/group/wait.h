@@ -1,5 +1,5 @@
-/* How a thread waits for another rank. It spins first, and then sleeps until a message wakes it.
- * Throughout, it calls the group's `progress`. */
+/* How a thread waits for another rank. It spins first, answering calls as it does, and then sleeps
+ * until a message wakes it. Throughout, it calls the group's `progress`. */
 #ifndef FAR_GROUP_WAIT_H
 #define FAR_GROUP_WAIT_H
 
@@ -17,14 +17,17 @@ typedef bool far_condition(void *context);
 
 /* Both return whether the condition has come true. Spinning ends at the time `until`, or earlier
  * when the agent's `spin` is over. Whoever makes a sleeper's condition true calls far_waiters_wake
- * afterwards. */
-bool far_wait_spinning(far_group *group, far_condition *condition, void *context, uint64_t until);
+ * afterwards. Spinning stops `serving` before it returns false. */
+bool far_wait_spinning(far_group *group, far_serving *serving, far_condition *condition,
+                       void *context, uint64_t until);
 bool far_wait_sleeping(far_group *group, far_condition *condition, void *context, uint64_t until);
 
 void far_waiters_wake(far_rma_state *rma);
 
-/* Waits for the end of a posted call to a rank that may be calling this rank at the same time. */
-far_status far_wait_for_call(far_group *group, far_transfer *call);
+static inline void far_wait_expect(const far_group *group, far_serving *serving, uint32_t rank)
+{
+    far_serving_expect(serving, group->members[rank].peer->identity.incarnation);
+}
 
 static inline void far_wait_let_progress(const far_group *group)
 {

@@ -124,4 +124,6 @@ const far_backend far_tcp_backend = {
     .cancel_pending = far_net_link_cancel_pending,
     .poll = far_net_link_poll,
     .set_polling = far_net_link_set_polling,
+    .serve = far_net_serve_as_waiter,
+    .stop_serving = far_net_stop_serving,
 };

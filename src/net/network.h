@@ -36,6 +36,11 @@ typedef struct far_network {
     atomic_bool closing; /* control requests are put off until their connections end */
     far_net_listener listener;
 
+    /* By incarnation, the express connection on which each initiator's latest call came. */
+    far_mutex callers_lock;
+    far_table callers;
+    atomic_bool has_callers; /* the table has ever had an entry */
+
     /* Only the agent's loop uses these. */
     struct far_acceptor *acceptor;
     far_dlist servers;

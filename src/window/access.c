@@ -234,7 +234,7 @@ static far_status run_call(far_window *window, uint32_t rank, const far_location
 {
     far_transfer *transfer = NULL;
     FAR_TRY(far_access_make_call(window, rank, location, call, &transfer));
-    return far_transfer_run(transfer);
+    return far_rma_transfer_run(transfer);
 }
 
 /* A broken connection may lose an atomic's result and yet leave no write that can still land. That

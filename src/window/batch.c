@@ -192,7 +192,9 @@ far_status far_batch_begin(far_window *window, uint32_t rank, far_request **requ
     far_window_batch *locked = NULL;
     FAR_TRY(lock_batch(window, rank, &locked));
     unsigned worker = far_worker_number();
-    far_status status = locked->entries && locked->worker != worker ? send(locked) : FAR_OK;
+    /* A failure that a request has reported reaches no flush, so a request shares no call. */
+    far_status status =
+        locked->entries && (locked->worker != worker || request) ? send(locked) : FAR_OK;
     if (status != FAR_OK) {
         unlock_batch(locked);
         return status;
@@ -357,7 +359,7 @@ static far_status run_under_lock(far_window_batch *batch, far_lock_mode mode)
     far_transfer *transfer = NULL;
     (void)atomics_have_ended(batch, true);
     FAR_TRY(make_call(batch, mode, &transfer));
-    FAR_TRY(far_transfer_run(transfer));
+    FAR_TRY(far_rma_transfer_run(transfer));
     far_replies_deliver(batch->replies);
     return FAR_OK;
 }

@@ -63,8 +63,9 @@ static void keep_signal_failure(far_error *first, uint32_t rank, far_status stat
         far_error_keep(first, far_fail(status, "rank %" PRIu32 ": %s", rank, far_last_error()));
 }
 
-/* Signals every rank of the epoch, whatever becomes of the others. */
-static far_status signal_all(far_window *window, const far_epoch *epoch, far_signal signal)
+/* Signals every rank of the epoch, whatever becomes of the others, and stops `serving`. */
+static far_status signal_all(far_window *window, const far_epoch *epoch, far_signal signal,
+                             far_serving *serving)
 {
     far_error first;
     first.status = FAR_OK;
@@ -80,10 +81,12 @@ static far_status signal_all(far_window *window, const far_epoch *epoch, far_sig
         for (size_t i = 0; i < count; i++) {
             if (!calls[i])
                 continue;
-            keep_signal_failure(&first, ranks[i], far_wait_for_call(window->group, calls[i]));
+            far_wait_expect(window->group, serving, ranks[i]);
+            keep_signal_failure(&first, ranks[i], far_transfer_wait_serving(calls[i], serving));
             (void)far_transfer_release(calls[i]); /* cannot fail */
         }
     }
+    far_serving_stop(serving);
     return far_error_raise(&first);
 }
 
@@ -126,8 +129,12 @@ static far_status await_signal(far_epoch *epoch, struct awaited *awaited, uint64
         epoch->waiting_since = epoch->checked_at = now;
     if (!epoch->until)
         epoch->until = far_after(now, timeout);
-    if (far_wait_spinning(group, has_arrived, awaited, epoch->until))
+    far_serving serving = far_window_serving(awaited->window);
+    far_wait_expect(group, &serving, awaited->rank);
+    if (far_wait_spinning(group, &serving, has_arrived, awaited, epoch->until)) {
+        far_serving_stop(&serving);
         return FAR_OK;
+    }
     for (;;) {
         now = far_now();
         far_status status = check_sender(epoch, awaited, now);
@@ -211,7 +218,8 @@ static far_status begin(far_window *window, far_epoch *epoch, const uint32_t *ra
     far_lock(&epoch->lock);
     far_status status = open_epoch(window, epoch, ranks, count, flags);
     if (status == FAR_OK && !(flags & FAR_EPOCH_NO_CHECK)) {
-        status = epoch == &window->exposure ? signal_all(window, epoch, FAR_POSTED)
+        far_serving serving = far_window_serving(window);
+        status = epoch == &window->exposure ? signal_all(window, epoch, FAR_POSTED, &serving)
                                             : await_all(window, epoch, FAR_POSTED, FAR_FOREVER);
         if (status != FAR_OK)
             (void)close_epoch(window, epoch, status);
@@ -237,8 +245,11 @@ far_status far_window_start(far_window *window, const uint32_t *ranks, uint32_t 
 static far_status complete(far_window *window, far_epoch *epoch)
 {
     far_error flushed;
-    far_error_keep(&flushed, far_window_flush(window, FAR_ALL_RANKS));
-    far_status status = signal_all(window, epoch, FAR_COMPLETED);
+    far_serving serving = far_window_serving(window);
+    if (epoch->count)
+        far_wait_expect(window->group, &serving, epoch->ranks[0]);
+    far_error_keep(&flushed, far_pending_flush_serving(window, &serving));
+    far_status status = signal_all(window, epoch, FAR_COMPLETED, &serving);
     FAR_TRY(far_error_raise(&flushed));
     for (size_t i = 0; i < epoch->count; i++)
         FAR_TRY(far_loss_raise(far_loss_towards(window, epoch->ranks[i])));

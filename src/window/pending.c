@@ -95,18 +95,28 @@ static void note_status(const far_request *request, far_status status)
 }
 
 /* Releases the list's lock while it waits, and returns the request's status. It takes a reference
- * to the request, which the caller must drop. */
-static far_status await(far_request *request, uint64_t timeout)
+ * to the request, which the caller must drop. Without `serving` it does not wait. */
+static far_status await(far_request *request, far_serving *serving)
 {
     far_pending_list *pending = request->pending;
     far_refs_hold(&request->refs);
     far_unlock(&pending->lock);
-    far_status status = far_transfer_wait(request->transfer, timeout);
+    far_status status = serving ? far_transfer_wait_serving(request->transfer, serving)
+                                : far_transfer_test(request->transfer);
     far_lock(&pending->lock);
     note_status(request, status);
     if (status == FAR_OK)
         retire(request);
     return status;
+}
+
+/* Awaits a request whose failure is for a later flush to report. */
+static void await_and_keep_failure(far_request *request)
+{
+    far_serving serving = far_serving_if_late(request->transfer->agent);
+    if (await(request, &serving) != FAR_OK)
+        keep_failure(request, false);
+    far_serving_stop(&serving);
 }
 
 static void make_room(far_pending_list *pending)
@@ -117,8 +127,7 @@ static void make_room(far_pending_list *pending)
         while (FAR_CONTAINER(node, far_request, node)->failed)
             node = node->next;
         far_request *oldest = FAR_CONTAINER(node, far_request, node);
-        if (await(oldest, FAR_FOREVER) != FAR_OK)
-            keep_failure(oldest, false);
+        await_and_keep_failure(oldest);
         drop(oldest);
     }
 }
@@ -186,8 +195,7 @@ bool far_request_settle(far_request *request, bool wait)
     if (!wait && far_transfer_state(request->transfer) == FAR_STATE_RUNNING)
         return false;
     far_lock(&request->pending->lock);
-    if (await(request, FAR_FOREVER) != FAR_OK)
-        keep_failure(request, false);
+    await_and_keep_failure(request);
     far_unlock(&request->pending->lock);
     (void)far_refs_drop(&request->refs); /* the caller has another */
     return true;
@@ -239,7 +247,8 @@ struct flush {
     far_window *window;
     uint32_t rank;
     enum { AT_TARGET, LOCAL, CANCEL } mode;
-    far_error failure; /* the first failure found */
+    far_serving *serving; /* null under CANCEL */
+    far_error failure;    /* the first failure found */
 };
 
 static bool covers(const struct flush *flush, const far_request *request, bool own)
@@ -273,7 +282,7 @@ static void flush_list(struct flush *flush, far_pending_list *pending, bool own)
     uint64_t last = pending->last_serial;
     for (uint64_t after = 0; (request = next_covered(flush, pending, own, after, last));) {
         after = request->serial;
-        far_status status = await(request, flush->mode == CANCEL ? 0 : FAR_FOREVER);
+        far_status status = await(request, flush->serving);
         if (status == FAR_PENDING) {
             far_unlock(&pending->lock);
             (void)far_transfer_cancel(request->transfer); /* the wait outlasts any draining */
@@ -294,13 +303,15 @@ static void flush_list(struct flush *flush, far_pending_list *pending, bool own)
     far_unlock(&pending->lock);
 }
 
-static far_status flush_lists(far_window *window, uint32_t rank, unsigned mode)
+static far_status flush_lists(far_window *window, uint32_t rank, unsigned mode,
+                              far_serving *serving)
 {
     far_rma_state *rma = window->rma;
     struct flush flush;
     flush.window = window;
     flush.rank = rank;
     flush.mode = mode;
+    flush.serving = serving;
     flush.failure.status = FAR_OK;
     unsigned own = far_worker_number();
     for (uint64_t used = atomic_load(&rma->pending_lists_used); used; used &= used - 1) {
@@ -310,14 +321,29 @@ static far_status flush_lists(far_window *window, uint32_t rank, unsigned mode)
     return far_error_raise(&flush.failure);
 }
 
-static far_status send_and_flush(far_window *window, uint32_t rank, bool local)
+static far_status send_and_flush(far_window *window, uint32_t rank, bool local,
+                                 far_serving *serving)
 {
-    if (!atomic_load(&window->unsent))
-        return flush_lists(window, rank, local ? LOCAL : AT_TARGET);
     far_error sent;
-    far_error_keep(&sent, far_batches_send(window, rank, local));
-    far_status status = flush_lists(window, rank, local ? LOCAL : AT_TARGET);
+    far_error_keep(&sent,
+                   atomic_load(&window->unsent) ? far_batches_send(window, rank, local) : FAR_OK);
+    far_status status = flush_lists(window, rank, local ? LOCAL : AT_TARGET, serving);
     FAR_TRY(far_error_raise(&sent));
+    return status;
+}
+
+far_status far_pending_flush_serving(far_window *window, far_serving *serving)
+{
+    atomic_thread_fence(memory_order_seq_cst);
+    return far_pending_exists(window) ? send_and_flush(window, FAR_ALL_RANKS, false, serving)
+                                      : FAR_OK;
+}
+
+static far_status flush_pending(far_window *window, uint32_t rank, bool local)
+{
+    far_serving serving = far_serving_if_late(window->rma->agent);
+    far_status status = send_and_flush(window, rank, local, &serving);
+    far_serving_stop(&serving);
     return status;
 }
 
@@ -330,7 +356,7 @@ static inline far_status flush(far_window *window, uint32_t rank, bool local)
             FAR_TRY(far_batch_bypass(window, rank, false));
     }
     atomic_thread_fence(memory_order_seq_cst);
-    return far_pending_exists(window) ? send_and_flush(window, rank, local) : FAR_OK;
+    return far_pending_exists(window) ? flush_pending(window, rank, local) : FAR_OK;
 }
 
 far_status far_window_flush(far_window *window, uint32_t rank)
@@ -347,5 +373,5 @@ far_status far_window_flush_local(far_window *window, uint32_t rank)
 
 void far_pending_cancel(far_window *window)
 {
-    (void)flush_lists(window, FAR_ALL_RANKS, CANCEL);
+    (void)flush_lists(window, FAR_ALL_RANKS, CANCEL, NULL);
 }

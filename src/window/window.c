@@ -2,6 +2,7 @@
 #include "window/window.h"
 
 #include "core/metadata.h"
+#include "group/wait.h"
 #include "util/sized.h"
 #include "window/batch.h"
 
@@ -246,11 +247,15 @@ far_status far_window_fence(far_window *window)
 {
     FAR_CHECK_HANDLE(window);
     far_error flushed;
-    far_error_keep(&flushed, far_window_flush(window, FAR_ALL_RANKS));
+    const far_group *group = window->group;
+    far_serving serving = far_window_serving(window);
+    far_wait_expect(group, &serving, group->rank + 1 < group->size ? group->rank + 1 : 0);
+    far_error_keep(&flushed, far_pending_flush_serving(window, &serving));
     far_loss loss = far_loss_take_for_fence(window);
     if (flushed.status != FAR_OK)
         loss = (far_loss){.status = flushed.status, .origin = window->group->rank};
-    far_status status = far_collective_synchronize(&window->collective, loss, NULL, NULL, 0);
+    far_status status =
+        far_collective_synchronize(&window->collective, &serving, loss, NULL, NULL, 0);
     FAR_TRY(far_error_raise(&flushed));
     return status;
 }

@@ -164,6 +164,17 @@ void far_request_join(far_request **joined, far_request *later);
 /* Returns whether the request's own transfer has ended, and leaves a failure for a flush. */
 bool far_request_settle(far_request *request, bool wait);
 
+/* Works like far_window_flush for all ranks. The caller stops `serving` afterwards. */
+far_status far_pending_flush_serving(far_window *window, far_serving *serving);
+
+/* Returns how a thread serves while it synchronizes on the window. Where other ranks store
+ * directly, they have nothing to ask unless the wait is long. */
+static inline far_serving far_window_serving(const far_window *window)
+{
+    return window->allocation.address ? far_serving_if_late(window->rma->agent)
+                                      : (far_serving){.agent = window->rma->agent};
+}
+
 static inline bool far_pending_exists(const far_window *window)
 {
     /* A batch counts as a request before it stops counting as unsent. */

@@ -1,6 +1,8 @@
 /* Post, start, complete and wait; deferred locks; and `progress`. */
 #include "window/ranks.h"
 
+#include <farcopy/backend/loop.h>
+
 static far_window *create(far_group *group, uint64_t **memory)
 {
     far_window *window = NULL;
@@ -279,6 +281,45 @@ static void a_waiting_rank_lets_others_progress(void)
     ranks_run(2, (const char *const[]){"spin=1s", NULL}, wait_with_progress);
 }
 
+/* ---- A waiting rank answers calls itself ---- */
+
+struct stall {
+    far_task task;
+    atomic_bool begun;
+    atomic_bool over;
+};
+
+static void stall_loop(far_task *task)
+{
+    struct stall *stall = FAR_CONTAINER(task, struct stall, task);
+    atomic_store(&stall->begun, true);
+    check_soon(atomic_load(&stall->over));
+}
+
+static void fence_without_loops(rank *self)
+{
+    uint64_t *memory;
+    struct stall *stall = test_memory(1, sizeof *stall);
+    far_window *window = create(self->world, &memory);
+    ranks_meet(self);
+    stall->task.run = stall_loop;
+    far_loop_defer(far_agent_loop(self->agent), &stall->task, 0);
+    check_soon(atomic_load(&stall->begun));
+    ranks_meet(self);
+    for (uint64_t turn = 1; turn <= 10; turn++) {
+        check_ok(far_window_put(window, &turn, 8, 1 - self->number, turn % 2 * 8, NULL));
+        check_ok(far_window_fence(window));
+        check(memory[turn % 2] == turn);
+    }
+    atomic_store(&stall->over, true);
+    check_ok(far_window_free(window));
+}
+
+static void fences_over_tcp_need_no_other_thread(void)
+{
+    ranks_run(2, (const char *const[]){"paths=tcp spin=20s", NULL}, fence_without_loops);
+}
+
 int main(int argc, char **argv)
 {
     static const test_case cases[] = {
@@ -290,6 +331,7 @@ int main(int argc, char **argv)
         TEST(deferred_locks_exclude_each_other),
         TEST(a_loss_under_a_deferred_lock_bars_the_lock),
         TEST(a_waiting_rank_lets_others_progress),
+        TEST(fences_over_tcp_need_no_other_thread),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));
 }

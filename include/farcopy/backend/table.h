@@ -123,6 +123,13 @@ typedef struct far_backend {
 
     /* Optional. Does for this backend what far_agent_wait_pinned says, up to the time `until`. */
     far_status (*wait_pinned)(void *state, uint64_t until);
+
+    /* Optional. A thread of the program that waits for a peer calls `serve` again and again, which
+     * answers calls that have arrived, without blocking, and returns whether there were any.
+     * `incarnation` is that of the peer whose calls the thread expects, or 0. `*held` is null at
+     * first, and is the backend's to set; if it does, `stop_serving` gets that value at the end. */
+    bool (*serve)(void *state, uint64_t incarnation, void **held);
+    void (*stop_serving)(void *state, void *held);
 } far_backend;
 
 /* Each *.so in the `backend_dir` folder exports this function. It gets the core's

@@ -175,6 +175,7 @@ static far_status begin_request(far_net_server *server, const uint8_t *fields,
         server->floor = far_net_word(fields, 1);
         return authorize_message(server, 0);
     case FAR_NET_CALL:
+        far_net_server_note_call(server);
         return authorize_message(server, far_net_word(fields, 0));
     case FAR_NET_PING:
         far_net_payload_set(&server->payload, NULL, 0);
@@ -202,6 +203,9 @@ static far_status read_request(far_net_server *server)
     FAR_TRY(far_net_socket_reserve(socket, LONGEST_REPLY, &room));
     FAR_TRY(far_net_socket_peek(socket, FAR_NET_HEADER_BYTES, &bytes));
     FAR_TRY(far_net_parse_request(bytes, request));
+    server->needs_loop = server->in_waiter && request->kind != FAR_NET_CALL;
+    if (server->needs_loop)
+        return FAR_PENDING;
     FAR_TRY(far_net_socket_peek(socket, FAR_NET_HEADER_BYTES + request->fields, &bytes));
     const uint8_t *fields = bytes + FAR_NET_HEADER_BYTES;
     if (request->kind == FAR_NET_READ || request->kind == FAR_NET_WRITE)
@@ -292,7 +296,7 @@ far_status far_net_server_serve(far_net_server *server)
     far_net_socket *socket = &server->socket;
     far_status status = FAR_OK;
     far_net_turn_begin(socket);
-    if (far_net_initiator_is_draining(server)) {
+    if (!server->in_waiter && far_net_initiator_is_draining(server)) {
         socket->polling = true;
         return far_net_turn_end(socket, false);
     }
@@ -310,5 +314,6 @@ far_status far_net_server_serve(far_net_server *server)
         far_net_payload_flush(server->phase == FAR_NET_SENDING ? &server->payload : NULL, socket);
     if (status != FAR_OK && status != FAR_PENDING)
         return status;
-    return far_net_turn_end(socket, wants_input ? EPOLLIN : 0);
+    server->muted = server->in_waiter && wants_input;
+    return far_net_turn_end(socket, wants_input && !server->muted ? EPOLLIN : 0);
 }

@@ -3,6 +3,7 @@
 #include "net/acceptor.h"
 #include "net/server/client.h"
 
+#include <farcopy/backend/backoff.h>
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/hash_table.h>
 #include <farcopy/backend/loop.h>
@@ -102,7 +103,8 @@ static void free_server(far_task *task)
     far_dlist_remove(&server->node);
     if (!server->hello.bulk)
         far_net_clients_note_disconnect(network, &server->hello);
-    free(server);
+    far_net_server_unlist(server);
+    far_net_server_drop(server);
 }
 
 bool far_net_servers_have_link(const far_network *network, uint64_t incarnation, uint64_t link)
@@ -115,13 +117,18 @@ bool far_net_servers_have_link(const far_network *network, uint64_t incarnation,
     return false;
 }
 
-static void close_server(far_net_server *server, far_status status)
+void far_net_server_begin_ending(far_net_server *server, far_status status)
 {
-    far_net_socket *socket = &server->socket;
     if (!server->ending)
         far_log(status == FAR_ERR_PROTOCOL ? FAR_LOG_WARN : FAR_LOG_DEBUG,
                 "tcp: a connection from '%s' has ended: %s", server->hello.name, far_last_error());
     server->ending = true;
+}
+
+static void close_server(far_net_server *server, far_status status)
+{
+    far_net_socket *socket = &server->socket;
+    far_net_server_begin_ending(server, status);
     if (!try_to_finalize_record(server)) {
         far_loop_unwatch(socket->loop, &socket->watch);
         far_loop_defer(socket->loop, &socket->again, DRAIN_PAUSE);
@@ -140,13 +147,14 @@ static void take_turn(far_net_server *server)
 {
     atomic_store_explicit(&server->last_turn_at, far_now(), memory_order_relaxed);
     far_lock(&server->lock);
+    server->needs_loop = false;
     far_status status = server->fenced || server->ending
                             ? far_fail(FAR_ERR_CANCELLED, "it was fenced")
                             : far_net_server_serve(server);
     if (status != FAR_OK)
         close_server(server, status);
     else if (!server->hello.bulk)
-        far_loop_keep_polling(server->socket.loop, server->network->spin);
+        far_loop_keep_polling(server->socket.loop, far_agent_spin(server->network->agent));
     far_unlock(&server->lock);
 }
 
@@ -221,6 +229,7 @@ static far_status start_server(far_network *network, struct handshaking *incomin
     }
     server->network = network;
     server->hello = *hello;
+    server->refs = 1;
     server->free_task.run = free_server;
     server->last_turn_at = far_now();
     far_mutex_init(&server->lock);
@@ -302,4 +311,5 @@ void far_net_servers_close(far_network *network)
     while (request.status == FAR_PENDING)
         far_loop_call(network->loop, stop_serving, &request);
     free(network->records);
+    far_table_clear(&network->callers);
 }

@@ -26,7 +26,9 @@ typedef enum far_net_phase {
 typedef struct far_net_server {
     far_network *network;
     far_hello hello;
-    far_dlist node; /* these two belong to the agent's loop */
+    far_refs refs;      /* the loop's, and one for each waiter */
+    atomic_bool listed; /* in the network's `callers`; changes under their lock */
+    far_dlist node;     /* these two belong to the agent's loop */
     far_task free_task;
     _Atomic uint64_t last_turn_at;
     bool idle; /* being closed as idle; under the lock */
@@ -34,6 +36,9 @@ typedef struct far_net_server {
     atomic_bool fenced;   /* set before taking the lock, which a busy loop might keep */
     far_mutex lock;       /* held for a turn, so that a fence falls between turns */
     atomic_bool draining; /* stopped, but a GPU copy still runs */
+    bool in_waiter;       /* the current turn is a waiter's */
+    bool muted;           /* a waiter's turn has left the input unwatched */
+    bool needs_loop;      /* a waiter has found a request that is no call */
     bool ending;
     bool ended;
     far_net_record record;
@@ -77,7 +82,21 @@ far_status far_net_server_fence(far_net_server *requester, uint64_t ticket, far_
  * welcome to mean that they have. */
 bool far_net_initiator_is_draining(const far_net_server *requester);
 
-/* ---- requests.c; under the server's lock ---- */
+/* ---- waiter.c ---- */
+
+bool far_net_serve_as_waiter(void *state, uint64_t incarnation, void **held);
+void far_net_stop_serving(void *state, void *held);
+
+/* Makes this the connection that a waiter for its initiator serves, and undoes that. */
+void far_net_server_note_call(far_net_server *server);
+void far_net_server_unlist(far_net_server *server);
+
+void far_net_server_drop(far_net_server *server);
+
+/* ---- server.c and requests.c; under the server's lock ---- */
+
+/* Logs the cause, and has the loop's next turn close the connection. */
+void far_net_server_begin_ending(far_net_server *server, far_status status);
 
 /* Serves requests for one turn. An error ends the connection. */
 far_status far_net_server_serve(far_net_server *server);
