@@ -2,6 +2,7 @@
 
 #include "net/socket.h"
 
+#include <malloc.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -108,6 +109,12 @@ uint64_t calls_made(const rank *self)
     far_agent_info info = FAR_INIT(info);
     check_ok(far_agent_describe(self->agent, &info));
     return info.transfers_done;
+}
+
+size_t heap_in_use(void)
+{
+    struct mallinfo2 info = mallinfo2();
+    return info.uordblks + info.hblkhd;
 }
 
 unsigned free_port(void)

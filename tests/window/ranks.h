@@ -40,6 +40,8 @@ void await_direct(far_window *window, uint32_t target);
 /* The number of calls and other transfers that the rank has completed. */
 uint64_t calls_made(const rank *self);
 
+size_t heap_in_use(void);
+
 /* A rank in a process of its own. Its handles are that process's. */
 typedef struct member {
     node *node;

@@ -4,7 +4,6 @@
 #include "harness/census.h"
 #include "util/crypto.h"
 
-#include <malloc.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -197,12 +196,6 @@ static void open_many_windows(rank *self)
 static void many_threads_and_windows_share_connections_and_workers(void)
 {
     ranks_run(3, (const char *const[]){"", "paths=tcp", NULL}, open_many_windows);
-}
-
-static size_t heap_in_use(void)
-{
-    struct mallinfo2 info = mallinfo2();
-    return info.uordblks + info.hblkhd;
 }
 
 static void weigh_windows(rank *self)
