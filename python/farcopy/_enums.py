@@ -66,7 +66,7 @@ class State(IntEnum):
 
 
 class Type(IntEnum):
-    """What an atomic acts on."""
+    """What an atomic acts on. Those that name two types are pairs, for MINLOC and MAXLOC."""
 
     INT32 = 1
     UINT32 = 2
@@ -74,6 +74,26 @@ class Type(IntEnum):
     UINT64 = 4
     FLOAT = 5
     DOUBLE = 6
+    INT8 = 7
+    UINT8 = 8
+    INT16 = 9
+    UINT16 = 10
+    INT128 = 11
+    BOOL = 12
+    LONG_DOUBLE = 13
+    FLOAT128 = 14
+    FLOAT_COMPLEX = 15
+    DOUBLE_COMPLEX = 16
+    LONG_DOUBLE_COMPLEX = 17
+    FLOAT128_COMPLEX = 18
+    INT16_INT32 = 19
+    INT32_INT32 = 20
+    INT64_INT32 = 21
+    FLOAT_INT32 = 22
+    DOUBLE_INT32 = 23
+    LONG_DOUBLE_INT32 = 24
+    FLOAT_FLOAT = 25
+    DOUBLE_DOUBLE = 26
 
 
 class Reduction(IntEnum):
@@ -88,3 +108,8 @@ class Reduction(IntEnum):
     XOR = 7
     REPLACE = 8
     KEEP = 9
+    LOGICAL_AND = 10
+    LOGICAL_OR = 11
+    LOGICAL_XOR = 12
+    MINLOC = 13
+    MAXLOC = 14

@@ -501,6 +501,8 @@ class Request(_Handle):
     def release(self) -> None: ...
     def __await__(self) -> Generator[Any]: ...
 
+_Runs: TypeAlias = Iterable[tuple[int, int, int, int]]
+
 @final
 class Window(_Handle):
     """Memory that a group exposes. Offsets are bytes.
@@ -560,6 +562,31 @@ class Window(_Handle):
         self, operands: _Array, rank: int, offset: int = 0, reduction: Reduction = ...
     ) -> None:
         """Begins to add each element atomically, or as `reduction` says, in the array's type."""
+    def accumulate_ordered(
+        self,
+        operands: _Array,
+        rank: int,
+        offset: int = 0,
+        reduction: Reduction = ...,
+        *,
+        runs: _Runs | None = None,
+        result: _Array | None = None,
+        type: Type | None = None,
+    ) -> None:
+        """Like `accumulate`, in the order of the calls, and into `runs` as for `put_strided`.
+
+        `result` gets what the target held, and the call then returns once it is complete.
+        """
+    def put_strided(
+        self, origin: _Array, rank: int, runs: _Runs, offset: int = 0, *, stream: _Stream = None
+    ) -> None:
+        """Copies an array of any strides to runs of (offset, length, stride, count), in bytes.
+
+        It is complete when it returns.
+        """
+    def get_strided(
+        self, origin: _Array, rank: int, runs: _Runs, offset: int = 0, *, stream: _Stream = None
+    ) -> None: ...
     def fetch_and_op(
         self,
         operand: float,
@@ -577,7 +604,14 @@ class Window(_Handle):
         self, value: float, rank: int, offset: int = 0, *, type: Type | None = None
     ) -> Any: ...
     def compare_and_swap(
-        self, expected: float, value: float, rank: int, offset: int = 0, *, type: Type | None = None
+        self,
+        expected: float,
+        value: float,
+        rank: int,
+        offset: int = 0,
+        *,
+        type: Type | None = None,
+        unaligned: bool = False,
     ) -> Any:
         """Returns what the target held. If that has the bits of `expected`, it is replaced."""
     def flush(self, rank: int | None = None) -> None:
@@ -586,8 +620,22 @@ class Window(_Handle):
         """The same until origins may be reused, and gets have their bytes."""
     def fence(self, *, stream: _Stream = None) -> None:
         """Collective. Completes the operations that any rank began before its call."""
-    def lock(self, rank: int, *, shared: bool = False) -> None:
-        """Waits for the lock on one rank's part. It excludes other locks, and bars no operation."""
+    def lock(self, rank: int, *, shared: bool = False, deferred: bool = False) -> None:
+        """Waits for the lock on one rank's part. It excludes other locks, and bars no operation.
+
+        A deferred lock covers this rank's operations alone, and is taken as late as they need it.
+        """
+    def lock_all(self) -> None:
+        """A shared, deferred lock on every rank's part."""
+    def unlock_all(self, *, stream: _Stream = None) -> None: ...
+    def post(self, ranks: Iterable[int], *, stream: _Stream = None) -> None:
+        """Lets these ranks start on this rank's part."""
+    def start(self, ranks: Iterable[int]) -> None:
+        """Waits until these ranks have posted to this rank."""
+    def complete(self) -> None:
+        """Flushes, and tells the ranks that `start` named."""
+    def wait(self, timeout: float | None = None) -> bool:
+        """Returns whether the ranks that `post` named have completed within `timeout`."""
     def unlock(self, rank: int, *, stream: _Stream = None) -> None:
         """Flushes that rank, and gives up the lock."""
     def locked(self, rank: int, *, shared: bool = False) -> AbstractContextManager[None]: ...

@@ -283,16 +283,20 @@ static PyObject *fence(PyObject *self, PARAMETERS)
 
 static PyObject *lock(PyObject *self, PARAMETERS)
 {
-    static signature wanted = {"lock", 1, 1, .names = {"rank", "shared"}};
-    PyObject *given[2] = {0};
+    static signature wanted = {"lock", 1, 1, .names = {"rank", "shared", "deferred"}};
+    PyObject *given[3] = {0};
     uint32_t rank = 0;
     uint32_t shared = 0;
+    uint32_t deferred = 0;
     library_call call;
     if (!parse(&wanted, ARGUMENTS, given) || !rank_in(given[0], "rank", &rank) ||
-        !flag_in(given[1], true, 1, &shared) || !call_begin_interruptible(&call, (handle *)self))
+        !flag_in(given[1], true, 1, &shared) || !flag_in(given[2], true, 1, &deferred) ||
+        !call_begin_interruptible(&call, (handle *)self))
         return NULL;
     far_lock_mode mode = shared ? FAR_LOCK_SHARED : FAR_LOCK_EXCLUSIVE;
-    return none_if(call_finish(&call, far_window_lock(native_of((handle *)self), rank, mode)));
+    far_window *native = native_of((handle *)self);
+    return none_if(call_finish(&call, deferred ? far_window_lock_deferred(native, rank, mode)
+                                               : far_window_lock(native, rank, mode)));
 }
 
 static PyObject *locked(PyObject *self, PARAMETERS)
@@ -303,6 +307,89 @@ static PyObject *locked(PyObject *self, PARAMETERS)
         return NULL;
     return call_helper("farcopy._windows", "locked", "(OOO)", self, given[0],
                        given[1] ? given[1] : Py_False);
+}
+
+static PyObject *lock_all(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    library_call call;
+    return none_if(call_begin_interruptible(&call, (handle *)self) &&
+                   call_finish(&call, far_window_lock_all(native_of((handle *)self))));
+}
+
+static far_status unlock_every_rank(far_window *window, uint32_t Py_UNUSED(rank))
+{
+    return far_window_unlock_all(window);
+}
+
+static PyObject *unlock_all(PyObject *self, PARAMETERS)
+{
+    static signature wanted = {"unlock_all", 0, 0, .names = {"stream"}};
+    PyObject *given = NULL;
+    return none_if(parse(&wanted, ARGUMENTS, &given) && await_own_work(self, given) &&
+                   complete(self, unlock_every_rank, FAR_ALL_RANKS));
+}
+
+/* ---- Epochs ---- */
+
+static bool open_epoch(PyObject *self, PyObject *given, bool posts)
+{
+    PyObject *listed = PySequence_Tuple(given);
+    if (!listed)
+        return false;
+    uint32_t count = (uint32_t)far_min((size_t)PyTuple_Size(listed), FAR_MAX_RANKS + 1);
+    uint32_t *ranks = PyMem_Calloc(count + 1, sizeof *ranks);
+    bool read = ranks || PyErr_NoMemory();
+    for (uint32_t i = 0; read && i < count; i++)
+        read = rank_in(PyTuple_GetItem(listed, i), "each rank", &ranks[i]);
+    Py_DECREF(listed);
+    library_call call;
+    bool opened =
+        read && call_begin_interruptible(&call, (handle *)self) &&
+        call_finish(&call, posts ? far_window_post(native_of((handle *)self), ranks, count, 0)
+                                 : far_window_start(native_of((handle *)self), ranks, count, 0));
+    PyMem_Free(ranks);
+    return opened;
+}
+
+static PyObject *post(PyObject *self, PARAMETERS)
+{
+    static signature wanted = {"post", 1, 1, .names = {"ranks", "stream"}};
+    PyObject *given[2] = {0};
+    return none_if(parse(&wanted, ARGUMENTS, given) && await_own_work(self, given[1]) &&
+                   open_epoch(self, given[0], true));
+}
+
+static PyObject *start(PyObject *self, PARAMETERS)
+{
+    static signature wanted = {"start", 1, 1, .names = {"ranks"}};
+    PyObject *given = NULL;
+    return none_if(parse(&wanted, ARGUMENTS, &given) && open_epoch(self, given, false));
+}
+
+/* Without an epoch nothing is flushed, and the origins that the caller drops would be in use. */
+static far_status flush_and_complete(far_window *window, uint32_t rank)
+{
+    far_status status = far_window_complete(window);
+    if (status == FAR_ERR_INVALID)
+        FAR_TRY(far_window_flush_local(window, rank));
+    return status;
+}
+
+static PyObject *complete_epoch(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    return none_if(complete(self, flush_and_complete, FAR_ALL_RANKS));
+}
+
+static PyObject *wait_for_origins(PyObject *self, PARAMETERS)
+{
+    uint64_t timeout;
+    library_call call;
+    if (!timeout_in(ARGUMENTS, &timeout) || !call_begin_interruptible(&call, (handle *)self))
+        return NULL;
+    far_status status = far_window_wait(native_of((handle *)self), timeout);
+    if (!call_finish(&call, status == FAR_PENDING ? FAR_OK : status))
+        return NULL;
+    return PyBool_FromLong(status == FAR_OK);
 }
 
 /* ---- Closing, properties and the class ---- */
@@ -396,22 +483,41 @@ static PyMethodDef methods[] = {
            "Begins to fill an array from a rank."),
     METHOD("accumulate", window_accumulate, "($self, operands, " AT ", reduction=1)",
            "Begins to combine each element with a rank's, atomically."),
+    METHOD("accumulate_ordered", window_accumulate_ordered,
+           "($self, operands, " AT ", reduction=1, *, runs=None, result=None, type=None)",
+           "Like accumulate, in the order of the calls. `result` gets what the target held."),
+    METHOD("put_strided", window_put_strided,
+           "($self, origin, rank, runs, offset=0, *, stream=None)",
+           "Copies an array of any strides to runs of (offset, length, stride, count)."),
+    METHOD("get_strided", window_get_strided,
+           "($self, origin, rank, runs, offset=0, *, stream=None)",
+           "Fills an array of any strides from such runs."),
     METHOD("fetch_and_op", window_fetch_and_op,
            "($self, operand, " AT ", reduction=1, *, type=None)",
            "Combines a number with a rank's, and returns what that was."),
     METHOD("swap", window_swap, "($self, value, " AT ", *, type=None)",
            "Stores a number, and returns the old one."),
     METHOD("compare_and_swap", window_compare_and_swap,
-           "($self, expected, value, " AT ", *, type=None)",
+           "($self, expected, value, " AT ", *, type=None, unaligned=False)",
            "Stores a number if the old one is `expected`, and returns the old one."),
     METHOD("flush", flush, "($self, rank=None)", "Completes operations at their targets."),
     METHOD("flush_local", flush_local, "($self, rank=None)", "Completes operations here."),
     METHOD("fence", fence, "($self, *, stream=None)",
            "Collective: completes every rank's operations."),
-    METHOD("lock", lock, "($self, rank, *, shared=False)", "Waits for the lock on a rank's part."),
+    METHOD("lock", lock, "($self, rank, *, shared=False, deferred=False)",
+           "Waits for the lock on a rank's part."),
     METHOD("unlock", unlock, "($self, rank, *, stream=None)",
            "Flushes that rank, and gives up its lock."),
     METHOD("locked", locked, "($self, rank, *, shared=False)", "The lock, for a `with` block."),
+    PLAIN_METHOD("lock_all", lock_all, "A shared, deferred lock on every rank's part."),
+    METHOD("unlock_all", unlock_all, "($self, *, stream=None)",
+           "Flushes, and gives up those locks."),
+    METHOD("post", post, "($self, ranks, *, stream=None)",
+           "Lets these ranks start on this rank's part."),
+    METHOD("start", start, "($self, ranks)", "Waits until these ranks have posted."),
+    PLAIN_METHOD("complete", complete_epoch, "Flushes, and tells the ranks that start named."),
+    METHOD("wait", wait_for_origins, "($self, timeout=None)",
+           "Whether the ranks that post named have completed in time."),
     METHOD("attach", attach, "($self, memory, *, stream=None)",
            "Exposes an array, and returns its address."),
     METHOD("detach", detach, "($self, address)", "On return nothing lands in that array."),

@@ -52,7 +52,16 @@ void window_flush_unseen(handle *self);
 PyObject *window_put(PyObject *self, PARAMETERS);
 PyObject *window_get(PyObject *self, PARAMETERS);
 
+/* window_runs.c */
+PyObject *window_put_strided(PyObject *self, PARAMETERS);
+PyObject *window_get_strided(PyObject *self, PARAMETERS);
+PyObject *window_accumulate_ordered(PyObject *self, PARAMETERS);
+
 /* atomics.c */
+
+/* Finds the type of an atomic from its operands, or from `given` if that is not null. */
+bool atomic_type_in(PyObject *window, uint32_t rank, const array *operands, PyObject *given,
+                    far_type *type);
 PyObject *window_accumulate(PyObject *self, PARAMETERS);
 PyObject *window_fetch_and_op(PyObject *self, PARAMETERS);
 PyObject *window_swap(PyObject *self, PARAMETERS);

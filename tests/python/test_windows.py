@@ -219,10 +219,9 @@ def test_bad_input_changes_nothing(alone):
         (farcopy.PermissionDeniedError, lambda: window.get(b"constant", 0)),
         (farcopy.PermissionDeniedError, lambda: alone.create_window(b"constant")),
         (farcopy.InvalidError, lambda: window.swap(1, 0, 4)),
-        (farcopy.InvalidError, lambda: window.swap(1, 0, type=7)),
+        (farcopy.InvalidError, lambda: window.swap(1, 0, type=99)),
         (farcopy.InvalidError, lambda: window.fetch_and_op(1, 0, 0, 257)),
         (farcopy.InvalidError, lambda: window.accumulate(np.ones(2), 0, 0, Reduction.XOR)),
-        (farcopy.InvalidError, lambda: window.put(np.ones(8)[::2], 0)),
         (farcopy.InvalidError, lambda: window.attach(bytearray(8))),
         (farcopy.InvalidError, lambda: window.unlock(0)),
         (TypeError, lambda: window.swap(1.5, 0)),
@@ -233,6 +232,65 @@ def test_bad_input_changes_nothing(alone):
             attempt()
     assert bytes(window.memory) == bytes(64)
     window.close()
+
+
+def test_strided_views_move_through_runs(partner, window):
+    grid = np.arange(24.0).reshape(2, 3, 4)
+    view = grid[:, ::-1, 1::2]
+    runs = [(0, 16, 32, 4), (1000, 32, 0, 1)]
+    window.put_strided(view, 1, runs, offset=8)
+    flat = np.zeros(12)
+    window.get_strided(flat, 1, runs, offset=8)
+    assert list(flat) == list(view.flat)
+    back = np.zeros((4, 3)).T
+    window.get_strided(back, 1, [(8, 16, 32, 4), (1008, 8, 8, 4)])
+    assert list(back.flat) == list(flat)
+    with pytest.raises(farcopy.InvalidError, match="bytes"):
+        window.put_strided(view, 1, runs[:1])
+    with pytest.raises(farcopy.RangeError):
+        window.put_strided(flat, 1, [(0, 8, -8, 12)])
+    with pytest.raises(TypeError):
+        window.put_strided(flat, 1, [(0, 96)])
+
+
+def test_ordered_accumulates_take_every_type(window):
+    for dtype in (np.int8, np.uint16, np.complex64, np.complex128):
+        old = np.zeros(3, dtype)
+        window.accumulate_ordered(np.array([1, 2, 3], dtype), 1, 0, Reduction.REPLACE)
+        window.accumulate(np.zeros(3, dtype), 1)
+        window.accumulate_ordered(np.full(3, 2, dtype), 1, 0, Reduction.PRODUCT)
+        window.accumulate_ordered(old, 1, 0, Reduction.KEEP, result=old)
+        assert list(old) == [2, 4, 6]
+        window.flush()
+    pair = np.dtype([("value", "f8"), ("location", "i4")], align=True)
+    old = np.zeros(1, pair)
+    for value in [(2.5, 7), (2.5, 3), (1, 0)]:
+        pairs = np.array([value], pair)
+        window.accumulate_ordered(pairs, 1, 64, Reduction.MAXLOC, result=old, type=Type.DOUBLE_INT32)
+    assert old.tolist() == [(2.5, 3)]
+    assert window.swap(-128, 1, 101, type=Type.INT8) == 0
+    assert window.compare_and_swap(128, -2, 1, 101, type=Type.INT16, unaligned=True) == 128
+    assert window.fetch_and_op(0, 1, 101, type=Type.INT8) == -2
+    assert window.fetch_and_op(True, 1, 200, Reduction.LOGICAL_OR, type=Type.BOOL) is False
+    with pytest.raises(farcopy.RangeError):
+        window.swap(128, 1, type=Type.INT8)
+
+
+def test_epochs_and_deferred_locks(partner, window):
+    window.post([1])
+    assert not window.wait(0)
+    partner("window.start([0]); window.put(b'epoch', 0); window.complete()")
+    assert window.wait() and window.memory[:5] == b"epoch"
+    window.lock(1, deferred=True)
+    window.put(b"locked", 1)
+    window.unlock(1)
+    got = bytearray(6)
+    window.lock_all()
+    window.get(got, 1)
+    window.unlock_all()
+    assert got == b"locked"
+    with pytest.raises(farcopy.InvalidError, match="started"):
+        window.complete()
 
 
 def test_one_rank_s_bad_argument_fails_the_window_on_all(partner, group):
