@@ -135,6 +135,22 @@ void far_shm_reap(far_shm_link *link)
         most--;
 }
 
+static void ring_deferred_doorbell(far_shm_link *link)
+{
+    far_shm_endpoint *endpoint = &link->endpoint;
+    far_read_lock(&endpoint->use);
+    if (atomic_exchange(&link->ring_at, 0) && endpoint->up)
+        far_shm_ring_doorbell(endpoint, &endpoint->queue->owner);
+    far_read_unlock(&endpoint->use);
+}
+
+static void ring_if_overdue(far_shm_link *link)
+{
+    uint64_t ring_at = atomic_load_explicit(&link->ring_at, memory_order_relaxed);
+    if (ring_at && far_now() >= ring_at)
+        ring_deferred_doorbell(link);
+}
+
 far_poll far_shm_poll(void *context)
 {
     far_shm_link *link = context;
@@ -145,6 +161,7 @@ far_poll far_shm_poll(void *context)
         return pulled;
     if (reap_one(link))
         return FAR_POLL_WORKED;
+    ring_if_overdue(link);
     if (pulled != FAR_POLL_LATER)
         return pulled;
     uint64_t poll_until = atomic_load_explicit(&link->poll_until, memory_order_relaxed);
@@ -172,6 +189,8 @@ void far_shm_set_polling(void *context, bool polling)
     far_read_unlock(&endpoint->use);
     if (missed)
         far_shm_reap(link);
+    if (last && atomic_load(&link->ring_at) && atomic_load(&link->posted))
+        ring_deferred_doorbell(link);
 }
 
 /* ---- Stopping ---- */

@@ -76,6 +76,8 @@ static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowe
     far_dlist_init(&shm->connections);
     far_dlist_init(&shm->closed_connections);
     far_dlist_init(&shm->endpoints);
+    far_dlist_init(&shm->served);
+    shm->lease_check.run = far_shm_leases_check;
     far_status status = start(shm);
     if (status != FAR_OK) {
         close_backend(shm);
@@ -229,4 +231,5 @@ const far_backend far_shm_backend = {
     .map = far_shm_map,
     .has_active_access = has_active_access,
     .answer = far_fabric_answer,
+    .serve = far_shm_serve_as_waiter,
 };

@@ -105,6 +105,8 @@ typedef struct far_shm_link {
     _Atomic uint32_t next_unit;
     _Atomic uint32_t posted;      /* the number of posted requests */
     _Atomic uint64_t posted_work; /* the sum of their `work` */
+    /* When a poller rings the doorbell that was left out for a call, or 0. See waiter.c. */
+    _Atomic uint64_t ring_at;
     /* An answer from a GPU is due before this time. */
     _Atomic uint64_t poll_until;
     /* A liveness check is scheduled. A poster reads this flag after increasing `posted`, and the

@@ -26,7 +26,8 @@ typedef struct far_shm_fifo {
  * afterwards, so no wake-up is lost. */
 typedef struct far_shm_doorbell {
     _Alignas(FAR_CACHE_LINE) _Atomic uint32_t pollers;
-    _Atomic uint32_t rung; /* a doorbell message is on its way */
+    _Atomic uint32_t rung;   /* a doorbell message is on its way */
+    _Atomic uint32_t leased; /* the owner's alone: see waiter.c */
 } far_shm_doorbell;
 
 typedef struct far_shm_queue {

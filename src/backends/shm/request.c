@@ -14,6 +14,10 @@
  * wakes, and does not compete with the initiator for a processor. */
 #define GPU_ANSWER_TIME FAR_MILLISECOND
 
+/* A thread that is waiting at the owner answers a call within this time, and a nanosecond more for
+ * each byte. */
+#define PROMPT_ANSWER (4 * FAR_MICROSECOND)
+
 static uint32_t flags_of(const far_chunk *chunk)
 {
     return chunk->flags | (far_shm_method_of(chunk) == FAR_METHOD_RELAY ? FAR_HEADER_RELAYED : 0);
@@ -155,11 +159,23 @@ static void enqueue(far_shm_link *link, far_shm_slot *slot)
     far_shm_watch_liveness(link);
 }
 
+/* Leaves the doorbell to a poller that gets no prompt answer: see waiter.c. The calls that are
+ * ahead of this one need their time too. */
+static void defer_doorbell(far_shm_link *link, uint64_t bytes)
+{
+    uint64_t due = far_now() + PROMPT_ANSWER;
+    if (atomic_load_explicit(&link->posted, memory_order_relaxed) > 1)
+        due = far_max(due, atomic_load_explicit(&link->ring_at, memory_order_relaxed));
+    atomic_store_explicit(&link->ring_at, due + bytes, memory_order_relaxed);
+}
+
 far_status far_shm_slot_publish(far_shm_link *link, far_shm_slot *slot, const far_batch *batch,
                                 far_status status)
 {
     far_shm_endpoint *endpoint = &link->endpoint;
     far_chunk *chunk = slot->chunk;
+    bool urgent_call = chunk->kind == FAR_CHUNK_CALL && chunk->flags & FAR_CHUNK_URGENT;
+    uint64_t bytes = chunk->bytes + chunk->reply_length;
     if (status == FAR_OK &&
         (!batch || is_exported(link, far_shm_method_of(chunk), &batch->local))) {
         enqueue(link, slot);
@@ -176,7 +192,10 @@ far_status far_shm_slot_publish(far_shm_link *link, far_shm_slot *slot, const fa
         far_unlock(&endpoint->lock);
         FAR_TRY(status);
     }
-    far_shm_ring_doorbell(endpoint, &endpoint->queue->owner);
+    if (urgent_call && atomic_load(&endpoint->queue->owner.leased))
+        defer_doorbell(link, bytes);
+    else
+        far_shm_ring_doorbell(endpoint, &endpoint->queue->owner);
     return FAR_PENDING;
 }
 

@@ -226,7 +226,7 @@ static void answer(far_shm_server_connection *connection, const struct work *wor
 
 /* ---- The FIFOs ---- */
 
-static bool has_urgent(const far_shm_server_connection *connection)
+bool far_shm_has_urgent(const far_shm_server_connection *connection)
 {
     return far_shm_fifo_has_more(&connection->endpoint.queue->urgent, connection->urgent_taken);
 }
@@ -236,12 +236,24 @@ static bool has_bulk(const far_shm_server_connection *connection)
     return far_shm_fifo_has_more(&connection->endpoint.queue->bulk, connection->bulk_taken);
 }
 
-static bool take(far_shm_server_connection *connection, bool bulk_too, uint32_t *number)
+/* The caller holds the endpoint's lock, and an urgent request is queued. */
+static bool next_is_call(const far_shm_server_connection *connection)
+{
+    far_shm_queue *queue = connection->endpoint.queue;
+    uint32_t next = far_shm_fifo_peek(&queue->urgent, connection->urgent_taken);
+    return next < connection->endpoint.queue_units &&
+           far_shm_queue_request(queue, next)->header.kind == FAR_CHUNK_CALL;
+}
+
+enum scope { CALLS, URGENT, BULK_TOO };
+
+static bool take(far_shm_server_connection *connection, enum scope scope, uint32_t *number)
 {
     far_shm_queue *queue = connection->endpoint.queue;
     far_lock(&connection->endpoint.lock);
-    bool urgent = has_urgent(connection);
-    bool any = urgent || (bulk_too && has_bulk(connection));
+    bool urgent = far_shm_has_urgent(connection);
+    bool any = urgent ? scope != CALLS || next_is_call(connection)
+                      : scope == BULK_TOO && has_bulk(connection);
     if (any) {
         _Atomic uint32_t *taken = urgent ? &connection->urgent_taken : &connection->bulk_taken;
         *number = far_shm_fifo_peek(urgent ? &queue->urgent : &queue->bulk, *taken);
@@ -321,11 +333,11 @@ far_status far_shm_serve_attached(far_shm_server_connection *connection,
 }
 
 /* Returns false if there was nothing to serve. The caller holds `use`, and the endpoint is up. */
-static bool serve_one(far_shm_server_connection *connection, bool bulk_too)
+static bool serve_one(far_shm_server_connection *connection, enum scope scope)
 {
     far_shm_endpoint *endpoint = &connection->endpoint;
     struct work work;
-    if (!take(connection, bulk_too, &work.number))
+    if (!take(connection, scope, &work.number))
         return false;
     if (work.number >= endpoint->queue_units) {
         /* The loop then closes the connection. */
@@ -333,7 +345,7 @@ static bool serve_one(far_shm_server_connection *connection, bool bulk_too)
         return false;
     }
     far_status status = claim(endpoint, &work);
-    if (bulk_too && has_bulk(connection) &&
+    if (scope == BULK_TOO && has_bulk(connection) &&
         connection->serving_threads < threads_for(connection, &work.header))
         schedule_serving(connection);
     leave_initiators_processor(&work.header);
@@ -342,6 +354,11 @@ static bool serve_one(far_shm_server_connection *connection, bool bulk_too)
     if (status != FAR_PENDING)
         answer(connection, &work, status);
     return true;
+}
+
+bool far_shm_serve_call(far_shm_server_connection *connection)
+{
+    return serve_one(connection, CALLS);
 }
 
 static void count_serving_threads(far_shm_server_connection *connection, int change)
@@ -364,7 +381,7 @@ static bool await_request(far_shm_server_connection *connection, far_agent *agen
         factor = polled == FAR_POLL_LATER ? factor : GPU_SPIN_FACTOR;
         if (far_task_should_yield(agent))
             return false;
-        if (has_urgent(connection) || has_bulk(connection))
+        if (far_shm_has_urgent(connection) || has_bulk(connection))
             return true;
         if (connection->serving_threads > 1 && !connection->endpoint.cuda.staging)
             return false;
@@ -393,14 +410,14 @@ void far_shm_serve(far_task *task)
         far_agent *agent = more ? endpoint->shm->agent : NULL;
         uint64_t spin = more ? far_or_zero(endpoint->shm->settings->spin) : 0;
         if (more)
-            serve_one(connection, true);
+            serve_one(connection, BULK_TOO);
         far_read_unlock(&endpoint->use);
         more = more && await_request(connection, agent, spin);
     }
 
     count_serving_threads(connection, -1);
     far_read_lock(&endpoint->use);
-    if (endpoint->up && (has_urgent(connection) || has_bulk(connection) ||
+    if (endpoint->up && (far_shm_has_urgent(connection) || has_bulk(connection) ||
                          (!connection->serving_threads && endpoint->cuda.pulling)))
         schedule_serving(connection);
     far_read_unlock(&endpoint->use);
@@ -411,8 +428,8 @@ void far_shm_serve(far_task *task)
 void far_shm_server_wake(far_shm_server_connection *connection)
 {
     atomic_store(&connection->endpoint.queue->owner.rung, 0);
-    bool served = serve_one(connection, false);
-    bool more = has_urgent(connection) || has_bulk(connection) ||
+    bool served = serve_one(connection, URGENT);
+    bool more = far_shm_has_urgent(connection) || has_bulk(connection) ||
                 (served && connection->endpoint.cuda.pulling);
     if (more || (served && far_agent_spin(connection->endpoint.shm->agent)))
         schedule_serving(connection);

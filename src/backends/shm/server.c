@@ -80,6 +80,9 @@ static void remove_and_unlock(far_shm_server_connection *connection)
     far_loop_cancel(endpoint->shm->loop, &connection->retry);
     far_shm_endpoint_stop(endpoint);
     far_write_unlock(&endpoint->use);
+    far_lock(&endpoint->shm->served_lock);
+    far_dlist_remove(&connection->served_node);
+    far_unlock(&endpoint->shm->served_lock);
     if (connection->session)
         far_session_close(connection->session);
     far_dlist_remove(&connection->node);
@@ -262,6 +265,9 @@ static void welcome(far_shm_server_connection *connection, far_status result)
     far_write_lock(&endpoint->use);
     far_shm_endpoint_start(endpoint);
     far_write_unlock(&endpoint->use);
+    far_lock(&endpoint->shm->served_lock);
+    far_dlist_append(&endpoint->shm->served, &connection->served_node);
+    far_unlock(&endpoint->shm->served_lock);
 }
 
 static void welcome_after_earlier(far_task *task)
@@ -285,6 +291,7 @@ static far_status handle_connect(struct incoming *incoming, const far_shm_packet
     far_shm_endpoint_init(&connection->endpoint, shm, connection->name, on_socket);
     connection->endpoint.watch.descriptor = far_incoming_detach(&incoming->base).descriptor;
     connection->refs = 1;
+    far_dlist_init(&connection->served_node);
     connection->incarnation = hello->incarnation;
     connection->task.run = far_shm_serve;
     connection->retry.run = welcome_after_earlier;
@@ -324,6 +331,7 @@ far_status far_shm_server_open(far_shm *shm)
 
 void far_shm_server_close(far_shm *shm)
 {
+    far_loop_cancel(shm->loop, &shm->lease_check);
     if (shm->acceptor)
         far_acceptor_destroy(shm->acceptor);
     FAR_DLIST_EACH (node, &shm->connections) {

@@ -11,6 +11,7 @@ typedef struct far_shm_server_connection {
      * queue stays mapped until the last reference is dropped. */
     far_refs refs;
     far_dlist node;
+    far_dlist served_node;
     far_session *session; /* valid while the endpoint is up */
     uint64_t incarnation;
     far_task task;
@@ -54,5 +55,14 @@ far_status far_shm_serve_attached(far_shm_server_connection *connection,
 
 /* Has the queued requests served after a doorbell. Runs on the loop. */
 void far_shm_server_wake(far_shm_server_connection *connection);
+
+bool far_shm_has_urgent(const far_shm_server_connection *connection);
+
+/* Serves the next urgent request if it is a call. The caller holds `use`, and the endpoint is up. */
+bool far_shm_serve_call(far_shm_server_connection *connection);
+
+/* ---- waiter.c ---- */
+bool far_shm_serve_as_waiter(void *state, uint64_t incarnation, void **held);
+void far_shm_leases_check(far_task *task);
 
 #endif

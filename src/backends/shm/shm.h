@@ -12,7 +12,7 @@
  *     tuner        choosing the faster of two copy methods, such as `cma` and `ring`
  *     link, dial, routing, pull, mapped_window   the initiator
  *     slot, request, answer                      the initiator's requests
- *     server, serve                              the owner
+ *     server, serve, waiter                      the owner
  *     gpu_ipc/     every transfer that involves GPU memory: see gpu_ipc.h
  *
  * Locks are taken in this order: an endpoint's `use`, the backend's `lock`, an endpoint's
@@ -47,6 +47,14 @@ typedef struct far_shm {
     far_dlist connections;
     /* Server connections that were closed in the middle of an access through a mapped window. */
     far_dlist closed_connections;
+
+    /* The state of waiter.c. Only the loop changes `served`, so it reads that without the lock. */
+    far_mutex served_lock;
+    far_dlist served;     /* the server connections that are up */
+    unsigned last_served; /* a position in that list, from 1 */
+    bool leasing;         /* `lease_check` is scheduled */
+    bool lease_renewed;   /* a thread has waited since the last check */
+    far_task lease_check;
 
     far_mutex lock;
     far_dlist endpoints;   /* the endpoints that are up */
