@@ -135,6 +135,7 @@ far_status far_agent_create(const char *name, const far_agent_options *options, 
     far_peers_init(&made->peers);
     far_sessions_init(&made->sessions);
     far_reassemblies_init(&made->reassemblies);
+    far_serving_lease_init(&made->lease);
 
     far_status status = start(made, name, options);
     if (status != FAR_OK) {

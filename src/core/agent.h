@@ -6,6 +6,7 @@
 #include "core/call.h"
 #include "core/peer.h"
 #include "core/reassembly.h"
+#include "core/serving.h"
 #include "core/session.h"
 #include "core/worker.h"
 #include "memory/staging.h"
@@ -38,6 +39,7 @@ struct far_agent {
     far_reassemblies reassemblies;
     _Atomic uint64_t outbox_memory; /* bytes in all peers' outboxes */
     far_service *_Atomic service;
+    far_serving_lease lease;
 
     far_mutex closing_regions; /* held throughout far_regions_close */
 

@@ -5,11 +5,13 @@
 
 #include <farcopy/backend/common.h>
 #include <farcopy/backend/region.h>
+#include <farcopy/backend/sync.h>
+#include <farcopy/backend/thread.h>
 
 /* One thread's state over one or more waits. Set the first three fields, and zero the rest. */
 typedef struct far_serving {
     far_agent *agent;
-    uint64_t incarnation; /* of the peer whose calls are expected, or 0 */
+    uint64_t incarnation; /* of the peer whose calls are expected, or as for a backend's `serve` */
     uint64_t delay;       /* a wait that ends within this time serves nothing */
 
     bool begun; /* the thread is inside the agent's gate */
@@ -31,6 +33,17 @@ static inline void far_serving_expect(far_serving *serving, uint64_t incarnation
         far_serving_stop(serving);
     serving->incarnation = incarnation;
 }
+
+/* What far_agent_serve keeps from one call to the next. The loop takes it back once the program has
+ * stopped calling. */
+typedef struct far_serving_lease {
+    far_mutex lock;
+    far_serving serving;
+    bool renewed; /* since the last check */
+    far_task check;
+} far_serving_lease;
+
+void far_serving_lease_init(far_serving_lease *lease);
 
 /* wait.c: waits for a posted transfer without limit, and serves for as long as it spins. */
 far_status far_transfer_wait_serving(far_transfer *transfer, far_serving *serving);

@@ -39,7 +39,7 @@ typedef struct far_network {
     /* By incarnation, the express connection on which each initiator's latest call came. */
     far_mutex callers_lock;
     far_table callers;
-    atomic_bool has_callers; /* the table has ever had an entry */
+    _Atomic uint64_t latest_caller; /* an incarnation, or 0 before the first call */
 
     /* Only the agent's loop uses these. */
     struct far_acceptor *acceptor;

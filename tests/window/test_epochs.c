@@ -296,16 +296,22 @@ static void stall_loop(far_task *task)
     check_soon(atomic_load(&stall->over));
 }
 
-static void fence_without_loops(rank *self)
+static struct stall *stall_every_loop(rank *self)
 {
-    uint64_t *memory;
     struct stall *stall = test_memory(1, sizeof *stall);
-    far_window *window = create(self->world, &memory);
     ranks_meet(self);
     stall->task.run = stall_loop;
     far_loop_defer(far_agent_loop(self->agent), &stall->task, 0);
     check_soon(atomic_load(&stall->begun));
     ranks_meet(self);
+    return stall;
+}
+
+static void fence_without_loops(rank *self)
+{
+    uint64_t *memory;
+    far_window *window = create(self->world, &memory);
+    struct stall *stall = stall_every_loop(self);
     for (uint64_t turn = 1; turn <= 10; turn++) {
         check_ok(far_window_put(window, &turn, 8, 1 - self->number, turn % 2 * 8, NULL));
         check_ok(far_window_fence(window));
@@ -317,7 +323,43 @@ static void fence_without_loops(rank *self)
 
 static void fences_over_tcp_need_no_other_thread(void)
 {
-    ranks_run(2, (const char *const[]){"paths=tcp spin=20s", NULL}, fence_without_loops);
+    ranks_run(2, (const char *const[]){"paths=tcp spin=1s", NULL}, fence_without_loops);
+}
+
+static void count_up(far_window *window, uint64_t from, uint64_t to)
+{
+    for (uint64_t one = 1, before; from < to; from++) {
+        check_ok(far_window_fetch_and_op(window, &one, &before, FAR_UINT64, FAR_SUM, 1, 0));
+        check(before == from);
+    }
+}
+
+/* Rank 1 answers first with its loop stalled, and then stops serving and relies on that loop. */
+static void serve_and_stop(rank *self)
+{
+    uint64_t *memory;
+    far_window *window = create(self->world, &memory);
+    _Atomic uint64_t *count = (_Atomic uint64_t *)memory;
+    struct stall *stall = stall_every_loop(self);
+    if (self->number == 0) {
+        atomic_store(&stall->over, true);
+        count_up(window, 0, 20);
+    }
+    while (self->number == 1 && atomic_load(count) < 10)
+        check(far_agent_serve(self->agent) <= FAR_PENDING);
+    atomic_store(&stall->over, true);
+    ranks_meet(self);
+    if (self->number == 0)
+        check_ok(far_window_put(window, &(uint64_t){21}, 8, 1, 8, NULL));
+    check_ok(far_window_free(window));
+    check(self->number == 0 || (memory[0] == 20 && memory[1] == 21));
+    check(far_agent_serve(self->agent) <= FAR_PENDING); /* the agent ends under a lease */
+}
+
+static void a_polling_program_can_answer_in_place_of_the_agent(void)
+{
+    ranks_run(2, default_paths, serve_and_stop);
+    ranks_run(2, tcp_paths, serve_and_stop);
 }
 
 int main(int argc, char **argv)
@@ -332,6 +374,7 @@ int main(int argc, char **argv)
         TEST(a_loss_under_a_deferred_lock_bars_the_lock),
         TEST(a_waiting_rank_lets_others_progress),
         TEST(fences_over_tcp_need_no_other_thread),
+        TEST(a_polling_program_can_answer_in_place_of_the_agent),
     };
     return test_main(argc, argv, cases, FAR_COUNT(cases));
 }

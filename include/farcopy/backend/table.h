@@ -126,11 +126,15 @@ typedef struct far_backend {
 
     /* Optional. A thread of the program that waits for a peer calls `serve` again and again, which
      * answers calls that have arrived, without blocking, and returns whether there were any.
-     * `incarnation` is that of the peer whose calls the thread expects, or 0. `*held` is null at
-     * first, and is the backend's to set; if it does, `stop_serving` gets that value at the end. */
+     * `incarnation` is that of the peer whose calls the thread expects, FAR_LATEST_CALLER, or 0.
+     * `*held` is null at first, and is the backend's to set; if it does, `stop_serving` gets that
+     * value at the end, perhaps on another thread. */
     bool (*serve)(void *state, uint64_t incarnation, void **held);
     void (*stop_serving)(void *state, void *held);
 } far_backend;
+
+/* Stands for whichever peer has called last. */
+#define FAR_LATEST_CALLER UINT64_MAX
 
 /* Each *.so in the `backend_dir` folder exports this function. It gets the core's
  * FAR_BACKEND_VERSION, and returns its table or null. A table with the name of a built-in backend

@@ -4,6 +4,7 @@
 #include "net/server/server.h"
 
 #include <farcopy/backend/clock.h>
+#include <farcopy/backend/table.h>
 
 #include <stdlib.h>
 
@@ -17,7 +18,10 @@ void far_net_server_drop(far_net_server *server)
 void far_net_server_note_call(far_net_server *server)
 {
     far_network *network = server->network;
-    if (server->hello.bulk || atomic_load_explicit(&server->listed, memory_order_relaxed))
+    if (server->hello.bulk)
+        return;
+    atomic_store_explicit(&network->latest_caller, server->hello.incarnation, memory_order_relaxed);
+    if (atomic_load_explicit(&server->listed, memory_order_relaxed))
         return;
     far_lock(&network->callers_lock);
     far_net_server *earlier = far_table_get(&network->callers, server->hello.incarnation);
@@ -25,7 +29,6 @@ void far_net_server_note_call(far_net_server *server)
         if (earlier)
             atomic_store(&earlier->listed, false);
         atomic_store(&server->listed, true);
-        atomic_store(&network->has_callers, true);
     }
     far_unlock(&network->callers_lock);
 }
@@ -41,8 +44,6 @@ void far_net_server_unlist(far_net_server *server)
 
 static far_net_server *hold_caller(far_network *network, uint64_t incarnation)
 {
-    if (!incarnation || !atomic_load_explicit(&network->has_callers, memory_order_relaxed))
-        return NULL;
     far_lock(&network->callers_lock);
     far_net_server *server = far_table_get(&network->callers, incarnation);
     if (server)
@@ -76,9 +77,19 @@ static bool take_turn(far_net_server *server)
 
 bool far_net_serve_as_waiter(void *state, uint64_t incarnation, void **held)
 {
-    if (!*held)
-        *held = hold_caller(state, incarnation);
+    far_network *network = state;
+    uint64_t latest = atomic_load_explicit(&network->latest_caller, memory_order_relaxed);
+    if (!latest || !incarnation)
+        return false;
+    if (incarnation == FAR_LATEST_CALLER)
+        incarnation = latest;
     far_net_server *server = *held;
+    if (server && (server->hello.incarnation != incarnation || !atomic_load(&server->listed))) {
+        far_net_stop_serving(network, server);
+        server = NULL;
+    }
+    if (!server)
+        *held = server = hold_caller(network, incarnation);
     if (!server || !far_try_lock(&server->lock))
         return false;
     bool served = is_open_to_waiters(server) && take_turn(server);
