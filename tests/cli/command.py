@@ -17,7 +17,8 @@ QUICK = ["--pool-size", "4M", *ONE_ROUND]
 
 def environment(**variables):
     inherited = {name: value for name, value in os.environ.items() if "FARCOPY_" not in name}
-    return {**inherited, "FARCOPY_INTERFACES": "lo", **variables}
+    token = os.environ["FARCOPY_TOKEN"]
+    return {**inherited, "FARCOPY_INTERFACES": "lo", "FARCOPY_TOKEN": token, **variables}
 
 
 def run(*arguments, code=0, **variables):

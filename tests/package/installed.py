@@ -13,9 +13,10 @@ OUTSIDE = ROOT / "tests/package/outside"
 
 def run(*command, **variables):
     inherited = {name: value for name, value in os.environ.items() if "FARCOPY_" not in name}
+    token = os.environ["FARCOPY_TOKEN"]
     done = subprocess.run(
         command,
-        env={**inherited, "FARCOPY_INTERFACES": "lo", **variables},
+        env={**inherited, "FARCOPY_INTERFACES": "lo", "FARCOPY_TOKEN": token, **variables},
         capture_output=True,
         text=True,
         timeout=540,
