@@ -30,6 +30,9 @@ class Store:
         """MinIO lists the unfinished uploads of one key at a time."""
         return self.client.list_multipart_uploads(Bucket=self.name, Prefix=key).get("Uploads", [])
 
+    def parts(self, key, upload):
+        return self.client.list_parts(Bucket=self.name, Key=key, UploadId=upload).get("Parts", [])
+
     def empty(self):
         while keys := self.keys():
             self.client.delete_objects(
