@@ -74,7 +74,7 @@ def test_requests_run_in_parallel(store, proxy, scene, step):
 def test_a_write_gathers_its_blocks_and_replaces_the_object(store, proxy, scene, length, steps):
     store.put("key", bytes(length + 10))
     data, seen = noise(length, 4), recording(proxy)
-    assert scene(s3_part_size="5m").transfer(WRITE, shuffled("key", data, 300)).post().wait()
+    assert scene(s3_part_size="10m").transfer(WRITE, shuffled("key", data, 300)).post().wait()
     assert store.get("key") == data.tobytes()
     assert [step for step, _ in seen] == steps
 

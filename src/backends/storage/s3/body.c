@@ -67,7 +67,9 @@ static far_status copy_pieces(far_s3_body *body, char *bytes, uint64_t begin, ui
         if (body->stage)
             FAR_TRY(far_stage_add(body->stage, view, offset, from - begin, length));
         else if (is_read(body))
-            memcpy(far_pointer(view->address + offset), bytes + (from - begin), length);
+            far_copy_spans(
+                &(far_span){view->address + offset, (uintptr_t)bytes + (from - begin), length}, 1,
+                body->style);
         else
             memcpy(bytes + (from - begin), far_pointer(view->address + offset), length);
     }
@@ -147,14 +149,15 @@ static far_status acquire_stage(far_s3_body *body)
 
 /* ---- An attempt ---- */
 
-far_status far_s3_body_open(far_s3_body *body, far_s3_request *request, bool gpu)
+far_status far_s3_body_open(far_s3_body *body, const far_s3_job *job, far_s3_request *request)
 {
+    body->style = job->large ? FAR_COPY_STREAMED : FAR_COPY_CACHED;
     body->request = request;
     body->position = is_read(body) ? request->landed : request->begin;
     body->window_begin = body->window_end = body->position;
     body->piece = 0;
     body->error.status = FAR_OK;
-    return gpu && body->position < request->end ? acquire_stage(body) : FAR_OK;
+    return job->gpu && body->position < request->end ? acquire_stage(body) : FAR_OK;
 }
 
 far_status far_s3_body_store(far_s3_body *body, const char *bytes, size_t length)

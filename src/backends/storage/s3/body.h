@@ -5,6 +5,7 @@
 
 #include "backends/storage/s3/job.h"
 
+#include <farcopy/backend/copy.h>
 #include <farcopy/backend/loop.h>
 #include <farcopy/backend/staging.h>
 
@@ -30,6 +31,7 @@ typedef struct far_s3_body {
     far_s3_request *request;
     uint64_t position; /* in the object, of the next byte to or from the network */
     size_t piece;      /* no earlier piece of the request has bytes that are still to be copied */
+    far_copy_style style;
     far_error error;
 
     far_stage *stage;
@@ -43,7 +45,7 @@ typedef struct far_s3_body {
 
 /* Begins an attempt: a GET's where the last one ended, and any other at the start of its range.
  * Gives FAR_PENDING while there is no staging memory. */
-far_status far_s3_body_open(far_s3_body *body, far_s3_request *request, bool gpu);
+far_status far_s3_body_open(far_s3_body *body, const far_s3_job *job, far_s3_request *request);
 
 /* These two take no lock. They move `length` bytes, or fewer if `load` lowers it, and give
  * FAR_PENDING if a copy must come first. An error is also kept in the body. */

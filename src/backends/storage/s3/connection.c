@@ -302,7 +302,7 @@ static far_status begin_attempt(far_s3_connection *self)
                      far_s3_provider_get(bucket_of(self)->provider, far_agent_cpus(self->agent),
                                          self->began_at, &self->keys),
                      "the callback has not given credentials"));
-    FAR_TRY(wait_for(self, far_s3_body_open(&self->body, self->request, self->job->gpu),
+    FAR_TRY(wait_for(self, far_s3_body_open(&self->body, self->job, self->request),
                      "all staging memory is in use"));
     if (!self->setbacks)
         self->trouble[0] = '\0';

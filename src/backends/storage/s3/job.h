@@ -99,6 +99,7 @@ typedef struct far_s3_job {
     far_chunk *chunk; /* null in a query; invalid once the job is reported */
     bool writes;
     bool gpu;
+    bool large; /* too large for the caches */
     far_s3_piece *pieces;
     size_t piece_count;
     far_s3_object *objects;

@@ -11,6 +11,8 @@
 /* Reading this many bytes that nobody wants takes about as long as another request. */
 #define LARGEST_GAP (256 * FAR_KIB)
 
+enum { LEAST_PARALLEL = 4 };
+
 /* These are S3's limits. */
 #define LEAST_PART (5 * FAR_MIB)
 #define LARGEST_PART (5 * FAR_GIB)
@@ -235,9 +237,12 @@ static far_status plan_transfer(planner *self)
 
 far_status far_s3_plan_transfer(far_chunk *chunk, uint64_t part_bytes, far_s3_job **job)
 {
-    planner self = {.part_bytes = part_bytes};
+    /* Large parts cost a store less, but a short transfer needs several to run in parallel. */
+    planner self = {
+        .part_bytes = far_min(far_max(chunk->bytes / LEAST_PARALLEL, part_bytes / 2), part_bytes)};
     FAR_TRY(create_job(&self.job));
     self.job->chunk = chunk;
+    self.job->large = chunk->flags & FAR_CHUNK_LARGE;
     self.job->writes = chunk->kind == FAR_CHUNK_WRITE;
     far_status status = plan_transfer(&self);
     far_table_clear(&self.objects);
