@@ -42,10 +42,16 @@ static const file_entry *newest_of(const file_number *number)
     return FAR_CONTAINER(number->entries.previous, file_entry, node);
 }
 
+bool far_storage_is_same(const void *owned, const void *other)
+{
+    const far_storage_range *first = &((const file_entry *)owned)->range;
+    const far_storage_range *second = &((const file_entry *)other)->range;
+    return first->inode == second->inode && first->device == second->device;
+}
+
 static size_t is_change(const file_entry *one, const file_entry *other)
 {
-    return one && other &&
-           (one->range.inode != other->range.inode || one->range.device != other->range.device);
+    return one && other && !far_storage_is_same(one, other);
 }
 
 static file_number *find_or_add(far_agent *agent, uint64_t value)
@@ -123,7 +129,6 @@ void far_storage_release(void *owned)
     file_entry *entry = owned;
     withdraw_id(entry);
     entry->range.release(entry->range.record);
-    free(entry);
 }
 
 far_status far_storage_register(far_agent *agent, const far_storage_range *range,
@@ -146,8 +151,10 @@ far_status far_storage_register(far_agent *agent, const far_storage_range *range
                             .device = -1};
     if ((status = assign_id(entry)) == FAR_OK)
         status = far_region_add(agent, &view, entry->id, entry, region);
-    if (status != FAR_OK)
+    if (status != FAR_OK) {
         far_storage_release(entry);
+        free(entry);
+    }
     return status;
 }
 

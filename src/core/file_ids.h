@@ -8,8 +8,11 @@
 
 #include <farcopy/backend/common.h>
 
-/* Releases what a region in storage has owned. */
+/* Releases what a region in storage has owned. `owned` itself is freed with the region. */
 void far_storage_release(void *owned);
+
+/* Whether the regions that own these are of one file or object. They may be closed. */
+bool far_storage_is_same(const void *owned, const void *other);
 
 /* Under the lock of the agent's regions: turns what a block has in its `file` into an id. Returns
  * false for a descriptor's number that could mean several files. */

@@ -463,6 +463,9 @@ static far_region *substitute_for(const far_selection *blocks, const struct plac
                                                   place->block.address, place->block.length);
     bool serves = older && older->view.kind == place->region->view.kind &&
                   !(older->view.flags & blocks->deny_flags);
+    /* A program may give one id to different files or objects. */
+    if (serves && far_kind_is_storage(older->view.kind))
+        serves = far_storage_is_same(older->owned, place->region->owned);
     return serves ? older : NULL;
 }
 

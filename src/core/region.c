@@ -21,8 +21,11 @@ void far_region_hold(far_region *region)
 
 void far_region_drop(far_region *region)
 {
-    if (far_refs_drop(&region->refs))
-        free(region);
+    if (!far_refs_drop(&region->refs))
+        return;
+    if (far_kind_is_storage(region->view.kind))
+        free(region->owned);
+    free(region);
 }
 
 void **far_region_context(far_region *region, unsigned backend_index)

@@ -20,6 +20,9 @@ typedef struct far_storage_range {
      * regions that were registered through that number have one device and inode. It is -1 for
      * none. */
     int descriptor;
+
+    /* These two tell one file or object from another. An older region takes over the blocks of a
+     * deregistered one only if both are equal. */
     uint64_t device;
     uint64_t inode;
 
