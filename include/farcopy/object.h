@@ -97,11 +97,21 @@ typedef struct far_object_info {
     int64_t modified; /* nanoseconds since 1970, or 0 if the store does not say */
 } far_object_info;
 
+typedef struct far_object_query_options {
+    size_t size;
+    uint64_t timeout; /* The query fails after this long without an answer; 0: the agent's. */
+
+    /* If not null, the caller's thread calls this about every 100 ms while it waits. Other than 0
+     * ends the query with FAR_ERR_CANCELLED. */
+    int (*interrupted)(void *context);
+    void *context;
+} far_object_query_options;
+
 /* Looks up `count` keys at once. Set `size` in the first element of `infos`. If it cannot tell
- * whether one exists, the error names that key. It fails after `timeout` without an answer, where 0
- * means the agent's. */
+ * whether one exists, the error names that key. */
 FAR_API far_status far_object_query(far_agent *agent, far_bucket *bucket, const char *const *keys,
-                                    size_t count, uint64_t timeout, far_object_info *infos);
+                                    size_t count, const far_object_query_options *options,
+                                    far_object_info *infos);
 
 #ifdef __cplusplus
 }

@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from collections import Counter
 from collections.abc import Mapping
 
@@ -70,12 +71,14 @@ def _rows(descs: nixlRegDList) -> list[tuple[_Range, str]]:
 
 
 class Objects:
-    """The registered ranges of objects. The caller of `add` and `remove` holds a lock."""
+    """The registered ranges of objects."""
 
     def __init__(self, agent: farcopy.Agent, bucket: farcopy.Bucket) -> None:
         self._agent = agent
         self._bucket = bucket
         self._regions: dict[_Range, list[tuple[str, farcopy.Region]]] = {}  # oldest first
+        # It is not held while deregistering, which may wait for a store to answer a write.
+        self._lock = threading.RLock()
 
     def add(self, descs: nixlRegDList) -> None:
         rows, added = _rows(descs), 0
@@ -85,30 +88,30 @@ class Objects:
                 region = self._agent.register_object(
                     self._bucket, key, offset=offset, length=length or None, id=number
                 )
-                self._regions.setdefault(place, []).append((key, region))
+                with self._lock:
+                    self._regions.setdefault(place, []).append((key, region))
                 added += 1
         except BaseException:
             self._drop(rows[:added])
             raise
 
     def remove(self, descs: nixlRegDList) -> bool:
-        rows = _rows(descs)
-        wanted = Counter(place for place, _ in rows)
-        if any(len(self._regions.get(place, ())) < times for place, times in wanted.items()):
-            return False
-        self._drop(rows)
-        return True
+        return self._drop(_rows(descs))
 
-    def _drop(self, rows: list[tuple[_Range, str]]) -> None:
+    def _drop(self, rows: list[tuple[_Range, str]]) -> bool:
         """A range names its newest registration under that key, or else under any."""
-        regions = []
-        for place, key in rows:
-            entries = self._regions[place]
-            matches = (i for i in reversed(range(len(entries))) if entries[i][0] == key)
-            regions.append(entries.pop(next(matches, -1))[1])
-            if not entries:
-                del self._regions[place]
+        wanted, regions = Counter(place for place, _ in rows), []
+        with self._lock:
+            if any(len(self._regions.get(place, ())) < times for place, times in wanted.items()):
+                return False
+            for place, key in rows:
+                entries = self._regions[place]
+                matches = (i for i in reversed(range(len(entries))) if entries[i][0] == key)
+                regions.append(entries.pop(next(matches, -1))[1])
+                if not entries:
+                    del self._regions[place]
         self._agent.deregister(regions)
+        return True
 
     def query(self, descs: nixlRegDList) -> list[dict[str, str] | None]:
         try:

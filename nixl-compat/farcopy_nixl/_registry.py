@@ -186,9 +186,9 @@ class Registry:
 
     def remove(self, descs: nixlRegDList) -> bool:
         """Deregisters all of the ranges, or none if one is not registered."""
+        if self.objects and descs._type is OBJ_SEG:
+            return self.objects.remove(descs)
         with self._lock:
-            if self.objects and descs._type is OBJ_SEG:
-                return self.objects.remove(descs)
             if descs._type is not FILE_SEG:
                 return self._memory[descs._type].remove(descs)
             keys = _keys(descs)

@@ -168,10 +168,11 @@ static PyObject *query(handle *agent, far_bucket *bucket, const char **keys, siz
                        uint64_t timeout, far_object_info *infos)
 {
     library_call call;
+    far_object_query_options options = {sizeof options, timeout, .interrupted = call_interrupted};
     infos->size = sizeof *infos;
-    if (!CALL_BEGIN(&call, true, agent) ||
+    if (!call_begin_interruptible(&call, agent) ||
         !call_finish(&call,
-                     far_object_query(native_of(agent), bucket, keys, count, timeout, infos)))
+                     far_object_query(native_of(agent), bucket, keys, count, &options, infos)))
         return NULL;
     PyObject *list = PyList_New(0);
     for (size_t i = 0; list && i < count; i++)

@@ -1,7 +1,9 @@
 """What needs no store: the checks of buckets and keys, and an endpoint where nothing listens."""
 
 import os
+import signal
 import socket
+import threading
 
 import farcopy
 import numpy as np
@@ -104,6 +106,59 @@ def test_an_endpoint_that_never_answered_fails_without_a_timeout(agent, nowhere)
     assert caught.value.results == [Status.PEER_LOST]
     with pytest.raises(farcopy.PeerLostError, match="s3://b/other"):
         agent.query_objects(nowhere, ["other"], timeout=float("inf"))
+
+
+@pytest.fixture
+def silent(agent):
+    """A listening socket of ours, and a bucket there."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(60)
+        endpoint = f"http://127.0.0.1:{server.getsockname()[1]}"
+        yield server, farcopy.Bucket("b", endpoint=endpoint, **KEYS)
+
+
+def test_a_request_that_is_given_up_is_reset(agent, silent):
+    """After an orderly close, the kernel would go on to deliver what it has not sent yet."""
+    server, bucket = silent
+    stored = agent.register_object(bucket, "key", length=8)
+    transfer = agent.create_transfer(farcopy.READ, [np.zeros(8, np.uint8)], None, [stored]).post()
+    with server.accept()[0] as connection:
+        assert connection.recv(4096).startswith(b"GET /b/key ")
+        transfer.release()
+        with pytest.raises(ConnectionResetError):
+            connection.recv(4096)
+
+
+def test_a_signal_ends_a_query(agent, silent):
+    server, bucket = silent
+
+    def interrupt():
+        with server.accept()[0]:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        threading.Thread(target=interrupt).start()
+        with pytest.raises(KeyboardInterrupt):
+            agent.query_objects(bucket, ["key"], timeout=float("inf"))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+@pytest.mark.parametrize("kind", [Kind.FILE, Kind.OBJECT])
+def test_another_file_or_key_with_the_same_id_does_not_take_over(agent, nowhere, tmp_path, kind):
+    def register(name):
+        if kind == Kind.FILE:
+            return agent.open_file(tmp_path / name, create=True, id=1)
+        return agent.register_object(nowhere, name, id=1)
+
+    _, meant = register("older"), register("meant")
+    blocks = ([np.ones(8, np.uint8)], None, [(0, 8, 1)])
+    transfer = agent.create_transfer(farcopy.WRITE, *blocks, remote_kind=kind)
+    meant.deregister()
+    with pytest.raises(farcopy.StaleError):
+        transfer.post().wait()
+    assert not any(file.read_bytes() for file in tmp_path.iterdir())
 
 
 def test_a_forked_child_makes_buckets_of_its_own(agent, nowhere):

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 
 import botocore.credentials
 import botocore.session
@@ -113,6 +114,36 @@ def test_the_callback_is_asked_once_and_again_after_a_refusal(store, proxy, scen
     transfers = [one.transfer(READ, [("key", 0, zeros(1))]).post() for _ in keys]
     assert all(transfer.wait() for transfer in transfers)
     assert not answers
+
+
+def test_a_query_renews_an_expired_token(store, proxy, scene):
+    answers = [temporary(), temporary()]
+    expired = answers[-1].session_token
+    proxy.rule = lambda r: (
+        error(400, "ExpiredToken") if r.headers["x-amz-security-token"] == expired else r.forward()
+    )
+    one = scene(farcopy.Bucket(store.name, endpoint=proxy.url, credentials=answers.pop))
+    assert (one.agent.query_objects(one.bucket, ["key"]), answers) == ([None], [])
+
+
+def test_a_forbidden_key_leaves_the_others_their_credentials(store, proxy, scene):
+    store.put("key", b"x")
+    calls = []
+
+    def fetch():
+        calls.append(time.monotonic())
+        if calls[1:]:
+            raise ConnectionError
+        return Credentials(ACCESS, SECRET)
+
+    proxy.rule = lambda r: r.forward() if r.key == "key" else error(403, "AccessDenied")
+    one = scene(farcopy.Bucket(store.name, endpoint=proxy.url, credentials=fetch))
+    for _ in range(20):
+        with pytest.raises(farcopy.PermissionDeniedError):
+            one.read("forbidden", 1)
+        assert one.read("key", 1) == b"x"
+    # Refusals ask once in 5 s, and so does a refresh that has failed.
+    assert 2 <= len(calls) <= 2 + 2 * ((calls[-1] - calls[0]) // 5)
 
 
 def test_credentials_are_renewed_as_their_lifetime_ends(store, scene):

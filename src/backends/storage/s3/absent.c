@@ -33,7 +33,8 @@ far_status far_object_register(UNUSED far_agent *agent, UNUSED far_bucket *bucke
 
 far_status far_object_query(UNUSED far_agent *agent, UNUSED far_bucket *bucket,
                             UNUSED const char *const *keys, UNUSED size_t count,
-                            UNUSED uint64_t timeout, UNUSED far_object_info *infos)
+                            UNUSED const far_object_query_options *options,
+                            UNUSED far_object_info *infos)
 {
     return refuse();
 }

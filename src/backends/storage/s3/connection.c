@@ -139,10 +139,13 @@ static far_s3_verdict judge(far_s3_connection *self, far_status *status)
     if ((*status = far_error_raise(&self->rejection)) != FAR_OK)
         return FAR_S3_FAILED;
     far_s3_verdict verdict = far_s3_judge(request, &self->exchange, self->keys, self->sent, status);
-    if (verdict == FAR_S3_REFUSED &&
-        (self->refreshed || !far_s3_provider_refused(bucket_of(self)->provider, self->keys)))
+    if (verdict != FAR_S3_EXPIRED && verdict != FAR_S3_REFUSED)
+        return verdict;
+    if (self->keys_from)
         return FAR_S3_FAILED;
-    return verdict;
+    self->keys_from =
+        far_s3_provider_refused(bucket_of(self)->provider, self->keys, verdict == FAR_S3_EXPIRED);
+    return self->keys_from ? FAR_S3_REFUSED : FAR_S3_FAILED;
 }
 
 static void clear_attempt(far_s3_connection *self)
@@ -170,7 +173,6 @@ static void end_attempt(far_s3_connection *self)
         note_progress(self);
         far_s3_scheduler_finish(self);
     } else if (verdict == FAR_S3_REFUSED) {
-        self->refreshed = true;
         try_again(self, 0);
     } else if (verdict == FAR_S3_TRANSIENT && !is_hopeless(self)) {
         try_again(self, backoff(self));
@@ -300,7 +302,7 @@ static far_status begin_attempt(far_s3_connection *self)
         return wait_for(self, FAR_PENDING, "the store has not answered an earlier write to it");
     FAR_TRY(wait_for(self,
                      far_s3_provider_get(bucket_of(self)->provider, far_agent_cpus(self->agent),
-                                         self->began_at, &self->keys),
+                                         self->began_at, self->keys_from, &self->keys),
                      "the callback has not given credentials"));
     FAR_TRY(wait_for(self, far_s3_body_open(&self->body, self->job, self->request),
                      "all staging memory is in use"));
@@ -336,7 +338,8 @@ void far_s3_connection_start(far_s3_connection *self)
     self->began_at = far_now();
     self->furthest = self->request->begin;
     self->setbacks = self->stalls = 0;
-    self->refreshed = self->moved = false;
+    self->keys_from = 0;
+    self->moved = false;
     self->trouble[0] = '\0';
     self->state = FAR_S3_WAITING;
     far_loop_defer(self->body.loop, &self->attempt, 0);
@@ -367,8 +370,9 @@ void far_s3_connection_review(far_s3_connection *self, bool at_once)
 
 void far_s3_connection_check_stall(far_s3_connection *self, uint64_t now)
 {
+    /* A request that is no longer wanted gets no longer, since deregistering may wait for it. */
     uint64_t limit = (self->commit.count ? COMMIT_STALL : STALL)
-                     << far_min(self->stalls, MOST_DOUBLINGS);
+                     << (is_wanted(self) ? far_min(self->stalls, MOST_DOUBLINGS) : 0);
     if (self->state != FAR_S3_RUNNING || self->body.copying || now < self->heard_at + limit)
         return;
     self->stalls++;

@@ -24,8 +24,8 @@ typedef struct far_s3_connection {
     uint64_t furthest; /* bytes beyond this offset are progress */
     unsigned setbacks; /* failed attempts since the last progress */
     unsigned stalls;
-    bool refreshed;                  /* new credentials were tried */
-    bool moved;                      /* there was progress since the scheduler last cleared this */
+    uint64_t keys_from; /* unless 0, its credentials were refused, and it takes none older */
+    bool moved;         /* there was progress since the scheduler last cleared this */
     char trouble[FAR_MESSAGE_BYTES]; /* why it has not ended yet */
 
     /* These last for an attempt. */

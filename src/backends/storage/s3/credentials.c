@@ -7,7 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* After a refresh has failed while the old keys are still good, the next waits this long. */
+/* While the keys have not expired, a refresh that has failed or that a refusal has caused is not
+ * repeated for this long. A store may refuse each key that a cache lacks. */
 #define REFRESH_PAUSE (5 * FAR_SECOND)
 
 struct far_s3_provider {
@@ -17,8 +18,9 @@ struct far_s3_provider {
     void (*release)(void *context);
 
     far_mutex lock;
-    far_s3_keys *keys; /* null until they are fetched, and once they are refused */
+    far_s3_keys *keys; /* null until they are fetched */
     uint64_t fetched_at;
+    uint64_t refused_at; /* when a refusal last asked for a fetch */
     uint64_t refresh_at;
     uint64_t expires_at;
     bool fetching;
@@ -140,8 +142,10 @@ static far_status call_back(const far_s3_provider *provider, far_s3_keys **keys)
 /* Takes over `keys`, which may be null after a failure, and drops the fetch's reference. */
 static void end_fetch(far_s3_provider *provider, far_status status, far_s3_keys *keys)
 {
-    uint64_t now = far_now();
+    if (status != FAR_OK)
+        far_log(FAR_LOG_WARN, "cannot get credentials: %s", far_last_error());
     far_lock(&provider->lock);
+    uint64_t now = far_now();
     provider->fetching = false;
     provider->fetched_at = now;
     provider->refresh_at = now + REFRESH_PAUSE;
@@ -179,19 +183,20 @@ static void begin_fetch(far_s3_provider *provider, const cpu_set_t *cpus)
 }
 
 far_status far_s3_provider_get(far_s3_provider *provider, const cpu_set_t *cpus, uint64_t since,
-                               far_s3_keys **keys)
+                               uint64_t from, far_s3_keys **keys)
 {
     uint64_t now = far_now();
     far_status status = FAR_PENDING;
     far_lock(&provider->lock);
     bool fresh = provider->fetched_at >= since;
     bool failed = provider->failure.status != FAR_OK;
+    bool awaited = provider->fetched_at < from;
     /* Keys that were fetched for this request serve it, however short their lifetime is. */
-    if (provider->keys && (now < provider->expires_at || (fresh && !failed))) {
+    if (!awaited && provider->keys && (now < provider->expires_at || (fresh && !failed))) {
         far_refs_hold(&provider->keys->refs);
         *keys = provider->keys;
         status = FAR_OK;
-    } else if (fresh && failed) {
+    } else if (!awaited && fresh && failed) {
         status = FAR_FAIL(FAR_ERR_AUTH, "cannot get credentials: %s", provider->failure.message);
     }
     bool begins = !provider->fetching &&
@@ -203,17 +208,21 @@ far_status far_s3_provider_get(far_s3_provider *provider, const cpu_set_t *cpus,
     return status;
 }
 
-bool far_s3_provider_refused(far_s3_provider *provider, const far_s3_keys *keys)
+uint64_t far_s3_provider_refused(far_s3_provider *provider, const far_s3_keys *keys, bool expired)
 {
     if (!provider->fetch)
-        return false;
+        return 0;
+    uint64_t from = 0;
     far_lock(&provider->lock);
-    far_s3_keys *refused = provider->keys == keys ? provider->keys : NULL;
-    if (refused)
-        provider->keys = NULL;
+    uint64_t now = far_now();
+    if (provider->keys != keys)
+        from = provider->fetched_at;
+    else if (provider->refused_at > provider->fetched_at)
+        from = provider->refused_at;
+    else if (expired || !provider->refused_at || now - provider->refused_at >= REFRESH_PAUSE)
+        from = provider->refused_at = now;
     far_unlock(&provider->lock);
-    far_s3_keys_drop(refused);
-    return true;
+    return from;
 }
 
 static bool begins_in(const char *secret, const char *text)

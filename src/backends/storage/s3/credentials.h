@@ -22,12 +22,14 @@ far_status far_s3_provider_create(const far_bucket_options *options, far_s3_prov
 void far_s3_provider_release(far_s3_provider *provider);
 
 /* Gives a reference to the present keys, or FAR_PENDING while the callback is being asked, on a
- * thread that runs on `cpus`. A failure of the callback counts if it came after `since`. */
+ * thread that runs on `cpus`. A failure of the callback counts if it came after `since`. Unless the
+ * callback has returned at `from` or later, it is asked again. */
 far_status far_s3_provider_get(far_s3_provider *provider, const cpu_set_t *cpus, uint64_t since,
-                               far_s3_keys **keys);
+                               uint64_t from, far_s3_keys **keys);
 
-/* The store has refused these keys. Returns whether others may be had. */
-bool far_s3_provider_refused(far_s3_provider *provider, const far_s3_keys *keys);
+/* The store has refused these keys for one request, and the others go on using them. Returns the
+ * `from` for that request's next attempt, or 0 if no other keys are to be had. */
+uint64_t far_s3_provider_refused(far_s3_provider *provider, const far_s3_keys *keys, bool expired);
 
 /* Null is ignored. */
 void far_s3_keys_drop(far_s3_keys *keys);

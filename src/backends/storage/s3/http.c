@@ -157,11 +157,20 @@ static int set_timer(CURLM *multi, long milliseconds, void *context)
     return 0;
 }
 
+/* Closing resets the connection. Or the kernel would go on sending a write that was given up, which
+ * could then replace a later one. */
 static curl_socket_t open_socket(void *context, curlsocktype purpose, struct curl_sockaddr *address)
 {
     (void)context;
     (void)purpose;
-    return FAR_OWN(socket(address->family, address->socktype | SOCK_CLOEXEC, address->protocol));
+    int opened =
+        FAR_OWN(socket(address->family, address->socktype | SOCK_CLOEXEC, address->protocol));
+    struct linger reset = {.l_onoff = 1};
+    if (opened >= 0 && setsockopt(opened, SOL_SOCKET, SO_LINGER, &reset, sizeof reset) != 0) {
+        far_descriptor_close(opened);
+        return CURL_SOCKET_BAD;
+    }
+    return opened;
 }
 
 static int close_socket(void *context, curl_socket_t socket)

@@ -43,6 +43,7 @@ far_status far_object_register(far_agent *agent, far_bucket *bucket, const char 
         .length = given.length ? given.length : INT64_MAX - given.offset,
         .id = given.id || given.flags & FAR_OBJECT_USE_ID ? &given.id : NULL,
         .descriptor = -1,
+        .inode = name->hash,
         .record = name,
         .release = release_name,
     };
@@ -51,24 +52,33 @@ far_status far_object_register(far_agent *agent, far_bucket *bucket, const char 
 
 /* ---- Queries ---- */
 
+#define INTERRUPT_INTERVAL (100 * FAR_MILLISECOND)
+
 /* Progress is dated by the look that finds it, so the timeout may be late by a sixteenth. */
-static void await_answers(far_s3_scheduler *scheduler, far_s3_job *job, uint64_t timeout)
+static far_status await_answers(far_s3_scheduler *scheduler, far_s3_job *job,
+                                const far_object_query_options *options)
 {
+    uint64_t interval = far_min(options->timeout / 16, INTERRUPT_INTERVAL);
     uint64_t seen = 0;
     uint64_t seen_at = far_now();
-    while (!atomic_load(&job->answered)) {
+    bool interrupted = false;
+    for (bool late = false; !late && !interrupted;) {
+        far_futex_wait(&job->answered, 0, far_now() + interval);
+        if (atomic_load(&job->answered))
+            return FAR_OK;
         uint64_t now = far_now();
         uint64_t progress = atomic_load(&job->progress);
         if (progress != seen) {
             seen = progress;
             seen_at = now;
         }
-        bool late = now - seen_at >= timeout;
-        if (late)
-            far_s3_scheduler_abandon(scheduler, job);
-        far_futex_wait(&job->answered, 0,
-                       late ? FAR_FOREVER : now + far_min(timeout / 16, FAR_SECOND));
+        late = now - seen_at >= options->timeout;
+        interrupted = options->interrupted && options->interrupted(options->context);
     }
+    far_s3_scheduler_abandon(scheduler, job);
+    while (!atomic_load(&job->answered))
+        far_futex_wait(&job->answered, 0, FAR_FOREVER);
+    return interrupted ? FAR_FAIL(FAR_ERR_CANCELLED, "the query was interrupted") : FAR_OK;
 }
 
 /* Gives the first key's error, of those that are more than the consequence of a timeout. */
@@ -103,26 +113,29 @@ static far_status write_answers(const far_s3_job *job, far_object_info *infos)
 }
 
 far_status far_object_query(far_agent *agent, far_bucket *bucket, const char *const *keys,
-                            size_t count, uint64_t timeout, far_object_info *infos)
+                            size_t count, const far_object_query_options *options,
+                            far_object_info *infos)
 {
     FAR_REQUIRE(agent);
     FAR_TRY(far_s3_bucket_check(bucket));
+    far_object_query_options given;
+    FAR_TRY(far_sized_read(&given, sizeof given, options, "far_object_query_options"));
     far_s3_scheduler *scheduler;
     FAR_TRY(far_s3_scheduler_of(agent, &scheduler));
     if (count == 0)
         return FAR_OK;
     FAR_REQUIRE(keys);
     FAR_REQUIRE(infos);
-    timeout = timeout ? timeout : far_agent_settings(agent)->timeout;
+    given.timeout = given.timeout ? given.timeout : far_agent_settings(agent)->timeout;
 
     far_s3_job *job;
     FAR_TRY(far_s3_plan_query(bucket, keys, count, &job));
     far_refs_hold(&job->refs);
     far_status status = far_s3_scheduler_add(scheduler, job);
-    if (status == FAR_OK) {
-        await_answers(scheduler, job, timeout);
-        status = check_answers(job, timeout);
-    }
+    if (status == FAR_OK)
+        status = await_answers(scheduler, job, &given);
+    if (status == FAR_OK)
+        status = check_answers(job, given.timeout);
     if (status == FAR_OK)
         status = write_answers(job, infos);
     far_s3_job_drop(job);

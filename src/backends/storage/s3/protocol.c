@@ -9,6 +9,7 @@ enum {
     HTTP_OK = 200,
     HTTP_PARTIAL = 206,
     HTTP_REDIRECT = 300,
+    HTTP_BAD_REQUEST = 400,
     HTTP_UNAUTHORIZED = 401,
     HTTP_FORBIDDEN = 403,
     HTTP_NOT_FOUND = 404,
@@ -178,8 +179,11 @@ static far_s3_verdict judge_error(const far_s3_answer *answer, const far_s3_keys
             !anonymous && strcmp(code, "AccessDenied") == 0 ? FAR_ERR_PERMISSION : FAR_ERR_AUTH;
         if (anonymous)
             far_fail(*status, "%s (no credentials were found)", far_last_error());
-        return FAR_S3_REFUSED;
+        return is_among(code, expired) ? FAR_S3_EXPIRED : FAR_S3_REFUSED;
     }
+    /* The answer to a HEAD has no body, so this is all that it says of an expired token. */
+    if (number == HTTP_BAD_REQUEST && !*code && *keys->text.session_token)
+        return FAR_S3_EXPIRED;
     bool busy = number == HTTP_REQUEST_TIMEOUT || number == HTTP_TOO_MANY_REQUESTS;
     bool broken = number >= HTTP_SERVER_ERROR && number != HTTP_NOT_IMPLEMENTED &&
                   number != HTTP_STORAGE_FULL;

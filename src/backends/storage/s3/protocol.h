@@ -30,6 +30,7 @@ typedef enum far_s3_verdict {
     FAR_S3_SUCCEEDED,
     FAR_S3_FAILED,
     FAR_S3_TRANSIENT, /* a later attempt may succeed */
+    FAR_S3_EXPIRED,   /* one with new credentials should */
     FAR_S3_REFUSED,   /* one with other credentials may */
 } far_s3_verdict;
 
