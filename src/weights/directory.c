@@ -62,8 +62,8 @@ static void refuse(far_directory *self, far_client *client, const far_error *err
     far_message_number(&message, client->wanting);
     far_message_number(&message, error->status);
     far_message_text(&message, error->message);
-    client->wanting = 0;
-    far_member_send(self->member, client->id, &message);
+    if (far_member_send(self->member, client->id, &message))
+        client->wanting = 0;
 }
 
 /* ---- Versions ---- */
@@ -129,9 +129,10 @@ static void answer_want(far_directory *self, far_client *client)
     far_message_metadata(&message, self->member->agent, regions, FAR_COUNT(regions));
     write_block(&message, &self->exports);
     write_block(&message, &self->layouts);
+    if (!far_member_send(self->member, client->id, &message))
+        return; /* its next ping has this tried again */
     client->wanting = 0;
     client->flags |= FAR_WEIGHTS_PULLING;
-    far_member_send(self->member, client->id, &message);
 }
 
 static void answer_wants(far_directory *self)
@@ -180,12 +181,10 @@ static void release_retractions(far_directory *self)
     EACH_CLIENT(client, self)
     if (far_client_is_pulling(client, self->member->ticks))
         return;
-    for (rank_state *rank = self->ranks; rank < self->ranks + self->rank_count; rank++) {
-        if (rank->state == RETRACTING) {
+    for (rank_state *rank = self->ranks; rank < self->ranks + self->rank_count; rank++)
+        if (rank->state == RETRACTING &&
+            far_member_send_number(self->member, rank->id, FAR_WEIGHTS_DRAINED, rank->version))
             set_state(self, rank, IDLE);
-            far_member_send_number(self->member, rank->id, FAR_WEIGHTS_DRAINED, rank->version);
-        }
-    }
 }
 
 static void describe_version(const far_directory *self, char *text, size_t size)
@@ -348,6 +347,7 @@ static far_status serve(far_directory *self, far_client *client, far_message_typ
 {
     rank_state *rank = client->rank == FAR_NO_RANK ? NULL : &self->ranks[client->rank];
     if (type == FAR_WEIGHTS_PING) {
+        answer_want(self, client);
         send_pong(self, client);
     } else if (type == FAR_WEIGHTS_BYE) {
         forget(self, client);

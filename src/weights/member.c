@@ -68,7 +68,7 @@ static void remove_idle_peer(far_member *member)
     }
 }
 
-void far_member_send(far_member *member, uint64_t id, far_message *message)
+bool far_member_send(far_member *member, uint64_t id, far_message *message)
 {
     far_peer *peer = NULL;
     far_status status = far_member_peer(member, id, &peer);
@@ -78,18 +78,19 @@ void far_member_send(far_member *member, uint64_t id, far_message *message)
         status = far_notify_post(member->agent, peer, message->bytes, message->length);
     free(message->bytes);
     if (status == FAR_OK)
-        return;
+        return true;
     far_log(FAR_LOG_DEBUG, "weights: a message was not sent: %s", far_last_error());
     /* Finding the directory again has the role repeat all that it had to say. */
     if (id == member->directory)
         member->heard_at = 0;
+    return false;
 }
 
-void far_member_send_number(far_member *member, uint64_t id, far_message_type type, uint64_t number)
+bool far_member_send_number(far_member *member, uint64_t id, far_message_type type, uint64_t number)
 {
     far_message message = far_message_begin(type);
     far_message_number(&message, number);
-    far_member_send(member, id, &message);
+    return far_member_send(member, id, &message);
 }
 
 /* ---- The directory ---- */

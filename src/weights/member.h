@@ -105,12 +105,12 @@ bool far_member_hears_directory(const far_member *member);
 far_status far_member_add_peer(far_member *member, far_bytes metadata, uint64_t *id);
 far_status far_member_peer(far_member *member, uint64_t id, far_peer **peer);
 
-/* Seals, posts and frees a message. A failure is only logged: to the other end it is silence, which
- * each exchange has to allow for anyway. */
-void far_member_send(far_member *member, uint64_t id, far_message *message);
+/* Seals, posts and frees a message, and returns whether it was posted. Most senders need not look:
+ * to the other end a failure is silence, which it has to allow for anyway. */
+bool far_member_send(far_member *member, uint64_t id, far_message *message);
 
 /* Sends a message of one number. */
-void far_member_send_number(far_member *member, uint64_t id, far_message_type type,
+bool far_member_send_number(far_member *member, uint64_t id, far_message_type type,
                             uint64_t number);
 
 /* Sleeps without the lock, for a short while or until far_member_signal. Gives FAR_ERR_TIMEOUT from

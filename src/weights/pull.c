@@ -85,11 +85,11 @@ static far_status post_runs(far_pull *pull, far_pull_slot *slot, const far_plan_
     return far_transfer_post(transfer);
 }
 
-/* For a GPU the buffer has a second half, which holds the items in the order of the shard. */
+/* For a GPU the buffer has a second half, which holds the items in the order of the shard, and
+ * which the agent then reads as if it were its own peer. */
 static far_status make_staging(far_pull *pull, far_pull_slot *slot, uint64_t bytes)
 {
-    far_region_options options = {.size = sizeof options,
-                                  .flags = FAR_REGION_NO_REMOTE_READ | FAR_REGION_NO_REMOTE_WRITE};
+    far_region_options options = {.size = sizeof options, .flags = FAR_REGION_NO_REMOTE_WRITE};
     far_region_info info = FAR_INIT(info);
     bytes *= pull->slicing->shards->on_gpu ? 2 : 1;
     if (!(slot->staging = malloc(bytes)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -208,7 +209,11 @@ def test_a_pull_that_runs_out_of_time_has_stopped_writing(job):
 
 
 def test_members_start_and_restart_in_any_order(job, background):
-    job.publisher({}).close()
+    # A socket that does not listen keeps the port from other programs.
+    reserved = job.enter_context(socket.socket())
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    job.address = f"127.0.0.1:{reserved.getsockname()[1]}"
     tensors = zeros("a", "b")
     subscriber = job.subscriber(tensors)
     pulled = background(subscriber.pull)
