@@ -20,6 +20,7 @@ typedef struct far_subscriber far_subscriber;
 #define FAR_MAX_TENSOR_NAME 1024             /* bytes in the name of a tensor, or of a type */
 #define FAR_MAX_PUBLISHERS 65536             /* ranks */
 #define FAR_MAX_LAYOUT (1U << 25)            /* bytes that describe the shards of one process */
+#define FAR_MAX_CHECKPOINT_LAYOUT (1U << 28) /* bytes that describe a checkpoint's tensors */
 #define FAR_MAX_CHECKPOINT_HEADER 100000000U /* bytes in a safetensors header, or in an index */
 
 /* A box of a global tensor, and the strided view of host or GPU memory that holds it. Each of the
@@ -82,7 +83,8 @@ FAR_API far_status far_views_pair(uint32_t dimensions, const uint64_t *shape, ui
 /* ---- Publishing ---------------------------------------------------------------------------- */
 
 /* Rank 0 listens at `address`, which is "host:port", where a port of 0 takes any that is free. The
- * other ranks go there in the background, so ranks may start and restart in any order. */
+ * other ranks go there in the background, so ranks may start and restart in any order. A version
+ * that an earlier rank 0 has known of is not offered again. */
 FAR_API far_status far_publisher_create(const char *address, const far_shard *shards, size_t count,
                                         const far_weights_options *options,
                                         far_publisher **publisher);
@@ -114,7 +116,8 @@ FAR_API far_status far_subscriber_create(const char *address, const far_shard *s
 FAR_API far_status far_subscriber_destroy(far_subscriber *subscriber);
 
 /* Waits until a version of at least `least` exists, and fills every shard from that one version.
- * `timeout` covers both, and gives FAR_ERR_TIMEOUT. On return nothing writes to the shards.
+ * `timeout` covers both, and gives FAR_ERR_TIMEOUT. On return nothing writes to the shards. If they
+ * hold an earlier version or a checkpoint, it also waits while a rank has been silent for 3 s.
  *
  * Before any byte moves, a tensor or a box that no rank has gives FAR_ERR_NOT_FOUND, and another
  * type or shape, or ranks that disagree, FAR_ERR_MISMATCH. A version that is retracted too early
@@ -122,6 +125,11 @@ FAR_API far_status far_subscriber_destroy(far_subscriber *subscriber);
  * A second pull or load at the same time gives FAR_ERR_BUSY. */
 FAR_API far_status far_subscriber_pull(far_subscriber *subscriber, uint64_t least, uint64_t timeout,
                                        uint64_t *version);
+
+/* Works like a pull, for one version alone, so that several subscribers get the same. Once rank 0
+ * has retracted or passed that version, it gives FAR_ERR_STALE and does not wait for another. */
+FAR_API far_status far_subscriber_pull_exactly(far_subscriber *subscriber, uint64_t version,
+                                               uint64_t timeout);
 
 /* Works like a pull, from a safetensors checkpoint. `path` is one file, an index such as
  * model.safetensors.index.json, or a folder, which stands for its one index or else for all of its

@@ -125,7 +125,10 @@ class Tensors:
         else:
             self.rows.append((name, array, None, None))
         if _is_instance(array, "torch", "Tensor"):
-            self._addresses.append((name, array, _address_of(array)))
+            # A view keeps the old memory when the tensor that it is of has moved.
+            for each in (array, array._base):
+                if each is not None:
+                    self._addresses.append((name, each, _address_of(each)))
 
     def check_in_place(self) -> None:
         """Module.to, and assigning to `data`, give a tensor new memory and leave the old to us."""

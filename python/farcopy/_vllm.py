@@ -10,7 +10,7 @@ from vllm.distributed.weight_transfer import base
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import reload
 
-from ._errors import InvalidError, StaleError
+from ._errors import InvalidError
 from ._recording import Recording
 from .weights import Subscriber
 
@@ -126,6 +126,4 @@ class Engine(base.WeightTransferEngine):
 
 
 def _pull_exactly(subscriber: Subscriber, version: int, deadline: float) -> None:
-    found = subscriber.pull(version - 1, max(deadline - time.monotonic(), 0))
-    if found != version:
-        raise StaleError(f"version {version} was asked for, and the publishers have {found}")
+    subscriber.pull(version=version, timeout=max(deadline - time.monotonic(), 0))

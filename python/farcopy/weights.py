@@ -4,11 +4,11 @@ import contextlib
 import operator
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from . import _native
-from ._errors import ClosedError, ForkedError, InvalidError, StaleError
+from ._errors import BusyError, ClosedError, ForkedError, InvalidError
 from ._options import sort_arguments
 from ._shards import Shard, Tensors
 
@@ -123,6 +123,7 @@ class Subscriber:
         if relay not in _RELAY:
             raise TypeError(f"relay must be True, False or None, not {relay!r}")
         address = source if isinstance(source, str) and re.fullmatch(r"[^/]*:\d*", source) else None
+        self._promised = bool(relay)
         self._checkpoint = None if address else os.fspath(source)
         self._tensors = Tensors(tensors)
         self._native = _native._Subscriber(
@@ -130,34 +131,49 @@ class Subscriber:
         )
 
     def pull(
-        self, newer_than: int | None = None, timeout: float | None = None, *, stream: object = None
+        self,
+        newer_than: int | None = None,
+        timeout: float | None = None,
+        *,
+        version: int | None = None,
+        stream: object = None,
     ) -> int:
         """Waits for a version, fills every tensor from that one, and returns it.
 
-        `timeout` covers both. An exception has the attribute `changed`, which is False if the
-        tensors are as they were. A checkpoint is version 0.
+        `timeout` covers both. With `version` it takes that one alone, and raises StaleError once
+        that is over. An exception has the attribute `changed`, which is False if the tensors are
+        as they were. A checkpoint is version 0.
         """
-        least = 0 if newer_than is None else max(operator.index(newer_than) + 1, 0)
-        if self._checkpoint is None:
-            self._check_in_place()
-            return self._native.pull(least, timeout, stream)
-        if least:
-            raise _unchanged(InvalidError("a checkpoint is version 0, and no newer one will come"))
-        self.load(self._checkpoint, timeout, stream=stream)
-        return 0
+        with self._filling():
+            if newer_than is not None and version is not None:
+                raise TypeError("give either newer_than or version")
+            least = (version or 0) if newer_than is None else max(operator.index(newer_than) + 1, 0)
+            if self._checkpoint is None:
+                return self._native.pull(least, version is not None, timeout, stream)
+            if least:
+                raise InvalidError("a checkpoint is version 0, and no newer one will come")
+            self._native.load(os.fsencode(self._checkpoint), timeout, stream)
+            return 0
 
     def load(
         self, path: str | os.PathLike[str], timeout: float | None = None, *, stream: object = None
     ) -> None:
         """Works like `pull`, from a safetensors file, an index or a folder of them."""
-        self._check_in_place()
-        self._native.load(os.fsencode(path), timeout, stream)
+        with self._filling():
+            self._native.load(os.fsencode(path), timeout, stream)
 
-    def _check_in_place(self) -> None:
+    @contextlib.contextmanager
+    def _filling(self) -> Iterator[None]:
+        """A failure before the library's call changes nothing, and ends a promise all the same."""
         try:
             self._tensors.check_in_place()
-        except StaleError as error:
-            _unchanged(error)
+            yield
+        except BaseException as error:
+            # Ctrl-C may also come just after the library's call has succeeded.
+            vars(error).setdefault("changed", not isinstance(error, Exception))
+            if self._promised:
+                with contextlib.suppress(BusyError, ClosedError, ForkedError):
+                    self.retract()
             raise
 
     def retract(self) -> None:
@@ -186,11 +202,6 @@ class Subscriber:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _unchanged(error: Exception) -> Exception:
-    vars(error)["changed"] = False
-    return error
 
 
 def list_tensors(

@@ -285,15 +285,17 @@ static bool finish_filling(library_call *call, PyObject *self, far_status status
 static PyObject *pull(PyObject *self, PyObject *arguments)
 {
     PyObject *number, *seconds, *stream;
-    uint64_t least = 0;
+    int exactly;
     uint64_t version = 0;
     uint64_t timeout;
     library_call call;
-    if (!PyArg_ParseTuple(arguments, "OOO", &number, &seconds, &stream) ||
-        !number_in(number, "newer_than", &least) ||
+    if (!PyArg_ParseTuple(arguments, "OpOO", &number, &exactly, &seconds, &stream) ||
+        !number_in(number, exactly ? "version" : "newer_than", &version) ||
         !begin_filling(&call, self, seconds, stream, &timeout))
         return NULL;
-    far_status status = far_subscriber_pull(native_of((handle *)self), least, timeout, &version);
+    far_subscriber *subscriber = native_of((handle *)self);
+    far_status status = exactly ? far_subscriber_pull_exactly(subscriber, version, timeout)
+                                : far_subscriber_pull(subscriber, version, timeout, &version);
     return finish_filling(&call, self, status) ? PyLong_FromUnsignedLongLong(version) : NULL;
 }
 

@@ -22,6 +22,8 @@ typedef struct far_client {
     /* The version that a subscriber waits for. */
     uint64_t wanting; /* the serial of that pull, or 0 */
     uint64_t least;
+    uint64_t most;
+    bool has_weights; /* which a pull that cannot end would destroy */
 
     /* The pull that it joined last. */
     uint64_t flags; /* FAR_WEIGHTS_PULLING and FAR_WEIGHTS_SERVING */

@@ -80,12 +80,25 @@ static far_status read_header(far_checkpoint *self, int descriptor, uint64_t fil
     return status;
 }
 
+/* An index could otherwise have one large header parsed under any number of names. */
+static far_status check_is_new(far_checkpoint *self, far_checkpoint_file *file)
+{
+    const struct stat *ours = &file->opened;
+    uint64_t key = (uint64_t)ours->st_ino ^ (uint64_t)ours->st_dev << 40;
+    const far_checkpoint_file *other = far_table_get(&self->by_inode, key);
+    if (other && other->opened.st_ino == ours->st_ino && other->opened.st_dev == ours->st_dev)
+        return FAR_FAIL(FAR_ERR_METADATA, "it is the same file as %s", other->path);
+    return far_table_put(&self->by_inode, key, file);
+}
+
 static far_status open_file(far_checkpoint *self, far_agent *agent, size_t number)
 {
     far_checkpoint_file *file = &self->files[number];
     far_region_info info = FAR_INIT(info);
     int descriptor = -1;
     far_status status = open_regular(file->path, &descriptor, &file->opened);
+    if (status == FAR_OK)
+        status = check_is_new(self, file);
     if (status == FAR_OK)
         status = read_header(self, descriptor, (uint64_t)file->opened.st_size);
     if (status == FAR_OK)
@@ -168,7 +181,22 @@ static far_status add_folder(far_checkpoint *self, const char *folder)
                             : FAR_FAIL(FAR_ERR_NOT_FOUND, "%s has no *" FILE_SUFFIX, folder);
 }
 
-far_status far_checkpoint_open(far_checkpoint *self, far_agent *agent, const char *path)
+static far_status open_files(far_checkpoint *self, const far_member *member, uint64_t until)
+{
+    const far_weights_options *options = &member->options;
+    for (size_t i = 0; i < self->file_count; i++) {
+        if (far_now() >= until)
+            return FAR_FAIL(FAR_ERR_TIMEOUT, "the time ran out after %zu of %zu headers", i,
+                            self->file_count);
+        if (options->interrupted && options->interrupted(options->context))
+            return FAR_FAIL(FAR_ERR_CANCELLED, "the load was interrupted");
+        FAR_TRY(open_file(self, member->agent, i));
+    }
+    return FAR_OK;
+}
+
+far_status far_checkpoint_open(far_checkpoint *self, const far_member *member, const char *path,
+                               uint64_t until)
 {
     struct stat found;
     if (stat(path, &found) == 0 && S_ISDIR(found.st_mode))
@@ -177,8 +205,7 @@ far_status far_checkpoint_open(far_checkpoint *self, far_agent *agent, const cha
         FAR_TRY(ends_with(path, ".json") ? add_indexed(self, path) : add_path(self, "", 0, path));
     if (!(self->ids = calloc(self->file_count + 1, sizeof *self->ids)))
         return FAR_FAIL_MEMORY("a checkpoint");
-    for (size_t i = 0; i < self->file_count; i++)
-        FAR_TRY(open_file(self, agent, i));
+    FAR_TRY(open_files(self, member, until));
 
     /* The layouts have stopped moving only now. */
     uint8_t *storage = self->layouts.bytes;
@@ -217,6 +244,7 @@ void far_checkpoint_close(far_checkpoint *self)
     }
     free(self->files);
     free(self->ids);
+    far_table_clear(&self->by_inode);
     free(self->layouts.bytes);
     far_catalog_clear(&self->catalog);
 }

@@ -3,6 +3,7 @@
 #define FAR_WEIGHTS_CHECKPOINT_H
 
 #include "weights/catalog.h"
+#include "weights/member.h"
 
 #include <sys/stat.h>
 
@@ -18,12 +19,14 @@ typedef struct far_checkpoint {
     size_t file_count;
     size_t file_capacity;
     uint64_t *ids; /* of the files' regions */
+    far_table by_inode;
     far_layout layouts;
     far_catalog catalog;
 } far_checkpoint;
 
-/* Fills a zeroed struct, which is closed even after a failure. */
-far_status far_checkpoint_open(far_checkpoint *self, far_agent *agent, const char *path);
+/* Fills a zeroed struct, which is closed even after a failure. The member's lock is not held. */
+far_status far_checkpoint_open(far_checkpoint *self, const far_member *member, const char *path,
+                               uint64_t until);
 
 /* Gives FAR_ERR_STALE if a file was written or replaced since it was opened. */
 far_status far_checkpoint_check_unchanged(const far_checkpoint *self);

@@ -16,7 +16,7 @@ typedef struct rank_state {
     far_bytes layout;
     far_bytes export;
     uint64_t version;
-    enum { IDLE, PUBLISHED, RETRACTING } state;
+    enum { NEW, PUBLISHED, RETRACTING, IDLE } state;
 } rank_state;
 
 /* What subscribers read from the directory's memory, so that it need not send each a copy. */
@@ -38,6 +38,7 @@ struct far_directory {
     uint32_t published_count;
     uint32_t retracting_count;
     uint64_t dissenter; /* a publisher that counts the ranks differently */
+    uint64_t dissenting_rank;
     far_error dissent;
 
     /* The version that exists. Its documents stay until the next one replaces them. */
@@ -113,12 +114,43 @@ static void write_block(far_message *message, const document *place)
     far_message_number(message, info.key);
 }
 
+/* The first rank that may have died since it published, or the number of ranks. */
+static uint32_t find_silent_rank(const far_directory *self)
+{
+    for (uint32_t rank = 1; rank < self->rank_count; rank++) {
+        const far_client *client = far_table_get(&self->clients, self->ranks[rank].id);
+        if (!client || !far_client_is_heard(client, self->member->ticks))
+            return rank;
+    }
+    return self->rank_count;
+}
+
+/* Rank 0 lives as long as the directory, so its versions only rise. */
+static far_status check_still_to_come(const far_directory *self, uint64_t version)
+{
+    const rank_state *first = self->ranks;
+    if (first->state == NEW || first->version < version ||
+        (first->version == version && first->state == PUBLISHED))
+        return FAR_OK;
+    return FAR_FAIL(FAR_ERR_STALE, "version %" PRIu64 " is over: rank 0 has %s version %" PRIu64,
+                    version, first->state == PUBLISHED ? "published" : "retracted", first->version);
+}
+
 /* From an offer on, a rank that retracts waits for this subscriber. */
 static void answer_want(far_directory *self, far_client *client)
 {
-    if (client->wanting && !self->edition && self->dissenter)
-        refuse(self, client, &self->dissent);
-    if (!client->wanting || !self->edition || self->ranks[0].version < client->least)
+    if (!client->wanting)
+        return;
+    far_error error;
+    far_error_keep(&error, !self->edition && self->dissenter
+                               ? far_error_raise(&self->dissent)
+                               : check_still_to_come(self, client->most));
+    if (error.status != FAR_OK) {
+        refuse(self, client, &error);
+        return;
+    }
+    if (!self->edition || self->ranks[0].version < client->least ||
+        (client->has_weights && find_silent_rank(self) < self->rank_count))
         return;
     far_region *regions[] = {self->layouts.region, self->exports.region};
     far_message message = far_message_begin(FAR_WEIGHTS_OFFER);
@@ -191,7 +223,11 @@ static void describe_version(const far_directory *self, char *text, size_t size)
 {
     uint32_t late = find_straggler(self);
     const rank_state *rank = &self->ranks[late % self->rank_count];
-    if (late == self->rank_count)
+    uint32_t silent = late == self->rank_count ? find_silent_rank(self) : self->rank_count;
+    if (silent < self->rank_count)
+        (void)snprintf(text, size, "rank %" PRIu32 " has fallen silent with version %" PRIu64,
+                       silent, rank->version);
+    else if (late == self->rank_count)
         (void)snprintf(text, size, "the publishers have version %" PRIu64, rank->version);
     else if (!rank->id)
         (void)snprintf(text, size, "rank %" PRIu32 " of %" PRIu32 " has not come", late,
@@ -230,11 +266,13 @@ static far_status explain_replacement(uint64_t rank)
     return FAR_FAIL(FAR_ERR_MISMATCH, "another process has come as rank %" PRIu64, rank);
 }
 
-/* A rank that comes again has restarted, so the newcomer takes the place. */
+/* A rank that comes again has restarted, so the newcomer takes the place. But one that was with an
+ * earlier directory is the older of the two. */
 static far_status take_layout(far_directory *self, far_client *client, far_reader *fields)
 {
     uint64_t number = far_read_word(fields);
     uint64_t count = far_read_word(fields);
+    bool returns = far_read_word(fields);
     far_bytes layout = far_read_field(fields);
     if (fields->failed || number >= count || client->rank != FAR_NO_RANK)
         return FAR_OK;
@@ -244,13 +282,14 @@ static far_status take_layout(far_directory *self, far_client *client, far_reade
                                                 " for rank 0, and %" PRIu64 " for rank %" PRIu64,
                                                 self->rank_count, count, number));
         self->dissenter = client->id;
+        self->dissenting_rank = number;
         answer_wants(self);
         return far_error_raise(&self->dissent);
     }
-    if (client->replaced || (!number && client->id != self->member->id))
+    rank_state *rank = &self->ranks[number];
+    if (client->replaced || (returns && rank->id) || (!number && client->id != self->member->id))
         return explain_replacement(number);
 
-    rank_state *rank = &self->ranks[number];
     far_client *earlier = far_table_get(&self->clients, rank->id);
     if (earlier) {
         far_error error;
@@ -263,6 +302,8 @@ static far_status take_layout(far_directory *self, far_client *client, far_reade
     rank->id = client->id;
     client->rank = (uint32_t)number;
     self->generation = 0;
+    if (number == self->dissenting_rank)
+        self->dissenter = 0;
     return FAR_OK;
 }
 
@@ -275,6 +316,7 @@ static far_status take_export(far_directory *self, rank_state *rank, far_reader 
     FAR_TRY(far_bytes_keep(&rank->export, (far_bytes){fields->at, fields->left}));
     rank->version = version;
     set_state(self, rank, PUBLISHED);
+    far_member_send_number(self->member, rank->id, FAR_WEIGHTS_NOTED, version);
     open_edition(self);
     return FAR_OK;
 }
@@ -361,6 +403,8 @@ static far_status serve(far_directory *self, far_client *client, far_message_typ
     } else if (type == FAR_WEIGHTS_WANT) {
         client->wanting = far_read_word(fields);
         client->least = far_read_word(fields);
+        client->most = far_read_word(fields);
+        client->has_weights = far_read_word(fields);
         client->flags &= ~(uint64_t)FAR_WEIGHTS_PULLING;
         answer_want(self, client);
         if (client->wanting)

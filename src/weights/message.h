@@ -20,10 +20,10 @@ typedef enum far_message_type {
     FAR_WEIGHTS_HELLO = 1, /* metadata */
     FAR_WEIGHTS_PING,
     FAR_WEIGHTS_BYE,
-    FAR_WEIGHTS_LAYOUT,  /* rank, ranks, layout */
+    FAR_WEIGHTS_LAYOUT,  /* rank, ranks, whether it was with an earlier directory, layout */
     FAR_WEIGHTS_PUBLISH, /* version, export */
     FAR_WEIGHTS_RETRACT, /* version */
-    FAR_WEIGHTS_WANT,    /* serial, the least version */
+    FAR_WEIGHTS_WANT,    /* serial, the least and the most version, whether it has weights */
     FAR_WEIGHTS_JOIN,    /* request, serial, edition, flags, host, signature */
     FAR_WEIGHTS_STATE,   /* flags */
 
@@ -31,6 +31,7 @@ typedef enum far_message_type {
     FAR_WEIGHTS_PONG, /* 0, and a text that says which version exists, or why none does */
     FAR_WEIGHTS_CLOSING,
     FAR_WEIGHTS_REFUSAL, /* a serial, or 0 for a publisher; status, text */
+    FAR_WEIGHTS_NOTED,   /* version, which a rank has published */
     FAR_WEIGHTS_DRAINED, /* version */
     FAR_WEIGHTS_OFFER,   /* serial, edition, version, generation, metadata, two blocks */
     FAR_WEIGHTS_SOURCE,  /* request, the relay's serial, its metadata or nothing */

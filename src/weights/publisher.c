@@ -8,10 +8,12 @@ struct far_publisher {
     far_shards shards;
     far_directory *directory; /* on rank 0 */
     far_error refusal;        /* the directory's */
+    unsigned directories;     /* that it has been with */
 
     bool has_published;
     uint64_t version; /* the last */
     bool offered;     /* that version is neither retracted nor being so */
+    bool noted;       /* a directory has said that it knows of that version */
     bool drained;     /* the directory has said that nobody pulls it */
 };
 
@@ -41,8 +43,11 @@ static bool needs_directory(far_member *member)
     return member->options.rank > 0;
 }
 
+/* A rank that was replaced, or that counts differently, stays out of later directories too. */
 static void take_refusal(far_publisher *self, const far_error *refusal)
 {
+    if (self->refusal.status == FAR_ERR_MISMATCH)
+        return;
     if (self->refusal.status == FAR_OK && self->member.started)
         far_log(FAR_LOG_ERROR, "weights: rank %" PRIu32 " is refused: %s",
                 self->member.options.rank, refusal->message);
@@ -59,13 +64,22 @@ static void found_directory(far_member *member, far_status status, bool is_new)
         take_refusal(self, &refusal);
         return;
     }
-    if (is_new)
+    if (is_new && self->refusal.status != FAR_ERR_MISMATCH)
         self->refusal.status = FAR_OK;
     if (self->refusal.status != FAR_OK)
         return;
+    self->directories += is_new;
+    /* The new rank 0 may be of another run, in which this number means other weights. */
+    if (is_new && self->offered && self->noted) {
+        far_log(FAR_LOG_WARN,
+                "weights: rank 0 has restarted, so rank %" PRIu32 " ends version %" PRIu64,
+                member->options.rank, self->version);
+        self->offered = false;
+    }
     far_message message = far_message_begin(FAR_WEIGHTS_LAYOUT);
     far_message_number(&message, member->options.rank);
     far_message_number(&message, member->options.ranks);
+    far_message_number(&message, self->directories > 1);
     far_message_field(&message, self->shards.layout.bytes, self->shards.layout.length);
     far_member_send(member, member->directory, &message);
     (void)announce(self); /* a message that fails has the directory found again */
@@ -76,6 +90,8 @@ static void receive(far_member *member, uint64_t sender, far_message_type type, 
     far_publisher *self = publisher_of(member);
     if (type < FAR_WEIGHTS_PONG && self->directory) {
         far_directory_receive(self->directory, sender, type, fields);
+    } else if (type == FAR_WEIGHTS_NOTED && far_read_word(fields) == self->version) {
+        self->noted = true;
     } else if (type == FAR_WEIGHTS_DRAINED && far_read_word(fields) == self->version) {
         self->drained = true;
         far_member_signal(member);
@@ -179,7 +195,7 @@ static far_status publish(far_publisher *self, uint64_t version)
                         version, self->version);
     self->has_published = true;
     self->version = version;
-    self->drained = false;
+    self->noted = self->drained = false;
     far_error error;
     far_error_keep(&error, far_shards_export(&self->shards));
     self->offered = error.status == FAR_OK;

@@ -4,6 +4,9 @@
 
 #include <stdlib.h>
 
+/* The pieces that are under way stage no more than this, unless there is only one. */
+#define MOST_STAGED_BYTES (128 * FAR_MIB)
+
 /* Makes a read from `count` local runs and as many remote ones, which follow them. */
 static far_status make_read(far_agent *agent, far_peer *peer, far_kind kind, const far_run *runs,
                             size_t count, const far_transfer_options *options, far_transfer **made)
@@ -28,10 +31,12 @@ static far_status make_read(far_agent *agent, far_peer *peer, far_kind kind, con
 
 /* ---- Starting a piece ---- */
 
+/* In a long pull, a rank may have been removed as idle since its last piece. */
 static far_status find_peer(far_pull *pull, far_source *source, far_peer **peer)
 {
-    if (!source->peer)
-        FAR_TRY(far_member_add_peer(pull->member, source->export.metadata, &source->peer));
+    if (source->peer && far_member_peer(pull->member, source->peer, peer) == FAR_OK)
+        return FAR_OK;
+    FAR_TRY(far_member_add_peer(pull->member, source->export.metadata, &source->peer));
     return far_member_peer(pull->member, source->peer, peer);
 }
 
@@ -101,9 +106,20 @@ static far_status make_staging(far_pull *pull, far_pull_slot *slot, uint64_t byt
     return FAR_OK;
 }
 
+static bool has_room_to_stage(const far_pull *pull)
+{
+    const far_plan_piece *pieces = pull->plan->pieces;
+    uint64_t bytes = 0;
+    for (size_t i = pull->landed; i <= pull->started; i++)
+        bytes += pieces[i].staging_bytes;
+    return bytes <= MOST_STAGED_BYTES || bytes == pieces[pull->started].staging_bytes ||
+           !pieces[pull->started].staging_bytes;
+}
+
 far_status far_pull_start(far_pull *pull, size_t available)
 {
-    while (pull->started < far_min(available, pull->landed + FAR_PULL_WINDOW)) {
+    while (pull->started < far_min(available, pull->landed + FAR_PULL_WINDOW) &&
+           has_room_to_stage(pull)) {
         const far_plan_piece *piece = &pull->plan->pieces[pull->started];
         far_pull_slot *slot = &pull->slots[pull->started++ % FAR_PULL_WINDOW];
         pull->failed_source = pull->plan->runs[piece->first_run].source;

@@ -104,6 +104,9 @@ static far_status add_tensor(far_layout *layout, const char *name, entry *read, 
     far_status status = far_layout_add(layout, &shard);
     if (status != FAR_OK)
         return status == FAR_ERR_RANGE ? FAR_ERR_METADATA : status;
+    if (layout->length > FAR_MAX_CHECKPOINT_LAYOUT)
+        return FAR_FAIL(FAR_ERR_LIMIT, "the checkpoint's names and shapes take over %u bytes",
+                        FAR_MAX_CHECKPOINT_LAYOUT);
     if (far_box_bytes((const far_box *)(const void *)(layout->bytes + before)) != length)
         return FAR_FAIL(FAR_ERR_METADATA,
                         "the shape and the type of '%.200s' do not give its %" PRIu64 " bytes",

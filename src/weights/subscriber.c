@@ -97,12 +97,17 @@ static far_status enter(far_subscriber *self)
 /* Releases the lock, and adds to an error what has become of the shards. */
 static far_status leave(far_subscriber *self, far_status status)
 {
+    far_error error;
+    far_error_keep(&error, status);
+    /* The promise to change nothing has ended with this call, however early it failed. */
+    if (status != FAR_OK && self->member.options.relay == FAR_RELAY_ALWAYS)
+        far_subscription_withdraw(self);
     bool changed = self->info.changed;
     self->busy = false;
     far_unlock(&self->member.lock);
     if (status == FAR_OK)
         return FAR_OK;
-    return far_fail(status, "%.440s; %s", far_last_error(),
+    return far_fail(status, "%.440s; %s", error.message,
                     changed ? "the tensors may be partly overwritten" : "no tensor was changed");
 }
 
@@ -112,6 +117,9 @@ static far_status explain_timeout(const far_subscriber *self)
     if (self->step != FAR_SUBSCRIPTION_WANTING)
         return FAR_FAIL(FAR_ERR_TIMEOUT, "the time ran out after %zu of %zu pieces",
                         self->pull.landed, self->slicing.piece_count);
+    if (self->least == self->most)
+        return FAR_FAIL(FAR_ERR_TIMEOUT, "version %" PRIu64 " did not come in time: %s",
+                        self->least, member->news);
     if (self->least)
         return FAR_FAIL(FAR_ERR_TIMEOUT, "no version above %" PRIu64 " came in time: %s",
                         self->least - 1, member->news);
@@ -128,8 +136,8 @@ static far_status await_end(far_subscriber *self, uint64_t until)
     return far_error_raise(&self->outcome);
 }
 
-far_status far_subscriber_pull(far_subscriber *subscriber, uint64_t least, uint64_t timeout,
-                               uint64_t *version)
+static far_status pull(far_subscriber *subscriber, uint64_t least, uint64_t most, uint64_t timeout,
+                       uint64_t *version)
 {
     FAR_CHECK_MEMBER(subscriber);
     FAR_REQUIRE(version);
@@ -137,11 +145,23 @@ far_status far_subscriber_pull(far_subscriber *subscriber, uint64_t least, uint6
         return FAR_FAIL(FAR_ERR_INVALID, "this subscriber was made without a directory");
     uint64_t until = far_after(far_now(), timeout);
     FAR_TRY(enter(subscriber));
-    far_subscription_pull(subscriber, least);
+    far_subscription_pull(subscriber, least, most);
     far_status status = await_end(subscriber, until);
     if (status == FAR_OK)
         *version = subscriber->version;
     return leave(subscriber, status);
+}
+
+far_status far_subscriber_pull(far_subscriber *subscriber, uint64_t least, uint64_t timeout,
+                               uint64_t *version)
+{
+    return pull(subscriber, least, UINT64_MAX, timeout, version);
+}
+
+far_status far_subscriber_pull_exactly(far_subscriber *subscriber, uint64_t version,
+                                       uint64_t timeout)
+{
+    return pull(subscriber, version, version, timeout, &version);
 }
 
 /* Reading the headers can take long, so the lock is released for that. */
@@ -149,7 +169,7 @@ static far_status load(far_subscriber *self, far_checkpoint *checkpoint, const c
                        uint64_t until)
 {
     far_unlock(&self->member.lock);
-    far_status status = far_checkpoint_open(checkpoint, self->member.agent, path);
+    far_status status = far_checkpoint_open(checkpoint, &self->member, path, until);
     far_lock(&self->member.lock);
     FAR_TRY(status);
     FAR_TRY(far_origin_adopt(&self->origin, &checkpoint->catalog, checkpoint->ids));

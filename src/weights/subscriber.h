@@ -39,7 +39,8 @@ struct far_subscriber {
     /* Its bytes last came within the host and without checksums, so serving them spares nothing. */
     bool is_near;
 
-    bool busy; /* a caller is in a pull or a load */
+    bool has_weights; /* the shards hold a whole version, or a checkpoint */
+    bool busy;        /* a caller is in a pull or a load */
     far_subscription_step step;
     far_error outcome;
     far_subscriber_info info;
@@ -48,6 +49,7 @@ struct far_subscriber {
     bool loads; /* from a checkpoint */
     uint64_t serial;
     uint64_t least;
+    uint64_t most;
     uint64_t edition;
     uint64_t version;
     uint64_t request;
@@ -61,7 +63,7 @@ extern const far_member_ops far_subscription_ops;
 
 /* Each of these is called under the lock. The first two begin a subscription, which is over when
  * the step is IDLE again, with its result in `outcome`. A load has its origin already. */
-void far_subscription_pull(far_subscriber *self, uint64_t least);
+void far_subscription_pull(far_subscriber *self, uint64_t least, uint64_t most);
 void far_subscription_load(far_subscriber *self);
 
 /* Ends the subscription. A status other than FAR_OK comes with this thread's message. */

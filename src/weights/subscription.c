@@ -49,6 +49,7 @@ void far_subscription_end(far_subscriber *self, far_status status)
     far_origin_end_version(&self->origin);
     self->info.changed = self->pull.changed;
     if (self->pull.changed || status == FAR_OK) {
+        self->has_weights = status == FAR_OK;
         self->info.has_version = status == FAR_OK && !self->loads;
         self->info.version = self->info.has_version ? self->version : 0;
     }
@@ -218,6 +219,8 @@ static void want(far_subscriber *self)
     far_message message = far_message_begin(FAR_WEIGHTS_WANT);
     far_message_number(&message, self->serial);
     far_message_number(&message, self->least);
+    far_message_number(&message, self->most);
+    far_message_number(&message, self->has_weights);
     far_member_send(member, member->directory, &message);
 }
 
@@ -421,10 +424,11 @@ static void begin(far_subscriber *self, bool loads)
     self->pull.changed = false;
 }
 
-void far_subscription_pull(far_subscriber *self, uint64_t least)
+void far_subscription_pull(far_subscriber *self, uint64_t least, uint64_t most)
 {
     begin(self, false);
     self->least = least;
+    self->most = most;
     want(self);
 }
 

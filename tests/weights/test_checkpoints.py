@@ -145,6 +145,17 @@ def test_a_header_has_a_limit(tmp_path):
         list_tensors(path)
 
 
+def test_all_headers_together_have_a_limit(tmp_path):
+    empty = json.dumps(entry(shape=[0] * 64, data_offsets=[0, 0])["w"], separators=",:")
+    for file in "ab":
+        entries = ",".join(f'"{file}{i}":{empty}' for i in range(70_000))
+        write_raw(tmp_path / f"{file}.safetensors", f"{{{entries}}}".encode())
+    with pytest.raises(farcopy.LimitError, match=r"b.safetensors.*over 268435456 bytes"):
+        list_tensors(tmp_path)
+    with pytest.raises(farcopy.TimedOutError, match="0 of 2 headers"):
+        list_tensors(tmp_path, timeout=0)
+
+
 def test_a_tensor_of_an_unknown_type_spoils_no_other(tmp_path):
     header = entry() | {"q": {"dtype": "F4", "shape": [2, 2], "data_offsets": [4, 6]}}
     path = write_raw(tmp_path / "w.safetensors", header, b"data44")
@@ -168,5 +179,7 @@ def test_what_is_no_checkpoint_is_refused(tmp_path):
     (inner := tmp_path / "inner").mkdir()
     for name in ("../w.safetensors", str(outside), "a/../../w.safetensors"):
         refuse(write_index(inner, {"w": name}), farcopy.MetadataError, "outside its folder")
+    twice = write_index(tmp_path, {"v": "w.safetensors", "w": "./w.safetensors"})
+    refuse(twice, farcopy.MetadataError, "the same file")
     refuse(write_index(inner, {}), farcopy.MetadataError, "weight_map")
     refuse(write_index(inner, {"w": "lost.safetensors"}), farcopy.NotFoundError, "lost")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import views
 from farcopy.weights import Publisher, Shard, Subscriber, TensorInfo, list_tensors
-from others import PATIENCE, pattern
+from others import PATIENCE, pattern, wait_until
 
 SEED = int(os.environ.get("FARCOPY_TEST_SEED", 1))
 ROUNDS = int(os.environ.get("FARCOPY_TEST_ROUNDS", 1))
@@ -150,6 +150,17 @@ def test_ranks_that_disagree_on_their_number_fail_the_pull(job):
     with pytest.raises(farcopy.MismatchError, match="number"):
         for version in range(1 << 30):
             dissenter.publish(version)
+
+    # Once the rank has come with the right number, pulls wait again.
+    job.publisher(rows(4, 4), 1, 2)
+    subscriber = job.subscriber({"w": ones(8, 4)})
+
+    def waits():
+        with pytest.raises((farcopy.MismatchError, farcopy.TimedOutError)) as raised:
+            subscriber.pull(timeout=0.05)
+        return "rank 1 has nothing published" in str(raised.value)
+
+    wait_until(waits)
 
 
 def test_the_directory_uses_the_token(job):

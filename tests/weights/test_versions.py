@@ -123,12 +123,7 @@ def test_pulls_that_overlap_the_optimizer_never_mix_versions(job, background, pa
 
 def test_a_version_exists_once_all_ranks_have_published_it(job):
     def expect(text, **arguments):
-        def says_so():
-            with pytest.raises(farcopy.TimedOutError, match="no tensor was changed") as raised:
-                subscriber.pull(timeout=0.02, **arguments)
-            return text in str(raised.value)
-
-        wait_until(says_so)
+        wait_for_news(subscriber, text, **arguments)
 
     first = job.publisher({"a": pattern(BYTES, ord("a"))}, 0, 2)
     tensors = zeros("a", "b")
@@ -148,6 +143,56 @@ def test_a_version_exists_once_all_ranks_have_published_it(job):
     assert subscriber.version == 5
     with pytest.raises(farcopy.InvalidError, match="not above 5"):
         first.publish(5)
+
+
+def test_a_pull_of_one_version_takes_no_other(job, background):
+    publisher = job.publisher({"a": pattern(BYTES, ord("a"))})
+    subscriber = job.subscriber(tensors := zeros("a"))
+    with pytest.raises(farcopy.TimedOutError, match="version 0 did not come"):
+        subscriber.pull(version=0, timeout=0.05)
+    pulled = background(subscriber.pull, version=2, timeout=PATIENCE)
+    publisher.publish(1)
+    publisher.publish(3)
+    with pytest.raises(farcopy.StaleError, match=r"version 2 is over.*published version 3"):
+        pulled.result()
+    assert not tensors["a"].any()
+    assert subscriber.pull(version=3) == 3 and holds_patterns(tensors)
+    publisher.retract()
+    with pytest.raises(farcopy.StaleError, match="retracted version 3") as raised:
+        subscriber.pull(version=3, timeout=PATIENCE)
+    assert raised.value.changed is False and subscriber.version == 3
+    with pytest.raises(TypeError, match="either") as raised:
+        subscriber.pull(2, version=3)
+    assert raised.value.changed is False
+
+
+def wait_for_news(subscriber, text, **arguments):
+    """Until a pull that finds no version gives this reason."""
+
+    def says_so():
+        with pytest.raises(farcopy.TimedOutError, match="no tensor was changed") as raised:
+            subscriber.pull(timeout=0.02, **arguments)
+        return text in str(raised.value)
+
+    wait_until(says_so)
+
+
+def test_good_weights_are_kept_while_a_rank_is_silent(job):
+    trainer = Trainer(job)
+    subscriber = job.subscriber(tensors := zeros("a", "b"), paths="tcp")
+    subscriber.pull()
+    trainer.first.retract()
+    trainer.a[:] = 2
+    trainer.first.publish(2)
+    trainer.second("rank.publish(2)")
+    job.subscriber({}).pull(version=2, timeout=PATIENCE)
+    trainer.second.stop()
+    wait_for_news(subscriber, "rank 1 has fallen silent with version 2", newer_than=2)
+    with pytest.raises(farcopy.TimedOutError, match="no tensor was changed"):
+        subscriber.pull(timeout=0.2)
+    assert subscriber.version == 1 and holds_patterns(tensors)
+    trainer.second.resume()
+    assert subscriber.pull(timeout=PATIENCE) == 2 and (tensors["a"] == 2).all()
 
 
 def test_retract_lets_a_pull_finish(job, background):
@@ -208,12 +253,16 @@ def test_a_pull_that_runs_out_of_time_has_stopped_writing(job):
     assert subscriber.pull() == 1 and holds_patterns(tensors)
 
 
-def test_members_start_and_restart_in_any_order(job, background):
-    # A socket that does not listen keeps the port from other programs.
+def reserve_port(job):
+    """A socket that does not listen keeps the port from other programs."""
     reserved = job.enter_context(socket.socket())
     reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reserved.bind(("127.0.0.1", 0))
     job.address = f"127.0.0.1:{reserved.getsockname()[1]}"
+
+
+def test_members_start_and_restart_in_any_order(job, background):
+    reserve_port(job)
     tensors = zeros("a", "b")
     subscriber = job.subscriber(tensors)
     pulled = background(subscriber.pull)
@@ -233,6 +282,33 @@ def test_members_start_and_restart_in_any_order(job, background):
     with pytest.raises(farcopy.MismatchError, match="another process has come as rank 1"):
         for version in range(3, 1 << 30):
             second.publish(version)
+
+
+def test_a_rank_of_an_earlier_run_adds_nothing_to_a_new_one(job):
+    reserve_port(job)
+    first, _ = job.publish({"a": b"old"}, {"b": b"old"})
+    job.subscriber({}).pull(timeout=PATIENCE)
+    first.release()
+    job.publisher({"a": b"new"}, 0, 2).publish(1)
+    subscriber = job.subscriber(tensors := {name: bytearray(3) for name in "ab"})
+    wait_for_news(subscriber, "rank 1 has nothing published")
+    job.publisher({"b": b"new"}, 1, 2).publish(1)
+    assert subscriber.pull(timeout=PATIENCE) == 1 and tensors == {"a": b"new", "b": b"new"}
+
+
+def test_a_rank_of_an_earlier_run_does_not_replace_its_successor(job):
+    reserve_port(job)
+    earlier = Trainer(job)
+    earlier.second.stop()
+    earlier.first.release()
+    job.publish({"a": b"new"}, {"b": b"new"})
+    subscriber = job.subscriber(tensors := {name: bytearray(3) for name in "ab"})
+    subscriber.pull(timeout=PATIENCE)
+    earlier.second.resume()
+    with pytest.raises(farcopy.MismatchError, match="another process has come as rank 1"):
+        for version in range(2, 1 << 30):
+            earlier.second(f"rank.publish({version})")
+    assert subscriber.pull(timeout=PATIENCE) == 1 and tensors == {"a": b"new", "b": b"new"}
 
 
 def test_a_wait_ends_by_ctrl_c_and_by_closing(job, background):
@@ -328,7 +404,7 @@ def test_a_relay_that_changes_its_tensors_harms_nobody(job):
     assert info.bytes_from_relays > BYTES and info.bytes_from_origin == BYTES
 
 
-def test_a_relay_serves_as_it_is_told(job):
+def test_a_relay_serves_as_it_is_told(job, tmp_path):
     job.publish({"a": pattern(BYTES, ord("a"))})
 
     def relayed_bytes():
@@ -340,11 +416,19 @@ def test_a_relay_serves_as_it_is_told(job):
     job.subscriber(zeros("a")).pull()  # on the trainer's host, so serving would spare nothing
     assert relayed_bytes() == 0
     promising = job.subscriber(tensors := zeros("a"), relay=True)
-    promising.pull()
-    assert relayed_bytes() == BYTES
-    promising.retract()
-    tensors["a"][:] = 0
-    assert relayed_bytes() == 0
+    ends_of_the_promise = [
+        promising.retract,
+        lambda: promising.pull(newer_than=1, timeout=0),
+        lambda: promising.pull(timeout="soon"),
+        lambda: promising.load(tmp_path),
+    ]
+    for end in ends_of_the_promise:
+        promising.pull()
+        assert relayed_bytes() == BYTES
+        with contextlib.suppress(farcopy.Error, TypeError):
+            end()
+        tensors["a"][:] = 0
+        assert relayed_bytes() == 0
 
 
 def test_another_rank_stands_in_for_one_that_died(job):
