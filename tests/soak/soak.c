@@ -20,7 +20,7 @@ struct kind {
     const char *name;
     void (*run)(network *hosts, uint64_t duration);
     bool linked;
-    unsigned eighths; /* of the cycle */
+    unsigned ninths; /* of the cycle */
 };
 
 static uint64_t cycle_time = 12 * FAR_SECOND;
@@ -147,16 +147,15 @@ static void run_round(void)
 {
     const struct kind *kind = test_data();
     network *hosts = kind->linked ? network_open() : NULL;
-    kind->run(hosts, cycle_time / 8 * kind->eighths);
+    kind->run(hosts, cycle_time / 9 * kind->ninths);
     network_report(hosts);
 }
 
 int main(int argc, char **argv)
 {
     static const struct kind kinds[] = {
-        {"transfers", transfers_round, false, 3},
-        {"windows", windows_round, false, 1},
-        {"linked_transfers", transfers_round, true, 3},
+        {"transfers", transfers_round, false, 3},   {"windows", windows_round, false, 1},
+        {"weights", weights_round, false, 1},       {"linked_transfers", transfers_round, true, 3},
         {"linked_windows", windows_round, true, 1},
     };
     const char *text = getenv("FARCOPY_SOAK");

@@ -98,6 +98,7 @@ static inline bool are_apart(unsigned one, unsigned other)
 }
 
 void windows_round(network *hosts, uint64_t duration);
+void weights_round(network *hosts, uint64_t duration);
 
 /* The notification of a write. */
 typedef struct receipt {
