@@ -31,6 +31,7 @@ add_subdirectory(src)
 # Each of these parts describes itself, and a source distribution may leave some out.
 set(parts cli bench)
 if(NOT SKBUILD)
+  list(PREPEND parts mpi-compat) # the benchmarks and the tests call its functions
   list(APPEND parts examples)
 endif()
 if(SKBUILD OR FARCOPY_PYTHON_PACKAGE OR FARCOPY_TESTS)

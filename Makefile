@@ -1,6 +1,7 @@
 # The front door to the CMake build. Each target first installs what it lacks, with scripts/setup.
 #
 #   make                                build/farcopy and the library
+#   make mpi [MPICC=PATH]               build/libfarcopy-mpi.so, for the MPI of that mpicc
 #   make demo                           a KV cache handed from one process to another
 #   make demo-model                     the same with a language model, from Python
 #   make test [ONLY=PATTERN]            the quick tests, or those whose names match
@@ -33,7 +34,7 @@ configure = cmake -S . -B $(BUILD) --log-level=WARNING -DFARCOPY_SANITIZE=$(SANI
 compile = echo "Building in $(BUILD)/" >&2 && cmake --build $(BUILD) --parallel $(JOBS) --target
 chosen = $(if $(ONLY),-R '$(ONLY)') $(if $(EXCEPT),-E '$(EXCEPT)')
 
-.PHONY: all demo demo-model test test-slow test-engines test-programs configure-tests lint soak scale bench-peers clean
+.PHONY: all mpi demo demo-model test setup-slow test-slow test-engines test-programs configure-tests lint soak scale bench-peers clean
 .NOTPARALLEL:
 .SILENT:
 
@@ -41,6 +42,11 @@ all:
 	scripts/setup build
 	$(call configure)
 	$(compile) farcopy farcopy_cli >&2
+
+mpi:
+	scripts/setup build $(if $(MPICC),,libopenmpi-dev=mpicc)
+	$(call configure,-DFARCOPY_MPICC='$(or $(MPICC),mpicc)')
+	$(compile) farcopy_mpi >&2
 
 demo: all
 	cmake --build $(BUILD) --parallel $(JOBS) --target demo
@@ -61,8 +67,12 @@ test: test-programs $(if $(SANITIZE),,$(VENV)/installed)
 	scripts/run-tests $(BUILD) -j $(TEST_JOBS) -LE '^(slow$(if $(SANITIZE),|unsanitized))$$' \
 		$(chosen)
 
-test-slow: test-programs $(VENV)/installed
-	scripts/setup slow venv-slow
+# Some test programs are built only where these packages are found.
+setup-slow:
+	scripts/setup slow
+
+test-slow: setup-slow test-programs $(VENV)/installed
+	scripts/setup venv-slow
 	scripts/run-tests $(BUILD) -j $(TEST_JOBS) -L '^slow$$' -LE '^engines$$' $(chosen)
 
 test-engines: configure-tests $(VENV)/installed
