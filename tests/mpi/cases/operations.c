@@ -1,0 +1,393 @@
+/* Operations, epochs, requests and threads. */
+#include "cases.h"
+
+#include <pthread.h>
+
+static void datatypes_freed_while_in_use(void)
+{
+    enum { ROWS = 5000 };
+    struct window window = window_open(MPI_COMM_WORLD, 3 * ROWS);
+    int64_t *sent = calloc(ROWS, sizeof *sent);
+    int64_t *got = calloc(3 * ROWS, sizeof *got);
+    for (int i = 0; i < ROWS; i++)
+        sent[i] = window.words[3 * i + 2] = i + 1;
+    MPI_Win_fence(0, window.win);
+    for (int column = 0; column < 3; column++) {
+        MPI_Datatype type;
+        MPI_Aint target = at(&window, next, column);
+        MPI_Type_vector(ROWS, 1, 3, MPI_INT64_T, &type);
+        MPI_Type_commit(&type);
+        if (column == 0)
+            MPI_Put(sent, ROWS, MPI_INT64_T, next, target, 1, type, window.win);
+        else if (column == 1)
+            MPI_Accumulate(sent, ROWS, MPI_INT64_T, next, target, 1, type, MPI_SUM, window.win);
+        else
+            MPI_Get(got, 1, type, next, target, 1, type, window.win);
+        MPI_Type_free(&type);
+    }
+    MPI_Win_fence(0, window.win);
+    for (int i = 0; i < 3 * ROWS; i++)
+        CHECK(window.words[i] == i / 3 + 1 && got[i] == (i % 3 ? 0 : i / 3 + 1));
+    free(sent);
+    free(got);
+    window_close(&window);
+}
+
+/* Both sides name whole addresses, and the target's lie in two attached ranges. */
+static void absolute_addresses(void)
+{
+    static int64_t first;
+    int64_t second = 0;
+    static int64_t seven = 7;
+    int64_t eight = 8;
+    MPI_Aint own[2];
+    MPI_Aint places[2][2];
+    MPI_Datatype types[2];
+    MPI_Win win;
+    first = 0;
+    MPI_Win_create_dynamic(MPI_INFO_NULL, MPI_COMM_WORLD, &win);
+    MPI_Win_attach(win, &first, 8);
+    MPI_Win_attach(win, &second, 8);
+    MPI_Get_address(&first, &own[0]);
+    MPI_Get_address(&second, &own[1]);
+    MPI_Get_address(&eight, &places[0][0]);
+    MPI_Get_address(&seven, &places[0][1]);
+    MPI_Sendrecv(own, 2, MPI_AINT, previous, 0, places[1], 2, MPI_AINT, next, 0, MPI_COMM_WORLD,
+                 MPI_STATUS_IGNORE);
+    for (int i = 0; i < 2; i++) {
+        MPI_Type_create_hindexed_block(2, 1, places[i], MPI_INT64_T, &types[i]);
+        MPI_Type_commit(&types[i]);
+    }
+    MPI_Win_fence(0, win);
+    MPI_Put(MPI_BOTTOM, 1, types[0], next, 0, 1, types[1], win);
+    MPI_Win_fence(0, win);
+    MPI_Accumulate(MPI_BOTTOM, 1, types[0], next, 0, 1, types[1], MPI_SUM, win);
+    MPI_Win_fence(0, win);
+    CHECK(first == 16 && second == 14);
+    MPI_Win_fence(0, win);
+    MPI_Get_accumulate(NULL, 0, MPI_DATATYPE_NULL, MPI_BOTTOM, 1, types[0], next, 0, 1, types[1],
+                       MPI_NO_OP, win);
+    MPI_Win_fence(0, win);
+    CHECK(eight == 16 && seven == 14);
+    for (int i = 0; i < 2; i++)
+        MPI_Type_free(&types[i]);
+    MPI_Win_detach(win, &first);
+    MPI_Win_detach(win, &second);
+    MPI_Win_free(&win);
+}
+
+static void the_null_process(void)
+{
+    struct window window = window_open(MPI_COMM_WORLD, 1);
+    MPI_Win win = window.win;
+    int one = 1;
+    int result = 9;
+    MPI_Request requests[2];
+    MPI_Win_lock(MPI_LOCK_EXCLUSIVE, MPI_PROC_NULL, 0, win);
+    MPI_Rput(&one, 1, MPI_INT, MPI_PROC_NULL, 0, 1, MPI_INT, win, &requests[0]);
+    MPI_Rget_accumulate(&one, 1, MPI_INT, &result, 1, MPI_INT, MPI_PROC_NULL, 0, 1, MPI_INT,
+                        MPI_SUM, win, &requests[1]);
+    MPI_Fetch_and_op(&one, &result, MPI_INT, MPI_PROC_NULL, 0, MPI_SUM, win);
+    MPI_Compare_and_swap(&one, &one, &result, MPI_INT, MPI_PROC_NULL, 0, win);
+    for (int i = 0; i < 2; i++) {
+        CHECK(requests[i] != MPI_REQUEST_NULL);
+        MPI_Wait(&requests[i], MPI_STATUS_IGNORE);
+    }
+    MPI_Win_flush(MPI_PROC_NULL, win);
+    MPI_Win_flush_local(MPI_PROC_NULL, win);
+    MPI_Win_unlock(MPI_PROC_NULL, win);
+    CHECK(result == 9);
+    window_close(&window);
+}
+
+static void accumulates_keep_their_order(void)
+{
+    enum { ROUNDS = 200 };
+    struct window window = window_open(MPI_COMM_WORLD, 1);
+    MPI_Aint target = at(&window, next, 0);
+    static const int64_t three = 3;
+    int64_t values[ROUNDS];
+    int64_t seen[ROUNDS];
+    MPI_Win_lock_all(0, window.win);
+    for (int i = 0; i < ROUNDS; i++) {
+        values[i] = i;
+        MPI_Accumulate(&values[i], 1, MPI_INT64_T, next, target, 1, MPI_INT64_T, MPI_REPLACE,
+                       window.win);
+        MPI_Accumulate(&three, 1, MPI_INT64_T, next, target, 1, MPI_INT64_T, MPI_PROD, window.win);
+        if (i % 8)
+            MPI_Get_accumulate(NULL, 0, MPI_INT64_T, &seen[i], 1, MPI_INT64_T, next, target, 1,
+                               MPI_INT64_T, MPI_NO_OP, window.win);
+        else
+            MPI_Fetch_and_op(NULL, &seen[i], MPI_INT64_T, next, target, MPI_NO_OP, window.win);
+    }
+    MPI_Win_unlock_all(window.win);
+    for (int i = 0; i < ROUNDS; i++)
+        CHECK(seen[i] == 3 * i);
+    window_close(&window);
+}
+
+static void atomics_need_no_alignment(void)
+{
+    struct window window = window_open(MPI_COMM_WORLD, 2);
+    MPI_Aint target = at(&window, next, 0) + 5;
+    int64_t values[] = {40, 80, 99};
+    int64_t results[2] = {0};
+    MPI_Win_lock(MPI_LOCK_SHARED, next, 0, window.win);
+    MPI_Accumulate(values, 1, MPI_INT64_T, next, target, 1, MPI_INT64_T, MPI_SUM, window.win);
+    MPI_Fetch_and_op(values, &results[0], MPI_INT64_T, next, target, MPI_SUM, window.win);
+    MPI_Compare_and_swap(&values[2], &values[1], &results[1], MPI_INT64_T, next, target,
+                         window.win);
+    MPI_Win_unlock(next, window.win);
+    synchronize(&window);
+    CHECK(results[0] == 40 && results[1] == 80);
+    CHECK(memcmp((char *)window.words + 5, &values[2], 8) == 0);
+    window_close(&window);
+}
+
+/* Writers add one to two words in turn, and readers under MPI_Win_lock_all never see them differ.
+ */
+static void locks_exclude(void)
+{
+    enum { ROUNDS = 40 };
+    struct window window = window_open(MPI_COMM_WORLD, 2);
+    MPI_Win win = window.win;
+    for (int i = 0; i < ROUNDS; i++) {
+        int64_t words[2];
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, win);
+        for (int word = 0; word < 2; word++) {
+            MPI_Get(&words[word], 1, MPI_INT64_T, 0, at(&window, 0, word), 1, MPI_INT64_T, win);
+            MPI_Win_flush(0, win);
+            words[word]++;
+            MPI_Put(&words[word], 1, MPI_INT64_T, 0, at(&window, 0, word), 1, MPI_INT64_T, win);
+        }
+        MPI_Win_unlock(0, win);
+        MPI_Win_lock_all(0, win);
+        MPI_Get(words, 2, MPI_INT64_T, 0, at(&window, 0, 0), 2, MPI_INT64_T, win);
+        MPI_Win_unlock_all(win);
+        CHECK(words[0] == words[1]);
+    }
+    synchronize(&window);
+    CHECK(rank != 0 || window.words[0] == ROUNDS * ranks);
+    window_close(&window);
+}
+
+static void post_and_start(void)
+{
+    struct window window = window_open(MPI_COMM_WORLD, 1);
+    MPI_Group world;
+    MPI_Group origins;
+    MPI_Group targets;
+    MPI_Comm_group(MPI_COMM_WORLD, &world);
+    MPI_Group_incl(world, 1, &previous, &origins);
+    MPI_Group_incl(world, 1, &next, &targets);
+    for (int64_t round = 1; round <= 20; round++) {
+        int assertions = round % 5 ? 0 : MPI_MODE_NOCHECK;
+        window.words[0] = -1; /* a put that came before the post would be lost */
+        MPI_Win_post(origins, assertions, window.win);
+        if (assertions)
+            MPI_Barrier(MPI_COMM_WORLD);
+        MPI_Win_start(targets, assertions, window.win);
+        MPI_Put(&round, 1, MPI_INT64_T, next, at(&window, next, 0), 1, MPI_INT64_T, window.win);
+        MPI_Win_complete(window.win);
+        for (int done = 0; round % 2 && !done;)
+            MPI_Win_test(window.win, &done);
+        if (round % 2 == 0)
+            MPI_Win_wait(window.win);
+        CHECK(window.words[0] == round);
+    }
+    MPI_Group_free(&world);
+    MPI_Group_free(&origins);
+    MPI_Group_free(&targets);
+    window_close(&window);
+}
+
+/* ---- Requests ---- */
+
+enum form { WAIT, WAITALL, WAITANY, WAITSOME, TEST, TESTALL, TESTANY, TESTSOME, STATUS, FORMS };
+enum { REQUESTS = 6 };
+
+/* Makes one call of this form, and returns false if no request was left for it. */
+static bool complete_some(enum form form, MPI_Request *requests)
+{
+    MPI_Status statuses[REQUESTS];
+    int indices[REQUESTS];
+    int flag = 0;
+    int first = 0;
+    while (first < REQUESTS && requests[first] == MPI_REQUEST_NULL)
+        first++;
+    if (first == REQUESTS)
+        return false;
+    if (form == STATUS)
+        MPI_Request_get_status(requests[first], &flag, statuses);
+    if (form == WAIT || flag)
+        MPI_Wait(&requests[first], statuses);
+    else if (form == WAITALL)
+        MPI_Waitall(REQUESTS, requests, statuses);
+    else if (form == WAITANY)
+        MPI_Waitany(REQUESTS, requests, indices, statuses);
+    else if (form == WAITSOME)
+        MPI_Waitsome(REQUESTS, requests, &flag, indices, statuses);
+    else if (form == TEST)
+        MPI_Test(&requests[first], &flag, statuses);
+    else if (form == TESTALL)
+        MPI_Testall(REQUESTS, requests, &flag, statuses);
+    else if (form == TESTANY)
+        MPI_Testany(REQUESTS, requests, indices, &flag, statuses);
+    else if (form == TESTSOME)
+        MPI_Testsome(REQUESTS, requests, &flag, indices, statuses);
+    return true;
+}
+
+static void requests_mix_with_messages(void)
+{
+    enum { WORDS = 1 << 15 };
+    struct window window = window_open(MPI_COMM_WORLD, WORDS + 2);
+    MPI_Win win = window.win;
+    int64_t *got = malloc(WORDS * sizeof *got);
+    for (int i = 0; i < WORDS; i++)
+        window.words[i] = i;
+    synchronize(&window);
+    MPI_Win_lock_all(0, win);
+    for (enum form form = 0; form < FORMS; form++) {
+        MPI_Request requests[REQUESTS];
+        int64_t one = 1;
+        int64_t before = -1;
+        int64_t message = 0;
+        MPI_Aint counter = at(&window, next, WORDS);
+        got[WORDS - 1] = 0;
+        MPI_Irecv(&message, 1, MPI_INT64_T, previous, 0, MPI_COMM_WORLD, &requests[0]);
+        MPI_Rget(got, WORDS, MPI_INT64_T, next, at(&window, next, 0), WORDS, MPI_INT64_T, win,
+                 &requests[1]);
+        MPI_Rput(&one, 1, MPI_INT64_T, next, counter + 8, 1, MPI_INT64_T, win, &requests[2]);
+        MPI_Raccumulate(&one, 1, MPI_INT64_T, next, counter, 1, MPI_INT64_T, MPI_SUM, win,
+                        &requests[3]);
+        MPI_Rget_accumulate(&one, 1, MPI_INT64_T, &before, 1, MPI_INT64_T, next, counter, 1,
+                            MPI_INT64_T, MPI_SUM, win, &requests[4]);
+        MPI_Isend(&one, 1, MPI_INT64_T, next, 0, MPI_COMM_WORLD, &requests[5]);
+        while (complete_some(form, requests)) {
+            CHECK(requests[1] != MPI_REQUEST_NULL || got[WORDS - 1] == WORDS - 1);
+            CHECK(requests[4] != MPI_REQUEST_NULL || before == 2 * form + 1);
+        }
+        CHECK(message == 1);
+        MPI_Win_flush(next, win);
+    }
+    MPI_Win_unlock_all(win);
+    free(got);
+    window_close(&window);
+}
+
+/* MPI_Waitany must not wait for a receive whose message is sent only after the get has ended. */
+static void a_get_ends_before_a_receive(void)
+{
+    struct window window = window_open(MPI_COMM_WORLD, 1);
+    int64_t words[2] = {0};
+    MPI_Request requests[2];
+    int index = 0;
+    MPI_Win_lock_all(0, window.win);
+    MPI_Irecv(&words[0], 1, MPI_INT64_T, rank, 0, MPI_COMM_WORLD, &requests[0]);
+    MPI_Rget(&words[1], 1, MPI_INT64_T, next, at(&window, next, 0), 1, MPI_INT64_T, window.win,
+             &requests[1]);
+    MPI_Waitany(2, requests, &index, MPI_STATUS_IGNORE);
+    CHECK(index == 1);
+    MPI_Send(&words[1], 1, MPI_INT64_T, rank, 0, MPI_COMM_WORLD);
+    MPI_Wait(&requests[0], MPI_STATUS_IGNORE);
+    MPI_Win_unlock_all(window.win);
+    window_close(&window);
+}
+
+static void requests_outlive_their_epoch(void)
+{
+    struct window window = window_open(MPI_COMM_WORLD, 2);
+    int64_t words[2] = {5, -1};
+    MPI_Request requests[2];
+    MPI_Win_lock(MPI_LOCK_SHARED, next, 0, window.win);
+    MPI_Rput(&words[0], 1, MPI_INT64_T, next, at(&window, next, 0), 1, MPI_INT64_T, window.win,
+             &requests[0]);
+    MPI_Request_free(&requests[0]);
+    MPI_Rget(&words[1], 1, MPI_INT64_T, next, at(&window, next, 1), 1, MPI_INT64_T, window.win,
+             &requests[1]);
+    MPI_Win_unlock(next, window.win);
+    synchronize(&window);
+    CHECK(window.words[0] == 5 && words[1] == 0);
+    window_close(&window);
+    CHECK(MPI_Wait(&requests[1], MPI_STATUS_IGNORE) == MPI_SUCCESS);
+}
+
+/* ---- Threads ---- */
+
+enum { THREADS = 3, THREAD_ROUNDS = 30 };
+
+struct worker {
+    pthread_t thread;
+    MPI_Comm comm;
+    const struct window *common;
+    MPI_Datatype type; /* all threads use it for the first time at once */
+};
+
+static void *work(void *argument)
+{
+    const struct worker *worker = argument;
+    const int64_t ones[2] = {1, 1};
+    int64_t last = -1;
+    struct window own = window_open(worker->comm, 1);
+    MPI_Win_lock_all(0, own.win);
+    for (int i = 0; i < THREAD_ROUNDS; i++) {
+        int64_t before[2];
+        MPI_Request request;
+        MPI_Rget_accumulate(ones, 2, MPI_INT64_T, before, 2, MPI_INT64_T, next,
+                            at(worker->common, next, 0), 1, worker->type, MPI_SUM,
+                            worker->common->win, &request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        CHECK(before[0] > last);
+        last = before[0];
+        MPI_Fetch_and_op(ones, before, MPI_INT64_T, next, at(&own, next, 0), MPI_SUM, own.win);
+        MPI_Win_flush(next, own.win);
+        CHECK(before[0] == i);
+    }
+    MPI_Win_unlock_all(own.win);
+    window_close(&own);
+    return NULL;
+}
+
+static void threads(void)
+{
+    struct window common = window_open(MPI_COMM_WORLD, 3);
+    struct worker workers[THREADS];
+    MPI_Datatype type;
+    MPI_Type_vector(2, 1, 2, MPI_INT64_T, &type);
+    MPI_Type_commit(&type);
+    MPI_Win_lock_all(0, common.win);
+    for (int i = 0; i < THREADS; i++) {
+        workers[i] = (struct worker){.common = &common, .type = type};
+        MPI_Comm_dup(MPI_COMM_WORLD, &workers[i].comm);
+    }
+    for (int i = 0; i < THREADS; i++) {
+        struct worker *worker = &workers[(i + rank) % THREADS]; /* in another order on each rank */
+        CHECK(pthread_create(&worker->thread, NULL, work, worker) == 0);
+    }
+    for (int i = 0; i < THREADS; i++)
+        pthread_join(workers[i].thread, NULL);
+    for (int i = 0; i < THREADS; i++)
+        MPI_Comm_free(&workers[i].comm);
+    MPI_Win_unlock_all(common.win);
+    synchronize(&common);
+    CHECK(common.words[0] == THREADS * THREAD_ROUNDS && !common.words[1] &&
+          common.words[2] == common.words[0]);
+    MPI_Type_free(&type);
+    window_close(&common);
+}
+
+const struct test_case operation_cases[] = {
+    EVERY_FLAVOR(datatypes_freed_while_in_use),
+    ONCE(absolute_addresses),
+    ONCE(the_null_process),
+    EVERY_FLAVOR(accumulates_keep_their_order),
+    EVERY_FLAVOR(atomics_need_no_alignment),
+    EVERY_FLAVOR(locks_exclude),
+    EVERY_FLAVOR(post_and_start),
+    EVERY_FLAVOR(requests_mix_with_messages),
+    ONCE(a_get_ends_before_a_receive),
+    EVERY_FLAVOR(requests_outlive_their_epoch),
+    EVERY_FLAVOR(threads),
+    {0},
+};
