@@ -75,7 +75,8 @@ static far_status lay_out(const struct side *side, far_mpi_view view, uint64_t b
                           far_mpi_runs *cut, far_window_layout *layout)
 {
     const far_mpi_runs *runs = &side->type->runs[view];
-    *layout = (far_window_layout){runs->items, runs->count, side->count, side->type->extent};
+    *layout = (far_window_layout){runs->items, runs->count, side->count * side->type->copies,
+                                  side->type->period};
     if (bytes == side->bytes)
         return FAR_OK;
     FAR_TRY(far_mpi_runs_add_prefix(cut, layout, bytes));
@@ -173,21 +174,35 @@ static far_status begin_accumulation(far_window *window, far_accumulation *accum
                                      far_request **operation)
 {
     uint64_t bytes = operands ? operands->bytes : there->bytes;
-    far_mpi_runs cut = {0}; /* of the result if there is one, and else of the target */
+    far_mpi_runs cut = {0};
+    far_mpi_runs cut_result = {0};
     far_status status = lay_out(there, FAR_MPI_ELEMENTS, bytes, &cut, &accumulation->target_layout);
     if (status == FAR_OK && operands)
         status = lay_out(operands, FAR_MPI_ELEMENTS, bytes, &cut, &accumulation->operands_layout);
     if (status == FAR_OK && result)
-        status = lay_out(result, FAR_MPI_ELEMENTS, bytes, &cut, &accumulation->result_layout);
+        status =
+            lay_out(result, FAR_MPI_ELEMENTS, bytes, &cut_result, &accumulation->result_layout);
     if (status == FAR_OK)
         status = far_window_accumulate_ordered(window, accumulation, rank, offset, operation);
     if (cut.items)
         far_mpi_runs_clear(&cut);
+    if (cut_result.items)
+        far_mpi_runs_clear(&cut_result);
     return status;
 }
 
-/* `result` is null for MPI_Accumulate. Its operands are copied at once, so only a result needs a
- * request of farcopy's. */
+/* A get-accumulate returns the whole target, even if its origin is shorter. This reads all of it,
+ * and the operation then replaces the results of the elements that it changes. */
+static far_status read_whole_target(far_window *window, far_accumulation accumulation,
+                                    const struct side *result, uint32_t rank, uint64_t offset,
+                                    const struct side *there)
+{
+    accumulation.reduction = FAR_KEEP;
+    FAR_TRY(begin_accumulation(window, &accumulation, NULL, result, rank, offset, there, NULL));
+    return far_window_flush_local(window, rank);
+}
+
+/* `result` is null for MPI_Accumulate. */
 FAST int accumulate(far_mpi_window *window, struct buffer origin, const struct buffer *result,
                     struct target target, MPI_Op op, MPI_Request *request)
 {
@@ -209,12 +224,10 @@ FAST int accumulate(far_mpi_window *window, struct buffer origin, const struct b
     if (result) {
         FAR_MPI_TRY(find_side(window, *result, FAR_MPI_ELEMENTS, &fetched));
         FAR_MPI_TRY(check_fit(window, &there, &fetched));
-        if (changes && operands.bytes != there.bytes)
-            return far_mpi_raise(window, MPI_ERR_COUNT,
-                                 "the target has more elements than the origin");
     }
     if (!(result ? there.bytes : operands.bytes))
         return end_call(window, NULL, request);
+    changes &= operands.bytes != 0;
     if (changes) {
         FAR_MPI_TRY(check_elements(window, &operands, &there));
         far_mpi_polls.since_write = 0;
@@ -224,13 +237,18 @@ FAST int accumulate(far_mpi_window *window, struct buffer origin, const struct b
 
     far_accumulation accumulation = {.size = sizeof accumulation,
                                      .type = there.type->element,
-                                     .reduction = reduction,
+                                     .reduction = changes ? reduction : FAR_KEEP,
                                      .operands = origin.address,
                                      .result = result ? (void *)result->address : NULL};
+    uint32_t rank = (uint32_t)target.rank;
     far_request *operation = NULL;
-    far_status status = begin_accumulation(
-        window->window, &accumulation, changes ? &operands : NULL, result ? &fetched : NULL,
-        (uint32_t)target.rank, offset, &there, request && result ? &operation : NULL);
+    far_status status = FAR_OK;
+    if (FAR_UNLIKELY(result && changes && operands.bytes != there.bytes))
+        status = read_whole_target(window->window, accumulation, &fetched, rank, offset, &there);
+    if (status == FAR_OK)
+        status = begin_accumulation(window->window, &accumulation, changes ? &operands : NULL,
+                                    result ? &fetched : NULL, rank, offset, &there,
+                                    request ? &operation : NULL);
     FAR_MPI_TRY(far_mpi_finish(window, status, MPI_ERR_OP));
     return end_call(window, operation, request);
 }

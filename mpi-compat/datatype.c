@@ -37,13 +37,19 @@ far_status far_mpi_type_measure(MPI_Datatype handle, far_mpi_type *type)
     MPI_Aint extent = 0;
     FAR_TRY(far_mpi_check(PMPI_Type_get_extent(handle, &lower_bound, &extent), "a datatype"));
     type->extent = (uint64_t)extent;
+    if (!type->copies) {
+        type->copies = 1;
+        type->period = type->extent;
+    }
     if (!type->padded)
         type->runs[FAR_MPI_ELEMENTS] = type->runs[FAR_MPI_BYTES];
     for (far_mpi_view view = 0; view < FAR_MPI_VIEWS; view++)
-        type->bytes[view] = far_mpi_runs_bytes(&type->runs[view]);
+        if (__builtin_mul_overflow(far_mpi_runs_bytes(&type->runs[view]), type->copies,
+                                   &type->bytes[view]))
+            return FAR_FAIL(FAR_ERR_INVALID, "the bytes of a datatype overflow");
     const far_mpi_runs *runs = &type->runs[FAR_MPI_BYTES];
     type->contiguous = runs->count == 1 && runs->items->count == 1 && !runs->items->address &&
-                       runs->items->length == type->extent;
+                       runs->items->length == type->period;
     return FAR_OK;
 }
 

@@ -15,7 +15,12 @@ typedef enum far_mpi_view {
 } far_mpi_view;
 
 typedef struct far_mpi_type {
+    /* The type is `copies` of its runs, `period` bytes apart, and its extent is their product. So a
+     * long array of structs takes no more runs than one struct. */
     far_mpi_runs runs[FAR_MPI_VIEWS];
+    uint64_t copies;
+    uint64_t period;
+
     uint64_t bytes[FAR_MPI_VIEWS];
     uint64_t extent;
     far_type element; /* 0 if the type mixes several, or farcopy cannot compute with it */
@@ -38,7 +43,8 @@ far_reduction far_mpi_reduction(MPI_Op op);
 
 /* ---- flatten.c ---- */
 
-/* Fills in the element, `padded` and the runs of a zeroed type. */
+/* Fills in the element, `padded` and the runs of a zeroed type, and its copies if it has several.
+ */
 far_status far_mpi_flatten(MPI_Datatype handle, far_mpi_type *type);
 
 /* ---- datatype.c ---- */

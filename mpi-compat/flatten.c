@@ -129,6 +129,14 @@ static const int64_t *take_addresses(struct reader *reader, int64_t count)
 
 /* ---- The constructors ---- */
 
+/* Adds `count` of a type, the first at `offset` and the others at every extent after it. */
+static far_status add_part(far_mpi_runs *runs, const far_mpi_type *part, far_mpi_view view,
+                           uint64_t offset, int64_t count)
+{
+    return far_mpi_runs_repeat(runs, &part->runs[view], offset, (uint64_t)count * part->copies,
+                               part->period);
+}
+
 /* Adds `count` blocks that lie `stride` bytes apart, each of `length` copies of `part`. */
 static far_status add_vector(far_mpi_runs *runs, const far_mpi_runs *part, uint64_t extent,
                              uint64_t offset, int64_t count, int64_t length, uint64_t stride)
@@ -156,9 +164,8 @@ static far_status add_indexed(far_mpi_runs *runs, const struct contents *content
     const int64_t *places = in_extents ? take_counts(reader, count) : take_addresses(reader, count);
     for (int64_t i = 0; i < count; i++) {
         const far_mpi_type *part = contents->parts[combiner == MPI_COMBINER_STRUCT ? i : 0];
-        FAR_TRY(far_mpi_runs_repeat(runs, &part->runs[view],
-                                    (uint64_t)places[i] * (in_extents ? part->extent : 1),
-                                    (uint64_t)lengths[one_length ? 0 : i], part->extent));
+        FAR_TRY(add_part(runs, part, view, (uint64_t)places[i] * (in_extents ? part->extent : 1),
+                         lengths[one_length ? 0 : i]));
     }
     return FAR_OK;
 }
@@ -235,7 +242,7 @@ static far_status add_array(far_mpi_runs *runs, const struct contents *contents,
 
     /* The array is built up from the dimension whose index changes fastest. */
     uint64_t extent = contents->parts[0]->extent;
-    far_status status = far_mpi_runs_repeat(runs, &contents->parts[0]->runs[view], 0, 1, 0);
+    far_status status = add_part(runs, contents->parts[0], view, 0, 1);
     for (int64_t i = 0; status == FAR_OK && i < count; i++) {
         const struct dimension *dimension = &dimensions[order == MPI_ORDER_C ? count - 1 - i : i];
         far_mpi_runs inner = *runs;
@@ -259,17 +266,17 @@ static far_status build(far_mpi_runs *runs, const struct contents *contents, far
     switch (contents->combiner) {
     case MPI_COMBINER_DUP:
     case MPI_COMBINER_RESIZED:
-        return far_mpi_runs_repeat(runs, &part->runs[view], 0, 1, 0);
+        return add_part(runs, part, view, 0, 1);
     case MPI_COMBINER_CONTIGUOUS:
-        return far_mpi_runs_repeat(runs, &part->runs[view], 0, (uint64_t)*take_counts(&reader, 1),
-                                   part->extent);
+        return add_part(runs, part, view, 0, *take_counts(&reader, 1));
     case MPI_COMBINER_VECTOR:
     case MPI_COMBINER_HVECTOR: {
         const int64_t *shape = take_counts(&reader, 2);
         uint64_t stride = contents->combiner == MPI_COMBINER_VECTOR
                               ? (uint64_t)*take_counts(&reader, 1) * part->extent
                               : (uint64_t)*take_addresses(&reader, 1);
-        return add_vector(runs, &part->runs[view], part->extent, 0, shape[0], shape[1], stride);
+        return add_vector(runs, &part->runs[view], part->period, 0, shape[0],
+                          shape[1] * (int64_t)part->copies, stride);
     }
     case MPI_COMBINER_INDEXED:
     case MPI_COMBINER_HINDEXED:
@@ -317,6 +324,33 @@ static far_status flatten_scalar(MPI_Datatype handle, const struct contents *con
                             (far_run){.length = (uint64_t)size, .count = 1});
 }
 
+/* Returns how many of its part a type is, one extent apart, if its runs would otherwise grow with
+ * that number. Returns 0 for any other type. */
+static uint64_t count_repeats(MPI_Datatype handle, const struct contents *contents)
+{
+    const far_mpi_type *part = contents->parts[0];
+    uint64_t count = contents->combiner == MPI_COMBINER_DUP;
+    if (contents->combiner == MPI_COMBINER_CONTIGUOUS)
+        count = (uint64_t)
+                    contents->numbers[contents->counts[LARGE_COUNTS] ? LARGE_COUNTS : INTEGERS][0];
+    MPI_Aint lower_bound = 0;
+    MPI_Aint extent = 0;
+    if (!count || PMPI_Type_get_extent(handle, &lower_bound, &extent) != MPI_SUCCESS)
+        return 0;
+    const far_mpi_runs *runs = &part->runs[FAR_MPI_BYTES];
+    bool grows = runs->count > 1 || (runs->count && runs->items->count > 1);
+    return grows && (uint64_t)extent == count * part->extent ? count : 0;
+}
+
+static far_status repeat_part(far_mpi_type *type, const far_mpi_type *part, uint64_t count)
+{
+    type->copies = count * part->copies;
+    type->period = part->period;
+    for (far_mpi_view view = 0; view < (type->padded ? FAR_MPI_VIEWS : 1); view++)
+        FAR_TRY(far_mpi_runs_repeat(&type->runs[view], &part->runs[view], 0, 1, 0));
+    return FAR_OK;
+}
+
 static far_status flatten(MPI_Datatype handle, struct contents *contents, far_mpi_type *type)
 {
     FAR_TRY(read_contents(handle, contents));
@@ -325,6 +359,9 @@ static far_status flatten(MPI_Datatype handle, struct contents *contents, far_mp
     type->element = common_element(contents);
     for (MPI_Count i = 0; i < contents->part_count; i++)
         type->padded |= contents->parts[i]->padded;
+    uint64_t repeats = count_repeats(handle, contents);
+    if (repeats)
+        return repeat_part(type, contents->parts[0], repeats);
     FAR_TRY(build(&type->runs[FAR_MPI_BYTES], contents, FAR_MPI_BYTES));
     return type->padded ? build(&type->runs[FAR_MPI_ELEMENTS], contents, FAR_MPI_ELEMENTS) : FAR_OK;
 }

@@ -77,10 +77,10 @@ static struct request *start(MPI_Win win, far_request *operation)
 
 int far_mpi_request_make(const far_mpi_window *window, far_request *operation, MPI_Request *handle)
 {
+    far_mpi_progress_sometimes(); /* a wait for a request that ends soon makes none */
     if (!operation || far_request_wait(operation, 0) == FAR_OK) {
         if (operation)
             (void)far_request_release(operation); /* cannot fail after the wait has not */
-        far_mpi_progress_sometimes();
         return far_mpi_make_done_request(handle);
     }
     struct request *request = start(window->handle, operation);

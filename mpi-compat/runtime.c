@@ -19,7 +19,7 @@ static struct {
     far_agent *agent;
     int comm_key;
     far_dlist comms;
-    atomic_bool detached;
+    atomic_bool serving; /* from the start until the MPI is finalized */
 
     /* A communicator of this process alone, on which nothing is ever sent. */
     MPI_Comm self;
@@ -27,6 +27,33 @@ static struct {
 } runtime = {.comms = {&runtime.comms, &runtime.comms}};
 
 FAR_MPI_THREAD_LOCAL struct far_mpi_polls far_mpi_polls;
+
+/* ---- Serving ---- */
+
+/* A look for requests can cost a system call, which would slow the program's own messages. So a
+ * thread looks every time only while other ranks have been asking lately. */
+int far_mpi_serve(void)
+{
+    enum { EAGER_CALLS = 4096, IDLE_PERIOD = 16 };
+    static FAR_MPI_THREAD_LOCAL uint64_t idle_calls;
+    if ((++idle_calls > EAGER_CALLS && idle_calls % IDLE_PERIOD) || !runtime.serving ||
+        far_agent_serve(runtime.agent) != FAR_OK)
+        return 0;
+    idle_calls = 0;
+    return 1;
+}
+
+/* Open MPI binds each rank to a core and spins on it in every call that waits, which would keep the
+ * agent's threads from that core. Its progress engine takes callbacks, in a library that programs
+ * are not linked with. MPICH has no such hook, and binds no rank by default. */
+static void serve_in_progress_engine(void)
+{
+#ifdef OPEN_MPI
+    int (*add)(int (*)(void)) =
+        __extension__(int (*)(int (*)(void))) far_mpi_find_next("opal_progress_register");
+    add(far_mpi_serve);
+#endif
+}
 
 /* ---- Starting and stopping ---- */
 
@@ -60,7 +87,10 @@ static far_status start(void)
     FAR_TRY(far_mpi_check(
         PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, delete_attribute, &runtime.comm_key, NULL),
         "MPI_Comm_create_keyval"));
-    return far_mpi_types_init();
+    FAR_TRY(far_mpi_types_init());
+    runtime.serving = true;
+    serve_in_progress_engine();
+    return FAR_OK;
 }
 
 static far_status start_once(void)
@@ -75,7 +105,7 @@ static far_status start_once(void)
 
 void far_mpi_runtime_detach(void)
 {
-    runtime.detached = true;
+    runtime.serving = false;
 }
 
 void far_mpi_runtime_stop(void)
@@ -113,7 +143,7 @@ void far_mpi_progress(void)
 {
     MPI_Request request;
     int done = 0;
-    if (runtime.detached || PMPI_Grequest_start(ignore_query, ignore_free, far_mpi_ignore_cancel,
+    if (!runtime.serving || PMPI_Grequest_start(ignore_query, ignore_free, far_mpi_ignore_cancel,
                                                 NULL, &request) != MPI_SUCCESS)
         return;
     FAR_MPI_NEXT(Test)(&request, &done, MPI_STATUS_IGNORE);

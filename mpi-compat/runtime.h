@@ -19,6 +19,10 @@ int far_mpi_make_done_request(MPI_Request *request);
 /* The cancel function of a generalized request that cannot be cancelled. */
 int far_mpi_ignore_cancel(void *state, int complete);
 
+/* Answers other ranks' operations on this thread, for a call that a program repeats while it waits
+ * for them. Returns 1 if there were any, and otherwise 0. */
+int far_mpi_serve(void);
+
 /* Lets the MPI move the program's messages, which another rank may be waiting for. */
 void far_mpi_progress(void);
 

@@ -34,6 +34,40 @@ FAR_MPI_DEFINE(Win_fence)(int assertions, MPI_Win win)
 
 /* ---- Locks ---- */
 
+/* The latest lock may be deferred, so that it shares a round trip with its operations. No other is:
+ * a program avoids deadlock by the order in which it asks for locks, so they are taken in that
+ * order. Under MPI_THREAD_MULTIPLE none is, or one thread's flush could wait for another's lock. */
+static struct {
+    const far_mpi_window *window; /* null if that lock is known to be taken or given up */
+    int rank;
+} deferred;
+
+void far_mpi_locks_forget(const far_mpi_window *window)
+{
+    if (deferred.window == window)
+        deferred.window = NULL;
+}
+
+static int take_deferred_lock(void)
+{
+    const far_mpi_window *window = deferred.window;
+    if (!window)
+        return MPI_SUCCESS;
+    deferred.window = NULL;
+    return finish(window, far_window_flush(window->window, (uint32_t)deferred.rank));
+}
+
+static int lock_rank(const far_mpi_window *window, int rank, far_lock_mode mode)
+{
+    if (window->threaded)
+        return finish(window, far_window_lock(window->window, (uint32_t)rank, mode));
+    FAR_MPI_TRY(take_deferred_lock());
+    FAR_MPI_TRY(finish(window, far_window_lock_deferred(window->window, (uint32_t)rank, mode)));
+    deferred.window = window;
+    deferred.rank = rank;
+    return MPI_SUCCESS;
+}
+
 static enum far_mpi_lock lock_for(int assertions)
 {
     return assertions & MPI_MODE_NOCHECK ? FAR_MPI_UNCHECKED : FAR_MPI_LOCKED;
@@ -53,7 +87,7 @@ FAR_MPI_DEFINE(Win_lock)(int type, int rank, int assertions, MPI_Win win)
     enum far_mpi_lock lock = lock_for(assertions);
     far_lock_mode mode = type == MPI_LOCK_SHARED ? FAR_LOCK_SHARED : FAR_LOCK_EXCLUSIVE;
     if (lock == FAR_MPI_LOCKED)
-        FAR_MPI_TRY(finish(window, far_window_lock_deferred(window->window, (uint32_t)rank, mode)));
+        FAR_MPI_TRY(lock_rank(window, rank, mode));
     atomic_store_explicit(&target->lock, lock, memory_order_relaxed);
     return MPI_SUCCESS;
 }
@@ -69,6 +103,8 @@ FAR_MPI_DEFINE(Win_unlock)(int rank, MPI_Win win)
     if (!lock)
         return far_mpi_raise(window, MPI_ERR_RMA_SYNC, "rank %d is not locked", rank);
     atomic_store_explicit(&target->lock, FAR_MPI_UNLOCKED, memory_order_relaxed);
+    if (deferred.rank == rank)
+        far_mpi_locks_forget(window);
     return finish_poll(window, lock == FAR_MPI_LOCKED
                                    ? far_window_unlock(window->window, (uint32_t)rank)
                                    : far_window_flush(window->window, (uint32_t)rank));
@@ -79,9 +115,14 @@ FAR_MPI_DEFINE(Win_lock_all)(int assertions, MPI_Win win)
     FAR_MPI_FIND_OR_PASS(win, Win_lock_all, assertions, win);
     if (window->lock_all)
         return far_mpi_raise(window, MPI_ERR_RMA_SYNC, "all ranks are locked already");
+    for (int rank = 0; rank < window->size; rank++)
+        if (window->targets[rank].lock)
+            return far_mpi_raise(window, MPI_ERR_RMA_SYNC, "rank %d is locked already", rank);
     enum far_mpi_lock lock = lock_for(assertions);
-    if (lock == FAR_MPI_LOCKED)
+    if (lock == FAR_MPI_LOCKED) {
+        FAR_MPI_TRY(take_deferred_lock());
         FAR_MPI_TRY(finish(window, far_window_lock_all(window->window)));
+    }
     window->lock_all = lock;
     return MPI_SUCCESS;
 }
@@ -132,6 +173,7 @@ FAR_MPI_DEFINE(Win_flush_local_all)(MPI_Win win)
 FAR_MPI_DEFINE(Win_sync)(MPI_Win win)
 {
     FAR_MPI_FIND_OR_PASS(win, Win_sync, win);
+    far_mpi_serve();
     atomic_thread_fence(memory_order_seq_cst);
     return finish_poll(window, FAR_OK);
 }

@@ -46,6 +46,7 @@ static void destroy(far_mpi_window *window)
     far_lock(&open_lock);
     far_dlist_remove(&window->node);
     far_unlock(&open_lock);
+    far_mpi_locks_forget(window);
     if (window->window)
         (void)far_window_release(window->window); /* fails only in a forked child */
     free((void *)window->empty);
@@ -163,6 +164,9 @@ static far_status create(const struct plan *plan, far_mpi_window **created)
     window->flavor = plan->flavor;
     far_dlist_init(&window->node);
     PMPI_Comm_rank(plan->comm, &window->rank);
+    int level = MPI_THREAD_SINGLE;
+    PMPI_Query_thread(&level);
+    window->threaded = level == MPI_THREAD_MULTIPLE;
 
     far_error opened;
     far_error_keep(&opened, open_all_parts(window, group, plan, votes));
@@ -249,6 +253,7 @@ FAR_MPI_DEFINE(Win_free)(MPI_Win *win)
     being_freed = window;
     int freed = FAR_MPI_NEXT(Win_free)(win);
     being_freed = outer;
+    *win = MPI_WIN_NULL; /* even if an attribute's callback has failed: the other ranks have left */
 
     log_end(window);
     PMPI_Group_free(&window->group);

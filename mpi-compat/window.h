@@ -33,6 +33,7 @@ typedef struct far_mpi_window {
     atomic_bool started;
     _Atomic uint8_t lock_all; /* far_mpi_lock */
 
+    bool threaded; /* the program has MPI_THREAD_MULTIPLE */
     bool counting; /* operations are counted only for the log */
     _Atomic uint64_t operations;
 
@@ -95,11 +96,15 @@ static inline int far_mpi_check_rank(const far_mpi_window *window, int rank)
     return MPI_SUCCESS;
 }
 
+/* ---- sync.c ---- */
+
+/* Forgets the locks of a window that is about to be freed. */
+void far_mpi_locks_forget(const far_mpi_window *window);
+
 /* ---- request.c ---- */
 
 /* Gives the program a request for an operation, and takes `operation` over. Null stands for one
  * that is complete. */
-int far_mpi_request_make(const far_mpi_window *window, far_request *operation,
-                         MPI_Request *handle);
+int far_mpi_request_make(const far_mpi_window *window, far_request *operation, MPI_Request *handle);
 
 #endif

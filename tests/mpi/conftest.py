@@ -49,7 +49,7 @@ class Mpi:
         # Each rank has a log of its own, since a launcher may mix the lines of two.
         logs = Path(subprocess.check_output(["mktemp", "-dp", self.scratch], text=True).strip())
         done = subprocess.run(
-            [ISOLATED, "unshare", "--pid", "--kill-child", "--mount-proc", "timeout", "-k5", "400"]
+            [ISOLATED, "unshare", "--pid", "--kill-child", "--mount-proc", "timeout", "-k5", "120"]
             + [*LAUNCHERS[self.name].split(), "-n", str(ranks), "--bind-to", bind]
             + ["sh", "-c", 'exec env "$@" 2>"$0/$$"', logs]
             + [f"{name}={value}" for name, value in variables.items()]

@@ -25,8 +25,11 @@ paths = pytest.mark.parametrize("path", [ONE_HOST, NETWORK], ids=["one-host", "t
 @paths
 def test_cases(mpi, path):
     # MPICH's ranks spin, so a third would take turns with the others.
-    job = mpi.run(mpi.folder / "cases", ranks=3 if mpi.name == "openmpi" else 2, **path)
-    assert sorted(re.findall(r"passed (\w+)", job.output)) == sorted(CASES)
+    ranks = 3 if mpi.name == "openmpi" else 2
+    job = mpi.run(mpi.folder / "cases", ranks=ranks, **path)
+    threaded = mpi.run(mpi.folder / "cases", "threaded", ranks=ranks, **path)
+    assert sorted(re.findall(r"passed (\w+)", job.output + threaded.output)) == sorted(CASES)
+    assert not threaded.left_to_mpi
     assert set(job.left_to_mpi) == {"its size or displacement unit is out of range"}
 
 
@@ -120,5 +123,8 @@ def test_mpi4py(mpi, mpi4py):
         MPI4PY_MPIABI=mpi.name,
         LD_LIBRARY_PATH=mpi.scratch,
     )
-    print(re.findall(r"^(?:Ran|OK).*", job.log, re.M), job.windows, job.operations)
+    assert re.findall(r"^Ran (\d+) tests", job.log, re.M) == ["249", "249"]
+    assert [int(n) <= 3 for n in re.findall(r"^OK \(skipped=(\d+)", job.log, re.M)] == [True, True]
     assert not job.left_to_mpi
+    assert job.windows >= 600
+    assert job.operations >= 90_000

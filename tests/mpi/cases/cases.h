@@ -49,5 +49,6 @@ struct test_case {
 extern const struct test_case handle_cases[];
 extern const struct test_case operation_cases[];
 extern const struct test_case progress_cases[];
+extern const struct test_case thread_cases[];
 
 #endif

@@ -250,6 +250,9 @@ static void bad_epochs_go_to_the_handler(void)
     REFUSED(MPI_ERR_RMA_SYNC, MPI_Win_lock(MPI_LOCK_SHARED, next, 0, win));
     REFUSED(MPI_ERR_RMA_SYNC, MPI_Win_lock_all(0, win));
     CHECK(MPI_Win_unlock(next, win) == MPI_SUCCESS);
+    MPI_Win_lock(MPI_LOCK_EXCLUSIVE, rank, 0, win);
+    REFUSED(MPI_ERR_RMA_SYNC, MPI_Win_lock_all(0, win));
+    CHECK(MPI_Win_unlock(rank, win) == MPI_SUCCESS);
     window_close(&window);
 }
 

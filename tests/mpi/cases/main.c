@@ -1,7 +1,7 @@
 /* Usage: cases [NAME]
  *
  * Runs all cases, or one, and names each that has passed. These run only when they are named:
- * `fatal`, `finalize` and `huge`. */
+ * `fatal`, `finalize` and `huge`. The name `threaded` runs those that need MPI_THREAD_MULTIPLE. */
 #include "cases.h"
 
 #include <limits.h>
@@ -132,13 +132,17 @@ int main(int argc, char **argv)
 {
     static const struct test_case by_name[] = {ONCE(fatal), ONCE(finalize), ONCE(huge), {0}};
     const struct test_case *lists[] = {handle_cases, operation_cases, progress_cases, by_name};
+    bool threaded = argc > 1 && strcmp(argv[1], "threaded") == 0;
+    int level = threaded ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
     int provided = 0;
-    MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);
+    MPI_Init_thread(&argc, &argv, level, &provided);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-    CHECK(provided == MPI_THREAD_MULTIPLE && ranks >= 2);
+    CHECK(provided == level && ranks >= 2);
     next = (rank + 1) % ranks;
     previous = (rank + ranks - 1) % ranks;
+    for (const struct test_case *test = thread_cases; threaded && test->name; test++)
+        run(test);
     for (int i = 0; i < COUNT(lists); i++)
         for (const struct test_case *test = lists[i]; test->name; test++)
             if (argc > 1 ? strcmp(argv[1], test->name) == 0 : lists[i] != by_name)

@@ -1,7 +1,7 @@
-/* Operations, epochs, requests and threads. */
+/* Operations, epochs and requests. */
 #include "cases.h"
 
-#include <pthread.h>
+#include <sys/resource.h>
 
 static void datatypes_freed_while_in_use(void)
 {
@@ -74,6 +74,55 @@ static void absolute_addresses(void)
     MPI_Win_detach(win, &first);
     MPI_Win_detach(win, &second);
     MPI_Win_free(&win);
+}
+
+static long peak_kib(void)
+{
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_maxrss;
+}
+
+/* The buffer that receives is far longer than the data, so the test needs no such memory. */
+static void a_long_array_of_structs_takes_no_memory(void)
+{
+    struct window window = window_open(MPI_COMM_WORLD, 3);
+    MPI_Datatype types[3];
+    MPI_Type_create_struct(2, (int[]){1, 2}, (MPI_Aint[]){0, 16},
+                           (MPI_Datatype[]){MPI_INT64_T, MPI_INT64_T}, &types[0]);
+    MPI_Type_contiguous(10000000, types[0], &types[1]);
+    MPI_Type_dup(types[1], &types[2]);
+    MPI_Type_commit(&types[2]);
+    int64_t got[4] = {0};
+    for (int i = 0; i < 3; i++)
+        window.words[i] = i + 1;
+    long before = peak_kib();
+    MPI_Win_fence(0, window.win);
+    MPI_Get(got, 1, types[2], next, 0, 3, MPI_INT64_T, window.win);
+    MPI_Win_fence(0, window.win);
+    CHECK(got[0] == 1 && got[1] == 0 && got[2] == 2 && got[3] == 3);
+    CHECK(peak_kib() - before < 50000);
+    for (int i = 0; i < COUNT(types); i++)
+        MPI_Type_free(&types[i]);
+    window_close(&window);
+}
+
+static void get_accumulate_with_a_short_origin(void)
+{
+    struct window window = window_open(MPI_COMM_WORLD, 3);
+    const int64_t tens[2] = {10, 10};
+    for (int i = 0; i < 3; i++)
+        window.words[i] = i + 1;
+    MPI_Win_fence(0, window.win);
+    for (int count = 0; count <= 2; count += 2) {
+        int64_t got[4] = {0};
+        MPI_Get_accumulate(tens, count, MPI_INT64_T, got, 4, MPI_INT64_T, next,
+                           at(&window, next, 0), 3, MPI_INT64_T, MPI_SUM, window.win);
+        MPI_Win_fence(0, window.win);
+        CHECK(got[0] == 1 && got[1] == 2 && got[2] == 3 && got[3] == 0);
+    }
+    CHECK(window.words[0] == 11 && window.words[1] == 12 && window.words[2] == 3);
+    window_close(&window);
 }
 
 static void the_null_process(void)
@@ -169,6 +218,33 @@ static void locks_exclude(void)
     synchronize(&window);
     CHECK(rank != 0 || window.words[0] == ROUNDS * ranks);
     window_close(&window);
+}
+
+/* All ranks lock rank 0 and then rank 1, in one window or in two. Taking a free lock ahead of a
+ * contended one would reverse that order, and deadlock. */
+static void locks_are_taken_in_their_order(void)
+{
+    enum { ROUNDS = 60 };
+    struct window windows[2] = {window_open(MPI_COMM_WORLD, 1), window_open(MPI_COMM_WORLD, 1)};
+    for (int round = 0; round < ROUNDS; round++) {
+        const struct window *of[2] = {&windows[0], &windows[round % 2]};
+        int64_t words[2];
+        for (int i = 0; i < 2; i++)
+            MPI_Win_lock(MPI_LOCK_EXCLUSIVE, i, 0, of[i]->win);
+        for (int i = 0; i < 2; i++) {
+            MPI_Get(&words[i], 1, MPI_INT64_T, i, at(of[i], i, 0), 1, MPI_INT64_T, of[i]->win);
+            MPI_Win_flush(i, of[i]->win);
+            words[i]++;
+            MPI_Put(&words[i], 1, MPI_INT64_T, i, at(of[i], i, 0), 1, MPI_INT64_T, of[i]->win);
+        }
+        for (int i = 0; i < 2; i++)
+            MPI_Win_unlock(i, of[i]->win);
+    }
+    for (int i = 0; i < 2; i++)
+        synchronize(&windows[i]);
+    CHECK(windows[0].words[0] + windows[1].words[0] == (rank < 2 ? ROUNDS * ranks : 0));
+    for (int i = 0; i < 2; i++)
+        window_close(&windows[i]);
 }
 
 static void post_and_start(void)
@@ -313,81 +389,12 @@ static void requests_outlive_their_epoch(void)
     CHECK(MPI_Wait(&requests[1], MPI_STATUS_IGNORE) == MPI_SUCCESS);
 }
 
-/* ---- Threads ---- */
-
-enum { THREADS = 3, THREAD_ROUNDS = 30 };
-
-struct worker {
-    pthread_t thread;
-    MPI_Comm comm;
-    const struct window *common;
-    MPI_Datatype type; /* all threads use it for the first time at once */
-};
-
-static void *work(void *argument)
-{
-    const struct worker *worker = argument;
-    const int64_t ones[2] = {1, 1};
-    int64_t last = -1;
-    struct window own = window_open(worker->comm, 1);
-    MPI_Win_lock_all(0, own.win);
-    for (int i = 0; i < THREAD_ROUNDS; i++) {
-        int64_t before[2];
-        MPI_Request request;
-        MPI_Rget_accumulate(ones, 2, MPI_INT64_T, before, 2, MPI_INT64_T, next,
-                            at(worker->common, next, 0), 1, worker->type, MPI_SUM,
-                            worker->common->win, &request);
-        MPI_Wait(&request, MPI_STATUS_IGNORE);
-        CHECK(before[0] > last);
-        last = before[0];
-        MPI_Fetch_and_op(ones, before, MPI_INT64_T, next, at(&own, next, 0), MPI_SUM, own.win);
-        MPI_Win_flush(next, own.win);
-        CHECK(before[0] == i);
-    }
-    MPI_Win_unlock_all(own.win);
-    window_close(&own);
-    return NULL;
-}
-
-static void threads(void)
-{
-    struct window common = window_open(MPI_COMM_WORLD, 3);
-    struct worker workers[THREADS];
-    MPI_Datatype type;
-    MPI_Type_vector(2, 1, 2, MPI_INT64_T, &type);
-    MPI_Type_commit(&type);
-    MPI_Win_lock_all(0, common.win);
-    for (int i = 0; i < THREADS; i++) {
-        workers[i] = (struct worker){.common = &common, .type = type};
-        MPI_Comm_dup(MPI_COMM_WORLD, &workers[i].comm);
-    }
-    for (int i = 0; i < THREADS; i++) {
-        struct worker *worker = &workers[(i + rank) % THREADS]; /* in another order on each rank */
-        CHECK(pthread_create(&worker->thread, NULL, work, worker) == 0);
-    }
-    for (int i = 0; i < THREADS; i++)
-        pthread_join(workers[i].thread, NULL);
-    for (int i = 0; i < THREADS; i++)
-        MPI_Comm_free(&workers[i].comm);
-    MPI_Win_unlock_all(common.win);
-    synchronize(&common);
-    CHECK(common.words[0] == THREADS * THREAD_ROUNDS && !common.words[1] &&
-          common.words[2] == common.words[0]);
-    MPI_Type_free(&type);
-    window_close(&common);
-}
-
 const struct test_case operation_cases[] = {
-    EVERY_FLAVOR(datatypes_freed_while_in_use),
-    ONCE(absolute_addresses),
-    ONCE(the_null_process),
-    EVERY_FLAVOR(accumulates_keep_their_order),
-    EVERY_FLAVOR(atomics_need_no_alignment),
-    EVERY_FLAVOR(locks_exclude),
-    EVERY_FLAVOR(post_and_start),
-    EVERY_FLAVOR(requests_mix_with_messages),
-    ONCE(a_get_ends_before_a_receive),
-    EVERY_FLAVOR(requests_outlive_their_epoch),
-    EVERY_FLAVOR(threads),
-    {0},
+    EVERY_FLAVOR(datatypes_freed_while_in_use),       ONCE(absolute_addresses),
+    ONCE(a_long_array_of_structs_takes_no_memory),    ONCE(the_null_process),
+    EVERY_FLAVOR(get_accumulate_with_a_short_origin), EVERY_FLAVOR(accumulates_keep_their_order),
+    EVERY_FLAVOR(atomics_need_no_alignment),          EVERY_FLAVOR(locks_exclude),
+    EVERY_FLAVOR(locks_are_taken_in_their_order),     EVERY_FLAVOR(post_and_start),
+    EVERY_FLAVOR(requests_mix_with_messages),         ONCE(a_get_ends_before_a_receive),
+    EVERY_FLAVOR(requests_outlive_their_epoch),       {0},
 };

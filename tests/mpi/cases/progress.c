@@ -5,7 +5,7 @@
 
 enum { MESSAGE_WORDS = 1 << 17 };
 
-enum wait { FENCE, LOCK, START, WAIT, POLL_REMOTELY, POLL_LOCALLY, FREE, WAITS };
+enum wait { FENCE, LOCK, START, WAIT, POLL_REMOTELY, POLL_LOCALLY, POLL_BY_REQUESTS, FREE, WAITS };
 
 /* Rank 0's part: it waits in a one-sided call for something that rank 1 does. */
 static void wait_for_rank_1(enum wait wait, struct window *window, MPI_Group other)
@@ -29,6 +29,12 @@ static void wait_for_rank_1(enum wait wait, struct window *window, MPI_Group oth
         while (!atomic_load((_Atomic int64_t *)window->words))
             MPI_Win_sync(win);
         MPI_Win_unlock_all(win);
+    } else if (wait == POLL_BY_REQUESTS) {
+        MPI_Request request;
+        MPI_Win_lock_all(0, win);
+        for (; !word; MPI_Wait(&request, MPI_STATUS_IGNORE))
+            MPI_Rget(&word, 1, MPI_INT64_T, 0, at(window, 0, 0), 1, MPI_INT64_T, win, &request);
+        MPI_Win_unlock_all(win);
     }
 }
 
@@ -44,7 +50,7 @@ static void release_rank_0(enum wait wait, struct window *window, MPI_Group othe
     } else if (wait == WAIT) {
         MPI_Win_start(other, 0, win);
         MPI_Win_complete(win);
-    } else if (wait == POLL_REMOTELY || wait == POLL_LOCALLY) {
+    } else if (wait == POLL_REMOTELY || wait == POLL_LOCALLY || wait == POLL_BY_REQUESTS) {
         MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, win);
         MPI_Accumulate(&one, 1, MPI_INT64_T, 0, at(window, 0, 0), 1, MPI_INT64_T, MPI_SUM, win);
         MPI_Win_unlock(0, win);
@@ -116,9 +122,39 @@ static void writes_arrive_while_their_origin_polls(void)
     window_close(&window);
 }
 
+/* The origin completes its writes only locally, and then waits for a message that the target sends
+ * once it has seen them. */
+static void writes_arrive_while_their_origin_receives(void)
+{
+    struct window window = window_open(MPI_COMM_WORLD, 1);
+    const int64_t one = 1;
+    MPI_Aint target = at(&window, 1, 0);
+    MPI_Win_lock_all(0, window.win);
+    for (int64_t round = 1; round <= 1; round++) {
+        for (int i = 0; rank == 0 && i < 2; i++) {
+            MPI_Request request = MPI_REQUEST_NULL;
+            if (round == 1)
+                MPI_Raccumulate(&one, 1, MPI_INT64_T, 1, target, 1, MPI_INT64_T, MPI_SUM,
+                                window.win, &request);
+            else
+                MPI_Accumulate(&one, 1, MPI_INT64_T, 1, target, 1, MPI_INT64_T, MPI_SUM,
+                               window.win);
+            MPI_Wait(&request, MPI_STATUS_IGNORE);
+        }
+        if (round == 2)
+            MPI_Win_flush_local(1, window.win);
+        while (rank == 1 && atomic_load((_Atomic int64_t *)window.words) != 2 * round)
+            MPI_Win_sync(window.win);
+        MPI_Barrier(MPI_COMM_WORLD);
+    }
+    MPI_Win_unlock_all(window.win);
+    window_close(&window);
+}
+
 const struct test_case progress_cases[] = {
     EVERY_FLAVOR(messages_move_while_a_rank_waits),
     EVERY_FLAVOR(the_target_need_not_call),
     EVERY_FLAVOR(writes_arrive_while_their_origin_polls),
+    EVERY_FLAVOR(writes_arrive_while_their_origin_receives),
     {0},
 };
