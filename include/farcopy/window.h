@@ -114,8 +114,9 @@ FAR_API far_status far_window_create_tagged(far_group *group, void *address, siz
 FAR_API far_status far_window_allocate(far_group *group, size_t length, void **address,
                                        far_window **window);
 
-/* The same with no memory yet. In such a window, an offset is an address in the target's process,
- * and each operation first asks the target what is attached there. */
+/* The same with no memory yet. In such a window, an offset is an address in the target's process.
+ * The first operation on a range asks the target what is attached there, and is refused if nothing
+ * is. One on a range that has been detached since may begin, and then fails with FAR_ERR_RANGE. */
 FAR_API far_status far_window_create_dynamic(far_group *group, far_window **window);
 
 /* Attached ranges do not overlap. Once detach has returned, nothing lands in the range. */
@@ -145,7 +146,8 @@ FAR_API far_status far_window_describe(far_window *window, uint32_t rank, far_wi
 
 /* Both only begin. `origin` is host or GPU memory, registered or not. It stays untouched by the
  * caller until the operation is complete here: after a flush of any kind, or its request's end.
- * Operations are in no order until a flush has come between them.
+ * Operations are in no order until a flush has come between them. Small ones that follow each other
+ * travel together, at the next flush or after about a millisecond.
  *
  * `request` may be null. Otherwise it gets a handle, to be released. */
 FAR_API far_status far_window_put(far_window *window, const void *origin, size_t length,
@@ -262,7 +264,7 @@ typedef struct far_accumulation {
 /* Accumulate and get-accumulate, with layouts and in MPI's order: such operations of this rank on
  * one target take effect in the order of their calls, and before any later fetch-and-op, swap or
  * compare-and-swap. The operands are copied at once. While one operation is under way the next are
- * collected, and without a request they may wait for a flush.
+ * collected, as small puts are.
  *
  * The layouts have the same number of bytes, and each block has whole elements. These need not be
  * aligned. The padding of pairs keeps its value in the result too. */
@@ -327,7 +329,7 @@ FAR_API far_status far_window_unlock(far_window *window, uint32_t rank);
 FAR_API far_status far_window_lock_deferred(far_window *window, uint32_t rank, far_lock_mode mode);
 
 /* A shared, deferred lock on every rank's part, and their unlocks. Ranks that no operation goes to
- * are sent nothing. */
+ * are sent nothing. These locks pass exclusive ones that are still waiting. */
 FAR_API far_status far_window_lock_all(far_window *window);
 FAR_API far_status far_window_unlock_all(far_window *window);
 

@@ -5,7 +5,8 @@
 #include <farcopy/backend/loop.h>
 #include <farcopy/window.h>
 
-/* A request that comes just after the program's last far_agent_serve waits up to twice this long. */
+/* A request that comes just after the program's last far_agent_serve waits up to twice this long.
+ */
 #define LEASE_PERIOD (200 * FAR_MICROSECOND)
 
 bool far_serving_turn(far_serving *serving, uint64_t waited)

@@ -28,9 +28,10 @@ static far_status answer(far_service *service, const void *message, size_t lengt
     case FAR_RMA_BATCH:
         return far_batch_answer(rma, &call);
     case FAR_RMA_SIGNAL:
+    case FAR_RMA_QUERY_SIGNAL:
         return far_epoch_answer(rma, &call);
     case FAR_RMA_LOOK_UP:
-        return far_window_answer_look_up(rma, &call);
+        return far_dynamic_answer(rma, &call);
     case FAR_RMA_LOCK:
     case FAR_RMA_UNLOCK:
     case FAR_RMA_QUERY_TICKET:
@@ -84,7 +85,7 @@ static bool is_repeatable(far_rma_opcode opcode)
 {
     return opcode == FAR_RMA_PUT || opcode == FAR_RMA_GET || opcode == FAR_RMA_LOOK_UP ||
            opcode == FAR_RMA_LOCK || opcode == FAR_RMA_PING || opcode == FAR_RMA_QUERY_TICKET ||
-           opcode == FAR_RMA_SIGNAL;
+           opcode == FAR_RMA_SIGNAL || opcode == FAR_RMA_QUERY_SIGNAL;
 }
 
 far_status far_rma_call_make(far_peer *peer, const far_rma_call *call, far_transfer **transfer)

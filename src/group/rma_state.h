@@ -11,6 +11,7 @@
  *     join        the rendezvous
  *
  *     window      exposed memory
+ *     dynamic     attached memory, and what origins remember of it
  *     slab        the shared memory that windows are allocated from
  *     access      put, get and atomics: directly, by a call, or by a transfer
  *     strided     the same with layouts
@@ -82,6 +83,7 @@ typedef enum far_rma_opcode {
     FAR_RMA_QUERY_TICKET = 10,
     FAR_RMA_BATCH = 11,
     FAR_RMA_SIGNAL = 12,
+    FAR_RMA_QUERY_SIGNAL = 13,
 } far_rma_opcode;
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "calls are little-endian structs");

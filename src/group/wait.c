@@ -15,7 +15,7 @@ bool far_wait_spinning(far_group *group, far_serving *serving, far_condition *co
         uint64_t waited = far_backoff_waited(&backoff, now);
         if (far_serving_turn(serving, waited) && condition(context))
             break;
-        if (waited >= PROGRESS_AFTER)
+        if (waited >= PROGRESS_AFTER || now >= until)
             far_wait_let_progress(group);
         if (now >= until || !far_backoff_spin(&backoff, now)) {
             far_serving_stop(serving);

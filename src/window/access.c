@@ -42,10 +42,12 @@ _Static_assert((int)FAR_WINDOW_PUT == FAR_RMA_PUT && (int)FAR_WINDOW_GET == FAR_
 far_status far_access_make_call(far_window *window, uint32_t rank, const far_location *location,
                                 far_rma_call call, far_transfer **transfer)
 {
-    call.header.words[0] = location->view->key;
-    call.header.words[1] = location->offset;
+    bool by_address = !location->view->key;
+    call.header.rank = by_address ? FAR_BY_ADDRESS : 0;
+    call.header.words[0] = by_address ? window->collective.id : location->view->key;
+    call.header.words[1] = location->offset + (by_address ? location->view->address : 0);
     FAR_TRY(far_rma_call_make(window->group->members[rank].peer, &call, transfer));
-    if (location->view->flags ||
+    if (by_address || location->view->flags ||
         (call.header.type &&
          !far_atomic_is_word(location->view->address + location->offset, call.header.type)))
         return FAR_OK;
@@ -123,7 +125,13 @@ far_status far_access_begin(far_window *window, uint32_t rank, const far_locatio
 {
     if (hosts && origin.length <= MAX_BYTES_BY_CALL)
         return begin_call(window, rank, location, call_for(operation, origin), request);
-    return begin_transfer(window, rank, location, operation, origin, request);
+    if (location->view->key)
+        return begin_transfer(window, rank, location, operation, origin, request);
+    uint64_t address = location->view->address + location->offset;
+    far_location keyed = {.view = &keyed.looked_up};
+    FAR_TRY(far_dynamic_look_up(window, rank, address, origin.length, &keyed.looked_up));
+    keyed.offset = address - keyed.view->address;
+    return begin_transfer(window, rank, &keyed, operation, origin, request);
 }
 
 /* Under a deferred lock an operation goes as one with layouts, which can wait in a batch. */
@@ -135,6 +143,18 @@ static far_status move_deferred(far_window *window, far_operation operation, far
     return operation == FAR_READ
                ? far_window_get_strided(window, address, &layout, rank, offset, &layout, request)
                : far_window_put_strided(window, address, &layout, rank, offset, &layout, request);
+}
+
+static far_status collect(far_window *window, uint32_t rank, const far_location *location,
+                          far_operation operation, far_block origin)
+{
+    bool gets = operation == FAR_READ;
+    far_piece piece = {origin.length, 1, {[FAR_TARGET] = {.address = location->offset}}};
+    piece.sides[gets ? FAR_RESULT : FAR_SOURCE].address = origin.address;
+    far_action action = {.opcode = gets ? FAR_RMA_GET : FAR_RMA_PUT, .fetches = gets};
+    far_window_batch *batch = NULL;
+    FAR_TRY(far_batch_begin(window, rank, NULL, &batch));
+    return far_batch_end(batch, far_batch_add(batch, location->view, piece, action), true);
 }
 
 __attribute__((always_inline)) static inline far_status
@@ -159,6 +179,8 @@ move(far_window *window, far_operation operation, const void *address, size_t le
             *request = far_request_done();
         return FAR_OK;
     }
+    if (hosts && !request && far_batch_should_collect(window, rank, length))
+        return collect(window, rank, &location, operation, origin);
     return far_access_begin(window, rank, &location, operation, origin, hosts, request);
 }
 

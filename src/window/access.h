@@ -22,7 +22,7 @@ static inline far_status far_locate(far_window *window, uint32_t rank, uint64_t 
     if (FAR_UNLIKELY(window->dynamic)) {
         if (!length)
             return FAR_OK;
-        FAR_TRY(far_window_look_up(window, rank, offset, length, &location->looked_up));
+        FAR_TRY(far_dynamic_locate(window, rank, offset, length, &location->looked_up));
         location->view = &location->looked_up;
         location->offset -= location->view->address;
     } else if (FAR_UNLIKELY(!far_within(offset, length, location->view->length))) {

@@ -14,6 +14,15 @@ static far_status refuse_range(void)
     return FAR_FAIL(FAR_ERR_RANGE, "the operation lies outside the window");
 }
 
+/* Enters the region of a dynamic window that has the byte at `address`. */
+static far_status enter_attached(far_rma_state *rma, uint64_t window, uint64_t address,
+                                 far_operation operation, far_region **region)
+{
+    far_region_view view;
+    FAR_TRY(far_dynamic_find(rma, window, address, 1, &view));
+    return far_region_authorize(rma->agent, view.key, operation, region);
+}
+
 /* ---- A single operation ---- */
 
 /* Returns the number of bytes that a call touches at its target, or 0 if the call is malformed. */
@@ -36,9 +45,8 @@ static size_t extent_of(const far_rma_call *call)
     }
 }
 
-static far_status check_call(const far_rma_call *call, const far_region_view *view)
+static far_status check_call(const far_rma_call *call, const far_region_view *view, uint64_t offset)
 {
-    uint64_t offset = call->header.words[1];
     bool atomic = call->header.opcode == FAR_RMA_REDUCE || call->header.opcode == FAR_RMA_COMPARE;
     if (atomic)
         FAR_TRY(far_atomic_check(call->header.type, call->header.reduction));
@@ -55,12 +63,15 @@ far_status far_access_answer(far_rma_state *rma, const far_rma_call *call)
     const far_rma_header *header = &call->header;
     bool reads = header->opcode == FAR_RMA_GET ||
                  (header->opcode == FAR_RMA_REDUCE && header->reduction == FAR_KEEP);
+    far_operation operation = reads ? FAR_READ : FAR_WRITE;
+    bool by_address = header->rank == FAR_BY_ADDRESS;
     far_region *region = NULL;
-    FAR_TRY(
-        far_region_authorize(rma->agent, header->words[0], reads ? FAR_READ : FAR_WRITE, &region));
-    far_status status = check_call(call, &region->view);
+    FAR_TRY(by_address ? enter_attached(rma, header->words[0], header->words[1], operation, &region)
+                       : far_region_authorize(rma->agent, header->words[0], operation, &region));
+    uint64_t offset = header->words[1] - (by_address ? region->view.address : 0);
+    far_status status = check_call(call, &region->view, offset);
     if (status == FAR_OK)
-        far_execute(call, far_pointer(region->view.address + header->words[1]), &rma->element_lock);
+        far_execute(call, far_pointer(region->view.address + offset), &rma->element_lock);
     far_region_leave(region);
     return status;
 }
@@ -78,68 +89,86 @@ static bool is_well_formed(const far_batch_entry *entry)
            !(entry->length & (far_type_bytes(action.type) - 1));
 }
 
-static far_status check_entry(const far_batch_entry *entry, const far_region_view *view)
+/* How far the target has got with a batch. */
+struct position {
+    size_t read;    /* of the body */
+    size_t written; /* of the reply */
+    bool changed;   /* a block has been written to a window */
+};
+
+/* Performs the leading blocks of the entry that lie in one region, and takes them off the entry.
+ * Only blocks that are named by their addresses may go on in another region. */
+static far_status perform_blocks(far_rma_state *rma, const far_rma_call *call,
+                                 far_batch_entry *entry, struct position *at)
 {
-    if (view->kind != FAR_KIND_HOST ||
-        far_blocks_within(entry->target, entry->length, entry->count, view->length) != entry->count)
-        return refuse_range();
-    return entry->action.fetches ? check_readable(view) : FAR_OK;
+    bool writes = far_action_writes(entry->action);
+    far_operation operation = writes ? FAR_WRITE : FAR_READ;
+    far_region *region = NULL;
+    FAR_TRY(entry->key ? far_region_authorize(rma->agent, entry->key, operation, &region)
+                       : enter_attached(rma, call->header.words[0], entry->target.address,
+                                        operation, &region));
+    const far_region_view *view = &region->view;
+    far_piece_side target = entry->target;
+    target.address -= entry->key ? 0 : view->address;
+    far_piece piece = {entry->length,
+                       far_blocks_within(target, entry->length, entry->count, view->length),
+                       {[FAR_TARGET] = {view->address + target.address, target.stride},
+                        [FAR_SOURCE] = {(uintptr_t)call->body + at->read, entry->length},
+                        [FAR_RESULT] = {(uintptr_t)call->reply + at->written, entry->length}}};
+    far_status status = FAR_OK;
+    if (view->kind != FAR_KIND_HOST || piece.count < (entry->key ? entry->count : 1))
+        status = refuse_range();
+    else if (entry->action.fetches)
+        status = check_readable(view);
+    if (status == FAR_OK)
+        far_piece_apply(&piece, entry->action, &rma->element_lock);
+    far_region_leave(region);
+    FAR_TRY(status);
+
+    at->read += writes ? piece.length * piece.count : 0;
+    at->written += entry->action.fetches ? piece.length * piece.count : 0;
+    at->changed |= writes;
+    entry->target.address += piece.count * target.stride;
+    entry->count = (uint16_t)(entry->count - piece.count);
+    return FAR_OK;
 }
 
-/* Performs the entry at `*read` in the body, and advances that position and the one in the reply.
- */
-static far_status perform_entry(far_rma_state *rma, const far_rma_call *call, size_t *read,
-                                size_t *written)
+static far_status perform_entry(far_rma_state *rma, const far_rma_call *call, struct position *at)
 {
     far_batch_entry entry;
-    if (call->body_length - *read < sizeof entry)
+    if (call->body_length - at->read < sizeof entry)
         return far_rma_call_refuse(call);
-    memcpy(&entry, (const uint8_t *)call->body + *read, sizeof entry);
-    *read += sizeof entry;
+    memcpy(&entry, (const uint8_t *)call->body + at->read, sizeof entry);
+    at->read += sizeof entry;
     bool writes = far_action_writes(entry.action);
     size_t bytes = (size_t)entry.length * entry.count;
     if (!is_well_formed(&entry) || (!writes && !entry.action.fetches) ||
-        (writes && bytes > call->body_length - *read) ||
-        (entry.action.fetches && bytes > call->reply_length - *written))
+        (writes && bytes > call->body_length - at->read) ||
+        (entry.action.fetches && bytes > call->reply_length - at->written))
         return far_rma_call_refuse(call);
-
-    far_region *region = NULL;
-    FAR_TRY(far_region_authorize(rma->agent, entry.key, writes ? FAR_WRITE : FAR_READ, &region));
-    far_status status = check_entry(&entry, &region->view);
-    far_piece piece = {
-        entry.length,
-        entry.count,
-        {[FAR_TARGET] = {region->view.address + entry.target.address, entry.target.stride},
-         [FAR_SOURCE] = {(uintptr_t)call->body + *read, entry.length},
-         [FAR_RESULT] = {(uintptr_t)call->reply + *written, entry.length}}};
-    if (status == FAR_OK)
-        far_piece_apply(&piece, entry.action, &rma->element_lock);
-    far_region_leave(region);
-    *read += writes ? bytes : 0;
-    *written += entry.action.fetches ? bytes : 0;
-    return status;
+    while (entry.count)
+        FAR_TRY(perform_blocks(rma, call, &entry, at));
+    return FAR_OK;
 }
 
-static far_status perform_entries(far_rma_state *rma, const far_rma_call *call)
+static far_status perform_entries(far_rma_state *rma, const far_rma_call *call, struct position *at)
 {
-    size_t written = 0;
-    for (size_t read = 0; read < call->body_length;)
-        FAR_TRY(perform_entry(rma, call, &read, &written));
-    return written == call->reply_length ? FAR_OK : far_rma_call_refuse(call);
+    while (at->read < call->body_length)
+        FAR_TRY(perform_entry(rma, call, at));
+    return at->written == call->reply_length ? FAR_OK : far_rma_call_refuse(call);
 }
 
 far_status far_batch_answer(far_rma_state *rma, const far_rma_call *call)
 {
+    struct position at = {0};
     if (!call->header.type)
-        return perform_entries(rma, call);
+        return perform_entries(rma, call, &at);
     if (!call->header.words[1])
         return far_rma_call_refuse(call);
     FAR_TRY(far_lock_take_for_batch(rma, &call->header));
     far_error performed;
-    far_error_keep(&performed, perform_entries(rma, call));
-    /* Entries before a failed one have taken effect, so what the lock guards is half changed. */
-    far_lock_release_for_batch(rma, &call->header,
-                               call->body_length > sizeof(far_batch_entry) ? performed.status
-                                                                           : FAR_OK);
+    far_error_keep(&performed, perform_entries(rma, call, &at));
+    /* If writes before a failed entry have taken effect, what the lock guards is half changed. */
+    far_lock_release_for_batch(rma, &call->header, at.changed ? performed.status : FAR_OK);
     return far_error_raise(&performed);
 }

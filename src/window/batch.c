@@ -4,11 +4,18 @@
 #include "window/access.h"
 
 #include <farcopy/backend/array.h>
+#include <farcopy/backend/clock.h>
+#include <farcopy/backend/loop.h>
 
 #include <stdlib.h>
 
 /* A window of many ranks would hold much memory if each batch kept a full buffer. */
-#define MAX_IDLE_BYTES FAR_KIB
+#define MAX_IDLE_BYTES (4 * FAR_KIB)
+
+/* Beyond this, the extra copy into a batch costs about as much as a call on one host. */
+#define MAX_COLLECTED_BYTES (4 * FAR_KIB)
+
+#define TIMER_PERIOD FAR_MILLISECOND
 
 struct far_window_batch {
     far_window *window;
@@ -29,10 +36,15 @@ struct far_window_batch {
     bool writes;
     bool has_atomics;
     far_region_view first_region;
+    uint64_t first_offset;
 
     far_request *atomics; /* the latest call with atomics, until it is known to have ended */
-    far_status dropped;   /* why entries could not be sent, until a flush has reported it */
     bool awaits_flush;    /* counts in the window's `unsent` */
+
+    /* Entries that could not be sent are reported by the first flush, and by their worker's. */
+    far_status dropped;
+    uint64_t dropped_workers; /* a bit for each that has yet to flush */
+    bool dropped_reported;
 };
 
 static far_target *target_of(const far_window_batch *batch)
@@ -40,7 +52,7 @@ static far_target *target_of(const far_window_batch *batch)
     return &batch->window->targets[batch->rank];
 }
 
-static far_status lock_batch(far_window *window, uint32_t rank, far_window_batch **batch)
+static far_status find_batch(far_window *window, uint32_t rank, far_window_batch **batch)
 {
     far_window_batch *found = atomic_load(&window->targets[rank].batch);
     if (!found) {
@@ -60,15 +72,21 @@ static far_status lock_batch(far_window *window, uint32_t rank, far_window_batch
         far_unlock(&window->rma->lock);
         free(made);
     }
-    far_lock(&found->lock);
     *batch = found;
+    return FAR_OK;
+}
+
+static far_status lock_batch(far_window *window, uint32_t rank, far_window_batch **batch)
+{
+    FAR_TRY(find_batch(window, rank, batch));
+    far_lock(&(*batch)->lock);
     return FAR_OK;
 }
 
 /* Publishes the batch's state for the threads that look at it without the lock. */
 static void unlock_batch(far_window_batch *batch)
 {
-    bool awaits_flush = batch->entries || batch->dropped != FAR_OK;
+    bool awaits_flush = batch->entries || batch->dropped_workers;
     if (awaits_flush != batch->awaits_flush)
         atomic_fetch_add(&batch->window->unsent, awaits_flush ? 1 : SIZE_MAX);
     batch->awaits_flush = awaits_flush;
@@ -95,6 +113,8 @@ static far_status clear(far_window_batch *batch, far_status status)
 {
     if (status != FAR_OK && batch->entries) {
         batch->dropped = status;
+        batch->dropped_workers |= UINT64_C(1) << batch->worker;
+        batch->dropped_reported = false;
         if (batch->writes)
             far_loss_note(batch->window, batch->rank, status);
     }
@@ -121,7 +141,7 @@ static bool is_plain(const far_window_batch *batch, const far_batch_entry *first
     if (batch->entries != 1 || first->count != 1)
         return false;
     return first->action.opcode != FAR_RMA_REDUCE ||
-           (batch->writes && far_atomic_is_word(batch->first_region.address + first->target.address,
+           (batch->writes && far_atomic_is_word(batch->first_region.address + batch->first_offset,
                                                 first->action.type));
 }
 
@@ -144,7 +164,7 @@ static far_status make_call(far_window_batch *batch, far_lock_mode mode, far_tra
                                        .reduction = first.action.reduction};
         call.body = batch->body + sizeof first;
         call.body_length -= sizeof first;
-        far_location location = {&batch->first_region, .offset = first.target.address};
+        far_location location = {&batch->first_region, .offset = batch->first_offset};
         return far_access_make_call(window, batch->rank, &location, call, transfer);
     }
     call.header = (far_rma_header){
@@ -155,15 +175,11 @@ static far_status make_call(far_window_batch *batch, far_lock_mode mode, far_tra
     return FAR_OK;
 }
 
-static far_status post(far_window_batch *batch)
+static far_status post(far_window_batch *batch, bool on_loop)
 {
-    FAR_TRY(take_deferred_lock(batch));
-    if (!batch->entries)
-        return FAR_OK;
-    if (batch->has_atomics)
-        (void)atomics_have_ended(batch, true);
     far_pending pending = {.rank = batch->rank,
                            .worker = batch->worker,
+                           .on_loop = on_loop,
                            .effect = !batch->writes   ? FAR_READS
                                      : batch->replies ? FAR_WRITES
                                                       : FAR_WRITES_A_COPY};
@@ -181,7 +197,74 @@ static far_status post(far_window_batch *batch)
 
 static far_status send(far_window_batch *batch)
 {
-    return clear(batch, post(batch));
+    far_status status = take_deferred_lock(batch);
+    if (status == FAR_OK && batch->has_atomics)
+        (void)atomics_have_ended(batch, true);
+    return clear(batch, status == FAR_OK && batch->entries ? post(batch, false) : status);
+}
+
+/* ---- The timer ---- */
+
+/* Returns false if entries are left for the next time. A failure is for a flush to report. */
+static bool send_without_waiting(far_window_batch *batch)
+{
+    if (!far_try_lock(&batch->lock))
+        return false;
+    bool wanted = batch->entries && !atomic_load(&target_of(batch)->deferred_lock);
+    bool ready = wanted && (!batch->has_atomics || atomics_have_ended(batch, false));
+    if (ready)
+        (void)clear(batch, post(batch, true));
+    unlock_batch(batch);
+    return ready == wanted;
+}
+
+static void arm_timer(far_window *window);
+
+static void on_timer(far_task *task)
+{
+    far_window *window = FAR_CONTAINER(task, far_window, batch_timer.task);
+    far_agent *agent = window->rma->agent;
+    far_lock(&window->batch_timer.lock);
+    atomic_store(&window->batch_timer.armed, false);
+    for (far_window_batch *batch = atomic_load(&window->batches); batch; batch = batch->next)
+        if (!send_without_waiting(batch))
+            arm_timer(window);
+    far_unlock(&window->batch_timer.lock);
+    far_gate_leave(&agent->open);
+}
+
+static void arm_timer(far_window *window)
+{
+    far_batch_timer *timer = &window->batch_timer;
+    far_agent *agent = window->rma->agent;
+    if (atomic_load(&timer->armed) || !far_gate_enter(&agent->open))
+        return;
+    if (atomic_exchange(&timer->armed, true))
+        far_gate_leave(&agent->open);
+    else
+        far_loop_defer(agent->loop, &timer->task, TIMER_PERIOD);
+}
+
+void far_batches_init(far_window *window)
+{
+    window->batch_timer.task.run = on_timer;
+}
+
+/* A timer that is armed and not queued is just about to run. */
+void far_batches_stop_timer(far_window *window)
+{
+    far_batch_timer *timer = &window->batch_timer;
+    far_agent *agent = window->rma->agent;
+    for (;; far_nap(10 * FAR_MICROSECOND)) {
+        far_lock(&timer->lock);
+        bool armed = atomic_load(&timer->armed);
+        bool cancelled = armed && far_loop_cancel(agent->loop, &timer->task);
+        far_unlock(&timer->lock);
+        if (cancelled)
+            far_gate_leave(&agent->open);
+        if (cancelled || !armed)
+            return;
+    }
 }
 
 /* ---- Collecting ---- */
@@ -223,6 +306,7 @@ static far_status append(far_window_batch *batch, const far_region_view *region,
 {
     far_batch_entry entry = {region->key, piece->sides[FAR_TARGET], (uint16_t)piece->length,
                              (uint16_t)piece->count, action};
+    entry.target.address += region->key ? 0 : region->address;
     size_t bytes = far_action_writes(action) ? piece->length * piece->count : 0;
     FAR_TRY(FAR_RESERVE(batch->body, batch->capacity, batch->length + sizeof entry + bytes));
     if (action.fetches)
@@ -232,8 +316,10 @@ static far_status append(far_window_batch *batch, const far_region_view *region,
     if (bytes)
         far_copy_strided((far_piece_side){(uintptr_t)(end + sizeof entry), piece->length},
                          piece->sides[FAR_SOURCE], piece->length, piece->count);
-    if (!batch->entries++)
+    if (!batch->entries++) {
         batch->first_region = *region;
+        batch->first_offset = piece->sides[FAR_TARGET].address;
+    }
     batch->length += sizeof entry + bytes;
     batch->writes |= bytes != 0;
     batch->has_atomics |= action.opcode == FAR_RMA_REDUCE;
@@ -274,15 +360,29 @@ far_status far_batch_add(far_window_batch *batch, const far_region_view *region,
 }
 
 /* An operation that has failed must not go on later, so what it has added is dropped. */
-far_status far_batch_end(far_window_batch *batch, far_status status)
+far_status far_batch_end(far_window_batch *batch, far_status status, bool collects)
 {
+    bool deferred = atomic_load(&target_of(batch)->deferred_lock);
     if (status != FAR_OK)
         (void)clear(batch, status);
-    else if (batch->request || (!atomic_load(&target_of(batch)->deferred_lock) &&
-                                (!batch->has_atomics || atomics_have_ended(batch, false))))
+    else if (batch->request ||
+             (!deferred && !collects && (!batch->has_atomics || atomics_have_ended(batch, false))))
         status = send(batch);
+    else if (!deferred)
+        arm_timer(batch->window);
     unlock_batch(batch);
     return status;
+}
+
+bool far_batch_should_collect(far_window *window, uint32_t rank, uint64_t bytes)
+{
+    _Atomic uint32_t *last_call = &window->targets[rank].last_call;
+    uint32_t flushes = atomic_load_explicit(&window->flushes, memory_order_relaxed);
+    uint32_t stamp = (flushes + 1) * FAR_WORKERS + far_worker_number();
+    if (atomic_load_explicit(last_call, memory_order_relaxed) == stamp)
+        return bytes <= MAX_COLLECTED_BYTES;
+    atomic_store_explicit(last_call, stamp, memory_order_relaxed);
+    return false;
 }
 
 /* ---- Other operations, flushes and unlocks ---- */
@@ -313,22 +413,23 @@ far_status far_batch_bypass(far_window *window, uint32_t rank, bool ordered)
 
 static far_status report_dropped(far_window_batch *batch, far_status status)
 {
-    far_status dropped = batch->dropped;
-    batch->dropped = FAR_OK;
+    uint64_t own = UINT64_C(1) << far_worker_number();
+    bool news = batch->dropped_workers & (batch->dropped_reported ? own : UINT64_MAX);
+    batch->dropped_workers &= ~own;
+    batch->dropped_reported = true;
     if (status != FAR_OK)
         return far_fail(status, "rank %" PRIu32 ": %s", batch->rank, far_last_error());
-    if (dropped != FAR_OK)
-        return far_fail(dropped, "rank %" PRIu32 ": operations could not be sent", batch->rank);
+    if (news)
+        return far_fail(batch->dropped, "rank %" PRIu32 ": operations could not be sent",
+                        batch->rank);
     return FAR_OK;
 }
 
-static far_status flush_batch(far_window_batch *batch, bool local)
+static far_status flush_batch(far_window_batch *batch, bool takes_lock)
 {
     far_lock(&batch->lock);
-    far_status status = FAR_OK;
-    if (batch->entries && (!local || batch->replies))
-        status = send(batch);
-    if (!batch->entries && batch->capacity > MAX_IDLE_BYTES) {
+    far_status status = batch->entries || takes_lock ? send(batch) : FAR_OK;
+    if (batch->capacity > MAX_IDLE_BYTES) {
         free(batch->body);
         batch->body = NULL;
         batch->capacity = 0;
@@ -341,12 +442,20 @@ static far_status flush_batch(far_window_batch *batch, bool local)
 far_status far_batches_send(far_window *window, uint32_t rank, bool local)
 {
     if (rank != FAR_ALL_RANKS) {
+        bool takes_lock = !local && far_lock_is_deferred(window, rank);
+        if (!takes_lock && !atomic_load(&window->unsent))
+            return FAR_OK;
         far_window_batch *batch = atomic_load(&window->targets[rank].batch);
-        return batch ? flush_batch(batch, local) : FAR_OK;
+        if (takes_lock)
+            FAR_TRY(find_batch(window, rank, &batch));
+        return batch ? flush_batch(batch, takes_lock) : FAR_OK;
     }
-    far_error first = {.status = FAR_OK};
+    if (!atomic_load(&window->unsent))
+        return FAR_OK;
+    far_error first;
+    first.status = FAR_OK;
     for (far_window_batch *batch = atomic_load(&window->batches); batch; batch = batch->next) {
-        far_status status = flush_batch(batch, local);
+        far_status status = flush_batch(batch, false);
         if (first.status == FAR_OK)
             far_error_keep(&first, status);
     }

@@ -18,22 +18,42 @@ enum { MAX_SIGNAL_CALLS = 32 };
 
 /* ---- Signals ---- */
 
+/* A rank's latest signal of one kind to another. */
+struct latest_signal {
+    uint32_t count;
+    uint32_t loss; /* a status */
+};
+
+static uint32_t loss_for(const far_window *window, uint32_t rank, far_signal signal)
+{
+    return signal == FAR_COMPLETED ? far_loss_towards(window, rank).status : FAR_OK;
+}
+
+static void take_signal(far_window *window, uint32_t rank, far_signal signal,
+                        struct latest_signal latest)
+{
+    if (latest.loss != FAR_OK)
+        atomic_store(&window->targets[rank].their_loss, (uint8_t)far_status_of_peer(latest.loss));
+    far_sync_raise_count(window->sync_words, rank, signal, latest.count);
+}
+
 far_status far_epoch_answer(far_rma_state *rma, const far_rma_call *call)
 {
     const far_rma_header *header = &call->header;
+    bool querying = header->opcode == FAR_RMA_QUERY_SIGNAL;
+    struct latest_signal latest = {(uint32_t)header->words[1], (uint32_t)header->words[2]};
     far_window *window = NULL;
     far_lock(&rma->lock);
     far_status status = far_window_find(rma, header->words[0], &window);
-    if (status == FAR_OK &&
-        (call->reply_length || header->type >= FAR_SIGNALS || header->rank >= window->group->size))
+    if (status == FAR_OK && (call->reply_length != (querying ? sizeof latest : 0) ||
+                             header->type >= FAR_SIGNALS || header->rank >= window->group->size))
         status = far_rma_call_refuse(call);
-    if (status == FAR_OK) {
-        far_loss loss = {.word = header->words[2]};
-        if (loss.status != FAR_OK)
-            atomic_store(&window->targets[header->rank].their_loss,
-                         (uint8_t)far_status_of_peer(loss.status));
-        far_sync_raise_count(window->sync_words, header->rank, header->type,
-                             (uint32_t)header->words[1]);
+    if (status == FAR_OK && querying) {
+        latest.count = atomic_load(&window->targets[header->rank].signals_sent[header->type]);
+        latest.loss = loss_for(window, header->rank, header->type);
+        memcpy(call->reply, &latest, sizeof latest);
+    } else if (status == FAR_OK) {
+        take_signal(window, header->rank, header->type, latest);
     }
     far_unlock(&rma->lock);
     far_waiters_wake(rma);
@@ -45,17 +65,22 @@ static far_status begin_signal(far_window *window, uint32_t rank, far_signal sig
                                far_transfer **call)
 {
     uint32_t count = ++window->targets[rank].signals_sent[signal];
-    far_loss loss = signal == FAR_COMPLETED ? far_loss_towards(window, rank) : (far_loss){0};
-    if (!loss.word && far_sync_send_count(window, rank, signal, count))
+    uint32_t loss = loss_for(window, rank, signal);
+    if (loss == FAR_OK && far_sync_send_count(window, rank, signal, count))
         return FAR_OK;
     far_rma_call message = {.header = {FAR_RMA_SIGNAL, (uint8_t)signal, .rank = window->group->rank,
-                                       .words = {window->collective.id, count, loss.word}}};
+                                       .words = {window->collective.id, count, loss}}};
     FAR_TRY(far_rma_call_make(window->group->members[rank].peer, &message, call));
-    return far_transfer_post(*call);
+    far_status status = far_transfer_post(*call);
+    if (status != FAR_OK) {
+        (void)far_transfer_release(*call); /* cannot fail; keeps the error message */
+        *call = NULL;
+    }
+    return status;
 }
 
 /* The receiver may get the signal, finish and exit before it has replied. If it has gone without
- * the signal, the next wait for it finds out. */
+ * the signal, the next wait for it finds out. If it lives, it asks for the signal. */
 static void keep_signal_failure(far_error *first, uint32_t rank, far_status status)
 {
     if (first->status == FAR_OK && status != FAR_OK && status != FAR_ERR_PEER_LOST &&
@@ -106,6 +131,20 @@ static bool has_arrived(void *context)
                               awaited->count);
 }
 
+/* Fetches a signal that has gone with a broken connection. If that fails, the next check does. */
+static void fetch_lost_signal(const struct awaited *awaited)
+{
+    far_window *window = awaited->window;
+    struct latest_signal latest;
+    far_rma_call call = {.header = {FAR_RMA_QUERY_SIGNAL, (uint8_t)awaited->signal,
+                                    .rank = window->group->rank, .words = {window->collective.id}},
+                         .reply = &latest,
+                         .reply_length = sizeof latest};
+    if (far_rma_call_run(window->group->members[awaited->rank].peer, &call) == FAR_OK &&
+        (int32_t)(latest.count - awaited->count) >= 0)
+        take_signal(window, awaited->rank, awaited->signal, latest);
+}
+
 /* Fails if the signal can no longer be expected. */
 static far_status check_sender(far_epoch *epoch, const struct awaited *awaited, uint64_t now)
 {
@@ -115,6 +154,7 @@ static far_status check_sender(far_epoch *epoch, const struct awaited *awaited, 
     if (now - epoch->checked_at < FAR_PING_PERIOD)
         return FAR_OK;
     FAR_TRY(far_collective_check_unbroken(&window->collective, awaited->rank));
+    fetch_lost_signal(awaited);
     epoch->checked_at = far_now();
     return far_interrupter_poll(&window->group->interrupter);
 }

@@ -43,6 +43,38 @@ struct blocker {
 
 /* ---- Answering calls, under the RMA state's lock ---- */
 
+#define REQUEST_AT(link) FAR_CONTAINER(link, struct lock_request, node)
+
+/* Finds the caller's request in the queue, or appends it. */
+static far_status find_request(far_window *window, const far_rma_header *header,
+                               struct lock_request **own)
+{
+    size_t count = 0;
+    FAR_DLIST_EACH (node, &window->lock_queue) {
+        *own = REQUEST_AT(node);
+        if ((*own)->rank == header->rank && (*own)->ticket == header->words[1])
+            return FAR_OK;
+        count++;
+    }
+    if (count == MAX_LOCK_REQUESTS)
+        return FAR_FAIL(FAR_ERR_LIMIT, "too many wait for the lock");
+    if (!(*own = malloc(sizeof **own)))
+        return FAR_FAIL_MEMORY("a lock");
+    **own = (struct lock_request){.ticket = header->words[1],
+                                  .rank = header->rank,
+                                  .exclusive = header->type == FAR_LOCK_EXCLUSIVE};
+    far_dlist_append(&window->lock_queue, &(*own)->node);
+    return FAR_OK;
+}
+
+static bool is_blocked_in_queue(const far_window *window, const struct lock_request *own)
+{
+    for (far_dlist *node = window->lock_queue.next; node != &own->node; node = node->next)
+        if (own->exclusive || REQUEST_AT(node)->exclusive)
+            return true;
+    return false;
+}
+
 static far_status enqueue(far_window *window, const far_rma_header *header, struct blocker *blocker)
 {
     if (window->lock_loss.word) {
@@ -50,42 +82,23 @@ static far_status enqueue(far_window *window, const far_rma_header *header, stru
             (struct blocker){.rank = window->lock_loss.origin, .loss = window->lock_loss.status};
         return FAR_OK;
     }
-    uint64_t ticket = header->words[1];
     struct lock_request *own = NULL;
-    bool exclusive = header->type == FAR_LOCK_EXCLUSIVE;
-    size_t ahead = 0;
-    for (far_dlist *node = window->lock_queue.next; node != &window->lock_queue;
-         node = node->next) {
-        struct lock_request *lock_request = FAR_CONTAINER(node, struct lock_request, node);
-        if (lock_request->rank == header->rank && lock_request->ticket == ticket) {
-            own = lock_request;
-            break;
-        }
-        exclusive |= lock_request->exclusive;
-        ahead++;
-    }
-    if (!own) {
-        if (ahead == MAX_LOCK_REQUESTS)
-            return FAR_FAIL(FAR_ERR_LIMIT, "too many wait for the lock");
-        if (!(own = malloc(sizeof *own)))
-            return FAR_FAIL_MEMORY("a lock");
-        *own = (struct lock_request){.ticket = ticket,
-                                     .rank = header->rank,
-                                     .exclusive = header->type == FAR_LOCK_EXCLUSIVE};
-        far_dlist_append(&window->lock_queue, &own->node);
-    }
-    const struct lock_request *first =
-        FAR_CONTAINER(window->lock_queue.next, struct lock_request, node);
-    *blocker = (struct blocker){first->ticket, first->rank, FAR_OK};
+    FAR_TRY(find_request(window, header, &own));
     uint64_t direct = atomic_fetch_or(&window->sync_words->lock, FAR_SYNC_QUEUED);
-    if (direct & FAR_SYNC_HOLDER) {
-        *blocker =
-            (struct blocker){DIRECT_TICKET, (uint32_t)(direct & FAR_SYNC_HOLDER) - 1, FAR_OK};
-        exclusive |= (direct & FAR_SYNC_EXCLUSIVE) != 0;
-        ahead++;
+    uint32_t holder = (uint32_t)(direct & FAR_SYNC_HOLDER);
+    bool held_shared =
+        holder ? !(direct & FAR_SYNC_EXCLUSIVE) : !REQUEST_AT(window->lock_queue.next)->exclusive;
+    if (header->type == FAR_LOCK_PASSING && !own->exclusive && held_shared) {
+        far_dlist_remove(&own->node);
+        far_dlist_append(window->lock_queue.next, &own->node); /* at the head */
     }
-    if (!ahead || !exclusive)
+    const struct lock_request *head = REQUEST_AT(window->lock_queue.next);
+    if (!is_blocked_in_queue(window, own) && (!holder || (held_shared && !own->exclusive)))
         *blocker = (struct blocker){0};
+    else if (holder)
+        *blocker = (struct blocker){DIRECT_TICKET, holder - 1, FAR_OK};
+    else
+        *blocker = (struct blocker){head->ticket, head->rank, FAR_OK};
     return FAR_OK;
 }
 
@@ -97,7 +110,7 @@ static far_status dequeue(far_window *window, uint32_t rank, uint64_t ticket, fa
         atomic_fetch_or(&window->sync_words->lock, FAR_SYNC_QUEUED); /* never cleared again */
     }
     FAR_DLIST_EACH (node, &window->lock_queue) {
-        struct lock_request *lock_request = FAR_CONTAINER(node, struct lock_request, node);
+        struct lock_request *lock_request = REQUEST_AT(node);
         if (lock_request->rank == rank && lock_request->ticket == ticket) {
             far_dlist_remove(node);
             free(lock_request);
@@ -180,7 +193,7 @@ void far_lock_release_for_batch(far_rma_state *rma, const far_rma_header *header
 void far_lock_tickets_free(far_window *window)
 {
     FAR_DLIST_EACH (node, &window->lock_queue)
-        free(FAR_CONTAINER(node, struct lock_request, node));
+        free(REQUEST_AT(node));
     FAR_DLIST_EACH (node, &window->grants)
         free(FAR_CONTAINER(node, struct own_ticket, node));
     FAR_DLIST_EACH (node, &window->abandoned)
@@ -394,10 +407,10 @@ far_status far_window_lock_all(far_window *window)
     const far_group *group = window->group;
     for (uint32_t rank = 0; rank < group->size; rank++)
         FAR_TRY(check_lock(window, rank, FAR_LOCK_SHARED));
-    FAR_TRY(far_lock_acquire(window, group->rank, FAR_LOCK_SHARED));
+    FAR_TRY(far_lock_acquire(window, group->rank, FAR_LOCK_PASSING));
     for (uint32_t rank = 0; rank < group->size; rank++)
         if (rank != group->rank)
-            atomic_store_explicit(&window->targets[rank].deferred_lock, FAR_LOCK_SHARED,
+            atomic_store_explicit(&window->targets[rank].deferred_lock, FAR_LOCK_PASSING,
                                   memory_order_release);
     return FAR_OK;
 }

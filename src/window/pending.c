@@ -166,7 +166,8 @@ far_status far_pending_start(far_window *window, const far_pending *operation,
     atomic_fetch_add(&window->requests, 1);
 
     far_lock(&pending->lock);
-    make_room(pending);
+    if (!operation->on_loop)
+        make_room(pending);
     made->serial = ++pending->last_serial;
     far_dlist_append(&pending->requests, &made->node);
     pending->running++;
@@ -325,8 +326,8 @@ static far_status send_and_flush(far_window *window, uint32_t rank, bool local,
                                  far_serving *serving)
 {
     far_error sent;
-    far_error_keep(&sent,
-                   atomic_load(&window->unsent) ? far_batches_send(window, rank, local) : FAR_OK);
+    far_batches_note_flush(window);
+    far_error_keep(&sent, far_batches_send(window, rank, local));
     far_status status = flush_lists(window, rank, local ? LOCAL : AT_TARGET, serving);
     FAR_TRY(far_error_raise(&sent));
     return status;
@@ -350,13 +351,13 @@ static far_status flush_pending(far_window *window, uint32_t rank, bool local)
 /* Direct accesses are complete when they return. The memory fence orders them before later ones. */
 static inline far_status flush(far_window *window, uint32_t rank, bool local)
 {
+    bool takes_lock = false;
     if (rank != FAR_ALL_RANKS) {
         FAR_TRY(far_group_check_rank(window->group, rank));
-        if (!local && FAR_UNLIKELY(far_lock_is_deferred(window, rank)))
-            FAR_TRY(far_batch_bypass(window, rank, false));
+        takes_lock = !local && far_lock_is_deferred(window, rank);
     }
     atomic_thread_fence(memory_order_seq_cst);
-    return far_pending_exists(window) ? flush_pending(window, rank, local) : FAR_OK;
+    return takes_lock || far_pending_exists(window) ? flush_pending(window, rank, local) : FAR_OK;
 }
 
 far_status far_window_flush(far_window *window, uint32_t rank)
@@ -369,6 +370,21 @@ far_status far_window_flush_local(far_window *window, uint32_t rank)
 {
     FAR_CHECK_HANDLE(window);
     return flush(window, rank, true);
+}
+
+void far_pending_settle(far_window *window, uint32_t rank)
+{
+    const struct flush flush = {window, rank, .mode = LOCAL};
+    far_pending_list *pending = &window->rma->pending_lists[far_worker_number()];
+    far_request *request;
+    far_lock(&pending->lock);
+    uint64_t last = pending->last_serial;
+    for (uint64_t after = 0; (request = next_covered(&flush, pending, true, after, last));) {
+        after = request->serial;
+        await_and_keep_failure(request);
+        drop(request);
+    }
+    far_unlock(&pending->lock);
 }
 
 void far_pending_cancel(far_window *window)

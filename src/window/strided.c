@@ -116,6 +116,7 @@ static far_status check_attached(struct operation *operation, far_piece *piece, 
 static far_status check(struct operation *operation)
 {
     far_layout_summary *target = &operation->target;
+    FAR_TRY(far_group_check_rank(operation->window->group, operation->rank));
     FAR_TRY(far_layout_summarize(operation->layouts[FAR_TARGET], operation->bases[FAR_TARGET],
                                  "target", target));
     FAR_TRY(check_elements(operation, target, "target"));
@@ -124,7 +125,7 @@ static far_status check(struct operation *operation)
     if (operation->action.fetches)
         FAR_TRY(check_origin(operation, FAR_RESULT));
     if (!target->bytes)
-        return far_group_check_rank(operation->window->group, operation->rank);
+        return FAR_OK;
     far_status status = locate(operation, target->first, target->span);
     if (status != FAR_ERR_RANGE || !operation->window->dynamic || !operation->location.view)
         return status;
@@ -168,7 +169,11 @@ static far_status end_batch(struct operation *operation, far_status status)
 {
     far_window_batch *batch = operation->batch;
     operation->batch = NULL;
-    return batch ? far_batch_end(batch, status) : status;
+    if (!batch)
+        return status;
+    return far_batch_end(
+        batch, status,
+        far_batch_should_collect(operation->window, operation->rank, operation->target.bytes));
 }
 
 static far_status begin_blocks(struct operation *operation, far_piece *piece, bool hosts)
@@ -210,6 +215,17 @@ static far_status begin_piece(struct operation *operation, far_piece *piece, voi
     return FAR_OK;
 }
 
+/* The caller may free its memory after an error, so the pieces that have begun must end first. */
+static far_status abandon(const struct operation *operation, far_status status)
+{
+    far_error error;
+    far_error_keep(&error, status);
+    if (far_action_writes(operation->action))
+        far_loss_note(operation->window, operation->rank, status);
+    far_pending_settle(operation->window, operation->rank);
+    return far_error_raise(&error);
+}
+
 static far_status run(struct operation *operation, far_request **request)
 {
     bool writes = far_action_writes(operation->action);
@@ -228,9 +244,7 @@ static far_status run(struct operation *operation, far_request **request)
         *request = joined ? joined : far_request_done();
     else if (joined)
         (void)far_request_release(joined); /* fails only for a bad handle */
-    if (status != FAR_OK && writes)
-        far_loss_note(operation->window, operation->rank, status);
-    return status;
+    return status == FAR_OK ? FAR_OK : abandon(operation, status);
 }
 
 far_status far_window_put_strided(far_window *window, const void *origin,

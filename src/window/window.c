@@ -1,12 +1,10 @@
-/* Making and ending windows, and attaching memory to dynamic ones. */
+/* Making and ending windows. */
 #include "window/window.h"
 
 #include "core/metadata.h"
 #include "group/wait.h"
 #include "util/sized.h"
 #include "window/batch.h"
-
-#include <farcopy/backend/array.h>
 
 #include <stdlib.h>
 #include <string.h>
@@ -29,9 +27,10 @@ static size_t size_for(const far_group *group)
 
 /* ---- Regions ---- */
 
-/* Returns the region with a reference, which the caller drops when it closes the region. An agent
- * that is being destroyed waits for the gate of its own peer entry before it closes its regions. */
-static far_status open_region(far_agent *agent, void *address, size_t length, far_region **region)
+/* An agent that is being destroyed waits for the gate of its own peer entry before it closes its
+ * regions. */
+far_status far_window_open_region(far_agent *agent, void *address, size_t length,
+                                  far_region **region)
 {
     if (!far_gate_enter(&agent->self->gate))
         return FAR_FAIL(FAR_ERR_CLOSED, "the agent was destroyed");
@@ -54,6 +53,7 @@ static void destroy(far_window *window)
 {
     far_rma_state *rma = window->rma;
     far_group *group = window->group;
+    far_batches_stop_timer(window);
     far_pending_cancel(window);
     far_lock(&rma->lock);
     far_table_remove(&rma->windows, window->collective.id);
@@ -64,6 +64,7 @@ static void destroy(far_window *window)
     for (uint32_t rank = 0; rank < group->size; rank++) {
         far_mapping_close(&window->targets[rank].part);
         far_mapping_close(&window->targets[rank].sync_words);
+        free(window->targets[rank].known_ranges);
     }
     for (size_t i = 0; i < window->attached_count; i++)
         far_region_deregister_and_drop(window->attached[i]);
@@ -94,6 +95,7 @@ static far_status register_window(far_group *group, far_window **window)
         made->rma = rma;
         made->fork_epoch = group->fork_epoch;
         far_collective_init(&made->collective, group, serial);
+        far_batches_init(made);
         far_dlist_init(&made->lock_queue);
         far_dlist_init(&made->grants);
         far_dlist_init(&made->abandoned);
@@ -119,7 +121,7 @@ static far_status init_sync_words(far_window *window)
     far_lock(&rma->lock);
     window->sync_words = block->address;
     far_unlock(&rma->lock);
-    return open_region(rma->agent, block->address, block->length, &window->sync_region);
+    return far_window_open_region(rma->agent, block->address, block->length, &window->sync_region);
 }
 
 static far_status init_memory(far_window *window, enum flavor flavor, void *address, size_t length)
@@ -132,7 +134,7 @@ static far_status init_memory(far_window *window, enum flavor flavor, void *addr
         FAR_TRY(far_slab_allocate(&window->rma->slabs, length, true, &window->allocation));
         address = window->allocation.address;
     }
-    return open_region(window->rma->agent, address, length, &window->region);
+    return far_window_open_region(window->rma->agent, address, length, &window->region);
 }
 
 static bool is_valid_target(const far_window *window, const far_target *target)
@@ -305,102 +307,4 @@ far_status far_window_find(far_rma_state *rma, uint64_t id, far_window **window)
     return *window && (*window)->sync_words
                ? FAR_OK
                : FAR_FAIL(FAR_ERR_STALE, "the target has released the window");
-}
-
-/* ---- Dynamic windows. The static functions run under the RMA state's lock ---- */
-
-static far_status insert(far_window *window, far_region *region)
-{
-    const far_region_view *view = &region->view;
-    size_t at = far_regions_upper_bound(window->attached, window->attached_count,
-                                        view->address + view->length - 1);
-    const far_region_view *before = at ? &window->attached[at - 1]->view : NULL;
-    if (before && before->address + before->length > view->address)
-        return FAR_FAIL(FAR_ERR_BUSY, "the range overlaps the one attached at 0x%" PRIx64,
-                        before->address);
-    FAR_TRY(FAR_RESERVE(window->attached, window->attached_capacity, window->attached_count + 1));
-    memmove(&window->attached[at + 1], &window->attached[at],
-            (window->attached_count++ - at) * sizeof(far_region *));
-    window->attached[at] = region;
-    return FAR_OK;
-}
-
-static far_region *extract(far_window *window, uint64_t address)
-{
-    size_t at = far_regions_upper_bound(window->attached, window->attached_count, address);
-    if (!at || window->attached[at - 1]->view.address != address)
-        return NULL;
-    far_region *region = window->attached[at - 1];
-    memmove(&window->attached[at - 1], &window->attached[at],
-            (window->attached_count-- - at) * sizeof(far_region *));
-    return region;
-}
-
-static far_status find_attached(far_rma_state *rma, const uint64_t *words, void *record)
-{
-    far_window *window = NULL;
-    uint64_t address = words[1];
-    uint64_t length = words[2];
-    FAR_TRY(far_window_find(rma, words[0], &window));
-    size_t at = far_regions_upper_bound(window->attached, window->attached_count, address);
-    const far_region *region = at ? window->attached[at - 1] : NULL;
-    if (!region || !far_within(address - region->view.address, length, region->view.length))
-        return FAR_FAIL(FAR_ERR_RANGE,
-                        "%" PRIu64 " bytes at 0x%" PRIx64 " are not inside one attached range",
-                        length, address);
-    export_region(record, region);
-    return FAR_OK;
-}
-
-far_status far_window_attach(far_window *window, void *address, size_t length)
-{
-    FAR_CHECK_HANDLE(window);
-    if (!window->dynamic)
-        return FAR_FAIL(FAR_ERR_INVALID, "memory can be attached to a dynamic window alone");
-    far_region *region = NULL;
-    FAR_TRY(open_region(window->rma->agent, address, length, &region));
-    far_lock(&window->rma->lock);
-    far_status status = insert(window, region);
-    far_unlock(&window->rma->lock);
-    if (status != FAR_OK)
-        far_region_deregister_and_drop(region);
-    return status;
-}
-
-far_status far_window_detach(far_window *window, void *address)
-{
-    FAR_CHECK_HANDLE(window);
-    far_lock(&window->rma->lock);
-    far_region *region = extract(window, (uintptr_t)address);
-    far_unlock(&window->rma->lock);
-    if (!region)
-        return FAR_FAIL(FAR_ERR_NOT_FOUND, "no range is attached at %p", address);
-    far_region_deregister_and_drop(region);
-    return FAR_OK;
-}
-
-far_status far_window_answer_look_up(far_rma_state *rma, const far_rma_call *call)
-{
-    if (call->reply_length != FAR_REGION_RECORD_BYTES)
-        return far_rma_call_refuse(call);
-    far_lock(&rma->lock);
-    far_status status = find_attached(rma, call->header.words, call->reply);
-    far_unlock(&rma->lock);
-    return status;
-}
-
-far_status far_window_look_up(far_window *window, uint32_t rank, uint64_t address, uint64_t length,
-                              far_region_view *view)
-{
-    uint8_t record[FAR_REGION_RECORD_BYTES];
-    far_rma_call call = {
-        .header = {FAR_RMA_LOOK_UP, .words = {window->collective.id, address, length}},
-        .reply = record,
-        .reply_length = sizeof record};
-    FAR_TRY(far_rma_call_run(window->group->members[rank].peer, &call));
-    *view = far_region_read(record);
-    if (!far_region_view_is_valid(view) ||
-        !far_within(address - view->address, length, view->length))
-        return FAR_FAIL(FAR_ERR_PROTOCOL, "rank %" PRIu32 " named a malformed range", rank);
-    return FAR_OK;
 }

@@ -22,6 +22,13 @@ typedef struct far_mapping {
 
 typedef struct far_window_batch far_window_batch;
 
+/* Sends the batches that no flush has come for. While it is armed it is inside the agent's gate. */
+typedef struct far_batch_timer {
+    far_task task;
+    far_mutex lock; /* held while the task runs */
+    atomic_bool armed;
+} far_batch_timer;
+
 /* What this rank knows of one rank of the window. */
 typedef struct far_target {
     _Atomic uint8_t deferred_lock; /* the mode of a lock that is yet to be taken, or 0 */
@@ -34,13 +41,15 @@ typedef struct far_target {
     bool unlock_failed;   /* the unlock that carried the loss to the target failed */
 
     uint16_t tag;
+    _Atomic uint32_t last_call; /* see far_batch_should_collect */
 
     far_mapping part;
     far_mapping sync_words;
-    far_window_batch *_Atomic batch; /* made on first use */
+    far_window_batch *_Atomic batch;       /* made on first use */
+    struct far_known_ranges *known_ranges; /* under the window's `mappings_lock`; or null */
 
     /* Each count changes under the lock of the epoch that sends or takes that signal. */
-    uint32_t signals_sent[FAR_SIGNALS];
+    _Atomic uint32_t signals_sent[FAR_SIGNALS];
     uint32_t signals_taken[FAR_SIGNALS];
 } far_target;
 
@@ -74,6 +83,8 @@ struct far_window {
     far_sync_words *sync_words; /* in `sync_block`; set under the RMA state's lock */
 
     far_window_batch *_Atomic batches;
+    _Atomic uint32_t flushes; /* roughly counts those that had something to wait for */
+    far_batch_timer batch_timer;
     far_epoch exposure;
     far_epoch access;
 
@@ -94,13 +105,30 @@ struct far_window {
 
 /* ---- window.c ---- */
 
-/* Asks a rank of a dynamic window for the attached region that contains a range. */
-far_status far_window_look_up(far_window *window, uint32_t rank, uint64_t address, uint64_t length,
-                              far_region_view *view);
-far_status far_window_answer_look_up(far_rma_state *rma, const far_rma_call *call);
+/* Returns the region with a reference, which the caller drops when it closes the region. */
+far_status far_window_open_region(far_agent *agent, void *address, size_t length,
+                                  far_region **region);
 
 /* The caller holds the RMA state's lock. */
 far_status far_window_find(far_rma_state *rma, uint64_t id, far_window **window);
+
+/* ---- dynamic.c ---- */
+
+/* As the `rank` of a put, get or atomic, this says that its first two words are a window and an
+ * address, in place of a key and an offset. */
+enum { FAR_BY_ADDRESS = 1 };
+
+/* Both find the attached region of a rank that contains a range of at least one byte. Looking up
+ * always asks the rank. Locating may give a remembered range instead, which has no key. */
+far_status far_dynamic_look_up(far_window *window, uint32_t rank, uint64_t address, uint64_t length,
+                               far_region_view *view);
+far_status far_dynamic_locate(far_window *window, uint32_t rank, uint64_t address, uint64_t length,
+                              far_region_view *view);
+
+/* The target's side of the same. */
+far_status far_dynamic_find(far_rma_state *rma, uint64_t window, uint64_t address, uint64_t length,
+                            far_region_view *view);
+far_status far_dynamic_answer(far_rma_state *rma, const far_rma_call *call);
 
 /* ---- answer.c and epoch.c ---- */
 
@@ -147,6 +175,7 @@ typedef struct far_pending {
     uint32_t rank;
     unsigned worker; /* of the thread that began the operation */
     far_effect effect;
+    bool on_loop; /* the caller must not wait for room on the list */
 } far_pending;
 
 /* Posts the transfer, and takes ownership of it and of the replies, even on failure. `request` may
@@ -182,6 +211,10 @@ static inline bool far_pending_exists(const far_window *window)
            atomic_load_explicit(&window->requests, memory_order_acquire);
 }
 
+/* Waits until this thread's operations on the rank need the caller's memory no more, and leaves
+ * their failures for a flush. */
+void far_pending_settle(far_window *window, uint32_t rank);
+
 /* Cancels the window's operations, and forgets their failures. */
 void far_pending_cancel(far_window *window);
 
@@ -193,6 +226,10 @@ far_status far_lock_answer(far_rma_state *rma, const far_rma_call *call);
  */
 far_status far_lock_take_for_batch(far_rma_state *rma, const far_rma_header *header);
 void far_lock_release_for_batch(far_rma_state *rma, const far_rma_header *header, far_status loss);
+
+/* The mode of far_window_lock_all: shared, and passing exclusive requests that only wait. Ranks
+ * take the parts in different orders, so waiting behind those could close a cycle. */
+#define FAR_LOCK_PASSING ((far_lock_mode)3)
 
 /* Does the work of far_window_lock, given valid arguments. */
 far_status far_lock_acquire(far_window *window, uint32_t rank, far_lock_mode mode);

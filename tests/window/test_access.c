@@ -379,7 +379,8 @@ static void attach_and_detach(rank *self)
         check_ok(far_window_detach(window, own + 2));
         check_ok(far_window_detach(window, own));
         ranks_meet(self);
-        check_status(far_window_get(window, &value, 8, other, theirs + 24, NULL), FAR_ERR_RANGE);
+        check_ok(far_window_get(window, &value, 8, other, theirs + 24, NULL));
+        check_error(far_window_flush(window, other), FAR_ERR_RANGE, "attached");
         check_status(far_window_swap(window, &value, &value, FAR_UINT64, other, theirs),
                      FAR_ERR_RANGE);
     }
@@ -391,6 +392,127 @@ static void a_dynamic_window_reaches_only_what_is_attached(void)
 {
     ranks_run(2, default_paths, attach_and_detach);
     ranks_run(2, tcp_paths, attach_and_detach);
+}
+
+/* Rank 0 remembers one range, which rank 1 then replaces with two. */
+static void attach_anew(rank *self)
+{
+    enum { WORDS = 8192, HALF = WORDS / 2 };
+    static uint64_t words[WORDS];
+    uint64_t *got = test_memory(HALF, sizeof *got);
+    uint64_t base = (uintptr_t)words;
+    uint64_t one = 1;
+    far_window *window = NULL;
+    check_ok(far_window_create_dynamic(self->world, &window));
+    if (self->number == 1)
+        check_ok(far_window_attach(window, memset(words, 0, sizeof words), sizeof words));
+    check_ok(far_window_fence(window));
+    if (self->number == 0)
+        check_ok(far_window_put(window, &one, 8, 1, base, NULL));
+    check_ok(far_window_fence(window));
+    if (self->number == 1) {
+        check_ok(far_window_detach(window, words));
+        check_ok(far_window_attach(window, words, sizeof words / 2));
+        check_ok(far_window_attach(window, words + HALF, sizeof words / 2));
+    }
+    check_ok(far_window_fence(window));
+    if (self->number == 0) {
+        uint64_t before = calls_made(self);
+        check_ok(far_window_fetch_and_op(window, &one, got, FAR_UINT64, FAR_SUM, 1, base));
+        check(*got == 1);
+        check_soon(calls_made(self) == before + 1);
+        far_window_layout pair = {&(far_run){.length = 16, .count = 1}, 1, 1, 0};
+        far_window_layout halves = {&(far_run){.length = 8, .count = 1}, 1, 2, sizeof words / 2};
+        check_ok(
+            far_window_put_strided(window, (uint64_t[]){5, 6}, &pair, 1, base + 8, &halves, NULL));
+        check_ok(far_window_flush(window, 1));
+        check_ok(far_window_get(window, got, sizeof words / 2, 1, base + sizeof words / 2, NULL));
+    }
+    check_ok(far_window_free(window));
+    check(self->number ? words[0] == 2 && words[1] == 5 : got[0] == 0 && got[1] == 6);
+}
+
+static void a_known_range_takes_one_call_and_follows_what_is_attached(void)
+{
+    ranks_run(2, default_paths, attach_anew);
+    ranks_run(2, tcp_paths, attach_anew);
+}
+
+/* The second block turns out to be detached when the first has begun. */
+static void fail_halfway(rank *self)
+{
+    enum { BLOCK = 1 << 20 };
+    static uint8_t blocks[2][BLOCK];
+    uint8_t *got = test_memory(2, BLOCK);
+    far_window *window = NULL;
+    check_ok(far_window_create_dynamic(self->world, &window));
+    if (self->number == 1)
+        check_ok(far_window_attach(window, memset(blocks, 1, sizeof blocks), sizeof blocks));
+    check_ok(far_window_fence(window));
+    if (self->number == 0)
+        check_ok(far_window_get(window, got, 1, 1, (uintptr_t)blocks, NULL));
+    check_ok(far_window_fence(window));
+    if (self->number == 1) {
+        check_ok(far_window_detach(window, blocks));
+        check_ok(far_window_attach(window, blocks, BLOCK));
+    }
+    check_ok(far_window_fence(window));
+    far_window_layout halves = {&(far_run){.length = BLOCK - 1, .count = 1}, 1, 2, BLOCK};
+    if (self->number == 0) {
+        check_status(
+            far_window_get_strided(window, got, &halves, 1, (uintptr_t)blocks, &halves, NULL),
+            FAR_ERR_RANGE);
+        check(got[BLOCK - 2] == 1 && got[BLOCK] == 0);
+    }
+    check_ok(far_window_free(window));
+}
+
+static void a_strided_get_that_fails_has_ended_when_it_returns(void)
+{
+    ranks_run(2, tcp_paths, fail_halfway);
+}
+
+/* ---- Small operations that travel together ---- */
+
+static void put_a_burst(rank *self)
+{
+    enum { WORDS = 500 };
+    _Atomic uint64_t *memory = test_memory(WORDS, sizeof *memory);
+    uint64_t *words = test_memory(WORDS, sizeof *words);
+    uint32_t other = 1 - self->number;
+    far_window *window = NULL;
+    check_ok(far_window_create(self->world, (void *)memory, WORDS * sizeof *memory, &window));
+    uint64_t before = calls_made(self);
+    for (uint64_t i = 0; i < WORDS; i++) {
+        words[i] = i + 1;
+        check_ok(far_window_put(window, &words[i], 8, other, 8 * i, NULL));
+    }
+    check_ok(far_window_flush(window, other));
+    memset(words, 0, WORDS * sizeof *words);
+    for (uint64_t i = 0; i < WORDS; i++)
+        check_ok(far_window_get(window, &words[i], 8, other, 8 * i, NULL));
+    check_ok(far_window_flush_local(window, other));
+    check(calls_made(self) - before < WORDS / 2);
+    for (uint64_t i = 0; i < WORDS; i++)
+        check(words[i] == i + 1);
+    check_ok(far_window_fence(window));
+
+    /* Nothing flushes these. */
+    far_window_layout word = {&(far_run){.length = 8, .count = 1}, 1, 1, 0};
+    far_accumulation add = {sizeof add, FAR_UINT64, FAR_SUM, word, words, word, NULL, {0}};
+    for (int i = 0; i < 10; i++)
+        check_ok(far_window_accumulate_ordered(window, &add, other, 0, NULL));
+    check_soon(atomic_load(memory) == 11);
+    ranks_meet(self);
+    for (int i = 0; i < 10; i++)
+        check_ok(far_window_accumulate_ordered(window, &add, other, 0, NULL));
+    check_ok(far_window_release(window));
+}
+
+static void small_operations_share_calls_and_leave_without_a_flush(void)
+{
+    ranks_run(2, default_paths, put_a_burst);
+    ranks_run(2, tcp_paths, put_a_burst);
 }
 
 /* ---- Bad input ---- */
@@ -478,6 +600,9 @@ int main(int argc, char **argv)
         TEST(a_flush_covers_threads_that_have_exited),
         TEST(a_failure_reaches_the_thread_that_began_the_operation),
         TEST(a_dynamic_window_reaches_only_what_is_attached),
+        TEST(a_known_range_takes_one_call_and_follows_what_is_attached),
+        TEST(a_strided_get_that_fails_has_ended_when_it_returns),
+        TEST(small_operations_share_calls_and_leave_without_a_flush),
         TEST(bad_input_is_refused_and_leaves_the_window_usable),
         TEST(handles_outlive_their_agent_and_die_in_a_child),
     };

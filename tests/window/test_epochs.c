@@ -1,4 +1,6 @@
 /* Post, start, complete and wait; deferred locks; and `progress`. */
+#include "window/window.h"
+
 #include "window/ranks.h"
 
 #include <farcopy/backend/loop.h>
@@ -231,6 +233,144 @@ static void a_loss_under_a_deferred_lock_bars_the_lock(void)
     ranks_run(3, tcp_paths, unlock_after_a_loss);
 }
 
+static bool has_waiter(const far_window *window)
+{
+    return atomic_load(&window->sync_words->lock) & FAR_SYNC_QUEUED;
+}
+
+/* Ranks 0 and 1 hold their own parts, and reach for each other's while 2 and 3 wait for those. */
+static void cross_under_lock_all(rank *self)
+{
+    uint64_t *memory;
+    uint64_t word = 1;
+    far_window *window = create(self->world, &memory);
+    if (self->number < 2)
+        check_ok(far_window_lock_all(window));
+    ranks_meet(self);
+    if (self->number >= 2) {
+        check_ok(far_window_lock(window, self->number - 2, FAR_LOCK_EXCLUSIVE));
+        check_ok(far_window_unlock(window, self->number - 2));
+    } else {
+        far_group *pair = NULL;
+        check_soon(has_waiter(window));
+        check_ok(far_group_select(self->world, (uint32_t[]){0, 1}, 2, &pair));
+        check_ok(far_group_allgather(pair, NULL, NULL, 0));
+        check_ok(far_group_release(pair));
+        check_ok(far_window_put(window, &word, 8, 1 - self->number, 0, NULL));
+        check_ok(far_window_flush(window, 1 - self->number));
+        check_ok(far_window_unlock_all(window));
+    }
+    check_ok(far_window_free(window));
+    check(memory[0] == (self->number < 2));
+}
+
+static void lock_all_passes_exclusive_locks_that_wait(void)
+{
+    ranks_run(4, default_paths, cross_under_lock_all);
+    ranks_run(4, tcp_paths, cross_under_lock_all);
+}
+
+static void fail_to_flush(unsigned number, void *window)
+{
+    (void)number;
+    check_status(far_window_flush(window, FAR_ALL_RANKS), FAR_ERR_STALE);
+    check_ok(far_window_flush(window, FAR_ALL_RANKS));
+}
+
+static void get_under_a_lock_that_fails(rank *self)
+{
+    uint64_t *memory;
+    uint64_t word;
+    far_window *window = create(self->world, &memory);
+    if (self->number == 1)
+        check_ok(far_window_release(window));
+    ranks_meet(self);
+    if (self->number == 1)
+        return;
+    check_ok(far_window_lock_all(window));
+    check_ok(far_window_get(window, &word, 8, 1, 0, NULL));
+    test_threads(1, fail_to_flush, window);
+    fail_to_flush(0, window);
+    check_ok(far_window_release(window));
+}
+
+static void an_unsent_get_fails_its_own_threads_flush_too(void)
+{
+    ranks_run(2, tcp_paths, get_under_a_lock_that_fails);
+}
+
+static void get_detached_under_a_lock(rank *self)
+{
+    static uint64_t words[2];
+    uint64_t got[2];
+    far_window *window = NULL;
+    check_ok(far_window_create_dynamic(self->world, &window));
+    for (int i = 0; self->number == 1 && i < 2; i++)
+        check_ok(far_window_attach(window, &words[i], 8));
+    for (int turn = 0; turn < 2; turn++) {
+        check_ok(far_window_fence(window));
+        if (self->number == 0) {
+            check_ok(far_window_lock_deferred(window, 1, FAR_LOCK_EXCLUSIVE));
+            for (int i = 0; i < 2; i++)
+                check_ok(far_window_get(window, &got[i], 8, 1, (uintptr_t)&words[i], NULL));
+            check_status(far_window_unlock(window, 1), turn ? FAR_ERR_RANGE : FAR_OK);
+        }
+        check_ok(far_window_fence(window));
+        if (self->number == 1 && !turn)
+            check_ok(far_window_detach(window, &words[1]));
+    }
+    check_ok(far_window_lock(window, 1, FAR_LOCK_SHARED));
+    check_ok(far_window_unlock(window, 1));
+    check_ok(far_window_free(window));
+}
+
+static void a_failed_get_leaves_the_lock_usable(void)
+{
+    ranks_run(2, tcp_paths, get_detached_under_a_lock);
+}
+
+static void add_and_flush_locally(rank *self)
+{
+    uint64_t *memory;
+    uint64_t one = 1;
+    far_window *window = create(self->world, &memory);
+    far_window_layout word = {&(far_run){.length = 8, .count = 1}, 1, 1, 0};
+    far_accumulation add = {sizeof add, FAR_UINT64, FAR_SUM, word, &one, word, NULL, {0}};
+    check_ok(far_window_lock_all(window));
+    check_ok(far_window_accumulate_ordered(window, &add, 1 - self->number, 0, NULL));
+    check_ok(far_window_flush_local(window, FAR_ALL_RANKS));
+    check_soon(atomic_load((_Atomic uint64_t *)memory) == 1);
+    check_ok(far_window_unlock_all(window));
+    check_ok(far_window_free(window));
+}
+
+static void a_local_flush_sends_what_a_deferred_lock_holds_back(void)
+{
+    ranks_run(2, tcp_paths, add_and_flush_locally);
+}
+
+/* Rank 0 counts its post as sent, and sends nothing. */
+static void lose_a_signal(rank *self)
+{
+    uint64_t *memory;
+    uint32_t other = 1 - self->number;
+    far_window *window = create(self->world, &memory);
+    if (self->number == 0) {
+        check_ok(far_window_post(window, &other, 1, FAR_EPOCH_NO_CHECK));
+        window->targets[other].signals_sent[FAR_POSTED]++;
+        check_ok(far_window_wait(window, FAR_FOREVER));
+    } else {
+        check_ok(far_window_start(window, &other, 1, 0));
+        check_ok(far_window_complete(window));
+    }
+    check_ok(far_window_free(window));
+}
+
+static void a_signal_that_a_connection_has_lost_is_fetched(void)
+{
+    ranks_run(2, tcp_paths, lose_a_signal);
+}
+
 /* ---- Progress ---- */
 
 static atomic_uint progress_calls;
@@ -372,6 +512,11 @@ int main(int argc, char **argv)
         TEST(a_lock_a_put_and_an_unlock_are_one_call),
         TEST(deferred_locks_exclude_each_other),
         TEST(a_loss_under_a_deferred_lock_bars_the_lock),
+        TEST(lock_all_passes_exclusive_locks_that_wait),
+        TEST(an_unsent_get_fails_its_own_threads_flush_too),
+        TEST(a_failed_get_leaves_the_lock_usable),
+        TEST(a_local_flush_sends_what_a_deferred_lock_holds_back),
+        TEST(a_signal_that_a_connection_has_lost_is_fetched),
         TEST(a_waiting_rank_lets_others_progress),
         TEST(fences_over_tcp_need_no_other_thread),
         TEST(a_polling_program_can_answer_in_place_of_the_agent),

@@ -58,7 +58,8 @@ void far_shm_server_wake(far_shm_server_connection *connection);
 
 bool far_shm_has_urgent(const far_shm_server_connection *connection);
 
-/* Serves the next urgent request if it is a call. The caller holds `use`, and the endpoint is up. */
+/* Serves the next urgent request if it is a call. The caller holds `use`, and the endpoint is up.
+ */
 bool far_shm_serve_call(far_shm_server_connection *connection);
 
 /* ---- waiter.c ---- */

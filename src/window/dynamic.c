@@ -1,0 +1,175 @@
+/* Dynamic windows. An origin asks the target once which range lies at an address, and remembers the
+ * answer. The range may have been detached or attached anew since, so later calls name no key but
+ * the window and the address, and the target finds whatever is attached there by then. */
+#include "window/window.h"
+
+#include "core/metadata.h"
+
+#include <farcopy/backend/array.h>
+
+#include <stdlib.h>
+#include <string.h>
+
+/* ---- Attaching. The static functions run under the RMA state's lock ---- */
+
+static far_status insert(far_window *window, far_region *region)
+{
+    const far_region_view *view = &region->view;
+    size_t at = far_regions_upper_bound(window->attached, window->attached_count,
+                                        view->address + view->length - 1);
+    const far_region_view *before = at ? &window->attached[at - 1]->view : NULL;
+    if (before && before->address + before->length > view->address)
+        return FAR_FAIL(FAR_ERR_BUSY, "the range overlaps the one attached at 0x%" PRIx64,
+                        before->address);
+    FAR_TRY(FAR_RESERVE(window->attached, window->attached_capacity, window->attached_count + 1));
+    memmove(&window->attached[at + 1], &window->attached[at],
+            (window->attached_count++ - at) * sizeof(far_region *));
+    window->attached[at] = region;
+    return FAR_OK;
+}
+
+static far_region *extract(far_window *window, uint64_t address)
+{
+    size_t at = far_regions_upper_bound(window->attached, window->attached_count, address);
+    if (!at || window->attached[at - 1]->view.address != address)
+        return NULL;
+    far_region *region = window->attached[at - 1];
+    memmove(&window->attached[at - 1], &window->attached[at],
+            (window->attached_count-- - at) * sizeof(far_region *));
+    return region;
+}
+
+static far_status find_attached(far_rma_state *rma, uint64_t id, uint64_t address, uint64_t length,
+                                far_region_view *view)
+{
+    far_window *window = NULL;
+    FAR_TRY(far_window_find(rma, id, &window));
+    size_t at = far_regions_upper_bound(window->attached, window->attached_count, address);
+    const far_region *region = at ? window->attached[at - 1] : NULL;
+    if (!region || !far_within(address - region->view.address, length, region->view.length))
+        return FAR_FAIL(FAR_ERR_RANGE,
+                        "%" PRIu64 " bytes at 0x%" PRIx64 " are not inside one attached range",
+                        length, address);
+    *view = region->view;
+    return FAR_OK;
+}
+
+far_status far_window_attach(far_window *window, void *address, size_t length)
+{
+    FAR_CHECK_HANDLE(window);
+    if (!window->dynamic)
+        return FAR_FAIL(FAR_ERR_INVALID, "memory can be attached to a dynamic window alone");
+    far_region *region = NULL;
+    FAR_TRY(far_window_open_region(window->rma->agent, address, length, &region));
+    far_lock(&window->rma->lock);
+    far_status status = insert(window, region);
+    far_unlock(&window->rma->lock);
+    if (status != FAR_OK)
+        far_region_deregister_and_drop(region);
+    return status;
+}
+
+far_status far_window_detach(far_window *window, void *address)
+{
+    FAR_CHECK_HANDLE(window);
+    far_lock(&window->rma->lock);
+    far_region *region = extract(window, (uintptr_t)address);
+    far_unlock(&window->rma->lock);
+    if (!region)
+        return FAR_FAIL(FAR_ERR_NOT_FOUND, "no range is attached at %p", address);
+    far_region_deregister_and_drop(region);
+    return FAR_OK;
+}
+
+far_status far_dynamic_find(far_rma_state *rma, uint64_t window, uint64_t address, uint64_t length,
+                            far_region_view *view)
+{
+    far_lock(&rma->lock);
+    far_status status = find_attached(rma, window, address, length, view);
+    far_unlock(&rma->lock);
+    return status;
+}
+
+far_status far_dynamic_answer(far_rma_state *rma, const far_rma_call *call)
+{
+    const uint64_t *words = call->header.words;
+    far_region_view view;
+    if (call->reply_length != FAR_REGION_RECORD_BYTES)
+        return far_rma_call_refuse(call);
+    FAR_TRY(far_dynamic_find(rma, words[0], words[1], words[2], &view));
+    far_region_write(&(far_writer){.buffer = call->reply, .capacity = call->reply_length}, &view);
+    return FAR_OK;
+}
+
+/* ---- At the origin ---- */
+
+/* The latest ranges of host memory that one target has named. */
+struct far_known_ranges {
+    far_block ranges[8];
+    size_t next; /* to be replaced */
+};
+
+/* Forgets the ranges that overlap the view, since those have been detached. Without memory for the
+ * table, each operation goes on asking. */
+static void remember(far_window *window, uint32_t rank, const far_region_view *view)
+{
+    far_target *target = &window->targets[rank];
+    far_write_lock(&window->mappings_lock);
+    if (!target->known_ranges)
+        target->known_ranges = calloc(1, sizeof *target->known_ranges);
+    struct far_known_ranges *known = target->known_ranges;
+    far_block *vacant = NULL;
+    for (size_t i = 0; known && i < FAR_COUNT(known->ranges); i++) {
+        far_block *range = &known->ranges[i];
+        if (range->address < view->address + view->length &&
+            view->address < range->address + range->length)
+            *range = (far_block){0};
+        vacant = range->length ? vacant : range;
+    }
+    if (known && view->kind == FAR_KIND_HOST) {
+        vacant = vacant ? vacant : &known->ranges[known->next++ % FAR_COUNT(known->ranges)];
+        *vacant = (far_block){.address = view->address, .length = view->length};
+    }
+    far_write_unlock(&window->mappings_lock);
+}
+
+static bool recall(far_window *window, uint32_t rank, uint64_t address, uint64_t length,
+                   far_region_view *view)
+{
+    bool found = false;
+    far_read_lock(&window->mappings_lock);
+    const struct far_known_ranges *known = window->targets[rank].known_ranges;
+    for (size_t i = 0; known && !found && i < FAR_COUNT(known->ranges); i++) {
+        far_block range = known->ranges[i];
+        if ((found = far_within(address - range.address, length, range.length)))
+            *view = (far_region_view){
+                .address = range.address, .length = range.length, .kind = FAR_KIND_HOST};
+    }
+    far_read_unlock(&window->mappings_lock);
+    return found;
+}
+
+far_status far_dynamic_look_up(far_window *window, uint32_t rank, uint64_t address, uint64_t length,
+                               far_region_view *view)
+{
+    uint8_t record[FAR_REGION_RECORD_BYTES];
+    far_rma_call call = {
+        .header = {FAR_RMA_LOOK_UP, .words = {window->collective.id, address, length}},
+        .reply = record,
+        .reply_length = sizeof record};
+    FAR_TRY(far_rma_call_run(window->group->members[rank].peer, &call));
+    *view = far_region_read(record);
+    if (!far_region_view_is_valid(view) ||
+        !far_within(address - view->address, length, view->length))
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "rank %" PRIu32 " named a malformed range", rank);
+    remember(window, rank, view);
+    return FAR_OK;
+}
+
+far_status far_dynamic_locate(far_window *window, uint32_t rank, uint64_t address, uint64_t length,
+                              far_region_view *view)
+{
+    return recall(window, rank, address, length, view)
+               ? FAR_OK
+               : far_dynamic_look_up(window, rank, address, length, view);
+}
