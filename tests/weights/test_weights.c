@@ -1,4 +1,5 @@
-/* The C calls for weights, also under the sanitizers. The Python tests beside this have the rest. */
+/* The C calls for weights, also under the sanitizers. The Python tests beside this have the rest.
+ */
 #include "harness/allocator.h"
 #include "harness/test.h"
 
@@ -43,8 +44,8 @@ static void fill(trainer *self, uint64_t version)
 
 static far_status create_rank(trainer *self, uint32_t rank)
 {
-    far_shard rows =
-        shard_at(self->weights[rank * HALF], (uint64_t[]){HALF, SIDE}, (uint64_t[]){rank * HALF, 0});
+    far_shard rows = shard_at(self->weights[rank * HALF], (uint64_t[]){HALF, SIDE},
+                              (uint64_t[]){rank * HALF, 0});
     far_weights_options options = options_for(NULL);
     options.rank = rank;
     options.ranks = RANKS;
@@ -136,7 +137,8 @@ static void pulls_give_whole_versions_over_tcp(void)
     test_threads(1 + READERS, train_or_read, self);
 }
 
-/* Each round fails one allocation, somewhere between making a subscriber and the end of its pull. */
+/* Each round fails one allocation, somewhere between making a subscriber and the end of its pull.
+ */
 static void a_failed_allocation_gives_an_error_or_the_version(void)
 {
     trainer *self = start_trainer();
@@ -151,7 +153,8 @@ static void a_failed_allocation_gives_an_error_or_the_version(void)
             allocator_fail(test_between(0, allocations), 1);
         far_status status = subscribe(self, columns, &subscriber);
         if (status == FAR_OK)
-            status = far_subscriber_pull(subscriber, 0, round ? FAR_SECOND / 4 : PATIENCE, &version);
+            status =
+                far_subscriber_pull(subscriber, 0, round ? FAR_SECOND / 4 : PATIENCE, &version);
         (void)allocator_relent();
         allocations = round ? allocations : allocator_calls() - before;
         if (!subscriber)
@@ -223,7 +226,8 @@ static void views_become_a_transfer_of_runs(void)
     check_ok(far_region_describe(region, &info));
     check_ok(far_list_create_runs(agent, NULL, FAR_KIND_MEMORY, runs + 3, 3, &list));
     check_ok(far_list_block(list, 5, &block));
-    check(block.address == (uintptr_t)&source[1][1][1] && block.length == 4 && block.file == info.key);
+    check(block.address == (uintptr_t)&source[1][1][1] && block.length == 4 &&
+          block.file == info.key);
     check_status(far_list_block(list, 12, &block), FAR_ERR_RANGE);
     check_ok(far_list_release(list));
 
