@@ -4,14 +4,10 @@
 #ifndef FAR_STORAGE_BACKLOG_H
 #define FAR_STORAGE_BACKLOG_H
 
-#include <farcopy/backend/chunk.h>
-#include <farcopy/backend/common.h>
+#include <farcopy/backend/outcome.h>
 
 typedef struct far_backlog {
-    struct far_backlog_fifo {
-        far_chunk *first;
-        far_chunk *last;
-    } fifos[2];
+    far_chunk_queue fifos[2];
     bool turn;
 } far_backlog;
 
@@ -20,10 +16,31 @@ static inline bool far_backlog_empty(const far_backlog *backlog)
     return !backlog->fifos[0].first && !backlog->fifos[1].first;
 }
 
-void far_backlog_push(far_backlog *backlog, far_chunk *chunk);
-far_chunk *far_backlog_pop(far_backlog *backlog); /* Returns null if the backlog is empty. */
+static inline void far_backlog_push(far_backlog *backlog, far_chunk *chunk)
+{
+    far_chunk_push(&backlog->fifos[!!(chunk->flags & FAR_CHUNK_URGENT)], chunk);
+}
 
-/* Removes the chunks that have been ordered to stop, and returns them linked through `next`. */
-far_chunk *far_backlog_take_stopped(far_backlog *backlog);
+/* Returns null if the backlog is empty. */
+static inline far_chunk *far_backlog_pop(far_backlog *backlog)
+{
+    if (backlog->fifos[!backlog->turn].first)
+        backlog->turn = !backlog->turn;
+    return far_chunk_pop(&backlog->fifos[backlog->turn]);
+}
+
+/* Removes the chunks that have been ordered to stop, and returns them. */
+static inline far_chunk_queue far_backlog_take_stopped(far_backlog *backlog)
+{
+    far_backlog before = *backlog;
+    far_chunk_queue stopped = {0};
+    *backlog = (far_backlog){0};
+    for (far_chunk *chunk; (chunk = far_backlog_pop(&before));)
+        if (far_chunk_order(chunk) == FAR_ORDER_GO)
+            far_backlog_push(backlog, chunk);
+        else
+            far_chunk_push(&stopped, chunk);
+    return stopped;
+}
 
 #endif

@@ -93,4 +93,9 @@ bool far_file_path(const far_file *file, char *name, size_t size);
  * entered. */
 void far_file_name(far_file *file, char *name, size_t size);
 
+/* Returns whether this process holds an fcntl lock on a file, which must not be parked. Closing any
+ * descriptor of the file would release that lock. On a network file system the call may ask the
+ * server. */
+bool far_file_is_locked(const far_file *file);
+
 #endif

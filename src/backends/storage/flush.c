@@ -1,5 +1,6 @@
-#include "backends/storage/flush.h"
-
+/* Flushes files at the end of durable writes. A flush can take seconds, so flushes run on a work
+ * queue and not on the engine's threads. */
+#include "backends/storage/io_queue.h"
 #include "backends/storage/table.h"
 
 #include <farcopy/backend/hash_table.h>

@@ -1,7 +1,6 @@
 #include "backends/storage/io_queue.h"
 
 #include "backends/storage/backlog.h"
-#include "backends/storage/flush.h"
 #include "backends/storage/table.h"
 
 #include <farcopy/backend/backoff.h>
@@ -46,6 +45,23 @@ struct far_io_queue {
     _Atomic uint32_t wakes;
     _Atomic int doorbell;
 };
+
+far_status far_storage_route(far_link *link, const char *name, uint64_t chunk_bytes,
+                             unsigned queue_depth, void *context, far_route **route)
+{
+    far_route_shape shape = {
+        .flags = FAR_ROUTE_FLUSHES | FAR_ROUTE_DIRECT, /* The I/O queue does the queueing. */
+        .chunk_bytes = chunk_bytes,
+        .chunk_blocks = FAR_STORAGE_JOB_BLOCKS,
+        .small_bytes = far_min(chunk_bytes, FAR_MIB),
+        .small_blocks = FAR_STORAGE_JOB_BLOCKS,
+        .queue_depth = queue_depth,
+        .max_pollers = 1,
+    };
+    far_rail *rail;
+    FAR_TRY(far_route_create(link, &shape, route));
+    return far_rail_add(*route, name, context, &rail);
+}
 
 far_status far_io_queue_create(far_agent *agent, const far_storage_request_rules *rules,
                                size_t requests, far_io_queue **queue)
@@ -204,7 +220,7 @@ static void cancel_waiting(far_chunk *chunk)
 void far_io_queue_cancel_pending(far_io_queue *queue)
 {
     far_lock(&queue->lock);
-    far_chunk *stopped = far_backlog_take_stopped(&queue->backlog);
+    far_chunk_queue stopped = far_backlog_take_stopped(&queue->backlog);
     far_storage_job *ended = NULL;
     if (queue->current && far_chunk_order(queue->current->chunk) != FAR_ORDER_GO) {
         queue->current->status = FAR_ERR_CANCELLED;
@@ -215,10 +231,8 @@ void far_io_queue_cancel_pending(far_io_queue *queue)
 
     if (ended)
         end_job(ended);
-    for (far_chunk *next; stopped; stopped = next) {
-        next = stopped->next;
-        cancel_waiting(stopped);
-    }
+    for (far_chunk *chunk; (chunk = far_chunk_pop(&stopped));)
+        cancel_waiting(chunk);
 }
 
 /* Makes `chunk` the current job. If the chunk is stopped, fails to open or has no segments, ends

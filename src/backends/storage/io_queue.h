@@ -10,7 +10,15 @@
 
 #include "backends/storage/request.h"
 
+#include <farcopy/backend/link.h>
+#include <farcopy/backend/work_queue.h>
+
 typedef struct far_io_queue far_io_queue;
+
+/* Makes a route with one rail, whose chunks carry `context` as their rail_context. The storage
+ * backends serve only an agent's link to itself. */
+far_status far_storage_route(far_link *link, const char *name, uint64_t chunk_bytes,
+                             unsigned queue_depth, void *context, far_route **route);
 
 far_status far_io_queue_create(far_agent *agent, const far_storage_request_rules *rules,
                                size_t requests, far_io_queue **queue);
@@ -56,5 +64,8 @@ void far_io_queue_set_doorbell(far_io_queue *queue, int doorbell);
 bool far_io_queue_prepare_sleep(far_io_queue *queue);
 void far_io_queue_end_sleep(far_io_queue *queue);
 bool far_io_queue_stopping(const far_io_queue *queue);
+
+/* flush.c: submits a chunk of the kind FAR_CHUNK_FLUSH. */
+void far_flush_submit(far_work_queue *flushes, far_chunk *chunk);
 
 #endif

@@ -281,27 +281,22 @@ static far_status explain(const far_storage_request *request, uint64_t offset)
     return status == FAR_ERR_SYSTEM || status == FAR_ERR_NOT_FOUND ? FAR_ERR_IO : status;
 }
 
-static void record(const far_storage_request *request)
+void far_storage_request_report(const far_storage_request *request)
 {
     far_storage_job *job = request->job;
     uint64_t done = bytes_done(request);
     job->requests--;
     if (request->write && (job->chunk->flags & FAR_CHUNK_DURABLE))
         atomic_fetch_add(&request->file->durable_writes, 1);
-    if (done == request->length)
-        return;
-    if (request->refused)
-        job->reroute = true;
-    else if (request->cancelled)
-        job->status = FAR_ERR_CANCELLED;
-    else
-        far_storage_job_fail(job, request->position + done, request->length - done,
-                             explain(request, request->start + done));
-}
-
-void far_storage_request_report(const far_storage_request *request)
-{
-    record(request);
+    if (done < request->length) {
+        if (request->refused)
+            job->reroute = true;
+        else if (request->cancelled)
+            job->status = FAR_ERR_CANCELLED;
+        else
+            far_storage_job_fail(job, request->position + done, request->length - done,
+                                 explain(request, request->start + done));
+    }
     if (request->entered)
         far_file_leave(request->file);
 }

@@ -1,7 +1,5 @@
 #include "backends/storage/table.h"
 
-#include "backends/storage/locks.h"
-
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/fork.h>
 #include <farcopy/backend/thread.h>

@@ -1,7 +1,6 @@
 /* The `file` path: io_uring, or threads that make blocking calls. */
 #include "backends/storage/file/stager.h"
 #include "backends/storage/file/uring.h"
-#include "backends/storage/route.h"
 #include "backends/storage/table.h"
 
 #include <farcopy/backend/options.h>
@@ -51,18 +50,13 @@ static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowe
 {
     (void)index;
     (void)allowed;
-    file_state *state = calloc(1, sizeof *state);
+    const far_agent_options *settings = far_agent_settings(agent);
+    engine_choice choice;
+    FAR_TRY(choose_engine(settings->file_engine, &choice));
+    file_state *state = *opened = malloc(sizeof *state);
     if (!state)
         return FAR_FAIL_MEMORY("the file backend");
-    state->agent = agent;
-    state->settings = far_agent_settings(agent);
-    far_mutex_init(&state->start_lock);
-    far_status status = choose_engine(state->settings->file_engine, &state->choice);
-    if (status != FAR_OK) {
-        free(state);
-        return status;
-    }
-    *opened = state;
+    *state = (file_state){.agent = agent, .settings = settings, .choice = choice};
     return FAR_OK;
 }
 

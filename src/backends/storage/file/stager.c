@@ -316,10 +316,8 @@ void far_stager_submit(far_stager *stager, far_chunk *chunk)
 void far_stager_cancel_pending(far_stager *stager)
 {
     far_lock(&stager->lock);
-    far_chunk *stopped = far_backlog_take_stopped(&stager->backlog);
+    far_chunk_queue stopped = far_backlog_take_stopped(&stager->backlog);
     wake_and_unlock(stager); /* The task checks `next_chunk` itself. */
-    for (far_chunk *next; stopped; stopped = next) {
-        next = stopped->next;
-        far_chunk_done(stopped, FAR_ERR_CANCELLED);
-    }
+    for (far_chunk *chunk; (chunk = far_chunk_pop(&stopped));)
+        far_chunk_done(chunk, FAR_ERR_CANCELLED);
 }

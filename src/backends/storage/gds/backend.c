@@ -1,6 +1,5 @@
 /* The `gds` path: GPUDirect Storage, as batches or from threads that make blocking calls. */
 #include "backends/storage/gds/batch.h"
-#include "backends/storage/route.h"
 
 #include <farcopy/backend/table.h>
 #include <farcopy/backend/thread.h>
@@ -60,7 +59,6 @@ static void stop_engines(gds_state *state)
 {
     far_io_queue_destroy(state->blocking);
     far_io_queue_destroy(state->batches.queue);
-    far_gds_batches_free(&state->batches);
     state->blocking = state->batches.queue = NULL;
 }
 
@@ -68,6 +66,7 @@ static void close_backend(void *opened)
 {
     gds_state *state = opened;
     stop_engines(state);
+    free(state->batches.pool);
     free(state);
 }
 

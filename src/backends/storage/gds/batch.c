@@ -287,9 +287,3 @@ far_status far_gds_batches_start(far_gds_batches *engine)
         return FAR_FAIL_MEMORY("a pool of batches");
     return far_io_queue_start(engine->queue, "far-gds", engine->threads, serve, engine);
 }
-
-void far_gds_batches_free(far_gds_batches *engine)
-{
-    free(engine->pool);
-    engine->pool = NULL;
-}

@@ -21,9 +21,7 @@ typedef struct far_gds_batches {
     struct far_gds_batch *pool;
 } far_gds_batches;
 
+/* The caller frees `pool` after the I/O queue is destroyed, even if starting failed. */
 far_status far_gds_batches_start(far_gds_batches *engine);
-
-/* Call this after the I/O queue is destroyed, even if starting failed. */
-void far_gds_batches_free(far_gds_batches *engine);
 
 #endif
