@@ -3,7 +3,6 @@
 #include "register/register.h"
 
 #include "memory/gpu_copy.h"
-#include "memory/gpu_pin.h"
 
 #include <farcopy/backend/gpu_mapping.h>
 
@@ -43,11 +42,11 @@ static far_status use_once(void *context, uint64_t number)
     (void)number;
     struct use *use = context;
     far_gpu_host_range range = {(uintptr_t)use->host, REGISTER_VIEW_BYTES, &use->owner, true};
-    far_gpu_pin *pin;
+    far_registration *pin;
     uint64_t seen;
-    FAR_TRY(far_gpu_pin_enter(0, &range, &pin, &seen));
+    FAR_TRY(far_gpu_pin_acquire(0, &range, &pin, &seen));
     far_status status = use->device ? copy_in(use, seen) : FAR_OK;
-    far_gpu_pin_leave(pin);
+    far_cache_release(pin);
     if (!use->cached)
         drop_pins(use);
     return status;

@@ -15,9 +15,7 @@
 #include <unistd.h>
 
 static far_mutex lock = FAR_MUTEX_INIT;
-static far_allocation **allocations; /* sorted by address */
-static size_t count;
-static size_t capacity;
+static far_interval *allocations;
 static uint64_t last_id;
 
 static void lock_table(void)
@@ -32,25 +30,17 @@ static void unlock_table(void)
     far_fork_unblock();
 }
 
-/* Returns how many allocations start at or below `address`. */
-static size_t upper_bound(uint64_t address)
+/* Under the lock. Returns the allocation that holds the byte at `address`, or null. */
+static far_allocation *find(uint64_t address)
 {
-    size_t low = 0;
-    for (size_t high = count; low < high;) {
-        size_t middle = low + (high - low) / 2;
-        if (allocations[middle]->view.address <= address)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
+    far_interval *range = far_intervals_next(allocations, far_covering(address, address + 1), NULL);
+    return range ? FAR_CONTAINER(range, far_allocation, range) : NULL;
 }
 
 far_allocation *far_allocation_acquire(uint64_t address, uint64_t length)
 {
     lock_table();
-    size_t position = upper_bound(address);
-    far_allocation *found = position ? allocations[position - 1] : NULL;
+    far_allocation *found = find(address);
     /* A forked child has the mapping, but not the descriptor. */
     if (found && found->fork_epoch == far_fork_epoch &&
         far_within(address - found->view.address, length, found->view.length))
@@ -83,22 +73,6 @@ static void destroy(far_allocation *allocation)
         far_descriptor_close(allocation->view.descriptor);
     }
     free(allocation);
-}
-
-static far_status insert(far_allocation *allocation)
-{
-    lock_table();
-    far_status status = FAR_RESERVE(allocations, capacity, count + 1);
-    if (status == FAR_OK) {
-        size_t position = upper_bound(allocation->view.address);
-        memmove(&allocations[position + 1], &allocations[position],
-                (count - position) * sizeof(void *));
-        allocations[position] = allocation;
-        count++;
-        allocation->view.id = ++last_id;
-    }
-    unlock_table();
-    return status;
 }
 
 /* The kernel reserves nothing for shared memory, so without this check an impossible size would
@@ -135,36 +109,33 @@ far_status far_memory_allocate(size_t length, void **address)
     }
     (void)madvise(memory, allocation->view.length, MADV_HUGEPAGE); /* The system may ignore this. */
     allocation->view.address = (uintptr_t)memory;
-    status = insert(allocation);
-    if (status != FAR_OK) {
-        destroy(allocation);
-        return status;
-    }
+    allocation->range.start = allocation->view.address;
+    allocation->range.end = allocation->view.address + allocation->view.length;
+    lock_table();
+    allocation->view.id = ++last_id;
+    far_intervals_insert(&allocations, &allocation->range);
+    unlock_table();
     *address = memory;
     return FAR_OK;
 }
 
-static far_status remove_allocation(void *address, far_allocation **allocation)
+static far_status remove_allocation(far_allocation *allocation, void *address)
 {
-    size_t position = upper_bound((uintptr_t)address);
-    if (position == 0 || allocations[position - 1]->view.address != (uintptr_t)address)
+    if (!allocation || allocation->view.address != (uintptr_t)address)
         return FAR_FAIL(FAR_ERR_INVALID, "%p is not what far_memory_allocate returned", address);
-    *allocation = allocations[position - 1];
-    if ((*allocation)->fork_epoch == far_fork_epoch &&
-        atomic_load_explicit(&(*allocation)->users, memory_order_acquire))
+    if (allocation->fork_epoch == far_fork_epoch &&
+        atomic_load_explicit(&allocation->users, memory_order_acquire))
         return FAR_FAIL(FAR_ERR_BUSY, "the memory at %p still holds a registered region", address);
-    memmove(&allocations[position - 1], &allocations[position],
-            (count - position) * sizeof(void *));
-    count--;
+    far_intervals_remove(&allocations, &allocation->range);
     return FAR_OK;
 }
 
 far_status far_memory_free(void *address)
 {
     FAR_REQUIRE(address);
-    far_allocation *allocation = NULL;
     lock_table();
-    far_status status = remove_allocation(address, &allocation);
+    far_allocation *allocation = find((uintptr_t)address);
+    far_status status = remove_allocation(allocation, address);
     unlock_table();
     if (status == FAR_OK)
         destroy(allocation);

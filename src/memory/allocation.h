@@ -2,12 +2,13 @@
 #ifndef FAR_MEMORY_ALLOCATION_H
 #define FAR_MEMORY_ALLOCATION_H
 
-#include "memory/cache.h"
+#include "util/intervals.h"
 
 #include <farcopy/backend/shared_memory.h>
 
 typedef struct far_allocation {
     far_allocation_view view;
+    far_interval range;
     uint32_t fork_epoch;
     _Atomic size_t users;
 } far_allocation;

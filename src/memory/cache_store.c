@@ -112,12 +112,6 @@ static uint64_t evict_one(far_dlist *list, far_dlist *dropped)
     return victim->registration.length;
 }
 
-static void trim(far_dlist *dropped)
-{
-    while (is_over_limit() && evict_one(&far_cache.kept, dropped))
-        continue;
-}
-
 void far_cache_invalidate(entry *it, far_dlist *dropped)
 {
     info_of(it)->invalidations += it->listed;
@@ -200,10 +194,10 @@ void far_cache_lock(far_dlist *dropped)
         far_dlist_append(dropped, node);
 }
 
-/* Returns whether anything was dropped. */
 bool far_cache_unlock(far_dlist *dropped)
 {
-    trim(dropped);
+    while (is_over_limit() && evict_one(&far_cache.kept, dropped))
+        continue;
     far_write_unlock(&far_cache.lock);
     bool any = !far_dlist_empty(dropped);
     for (far_dlist *node; (node = far_dlist_pop(dropped));)

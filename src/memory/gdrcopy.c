@@ -163,8 +163,8 @@ far_status far_gdrcopy_map(const far_cache_request *request, far_registration **
 
 /* ---- Copies ---- */
 
-static far_status copy(const far_registration *range, uint64_t address, char *host, size_t length,
-                       bool write)
+far_status far_gdrcopy_copy(const far_registration *range, uint64_t address, char *host,
+                            size_t length, bool write)
 {
     while (length) {
         size_t index = index_of(range, address);
@@ -185,16 +185,4 @@ static far_status copy(const far_registration *range, uint64_t address, char *ho
         length -= bytes;
     }
     return FAR_OK;
-}
-
-far_status far_gdrcopy_write(const far_registration *mapping, uint64_t address, const void *from,
-                             size_t length)
-{
-    return copy(mapping, address, (char *)from, length, true);
-}
-
-far_status far_gdrcopy_read(const far_registration *mapping, void *to, uint64_t address,
-                            size_t length)
-{
-    return copy(mapping, address, to, length, false);
 }

@@ -15,14 +15,13 @@ bool far_gdrcopy_present(void);
  * another way. */
 far_status far_gdrcopy_map(const far_cache_request *request, far_registration **mapping);
 
-/* `address` is on the GPU. Written bytes have arrived once a later read has returned.
+/* Reads or writes at `address` on the GPU. Written bytes have arrived once a later read has
+ * returned.
  *
  * The memory is mapped in sections of 2 MiB. A call that meets an unmapped section maps it for
  * later calls and returns an error. A caller that then copies in another way has paid for mapping
  * one section at most. */
-far_status far_gdrcopy_write(const far_registration *mapping, uint64_t address, const void *from,
-                             size_t length);
-far_status far_gdrcopy_read(const far_registration *mapping, void *to, uint64_t address,
-                            size_t length);
+far_status far_gdrcopy_copy(const far_registration *range, uint64_t address, char *host,
+                            size_t length, bool write);
 
 #endif

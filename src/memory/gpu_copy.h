@@ -8,7 +8,8 @@
 #include "memory/cuda/launch.h"
 #include "memory/gpu.h"
 
-#include <farcopy/backend/thread.h>
+#include <farcopy/backend/gpu_mapping.h>
+#include <farcopy/backend/work_queue.h>
 
 /* The part of a copy that far_gpu_copy_add needs. */
 typedef struct far_gpu_copy {
@@ -90,5 +91,22 @@ void far_gpu_copy_start(far_gpu_copy *copy);
 
 /* Polls a started copy. Any result but FAR_PENDING means that the copy has ended and is freed. */
 far_status far_gpu_copy_test(far_gpu_copy *copy);
+
+/* ---- Pins, which bring host memory within a GPU's reach ---- */
+
+/* Gets the address at which `device` can access the range until far_cache_release. Uses a pin that
+ * covers the range, which may be the program's own, or else creates one. FAR_ERR_UNSUPPORTED means
+ * that the range must be staged. */
+far_status far_gpu_pin_acquire(int device, const far_gpu_host_range *range, far_registration **pin,
+                               uint64_t *address);
+
+/* Works like far_gpu_pin_acquire, but neither creates a pin nor waits for one. FAR_ERR_NOT_FOUND
+ * means that far_gpu_pin_later is worth calling. */
+far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, far_registration **pin,
+                            uint64_t *address);
+
+/* Has `queue` pin a range that has an owner, unless a pin for that owner is already in
+ * progress. */
+void far_gpu_pin_later(far_work_queue *queue, int device, const far_gpu_host_range *range);
 
 #endif

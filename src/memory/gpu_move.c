@@ -4,7 +4,6 @@
 
 #include "memory/gdrcopy.h"
 #include "memory/gpu_copy.h"
-#include "memory/gpu_pin.h"
 
 #include <farcopy/backend/gpu_move.h>
 
@@ -218,7 +217,7 @@ static far_gpu_link locate(const far_gpu_move *move, const far_gpu_side *side)
 static void leave_pins(const far_gpu_side *side)
 {
     for (far_gpu_region *region = side->regions; region < side->regions + side->count; region++) {
-        far_gpu_pin_leave(region->pin);
+        far_cache_release(region->pin);
         region->pin = NULL;
     }
 }
@@ -452,11 +451,11 @@ static far_status copy_mapped(const span *each, bool last)
                                  gpu->around.written, false,       gpu->around.owner};
     far_registration *mapping;
     FAR_TRY(far_gdrcopy_map(&request, &mapping));
-    far_status status = inward ? far_gdrcopy_write(mapping, to, far_pointer(from), each->length)
-                               : far_gdrcopy_read(mapping, far_pointer(to), from, each->length);
-    uint8_t byte;
+    far_status status = far_gdrcopy_copy(mapping, inward ? to : from,
+                                         far_pointer(inward ? from : to), each->length, inward);
+    char byte;
     if (status == FAR_OK && inward && last)
-        status = far_gdrcopy_read(mapping, &byte, to + each->length - 1, 1);
+        status = far_gdrcopy_copy(mapping, to + each->length - 1, &byte, 1, false);
     far_cache_release(mapping);
     return status;
 }

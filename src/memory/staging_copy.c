@@ -83,7 +83,7 @@ static void end_batch(far_staging *pool, far_dlist *slots, far_status status)
 {
     for (far_dlist *node; (node = far_dlist_pop(slots));) {
         slot *self = slot_at(node);
-        far_gpu_pin_leave(self->pin);
+        far_cache_release(self->pin);
         if (status == FAR_OK && self->count)
             far_dlist_append(&pool->waiting, node);
         else
@@ -169,7 +169,7 @@ static far_status prepare(slot *self, bool may_pin)
         FAR_TRY(far_gpu_check_mapped(each->device, each->address, each->length));
     far_cache_request slab = far_stage_slab_range(&self->stage);
     far_gpu_host_range range = {slab.address, slab.length, slab.owner, true};
-    far_status status = (may_pin ? far_gpu_pin_enter : far_gpu_pin_find)(
+    far_status status = (may_pin ? far_gpu_pin_acquire : far_gpu_pin_find)(
         self->pieces[0].device, &range, &self->pin, &self->gpu_address);
     self->gpu_address += (uintptr_t)self->stage.bytes - slab.address;
     if (status == FAR_OK || may_pin)

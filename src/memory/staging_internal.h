@@ -8,7 +8,6 @@
 #include <farcopy/backend/gpu_mapping.h>
 #include <farcopy/backend/sync.h>
 
-#include "memory/gpu_pin.h"
 #include "memory/staging.h"
 
 /* Memory is mapped and pinned one slab at a time. A stage is a run of adjacent units of one
@@ -56,7 +55,7 @@ typedef struct far_stage_slot {
     atomic_bool running; /* cleared under the pool's lock */
     void (*ended)(far_stage *stage, far_status status);
     far_error outcome;
-    far_gpu_pin *pin;
+    far_registration *pin;
     uint64_t gpu_address; /* the buffer's address on the GPU */
 } far_stage_slot;
 

@@ -1,7 +1,6 @@
 /* The copy kernel, pins and staging, below the level of agents. */
 #include "gpu/device.h"
 #include "memory/gpu_copy.h"
-#include "memory/gpu_pin.h"
 #include "memory/staging.h"
 
 #include <farcopy/backend/gpu_mapping.h>
@@ -217,21 +216,21 @@ static void a_pin_is_shared_and_ends_with_its_owner(void **state)
     far_gpu_host_range outer = {base + 100, FAR_MIB, &first, true};
     far_gpu_host_range inner = {base + 200, 1000, &second, true};
     far_gpu_host_range across = {base + FAR_MIB, FAR_MIB, &third, true};
-    far_gpu_pin *pin = NULL;
-    far_gpu_pin *shared = NULL;
+    far_registration *pin = NULL;
+    far_registration *shared = NULL;
     uint64_t address = 0;
-    assert_int_equal(far_gpu_pin_enter(0, &outer, &pin, &address), FAR_OK);
-    assert_int_equal(far_gpu_pin_enter(0, &inner, &shared, &address), FAR_OK);
+    assert_int_equal(far_gpu_pin_acquire(0, &outer, &pin, &address), FAR_OK);
+    assert_int_equal(far_gpu_pin_acquire(0, &inner, &shared, &address), FAR_OK);
     assert_ptr_equal(pin, shared);
-    far_gpu_pin_leave(pin);
-    far_gpu_pin_leave(shared);
-    assert_int_equal(far_gpu_pin_enter(0, &across, &pin, &address), FAR_ERR_UNSUPPORTED);
+    far_cache_release(pin);
+    far_cache_release(shared);
+    assert_int_equal(far_gpu_pin_acquire(0, &across, &pin, &address), FAR_ERR_UNSUPPORTED);
     far_cache_disown(&second);
     assert_true(gpu_is_pinned(seen + 200));
     far_cache_disown(&first);
     assert_false(gpu_is_pinned(seen + 200));
-    assert_int_equal(far_gpu_pin_enter(0, &across, &pin, &address), FAR_OK);
-    far_gpu_pin_leave(pin);
+    assert_int_equal(far_gpu_pin_acquire(0, &across, &pin, &address), FAR_OK);
+    far_cache_release(pin);
     far_cache_disown(&third);
 }
 
@@ -242,15 +241,15 @@ static void the_programs_own_pin_is_used_and_left(void **state)
     far_cache_owner owner = {0};
     far_gpu_host_range range = {(uintptr_t)pinned + 5, FAR_MIB - 5, &owner, true};
     far_gpu_host_range ownerless = {range.address, range.length, NULL, true};
-    far_gpu_pin *pin = NULL;
-    far_gpu_pin *second = NULL;
+    far_registration *pin = NULL;
+    far_registration *second = NULL;
     uint64_t address = 0;
-    assert_int_equal(far_gpu_pin_enter(0, &ownerless, &pin, &address), FAR_OK);
-    assert_int_equal(far_gpu_pin_enter(0, &ownerless, &second, &address), FAR_OK);
-    far_gpu_pin_leave(pin);
-    far_gpu_pin_leave(second);
-    assert_int_equal(far_gpu_pin_enter(0, &range, &pin, &address), FAR_OK);
-    far_gpu_pin_leave(pin);
+    assert_int_equal(far_gpu_pin_acquire(0, &ownerless, &pin, &address), FAR_OK);
+    assert_int_equal(far_gpu_pin_acquire(0, &ownerless, &second, &address), FAR_OK);
+    far_cache_release(pin);
+    far_cache_release(second);
+    assert_int_equal(far_gpu_pin_acquire(0, &range, &pin, &address), FAR_OK);
+    far_cache_release(pin);
     far_cache_disown(&owner);
     assert_true(gpu_is_pinned(pinned));
     gpu_free(pinned);

@@ -1,6 +1,5 @@
 /* A build without the CUDA toolkit: all memory is host memory, and no copy or pin ever exists. */
 #include "memory/gpu_copy.h"
-#include "memory/gpu_pin.h"
 
 #include <farcopy/backend/gpu_mapping.h>
 
@@ -142,17 +141,13 @@ bool far_gpu_is_pinned(uint64_t address)
     return false;
 }
 
-far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
-                             uint64_t *address)
+far_status far_gpu_pin_acquire(int device, const far_gpu_host_range *range, far_registration **pin,
+                               uint64_t *address)
 {
     return absent();
 }
 
-void far_gpu_pin_leave(far_gpu_pin *pin)
-{
-}
-
-far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
+far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, far_registration **pin,
                             uint64_t *address)
 {
     return absent();

@@ -30,7 +30,6 @@
 #define FEW_PIECES 4      /* So few pieces are not worth loading the kernels for. */
 #define MANY_PIECES 1024U /* More pieces than this are worth waiting for the kernels to load. */
 
-#define WARP 32U
 #define NARROW_BLOCK 256U /* threads in a block, if the GPU is free to spread the blocks */
 #define WIDE_BLOCK 1024U  /* threads in a block, if each block stands for a multiprocessor */
 

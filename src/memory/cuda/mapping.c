@@ -1,6 +1,6 @@
 #include "memory/cache.h"
 #include "memory/cuda/device.h"
-#include "memory/gpu_pin.h"
+#include "memory/gpu_copy.h"
 
 #include <farcopy/backend/fork.h>
 #include <farcopy/backend/gpu_mapping.h>
@@ -69,7 +69,7 @@ static far_registrar host_pins = {
 /* Finds an existing pin of the range. If that pin is the program's, its cache entry is dropped at
  * once. While listed, the entry would block the next copy, as any overlapping pin of farcopy's
  * does, so only one thread at a time runs this lookup. */
-static far_status find_pin(const far_cache_request *request, far_gpu_pin **pin)
+static far_status find_pin(const far_cache_request *request, far_registration **pin)
 {
     static far_mutex lock = FAR_MUTEX_INIT;
     far_lock(&lock);
@@ -84,8 +84,8 @@ static far_status find_pin(const far_cache_request *request, far_gpu_pin **pin)
     return status;
 }
 
-static far_status enter_pin(int device, const far_gpu_host_range *range, bool find_only,
-                            far_gpu_pin **pin, uint64_t *address)
+static far_status get_pin(int device, const far_gpu_host_range *range, bool find_only,
+                          far_registration **pin, uint64_t *address)
 {
     far_cache_request request = {range->address, range->length, -1,
                                  range->written, false,         range->owner};
@@ -116,21 +116,16 @@ static far_status enter_pin(int device, const far_gpu_host_range *range, bool fi
     return status;
 }
 
-far_status far_gpu_pin_enter(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
-                             uint64_t *address)
+far_status far_gpu_pin_acquire(int device, const far_gpu_host_range *range, far_registration **pin,
+                               uint64_t *address)
 {
-    return enter_pin(device, range, false, pin, address);
+    return get_pin(device, range, false, pin, address);
 }
 
-far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, far_gpu_pin **pin,
+far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, far_registration **pin,
                             uint64_t *address)
 {
-    return enter_pin(device, range, true, pin, address);
-}
-
-void far_gpu_pin_leave(far_gpu_pin *pin)
-{
-    far_cache_release(pin);
+    return get_pin(device, range, true, pin, address);
 }
 
 struct deferred_pin {
@@ -143,12 +138,12 @@ static void pin_now(far_task *task)
 {
     struct deferred_pin *self = FAR_CONTAINER(task, struct deferred_pin, task);
     far_gate *pinning = &self->range.owner->pinning;
-    far_gpu_pin *pin = NULL;
+    far_registration *pin = NULL;
     uint64_t address = 0;
     if (!far_gate_closed(pinning) &&
-        far_gpu_pin_enter(self->device, &self->range, &pin, &address) != FAR_OK)
+        far_gpu_pin_acquire(self->device, &self->range, &pin, &address) != FAR_OK)
         far_log(FAR_LOG_INFO, "host memory stays staged: %s", far_last_error());
-    far_gpu_pin_leave(pin);
+    far_cache_release(pin);
     far_gate_leave(pinning);
     free(self);
 }

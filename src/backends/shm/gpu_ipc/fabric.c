@@ -98,7 +98,7 @@ static void advance_imports(far_fabric *fabric)
         far_fabric_import *import = imports->entries[i].value;
         if (!import || import->status != FAR_PENDING)
             continue;
-        far_status status = far_fabric_import_advance(import, fabric->link->link);
+        far_status status = import->status = far_fabric_import_advance(import, fabric->link->link);
         fabric->importing -= status != FAR_PENDING;
         if (status > FAR_PENDING)
             note_failure(fabric, imports->entries[i].key, status);

@@ -23,7 +23,6 @@ enum {
 
 far_status far_fabric_answer(void *state, const void *message, size_t length, void *reply,
                              size_t reply_length);
-void far_fabric_stop_serving(far_shm *shm); /* once the GPU resources have drained */
 
 /* ---- fabric_import.c: one span at the reader ---- */
 
@@ -47,8 +46,8 @@ typedef struct far_fabric_import {
 far_status far_fabric_import_create(far_shm *shm, int device, uint64_t key,
                                     far_fabric_import **made);
 
-/* Goes on as far as it can without waiting, and returns its status. */
-far_status far_fabric_import_advance(far_fabric_import *import, far_link *link);
+/* Goes on as far as it can without waiting, and returns what `status` is to become. */
+far_status far_fabric_import_advance(far_fabric_import *self, far_link *link);
 
 /* It is unmapped once no copy holds it. Waits for a call that is under way. */
 void far_fabric_import_drop(far_fabric_import *import);

@@ -144,9 +144,3 @@ far_status far_fabric_answer(void *state, const void *message, size_t length, vo
     give_stamps(shm->agent, &reader, reply);
     return FAR_OK;
 }
-
-void far_fabric_stop_serving(far_shm *shm)
-{
-    for (size_t i = 0; i < FAR_FABRIC_EXPORTS; i++)
-        free(shm->cuda.fabric_exports[i]);
-}

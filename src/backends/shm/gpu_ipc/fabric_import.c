@@ -58,7 +58,7 @@ far_status far_fabric_import_create(far_shm *shm, int device, uint64_t key,
     return FAR_OK;
 }
 
-static far_status advance_import(far_fabric_import *self, far_link *link)
+far_status far_fabric_import_advance(far_fabric_import *self, far_link *link)
 {
     if (atomic_load(&self->opening))
         return FAR_PENDING;
@@ -85,13 +85,6 @@ static far_status advance_import(far_fabric_import *self, far_link *link)
     far_refs_hold(&self->resource.refs);
     far_task_schedule(self->resource.shm->agent, &self->opener);
     return FAR_PENDING;
-}
-
-far_status far_fabric_import_advance(far_fabric_import *import, far_link *link)
-{
-    if (import->status == FAR_PENDING)
-        import->status = advance_import(import, link);
-    return import->status;
 }
 
 void far_fabric_import_drop(far_fabric_import *import)

@@ -176,6 +176,4 @@ far_status far_gpu_ipc_handle(struct far_shm_endpoint *endpoint,
  * do so. */
 void far_gpu_ipc_revoke_exports(struct far_shm *shm, uint64_t span);
 
-void far_gpu_ipc_stop_sharing(struct far_shm_endpoint *endpoint);
-
 #endif

@@ -162,10 +162,3 @@ far_status far_gpu_ipc_handle(far_shm_endpoint *endpoint, const far_shm_packet *
     far_unlock(&endpoint->lock);
     return status;
 }
-
-void far_gpu_ipc_stop_sharing(far_shm_endpoint *endpoint)
-{
-    far_gpu_ipc_stop_importing(endpoint);
-    far_gpu_ipc_stop_exporting(endpoint);
-    atomic_store(&endpoint->cuda.refusals, false);
-}

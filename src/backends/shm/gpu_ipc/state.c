@@ -1,4 +1,5 @@
 #include "backends/shm/gpu_ipc/fabric.h"
+#include "backends/shm/gpu_ipc/share.h"
 #include "backends/shm/share.h"
 
 #include <farcopy/backend/fork.h>
@@ -226,7 +227,9 @@ void far_gpu_ipc_endpoint_stop(far_shm_endpoint *endpoint)
     for (size_t position = 0; (alias = far_table_next(&endpoint->cuda.aliases, &position));)
         far_gpu_resource_drop(&alias->resource);
     far_table_clear(&endpoint->cuda.aliases);
-    far_gpu_ipc_stop_sharing(endpoint);
+    far_gpu_ipc_stop_importing(endpoint);
+    far_gpu_ipc_stop_exporting(endpoint);
+    atomic_store(&endpoint->cuda.refusals, false);
     far_bounce *bounce = atomic_exchange(&endpoint->cuda.bounce, NULL);
     if (bounce)
         far_gpu_resource_drop(&bounce->resource);
@@ -256,7 +259,8 @@ void far_gpu_ipc_close(far_shm *shm)
     (void)far_gate_close(&cuda->resources);
     far_gate_drain(&cuda->resources);
     far_work_queue_finish(&cuda->slow_calls);
-    far_fabric_stop_serving(shm);
+    for (size_t i = 0; i < FAR_FABRIC_EXPORTS; i++)
+        free(cuda->fabric_exports[i]);
     far_table_clear(&cuda->spans);
     for (far_dlist *pull; (pull = far_dlist_pop(&cuda->idle_pulls));)
         free(pull);
