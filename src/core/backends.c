@@ -232,14 +232,12 @@ far_status far_backends_open(far_agent *agent)
 
 far_status far_backends_require(far_agent *agent, const char *name)
 {
-    for (unsigned i = 0; i < agent->backends.count; i++) {
-        far_backend_slot *slot = &agent->backends.slots[i];
-        if (strcmp(slot->table->name, name) == 0) {
-            slot->required = true;
-            return open_slot(agent, i);
-        }
-    }
-    return FAR_OK;
+    const far_backend_slot *slot = far_backends_find(&agent->backends, name);
+    if (!slot)
+        return FAR_OK;
+    unsigned index = (unsigned)(slot - agent->backends.slots);
+    agent->backends.slots[index].required = true;
+    return open_slot(agent, index);
 }
 
 void far_backends_summarize(const far_backends *backends, char *text, size_t size)

@@ -38,11 +38,6 @@ far_status far_link_get(far_peer *peer, unsigned backend_index, far_link **link)
 /* The same for a `link_open` that needs another backend's link, and so has the peer's `linking`. */
 far_status far_link_open_locked(far_peer *peer, unsigned backend_index);
 
-/* Records a pending fence. A backend calls this when it has lost a connection with a write in
- * doubt, and the peer stops that write when it accepts the next connection. No transfer to the peer
- * begins until the link gives a route for a notification. */
-void far_link_require_connection(far_link *link);
-
 /* Whether any transfer to the link's peer waits for a route. */
 bool far_link_is_awaited(const far_link *link);
 

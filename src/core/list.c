@@ -253,11 +253,13 @@ static far_status index_runs(far_list *list)
     return FAR_OK;
 }
 
-/* Fills the list from either `blocks` or `runs`. */
-static far_status fill(far_list *list, far_peer *peer, far_kind kind, const far_block *blocks,
-                       const far_run *runs, size_t count, const far_implicit_regions *implicit,
-                       const char *side)
+far_status far_list_fill(far_list *list, far_peer *peer, far_kind kind,
+                         const far_given_blocks *given, const far_implicit_regions *implicit,
+                         const char *side)
 {
+    const far_block *blocks = given->blocks;
+    const far_run *runs = given->runs;
+    size_t count = given->count;
     if ((unsigned)kind > FAR_KIND_OBJECT)
         return FAR_FAIL(FAR_ERR_INVALID, "%d is not a kind of region", (int)kind);
     if (far_kind_is_storage(kind) && peer != peer->agent->self)
@@ -293,18 +295,6 @@ static far_status fill(far_list *list, far_peer *peer, far_kind kind, const far_
     if (status != FAR_OK)
         far_list_empty(list);
     return status;
-}
-
-far_status far_list_fill(far_list *list, far_peer *peer, far_kind kind, const far_block *blocks,
-                         size_t count, const far_implicit_regions *implicit, const char *side)
-{
-    return fill(list, peer, kind, blocks, NULL, count, implicit, side);
-}
-
-far_status far_list_fill_runs(far_list *list, far_peer *peer, far_kind kind, const far_run *runs,
-                              size_t count, const far_implicit_regions *implicit, const char *side)
-{
-    return fill(list, peer, kind, NULL, runs, count, implicit, side);
 }
 
 far_status far_list_fill_within(far_list *list, far_peer *peer, far_region *region, uint64_t offset,
@@ -363,15 +353,15 @@ static far_status finish(far_list *made, far_status status, far_list **list)
     return FAR_OK;
 }
 
-static far_status create(far_agent *agent, far_peer *peer, far_kind kind, const far_block *blocks,
-                         const far_run *runs, size_t count, far_list **list)
+static far_status create(far_agent *agent, far_peer *peer, far_kind kind,
+                         const far_given_blocks *given, far_list **list)
 {
     FAR_TRY(far_peer_resolve(agent, &peer));
     far_list *made = calloc(1, sizeof *made);
     if (!made)
         return FAR_FAIL_MEMORY("a list");
     made->peer = peer;
-    return finish(made, fill(made, peer, kind, blocks, runs, count, NULL, ""), list);
+    return finish(made, far_list_fill(made, peer, kind, given, NULL, ""), list);
 }
 
 far_status far_list_create(far_agent *agent, far_peer *peer, far_kind kind, const far_block *blocks,
@@ -379,7 +369,7 @@ far_status far_list_create(far_agent *agent, far_peer *peer, far_kind kind, cons
 {
     FAR_CHECK_HANDLE(agent);
     FAR_REQUIRE(list);
-    return create(agent, peer, kind, blocks, NULL, count, list);
+    return create(agent, peer, kind, &(far_given_blocks){blocks, NULL, count}, list);
 }
 
 far_status far_list_create_runs(far_agent *agent, far_peer *peer, far_kind kind,
@@ -387,7 +377,7 @@ far_status far_list_create_runs(far_agent *agent, far_peer *peer, far_kind kind,
 {
     FAR_CHECK_HANDLE(agent);
     FAR_REQUIRE(list);
-    return create(agent, peer, kind, NULL, runs, count, list);
+    return create(agent, peer, kind, &(far_given_blocks){NULL, runs, count}, list);
 }
 
 void far_list_drop(far_list *list)

@@ -45,12 +45,18 @@ struct far_list {
     size_t guide_capacity;
 };
 
+/* Blocks as a caller gives them: `count` single ones, or `count` runs. */
+typedef struct far_given_blocks {
+    const far_block *blocks;
+    const far_run *runs;
+    size_t count;
+} far_given_blocks;
+
 /* Fills a list that is zero or was emptied. `side` begins its errors, such as "local ". On failure
  * it is empty. It takes no reference to `peer`. `implicit` may be null. */
-far_status far_list_fill(far_list *list, far_peer *peer, far_kind kind, const far_block *blocks,
-                         size_t count, const far_implicit_regions *implicit, const char *side);
-far_status far_list_fill_runs(far_list *list, far_peer *peer, far_kind kind, const far_run *runs,
-                              size_t count, const far_implicit_regions *implicit, const char *side);
+far_status far_list_fill(far_list *list, far_peer *peer, far_kind kind,
+                         const far_given_blocks *given, const far_implicit_regions *implicit,
+                         const char *side);
 
 /* Fills a list likewise with one block, at `offset` in a region that need not be in the peer's
  * map. */

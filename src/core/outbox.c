@@ -309,7 +309,7 @@ static void pump(far_outbox *outbox)
         run_at(outbox, steps ? outbox->due : far_now());
     if (outbox->lingering && is_empty(outbox)) {
         outbox->lingering = false;
-        far_peer_retire(outbox->peer);
+        far_peer_schedule(outbox->peer, &outbox->peer->retirement);
     }
     wake_waiters(outbox);
 }

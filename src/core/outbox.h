@@ -30,8 +30,8 @@ void far_outbox_interrupt(far_peer *peer);
 far_outbox *far_outbox_detach(far_peer *peer);
 
 /* Lets a detached outbox go on sending through a new peer object for the same remote agent, which
- * nothing else uses. The outbox calls far_peer_retire once it is empty, unless far_outbox_adopt has
- * come first. */
+ * nothing else uses. Once it is empty the outbox schedules the peer's `retirement`, unless
+ * far_outbox_adopt has come first. */
 void far_outbox_linger(far_outbox *outbox, far_peer *peer);
 void far_outbox_adopt(far_peer *peer);
 

@@ -50,6 +50,13 @@ void far_peer_drop(far_peer *peer)
     far_agent_drop(agent);
 }
 
+void far_peer_schedule(far_peer *peer, far_task *task)
+{
+    far_refs_hold(&peer->refs);
+    if (!far_task_schedule(peer->agent, task))
+        far_peer_drop(peer);
+}
+
 far_status far_peer_resolve(far_agent *agent, far_peer **peer)
 {
     if (!*peer)
@@ -321,13 +328,6 @@ static void retire(far_task *task)
         far_unlock(&peers->lock);
     }
     far_peer_drop(peer);
-}
-
-void far_peer_retire(far_peer *peer)
-{
-    far_refs_hold(&peer->refs);
-    if (!far_task_schedule(peer->agent, &peer->retirement))
-        far_peer_drop(peer);
 }
 
 far_status far_peer_forget(far_peer *peer)

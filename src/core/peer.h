@@ -39,7 +39,7 @@ struct far_peer {
     far_task retry_waiting;
 
     far_outbox *_Atomic outbox; /* made on first use */
-    far_task retirement;
+    far_task retirement;        /* removes a row that only lingered for its outbox */
 
     far_region_map regions;
     _Atomic uint64_t metadata_epoch;
@@ -87,8 +87,8 @@ void far_peers_close(far_agent *agent);
 far_status far_peer_create(far_agent *agent, const far_identity *identity, far_peer **peer);
 void far_peer_drop(far_peer *peer);
 
-/* Has a copy thread remove a row that only lingered for its outbox. */
-void far_peer_retire(far_peer *peer);
+/* Queues a task for the copy threads, with a reference to the peer that the task drops. */
+void far_peer_schedule(far_peer *peer, far_task *task);
 
 /* Takes a reference to the row of an incarnation, which may be the agent's own. Returns null if
  * there is none. */

@@ -45,21 +45,13 @@ static bool keep_polling(far_backoff *backoff, uint64_t spin, far_poll last, uin
     return true;
 }
 
-static void schedule(far_route *route)
-{
-    far_peer *peer = route->link->peer;
-    if (!far_gate_enter(&peer->gate))
-        return;
-    far_refs_hold(&peer->refs);
-    if (!far_task_schedule(peer->agent, &route->task))
-        far_peer_drop(peer);
-    far_gate_leave(&peer->gate);
-}
-
 void far_route_wake_poller(far_route *route)
 {
-    if (atomic_load(&route->pollers) < route->shape.max_pollers)
-        schedule(route);
+    far_peer *peer = route->link->peer;
+    if (atomic_load(&route->pollers) >= route->shape.max_pollers || !far_gate_enter(&peer->gate))
+        return;
+    far_peer_schedule(peer, &route->task);
+    far_gate_leave(&peer->gate);
 }
 
 /* Makes sure that the work which this thread leaves undone has a poller. A poller that still has

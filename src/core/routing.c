@@ -307,11 +307,8 @@ void far_routing_changed(far_peer *peer)
     atomic_fetch_add(&peer->changes, 1);
     bool any = !far_dlist_empty(&peer->waiting);
     far_unlock(&peer->lock);
-    if (!any)
-        return;
-    far_refs_hold(&peer->refs);
-    if (!far_task_schedule(peer->agent, &peer->retry_waiting))
-        far_peer_drop(peer);
+    if (any)
+        far_peer_schedule(peer, &peer->retry_waiting);
 }
 
 void far_routing_unblock(far_peer *peer)

@@ -343,46 +343,6 @@ far_status far_transfer_make(far_operation operation, far_list *local, const voi
                     transfer);
 }
 
-/* A one-step transfer has lists of its own. */
-static void use_own_lists(far_transfer *made)
-{
-    far_refs_hold(&made->peer->refs);
-    made->local = &made->own[0];
-    made->remote = &made->own[1];
-}
-
-/* Sets up a one-step transfer, and fills its local list. */
-static far_status take_local_blocks(far_transfer *made, const far_block *local, uint32_t flags)
-{
-    use_own_lists(made);
-    far_peer *self = made->agent->self;
-    far_status status =
-        far_list_fill(made->local, self, FAR_KIND_MEMORY, local, made->blocks, NULL, "local ");
-    if (status != FAR_ERR_RANGE || flags & FAR_TRANSFER_REGISTERED_ONLY)
-        return status;
-    FAR_TRY(far_implicit_regions_cover_blocks(&made->implicit, made->agent, local, made->blocks));
-    return far_list_fill(made->local, self, FAR_KIND_MEMORY, local, made->blocks, &made->implicit,
-                         "local ");
-}
-
-far_status far_transfer_create(far_agent *agent, far_operation operation, const far_block *local,
-                               far_peer *peer, const far_block *remote, size_t count,
-                               const far_transfer_options *options, far_transfer **transfer)
-{
-    FAR_CHECK_HANDLE(agent);
-    FAR_REQUIRE(transfer);
-    far_transfer_options given;
-    far_transfer *made = NULL;
-    FAR_TRY(far_peer_resolve(agent, &peer));
-    FAR_TRY(read_options(options, &given));
-    FAR_TRY(begin(peer, operation, count, &made));
-    far_status status = take_local_blocks(made, local, given.flags);
-    if (status == FAR_OK)
-        status =
-            far_list_fill(made->remote, peer, given.remote_kind, remote, count, NULL, "remote ");
-    return complete(made, status, &given, transfer);
-}
-
 /* Covers each run from its first block to its last. Filling the list reports one that overflows. */
 static far_status cover_runs(far_transfer *made, const far_run *runs, size_t count)
 {
@@ -401,28 +361,58 @@ static far_status cover_runs(far_transfer *made, const far_run *runs, size_t cou
     return status;
 }
 
-static far_status take_runs(far_transfer *made, const far_run *local, const far_run *remote,
-                            size_t count, const far_transfer_options *given)
+/* Gives a one-step transfer lists of its own, and fills the local one. */
+static far_status take_local_blocks(far_transfer *made, const far_given_blocks *local,
+                                    uint32_t flags)
 {
-    use_own_lists(made);
+    far_refs_hold(&made->peer->refs);
+    made->local = &made->own[0];
+    made->remote = &made->own[1];
     far_peer *self = made->agent->self;
-    far_status status =
-        far_list_fill_runs(made->local, self, FAR_KIND_MEMORY, local, count, NULL, "local ");
-    if (status == FAR_ERR_RANGE && !(given->flags & FAR_TRANSFER_REGISTERED_ONLY)) {
-        FAR_TRY(cover_runs(made, local, count));
-        status = far_list_fill_runs(made->local, self, FAR_KIND_MEMORY, local, count,
-                                    &made->implicit, "local ");
-    }
-    FAR_TRY(status);
-    FAR_TRY(far_list_fill_runs(made->remote, made->peer, given->remote_kind, remote, count, NULL,
-                               "remote "));
-    for (size_t i = 0; i < count; i++)
-        if (local[i].count != remote[i].count)
+    far_status status = far_list_fill(made->local, self, FAR_KIND_MEMORY, local, NULL, "local ");
+    if (status != FAR_ERR_RANGE || flags & FAR_TRANSFER_REGISTERED_ONLY)
+        return status;
+    FAR_TRY(local->runs ? cover_runs(made, local->runs, local->count)
+                        : far_implicit_regions_cover_blocks(&made->implicit, made->agent,
+                                                            local->blocks, local->count));
+    return far_list_fill(made->local, self, FAR_KIND_MEMORY, local, &made->implicit, "local ");
+}
+
+static far_status take_blocks(far_transfer *made, const far_given_blocks *local,
+                              const far_given_blocks *remote, const far_transfer_options *given)
+{
+    FAR_TRY(take_local_blocks(made, local, given->flags));
+    FAR_TRY(far_list_fill(made->remote, made->peer, given->remote_kind, remote, NULL, "remote "));
+    for (size_t i = 0; local->runs && i < local->count; i++)
+        if (local->runs[i].count != remote->runs[i].count)
             return FAR_FAIL(FAR_ERR_MISMATCH,
                             "run %zu has %" PRIu64 " local blocks, and %" PRIu64 " remote ones", i,
-                            local[i].count, remote[i].count);
+                            local->runs[i].count, remote->runs[i].count);
     made->blocks = made->local->blocks;
     return FAR_OK;
+}
+
+static inline far_status create(far_agent *agent, far_operation operation,
+                                const far_given_blocks *local, far_peer *peer,
+                                const far_given_blocks *remote, const far_transfer_options *options,
+                                far_transfer **transfer)
+{
+    far_transfer_options given;
+    far_transfer *made = NULL;
+    FAR_TRY(far_peer_resolve(agent, &peer));
+    FAR_TRY(read_options(options, &given));
+    FAR_TRY(begin(peer, operation, local->count, &made));
+    return complete(made, take_blocks(made, local, remote, &given), &given, transfer);
+}
+
+far_status far_transfer_create(far_agent *agent, far_operation operation, const far_block *local,
+                               far_peer *peer, const far_block *remote, size_t count,
+                               const far_transfer_options *options, far_transfer **transfer)
+{
+    FAR_CHECK_HANDLE(agent);
+    FAR_REQUIRE(transfer);
+    return create(agent, operation, &(far_given_blocks){local, NULL, count}, peer,
+                  &(far_given_blocks){remote, NULL, count}, options, transfer);
 }
 
 far_status far_transfer_create_runs(far_agent *agent, far_operation operation, const far_run *local,
@@ -431,12 +421,8 @@ far_status far_transfer_create_runs(far_agent *agent, far_operation operation, c
 {
     FAR_CHECK_HANDLE(agent);
     FAR_REQUIRE(transfer);
-    far_transfer_options given;
-    far_transfer *made = NULL;
-    FAR_TRY(far_peer_resolve(agent, &peer));
-    FAR_TRY(read_options(options, &given));
-    FAR_TRY(begin(peer, operation, count, &made));
-    return complete(made, take_runs(made, local, remote, count, &given), &given, transfer);
+    return create(agent, operation, &(far_given_blocks){NULL, local, count}, peer,
+                  &(far_given_blocks){NULL, remote, count}, options, transfer);
 }
 
 far_status far_transfer_create_message(far_peer *peer, size_t length, far_transfer **transfer)
@@ -460,7 +446,8 @@ static far_status create_within(far_peer *peer, far_region *region, uint64_t off
 {
     far_transfer *made = NULL;
     FAR_TRY(begin(peer, operation, 1, &made));
-    far_status status = take_local_blocks(made, local, FAR_TRANSFER_REGISTERED_ONLY);
+    far_status status =
+        take_local_blocks(made, &(far_given_blocks){local, NULL, 1}, FAR_TRANSFER_REGISTERED_ONLY);
     /* Here a block may lie across the edge of a region too, such as another window's. */
     if (status == FAR_ERR_RANGE &&
         (status = far_implicit_regions_cover_range(&made->implicit, made->agent, local->address,
