@@ -4,7 +4,7 @@
 #include "group/group.h"
 
 #include "group/launcher.h"
-#include "net/exchange/listener.h"
+#include "net/exchange/exchange.h"
 #include "util/sized.h"
 
 #include <farcopy/backend/bytes.h>

@@ -4,6 +4,7 @@
 #define FAR_NET_EXCHANGE_EXCHANGE_H
 
 #include <farcopy/backend/common.h>
+#include <farcopy/network.h>
 
 enum { FAR_EXCHANGE_HEAD_BYTES = 16, FAR_EXCHANGE_FETCH = 1, FAR_EXCHANGE_SEND = 2 };
 
@@ -17,5 +18,10 @@ void far_exchange_write(uint8_t *bytes, far_exchange_head head);
 
 /* Fills `*head` even when it gives FAR_ERR_VERSION, since every version has this layout. */
 far_status far_exchange_parse(const uint8_t *bytes, far_exchange_head *head);
+
+/* listener.c: far_listener_create and far_listener_publish in one, so that no caller comes between
+ * them. */
+far_status far_listener_create_publishing(far_agent *agent, const far_listener_options *options,
+                                          const void *blob, size_t length, far_listener **listener);
 
 #endif

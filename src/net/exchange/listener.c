@@ -1,6 +1,4 @@
 /* The listener: hands out metadata by host and port, and keeps what is sent to it. */
-#include "net/exchange/listener.h"
-
 #include "core/agent.h"
 #include "net/acceptor.h"
 #include "net/exchange/exchange.h"

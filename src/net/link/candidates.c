@@ -64,14 +64,14 @@ static far_status merge(far_net_link *link, const far_pairings *pairings, bool c
 }
 
 /* If no pairing is left the old candidates stay, since their addresses may come back. */
-static far_status pair(far_net_link *link, bool changed)
+far_status far_net_candidates_find(far_net_link *link)
 {
     size_t length;
     const void *blob = far_link_latest_address(link->core, &length);
     far_net_listener *listener = &link->network->listener;
     far_pairings pairings = {.version = far_net_listener_refresh(listener)};
     far_status status = blob ? far_net_listener_pair(listener, blob, length, &pairings) : FAR_OK;
-    changed |= blob != link->address || pairings.version != link->interfaces_version;
+    bool changed = blob != link->address || pairings.version != link->interfaces_version;
     if (pairings.count > 0)
         status = merge(link, &pairings, changed);
     free(pairings.list);
@@ -86,11 +86,6 @@ static far_status pair(far_net_link *link, bool changed)
     link->address = blob;
     link->interfaces_version = pairings.version;
     return status;
-}
-
-far_status far_net_candidates_find(far_net_link *link)
-{
-    return pair(link, true);
 }
 
 bool far_net_candidates_outdated(far_net_link *link)
@@ -108,17 +103,11 @@ void far_net_candidates_update(far_net_link *link, uint64_t now)
     bool changed = far_net_candidates_outdated(link);
     if (!changed && (link->rails_up > 0 || now < link->paired_at + ROUTE_PERIOD))
         return;
-    if (pair(link, changed) != FAR_OK)
+    if (far_net_candidates_find(link) != FAR_OK)
         far_log(FAR_LOG_WARN, "tcp: the addresses of '%s' stay as they were: %s",
                 far_link_identity(link->core)->name, far_last_error());
     if (changed)
         far_link_changed(link->core);
-}
-
-void far_net_candidates_free(far_net_link *link)
-{
-    for (far_net_candidate *candidate; (candidate = link->candidates); free(candidate))
-        link->candidates = candidate->next;
 }
 
 const char *far_net_candidates_report(const far_net_link *link, const far_net_candidate *except,

@@ -173,7 +173,8 @@ static void free_link(far_net_link *link)
     }
     for (size_t i = 0; i < FAR_COUNT(link->controls); i++)
         free(link->controls[i]);
-    far_net_candidates_free(link);
+    for (far_net_candidate *candidate; (candidate = link->candidates); free(candidate))
+        link->candidates = candidate->next;
     free(link);
 }
 

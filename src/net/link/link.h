@@ -152,12 +152,10 @@ size_t far_net_link_close_idle(far_net_link *link, uint64_t idle);
  * effect. */
 bool far_net_link_is_in_doubt(const far_net_link *link);
 
-/* candidates.c */
-far_status
-far_net_candidates_find(far_net_link *link);          /* from any thread, before the link is used */
+/* candidates.c. Any thread may find the candidates before the link is used. */
+far_status far_net_candidates_find(far_net_link *link);
 bool far_net_candidates_outdated(far_net_link *link); /* from any thread */
 void far_net_candidates_update(far_net_link *link, uint64_t now);
-void far_net_candidates_free(far_net_link *link);
 
 /* Describes the result of each candidate other than `except`, which may be null. */
 const char *far_net_candidates_report(const far_net_link *link, const far_net_candidate *except,

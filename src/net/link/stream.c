@@ -8,11 +8,6 @@
 #include <stdlib.h>
 #include <sys/ioctl.h>
 
-static void wake_link_task(far_net_stream *stream)
-{
-    far_loop_defer(stream->network->loop, stream->link_task, 0);
-}
-
 static void kick(far_net_stream *stream)
 {
     far_loop_defer(stream->socket.loop, &stream->socket.again, 0);
@@ -83,7 +78,7 @@ static void turn(far_net_stream *stream, bool receiving)
         disconnect(stream);
     }
     if (status != FAR_OK || (!connected && stream->waiting.first))
-        wake_link_task(stream);
+        far_loop_defer(stream->network->loop, stream->link_task, 0);
     atomic_store_explicit(&stream->heard, stream->socket.received, memory_order_relaxed);
     atomic_store_explicit(&stream->awaited, (unsigned)(stream->requested - stream->answered),
                           memory_order_relaxed);
