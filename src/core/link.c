@@ -27,9 +27,6 @@ far_status far_link_open_locked(far_peer *peer, unsigned backend_index)
     made->backend = slot->table;
     made->state = slot->state;
     made->backend_index = backend_index;
-    far_mutex_init(&made->lock);
-    far_mutex_init(&made->diagnosis_lock);
-    far_mutex_init(&made->fence_lock);
     far_dlist_init(&made->routes);
     far_dlist_init(&made->fences);
     far_status status = slot->table->link_open(slot->state, made, &made->context);

@@ -24,8 +24,6 @@ far_status far_peer_create(far_agent *agent, const far_identity *identity, far_p
     made->agent = agent;
     made->fork_epoch = agent->fork_epoch;
     made->refs = 1;
-    far_mutex_init(&made->linking);
-    far_mutex_init(&made->lock);
     far_dlist_init(&made->waiting);
     made->retry_waiting.run = far_routing_retry_waiting;
     made->retirement.run = retire;
@@ -70,7 +68,6 @@ far_status far_peer_resolve(far_agent *agent, far_peer **peer)
 
 void far_peers_init(far_peers *peers)
 {
-    far_mutex_init(&peers->lock);
     far_dlist_init(&peers->leaving);
 }
 

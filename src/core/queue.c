@@ -69,8 +69,6 @@ far_status far_queue_create(far_agent *agent, far_queue **queue)
     made->fork_epoch = agent->fork_epoch;
     made->refs = 1;
     made->descriptor = -1;
-    far_mutex_init(&made->siblings_lock);
-    far_mutex_init(&made->lock);
     far_dlist_init(&made->siblings);
     far_dlist_init(&made->entries);
 

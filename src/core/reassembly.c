@@ -61,7 +61,6 @@ bool far_is_receipt_request(const void *message, size_t length, size_t reply_len
 
 void far_reassemblies_init(far_reassemblies *all)
 {
-    far_mutex_init(&all->lock);
     far_dlist_init(&all->idle);
     far_dlist_init(&all->partial);
 }

@@ -36,7 +36,6 @@ static far_status create(far_link *link, const far_route_shape *shape, far_route
     made->sampling =
         shape->flags & FAR_ROUTE_SAMPLED && link->peer->agent->options.rail_sampling != FAR_OFF;
     made->task.run = far_route_run;
-    far_mutex_init(&made->lock);
     made->inbox = FAR_INBOX_OF(far_transfer, next_in_inbox);
     far_dlist_init(&made->unconfirmed);
     far_dlist_init(&made->rails);

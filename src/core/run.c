@@ -208,7 +208,6 @@ static bool advance(far_transfer *transfer)
         return !stopping && restart_run(transfer);
 
     bool done = is_phase_done(transfer);
-    run->flushed |= done && run->phase == FAR_PHASE_FLUSH;
     far_phase next = first_needed(transfer, (far_phase)far_min(run->phase + 1, FAR_PHASE_END));
     /* After single blocks have failed, the others are still flushed to disk, but no later phase
      * runs. */

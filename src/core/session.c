@@ -39,8 +39,6 @@ struct far_session {
 
 void far_sessions_init(far_sessions *sessions)
 {
-    far_mutex_init(&sessions->revoking);
-    far_mutex_init(&sessions->lock);
     far_bans_init(&sessions->bans);
 }
 
@@ -103,7 +101,6 @@ static far_status open_locked(far_agent *agent, const char *name, uint64_t incar
     session->users = 1;
     session->metadata_epoch = metadata_epoch;
     session->sender = (far_sender){agent, session->name, incarnation, NULL};
-    far_mutex_init(&session->lock);
     memcpy(session->name, name, name_size);
     far_name_index_insert(&sessions->open, &session->node, name);
     sessions->count++;

@@ -20,7 +20,6 @@ far_transfer *far_transfer_allocate(void)
     far_transfer *transfer = calloc(1, sizeof *transfer);
     if (!transfer)
         return NULL;
-    far_mutex_init(&transfer->lock);
     far_dlist_init(&transfer->watch_node);
     far_dlist_init(&transfer->wait_node);
     far_dlist_init(&transfer->route_node);

@@ -38,7 +38,6 @@ typedef struct far_run_state {
     /* Changed only by the thread that dropped the last hold. */
     far_phase phase;
     unsigned reroutes;
-    bool flushed;
     uint64_t generation;  /* from the answer that gave its route */
     unsigned key_queries; /* how often the peer was asked which regions it still has */
     bool stays_stale;     /* no substitute was found, so a stale chunk fails the run */

@@ -65,10 +65,8 @@ void far_fork_block(void)
 
 void far_fork_unblock(void)
 {
-    int saved_errno = errno;
     if (--block_depth == 0)
         far_read_unlock(&barrier);
-    errno = saved_errno;
 }
 
 static bool record(size_t descriptor)

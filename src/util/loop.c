@@ -206,7 +206,6 @@ far_status far_loop_create(const char *name, const cpu_set_t *cpus, far_loop **l
     far_loop *made = calloc(1, sizeof *made);
     if (!made)
         return FAR_FAIL_MEMORY("a loop");
-    far_mutex_init(&made->lock);
     made->timer = (far_watch){on_timer, -1};
     made->armed = FAR_FOREVER;
     far_status status = start_loop(made, name, cpus);

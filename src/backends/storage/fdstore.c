@@ -61,15 +61,6 @@ typedef union control_buffer {
     char bytes[CMSG_SPACE(sizeof(int))];
 } control_buffer;
 
-static long exchange_bytes(long call, int socket, struct msghdr *header, int flags)
-{
-    long result;
-    do
-        result = syscall(call, socket, header, flags);
-    while (result < 0 && errno == EINTR);
-    return result;
-}
-
 /* `descriptor` is -1 for a message that carries no descriptor. */
 static bool send_message(int socket, message sent, int descriptor)
 {
@@ -81,7 +72,7 @@ static bool send_message(int socket, message sent, int descriptor)
                             .msg_iovlen = 1,
                             .msg_control = &control,
                             .msg_controllen = descriptor < 0 ? 0 : sizeof control};
-    return exchange_bytes(SYS_sendmsg, socket, &header, MSG_NOSIGNAL) > 0;
+    return TEMP_FAILURE_RETRY(syscall(SYS_sendmsg, socket, &header, MSG_NOSIGNAL)) > 0;
 }
 
 /* Returns the descriptor that came with the message, or -1. errno is then EMFILE if a message came
@@ -93,7 +84,7 @@ static int receive_message(int socket, message *received)
                             .msg_iovlen = 1,
                             .msg_control = &control,
                             .msg_controllen = sizeof control};
-    long result = exchange_bytes(SYS_recvmsg, socket, &header, MSG_CMSG_CLOEXEC);
+    long result = TEMP_FAILURE_RETRY(syscall(SYS_recvmsg, socket, &header, MSG_CMSG_CLOEXEC));
     int descriptor = -1;
     if (result > 0 && header.msg_controllen >= CMSG_LEN(sizeof descriptor))
         memcpy(&descriptor, CMSG_DATA(&control.header), sizeof descriptor);

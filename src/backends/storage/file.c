@@ -174,9 +174,7 @@ static int open_cached(far_file *file)
         cached = far_file_own(open(link, (file->flags & ~O_DIRECT) | through | O_CLOEXEC));
         atomic_store(&file->cached, cached);
     }
-    int error = errno;
     far_unlock(&file->lock);
-    errno = error;
     return cached;
 }
 

@@ -76,7 +76,6 @@ far_status far_io_queue_create(far_agent *agent, const far_storage_request_rules
     made->rules.bounce_bytes = far_min(far_max(share, unit), FAR_MIB);
     made->spin = far_or_zero(far_agent_settings(agent)->spin);
     made->doorbell = -1;
-    far_mutex_init(&made->lock);
     made->inbox = FAR_INBOX_OF(far_chunk, next);
     made->flushes = (far_work_queue){.agent = agent, .width = FLUSHES_AT_ONCE};
     made->requests = calloc(requests, sizeof *made->requests);

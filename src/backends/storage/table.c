@@ -126,8 +126,6 @@ static far_file *insert(const far_file *wanted, int descriptor)
     made->references = 1;
     made->descriptor = descriptor;
     made->cached = -1;
-    far_mutex_init(&made->lock);
-    far_mutex_init(&made->flush_lock);
     if (!tsearch(made, &table.root, compare)) {
         free(made);
         return NULL;
@@ -308,9 +306,7 @@ static int fetch(far_file *file)
         atomic_store(&file->gate, 1);
     }
     int descriptor = file->descriptor;
-    int error = errno;
     far_unlock(&file->lock);
-    errno = error;
     return descriptor;
 }
 

@@ -283,7 +283,6 @@ far_status far_listener_create_publishing(far_agent *agent, const far_listener_o
     made->agent = agent;
     made->fork_epoch = agent->fork_epoch;
     made->receives = ours.flags & FAR_LISTENER_RECEIVES;
-    far_mutex_init(&made->lock);
     far_dlist_init(&made->received_blobs);
     far_status status = far_listener_publish(made, blob, length);
     if (status == FAR_OK)

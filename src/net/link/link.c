@@ -212,7 +212,6 @@ far_status far_net_link_open(void *state, far_link *core, void **context)
     link->core = core;
     link->task.run = update_link;
     link->connection_count = 1 + 2 * link->network->streams;
-    far_mutex_init(&link->lock);
     far_dlist_init(&link->node);
     far_dlist_init(&link->commands);
     link->command_inbox = FAR_INBOX_OF(far_net_command, next);

@@ -180,7 +180,6 @@ void far_net_stream_init(far_net_stream *stream, far_network *network, far_task 
     stream->link_task = link_task;
     stream->bulk = bulk;
     stream->inbox = FAR_INBOX_OF(far_chunk, next);
-    far_mutex_init(&stream->lock);
     stream->socket.channel.descriptor = -1;
     stream->socket.loop = bulk ? far_net_bulk_loop(network) : network->loop;
     stream->socket.spin = bulk ? network->spin : 0;

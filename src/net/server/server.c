@@ -232,7 +232,6 @@ static far_status start_server(far_network *network, struct handshaking *incomin
     server->refs = 1;
     server->free_task.run = free_server;
     server->last_turn_at = far_now();
-    far_mutex_init(&server->lock);
     server->record.ticket = network->tickets;
     server->record.incarnation = hello->incarnation;
     server->payload.staging = network->staging;

@@ -214,7 +214,6 @@ void far_gpu_ipc_remove_alias(far_shm_endpoint *endpoint, uint64_t allocation)
 
 void far_gpu_ipc_endpoint_init(far_gpu_ipc_endpoint *cuda)
 {
-    far_mutex_init(&cuda->lock);
     far_dlist_init(&cuda->imports);
     far_dlist_init(&cuda->exports);
     far_dlist_init(&cuda->pulls);
@@ -242,7 +241,6 @@ void far_gpu_ipc_endpoint_stop(far_shm_endpoint *endpoint)
 void far_gpu_ipc_open(far_shm *shm)
 {
     far_gpu_ipc_agent *cuda = &shm->cuda;
-    far_mutex_init(&cuda->lock);
     far_dlist_init(&cuda->idle_pulls);
     cuda->slow_calls = (far_work_queue){.agent = shm->agent, .width = 1};
     lock_agents();
