@@ -1,7 +1,6 @@
 #include "core/implicit_regions.h"
 
 #include "core/agent.h"
-#include "memory/gpu.h"
 
 #include <farcopy/backend/array.h>
 

@@ -6,7 +6,6 @@
 
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/crypto.h>
-#include <farcopy/backend/error.h>
 #include <farcopy/backend/loop.h>
 
 #include <stdlib.h>

@@ -6,8 +6,6 @@
 #include "core/routing.h"
 #include "util/sized.h"
 
-#include <farcopy/backend/clock.h>
-
 #include <openssl/crypto.h>
 #include <stdlib.h>
 #include <string.h>

@@ -8,11 +8,9 @@
 #include "util/sized.h"
 
 #include <farcopy/backend/array.h>
-#include <farcopy/backend/error.h>
 #include <farcopy/backend/pinning.h>
 
 #include <stdlib.h>
-#include <string.h>
 
 void far_region_hold(far_region *region)
 {

@@ -4,8 +4,6 @@
 #include "core/route.h"
 #include "core/transfer.h"
 
-#include <string.h>
-
 /* A long block is cut at multiples of this, which keeps direct file I/O aligned. */
 #define CUT_UNIT (4 * FAR_KIB)
 

@@ -8,7 +8,6 @@
 
 #include <farcopy/backend/clock.h>
 
-#include <stdio.h>
 #include <string.h>
 
 #define CANCEL_TIMEOUT FAR_SECOND

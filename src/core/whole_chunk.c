@@ -3,7 +3,6 @@
 #include "core/transfer.h"
 
 #include <stdio.h>
-#include <string.h>
 
 static const far_list_run *locate(const far_list *list, uint32_t index, far_region **region,
                                   uint64_t *offset)

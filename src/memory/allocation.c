@@ -2,14 +2,12 @@
 
 #include "util/fork.h"
 
-#include <farcopy/backend/array.h>
 #include <farcopy/backend/shared_memory.h>
 #include <farcopy/backend/sync.h>
 
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>

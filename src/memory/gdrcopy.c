@@ -7,7 +7,6 @@
 
 #include <dlfcn.h>
 #include <stdlib.h>
-#include <string.h>
 
 #define GPU_PAGE (64 * FAR_KIB)
 #define SECTION_BYTES (2 * FAR_MIB)

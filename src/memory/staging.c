@@ -1,6 +1,5 @@
 #include "memory/staging_internal.h"
 
-#include "memory/gpu_copy.h"
 #include "util/options.h"
 
 #include <farcopy/backend/array.h>

@@ -8,7 +8,6 @@
 #include <farcopy/backend/backoff.h>
 #include <farcopy/backend/clock.h>
 
-#include <sched.h>
 #include <stdlib.h>
 
 #define BATCHES_PER_KIND 2U /* One batch runs, and the next is queued behind it. */

@@ -1,7 +1,6 @@
 #include "net/acceptor.h"
 
 #include <farcopy/backend/clock.h>
-#include <farcopy/backend/error.h>
 #include <farcopy/backend/fork.h>
 
 #include <errno.h>

@@ -8,7 +8,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdlib.h>
 
 enum {
     COMMON_FLAGS = FAR_FILE_READ_ONLY | FAR_FILE_USE_ID,

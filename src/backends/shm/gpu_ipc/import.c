@@ -6,7 +6,6 @@
 
 #include <fcntl.h>
 #include <stdlib.h>
-#include <string.h>
 
 #define RETRY_PAUSE FAR_MILLISECOND
 

@@ -4,7 +4,6 @@
 
 #include <farcopy/backend/backoff.h>
 #include <farcopy/backend/clock.h>
-#include <farcopy/backend/error.h>
 #include <farcopy/backend/options.h>
 #include <farcopy/backend/staging.h>
 #include <farcopy/backend/thread.h>

@@ -6,7 +6,6 @@
 #include <farcopy/backend/clock.h>
 
 #include <errno.h>
-#include <sched.h>
 #include <stdlib.h>
 
 /* A batch that nobody needs is cancelled only after this delay. Cancelling uses up a handle and
