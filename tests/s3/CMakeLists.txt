@@ -21,3 +21,5 @@ add_store_test(staged_standin staged/scattered_* staged/one_long_* staged/cancel
                staged/the_initiator_* staged/destroying_*)
 
 farcopy_add_test(s3_store COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run LABELS slow TIMEOUT 1200)
+farcopy_add_test(s3_engines COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run ARGS --engines LABELS slow engines
+                 TIMEOUT 1200)

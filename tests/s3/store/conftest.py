@@ -1,5 +1,6 @@
 import faulthandler
 import os
+import subprocess
 import sys
 import uuid
 from pathlib import Path
@@ -12,7 +13,7 @@ HERE = Path(__file__).parent
 sys.path += [str(HERE.parent), str(HERE.parents[1] / "nixl")]  # for proxy and scenarios.tools
 
 from proxy import Proxy  # noqa: E402
-from scenes import Scene, Store  # noqa: E402
+from scenes import ROOT, Scene, Store  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -62,3 +63,28 @@ def scene(store, proxy, monkeypatch):
     yield make
     for each in scenes:
         each.agent.release()
+
+
+@pytest.fixture
+def run(store):
+    """Runs a client with these sets of packages, behind the proxy that spoils at random."""
+
+    def run_client(packages, *arguments):
+        folders = [ROOT / "build/packages" / name for name in packages]
+        folders += [ROOT / "tests/nixl", os.environ["PYTHONPATH"]]
+        variables = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(map(str, folders)),
+            "PYTHONDONTWRITEBYTECODE": "",
+            "FARCOPY_NIXL": "nvidia" if "nvidia-obj" in packages else "farcopy",
+            "AWS_DEFAULT_BUCKET": store.name,
+            "AWS_ENDPOINT_OVERRIDE": os.environ["S3_FAULTY_ENDPOINT"],
+            "HF_HUB_OFFLINE": "1",
+            "LMCACHE_TRACK_USAGE": "false",
+        }
+        command = [sys.executable, *arguments]
+        done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=380)
+        assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-8000:]
+        return done.stdout
+
+    return run_client

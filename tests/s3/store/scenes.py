@@ -2,11 +2,14 @@
 
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 
 import farcopy
 import numpy as np
 from scenarios.tools import PATIENCE
 
+ROOT = Path(__file__).parents[3]
+CLIENTS = ROOT / "tests/s3/clients"
 KIB, MIB = 1 << 10, 1 << 20
 
 

@@ -1,16 +1,10 @@
-"""NIXL's OBJ backend: beside NVIDIA's plugin, and under its real clients."""
+"""NIXL's OBJ backend: beside NVIDIA's plugin, and under LMCache."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import nixl
 import pytest
-
-ROOT = Path(__file__).parents[3]
-CLIENTS = ROOT / "tests/s3/clients"
+from scenes import CLIENTS, ROOT
 
 # What NVIDIA's plugin gives, and what farcopy gives in its place. docs/objects.md lists them.
 INTENDED = {
@@ -18,29 +12,6 @@ INTENDED = {
     "read across the end": ("tuple('DONE', 'f6a4e72400000000')", "raises nixlBackendError"),
     "write in two blocks": ("raises nixlBackendError", "'DONE'"),
 }
-
-
-@pytest.fixture
-def run(store):
-    def run_client(packages, *arguments):
-        folders = [ROOT / "build/packages" / name for name in packages]
-        folders += [ROOT / "tests/nixl", os.environ["PYTHONPATH"]]
-        variables = {
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(map(str, folders)),
-            "PYTHONDONTWRITEBYTECODE": "",
-            "FARCOPY_NIXL": "nvidia" if "nvidia-obj" in packages else "farcopy",
-            "AWS_DEFAULT_BUCKET": store.name,
-            "AWS_ENDPOINT_OVERRIDE": os.environ["S3_FAULTY_ENDPOINT"],
-            "HF_HUB_OFFLINE": "1",
-            "LMCACHE_TRACK_USAGE": "false",
-        }
-        command = [sys.executable, *arguments]
-        done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=380)
-        assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-8000:]
-        return done.stdout
-
-    return run_client
 
 
 def test_only_the_intended_differences(store, run):
@@ -77,17 +48,4 @@ def test_lmcache_stores_and_loads_chunks(store, run):
     assert "verified on farcopy" in run(
         ["lmcache"], ROOT / "tests/nixl/clients/lmcache_storage.py", "OBJ"
     )
-    assert len(store.keys()) == 16
-
-
-def test_sglangs_hicache_stores_and_loads_pages(store, run):
-    pytest.importorskip("torch")
-    script = ROOT / "tests/engines/sglang_clients/hicache_storage.py"
-    assert "verified on farcopy" in run(["sglang", "engines"], script, "OBJ")
-    assert len(store.keys()) == 3 * 64
-
-
-def test_vllms_object_tier_stores_and_loads_blocks(store, run):
-    pytest.importorskip("torch")
-    assert "verified on farcopy" in run(["vllm", "engines"], CLIENTS / "vllm_tier.py")
     assert len(store.keys()) == 16
