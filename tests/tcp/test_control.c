@@ -460,6 +460,16 @@ static void an_idle_client_is_given_up_with_its_connection(void)
     check(toy->opened == 2 && toy->clients == 0);
 }
 
+/* A backend keeps queue pairs for as long as its control has a client. */
+static void an_idle_client_is_given_up_if_no_dial_gets_through(void)
+{
+    open_toy("paths=toy,tcp");
+    for (unsigned connection = 1; connection < 8; connection++)
+        relay_hold_after(toy->between, connection, TO_CALLER, 0);
+    relay_sever(toy->between, 0);
+    check_soon(toy->resets > 0);
+}
+
 static void an_owner_that_has_ended_fails_the_writes_on_the_card(void)
 {
     open_toy("paths=toy,tcp");
@@ -526,6 +536,7 @@ int main(int argc, char **argv)
         TEST(removing_the_peer_ends_its_client),
         TEST(a_client_without_a_connection_ends),
         TEST(an_idle_client_is_given_up_with_its_connection),
+        TEST(an_idle_client_is_given_up_if_no_dial_gets_through),
         TEST(an_owner_that_has_ended_fails_the_writes_on_the_card),
         TEST(requests_to_a_client_that_was_given_up_end),
         TEST(an_owner_without_the_service_is_reached_on_another_path),

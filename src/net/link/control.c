@@ -9,6 +9,8 @@
 #include "net/link/link.h"
 #include "net/server/client.h"
 
+#include <farcopy/backend/clock.h>
+
 #include <stdlib.h>
 
 struct far_control {
@@ -31,6 +33,7 @@ struct far_control {
     bool closed;
     far_net_command probe; /* opens a client, or asks whether it is still there */
     bool probing;
+    uint64_t needed_at; /* when a transfer was last seen to need the client that is being probed */
     uint8_t probe_fields[FAR_NET_CONTROL_BYTES];
     uint8_t probe_reply[FAR_NET_MAX_TEXT];
 };
@@ -175,14 +178,20 @@ static bool update(far_control *control)
 
     /* Without a connection the owner ends the client soon, and one that is idle is left to that. */
     bool busy = far_link_is_busy(control->core);
-    if (control->probing)
+    if (control->probing && !atomic_load(&control->ticket))
         return busy || unfenced;
     bool used = atomic_exchange(&control->used, false);
-    if (!used && !unfenced && !(busy && control->refusal.status == FAR_OK)) {
+    bool needed = used || unfenced || (busy && control->refusal.status == FAR_OK);
+    if (needed)
+        control->needed_at = far_now();
+    if (control->probing && far_now() < control->needed_at + FAR_NET_CLIENT_LINGER)
+        return true;
+    if (!needed) {
         reset(control, FAR_ERR_CLOSED);
         return false;
     }
-    post_probe(control);
+    if (!control->probing)
+        post_probe(control);
     return true;
 }
 

@@ -8,8 +8,6 @@
 
 #include <stdlib.h>
 
-/* An initiator that needs its client dials again at once, which takes three round trips. */
-#define LINGER (2 * FAR_SECOND)
 #define CLOSE_PAUSE (200 * FAR_MICROSECOND)
 
 struct client {
@@ -62,7 +60,7 @@ void far_net_clients_note_disconnect(far_network *network, const far_hello *hell
             if (client_at(node)->incarnation != hello->incarnation)
                 continue;
             client_at(node)->disconnected_at = far_now();
-            far_loop_defer(network->loop, &network->client_task, LINGER);
+            far_loop_defer(network->loop, &network->client_task, FAR_NET_CLIENT_LINGER);
         }
 }
 
@@ -70,9 +68,9 @@ static bool is_abandoned(far_network *network, struct client *client, uint64_t n
 {
     if (!client->disconnected_at)
         return false;
-    if (now < client->disconnected_at + LINGER) {
+    if (now < client->disconnected_at + FAR_NET_CLIENT_LINGER) {
         far_loop_defer(network->loop, &network->client_task,
-                       client->disconnected_at + LINGER - now);
+                       client->disconnected_at + FAR_NET_CLIENT_LINGER - now);
         return false;
     }
     client->disconnected_at = 0;

@@ -7,6 +7,10 @@
 
 #include <farcopy/backend/network.h>
 
+/* How long a client outlives its last connection. An initiator that needs its client dials again at
+ * once, which takes three round trips. */
+#define FAR_NET_CLIENT_LINGER (2 * FAR_SECOND)
+
 struct far_net_service {
     far_network *network; /* null once that has closed */
     far_dlist node;
