@@ -270,7 +270,7 @@ far_status member_join(void *argument)
     self.number = joining->number;
     self.life = joining->life;
     self.seed = joining->seed;
-    self.linked = joining->linked;
+    self.wiring = joining->wiring;
     self.needy = joining->needy;
     self.board = board_open(sizeof(board));
     test_seed_thread(self.seed);

@@ -44,6 +44,7 @@ static struct mover {
     standing standing; /* of the owner, as known when it was made */
     uint64_t removals;
     blow blow;
+    bool cards_only;
     size_t count;
     uint64_t bulletins;
     struct move moves[MOST_BLOCKS];
@@ -165,6 +166,8 @@ static bool is_explained(const struct mover *self, const far_transfer_info *info
     case FAR_ERR_NO_MEMORY:
     case FAR_ERR_LIMIT:
         return needy;
+    case FAR_ERR_NO_PATH: /* Cards that do not reach each other give way to the next path. */
+        return self->cards_only;
     case FAR_ERR_TIMEOUT:
         return limit && info->transfer_time >= limit;
     default:
@@ -180,7 +183,10 @@ static void check_ending(const struct mover *self, far_transfer *transfer, uint6
     self->member->board->endings[info.status]++;
     if (info.cause == FAR_OK) {
         check(info.bytes_done == info.bytes);
-        self->member->board->done[self->number][self->owner]++;
+        /* Where there are cards, recovery must show on them. */
+        if (self->member->wiring != CARDS || self->owner == self->member->number ||
+            self->cards_only)
+            self->member->board->done[self->number][self->owner]++;
         return;
     }
     check_that(is_explained(self, &info, limit),
@@ -200,6 +206,16 @@ static void post_bulletin(struct mover *self, far_peer *peer)
     (void)far_notify_post(self->member->agent, peer, message, head.length);
 }
 
+static const char *choose_paths(const struct mover *self)
+{
+    const member *ours = self->member;
+    if (!are_apart(ours->wiring, ours->number, self->owner) || !test_between(0, 3))
+        return paths[test_between(0, FAR_COUNT(paths) - 1)];
+    if (ours->wiring == LINKS)
+        return "tcp";
+    return test_between(0, 2) ? "rdma" : "rdma,tcp";
+}
+
 /* Leaves each block's result. Returns false if nothing was posted. */
 static bool run(struct mover *self, far_operation operation, receipt *notification, bool gently)
 {
@@ -212,10 +228,9 @@ static bool run(struct mover *self, far_operation operation, receipt *notificati
         options.timeout = test_magnitude(20 * FAR_MILLISECOND, FAR_SECOND);
     if (self->kind == FILE_SHELF)
         options.remote_kind = FAR_KIND_FILE;
-    else if (ours->linked && are_apart(ours->number, self->owner) && test_between(0, 3))
-        options.paths = "tcp";
     else if (self->owner != ours->number)
-        options.paths = paths[test_between(0, FAR_COUNT(paths) - 1)];
+        options.paths = choose_paths(self);
+    self->cards_only = options.paths && strcmp(options.paths, "rdma") == 0;
 
     far_transfer *transfer;
     contact *known = &ours->contacts[self->owner];

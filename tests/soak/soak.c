@@ -14,13 +14,13 @@
 #include <unistd.h>
 
 /* A cycle has one round of each kind. */
-#define LONGEST_CYCLE (40 * FAR_SECOND)
+#define LONGEST_CYCLE (60 * FAR_SECOND)
 
 struct kind {
     const char *name;
     void (*run)(network *hosts, uint64_t duration);
-    bool linked;
-    unsigned ninths; /* of the cycle */
+    wiring wiring;
+    unsigned thirteenths; /* of the cycle */
 };
 
 static uint64_t cycle_time = 12 * FAR_SECOND;
@@ -51,7 +51,8 @@ void *board_create(size_t size)
 static process *start_member(network *hosts, unsigned number, unsigned life)
 {
     process *home = network_start(hosts, number);
-    member joining = {.number = number, .life = life, .seed = test_random(), .linked = hosts};
+    member joining = {
+        .number = number, .life = life, .seed = test_random(), .wiring = network_wiring(hosts)};
     joining.needy = test_between(0, 1);
     check_ok(process_call(home, member_join, &joining, sizeof joining));
     return home;
@@ -146,17 +147,21 @@ static void transfers_round(network *hosts, uint64_t duration)
 static void run_round(void)
 {
     const struct kind *kind = test_data();
-    network *hosts = kind->linked ? network_open() : NULL;
-    kind->run(hosts, cycle_time / 9 * kind->ninths);
+    network *hosts = network_open(kind->wiring);
+    kind->run(hosts, cycle_time / 13 * kind->thirteenths);
     network_report(hosts);
 }
 
 int main(int argc, char **argv)
 {
     static const struct kind kinds[] = {
-        {"transfers", transfers_round, false, 3},   {"windows", windows_round, false, 1},
-        {"weights", weights_round, false, 1},       {"linked_transfers", transfers_round, true, 3},
-        {"linked_windows", windows_round, true, 1},
+        {"transfers", transfers_round, LOOPBACK, 3},
+        {"windows", windows_round, LOOPBACK, 1},
+        {"weights", weights_round, LOOPBACK, 1},
+        {"linked_transfers", transfers_round, LINKS, 3},
+        {"linked_windows", windows_round, LINKS, 1},
+        {"card_transfers", transfers_round, CARDS, 3},
+        {"card_windows", windows_round, CARDS, 1},
     };
     const char *text = getenv("FARCOPY_SOAK");
     uint64_t duration = cycle_time;

@@ -4,7 +4,8 @@
  *     soak.c     the director: stops, kills and restarts members, and sees that all recover
  *     keeper.c   a member's shelves, which it deregisters and frees; revoking; scarcity
  *     mover.c    its threads that read and write any member's shelves, and cancel at will
- *     network.c  in half of the rounds, two hosts whose links come and go
+ *     network.c  in a third of the rounds, two hosts whose links come and go
+ *     cards.c    in another third, stand-in RDMA cards whose ports do
  *     windows.c  rounds of their own, since a group does not outlive a member
  *
  * A *shelf* is a region. It begins with its stock, whose bytes follow from a seed, and then has a
@@ -85,17 +86,29 @@ void check_alive(process *home);
 /* A null network is one host with nothing but loopback, to which nothing happens. */
 typedef struct network network;
 
-network *network_open(void);
+typedef enum wiring { LOOPBACK, LINKS, CARDS } wiring;
+
+network *network_open(wiring kind);
+wiring network_wiring(const network *self);
 process *network_start(network *self, unsigned number); /* on that member's host */
 void network_disturb(network *self);
 void network_mend(network *self);
 void network_report(const network *self);
 
-/* Whether the way between two members is over the links, where there are any. */
-static inline bool are_apart(unsigned one, unsigned other)
+/* Whether the way between two members is one that comes and goes. */
+static inline bool are_apart(wiring kind, unsigned one, unsigned other)
 {
-    return (one == LONER) != (other == LONER);
+    return kind == LINKS ? (one == LONER) != (other == LONER) : kind == CARDS && one != other;
 }
+
+/* Each member has a host of its own with cards, and its control channel runs over loopback. These
+ * are for network.c, whose links are then the rails: card N of every host. */
+unsigned cards_open(void); /* gives the number of rails */
+void cards_enter(unsigned number);
+void cards_fail(unsigned rail, bool visibly);
+void cards_mend(unsigned rail);
+uint64_t cards_bytes(void); /* that they have moved */
+void cards_report(void);
 
 void windows_round(network *hosts, uint64_t duration);
 void weights_round(network *hosts, uint64_t duration);
@@ -130,8 +143,8 @@ typedef struct member {
     unsigned number;
     unsigned life;
     uint64_t seed;
-    bool linked; /* the round has two hosts */
-    bool needy;  /* it runs out of memory and descriptors */
+    wiring wiring;
+    bool needy; /* it runs out of memory and descriptors */
 
     board *board;
     far_agent *agent;

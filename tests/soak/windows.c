@@ -40,7 +40,7 @@ struct window_board {
 static struct rank {
     unsigned number;
     uint64_t seed;
-    bool linked;
+    wiring wiring;
     struct window_board *board;
     far_agent *agent;
     far_window *windows[WINDOWS];
@@ -63,7 +63,7 @@ static far_status count(struct worker *worker, unsigned which, uint32_t target)
     tally->begun++;
     far_status status = far_window_fetch_and_op(self.windows[which], &one, &before, FAR_UINT64,
                                                 FAR_SUM, target, offsetof(struct part, counter));
-    if (status == FAR_ERR_UNKNOWN_OUTCOME && self.linked && are_apart(self.number, target)) {
+    if (status == FAR_ERR_UNKNOWN_OUTCOME && are_apart(self.wiring, self.number, target)) {
         tally->unknown++;
         return FAR_OK;
     }
@@ -180,8 +180,10 @@ static far_status rank_join(void *argument)
     self.board = board_open(sizeof *self.board);
     far_agent_options options = {sizeof options, .paths = paths[self.seed % FAR_COUNT(paths)],
                                  .log = getenv("FARCOPY_LOG") ? NULL : "error"};
-    if (self.linked && self.number == LONER)
+    if (self.wiring == LINKS && self.number == LONER)
         options.paths = "tcp";
+    if (self.wiring == CARDS)
+        options.paths = "rdma,tcp";
     check_ok(far_agent_create(NULL, &options, &self.agent));
     check(pthread_create(&self.crew, NULL, run_rank, NULL) == 0);
     return FAR_OK;
@@ -218,11 +220,13 @@ void windows_round(network *hosts, uint64_t duration)
     struct window_board *shared = board_create(sizeof *shared);
     process *homes[MEMBERS];
     for (unsigned i = 0; i < MEMBERS; i++) {
-        struct rank joining = {.number = i, .seed = test_random(), .linked = hosts};
+        struct rank joining = {.number = i, .seed = test_random(), .wiring = network_wiring(hosts)};
         homes[i] = network_start(hosts, i);
         check_ok(process_call(homes[i], rank_join, &joining, sizeof joining));
     }
     await_count(homes, &shared->ready, MEMBERS, "the ranks that are ready");
+    if (network_wiring(hosts) == CARDS)
+        check_soon(cards_bytes() > 0);
     for (uint64_t until = far_now() + duration; far_now() < until;) {
         process *victim = homes[test_between(0, MEMBERS - 1)];
         network_disturb(hosts);
