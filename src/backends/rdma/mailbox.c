@@ -1,5 +1,7 @@
 #include "backends/rdma/mailbox.h"
 
+#include "backends/rdma/room.h"
+
 #include <stdlib.h>
 
 static void init_buffer(far_rdma_mailbox *mailbox, far_rdma_buffer *buffer, far_rdma_verb verb,
@@ -21,7 +23,7 @@ far_status far_rdma_mailbox_open(far_rdma_domain *domain, far_rdma_connection *c
     made->domain = domain;
     made->connection = connection;
     far_rdma_range range = {(uintptr_t)made->bytes, sizeof made->bytes, -1, FAR_RDMA_LOCAL_WRITE};
-    FAR_TRY(far_rdma_register(domain, &range, &made->memory));
+    FAR_TRY(far_rdma_buffer_register(domain, &range, &made->memory));
     for (size_t i = 0; i < FAR_RDMA_MESSAGE_SLOTS; i++) {
         init_buffer(made, &made->out[i], FAR_RDMA_SEND, i);
         init_buffer(made, &made->in[i], FAR_RDMA_RECEIVE, FAR_RDMA_MESSAGE_SLOTS + i);

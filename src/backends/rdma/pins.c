@@ -26,6 +26,7 @@ struct pin {
     far_rdma_export *export;
     far_registration *cached;
     uint64_t granted; /* the serial number of an export that a peer may reach, or 0 */
+    bool needed;      /* a peer has not just prefetched that export's key */
 
     /* The work to be done. One thread at a time is busy with a pin, and drops the lock meanwhile.
      */
@@ -100,6 +101,7 @@ static void unpin(struct far_rdma_pins *pins, struct pin *pin)
     far_cache_release(cached);
     far_lock(&pins->lock);
     pin->granted = 0;
+    pin->needed = false;
 }
 
 static void enqueue(struct pin *pin, far_rdma_urgency urgency)
@@ -201,6 +203,8 @@ static void make_pin(struct far_rdma_pins *pins, struct pin *pin)
                                          view->length > far_min(MOST_CACHED, most_cached)};
     bool is_open = pin->export || pin->cached;
     bool demanded = pin->urgency != FAR_RDMA_PIN_AHEAD;
+    /* Evicting has not helped GPU memory that is being staged, and would only cost the others. */
+    bool evicts = demanded && !(pin->failed_at && far_rdma_is_staged_for_now(view, pin->failure));
     uint64_t since = pin->since;
     pin->wanted = pin->export_wanted = false;
     if (attempt.exports ? pin->export != NULL : is_open)
@@ -210,8 +214,7 @@ static void make_pin(struct far_rdma_pins *pins, struct pin *pin)
     far_error outcome;
     do
         far_error_keep(&outcome, try_to_pin(pin, &attempt));
-    while (far_rdma_lacks_room(outcome.status) && demanded &&
-           far_rdma_pins_evict(pins->rdma, since));
+    while (evicts && far_rdma_pins_evict(pin->domain, outcome.status, view->length, since));
     far_lock(&pins->lock);
 
     set_failure(pin, far_error_raise(&outcome));
@@ -344,13 +347,22 @@ void far_rdma_region_close(void *state, far_region *region)
 
 /* ---- Requests ---- */
 
+static bool failure_stands(const struct pin *pin, uint64_t since)
+{
+    if (pin->failure == FAR_OK || pin->failure == FAR_ERR_UNSUPPORTED)
+        return pin->failure != FAR_OK;
+    return pin->failed_at >= since ||
+           (pin->failed_at && far_rdma_is_staged_for_now(view_of(pin), pin->failure) &&
+            far_now() < pin->failed_at + FAR_RDMA_GPU_PAUSE);
+}
+
 static far_status request(struct pin *pin, bool export, uint64_t since)
 {
     pin->since = far_max(pin->since, since);
+    if (failure_stands(pin, since))
+        return far_fail(pin->failure, "%s", pin->cause ? pin->cause : "cannot pin a region");
     if (pin->busy)
         return FAR_PENDING;
-    if (pin->failure == FAR_ERR_UNSUPPORTED || (pin->failure != FAR_OK && pin->failed_at >= since))
-        return far_fail(pin->failure, "%s", pin->cause ? pin->cause : "cannot pin a region");
     pin->wanted = true;
     pin->export_wanted |= export;
     enqueue(pin, urgency_of(pin));
@@ -372,7 +384,15 @@ far_status far_rdma_pin_request(far_rdma_domain *domain, far_region *region, uin
         far_dlist_append(&pins->waiters, &waiter->node);
     }
     far_unlock(&pins->lock);
-    return status;
+    return far_rdma_is_staged_for_now(far_region_view_of(region), status) ? FAR_ERR_UNSUPPORTED
+                                                                          : status;
+}
+
+/* A stamp covers only the two ends of its region, so the wider region's would not show that this
+ * one has been remapped. */
+far_region *far_rdma_enter_wider(far_region *region)
+{
+    return is_remappable(far_region_view_of(region)) ? NULL : far_region_enter_widest(region);
 }
 
 void far_rdma_waiter_cancel(far_rdma *rdma, far_rdma_waiter *waiter)
@@ -409,6 +429,30 @@ static const far_rdma_export *current_export(struct pin *pin)
     return pin->outdated ? NULL : pin->export;
 }
 
+static void write_key(struct pin *pin, far_writer *reply)
+{
+    const far_rdma_export *export = pin->export;
+    pin->granted = export->serial;
+    far_write_number(reply, FAR_OK, 1);
+    far_write_number(reply, export->serial, 8);
+    far_rdma_place_write(reply, export->flush);
+    far_write_number(reply, export->count, 2);
+    for (size_t i = 0; i < export->count; i++)
+        far_rdma_place_write(reply, export->pieces[i].remote);
+}
+
+bool far_rdma_pin_offer(far_rdma_domain *domain, far_region *region, far_writer *reply)
+{
+    far_lock(&domain->rdma->pins->lock);
+    const struct record *record = *record_of(domain->rdma, region);
+    struct pin *pin = record ? (struct pin *)record->table.by_port[domain->index] : NULL;
+    bool exported = pin && current_export(pin);
+    if (exported)
+        write_key(pin, reply);
+    far_unlock(&domain->rdma->pins->lock);
+    return exported;
+}
+
 far_status far_rdma_pin_grant(far_rdma_domain *domain, far_region *region, uint64_t since,
                               far_writer *reply)
 {
@@ -418,13 +462,8 @@ far_status far_rdma_pin_grant(far_rdma_domain *domain, far_region *region, uint6
     far_status status = need_pin(domain, region, &pin);
     const far_rdma_export *export = status == FAR_OK ? current_export(pin) : NULL;
     if (export) {
-        pin->granted = export->serial;
-        far_write_number(reply, FAR_OK, 1);
-        far_write_number(reply, export->serial, 8);
-        far_rdma_place_write(reply, export->flush);
-        far_write_number(reply, export->count, 2);
-        for (size_t i = 0; i < export->count; i++)
-            far_rdma_place_write(reply, export->pieces[i].remote);
+        write_key(pin, reply);
+        pin->needed = true;
     } else if (status == FAR_OK) {
         status = is_remappable(view) && !far_gpu_stamp(view->address, view->length)
                      ? far_gpu_explain_unmapped(view->address)
@@ -455,23 +494,41 @@ static void unpin_now(struct far_rdma_pins *pins, struct pin *pin)
     end_turn(pins, pin, 0);
 }
 
-bool far_rdma_pins_evict(far_rdma *rdma, uint64_t since)
+/* `only` is null for all ports. Returns the bytes that were unpinned. */
+static uint64_t evict(struct far_rdma_pins *pins, const far_rdma_domain *only, bool granted,
+                      uint64_t bytes, uint64_t since)
 {
-    struct far_rdma_pins *pins = rdma->pins;
-    bool any = false;
-    far_lock(&pins->lock);
-    for (far_dlist *node = pins->records.next; node != &pins->records; node = node->next)
-        EACH_PIN(pin, FAR_CONTAINER(node, struct record, node), rdma)
+    uint64_t freed = 0;
+    for (far_dlist *node = pins->records.next; node != &pins->records && freed < bytes;
+         node = node->next)
+        EACH_PIN(pin, FAR_CONTAINER(node, struct record, node), pins->rdma)
         {
             uint32_t idle = 0;
-            if (pin->busy || pin->granted || pin->since >= since ||
+            if (pin->busy || pin->needed || (pin->granted && !granted) || pin->since >= since ||
+                (only && pin->domain != only) ||
                 !atomic_compare_exchange_strong(&pin->open.gate, &idle, FAR_GATE_CLOSED))
                 continue;
+            freed += view_of(pin)->length;
             unpin_now(pins, pin);
-            any = true;
         }
+    return freed;
+}
+
+/* Prefetched keys go last. A peer that uses one is refused by the card, and then asks for it as a
+ * key that it needs, so no region is taken from that peer twice. */
+bool far_rdma_pins_evict(far_rdma_domain *domain, far_status failure, uint64_t bytes,
+                         uint64_t since)
+{
+    if (!far_rdma_lacks_room(failure))
+        return false;
+    struct far_rdma_pins *pins = domain->rdma->pins;
+    const far_rdma_domain *only = failure == FAR_ERR_LIMIT ? NULL : domain;
+    far_lock(&pins->lock);
+    uint64_t freed = evict(pins, only, false, bytes, since);
+    if (freed < bytes)
+        freed += evict(pins, only, true, bytes - freed, since);
     far_unlock(&pins->lock);
-    return any;
+    return far_cache_make_room(bytes, false) || freed; /* the cache keeps what a pin releases */
 }
 
 /* Returns a pin of the port that may still be open to a peer. */
@@ -525,7 +582,7 @@ static void check_remaps(far_task *task)
 /* The region is entered, and the lock is not held. */
 static void plan_region(far_rdma *rdma, far_region *region)
 {
-    far_region *widest = far_region_enter_widest(region);
+    far_region *widest = far_rdma_enter_wider(region);
     if (widest) {
         far_region_leave(widest);
         return;

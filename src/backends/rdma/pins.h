@@ -3,7 +3,8 @@
  * A region that peers use, or that is pinned ahead, has an export, which serves all peers and the
  * agent's own transfers too. A region that only the agent uses mostly has a registration from the
  * cache, which may be wider and may outlive the region. A region inside a wider one uses that one's
- * pin for the agent's own transfers. No call here waits for a card, except where it says so. */
+ * pin for the agent's own transfers, unless it may be remapped. No call here waits for a card,
+ * except where it says so. */
 #ifndef FAR_RDMA_PINS_H
 #define FAR_RDMA_PINS_H
 
@@ -49,7 +50,7 @@ typedef struct far_rdma_waiter {
 
 /* Has a region pinned that the caller has entered. Gives FAR_PENDING and later wakes the waiter,
  * which is then to try far_rdma_pin_enter again; or gives the error of a try that has failed since
- * the time `since`. FAR_ERR_UNSUPPORTED means that the card cannot reach the memory. */
+ * the time `since`. FAR_ERR_UNSUPPORTED means that the card cannot reach the memory at present. */
 far_status far_rdma_pin_request(far_rdma_domain *domain, far_region *region, uint64_t since,
                                 far_rdma_waiter *waiter);
 void far_rdma_waiter_cancel(far_rdma *rdma, far_rdma_waiter *waiter);
@@ -63,15 +64,23 @@ bool far_rdma_pin_is_current(far_rdma_pin *pin);
 far_status far_rdma_pin_grant(far_rdma_domain *domain, far_region *region, uint64_t since,
                               far_writer *reply);
 
+/* Does the same only for a region that has an export already, and returns whether it has. */
+bool far_rdma_pin_offer(far_rdma_domain *domain, far_region *region, far_writer *reply);
+
 /* Returns whether the export with this serial number still has the entered region's pages. */
 bool far_rdma_pin_has_export(far_rdma_domain *domain, far_region *region, uint64_t serial);
 
 /* Ends the port's exports that peers have had keys to, and waits for that. */
 void far_rdma_pins_withdraw(far_rdma_domain *domain);
 
-/* Unpins what is idle, was never granted and was last requested before `since`, and waits for that.
- * Returns whether there was any such pin. */
-bool far_rdma_pins_evict(far_rdma *rdma, uint64_t since);
+/* If `failure` is a lack of room, unpins about `bytes` and waits for that. It takes pins that are
+ * idle, that no peer has needed and that were last requested before `since`. Returns whether it has
+ * made any room. */
+bool far_rdma_pins_evict(far_rdma_domain *domain, far_status failure, uint64_t bytes,
+                         uint64_t since);
+
+/* Enters and returns a wider region whose pin can serve an entered one, or returns null. */
+far_region *far_rdma_enter_wider(far_region *region);
 
 /* Has the large regions that exist by now pinned on their nearest ports. */
 void far_rdma_pin_ahead(far_rdma *rdma);

@@ -173,14 +173,15 @@ typedef struct far_rdma_provider {
     void (*close)(far_rdma_port *port);
 
     /* Gives FAR_ERR_UNSUPPORTED for memory that the card cannot reach, FAR_ERR_LIMIT at the limit
-     * on locked memory, and FAR_ERR_NO_MEMORY if the card has no room. */
+     * on locked memory, and FAR_ERR_NO_MEMORY if the card has no room. Only the first is taken to
+     * last: after any other error the memory is tried again. */
     far_status (*register_memory)(far_rdma_port *port, const far_rdma_range *range,
                                   far_rdma_memory *memory);
     void (*deregister)(far_rdma_port *port, const far_rdma_memory *memory);
 
     /* The initiator creates its end, the owner accepts, and the initiator connects. Each `ours` is
      * the other end's `theirs`, which is untrusted. A connection that was stored is destroyed by
-     * the caller, even if the call fails. */
+     * the caller, even if the call fails. The first two lack room as `register_memory` does. */
     far_status (*create)(far_rdma_port *port, const far_rdma_shape *shape, far_writer *ours,
                          far_rdma_connection **connection);
     far_status (*accept)(far_rdma_port *port, const far_rdma_shape *shape, far_reader *theirs,
@@ -192,8 +193,8 @@ typedef struct far_rdma_provider {
      * initiator could still reach memory through this end, which is then an accepted one. */
     bool (*destroy)(far_rdma_connection *connection, bool drained);
 
-    /* Optional, and it must not block. Returns whether the provider has had to close an accepted end
-     * by itself. The initiator then makes a new connection, and counts no failure. */
+    /* Optional, and it must not block. Returns whether the provider has had to close an accepted
+     * end by itself. The initiator then makes a new connection, and counts no failure. */
     bool (*was_closed)(far_rdma_connection *connection);
 
     /* Takes all of the work, or gives FAR_PENDING and takes none until other work has been reaped.

@@ -1,6 +1,7 @@
 /* What the parts of an RDMA backend share.
  *
  *   both sides   registration, pins   registering memory, and what each region has registered
+ *                room       making room for buffers and queues
  *                topology   which ports to pair, and which are near some memory
  *                mailbox    the buffers of a connection for messages
  *   initiator/   link, routes   a peer, and the rails that each pair of memories uses

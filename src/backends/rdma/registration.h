@@ -16,6 +16,16 @@ static inline bool far_rdma_lacks_room(far_status status)
     return status == FAR_ERR_LIMIT || status == FAR_ERR_NO_MEMORY;
 }
 
+/* A GPU's window on the bus may be full for a moment or for good. So GPU memory that has failed to
+ * register is staged, and is tried again after this pause. */
+#define FAR_RDMA_GPU_PAUSE FAR_SECOND
+
+static inline bool far_rdma_is_staged_for_now(const far_region_view *region, far_status failure)
+{
+    return region->kind == FAR_KIND_GPU &&
+           (far_rdma_lacks_room(failure) || failure == FAR_ERR_DEVICE);
+}
+
 /* A whole region, registered to the byte and with the region's permissions. */
 typedef struct far_rdma_export {
     uint64_t serial;      /* no other export of the agent has it */

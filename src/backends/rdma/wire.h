@@ -28,7 +28,8 @@ typedef enum far_rdma_kind {
     /* Keys of regions (8 each) -> for each a status (1), and with FAR_OK the registration's serial
      * number (8), the place to flush writes by, the number of pieces (2) and the place of each.
      * Last comes the text of the first failure to pin. FAR_ERR_UNSUPPORTED means that the card
-     * cannot reach the region. */
+     * cannot reach the region. The answer waits until all regions are pinned or one has failed, and
+     * the status of those that are not pinned by then is FAR_PENDING. */
     FAR_RDMA_KEYS = 5,
 
     /* Pairs of a region's key (8) and a serial number (8). Fails unless each registration still has
@@ -40,6 +41,10 @@ typedef enum far_rdma_kind {
     FAR_RDMA_LEASE = 7,   /* ranges to gather, if any -> the place of a staging buffer */
     FAR_RDMA_SCATTER = 8, /* ranges; ends the lease, or gives FAR_ERR_BUSY if that has expired */
     FAR_RDMA_RELEASE = 9, /* ends the lease, and is answered once no copy runs for it */
+
+    /* Works like FAR_RDMA_KEYS, but pins nothing and waits for nothing. Every status is FAR_OK or
+     * FAR_PENDING. The owner withdraws such a key if it needs the room. */
+    FAR_RDMA_PREFETCH = 10,
 } far_rdma_kind;
 
 enum far_rdma_connect_flags { FAR_RDMA_FOR_MESSAGES = 1 << 0, FAR_RDMA_SMALL_PACKETS = 1 << 1 };

@@ -31,8 +31,11 @@ far_status far_gpu_dmabuf(int device, uint64_t address, uint64_t length, int *de
     far_cuda_scope scope;
     FAR_TRY(far_cuda_enter_device(device, &scope));
     far_fork_block(); /* A child that kept the descriptor would keep the memory. */
-    far_status status = FAR_CUDA(cuMemGetHandleForAddressRange, &made, address, length,
-                                 CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
+    CUresult result = far_cuda.cuMemGetHandleForAddressRange(
+        &made, address, length, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
+    far_status status = far_cuda_check(result, "cuMemGetHandleForAddressRange");
+    if (result == CUDA_ERROR_NOT_SUPPORTED || result == CUDA_ERROR_INVALID_VALUE)
+        status = FAR_ERR_UNSUPPORTED;
     if (status == FAR_OK)
         (void)fcntl(made, F_SETFD, FD_CLOEXEC); /* cannot fail on an open descriptor */
     *descriptor = far_descriptor_adopt(status == FAR_OK ? made : -1);

@@ -1,6 +1,7 @@
 /* A rail's connection: it is created, accepted by the owner, connected and probed, and after any
  * error it is replaced as a whole. The steps that may block run as the rail's task. */
 #include "backends/rdma/initiator/rail.h"
+#include "backends/rdma/room.h"
 
 #include <stdio.h>
 
@@ -198,7 +199,7 @@ static far_status take_step(far_rdma_rail *rail, far_rdma_rail_state step,
 {
     if (step == FAR_RDMA_RAIL_CREATING) {
         far_writer ours = {.buffer = rail->endpoint, .capacity = sizeof rail->endpoint};
-        FAR_TRY(rail->provider->create(rail->domain->port, shape, &ours, &rail->connection));
+        FAR_TRY(far_rdma_connection_make(rail->domain, shape, NULL, &ours, &rail->connection));
         rail->endpoint_length = ours.used;
         return FAR_OK;
     }

@@ -40,7 +40,7 @@ static far_status hold_slowly(far_rdma_op *op, far_rdma_hold *hold, far_region *
         use_cached(hold);
         return FAR_OK;
     }
-    far_region *widest = far_region_enter_widest(region);
+    far_region *widest = far_rdma_enter_wider(region);
     if (widest) {
         hold->pin = far_rdma_pin_enter(domain, widest);
         far_status status = hold->pin ? FAR_OK : request_pin(op, widest);
@@ -92,11 +92,15 @@ far_status far_rdma_holds_pin(far_rdma_op *op)
     for (far_rdma_hold *hold = op->holds; hold < op->holds + op->hold_count; hold++) {
         if (hold->pieces)
             continue;
+        const far_region_view *view = far_region_view_of(hold->entered);
         far_error outcome;
         do
             far_error_keep(&outcome,
                            far_region_pin(hold->entered, &domain->registrar, &hold->cached));
-        while (far_rdma_lacks_room(outcome.status) && far_rdma_pins_evict(domain->rdma, far_now()));
+        while (view->kind == FAR_KIND_HOST &&
+               far_rdma_pins_evict(domain, outcome.status, view->length, far_now()));
+        if (far_rdma_is_staged_for_now(view, outcome.status))
+            return FAR_ERR_UNSUPPORTED;
         FAR_TRY(far_error_raise(&outcome));
         use_cached(hold);
     }

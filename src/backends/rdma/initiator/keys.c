@@ -5,14 +5,20 @@
 
 #include <stdlib.h>
 
-/* The first chunk that lacks a key asks for those of its whole list, if that has no more regions.
- */
+/* A chunk that lacks a key also prefetches those of its whole list, if that has no more regions. */
 enum { MOST_PREFETCHED = 1024, REPLY_ROOM = FAR_MAX_CONTROL - FAR_MESSAGE_BYTES };
 
-static void free_key(far_rdma_key *key)
+static const far_rdma_key **recent_entry(far_rdma_rail *rail, uint64_t region)
 {
-    if (key)
-        free(key->cause);
+    return &rail->recent_keys[FAR_KEY_SLOT(region) % FAR_COUNT(rail->recent_keys)];
+}
+
+static void free_key(far_rdma_rail *rail, far_rdma_key *key)
+{
+    if (!key)
+        return;
+    *recent_entry(rail, key->region) = NULL;
+    free(key->cause);
     free(key);
 }
 
@@ -20,14 +26,14 @@ void far_rdma_key_forget(far_rdma_rail *rail, uint64_t region)
 {
     far_rdma_key *key = far_table_get(&rail->keys, FAR_KEY_SLOT(region));
     if (key && key->region == region && key->status != FAR_PENDING)
-        free_key(far_table_remove(&rail->keys, FAR_KEY_SLOT(region)));
+        free_key(rail, far_table_remove(&rail->keys, FAR_KEY_SLOT(region)));
 }
 
 void far_rdma_keys_clear(far_rdma_rail *rail)
 {
     far_rdma_key *key;
     for (size_t position = 0; (key = far_table_next(&rail->keys, &position));)
-        free_key(key);
+        free_key(rail, key);
     far_table_clear(&rail->keys);
 }
 
@@ -37,7 +43,10 @@ void far_rdma_keys_clear(far_rdma_rail *rail)
 static void read_key(far_reader *reply, far_rdma_key *key)
 {
     unsigned code = (unsigned)far_read_number(reply, 1);
-    far_rdma_key read = {.status = code == FAR_OK ? FAR_OK : far_status_of_peer(code)};
+    far_rdma_key read = {.status = code == FAR_PENDING ? FAR_ERR_NOT_FOUND : FAR_OK};
+    if (code > FAR_PENDING)
+        read.status = far_status_of_peer(code);
+    reply->failed |= code == FAR_ERR_NOT_FOUND;
     if (read.status == FAR_OK) {
         read.serial = far_read_number(reply, 8);
         read.flush = far_rdma_place_read(reply);
@@ -60,6 +69,7 @@ static far_rdma_key *next_asked(far_rdma_rail *rail, far_reader *asked)
 {
     uint64_t region = far_read_number(asked, 8);
     far_rdma_key *key = far_table_get(&rail->keys, FAR_KEY_SLOT(region));
+    *recent_entry(rail, region) = NULL; /* the answer may be an error */
     return key && key->region == region ? key : NULL;
 }
 
@@ -77,7 +87,7 @@ static void on_keys(far_rdma_question *question, far_status status, far_reader *
     uint64_t now = far_now();
     for (far_reader asked = question->body; asked.left;) {
         far_rdma_key *key = next_asked(rail, &asked);
-        if (!key || key->status == FAR_OK)
+        if (!key || key->status == FAR_OK || key->status == FAR_ERR_NOT_FOUND)
             continue;
         key->answered_at = now;
         if (reply->left && key->status != FAR_ERR_STALE)
@@ -98,13 +108,16 @@ static far_status look_up(far_rdma_rail *rail, const far_chunk *chunk, const far
         return FAR_ERR_NOT_FOUND;
     if (key->region > view->key)
         return FAR_ERR_STALE;
-    if (key->status > FAR_PENDING && key->status != FAR_ERR_UNSUPPORTED &&
-        key->answered_at < far_chunk_posted_at(chunk))
+    if (key->status <= FAR_PENDING || key->status == FAR_ERR_UNSUPPORTED)
+        return key->status;
+    bool staged = far_rdma_is_staged_for_now(view, key->status);
+    if (key->answered_at + (staged ? FAR_RDMA_GPU_PAUSE : 0) < far_chunk_posted_at(chunk))
         return FAR_ERR_NOT_FOUND;
-    return key->status == FAR_ERR_NOT_FOUND ? FAR_ERR_PROTOCOL : key->status;
+    return staged ? FAR_ERR_UNSUPPORTED : key->status;
 }
 
 struct request {
+    far_rdma_kind kind;
     uint8_t bytes[FAR_MAX_CONTROL];
     far_writer writer;
     size_t reply_length;
@@ -117,7 +130,7 @@ static far_status send_request(far_rdma_rail *rail, struct request *request)
                                            request->reply_length + FAR_MESSAGE_BYTES, on_keys, NULL)
                             : FAR_OK;
     request->writer =
-        far_rdma_request_begin(rail, FAR_RDMA_KEYS, request->bytes, sizeof request->bytes);
+        far_rdma_request_begin(rail, request->kind, request->bytes, sizeof request->bytes);
     request->reply_length = 0;
     return status;
 }
@@ -136,31 +149,39 @@ static far_status add_region(far_rdma_rail *rail, struct request *request,
     if (!key)
         return FAR_FAIL_MEMORY("a remote key");
     *key = (far_rdma_key){.region = view->key, .status = FAR_PENDING, .count = count};
-    free_key(far_table_get(&rail->keys, FAR_KEY_SLOT(view->key)));
+    free_key(rail, far_table_get(&rail->keys, FAR_KEY_SLOT(view->key)));
     far_write_number(&request->writer, view->key, 8);
     request->reply_length += reply_length;
     return far_table_put(&rail->keys, FAR_KEY_SLOT(view->key), key); /* has room */
 }
 
-static far_status ask_for_missing(far_rdma_rail *rail, const far_chunk *chunk,
-                                  const far_region_table *needed)
+static far_status ask_for(far_rdma_rail *rail, const far_chunk *chunk, far_rdma_kind kind,
+                          far_region *const *regions, size_t count)
 {
-    size_t count;
-    far_region *const *regions = far_chunk_remote_regions(chunk, &count);
-    if (count > MOST_PREFETCHED) {
-        regions = needed->regions;
-        count = needed->count;
-    }
     struct request request;
+    request.kind = kind;
     request.reply_length = 0;
     FAR_TRY(send_request(rail, &request));
     for (size_t i = 0; i < count; i++) {
         const far_region_view *view = far_region_view_of(regions[i]);
         const far_rdma_key *key;
-        if (look_up(rail, chunk, view, &key) == FAR_ERR_NOT_FOUND)
+        if (look_up(rail, chunk, view, &key) == FAR_ERR_NOT_FOUND &&
+            (kind == FAR_RDMA_KEYS || !key || key->region != view->key))
             FAR_TRY(add_region(rail, &request, view));
     }
     return send_request(rail, &request);
+}
+
+/* The two requests leave together. They are answered apart, so that a region which is still being
+ * pinned holds up no key but those of its own chunk. */
+static far_status ask_for_missing(far_rdma_rail *rail, const far_chunk *chunk,
+                                  const far_region_table *needed)
+{
+    size_t count;
+    far_region *const *listed = far_chunk_remote_regions(chunk, &count);
+    FAR_TRY(ask_for(rail, chunk, FAR_RDMA_KEYS, needed->regions, needed->count));
+    return count > MOST_PREFETCHED ? FAR_OK
+                                   : ask_for(rail, chunk, FAR_RDMA_PREFETCH, listed, count);
 }
 
 static far_status explain(const far_rdma_rail *rail, const far_region_view *view,
@@ -182,12 +203,17 @@ far_status far_rdma_keys_find(far_rdma_rail *rail, const far_chunk *chunk,
     bool missing = false;
     for (uint32_t i = 0; i < regions->count; i++) {
         const far_region_view *view = far_region_view_of(regions->regions[i]);
-        far_status status = look_up(rail, chunk, view, &keys[i]);
+        const far_rdma_key **recent = recent_entry(rail, view->key);
+        keys[i] = *recent;
+        far_status status =
+            keys[i] && keys[i]->region == view->key ? FAR_OK : look_up(rail, chunk, view, &keys[i]);
         if (status == FAR_OK &&
             FAR_UNLIKELY(far_rdma_piece_count(view->length, bits) > keys[i]->count))
             return FAR_FAIL(FAR_ERR_PROTOCOL, "the owner has given too few keys for a region");
-        if (status == FAR_OK)
+        if (status == FAR_OK) {
+            *recent = keys[i];
             continue;
+        }
         if (status != FAR_PENDING && status != FAR_ERR_NOT_FOUND && status != FAR_ERR_UNSUPPORTED)
             return explain(rail, view, keys[i], status);
         missing |= status == FAR_ERR_NOT_FOUND;

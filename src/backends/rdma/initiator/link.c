@@ -71,6 +71,8 @@ void far_rdma_link_set_polling(void *context, bool polling)
 void far_rdma_link_opened(void *context)
 {
     far_rdma_link *link = context;
+    if (link->closing) /* the control is closed last, and an answer may come before that */
+        return;
     link->has_client = true;
     if (far_dlist_empty(&link->node))
         far_dlist_append(&link->rdma->links, &link->node);

@@ -7,7 +7,7 @@
 
 /* A chunk that has been sent keeps these in its scratch space, since a fence outlasts its
  * operation. */
-enum { SEQUENCE, SLOT };
+enum { SEQUENCE, SLOT, ACKNOWLEDGED };
 
 far_status far_rdma_message_send(far_rdma_op *op)
 {
@@ -22,6 +22,7 @@ far_status far_rdma_message_send(far_rdma_op *op)
     op->slot = (int)slot;
     chunk->scratch[SEQUENCE].number = ++rail->sequence;
     chunk->scratch[SLOT].number = slot;
+    chunk->scratch[ACKNOWLEDGED].number = false;
 
     far_writer request = {.buffer = rail->mailbox->out[slot].bytes,
                           .capacity = FAR_RDMA_SLOT_BYTES};
@@ -55,8 +56,13 @@ far_status far_rdma_message_completed(far_rdma_rail *rail, far_rdma_work *work)
 {
     far_rdma_buffer *buffer = far_rdma_mailbox_take(rail->mailbox, work);
     rail->rescan = true;
-    if (!buffer)
+    if (!buffer) {
+        far_rdma_op *sent =
+            rail->slots[FAR_CONTAINER(work, far_rdma_buffer, work) - rail->mailbox->out];
+        if (sent)
+            sent->chunk->scratch[ACKNOWLEDGED].number = true;
         return FAR_OK;
+    }
     far_reader reply = far_rdma_buffer_reader(buffer);
     uint64_t sequence = far_read_number(&reply, 8);
     uint64_t slot = far_read_number(&reply, 1);
@@ -96,9 +102,13 @@ static far_status outcome_from(far_chunk *chunk, far_reader kept)
     return status == FAR_PENDING ? unknown(chunk) : status;
 }
 
-/* An owner that revokes an agent first sends the replies to all that it has served. */
+/* An owner that revokes an agent may fail to get its last replies out, so a call may have been
+ * served. A notification counts as refused unless the owner's card has taken it: an agent that was
+ * revoked while it was idle learns of that in no other way. */
 static far_status outcome_without_client(far_rdma_link *link, const far_chunk *chunk)
 {
+    if (chunk->kind == FAR_CHUNK_CALL || chunk->scratch[ACKNOWLEDGED].number)
+        return unknown(chunk);
     far_query query = {.kind = FAR_CHUNK_NOTIFY, .named = true};
     far_answer answer = {0};
     far_status status = far_control_check(link->control, &query, &answer);

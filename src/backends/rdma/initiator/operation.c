@@ -99,42 +99,47 @@ static void pin_unregistered(far_task *task)
 
 static far_status add_request(far_rdma_op *op, size_t *count, far_rdma_request request)
 {
-    if (FAR_UNLIKELY(*count >= op->request_capacity))
-        FAR_TRY(FAR_RESERVE(op->work.requests, op->request_capacity, *count + 1));
+    FAR_TRY(FAR_RESERVE(op->work.requests, op->request_capacity, *count + 1));
     op->work.requests[(*count)++] = request;
     return FAR_OK;
 }
 
-/* A segment is split where it crosses from one registration into the next, on either side. */
+/* A segment is split where it crosses from one registration into the next, on either side. No piece
+ * is shorter than a chunk, so that happens at most once on each. */
 static far_status add_segments(far_rdma_op *op, const far_batch *batch,
-                               const far_rdma_key *const *keys, size_t *total)
+                               const far_rdma_key *const *keys, size_t *count)
 {
     const far_rdma_rail *rail = op->rail;
     const unsigned local_bits = rail->domain->port->address.piece_bits;
     const unsigned remote_bits = rail->link->remote_ports[rail->remote_port].piece_bits;
     const uint64_t local_size = UINT64_C(1) << local_bits;
     const uint64_t remote_size = UINT64_C(1) << remote_bits;
-    size_t count = 0;
+    const far_rdma_hold *holds = op->holds;
+    FAR_TRY(FAR_RESERVE(op->work.requests, op->request_capacity, 3 * (size_t)batch->count));
+    far_rdma_request *next = op->work.requests;
     for (const far_segment *each = batch->segments, *end = each + batch->count; each < end;
          each++) {
-        const far_rdma_hold *hold = &op->holds[each->local_region];
-        const far_rdma_key *key = keys[each->remote_region];
-        uint64_t local = hold->offset + each->local;
+        const far_rdma_memory *ours = holds[each->local_region].pieces;
+        const far_rdma_place *theirs = keys[each->remote_region]->pieces;
+        uint64_t local = holds[each->local_region].offset + each->local;
         uint64_t remote = each->remote;
+        if (local + each->length <= local_size && remote + each->length <= remote_size) {
+            *next++ = (far_rdma_request){far_rdma_place_at(ours->local, local),
+                                         far_rdma_place_at(*theirs, remote), each->length};
+            continue;
+        }
         for (uint64_t left = each->length, length; left; left -= length) {
             uint64_t here = local & (local_size - 1);
             uint64_t there = remote & (remote_size - 1);
             length = far_min(left, far_min(local_size - here, remote_size - there));
-            FAR_TRY(add_request(
-                op, &count,
-                (far_rdma_request){far_rdma_place_at(hold->pieces[local >> local_bits].local, here),
-                                   far_rdma_place_at(key->pieces[remote >> remote_bits], there),
-                                   (uint32_t)length}));
+            *next++ = (far_rdma_request){far_rdma_place_at(ours[local >> local_bits].local, here),
+                                         far_rdma_place_at(theirs[remote >> remote_bits], there),
+                                         (uint32_t)length};
             local += length;
             remote += length;
         }
     }
-    *total = count;
+    *count = (size_t)(next - op->work.requests);
     return FAR_OK;
 }
 

@@ -15,7 +15,7 @@
 /* The owner's answer for one of its regions. */
 typedef struct far_rdma_key {
     uint64_t region;
-    far_status status; /* FAR_PENDING until the answer */
+    far_status status; /* FAR_PENDING until the answer; FAR_ERR_NOT_FOUND if that had no key */
     uint64_t answered_at;
     char *cause; /* of an error, or null */
     uint64_t serial;
@@ -114,7 +114,8 @@ struct far_rdma_rail {
     far_chunk_queue rerouted;
     far_table
         keys; /* by the slot of the region's key, so it grows no larger than the owner's map */
-    far_rdma_waiter waiter; /* its task also takes the provider's wakes */
+    const far_rdma_key *recent_keys[256]; /* good ones, by the low bits of that slot */
+    far_rdma_waiter waiter;               /* its task also takes the provider's wakes */
     far_dlist questions;
 
     /* Connecting and failing. */

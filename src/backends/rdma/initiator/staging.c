@@ -1,6 +1,7 @@
 /* The steps of an operation whose GPU memory a card cannot reach. Here it passes through a stage of
  * the agent's pipeline, and at the owner through a leased buffer. */
 #include "backends/rdma/initiator/rail.h"
+#include "backends/rdma/room.h"
 
 #include <farcopy/backend/array.h>
 
@@ -170,7 +171,7 @@ static far_status hold_stage(far_rdma_op *op)
     far_cache_request slab = far_stage_slab_range(op->stage);
     far_registration *cached;
     FAR_TRY(FAR_RESERVE(op->holds, op->hold_capacity, 1));
-    FAR_TRY(far_cache_acquire(&op->rail->domain->registrar, &slab, &cached));
+    FAR_TRY(far_rdma_buffer_acquire(op->rail->domain, &slab, &cached));
     op->holds[op->hold_count++] =
         (far_rdma_hold){.pieces = cached->handle,
                         .offset = (uintptr_t)op->stage->bytes - cached->address,

@@ -5,6 +5,8 @@
  * session and its other transfers, and repeats that one chunk when it goes on. */
 #include "backends/rdma/owner/server.h"
 
+#include "backends/rdma/room.h"
+
 #include <stdlib.h>
 
 #define IDLE_TIME (20 * FAR_MILLISECOND) /* for which a buffer waits for the slot's next lease */
@@ -21,7 +23,7 @@ static void run_registering(far_task *task)
                             FAR_RDMA_LOCAL_WRITE | FAR_RDMA_REMOTE_READ | FAR_RDMA_REMOTE_WRITE};
     memset(lease->stage->bytes, 0, range.length); /* hides other peers' data */
     far_error_keep(&lease->outcome,
-                   far_rdma_register(lease->server->domain, &range, &lease->memory));
+                   far_rdma_buffer_register(lease->server->domain, &range, &lease->memory));
     lease->memory.unclaimed = true; /* unless the lease expires */
     atomic_store(&lease->working, false);
 }

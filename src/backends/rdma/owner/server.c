@@ -3,6 +3,7 @@
 #include "backends/rdma/owner/server.h"
 
 #include "backends/rdma/pins.h"
+#include "backends/rdma/room.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,8 +22,8 @@ static far_status accept_connection(far_rdma_server *server)
 {
     far_reader theirs = {server->theirs, server->their_length, false};
     far_writer ours = {.buffer = server->ours, .capacity = sizeof server->ours};
-    FAR_TRY(server->rdma->provider->accept(server->domain->port, &server->shape, &theirs, &ours,
-                                           &server->connection));
+    FAR_TRY(far_rdma_connection_make(server->domain, &server->shape, &theirs, &ours,
+                                     &server->connection));
     server->our_length = ours.used;
     return server->shape.messages
                ? far_rdma_mailbox_open(server->domain, server->connection, &server->mailbox)
@@ -191,12 +192,14 @@ static far_status serve_locate(far_rdma *rdma, far_reader *request, far_writer *
     return FAR_OK;
 }
 
-/* Every region is asked for before the answer is put off, so that they are pinned together. */
+/* Every region is asked for before the answer is put off, so that they are pinned together. A
+ * failure is reported at once, since it would be forgotten while another region is being pinned. */
 static far_status serve_keys(far_rdma_server *server, far_reader *request, far_writer *reply)
 {
     uint64_t now = far_now();
     uint64_t since = now - far_min(now - 1, FAILURE_LIFE);
-    far_status all = FAR_OK;
+    bool pending = false;
+    bool failed = false;
     char cause[FAR_MESSAGE_BYTES] = "";
     while (request->left >= 8) {
         far_region *region;
@@ -206,15 +209,30 @@ static far_status serve_keys(far_rdma_server *server, far_reader *request, far_w
             status = far_rdma_pin_grant(server->domain, region, since, reply);
             far_region_leave(region);
         }
-        if (status == FAR_PENDING)
-            all = FAR_PENDING;
-        else if (status != FAR_OK)
+        pending |= status == FAR_PENDING;
+        failed |= status > FAR_PENDING;
+        if (status != FAR_OK)
             far_write_number(reply, status, 1);
         if (status > FAR_PENDING && entered && !cause[0])
             (void)snprintf(cause, sizeof cause, "%s", far_last_error());
     }
     far_write_bytes(reply, cause, strlen(cause));
-    return all;
+    return pending && !failed ? FAR_PENDING : FAR_OK;
+}
+
+static far_status serve_prefetch(far_rdma_server *server, far_reader *request, far_writer *reply)
+{
+    while (request->left >= 8) {
+        far_region *region;
+        bool offered = false;
+        if (enter_region(server->rdma, far_read_number(request, 8), &region) == FAR_OK) {
+            offered = far_rdma_pin_offer(server->domain, region, reply);
+            far_region_leave(region);
+        }
+        if (!offered)
+            far_write_number(reply, FAR_PENDING, 1);
+    }
+    return FAR_OK;
 }
 
 static far_status serve_check(far_rdma_server *server, far_reader *request)
@@ -243,6 +261,8 @@ static far_status serve_on_rail(far_rdma_server *server, far_rdma_kind kind, far
         return far_rdma_port_check(server->domain->port, server->moves);
     case FAR_RDMA_KEYS:
         return serve_keys(server, request, reply);
+    case FAR_RDMA_PREFETCH:
+        return serve_prefetch(server, request, reply);
     case FAR_RDMA_CHECK:
         return serve_check(server, request);
     default:
@@ -256,7 +276,7 @@ far_status far_rdma_serve(void *state, far_session *session, void **context, far
     uint64_t kind = far_read_number(request, 1);
     uint64_t rail = far_read_number(request, 2);
     uint64_t attempt = far_read_number(request, 8);
-    if (request->failed || kind < FAR_RDMA_LOCATE || kind > FAR_RDMA_RELEASE ||
+    if (request->failed || kind < FAR_RDMA_LOCATE || kind > FAR_RDMA_PREFETCH ||
         rail >= FAR_RDMA_MOST_RAILS)
         return far_rdma_malformed();
     if (kind == FAR_RDMA_LOCATE)

@@ -76,7 +76,7 @@ static far_status add_pair(far_rdma_connection *connection, uint32_t depth, bool
     pair->sequence &= 0xffffff;
     pair->room = depth;
     if (!(pair->qp = far_verbs.create_qp(port->domain, &shape)))
-        return far_verbs_fail(errno, "ibv_create_qp", port->base.address.name);
+        return far_verbs_fail_to_lock(errno, "ibv_create_qp", port);
     connection->count++;
     return FAR_OK;
 }
@@ -113,7 +113,7 @@ static far_status create_end(far_verbs_port *port, const far_rdma_shape *shape, 
         entries += depth_of(i, posts, shape->messages);
     if (posts && !(connection->completions = far_verbs.create_cq(port->context, (int)entries,
                                                                  shape->wake, port->channel, 0)))
-        return far_verbs_fail(errno, "ibv_create_cq", port->base.address.name);
+        return far_verbs_fail_to_lock(errno, "ibv_create_cq", port);
     for (unsigned i = 0; i < count; i++)
         FAR_TRY(add_pair(connection, depth_of(i, posts, shape->messages), shape->messages));
     write_endpoint(connection, ours);

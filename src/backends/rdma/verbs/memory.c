@@ -68,22 +68,40 @@ static far_status register_dmabuf(far_verbs_port *port, const far_rdma_range *ra
                                       (int)flags_for(port, range));
     int error = errno;
     far_descriptor_close(descriptor);
-    return *region ? FAR_OK : far_verbs_fail(error, "ibv_reg_dmabuf_mr", port->base.address.name);
+    if (*region)
+        return FAR_OK;
+    (void)far_verbs_fail(error, "ibv_reg_dmabuf_mr", port->base.address.name);
+    if (error == EOPNOTSUPP || error == EPROTONOSUPPORT || error == EINVAL)
+        return FAR_ERR_UNSUPPORTED;
+    return error == ENOMEM ? FAR_ERR_NO_MEMORY : FAR_ERR_DEVICE;
 }
 
-/* Peer memory is the older way, and needs the module nvidia-peermem. */
+/* Peer memory is the older way, and needs the module nvidia-peermem. Without that the kernel gives
+ * EFAULT, but it first checks the limit on locked memory. So one byte tells the two apart. */
+static bool may_have_peer_memory(far_verbs_port *port, const far_rdma_range *range)
+{
+    far_rdma_range byte = {range->address, 1, range->device, 0};
+    struct ibv_mr *region = register_by_address(port, &byte, byte.address);
+    if (!region)
+        return errno == ENOMEM;
+    (void)far_verbs.dereg_mr(region); /* this fails only once the device itself is gone */
+    return true;
+}
+
 static far_status register_gpu(far_verbs_port *port, const far_rdma_range *range,
                                uint64_t card_address, struct ibv_mr **region)
 {
-    if (register_dmabuf(port, range, card_address, region) == FAR_OK ||
-        (*region = register_by_address(port, range, card_address)))
+    far_status status = register_dmabuf(port, range, card_address, region);
+    if (status == FAR_OK || (*region = register_by_address(port, range, card_address)))
         return FAR_OK;
-    (void)far_fail(FAR_ERR_UNSUPPORTED,
-                   "%s reaches GPU %d neither by peer memory (errno %d) nor by dma-buf: %s",
-                   port->base.address.name, range->device, errno, far_last_error());
-    if (!atomic_exchange(&port->has_warned_of_gpu, true))
+    int error = errno;
+    if (status == FAR_ERR_UNSUPPORTED && may_have_peer_memory(port, range))
+        status = error == ENOMEM ? FAR_ERR_NO_MEMORY : FAR_ERR_DEVICE;
+    (void)far_fail(status, "%s reaches GPU %d neither by peer memory (errno %d) nor by dma-buf: %s",
+                   port->base.address.name, range->device, error, far_last_error());
+    if (status != FAR_ERR_NO_MEMORY && !atomic_exchange(&port->has_warned_of_gpu, true))
         far_log(FAR_LOG_WARN, "rdma: %s", far_last_error());
-    return FAR_ERR_UNSUPPORTED;
+    return status;
 }
 
 /* ---- Host memory ---- */
@@ -99,21 +117,28 @@ static bool has_locked_memory_limit(void)
 }
 
 /* The kernel gives ENOMEM both at the limit on locked memory and when the card's tables are full.
- * It gives EFAULT for memory that it will not pin for long, such as a writable mapping of a file.
  */
+far_status far_verbs_fail_to_lock(int error, const char *call, const far_verbs_port *port)
+{
+    (void)far_verbs_fail(error, call, port->base.address.name);
+    if (error == EPERM || (error == ENOMEM && has_locked_memory_limit()))
+        return FAR_ERR_LIMIT;
+    return error == ENOMEM ? FAR_ERR_NO_MEMORY : FAR_ERR_DEVICE;
+}
+
+/* The kernel gives EFAULT for memory that it will not pin for long, such as a writable mapping of a
+ * file. */
 static far_status register_host(far_verbs_port *port, const far_rdma_range *range,
                                 uint64_t card_address, struct ibv_mr **region)
 {
     if ((*region = register_by_address(port, range, card_address)))
         return FAR_OK;
     int error = errno;
-    (void)far_verbs_fail(error, "ibv_reg_mr", port->base.address.name);
+    far_status status = far_verbs_fail_to_lock(error, "ibv_reg_mr", port);
     if (error == EFAULT || error == EOPNOTSUPP)
         return FAR_ERR_UNSUPPORTED;
-    if (error == EPERM || (error == ENOMEM && has_locked_memory_limit()))
-        return FAR_ERR_LIMIT;
-    if (error != ENOMEM)
-        return FAR_ERR_DEVICE;
+    if (status != FAR_ERR_NO_MEMORY)
+        return status;
     return FAR_FAIL(FAR_ERR_NO_MEMORY,
                     "the card has no room to register %" PRIu64 " more bytes; huge pages take less "
                     "of its tables: %s",

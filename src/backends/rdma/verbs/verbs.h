@@ -67,6 +67,9 @@ bool far_verbs_gid_is_ipv4(const union ibv_gid *gid);
 /* Returns whether `length` characters, such as "mlx5_0" or "mlx5_1:2", name this port. */
 bool far_verbs_names_port(const char *text, size_t length, const char *device, unsigned number);
 
+/* memory.c. Works like far_verbs_fail for a call that locks memory, and tells a lack of room. */
+far_status far_verbs_fail_to_lock(int error, const char *call, const far_verbs_port *port);
+
 /* The provider's entries, from port.c, memory.c and connection.c. */
 far_status far_verbs_open(far_agent *agent, unsigned index, far_rdma_port **ports, size_t *count);
 far_status far_verbs_watch(far_rdma_port *base);

@@ -1,0 +1,20 @@
+/* Buffers and queues need locked memory too, and pinning ahead may have taken all of it. These
+ * calls unpin idle regions until there is room. They may block. */
+#ifndef FAR_RDMA_ROOM_H
+#define FAR_RDMA_ROOM_H
+
+#include "backends/rdma/rdma.h"
+
+far_status far_rdma_buffer_register(far_rdma_domain *domain, const far_rdma_range *range,
+                                    far_rdma_memory *memory);
+
+/* Works like far_cache_acquire with the domain's registrar. */
+far_status far_rdma_buffer_acquire(far_rdma_domain *domain, const far_cache_request *request,
+                                   far_registration **registration);
+
+/* Works like the provider's `accept`, or like its `create` if `theirs` is null. */
+far_status far_rdma_connection_make(far_rdma_domain *domain, const far_rdma_shape *shape,
+                                    const far_reader *theirs, far_writer *ours,
+                                    far_rdma_connection **connection);
+
+#endif
