@@ -41,7 +41,7 @@
  *     dmabuf=1 peer_memory=0     the two ways of registering GPU memory
  *     gpu_lag=0         writes to a GPU land this late, unless the same card reads that GPU first
  *     pin_delay=0       what registering takes for each GiB
- *     memlock=0         1 applies RLIMIT_MEMLOCK to a process without CAP_IPC_LOCK
+ *     memlock=0         1 counts registrations and queue pairs against RLIMIT_MEMLOCK
  *     max_mr_size, max_pages, max_mr, max_qp, max_qp_wr, max_cqe, max_sge, max_inline,
  *     max_rd_atom, max_message, max_window, atomics      limits, which the profile presets
  *

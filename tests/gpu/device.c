@@ -243,6 +243,16 @@ void gpu_wake(void *address)
     leave();
 }
 
+void gpu_remap(void *address, size_t offset, size_t length)
+{
+    allocation part = enter_owner(address);
+    part.address += offset;
+    part.length = length;
+    CALL(cuMemUnmap, part.address, part.length);
+    map_chain(&part);
+    leave();
+}
+
 void gpu_copy(void *to, const void *from, size_t length)
 {
     pthread_mutex_lock(&lock);

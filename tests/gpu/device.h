@@ -28,6 +28,9 @@ void gpu_free(void *address);
 void gpu_sleep(void *address);
 void gpu_wake(void *address);
 
+/* Does both to some of a chain's allocations. */
+void gpu_remap(void *address, size_t offset, size_t length);
+
 /* Between any two kinds of memory. The bytes have arrived on return. */
 void gpu_copy(void *to, const void *from, size_t length);
 

@@ -2,6 +2,8 @@
 
 #include "gpu/device.h"
 
+#include <farcopy/backend/error.h>
+
 #include <string.h>
 
 static const char *options_with(const char *options)
@@ -65,6 +67,29 @@ outcome hosts_move(const hosts *two)
     return plan_verify(hosts_bulk(two, FAR_WRITE), NULL);
 }
 
+far_status hosts_move_listed(const plan *all, uint32_t first, uint32_t count)
+{
+    far_agent *agent = all->local->owner->agent;
+    far_list *local;
+    far_list *remote;
+    far_transfer *transfer;
+    uint32_t indices[64];
+    check(count <= FAR_COUNT(indices));
+    for (uint32_t i = 0; i < count; i++)
+        indices[i] = first + i;
+    check_ok(far_list_create(agent, NULL, FAR_KIND_HOST, all->local_blocks, all->count, &local));
+    check_ok(
+        far_list_create(agent, all->peer, FAR_KIND_HOST, all->remote_blocks, all->count, &remote));
+    check_ok(
+        far_transfer_make(all->operation, local, indices, remote, indices, count, NULL, &transfer));
+    check_ok(far_transfer_post(transfer));
+    far_error ended;
+    far_error_keep(&ended, far_transfer_wait(transfer, PATIENCE));
+    check_ok(far_transfer_release(transfer));
+    check(far_list_release(local) == FAR_OK && far_list_release(remote) == FAR_OK);
+    return far_error_raise(&ended);
+}
+
 void hosts_await(job *moving)
 {
     check_ok(job_wait(moving, PATIENCE));
@@ -75,18 +100,29 @@ void hosts_await(job *moving)
 
 far_rail_info hosts_rail(const hosts *two, int local, int remote)
 {
-    far_rail_info rails[CARD_PER_HOST * CARD_PER_HOST] = {{.size = sizeof *rails}};
+    far_rail_info rails[2 * CARD_PER_HOST * CARD_PER_HOST] = {{.size = sizeof *rails}};
     const char *name = test_text("%s:1>%s:1", card_describe(CARD(0, local)).name,
                                  card_describe(CARD(1, remote)).name);
     far_rail_info found = {0};
     size_t count;
     check_ok(far_agent_rails(two->initiator->agent, two->peer, rails, FAR_COUNT(rails), &count));
+    check(count <= FAR_COUNT(rails));
     for (size_t i = 0; i < count; i++)
         if (strcmp(rails[i].name, name) == 0) {
             check_that(!found.size, "%s is listed twice", name);
             found = rails[i];
         }
     return found;
+}
+
+static far_status wait_pinned(void *agent)
+{
+    return far_agent_wait_pinned(*(far_agent **)agent, PATIENCE);
+}
+
+far_status node_wait_pinned(node *self)
+{
+    return process_call(self->home, wait_pinned, (void *)&self->agent, sizeof(void *));
 }
 
 void hosts_connect_messages(const hosts *two)

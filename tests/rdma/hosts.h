@@ -8,6 +8,9 @@
 
 #include <farcopy/network.h>
 
+enum { HERE = CARD(0, 0), THERE = CARD(1, 0) };
+enum { OF_A_PORT = 2 }; /* registrations: its sink and its scratch memory */
+
 typedef struct hosts {
     node *initiator;
     node *owner;
@@ -40,11 +43,17 @@ plan *hosts_tiny(const hosts *two, far_operation operation);
 /* Verifies a bulk plan each way, and returns the outcome of the write. */
 outcome hosts_move(const hosts *two);
 
+/* Moves `count` blocks of a plan, from `first` on, with lists of all its blocks. The plan's local
+ * buffer is in this process. The models stay as they are. */
+far_status hosts_move_listed(const plan *all, uint32_t first, uint32_t count);
+
 /* Waits for a job to be done, and checks both of its buffers. */
 void hosts_await(job *moving);
 
 /* Returns the rail between two cards, by their indices. It is zeroed if it has never been up. */
 far_rail_info hosts_rail(const hosts *two, int local, int remote);
+
+far_status node_wait_pinned(node *self);
 
 /* Notifies the owner until a notification travels over the card, and empties its queue. */
 void hosts_connect_messages(const hosts *two);

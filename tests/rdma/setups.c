@@ -28,24 +28,28 @@ CARDS(bnxt_re, "profile=bnxt_re latency=100us")
 CARDS(ionic, "profile=ionic cards=1 max_mr_size=1M")
 CARDS(no_gpudirect, "profile=mlx5 cards=1 dmabuf=0")
 
-static const exemption long_case[] = {
-    {"a_transfer_spans_very_many_regions",
-     "it takes the stand-in long to register them all, so only the setup mlx5 runs this"},
+/* These take long on the stand-in, and differ little between its setups. */
+static const exemption long_cases[] = {
+    {"a_transfer_spans_very_many_regions", "only the setups bnxt_re and rxe run this"},
+    {"a_killed_initiator_leaves_the_owner_serving*", "only bnxt_re, staged and rxe run this"},
     {0}};
+
+static const exemption long_case[] = {
+    {"a_transfer_spans_very_many_regions", "only the setups bnxt_re and rxe run this"}, {0}};
 
 #define ON_CARDS(start) .path = "rdma", .begin = (start)
 #define HOST_MEMORY .local = &host_medium, .remote = &host_medium
 #define ONE_RXE "paths=rdma rdma_devices=rxe0 spin=off"
 
 static const setup setups[] = {
-    {"mlx5", ON_CARDS(mlx5), .options = "paths=rdma", HOST_MEMORY},
+    {"mlx5", ON_CARDS(mlx5), .options = "paths=rdma", HOST_MEMORY, .exemptions = long_cases},
     {"bnxt_re", ON_CARDS(bnxt_re), .options = "paths=rdma spin=off", .local = &mapped_medium,
-     .remote = &mapped_medium, .exemptions = long_case},
+     .remote = &mapped_medium},
     /* Every buffer takes several registrations. */
-    {"ionic", ON_CARDS(ionic), .options = "paths=rdma", HOST_MEMORY, .exemptions = long_case},
+    {"ionic", ON_CARDS(ionic), .options = "paths=rdma", HOST_MEMORY, .exemptions = long_cases},
     /* By dma-buf, into memory that may be remapped. */
     {"mlx5_ib", ON_CARDS(mlx5_ib), .options = "paths=rdma", .local = &gpu_medium,
-     .remote = &chain_medium, .unavailable = gpu_lacking, .exemptions = long_case},
+     .remote = &chain_medium, .unavailable = gpu_lacking, .exemptions = long_cases},
     /* The owner has fewer buffers than a peer asks for. */
     {"staged", ON_CARDS(no_gpudirect), .fallback = true,
      .options = "paths=rdma staging_memory=2M log=error", .local = &gpu_medium,

@@ -6,23 +6,7 @@
 #include <farcopy/backend/library.h>
 #include <farcopy/cache.h>
 
-#include <linux/capability.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-enum { HERE = CARD(0, 0), THERE = CARD(1, 0), OF_A_PORT = 2 /* its sink and scratch memory */ };
-
-static far_status wait_pinned(void *agent)
-{
-    return far_agent_wait_pinned(*(far_agent **)agent, PATIENCE);
-}
-
-static far_status node_wait_pinned(node *self)
-{
-    return process_call(self->home, wait_pinned, (void *)&self->agent, sizeof(void *));
-}
 
 /* ---- GPU memory ---------------------------------------------------------------------------- */
 
@@ -262,57 +246,6 @@ static void unregistered_memory_is_pinned_for_each_post(void)
     }
 }
 
-/* ---- Limits -------------------------------------------------------------------------------- */
-
-static far_status accept_limit(void *bytes)
-{
-    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
-    struct __user_cap_data_struct none[2] = {0};
-    struct rlimit limit = {*(uint64_t *)bytes, *(uint64_t *)bytes};
-    check(setrlimit(RLIMIT_MEMLOCK, &limit) == 0 && syscall(SYS_capset, &header, none) == 0);
-    return FAR_OK;
-}
-
-static void the_locked_memory_limit_evicts_and_then_is_named(void)
-{
-    const uint64_t part = 256 * FAR_KIB;
-    hosts two = hosts_open((hosts_shape){"memlock=1", .bytes = 4 * FAR_MIB});
-    process *home = process_start(NULL);
-    uint64_t limit = 3 * part;
-    check_ok(process_call(home, accept_limit, &limit, sizeof limit));
-    node *limited = node_start(home, "limited", "paths=rdma");
-    buffer *its = buffer_create(limited, &host_medium, 4 * FAR_MIB);
-    buffer_register_many(its, part, part, 8);
-    buffer_register(its, 8 * part, 8 * part, 0);
-    check_error(node_wait_pinned(limited), FAR_ERR_LIMIT, "RLIMIT_MEMLOCK");
-    far_peer *peer = node_meet(limited, two.owner);
-    for (uint64_t i = 0; i <= 8; i++) {
-        plan *moves = plan_create(FAR_READ, its, peer, two.remote, 1);
-        plan_add(moves, i * part, i * part, 1000);
-        outcome ended = i < 8 ? plan_verify(moves, NULL) : plan_run(moves, NULL);
-        check_error(far_fail(ended.status, "%s", ended.message), i < 8 ? FAR_OK : FAR_ERR_LIMIT,
-                    i < 8 ? "" : "(RLIMIT_MEMLOCK, ulimit -l) is 768KiB");
-    }
-
-    /* The same where that agent is the owner. */
-    plan *moves = plan_create(FAR_READ, two.local, node_meet(two.initiator, limited), its, 1);
-    plan_add(moves, 0, 8 * part, 1000);
-    outcome ended = plan_run(moves, NULL);
-    check_error(far_fail(ended.status, "%s", ended.message), FAR_ERR_LIMIT, "RLIMIT_MEMLOCK");
-}
-
-static void a_full_card_is_not_blamed_on_the_limit(void)
-{
-    hosts two = hosts_open((hosts_shape){"profile=ionic max_pages=1K", .bytes = FAR_MIB});
-    buffer *large = buffer_create(two.initiator, &host_medium, 1024 * (uint64_t)getpagesize());
-    buffer_open(large, 0);
-    hosts full = {two.initiator, two.owner, two.peer, large, two.remote};
-    outcome ended = plan_run(hosts_tiny(&full, FAR_READ), NULL);
-    check_error(far_fail(ended.status, "%s", ended.message), FAR_ERR_NO_MEMORY, "card has no room");
-    check(!strstr(ended.message, "ulimit"));
-    hosts_move(&two);
-}
-
 /* ---- Pinning in the background ------------------------------------------------------------- */
 
 static void regions_are_pinned_ahead_once_metadata_is_made(void)
@@ -374,8 +307,6 @@ int main(int argc, char **argv)
         TEST(a_key_that_recurs_opens_nothing),
         TEST(memory_is_pinned_again_only_once_it_has_changed),
         TEST(unregistered_memory_is_pinned_for_each_post),
-        TEST(the_locked_memory_limit_evicts_and_then_is_named),
-        TEST(a_full_card_is_not_blamed_on_the_limit),
         TEST(regions_are_pinned_ahead_once_metadata_is_made),
         TEST(slow_pinning_delays_nothing_else),
     };

@@ -89,7 +89,7 @@ static far_rail_info rail(const wires *two, int wire)
     far_rail_info rails[4] = {{.size = sizeof *rails}};
     size_t count;
     check_ok(far_agent_rails(two->initiator->agent, two->peer, rails, FAR_COUNT(rails), &count));
-    check(count <= 2);
+    check(count <= 3); /* TCP has one too */
     for (size_t i = 0; i < count; i++)
         if (strcmp(rails[i].name, wire ? "rxe2:1>rxe3:1" : "rxe0:1>rxe1:1") == 0)
             return rails[i];

@@ -76,6 +76,10 @@ static inline void *refuse(void *object, int error)
 int device_call(struct ibv_context *context, command *message, const int *descriptors);
 int device_destroy(struct ibv_context *context, uint32_t handle);
 
+/* Counts bytes against RLIMIT_MEMLOCK. Gives 0 or an errno. */
+int lock_memory(struct ibv_context *context, uint64_t bytes);
+void unlock_memory(uint64_t bytes);
+
 void device_signal(struct ibv_context *context, verb what, uint32_t handle);
 void block_for(uint64_t duration);
 

@@ -67,21 +67,35 @@ static bool may_lock_any_amount(void)
     return syscall(SYS_capget, &header, held) == 0 && held[0].effective & 1U << CAP_IPC_LOCK;
 }
 
+int lock_memory(struct ibv_context *context, uint64_t bytes)
+{
+    const pinning_rules *rules = (pinning_rules *)device_of(context)->arena;
+    struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
+    if (rules->memlock && !may_lock_any_amount())
+        getrlimit(RLIMIT_MEMLOCK, &limit);
+    if (atomic_fetch_add(&locked_bytes, bytes) + bytes <= limit.rlim_cur)
+        return 0;
+    unlock_memory(bytes);
+    return limit.rlim_cur ? ENOMEM : EPERM;
+}
+
+void unlock_memory(uint64_t bytes)
+{
+    locked_bytes -= bytes;
+}
+
 /* Linux, ib_umem_get: every registration counts in full, also where it overlaps another, and its
  * pages are faulted in. They must be writable if ib_access_writable says so. Up to Linux 6.1 a
  * shared mapping had to be writable in any case. */
-static int pin_host(user_mr *region, unsigned access, bool memlock)
+static int pin_host(user_mr *region, unsigned access)
 {
     uint64_t page = (uint64_t)getpagesize();
     uint64_t offset = (uintptr_t)region->mr.addr % page;
-    struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
-    if (memlock && !may_lock_any_amount())
-        getrlimit(RLIMIT_MEMLOCK, &limit);
-    if (limit.rlim_cur == 0)
-        return EPERM;
-    region->locked = (offset + region->mr.length + page - 1) / page * page;
-    if (atomic_fetch_add(&locked_bytes, region->locked) + region->locked > limit.rlim_cur)
-        return ENOMEM;
+    uint64_t bytes = (offset + region->mr.length + page - 1) / page * page;
+    int error = lock_memory(region->mr.context, bytes);
+    if (error)
+        return error;
+    region->locked = bytes;
     bool writable = access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND);
     int advice = writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
     return madvise((char *)region->mr.addr - offset, region->locked, advice) == 0 ? 0 : EFAULT;
@@ -119,7 +133,7 @@ static struct ibv_mr *register_memory(struct ibv_pd *pd, void *start, uint64_t l
     if (peer >= 0)
         message.memory.start = 0;
     else if (dmabuf < 0)
-        error = length > rules->max_mr_size ? ENOMEM : pin_host(region, access, rules->memlock);
+        error = length > rules->max_mr_size ? ENOMEM : pin_host(region, access);
     if (!error) {
         block_for((uint64_t)((double)rules->pin_delay * (double)length / (1 << 30)));
         error = device_call(pd->context, &message, (int[]){peer >= 0 ? peer : dmabuf, -1});
@@ -127,7 +141,7 @@ static struct ibv_mr *register_memory(struct ibv_pd *pd, void *start, uint64_t l
     if (peer >= 0)
         close(peer);
     if (error) {
-        locked_bytes -= region->locked;
+        unlock_memory(region->locked);
         return refuse(region, error);
     }
     region->mr.handle = message.handle;
@@ -167,7 +181,7 @@ int ibv_dereg_mr(struct ibv_mr *mr)
     uint64_t locked = ((user_mr *)mr)->locked;
     int error = destroy_and_free(mr->context, mr->handle, mr);
     if (!error)
-        locked_bytes -= locked;
+        unlock_memory(locked);
     return error;
 }
 

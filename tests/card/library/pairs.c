@@ -4,6 +4,12 @@
 
 _Atomic unsigned messages_posted;
 
+/* Linux, hw/mlx5/qp.c: the queues are the process's own memory, which ib_umem_get pins. */
+static uint64_t locked_by(const struct ibv_qp_init_attr *shape)
+{
+    return UINT64_C(64) * shape->cap.max_send_wr + UINT64_C(16) * shape->cap.max_recv_wr;
+}
+
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *qp_init_attr)
 {
     const struct ibv_qp_init_attr *shape = qp_init_attr;
@@ -11,13 +17,18 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *qp_init
         return refuse(NULL, EOPNOTSUPP);
     if (!shape->send_cq || !shape->recv_cq || shape->srq)
         return refuse(NULL, EINVAL);
+    int error = lock_memory(pd->context, locked_by(shape));
+    if (error)
+        return refuse(NULL, error);
     user_qp *made = malloc(sizeof *made);
     command message = {
         .verb = CREATE_QP,
         .handle = pd->handle,
         .create = {shape->cap, shape->send_cq->handle, shape->recv_cq->handle, made}};
-    if (!made || device_call(pd->context, &message, NULL))
+    if (!made || device_call(pd->context, &message, NULL)) {
+        unlock_memory(locked_by(shape));
         return refuse(made, errno);
+    }
     qp_page *page = (qp_page *)(device_of(pd->context)->arena + message.place);
     *made = (user_qp){.qp = {.context = pd->context,
                              .qp_context = shape->qp_context,
@@ -73,6 +84,7 @@ int ibv_destroy_qp(struct ibv_qp *qp)
     if (error)
         return error;
     forget_work((user_qp *)qp);
+    unlock_memory(locked_by(&((user_qp *)qp)->shape));
     source_remove(qp->context, &((user_qp *)qp)->source);
     free(qp);
     return 0;
