@@ -22,7 +22,10 @@ foreach(topic gpu limits memory messages rails)
                    ENVIRONMENT ${gpu})
 endforeach()
 
-farcopy_add_program(rdma_cost FALSE cost.c farcopy_gpu_testing "farcopy_card_fabric;farcopy_card_library")
+# These two are benchmarks.
+farcopy_add_program(rdma_delay TRUE delay.c farcopy_rdma_hosts "")
+farcopy_add_program(rdma_cost FALSE cost.c farcopy_gpu_testing
+                    "farcopy_card_fabric;farcopy_card_library")
 
 if(NOT FARCOPY_SANITIZE)
   farcopy_add_test(rdma_cost_runs COMMAND ${PROJECT_BINARY_DIR}/card/with-cards
