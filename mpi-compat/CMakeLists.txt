@@ -26,6 +26,7 @@ function(farcopy_add_mpi_library name mpi folder)
   set_target_properties(${name} PROPERTIES OUTPUT_NAME farcopy-mpi LIBRARY_OUTPUT_DIRECTORY ${folder}
                                            C_VISIBILITY_PRESET hidden INSTALL_RPATH $ORIGIN)
   target_link_libraries(${name} PRIVATE farcopy ${mpi} ${CMAKE_DL_LIBS})
+  target_compile_options(${name} PRIVATE -fno-plt)
   target_link_options(${name} PRIVATE LINKER:--no-undefined)
 endfunction()
 

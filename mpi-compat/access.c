@@ -35,11 +35,19 @@ FAST int find_side(const far_mpi_window *window, struct buffer buffer, far_mpi_v
     if (FAR_UNLIKELY(buffer.count <= 0))
         return buffer.count ? far_mpi_raise(window, MPI_ERR_COUNT, "a count is negative")
                             : MPI_SUCCESS;
-    FAR_MPI_TRY(
-        far_mpi_finish(window, far_mpi_type_find(buffer.handle, &side->type), MPI_ERR_TYPE));
-    if (FAR_UNLIKELY(__builtin_mul_overflow(side->count, side->type->bytes[view], &side->bytes)))
+    const far_mpi_type *type = NULL;
+    FAR_MPI_TRY(far_mpi_finish(window, far_mpi_type_find(buffer.handle, &type), MPI_ERR_TYPE));
+    uint64_t bytes = 0;
+    if (FAR_UNLIKELY(__builtin_mul_overflow(side->count, type->bytes[view], &bytes)))
         return far_mpi_raise(window, MPI_ERR_COUNT, "the bytes of a buffer overflow");
+    side->type = type;
+    side->bytes = bytes;
     return MPI_SUCCESS;
+}
+
+FAST bool is_alike(struct buffer a, struct buffer b)
+{
+    return a.handle == b.handle && a.count == b.count;
 }
 
 /* Checks that an operation may go to a rank, counts it, and gives its offset in bytes. */
@@ -71,13 +79,13 @@ FAST int check_fit(const far_mpi_window *window, const struct side *from, const 
 }
 
 /* Gives the layout of a side's first `bytes`. If those are not all, `cut` gets the runs. */
-static far_status lay_out(const struct side *side, far_mpi_view view, uint64_t bytes,
-                          far_mpi_runs *cut, far_window_layout *layout)
+FAST far_status lay_out(const struct side *side, far_mpi_view view, uint64_t bytes,
+                        far_mpi_runs *cut, far_window_layout *layout)
 {
     const far_mpi_runs *runs = &side->type->runs[view];
     *layout = (far_window_layout){runs->items, runs->count, side->count * side->type->copies,
                                   side->type->period};
-    if (bytes == side->bytes)
+    if (FAR_MPI_LIKELY(bytes == side->bytes))
         return FAR_OK;
     FAR_TRY(far_mpi_runs_add_prefix(cut, layout, bytes));
     *layout = (far_window_layout){cut->items, cut->count, 1, 0};
@@ -92,17 +100,17 @@ FAST int end_call(const far_mpi_window *window, far_request *operation, MPI_Requ
 
 /* ---- Put and get ---- */
 
-static far_status move_strided(far_window *window, bool puts, const void *origin,
-                               const struct side *here, uint32_t rank, uint64_t offset,
-                               const struct side *there, far_request **operation)
+static far_status move_strided(far_window *window, bool puts, const void *origin, struct side here,
+                               uint32_t rank, uint64_t offset, struct side there,
+                               far_request **operation)
 {
-    uint64_t bytes = puts ? here->bytes : there->bytes;
+    uint64_t bytes = puts ? here.bytes : there.bytes;
     far_mpi_runs cut = {0}; /* of the side that receives */
     far_window_layout local;
     far_window_layout remote;
-    far_status status = lay_out(here, FAR_MPI_BYTES, bytes, &cut, &local);
+    far_status status = lay_out(&here, FAR_MPI_BYTES, bytes, &cut, &local);
     if (status == FAR_OK)
-        status = lay_out(there, FAR_MPI_BYTES, bytes, &cut, &remote);
+        status = lay_out(&there, FAR_MPI_BYTES, bytes, &cut, &remote);
     if (status == FAR_OK && puts)
         status = far_window_put_strided(window, origin, &local, rank, offset, &remote, operation);
     else if (status == FAR_OK)
@@ -122,11 +130,12 @@ FAST int move(far_mpi_window *window, bool puts, struct buffer origin, struct ta
     struct side there;
     FAR_MPI_TRY(admit(window, target.rank, target.displacement, &offset));
     FAR_MPI_TRY(find_side(window, origin, FAR_MPI_BYTES, &here));
-    if (origin.handle == target.buffer.handle && origin.count == target.buffer.count)
+    if (FAR_MPI_LIKELY(is_alike(origin, target.buffer))) {
         there = here;
-    else
+    } else {
         FAR_MPI_TRY(find_side(window, target.buffer, FAR_MPI_BYTES, &there));
-    FAR_MPI_TRY(puts ? check_fit(window, &here, &there) : check_fit(window, &there, &here));
+        FAR_MPI_TRY(puts ? check_fit(window, &here, &there) : check_fit(window, &there, &here));
+    }
     uint64_t bytes = puts ? here.bytes : there.bytes;
     if (FAR_UNLIKELY(!bytes))
         return end_call(window, NULL, request);
@@ -137,9 +146,9 @@ FAST int move(far_mpi_window *window, bool puts, struct buffer origin, struct ta
     far_request *operation = NULL;
     far_request **wanted = request ? &operation : NULL;
     far_status status;
-    if (!here.type->contiguous || !there.type->contiguous)
+    if (FAR_UNLIKELY(!here.type->contiguous || !there.type->contiguous))
         status =
-            move_strided(window->window, puts, origin.address, &here, rank, offset, &there, wanted);
+            move_strided(window->window, puts, origin.address, here, rank, offset, there, wanted);
     else if (puts)
         status = far_window_put(window->window, origin.address, bytes, rank, offset, wanted);
     else
@@ -168,10 +177,10 @@ FAST int check_elements(const far_mpi_window *window, const struct side *side,
 }
 
 /* `operands` is null under MPI_NO_OP, and `result` if none is wanted. */
-static far_status begin_accumulation(far_window *window, far_accumulation *accumulation,
-                                     const struct side *operands, const struct side *result,
-                                     uint32_t rank, uint64_t offset, const struct side *there,
-                                     far_request **operation)
+FAST far_status begin_accumulation(far_window *window, far_accumulation *accumulation,
+                                   const struct side *operands, const struct side *result,
+                                   uint32_t rank, uint64_t offset, const struct side *there,
+                                   far_request **operation)
 {
     uint64_t bytes = operands ? operands->bytes : there->bytes;
     far_mpi_runs cut = {0};
@@ -193,12 +202,11 @@ static far_status begin_accumulation(far_window *window, far_accumulation *accum
 
 /* A get-accumulate returns the whole target, even if its origin is shorter. This reads all of it,
  * and the operation then replaces the results of the elements that it changes. */
-static far_status read_whole_target(far_window *window, far_accumulation accumulation,
-                                    const struct side *result, uint32_t rank, uint64_t offset,
-                                    const struct side *there)
+static far_status read_whole_target(far_window *window, void *address, struct side result,
+                                    uint32_t rank, uint64_t offset, struct side there)
 {
-    accumulation.reduction = FAR_KEEP;
-    FAR_TRY(begin_accumulation(window, &accumulation, NULL, result, rank, offset, there, NULL));
+    far_accumulation reading = {sizeof reading, there.type->element, FAR_KEEP, .result = address};
+    FAR_TRY(begin_accumulation(window, &reading, NULL, &result, rank, offset, &there, NULL));
     return far_window_flush_local(window, rank);
 }
 
@@ -217,7 +225,9 @@ FAST int accumulate(far_mpi_window *window, struct buffer origin, const struct b
     FAR_MPI_TRY(find_reduction(window, op, &reduction));
     FAR_MPI_TRY(find_side(window, target.buffer, FAR_MPI_ELEMENTS, &there));
     bool changes = reduction != FAR_KEEP;
-    if (changes) {
+    if (changes && FAR_MPI_LIKELY(is_alike(origin, target.buffer))) {
+        operands = there;
+    } else if (changes) {
         FAR_MPI_TRY(find_side(window, origin, FAR_MPI_ELEMENTS, &operands));
         FAR_MPI_TRY(check_fit(window, &operands, &there));
     }
@@ -235,16 +245,20 @@ FAST int accumulate(far_mpi_window *window, struct buffer origin, const struct b
     if (result)
         FAR_MPI_TRY(check_elements(window, &fetched, &there));
 
-    far_accumulation accumulation = {.size = sizeof accumulation,
-                                     .type = there.type->element,
-                                     .reduction = changes ? reduction : FAR_KEEP,
-                                     .operands = origin.address,
-                                     .result = result ? (void *)result->address : NULL};
+    /* An initializer would clear the layouts first, which takes as long as a direct atomic. */
+    far_accumulation accumulation;
+    accumulation.size = sizeof accumulation;
+    accumulation.type = there.type->element;
+    accumulation.reduction = changes ? reduction : FAR_KEEP;
+    accumulation.operands = origin.address;
+    accumulation.operands_layout = accumulation.result_layout = (far_window_layout){0};
+    accumulation.result = result ? (void *)result->address : NULL;
     uint32_t rank = (uint32_t)target.rank;
     far_request *operation = NULL;
     far_status status = FAR_OK;
     if (FAR_UNLIKELY(result && changes && operands.bytes != there.bytes))
-        status = read_whole_target(window->window, accumulation, &fetched, rank, offset, &there);
+        status =
+            read_whole_target(window->window, accumulation.result, fetched, rank, offset, there);
     if (status == FAR_OK)
         status = begin_accumulation(window->window, &accumulation, changes ? &operands : NULL,
                                     result ? &fetched : NULL, rank, offset, &there,

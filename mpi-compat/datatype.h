@@ -60,7 +60,12 @@ far_status far_mpi_type_find_derived(MPI_Datatype handle, const far_mpi_type **t
 static inline far_status far_mpi_type_find(MPI_Datatype handle, const far_mpi_type **type)
 {
     *type = far_mpi_handles_get(&far_mpi_predefined_types, FAR_MPI_KEY(handle));
-    return *type ? FAR_OK : far_mpi_type_find_derived(handle, type);
+    if (FAR_MPI_LIKELY(*type))
+        return FAR_OK;
+    const far_mpi_type *derived = NULL; /* so that the caller's variable can be a register */
+    far_status status = far_mpi_type_find_derived(handle, &derived);
+    *type = derived;
+    return status;
 }
 
 #endif

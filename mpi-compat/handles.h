@@ -5,6 +5,8 @@
 
 #include <farcopy/backend/sync.h>
 
+#define FAR_MPI_LIKELY(condition) (!FAR_UNLIKELY(!(condition)))
+
 #define FAR_MPI_BUCKET_BITS 10
 
 struct far_mpi_entry {
@@ -26,7 +28,7 @@ static inline size_t far_mpi_bucket(uint64_t key)
 
 static inline struct far_mpi_entry *far_mpi_chain_find(struct far_mpi_entry *entry, uint64_t key)
 {
-    while (entry && entry->key != key)
+    while (FAR_MPI_LIKELY(entry) && FAR_UNLIKELY(entry->key != key))
         entry = entry->next;
     return entry;
 }
@@ -34,7 +36,7 @@ static inline struct far_mpi_entry *far_mpi_chain_find(struct far_mpi_entry *ent
 static inline void *far_mpi_handles_get(far_mpi_handles *handles, uint64_t key)
 {
     struct far_mpi_entry *entry = far_mpi_chain_find(handles->buckets[far_mpi_bucket(key)], key);
-    return entry ? entry->value : NULL;
+    return FAR_MPI_LIKELY(entry) ? entry->value : NULL;
 }
 
 /* The map must not have the key already. */

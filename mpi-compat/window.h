@@ -69,7 +69,7 @@ far_mpi_window *far_mpi_window_find_for_query(MPI_Win handle);
 /* Declares `window`, or returns what the MPI's own call gives if the window is not farcopy's. */
 #define FAR_MPI_FIND_OR_PASS(handle, name, ...)                                                    \
     far_mpi_window *window = far_mpi_window_find(handle);                                          \
-    if (!window)                                                                                   \
+    if (FAR_UNLIKELY(!window))                                                                     \
     return FAR_MPI_NEXT(name)(__VA_ARGS__)
 
 /* ---- error.c ---- */
