@@ -41,6 +41,11 @@ def test_random_datatypes_and_operations_agree_with_the_mpi(mpi, path):
     assert (job.windows, job.operations) == (2 * 3, 2 * rounds)
 
 
+@paths
+def test_lock_all_passes_exclusive_locks_that_wait(mpi, path):
+    assert mpi.run(mpi.folder / "cases", "four_lockers", ranks=4, **path).operations == 4
+
+
 def test_ranks_that_are_bound_to_cores(mpi):
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("two ranks need two processors")

@@ -1,7 +1,8 @@
 /* Usage: cases [NAME]
  *
  * Runs all cases, or one, and names each that has passed. These run only when they are named:
- * `fatal`, `finalize` and `huge`. The name `threaded` runs those that need MPI_THREAD_MULTIPLE. */
+ * `fatal`, `finalize`, `huge` and `four_lockers`. The name `threaded` runs those that need
+ * MPI_THREAD_MULTIPLE. */
 #include "cases.h"
 
 #include <limits.h>
@@ -115,6 +116,32 @@ static void huge(void)
 #endif
 }
 
+/* Ranks 0 and 1 have locked all ranks and write to each other, while ranks 2 and 3 wait for
+ * exclusive locks on them. */
+static void four_lockers(void)
+{
+    CHECK(ranks == 4);
+    struct window window = window_open(MPI_COMM_WORLD, 1);
+    const int64_t one = 1;
+    int target = rank < 2 ? !rank : rank - 2;
+    if (rank < 2)
+        MPI_Win_lock_all(0, window.win);
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (rank < 2)
+        usleep(100000); /* lets the others ask first, which only sharpens the case */
+    else
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, target, 0, window.win);
+    MPI_Accumulate(&one, 1, MPI_INT64_T, target, 0, 1, MPI_INT64_T, MPI_SUM, window.win);
+    MPI_Win_flush(target, window.win);
+    if (rank < 2)
+        MPI_Win_unlock_all(window.win);
+    else
+        MPI_Win_unlock(target, window.win);
+    synchronize(&window);
+    CHECK(window.words[0] == (rank < 2 ? 2 : 0));
+    window_close(&window);
+}
+
 static void run(const struct test_case *test)
 {
     static const int flavors[] = {MPI_WIN_FLAVOR_CREATE, MPI_WIN_FLAVOR_ALLOCATE,
@@ -130,7 +157,8 @@ static void run(const struct test_case *test)
 
 int main(int argc, char **argv)
 {
-    static const struct test_case by_name[] = {ONCE(fatal), ONCE(finalize), ONCE(huge), {0}};
+    static const struct test_case by_name[] = {
+        ONCE(fatal), ONCE(finalize), ONCE(huge), ONCE(four_lockers), {0}};
     const struct test_case *lists[] = {handle_cases, operation_cases, progress_cases, by_name};
     bool threaded = argc > 1 && strcmp(argv[1], "threaded") == 0;
     int level = threaded ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;

@@ -130,7 +130,7 @@ static void writes_arrive_while_their_origin_receives(void)
     const int64_t one = 1;
     MPI_Aint target = at(&window, 1, 0);
     MPI_Win_lock_all(0, window.win);
-    for (int64_t round = 1; round <= 1; round++) {
+    for (int64_t round = 1; round <= 2; round++) {
         for (int i = 0; rank == 0 && i < 2; i++) {
             MPI_Request request = MPI_REQUEST_NULL;
             if (round == 1)
