@@ -16,7 +16,7 @@ def options(**variables):
 
 def test_each_path_says_whether_it_works_and_why():
     found = paths()
-    assert {"mapped", "cma", "ring", "cuda", "tcp", "rdma", "file", "gds"} <= found.keys()
+    assert {"mapped", "cma", "ring", "cuda", "tcp", "ofi", "rdma", "file", "gds"} <= found.keys()
     assert all(found[name]["available"] for name in ("mapped", "ring", "tcp", "file"))
     assert all(row["detail"] for row in found.values())
 

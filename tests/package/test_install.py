@@ -59,7 +59,7 @@ def test_static_through_pkg_config_has_every_backend(installed, tmp_path):
     program = installed.compile(tmp_path / "program", *static_libraries(installed))
     assert "libfarcopy.so.0" not in needed_by(program)
     assert installed.transfer(program)
-    backends = {"local", "rdma", "tcp", "gds", "file", "s3"}
+    backends = {"local", "ofi", "rdma", "tcp", "gds", "file", "s3"}
     assert {row["backend"] for row in installed.paths().values()} == backends
 
 

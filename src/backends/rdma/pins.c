@@ -91,6 +91,8 @@ static void unpin(struct far_rdma_pins *pins, struct pin *pin)
 {
     far_rdma_export *export = pin->export;
     far_registration *cached = pin->cached;
+    for (size_t i = 0; export && i < export->count; i++)
+        export->pieces[i].unclaimed = !pin->granted;
     pin->export = NULL;
     pin->cached = NULL;
     pin->outdated = false;

@@ -188,6 +188,10 @@ typedef struct far_rdma_provider {
                          far_writer *ours, far_rdma_connection **connection);
     far_status (*connect)(far_rdma_connection *connection, far_reader *theirs);
 
+    /* Optional, and called before an initiator's end is destroyed. Returns whether every request
+     * has come to its end, even those of work that failed or was not reaped. */
+    bool (*drain)(far_rdma_connection *connection);
+
     /* Forgets the work that was not reaped, and defers `wake` no more. `drained` says that nothing
      * of the initiator's is under way, and that it will post nothing more. Returns false if the
      * initiator could still reach memory through this end, which is then an accepted one. */

@@ -87,10 +87,9 @@ static void end_each(far_dlist *list, far_chunk_queue *in_doubt)
 }
 
 /* The card touches no local memory any more, but what it has sent may still be on the wire. */
-static void end_attempt(far_rdma_rail *rail)
+static void end_attempt(far_rdma_rail *rail, bool drained)
 {
     far_chunk_queue in_doubt = {0};
-    bool drained = far_dlist_empty(&rail->posted);
     end_each(&rail->posted, &in_doubt);
     end_each(&rail->asking, &in_doubt);
     end_each(&rail->ready, &in_doubt);
@@ -237,12 +236,14 @@ static void run_task(far_task *task)
     bool drained = far_dlist_empty(&rail->posted) && rail->probes_passed == FAR_COUNT(probes);
     far_rdma_rail_unlock(rail);
 
+    if (step == FAR_RDMA_RAIL_CLOSING && rail->connection && rail->provider->drain)
+        drained = rail->provider->drain(rail->connection);
     far_status status = take_step(rail, step, &shape, drained);
 
     far_lock(&rail->lock);
     rail->working = false;
     if (step == FAR_RDMA_RAIL_CLOSING)
-        end_attempt(rail);
+        end_attempt(rail, drained || far_dlist_empty(&rail->posted));
     else if (rail->state == FAR_RDMA_RAIL_CLOSING)
         begin_task(rail, FAR_RDMA_RAIL_CLOSING);
     else if (status != FAR_OK || follow_step(rail, step) != FAR_OK)

@@ -1,0 +1,18 @@
+# Only the headers of libfabric are needed. The library is opened at run time.
+set(FARCOPY_OFI AUTO CACHE STRING "Build the ofi path: AUTO, ON or OFF")
+set_property(CACHE FARCOPY_OFI PROPERTY STRINGS AUTO ON OFF)
+
+if(FARCOPY_OFI)
+  file(GLOB vendors /opt/amazon/efa/include /opt/cray/libfabric/*/include)
+  find_path(FARCOPY_OFI_INCLUDE_DIR rdma/fabric.h PATHS ${vendors})
+endif()
+if(FARCOPY_OFI AND FARCOPY_OFI_INCLUDE_DIR)
+  set_property(GLOBAL PROPERTY farcopy_has_ofi ON)
+  target_include_directories(farcopy_objects SYSTEM PRIVATE ${FARCOPY_OFI_INCLUDE_DIR})
+  farcopy_add_backend(ofi backend.c cards.c connection.c endpoint.c library.c memory.c port.c work.c)
+elseif(FARCOPY_OFI AND NOT FARCOPY_OFI STREQUAL AUTO)
+  message(FATAL_ERROR "FARCOPY_OFI is ON, but rdma/fabric.h is missing")
+else()
+  message(STATUS "farcopy: building without the ofi path")
+  farcopy_add_backend(ofi absent.c cards.c)
+endif()
