@@ -135,10 +135,13 @@ class nixlAgent:
             except farcopy.Error as error:
                 raise RuntimeError(f"cannot listen on port {config.listenPort}: {error}") from error
 
+    def _has_network_backend(self) -> bool:
+        return any(not backend.plugin.path for backend in self._backends.values())
+
     def _start_network(self, options: Mapping[str, str]) -> Network:
         """A listener starts before the first backend, and starts again with that one's options."""
         if self._network and options:
-            if any(not backend.plugin.path for backend in self._backends.values()):
+            if self._has_network_backend():
                 raise nixlInvalidParamError(
                     "UCX's parameters apply to LIBFABRIC too, so create UCX first"
                 )
@@ -180,15 +183,15 @@ class nixlAgent:
                 if plugin.path:
                     registry = _backends.storage_registry(self._name, name, given)
                 else:
-                    registry = self._start_network(_backends.options_of(name, given)).registry
+                    options = _backends.options_of(name, given)
+                    joins = name == "LIBFABRIC" and self._has_network_backend()
+                    registry = self._start_network({} if joins else options).registry
             except farcopy.Error as error:
                 raise translate(error) from error
             backend = Backend(name, next(_handles), plugin, given, registry)
             self._backends = {**self._backends, backend.handle: backend}
             for kind in plugin.types:
                 self._by_type[kind] = [*self._by_type.get(kind, ()), backend]
-        if name == "LIBFABRIC":
-            _backends.warn_of_efa(registry.agent)
         return backend.handle
 
     def _among(self, handles: Sequence[int]) -> list[Backend]:

@@ -5,13 +5,13 @@ backend runs on a farcopy agent of its own, and an agent with only those opens n
 """
 
 import functools
-import glob
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import farcopy
+from farcopy import compat
 
 from . import _objects, _ucx
 from ._constants import DRAM_SEG, FILE_SEG, OBJ_SEG, VRAM_SEG, nixl_mem_t
@@ -111,8 +111,11 @@ def options_of(name: str, parameters: Mapping[str, str]) -> dict[str, Any]:
     # Names alone: a value may be a credential.
     if ignored := [key for key in parameters if key not in plugin.parameters]:
         _log.info("%s ignores %s: see `farcopy info --options`", name, ", ".join(ignored))
-    if not plugin.path:
-        return _ucx.options_of(parameters) if name == "UCX" else {}
+    if name == "UCX":
+        return _ucx.options_of(parameters)
+    if name == "LIBFABRIC":  # `ofi` takes EFA and Slingshot unasked, and other providers if named
+        named = os.environ.get("FI_PROVIDER") and not os.environ.get("FARCOPY_PATHS")
+        return {"paths": ",".join(compat.paths_without((), libfabric=True))} if named else {}
     options = {"paths": plugin.path}
     if name == "OBJ":
         return options
@@ -127,13 +130,3 @@ def options_of(name: str, parameters: Mapping[str, str]) -> dict[str, Any]:
 def storage_registry(agent_name: str, name: str, parameters: Mapping[str, str]) -> Registry:
     bucket = _objects.bucket_of(parameters) if name == "OBJ" else None
     return Registry(farcopy.Agent(agent_name, **options_of(name, parameters)), bucket)
-
-
-def _has_efa_card() -> bool:
-    drivers = glob.glob("/sys/class/infiniband/*/device/driver")
-    return any(os.path.basename(os.path.realpath(driver)) == "efa" for driver in drivers)
-
-
-def warn_of_efa(agent: farcopy.Agent) -> None:
-    if _has_efa_card() and _obstacle_in(agent, "rdma"):
-        _log.warning("farcopy cannot drive this host's EFA card, so LIBFABRIC means TCP here")

@@ -23,10 +23,11 @@ _TRANSPORTS = {
     "cma": {"cma"},
     "cuda": {"cuda"},
     "cuda_ipc": {"cuda"},
-    "ib": {"rdma"},
+    "ib": {"ofi", "rdma"},
     "mm": {"mapped", "ring"},
     "shm": {"mapped", "cma", "ring"},
     "sm": {"mapped", "cma", "ring"},
+    "srd": {"ofi"},
     "tcp": {"tcp"},
 }
 
@@ -60,7 +61,7 @@ def options_of(parameters: Mapping[str, str]) -> dict[str, str]:
 
     ruled_out = _ruled_out_by(transport)
     if interfaces and not cards:
-        ruled_out.add("rdma")
+        ruled_out |= {"ofi", "rdma"}
     if ruled_out:
         options["paths"] = _paths_without(ruled_out)
     return options

@@ -57,7 +57,19 @@ def memory_paths() -> tuple[str, ...]:
         return tuple(path.name for path in agent.paths() if path.name not in _STORAGE_PATHS)
 
 
-def paths_without(ruled_out: Collection[str]) -> list[str]:
-    """What is left of FARCOPY_PATHS, or if that is not set of the paths between memories."""
+def _left_out_unless_named(libfabric: bool) -> set[str]:
+    if os.environ.get("FARCOPY_TLS", "").lower() in ("on", "1", "true", "yes"):
+        return {"ofi", "rdma"}
+    providers = set(os.environ.get("FI_PROVIDER", "").split(","))
+    return set() if libfabric or providers & {"", "efa", "cxi"} else {"ofi"}
+
+
+def paths_without(ruled_out: Collection[str], *, libfabric: bool = False) -> list[str]:
+    """What is left of FARCOPY_PATHS, or if that is not set of the paths that an agent would take.
+
+    With `libfabric`, those include `ofi` on whichever provider FI_PROVIDER picks.
+    """
     allowed = os.environ.get("FARCOPY_PATHS", "").replace(",", " ").split()
-    return [path for path in allowed or memory_paths() if path not in ruled_out]
+    left_out = _left_out_unless_named(libfabric)
+    allowed = allowed or [path for path in memory_paths() if path not in left_out]
+    return [path for path in allowed if path not in ruled_out]

@@ -164,7 +164,7 @@ def test_other_parameters_are_logged_by_name(log):
     assert "secret" not in log.text
 
 
-def test_libfabric_moves_memory_and_warns_beside_an_efa_card(log, monkeypatch):
+def test_libfabric_moves_memory():
     near, far = (Side(name, backends=["LIBFABRIC"]) for name in ("near", "far"))
     near.meet(far)
     handle = near.request("READ", far, (0, 1 << 16))
@@ -173,10 +173,6 @@ def test_libfabric_moves_memory_and_warns_beside_an_efa_card(log, monkeypatch):
         "LIBFABRIC",
     )
     assert np.array_equal(near.data, far.data)
-    monkeypatch.setattr("nixl._backends._has_efa_card", lambda: True)
-    monkeypatch.setenv("FARCOPY_PATHS", "tcp")
-    Side("third", backends=["LIBFABRIC"])
-    assert "LIBFABRIC means TCP" in log.text
 
 
 def test_every_listed_backend_is_created_on_request(monkeypatch):

@@ -3,6 +3,7 @@
 import sys
 import types
 
+import farcopy
 import nixl
 import numpy as np
 import pytest
@@ -90,6 +91,38 @@ def test_a_listening_agent_takes_the_parameters_and_still_listens():
     assert paths(agent) == {"tcp"}
     caller.fetch_remote_metadata("near", "127.0.0.1", port)
     assert until(lambda: caller.check_remote_metadata("near"))
+
+
+@pytest.fixture
+def tcp_provider(monkeypatch):
+    monkeypatch.setenv("FI_PROVIDER", "tcp")
+    monkeypatch.setenv("FI_TCP_IFACE", "lo")
+    with farcopy.Agent(paths="ofi,tcp") as agent:
+        (ofi,) = (path for path in agent.paths() if path.name == "ofi")
+    if "built without" in ofi.detail:
+        pytest.skip(ofi.detail)
+
+
+def test_libfabric_alone_turns_on_the_provider_that_is_picked(tcp_provider):
+    assert "ofi" in paths(Side("near", backends=["LIBFABRIC"]).agent)
+    assert "ofi" not in paths(Side("near", backends=["UCX", "LIBFABRIC"]).agent)
+    assert "ofi" not in paths(create(engine_config="TLS=^cma"))
+
+
+def test_libfabric_moves_memory_through_libfabric(tcp_provider, monkeypatch):
+    monkeypatch.setenv("FARCOPY_PATHS", "ofi")
+    near, far = (Side(name, backends=["LIBFABRIC"]) for name in ("near", "far"))
+    near.meet(far)
+    handle = near.request("READ", far, (0, 1 << 16))
+    assert finish(near.agent, handle) == "DONE"
+    assert np.array_equal(near.data, far.data)
+    assert near.agent.agent._requests[handle._handle].transfer.describe().path == "ofi"
+
+
+def test_no_parameter_turns_on_a_path_in_the_clear_under_tls(tcp_provider, monkeypatch):
+    monkeypatch.setenv("FARCOPY_TLS", "on")
+    for agent in (Side("near", backends=["LIBFABRIC"]).agent, create(engine_config="TLS=^cma")):
+        assert not {"ofi", "rdma"} & set(options_in(agent)["paths"].split(","))
 
 
 def test_parameters_that_come_too_late_are_refused():
