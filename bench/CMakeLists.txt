@@ -6,7 +6,7 @@ target_include_directories(farcopy_cli PRIVATE . ${CMAKE_CURRENT_BINARY_DIR})
 set_source_files_properties(harness/data.c DIRECTORY . ../cli PROPERTIES COMPILE_OPTIONS -O3)
 
 # A peer's program is built apart from the command, with these parts of the harness.
-set(peer_harness harness/data.c harness/measure.c harness/report.c ../cli/json.c)
+set(peer_harness harness/data.c harness/host.c harness/measure.c harness/report.c harness/table.c ../cli/json.c)
 set(peer_includes . ../cli ../src)
 
 set(scenarios "")

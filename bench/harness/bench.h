@@ -17,6 +17,22 @@
 #define BENCH_MAX_METHODS 16
 #define BENCH_MAX_DETAILS 40
 
+/* The time of the processors that this process may run on, as it stood at one moment. */
+struct bench_host {
+    pid_t watcher; /* the process that has read it, or 0 if that failed */
+    uint64_t at;
+    uint64_t total;
+    uint64_t taken; /* by any program, or by the hypervisor */
+    uint64_t own;   /* by the benchmark's processes */
+    double others;
+};
+
+void bench_host_watch(struct bench_host *host);
+
+/* Returns the share of that time, from 0 to 1, that has not gone to the benchmark or been idle
+ * since the last call. After a very short span it repeats its last answer. */
+double bench_host_others(struct bench_host *host);
+
 /* One run of a scenario, with the flags that all scenarios take. */
 struct bench {
     const char *scenario;
@@ -27,8 +43,15 @@ struct bench {
     far_agent_options options; /* --paths and --option: make every agent from these */
     uint64_t soft_deadline;    /* see bench_rounds */
     size_t cases;              /* the number of rows to come, if the scenario knows it */
+    const char *const *legend; /* a word in the scenario's notes and its meaning, or null */
+
+    /* The harness keeps these. */
     size_t reported;
     size_t unverified;
+    size_t disturbed;
+    double most_others;
+    bool shows_loss;
+    struct bench_host host;
 };
 
 struct bench_scenario {
@@ -77,10 +100,19 @@ struct bench_row {
     bool has_loss;
     double loss; /* the milliseconds that a model on the GPU loses for each GB */
     double baseline_loss;
+    double others;   /* see bench_host_others; bench_report sets it */
     char note[4096]; /* further lines for the table, each ended by a newline; JSON has details */
     size_t detail_count;
     struct bench_detail details[BENCH_MAX_DETAILS];
 };
+
+const char *bench_unit_name(enum bench_unit unit);
+
+/* Returns a number above 1 where farcopy is better. */
+double bench_ratio(const struct bench_row *row);
+
+/* Returns whether the host was too busy for the row to be trusted. */
+bool bench_was_disturbed(const struct bench_row *row);
 
 /* These add a member to the JSON row. The key must outlive the row; a text is copied. */
 void bench_add_number(struct bench_row *row, const char *key, double number);

@@ -2,6 +2,7 @@
 #include "harness/bench.h"
 
 #include "command.h"
+#include "harness/table.h"
 
 #include <farcopy/backend/clock.h>
 
@@ -111,8 +112,11 @@ int command_bench(int count, char **arguments)
         return command_misused(command);
     }
 
+    bench_host_watch(&bench.host);
     far_status status = scenario->run(&bench);
     bench_progress(&bench, NULL, 0, 0);
+    if (status == FAR_OK && bench.reported && !bench.json)
+        table_print_legend(&bench);
     int code = status == FAR_OK ? EXIT_DONE : command_failed();
     if (!bench.unverified)
         return code;

@@ -200,6 +200,24 @@ far_status net_read(int socket, void *bytes, size_t length)
     return FAR_OK;
 }
 
+far_status net_read_until(int socket, void *bytes, size_t length, uint64_t until)
+{
+    for (size_t done = 0; done < length;) {
+        ssize_t got = recv(socket, (char *)bytes + done, length - done, MSG_DONTWAIT);
+        uint64_t now = far_now();
+        if (got > 0)
+            done += (size_t)got;
+        else if (got == 0 || errno != EAGAIN)
+            return net_failure(got);
+        else if (now >= until)
+            return FAR_FAIL(FAR_ERR_TIMEOUT, "the other side is silent");
+        else
+            (void)poll(&(struct pollfd){.fd = socket, .events = POLLIN}, 1,
+                       (int)((until - now) / FAR_MILLISECOND) + 1);
+    }
+    return FAR_OK;
+}
+
 bool net_hung_up(int socket)
 {
     return poll(&(struct pollfd){.fd = socket, .events = POLLRDHUP}, 1, 0) > 0;

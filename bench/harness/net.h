@@ -36,6 +36,9 @@ void net_use_reno(int connected, bool reno);
 far_status net_write(int socket, const void *bytes, size_t length);
 far_status net_read(int socket, void *bytes, size_t length);
 
+/* Gives FAR_ERR_TIMEOUT unless all the bytes have come by the time `until`. */
+far_status net_read_until(int socket, void *bytes, size_t length, uint64_t until);
+
 /* Returns the error for a send or receive that returned `result`, which is zero or negative. */
 far_status net_failure(ssize_t result);
 

@@ -1,13 +1,15 @@
 /* What a benchmark prints: rows on stdout, remarks and progress on stderr. */
 #include "harness/bench.h"
 
+#include "harness/table.h"
 #include "json.h"
 
-#include <math.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+#define MOST_OTHERS 0.2
 
 static const char *const unit_names[] = {
     [BENCH_GB_PER_SECOND] = "GB/s",
@@ -85,7 +87,17 @@ void bench_add_note(struct bench_row *row, const char *format, ...)
     (void)snprintf(row->note + used, sizeof row->note - used, "%s\n", line);
 }
 
-static double ratio_of(const struct bench_row *row)
+const char *bench_unit_name(enum bench_unit unit)
+{
+    return unit_names[unit];
+}
+
+bool bench_was_disturbed(const struct bench_row *row)
+{
+    return row->others > MOST_OTHERS && row->unit != BENCH_BYTES;
+}
+
+double bench_ratio(const struct bench_row *row)
 {
     return row->unit == BENCH_GB_PER_SECOND ? row->value / row->baseline_value
                                             : row->baseline_value / row->value;
@@ -105,8 +117,10 @@ static void print_json(const struct bench *bench, const struct bench_row *row)
     json_text(&object, "unit", unit_names[row->unit]);
     json_text(&object, "baseline", row->baseline);
     json_number(&object, "baseline_value", row->baseline_value);
-    json_number(&object, "ratio", ratio_of(row));
+    json_number(&object, "ratio", bench_ratio(row));
     json_flag(&object, "verified", row->verified);
+    if (bench_was_disturbed(row))
+        json_number(&object, "host_busy", row->others);
     if (row->target > 0)
         json_number(&object, "target_ratio", row->target);
     if (*row->path)
@@ -134,43 +148,6 @@ static void print_json(const struct bench *bench, const struct bench_row *row)
     putchar('\n');
 }
 
-/* Returns the decimals that show about three significant digits, and 0 for a whole or large
- * number. */
-static int decimals_for(double value)
-{
-    if (value >= 100 || value == floor(value))
-        return 0;
-    return value >= 10 ? 1 : value >= 1 ? 2 : value >= 0.1 ? 3 : 4;
-}
-
-static void print_table(const struct bench *bench, const struct bench_row *row)
-{
-    if (bench->reported == 0)
-        printf("%-38s %-7s %12s %8s %7s %7s  %-19s %s\n", "case", "path", "farcopy", "baseline",
-               "ratio", "target", row->shows_loss ? "model ms/GB, base" : "cpu+peer, baseline",
-               "baseline's method");
-    double ratio = ratio_of(row);
-    char target[16] = "";
-    if (row->target > 0)
-        (void)snprintf(target, sizeof target, "%s%.2f", ratio < row->target ? "<" : "",
-                       row->target);
-    char load[48] = "";
-    if (row->has_loss)
-        (void)snprintf(load, sizeof load, "%.2f, %.2f", row->loss, row->baseline_loss);
-    else if (has_load(row) && !row->shows_loss)
-        (void)snprintf(load, sizeof load, "%.1f+%.1f, %.1f+%.1f", row->load.own, row->load.peer,
-                       row->baseline_load.own, row->baseline_load.peer);
-    printf("%-38s %-7s %7.*f %-4s %8.*f %7.*f %7s  %-19s %s%s\n", row->name, row->path,
-           decimals_for(row->value), row->value, unit_names[row->unit],
-           decimals_for(row->baseline_value), row->baseline_value, ratio < 100 ? 2 : 0, ratio,
-           target, load, row->baseline, row->verified ? "" : "  NOT VERIFIED");
-    for (const char *line = row->note; *line;) {
-        size_t length = strcspn(line, "\n");
-        printf("    %.*s\n", (int)length, line);
-        line += length + (line[length] != '\0');
-    }
-}
-
 void bench_discard(struct bench_row *row)
 {
     for (size_t i = 0; i < far_min(row->detail_count, BENCH_MAX_DETAILS); i++)
@@ -182,17 +159,21 @@ far_status bench_report(struct bench *bench, struct bench_row *row)
 {
     far_status status = FAR_OK;
     clear_progress();
+    row->others = bench_host_others(&bench->host);
     if (row->detail_count > BENCH_MAX_DETAILS)
         status = FAR_FAIL(FAR_ERR_LIMIT, "%s has over %d details", row->name, BENCH_MAX_DETAILS);
     else if (bench->json)
         print_json(bench, row);
     else
-        print_table(bench, row);
+        table_print_row(bench, row);
     if (fflush(stdout) != 0)
         status = FAR_FAIL(FAR_ERR_IO, "cannot write the output");
 
     bench_discard(row);
     bench->reported++;
     bench->unverified += !row->verified;
+    bench->disturbed += bench_was_disturbed(row);
+    if (row->others > bench->most_others)
+        bench->most_others = row->others;
     return status;
 }

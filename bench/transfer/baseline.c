@@ -150,7 +150,7 @@ far_status baselines_choose(struct leader *leader, const char *path, bool bare,
                             struct baselines *baselines)
 {
     size_t threads = bare ? 1 : leader_options(leader)->threads;
-    bool networked = strcmp(path, "tcp") == 0 || strcmp(path, "rdma") == 0;
+    bool networked = paths_allow(NETWORK_PATHS, path);
     baselines->count = 0;
 
     if (plan_uses_gpu(&leader->side.plan) && !(networked && leader->peer)) {

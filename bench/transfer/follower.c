@@ -61,7 +61,8 @@ static far_status run_plain(struct side *side, const struct command *command, st
 static far_status run_command(struct side *side, int *listener, const struct command *command,
                               struct reply *reply)
 {
-    if (!side->agent && command->opcode != COMMAND_PREPARE && command->opcode != COMMAND_QUIT)
+    if (!side->agent && command->opcode != COMMAND_PREPARE && command->opcode != COMMAND_QUIT &&
+        command->opcode != COMMAND_HAS_GPU)
         return FAR_FAIL(FAR_ERR_PROTOCOL, "the other side gave an order before a case");
     switch (command->opcode) {
     case COMMAND_PREPARE:
@@ -84,6 +85,9 @@ static far_status run_command(struct side *side, int *listener, const struct com
         return accept_socket(&side->link, *listener, command->arguments[0]);
     case COMMAND_PLAIN:
         return run_plain(side, command, reply);
+    case COMMAND_HAS_GPU:
+        reply->values[0] = side_has_gpu();
+        return FAR_OK;
     case COMMAND_QUIT:
         return FAR_OK;
     default:
@@ -107,8 +111,9 @@ static far_status run_commands(struct side *side, int *listener)
     }
 }
 
-far_status follower_run(struct side *side, int listener)
+far_status follower_run(struct side *side)
 {
+    int listener = -1;
     far_status status = run_commands(side, &listener);
     side_close(side);
     net_close(&listener);

@@ -2,6 +2,7 @@
 
 #include "harness/gpu.h"
 #include "harness/net.h"
+#include "transfer/meeting.h"
 
 #include <farcopy/backend/parse.h>
 
@@ -32,7 +33,7 @@ static far_status fork_follower(struct side *side)
         side->leads = false;
         side->link.other = parent;
         /* The leader reports the cause of a failure. */
-        exit(follower_run(side, -1) == FAR_OK ? EXIT_SUCCESS : EXIT_FAILURE);
+        exit(follower_run(side) == FAR_OK ? EXIT_SUCCESS : EXIT_FAILURE);
     }
     side->link.other = child;
     return net_set_timeouts(side->link.control);
@@ -45,8 +46,7 @@ far_status leader_start(struct leader *leader, struct bench *bench, const char *
         .side = {.leads = true, .options = bench->options, .link.control = -1},
         .random = bench->seed,
     };
-    return address ? net_connect(address, &leader->side.link.control)
-                   : fork_follower(&leader->side);
+    return address ? meeting_join(address, &leader->side.link) : fork_follower(&leader->side);
 }
 
 static void release_lists(struct leader *leader)
@@ -176,8 +176,6 @@ far_status leader_prepare(struct leader *leader, const struct plan *wanted)
 
 static far_status connect_socket(struct leader *leader, int *socket)
 {
-    if (!leader->side.link.other)
-        return net_connect_again(leader->side.link.control, socket);
     struct reply reply;
     char address[32];
     FAR_TRY(leader_call(leader, COMMAND_LISTEN, 0, &reply));

@@ -32,7 +32,7 @@ far_status leader_prepare(struct leader *leader, const struct plan *wanted);
 
 far_status leader_prepare_mirror(struct leader *leader);
 
-/* Opens plain sockets until there are `count`. */
+/* Opens plain sockets until there are `count`. To another host, all are open from the start. */
 far_status leader_open_sockets(struct leader *leader, size_t count);
 
 /* Sends a command and waits for the reply. `reply` may be null. */
@@ -43,6 +43,8 @@ far_status leader_peer_cpu_time(struct leader *leader, uint64_t *time);
 
 /* Returns the agent's effective options, once a case is prepared. */
 const far_agent_options *leader_options(const struct leader *leader);
+
+#define NETWORK_PATHS "ofi,rdma,tcp"
 
 /* Returns whether the option `paths` allows this path. */
 bool paths_allow(const char *paths, const char *path);

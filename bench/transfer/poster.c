@@ -298,6 +298,8 @@ far_status poster_describe(struct poster *poster, struct bench_row *row)
     bench_add_number(row, "threads", (double)leader_options(leader)->threads);
     bench_add_number(row, "in_flight", (double)plan->in_flight);
     describe_phases(poster, row);
+    if (leader->peer && paths_allow(NETWORK_PATHS, uses[0].path))
+        rails_describe_gpus(plan, uses[0].path, uses[0].fallback, row);
     if (uses[0].fallback)
         bench_add_note(row, "fallback: %s", uses[0].reason);
     for (size_t i = 1; i < FAR_COUNT(poster->uses) && uses[i].transfers; i++)

@@ -1,6 +1,7 @@
 /* `farcopy bench transfer`: turns the flags into a list of cases, and runs them. */
 #include "harness/net.h"
 #include "transfer/cases.h"
+#include "transfer/meeting.h"
 
 #include <farcopy/backend/parse.h>
 
@@ -44,9 +45,9 @@ static const struct flag flags[] = {
     {"gpu", FLAG_COUNT, &given.gpu, .max = 1023, .list = true, .preset = "0",
      .help = "the caller's GPU, and the peer's if it is another"},
     {"listen", FLAG_TEXT, &given.listen, .operand = "HOST:PORT", .each = net_check_address,
-     .help = "be the peer for one run of whoever connects first"},
+     .help = "be the peer for one run of whoever has the token, on this port alone"},
     {"connect", FLAG_TEXT, &given.connect, .operand = "HOST:PORT", .each = net_check_address,
-     .help = "use the peer that listens there, and start none"},
+     .help = "use the peer that listens there, over the network"},
     {0},
 };
 
@@ -223,7 +224,7 @@ static bool takes(enum memory memory, struct defaults defaults)
     if (memory_kinds[memory].remote != POOL_GPU)
         return memory == MEMORY_HOST || defaults.mapped;
     return defaults.gpu && memory <= MEMORY_PINNED_GPU_SELF &&
-           (!sweeps() || given.only.given || memory == MEMORY_GPU);
+           (memory == MEMORY_GPU || (!given.connect.given && (!sweeps() || given.only.given)));
 }
 
 static far_status list_cases(struct cases *cases, struct defaults defaults)
@@ -258,21 +259,46 @@ static far_status check(const struct bench *bench)
     return cases.count ? FAR_OK : FAR_FAIL(FAR_ERR_INVALID, "--only and --memory leave no case");
 }
 
-static far_status find_defaults(const struct leader *leader, struct defaults *defaults)
+/* Returns whether the user has given an option, by a flag or by its variable. */
+static bool is_set(const char *option, const char *variable)
 {
-    *defaults = (struct defaults){.gpu = has(&given.only, PART_GPU)};
-    if (given.connect.given)
-        return FAR_OK;
+    const char *value = getenv(variable);
+    return option || (value && *value);
+}
+
+/* Also lists the network paths that an agent takes by default. Naming one that it would not take,
+ * such as `rdma` under TLS, would turn that one on. */
+static far_status probe_paths(const far_agent_options *options, struct defaults *defaults,
+                              char network[sizeof NETWORK_PATHS])
+{
     far_agent *agent;
-    FAR_TRY(far_agent_create("bench-probe", &leader->side.options, &agent));
+    FAR_TRY(far_agent_create("bench-probe", options, &agent));
     far_path_info path = FAR_INIT(path);
-    for (size_t i = 0; far_agent_path(agent, i, &path) == FAR_OK; i++) {
-        if (strcmp(path.name, "mapped") == 0)
-            defaults->mapped = path.available;
-        if (strcmp(path.name, "cuda") == 0 && path.available)
-            defaults->gpu = true;
+    for (size_t i = 0, used = 0; far_agent_path(agent, i, &path) == FAR_OK; i++) {
+        defaults->mapped |= path.available && strcmp(path.name, "mapped") == 0;
+        defaults->gpu |= path.available && strcmp(path.name, "cuda") == 0;
+        if (path.available && paths_allow(NETWORK_PATHS, path.name))
+            used += (size_t)snprintf(network + used, sizeof NETWORK_PATHS - used, "%s%s",
+                                     used ? "," : "", path.name);
     }
     return far_agent_destroy(agent);
+}
+
+static far_status find_defaults(struct leader *leader, struct defaults *defaults)
+{
+    static char network[sizeof NETWORK_PATHS];
+    far_agent_options *options = &leader->side.options;
+    *defaults = (struct defaults){.gpu = has(&given.only, PART_GPU)};
+    FAR_TRY(probe_paths(options, defaults, network));
+    if (!given.connect.given)
+        return FAR_OK;
+    if (!is_set(options->paths, "FARCOPY_PATHS"))
+        options->paths = *network ? network : "tcp";
+    struct reply peer = {0};
+    if (!given.memory.given && wants(PART_GPU) && side_has_gpu())
+        FAR_TRY(leader_call(leader, COMMAND_HAS_GPU, 0, &peer));
+    *defaults = (struct defaults){.gpu = has(&given.only, PART_GPU) || peer.values[0]};
+    return FAR_OK;
 }
 
 static far_status run_case(struct leader *leader, const struct transfer_case *self)
@@ -306,30 +332,30 @@ static far_status run_cases(struct leader *leader)
 
 static far_status serve(const struct bench *bench)
 {
-    struct side side = {.options = bench->options};
-    int listener;
+    struct side side = {.options = bench->options, .link.control = -1};
     unsigned port = 0;
-    FAR_TRY(net_listen(given.listen.text, &listener));
-    far_status status = net_port(listener, &port);
-    if (status == FAR_OK) {
-        int host_length = (int)(strrchr(given.listen.text, ':') - given.listen.text);
-        bench_remark("listening on %.*s:%u", host_length, given.listen.text, port);
-        status = net_accept(listener, true, &side.link.control);
+    far_status status = meeting_host(given.listen.text, &side.link, &port);
+    if (status != FAR_OK) {
+        side_close(&side);
+        return status;
     }
-    if (status == FAR_OK)
-        return follower_run(&side, listener);
-    net_close(&listener);
-    return status;
+    char ports[12];
+    (void)snprintf(ports, sizeof ports, "%u", port);
+    if (!is_set(side.options.ports, "FARCOPY_PORTS"))
+        side.options.ports = ports;
+    return follower_run(&side);
 }
 
 static far_status run(struct bench *bench)
 {
     if (given.listen.given)
         return serve(bench);
-    const char *interfaces = getenv("FARCOPY_INTERFACES");
-    if (!given.connect.given && !bench->options.interfaces && !(interfaces && *interfaces))
+    if (!given.connect.given && !is_set(bench->options.interfaces, "FARCOPY_INTERFACES"))
         bench->options.interfaces = "lo";
 
+    static const char *const legend[] = {
+        "median/p99", "microseconds to make, post and release one transfer, and of its whole life"};
+    bench->legend = legend;
     struct leader leader;
     far_status status = leader_start(&leader, bench, given.connect.text);
     return leader_stop(&leader, status == FAR_OK ? run_cases(&leader) : status);

@@ -3,6 +3,8 @@
 #include "harness/gpu.h"
 #include "harness/net.h"
 
+#include <farcopy/backend/gpu.h>
+
 #include <string.h>
 
 far_status keyed_pool_prepare(struct keyed_pool *keyed_pool, enum pool_kind kind,
@@ -17,6 +19,12 @@ far_status keyed_pool_prepare(struct keyed_pool *keyed_pool, enum pool_kind kind
     if (!source && kind == POOL_GPU) /* GPU memory has no pages to fault in */
         return FAR_OK;
     return pool_fill(&keyed_pool->pool, keyed_pool->key);
+}
+
+bool side_has_gpu(void)
+{
+    char detail[256];
+    return far_gpu_probe(detail, sizeof detail);
 }
 
 bool side_fits(const struct side *side, const struct plan *plan)

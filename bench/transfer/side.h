@@ -43,6 +43,8 @@ static inline bool side_receives(const struct side *side)
 far_status keyed_pool_prepare(struct keyed_pool *keyed_pool, enum pool_kind kind,
                               const struct plan *plan, bool source);
 
+bool side_has_gpu(void);
+
 bool side_fits(const struct side *side, const struct plan *plan);
 
 /* Prepares for a case. The agent and the pools are kept if they fit the case. */
@@ -75,6 +77,7 @@ enum opcode {
     COMMAND_LISTEN,   /* -> the port for plain sockets */
     COMMAND_ACCEPT,   /* (a number that the next plain socket begins with) */
     COMMAND_PLAIN,    /* (method, threads) -> time, CPU time */
+    COMMAND_HAS_GPU,  /* -> whether the follower can use one */
     COMMAND_QUIT,
 };
 
@@ -99,9 +102,7 @@ far_status control_send_reply(const struct side *follower, far_status status,
                               const struct reply *reply);
 far_status control_receive_reply(const struct side *leader, struct reply *reply);
 
-/* Runs the leader's commands until the last one, and then closes the side and `listener`. The
- * baseline's sockets are accepted on `listener`; if it is -1, a loopback port is opened on
- * demand. */
-far_status follower_run(struct side *side, int listener);
+/* Runs the leader's commands until the last one, and then closes the side. */
+far_status follower_run(struct side *side);
 
 #endif

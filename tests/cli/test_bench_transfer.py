@@ -105,6 +105,39 @@ def test_the_table_has_the_row_and_nothing_for_a_terminal():
     assert "\033" not in done.stdout + done.stderr
 
 
+def test_the_table_fits_100_columns_and_explains_each_of_them():
+    long_case = ["--blocks", "8", "--threads", "2", "--in-flight", "2", "--request", "create"]
+    for flags in (["--only", "latency,caller,idle"], [*ONE_CASE, *long_case, "--paths", "tcp"]):
+        table = run("bench", "transfer", *QUICK, *flags).stdout
+        assert max(map(len, table.splitlines())) <= 100
+        legend = table.partition("\n\n")[2]
+        for word in ("baseline", "ratio", "target", "cores", "median/p99"):
+            assert re.search(f"^{word}  +\\w", legend, re.MULTILINE)
+    assert "host read 4KiB create blocks=8 threads=2 in-flight=2\n" in table
+
+
+@pytest.fixture
+def busy_processor():
+    """Confines the test to one processor, for which three other programs compete."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    others = [subprocess.Popen(["timeout", "60", "sh", "-c", "while :; do :; done"]) for _ in "123"]
+    yield
+    os.sched_setaffinity(0, allowed)
+    for other in others:
+        other.terminate()
+        other.wait()
+
+
+def test_a_busy_host_is_reported(busy_processor):
+    flags = ["bench", "transfer", "--only", "idle", "--pool-size", "1M", "--round-time", "5ms"]
+    (row,) = rows(*flags)
+    assert 0.2 < row["host_busy"] <= 1
+    table = run(*flags).stdout
+    assert re.search(r"^idle agent .*\?", table, re.MULTILINE)
+    assert "too busy to judge 1 of 1 cases" in table
+
+
 def test_a_terminal_shows_progress():
     screen, terminal = pty.openpty()
     command = [FARCOPY, "bench", "transfer", *QUICK, *ONE_CASE, "--json"]
