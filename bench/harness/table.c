@@ -34,9 +34,28 @@ static int decimals_for(double value)
     return value >= 10 ? 1 : value >= 1 ? 2 : value >= 0.1 ? 3 : 4;
 }
 
-static void format_ratio(char *text, size_t size, const char *before, double ratio)
+struct cell {
+    char text[32];
+};
+
+static struct cell format_number(const char *before, double value, int decimals)
 {
-    (void)snprintf(text, size, "%s%.*f", before, ratio < 100 ? 2 : 0, ratio);
+    struct cell cell;
+    if (value >= 1e6 && isfinite(value))
+        (void)snprintf(cell.text, sizeof cell.text, "%s%.*fM", before, value < 1e7, value / 1e6);
+    else
+        (void)snprintf(cell.text, sizeof cell.text, "%s%.*f", before, decimals, value);
+    return cell;
+}
+
+static struct cell format_value(double value)
+{
+    return format_number("", value, decimals_for(value));
+}
+
+static struct cell format_ratio(const char *before, double ratio)
+{
+    return format_number(before, ratio, ratio < 10 ? 2 : ratio < 100);
 }
 
 static void format_cost(char *text, size_t size, const struct bench_row *row)
@@ -63,27 +82,24 @@ void table_print_row(struct bench *bench, const struct bench_row *row)
 {
     int cost_width = row->shows_loss ? 11 : 7;
     if (bench->reported == 0)
-        printf("%-*s %-6s %7s      %8s %6s  %6s %*s  method\n", CASE_WIDTH, "case", "path",
+        printf("%-*s %-6s %7s      %8s %6s %6s %*s  method\n", CASE_WIDTH, "case", "path",
                "farcopy", "baseline", "ratio", "target", cost_width,
                row->shows_loss ? "loss" : "cores");
     double ratio = bench_ratio(row);
-    char ratio_text[32];
-    char target[32] = "";
-    char cost[48];
-    format_ratio(ratio_text, sizeof ratio_text, "", ratio);
+    struct cell target = {""};
     if (row->target > 0)
-        format_ratio(target, sizeof target, ratio < row->target ? "<" : "", row->target);
+        target = format_ratio(ratio < row->target ? "<" : "", row->target);
+    char cost[48];
     format_cost(cost, sizeof cost, row);
     bench->shows_loss = row->shows_loss;
 
     bool apart = strlen(row->name) > CASE_WIDTH;
     if (apart)
         print_wrapped(row->name, strlen(row->name), 0, 0);
-    int at =
-        printf("%-*s %-6s %7.*f %-4s %8.*f %6s%c %6s %*s  ", CASE_WIDTH, apart ? "" : row->name,
-               row->path, decimals_for(row->value), row->value, bench_unit_name(row->unit),
-               decimals_for(row->baseline_value), row->baseline_value, ratio_text,
-               bench_was_disturbed(row) ? '?' : ' ', target, cost_width, cost);
+    int at = printf("%-*s %-6s %7s %-4s %8s %6s%c%6s %*s  ", CASE_WIDTH, apart ? "" : row->name,
+                    row->path, format_value(row->value).text, bench_unit_name(row->unit),
+                    format_value(row->baseline_value).text, format_ratio("", ratio).text,
+                    bench_was_disturbed(row) ? '?' : ' ', target.text, cost_width, cost);
     print_wrapped(row->baseline, strlen(row->baseline), at, at);
     if (!row->verified)
         print_notes("NOT VERIFIED");

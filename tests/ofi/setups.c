@@ -36,7 +36,8 @@ static const exemption when_emulated[] = {
 static const setup setups[] = {
     {"tcp", ON(tcp), .options = "paths=ofi spin=off", HOST_MEMORY},
     {"efa", ON(efa), .options = "paths=ofi spin=off", HOST_MEMORY},
-    {"efa_emulated", ON(efa_emulated), .options = "paths=ofi rdma_devices=rdmap0s0", HOST_MEMORY, .exemptions = when_emulated},
+    {"efa_emulated", ON(efa_emulated), .options = "paths=ofi rdma_devices=rdmap0s0", HOST_MEMORY,
+     .exemptions = when_emulated},
     {"cxi", ON(cxi), .options = "paths=ofi spin=off", HOST_MEMORY},
     {"efa_gpu", ON(efa), .options = "paths=ofi spin=off", GPU_MEMORY},
     {"efa_staged", ON(efa_no_p2p), .fallback = true, .options = "paths=ofi spin=off log=error",

@@ -140,7 +140,8 @@ far_status far_ofi_load(bool cards)
     return *load_error ? FAR_FAIL(FAR_ERR_UNSUPPORTED, "%s", load_error) : FAR_OK;
 }
 
-/* The kernel gives ENOMEM both at the limit on locked memory and when the card's tables are full. */
+/* The kernel gives ENOMEM both at the limit on locked memory and when the card's tables are full.
+ */
 static far_status status_of(int error)
 {
     struct rlimit limit;

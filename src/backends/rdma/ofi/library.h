@@ -61,7 +61,8 @@ typedef struct far_ofi_cxi_domain_ops {
  * FAR_ERR_UNSUPPORTED on a host without the library. */
 far_status far_ofi_load(bool cards);
 
-/* Gives FAR_OK for 0. Otherwise it sets the thread's message, and gives FAR_ERR_DEVICE, or for a lack of room what `register_memory` does. */
+/* Gives FAR_OK for 0. Otherwise it sets the thread's message, and gives FAR_ERR_DEVICE, or for a
+ * lack of room what `register_memory` does. */
 far_status far_ofi_check(ssize_t result, const char *call, const char *port);
 
 /* Returns whether the object was closed, and otherwise logs why not. */
