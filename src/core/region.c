@@ -17,13 +17,17 @@ void far_region_hold(far_region *region)
     far_refs_hold(&region->refs);
 }
 
-void far_region_drop(far_region *region)
+static inline void free_region(far_region *region)
 {
-    if (!far_refs_drop(&region->refs))
-        return;
     if (far_kind_is_storage(region->view.kind))
         free(region->owned);
     free(region);
+}
+
+void far_region_drop(far_region *region)
+{
+    if (far_refs_drop(&region->refs))
+        free_region(region);
 }
 
 void **far_region_context(far_region *region, unsigned backend_index)
@@ -261,7 +265,7 @@ static void close_region(far_region *region)
     release_owned(region);
     /* Once a region is out of the map, only a thread that has a reference can take another. */
     if (atomic_load_explicit(&region->refs, memory_order_acquire) == 1)
-        free(region);
+        free_region(region);
     else
         far_region_drop(region);
 }
