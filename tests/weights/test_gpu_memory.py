@@ -1,4 +1,4 @@
-"""Weights in GPU memory, on the stand-in driver of tests/gpu."""
+"""Weights and strided views in GPU memory, on the stand-in driver of tests/gpu."""
 
 import os
 from pathlib import Path
@@ -97,3 +97,23 @@ def test_any_slicing_of_gpu_and_host_memory(job, paths):
         address=trainer("publisher.address"),
     )
     assert relayed == [False, False, True]
+
+
+def test_strided_views_of_gpu_memory_are_blocks(job):
+    other = job.process(LD_LIBRARY_PATH=str(DRIVER))
+    other(SET_UP, folder=str(Path(__file__).parent))
+    other(
+        """
+        _, sources = make_shards(lambda shape: [views.whole(shape)], True)
+        _, targets = make_shards(lambda shape: [views.whole(shape)], False)
+        for (source, _, base, _), (target, *check) in zip(sources, targets):
+            if base.size and isinstance(source, OnGpu):
+                agent.register(source.address.value, base.nbytes)
+            elif base.size:
+                agent.register(base)
+            agent.read([target], None, [source])
+            if isinstance(target, OnGpu):
+                target.download()
+            assert views.holds_exactly(*check)
+        """
+    )
