@@ -335,7 +335,7 @@ static uint64_t count_repeats(MPI_Datatype handle, const struct contents *conten
                     contents->numbers[contents->counts[LARGE_COUNTS] ? LARGE_COUNTS : INTEGERS][0];
     MPI_Aint lower_bound = 0;
     MPI_Aint extent = 0;
-    if (!count || PMPI_Type_get_extent(handle, &lower_bound, &extent) != MPI_SUCCESS)
+    if (!part || !count || PMPI_Type_get_extent(handle, &lower_bound, &extent) != MPI_SUCCESS)
         return 0;
     const far_mpi_runs *runs = &part->runs[FAR_MPI_BYTES];
     bool grows = runs->count > 1 || (runs->count && runs->items->count > 1);

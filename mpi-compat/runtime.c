@@ -4,6 +4,7 @@
 
 #include <farcopy/backend/dlist.h>
 
+#include <dlfcn.h>
 #include <stdlib.h>
 
 /* The attribute of a communicator that has had a window. */
@@ -49,9 +50,10 @@ int far_mpi_serve(void)
 static void serve_in_progress_engine(void)
 {
 #ifdef OPEN_MPI
-    int (*add)(int (*)(void)) =
-        __extension__(int (*)(int (*)(void))) far_mpi_find_next("opal_progress_register");
-    add(far_mpi_serve);
+    typedef int add_callback(int (*callback)(void));
+    add_callback *add = __extension__(add_callback *) dlsym(RTLD_NEXT, "opal_progress_register");
+    if (add)
+        add(far_mpi_serve);
 #endif
 }
 

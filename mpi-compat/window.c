@@ -140,10 +140,12 @@ static void publish(far_mpi_window *window)
             window->rank, window->size, flavor_name(window->flavor), (long long)window->length);
 }
 
-static far_status create(const struct plan *plan, far_mpi_window **created)
+/* Collective. Returns null on all ranks if it fails, and far_last_error says why. */
+static far_mpi_window *create(const struct plan *plan)
 {
     far_group *group = NULL;
-    FAR_TRY(far_mpi_group_of(plan->comm, &group));
+    if (far_mpi_group_of(plan->comm, &group) != FAR_OK)
+        return NULL;
     int size = 0;
     PMPI_Comm_size(plan->comm, &size);
     far_mpi_window *window = calloc(1, sizeof *window + (size_t)size * sizeof *window->targets);
@@ -173,11 +175,11 @@ static far_status create(const struct plan *plan, far_mpi_window **created)
     free(votes);
     if (opened.status != FAR_OK) {
         undo(window);
-        return FAR_FAIL(opened.status, "%s", opened.message);
+        (void)far_error_raise(&opened); /* restores the message */
+        return NULL;
     }
     publish(window);
-    *created = window;
-    return FAR_OK;
+    return window;
 }
 
 /* Collective. Returns false on all ranks if the window is left to the MPI. `base` may be null. */
@@ -187,8 +189,8 @@ static bool carry(struct plan plan, void *base, MPI_Win *handle)
     if (plan.comm == MPI_COMM_NULL || !handle ||
         PMPI_Comm_test_inter(plan.comm, &inter) != MPI_SUCCESS || inter)
         return false;
-    far_mpi_window *window = NULL;
-    if (create(&plan, &window) != FAR_OK) {
+    far_mpi_window *window = create(&plan);
+    if (!window) {
         far_log(FAR_LOG_WARN, "an MPI window is left to the MPI: %s", far_last_error());
         return false;
     }

@@ -58,9 +58,9 @@ class Mpi:
             cwd=self.scratch,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            text=True,
+            errors="replace",
         )
-        texts = [file.read_text() for file in logs.iterdir() if file.name.isdigit()]
+        texts = [file.read_text(errors="replace") for file in logs.iterdir() if file.name.isdigit()]
         job = Job(done.returncode, done.stdout, "".join(texts))
         unusual = [line for line in job.log.splitlines() if " info" not in line]
         assert (job.status != 0) == fails, "\n".join([job.output, done.stderr, *unusual[-60:]])

@@ -108,6 +108,28 @@ def test_coarrays(mpi, path):
     assert job.operations >= 2 * 20 * 5
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "alloc_comp_get_convert_nums",
+        "alloc_comp_send_convert_nums",
+        "asynchronous_hello_world",
+        "atomics",
+        "issue-515-mimic-mpi-gatherv",
+        "send_with_vector_index",
+        "strided_get",
+        "whole_get_array",
+    ],
+)
+def test_the_tests_of_opencoarrays(mpi, name):
+    """Debian's package has them as programs."""
+    (program,) = Path("/usr/lib").glob(f"*/open-coarrays/{mpi.name}/bin/*-tests/{name}")
+    job = mpi.run(program)
+    assert "test passed" in job.output.lower()
+    assert job.operations > 0
+    assert not job.left_to_mpi
+
+
 @pytest.fixture(scope="session")
 def mpi4py():
     return Path(subprocess.check_output([HERE / "fetch-mpi4py", sys.executable], text=True).strip())
