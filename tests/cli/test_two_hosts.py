@@ -185,6 +185,19 @@ def test_the_table_says_when_a_gpu_is_staged():
     assert "rail mlx5_0:1>mlx5_0:1: rdma, up" in table
 
 
+def test_a_run_takes_the_provider_of_libfabric_that_is_named():
+    host = {"FARCOPY_PATHS": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+    (ofi,) = (row for row in rows("info", **host) if row["path"] == "ofi")
+    if "built without" in ofi["detail"]:
+        pytest.skip(ofi["detail"])
+    with listening(**host) as (process, port):
+        (row,) = connect(port, *ONE_CASE, "--memory", "host", **host)
+        assert process.wait(PATIENCE) == 0
+    assert (row["path"], row["verified"]) == ("ofi", True)
+    (rail,) = (rail for rail in row["rails"] if rail["path"] == "ofi")
+    assert (rail["card"], rail["peer_card"]) == ("lo", "lo")
+
+
 def test_connecting_where_nothing_listens(own_port):
     address = f"127.0.0.1:{own_port.getsockname()[1]}"
     done = run("bench", "transfer", "--connect", address, code=1, FARCOPY_TOKEN=TOKEN)

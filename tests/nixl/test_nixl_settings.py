@@ -1,5 +1,6 @@
 """The parameters that engines give the UCX backend take effect."""
 
+import subprocess
 import sys
 import types
 
@@ -117,6 +118,16 @@ def test_libfabric_moves_memory_through_libfabric(tcp_provider, monkeypatch):
     assert finish(near.agent, handle) == "DONE"
     assert np.array_equal(near.data, far.data)
     assert near.agent.agent._requests[handle._handle].transfer.describe().path == "ofi"
+
+
+def test_loading_libfabric_leaves_the_programs_signals_alone(tcp_provider):
+    program = """if True:
+        import farcopy, os, signal
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(7))
+        with farcopy.Agent(paths="ofi"):
+            signal.raise_signal(signal.SIGTERM)
+    """
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 7
 
 
 def test_no_parameter_turns_on_a_path_in_the_clear_under_tls(tcp_provider, monkeypatch):

@@ -124,9 +124,9 @@ static void hang_up(channel *way)
 static channel *channel_to(endpoint *self, uint64_t peer)
 {
     channel *way;
-    LIST_FOREACH(way, &self->channels, entry)
-    if (way->peer == peer)
-        return way;
+    LIST_FOREACH (way, &self->channels, entry)
+        if (way->peer == peer)
+            return way;
     struct sockaddr_un address;
     socklen_t length = address_of(peer, &address);
     way = add_channel(self, make_socket(), peer);
@@ -137,7 +137,9 @@ static channel *channel_to(endpoint *self, uint64_t peer)
 
 static void send_packets(channel *way)
 {
-    for (packet *next; way->socket >= 0 && (next = TAILQ_FIRST(&way->outgoing)); free(next)) {
+    for (packet *next = TAILQ_FIRST(&way->outgoing), *after; way->socket >= 0 && next;
+         next = after) {
+        after = TAILQ_NEXT(next, entry);
         size_t payload = payload_of(&next->header);
         if (payload && !next->header.is_answer)
             copy(next->bytes, next->header.local, payload);
@@ -145,6 +147,7 @@ static void send_packets(channel *way)
             errno == EAGAIN)
             return;
         TAILQ_REMOVE(&way->outgoing, next, entry);
+        free(next);
     }
 }
 
@@ -251,8 +254,7 @@ void card_poll(endpoint *self)
 {
     RULE(!self->domain->closing);
     channel *way;
-    LIST_FOREACH(way, &self->channels, entry)
-    {
+    LIST_FOREACH (way, &self->channels, entry) {
         if (way->peer || TAILQ_EMPTY(&way->arrived) ||
             (way->greeted && !self->domain->emulates_writes))
             continue;
@@ -272,8 +274,7 @@ static bool run_endpoint(endpoint *self, struct pollfd *sockets, size_t *count)
         add_channel(self, socket, 0);
     sockets[(*count)++] = (struct pollfd){self->listener, POLLIN, 0};
     channel *way;
-    LIST_FOREACH(way, &self->channels, entry)
-    {
+    LIST_FOREACH (way, &self->channels, entry) {
         receive_packets(way);
         waiting |= run_packets(self, way, false);
         send_packets(way);
@@ -295,8 +296,8 @@ static void *run_cards(void *unused)
         sockets[0] = (struct pollfd){doorbell, POLLIN, 0};
         eventfd_read(doorbell, &(eventfd_t){0});
         endpoint *each;
-        LIST_FOREACH(each, &endpoints, entry)
-        waiting |= run_endpoint(each, sockets, &count);
+        LIST_FOREACH (each, &endpoints, entry)
+            waiting |= run_endpoint(each, sockets, &count);
         pthread_mutex_unlock(&fabric_lock);
         syscall(SYS_ppoll, sockets, count, waiting ? &(struct timespec){0, 30000} : NULL, NULL, 0);
         pthread_mutex_lock(&fabric_lock);

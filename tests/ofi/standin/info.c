@@ -6,9 +6,9 @@ uint32_t fi_version(void)
     return plays("efa_emulated_2_1") ? FI_VERSION(2, 1) : FI_VERSION(2, 3);
 }
 
-const char *fi_strerror(int error)
+const char *fi_strerror(int errnum)
 {
-    return error == FI_ENODATA ? "No data available" : "Stand-in's error";
+    return errnum == FI_ENODATA ? "No data available" : "Stand-in's error";
 }
 
 static void *duplicate(const void *original, size_t size)

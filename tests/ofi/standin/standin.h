@@ -124,7 +124,7 @@ bool plays(const char *card);
 void *allocate(size_t size);
 region *find_region(const domain *owner, uint64_t key);
 int register_region(struct fid *fid, const struct fi_mr_attr *wanted, uint64_t flags,
-                    struct fid_mr **made); /* takes the lock */
+                    struct fid_mr **result); /* takes the lock */
 
 /* These two count the users of the thread that plays the cards, and take the lock. */
 void card_hold(void);
