@@ -1,14 +1,15 @@
-/* Usage: LD_LIBRARY_PATH=build/standin build/card/with-cards profile=null build/tests/rdma_cost
- * [ROUNDS]
+/* Usage: build/card/with-cards profile=null build/tests/rdma_cost [ROUNDS]
  *
  * Shows what the rdma path costs the processor, against a card that completes every request at once
  * and moves nothing. A caller and its peer each have 128 regions, as a model's cache has one for
  * each layer. A transfer takes 64 scattered blocks of 4 KiB from every region, and is made anew
- * each time.
+ * each time. GPU memory needs LD_LIBRARY_PATH=build/standin.
  *
  * One rail has one caller and one processor, and two rails have two of each. With GPU memory each
- * caller has a GPU, and so a rail, of its own. With host memory the callers share both rails. The
- * figures are medians of rounds that alternate, and include the stand-in's ibv_post_send. */
+ * caller has a GPU, and so a rail, of its own. With host memory the callers share both rails. Two
+ * agents are twice the setting of one rail: they share nothing, and so show what the machine
+ * allows. The figures are medians of rounds that alternate, and include the stand-in's
+ * ibv_post_send. */
 #include "gpu/device.h"
 
 #include <farcopy/farcopy.h>
@@ -156,23 +157,23 @@ static void *call(void *argument)
 }
 
 /* Returns the nanoseconds for each block of all callers. */
-static double run_round(setting *self, const workload *load)
+static double run_round(caller *const *callers, unsigned count, const workload *load)
 {
     pthread_t threads[2];
     pthread_barrier_t start;
-    require(pthread_barrier_init(&start, NULL, self->count) == 0);
-    for (unsigned i = 0; i < self->count; i++) {
-        pick_blocks(&self->callers[i], load);
-        self->callers[i].start = &start;
+    require(pthread_barrier_init(&start, NULL, count) == 0);
+    for (unsigned i = 0; i < count; i++) {
+        pick_blocks(callers[i], load);
+        callers[i]->start = &start;
     }
     double began = now();
-    for (unsigned i = 0; i < self->count; i++)
-        require(pthread_create(&threads[i], NULL, call, &self->callers[i]) == 0);
-    for (unsigned i = 0; i < self->count; i++)
+    for (unsigned i = 0; i < count; i++)
+        require(pthread_create(&threads[i], NULL, call, callers[i]) == 0);
+    for (unsigned i = 0; i < count; i++)
         require(pthread_join(threads[i], NULL) == 0);
     double took = now() - began;
     (void)pthread_barrier_destroy(&start);
-    return took / (self->count * (double)TRANSFERS * BLOCKS);
+    return took / (count * (double)TRANSFERS * BLOCKS);
 }
 
 static int by_value(const void *left, const void *right)
@@ -193,23 +194,29 @@ static void measure(const int *processors, size_t rounds, bool gpus)
                                      {"write, region by region", FAR_WRITE, false},
                                      {"read, regions interleaved", FAR_READ, true},
                                      {"write, regions interleaved", FAR_WRITE, true}};
-    static setting settings[2];
-    for (unsigned i = 0; i < 2; i++)
-        open_setting(&settings[i], i + 1, processors, gpus);
-    (void)printf("%-28s %18s %18s %6s\n",
+    static setting one, two, apart;
+    open_setting(&one, 1, processors, gpus);
+    open_setting(&two, 2, processors, gpus);
+    open_setting(&apart, 1, processors + 1, gpus);
+    caller *const callers[][2] = {
+        {one.callers}, {two.callers, two.callers + 1}, {one.callers, apart.callers}};
+    (void)printf("%-28s %10s %10s %6s %10s %6s\n",
                  gpus ? "ns a block, GPU memory" : "ns a block, host memory", "one rail",
-                 "two rails", "ratio");
+                 "two rails", "ratio", "two agents", "ratio");
     for (const workload *load = loads; load < loads + sizeof loads / sizeof *loads; load++) {
-        double times[2][MOST_ROUNDS + 1];
+        double times[3][MOST_ROUNDS + 1];
         for (size_t round = 0; round <= rounds; round++) /* the first is to warm up */
-            for (int i = 0; i < 2; i++)
-                times[i][round] = run_round(&settings[i], load);
-        double one = median(times[0] + 1, rounds);
-        double two = median(times[1] + 1, rounds);
-        (void)printf("%-28s %18.1f %18.1f %6.2f\n", load->name, one, two, one / two);
+            for (int i = 0; i < 3; i++)
+                times[i][round] = run_round(callers[i], i ? 2 : 1, load);
+        double medians[3];
+        for (int i = 0; i < 3; i++)
+            medians[i] = median(times[i] + 1, rounds);
+        (void)printf("%-28s %10.1f %10.1f %6.2f %10.1f %6.2f\n", load->name, medians[0], medians[1],
+                     medians[0] / medians[1], medians[2], medians[0] / medians[2]);
     }
-    for (int i = 0; i < 2; i++)
-        close_setting(&settings[i]);
+    close_setting(&one);
+    close_setting(&two);
+    close_setting(&apart);
 }
 
 int main(int argc, char **argv)
