@@ -36,7 +36,8 @@ static struct ibv_qp_attr settings_with(const char *cards, const char *options)
     }
 ON_GPU(0)
 ON_GPU(1)
-ON_GPU(2) ON_GPU(3) ON_GPU(4) ON_GPU(5) ON_GPU(6) ON_GPU(7)
+ON_GPU(2)
+ON_GPU(3) ON_GPU(4) ON_GPU(5) ON_GPU(6) ON_GPU(7)
 
     static void release(store *place)
 {
@@ -230,6 +231,28 @@ static void bad_options_are_refused(void)
     check_unavailable("tls=on", "not encrypted");
     test_setenv("FARCOPY_RDMA_PKEY", "0x8000");
     check_error(far_agent_create(NULL, NULL, &agent), FAR_ERR_INVALID, "rdma_pkey");
+}
+
+static far_status start_twice(void *unused)
+{
+    (void)unused;
+    test_log_capture();
+    for (int i = 0; i < 2; i++) {
+        far_agent *agent;
+        check_ok(far_agent_create(NULL, NULL, &agent));
+        check_ok(far_agent_destroy(agent));
+    }
+    check_soon(test_log_count("none of this host's RDMA cards can be used") == 1);
+    check(test_log_count("is not active") == 1);
+    test_clean_up();
+    return FAR_OK;
+}
+
+static void cards_that_cannot_be_used_get_one_warning(void)
+{
+    card_start("");
+    card_set(CARD_ALL, "up=0");
+    check_ok(process_call(process_start(NULL), start_twice, NULL, 0));
 }
 
 static void one_port_serves_all_paths(void)
@@ -437,6 +460,7 @@ int main(int argc, char **argv)
         TEST(the_gid_is_that_of_the_cards_own_interface),
         TEST(a_card_tries_for_seconds_before_it_gives_up),
         TEST(bad_options_are_refused),
+        TEST(cards_that_cannot_be_used_get_one_warning),
         TEST(one_port_serves_all_paths),
         TEST(packets_shrink_behind_a_switch_with_a_smaller_mtu),
         TEST(tcp_takes_over_where_no_full_packet_passes),

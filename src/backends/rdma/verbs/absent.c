@@ -1,4 +1,6 @@
 /* A build without the header of libibverbs: the path keeps its name, and says why it is missing. */
+#include "backends/rdma/verbs/unused.h"
+
 #include <farcopy/backend/common.h>
 #include <farcopy/backend/table.h>
 
@@ -8,7 +10,8 @@ static far_status refuse(far_agent *agent, unsigned index, uint32_t allowed, voi
     (void)index;
     (void)allowed;
     (void)state;
-    return FAR_FAIL(FAR_ERR_UNSUPPORTED, "farcopy was built without infiniband/verbs.h");
+    return far_verbs_warn_if_unused(
+        FAR_FAIL(FAR_ERR_UNSUPPORTED, "farcopy was built without infiniband/verbs.h"));
 }
 
 const far_backend far_rdma_backend = {

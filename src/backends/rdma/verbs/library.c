@@ -1,11 +1,10 @@
 #include "backends/rdma/verbs/library.h"
 
 #include "backends/rdma/backend.h"
+#include "backends/rdma/sysfs.h"
 
 #include <farcopy/backend/library.h>
 
-#include <dirent.h>
-#include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
@@ -48,25 +47,10 @@ static void load(void)
         protect_against_fork(library);
 }
 
-static bool has_devices(void)
-{
-    char path[PATH_MAX];
-    (void)snprintf(path, sizeof path, "%s/class/infiniband", far_rdma_sysfs());
-    DIR *folder = opendir(path);
-    if (!folder)
-        return false;
-    const struct dirent *entry;
-    while ((entry = readdir(folder)) && entry->d_name[0] == '.') /* NOLINT(concurrency-mt-unsafe) */
-        continue;
-    bool any = entry;
-    (void)closedir(folder);
-    return any;
-}
-
 far_status far_verbs_load(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    if (!has_devices())
+    if (!far_rdma_count_devices("infiniband", NULL))
         return FAR_FAIL(FAR_ERR_UNSUPPORTED,
                         "this host shows no RDMA device in /sys/class/infiniband");
     (void)pthread_once(&once, load);

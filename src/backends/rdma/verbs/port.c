@@ -1,6 +1,8 @@
 /* Opens the host's ports, and follows their events. */
 #include "backends/rdma/verbs/verbs.h"
 
+#include "backends/rdma/verbs/unused.h"
+
 #include <farcopy/backend/fork.h>
 #include <farcopy/backend/hash_table.h>
 #include <farcopy/backend/parse.h>
@@ -274,11 +276,11 @@ far_status far_verbs_open(far_agent *agent, unsigned index, far_rdma_port **port
                                       .options = far_backend_options(agent, index)},
                             .ports = ports};
     FAR_TRY(far_verbs_check_gid_option(search.model.settings->rdma_gid_index));
-    FAR_TRY(far_verbs_load());
+    FAR_TRY(far_verbs_warn_if_unused(far_verbs_load()));
     far_error outcome;
     far_error_keep(&outcome, open_all(&search));
     while (outcome.status != FAR_OK && search.count > 0)
         far_verbs_close(ports[--search.count]);
     *count = search.count;
-    return far_error_raise(&outcome);
+    return far_verbs_warn_if_unused(far_error_raise(&outcome));
 }
