@@ -2,6 +2,7 @@
 
 #include "core/agent.h"
 
+#include <farcopy/backend/backoff.h>
 #include <farcopy/backend/loop.h>
 #include <farcopy/window.h>
 
@@ -67,6 +68,18 @@ static void check_lease(far_task *task)
         far_loop_defer(agent->loop, task, LEASE_PERIOD);
 }
 
+/* Large transfers stay with the agent's threads, so an idle caller yields as any waiter does. */
+static void share_processor(far_agent *agent, bool served)
+{
+    static _Thread_local uint64_t idle_since;
+    if (!agent->spin_policy.few_processors)
+        return;
+    far_backoff backoff = {
+        .spin = FAR_FOREVER, .since = served ? 0 : idle_since, .policy = &agent->spin_policy};
+    (void)far_backoff_spin(&backoff, far_now()); /* its time is never over */
+    idle_since = backoff.since;
+}
+
 far_status far_agent_serve(far_agent *agent)
 {
     FAR_CHECK_HANDLE(agent);
@@ -76,7 +89,6 @@ far_status far_agent_serve(far_agent *agent)
     bool begins = !lease->serving.begun;
     if (begins)
         lease->serving = (far_serving){.agent = agent, .incarnation = FAR_LATEST_CALLER};
-    far_spin_policy_note_wakeup(&agent->spin_policy);
     bool served = far_serving_turn(&lease->serving, 0);
     lease->renewed = holds_anything(&lease->serving);
     if (!lease->renewed)
@@ -84,6 +96,7 @@ far_status far_agent_serve(far_agent *agent)
     else if (begins)
         far_loop_defer(agent->loop, &lease->check, LEASE_PERIOD);
     far_unlock(&lease->lock);
+    share_processor(agent, served);
     return served ? FAR_OK : FAR_PENDING;
 }
 

@@ -2,8 +2,8 @@
 
 #include <farcopy/backend/backoff.h>
 
-/* A wait that ends within this time does not pay for a call of `progress`. */
-#define PROGRESS_AFTER (10 * FAR_MICROSECOND)
+/* A wait that ends within this time, as a few trips over tcp do, does not pay for `progress`. */
+#define PROGRESS_AFTER (100 * FAR_MICROSECOND)
 
 bool far_wait_spinning(far_group *group, far_serving *serving, far_condition *condition,
                        void *context, uint64_t until)

@@ -224,6 +224,55 @@ WORD_REDUCER(16)
 WORD_REDUCER(32)
 WORD_REDUCER(64)
 
+/* ---- Sums of many words ---- */
+
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
+typedef uint64_t integer_lanes __attribute__((vector_size(16)));
+typedef double double_lanes __attribute__((vector_size(16)));
+
+static inline integer_lanes add_lanes(integer_lanes a, integer_lanes b, far_type type)
+{
+    return type == FAR_DOUBLE ? (integer_lanes)((double_lanes)a + (double_lanes)b) : a + b;
+}
+
+/* Sums two words with each locked instruction, which is atomic against those on one word. `target`
+ * is aligned to 16 bytes. Returns the number of bytes that it has done. */
+static size_t sum_pairs(uint8_t *target, const uint8_t *operands, size_t length, far_type type)
+{
+    size_t at = 0;
+    for (; length - at >= sizeof(integer_lanes); at += sizeof(integer_lanes)) {
+        volatile integer_lanes *pair = (void *)(target + at);
+        integer_lanes operand;
+        memcpy(&operand, operands + at, sizeof operand);
+        for (bool stored = false; !stored;) {
+            integer_lanes old = *pair;
+            integer_lanes sum = add_lanes(old, operand, type);
+            uint64_t low = old[0];
+            uint64_t high = old[1];
+            __asm__ volatile("lock cmpxchg16b %1"
+                             : "=@ccz"(stored), "+m"(*pair), "+a"(low), "+d"(high)
+                             : "b"(sum[0]), "c"(sum[1])
+                             : "memory");
+        }
+    }
+    return at;
+}
+#else
+static size_t sum_pairs(uint8_t *target, const uint8_t *operands, size_t length, far_type type)
+{
+    (void)target, (void)operands, (void)length, (void)type;
+    return 0;
+}
+#endif
+
+static void sum_many(uint8_t *target, const uint8_t *operands, size_t length, far_type type)
+{
+    size_t done = (uintptr_t)target % 16;
+    reduce_64(target, operands, NULL, done, type, FAR_SUM);
+    done += sum_pairs(target + done, operands + done, length - done, type);
+    reduce_64(target + done, operands + done, NULL, length - done, type, FAR_SUM);
+}
+
 /* ---- Any element ---- */
 
 static void reduce_under_lock(uint8_t *target, const uint8_t *operands, uint8_t *results,
@@ -248,6 +297,9 @@ void far_atomic_reduce(uint8_t *target, const uint8_t *operands, uint8_t *result
         far_lock(owner_lock);
         reduce_under_lock(target, operands, results, length, type, reduction);
         far_unlock(owner_lock);
+    } else if (length >= 32 && reduction == FAR_SUM && !results &&
+               (type == FAR_INT64 || type == FAR_UINT64 || type == FAR_DOUBLE)) {
+        sum_many(target, operands, length, type);
     } else if (width == 8) {
         reduce_64(target, operands, results, length, type, reduction);
     } else if (width == 4) {

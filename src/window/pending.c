@@ -333,9 +333,18 @@ static far_status send_and_flush(far_window *window, uint32_t rank, bool local,
     return status;
 }
 
+/* Direct accesses are complete when they return, and only have to be ordered before later ones. On
+ * x86 the locked instruction with which each one leaves its mapping has done that. */
+static inline void order_direct_accesses(void)
+{
+#ifndef __x86_64__
+    atomic_thread_fence(memory_order_seq_cst);
+#endif
+}
+
 far_status far_pending_flush_serving(far_window *window, far_serving *serving)
 {
-    atomic_thread_fence(memory_order_seq_cst);
+    order_direct_accesses();
     return far_pending_exists(window) ? send_and_flush(window, FAR_ALL_RANKS, false, serving)
                                       : FAR_OK;
 }
@@ -348,7 +357,6 @@ static far_status flush_pending(far_window *window, uint32_t rank, bool local)
     return status;
 }
 
-/* Direct accesses are complete when they return. The memory fence orders them before later ones. */
 static inline far_status flush(far_window *window, uint32_t rank, bool local)
 {
     bool takes_lock = false;
@@ -356,7 +364,7 @@ static inline far_status flush(far_window *window, uint32_t rank, bool local)
         FAR_TRY(far_group_check_rank(window->group, rank));
         takes_lock = !local && far_lock_is_deferred(window, rank);
     }
-    atomic_thread_fence(memory_order_seq_cst);
+    order_direct_accesses();
     return takes_lock || far_pending_exists(window) ? flush_pending(window, rank, local) : FAR_OK;
 }
 

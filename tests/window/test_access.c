@@ -228,8 +228,32 @@ static void accumulate_vectors(rank *self)
     close_fixture(&fixture);
 }
 
+/* Long sums, which start and end at any word, race with sums on single words. */
+static void sum_ranges_and_words(rank *self)
+{
+    enum { WORDS = 11 };
+    struct fixture fixture = open_fixture(self, ALLOCATED, WORDS * sizeof(uint64_t));
+    uint64_t words[WORDS];
+    uint64_t rounds = test_rounds(2000);
+    await_direct(fixture.window, 0);
+    for (uint64_t i = 0; i < WORDS; i++)
+        words[i] = UINT64_MAX - i;
+    for (uint64_t round = 0; round < rounds; round++)
+        for (uint64_t first = 0, count; first < WORDS; first += count) {
+            count = self->number ? test_between(1, WORDS - first) : 1;
+            check_ok(far_window_accumulate(fixture.window, words + first, count, FAR_UINT64,
+                                           FAR_SUM, 0, 8 * first));
+        }
+    check_ok(far_window_fence(fixture.window));
+    bytes_copy(words, fixture.memory, sizeof words);
+    for (uint64_t i = 0; self->number == 0 && i < WORDS; i++)
+        check(words[i] == (UINT64_MAX - i) * rounds * self->size);
+    close_fixture(&fixture);
+}
+
 static void long_accumulates_add_up(void)
 {
+    ranks_run(3, default_paths, sum_ranges_and_words);
     ranks_run(4, mixed_paths, accumulate_vectors);
 }
 

@@ -61,11 +61,14 @@ static far_shm_slot *take_answer(far_shm_link *link)
     if (has_answer(link)) {
         uint32_t number = far_shm_fifo_peek(&endpoint->queue->answers, link->answers_taken);
         atomic_store_explicit(&link->answers_taken, link->answers_taken + 1, memory_order_relaxed);
-        if (number < endpoint->queue_units && link->slots[number].posted)
+        if (number < endpoint->queue_units && link->slots[number].posted) {
+            far_shm_request_prefetch(far_shm_queue_request(endpoint->queue, number));
+            far_shm_prefetch_to_write(&endpoint->queue->initiator); /* to stop polling */
             far_shm_slot_set_posted(link, slot = &link->slots[number], false);
-        else
-            (void)shutdown(endpoint->watch.descriptor,
-                           SHUT_RD); /* the loop then ends the connection */
+        } else {
+            /* The loop then ends the connection. */
+            (void)shutdown(endpoint->watch.descriptor, SHUT_RD);
+        }
     }
     far_unlock(&endpoint->lock);
     return slot;

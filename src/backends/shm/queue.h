@@ -127,6 +127,24 @@ static inline far_shm_request *far_shm_queue_request(far_shm_queue *queue, uint3
     return (far_shm_request *)(void *)(queue->arena + number * FAR_SHM_QUEUE_UNIT);
 }
 
+/* Begins to take a cache line from the other endpoint's processor. GCC's built-in would ask for a
+ * shared copy on x86, and the store that follows would then wait a second time. */
+static inline void far_shm_prefetch_to_write(const void *line)
+{
+#ifdef __x86_64__
+    __asm__("prefetchw %0" : : "m"(*(const char *)line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
+/* A small call costs little but the trips of cache lines, so these two travel together. */
+static inline void far_shm_request_prefetch(const far_shm_request *request)
+{
+    far_shm_prefetch_to_write(request);
+    far_shm_prefetch_to_write(request->body);
+}
+
 /* `*put` and `taken` are counters that the producer and the consumer keep in private memory. */
 static inline void far_shm_fifo_put(far_shm_fifo *fifo, _Atomic uint32_t *put, uint32_t number)
 {

@@ -241,8 +241,11 @@ static bool next_is_call(const far_shm_server_connection *connection)
 {
     far_shm_queue *queue = connection->endpoint.queue;
     uint32_t next = far_shm_fifo_peek(&queue->urgent, connection->urgent_taken);
-    return next < connection->endpoint.queue_units &&
-           far_shm_queue_request(queue, next)->header.kind == FAR_CHUNK_CALL;
+    if (next >= connection->endpoint.queue_units)
+        return false;
+    const far_shm_request *request = far_shm_queue_request(queue, next);
+    far_shm_request_prefetch(request);
+    return request->header.kind == FAR_CHUNK_CALL;
 }
 
 enum scope { CALLS, URGENT, BULK_TOO };
@@ -304,6 +307,7 @@ static unsigned threads_for(const far_shm_server_connection *connection,
 static far_status claim(const far_shm_endpoint *endpoint, struct work *work)
 {
     work->request = far_shm_queue_request(endpoint->queue, work->number);
+    far_shm_request_prefetch(work->request);
     uint32_t posted = FAR_REQUEST_POSTED;
     bool claimed =
         atomic_compare_exchange_strong(&work->request->state, &posted, FAR_REQUEST_CLAIMED);
