@@ -273,6 +273,46 @@ far_status far_window_get_strided(far_window *window, void *origin,
     return run(&operation, request);
 }
 
+/* Returns the bytes of a layout that is one short block at its base, and 0 for any other. */
+static inline uint64_t block_length(const far_window_layout *layout)
+{
+    const far_run *run = layout->runs;
+    if (layout->run_count != 1 || !run || run->address || run->count != 1 ||
+        (run->length | layout->count) > UINT32_MAX ||
+        (layout->count != 1 && layout->extent != run->length))
+        return 0;
+    return run->length * layout->count;
+}
+
+/* Does what `run` would for the commonest accumulate, which has one block on each side and a mapped
+ * target, in a third of the time. Gives FAR_PENDING for any other, and for bad arguments. */
+static inline far_status accumulate_block(far_window *window, const far_accumulation *given,
+                                          bool fetches, uint32_t rank, uint64_t offset)
+{
+    if (rank >= window->group->size || window->dynamic)
+        return FAR_PENDING;
+    far_target *target = &window->targets[rank];
+    const far_region_view *view = &target->part.view;
+    uint64_t length = block_length(&given->target_layout);
+    if (!length || atomic_load(&target->part.unmappable) ||
+        (given->target_layout.runs->length & (far_type_bytes(given->type) - 1)) ||
+        (given->reduction != FAR_KEEP &&
+         (!given->operands || block_length(&given->operands_layout) != length)) ||
+        (fetches && (!given->result || block_length(&given->result_layout) != length ||
+                     far_type_has_padding(given->type))) ||
+        !far_within(offset, length, view->length) || view->kind != FAR_KIND_HOST ||
+        !far_atomic_is_word(view->address + offset, given->type) || far_gpu_may_be_in_use() ||
+        far_lock_is_deferred(window, rank) || atomic_load(&target->ordering))
+        return FAR_PENDING;
+    unsigned worker = far_worker_number();
+    far_mapped_window *mapping = far_mapping_enter(window, rank, &target->part, worker);
+    if (!mapping)
+        return FAR_PENDING;
+    far_atomic_reduce(mapping->address + offset, given->operands, given->result, length,
+                      given->type, given->reduction, NULL);
+    return far_leave_after_access(mapping, worker, rank, false, fetches);
+}
+
 far_status far_window_accumulate_ordered(far_window *window, const far_accumulation *accumulation,
                                          uint32_t rank, uint64_t offset, far_request **request)
 {
@@ -286,6 +326,11 @@ far_status far_window_accumulate_ordered(far_window *window, const far_accumulat
     }
     FAR_TRY(far_atomic_check(given->type, given->reduction));
     bool fetches = given->result || given->result_layout.run_count;
+    far_status status = accumulate_block(window, given, fetches, rank, offset);
+    if (status == FAR_OK && request)
+        *request = far_request_done();
+    if (status != FAR_PENDING)
+        return given->reduction == FAR_KEEP ? status : far_note_if_lost(window, rank, status);
     struct operation operation = {
         window, rank,
         .action = {FAR_RMA_REDUCE, (uint8_t)given->type, (uint8_t)given->reduction, fetches},
