@@ -91,10 +91,10 @@ FAR_API far_status far_group_member(const far_group *group, uint32_t rank, uint3
 FAR_API far_status far_group_allgather(far_group *group, const void *own, void *all, size_t length);
 
 /* Answers the small operations of other ranks that have arrived, on the calling thread, and gives
- * FAR_PENDING if there were none. It waits for nothing, and is never needed: the agent's threads
- * answer otherwise. It is for a loop that polls something else on the processor that those threads
- * would need, as an MPI's progress engine does. For up to 0.4 ms after the last call, a request
- * from the network may wait for the next. */
+ * FAR_PENDING if there were none. It may yield, but never waits, and is optional: the agent's
+ * threads answer otherwise. It is for a loop that polls something else on the processor that those
+ * threads would need, as an MPI's progress engine does. For up to 0.4 ms after the last call, a
+ * request from the network may wait for the next. */
 FAR_API far_status far_agent_serve(far_agent *agent);
 
 /* ---- Windows ------------------------------------------------------------------------------- */
