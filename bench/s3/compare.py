@@ -125,8 +125,8 @@ def cases_of(size: int) -> list[Case]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kibibytes", default="64,256,1024,4096,16384,65536", help="of an object")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--kibibytes", default="64,1024,4096,16384,65536", help="of an object")
+    parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     ours = Client("farcopy", {})
     theirs = {name: Client("nvidia", parameters) for name, parameters in SETUPS.items()}

@@ -67,7 +67,8 @@ def test_requests_run_in_parallel(store, proxy, scene, step):
     ("length", "steps"),
     [
         (5000, ["put"]),
-        (10 * MIB, ["put"]),
+        (10 * MIB - 1, ["put"]),
+        (10 * MIB, ["create", "part", "part", "complete"]),
         (10 * MIB + 1, ["create", "part", "part", "part", "complete"]),
     ],
 )

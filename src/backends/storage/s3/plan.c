@@ -199,7 +199,7 @@ static far_status plan_write(planner *self, far_s3_object *object)
     }
     far_s3_piece *last = object->pieces + object->piece_count - 1;
     /* Parts cost two more round trips, and a store joins them at a price. */
-    if (size <= far_min(2 * self->part_bytes, LARGEST_PART))
+    if (size < far_min(2 * self->part_bytes, LARGEST_PART))
         return cut(self, object, FAR_S3_PUT, object->pieces, last, size);
     uint64_t part = far_max(even_size(size, self->part_bytes), (size - 1) / MOST_PARTS + 1);
     return cut(self, object, FAR_S3_PART, object->pieces, last, far_max(part, LEAST_PART));
