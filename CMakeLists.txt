@@ -23,6 +23,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 include(GNUInstallDirs)
 include(cmake/flags.cmake)
+include(cmake/summary.cmake)
 find_package(Threads REQUIRED)
 find_package(OpenSSL 1.1.1 REQUIRED)
 
@@ -46,6 +47,8 @@ foreach(part IN LISTS parts)
     add_subdirectory(${part})
   endif()
 endforeach()
+
+farcopy_add_summary()
 
 if(NOT SKBUILD)
   include(cmake/install.cmake)

@@ -2,6 +2,7 @@
 #
 #   make                                build/farcopy and the library
 #   make mpi [MPICC=PATH]               build/libfarcopy-mpi.so, for the MPI of that mpicc
+#   make wheel                          manylinux wheels with every path, in dist/
 #   make demo                           a KV cache handed from one process to another
 #   make demo-model                     the same with a language model, from Python
 #   make test [ONLY=PATTERN]            the quick tests, or those whose names match
@@ -34,14 +35,17 @@ configure = cmake -S . -B $(BUILD) --log-level=WARNING -DFARCOPY_SANITIZE=$(SANI
 compile = echo "Building in $(BUILD)/" >&2 && cmake --build $(BUILD) --parallel $(JOBS) --target
 chosen = $(if $(ONLY),-R '$(ONLY)') $(if $(EXCEPT),-E '$(EXCEPT)')
 
-.PHONY: all mpi demo demo-model test setup-slow test-slow test-engines test-programs configure-tests lint soak scale bench-peers clean
+.PHONY: all wheel mpi demo demo-model test setup-slow test-slow test-engines test-programs configure-tests lint soak scale bench-peers clean
 .NOTPARALLEL:
 .SILENT:
 
 all:
-	scripts/setup build
+	scripts/setup build cufile
 	$(call configure)
-	$(compile) farcopy farcopy_cli >&2
+	$(compile) summary >&2
+
+wheel:
+	scripts/make-wheels
 
 mpi:
 	scripts/setup build $(if $(MPICC),,libopenmpi-dev=mpicc)

@@ -10,6 +10,9 @@ enum exit_code {
 };
 
 int command_info(int count, char **arguments);
+int command_top(int count, char **arguments);
+int command_metrics(int count, char **arguments);
+int command_ping(int count, char **arguments);
 int command_bench(int count, char **arguments);
 
 /* These print far_last_error() and return the exit code. command_misused also suggests running

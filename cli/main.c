@@ -11,6 +11,9 @@ static const char usage[] =
     "\n"
     "Commands:\n"
     "  info            list the paths, and whether each works on this host\n"
+    "  ping HOST:PORT  try each path to another host, and say what to change\n"
+    "  top             watch this user's agents on this host\n"
+    "  metrics         print their counters for Prometheus\n"
     "  bench SCENARIO  measure farcopy beside the best plain method\n"
     "\n"
     "Flags:\n"
@@ -33,10 +36,17 @@ int command_misused(const char *command)
 
 static int dispatch(const char *name, int count, char **arguments)
 {
-    if (strcmp(name, "info") == 0)
-        return command_info(count, arguments);
-    if (strcmp(name, "bench") == 0)
-        return command_bench(count, arguments);
+    static const struct {
+        const char *name;
+        int (*run)(int count, char **arguments);
+    } commands[] = {{"info", command_info},
+                    {"ping", command_ping},
+                    {"top", command_top},
+                    {"metrics", command_metrics},
+                    {"bench", command_bench}};
+    for (size_t i = 0; i < FAR_COUNT(commands); i++)
+        if (strcmp(name, commands[i].name) == 0)
+            return commands[i].run(count, arguments);
 
     bool help = strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0;
     if (!help && strcmp(name, "--version") != 0) {

@@ -5,7 +5,7 @@ if(SKBUILD OR FARCOPY_PYTHON_PACKAGE)
 endif()
 find_package(Python 3.10 ${required} COMPONENTS Interpreter Development.Module)
 if(NOT Python_FOUND)
-  message(STATUS "farcopy: building without the Python package, which needs Python's headers")
+  farcopy_leave_out("the Python package" "install python3-dev")
   return()
 endif()
 

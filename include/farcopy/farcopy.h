@@ -63,6 +63,7 @@ typedef struct far_agent_info {
     uint64_t notifications_received;
     uint64_t notifications_dropped; /* refused, as the queue was full; their senders were told */
     uint64_t workers;               /* that threads have used; one that exits passes its own on */
+    uint64_t bytes_served;          /* that peers read or wrote here, other than through a card */
 } far_agent_info;
 
 FAR_API far_status far_agent_describe(far_agent *agent, far_agent_info *info);

@@ -17,10 +17,25 @@ extern "C" {
 
 /* Initializes a struct that begins with its size:
  *     far_agent_options options = FAR_INIT(options); */
+#ifndef __cplusplus
 #define FAR_INIT(variable)                                                                         \
     {                                                                                              \
         .size = sizeof(variable)                                                                   \
     }
+#endif
+
+#ifdef __cplusplus
+extern "C++" {
+/* C++ has no designators before C++20, and warns of each member that they leave out. */
+template <typename Struct> inline Struct far_sized_struct(const Struct *)
+{
+    Struct zeroed = Struct();
+    zeroed.size = sizeof zeroed;
+    return zeroed;
+}
+}
+#define FAR_INIT(variable) far_sized_struct(static_cast<decltype(&(variable))>(nullptr))
+#endif
 
 /* The numbers are fixed: they cross the wire. */
 typedef enum far_status {

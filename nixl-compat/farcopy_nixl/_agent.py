@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 import threading
 import time
 import weakref
@@ -14,7 +13,7 @@ import farcopy
 import numpy as np
 from farcopy.compat import Text, as_bytes, as_str
 
-from . import _backends
+from . import _backends, _telemetry
 from ._backends import Backend
 from ._constants import (
     BLK_SEG,
@@ -58,8 +57,6 @@ from ._requests import (
 
 _OPERATIONS = {NIXL_READ: farcopy.READ, NIXL_WRITE: farcopy.WRITE}
 _STORAGE = (FILE_SEG, OBJ_SEG)
-_SWITCHED_ON = ("1", "y", "yes", "on", "true", "enable")
-_SWITCHED_OFF = ("0", "n", "no", "off", "false", "disable")
 
 # A post waits this many seconds for a transfer of few blocks. A peer on this host answers in less,
 # and would otherwise have to wake one of this agent's threads.
@@ -105,21 +102,14 @@ def _require(descs: object, kind: type) -> None:
         raise TypeError(f"expected a {kind.__name__}, not {type(descs).__name__}")
 
 
-def _wants_telemetry(config: nixlAgentConfig) -> bool:
-    """The variable overrides the configuration, either way."""
-    wish = os.environ.get("NIXL_TELEMETRY_ENABLE", "").lower()
-    if wish and wish not in _SWITCHED_ON + _SWITCHED_OFF:
-        raise RuntimeError(f"NIXL_TELEMETRY_ENABLE is {wish!r}, not yes or no")
-    return wish in _SWITCHED_ON if wish else config.captureTelemetry
-
-
 class nixlAgent:
     def __init__(self, name: Text, config: nixlAgentConfig, /) -> None:
         _require(config, nixlAgentConfig)
         self._name = as_str(name)
         if not 0 < len(as_bytes(name)) <= farcopy.MAX_NAME:
             raise ValueError(f"an agent's name must have 1 to {farcopy.MAX_NAME} bytes")
-        self._telemetry = _wants_telemetry(config)
+        self._telemetry = _telemetry.switch("NIXL_TELEMETRY_ENABLE", config.captureTelemetry)
+        self._metrics = _telemetry.metrics_for(self._name) if self._telemetry else None
         self._itself = Remote(self._name)
         self._network: Network | None = None
         self._backends: dict[int, Backend] = {}  # replaced and never changed, so read with no lock
@@ -241,6 +231,8 @@ class nixlAgent:
                 for earlier in registries[:index]:
                     earlier.remove(descs)
                 raise
+        if self._metrics:
+            self._metrics.count_memory("registered", descs)
         return NIXL_SUCCESS
 
     def deregisterMem(self, descs: nixlRegDList, backends: Sequence[int] = ()) -> nixl_status_t:
@@ -250,6 +242,8 @@ class nixlAgent:
             removed |= registry.remove(descs)
         if not removed:
             raise nixlNotFoundError("a range is not registered, so none was deregistered")
+        if self._metrics:
+            self._metrics.count_memory("deregistered", descs)
         return NIXL_SUCCESS
 
     def queryMem(self, descs: nixlRegDList, backend: int) -> list[dict[str, str] | None]:
@@ -442,9 +436,11 @@ class nixlAgent:
                 transfer.cancel()
             done = request.blocks <= _FEW_BLOCKS and transfer.wait(_ANSWER_TIME)
         except farcopy.Error as error:
-            raise request.failure(error) from error
+            raise self._failure(request, error) from error
         request.running = not done
         if done:
+            if self._metrics:
+                self._metrics.count_transfer(request)
             return NIXL_SUCCESS
         request.bytes_seen, self._last_polled, self._polled_at = None, reqh, time.monotonic()
         return NIXL_IN_PROG
@@ -463,8 +459,20 @@ class nixlAgent:
             request.running = False
             request.remote.learn(request.transfer)
         except farcopy.Error as error:
-            raise request.failure(error) from error
+            if not request.running:
+                raise request.failure(error) from error
+            request.running = False
+            raise self._failure(request, error) from error
+        if self._metrics:
+            self._metrics.count_transfer(request)
         return NIXL_SUCCESS
+
+    def _failure(self, request: Request, error: farcopy.Error) -> Exception:
+        """The exception for a failure that the caller has not been told of before."""
+        failure = request.failure(error)
+        if self._metrics:
+            self._metrics.count_error(failure)
+        return failure
 
     def releaseXferReq(self, reqh: int, /) -> nixl_status_t:
         """Cancels it if it runs. On return its local memory is never written again."""

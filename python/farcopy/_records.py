@@ -23,6 +23,7 @@ class AgentInfo(NamedTuple):
     notifications_received: int
     notifications_dropped: int
     workers: int
+    bytes_served: int
 
 
 class PathInfo(NamedTuple):

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -57,8 +58,13 @@ def memory_paths() -> tuple[str, ...]:
         return tuple(path.name for path in agent.paths() if path.name not in _STORAGE_PATHS)
 
 
+def _words_of(variable: str) -> list[str]:
+    """Reads a variable as the library does, whatever its case, quotes and separators."""
+    return re.findall(r"[^\s,;'\"]+", os.environ.get(variable, "").lower())
+
+
 def _left_out_unless_named(libfabric: bool) -> set[str]:
-    if os.environ.get("FARCOPY_TLS", "").lower() in ("on", "1", "true", "yes"):
+    if set(_words_of("FARCOPY_TLS")) - {"off", "0", "no", "n", "false", "disable", "disabled"}:
         return {"ofi", "rdma"}
     providers = set(os.environ.get("FI_PROVIDER", "").split(","))
     return set() if libfabric or providers & {"", "efa", "cxi"} else {"ofi"}
@@ -69,7 +75,7 @@ def paths_without(ruled_out: Collection[str], *, libfabric: bool = False) -> lis
 
     With `libfabric`, those include `ofi` on whichever provider FI_PROVIDER picks.
     """
-    allowed = os.environ.get("FARCOPY_PATHS", "").replace(",", " ").split()
+    allowed = _words_of("FARCOPY_PATHS")
     left_out = _left_out_unless_named(libfabric)
     allowed = allowed or [path for path in memory_paths() if path not in left_out]
     return [path for path in allowed if path not in ruled_out]

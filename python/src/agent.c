@@ -193,10 +193,10 @@ static PyObject *describe(PyObject *object, PyObject *Py_UNUSED(unused))
             raise_status(status);
         else if (fill_options(options, native_of(&self->base)))
             described =
-                record_out(AGENT_INFO, "(OKOKKKKKKKKK)", self->name, info.incarnation, options,
+                record_out(AGENT_INFO, "(OKOKKKKKKKKKK)", self->name, info.incarnation, options,
                            info.regions, info.peers, info.sessions, info.transfers_done,
                            info.transfers_failed, info.bytes_done, info.notifications_received,
-                           info.notifications_dropped, info.workers);
+                           info.notifications_dropped, info.workers, info.bytes_served);
     }
     Py_XDECREF(options);
     return described;

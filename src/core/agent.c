@@ -80,6 +80,7 @@ static far_status start(far_agent *agent, const char *name, const far_agent_opti
         far_pool_create("far-copy", (unsigned)agent->options.threads, &agent->cpus, &agent->pool));
     FAR_TRY(far_staging_create(&agent->options, &agent->cpus, &agent->staging));
     FAR_TRY(far_backends_open(agent));
+    far_metrics_socket_open(&agent->metrics_socket, agent);
     log_start(agent);
     return FAR_OK;
 }
@@ -87,6 +88,7 @@ static far_status start(far_agent *agent, const char *name, const far_agent_opti
 /* Undoes as much as `start` has done. */
 static void stop(far_agent *agent)
 {
+    far_metrics_socket_close(&agent->metrics_socket);
     if (agent->self) {
         far_peers_close(agent);
         far_regions_close(agent);
@@ -180,7 +182,12 @@ far_status far_agent_describe(far_agent *agent, far_agent_info *info)
         .peers = far_peers_count(&agent->peers),
         .sessions = far_sessions_count(&agent->sessions),
     };
-    far_workers_add_stats(&agent->workers, &ours);
+    far_counters counters = {0};
+    uint64_t served[2];
+    ours.workers = far_workers_count(&agent->workers, &counters);
+    far_counters_summarize(&counters, &ours);
+    far_sessions_served(&agent->sessions, served);
+    ours.bytes_served = served[0] + served[1];
     far_queue_add_stats(agent->queue, &ours);
     return far_sized_write(info, &ours, sizeof ours, "far_agent_info");
 }

@@ -4,6 +4,7 @@
 
 #include "core/backends.h"
 #include "core/call.h"
+#include "core/metrics.h"
 #include "core/peer.h"
 #include "core/reassembly.h"
 #include "core/serving.h"
@@ -32,6 +33,7 @@ struct far_agent {
     far_backends backends;
     struct far_network *network; /* the network layer's, or null */
     far_queue *queue;
+    far_metrics_socket metrics_socket;
 
     far_peer *self; /* has the agent's identity, addresses and regions */
     far_peers peers;

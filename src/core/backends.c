@@ -180,7 +180,7 @@ far_status far_paths_parse(const far_backends *backends, const char *text, far_p
         for (unsigned i = 0; i < backends->count; i++) {
             const far_backend_slot *slot = &backends->slots[i];
             for (unsigned path = 0; path < slot->path_count; path++)
-                if (strncmp(slot->table->paths[path], name, length) == 0 &&
+                if (strncasecmp(slot->table->paths[path], name, length) == 0 &&
                     !slot->table->paths[path][length])
                     named |= 1U << (slot->first_path + path);
         }
@@ -219,6 +219,7 @@ far_status far_backends_open(far_agent *agent)
         FAR_TRY(load_folder(backends, agent->options.backend_dir));
     FAR_TRY(number_paths(backends));
     FAR_TRY(far_backend_options_resolve(backends));
+    far_variables_check(agent);
     FAR_TRY(far_pool_create("far-work", 0, &agent->cpus, &backends->work_threads));
 
     backends->allowed = UINT32_MAX;

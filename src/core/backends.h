@@ -45,6 +45,9 @@ void far_backends_close(far_agent *agent);
 far_status far_backend_options_resolve(far_backends *backends);
 void far_backend_options_release(far_backends *backends);
 
+/* variables.c: warns of each FARCOPY_ variable that nothing reads, once in a process. */
+void far_variables_check(far_agent *agent);
+
 /* Returns null if the agent has no backend of this name. */
 const far_backend_slot *far_backends_find(const far_backends *backends, const char *name);
 

@@ -1,126 +1,11 @@
-/* What the rails are doing, as structs and in Prometheus's text format. */
-#include <farcopy/backend/array.h>
-#include <farcopy/network.h>
-
+/* An agent's counters and rails in Prometheus's text format. */
 #include "core/agent.h"
-#include "core/link.h"
-#include "core/rail.h"
-#include "core/route.h"
 #include "util/log.h"
-#include "util/sized.h"
 #include "util/text.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-struct rail_list {
-    far_rail_info *rails;
-    size_t count;
-    size_t capacity;
-    size_t route_start; /* the first entry of the route that is being collected */
-};
-
-/* Routes that share a rail each count their own part of it. One entry adds those up. */
-static far_status find_entry(struct rail_list *rail_list, const far_rail *rail,
-                             far_rail_info **found)
-{
-    const far_peer *peer = rail->route->link->peer;
-    for (size_t i = rail_list->count; i-- > 0;) {
-        far_rail_info *info = *found = &rail_list->rails[i];
-        if (info->incarnation != peer->identity.incarnation)
-            break;
-        if (strcmp(info->path, rail->route->path) == 0 && strcmp(info->name, rail->name) == 0 &&
-            i < rail_list->route_start)
-            return FAR_OK;
-    }
-    FAR_TRY(FAR_RESERVE(rail_list->rails, rail_list->capacity, rail_list->count + 1));
-    far_rail_info *info = *found = &rail_list->rails[rail_list->count++];
-    *info = (far_rail_info){.incarnation = peer->identity.incarnation};
-    (void)snprintf(info->peer, sizeof info->peer, "%s", peer->name);
-    (void)snprintf(info->path, sizeof info->path, "%s", rail->route->path);
-    (void)snprintf(info->name, sizeof info->name, "%s", rail->name);
-    return FAR_OK;
-}
-
-static far_status collect_rail(struct rail_list *rail_list, const far_rail *rail)
-{
-    far_rail_info *info;
-    FAR_TRY(find_entry(rail_list, rail, &info));
-    info->up |= rail->up;
-    info->bytes += atomic_load(&rail->bytes_done);
-    info->bytes_in_flight += rail->bytes_in_flight;
-    info->speed = far_max(info->speed, rail->sampler.speed);
-    info->samples += rail->sampler.samples;
-    info->failures = far_max(info->failures, rail->failures);
-    return FAR_OK;
-}
-
-/* Routes are only ever added. */
-static far_route *next_route(far_link *link, const far_route *route)
-{
-    far_lock(&link->lock);
-    far_dlist *node = route ? route->node.next : link->routes.next;
-    far_unlock(&link->lock);
-    return node == &link->routes ? NULL : FAR_CONTAINER(node, far_route, node);
-}
-
-static far_status collect_route(struct rail_list *rail_list, far_route *route)
-{
-    far_status status = FAR_OK;
-    rail_list->route_start = rail_list->count;
-    far_lock(&route->lock);
-    FAR_DLIST_EACH (node, &route->rails)
-        if (status == FAR_OK)
-            status = collect_rail(rail_list, FAR_CONTAINER(node, far_rail, node));
-    far_route_unlock(route);
-    return status;
-}
-
-static far_status collect_peer(struct rail_list *rail_list, far_peer *peer)
-{
-    for (size_t i = 0; i < FAR_MAX_BACKENDS; i++) {
-        far_link *link = atomic_load(&peer->links[i]);
-        for (far_route *route = NULL; link && (route = next_route(link, route));)
-            if (route->shape.flags & FAR_ROUTE_SAMPLED)
-                FAR_TRY(collect_route(rail_list, route));
-    }
-    return FAR_OK;
-}
-
-static far_status collect_agent(struct rail_list *rail_list, far_agent *agent)
-{
-    far_status status = collect_peer(rail_list, agent->self);
-    far_peer *peer;
-    far_lock(&agent->peers.lock);
-    for (size_t position = 0;
-         status == FAR_OK && (peer = far_table_next(&agent->peers.by_incarnation, &position));)
-        status = collect_peer(rail_list, peer);
-    far_unlock(&agent->peers.lock);
-    return status;
-}
-
-far_status far_agent_rails(far_agent *agent, far_peer *peer, far_rail_info *rails, size_t capacity,
-                           size_t *count)
-{
-    FAR_CHECK_HANDLE(agent);
-    FAR_REQUIRE(count);
-    if (capacity)
-        FAR_REQUIRE(rails);
-    if (peer)
-        FAR_TRY(far_peer_resolve(agent, &peer));
-    struct rail_list rail_list = {0};
-    far_status status = peer ? collect_peer(&rail_list, peer) : collect_agent(&rail_list, agent);
-    if (status == FAR_OK)
-        status = far_sized_write_array(rails, rail_list.rails, sizeof *rail_list.rails,
-                                       far_min(rail_list.count, capacity), "far_rail_info");
-    free(rail_list.rails);
-    if (status == FAR_OK)
-        *count = rail_list.count;
-    return status;
-}
-
-/* ---- Prometheus ---------------------------------------------------------------------------- */
 
 struct metric {
     const char *name; /* a counter's ends in _total */
@@ -145,10 +30,6 @@ static const struct metric agent_metrics[] = {
      OF_AGENT(notifications_dropped)},
 };
 
-static const struct metric log_drops = {"log_lines_dropped_total",
-                                        "Lines of the process's log that were dropped.", 0};
-static const struct metric rail_up = {"rail_up", "Whether the rail is given chunks.", 0};
-
 static const struct metric rail_metrics[] = {
     {"rail_bytes_total", "Payload that the peer confirmed.", OF_RAIL(bytes)},
     {"rail_in_flight_bytes", "Payload that is not confirmed yet.", OF_RAIL(bytes_in_flight)},
@@ -157,18 +38,35 @@ static const struct metric rail_metrics[] = {
     {"rail_failures_total", "How often the rail went down.", OF_RAIL(failures)},
 };
 
-/* The stream remembers a failed write, so the writers below check none. */
-static void write_heading(FILE *out, const struct metric *metric)
+static const char *const operations[] = {"read", "write"};
+
+/* The stream remembers a failed write, so the functions below check none. */
+struct page {
+    FILE *out;
+    const char *agent;
+    const char *family; /* of the last heading */
+};
+
+/* Names and values in turn. */
+#define LABELS(...) ((const char *const[]){__VA_ARGS__, NULL})
+
+static void begin_family(struct page *page, const char *name, const char *help)
 {
-    (void)fprintf(out, "# HELP farcopy_%s %s\n# TYPE farcopy_%s %s\n", metric->name, metric->help,
-                  metric->name, strstr(metric->name, "_total") ? "counter" : "gauge");
+    const char *type = "gauge";
+    if (strstr(name, "_total"))
+        type = "counter";
+    else if (strstr(name, "_duration_"))
+        type = "histogram";
+    (void)fprintf(page->out, "# HELP farcopy_%s %s\n# TYPE farcopy_%s %s\n", name, help, name,
+                  type);
+    page->family = name;
 }
 
 /* The format takes only UTF-8, and has an escape for a newline alone. Any other byte that is not
  * printable becomes the text \xNN. */
-static void write_label(FILE *out, const char *opening, const char *value)
+static void write_label(FILE *out, char before, const char *name, const char *value)
 {
-    (void)fprintf(out, "%s=\"", opening);
+    (void)fprintf(out, "%c%s=\"", before, name);
     for (size_t length; *value; value += far_max(length, 1)) {
         length = far_printable_length(value);
         if (strchr("\\\"\n", *value))
@@ -181,18 +79,24 @@ static void write_label(FILE *out, const char *opening, const char *value)
     (void)fputc('"', out);
 }
 
-static void write_value(FILE *out, const struct metric *metric, const char *agent,
-                        const far_rail_info *rail, uint64_t value)
+static void begin_sample(const struct page *page, const char *suffix, const char *const *labels)
 {
-    (void)fprintf(out, "farcopy_%s", metric->name);
-    write_label(out, "{agent", agent);
-    if (rail) {
-        write_label(out, ",peer", rail->peer);
-        (void)fprintf(out, ",incarnation=\"%016" PRIx64 "\"", rail->incarnation);
-        write_label(out, ",path", rail->path);
-        write_label(out, ",rail", rail->name);
-    }
-    (void)fprintf(out, "} %" PRIu64 "\n", value);
+    (void)fprintf(page->out, "farcopy_%s%s", page->family, suffix);
+    write_label(page->out, '{', "agent", page->agent);
+    for (; labels && *labels; labels += 2)
+        write_label(page->out, ',', labels[0], labels[1]);
+}
+
+static void write_part(const struct page *page, const char *suffix, const char *const *labels,
+                       uint64_t value)
+{
+    begin_sample(page, suffix, labels);
+    (void)fprintf(page->out, "} %" PRIu64 "\n", value);
+}
+
+static void write_sample(const struct page *page, const char *const *labels, uint64_t value)
+{
+    write_part(page, "", labels, value);
 }
 
 static uint64_t value_of(const void *info, const struct metric *metric)
@@ -202,36 +106,141 @@ static uint64_t value_of(const void *info, const struct metric *metric)
     return value;
 }
 
-static void write_metrics(FILE *out, const far_agent_info *agent, const struct rail_list *rail_list)
+static void write_agent(struct page *page, far_agent *agent, const far_agent_info *info)
 {
     for (size_t i = 0; i < FAR_COUNT(agent_metrics); i++) {
-        write_heading(out, &agent_metrics[i]);
-        write_value(out, &agent_metrics[i], agent->name, NULL, value_of(agent, &agent_metrics[i]));
+        begin_family(page, agent_metrics[i].name, agent_metrics[i].help);
+        write_sample(page, NULL, value_of(info, &agent_metrics[i]));
     }
-    write_heading(out, &log_drops);
-    write_value(out, &log_drops, agent->name, NULL, far_log_dropped());
-    write_heading(out, &rail_up);
-    for (size_t r = 0; r < rail_list->count; r++)
-        write_value(out, &rail_up, agent->name, &rail_list->rails[r], rail_list->rails[r].up != 0);
+    begin_family(page, "log_lines_dropped_total", "Lines of the process's log that were dropped.");
+    write_sample(page, NULL, far_log_dropped());
+
+    uint64_t served[2];
+    far_sessions_served(&agent->sessions, served);
+    begin_family(page, "served_bytes_total", "Bytes that peers read or wrote here.");
+    for (size_t i = 0; i < 2; i++)
+        write_sample(page, LABELS("operation", operations[i]), served[i]);
+}
+
+static void write_durations(const struct page *page, const char *path,
+                            const far_path_counters *counters)
+{
+    uint64_t count = 0;
+    for (unsigned i = 0; i < FAR_DURATION_BUCKETS; i++) {
+        char bound[24] = "+Inf";
+        /* This is not %g, which follows the locale. */
+        if (i + 1 < FAR_DURATION_BUCKETS)
+            (void)snprintf(bound, sizeof bound, "%u.%06u", (1U << i) / 1000000,
+                           (1U << i) % 1000000);
+        count += counters->done[i];
+        write_part(page, "_bucket", LABELS("path", path, "le", bound), count);
+    }
+    begin_sample(page, "_sum", LABELS("path", path));
+    (void)fprintf(page->out, "} %" PRIu64 "e-9\n", (uint64_t)counters->duration);
+    write_part(page, "_count", LABELS("path", path), count);
+}
+
+/* A path appears once a transfer has ended on it. */
+static void write_paths(struct page *page, const far_backends *backends, const far_counters *sum)
+{
+    struct {
+        const char *name;
+        const far_path_counters *counters;
+    } used[FAR_MAX_PATHS];
+    size_t count = 0;
+    for (const far_backend_slot *slot = backends->slots; slot < backends->slots + backends->count;
+         slot++)
+        for (unsigned i = 0; i < slot->path_count; i++) {
+            const far_path_counters *path = &sum->paths[1 + slot->first_path + i];
+            used[count].name = slot->table->paths[i];
+            used[count].counters = path;
+            count += path->duration || path->bytes[0] || path->bytes[1] || path->fallbacks;
+        }
+
+    begin_family(page, "path_bytes_total", "Bytes that this agent's transfers moved on a path.");
+    for (size_t i = 0; i < 2 * count; i++)
+        write_sample(page, LABELS("path", used[i / 2].name, "operation", operations[i % 2]),
+                     used[i / 2].counters->bytes[i % 2]);
+    begin_family(page, "fallbacks_total", "Transfers that took a path as a faster one was denied.");
+    for (size_t i = 0; i < count; i++)
+        write_sample(page, LABELS("path", used[i].name), used[i].counters->fallbacks);
+    begin_family(page, "transfer_duration_seconds", "From the post to the end, if it was done.");
+    for (size_t i = 0; i < count; i++)
+        write_durations(page, used[i].name, used[i].counters);
+
+    begin_family(page, "errors_total", "Transfers that failed, by their status.");
+    for (unsigned status = 0; status < FAR_COUNT(sum->failed); status++)
+        if (sum->failed[status])
+            write_sample(page, LABELS("status", far_status_name(status)), sum->failed[status]);
+}
+
+static const char *hexadecimal(uint64_t number, char text[17])
+{
+    (void)snprintf(text, 17, "%016" PRIx64, number);
+    return text;
+}
+
+/* A peer appears once a transfer has moved bytes. */
+static void write_peers(struct page *page, far_peers *peers, bool paths)
+{
+    const far_peer *peer;
+    far_lock(&peers->lock);
+    for (size_t position = 0; (peer = far_table_next(&peers->by_incarnation, &position));) {
+        char id[17];
+        const char *path = atomic_load(&peer->last_path);
+        hexadecimal(peer->identity.incarnation, id);
+        if (path && paths)
+            write_sample(page, LABELS("peer", peer->name, "incarnation", id, "path", path), 1);
+        for (size_t i = 0; path && !paths && i < 2; i++)
+            write_sample(page,
+                         LABELS("peer", peer->name, "incarnation", id, "operation", operations[i]),
+                         peer->bytes_done[i]);
+    }
+    far_unlock(&peers->lock);
+}
+
+static void write_rail(const struct page *page, const far_rail_info *rail, uint64_t value)
+{
+    char id[17];
+    write_sample(page,
+                 LABELS("peer", rail->peer, "incarnation", hexadecimal(rail->incarnation, id),
+                        "path", rail->path, "rail", rail->name),
+                 value);
+}
+
+static void write_rails(struct page *page, const far_rail_list *list)
+{
+    begin_family(page, "rail_up", "Whether the rail is given chunks.");
+    for (size_t r = 0; r < list->count; r++)
+        write_rail(page, &list->rails[r], list->rails[r].up != 0);
     for (size_t i = 0; i < FAR_COUNT(rail_metrics); i++) {
-        write_heading(out, &rail_metrics[i]);
-        for (size_t r = 0; r < rail_list->count; r++)
-            write_value(out, &rail_metrics[i], agent->name, &rail_list->rails[r],
-                        value_of(&rail_list->rails[r], &rail_metrics[i]));
+        begin_family(page, rail_metrics[i].name, rail_metrics[i].help);
+        for (size_t r = 0; r < list->count; r++)
+            write_rail(page, &list->rails[r], value_of(&list->rails[r], &rail_metrics[i]));
     }
 }
 
-static far_status make_text(const far_agent_info *agent, const struct rail_list *rail_list,
-                            char **text)
+static far_status make_text(far_agent *agent, const far_rail_list *rails, char **text)
 {
+    far_agent_info info = FAR_INIT(info);
+    FAR_TRY(far_agent_describe(agent, &info));
+    far_counters sum = {0};
+    (void)far_workers_count(&agent->workers, &sum);
+
     char *made = NULL;
     size_t length;
-    FILE *out = open_memstream(&made, &length);
-    if (!out)
+    struct page page = {open_memstream(&made, &length), info.name, NULL};
+    if (!page.out)
         return FAR_FAIL_MEMORY("the metrics");
-    write_metrics(out, agent, rail_list);
-    bool failed = ferror(out);
-    if (fclose(out) != 0 || failed || !made) {
+    write_agent(&page, agent, &info);
+    write_paths(&page, &agent->backends, &sum);
+    begin_family(&page, "peer_path", "The path that last moved bytes to or from a peer.");
+    write_peers(&page, &agent->peers, true);
+    begin_family(&page, "peer_bytes_total", "Bytes read from a peer, or written to it.");
+    write_peers(&page, &agent->peers, false);
+    write_rails(&page, rails);
+    bool failed = ferror(page.out);
+    if (fclose(page.out) != 0 || failed || !made) {
         free(made);
         return FAR_FAIL_MEMORY("the metrics");
     }
@@ -243,12 +252,10 @@ far_status far_agent_metrics(far_agent *agent, char **text)
 {
     FAR_CHECK_HANDLE(agent);
     FAR_REQUIRE(text);
-    far_agent_info info = FAR_INIT(info);
-    FAR_TRY(far_agent_describe(agent, &info));
-    struct rail_list rail_list = {0};
-    far_status status = collect_agent(&rail_list, agent);
+    far_rail_list rails = {0};
+    far_status status = far_rail_list_collect(&rails, agent);
     if (status == FAR_OK)
-        status = make_text(&info, &rail_list, text);
-    free(rail_list.rails);
+        status = make_text(agent, &rails, text);
+    free(rails.rails);
     return status;
 }

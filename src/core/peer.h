@@ -19,6 +19,8 @@ struct far_peer {
     /* A running transfer is inside this gate, and so is any thread that calls a backend about a
      * link. */
     far_gate gate;
+    _Atomic uint64_t bytes_done[2];            /* read from it, and written to it */
+    const char *_Atomic last_path;             /* that moved any, or null */
     far_link *_Atomic links[FAR_MAX_BACKENDS]; /* made on first use, and freed with the peer */
     far_mutex linking;                         /* held while one is made, and for nothing else */
     struct far_net_link *network_link;         /* the network layer's, set under `linking` */

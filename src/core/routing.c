@@ -230,6 +230,7 @@ static far_status accept_choice(far_transfer *transfer, const struct choice *cho
     if (data || !transfer->bytes) {
         far_lock(&transfer->lock);
         transfer->run.path = choice->route->path;
+        transfer->run.path_number = 1 + choice->path;
         transfer->run.fallback = choice->fallback;
         memcpy(transfer->run.reasons, choice->reasons, sizeof choice->reasons);
         far_unlock(&transfer->lock);

@@ -25,6 +25,7 @@ struct far_session {
     size_t users;
     uint64_t metadata_epoch; /* the lowest that it was opened with */
     far_session *next_revoked;
+    const _Atomic uint64_t *counters; /* the peer's own, or null */
 
     far_sender sender;
 
@@ -48,6 +49,19 @@ size_t far_sessions_count(far_sessions *sessions)
     size_t count = sessions->count;
     far_unlock(&sessions->lock);
     return count;
+}
+
+void far_sessions_served(far_sessions *sessions, uint64_t bytes[2])
+{
+    far_lock(&sessions->lock);
+    for (size_t i = 0; i < 2; i++) {
+        bytes[i] = atomic_load(&sessions->served[i]);
+        FAR_INTERVALS_EACH (node, sessions->open, far_covering(UINT64_MAX, 0)) {
+            const far_session *session = FAR_CONTAINER(node, far_session, node);
+            bytes[i] += session->counters ? atomic_load(&session->counters[i]) : 0;
+        }
+    }
+    far_unlock(&sessions->lock);
 }
 
 void far_sessions_free(far_sessions *sessions)
@@ -147,6 +161,22 @@ void far_session_leave(far_session *session)
 bool far_session_revoked(const far_session *session)
 {
     return far_gate_closed(&session->gate);
+}
+
+void far_session_count(far_session *session, far_operation operation, uint64_t bytes)
+{
+    atomic_fetch_add_explicit(&session->agent->sessions.served[operation == FAR_WRITE], bytes,
+                              memory_order_relaxed);
+}
+
+void far_session_set_counters(far_session *session, const void *counters)
+{
+    far_sessions *sessions = &session->agent->sessions;
+    far_lock(&sessions->lock);
+    for (size_t i = 0; session->counters && i < 2; i++)
+        atomic_fetch_add(&sessions->served[i], atomic_load(&session->counters[i]));
+    session->counters = counters;
+    far_unlock(&sessions->lock);
 }
 
 /* ---- Revoking ---- */

@@ -12,10 +12,14 @@ typedef struct far_sessions {
     far_interval *open; /* holds points: the hashes of names */
     far_bans bans;
     size_t count;
+    _Atomic uint64_t served[2]; /* bytes read and written, but for those in sessions' counters */
 } far_sessions;
 
 void far_sessions_init(far_sessions *sessions);
 size_t far_sessions_count(far_sessions *sessions);
+
+/* Gives the bytes that peers have read, and those that they have written. */
+void far_sessions_served(far_sessions *sessions, uint64_t bytes[2]);
 
 /* The backends have closed every session by now. */
 void far_sessions_free(far_sessions *sessions);

@@ -64,6 +64,7 @@ typedef struct far_run_state {
     uint32_t named_block; /* 1 + the block that `message` names, or 0 */
     uint64_t stopped_at;
     const char *path;
+    unsigned path_number; /* 1 + its number among the agent's paths, or 0 */
     const char *reasons[FAR_MOST_REASONS];
     bool fallback;
 

@@ -3,6 +3,8 @@
 #include "core/agent.h"
 #include "core/transfer.h"
 
+#include <stdlib.h>
+
 /* Enough to keep the indices of a few million blocks, so that making a transfer allocates nothing.
  */
 #define MOST_CACHED_BYTES (32 * FAR_MIB)
@@ -61,19 +63,24 @@ void far_workers_init(far_workers *workers)
 
 void far_workers_free(far_workers *workers)
 {
-    for (size_t i = 0; i < FAR_WORKERS; i++)
+    for (size_t i = 0; i < FAR_WORKERS; i++) {
         FAR_DLIST_EACH (node, &workers->each[i].cached)
             far_transfer_free(FAR_CONTAINER(node, far_transfer, watch_node));
+        free(atomic_load(&workers->each[i].counters));
+    }
 }
 
-void far_workers_add_stats(far_workers *workers, far_agent_info *info)
+size_t far_workers_count(far_workers *workers, far_counters *sum)
 {
+    size_t used = 0;
     for (size_t i = 0; i < FAR_WORKERS; i++) {
-        info->workers += atomic_load(&workers->each[i].used);
-        info->transfers_done += atomic_load(&workers->each[i].done);
-        info->transfers_failed += atomic_load(&workers->each[i].failed);
-        info->bytes_done += atomic_load(&workers->each[i].bytes);
+        const far_counters *counters = atomic_load(&workers->each[i].counters);
+        if (counters) {
+            far_counters_add(sum, counters);
+            used++;
+        }
     }
+    return used;
 }
 
 far_transfer *far_worker_take_transfer(far_agent *agent)
@@ -85,11 +92,12 @@ far_transfer *far_worker_take_transfer(far_agent *agent)
         transfer = FAR_CONTAINER(worker->cached.previous, far_transfer, watch_node); /* warmest */
         far_dlist_remove(&transfer->watch_node);
         worker->cached_bytes -= far_transfer_footprint(transfer);
+    } else if (!atomic_load(&worker->counters)) {
+        atomic_store(&worker->counters, calloc(1, sizeof(far_counters)));
     }
     far_unlock(&worker->lock);
 
-    if (!transfer && (transfer = far_transfer_allocate())) {
-        atomic_store(&worker->used, true);
+    if (!transfer && atomic_load(&worker->counters) && (transfer = far_transfer_allocate())) {
         transfer->agent = agent;
         transfer->worker = worker;
         transfer->fork_epoch = agent->fork_epoch;
@@ -131,10 +139,6 @@ void far_worker_account(far_transfer *transfer, far_status status)
         far_dlist_remove(&transfer->watch_node);
         far_unlock(&worker->lock);
     }
-    if (transfer->outbox)
-        return;
-    uint64_t bytes = atomic_load_explicit(&transfer->run.bytes_done, memory_order_relaxed);
-    atomic_fetch_add_explicit(status == FAR_OK ? &worker->done : &worker->failed, 1,
-                              memory_order_relaxed);
-    atomic_fetch_add_explicit(&worker->bytes, bytes, memory_order_relaxed);
+    if (!transfer->outbox)
+        far_counters_record(atomic_load(&worker->counters), transfer, status);
 }

@@ -3,6 +3,8 @@
 #ifndef FAR_CORE_WORKER_H
 #define FAR_CORE_WORKER_H
 
+#include "core/counters.h"
+
 #include <farcopy/backend/dlist.h>
 #include <farcopy/backend/sync.h>
 #include <farcopy/backend/thread.h>
@@ -15,10 +17,7 @@ typedef struct far_worker {
     far_dlist cached;
     size_t cached_bytes;
     far_dlist running;
-    atomic_bool used;
-    _Atomic uint64_t done;
-    _Atomic uint64_t failed;
-    _Atomic uint64_t bytes;
+    far_counters *_Atomic counters; /* made on first use */
 } far_worker;
 
 typedef struct far_workers {
@@ -37,7 +36,9 @@ unsigned far_worker_number(void);
 
 void far_workers_init(far_workers *workers);
 void far_workers_free(far_workers *workers);
-void far_workers_add_stats(far_workers *workers, far_agent_info *info);
+
+/* Adds every worker's counters to `sum`, and returns how many workers have been used. */
+size_t far_workers_count(far_workers *workers, far_counters *sum);
 
 /* Returns a transfer from the calling thread's worker, or null. Only its `agent`, `worker`,
  * `fork_epoch` and the arrays that it keeps are set. */

@@ -1,7 +1,8 @@
 #include "net/address.h"
 
+#include "net/interface_filter.h"
+
 #include <farcopy/backend/fork.h>
-#include <farcopy/backend/parse.h>
 
 #include <arpa/inet.h>
 #include <errno.h>
@@ -12,7 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool copy_address(far_address *to, const struct sockaddr *from)
+bool far_address_copy(far_address *to, const struct sockaddr *from)
 {
     if (!from || (from->sa_family != AF_INET && from->sa_family != AF_INET6))
         return false;
@@ -63,6 +64,16 @@ bool far_address_is_loopback(const far_address *address)
     return IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr);
 }
 
+bool far_address_is_unicast(const far_address *address)
+{
+    if (address->any.sa_family == AF_INET) {
+        uint32_t number = ntohl(address->v4.sin_addr.s_addr);
+        return number != INADDR_ANY && number != INADDR_BROADCAST && !IN_MULTICAST(number);
+    }
+    const struct in6_addr *v6 = &address->v6.sin6_addr;
+    return !IN6_IS_ADDR_UNSPECIFIED(v6) && !IN6_IS_ADDR_MULTICAST(v6) && !IN6_IS_ADDR_LINKLOCAL(v6);
+}
+
 bool far_address_match(const far_address *a, const far_address *b, unsigned bits)
 {
     if (a->any.sa_family != b->any.sa_family)
@@ -99,7 +110,7 @@ far_status far_address_resolve(const char *host, uint16_t port, far_address *add
         return FAR_FAIL(FAR_ERR_NOT_FOUND, "cannot resolve '%s': %s", host, gai_strerror(error));
     size_t kept = 0;
     for (const struct addrinfo *one = found; one && kept < capacity; one = one->ai_next) {
-        if (!copy_address(&addresses[kept], one->ai_addr))
+        if (!far_address_copy(&addresses[kept], one->ai_addr))
             continue;
         far_address_set_port(&addresses[kept], port);
         bool repeated = false;
@@ -112,42 +123,11 @@ far_status far_address_resolve(const char *host, uint16_t port, far_address *add
     return kept ? FAR_OK : FAR_FAIL(FAR_ERR_NOT_FOUND, "'%s' has no IP address", host);
 }
 
-static bool is_named(const char *name, const char *item, size_t length)
-{
-    return strlen(name) == length && memcmp(name, item, length) == 0;
-}
-
-static bool is_listed(const char *name, const char *names)
-{
-    const char *item;
-    size_t length;
-    while (far_parse_item(&names, &item, &length))
-        if (is_named(name, item, length))
-            return true;
-    return false;
-}
-
-static far_status check_names(const struct ifaddrs *all, const char *names)
-{
-    const char *item;
-    size_t length;
-    while (far_parse_item(&names, &item, &length)) {
-        const struct ifaddrs *one = all;
-        while (one && !is_named(one->ifa_name, item, length))
-            one = one->ifa_next;
-        if (!one)
-            return FAR_FAIL(FAR_ERR_INVALID,
-                            "interfaces (FARCOPY_INTERFACES): there is no interface called '%.*s'",
-                            (int)length, item);
-    }
-    return FAR_OK;
-}
-
 static bool describe_interface(const struct ifaddrs *entry, far_interface *interface)
 {
     far_address mask;
-    if (!copy_address(&interface->address, entry->ifa_addr) ||
-        !copy_address(&mask, entry->ifa_netmask))
+    if (!far_address_copy(&interface->address, entry->ifa_addr) ||
+        !far_address_copy(&mask, entry->ifa_netmask))
         return false;
     if (interface->address.any.sa_family == AF_INET6 &&
         IN6_IS_ADDR_LINKLOCAL(&interface->address.v6.sin6_addr))
@@ -185,7 +165,8 @@ static far_status collect(const struct ifaddrs *all, const char *names,
     unsigned numbers = 0;
     for (const struct ifaddrs *one = all; one; one = one->ifa_next) {
         far_interface interface = {.number = numbers};
-        if ((names && !is_listed(one->ifa_name, names)) || !describe_interface(one, &interface))
+        if (!describe_interface(one, &interface) ||
+            (names && !far_interface_filter_allows(names, all, one)))
             continue;
         if (!(one->ifa_flags & IFF_UP) &&
             !(earlier && far_interfaces_find(earlier, &interface.address)))
@@ -206,7 +187,7 @@ far_status far_interfaces_list(const char *names, const far_interfaces *earlier,
     struct ifaddrs *all;
     if (getifaddrs(&all) != 0)
         return far_fail_errno(errno, "getifaddrs");
-    far_status status = names && !earlier ? check_names(all, names) : FAR_OK;
+    far_status status = names && !earlier ? far_interface_filter_check(names, all) : FAR_OK;
     if (status == FAR_OK)
         status = collect(all, names, earlier, interfaces);
     freeifaddrs(all);

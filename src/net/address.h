@@ -22,6 +22,13 @@ uint16_t far_address_port(const far_address *address);
 void far_address_set_port(far_address *address, uint16_t port);
 bool far_address_is_loopback(const far_address *address);
 
+/* Returns whether an address can stand for one host. A link-local one of IPv6 does not count, as it
+ * means nothing without an interface of the host that dials. */
+bool far_address_is_unicast(const far_address *address);
+
+/* Returns false if `from` is null or of another family. */
+bool far_address_copy(far_address *to, const struct sockaddr *from);
+
 /* Returns whether two addresses are of one family and agree in their first `bits` bits, or in all
  * their bits if they have fewer. */
 bool far_address_match(const far_address *a, const far_address *b, unsigned bits);
@@ -47,10 +54,10 @@ typedef struct far_interfaces {
     far_interface *list;
 } far_interfaces;
 
-/* Lists the addresses of the interfaces that are up and, unless `names` is null, in that
- * comma-separated list. Link-local IPv6 addresses are left out. For the first listing `earlier` is
- * null, and a name that no interface has gives FAR_ERR_INVALID. A later listing keeps the addresses
- * of `earlier` whose interface is merely down, since the interface may come back. */
+/* Lists the addresses of the interfaces that are up and, unless `names` is null, pass that
+ * filter (interface_filter.h). Link-local IPv6 addresses are left out. For the first listing
+ * `earlier` is null, and the filter is checked. A later listing keeps the addresses of `earlier`
+ * whose interface is merely down, since the interface may come back. */
 far_status far_interfaces_list(const char *names, const far_interfaces *earlier,
                                far_interfaces *interfaces);
 

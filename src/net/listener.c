@@ -34,24 +34,36 @@ static uint64_t identify_host(void)
     return far_name_digest(text, &digest) == FAR_OK ? digest : 0;
 }
 
-static far_status reserve_in_range(far_ports *ports, const far_address *addresses, size_t count,
-                                   const char *range)
+static far_status parse_range(const char *item, size_t length, uint16_t *first, uint16_t *last)
 {
-    uint16_t first;
-    uint16_t last;
-    size_t dash = strcspn(range, "-");
-    const char *second = range[dash] ? range + dash + 1 : range;
-    if (!far_parse_port(range, dash, &first) || !far_parse_port(second, strlen(second), &last) ||
-        first == 0 || first > last)
-        return FAR_FAIL(FAR_ERR_INVALID,
-                        "ports (FARCOPY_PORTS): '%s' is not a port or a range such as 7000-7099",
-                        range);
-    for (unsigned port = first; port <= last; port++) {
-        far_status status = far_ports_reserve(ports, addresses, count, (uint16_t)port);
-        if (status != FAR_ERR_BUSY)
-            return status;
+    size_t dash = far_min(strcspn(item, "-"), length);
+    size_t second = dash < length ? dash + 1 : 0;
+    if (far_parse_port(item, dash, first) && far_parse_port(item + second, length - second, last) &&
+        *first > 0 && *first <= *last)
+        return FAR_OK;
+    return FAR_FAIL(FAR_ERR_INVALID,
+                    "ports (FARCOPY_PORTS): '%.*s' is neither a port from 1 to 65535 nor a range "
+                    "such as 7000-7099",
+                    (int)length, item);
+}
+
+/* Takes the first port that is free. The rest of the list is checked all the same. */
+static far_status reserve_listed(far_ports *ports, const far_address *addresses, size_t count,
+                                 const char *list)
+{
+    const char *item;
+    size_t length;
+    far_status status = FAR_ERR_BUSY;
+    for (const char *rest = list; far_parse_item(&rest, &item, &length);) {
+        uint16_t first = 0;
+        uint16_t last = 0;
+        FAR_TRY(parse_range(item, length, &first, &last));
+        for (unsigned port = first; status == FAR_ERR_BUSY && port <= last; port++)
+            status = far_ports_reserve(ports, addresses, count, (uint16_t)port);
     }
-    return FAR_FAIL(FAR_ERR_BUSY, "ports (FARCOPY_PORTS): every port of %s is taken", range);
+    if (status != FAR_ERR_BUSY)
+        return status;
+    return FAR_FAIL(status, "ports (FARCOPY_PORTS): every port of %s is taken", list);
 }
 
 /* An agent that restarts comes back on its old port if it can. Peers with the old metadata then
@@ -88,8 +100,15 @@ static far_status list_advertised(const char *text, uint16_t own_port, far_endpo
         if (endpoints->count + count > FAR_MAX_ENDPOINTS)
             return FAR_FAIL(FAR_ERR_LIMIT, "advertise (FARCOPY_ADVERTISE): more than %d addresses",
                             FAR_MAX_ENDPOINTS);
+        size_t before = endpoints->count;
         for (size_t i = 0; i < count; i++)
-            endpoints->list[endpoints->count++] = (far_endpoint){found[i], number, true};
+            if (far_address_is_unicast(&found[i]))
+                endpoints->list[endpoints->count++] = (far_endpoint){found[i], number, true};
+        if (endpoints->count == before)
+            return FAR_FAIL(FAR_ERR_INVALID,
+                            "advertise (FARCOPY_ADVERTISE): no peer could connect to '%s'; give an "
+                            "address at which peers reach this host, or leave it unset",
+                            name);
     }
     return FAR_OK;
 }
@@ -176,7 +195,7 @@ far_status far_net_listener_open(far_net_listener *listener, const far_agent_opt
 
     far_address addresses[FAR_MAX_ADDRESSES];
     size_t count = listener->names ? far_ports_addresses(&listener->interfaces, addresses) : 0;
-    FAR_TRY(settings->ports ? reserve_in_range(&listener->ports, addresses, count, settings->ports)
+    FAR_TRY(settings->ports ? reserve_listed(&listener->ports, addresses, count, settings->ports)
                             : reserve_by_name(&listener->ports, addresses, count, settings, name));
     return make_blob(listener, &listener->interfaces, settings->advertise);
 }

@@ -56,13 +56,17 @@ static const char *const names[] = {
     [FAR_LOG_INFO] = "info", [FAR_LOG_DEBUG] = "debug", [FAR_LOG_TRACE] = "trace",
 };
 
+static const char *const synonyms[FAR_COUNT(names)] = {
+    [FAR_LOG_OFF] = "none", [FAR_LOG_ERROR] = "err", [FAR_LOG_WARN] = "warning"};
+
 static _Atomic int threshold = FAR_LOG_WARN;
 static far_log_handler *_Atomic redirected;
 
 far_status far_log_configure(const char *name)
 {
     for (int level = FAR_LOG_OFF; level <= FAR_LOG_TRACE; level++)
-        if (strcmp(name, names[level]) == 0) {
+        if (strcmp(name, names[level]) == 0 ||
+            (synonyms[level] && strcmp(name, synonyms[level]) == 0)) {
             atomic_store_explicit(&threshold, level, memory_order_relaxed);
             return FAR_OK;
         }

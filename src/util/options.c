@@ -5,9 +5,13 @@
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/parse.h>
 
+#include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#define SPACES " \t\r\n"
+#define QUOTES "\"'"
 
 static const struct {
     const char *name;
@@ -15,20 +19,31 @@ static const struct {
 } types[] = {
     [FAR_OPTION_TEXT] = {"text", ""},
     [FAR_OPTION_COUNT] = {"count", "a whole number"},
-    [FAR_OPTION_SIZE] = {"size", "a size, such as 4096, 4k or 4KiB"},
-    [FAR_OPTION_DURATION] = {"duration", "a duration, such as 2s or 500ms"},
+    [FAR_OPTION_SIZE] = {"size", "a size, such as 4096, 4k or 1GiB"},
+    [FAR_OPTION_DURATION] = {"duration", "a duration with its unit, such as 30s or 500ms"},
     [FAR_OPTION_SWITCH] = {"switch", "on or off"},
+};
+
+/* How a text is tidied before anything reads it. */
+enum form {
+    VERBATIM,
+    LIST,  /* single commas separate its items, and it has no quotes */
+    WORDS, /* the same, in lower case */
 };
 
 /* An option that is a field of far_agent_options. */
 struct field {
     size_t offset;
+    enum form form;
     far_option option;
 };
 
-#define FIELD(field, capitals, ...)                                                                \
+#define FIELD(...) FIELD_IN_FORM(VERBATIM, __VA_ARGS__)
+#define TEXT_FIELD(form, field, capitals, ...)                                                     \
+    FIELD_IN_FORM(form, field, capitals, IS_TEXT, __VA_ARGS__)
+#define FIELD_IN_FORM(form, field, capitals, ...)                                                  \
     {                                                                                              \
-        offsetof(far_agent_options, field),                                                        \
+        offsetof(far_agent_options, field), form,                                                  \
         {                                                                                          \
 #field, "FARCOPY_" #capitals, __VA_ARGS__                                              \
         }                                                                                          \
@@ -40,21 +55,21 @@ struct field {
 #define YEAR (FAR_SECOND * 3600 * 24 * 365)
 
 static const struct field table[] = {
-    FIELD(paths, PATHS, IS_TEXT, "",
-          "paths allowed for data, such as tcp or ring,file; unset: all"),
+    TEXT_FIELD(WORDS, paths, PATHS, "",
+               "paths allowed for data, such as tcp or ring,file; unset: all"),
     FIELD(fallback, FALLBACK, IS_SWITCH, "on", "take a slower path where the best is denied"),
     FIELD(timeout, TIMEOUT, OFF_OR(FAR_OPTION_DURATION, FAR_MILLISECOND, YEAR), "30s",
           "a transfer fails after this long without progress; or off"),
-    FIELD(log, LOG, IS_TEXT, "",
-          "off, error, warn, info, debug or trace, for the whole process; unset: warn"),
+    TEXT_FIELD(WORDS, log, LOG, "",
+               "off, error, warn, info, debug or trace, for the whole process; unset: warn"),
     FIELD(backend_dir, BACKEND_DIR, IS_TEXT, "", "a folder of further backends to load"),
     FIELD(notification_memory, NOTIFICATION_MEMORY, WITHIN(FAR_OPTION_SIZE, FAR_KIB, FAR_GIB << 10),
           "256MiB", "the most that unread notifications take, and that undelivered ones do"),
 
     FIELD(threads, THREADS, WITHIN(FAR_OPTION_COUNT, 1, 256), "",
           "threads that copy; unset: the processors that affinity and cgroup allow, up to 8"),
-    FIELD(
-        affinity, AFFINITY, IS_TEXT, "",
+    TEXT_FIELD(
+        LIST, affinity, AFFINITY, "",
         "processors for the agent's threads, such as 0-3,8; unset: the caller's on its NUMA node, "
         "or all of that node's if the caller is bound to one core"),
     FIELD(spin, SPIN, OFF_OR(FAR_OPTION_DURATION, 1, FAR_SECOND), "50us",
@@ -76,24 +91,26 @@ static const struct field table[] = {
     FIELD(gpu_pinning, GPU_PINNING, IS_SWITCH, "off",
           "pin ordinary host regions for the GPU on first use; off: stage their bytes"),
 
-    FIELD(interfaces, INTERFACES, IS_TEXT, "",
-          "network interfaces to use, such as lo or eth0,eth1; unset: all that are up"),
-    FIELD(ports, PORTS, IS_TEXT, "", "TCP ports to listen on, such as 7000-7099; unset: any"),
-    FIELD(advertise, ADVERTISE, IS_TEXT, "",
-          "addresses that peers are told in place of the interfaces' own"),
+    TEXT_FIELD(LIST, interfaces, INTERFACES, "",
+               "network interfaces to use, such as eth0,eth1, ib*, 10.0.0.0/8 or ^docker; unset: "
+               "all that are up"),
+    TEXT_FIELD(LIST, ports, PORTS, "",
+               "TCP ports to listen on, such as 7000-7099 or 7000,7100; unset: any"),
+    TEXT_FIELD(LIST, advertise, ADVERTISE, "",
+               "addresses that peers are told in place of the interfaces' own"),
     FIELD(tcp_streams, TCP_STREAMS, WITHIN(FAR_OPTION_COUNT, 1, 64), "",
           "connections for bulk data on each rail; unset: from the number of threads"),
     FIELD(tls, TLS, IS_SWITCH, "off", "encrypt TCP connections with TLS 1.3"),
     FIELD(rail_sampling, RAIL_SAMPLING, IS_SWITCH, "on",
           "split transfers over rails by measured speed; off: evenly"),
 
-    FIELD(file_engine, FILE_ENGINE, IS_TEXT, "auto",
-          "uring, threads, or auto for io_uring where it is allowed"),
+    TEXT_FIELD(WORDS, file_engine, FILE_ENGINE, "auto",
+               "uring, threads, or auto for io_uring where it is allowed"),
     FIELD(file_depth, FILE_DEPTH, WITHIN(FAR_OPTION_COUNT, 1, 4096), "128",
           "file requests in flight"),
     FIELD(file_threads, FILE_THREADS, WITHIN(FAR_OPTION_COUNT, 1, 1024), "16",
           "threads of the file engine `threads`"),
-    FIELD(gds_mode, GDS_MODE, IS_TEXT, "batch", "the cuFile engine: batch or mt"),
+    TEXT_FIELD(WORDS, gds_mode, GDS_MODE, "batch", "the cuFile engine: batch or mt"),
     FIELD(gds_batch_pool_size, GDS_BATCH_POOL_SIZE, WITHIN(FAR_OPTION_COUNT, 1, 1024), "16",
           "cuFile batch handles"),
     FIELD(gds_batch_limit, GDS_BATCH_LIMIT, WITHIN(FAR_OPTION_COUNT, 1, 4096), "128",
@@ -111,8 +128,8 @@ static const struct field table[] = {
         gdrcopy_threshold, GDRCOPY_THRESHOLD, OFF_OR(FAR_OPTION_SIZE, 1, 16 * FAR_MIB), "32KiB",
         "the largest copy into a GPU that goes through GDRCopy, and a sixteenth of it out; or off"),
 
-    FIELD(rdma_devices, RDMA_DEVICES, IS_TEXT, "",
-          "RDMA devices and ports, such as mlx5_0,mlx5_1:2; unset: every active port"),
+    TEXT_FIELD(LIST, rdma_devices, RDMA_DEVICES, "",
+               "RDMA devices and ports, such as mlx5_0,mlx5_1:2; unset: every active port"),
     FIELD(rdma_gid_index, RDMA_GID_INDEX, IS_TEXT, "auto",
           "an index or a subnet, for all ports or after PORT=; auto prefers RoCE v2, the card's "
           "own interface and IPv4"),
@@ -256,25 +273,65 @@ far_status far_option_describe(const far_agent_options *options, size_t index,
     return far_option_write_info(&table[index].option, *value_in(&values, &table[index]), info);
 }
 
+/* Finds a variable's value without the blanks and the quotes around it, which an env file of Docker
+ * passes on. Returns its length, which is 0 if the variable is not set. */
+static size_t read_variable(const char *variable, const char **text)
+{
+    const char *start = secure_getenv(variable);
+    if (!start)
+        return 0;
+    start += strspn(start, SPACES);
+    size_t length = strlen(start);
+    while (length > 0 && strchr(SPACES, start[length - 1]))
+        length--;
+    bool quoted = length >= 2 && strchr(QUOTES, *start) && start[length - 1] == *start;
+    *text = start + quoted;
+    return quoted ? length - 2 : length;
+}
+
 far_status far_option_resolve(const far_option *option, far_option_value given,
                               far_option_value *value)
 {
     bool is_text = option->type == FAR_OPTION_TEXT;
-    const char *text =
-        is_text && given.text && *given.text ? given.text : secure_getenv(option->variable);
     if (!is_text && given.number) {
         *value = given;
         return check_range(option, given.number);
     }
-    if (!text || !*text)
-        text = option->preset;
-    if (!*text)
+    const char *text = is_text && given.text ? given.text : "";
+    size_t length = strlen(text);
+    if (!length)
+        length = read_variable(option->variable, &text);
+    if (!length)
+        length = strlen(text = option->preset);
+    if (!length)
         return FAR_OK;
-    if (!is_text)
-        return parse(option, text, value);
-    if (!(value->text = strdup(text)))
+    char *copy = strndup(text, length);
+    if (!copy)
         return FAR_FAIL_MEMORY("the options");
-    return FAR_OK;
+    far_status status = parse(option, copy, value);
+    if (!is_text)
+        free(copy);
+    return status;
+}
+
+/* Rewrites a list in place. Blanks and semicolons separate items too, but not after ^ or around the
+ * dash of a range. A text without any item stays as it is, for its reader to refuse. */
+static void tidy_list(char *text, enum form form)
+{
+    char *to = text;
+    bool separated = false;
+    for (const char *from = text; *from; from++) {
+        if (strchr(SPACES QUOTES ",;", *from)) {
+            separated = true;
+            continue;
+        }
+        if (separated && to > text && *from != '-' && !strchr("-^", to[-1]))
+            *to++ = ',';
+        separated = false;
+        *to++ = (char)(form == WORDS ? tolower((unsigned char)*from) : *from);
+    }
+    if (to > text)
+        *to = '\0';
 }
 
 far_status far_options_resolve(far_agent_options *resolved, const far_agent_options *given)
@@ -282,9 +339,12 @@ far_status far_options_resolve(far_agent_options *resolved, const far_agent_opti
     far_agent_options options;
     FAR_TRY(far_sized_read(&options, sizeof options, given, "far_agent_options"));
     *resolved = (far_agent_options){.size = sizeof *resolved};
-    for (const struct field *field = table; field < table + FAR_COUNT(table); field++)
-        FAR_TRY(far_option_resolve(&field->option, *value_in(&options, field),
-                                   value_in(resolved, field)));
+    for (const struct field *field = table; field < table + FAR_COUNT(table); field++) {
+        far_option_value *value = value_in(resolved, field);
+        FAR_TRY(far_option_resolve(&field->option, *value_in(&options, field), value));
+        if (field->form != VERBATIM && value->text)
+            tidy_list((char *)value->text, field->form);
+    }
     return FAR_OK;
 }
 

@@ -7,7 +7,10 @@
 #include <string.h>
 #include <strings.h>
 
-#define BLANKS " \t\r\n"
+/* Quotes count as blanks, since an env file of Docker or systemd may pass them on. */
+#define BLANKS " \t\r\n\"'"
+
+#define MINUTE (60 * FAR_SECOND)
 
 struct unit {
     const char *name;
@@ -16,14 +19,36 @@ struct unit {
 
 /* Each table ends with a null name. Formatting takes the first unit that divides the value. */
 static const struct unit size_units[] = {
-    {"TiB", FAR_GIB << 10}, {"GiB", FAR_GIB}, {"MiB", FAR_MIB},
-    {"KiB", FAR_KIB},       {"", 1},          {"B", 1},
-    {"T", FAR_GIB << 10},   {"G", FAR_GIB},   {"M", FAR_MIB},
-    {"K", FAR_KIB},         {NULL, 0},
+    {"TiB", FAR_GIB << 10}, {"GiB", FAR_GIB}, {"MiB", FAR_MIB}, {"KiB", FAR_KIB}, {"", 1},
+    {"TB", FAR_GIB << 10},  {"GB", FAR_GIB},  {"MB", FAR_MIB},  {"KB", FAR_KIB},  {"B", 1},
+    {"Ti", FAR_GIB << 10},  {"Gi", FAR_GIB},  {"Mi", FAR_MIB},  {"Ki", FAR_KIB},  {"bytes", 1},
+    {"T", FAR_GIB << 10},   {"G", FAR_GIB},   {"M", FAR_MIB},   {"K", FAR_KIB},   {NULL, 0},
 };
 static const struct unit duration_units[] = {
-    {"s", FAR_SECOND},      {"ms", FAR_MILLISECOND},  {"us", FAR_MICROSECOND},  {"ns", 1},
-    {"m", 60 * FAR_SECOND}, {"min", 60 * FAR_SECOND}, {"h", 3600 * FAR_SECOND}, {NULL, 0},
+    {"s", FAR_SECOND},
+    {"ms", FAR_MILLISECOND},
+    {"us", FAR_MICROSECOND},
+    {"ns", 1},
+    {"sec", FAR_SECOND},
+    {"secs", FAR_SECOND},
+    {"second", FAR_SECOND},
+    {"seconds", FAR_SECOND},
+    {"msec", FAR_MILLISECOND},
+    {"milliseconds", FAR_MILLISECOND},
+    {"usec", FAR_MICROSECOND},
+    {"\u00b5s", FAR_MICROSECOND},
+    {"\u03bcs", FAR_MICROSECOND},
+    {"microseconds", FAR_MICROSECOND},
+    {"m", MINUTE},
+    {"min", MINUTE},
+    {"mins", MINUTE},
+    {"minute", MINUTE},
+    {"minutes", MINUTE},
+    {"h", 60 * MINUTE},
+    {"hr", 60 * MINUTE},
+    {"hour", 60 * MINUTE},
+    {"hours", 60 * MINUTE},
+    {NULL, 0},
 };
 static const struct unit no_unit[] = {{"", 1}, {NULL, 0}};
 
@@ -64,9 +89,10 @@ static bool parse_scaled(const char *text, const struct unit *units, uint64_t *v
     if (!units->name)
         return false;
 
+    /* 1.1GiB is rounded down to whole bytes, but 1.5 bytes are a mistake. */
     __uint128_t scaled = (__uint128_t)digits * units->scale;
     for (; decimals > 0; decimals--) {
-        if (scaled % 10)
+        if (scaled % 10 && (units->scale == 1 || scaled < 10))
             return false;
         scaled /= 10;
     }
@@ -91,7 +117,9 @@ bool far_parse_duration(const char *text, uint64_t *value)
 
 bool far_parse_switch(const char *text, bool *value)
 {
-    static const char *const words[] = {"off", "on", "0", "1", "no", "yes", "false", "true"};
+    static const char *const words[] = {"off",     "on",     "0",        "1",      "no",
+                                        "yes",     "n",      "y",        "false",  "true",
+                                        "disable", "enable", "disabled", "enabled"};
     for (size_t i = 0; i < FAR_COUNT(words); i++)
         if (is_word(text, words[i])) {
             *value = i % 2;

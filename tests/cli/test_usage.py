@@ -15,7 +15,15 @@ def test_version_is_the_headers():
 
 @pytest.mark.parametrize(
     ("command", "mentions"),
-    [("", "bench"), ("info", "--options"), ("bench", "transfer"), ("bench transfer", "--request")],
+    [
+        ("", "bench"),
+        ("info", "--options"),
+        ("ping", "--listen"),
+        ("top", "--interval"),
+        ("metrics", "Prometheus"),
+        ("bench", "transfer"),
+        ("bench transfer", "--request"),
+    ],
 )
 @pytest.mark.parametrize("flag", ["--help", "-h"])
 def test_help_goes_to_stdout(command, mentions, flag):

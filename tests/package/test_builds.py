@@ -13,7 +13,10 @@ def test_a_build_without_the_cuda_toolkit_liburing_or_libcurl(tmp_path):
     absent.append("-DFARCOPY_CURL_INCLUDE_DIR=OFF")
     quickly = ["-DCMAKE_BUILD_TYPE=None", "-G", "Unix Makefiles"]
     run("cmake", "-S", ROOT, "-B", build, "-DFARCOPY_WERROR=ON", *absent, *quickly)
-    run("cmake", "--build", build, "--parallel", str(os.cpu_count()))
+    # This is the target that `make` builds, and it must give all that is installed.
+    said = run("cmake", "--build", build, "--parallel", str(os.cpu_count()), "--target", "summary")
+    for remedy in ("nvcc", "scripts/setup cufile", "liburing-dev", "libcurl4-openssl-dev"):
+        assert remedy in said.partition("farcopy is built without")[2]
     included = "".join(file.read_text() for file in build.glob("**/*.o.d"))
     assert "farcopy/farcopy.h" in included
     assert "include/cuda.h" not in included

@@ -49,6 +49,21 @@ def test_each_header_stands_alone(installed, compiler):
             run(*compiler.split(), *flags, "-include", name, "/dev/null")
 
 
+@pytest.mark.parametrize("standard", ["c++11", "c++20"])
+def test_far_init_is_clean_in_cplusplus(installed, tmp_path, standard):
+    if not shutil.which("c++"):
+        pytest.skip("there is no C++ compiler")
+    source = tmp_path / "program.cc"
+    source.write_text(
+        "#include <farcopy/farcopy.h>\n"
+        "int main() { far_agent_options options = FAR_INIT(options);\n"
+        "return options.size != sizeof options || options.paths || options.threads; }\n"
+    )
+    flags = [f"-std={standard}", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
+    run("c++", *flags, *installed.pkg_config("--cflags"), source, "-o", tmp_path / "program")
+    run(tmp_path / "program")
+
+
 def test_shared_through_pkg_config(installed, tmp_path):
     program = installed.compile(tmp_path / "program", *installed.pkg_config("--libs"))
     assert "libfarcopy.so.0" in needed_by(program)

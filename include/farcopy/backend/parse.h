@@ -7,7 +7,7 @@
 #include <sched.h>
 
 FAR_API bool far_parse_count(const char *text, uint64_t *value); /* 12 */
-FAR_API bool far_parse_size(const char *text, uint64_t *value);  /* 4096, 4k, 4K, 4KiB, 1.5G */
+FAR_API bool far_parse_size(const char *text, uint64_t *value); /* 4096, 4k, 4KB, 4Ki, 4KiB, 1.5G */
 FAR_API bool far_parse_duration(const char *text,
                                 uint64_t *value); /* 2s, 500ms, 1.5m; in nanoseconds */
 FAR_API bool far_parse_switch(const char *text,

@@ -25,6 +25,14 @@ FAR_API far_status far_session_enter(far_session *session);
 FAR_API void far_session_leave(far_session *session);
 FAR_API bool far_session_revoked(const far_session *session);
 
+/* Counts bytes that the session's agent has read from this one's regions, or written to them. */
+FAR_API void far_session_count(far_session *session, far_operation operation, uint64_t bytes);
+
+/* For a peer that does its own counting, in shared memory: names two counters, of the bytes read
+ * and of those written. They are loaded atomically. Pass null before closing the session, which
+ * keeps what they have counted. */
+FAR_API void far_session_set_counters(far_session *session, const void *counters);
+
 /* Finds the region of a key that a peer sent, checks that peers may do `operation` to it, and
  * enters it. The caller checks the ranges, and leaves it. */
 FAR_API far_status far_region_authorize(far_agent *agent, uint64_t key, far_operation operation,

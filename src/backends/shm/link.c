@@ -39,8 +39,19 @@ static bool is_timed(const far_chunk *chunk)
            chunk->bytes >= chunk->blocks * FAR_CMA_THRESHOLD;
 }
 
+static void count_for_owner(far_shm_endpoint *endpoint, const far_chunk *chunk)
+{
+    far_read_lock(&endpoint->use);
+    if (endpoint->up && endpoint->queue)
+        atomic_fetch_add_explicit(&endpoint->queue->bytes_moved[chunk->kind == FAR_CHUNK_WRITE],
+                                  chunk->bytes, memory_order_relaxed);
+    far_read_unlock(&endpoint->use);
+}
+
 void far_shm_hand_back(far_shm_link *link, far_chunk *chunk, far_status status)
 {
+    if (status == FAR_OK && chunk->kind <= FAR_CHUNK_WRITE)
+        count_for_owner(&link->endpoint, chunk);
     if (status == FAR_OK && is_timed(chunk))
         far_tuner_record(far_shm_tuner_of(link, chunk->kind),
                          far_shm_method_of(chunk) == FAR_METHOD_RING, chunk->bytes,

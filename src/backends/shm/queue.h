@@ -48,6 +48,9 @@ typedef struct far_shm_queue {
     far_shm_fifo answers;
     /* Counts the accesses in progress through the initiator's mapped windows. */
     far_access_count accesses[FAR_ACCESS_COUNTS];
+    /* The initiator counts the bytes that it has read and written here, because the owner takes no
+     * part in most reads. They serve the owner's metrics alone. */
+    _Alignas(FAR_CACHE_LINE) _Atomic uint64_t bytes_moved[2];
     _Alignas(4096) uint8_t arena[];
 } far_shm_queue;
 

@@ -83,8 +83,10 @@ static void remove_and_unlock(far_shm_server_connection *connection)
     far_lock(&endpoint->shm->served_lock);
     far_dlist_remove(&connection->served_node);
     far_unlock(&endpoint->shm->served_lock);
-    if (connection->session)
+    if (connection->session) {
+        far_session_set_counters(connection->session, NULL);
         far_session_close(connection->session);
+    }
     far_dlist_remove(&connection->node);
     far_dlist_append(&endpoint->shm->closed_connections, &connection->node);
     (void)far_shm_server_has_active_access(endpoint->shm, "");
@@ -220,6 +222,7 @@ static far_status set_up(far_shm_server_connection *connection, const far_shm_pa
     FAR_TRY(far_shared_map(packet->descriptors[1], far_shm_queue_bytes(endpoint->queue_units), true,
                            &queue));
     endpoint->queue = queue;
+    far_session_set_counters(connection->session, endpoint->queue->bytes_moved);
     atomic_store(&endpoint->queue->cma_denial, atomic_load(&endpoint->cma_denial));
     return FAR_OK;
 }

@@ -25,7 +25,7 @@ if(version LESS 12000)
     message(FATAL_ERROR "FARCOPY_CUDA is ON, but nvcc and cuda.h of CUDA 12 or later were not "
                         "found. Put nvcc on the PATH, or set CUDA_HOME.")
   endif()
-  message(STATUS "farcopy: building without support for GPU memory")
+  farcopy_leave_out("GPU memory" "put nvcc of CUDA 12 or later on the PATH, or set CUDA_HOME")
   target_sources(farcopy_objects PRIVATE absent.c)
   return()
 endif()

@@ -64,6 +64,9 @@ static void write_reply(far_net_server *server, size_t payload)
 
 static void finish_request(far_net_server *server)
 {
+    unsigned kind = server->request.kind;
+    if (server->status == FAR_OK && (kind == FAR_NET_READ || kind == FAR_NET_WRITE))
+        far_session_count(server->session, (far_operation)kind, server->payload.bytes);
     release_request(server);
     server->phase = FAR_NET_READING_REQUEST;
     far_net_history_add(&server->record.history, server->status != FAR_OK);

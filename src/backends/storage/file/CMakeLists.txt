@@ -29,7 +29,7 @@ if(FARCOPY_URING AND FARCOPY_URING_INCLUDE_DIR AND FARCOPY_URING_LIBRARY)
 elseif(FARCOPY_URING AND NOT FARCOPY_URING STREQUAL AUTO)
   message(FATAL_ERROR "FARCOPY_URING is ON, but liburing.h or its library is missing")
 else()
-  message(STATUS "Building without io_uring: files will use threads")
+  farcopy_leave_out("io_uring, so files use threads" "install liburing-dev")
 endif()
 
 farcopy_add_backend(file backend.c stager.c ${engine})

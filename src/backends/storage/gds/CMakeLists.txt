@@ -16,7 +16,7 @@ if(FARCOPY_GDS AND cuda_include AND FARCOPY_CUFILE_INCLUDE)
 elseif(FARCOPY_GDS AND NOT FARCOPY_GDS STREQUAL AUTO)
   message(FATAL_ERROR "FARCOPY_GDS is ON, but cufile.h or the CUDA toolkit is missing")
 else()
-  message(STATUS "farcopy: building without GPUDirect Storage")
+  farcopy_leave_out("gds, for GPUDirect Storage" "build with CUDA, after `scripts/setup cufile`")
 endif()
 
 farcopy_add_backend(gds backend.c batch.c driver.c entry.c ${vendor})

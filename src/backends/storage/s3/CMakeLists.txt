@@ -18,6 +18,6 @@ if(FARCOPY_S3 AND FARCOPY_CURL_INCLUDE_DIR AND version VERSION_GREATER_EQUAL 7.8
 elseif(FARCOPY_S3 AND NOT FARCOPY_S3 STREQUAL AUTO)
   message(FATAL_ERROR "FARCOPY_S3 is ON, but the headers of libcurl 7.87 or later are missing")
 else()
-  message(STATUS "farcopy: building without the s3 path")
+  farcopy_leave_out("s3, for object stores" "install libcurl4-openssl-dev 7.87 or later")
   farcopy_add_backend(s3 absent.c)
 endif()
