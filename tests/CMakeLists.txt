@@ -48,6 +48,11 @@ function(farcopy_add_test name)
                        ENVIRONMENT "${test_ENVIRONMENT}" SKIP_RETURN_CODE 77)
 endfunction()
 
+# Stands for tests that cannot be built here, so that a run counts them as skipped and says why.
+function(farcopy_skip_tests name reason)
+  farcopy_add_test(${name} COMMAND sh ARGS -c "echo 'skipped: ${reason}' && exit 77" LABELS ${ARGN})
+endfunction()
+
 # What every test program is compiled with. Headers are named as "core/agent.h", "harness/test.h".
 add_library(farcopy_testing INTERFACE)
 target_include_directories(farcopy_testing INTERFACE ${PROJECT_SOURCE_DIR}/include

@@ -6,6 +6,7 @@ farcopy_add_test(bench_register COMMAND farcopy_cli
 
 get_property(cuda_include GLOBAL PROPERTY farcopy_cuda_include)
 if(NOT cuda_include)
+  farcopy_skip_tests(gpu_cache "farcopy was built without the CUDA toolkit" gpu)
   return()
 endif()
 set(standin ${PROJECT_BINARY_DIR}/standin)

@@ -1,6 +1,7 @@
 # A test of any area gets RDMA cards by linking farcopy_card ("card/card.h") and farcopy_harness.
 get_property(built GLOBAL PROPERTY farcopy_has_rdma)
 if(NOT built)
+  farcopy_skip_tests(card "farcopy was built without infiniband/verbs.h")
   return()
 endif()
 set(folder ${PROJECT_BINARY_DIR}/card)

@@ -1,8 +1,7 @@
 get_property(cuda_include GLOBAL PROPERTY farcopy_cuda_include)
 get_property(cufile_include GLOBAL PROPERTY farcopy_cufile_include)
 if(NOT cufile_include)
-  farcopy_add_test(gds COMMAND sh LABELS gpu
-                   ARGS -c "echo 'skipped: farcopy was built without cufile.h' && exit 77")
+  farcopy_skip_tests(gds "farcopy was built without cufile.h" gpu)
   return()
 endif()
 

@@ -7,8 +7,7 @@ get_property(cuda_include GLOBAL PROPERTY farcopy_cuda_include)
 if(NOT cuda_include)
   add_library(farcopy_gpu_testing STATIC no_device.c)
   target_link_libraries(farcopy_gpu_testing PRIVATE farcopy_testing)
-  farcopy_add_test(gpu COMMAND sh LABELS gpu
-                   ARGS -c "echo 'skipped: farcopy was built without the CUDA toolkit' && exit 77")
+  farcopy_skip_tests(gpu "farcopy was built without the CUDA toolkit" gpu)
   return()
 endif()
 

@@ -1,7 +1,6 @@
 get_property(built GLOBAL PROPERTY farcopy_has_ofi)
 if(NOT built)
-  farcopy_add_test(ofi COMMAND sh
-                   ARGS -c "echo 'skipped: farcopy was built without rdma/fabric.h' && exit 77")
+  farcopy_skip_tests(ofi "farcopy was built without rdma/fabric.h")
   return()
 endif()
 

@@ -1,7 +1,6 @@
 get_property(built GLOBAL PROPERTY farcopy_has_rdma)
 if(NOT built)
-  farcopy_add_test(rdma COMMAND sh
-                   ARGS -c "echo 'skipped: farcopy was built without infiniband/verbs.h' && exit 77")
+  farcopy_skip_tests(rdma "farcopy was built without infiniband/verbs.h")
   return()
 endif()
 

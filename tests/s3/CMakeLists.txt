@@ -1,7 +1,7 @@
 get_property(has_s3 GLOBAL PROPERTY farcopy_has_s3)
 find_package(CURL QUIET)
 if(NOT has_s3 OR NOT CURL_FOUND)
-  farcopy_add_test(s3 COMMAND sh ARGS -c "echo 'skipped: farcopy was built without libcurl' && exit 77")
+  farcopy_skip_tests(s3 "farcopy was built without libcurl")
   return()
 endif()
 

@@ -5,4 +5,6 @@ if(TARGET farcopy_cuda_standin)
   farcopy_add_test(bench_weights.standin COMMAND farcopy_cli LABELS unsanitized
                    ARGS bench weights --memory gpu --size 16M --width 2048 --rounds 1 --round-time 1us
                    ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/standin)
+else()
+  farcopy_skip_tests(bench_weights.standin "farcopy was built without the CUDA toolkit")
 endif()
