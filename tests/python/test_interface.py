@@ -44,10 +44,11 @@ def test_every_c_function_is_bound():
     sources = "".join(path.read_text() for path in (ROOT / "python/src").glob("*.c"))
     declared = set(re.findall(r"FAR_API [^(;#]*\b(far_\w+)\(", HEADERS))
     # Status has the names. Agent.notify is a transfer, and Window.close a fence and a release,
-    # so that Ctrl-C and other threads can end them.
+    # so that Ctrl-C and other threads can end them. far_agent_serve is for a spinning C loop.
     assert declared - set(re.findall(r"\bfar_\w+(?= ?[(:),])", sources)) == {
         "far_status_name",
         "far_notify",
+        "far_agent_serve",
         "far_window_free",
     }
 

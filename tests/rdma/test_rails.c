@@ -37,9 +37,13 @@ static struct ibv_qp_attr settings_with(const char *cards, const char *options)
 ON_GPU(0)
 ON_GPU(1)
 ON_GPU(2)
-ON_GPU(3) ON_GPU(4) ON_GPU(5) ON_GPU(6) ON_GPU(7)
+ON_GPU(3)
+ON_GPU(4)
+ON_GPU(5)
+ON_GPU(6)
+ON_GPU(7)
 
-    static void release(store *place)
+static void release(store *place)
 {
     gpu_medium.release(place);
 }

@@ -400,7 +400,7 @@ static void options_that_make_no_sense_are_named(void)
     static const char *const ports[] = {"0", "65536", "7-", "-7", "9-8", "a", "1-2-3"};
     for (size_t i = 0; i < FAR_COUNT(ports); i++)
         check_refused("ports", ports[i], FAR_ERR_INVALID);
-    static const char *const hosts[] = {"127.0.0.1:0", "127.0.0.1:x", "[::1", ":7", "127.0.0.1,,"};
+    static const char *const hosts[] = {"127.0.0.1:0", "127.0.0.1:x", "[::1", ":7", "0.0.0.0"};
     for (size_t i = 0; i < FAR_COUNT(hosts); i++)
         check_refused("advertise", hosts[i], FAR_ERR_INVALID);
     check_refused("interfaces", "lo,missing7", FAR_ERR_INVALID);

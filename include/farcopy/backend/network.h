@@ -17,10 +17,6 @@
 #include <farcopy/backend/outcome.h>
 #include <farcopy/backend/session.h>
 
-#ifdef __cplusplus
-extern "C" {
-#endif
-
 #define FAR_MAX_CONTROL 16000 /* bytes in a request, and in its reply */
 
 typedef struct far_net_service far_net_service;
@@ -100,9 +96,5 @@ FAR_API far_status far_control_send(far_control *control, const void *request, s
  * `chunks` is left empty. */
 FAR_API void far_control_fence(far_control *control, far_chunk_queue *chunks, const void *request,
                                size_t length, size_t reply_capacity);
-
-#ifdef __cplusplus
-}
-#endif
 
 #endif
