@@ -68,7 +68,7 @@ void diagnose_agent(const struct target *target, far_peer *peer, char cure[FAR_M
     far_endpoints endpoints = endpoints_of(peer);
     const far_endpoint *proven = find_proven(target, &endpoints);
     char address[FAR_ADDRESS_TEXT];
-    if (endpoints.count == 0)
+    if (!endpoints.list || endpoints.count == 0)
         SAY("The other end has opened no port. Add tcp to its FARCOPY_PATHS, and check its "
             "FARCOPY_INTERFACES.");
     else if (proven)
@@ -82,9 +82,8 @@ void diagnose_agent(const struct target *target, far_peer *peer, char cure[FAR_M
             far_address_format(&endpoints.list[0].address, address), target->host);
     else
         SAY("The other end does not have the address %s, so it is behind NAT or in a container. "
-            "Set "
-            "FARCOPY_PORTS there to a port that is forwarded, and FARCOPY_ADVERTISE to %s with "
-            "that port as this host sees it.",
+            "Set FARCOPY_PORTS there to a port that is forwarded, and FARCOPY_ADVERTISE to %s "
+            "with that port as this host sees it.",
             target->host, target->host);
     free(endpoints.list);
 }

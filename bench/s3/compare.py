@@ -1,8 +1,8 @@
 """farcopy's OBJ backend beside NVIDIA's plugin, through the same calls. `peers` runs this.
 
 farcopy has its defaults. The plugin tries each of its set-ups on each case, and the two fastest
-then take turns with farcopy. The better of their medians is the baseline. The last round's bytes are
-checked.
+then take turns with farcopy. The better of their medians is the baseline. The last round's bytes
+are checked.
 """
 
 import argparse

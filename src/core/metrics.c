@@ -152,15 +152,17 @@ static void write_paths(struct page *page, const far_backends *backends, const f
          slot++)
         for (unsigned i = 0; i < slot->path_count; i++) {
             const far_path_counters *path = &sum->paths[1 + slot->first_path + i];
-            used[count].name = slot->table->paths[i];
-            used[count].counters = path;
-            count += path->duration || path->bytes[0] || path->bytes[1] || path->fallbacks;
+            if (path->duration || path->bytes[0] || path->bytes[1] || path->fallbacks) {
+                used[count].name = slot->table->paths[i];
+                used[count++].counters = path;
+            }
         }
 
     begin_family(page, "path_bytes_total", "Bytes that this agent's transfers moved on a path.");
-    for (size_t i = 0; i < 2 * count; i++)
-        write_sample(page, LABELS("path", used[i / 2].name, "operation", operations[i % 2]),
-                     used[i / 2].counters->bytes[i % 2]);
+    for (size_t i = 0; i < count; i++)
+        for (size_t way = 0; way < 2; way++)
+            write_sample(page, LABELS("path", used[i].name, "operation", operations[way]),
+                         used[i].counters->bytes[way]);
     begin_family(page, "fallbacks_total", "Transfers that took a path as a faster one was denied.");
     for (size_t i = 0; i < count; i++)
         write_sample(page, LABELS("path", used[i].name), used[i].counters->fallbacks);

@@ -132,7 +132,7 @@ struct bootstrap {
 
 static uint32_t bit_of(const far_group *group, uint32_t rank)
 {
-    return rank / ((group->size + MAX_MISSING_BITS - 1) / MAX_MISSING_BITS);
+    return rank / ((group->size - 1) / MAX_MISSING_BITS + 1);
 }
 
 static bool is_missing(const struct bootstrap *bootstrap, uint32_t rank)

@@ -9,10 +9,10 @@
  *     group       ranks and their peers
  *     launcher    this process's rank and job, from its environment
  *     join        the rendezvous
+ *     slab        the shared memory that windows are allocated from
  *
  *     window      exposed memory
  *     dynamic     attached memory, and what origins remember of it
- *     slab        the shared memory that windows are allocated from
  *     access      put, get and atomics: directly, by a call, or by a transfer
  *     strided     the same with layouts
  *     piece       the walk through layouts
@@ -30,7 +30,7 @@
 
 #include "core/agent.h"
 #include "core/serving.h"
-#include "window/slab.h"
+#include "group/slab.h"
 
 #include <farcopy/backend/error.h>
 #include <farcopy/window.h>

@@ -334,7 +334,7 @@ static far_status add_blocks(far_window_batch *batch, const far_region_view *reg
         if (room_for(batch, action) < piece.length)
             FAR_TRY(send(batch));
         far_piece fitting = piece;
-        if (piece.count > 1)
+        if (piece.count > 1 && piece.length)
             fitting.count = far_min(piece.count, room_for(batch, action) / piece.length);
         FAR_TRY(append(batch, region, &fitting, action));
         far_piece_skip(&piece, fitting.count);

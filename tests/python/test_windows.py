@@ -266,7 +266,9 @@ def test_ordered_accumulates_take_every_type(window):
     old = np.zeros(1, pair)
     for value in [(2.5, 7), (2.5, 3), (1, 0)]:
         pairs = np.array([value], pair)
-        window.accumulate_ordered(pairs, 1, 64, Reduction.MAXLOC, result=old, type=Type.DOUBLE_INT32)
+        window.accumulate_ordered(
+            pairs, 1, 64, Reduction.MAXLOC, result=old, type=Type.DOUBLE_INT32
+        )
     assert old.tolist() == [(2.5, 3)]
     assert window.swap(-128, 1, 101, type=Type.INT8) == 0
     assert window.compare_and_swap(128, -2, 1, 101, type=Type.INT16, unaligned=True) == 128

@@ -145,18 +145,20 @@ static void send_command(far_net_stream *stream, far_writer *writer)
 static far_status send_next_request(far_net_stream *stream)
 {
     far_chunk *chunk = stream->waiting.first;
-    if (!(chunk || stream->ping_wanted || stream->unsent) ||
+    bool pings = stream->ping_wanted;
+    bool commands = stream->unsent;
+    if (!(chunk || pings || commands) ||
         stream->requested - stream->answered == FAR_NET_MAX_REQUESTS)
         return FAR_PENDING;
     far_writer writer;
     FAR_TRY(far_net_socket_reserve(&stream->socket, FAR_NET_HEADER_BYTES + FAR_NET_MAX_FIELDS,
                                    &writer));
-    if (stream->ping_wanted) {
+    if (pings) {
         stream->ping_wanted = false;
         stream->ping_sent = true;
         far_net_write_header(&writer, &(far_net_header){.kind = FAR_NET_PING});
         commit_request(stream, &writer, (far_net_request){.kind = FAR_NET_PING});
-    } else if (stream->unsent) {
+    } else if (commands) {
         send_command(stream, &writer);
     } else if (far_chunk_order(chunk) != FAR_ORDER_GO || far_chunk_outcome(chunk) != FAR_OK) {
         leave_queue(stream, FAR_ERR_CANCELLED);

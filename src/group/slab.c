@@ -1,4 +1,4 @@
-#include "window/slab.h"
+#include "group/slab.h"
 
 #include <farcopy/backend/error.h>
 #include <farcopy/farcopy.h>

@@ -3,8 +3,8 @@
  *
  * No block is used twice, because a rank that was stopped in the midst of a store may finish it
  * long after the window is gone. A slab is freed once all of its blocks are. */
-#ifndef FAR_WINDOW_SLAB_H
-#define FAR_WINDOW_SLAB_H
+#ifndef FAR_GROUP_SLAB_H
+#define FAR_GROUP_SLAB_H
 
 #include <farcopy/backend/sync.h>
 
