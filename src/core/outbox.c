@@ -107,10 +107,12 @@ static void keep_error(far_outbox *outbox, far_status status, uint64_t metadata_
     outbox->error_metadata_epoch = metadata_epoch;
 }
 
+/* A refusal of metadata that has been replaced since says nothing about a newer notification. */
 static void fail_piece(far_outbox *outbox, far_status status, uint64_t metadata_epoch)
 {
     keep_error(outbox, status, metadata_epoch);
-    outbox->failed_pieces++;
+    if (status != FAR_ERR_REVOKED || metadata_epoch == atomic_load(&outbox->peer->metadata_epoch))
+        outbox->failed_pieces++;
     outbox->halted = true;
     outbox->due = far_now();
     far_send_buffer_seek(&outbox->buffer, floor_of(outbox));
