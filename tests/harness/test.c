@@ -25,7 +25,7 @@ struct deferred {
 
 static const test_case *running;
 static bool finished;
-static struct deferred *deferred;
+static struct deferred *_Atomic deferred;
 static _Thread_local bool runs_cases;
 static char directory[PATH_MAX];
 
@@ -122,8 +122,8 @@ void test_defer(void (*function)(void *), void *argument)
 {
     struct deferred *entry = malloc(sizeof *entry);
     check(entry);
-    *entry = (struct deferred){function, argument, deferred};
-    deferred = entry;
+    *entry = (struct deferred){function, argument, NULL};
+    entry->next = atomic_exchange(&deferred, entry);
 }
 
 static void run_deferred(void)

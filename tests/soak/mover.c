@@ -151,6 +151,8 @@ static bool is_explained(const struct mover *self, const far_transfer_info *info
     bool other = self->owner != ours->number;
     bool departed = other && owner->departures != self->standing.departures;
     bool needy = ours->needy || self->standing.needy;
+    bool revoked =
+        other && owner->revocations[ours->number] != self->standing.revocations[ours->number];
     switch (info->cause) {
     case FAR_ERR_CANCELLED:
         return self->blow == CANCELLED;
@@ -159,10 +161,10 @@ static bool is_explained(const struct mover *self, const far_transfer_info *info
     case FAR_ERR_STALE:
         return self->blow == DEREGISTERED || owner->seeds[self->kind] != self->seed || departed;
     case FAR_ERR_REVOKED:
-        return other &&
-               owner->revocations[ours->number] != self->standing.revocations[ours->number];
-    case FAR_ERR_PEER_LOST:
-        return departed || (other && needy);
+        return revoked;
+    case FAR_ERR_PEER_LOST: /* A revocation may take a card's reply to a notification with it. */
+        return departed || (other && needy) ||
+               (revoked && info->status == FAR_ERR_UNKNOWN_OUTCOME && !strcmp(info->path, "rdma"));
     case FAR_ERR_NO_MEMORY:
     case FAR_ERR_LIMIT:
         return needy;

@@ -139,7 +139,7 @@ static void a_stopped_peer_that_no_transfer_needs_is_left_alone(void)
 
 static void limits_hold_among_many_waiting_transfers(void)
 {
-    enum { WAITING = 100000 };
+    enum { WAITING = TEST_TSAN ? 10000 : 100000 };
     const far_transfer_options patient = {.size = sizeof patient, .timeout = FAR_FOREVER};
     duo *two = open_and_stop();
     plan *moves = duo_small(two, FAR_READ, 4096);

@@ -236,6 +236,7 @@ static void sum_ranges_and_words(rank *self)
     uint64_t words[WORDS];
     uint64_t rounds = test_rounds(2000);
     await_direct(fixture.window, 0);
+    ranks_meet(self);
     for (uint64_t i = 0; i < WORDS; i++)
         words[i] = UINT64_MAX - i;
     for (uint64_t round = 0; round < rounds; round++)
