@@ -61,7 +61,8 @@ void samples_free(struct samples *samples)
 void samples_compare(struct samples *samples, const struct samples *earlier)
 {
     size_t start = 0;
-    for (struct sample *now = samples->each; now < samples->each + samples->count; now++) {
+    for (size_t n = 0; n < samples->count; n++) {
+        struct sample *now = &samples->each[n];
         now->growth = now->value;
         for (size_t i = 0; i < earlier->count; i++) {
             const struct sample *then = &earlier->each[(start + i) % earlier->count];
