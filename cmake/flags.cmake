@@ -21,6 +21,8 @@ endif()
 if(FARCOPY_SANITIZE)
   list(APPEND c_flags -fsanitize=${FARCOPY_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
+  # Line numbers are all that a report needs, and this halves the time of a build.
+  set(CMAKE_C_FLAGS_RELWITHDEBINFO "-O1 -g1")
   add_link_options(-fsanitize=${FARCOPY_SANITIZE})
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_flags}>")

@@ -41,7 +41,9 @@ function(farcopy_add_test name)
   endif()
   get_filename_component(folder ${CMAKE_CURRENT_SOURCE_DIR} NAME)
   list(APPEND test_LABELS ${folder})
-  list(PREPEND test_ENVIRONMENT FARCOPY_INTERFACES=lo FARCOPY_BUILD=${PROJECT_BINARY_DIR})
+  # Without bytecode, each of many Python processes would compile PyTorch anew.
+  list(PREPEND test_ENVIRONMENT FARCOPY_INTERFACES=lo FARCOPY_BUILD=${PROJECT_BINARY_DIR}
+                                PYTHONDONTWRITEBYTECODE=)
   add_test(NAME ${name} COMMAND ${test_COMMAND} ${test_ARGS})
   set_tests_properties(
     ${name} PROPERTIES LABELS "${test_LABELS}" TIMEOUT ${test_TIMEOUT} RUN_SERIAL ${test_SERIAL}

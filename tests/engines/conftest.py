@@ -21,7 +21,6 @@ def environment_with(tmp_path_factory):
         return {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(map(str, filter(None, folders))),
-            "PYTHONDONTWRITEBYTECODE": "",  # or each of many processes compiles PyTorch anew
             "HOME": str(home),
             "HF_HUB_OFFLINE": "1",
             "CUDA_VISIBLE_DEVICES": "",

@@ -26,8 +26,6 @@ def run_python(folders, home, *arguments, **variables):
     """Gives its output. `folders` is its PYTHONPATH, in which None is left out."""
     variables["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, folders)))
     variables["HOME"] = str(home)
-    # Ray starts a dozen processes, and gives up if they are slow to import it.
-    variables["PYTHONDONTWRITEBYTECODE"] = ""
     # With a process namespace too, nothing that it started outlives it.
     command = [HERE / "isolated", "unshare", "--pid", "--kill-child", "--mount-proc"]
     command += ["sh", "-c", '"$@"; exit', "sh", sys.executable, *arguments]

@@ -13,6 +13,8 @@ from others import ROOT, guide_programs, run_program
 
 pytestmark = pytest.mark.slow
 
+QUICKLY = "--config-settings=cmake.build-type=None"
+
 
 @pytest.fixture
 def pip(tmp_path, monkeypatch):
@@ -38,15 +40,18 @@ def use_what_was_installed():
     return Path(library).read_bytes()
 
 
-def test_a_wheel(pip):
-    pip("wheel", "--wheel-dir", "dist", ROOT)
-    (wheel,) = Path("dist").iterdir()
+def test_the_manylinux_wheels(pip):
+    run_program(ROOT / "scripts/make-wheels", "dist", timeout=600)
+    (wheel,) = Path("dist").glob("farcopy-*manylinux*")
     assert "-cp311-abi3-" in wheel.name or sys.version_info < (3, 11)
     with zipfile.ZipFile(wheel) as archive:
         assert {"farcopy/py.typed", "farcopy/_native.pyi"} <= set(archive.namelist())
     pip("install", "--no-index", wheel)
     library = use_what_was_installed()
-    assert b"libcuda.so" in library or not shutil.which("nvcc")
+    for opened in (b"libcuda", b"libcufile", b"libibverbs", b"libfabric", b"libcurl"):
+        assert opened + b".so" in library
+    pip("install", "--no-index", "--no-deps", *Path("dist").glob("farcopy_*"))
+    run_program("venv/bin/python", "-c", "import mooncake.engine")
 
 
 OLDEST = """
@@ -86,7 +91,8 @@ def conda_python(folder, version):
 def test_a_wheel_from_a_newer_python_runs_on_the_oldest(pip, builder):
     newer, oldest = conda_python("newer", builder), conda_python("oldest", "=3.11")
     no_gpu = "--config-settings=cmake.define.FARCOPY_CUDA=OFF"
-    run_program(newer, "-m", "pip", "wheel", no_gpu, "--wheel-dir", "dist", ROOT, timeout=600)
+    build = ["wheel", no_gpu, QUICKLY, "--wheel-dir", "dist", ROOT]
+    run_program(newer, "-m", "pip", *build, timeout=600)
     (wheel,) = Path("dist").iterdir()
     assert "-cp311-abi3-" in wheel.name
     for python in (oldest, newer):
@@ -106,5 +112,5 @@ def test_a_git_url_without_a_cuda_toolkit(pip, monkeypatch):
     # Where nvcc shares a folder with the compiler, hiding it would hide both.
     off = Path(shutil.which("cc")).with_name("nvcc").exists()
     define = "FARCOPY_CUDA=OFF" if off else f"CMAKE_IGNORE_PATH={hidden}"
-    pip("install", f"--config-settings=cmake.define.{define}", f"git+{ROOT.as_uri()}")
+    pip("install", QUICKLY, f"--config-settings=cmake.define.{define}", f"git+{ROOT.as_uri()}")
     assert b"libcuda.so" not in use_what_was_installed()

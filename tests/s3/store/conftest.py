@@ -75,7 +75,6 @@ def run(store):
         variables = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(map(str, folders)),
-            "PYTHONDONTWRITEBYTECODE": "",
             "FARCOPY_NIXL": "nvidia" if "nvidia-obj" in packages else "farcopy",
             "AWS_DEFAULT_BUCKET": store.name,
             "AWS_ENDPOINT_OVERRIDE": os.environ["S3_FAULTY_ENDPOINT"],
