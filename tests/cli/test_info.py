@@ -76,4 +76,4 @@ def test_a_value_that_cannot_be_read_is_named(variable, value):
 
 def test_json_escapes_what_it_must():
     text = 'a"b\\c\td\x01'
-    assert options(FARCOPY_PATHS="file", FARCOPY_ADVERTISE=text)["advertise"]["value"] == text
+    assert options(FARCOPY_PATHS="file", FARCOPY_RUNTIME_DIR=text)["runtime_dir"]["value"] == text

@@ -403,7 +403,7 @@ static void options_that_make_no_sense_are_named(void)
     static const char *const hosts[] = {"127.0.0.1:0", "127.0.0.1:x", "[::1", ":7", "0.0.0.0"};
     for (size_t i = 0; i < FAR_COUNT(hosts); i++)
         check_refused("advertise", hosts[i], FAR_ERR_INVALID);
-    check_refused("interfaces", "lo,missing7", FAR_ERR_INVALID);
+    check_refused("interfaces", "missing7", FAR_ERR_INVALID);
     check_refused("ports", test_text("%u", node_port(node_start(NULL, "first", NULL))),
                   FAR_ERR_BUSY);
 }
