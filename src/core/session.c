@@ -69,6 +69,14 @@ void far_sessions_free(far_sessions *sessions)
     far_bans_free(&sessions->bans);
 }
 
+uint64_t far_sessions_least_epoch(far_sessions *sessions, const char *name)
+{
+    far_lock(&sessions->lock);
+    uint64_t least = far_bans_least_epoch(&sessions->bans, name);
+    far_unlock(&sessions->lock);
+    return least;
+}
+
 /* An open session began after its name was last revoked, so its metadata epoch is recent enough. */
 static bool has_open_session(far_sessions *sessions, const char *name, uint64_t metadata_epoch)
 {

@@ -245,7 +245,7 @@ static size_t sum_pairs(uint8_t *target, const uint8_t *operands, size_t length,
         integer_lanes operand;
         memcpy(&operand, operands + at, sizeof operand);
         bool stored;
-        do {
+        do { /* NOLINT(bugprone-infinite-loop): the instruction sets `stored`. */
             integer_lanes old = *pair;
             integer_lanes sum = add_lanes(old, operand, type);
             uint64_t low = old[0];
@@ -254,7 +254,7 @@ static size_t sum_pairs(uint8_t *target, const uint8_t *operands, size_t length,
                              : "=@ccz"(stored), "+m"(*pair), "+a"(low), "+d"(high)
                              : "b"(sum[0]), "c"(sum[1])
                              : "memory");
-        } while (!stored); /* NOLINT(bugprone-infinite-loop): the instruction sets it. */
+        } while (!stored);
     }
     return at;
 }

@@ -426,6 +426,21 @@ static void newer_metadata_does_not_let_an_older_transfer_in(void)
     check_write("toy", FAR_OK);
 }
 
+static void revoking_another_agent_does_not_shut_a_transfer_out(void)
+{
+    open_toy("paths=toy,tcp");
+    check_ok(node_revoke(toy->two->owner, "caller"));
+    (void)node_meet(toy->two->caller, toy->two->owner);
+    toy->stuck = true;
+    job *write = start_write("toy");
+    check_soon(toy->submitted == 1);
+    check_ok(node_revoke(toy->two->owner, "another"));
+    (void)node_meet(toy->two->caller, toy->two->owner);
+    toy->stuck = false;
+    fail_card();
+    check_ok(job_wait(write, PATIENCE));
+}
+
 static void removing_the_peer_ends_its_client(void)
 {
     open_toy("paths=toy,tcp");
@@ -533,6 +548,7 @@ int main(int argc, char **argv)
         TEST(the_next_link_waits_for_the_client_of_an_abandoned_write),
         TEST(revoking_ends_the_client_and_its_transfers),
         TEST(newer_metadata_does_not_let_an_older_transfer_in),
+        TEST(revoking_another_agent_does_not_shut_a_transfer_out),
         TEST(removing_the_peer_ends_its_client),
         TEST(a_client_without_a_connection_ends),
         TEST(an_idle_client_is_given_up_with_its_connection),

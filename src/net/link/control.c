@@ -23,6 +23,7 @@ struct far_control {
     /* Any thread may use these. */
     _Atomic uint64_t ticket;         /* 0 without a client */
     _Atomic uint64_t metadata_epoch; /* 0 until the owner refuses that as revoked */
+    _Atomic uint64_t least_epoch;    /* a transfer with older metadata was revoked */
     atomic_bool used;                /* a transfer has asked for the control */
 
     /* The owner's refusal of the last open, which the loop writes under the link's lock. */
@@ -113,7 +114,7 @@ static void post_probe(far_control *control)
 static void on_opened(far_control *control, far_status status)
 {
     if (status == FAR_OK &&
-        (control->probe.reply_length != 8 || !far_net_word(control->probe_reply, 0)))
+        (control->probe.reply_length != 16 || !far_net_word(control->probe_reply, 0)))
         status = FAR_FAIL(FAR_ERR_PROTOCOL, "the owner has opened a client without a ticket");
     if (status != FAR_OK)
         atomic_store(&control->used, false); /* the transfers that have asked get the refusal */
@@ -126,6 +127,7 @@ static void on_opened(far_control *control, far_status status)
     if (status != FAR_OK) {
         control->service->ops.reset(control->context, far_error_raise(&control->refusal));
     } else {
+        atomic_store(&control->least_epoch, far_net_word(control->probe_reply, 1));
         atomic_store(&control->ticket, far_net_word(control->probe_reply, 0));
         if (control->service->ops.opened)
             control->service->ops.opened(control->context);
@@ -245,7 +247,7 @@ far_status far_control_open(far_net_service *service, far_link *link, void *cont
                                     .fields = made->probe_fields,
                                     .length = sizeof made->probe_fields,
                                     .reply = made->probe_reply,
-                                    .reply_capacity = 8};
+                                    .reply_capacity = 16};
     far_fence_init(&made->fence, link);
     far_refs_hold(&made->link->users);
     link->on_no_rail = wake_if_without_client;
@@ -315,7 +317,7 @@ far_status far_control_check(far_control *control, const far_query *query, far_a
 
 far_status far_control_admit(const far_control *control, const far_chunk *chunk)
 {
-    if (far_chunk_metadata_epoch(chunk) >= atomic_load(&control->metadata_epoch))
+    if (far_chunk_metadata_epoch(chunk) >= atomic_load(&control->least_epoch))
         return FAR_OK;
     return FAR_FAIL(FAR_ERR_REVOKED, "'%s' revoked this agent after the transfer was posted",
                     far_link_identity(control->core)->name);

@@ -152,7 +152,9 @@ static far_status open_client(far_net_service *service, const far_hello *hello,
     client->link = hello->link;
     far_dlist_append(&service->clients, &client->node);
     atomic_fetch_add(&network->client_count, 1);
+    uint64_t least_epoch = far_sessions_least_epoch(&network->agent->sessions, hello->name);
     far_write_number(reply, client->ticket, 8);
+    far_write_number(reply, far_min(least_epoch, metadata_epoch), 8);
     return far_table_put(&network->clients, client->ticket, client); /* has room */
 }
 
