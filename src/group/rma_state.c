@@ -8,6 +8,39 @@
 #include <stdlib.h>
 #include <string.h>
 
+#ifdef __SANITIZE_THREAD__
+atomic_uint far_rma_order;
+#endif
+
+static far_status dispatch(far_rma_state *rma, const far_rma_call *call)
+{
+    switch (call->header.opcode) {
+    case FAR_RMA_PUT:
+    case FAR_RMA_GET:
+    case FAR_RMA_REDUCE:
+    case FAR_RMA_COMPARE:
+        return far_access_answer(rma, call);
+    case FAR_RMA_BATCH:
+        return far_batch_answer(rma, call);
+    case FAR_RMA_SIGNAL:
+    case FAR_RMA_QUERY_SIGNAL:
+        return far_epoch_answer(rma, call);
+    case FAR_RMA_LOOK_UP:
+        return far_dynamic_answer(rma, call);
+    case FAR_RMA_LOCK:
+    case FAR_RMA_UNLOCK:
+    case FAR_RMA_QUERY_TICKET:
+        return far_lock_answer(rma, call);
+    case FAR_RMA_MESSAGE:
+        return far_collective_answer_message(rma, call);
+    case FAR_RMA_PING:
+        return far_collective_answer_ping(rma, call);
+    default:
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "farcopy %s knows no call of kind %u", far_version(),
+                        call->header.opcode);
+    }
+}
+
 static far_status answer(far_service *service, const void *message, size_t length, void *reply,
                          size_t reply_length)
 {
@@ -19,31 +52,10 @@ static far_status answer(far_service *service, const void *message, size_t lengt
     call.body = (const char *)message + sizeof call.header;
     call.body_length = length - sizeof call.header;
 
-    switch (call.header.opcode) {
-    case FAR_RMA_PUT:
-    case FAR_RMA_GET:
-    case FAR_RMA_REDUCE:
-    case FAR_RMA_COMPARE:
-        return far_access_answer(rma, &call);
-    case FAR_RMA_BATCH:
-        return far_batch_answer(rma, &call);
-    case FAR_RMA_SIGNAL:
-    case FAR_RMA_QUERY_SIGNAL:
-        return far_epoch_answer(rma, &call);
-    case FAR_RMA_LOOK_UP:
-        return far_dynamic_answer(rma, &call);
-    case FAR_RMA_LOCK:
-    case FAR_RMA_UNLOCK:
-    case FAR_RMA_QUERY_TICKET:
-        return far_lock_answer(rma, &call);
-    case FAR_RMA_MESSAGE:
-        return far_collective_answer_message(rma, &call);
-    case FAR_RMA_PING:
-        return far_collective_answer_ping(rma, &call);
-    default:
-        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "farcopy %s knows no call of kind %u", far_version(),
-                        call.header.opcode);
-    }
+    far_rma_show_order();
+    far_status status = dispatch(rma, &call);
+    far_rma_show_order();
+    return status;
 }
 
 /* No group or window is left at this point, since each holds a reference to the agent's struct. */

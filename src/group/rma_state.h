@@ -125,6 +125,16 @@ far_status far_rma_transfer_run(far_transfer *transfer);
 /* Makes the call and waits for its answer. */
 far_status far_rma_call_run(far_peer *peer, const far_rma_call *call);
 
+/* ThreadSanitizer finds an order only at one address, and ranks in one process each map their sync
+ * words and queues at their own. So it is shown a common word before each store to those and after
+ * each load. */
+#ifdef __SANITIZE_THREAD__
+extern atomic_uint far_rma_order;
+#define far_rma_show_order() ((void)atomic_fetch_add(&far_rma_order, 1))
+#else
+#define far_rma_show_order() ((void)0)
+#endif
+
 static inline far_status far_rma_call_refuse(const far_rma_call *call)
 {
     return FAR_FAIL(FAR_ERR_PROTOCOL, "a call of kind %u is malformed", call->header.opcode);

@@ -85,7 +85,7 @@ static far_status enqueue(far_window *window, const far_rma_header *header, stru
     struct lock_request *own = NULL;
     FAR_TRY(find_request(window, header, &own));
     uint64_t direct = atomic_fetch_or(&window->sync_words->lock, FAR_SYNC_QUEUED);
-    far_sync_show_order();
+    far_rma_show_order();
     uint32_t holder = (uint32_t)(direct & FAR_SYNC_HOLDER);
     bool held_shared =
         holder ? !(direct & FAR_SYNC_EXCLUSIVE) : !REQUEST_AT(window->lock_queue.next)->exclusive;
@@ -115,7 +115,7 @@ static far_status dequeue(far_window *window, uint32_t rank, uint64_t ticket, fa
         if (lock_request->rank == rank && lock_request->ticket == ticket) {
             far_dlist_remove(node);
             free(lock_request);
-            far_sync_show_order();
+            far_rma_show_order();
             if (far_dlist_empty(&window->lock_queue) && !window->lock_loss.word)
                 atomic_fetch_and(&window->sync_words->lock, ~FAR_SYNC_QUEUED);
             return FAR_OK;

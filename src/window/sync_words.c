@@ -27,14 +27,14 @@ static inline far_sync_words *enter(far_window *window, uint32_t rank, struct ac
         access->worker = far_worker_number();
         access->mapping = far_mapping_enter(window, rank, mapping, access->worker);
     }
-    far_sync_show_order();
+    far_rma_show_order();
     return access->mapping ? (void *)access->mapping->address : NULL;
 }
 
 /* Returns false if the window was released during the access, since nobody then heeds the words. */
 static inline bool leave(const struct access *access)
 {
-    far_sync_show_order();
+    far_rma_show_order();
     bool valid = far_mapped_window_key_is_valid(access->mapping);
     if (access->counted)
         far_mapped_window_leave(access->mapping, access->worker);
@@ -58,7 +58,7 @@ bool far_sync_lock(far_window *window, uint32_t rank, far_lock_mode mode)
 
 bool far_sync_release(far_sync_words *sync_words, uint32_t holder)
 {
-    far_sync_show_order();
+    far_rma_show_order();
     uint64_t seen = atomic_load(&sync_words->lock);
     while ((seen & FAR_SYNC_HOLDER) == holder + UINT64_C(1))
         if (atomic_compare_exchange_weak(&sync_words->lock, &seen, seen & FAR_SYNC_QUEUED))
@@ -104,7 +104,7 @@ bool far_sync_signal(far_window *window, uint32_t rank, uint64_t step)
 bool far_sync_is_signalled(const far_sync_words *sync_words, uint64_t step)
 {
     uint64_t word = atomic_load(&sync_words->steps[step % FAR_COUNT(sync_words->steps)]);
-    far_sync_show_order();
+    far_rma_show_order();
     return word == signalled(step);
 }
 
@@ -112,7 +112,7 @@ bool far_sync_request_message(far_sync_words *sync_words, uint64_t step)
 {
     uint64_t before =
         atomic_exchange(&sync_words->steps[step % FAR_COUNT(sync_words->steps)], asleep(step));
-    far_sync_show_order();
+    far_rma_show_order();
     return before != signalled(step);
 }
 
@@ -149,7 +149,7 @@ bool far_sync_has_count(const far_sync_words *sync_words, uint32_t rank, far_sig
                         uint32_t count)
 {
     uint32_t word = atomic_load(&sync_words->counts[rank][signal]);
-    far_sync_show_order();
+    far_rma_show_order();
     return has_reached(word, count);
 }
 

@@ -32,16 +32,6 @@ static inline size_t far_sync_words_bytes(uint32_t ranks)
     return sizeof(far_sync_words) + ranks * sizeof(uint32_t[FAR_SIGNALS]);
 }
 
-/* ThreadSanitizer finds an order only at one address, and ranks in one process each map the words
- * at their own. So it is shown a common word before each store to them and after each load. */
-static inline void far_sync_show_order(void)
-{
-#ifdef __SANITIZE_THREAD__
-    static atomic_uint common;
-    atomic_fetch_add(&common, 1);
-#endif
-}
-
 /* These four functions act on the sync words of `rank`. If one returns false, the caller must use
  * a call instead. The last two return false if the receiver is asleep or not mapped. */
 bool far_sync_lock(far_window *window, uint32_t rank, far_lock_mode mode);

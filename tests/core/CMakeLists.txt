@@ -5,6 +5,7 @@ set(shared LIBRARIES farcopy_core_fixture farcopy_harness)
 foreach(topic options lists transfers queues outbox guest log views)
   farcopy_add_test(core_${topic} SOURCES test_${topic}.c ${shared})
 endforeach()
+set_tests_properties(core_outbox PROPERTIES TIMEOUT 300) # ThreadSanitizer is slow on 64 MiB
 farcopy_add_test(core_regions SOURCES test_regions.c ${shared} ARGS -the_limit_*)
 farcopy_add_test(core_regions.limit COMMAND core_regions ARGS the_limit_* LABELS slow)
 farcopy_add_test(core_metadata SOURCES test_metadata.c INTERNAL ${shared})
