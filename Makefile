@@ -81,7 +81,7 @@ test-slow: setup-slow test-programs $(VENV)/installed
 
 test-engines: configure-tests $(VENV)/installed
 	scripts/setup engines venv-slow
-	scripts/run-tests $(BUILD) -L '^engines$$'
+	scripts/run-tests $(BUILD) -L '^engines$$' $(chosen)
 
 $(VENV)/installed: pyproject.toml CMakeLists.txt tests/requirements.txt \
 		$(shell find bench cli cmake include python src nixl-compat mooncake-compat -type f \

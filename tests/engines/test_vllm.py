@@ -82,18 +82,10 @@ def fleet(request, environment_with, other_host, tmp_path_factory):
             server.wait_until_up()
         alone = {prompt: decoder.generate(prompt, TOKENS) for prompt in (APPLE, HOUSE, SHORT)}
         assert decoder.metric("nixl_bytes_transferred_sum") == 0
-        yield SimpleNamespace(
-            release=request.param, decoder=decoder, prefillers=prefillers, alone=alone
-        )
+        yield SimpleNamespace(decoder=decoder, prefillers=prefillers, alone=alone)
     finally:
         for server in servers:
             server.kill()
-
-
-@pytest.fixture
-def newest(fleet):
-    if fleet.release != "vllm":
-        pytest.skip("faults take minutes, so they meet only the newest release of vLLM")
 
 
 def bytes_over_tcp():
@@ -186,7 +178,7 @@ def fault(decoder, prefiller, number):
 
 
 @on_each_path
-def test_an_evicted_prefiller_delays_no_other_request(fleet, newest, path):
+def test_an_evicted_prefiller_delays_no_other_request(fleet, path):
     """It is frozen, and a notification to it is under way."""
     decoder, prefiller = fleet.decoder, fleet.prefillers[path]
     (other,) = set(fleet.prefillers.values()) - {prefiller}
@@ -206,7 +198,7 @@ def test_an_evicted_prefiller_delays_no_other_request(fleet, newest, path):
 
 
 @on_each_path
-def test_a_frozen_prefiller_delays_no_other_request(fleet, newest, path):
+def test_a_frozen_prefiller_delays_no_other_request(fleet, path):
     decoder, prefiller = fleet.decoder, fleet.prefillers[path]
     bystander, prefilled = Bystander(decoder, prefiller), prefiller.prefill(SHORT)
     with fault(decoder, prefiller, signal.SIGSTOP):
@@ -215,7 +207,7 @@ def test_a_frozen_prefiller_delays_no_other_request(fleet, newest, path):
 
 
 @on_each_path
-def test_a_killed_prefiller_delays_no_other_request(fleet, newest, path):
+def test_a_killed_prefiller_delays_no_other_request(fleet, path):
     decoder, prefiller = fleet.decoder, fleet.prefillers[path]
     bystander, prefilled = Bystander(decoder, prefiller), prefiller.prefill(SHORT)
     losses = decoder.count_in_log("nixlRemoteDisconnectError")

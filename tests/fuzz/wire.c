@@ -75,7 +75,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length)
     parse_request(bytes, length);
     far_net_header reply;
     if (far_net_parse_reply(bytes, &reply) == FAR_OK)
-        require(reply.fields <= FAR_NET_MAX_TEXT && reply.payload <= FAR_NET_MAX_MOVE);
+        require(reply.payload <= FAR_NET_MAX_MOVE &&
+                reply.fields <= (reply.kind == FAR_NET_CONTROL && reply.status == FAR_OK
+                                     ? FAR_MAX_CONTROL
+                                     : FAR_NET_MAX_TEXT));
     far_exchange_head head;
     if (far_exchange_parse(bytes, &head) == FAR_OK)
         require(head.length <= FAR_MAX_LISTENER_BLOB);
