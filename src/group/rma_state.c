@@ -102,6 +102,7 @@ static bool is_repeatable(far_rma_opcode opcode)
 
 far_status far_rma_call_make(far_peer *peer, const far_rma_call *call, far_transfer **transfer)
 {
+    far_rma_show_order();
     far_call core_call = {&call->header,
                           sizeof call->header,
                           call->body,
