@@ -120,6 +120,7 @@ far_status far_rma_transfer_run(far_transfer *transfer)
     if (status == FAR_OK)
         status = far_transfer_wait_serving(transfer, &serving);
     far_serving_stop(&serving);
+    far_rma_show_order();
     (void)far_transfer_release(transfer); /* cannot fail; keeps the error message */
     return status;
 }

@@ -86,6 +86,7 @@ static void keep_failure(far_request *request, bool reported)
  * retire the request before it releases the lock. */
 static void note_status(const far_request *request, far_status status)
 {
+    far_rma_show_order();
     if (!request->window || request->failed)
         return;
     if (status == FAR_OK)

@@ -447,6 +447,18 @@ static struct stall *stall_every_loop(rank *self)
     return stall;
 }
 
+static void do_nothing(void *unused)
+{
+    (void)unused;
+}
+
+/* Returns once the loop has let go of `stall`. */
+static void end_stall(rank *self, struct stall *stall)
+{
+    atomic_store(&stall->over, true);
+    far_loop_call(far_agent_loop(self->agent), do_nothing, NULL);
+}
+
 static void fence_without_loops(rank *self)
 {
     uint64_t *memory;
@@ -457,7 +469,7 @@ static void fence_without_loops(rank *self)
         check_ok(far_window_fence(window));
         check(memory[turn % 2] == turn);
     }
-    atomic_store(&stall->over, true);
+    end_stall(self, stall);
     check_ok(far_window_free(window));
 }
 
@@ -482,12 +494,12 @@ static void serve_and_stop(rank *self)
     _Atomic uint64_t *count = (_Atomic uint64_t *)memory;
     struct stall *stall = stall_every_loop(self);
     if (self->number == 0) {
-        atomic_store(&stall->over, true);
+        end_stall(self, stall);
         count_up(window, 0, 20);
     }
     while (self->number == 1 && atomic_load(count) < 10)
         check(far_agent_serve(self->agent) <= FAR_PENDING);
-    atomic_store(&stall->over, true);
+    end_stall(self, stall);
     ranks_meet(self);
     if (self->number == 0)
         check_ok(far_window_put(window, &(uint64_t){21}, 8, 1, 8, NULL));
