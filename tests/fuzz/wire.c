@@ -1,4 +1,5 @@
 /* Every parser of bytes from a socket, each on the same input. */
+#include <farcopy/backend/network.h>
 #include <farcopy/network.h>
 
 #include "fuzz/fuzz.h"
