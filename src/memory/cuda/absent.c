@@ -153,6 +153,12 @@ far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, far_reg
     return absent();
 }
 
+far_status far_gpu_pin_find_own(int device, const far_gpu_host_range *range, far_registration **pin,
+                                uint64_t *address)
+{
+    return far_gpu_pin_find(device, range, pin, address);
+}
+
 void far_gpu_pin_later(far_work_queue *queue, int device, const far_gpu_host_range *range)
 {
 }

@@ -84,7 +84,9 @@ static far_status find_pin(const far_cache_request *request, far_registration **
     return status;
 }
 
-static far_status get_pin(int device, const far_gpu_host_range *range, bool find_only,
+enum lookup { ACQUIRE, FIND, FIND_OWN };
+
+static far_status get_pin(int device, const far_gpu_host_range *range, enum lookup lookup,
                           far_registration **pin, uint64_t *address)
 {
     far_cache_request request = {range->address, range->length, -1,
@@ -95,8 +97,9 @@ static far_status get_pin(int device, const far_gpu_host_range *range, bool find
     FAR_TRY(far_cuda_enter_device(device, &scope));
     far_status status = FAR_ERR_NOT_FOUND;
     if (range->owner)
-        status = (find_only ? far_cache_peek : far_cache_acquire)(&host_pins, &request, pin);
-    if (status == FAR_ERR_NOT_FOUND && is_pinned(range->address, &pointer)) {
+        status =
+            (lookup == ACQUIRE ? far_cache_acquire : far_cache_peek)(&host_pins, &request, pin);
+    if (status == FAR_ERR_NOT_FOUND && lookup != FIND_OWN && is_pinned(range->address, &pointer)) {
         request.owner = NULL;
         status = find_pin(&request, pin);
         if (status != FAR_OK && range->owner)
@@ -119,13 +122,19 @@ static far_status get_pin(int device, const far_gpu_host_range *range, bool find
 far_status far_gpu_pin_acquire(int device, const far_gpu_host_range *range, far_registration **pin,
                                uint64_t *address)
 {
-    return get_pin(device, range, false, pin, address);
+    return get_pin(device, range, ACQUIRE, pin, address);
 }
 
 far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, far_registration **pin,
                             uint64_t *address)
 {
-    return get_pin(device, range, true, pin, address);
+    return get_pin(device, range, FIND, pin, address);
+}
+
+far_status far_gpu_pin_find_own(int device, const far_gpu_host_range *range, far_registration **pin,
+                                uint64_t *address)
+{
+    return get_pin(device, range, FIND_OWN, pin, address);
 }
 
 struct deferred_pin {
