@@ -140,9 +140,12 @@ static int traverse(PyObject *object, visitproc visit, void *arg)
 static bool finish_all(void)
 {
     PyObject *list = PyList_New(0);
-    FAR_DLIST_EACH (link, &agents)
+    FAR_DLIST_EACH (link, &agents) {
+        handle *agent = FAR_CONTAINER(link, handle, link);
+        ((agent_handle *)agent)->exiting = true;
         if (list)
-            append_or_drop(&list, Py_NewRef((PyObject *)FAR_CONTAINER(link, handle, link)));
+            append_or_drop(&list, Py_NewRef((PyObject *)agent));
+    }
     bool finished = list != NULL;
     for (Py_ssize_t i = 0; finished && i < PyList_Size(list); i++)
         finished = finish((handle *)PyList_GetItem(list, i));

@@ -13,7 +13,8 @@ typedef struct agent_handle {
     uint64_t incarnation;
     uint64_t timeout; /* FAR_FOREVER if it is off */
     bool follows_streams;
-    gpu_use use; /* covers all memory that the agent has ever exposed */
+    bool exiting; /* the interpreter's exit is waiting for the last transfers */
+    gpu_use use;  /* covers all memory that the agent has ever exposed */
     /* The completion queue of transfers that name no queue, so that an event loop can await them.
      * It lasts as long as this object. An event's tag is the address of its transfer's object. */
     far_queue *completions;

@@ -179,6 +179,9 @@ static PyObject *post(PyObject *object, PyObject *Py_UNUSED(unused))
         return NULL;
     if (!handle_usable(&self->base))
         return NULL;
+    /* The exit would not wait for a transfer that a daemon thread posts this late. */
+    if (((agent_handle *)self->base.agent)->exiting)
+        return raise_status(FAR_FAIL(FAR_ERR_CLOSED, "the interpreter is exiting"));
     transfer_report(&self->base);
     if (self->queue && self->queue->posted && PySet_Add(self->queue->posted, object) < 0)
         return NULL;
@@ -283,17 +286,20 @@ static PyObject *cancel(PyObject *self, PyObject *Py_UNUSED(unused))
     return status > FAR_PENDING ? raise_status(status) : Py_NewRef(bool_out(status == FAR_OK));
 }
 
-static bool read_info(transfer_handle *self, far_transfer_info *info)
+void transfer_await_post(transfer_handle *self)
 {
-    for (;;) {
-        if (!handle_usable(&self->base))
-            return false;
-        if (!self->posting)
-            break;
+    while (self->posting && handle_is_live(&self->base)) {
         PyThreadState *thread = PyEval_SaveThread();
         (void)sched_yield();
         PyEval_RestoreThread(thread);
     }
+}
+
+static bool read_info(transfer_handle *self, far_transfer_info *info)
+{
+    transfer_await_post(self);
+    if (!handle_usable(&self->base))
+        return false;
     far_status status = far_transfer_describe(native_of(&self->base), info);
     if (status == FAR_OK && info->state == FAR_STATE_ENDED)
         saw_end_of(self, self->posts);

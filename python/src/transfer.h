@@ -52,6 +52,9 @@ void transfer_add_progress_to_error(far_transfer *native, PyObject *block_ends);
 /* Neither this function nor transfer_report runs Python code. */
 bool transfer_is_running(transfer_handle *self);
 
+/* Waits while another thread is posting the transfer. */
+void transfer_await_post(transfer_handle *self);
+
 /* Logs the transfer's failure if the program has not seen it. */
 void transfer_report(handle *base);
 

@@ -52,6 +52,7 @@ static bool await_transfer(handle *transfer)
 {
     far_status status;
     far_status cause;
+    transfer_await_post((transfer_handle *)transfer);
     if (handle_wait(transfer, transfer_wait, &cause, FAR_FOREVER, false, &status))
         return true;
     if (handle_is_live(transfer) || !PyErr_ExceptionMatches(PyExc_Exception))

@@ -224,6 +224,23 @@ agent.read(local, peer, remote)
     )
 
 
+def test_exit_cuts_off_no_transfer_that_a_daemon_thread_has_posted():
+    run_script(
+        BUSY
+        + """
+posted, started = [], threading.Event()
+def post():
+    while True:
+        posted.append(agent.create_transfer(farcopy.WRITE, local, peer, remote).post())
+        if len(posted) > 20:
+            started.set()
+            posted.pop(0).wait()
+threading.Thread(target=post, daemon=True).start()
+started.wait()
+"""
+    )
+
+
 def test_an_exit_handler_can_use_an_agent_made_after_it():
     source = """
         import atexit
