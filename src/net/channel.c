@@ -1,7 +1,5 @@
 #include "net/channel.h"
 
-#include "net/socket.h"
-
 #include <farcopy/backend/fork.h>
 #include <farcopy/backend/link.h>
 #include <farcopy/backend/sync.h>
@@ -47,22 +45,11 @@ static far_status transfer(far_channel *channel, bool sending, struct iovec *pie
         return FAR_PENDING;
     if (done < 0 && errno == EFAULT)
         return FAR_FAIL(FAR_ERR_INVALID, "registered memory is no longer mapped as it was");
-    if (sending && channel->keeps_input && (errno == EPIPE || errno == ECONNRESET)) {
-        for (size_t i = 0; i < count; i++)
-            *moved += pieces[i].iov_len;
-        return FAR_OK;
-    }
     channel->error = done < 0 ? errno : 0;
     if (done == 0)
         return FAR_FAIL(FAR_ERR_PEER_LOST, "the other end closed the connection");
     (void)far_fail_errno(channel->error, "the connection failed");
     return FAR_ERR_PEER_LOST;
-}
-
-void far_channel_keep_input(far_channel *channel)
-{
-    channel->keeps_input = true;
-    far_socket_grow_receive_buffer(channel->descriptor);
 }
 
 static unsigned copy_psk(SSL *session, unsigned char *key, unsigned room)

@@ -9,10 +9,6 @@
 
 #include <sys/uio.h>
 
-/* Keeps input readable even if its sender exits while this process is stopped. The kernel's receive
- * buffer grows to megabytes, and output to a peer that has gone is discarded without an error. */
-void far_channel_keep_input(far_channel *channel);
-
 /* Encrypts everything that follows. `key` has FAR_SECRET_BYTES. */
 far_status far_channel_start_tls(far_channel *channel, const uint8_t *key, bool accepting);
 

@@ -12,8 +12,17 @@ static void stop(far_dial *dial)
 {
     dial->active = false;
     far_loop_cancel(dial->loop, &dial->timer);
-    if (dial->channel.descriptor >= 0)
-        far_loop_unwatch(dial->loop, &dial->watch);
+    for (unsigned i = 0; i < dial->leg_count; i++)
+        if (dial->legs[i].channel.descriptor >= 0)
+            far_loop_unwatch(dial->loop, &dial->legs[i].watch);
+}
+
+static void reset_legs(far_dial *dial)
+{
+    for (unsigned i = 0; i < dial->leg_count; i++) {
+        far_socket_abort(dial->legs[i].channel.descriptor);
+        far_channel_close(&dial->legs[i].channel);
+    }
 }
 
 void far_dial_cancel(far_dial *dial)
@@ -21,19 +30,15 @@ void far_dial_cancel(far_dial *dial)
     if (!dial->active)
         return;
     stop(dial);
-    if (dial->channel.descriptor >= 0)
-        far_socket_abort(dial->channel.descriptor);
-    far_channel_close(&dial->channel);
+    reset_legs(dial);
 }
 
 static void finish(far_dial *dial, far_status status)
 {
     (void)snprintf(dial->cause, sizeof dial->cause, "%s", status == FAR_OK ? "" : far_last_error());
-    if (status == FAR_OK)
-        stop(dial);
-    else
-        far_dial_cancel(dial);
+    stop(dial);
     dial->done(dial, status);
+    reset_legs(dial);
 }
 
 static far_status connect_error(int error)
@@ -42,30 +47,34 @@ static far_status connect_error(int error)
     return error == ECONNREFUSED ? FAR_ERR_PEER_LOST : FAR_ERR_TIMEOUT;
 }
 
-static far_status advance(far_dial *dial)
+static far_status advance(far_dial_leg *leg)
 {
+    far_dial *dial = leg->dial;
+    if (!leg->connected && (dial->error = far_socket_error(leg->channel.descriptor)))
+        return connect_error(dial->error);
     if (!dial->connected) {
-        dial->error = far_socket_error(dial->channel.descriptor);
-        if (dial->error)
-            return connect_error(dial->error);
-        dial->connected = true;
         far_loop_cancel(dial->loop, &dial->timer);
         far_loop_defer(dial->loop, &dial->timer, HANDSHAKE_TIMEOUT);
     }
-    far_status status = far_handshake_initiate(&dial->handshake, &dial->channel);
+    dial->connected = leg->connected = true;
+    far_status status = far_handshake_initiate(&leg->handshake, &leg->channel);
+    if (status == FAR_OK && --dial->legs_left > 0) {
+        far_loop_unwatch(dial->loop, &leg->watch);
+        return FAR_PENDING;
+    }
     if (status != FAR_PENDING)
         return status == FAR_ERR_PEER_LOST ? FAR_ERR_TIMEOUT : status;
-    FAR_TRY(far_loop_watch(dial->loop, &dial->watch, dial->handshake.sending ? EPOLLOUT : EPOLLIN));
+    FAR_TRY(far_loop_watch(dial->loop, &leg->watch, leg->handshake.sending ? EPOLLOUT : EPOLLIN));
     return FAR_PENDING;
 }
 
 static void on_ready(far_watch *watch, uint32_t events)
 {
     (void)events;
-    far_dial *dial = FAR_CONTAINER(watch, far_dial, watch);
-    far_status status = advance(dial);
+    far_dial_leg *leg = FAR_CONTAINER(watch, far_dial_leg, watch);
+    far_status status = leg->dial->error ? connect_error(leg->dial->error) : advance(leg);
     if (status != FAR_PENDING)
-        finish(dial, status);
+        finish(leg->dial, status);
 }
 
 static void on_timer(far_task *task)
@@ -78,21 +87,29 @@ static void on_timer(far_task *task)
                               dial->connected ? "process" : "host"));
 }
 
-void far_dial_start(far_dial *dial, far_loop *loop, const far_pairing *pairing, uint64_t timeout)
+void far_dial_start(far_dial *dial, far_loop *loop, const far_pairing *pairing,
+                    const far_handshake *handshake, uint64_t timeout)
 {
     const far_interface *local = &pairing->local;
-    int descriptor =
-        far_socket_connect(&pairing->remote, pairing->bind_address ? &local->address : NULL,
-                           pairing->bind_device ? local->name : NULL);
-    dial->error = descriptor < 0 ? errno : 0;
-    dial->channel = (far_channel){.descriptor = descriptor};
+    dial->leg_count = dial->legs_left = handshake->hello.bulk ? 1 : 2;
+    dial->error = 0;
     dial->active = true;
     dial->connected = false;
     dial->loop = loop;
-    dial->watch = (far_watch){on_ready, descriptor};
     dial->timer = (far_task){.run = on_timer};
-    if (descriptor >= 0 && far_loop_watch(loop, &dial->watch, EPOLLOUT) != FAR_OK)
-        dial->error = ENOMEM;
+    for (far_dial_leg *leg = dial->legs; leg < dial->legs + dial->leg_count; leg++) {
+        int descriptor =
+            far_socket_connect(&pairing->remote, pairing->bind_address ? &local->address : NULL,
+                               pairing->bind_device ? local->name : NULL);
+        if (descriptor < 0)
+            dial->error = errno;
+        *leg = (far_dial_leg){.dial = dial,
+                              .handshake = *handshake,
+                              .channel.descriptor = descriptor,
+                              .watch = {on_ready, descriptor}};
+        if (descriptor >= 0 && far_loop_watch(loop, &leg->watch, EPOLLOUT) != FAR_OK)
+            dial->error = ENOMEM;
+    }
     far_loop_defer(loop, &dial->timer, dial->error ? 0 : timeout);
 }
 

@@ -1,5 +1,5 @@
-/* Makes one connection to an agent, and goes through the handshake, without blocking. Every
- * function, and the callback, runs on one loop. */
+/* Makes the connections of one stream to an agent, and goes through their handshakes, without
+ * blocking. Every function, and the callback, runs on one loop. */
 #ifndef FAR_NET_DIAL_H
 #define FAR_NET_DIAL_H
 
@@ -9,30 +9,40 @@
 /* If a peer has more addresses than this, they are dialled in turn and with a shorter timeout. */
 #define FAR_MAX_DIALS 32
 
+typedef struct far_dial_leg {
+    struct far_dial *dial;
+    far_handshake handshake;
+    far_channel channel;
+    far_watch watch;
+    bool connected;
+} far_dial_leg;
+
 typedef struct far_dial {
-    /* Called once for each far_dial_start, and never from within it. With FAR_OK the callback owns
-     * `channel`. Otherwise this thread's error message has the cause:
+    /* Called once for each far_dial_start, and never from within it; it starts no dial. With FAR_OK
+     * the callback may take the legs' channels, and those that it leaves are reset. Otherwise this
+     * thread's error message has the cause:
      *
      *   FAR_ERR_TIMEOUT    no answer, no route or a broken connection: a later try may work
      *   FAR_ERR_PEER_LOST  the host answered that nothing listens there
      *   others             as far_handshake_initiate gives them
      */
     void (*done)(struct far_dial *dial, far_status status);
-    far_handshake handshake;
-    far_channel channel;
+    far_dial_leg legs[2]; /* the second is an express connection's one-way connection */
+    unsigned leg_count;
+    unsigned legs_left;
     bool active;     /* from the start until the callback */
     bool connected;  /* the other host has accepted */
     char cause[128]; /* of the last failure, until a dial succeeds */
 
     far_loop *loop;
-    far_watch watch;
     far_task timer;
     int error;
 } far_dial;
 
-/* Set `done`, and `handshake` as handshake.h says, before each start. `timeout` limits the wait
- * for the other host's kernel to accept; the handshake then has a few seconds more. */
-void far_dial_start(far_dial *dial, far_loop *loop, const far_pairing *pairing, uint64_t timeout);
+/* Set `done` first. `timeout` limits the wait for the other host's kernel to accept; the handshakes
+ * then have a few seconds more. */
+void far_dial_start(far_dial *dial, far_loop *loop, const far_pairing *pairing,
+                    const far_handshake *handshake, uint64_t timeout);
 
 /* Returns whether a failure, at an address where the agent has answered before, shows that the
  * agent has ended. After any other failure the agent may still be serving an earlier connection. */

@@ -54,6 +54,8 @@ static bool is_request(const far_net_header *header)
         return header->fields == 0 && header->payload == 0;
     case FAR_NET_FENCE:
         return header->fields == 8 && header->payload == 0;
+    case FAR_NET_BARRIER:
+        return header->fields == 16 && header->payload == 0;
     case FAR_NET_CALL:
         return header->fields == 8 && header->payload <= FAR_MAX_CALL;
     case FAR_NET_CONTROL:

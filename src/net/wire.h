@@ -26,6 +26,7 @@ typedef enum far_net_kind {
     FAR_NET_CALL = 6,
     FAR_NET_UNCONFIRMED = 7, /* its fields are the message; it is neither counted nor answered */
     FAR_NET_CONTROL = 8,     /* its fields are a service, a client's ticket, and the request */
+    FAR_NET_BARRIER = 9,     /* its fields are a ticket and a count of unconfirmed messages */
 } far_net_kind;
 
 /* A message is a header, then `fields` bytes that depend on its kind, then `payload` bytes. */

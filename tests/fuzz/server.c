@@ -25,6 +25,7 @@ static void seed_requests(uint64_t key)
     static const far_net_header others[] = {{FAR_NET_NOTIFY, 0, 16, 8, 0},
                                             {FAR_NET_PING, 0, 0, 0, 0},
                                             {FAR_NET_FENCE, 0, 8, 0, 0},
+                                            {FAR_NET_BARRIER, 0, 16, 0, 0},
                                             {FAR_NET_CALL, 0, 8, 64, 0}};
     for (size_t i = 0; i < FAR_COUNT(others); i++) {
         memset(bytes, 0, sizeof bytes);

@@ -6,7 +6,6 @@ A call that waited would never return here, since the timeout is off and the pee
 import os
 import subprocess
 import sys
-import time
 
 import farcopy
 import nixl
@@ -114,6 +113,5 @@ def test_notifications_outlive_their_sender(apart, path, ending):
         far.stop()
         sender.communicate("\n", timeout=30)
     assert sender.returncode == 0
-    time.sleep(0.5)  # TCP sends the tail only after the stopped peer's delayed acknowledgement.
     far.resume()
     assert far.call(notifications, 2000) == {"near": [b"%d" % number for number in range(2000)]}

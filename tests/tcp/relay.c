@@ -12,7 +12,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { MOST_CONNECTIONS = 32, MOST_BYTES = 16 << 20 };
+enum { MOST_CONNECTIONS = 64, MOST_BYTES = 16 << 20 };
 
 struct flow {
     uint8_t *bytes;

@@ -14,6 +14,13 @@ duo *relay_open(relay **made, uint64_t bytes, const char *caller_options,
 
 unsigned relay_connections(relay *self);
 
+/* Each express connection is followed by its one-way connection. This finds the newest such pair,
+ * provided that there has been no bulk connection. */
+static inline unsigned relay_express(relay *self)
+{
+    return (relay_connections(self) - 1) / 2 * 2;
+}
+
 /* While bytes are held, so is the news that their sender has closed. */
 void relay_hold(relay *self, unsigned connection, relay_direction direction, bool held);
 

@@ -65,7 +65,7 @@ static void operate_or_sever(unsigned number, void *unused)
 static far_status lose_reply_to(far_status (*operation)(far_window *window))
 {
     two->operation = operation;
-    two->express = relay_connections(two->between) - 1;
+    two->express = relay_express(two->between);
     relay_hold(two->between, two->express, TO_CALLER, true);
     test_threads(2, operate_or_sever, NULL);
     return two->outcome;

@@ -4,25 +4,26 @@
 #include "net/wire.h"
 #include "tcp/relay.h"
 
+#include <farcopy/backend/handshake.h>
 #include <farcopy/backend/link.h>
 
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { EXPRESS, WRITES };
+enum { EXPRESS, ONE_WAY, WRITES };
 
 /* A sampled rail cuts a write by its speed, and a chunk that has not left when its connection
  * breaks needs no fence. Without sampling, a write of up to 512 KiB leaves as one chunk. */
 #define IN_ONE_CHUNK "rail_sampling=off"
 
-/* After this the relay has the express connection and one for writes. */
+/* After this the relay has all three connections. */
 static duo *open_relayed(relay **between, const char *options)
 {
     test_log_capture();
     duo *two = relay_open(between, FAR_MIB, test_text("tcp_streams=1 %s", options), "");
     plan_verify(duo_bulk(two, FAR_WRITE), NULL);
-    check(relay_connections(*between) == 2);
+    check(relay_connections(*between) == 3);
     buffer_fill(two->local);
     return two;
 }
@@ -197,7 +198,7 @@ static void a_notification_whose_reply_is_lost_arrives_once(void)
     duo *two = relay_open(&between, FAR_MIB, "", "");
     plan_verify(duo_small(two, FAR_READ, 8), NULL);
     for (relay_direction lost = TO_OWNER; lost <= TO_CALLER; lost++) {
-        unsigned express = relay_connections(between) - 1;
+        unsigned express = relay_express(between);
         relay_hold(between, express, lost, true);
         job *moving =
             job_start(duo_small(two, FAR_WRITE, 0),
@@ -215,18 +216,20 @@ static void posted_notifications_cross_broken_connections_once_and_in_order(void
     relay *between;
     duo *two = relay_open(&between, FAR_MIB, "", "");
     plan_verify(duo_small(two, FAR_READ, 8), NULL);
-    for (relay_direction lost = TO_OWNER; lost <= TO_CALLER; lost++) {
-        unsigned express = relay_connections(between) - 1;
-        relay_hold(between, express, lost, true);
+    /* First the notifications are lost, then the request for their receipt, and then its reply. */
+    for (unsigned round = 0; round < 3; round++) {
+        unsigned broken = relay_express(between) + (round == 0 ? ONE_WAY : EXPRESS);
+        relay_direction lost = round < 2 ? TO_OWNER : TO_CALLER;
+        relay_hold(between, broken, lost, true);
         for (unsigned number = 0; number < 100; number++) {
             check_ok(far_notify_post(two->caller->agent, two->peer, &number, sizeof number));
             if (number != 50)
                 continue;
-            check_soon(relay_held_bytes(between, express, lost) > 0);
-            relay_sever(between, express);
+            check_soon(relay_held_bytes(between, broken, lost) > 0);
+            relay_sever(between, broken);
         }
         check_ok(far_notify_flush(two->caller->agent, two->peer, PATIENCE));
-        relay_hold(between, express, lost, false);
+        relay_hold(between, broken, lost, false);
         note got;
         for (unsigned number = 0; number < 100; number++) {
             check_ok(node_receive(two->owner, 0, &got));
@@ -234,6 +237,42 @@ static void posted_notifications_cross_broken_connections_once_and_in_order(void
         }
         check_status(node_receive(two->owner, 20 * FAR_MILLISECOND, &got), FAR_PENDING);
     }
+}
+
+/* Data that arrives for a process that has died makes its kernel drop what it has yet to send. */
+static void nothing_comes_back_on_the_connection_of_posted_notifications(void)
+{
+    static const char words[] = "a posted notification";
+    relay *between;
+    duo *two = relay_open(&between, FAR_MIB, "", "");
+    check_ok(far_notify_post(two->caller->agent, two->peer, words, sizeof words));
+    plan_verify(duo_small(two, FAR_READ, 8), NULL);
+    check_ok(far_notify_flush(two->caller->agent, two->peer, PATIENCE));
+    unsigned carriers = 0;
+    for (unsigned i = 0; i < relay_connections(between); i++) {
+        blob sent = relay_record(between, i, TO_OWNER);
+        if (!memmem(sent.bytes, sent.length, words, sizeof words))
+            continue;
+        check(relay_record(between, i, TO_CALLER).length == FAR_GREETING_BYTES + FAR_WELCOME_BYTES);
+        carriers++;
+    }
+    check(carriers == 1);
+}
+
+static void a_receipt_waits_for_the_notifications_before_it(void)
+{
+    relay *between;
+    duo *two = relay_open(&between, FAR_MIB, "", "");
+    plan_verify(duo_small(two, FAR_READ, 8), NULL);
+    size_t replies = relay_record(between, EXPRESS, TO_CALLER).length;
+    relay_hold(between, ONE_WAY, TO_OWNER, true);
+    check_ok(far_notify_post(two->caller->agent, two->peer, "x", 1));
+    check_status(far_notify_flush(two->caller->agent, two->peer, 20 * FAR_MILLISECOND),
+                 FAR_PENDING);
+    check(relay_record(between, EXPRESS, TO_CALLER).length == replies);
+    relay_hold(between, ONE_WAY, TO_OWNER, false);
+    check_ok(far_notify_flush(two->caller->agent, two->peer, PATIENCE));
+    duo_check_notified_once(two);
 }
 
 /* Returns once the owner has answered it, on a connection whose replies are held. */
@@ -456,6 +495,8 @@ int main(int argc, char **argv)
         TEST(an_abandoned_write_stays_behind_though_its_peer_is_added_during_the_removal),
         TEST(a_notification_whose_reply_is_lost_arrives_once),
         TEST(posted_notifications_cross_broken_connections_once_and_in_order),
+        TEST(nothing_comes_back_on_the_connection_of_posted_notifications),
+        TEST(a_receipt_waits_for_the_notifications_before_it),
         TEST(lost_replies_do_not_hide_which_notifications_a_revocation_met),
         TEST(a_tally_knows_the_fate_of_every_request_that_can_be_unanswered),
         TEST(small_transfers_pass_bulk_data_that_is_stuck),

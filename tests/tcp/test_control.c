@@ -245,11 +245,6 @@ static void open_toy(const char *owner_paths)
     toy->served_count = 0;
 }
 
-static unsigned newest_connection(void)
-{
-    return relay_connections(toy->between) - 1;
-}
-
 /* ---- Cases ---- */
 
 static void requests_are_served_in_order_and_answered(void)
@@ -262,7 +257,7 @@ static void requests_are_served_in_order_and_answered(void)
     check(toy->served_count == COUNT && toy->last_answer == FAR_OK);
     for (uint32_t i = 0; i < COUNT; i++)
         check(toy->served[i] == i);
-    check(relay_connections(toy->between) == 1);
+    check(relay_connections(toy->between) == 2);
 }
 
 static void errors_reach_the_request_and_leave_the_client(void)
@@ -464,9 +459,9 @@ static void an_idle_client_is_given_up_with_its_connection(void)
     open_toy("paths=toy,tcp");
     for (unsigned breaks = 0; toy->resets == 0; breaks++) {
         check(breaks < 3);
-        unsigned connection = newest_connection();
+        unsigned connection = relay_express(toy->between);
         relay_sever(toy->between, connection);
-        check_soon(toy->resets > 0 || newest_connection() > connection);
+        check_soon(toy->resets > 0 || relay_express(toy->between) > connection);
         if (toy->resets == 0)
             (void)ask(ECHO, 5, 4);
     }
@@ -479,7 +474,7 @@ static void an_idle_client_is_given_up_with_its_connection(void)
 static void an_idle_client_is_given_up_if_no_dial_gets_through(void)
 {
     open_toy("paths=toy,tcp");
-    for (unsigned connection = 1; connection < 8; connection++)
+    for (unsigned connection = 2; connection < 16; connection++)
         relay_hold_after(toy->between, connection, TO_CALLER, 0);
     relay_sever(toy->between, 0);
     check_soon(toy->resets > 0);
@@ -505,9 +500,9 @@ static void requests_to_a_client_that_was_given_up_end(void)
     toy->puts_off = true;
     send_request(ECHO, 1, 5, 4);
     while (toy->resets == 0) {
-        unsigned connection = newest_connection();
+        unsigned connection = relay_express(toy->between);
         relay_sever(toy->between, connection);
-        check_soon(toy->resets > 0 || newest_connection() > connection);
+        check_soon(toy->resets > 0 || relay_express(toy->between) > connection);
         unsigned put_off = toy->put_off;
         check_soon(toy->resets > 0 || toy->put_off > put_off + 3);
     }
@@ -531,7 +526,7 @@ static void the_port_serves_messages_but_no_blocks_without_tcp(void)
     check_write("tcp", FAR_ERR_NO_PATH);
     check_ok(node_notify(toy->two->caller, toy->two->peer, "note", 4));
     duo_check_notified_once(toy->two);
-    check(relay_connections(toy->between) == 1);
+    check(relay_connections(toy->between) == 2);
 }
 
 int main(int argc, char **argv)

@@ -11,7 +11,6 @@
 typedef struct far_channel {
     int descriptor; /* or -1 */
     int error;      /* errno of the failure; 0 for the end of the stream */
-    bool keeps_input;
     struct far_tls *tls;
 } far_channel;
 

@@ -143,7 +143,8 @@ size_t far_net_link_count_connected(const far_net_link *link)
     size_t count = 0;
     FAR_NET_EACH (rail, link->rails, link->rail_count)
         for (unsigned i = 0; rail->candidate && i < link->connection_count; i++)
-            count += atomic_load(&rail->connections[i].stream.state) == FAR_NET_CONNECTED;
+            if (atomic_load(&rail->connections[i].stream.state) == FAR_NET_CONNECTED)
+                count += rail->connections[i].stream.bulk ? 1 : 2;
     return count;
 }
 

@@ -19,7 +19,7 @@ enum { FAR_NET_MAX_RAILS = 32 };
 typedef struct far_net_link far_net_link;
 typedef struct far_net_rail far_net_rail;
 
-/* A pair of addresses by which a rail might be reached. `dial` makes the express connection. */
+/* A pair of addresses by which a rail might be reached. `dial` connects the express stream. */
 typedef struct far_net_candidate {
     struct far_net_candidate *next;
     far_net_link *link;

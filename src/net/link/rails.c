@@ -34,12 +34,12 @@ static void start_dial(far_dial *dial, const far_net_candidate *candidate, bool 
 {
     const far_net_link *link = candidate->link;
     const far_identity *self = far_agent_identity(link->network->agent);
-    dial->handshake = (far_handshake){.service = FAR_NET_SERVICE,
-                                      .owner = far_link_identity(link->core),
-                                      .tls = link->network->tls,
-                                      .hello = {self->incarnation, link->id, bulk, ""}};
-    (void)snprintf(dial->handshake.hello.name, sizeof dial->handshake.hello.name, "%s", self->name);
-    far_dial_start(dial, link->network->loop, &candidate->pairing, timeout);
+    far_handshake handshake = {.service = FAR_NET_SERVICE,
+                               .owner = far_link_identity(link->core),
+                               .tls = link->network->tls,
+                               .hello = {self->incarnation, link->id, bulk, ""}};
+    (void)snprintf(handshake.hello.name, sizeof handshake.hello.name, "%s", self->name);
+    far_dial_start(dial, link->network->loop, &candidate->pairing, &handshake, timeout);
 }
 
 /* ---- Down ---------------------------------------------------------------------------------- */
@@ -156,37 +156,31 @@ static far_status init_rail(far_net_candidate *candidate)
     return FAR_OK;
 }
 
-/* Takes ownership of the dial's channel, even on failure. */
 static far_status attach_connection(far_net_connection *connection, far_dial *dial)
 {
-    far_status status = far_net_unfenced_reserve(connection);
-    if (status != FAR_OK) {
-        far_channel_close(&dial->channel);
-        return status;
-    }
-    return far_net_stream_connect(&connection->stream, dial->channel, dial->handshake.ticket);
+    FAR_TRY(far_net_unfenced_reserve(connection));
+    return far_net_stream_connect(&connection->stream, dial->legs);
 }
 
 static far_status bring_up(far_net_candidate *candidate)
 {
     far_net_link *link = candidate->link;
     far_dial *dial = &candidate->dial;
-    far_status status = candidate->rail ? FAR_OK : init_rail(candidate);
-    if (status != FAR_OK) {
-        far_channel_close(&dial->channel);
-        return status;
-    }
+    bool encrypted = dial->legs->channel.tls;
+    if (!candidate->rail)
+        FAR_TRY(init_rail(candidate));
     far_net_rail *rail = candidate->rail;
     FAR_NET_EACH (connection, rail->connections, link->connection_count)
         atomic_store(&connection->stream.carried_large, false);
     FAR_TRY(attach_connection(rail->connections, dial));
+    far_status status;
     if (rail->core) {
         far_rail_set_up(rail->core, true);
     } else if ((status = far_rail_add(link->route, rail->name, rail, &rail->core)) != FAR_OK) {
         reset_connection(rail->connections);
         return status;
     }
-    rail->latency = dial->handshake.round_trip;
+    rail->latency = far_min(dial->legs[0].handshake.round_trip, dial->legs[1].handshake.round_trip);
     far_rail_set_latency(rail->core, rail->latency);
     rail->candidate = candidate;
     rail->changed_at = far_now();
@@ -202,7 +196,7 @@ static far_status bring_up(far_net_candidate *candidate)
         sibling->dial.cause[0] = '\0';
     }
     far_log(FAR_LOG_INFO, "tcp: the rail %s to '%s' is up%s", rail->name, peer_name(link),
-            dial->channel.tls ? ", under TLS" : "");
+            encrypted ? ", under TLS" : "");
     return FAR_OK;
 }
 
@@ -260,7 +254,7 @@ static void on_bulk_dialled(far_dial *dial, far_status status)
         return;
     }
     /* Other delays can only lengthen a handshake, so the least round trip is the best estimate. */
-    rail->latency = far_min(rail->latency, dial->handshake.round_trip);
+    rail->latency = far_min(rail->latency, dial->legs->handshake.round_trip);
     far_rail_set_latency(rail->core, rail->latency);
 }
 

@@ -99,10 +99,21 @@ static void send_read_or_write(far_net_stream *stream, far_writer *writer, far_c
         leave_queue(stream, FAR_OK);
 }
 
-/* Sends a notification or a call. */
+/* Has the owner take the unconfirmed messages so far before the next request. */
+static void write_barrier(far_net_stream *stream, far_writer *writer)
+{
+    far_net_write_header(writer, &(far_net_header){.kind = FAR_NET_BARRIER, .fields = 16});
+    far_write_number(writer, stream->one_way_ticket, 8);
+    far_write_number(writer, stream->unconfirmed, 8);
+    stream->barrier = stream->unconfirmed;
+}
+
+/* Sends a notification or a call. A harmless call asks for a receipt. */
 static void send_message(far_net_stream *stream, far_writer *writer, far_chunk *chunk)
 {
     bool call = chunk->kind == FAR_CHUNK_CALL;
+    if (is_harmless(chunk) && stream->barrier < stream->unconfirmed)
+        write_barrier(stream, writer);
     far_net_request request = {.chunk = chunk,
                                .bytes = call ? (uint32_t)chunk->reply_length : 0,
                                .kind = call ? FAR_NET_CALL : FAR_NET_NOTIFY};
@@ -119,15 +130,26 @@ static void send_message(far_net_stream *stream, far_writer *writer, far_chunk *
     leave_queue(stream, FAR_OK);
 }
 
-static void send_unconfirmed(far_net_stream *stream, far_writer *writer, const far_chunk *chunk)
+static far_status write_unconfirmed(far_net_stream *stream, const far_chunk *chunk)
 {
-    far_net_write_header(writer, &(far_net_header){.kind = FAR_NET_UNCONFIRMED,
-                                                   .fields = (uint32_t)chunk->bytes,
-                                                   .number = far_chunk_metadata_epoch(chunk)});
-    far_write_bytes(writer, chunk->message, chunk->bytes);
-    far_net_socket_commit(&stream->socket, writer);
-    stream->unconfirmed = true;
-    leave_queue(stream, FAR_OK);
+    far_writer writer;
+    FAR_TRY(far_net_socket_reserve(&stream->one_way, FAR_NET_HEADER_BYTES + chunk->bytes, &writer));
+    far_net_write_header(&writer, &(far_net_header){.kind = FAR_NET_UNCONFIRMED,
+                                                    .fields = (uint32_t)chunk->bytes,
+                                                    .number = far_chunk_metadata_epoch(chunk)});
+    far_write_bytes(&writer, chunk->message, chunk->bytes);
+    far_net_socket_commit(&stream->one_way, &writer);
+    stream->unconfirmed++;
+    return FAR_OK;
+}
+
+void far_net_send_unconfirmed(far_net_stream *stream, far_chunk *chunk)
+{
+    if (atomic_load(&stream->state) == FAR_NET_CONNECTED &&
+        write_unconfirmed(stream, chunk) == FAR_OK)
+        release(stream, chunk, FAR_OK);
+    else
+        far_chunk_push(&stream->waiting, chunk);
 }
 
 static void send_command(far_net_stream *stream, far_writer *writer)
@@ -163,7 +185,8 @@ static far_status send_next_request(far_net_stream *stream)
     } else if (far_chunk_order(chunk) != FAR_ORDER_GO || far_chunk_outcome(chunk) != FAR_OK) {
         leave_queue(stream, FAR_ERR_CANCELLED);
     } else if (chunk->flags & FAR_CHUNK_UNCONFIRMED) {
-        send_unconfirmed(stream, &writer, chunk);
+        FAR_TRY(write_unconfirmed(stream, chunk));
+        leave_queue(stream, FAR_OK);
     } else if (chunk->kind > FAR_CHUNK_WRITE) {
         send_message(stream, &writer, chunk);
     } else {

@@ -40,7 +40,25 @@ static void disconnect(far_net_stream *stream)
 {
     far_socket_abort(stream->socket.channel.descriptor);
     far_net_socket_close(&stream->socket);
+    if (!stream->bulk) {
+        far_socket_abort(stream->one_way.channel.descriptor);
+        far_net_socket_close(&stream->one_way);
+    }
     atomic_store(&stream->state, FAR_NET_BROKEN);
+}
+
+/* The one-way connection is watched for input only to notice its end. */
+static far_status end_one_way_turn(far_net_stream *stream)
+{
+    const uint8_t *input;
+    far_status status =
+        stream->one_way_ready ? far_net_socket_peek(&stream->one_way, 1, &input) : FAR_PENDING;
+    stream->one_way_ready = false;
+    if (status == FAR_OK)
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "the owner has written to a one-way connection");
+    if (status == FAR_PENDING)
+        status = far_net_socket_flush(&stream->one_way);
+    return status > FAR_PENDING ? status : far_net_turn_end(&stream->one_way, EPOLLIN);
 }
 
 static far_status receive_and_send(far_net_stream *stream, bool receiving)
@@ -53,9 +71,12 @@ static far_status receive_and_send(far_net_stream *stream, bool receiving)
     bool more = far_net_turn_is_over(socket);
     bool awaits_gpu = socket->polling && !socket->drained;
     far_net_turn_extend(socket);
+    far_net_turn_begin(&stream->one_way);
     status = far_net_send_requests(stream);
     if (status > FAR_PENDING)
         return status;
+    if (!stream->bulk)
+        FAR_TRY(end_one_way_turn(stream));
     /* A turn that did not receive must not end the polling of one that did. */
     socket->polling |= !receiving && socket->polls > 0;
     if (more)
@@ -121,11 +142,32 @@ static void on_again(far_task *task)
     take_turn(FAR_CONTAINER(task, far_net_stream, socket.again));
 }
 
+static void on_one_way_again(far_task *task)
+{
+    far_net_stream *stream = FAR_CONTAINER(task, far_net_stream, one_way.again);
+    far_lock(&stream->lock);
+    stream->one_way_ready = true;
+    (void)turn_and_unlock(stream, true);
+}
+
+static void on_one_way_ready(far_watch *watch, uint32_t events)
+{
+    (void)events;
+    on_one_way_again(&FAR_CONTAINER(watch, far_net_socket, watch)->again);
+}
+
 void far_net_stream_submit(far_net_stream *stream, far_chunk *chunk)
 {
     chunk->scratch[FAR_NET_HOLDS].number = 1;
     chunk->scratch[FAR_NET_REQUEST].number = 0;
     atomic_fetch_add(&stream->load, far_net_load_of(chunk));
+    /* Its process may end next, so this message is not left to the thread that has the lock. */
+    if (chunk->flags & FAR_CHUNK_UNCONFIRMED) {
+        far_lock(&stream->lock);
+        far_net_send_unconfirmed(stream, chunk);
+        (void)turn_and_unlock(stream, false);
+        return;
+    }
     bool first = far_inbox_put(&stream->inbox, chunk);
     if (stream->bulk && first)
         kick(stream);
@@ -185,15 +227,22 @@ void far_net_stream_init(far_net_stream *stream, far_network *network, far_task 
     stream->socket.spin = bulk ? network->spin : 0;
     stream->socket.watch = (far_watch){on_ready, -1};
     stream->socket.again.run = on_again;
+    stream->one_way = (far_net_socket){.channel.descriptor = -1,
+                                       .loop = stream->socket.loop,
+                                       .watch = {on_one_way_ready, -1},
+                                       .again.run = on_one_way_again};
 }
 
 static void destroy(void *argument)
 {
     far_net_stream *stream = argument;
     /* Without a reset, the kernel goes on sending the unconfirmed messages in its buffer. */
-    if (is_connected(stream) && !stream->unconfirmed)
+    if (stream->unconfirmed)
+        far_net_socket_close(&stream->one_way);
+    if (is_connected(stream))
         disconnect(stream);
     far_net_socket_destroy(&stream->socket);
+    far_net_socket_destroy(&stream->one_way);
     free(stream->work);
 }
 
@@ -216,21 +265,30 @@ static far_status make_workspace(far_net_stream *stream)
     return FAR_OK;
 }
 
-far_status far_net_stream_connect(far_net_stream *stream, far_channel channel, uint64_t ticket)
+static uint64_t take_leg(far_net_stream *stream, far_net_socket *socket, far_dial_leg *leg)
 {
     far_net_idle_note_connection(stream->network);
+    socket->channel = leg->channel;
+    leg->channel = (far_channel){.descriptor = -1};
+    return leg->handshake.ticket;
+}
+
+far_status far_net_stream_connect(far_net_stream *stream, far_dial_leg *legs)
+{
     far_lock(&stream->lock);
     far_status status = make_workspace(stream);
     if (status == FAR_OK)
         status = far_net_socket_prepare(&stream->socket, stream->bulk);
+    if (status == FAR_OK && !stream->bulk)
+        status = far_net_socket_prepare(&stream->one_way, false);
     if (status == FAR_OK) {
-        stream->socket.channel = channel;
-        stream->ticket = ticket;
+        stream->ticket = take_leg(stream, &stream->socket, &legs[0]);
+        if (!stream->bulk)
+            stream->one_way_ticket = take_leg(stream, &stream->one_way, &legs[1]);
+        stream->unconfirmed = stream->barrier = 0;
         stream->cause[0] = '\0';
         atomic_store(&stream->state, FAR_NET_CONNECTED);
         kick(stream);
-    } else {
-        far_channel_close(&channel);
     }
     unlock(stream);
     return status;
@@ -277,30 +335,36 @@ void far_net_stream_send_command(far_net_stream *stream, far_net_command *comman
     (void)turn_and_unlock(stream, false);
 }
 
-far_net_health far_net_stream_health(far_net_stream *stream)
+/* Returns how many bytes the peer's kernel has yet to acknowledge. A value that the kernel does not
+ * report stays 0; bytes received still show progress. */
+static int add_health(far_net_health *health, const far_net_socket *socket)
 {
-    far_net_health health = {.locally_stalled = true};
-    if (!far_try_lock(&stream->lock))
-        return health;
-    const far_net_socket *socket = &stream->socket;
     int descriptor = socket->channel.descriptor;
-    int unconfirmed = 0;
-    int unread = 0;
+    int unacknowledged = 0;
     struct tcp_info info = {0};
     if (descriptor >= 0) {
-        /* A value that the kernel does not report stays 0; bytes received still show progress. */
-        (void)ioctl(descriptor, SIOCOUTQ, &unconfirmed);
-        (void)ioctl(descriptor, SIOCINQ, &unread);
+        (void)ioctl(descriptor, SIOCOUTQ, &unacknowledged);
         (void)getsockopt(descriptor, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
-        bool unsent = stream->sending || stream->requested == stream->answered;
-        health.locally_stalled = unread > 0 || socket->polls > 0 || (unsent && unconfirmed == 0);
-    } else {
-        health.locally_stalled = false;
     }
-    health.progress = socket->received + socket->sent - (uint64_t)unconfirmed;
-    health.early_breaks = stream->early_breaks;
-    health.retransmissions = info.tcpi_retransmits;
-    health.round_trip = info.tcpi_rtt * FAR_MICROSECOND;
+    health->progress += socket->received + socket->sent - (uint64_t)unacknowledged;
+    health->retransmissions = (unsigned)far_max(health->retransmissions, info.tcpi_retransmits);
+    health->round_trip = far_max(health->round_trip, info.tcpi_rtt * FAR_MICROSECOND);
+    return unacknowledged;
+}
+
+far_net_health far_net_stream_health(far_net_stream *stream)
+{
+    if (!far_try_lock(&stream->lock))
+        return (far_net_health){.locally_stalled = true};
+    const far_net_socket *socket = &stream->socket;
+    far_net_health health = {.early_breaks = stream->early_breaks};
+    bool acknowledged = add_health(&health, socket) + add_health(&health, &stream->one_way) == 0;
+    if (socket->channel.descriptor >= 0) {
+        int unread = 0;
+        (void)ioctl(socket->channel.descriptor, SIOCINQ, &unread);
+        bool unsent = stream->sending || stream->requested == stream->answered;
+        health.locally_stalled = unread > 0 || socket->polls > 0 || (unsent && acknowledged);
+    }
     unlock(stream);
     return health;
 }

@@ -1,8 +1,13 @@
 /* The initiator's end of a connection. A stream turns chunks into requests, which the owner answers
- * in order (requests.c), and outlives its connections (stream.c). */
+ * in order (requests.c), and outlives its connections (stream.c).
+ *
+ * An express stream has a second, one-way connection for unconfirmed messages, which must outlive
+ * this process. The kernel goes on sending what a dead process has written only while no data
+ * arrives for it: a reply resets the connection. */
 #ifndef FAR_NET_LINK_STREAM_H
 #define FAR_NET_LINK_STREAM_H
 
+#include "net/dial.h"
 #include "net/link/command.h"
 #include "net/network.h"
 
@@ -68,10 +73,14 @@ typedef struct far_net_stream {
     far_chunk_queue finished; /* handed back after the turn */
     uint64_t requested;       /* requests sent on this connection */
     uint64_t answered;
-    bool sending;     /* the newest request's payload is being sent */
-    bool receiving;   /* the oldest request's reply is being received */
-    uint64_t mark;    /* where the newest request begins in the output */
-    bool unconfirmed; /* the stream has carried an unconfirmed message */
+    bool sending;   /* the newest request's payload is being sent */
+    bool receiving; /* the oldest request's reply is being received */
+    uint64_t mark;  /* where the newest request begins in the output */
+    far_net_socket one_way;
+    uint64_t one_way_ticket;
+    uint64_t unconfirmed; /* messages sent on the one-way connection */
+    uint64_t barrier;     /* that count when the latest barrier was sent */
+    bool one_way_ready;   /* the loop has seen an event on it */
     bool ping_wanted;
     bool ping_sent;
     far_net_command *unsent; /* the first of its commands that are no request yet */
@@ -100,8 +109,8 @@ void far_net_stream_destroy(far_net_stream *stream);
 void far_net_stream_init(far_net_stream *stream, far_network *network, far_task *link_task,
                          bool bulk);
 
-/* Takes ownership of the channel, even on failure. */
-far_status far_net_stream_connect(far_net_stream *stream, far_channel channel, uint64_t ticket);
+/* On success, takes the channels of a dial's legs. */
+far_status far_net_stream_connect(far_net_stream *stream, far_dial_leg *legs);
 
 /* What a stream held when it was reset. */
 typedef struct far_net_reset_result {
@@ -135,6 +144,9 @@ far_net_health far_net_stream_health(far_net_stream *stream);
 /* Each runs until the turn is over or it has to wait. An error breaks the connection. */
 far_status far_net_send_requests(far_net_stream *stream);
 far_status far_net_receive_replies(far_net_stream *stream);
+
+/* Sends an unconfirmed message past the chunks that wait, or else queues it behind them. */
+void far_net_send_unconfirmed(far_net_stream *stream, far_chunk *chunk);
 
 /* Stops the chunks that the core has ordered to stop. */
 far_status far_net_apply_stop_orders(far_net_stream *stream);

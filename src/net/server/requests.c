@@ -223,10 +223,16 @@ static far_status read_request(far_net_server *server)
         if (socket->polling)
             return FAR_PENDING;
     }
+    if (request->kind == FAR_NET_BARRIER)
+        FAR_TRY(
+            far_net_server_pass_barrier(server, far_net_word(fields, 0), far_net_word(fields, 1)));
     socket->in.start += FAR_NET_HEADER_BYTES + request->fields;
+    if (request->kind == FAR_NET_BARRIER)
+        return FAR_OK;
 
     /* The initiator learns of a refusal from its next receipt. */
     if (request->kind == FAR_NET_UNCONFIRMED) {
+        server->unconfirmed++;
         if (open_session(server) == FAR_OK)
             (void)far_session_notify(server->session, 0, 0, fields, request->fields);
         return FAR_OK;

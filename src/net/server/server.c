@@ -53,18 +53,28 @@ static far_net_record fence(far_net_server *server)
     return record;
 }
 
+/* Finds a connection of the requester's initiator. */
+static far_net_server *find(const far_net_server *requester, uint64_t ticket)
+{
+    FAR_DLIST_EACH (node, &requester->network->servers) {
+        far_net_server *server = FAR_CONTAINER(node, far_net_server, node);
+        if (server->record.ticket == ticket &&
+            server->hello.incarnation == requester->hello.incarnation)
+            return server;
+    }
+    return NULL;
+}
+
 far_status far_net_server_fence(far_net_server *requester, uint64_t ticket, far_net_record *record)
 {
     far_network *network = requester->network;
     uint64_t incarnation = requester->hello.incarnation;
     if (requester->hello.bulk || ticket == requester->record.ticket)
         return FAR_FAIL(FAR_ERR_INVALID, "a fence must come over another express connection");
-    FAR_DLIST_EACH (node, &network->servers) {
-        far_net_server *server = FAR_CONTAINER(node, far_net_server, node);
-        if (server->record.ticket == ticket && server->hello.incarnation == incarnation) {
-            *record = fence(server);
-            return FAR_OK;
-        }
+    far_net_server *server = find(requester, ticket);
+    if (server) {
+        *record = fence(server);
+        return FAR_OK;
     }
     for (size_t i = 0; i < far_min(network->record_count, MAX_RECORDS); i++)
         if (network->records[i].ticket == ticket &&
@@ -88,6 +98,33 @@ static void fence_earlier_links(far_network *network, const far_hello *hello)
     }
 }
 
+/* ---- Barriers ------------------------------------------------------------------------------ */
+
+far_status far_net_server_pass_barrier(far_net_server *server, uint64_t ticket, uint64_t count)
+{
+    if (server->hello.bulk)
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "a barrier must come over an express connection");
+    far_net_server *twin = server->twin ? server->twin : find(server, ticket);
+    if (twin && (twin == server || twin->hello.bulk || (twin->twin && twin->twin != server)))
+        return FAR_FAIL(FAR_ERR_PROTOCOL, "a barrier names no one-way connection");
+    if ((server->twin = twin))
+        twin->twin = server;
+    server->at_barrier = twin && twin->unconfirmed < count;
+    if (!server->at_barrier)
+        return FAR_OK;
+    /* No call reads the socket meanwhile, so none would find out that it was reset. */
+    return far_socket_error(server->socket.channel.descriptor)
+               ? FAR_FAIL(FAR_ERR_PEER_LOST, "the connection failed at a barrier")
+               : FAR_PENDING;
+}
+
+static void wake_twin(const far_net_server *server)
+{
+    far_net_server *twin = server->twin;
+    if (twin && twin->at_barrier && !twin->ended)
+        far_loop_defer(twin->socket.loop, &twin->socket.again, 0);
+}
+
 /* ---- A connection's life ------------------------------------------------------------------- */
 
 static void free_server(far_task *task)
@@ -101,6 +138,9 @@ static void free_server(far_task *task)
     if (network->records)
         network->records[network->record_count++ % MAX_RECORDS] = server->record;
     far_dlist_remove(&server->node);
+    wake_twin(server);
+    if (server->twin)
+        server->twin->twin = NULL;
     if (!server->hello.bulk)
         far_net_clients_note_disconnect(network, &server->hello);
     far_net_server_unlist(server);
@@ -155,6 +195,7 @@ static void take_turn(far_net_server *server)
         close_server(server, status);
     else if (!server->hello.bulk)
         far_loop_keep_polling(server->socket.loop, far_agent_spin(server->network->agent));
+    wake_twin(server);
     far_unlock(&server->lock);
 }
 
@@ -242,8 +283,8 @@ static far_status start_server(far_network *network, struct handshaking *incomin
     far_net_socket *socket = &server->socket;
     socket->channel = far_incoming_detach(&incoming->base);
     far_net_idle_note_connection(network);
-    if (!hello->bulk)
-        far_channel_keep_input(&socket->channel);
+    if (!hello->bulk) /* posted notifications wait there while this process is stopped */
+        far_socket_grow_receive_buffer(socket->channel.descriptor);
     socket->loop = hello->bulk ? far_net_bulk_loop(network) : network->loop;
     socket->spin = hello->bulk ? network->spin : 0;
     socket->watch = (far_watch){on_ready, socket->channel.descriptor};

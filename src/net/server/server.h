@@ -28,8 +28,11 @@ typedef struct far_net_server {
     far_hello hello;
     far_refs refs;      /* the loop's, and one for each waiter */
     atomic_bool listed; /* in the network's `callers`; changes under their lock */
-    far_dlist node;     /* these two belong to the agent's loop */
+    far_dlist node;     /* this and the next four belong to the agent's loop */
     far_task free_task;
+    struct far_net_server *twin; /* joins an express connection and its one-way connection */
+    uint64_t unconfirmed;        /* how many such messages it has taken */
+    bool at_barrier;
     _Atomic uint64_t last_turn_at;
     bool idle; /* being closed as idle; under the lock */
 
@@ -76,6 +79,10 @@ bool far_net_servers_have_link(const far_network *network, uint64_t incarnation,
 /* Stops another connection of the requester's initiator. Nothing more of it takes effect once that
  * initiator is not draining. */
 far_status far_net_server_fence(far_net_server *requester, uint64_t ticket, far_net_record *record);
+
+/* Gives FAR_PENDING until the connection with `ticket` has taken `count` unconfirmed messages, or
+ * has ended. */
+far_status far_net_server_pass_barrier(far_net_server *server, uint64_t ticket, uint64_t count);
 
 /* Returns whether bytes of a stopped connection of the same initiator may still land. Until they
  * have, that initiator's express connections send nothing, since it takes a fence's reply or a
