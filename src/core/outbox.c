@@ -295,6 +295,9 @@ static void wake_waiters(far_outbox *outbox)
         far_futex_wake(&outbox->changes, INT32_MAX);
 }
 
+/* A post may end other transfers, whose notifications then come back here. */
+static _Thread_local unsigned pumps_on_this_thread;
+
 /* One thread pumps at a time, and it sees whatever the others change while it posts. */
 static void pump(far_outbox *outbox)
 {
@@ -302,8 +305,10 @@ static void pump(far_outbox *outbox)
         return;
     outbox->pumping = true;
     size_t steps = far_loop_current() ? STEPS_ON_A_LOOP : SIZE_MAX;
+    pumps_on_this_thread++;
     while (steps && take_step(outbox))
         steps--;
+    pumps_on_this_thread--;
     outbox->pumping = false;
 
     if (!steps || (!outbox->request && outbox->due))
@@ -409,14 +414,26 @@ static far_status reserve_room(far_outbox *outbox, size_t length, bool may_wait)
     return FAR_OK;
 }
 
-/* Under the lock. Sends the newest record, and waits a moment for it to reach a connection, in case
- * the caller exits next. If the peer turns out to be out of reach, the record is not accepted. */
+/* Under the lock. Sends the stream up to `end` as far as a connection takes it at once, in case the
+ * process ends next. It waits for another thread that is pumping, however long that has to wait for
+ * a processor: no post waits for the peer. */
+static void send_up_to(far_outbox *outbox, uint64_t end)
+{
+    bool may_wait = !pumps_on_this_thread && far_loop_current() != outbox->peer->agent->loop;
+    while (may_wait && outbox->pumping && outbox->furthest < end &&
+           await_change(outbox, far_now() + SEND_WAIT))
+        continue;
+    pump(outbox);
+}
+
+/* Under the lock. Sends the newest record, and waits a moment for a connection that is being made
+ * or is full. If the peer turns out to be out of reach, the record is not accepted. */
 static far_status send_and_wait(far_outbox *outbox, uint64_t start)
 {
     uint64_t end = outbox->buffer.end;
     uint64_t failed_before = outbox->failed_pieces;
+    send_up_to(outbox, end);
     uint64_t until = far_now() + SEND_WAIT;
-    pump(outbox);
     while (outbox->furthest < end && outbox->buffer.received < end &&
            outbox->failed_pieces == failed_before &&
            await_change(outbox, far_min(until, outbox->progress_at + SEND_WAIT)))
@@ -462,7 +479,7 @@ static far_status add(far_peer *peer, const void *message, size_t length, bool m
         if (may_wait)
             status = send_and_wait(outbox, start);
         else
-            pump(outbox);
+            send_up_to(outbox, outbox->buffer.end);
     } else {
         far_send_buffer_unreserve(&outbox->buffer, length);
         status = FAR_FAIL_MEMORY("a notification");

@@ -11,7 +11,8 @@
 
 typedef struct far_outbox far_outbox;
 
-/* Takes a copy of a notification, and never waits. The caller is inside the peer's gate. */
+/* Takes a copy of a notification, and never waits for the peer. The caller is inside the peer's
+ * gate. */
 far_status far_outbox_add(far_peer *peer, const void *message, size_t length);
 
 /* Says that one of the outbox's own transfers has ended. The caller is inside the peer's gate. */

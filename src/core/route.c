@@ -100,6 +100,13 @@ static far_transfer *transfer_at(const far_dlist *node)
     return FAR_CONTAINER(node, far_transfer, route_node);
 }
 
+/* A piece of posted notifications must reach its connection before the post returns, since the
+ * process may end next. So it waits behind no other transfer, and is left to no other thread. */
+static bool is_piece(const far_transfer *transfer)
+{
+    return transfer->outbox && !transfer->calls;
+}
+
 /* A transfer that comes back for a retry has waited once already, and goes to the front. */
 static void add_to_queue(far_route *route, far_transfer *transfer)
 {
@@ -112,7 +119,7 @@ static void add_to_queue(far_route *route, far_transfer *transfer)
                          PASSING_RATIO;
         atomic_store(&transfer->run.awaiting_turn, !transfer->run.retries);
     }
-    bool ahead = transfer->run.retries && !transfer->run.slicer.small;
+    bool ahead = is_piece(transfer) || (transfer->run.retries && !transfer->run.slicer.small);
     far_dlist_append(ahead ? queue->next : queue, &transfer->route_node);
 }
 
@@ -241,7 +248,8 @@ static void submit(far_route *route, far_transfer *transfer, far_work_item *item
 /* Moves `*turn` on to the bulk queue that it picks from. */
 static far_transfer *next_queued(far_route *route, unsigned *turn)
 {
-    if (!far_dlist_empty(&route->small) && route->urgent_chunks < MOST_URGENT_CHUNKS)
+    if (!far_dlist_empty(&route->small) &&
+        (route->urgent_chunks < MOST_URGENT_CHUNKS || is_piece(transfer_at(route->small.next))))
         return transfer_at(route->small.next);
     for (size_t i = 0; i < FAR_BULK_QUEUES; i++) {
         *turn = (*turn + 1) % FAR_BULK_QUEUES;
@@ -413,6 +421,13 @@ void far_route_start(far_route *route, far_transfer *transfer)
         return;
     }
 
+    if (FAR_UNLIKELY(is_piece(transfer))) {
+        far_lock(&route->lock);
+        if (is_wanted(transfer))
+            enqueue(route, transfer);
+        (void)issue_and_unlock(route);
+        return;
+    }
     if (!lock_and_enqueue(route, transfer))
         return;
     if (!small || route->urgent_chunks >= MOST_URGENT_CHUNKS ||

@@ -151,6 +151,28 @@ static void they_outlive_a_sender_that_is_killed(void)
     check_no_more(&ends);
 }
 
+static void they_pass_transfers_that_wait_for_a_stopped_peer(void)
+{
+    enum { BYTES = 64 * FAR_KIB };
+    struct ends ends = meet(process_start(NULL), "");
+    buffer *local = buffer_create(ends.sender, &host_medium, BYTES);
+    buffer *remote = buffer_create(ends.receiver, &host_medium, BYTES);
+    buffer_open(local, 0);
+    buffer_open(remote, 0);
+    ends.peer = node_meet(ends.sender, ends.receiver);
+    plan *moves = plan_create(FAR_WRITE, local, ends.peer, remote, 1);
+    plan_add(moves, 0, 0, BYTES);
+    plan_verify(moves, NULL);
+
+    process_stop(ends.receiver->home);
+    for (unsigned i = 0; i < 300; i++)
+        (void)job_start(moves, NULL);
+    post(&ends, 0, 1000, 16);
+    process_kill(ends.sender->home);
+    process_resume(ends.receiver->home);
+    receive(&ends, 0, 1000, 16);
+}
+
 static void closing_waits_for_a_peer_that_runs(void)
 {
     struct ends ends = connect_ends(NULL, "");
@@ -405,6 +427,7 @@ int main(int argc, char **argv)
         ON_EACH_PATH(they_outlive_a_sender_that_is_killed),
         {"they_outlive_a_sender_that_is_killed/tls", they_outlive_a_sender_that_is_killed,
          "paths=tcp tls=on"},
+        ON_EACH_PATH(they_pass_transfers_that_wait_for_a_stopped_peer),
         ON_EACH_PATH(closing_waits_for_a_peer_that_runs),
         ON_EACH_PATH(what_waits_is_bounded_and_leaves_room_for_other_peers),
         ON_EACH_PATH(a_full_queue_only_delays_them),
