@@ -2,9 +2,6 @@
 
 #include "weights/chain.h"
 
-#include <farcopy/network.h>
-
-#include <openssl/crypto.h>
 #include <stdlib.h>
 
 /* A subscriber that is silent for a minute is forgotten. A rank is not, since its memory may be
@@ -33,7 +30,6 @@ struct far_directory {
     uint64_t counter;  /* for editions and generations; it starts at a random number */
     uint64_t joins;
 
-    rank_state *ranks;
     uint32_t rank_count;
     uint32_t published_count;
     uint32_t retracting_count;
@@ -46,6 +42,8 @@ struct far_directory {
     uint64_t generation; /* of the layouts, or 0 if one has changed */
     document layouts;    /* the number of ranks, and each one's layout */
     document exports;    /* each rank's export, sealed */
+
+    rank_state ranks[];
 };
 
 #define EACH_CLIENT(client, directory)                                                             \
@@ -448,48 +446,15 @@ void far_directory_tick(far_directory *directory)
 
 /* ---- Life ---- */
 
-static far_status invite(far_directory *self, const far_message *invitation)
-{
-    far_member *member = self->member;
-    far_listener_options options = {sizeof options, member->host, member->options.token,
-                                    member->port, 0};
-    FAR_TRY(far_error_raise(&invitation->error));
-    FAR_TRY(far_listener_create(member->agent, &options, &self->listener));
-    FAR_TRY(far_listener_port(self->listener, &member->port));
-    FAR_TRY(far_member_accept(member, invitation->bytes, invitation->length));
-    return far_listener_publish(self->listener, invitation->bytes, invitation->length);
-}
-
-static far_status start(far_directory *self)
-{
-    uint8_t key[FAR_WEIGHTS_KEY_BYTES];
-    if (!(self->ranks = calloc(self->rank_count, sizeof *self->ranks)))
-        return FAR_FAIL_MEMORY("the directory");
-    FAR_TRY(far_random(&self->counter, sizeof self->counter));
-    FAR_TRY(far_random(key, sizeof key));
-    far_message invitation = far_member_invitation(self->member, key);
-    far_status status = invite(self, &invitation);
-    OPENSSL_cleanse(key, sizeof key);
-    if (invitation.bytes)
-        OPENSSL_cleanse(invitation.bytes, invitation.length);
-    free(invitation.bytes);
-    return status;
-}
-
 far_status far_directory_create(far_member *member, uint32_t ranks, far_directory **directory)
 {
-    far_directory *made = calloc(1, sizeof *made);
-    if (!made)
+    far_directory *self = *directory = calloc(1, sizeof *self + ranks * sizeof *self->ranks);
+    if (!self)
         return FAR_FAIL_MEMORY("the directory");
-    made->member = member;
-    made->rank_count = ranks;
-    far_error error;
-    far_error_keep(&error, start(made));
-    if (error.status == FAR_OK)
-        *directory = made;
-    else
-        far_directory_destroy(made);
-    return far_error_raise(&error);
+    self->member = member;
+    self->rank_count = ranks;
+    FAR_TRY(far_random(&self->counter, sizeof self->counter));
+    return far_member_listen(member, &self->listener);
 }
 
 void far_directory_destroy(far_directory *directory)
@@ -504,12 +469,11 @@ void far_directory_destroy(far_directory *directory)
         free(client);
     }
     far_table_clear(&directory->clients);
-    for (uint32_t i = 0; directory->ranks && i < directory->rank_count; i++) {
+    for (uint32_t i = 0; i < directory->rank_count; i++) {
         far_bytes_free(&directory->ranks[i].layout);
         far_bytes_free(&directory->ranks[i].export);
     }
     clear_document(&directory->layouts);
     clear_document(&directory->exports);
-    free(directory->ranks);
     free(directory);
 }

@@ -10,7 +10,8 @@
 
 typedef struct far_directory far_directory;
 
-/* Listens at the member's address, sets its port, and has the member join. */
+/* Listens at the member's address, sets its port, and has the member join. `*directory` is null or
+ * is to be destroyed, even after a failure. */
 far_status far_directory_create(far_member *member, uint32_t ranks, far_directory **directory);
 
 /* Comes after the member's thread has stopped, and before its agent is destroyed. */

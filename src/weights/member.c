@@ -3,9 +3,9 @@
 #include "util/fork.h"
 #include "util/sized.h"
 
+#include <farcopy/backend/crypto.h>
 #include <farcopy/backend/parse.h>
 #include <farcopy/backend/thread.h>
-#include <farcopy/network.h>
 
 #include <openssl/crypto.h>
 #include <stdlib.h>
@@ -95,17 +95,8 @@ bool far_member_send_number(far_member *member, uint64_t id, far_message_type ty
 
 /* ---- The directory ---- */
 
-far_message far_member_invitation(far_member *member, const uint8_t *key)
-{
-    far_message message = {0};
-    far_message_number(&message, INVITATION_MAGIC);
-    far_message_number(&message, PROTOCOL_VERSION);
-    far_message_raw(&message, key, FAR_WEIGHTS_KEY_BYTES);
-    far_message_metadata(&message, member->agent, NULL, 0);
-    return message;
-}
-
-far_status far_member_accept(far_member *member, const void *invitation, size_t length)
+/* Joins the directory that an invitation is from. */
+static far_status join_directory(far_member *member, const void *invitation, size_t length)
 {
     far_reader reader = {invitation, length, false};
     if (far_read_word(&reader) != INVITATION_MAGIC)
@@ -128,6 +119,34 @@ far_status far_member_accept(far_member *member, const void *invitation, size_t 
     return FAR_OK;
 }
 
+static far_status invite(far_member *member, const far_message *invitation, far_listener **listener)
+{
+    far_listener_options options = {sizeof options, member->host, member->options.token,
+                                    member->port, 0};
+    FAR_TRY(far_error_raise(&invitation->error));
+    FAR_TRY(far_listener_create(member->agent, &options, listener));
+    FAR_TRY(far_listener_port(*listener, &member->port));
+    FAR_TRY(join_directory(member, invitation->bytes, invitation->length));
+    return far_listener_publish(*listener, invitation->bytes, invitation->length);
+}
+
+far_status far_member_listen(far_member *member, far_listener **listener)
+{
+    uint8_t key[FAR_WEIGHTS_KEY_BYTES];
+    FAR_TRY(far_random(key, sizeof key));
+    far_message invitation = {0};
+    far_message_number(&invitation, INVITATION_MAGIC);
+    far_message_number(&invitation, PROTOCOL_VERSION);
+    far_message_raw(&invitation, key, sizeof key);
+    far_message_metadata(&invitation, member->agent, NULL, 0);
+    far_status status = invite(member, &invitation, listener);
+    OPENSSL_cleanse(key, sizeof key);
+    if (invitation.bytes)
+        OPENSSL_cleanse(invitation.bytes, invitation.length);
+    free(invitation.bytes);
+    return status;
+}
+
 void far_member_search(far_member *member)
 {
     far_fetch_options options = {sizeof options, member->options.token, FAR_WEIGHTS_SILENCE, 0};
@@ -138,7 +157,7 @@ void far_member_search(far_member *member)
         far_metadata_fetch(member->host, member->port, &options, &invitation, &length);
     far_lock(&member->lock);
     if (status == FAR_OK)
-        status = far_member_accept(member, invitation, length);
+        status = join_directory(member, invitation, length);
     if (invitation)
         OPENSSL_cleanse(invitation, length);
     far_free(invitation);

@@ -8,6 +8,7 @@
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/hash_table.h>
 #include <farcopy/backend/sync.h>
+#include <farcopy/network.h>
 #include <farcopy/weights.h>
 
 #include <pthread.h>
@@ -84,11 +85,9 @@ far_status far_member_check(const far_member *member);
 
 /* The rest is called under the lock. */
 
-/* Makes what the directory's listener serves. */
-far_message far_member_invitation(far_member *member, const uint8_t *key);
-
-/* Joins the directory that an invitation is from. */
-far_status far_member_accept(far_member *member, const void *invitation, size_t length);
+/* For the member that holds the directory. Draws a key, joins, and serves the invitation at its
+ * address. The caller releases `*listener` if that is set, even after a failure. */
+far_status far_member_listen(far_member *member, far_listener **listener);
 
 /* Tries once to find the directory, and releases the lock meanwhile. */
 void far_member_search(far_member *member);
