@@ -55,12 +55,13 @@ static uint64_t next_number(far_directory *self)
     return ++self->counter ? self->counter : ++self->counter;
 }
 
-static void refuse(far_directory *self, far_client *client, const far_error *error)
+/* Sends `status` with this thread's message. */
+static void refuse(far_directory *self, far_client *client, far_status status)
 {
     far_message message = far_message_begin(FAR_WEIGHTS_REFUSAL);
     far_message_number(&message, client->wanting);
-    far_message_number(&message, error->status);
-    far_message_text(&message, error->message);
+    far_message_number(&message, status);
+    far_message_text(&message, far_last_error());
     if (far_member_send(self->member, client->id, &message))
         client->wanting = 0;
 }
@@ -139,12 +140,10 @@ static void answer_want(far_directory *self, far_client *client)
 {
     if (!client->wanting)
         return;
-    far_error error;
-    far_error_keep(&error, !self->edition && self->dissenter
-                               ? far_error_raise(&self->dissent)
-                               : check_still_to_come(self, client->most));
-    if (error.status != FAR_OK) {
-        refuse(self, client, &error);
+    far_status status = !self->edition && self->dissenter ? far_error_raise(&self->dissent)
+                                                          : check_still_to_come(self, client->most);
+    if (status != FAR_OK) {
+        refuse(self, client, status);
         return;
     }
     if (!self->edition || self->ranks[0].version < client->least ||
@@ -290,11 +289,9 @@ static far_status take_layout(far_directory *self, far_client *client, far_reade
 
     far_client *earlier = far_table_get(&self->clients, rank->id);
     if (earlier) {
-        far_error error;
-        far_error_keep(&error, explain_replacement(number));
         vacate(self, earlier);
         earlier->replaced = true;
-        refuse(self, earlier, &error);
+        refuse(self, earlier, explain_replacement(number));
     }
     FAR_TRY(far_bytes_keep(&rank->layout, layout));
     rank->id = client->id;
@@ -426,10 +423,9 @@ void far_directory_receive(far_directory *directory, uint64_t sender, far_messag
     if (!client)
         return;
     client->heard_at = directory->member->ticks;
-    far_error error;
-    far_error_keep(&error, serve(directory, client, type, fields));
-    if (error.status != FAR_OK)
-        refuse(directory, client, &error);
+    far_status status = serve(directory, client, type, fields);
+    if (status != FAR_OK)
+        refuse(directory, client, status);
     if (type != FAR_WEIGHTS_PING)
         release_retractions(directory);
 }

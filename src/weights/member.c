@@ -193,9 +193,8 @@ static void receive(far_member *member, far_notification *notification)
         (void)snprintf(member->news, sizeof member->news, "the directory has closed");
         far_member_signal(member);
     } else if (from_directory && type == FAR_WEIGHTS_PONG) {
-        far_error news;
-        far_read_error(&fields, &news);
-        memcpy(member->news, news.message, sizeof member->news);
+        (void)far_read_error(&fields); /* only its text means anything */
+        (void)snprintf(member->news, sizeof member->news, "%s", far_last_error());
         member->heard_at = member->heard_at ? far_now() : 0;
     }
     member->ops->receive(member, notification->incarnation, type, &fields);

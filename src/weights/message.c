@@ -99,13 +99,12 @@ far_status far_message_open(uint8_t *bytes, size_t length, const uint8_t *key, f
     return FAR_OK;
 }
 
-void far_read_error(far_reader *reader, far_error *error)
+far_status far_read_error(far_reader *reader)
 {
-    error->status = far_status_of_peer((unsigned)far_read_word(reader));
+    far_status status = far_status_of_peer((unsigned)far_read_word(reader));
     far_bytes text = far_read_field(reader);
-    (void)snprintf(error->message, sizeof error->message, "%.*s",
-                   (int)far_min(text.length, sizeof error->message),
-                   text.at ? (const char *)text.at : "");
+    return FAR_FAIL(status, "%.*s", (int)far_min(text.length, FAR_MESSAGE_BYTES),
+                    text.at ? (const char *)text.at : "");
 }
 
 far_status far_bytes_keep(far_bytes *kept, far_bytes given)

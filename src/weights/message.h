@@ -93,8 +93,8 @@ static inline far_bytes far_read_field(far_reader *reader)
     return (far_bytes){at, at ? length : 0};
 }
 
-/* Reads a status and its text. */
-void far_read_error(far_reader *reader, far_error *error);
+/* Reads a status, and makes the text that follows it this thread's message. */
+far_status far_read_error(far_reader *reader);
 
 /* Replaces `*kept` with a copy of `given` that is aligned as malloc aligns. */
 far_status far_bytes_keep(far_bytes *kept, far_bytes given);

@@ -44,14 +44,15 @@ static bool needs_directory(far_member *member)
 }
 
 /* A rank that was replaced, or that counts differently, stays out of later directories too. */
-static void take_refusal(far_publisher *self, const far_error *refusal)
+static void take_refusal(far_publisher *self, far_status status)
 {
     if (self->refusal.status == FAR_ERR_MISMATCH)
         return;
-    if (self->refusal.status == FAR_OK && self->member.started)
+    bool is_first = self->refusal.status == FAR_OK;
+    far_error_keep(&self->refusal, status);
+    if (is_first && self->member.started)
         far_log(FAR_LOG_ERROR, "weights: rank %" PRIu32 " is refused: %s",
-                self->member.options.rank, refusal->message);
-    self->refusal = *refusal;
+                self->member.options.rank, self->refusal.message);
     far_member_signal(&self->member);
 }
 
@@ -59,9 +60,7 @@ static void found_directory(far_member *member, far_status status, bool is_new)
 {
     far_publisher *self = publisher_of(member);
     if (status != FAR_OK) {
-        far_error refusal;
-        far_error_keep(&refusal, status);
-        take_refusal(self, &refusal);
+        take_refusal(self, status);
         return;
     }
     if (is_new && self->refusal.status != FAR_ERR_MISMATCH)
@@ -96,10 +95,8 @@ static void receive(far_member *member, uint64_t sender, far_message_type type, 
         self->drained = true;
         far_member_signal(member);
     } else if (type == FAR_WEIGHTS_REFUSAL) {
-        far_error refusal;
         (void)far_read_word(fields); /* a publisher has no serial */
-        far_read_error(fields, &refusal);
-        take_refusal(self, &refusal);
+        take_refusal(self, far_read_error(fields));
     }
 }
 

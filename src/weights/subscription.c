@@ -352,9 +352,7 @@ static void hear_directory(far_subscriber *self, far_message_type type, far_read
     if (type == FAR_WEIGHTS_OFFER && wanted) {
         take_offer(self, fields);
     } else if (type == FAR_WEIGHTS_REFUSAL && wanted) {
-        far_error refusal;
-        far_read_error(fields, &refusal);
-        far_subscription_end(self, far_error_raise(&refusal));
+        far_subscription_end(self, far_read_error(fields));
     } else if (type == FAR_WEIGHTS_SOURCE && joins && number == self->request) {
         take_source(self, fields);
     } else if (type == FAR_WEIGHTS_CLOSING && joins) {
