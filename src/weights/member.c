@@ -1,6 +1,5 @@
 #include "weights/member.h"
 
-#include "util/fork.h"
 #include "util/sized.h"
 
 #include <farcopy/backend/crypto.h>
@@ -226,15 +225,14 @@ static void *serve(void *argument)
         (void)far_queue_wait(member->queue, events, FAR_COUNT(events),
                              until - far_min(until, far_now()), &count); /* or none came */
         far_lock(&member->lock);
-        bool ended = member->yielded;
-        member->yielded = false;
+        bool tests_due = false;
         for (size_t i = 0; i < count; i++) {
             if (events[i].notification)
                 receive(member, events[i].notification);
-            ended |= !events[i].notification;
+            tests_due |= !events[i].notification || !events[i].notification->length;
             far_free(events[i].notification);
         }
-        if (ended)
+        if (tests_due && member->ops->transfers_ended)
             member->ops->transfers_ended(member);
         if (far_now() >= tick_at) {
             tick(member);
@@ -248,12 +246,6 @@ static void *serve(void *argument)
 void far_member_wake(far_member *member)
 {
     (void)far_notify_post(member->agent, NULL, "", 0); /* or else the next tick wakes it */
-}
-
-void far_member_yield(far_member *member)
-{
-    member->yielded = true;
-    far_member_wake(member);
 }
 
 far_status far_member_wait(far_member *member, uint64_t until)
@@ -347,9 +339,4 @@ void far_member_close(far_member *member)
     far_table_clear(&member->peers);
     free((void *)member->options.token);
     OPENSSL_cleanse(member->key, sizeof member->key);
-}
-
-far_status far_member_check(const far_member *member)
-{
-    return far_fork_check(member->fork_epoch);
 }

@@ -3,6 +3,7 @@
 #ifndef FAR_WEIGHTS_MEMBER_H
 #define FAR_WEIGHTS_MEMBER_H
 
+#include "util/fork.h"
 #include "weights/message.h"
 
 #include <farcopy/backend/clock.h>
@@ -33,7 +34,7 @@ typedef struct far_member_ops {
     /* Members are named by their agents' incarnations. */
     void (*receive)(far_member *member, uint64_t sender, far_message_type type, far_reader *fields);
 
-    /* Some transfers have ended. They may have been released since, so the role tests its own. */
+    /* Optional. Some transfers may have ended or been released, so the role tests its own. */
     void (*transfers_ended)(far_member *member);
     void (*tick)(far_member *member);
 } far_member_ops;
@@ -54,7 +55,6 @@ struct far_member {
     far_mutex lock;
     _Atomic uint32_t changes; /* the word that waiting callers sleep on */
     bool stopping;
-    bool yielded;
     uint64_t ticks;
     far_table peers; /* by incarnation */
 
@@ -78,10 +78,8 @@ void far_member_close(far_member *member);
 #define FAR_CHECK_MEMBER(handle)                                                                   \
     do {                                                                                           \
         FAR_REQUIRE(handle);                                                                       \
-        FAR_TRY(far_member_check(&(handle)->member));                                              \
+        FAR_TRY(far_fork_check((handle)->member.fork_epoch));                                      \
     } while (0)
-
-far_status far_member_check(const far_member *member);
 
 /* The rest is called under the lock. */
 
@@ -92,11 +90,9 @@ far_status far_member_listen(far_member *member, far_listener **listener);
 /* Tries once to find the directory, and releases the lock meanwhile. */
 void far_member_search(far_member *member);
 
-/* Has the thread look for the directory soon, if the role needs it and it is silent. */
+/* Has the thread call `transfers_ended` after the events that are waiting, and look for the
+ * directory soon if the role needs it and it is silent. */
 void far_member_wake(far_member *member);
-
-/* Has the thread call `transfers_ended` once more, after the events that are waiting. */
-void far_member_yield(far_member *member);
 
 bool far_member_hears_directory(const far_member *member);
 

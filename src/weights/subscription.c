@@ -184,7 +184,7 @@ static far_status advance(far_subscriber *self)
         FAR_TRY(accept_piece(self, &receipt));
         /* Where the bytes come faster than this thread takes them, it has other duties too. */
         if (self->pull.landed % FAR_PULL_WINDOW == 0 && self->pull.landed < count) {
-            far_member_yield(&self->member);
+            far_member_wake(&self->member);
             return FAR_PENDING;
         }
     }
