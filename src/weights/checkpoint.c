@@ -91,9 +91,8 @@ static far_status check_is_new(far_checkpoint *self, far_checkpoint_file *file)
     return far_table_put(&self->by_inode, key, file);
 }
 
-static far_status open_file(far_checkpoint *self, far_agent *agent, size_t number)
+static far_status open_file(far_checkpoint *self, far_agent *agent, far_checkpoint_file *file)
 {
-    far_checkpoint_file *file = &self->files[number];
     far_region_info info = FAR_INIT(info);
     int descriptor = -1;
     far_status status = open_regular(file->path, &descriptor, &file->opened);
@@ -107,7 +106,7 @@ static far_status open_file(far_checkpoint *self, far_agent *agent, size_t numbe
     if (status != FAR_OK)
         return far_fail(status, "%s: %s", file->path, far_last_error());
     FAR_TRY(far_region_describe(file->region, &info));
-    self->ids[number] = info.file;
+    file->id = info.file;
     file->layout_end = self->layouts.length;
     return FAR_OK;
 }
@@ -190,7 +189,7 @@ static far_status open_files(far_checkpoint *self, const far_member *member, uin
                             self->file_count);
         if (options->interrupted && options->interrupted(options->context))
             return FAR_FAIL(FAR_ERR_CANCELLED, "the load was interrupted");
-        FAR_TRY(open_file(self, member->agent, i));
+        FAR_TRY(open_file(self, member->agent, &self->files[i]));
     }
     return FAR_OK;
 }
@@ -203,8 +202,6 @@ far_status far_checkpoint_open(far_checkpoint *self, const far_member *member, c
         FAR_TRY(add_folder(self, path));
     else
         FAR_TRY(ends_with(path, ".json") ? add_indexed(self, path) : add_path(self, "", 0, path));
-    if (!(self->ids = calloc(self->file_count + 1, sizeof *self->ids)))
-        return FAR_FAIL_MEMORY("a checkpoint");
     FAR_TRY(open_files(self, member, until));
 
     /* The layouts have stopped moving only now. */
@@ -243,7 +240,6 @@ void far_checkpoint_close(far_checkpoint *self)
         free(self->files[i].path);
     }
     free(self->files);
-    free(self->ids);
     far_table_clear(&self->by_inode);
     free(self->layouts.bytes);
     far_catalog_clear(&self->catalog);

@@ -11,6 +11,7 @@ typedef struct far_checkpoint_file {
     char *path;
     struct stat opened; /* as it was when its header was read */
     far_region *region;
+    uint64_t id; /* of the region */
     size_t layout_end;
 } far_checkpoint_file;
 
@@ -18,7 +19,6 @@ typedef struct far_checkpoint {
     far_checkpoint_file *files;
     size_t file_count;
     size_t file_capacity;
-    uint64_t *ids; /* of the files' regions */
     far_table by_inode;
     far_layout layouts;
     far_catalog catalog;

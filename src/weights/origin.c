@@ -46,13 +46,6 @@ static void end_fetch(far_origin *origin)
     origin->fetch = NULL;
 }
 
-far_status far_origin_test(far_origin *origin)
-{
-    FAR_TRY(far_transfer_test(origin->fetch));
-    end_fetch(origin);
-    return FAR_OK;
-}
-
 static void forget_catalog(far_origin *origin)
 {
     far_plan_clear(&origin->plan);
@@ -79,12 +72,12 @@ static far_status read_layouts(far_catalog *catalog, far_bytes document)
 static far_status make_sources(far_origin *origin)
 {
     origin->sources = calloc(origin->catalog.source_count + 1, sizeof *origin->sources);
-    origin->failed = calloc(origin->catalog.source_count + 1, sizeof *origin->failed);
-    return origin->sources && origin->failed ? FAR_OK : FAR_FAIL_MEMORY("the sources");
+    return origin->sources ? FAR_OK : FAR_FAIL_MEMORY("the sources");
 }
 
 far_status far_origin_read(far_origin *origin, const uint8_t *key)
 {
+    end_fetch(origin);
     if (origin->layouts.at) {
         far_bytes layouts = origin->layouts;
         origin->layouts = (far_bytes){0};
@@ -103,21 +96,21 @@ far_status far_origin_read(far_origin *origin, const uint8_t *key)
     FAR_TRY(make_sources(origin));
     FAR_TRY(far_message_open((uint8_t *)origin->exports.at, origin->exports.length, key, &reader));
     for (uint32_t i = 0; i < origin->catalog.source_count; i++)
-        origin->sources[i].export = far_export_read(&reader);
+        origin->sources[i] = far_export_read(&reader);
     if (reader.failed || reader.left)
         return FAR_FAIL(FAR_ERR_PROTOCOL, "the directory's exports are malformed");
     return FAR_OK;
 }
 
-far_status far_origin_adopt(far_origin *origin, far_catalog *catalog, const uint64_t *ids)
+far_status far_origin_adopt(far_origin *origin, far_checkpoint *checkpoint)
 {
-    far_origin_end_version(origin);
-    forget_catalog(origin);
-    origin->catalog = *catalog;
-    *catalog = (far_catalog){0};
+    far_origin_close(origin);
+    origin->catalog = checkpoint->catalog;
+    checkpoint->catalog = (far_catalog){0};
     FAR_TRY(make_sources(origin));
-    for (uint32_t i = 0; i < origin->catalog.source_count; i++)
-        origin->sources[i].export.keys = (far_bytes){(const uint8_t *)&ids[i], sizeof *ids};
+    for (size_t i = 0; i < checkpoint->file_count; i++)
+        origin->sources[i].keys =
+            (far_bytes){(uint8_t *)&checkpoint->files[i].id, sizeof(uint64_t)};
     return FAR_OK;
 }
 
@@ -126,7 +119,8 @@ far_status far_origin_plan(far_origin *origin, const far_slicing *slicing, size_
     if (origin->plan.pieces)
         return FAR_OK;
     uint64_t began = far_now();
-    FAR_TRY(far_plan_from_catalog(&origin->plan, slicing, first, &origin->catalog, origin->failed));
+    FAR_TRY(
+        far_plan_from_catalog(&origin->plan, slicing, first, &origin->catalog, origin->sources));
     origin->plan_time = origin->catalog_time + far_now() - began;
     origin->catalog_time = 0;
     origin->plans++;
@@ -135,7 +129,7 @@ far_status far_origin_plan(far_origin *origin, const far_slicing *slicing, size_
 
 void far_origin_fail(far_origin *origin, uint32_t source)
 {
-    origin->failed[source] = true;
+    origin->sources[source].failed = true;
     origin->plan_is_partial = true;
     far_plan_clear(&origin->plan);
 }
@@ -149,9 +143,7 @@ void far_origin_end_version(far_origin *origin)
     far_bytes_free(&origin->layouts);
     far_bytes_free(&origin->exports);
     free(origin->sources);
-    free(origin->failed);
     origin->sources = NULL;
-    origin->failed = NULL;
 }
 
 void far_origin_close(far_origin *origin)

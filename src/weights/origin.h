@@ -3,6 +3,7 @@
 #ifndef FAR_WEIGHTS_ORIGIN_H
 #define FAR_WEIGHTS_ORIGIN_H
 
+#include "weights/checkpoint.h"
 #include "weights/pull.h"
 
 /* Zero is no origin. */
@@ -15,9 +16,7 @@ typedef struct far_origin {
     uint64_t plan_time;
     uint64_t catalog_time; /* which counts towards the next plan's */
 
-    /* Of one version. Each array has an element for each of the catalog's sources. */
-    far_source *sources;
-    bool *failed;
+    far_source *sources; /* of one version; one for each of the catalog's */
 
     /* The directory's documents. */
     far_transfer *fetch;
@@ -26,17 +25,14 @@ typedef struct far_origin {
     far_bytes exports;
 } far_origin;
 
-/* Starts reading the documents that an offer names, from its generation on. */
+/* Posts `fetch`, which reads the documents that an offer names, from its generation on. */
 far_status far_origin_fetch(far_origin *origin, far_member *member, far_reader *offer);
 
-/* Gives FAR_PENDING until the documents have come, and then how the read went. */
-far_status far_origin_test(far_origin *origin);
-
-/* Makes the catalog and the sources from the documents. */
+/* Makes the catalog and the sources from the documents, once `fetch` is done. */
 far_status far_origin_read(far_origin *origin, const uint8_t *key);
 
-/* Takes over the catalog of a checkpoint, whose files have these ids. */
-far_status far_origin_adopt(far_origin *origin, far_catalog *catalog, const uint64_t *ids);
+/* Takes over the catalog of a checkpoint, whose files become the sources. */
+far_status far_origin_adopt(far_origin *origin, far_checkpoint *checkpoint);
 
 /* Makes sure that there is a plan for the pieces from `first` on, without the failed sources. */
 far_status far_origin_plan(far_origin *origin, const far_slicing *slicing, size_t first);

@@ -236,7 +236,7 @@ static far_status take_from(planner *self, const far_box *to, const far_catalog_
 /* Each part begins with another of the tensor's boxes, so ranks that hold the same share the work.
  */
 static far_status cover_part(planner *self, const far_slicing *slicing, size_t number,
-                             const far_catalog *catalog, const bool *failed)
+                             const far_catalog *catalog, const far_source *sources)
 {
     const far_box *to = slicing->parts[number].box;
     const far_catalog_entry *entries = NULL;
@@ -247,7 +247,7 @@ static far_status cover_part(planner *self, const far_slicing *slicing, size_t n
         push(&self->missing, far_slicing_bounds(slicing, &slicing->parts[number]), to->dimensions));
     for (size_t i = 0; i < count && self->missing.count; i++) {
         const far_catalog_entry *entry = &entries[(number + i) % count];
-        if (!failed || !failed[entry->source])
+        if (!sources || !sources[entry->source].failed)
             FAR_TRY(take_from(self, to, entry));
     }
     if (!self->missing.count)
@@ -260,7 +260,7 @@ static far_status cover_part(planner *self, const far_slicing *slicing, size_t n
 }
 
 static far_status cover_pieces(planner *self, const far_slicing *slicing, size_t first_piece,
-                               const far_catalog *catalog, const bool *failed)
+                               const far_catalog *catalog, const far_source *sources)
 {
     /* An empty shard has no part, and must be of a tensor that exists all the same. */
     FAR_LAYOUT_EACH (box, &slicing->shards->layout) {
@@ -272,7 +272,7 @@ static far_status cover_pieces(planner *self, const far_slicing *slicing, size_t
     for (size_t piece = first_piece; piece < slicing->piece_count; piece++) {
         begin_piece(self, piece);
         for (size_t i = far_slicing_first_part(slicing, piece); i < slicing->piece_ends[piece]; i++)
-            FAR_TRY(cover_part(self, slicing, i, catalog, failed));
+            FAR_TRY(cover_part(self, slicing, i, catalog, sources));
         end_piece(self);
     }
     return FAR_OK;
@@ -286,11 +286,11 @@ static far_status begin(far_plan *plan, const far_slicing *slicing)
 }
 
 far_status far_plan_from_catalog(far_plan *plan, const far_slicing *slicing, size_t first_piece,
-                                 const far_catalog *catalog, const bool *failed)
+                                 const far_catalog *catalog, const far_source *sources)
 {
     planner self = {.plan = plan};
     FAR_TRY(begin(plan, slicing));
-    far_status status = cover_pieces(&self, slicing, first_piece, catalog, failed);
+    far_status status = cover_pieces(&self, slicing, first_piece, catalog, sources);
     free(self.missing.numbers);
     free(self.spare.numbers);
     if (status != FAR_OK)

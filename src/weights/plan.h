@@ -55,10 +55,10 @@ typedef struct far_plan {
     size_t number_capacity;
 } far_plan;
 
-/* Plans the pieces from `first_piece` on, so that each item is read once. `failed` is null, or says
- * of each source whether to do without it. After an error there is no plan. */
+/* Plans the pieces from `first_piece` on, so that each item is read once. It does without those of
+ * the `sources`, which may be null, that have failed. After an error there is no plan. */
 far_status far_plan_from_catalog(far_plan *plan, const far_slicing *slicing, size_t first_piece,
-                                 const far_catalog *catalog, const bool *failed);
+                                 const far_catalog *catalog, const far_source *sources);
 
 /* Plans all pieces from source 0, which has the same slicing. `places` has an address and a region,
  * as two numbers, for each of its shards that is not empty. */

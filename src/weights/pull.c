@@ -36,7 +36,7 @@ static far_status find_peer(far_pull *pull, far_source *source, far_peer **peer)
 {
     if (source->peer && far_member_peer(pull->member, source->peer, peer) == FAR_OK)
         return FAR_OK;
-    FAR_TRY(far_member_add_peer(pull->member, source->export.metadata, &source->peer));
+    FAR_TRY(far_member_add_peer(pull->member, source->metadata, &source->peer));
     return far_member_peer(pull->member, source->peer, peer);
 }
 
@@ -44,7 +44,7 @@ static far_status find_peer(far_pull *pull, far_source *source, far_peer **peer)
 static far_status add_keys(const far_pull *pull, const far_pull_slot *slot,
                            const far_plan_run *planned, size_t count, far_run *runs)
 {
-    far_bytes keys = pull->sources[planned->source].export.keys;
+    far_bytes keys = pull->sources[planned->source].keys;
     for (size_t i = 0; i < count; i++) {
         const far_plan_run *run = &planned[i];
         bool staged = run->local_region == FAR_PLAN_STAGED;
@@ -66,7 +66,7 @@ static far_status post_runs(far_pull *pull, far_pull_slot *slot, const far_plan_
                             size_t count)
 {
     far_source *source = &pull->sources[planned->source];
-    bool is_file = !source->export.metadata.at;
+    bool is_file = !source->metadata.at;
     far_peer *peer = NULL;
     pull->failed_source = planned->source;
     if (!is_file)

@@ -7,12 +7,6 @@
 
 #define FAR_PULL_WINDOW 16
 
-/* A rank, a relay or a file. A file has no metadata, and its id as its one key. */
-typedef struct far_source {
-    far_export export;
-    uint64_t peer; /* 0 until its metadata is loaded */
-} far_source;
-
 typedef struct far_pull_transfer {
     far_transfer *transfer;
     uint32_t source;

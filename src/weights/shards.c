@@ -177,10 +177,8 @@ void far_shards_write_export(const far_shards *self, far_message *message)
     far_message_metadata(message, self->agent, self->exported, self->region_count);
 }
 
-far_export far_export_read(far_reader *reader)
+far_source far_export_read(far_reader *reader)
 {
-    far_export export;
-    export.keys = far_read_field(reader);
-    export.metadata = far_read_field(reader);
-    return export;
+    far_bytes keys = far_read_field(reader);
+    return (far_source){.keys = keys, .metadata = far_read_field(reader)};
 }

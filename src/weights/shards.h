@@ -37,12 +37,15 @@ void far_shards_revoke(far_shards *self);
 /* Writes what a reader needs of the export: its keys and its metadata. */
 void far_shards_write_export(const far_shards *self, far_message *message);
 
-/* An export as its reader has it. It points into the message that it came in. */
-typedef struct far_export {
+/* A rank or a relay, which points into the message that its export came in. Or a file, which has no
+ * metadata, and its id as its one key. */
+typedef struct far_source {
     far_bytes keys;
     far_bytes metadata;
-} far_export;
+    uint64_t peer; /* 0 until its metadata is loaded */
+    bool failed;
+} far_source;
 
-far_export far_export_read(far_reader *reader);
+far_source far_export_read(far_reader *reader);
 
 #endif

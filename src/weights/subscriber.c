@@ -1,7 +1,6 @@
 #include "weights/subscriber.h"
 
 #include "util/sized.h"
-#include "weights/checkpoint.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -172,7 +171,7 @@ static far_status load(far_subscriber *self, far_checkpoint *checkpoint, const c
     far_status status = far_checkpoint_open(checkpoint, &self->member, path, until);
     far_lock(&self->member.lock);
     FAR_TRY(status);
-    FAR_TRY(far_origin_adopt(&self->origin, &checkpoint->catalog, checkpoint->ids));
+    FAR_TRY(far_origin_adopt(&self->origin, checkpoint));
     far_subscription_load(self);
     status = await_end(self, until);
     if (status == FAR_ERR_IO)

@@ -262,7 +262,7 @@ static far_status prepare(far_subscriber *self)
 
 static void take_documents(far_subscriber *self)
 {
-    far_status status = far_origin_test(&self->origin);
+    far_status status = far_transfer_test(self->origin.fetch);
     if (status == FAR_PENDING)
         return;
     if (status != FAR_OK)
@@ -303,7 +303,7 @@ static far_status take_export(far_subscriber *self, const far_reader *fields)
     far_upstream *upstream = &self->upstream;
     FAR_TRY(far_bytes_keep(&upstream->message, (far_bytes){fields->at, fields->left}));
     far_reader kept = {upstream->message.at, upstream->message.length, false};
-    upstream->source.export = far_export_read(&kept);
+    upstream->source = far_export_read(&kept);
     return far_plan_from_relay(&upstream->plan, &self->slicing, &kept);
 }
 
