@@ -46,20 +46,29 @@ far_block far_box_span(const far_box *box)
     return span;
 }
 
-void far_box_nest(const far_box *to, const far_box *from, const uint64_t *offset,
-                  const uint64_t *shape, far_nest *nest)
+void far_box_nest(const far_box *to, const far_box *from, const uint64_t *bounds, far_nest *nest)
 {
     nest->to = to->address;
     nest->from = from->address;
     nest->length = to->item_bytes;
     nest->depth = to->dimensions;
     for (size_t i = 0; i < to->dimensions; i++) {
-        far_axis axis = {shape[i], far_box_strides(to)[i], far_box_strides(from)[i]};
-        nest->to += (offset[i] - far_box_offset(to)[i]) * (uint64_t)axis.to;
-        nest->from += (offset[i] - far_box_offset(from)[i]) * (uint64_t)axis.from;
+        far_axis axis = {bounds[to->dimensions + i], far_box_strides(to)[i],
+                         far_box_strides(from)[i]};
+        nest->to += (bounds[i] - far_box_offset(to)[i]) * (uint64_t)axis.to;
+        nest->from += (bounds[i] - far_box_offset(from)[i]) * (uint64_t)axis.from;
         nest->axes[to->dimensions - 1 - i] = axis;
     }
     far_nest_simplify(nest);
+}
+
+far_status far_bounds_push(far_bounds_list *list, const uint64_t *bounds, size_t dimensions)
+{
+    FAR_TRY(FAR_RESERVE(list->numbers, list->capacity, list->length + 2 * dimensions));
+    memcpy(list->numbers + list->length, bounds, 2 * dimensions * sizeof *bounds);
+    list->length += 2 * dimensions;
+    list->count++;
+    return FAR_OK;
 }
 
 far_shape_text far_shape_format(const uint64_t *numbers, size_t count)

@@ -60,10 +60,19 @@ uint64_t far_box_bytes(const far_box *box);
 /* The range from the lowest to the highest byte of a box that is not empty. */
 far_block far_box_span(const far_box *box);
 
-/* Makes the simplified nest that copies the items at `offset` of the tensor, of `shape`, which lie
- * in both boxes and are not none. */
-void far_box_nest(const far_box *to, const far_box *from, const uint64_t *offset,
-                  const uint64_t *shape, far_nest *nest);
+/* Makes the simplified nest that copies the items within `bounds`, which lie in both boxes and are
+ * not none. *Bounds* are an offset in the tensor and then a shape, as far_box_offset gives. */
+void far_box_nest(const far_box *to, const far_box *from, const uint64_t *bounds, far_nest *nest);
+
+/* A growing list of bounds. Zero is an empty one, and its user frees `numbers`. */
+typedef struct far_bounds_list {
+    uint64_t *numbers;
+    size_t length; /* in numbers, like `capacity` */
+    size_t capacity;
+    size_t count;
+} far_bounds_list;
+
+far_status far_bounds_push(far_bounds_list *list, const uint64_t *bounds, size_t dimensions);
 
 /* Numbers as Python writes a tuple. */
 typedef struct far_shape_text {

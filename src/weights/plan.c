@@ -16,18 +16,11 @@ enum {
     LEAST_ALIKE_BLOCKS = 128,
 };
 
-/* A list of boxes within one tensor, each as its offset and its shape. */
-typedef struct boxes {
-    uint64_t *numbers;
-    size_t count;
-    size_t capacity; /* in numbers */
-} boxes;
-
 typedef struct planner {
     far_plan *plan;
     far_plan_piece *piece;
-    boxes missing; /* of the part that is being planned */
-    boxes spare;
+    far_bounds_list missing; /* of the part that is being planned */
+    far_bounds_list spare;
 } planner;
 
 /* ---- Runs ---- */
@@ -55,14 +48,10 @@ static far_status add_scatter(planner *self, const far_box *to, const far_box *f
                               const uint64_t *bounds)
 {
     far_plan *plan = self->plan;
-    size_t numbers = 2 * (size_t)to->dimensions;
     FAR_TRY(FAR_RESERVE(plan->scatters, plan->scatter_capacity, plan->scatter_count + 1));
-    FAR_TRY(FAR_RESERVE(plan->numbers, plan->number_capacity, plan->number_count + numbers));
-    memcpy(plan->numbers + plan->number_count, bounds, numbers * sizeof *bounds);
     plan->scatters[plan->scatter_count++] =
-        (far_plan_scatter){to, from, plan->number_count, self->piece->staging_bytes};
-    plan->number_count += numbers;
-    return FAR_OK;
+        (far_plan_scatter){to, from, plan->bounds.length, self->piece->staging_bytes};
+    return far_bounds_push(&plan->bounds, bounds, to->dimensions);
 }
 
 /* Plans the copy of the items within `bounds`. A run cannot go backwards, so a source that is
@@ -77,7 +66,7 @@ static far_status add_overlap(planner *self, const far_box *to, const far_catalo
                         .to_gpu = to->on_gpu,
                         .from_gpu = from->on_gpu};
     far_nest nest;
-    far_box_nest(to, from, bounds, bounds + to->dimensions, &nest);
+    far_box_nest(to, from, bounds, &nest);
     bool forwards = far_nest_inner(&nest).from >= 0;
     if (forwards && nest.length >= (to->on_gpu ? LEAST_GPU_BLOCK : LEAST_HOST_BLOCK))
         return add_runs(self->plan, &nest, run);
@@ -97,10 +86,9 @@ static far_status add_overlap(planner *self, const far_box *to, const far_catalo
 void far_plan_scatter_nest(const far_plan *plan, const far_plan_scatter *scatter, uint64_t buffer,
                            far_nest *nest)
 {
-    const uint64_t *bounds = plan->numbers + scatter->bounds;
     far_nest whole;
     far_nest gather;
-    far_box_nest(scatter->to, scatter->from, bounds, bounds + scatter->to->dimensions, &whole);
+    far_box_nest(scatter->to, scatter->from, plan->bounds.numbers + scatter->bounds, &whole);
     far_nest_split(&whole, buffer + scatter->staged, &gather, nest);
 }
 
@@ -169,14 +157,6 @@ static void end_piece(planner *self)
 
 /* ---- Covering a part with the sources' boxes ---- */
 
-static far_status push(boxes *list, const uint64_t *bounds, size_t dimensions)
-{
-    size_t numbers = 2 * dimensions;
-    FAR_TRY(FAR_RESERVE(list->numbers, list->capacity, (list->count + 1) * numbers));
-    memcpy(list->numbers + list->count++ * numbers, bounds, numbers * sizeof *bounds);
-    return FAR_OK;
-}
-
 /* Returns false if the two share no item. */
 static bool intersect(const uint64_t *bounds, const far_box *box, size_t count, uint64_t *overlap)
 {
@@ -194,17 +174,18 @@ static bool intersect(const uint64_t *bounds, const far_box *box, size_t count, 
 
 /* Pushes what is left of `bounds` around `hole`, as up to two boxes for each dimension. It
  * overwrites `bounds`. */
-static far_status push_around(boxes *list, uint64_t *bounds, const uint64_t *hole, size_t count)
+static far_status push_around(far_bounds_list *list, uint64_t *bounds, const uint64_t *hole,
+                              size_t count)
 {
     for (size_t i = 0; i < count; i++) {
         uint64_t end = bounds[i] + bounds[count + i];
         bounds[count + i] = hole[i] - bounds[i];
         if (bounds[count + i])
-            FAR_TRY(push(list, bounds, count));
+            FAR_TRY(far_bounds_push(list, bounds, count));
         bounds[i] = hole[i] + hole[count + i];
         bounds[count + i] = end - bounds[i];
         if (bounds[count + i])
-            FAR_TRY(push(list, bounds, count));
+            FAR_TRY(far_bounds_push(list, bounds, count));
         bounds[i] = hole[i];
         bounds[count + i] = hole[count + i];
     }
@@ -215,8 +196,8 @@ static far_status push_around(boxes *list, uint64_t *bounds, const uint64_t *hol
 static far_status take_from(planner *self, const far_box *to, const far_catalog_entry *source)
 {
     size_t count = to->dimensions;
-    boxes *left = &self->spare;
-    left->count = 0;
+    far_bounds_list *left = &self->spare;
+    left->count = left->length = 0;
     for (size_t i = 0; i < self->missing.count; i++) {
         uint64_t *bounds = self->missing.numbers + i * 2 * count;
         uint64_t overlap[2 * FAR_MAX_DIMENSIONS];
@@ -224,10 +205,10 @@ static far_status take_from(planner *self, const far_box *to, const far_catalog_
             FAR_TRY(add_overlap(self, to, source, overlap));
             FAR_TRY(push_around(left, bounds, overlap, count));
         } else {
-            FAR_TRY(push(left, bounds, count));
+            FAR_TRY(far_bounds_push(left, bounds, count));
         }
     }
-    boxes old = self->missing;
+    far_bounds_list old = self->missing;
     self->missing = *left;
     self->spare = old;
     return FAR_OK;
@@ -242,9 +223,8 @@ static far_status cover_part(planner *self, const far_slicing *slicing, size_t n
     const far_catalog_entry *entries = NULL;
     size_t count = 0;
     FAR_TRY(far_catalog_find(catalog, to, &entries, &count));
-    self->missing.count = 0;
-    FAR_TRY(
-        push(&self->missing, far_slicing_bounds(slicing, &slicing->parts[number]), to->dimensions));
+    self->missing.count = self->missing.length = 0;
+    FAR_TRY(far_bounds_push(&self->missing, far_slicing_bounds(slicing, number), to->dimensions));
     for (size_t i = 0; i < count && self->missing.count; i++) {
         const far_catalog_entry *entry = &entries[(number + i) % count];
         if (!sources || !sources[entry->source].failed)
@@ -311,9 +291,8 @@ static far_status mirror_pieces(planner *self, const far_slicing *slicing, far_r
                 address = far_read_word(places);
                 run.remote_region = (uint32_t)far_read_word(places);
             }
-            const uint64_t *bounds = far_slicing_bounds(slicing, &slicing->parts[i]);
             far_nest nest;
-            far_box_nest(box, box, bounds, bounds + box->dimensions, &nest);
+            far_box_nest(box, box, far_slicing_bounds(slicing, i), &nest);
             nest.from += address - box->address;
             run.local_region = box->region;
             run.to_gpu = run.from_gpu = box->on_gpu;
@@ -338,6 +317,6 @@ void far_plan_clear(far_plan *plan)
     free(plan->pieces);
     free(plan->runs);
     free(plan->scatters);
-    free(plan->numbers);
+    free(plan->bounds.numbers);
     memset(plan, 0, sizeof *plan);
 }

@@ -29,7 +29,7 @@ typedef struct far_plan_run {
 typedef struct far_plan_scatter {
     const far_box *to;
     const far_box *from;
-    size_t bounds;   /* where the offset and the shape of their overlap begin in `numbers` */
+    size_t bounds;   /* where those of their overlap begin in the plan's */
     uint64_t staged; /* its offset in the buffer */
 } far_plan_scatter;
 
@@ -50,9 +50,7 @@ typedef struct far_plan {
     far_plan_scatter *scatters;
     size_t scatter_count;
     size_t scatter_capacity;
-    uint64_t *numbers;
-    size_t number_count;
-    size_t number_capacity;
+    far_bounds_list bounds;
 } far_plan;
 
 /* Plans the pieces from `first_piece` on, so that each item is read once. It does without those of

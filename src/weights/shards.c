@@ -63,7 +63,7 @@ static int by_address(const void *left, const void *right)
 static far_status check_destination(const far_box *box, const far_region_info *region)
 {
     far_nest nest;
-    far_box_nest(box, box, far_box_offset(box), far_box_shape(box), &nest);
+    far_box_nest(box, box, far_box_offset(box), &nest);
     if (!far_nest_is_disjoint(&nest))
         return FAR_FAIL(FAR_ERR_INVALID, "the strides of '%.200s' let its items overlap",
                         far_box_name(box));

@@ -35,17 +35,12 @@ static far_status end_piece(cutter *self)
 static far_status add_part(cutter *self, uint64_t bytes)
 {
     far_slicing *slicing = self->slicing;
-    size_t numbers = 2 * (size_t)self->box->dimensions;
     if (self->filled + bytes > self->piece_bytes)
         FAR_TRY(end_piece(self));
     FAR_TRY(FAR_RESERVE(slicing->parts, slicing->part_capacity, slicing->part_count + 1));
-    FAR_TRY(
-        FAR_RESERVE(slicing->numbers, slicing->number_capacity, slicing->number_count + numbers));
-    memcpy(slicing->numbers + slicing->number_count, self->bounds, numbers * sizeof(uint64_t));
-    slicing->parts[slicing->part_count++] = (far_part){self->box, slicing->number_count};
-    slicing->number_count += numbers;
+    slicing->parts[slicing->part_count++] = (far_part){self->box, slicing->bounds.length};
     self->filled += bytes;
-    return FAR_OK;
+    return far_bounds_push(&slicing->bounds, self->bounds, self->box->dimensions);
 }
 
 /* Cutting the outermost dimension keeps blocks long. A transposed view and its source differ on
@@ -149,7 +144,7 @@ far_status far_slicing_open(far_slicing *self, const far_shards *shards)
 void far_slicing_close(far_slicing *self)
 {
     free(self->parts);
-    free(self->numbers);
+    free(self->bounds.numbers);
     free(self->piece_ends);
 }
 
@@ -158,9 +153,8 @@ uint64_t far_slicing_checksum(const far_slicing *self, size_t piece)
     uint64_t checksum = 0;
     for (size_t i = far_slicing_first_part(self, piece); i < self->piece_ends[piece]; i++) {
         const far_box *box = self->parts[i].box;
-        const uint64_t *bounds = far_slicing_bounds(self, &self->parts[i]);
         far_nest nest;
-        far_box_nest(box, box, bounds, bounds + box->dimensions, &nest);
+        far_box_nest(box, box, far_slicing_bounds(self, i), &nest);
         checksum = far_nest_checksum(&nest, checksum);
     }
     return checksum;

@@ -12,7 +12,7 @@
 
 typedef struct far_part {
     const far_box *box;
-    size_t numbers; /* where its offset in the tensor and its shape begin in the slicing's */
+    size_t bounds; /* where its own begin in the slicing's */
 } far_part;
 
 typedef struct far_slicing {
@@ -22,9 +22,7 @@ typedef struct far_slicing {
     far_part *parts;
     size_t part_count;
     size_t part_capacity;
-    uint64_t *numbers;
-    size_t number_count;
-    size_t number_capacity;
+    far_bounds_list bounds;
     size_t *piece_ends; /* one past the last part of each piece */
     size_t piece_count;
     size_t piece_capacity;
@@ -40,9 +38,9 @@ static inline size_t far_slicing_first_part(const far_slicing *self, size_t piec
 }
 
 /* The part's offset, which its shape follows. */
-static inline const uint64_t *far_slicing_bounds(const far_slicing *self, const far_part *part)
+static inline const uint64_t *far_slicing_bounds(const far_slicing *self, size_t part)
 {
-    return self->numbers + part->numbers;
+    return self->bounds.numbers + self->parts[part].bounds;
 }
 
 /* Of a piece in host memory. */
