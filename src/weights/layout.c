@@ -5,14 +5,6 @@
 #include <stdio.h>
 #include <string.h>
 
-static bool has_zero(const uint64_t *shape, size_t dimensions)
-{
-    for (size_t i = 0; i < dimensions; i++)
-        if (!shape[i])
-            return true;
-    return false;
-}
-
 uint64_t far_box_bytes(const far_box *box)
 {
     uint64_t bytes = box->item_bytes;
@@ -102,7 +94,7 @@ static far_status check_numbers(const far_box *box)
             return FAR_FAIL(FAR_ERR_RANGE, "the size of '%.200s' overflows", name);
     }
     far_block span;
-    if (!has_zero(far_box_shape(box), box->dimensions) && !find_span(box, &span))
+    if (far_box_bytes(box) && !find_span(box, &span))
         return FAR_FAIL(FAR_ERR_RANGE, "the strides of '%.200s' leave the address space", name);
     return FAR_OK;
 }

@@ -155,14 +155,11 @@ far_status far_nest_runs(const far_nest *simplified, far_run **runs, size_t *cou
     return FAR_OK;
 }
 
-/* Adds the loops of two views, innermost first. Gives FAR_PENDING if they have no items. */
+/* Adds the loops of two views, innermost first. */
 static far_status add_axes(far_nest *nest, uint32_t dimensions, const uint64_t *shape,
                            const far_view *to, const far_view *from)
 {
     uint64_t dense = nest->length;
-    for (uint32_t i = 0; i < dimensions; i++)
-        if (!shape[i])
-            return FAR_PENDING;
     for (uint32_t i = dimensions; i-- > 0;) {
         far_axis axis = {shape[i], to->strides ? to->strides[i] : (int64_t)dense,
                          from->strides ? from->strides[i] : (int64_t)dense};
@@ -189,13 +186,13 @@ far_status far_views_pair(uint32_t dimensions, const uint64_t *shape, uint64_t i
     far_nest nest = {.to = to->address, .from = from->address, .length = item_bytes};
     if (!item_bytes)
         return FAR_FAIL(FAR_ERR_INVALID, "the items of a view have no bytes");
-    far_status status = add_axes(&nest, dimensions, shape, to, from);
-    if (status == FAR_PENDING) {
-        *runs = NULL;
-        *count = 0;
-        return FAR_OK;
-    }
-    FAR_TRY(status);
+    for (uint32_t i = 0; i < dimensions; i++)
+        if (!shape[i]) {
+            *runs = NULL;
+            *count = 0;
+            return FAR_OK;
+        }
+    FAR_TRY(add_axes(&nest, dimensions, shape, to, from));
     far_nest_simplify(&nest);
     if (!far_nest_is_disjoint(&nest))
         return FAR_FAIL(FAR_ERR_INVALID, "the strides of the destination let its items overlap");

@@ -280,12 +280,14 @@ far_status far_plan_from_catalog(far_plan *plan, const far_slicing *slicing, siz
 
 /* ---- Relays ---- */
 
-static far_status mirror_pieces(planner *self, const far_slicing *slicing, far_reader *places)
+far_status far_plan_from_relay(far_plan *plan, const far_slicing *slicing, far_reader *places)
 {
+    FAR_TRY(begin(plan, slicing));
+    planner self = {.plan = plan};
     uint64_t address = 0;
     far_plan_run run = {0};
     for (size_t piece = 0, i = 0; piece < slicing->piece_count; piece++) {
-        for (begin_piece(self, piece); i < slicing->piece_ends[piece]; i++) {
+        for (begin_piece(&self, piece); i < slicing->piece_ends[piece]; i++) {
             const far_box *box = slicing->parts[i].box;
             if (!i || box != slicing->parts[i - 1].box) {
                 address = far_read_word(places);
@@ -296,20 +298,11 @@ static far_status mirror_pieces(planner *self, const far_slicing *slicing, far_r
             nest.from += address - box->address;
             run.local_region = box->region;
             run.to_gpu = run.from_gpu = box->on_gpu;
-            FAR_TRY(add_runs(self->plan, &nest, run));
+            FAR_TRY(add_runs(plan, &nest, run));
         }
-        end_piece(self);
+        end_piece(&self);
     }
     return places->failed ? FAR_FAIL(FAR_ERR_PROTOCOL, "a relay's export is malformed") : FAR_OK;
-}
-
-far_status far_plan_from_relay(far_plan *plan, const far_slicing *slicing, far_reader *places)
-{
-    FAR_TRY(begin(plan, slicing));
-    far_status status = mirror_pieces(&(planner){.plan = plan}, slicing, places);
-    if (status != FAR_OK)
-        far_plan_clear(plan);
-    return status;
 }
 
 void far_plan_clear(far_plan *plan)

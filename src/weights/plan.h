@@ -59,7 +59,8 @@ far_status far_plan_from_catalog(far_plan *plan, const far_slicing *slicing, siz
                                  const far_catalog *catalog, const far_source *sources);
 
 /* Plans all pieces from source 0, which has the same slicing. `places` has an address and a region,
- * as two numbers, for each of its shards that is not empty. */
+ * as two numbers, for each of its shards that is not empty. After an error the caller clears the
+ * plan. */
 far_status far_plan_from_relay(far_plan *plan, const far_slicing *slicing, far_reader *places);
 
 /* How many of these runs, from the first on, make one transfer. */

@@ -186,7 +186,8 @@ static void empty_slot(far_pull_slot *slot)
     if (slot->staging_region)
         (void)far_region_deregister(slot->staging_region);
     free(slot->staging);
-    *slot = (far_pull_slot){.transfers = slot->transfers, .capacity = slot->capacity};
+    free(slot->transfers);
+    *slot = (far_pull_slot){0};
 }
 
 static far_status add_to_receipt(far_transfer *transfer, far_pull_receipt *receipt)
@@ -229,11 +230,4 @@ void far_pull_stop(far_pull *pull)
     for (size_t i = 0; i < FAR_PULL_WINDOW; i++)
         empty_slot(&pull->slots[i]);
     pull->started = pull->landed;
-}
-
-void far_pull_close(far_pull *pull)
-{
-    far_pull_stop(pull);
-    for (size_t i = 0; i < FAR_PULL_WINDOW; i++)
-        free(pull->slots[i].transfers);
 }

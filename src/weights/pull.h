@@ -52,9 +52,7 @@ typedef struct far_pull_receipt {
 /* Completes the piece numbered `landed`. Gives FAR_PENDING until its transfers are done. */
 far_status far_pull_complete(far_pull *pull, far_pull_receipt *receipt);
 
-/* Ends all transfers. The next start goes on from `landed`. */
+/* Ends all transfers, and frees their memory. The next start goes on from `landed`. */
 void far_pull_stop(far_pull *pull);
-
-void far_pull_close(far_pull *pull);
 
 #endif

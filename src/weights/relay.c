@@ -4,11 +4,9 @@
 
 far_status far_relay_open(far_relay_state *relay, uint64_t serial, uint64_t edition)
 {
-    far_relay_withdraw(relay);
     relay->serial = serial;
     relay->edition = edition;
     relay->landed = 0;
-    relay->checksums = NULL;
     return far_shards_export(relay->shards);
 }
 

@@ -21,14 +21,14 @@ typedef struct far_relay_state {
     uint64_t serial;
     uint64_t edition;
     size_t landed;
-    const uint64_t *checksums; /* of the pieces that have landed, or null */
+    const uint64_t *checksums; /* of the pieces that have landed; null if none are kept */
 
     far_relay_reader *readers; /* those that have not been told of every piece */
     size_t reader_count;
     size_t reader_capacity;
 } far_relay_state;
 
-/* Begins to serve a pull of which nothing has landed yet. */
+/* Begins to serve a pull of which nothing has landed yet. Any earlier one has been withdrawn. */
 far_status far_relay_open(far_relay_state *relay, uint64_t serial, uint64_t edition);
 
 /* Stops serving, if it does. On return the shards may change. */

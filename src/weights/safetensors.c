@@ -114,18 +114,10 @@ static far_status add_tensor(far_layout *layout, const char *name, entry *read, 
     return FAR_OK;
 }
 
-static far_json json_of(char *text, size_t length)
-{
-    far_json json = {0};
-    json.at = text;
-    json.end = text + length;
-    return json;
-}
-
 far_status far_safetensors_parse_header(char *text, size_t length, far_block data,
                                         far_layout *layout)
 {
-    far_json json = json_of(text, length);
+    far_json json = {.at = text, .end = text + length};
     const char *name;
     for (far_json_open(&json, '{'); far_json_next_key(&json, &name);) {
         entry read;
@@ -171,7 +163,7 @@ static far_status read_weight_map(far_json *json, const char ***names, size_t *c
 far_status far_safetensors_parse_index(char *text, size_t length, const char ***names,
                                        size_t *count)
 {
-    far_json json = json_of(text, length);
+    far_json json = {.at = text, .end = text + length};
     const char *key;
     size_t listed = 0;
     *names = NULL;

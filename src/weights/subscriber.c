@@ -38,7 +38,7 @@ static void destroy(far_subscriber *self)
     far_member_stop(&self->member);
     if (self->relay.member)
         far_relay_withdraw(&self->relay);
-    far_pull_close(&self->pull);
+    far_pull_stop(&self->pull);
     far_origin_close(&self->origin);
     far_member_close(&self->member);
     far_slicing_close(&self->slicing);

@@ -55,7 +55,6 @@ struct far_subscriber {
     uint64_t request;
     uint64_t heard_at; /* the tick when whoever is waited for last spoke */
     unsigned silent_relays;
-    bool keeps_checksums;
     far_error origin_error; /* the first failure of a publisher */
 };
 

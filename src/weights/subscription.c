@@ -54,7 +54,7 @@ void far_subscription_end(far_subscriber *self, far_status status)
         self->info.version = self->info.has_version ? self->version : 0;
     }
     /* From here on the program may change the shards, which only checksums would reveal. */
-    bool may_serve = self->keeps_checksums || self->member.options.relay == FAR_RELAY_ALWAYS;
+    bool may_serve = self->relay.checksums || self->member.options.relay == FAR_RELAY_ALWAYS;
     if (self->step >= FAR_SUBSCRIPTION_JOINING && (status != FAR_OK || !may_serve))
         far_relay_withdraw(&self->relay);
     self->step = FAR_SUBSCRIPTION_IDLE;
@@ -151,8 +151,7 @@ static void choose_how_to_serve(far_subscriber *self, const far_pull_receipt *re
     if (self->loads || self->member.options.relay != FAR_RELAY_SAFE || self->shards.on_gpu)
         return;
     self->is_near = !receipt->over_network && !self->upstream.has_checksums;
-    self->keeps_checksums = !self->is_near && self->shards.is_exported;
-    self->relay.checksums = self->keeps_checksums ? self->checksums : NULL;
+    self->relay.checksums = !self->is_near && self->shards.is_exported ? self->checksums : NULL;
     if (self->is_near)
         far_subscription_withdraw(self);
 }
@@ -164,7 +163,7 @@ static far_status accept_piece(far_subscriber *self, const far_pull_receipt *rec
         receipt->bytes;
     if (!piece)
         choose_how_to_serve(self, receipt);
-    if (self->keeps_checksums || self->upstream.has_checksums)
+    if (self->relay.checksums || self->upstream.has_checksums)
         self->checksums[piece] = far_slicing_checksum(&self->slicing, piece);
     if (self->upstream.has_checksums && self->checksums[piece] != self->expected[piece])
         return FAR_FAIL(FAR_ERR_STALE, "its program has changed its tensors");
@@ -253,7 +252,7 @@ static far_status prepare(far_subscriber *self)
     FAR_TRY(far_origin_read(&self->origin, self->member.key));
     FAR_TRY(far_origin_plan(&self->origin, &self->slicing, 0));
     self->step = FAR_SUBSCRIPTION_JOINING;
-    self->keeps_checksums = false;
+    self->relay.checksums = NULL;
     far_relay_withdraw(&self->relay);
     if (self->member.options.relay == FAR_RELAY_NEVER || self->is_near || !self->shards.bytes)
         return FAR_OK;
@@ -439,6 +438,6 @@ void far_subscription_load(far_subscriber *self)
         return;
     }
     far_subscription_withdraw(self);
-    self->keeps_checksums = false;
+    self->relay.checksums = NULL;
     read_from_origin(self);
 }
