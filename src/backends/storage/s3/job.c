@@ -34,28 +34,15 @@ void far_s3_job_drop(far_s3_job *job)
 
 void far_s3_job_enqueue(far_s3_job *job, far_s3_request *request)
 {
-    request->next = NULL;
-    *job->queue_end = request;
-    job->queue_end = &request->next;
+    far_dlist_append(&job->queue, &request->node);
     job->unfinished++;
 }
 
 /* An upload that has begun goes ahead of other objects, so that few are open at a time. */
 static void enqueue_first(far_s3_job *job, far_s3_request *request)
 {
-    if (!job->queue)
-        job->queue_end = &request->next;
-    request->next = job->queue;
-    job->queue = request;
+    far_dlist_append(job->queue.next, &request->node);
     job->unfinished++;
-}
-
-far_s3_request *far_s3_job_dequeue(far_s3_job *job)
-{
-    far_s3_request *request = job->queue;
-    if (request && !(job->queue = request->next))
-        job->queue_end = &job->queue;
-    return request;
 }
 
 void far_s3_request_fail(far_s3_request *request, far_status status)

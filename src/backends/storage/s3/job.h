@@ -52,7 +52,7 @@ typedef struct far_s3_piece {
 
 /* While it runs, a request belongs to its connection. */
 typedef struct far_s3_request {
-    struct far_s3_request *next; /* in its job's queue */
+    far_dlist node; /* in its job's queue */
     struct far_s3_object *object;
     far_s3_step step;
 
@@ -113,8 +113,7 @@ typedef struct far_s3_job {
 
     /* The rest changes under the scheduler's lock. */
     _Atomic far_order order;
-    far_s3_request *queue; /* the requests that wait for a connection */
-    far_s3_request **queue_end;
+    far_dlist queue;   /* the requests that wait for a connection */
     size_t unfinished; /* requests that are queued or running */
     unsigned attached; /* connections that may use the chunk and its memory */
     bool reported;
@@ -133,7 +132,6 @@ far_status far_s3_plan_query(far_bucket *bucket, const char *const *keys, size_t
 /* job.c */
 void far_s3_job_drop(far_s3_job *job);
 void far_s3_job_enqueue(far_s3_job *job, far_s3_request *request);
-far_s3_request *far_s3_job_dequeue(far_s3_job *job);
 
 /* Keeps this thread's message behind the object's name, unless the request has failed before. */
 void far_s3_request_fail(far_s3_request *request, far_status status);

@@ -32,7 +32,7 @@ static far_status create_job(far_s3_job **job)
     if (!made)
         return FAR_FAIL_MEMORY("a transfer of objects");
     made->refs = 1;
-    made->queue_end = &made->queue;
+    far_dlist_init(&made->queue);
     far_dlist_init(&made->node);
     far_dlist_init(&made->ready_node);
     return FAR_OK;
@@ -136,7 +136,7 @@ static far_status cut(planner *self, far_s3_object *object, far_s3_step step, fa
             after++;
         FAR_TRY(FAR_RESERVE(job->ranges, self->range_capacity, job->range_count + 1));
         job->ranges[job->range_count++] = (far_s3_request){
-            NULL, object, step, begin, end, first, (size_t)(after - first), .landed = begin};
+            {0}, object, step, begin, end, first, (size_t)(after - first), .landed = begin};
         object->range_count++;
     }
     return FAR_OK;

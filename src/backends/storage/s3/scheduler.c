@@ -119,7 +119,7 @@ static far_s3_store *store_for(far_s3_scheduler *self, const far_bucket *bucket)
 /* Draws the consequences of any change to a job. */
 static void settle(far_s3_job *job, chores *due)
 {
-    if (!job->queue)
+    if (far_dlist_empty(&job->queue))
         far_dlist_remove(&job->ready_node);
     else if (far_dlist_empty(&job->ready_node))
         far_dlist_append(&job->store->ready, &job->ready_node);
@@ -152,19 +152,13 @@ static void give_order(far_s3_job *job, far_order order, chores *due)
     if (order <= atomic_load(&job->order))
         return;
     atomic_store(&job->order, order);
-    far_s3_request *aborts = NULL;
-    for (far_s3_request *request; (request = far_s3_job_dequeue(job));) {
+    /* Only an abort can follow from a dropped request, and that joins the queue at its front. */
+    FAR_DLIST_EACH (node, &job->queue) {
+        far_s3_request *request = FAR_CONTAINER(node, far_s3_request, node);
         if (request->step != FAR_S3_ABORT) {
+            far_dlist_remove(node);
             far_s3_job_advance(job, request);
-            continue;
         }
-        request->next = aborts;
-        aborts = request;
-    }
-    for (far_s3_request *request; (request = aborts);) {
-        aborts = request->next;
-        job->unfinished--;
-        far_s3_job_enqueue(job, request);
     }
     due->reviews = true;
     settle(job, due);
@@ -298,10 +292,10 @@ static void assign(far_s3_store *store, far_s3_connection *connection)
 {
     far_s3_job *job = FAR_CONTAINER(far_dlist_pop(&store->ready), far_s3_job, ready_node);
     connection->job = job;
-    connection->request = far_s3_job_dequeue(job);
+    connection->request = FAR_CONTAINER(far_dlist_pop(&job->queue), far_s3_request, node);
     connection->attached = atomic_load(&job->order) != FAR_ORDER_ABANDON;
     job->attached += connection->attached;
-    if (job->queue)
+    if (!far_dlist_empty(&job->queue))
         far_dlist_append(&store->ready, &job->ready_node);
     store->connections++;
     connection->worker->load++;
