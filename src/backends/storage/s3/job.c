@@ -11,7 +11,7 @@ static const far_s3_failure never_sent = {FAR_ERR_CANCELLED, NULL};
 
 void far_s3_job_drop(far_s3_job *job)
 {
-    if (!far_refs_drop(&job->refs))
+    if (!job || !far_refs_drop(&job->refs))
         return;
     for (size_t i = 0; i < job->range_count; i++) {
         free(job->ranges[i].etag);

@@ -95,7 +95,7 @@ typedef struct far_s3_object {
 } far_s3_object;
 
 typedef struct far_s3_job {
-    far_refs refs;    /* one until it is reported, and one until its last request has ended */
+    far_refs refs;    /* its planner's; one until it is reported; one until its last request ends */
     far_chunk *chunk; /* null in a query; invalid once the job is reported */
     bool writes;
     bool gpu;
@@ -124,13 +124,14 @@ typedef struct far_s3_job {
     struct far_s3_job *next;
 } far_s3_job;
 
-/* plan.c. A job's first requests are queued, unless all of its objects have failed already. */
+/* plan.c. A job's first requests are queued, unless all of its objects have failed already. The
+ * caller sets `*job` to null, and drops it even after a failure. */
 far_status far_s3_plan_transfer(far_chunk *chunk, uint64_t part_bytes, far_s3_job **job);
 far_status far_s3_plan_query(far_bucket *bucket, const char *const *keys, size_t count,
                              far_s3_job **job);
 
 /* job.c */
-void far_s3_job_drop(far_s3_job *job);
+void far_s3_job_drop(far_s3_job *job); /* ignores null */
 void far_s3_job_enqueue(far_s3_job *job, far_s3_request *request);
 
 /* Keeps this thread's message behind the object's name, unless the request has failed before. */

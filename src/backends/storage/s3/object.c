@@ -128,10 +128,10 @@ far_status far_object_query(far_agent *agent, far_bucket *bucket, const char *co
     FAR_REQUIRE(infos);
     given.timeout = given.timeout ? given.timeout : far_agent_settings(agent)->timeout;
 
-    far_s3_job *job;
-    FAR_TRY(far_s3_plan_query(bucket, keys, count, &job));
-    far_refs_hold(&job->refs);
-    far_status status = far_s3_scheduler_add(scheduler, job);
+    far_s3_job *job = NULL;
+    far_status status = far_s3_plan_query(bucket, keys, count, &job);
+    if (status == FAR_OK)
+        status = far_s3_scheduler_add(scheduler, job);
     if (status == FAR_OK)
         status = await_answers(scheduler, job, &given);
     if (status == FAR_OK)

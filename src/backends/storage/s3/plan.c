@@ -240,44 +240,33 @@ far_status far_s3_plan_transfer(far_chunk *chunk, uint64_t part_bytes, far_s3_jo
     /* Large parts cost a store less, but a short transfer needs several to run in parallel. */
     planner self = {
         .part_bytes = far_min(far_max(chunk->bytes / LEAST_PARALLEL, part_bytes / 2), part_bytes)};
-    FAR_TRY(create_job(&self.job));
+    FAR_TRY(create_job(job));
+    self.job = *job;
     self.job->chunk = chunk;
     self.job->large = chunk->flags & FAR_CHUNK_LARGE;
     self.job->writes = chunk->kind == FAR_CHUNK_WRITE;
     far_status status = plan_transfer(&self);
     far_table_clear(&self.objects);
-    if (status == FAR_OK)
-        *job = self.job;
-    else
-        far_s3_job_drop(self.job);
     return status;
-}
-
-static far_status plan_query(far_s3_job *job, far_bucket *bucket, const char *const *keys,
-                             size_t count)
-{
-    job->objects = calloc(count, sizeof *job->objects);
-    if (!job->objects)
-        return FAR_FAIL_MEMORY("a query");
-    for (; job->object_count < count; job->object_count++) {
-        far_s3_object *object = &job->objects[job->object_count];
-        const char *key = keys[job->object_count];
-        far_status status = key ? far_s3_name_create(bucket, key, &object->name)
-                                : far_fail(FAR_ERR_INVALID, "it is null");
-        if (status != FAR_OK)
-            return FAR_FAIL(status, "key %zu: %s", job->object_count, far_last_error());
-        object->control = (far_s3_request){.object = object, .step = FAR_S3_HEAD};
-        far_s3_job_enqueue(job, &object->control);
-    }
-    return FAR_OK;
 }
 
 far_status far_s3_plan_query(far_bucket *bucket, const char *const *keys, size_t count,
                              far_s3_job **job)
 {
     FAR_TRY(create_job(job));
-    far_status status = plan_query(*job, bucket, keys, count);
-    if (status != FAR_OK)
-        far_s3_job_drop(*job);
-    return status;
+    far_s3_job *query = *job;
+    query->objects = calloc(count, sizeof *query->objects);
+    if (!query->objects)
+        return FAR_FAIL_MEMORY("a query");
+    for (; query->object_count < count; query->object_count++) {
+        far_s3_object *object = &query->objects[query->object_count];
+        const char *key = keys[query->object_count];
+        far_status status = key ? far_s3_name_create(bucket, key, &object->name)
+                                : far_fail(FAR_ERR_INVALID, "it is null");
+        if (status != FAR_OK)
+            return FAR_FAIL(status, "key %zu: %s", query->object_count, far_last_error());
+        object->control = (far_s3_request){.object = object, .step = FAR_S3_HEAD};
+        far_s3_job_enqueue(query, &object->control);
+    }
+    return FAR_OK;
 }

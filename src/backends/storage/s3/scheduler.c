@@ -171,9 +171,9 @@ far_status far_s3_scheduler_add(far_s3_scheduler *self, far_s3_job *job)
     job->store = store_for(self, job->objects->name->bucket);
     if (!job->store) {
         far_unlock(&self->lock);
-        far_s3_job_drop(job);
         return FAR_FAIL_MEMORY("a bucket's queue");
     }
+    far_refs_hold(&job->refs);
     job->store->jobs++;
     far_dlist_append(&self->jobs, &job->node);
     far_order order = job->chunk ? far_chunk_order(job->chunk) : FAR_ORDER_GO;
@@ -358,6 +358,7 @@ static bool plan_chunk(far_s3_scheduler *self)
         status = far_s3_scheduler_add(self, job);
     if (status != FAR_OK)
         far_chunk_done(chunk, status);
+    far_s3_job_drop(job);
     return true;
 }
 

@@ -24,7 +24,7 @@ void far_s3_scheduler_destroy(far_s3_scheduler *self);
 void far_s3_scheduler_submit(far_s3_scheduler *self, far_chunk *chunk);
 void far_s3_scheduler_cancel_pending(far_s3_scheduler *self);
 
-/* Runs a query, and takes over one reference to it, also after an error. */
+/* Runs a query, under a reference of its own. */
 far_status far_s3_scheduler_add(far_s3_scheduler *self, far_s3_job *job);
 
 /* Stops a query, which is then soon reported. */
