@@ -1,8 +1,6 @@
 /* The `s3` path: objects in a store that speaks S3's protocol. */
-#include "backends/storage/s3/backend.h"
-
 #include "backends/storage/s3/curl.h"
-#include "backends/storage/s3/options.h"
+#include "backends/storage/s3/scheduler.h"
 
 #include <farcopy/backend/sync.h>
 #include <farcopy/backend/table.h>
@@ -10,8 +8,7 @@
 #include <stdlib.h>
 
 typedef struct s3_state {
-    far_agent *agent;
-    far_s3_settings settings;
+    const far_option_value *options;
     far_route *route;
     char reason[96];
 
@@ -26,15 +23,7 @@ static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowe
     s3_state *state = calloc(1, sizeof *state);
     if (!state)
         return FAR_FAIL_MEMORY("the s3 backend");
-    state->agent = agent;
-    const far_option_value *values = far_backend_options(agent, index);
-    uint64_t threads = values[FAR_S3_THREADS].number;
-    state->settings = (far_s3_settings){
-        .threads = (unsigned)(threads ? threads : far_agent_settings(agent)->threads),
-        .connections = (unsigned)values[FAR_S3_CONNECTIONS].number,
-        .part_bytes = values[FAR_S3_PART_SIZE].number,
-    };
-    far_mutex_init(&state->start_lock);
+    state->options = far_backend_options(agent, index);
     *opened = state;
     return FAR_OK;
 }
@@ -49,8 +38,8 @@ static void close_backend(void *opened)
 
 static void describe(const s3_state *state, char *text, size_t size)
 {
-    (void)snprintf(text, size, "libcurl %s, with up to %u connections to a bucket",
-                   far_curl.version->version, state->settings.connections);
+    (void)snprintf(text, size, "libcurl %s, with up to %" PRIu64 " connections to a bucket",
+                   far_curl.version->version, state->options[FAR_S3_CONNECTIONS].number);
 }
 
 static bool probe(void *state, unsigned path, char *detail, size_t size)
@@ -73,7 +62,7 @@ far_status far_s3_scheduler_of(far_agent *agent, far_s3_scheduler **scheduler)
     far_lock(&state->start_lock);
     if (!(*scheduler = atomic_load(&state->scheduler))) {
         describe(state, state->reason, sizeof state->reason);
-        status = far_s3_scheduler_create(agent, &state->settings, scheduler);
+        status = far_s3_scheduler_create(agent, state->options, scheduler);
         atomic_store(&state->scheduler, *scheduler);
     }
     far_unlock(&state->start_lock);

@@ -379,7 +379,7 @@ void far_s3_connection_check_stall(far_s3_connection *self, uint64_t now)
     cut(self, "the store has not answered");
 }
 
-far_s3_connection *far_s3_connection_create(far_agent *agent, far_s3_worker *worker, far_loop *loop,
+far_s3_connection *far_s3_connection_create(far_agent *agent, far_s3_worker *worker,
                                             far_s3_client *client)
 {
     far_s3_connection *made = calloc(1, sizeof *made);
@@ -391,7 +391,7 @@ far_s3_connection *far_s3_connection_create(far_agent *agent, far_s3_worker *wor
     far_dlist_init(&made->node);
     far_dlist_init(&made->fence);
     made->attempt.run = attempt;
-    made->body.loop = loop;
+    made->body.loop = client->loop;
     made->body.staging = far_agent_staging(agent);
     made->body.copied = on_copied;
     made->exchange.send = on_send;

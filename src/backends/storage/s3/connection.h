@@ -46,7 +46,7 @@ typedef struct far_s3_connection {
 } far_s3_connection;
 
 /* Returns null if there is no memory. */
-far_s3_connection *far_s3_connection_create(far_agent *agent, far_s3_worker *worker, far_loop *loop,
+far_s3_connection *far_s3_connection_create(far_agent *agent, far_s3_worker *worker,
                                             far_s3_client *client);
 void far_s3_connection_free(far_s3_connection *self);
 

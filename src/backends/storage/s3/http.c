@@ -14,12 +14,6 @@
 #define BUFFER_BYTES (256 * FAR_KIB)
 #define LEAST_BUFFER_BYTES (16 * FAR_KIB)
 
-struct far_s3_client {
-    far_loop *loop;
-    CURLM *multi;
-    far_task timer;
-};
-
 typedef struct watched_socket {
     far_watch watch;
     far_s3_client *client;
@@ -180,34 +174,26 @@ static int close_socket(void *context, curl_socket_t socket)
     return 0;
 }
 
-far_status far_s3_client_create(far_loop *loop, unsigned sockets, far_s3_client **client)
+far_status far_s3_client_open(far_s3_client *client, far_loop *loop, unsigned sockets)
 {
-    far_s3_client *made = calloc(1, sizeof *made);
-    if (made)
-        made->multi = far_curl.multi_init();
-    if (!made || !made->multi) {
-        free(made);
+    *client = (far_s3_client){.loop = loop, .multi = far_curl.multi_init(), .timer.run = on_timer};
+    if (!client->multi)
         return FAR_FAIL_MEMORY("libcurl");
-    }
-    made->loop = loop;
-    made->timer.run = on_timer;
     /* These only store their values. */
-    (void)far_curl.multi_setopt(made->multi, CURLMOPT_SOCKETFUNCTION, watch_socket);
-    (void)far_curl.multi_setopt(made->multi, CURLMOPT_SOCKETDATA, made);
-    (void)far_curl.multi_setopt(made->multi, CURLMOPT_TIMERFUNCTION, set_timer);
-    (void)far_curl.multi_setopt(made->multi, CURLMOPT_TIMERDATA, made);
-    (void)far_curl.multi_setopt(made->multi, CURLMOPT_MAXCONNECTS, (long)sockets);
-    *client = made;
+    (void)far_curl.multi_setopt(client->multi, CURLMOPT_SOCKETFUNCTION, watch_socket);
+    (void)far_curl.multi_setopt(client->multi, CURLMOPT_SOCKETDATA, client);
+    (void)far_curl.multi_setopt(client->multi, CURLMOPT_TIMERFUNCTION, set_timer);
+    (void)far_curl.multi_setopt(client->multi, CURLMOPT_TIMERDATA, client);
+    (void)far_curl.multi_setopt(client->multi, CURLMOPT_MAXCONNECTS, (long)sockets);
     return FAR_OK;
 }
 
-void far_s3_client_destroy(far_s3_client *client)
+void far_s3_client_close(far_s3_client *client)
 {
     far_fork_block();
     (void)far_curl.multi_cleanup(client->multi);
     far_fork_unblock();
     far_loop_cancel(client->loop, &client->timer);
-    free(client);
 }
 
 /* ---- Requests ---- */

@@ -8,7 +8,11 @@
 #include <farcopy/backend/loop.h>
 
 /* A pool of sockets, and the exchanges that run on them. */
-typedef struct far_s3_client far_s3_client;
+typedef struct far_s3_client {
+    far_loop *loop;
+    void *multi;
+    far_task timer;
+} far_s3_client;
 
 typedef enum far_s3_transport {
     FAR_S3_TRANSPORT_OK,        /* the whole answer has come */
@@ -48,10 +52,10 @@ typedef struct far_s3_message {
 } far_s3_message;
 
 /* It keeps up to `sockets` idle connections. */
-far_status far_s3_client_create(far_loop *loop, unsigned sockets, far_s3_client **client);
+far_status far_s3_client_open(far_s3_client *client, far_loop *loop, unsigned sockets);
 
 /* No exchange may be running. */
-void far_s3_client_destroy(far_s3_client *client);
+void far_s3_client_close(far_s3_client *client);
 
 /* Copies what it needs of the message. No callback runs within this call. */
 far_status far_s3_exchange_start(far_s3_exchange *exchange, far_s3_client *client,

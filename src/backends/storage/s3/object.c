@@ -1,5 +1,5 @@
 /* Object regions, and looking up keys. */
-#include "backends/storage/s3/backend.h"
+#include "backends/storage/s3/scheduler.h"
 
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/options.h>

@@ -30,19 +30,18 @@ struct far_s3_worker {
     unsigned load; /* its busy connections, under the scheduler's lock */
 
     /* Only its loop uses the rest. */
-    far_s3_client *client;
+    far_s3_client client;
     far_task tick;
-    bool ticking;
     far_dlist busy;
     far_dlist idle;
 };
 
 struct far_s3_scheduler {
     far_agent *agent;
-    far_s3_settings settings;
+    unsigned connections; /* to each bucket */
+    uint64_t part_bytes;
     far_task sweep;
     atomic_bool closing;
-    _Atomic unsigned fence_count;
 
     far_mutex lock;
     far_backlog backlog; /* chunks that have no job yet */
@@ -74,7 +73,7 @@ static far_s3_store *store_with_work(const far_s3_scheduler *self)
 {
     FAR_DLIST_EACH (node, &self->stores) {
         far_s3_store *store = FAR_CONTAINER(node, far_s3_store, node);
-        if (!far_dlist_empty(&store->ready) && store->connections < self->settings.connections)
+        if (!far_dlist_empty(&store->ready) && store->connections < self->connections)
             return store;
     }
     return NULL;
@@ -240,8 +239,7 @@ void far_s3_scheduler_finish(far_s3_connection *connection)
     far_dlist_append(&worker->idle, &connection->node);
 
     far_lock(&self->lock);
-    if (far_dlist_remove(&connection->fence))
-        atomic_fetch_sub(&self->fence_count, 1);
+    far_dlist_remove(&connection->fence);
     let_go(connection);
     worker->load--;
     job->store->connections--;
@@ -259,10 +257,8 @@ void far_s3_scheduler_detach(far_s3_connection *connection, bool fences)
     far_s3_scheduler *self = connection->worker->scheduler;
     chores due = {0};
     far_lock(&self->lock);
-    if (fences) {
+    if (fences)
         far_dlist_append(&self->fences, &connection->fence);
-        atomic_fetch_add(&self->fence_count, 1);
-    }
     let_go(connection);
     far_s3_request_fail_object(connection->request);
     settle(connection->job, &due);
@@ -273,8 +269,6 @@ bool far_s3_scheduler_is_fenced(const far_s3_connection *connection)
 {
     far_s3_scheduler *self = connection->worker->scheduler;
     bool fenced = false;
-    if (!atomic_load(&self->fence_count))
-        return false;
     far_lock(&self->lock);
     FAR_DLIST_EACH (node, &self->fences) {
         const far_s3_connection *other = FAR_CONTAINER(node, far_s3_connection, fence);
@@ -306,8 +300,7 @@ static far_s3_connection *idle_connection(far_s3_worker *worker)
     far_s3_scheduler *self = worker->scheduler;
     if (!far_dlist_empty(&worker->idle))
         return FAR_CONTAINER(worker->idle.previous, far_s3_connection, node);
-    far_s3_connection *made =
-        far_s3_connection_create(self->agent, worker, worker->loop, worker->client);
+    far_s3_connection *made = far_s3_connection_create(self->agent, worker, &worker->client);
     if (made)
         far_dlist_append(&worker->idle, &made->node);
     return made;
@@ -339,9 +332,7 @@ static bool start_request(far_s3_worker *worker)
     far_dlist_remove(&connection->node);
     far_dlist_append(&worker->busy, &connection->node);
     far_s3_connection_start(connection);
-    if (!worker->ticking)
-        far_loop_defer(worker->loop, &worker->tick, TICK);
-    worker->ticking = true;
+    far_loop_defer(worker->loop, &worker->tick, TICK); /* A tick that is queued keeps its time. */
     return true;
 }
 
@@ -353,7 +344,7 @@ static bool plan_chunk(far_s3_scheduler *self)
     if (!chunk)
         return false;
     far_s3_job *job = NULL;
-    far_status status = far_s3_plan_transfer(chunk, self->settings.part_bytes, &job);
+    far_status status = far_s3_plan_transfer(chunk, self->part_bytes, &job);
     if (status == FAR_OK)
         status = far_s3_scheduler_add(self, job);
     if (status != FAR_OK)
@@ -411,8 +402,7 @@ static void tick(far_task *task)
     share_progress(worker);
     FAR_DLIST_EACH (node, &worker->busy)
         far_s3_connection_check_stall(FAR_CONTAINER(node, far_s3_connection, node), now);
-    worker->ticking = !far_dlist_empty(&worker->busy);
-    if (worker->ticking)
+    if (!far_dlist_empty(&worker->busy))
         far_loop_defer(worker->loop, task, TICK);
 }
 
@@ -424,27 +414,28 @@ static far_status start_worker(far_s3_scheduler *self, far_s3_worker *worker)
     far_dlist_init(&worker->busy);
     far_dlist_init(&worker->idle);
     FAR_TRY(far_loop_create("far-s3", far_agent_cpus(self->agent), &worker->loop));
-    far_status status =
-        far_s3_client_create(worker->loop, self->settings.connections, &worker->client);
+    far_status status = far_s3_client_open(&worker->client, worker->loop, self->connections);
     if (status != FAR_OK)
         far_loop_destroy(worker->loop);
     return status;
 }
 
-far_status far_s3_scheduler_create(far_agent *agent, const far_s3_settings *settings,
+far_status far_s3_scheduler_create(far_agent *agent, const far_option_value *options,
                                    far_s3_scheduler **scheduler)
 {
-    far_s3_scheduler *made = calloc(1, sizeof *made + settings->threads * sizeof *made->workers);
+    uint64_t threads = options[FAR_S3_THREADS].number;
+    threads = threads ? threads : far_agent_settings(agent)->threads;
+    far_s3_scheduler *made = calloc(1, sizeof *made + threads * sizeof *made->workers);
     if (!made)
         return FAR_FAIL_MEMORY("the s3 path");
     made->agent = agent;
-    made->settings = *settings;
+    made->connections = (unsigned)options[FAR_S3_CONNECTIONS].number;
+    made->part_bytes = options[FAR_S3_PART_SIZE].number;
     made->sweep.run = sweep;
-    far_mutex_init(&made->lock);
     far_dlist_init(&made->jobs);
     far_dlist_init(&made->stores);
     far_dlist_init(&made->fences);
-    for (; made->worker_count < settings->threads; made->worker_count++) {
+    for (; made->worker_count < threads; made->worker_count++) {
         far_status status = start_worker(made, &made->workers[made->worker_count]);
         if (status != FAR_OK) {
             far_s3_scheduler_destroy(made);
@@ -470,7 +461,7 @@ static void close_worker(void *argument)
     far_loop_cancel(worker->loop, &worker->tick);
     for (far_dlist *node; (node = far_dlist_pop(&worker->idle));)
         far_s3_connection_free(FAR_CONTAINER(node, far_s3_connection, node));
-    far_s3_client_destroy(worker->client);
+    far_s3_client_close(&worker->client);
 }
 
 static void do_nothing(void *argument)

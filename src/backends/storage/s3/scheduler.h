@@ -4,17 +4,16 @@
 #define FAR_STORAGE_S3_SCHEDULER_H
 
 #include "backends/storage/s3/connection.h"
+#include "backends/storage/s3/options.h"
 
 typedef struct far_s3_scheduler far_s3_scheduler;
 
-typedef struct far_s3_settings {
-    unsigned threads;
-    unsigned connections; /* to each bucket */
-    uint64_t part_bytes;
-} far_s3_settings;
+/* backend.c. Checks the handle, and starts the agent's scheduler if this is its first use. The
+ * caller has a bucket, so libcurl is loaded. */
+far_status far_s3_scheduler_of(far_agent *agent, far_s3_scheduler **scheduler);
 
 /* libcurl must have been loaded. */
-far_status far_s3_scheduler_create(far_agent *agent, const far_s3_settings *settings,
+far_status far_s3_scheduler_create(far_agent *agent, const far_option_value *options,
                                    far_s3_scheduler **scheduler);
 
 /* Every job has been reported. It waits a few seconds at most for uploads to be aborted. */
