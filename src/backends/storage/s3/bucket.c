@@ -6,15 +6,12 @@
 #include <farcopy/backend/hash_table.h>
 #include <farcopy/backend/sized.h>
 
-#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #define LOWER_CASE "abcdefghijklmnopqrstuvwxyz0123456789-"
 #define PLAIN LOWER_CASE "ABCDEFGHIJKLMNOPQRSTUVWXYZ._"
-
-enum { LONGEST_NAME = 255, LONGEST_REGION = 63, LONGEST_ENDPOINT = 1024 };
 
 static bool consists_of(const char *text, const char *characters, size_t longest)
 {
@@ -32,32 +29,24 @@ static const char *setting(const char *given, const char *variable, const char *
     return NULL;
 }
 
-__attribute__((format(printf, 2, 3))) static far_status print(char **text, const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    int length = vasprintf(text, format, arguments);
-    va_end(arguments);
-    if (length >= 0)
-        return FAR_OK;
-    *text = NULL;
-    return FAR_FAIL_MEMORY("a bucket");
-}
-
 /* An error does not show the endpoint, since a wrong one may hold a password. */
-static far_status locate(far_bucket *bucket, const char *endpoint, bool virtual)
+static far_status locate(far_bucket *bucket, const char *name, const char *endpoint, bool virtual)
 {
     const char *scheme = strncasecmp(endpoint, "http://", 7) == 0 ? "http://" : "https://";
     if (strncasecmp(endpoint, scheme, strlen(scheme)) == 0)
         endpoint += strlen(scheme);
-    if (!consists_of(endpoint, PLAIN ":/[]~", LONGEST_ENDPOINT) || strchr(":/", *endpoint) ||
+    if (!consists_of(endpoint, PLAIN ":/[]~", FAR_S3_LONGEST_ENDPOINT) || strchr(":/", *endpoint) ||
         strstr(endpoint, "//"))
         return FAR_FAIL(FAR_ERR_INVALID,
                         "the endpoint is not of the form [http:// or https://]HOST[:PORT][/PATH]");
     int length = (int)strlen(endpoint) - (strchr(endpoint, '\0')[-1] == '/');
     if (virtual)
-        return print(&bucket->url, "%s%s.%.*s/", scheme, bucket->name, length, endpoint);
-    return print(&bucket->url, "%s%.*s/%s/", scheme, length, endpoint, bucket->name);
+        (void)snprintf(bucket->url, sizeof bucket->url, "%s%s.%.*s/", scheme, name, length,
+                       endpoint);
+    else
+        (void)snprintf(bucket->url, sizeof bucket->url, "%s%.*s/%s/", scheme, length, endpoint,
+                       name);
+    return FAR_OK;
 }
 
 static far_status describe(far_bucket *bucket, const char *name, const far_bucket_options *options)
@@ -67,24 +56,24 @@ static far_status describe(far_bucket *bucket, const char *name, const far_bucke
     const char *ca_bundle = setting(options->ca_bundle, "AWS_CA_BUNDLE", NULL);
     uint64_t virtual = options->virtual_addressing;
     region = region ? region : "us-east-1";
-    if (!consists_of(name, PLAIN, LONGEST_NAME) || *name == '.')
+    if (!consists_of(name, PLAIN, FAR_S3_LONGEST_NAME) || *name == '.')
         return FAR_FAIL(FAR_ERR_INVALID, "'%.300s' is not a bucket's name", name);
-    if (!consists_of(region, PLAIN, LONGEST_REGION))
+    if (!consists_of(region, PLAIN, FAR_S3_LONGEST_REGION))
         return FAR_FAIL(FAR_ERR_INVALID, "'%.300s' is not a region's name", region);
     if (virtual && virtual != FAR_ON && virtual != FAR_OFF)
         return FAR_FAIL(FAR_ERR_INVALID, "virtual_addressing is not FAR_ON, FAR_OFF or 0");
 
-    char usual[sizeof "s3..amazonaws.com.cn" + LONGEST_REGION];
+    char usual[sizeof "s3..amazonaws.com.cn" + FAR_S3_LONGEST_REGION];
     (void)snprintf(usual, sizeof usual, "s3.%s.amazonaws.com%s", region,
                    strncmp(region, "cn-", 3) == 0 ? ".cn" : "");
     /* AWS's certificates do not cover a name with a dot. */
-    if (!virtual && !endpoint && consists_of(name, LOWER_CASE, LONGEST_NAME))
+    if (!virtual && !endpoint && consists_of(name, LOWER_CASE, FAR_S3_LONGEST_NAME))
         virtual = FAR_ON;
-    FAR_TRY(print(&bucket->name, "%s", name));
-    FAR_TRY(locate(bucket, endpoint ? endpoint : usual, virtual == FAR_ON));
-    FAR_TRY(print(&bucket->scope, "aws:amz:%s:s3", region));
-    if (ca_bundle)
-        FAR_TRY(print(&bucket->ca_bundle, "%s", ca_bundle));
+    FAR_TRY(locate(bucket, name, endpoint ? endpoint : usual, virtual == FAR_ON));
+    (void)snprintf(bucket->name, sizeof bucket->name, "%s", name);
+    (void)snprintf(bucket->scope, sizeof bucket->scope, "aws:amz:%s:s3", region);
+    if (ca_bundle && !(bucket->ca_bundle = strdup(ca_bundle)))
+        return FAR_FAIL_MEMORY("a bucket");
     return far_s3_provider_create(options, &bucket->provider);
 }
 
@@ -94,9 +83,6 @@ static void drop(far_bucket *bucket)
         return;
     if (bucket->provider)
         far_s3_provider_release(bucket->provider);
-    free(bucket->name);
-    free(bucket->url);
-    free(bucket->scope);
     free(bucket->ca_bundle);
     free(bucket);
 }

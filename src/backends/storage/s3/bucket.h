@@ -4,13 +4,15 @@
 
 #include "backends/storage/s3/credentials.h"
 
+enum { FAR_S3_LONGEST_NAME = 255, FAR_S3_LONGEST_REGION = 63, FAR_S3_LONGEST_ENDPOINT = 1024 };
+
 struct far_bucket {
     far_refs refs;
     uint32_t fork_count;
-    char *name;
-    char *url;       /* ends with the slash that a key follows */
-    char *scope;     /* of signatures, as libcurl takes it */
-    char *ca_bundle; /* or null */
+    char name[FAR_S3_LONGEST_NAME + 1];
+    char url[sizeof "https://./" + FAR_S3_LONGEST_NAME + FAR_S3_LONGEST_ENDPOINT]; /* ends in '/' */
+    char scope[sizeof "aws:amz::s3" + FAR_S3_LONGEST_REGION]; /* of signatures, for libcurl */
+    char *ca_bundle;                                          /* or null */
     far_s3_provider *provider;
     atomic_bool answered; /* some request has had an answer, so the endpoint is no mistake */
 };

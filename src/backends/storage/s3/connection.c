@@ -285,15 +285,15 @@ static far_status wait_for(far_s3_connection *self, far_status status, const cha
 
 static far_status send_request(far_s3_connection *self)
 {
-    far_s3_wording wording;
-    FAR_TRY(far_s3_word_request(self->request, &wording, &self->document));
-    wording.message.keys = self->keys;
-    self->document_length = wording.message.length;
+    far_s3_message message;
+    FAR_TRY(far_s3_word_request(self->request, &message, &self->document));
+    message.keys = self->keys;
+    self->document_length = message.length;
     self->document_sent = 0;
     self->sent = self->accepted = false;
     self->rejection.status = FAR_OK;
     self->heard_at = far_now();
-    return far_s3_exchange_start(&self->exchange, self->client, &wording.message);
+    return far_s3_exchange_start(&self->exchange, self->client, &message);
 }
 
 static far_status begin_attempt(far_s3_connection *self)

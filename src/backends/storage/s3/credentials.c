@@ -100,7 +100,6 @@ far_status far_s3_provider_create(const far_bucket_options *options, far_s3_prov
     if (!made)
         return FAR_FAIL_MEMORY("credentials");
     made->refs = 1;
-    far_mutex_init(&made->lock);
     far_status status = FAR_OK;
     if (given)
         status = fix_keys(made, options->access_key, options->secret_key, options->session_token);

@@ -310,9 +310,9 @@ static bool prepare(far_s3_exchange *exchange, const far_s3_message *message)
         return false;
     far_curl.slist_free_all(exchange->headers);
     exchange->headers = NULL;
-    for (size_t i = 0; i < FAR_COUNT(message->headers); i++)
-        if (message->headers[i] && !add_header(exchange, message->headers[i]))
-            return false;
+    if ((*message->header && !add_header(exchange, message->header)) ||
+        (message->content_type && !add_header(exchange, message->content_type)))
+        return false;
     return set_callbacks(exchange) && set_target(exchange, message) &&
            set_method(exchange, message) && set_signature(exchange, message) &&
            SET(CURLOPT_HTTPHEADER, exchange->headers);

@@ -42,13 +42,16 @@ typedef struct far_s3_exchange {
     far_task broken;
 } far_s3_exchange;
 
+enum { FAR_S3_UPLOAD_ID_BYTES = 2048 };
+
 typedef struct far_s3_message {
     const char *method;
     const far_s3_name *name;
     const far_s3_keys *keys;
-    const char *query;      /* escaped, with its parameters in order and its "?"; or empty */
-    const char *headers[2]; /* whole lines, or null */
-    uint64_t length;        /* of the body that a PUT or a POST sends, or that a GET expects */
+    uint64_t length;          /* of the body that a PUT or a POST sends, or that a GET expects */
+    const char *content_type; /* a whole line, or null */
+    char header[128];         /* a further line, or empty */
+    char query[3 * FAR_S3_UPLOAD_ID_BYTES + 64]; /* escaped, in order and with its "?"; or empty */
 } far_s3_message;
 
 /* It keeps up to `sockets` idle connections. */

@@ -40,19 +40,18 @@ static far_status list_parts(const far_s3_object *object, char **document, uint6
 }
 
 /* The mark becomes part of the object, and tells this upload from any other under its key. */
-static far_status mark_upload(far_s3_object *object, far_s3_wording *wording)
+static far_status mark_upload(far_s3_object *object, far_s3_message *message)
 {
     uint64_t random[2];
     FAR_TRY(far_random(random, sizeof random));
     (void)snprintf(object->mark, sizeof object->mark, "%016" PRIx64 "%016" PRIx64, random[0],
                    random[1]);
-    (void)snprintf(wording->header, sizeof wording->header, FAR_S3_MARK_HEADER ": %s",
+    (void)snprintf(message->header, sizeof message->header, FAR_S3_MARK_HEADER ": %s",
                    object->mark);
-    wording->message.headers[0] = wording->header;
     return FAR_OK;
 }
 
-far_status far_s3_word_request(far_s3_request *request, far_s3_wording *wording, char **document)
+far_status far_s3_word_request(far_s3_request *request, far_s3_message *message, char **document)
 {
     static const char *const methods[] = {
         [FAR_S3_GET] = "GET",     [FAR_S3_HEAD] = "HEAD",    [FAR_S3_PUT] = "PUT",
@@ -60,31 +59,28 @@ far_status far_s3_word_request(far_s3_request *request, far_s3_wording *wording,
         [FAR_S3_VERIFY] = "HEAD", [FAR_S3_ABORT] = "DELETE",
     };
     far_s3_object *object = request->object;
-    far_s3_message *message = &wording->message;
-    *message = (far_s3_message){methods[request->step], object->name, .query = wording->query,
+    *message = (far_s3_message){methods[request->step], object->name,
                                 .length = request->end - request->begin};
-    wording->query[0] = '\0';
     *document = NULL;
     if (*message->method == 'P')
-        message->headers[1] = request->step == FAR_S3_COMPLETE
-                                  ? "Content-Type: application/xml"
-                                  : "Content-Type: application/octet-stream";
+        message->content_type = request->step == FAR_S3_COMPLETE
+                                    ? "Content-Type: application/xml"
+                                    : "Content-Type: application/octet-stream";
     switch (request->step) {
     case FAR_S3_GET:
-        (void)snprintf(wording->header, sizeof wording->header, "Range: bytes=%" PRIu64 "-%" PRIu64,
+        (void)snprintf(message->header, sizeof message->header, "Range: bytes=%" PRIu64 "-%" PRIu64,
                        request->landed, request->end - 1);
-        message->headers[0] = wording->header;
         return FAR_OK;
     case FAR_S3_CREATE:
-        message->query = "?uploads=";
-        return mark_upload(object, wording);
+        (void)snprintf(message->query, sizeof message->query, "?uploads=");
+        return mark_upload(object, message);
     case FAR_S3_PART:
-        (void)snprintf(wording->query, sizeof wording->query, "?partNumber=%td&uploadId=%s",
+        (void)snprintf(message->query, sizeof message->query, "?partNumber=%td&uploadId=%s",
                        request - object->ranges + 1, object->upload);
         return FAR_OK;
     case FAR_S3_COMPLETE:
     case FAR_S3_ABORT:
-        (void)snprintf(wording->query, sizeof wording->query, "?uploadId=%s", object->upload);
+        (void)snprintf(message->query, sizeof message->query, "?uploadId=%s", object->upload);
         return request->step == FAR_S3_ABORT ? FAR_OK
                                              : list_parts(object, document, &message->length);
     default:

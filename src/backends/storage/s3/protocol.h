@@ -5,18 +5,9 @@
 #include "backends/storage/s3/http.h"
 #include "backends/storage/s3/job.h"
 
-enum { FAR_S3_UPLOAD_ID_BYTES = 2048 };
-
-/* A request as it is sent. The message points into it. */
-typedef struct far_s3_wording {
-    far_s3_message message;
-    char query[3 * FAR_S3_UPLOAD_ID_BYTES + 64];
-    char header[128];
-} far_s3_wording;
-
 /* Fills in all but the message's `keys`. `*document` becomes the body of a
  * COMPLETE, for the caller to free, and otherwise null. */
-far_status far_s3_word_request(far_s3_request *request, far_s3_wording *wording, char **document);
+far_status far_s3_word_request(far_s3_request *request, far_s3_message *message, char **document);
 
 /* Whether the body of this answer is the object's data. */
 bool far_s3_carries_data(const far_s3_request *request, const far_s3_answer *answer);
