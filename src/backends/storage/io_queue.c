@@ -5,10 +5,12 @@
 
 #include <farcopy/backend/backoff.h>
 #include <farcopy/backend/clock.h>
+#include <farcopy/backend/fork.h>
 #include <farcopy/backend/inbox.h>
 #include <farcopy/backend/options.h>
 #include <farcopy/backend/thread.h>
 
+#include <errno.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 
@@ -26,7 +28,6 @@ struct far_io_queue {
     pthread_t *threads;
     unsigned thread_count;
     far_io_queue_handler *handler;
-    void *handler_context;
 
     far_mutex lock;
     far_inbox inbox; /* submitted chunks, which the lock's holder moves to the backlog */
@@ -115,18 +116,17 @@ static void *serve_blocking(void *argument)
         if (!request)
             continue;
         if (far_storage_request_begin(request))
-            queue->handler(queue->handler_context, request);
+            queue->handler(request);
         far_io_queue_return(queue, request);
     }
     return NULL;
 }
 
-far_status far_io_queue_start_blocking(far_io_queue *queue, const char *name, unsigned count,
-                                       far_io_queue_handler *handler, void *context)
+far_status far_io_queue_start_blocking(far_io_queue *queue, const char *name,
+                                       far_io_queue_handler *handler)
 {
     queue->handler = handler;
-    queue->handler_context = context;
-    return far_io_queue_start(queue, name, count, serve_blocking, queue);
+    return far_io_queue_start(queue, name, (unsigned)queue->request_count, serve_blocking, queue);
 }
 
 static void wake(far_io_queue *queue, int threads)
@@ -151,6 +151,7 @@ void far_io_queue_destroy(far_io_queue *queue)
     far_work_queue_finish(&queue->flushes);
     for (size_t i = 0; i < queue->request_count; i++)
         free(queue->requests[i].bounce);
+    far_descriptor_close(queue->doorbell);
     free(queue->threads);
     free(queue->parts);
     free(queue->requests);
@@ -338,9 +339,11 @@ bool far_io_queue_wait(far_io_queue *queue)
     return !far_io_queue_stopping(queue);
 }
 
-void far_io_queue_set_doorbell(far_io_queue *queue, int doorbell)
+far_status far_io_queue_open_doorbell(far_io_queue *queue, int *doorbell)
 {
-    atomic_store(&queue->doorbell, doorbell);
+    *doorbell = FAR_OWN(eventfd(0, EFD_CLOEXEC));
+    atomic_store(&queue->doorbell, *doorbell);
+    return *doorbell < 0 ? far_fail_errno(errno, "eventfd") : FAR_OK;
 }
 
 bool far_io_queue_prepare_sleep(far_io_queue *queue)

@@ -28,11 +28,11 @@ far_status far_io_queue_create(far_agent *agent, const far_storage_request_rules
 far_status far_io_queue_start(far_io_queue *queue, const char *name, unsigned count,
                               void *(*function)(void *), void *argument);
 
-/* Starts `count` threads that each take one request at a time and pass it to `handler`, which may
- * block. */
-typedef void far_io_queue_handler(void *context, far_storage_request *request);
-far_status far_io_queue_start_blocking(far_io_queue *queue, const char *name, unsigned count,
-                                       far_io_queue_handler *handler, void *context);
+/* Starts as many threads as the queue has requests. Each takes one request at a time and passes it
+ * to `handler`, which may block. */
+typedef void far_io_queue_handler(far_storage_request *request);
+far_status far_io_queue_start_blocking(far_io_queue *queue, const char *name,
+                                       far_io_queue_handler *handler);
 
 /* Joins the threads and frees the queue, which must hold no chunk. Null is ignored. */
 void far_io_queue_destroy(far_io_queue *queue);
@@ -57,10 +57,10 @@ bool far_io_queue_ready(const far_io_queue *queue);
 bool far_io_queue_wait(far_io_queue *queue);
 
 /* These calls serve an engine whose single thread sleeps outside far_io_queue_wait. `doorbell` is
- * an eventfd. The queue writes to it on destruction, and on becoming ready between
+ * an eventfd of the queue's. The queue writes to it on destruction, and on becoming ready between
  * far_io_queue_prepare_sleep and far_io_queue_end_sleep. far_io_queue_prepare_sleep returns false
  * if the queue is already ready. */
-void far_io_queue_set_doorbell(far_io_queue *queue, int doorbell);
+far_status far_io_queue_open_doorbell(far_io_queue *queue, int *doorbell);
 bool far_io_queue_prepare_sleep(far_io_queue *queue);
 void far_io_queue_end_sleep(far_io_queue *queue);
 bool far_io_queue_stopping(const far_io_queue *queue);

@@ -12,6 +12,8 @@
 #include "backends/storage/file.h"
 #include "backends/storage/job.h"
 
+#include <farcopy/backend/staging.h>
+
 #include <sys/uio.h>
 
 /* An engine's rules for splitting jobs into requests. */
@@ -22,8 +24,10 @@ typedef struct far_storage_request_rules {
     size_t bounce_bytes; /* set by the I/O queue */
 
     /* Set if a GPU vendor's library does the I/O. That library accepts GPU memory at any alignment.
-     * It may use O_DIRECT on any file, so a write of part of a page always gets its own request. */
+     * It may use O_DIRECT on any file, so a write of part of a page always gets its own request,
+     * whose bytes leave the GPU through `staging`. */
     bool vendor;
+    far_staging *staging;
 } far_storage_request_rules;
 
 typedef enum far_storage_request_form {

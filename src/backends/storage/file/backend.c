@@ -29,7 +29,6 @@ typedef struct file_state {
     far_mutex start_lock;
     _Atomic(far_io_queue *) queue;
     _Atomic(far_stager *) stager;
-    far_uring *uring;
     bool fallback;
     char reason[FAR_MESSAGE_BYTES];
 } file_state;
@@ -65,7 +64,6 @@ static void close_backend(void *opened)
     file_state *state = opened;
     far_stager_destroy(state->stager);
     far_io_queue_destroy(state->queue);
-    far_uring_free(state->uring);
     free(state);
 }
 
@@ -97,39 +95,16 @@ static bool probe(void *opened, unsigned path, char *detail, size_t size)
     return uring == FAR_OK || state->choice == ENGINE_AUTO;
 }
 
-static far_status create_queue(const file_state *state, unsigned requests, unsigned spread,
-                               far_io_queue **queue)
+static far_status start_queue(const file_state *state, bool uring, far_io_queue **queue)
 {
-    far_storage_request_rules rules = {
-        .most_bytes = CHUNK_BYTES, .most_parts = MOST_PARTS, .spread = spread};
-    return far_io_queue_create(state->agent, &rules, requests, queue);
-}
-
-static far_status start_uring(file_state *state, far_io_queue **queue)
-{
-    unsigned depth = (unsigned)state->settings->file_depth;
-    FAR_TRY(create_queue(state, depth, URING_SPREAD, queue));
+    unsigned requests = uring ? (unsigned)state->settings->file_depth : thread_count(state);
+    far_storage_request_rules rules = {.most_bytes = CHUNK_BYTES,
+                                       .most_parts = MOST_PARTS,
+                                       .spread = uring ? URING_SPREAD : requests};
+    FAR_TRY(far_io_queue_create(state->agent, &rules, requests, queue));
     far_status status =
-        far_uring_start(*queue, depth, far_or_zero(state->settings->spin), &state->uring);
-    if (status != FAR_OK) {
-        far_io_queue_destroy(*queue);
-        far_uring_free(state->uring);
-        state->uring = NULL;
-    }
-    return status;
-}
-
-static void perform(void *context, far_storage_request *request)
-{
-    (void)context;
-    far_storage_request_perform(request);
-}
-
-static far_status start_threads(const file_state *state, far_io_queue **queue)
-{
-    unsigned count = thread_count(state);
-    FAR_TRY(create_queue(state, count, count, queue));
-    far_status status = far_io_queue_start_blocking(*queue, "far-file", count, perform, NULL);
+        uring ? far_uring_start(*queue, requests, far_or_zero(state->settings->spin))
+              : far_io_queue_start_blocking(*queue, "far-file", far_storage_request_perform);
     if (status != FAR_OK)
         far_io_queue_destroy(*queue);
     return status;
@@ -139,13 +114,13 @@ static far_status start_engine(file_state *state)
 {
     far_io_queue *queue = NULL;
     far_status uring =
-        state->choice == ENGINE_THREADS ? FAR_ERR_UNSUPPORTED : start_uring(state, &queue);
+        state->choice == ENGINE_THREADS ? FAR_ERR_UNSUPPORTED : start_queue(state, true, &queue);
     if (uring != FAR_OK && state->choice == ENGINE_URING)
         return uring;
     describe_engine(state, uring, state->reason, sizeof state->reason);
     state->fallback = uring != FAR_OK && uring != FAR_ERR_UNSUPPORTED;
     if (uring != FAR_OK)
-        FAR_TRY(start_threads(state, &queue));
+        FAR_TRY(start_queue(state, false, &queue));
     atomic_store(&state->queue, queue);
     return FAR_OK;
 }

@@ -10,7 +10,6 @@
 
 #include <errno.h>
 #include <liburing.h>
-#include <stdlib.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -20,19 +19,18 @@
 
 enum { REAP = 64, STARTING = INT32_MAX };
 
-struct far_uring {
+/* The engine lies on its thread's stack. */
+typedef struct far_uring {
     far_io_queue *queue;
     unsigned depth;
     uint64_t spin;
-    _Atomic uint32_t start_error; /* STARTING, and then an errno value or 0 */
     int doorbell;
+    _Atomic uint32_t *start_error; /* the starter's: STARTING, and then an errno value or 0 */
 
-    /* Only the engine's thread uses these fields. The ring has room for every request and for the
-     * read of the doorbell. */
-    struct io_uring ring;
+    struct io_uring ring; /* has room for every request and for the read of the doorbell */
     bool listening;
     eventfd_t doorbell_count;
-};
+} far_uring;
 
 static void close_ring(struct io_uring *ring)
 {
@@ -196,42 +194,28 @@ static void serve(far_uring *engine)
 
 static void *run(void *argument)
 {
-    far_uring *engine = argument;
+    far_uring engine = *(const far_uring *)argument;
     unsigned flags = 0;
 #ifdef IORING_SETUP_DEFER_TASKRUN
     flags = IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN | IORING_SETUP_TASKRUN_FLAG;
 #endif
-    int error = open_ring(&engine->ring, engine->depth + 1, flags);
-    atomic_store(&engine->start_error, (uint32_t)error);
-    far_futex_wake(&engine->start_error, 1);
+    int error = open_ring(&engine.ring, engine.depth + 1, flags);
+    atomic_store(engine.start_error, (uint32_t)error);
+    far_futex_wake(engine.start_error, 1); /* The word may be gone, and a wake touches no memory. */
     if (error)
         return NULL;
-    serve(engine);
-    close_ring(&engine->ring);
+    serve(&engine);
+    close_ring(&engine.ring);
     return NULL;
 }
 
-far_status far_uring_start(far_io_queue *queue, unsigned depth, uint64_t spin, far_uring **engine)
+far_status far_uring_start(far_io_queue *queue, unsigned depth, uint64_t spin)
 {
-    far_uring *made = malloc(sizeof *made);
-    if (!made)
-        return FAR_FAIL_MEMORY("an io_uring");
-    *made = (far_uring){.queue = queue, .depth = depth, .spin = spin, .start_error = STARTING};
-    *engine = made;
-    made->doorbell = FAR_OWN(eventfd(0, EFD_CLOEXEC));
-    if (made->doorbell < 0)
-        return far_fail_errno(errno, "eventfd");
-    far_io_queue_set_doorbell(queue, made->doorbell);
-
-    FAR_TRY(far_io_queue_start(queue, "far-uring", 1, run, made));
-    while (atomic_load(&made->start_error) == STARTING)
-        far_futex_wait(&made->start_error, STARTING, FAR_FOREVER);
-    return denied((int)atomic_load(&made->start_error));
-}
-
-void far_uring_free(far_uring *engine)
-{
-    if (engine)
-        far_descriptor_close(engine->doorbell);
-    free(engine);
+    _Atomic uint32_t error = STARTING;
+    far_uring engine = {.queue = queue, .depth = depth, .spin = spin, .start_error = &error};
+    FAR_TRY(far_io_queue_open_doorbell(queue, &engine.doorbell));
+    FAR_TRY(far_io_queue_start(queue, "far-uring", 1, run, &engine));
+    while (atomic_load(&error) == STARTING)
+        far_futex_wait(&error, STARTING, FAR_FOREVER);
+    return denied((int)atomic_load(&error));
 }

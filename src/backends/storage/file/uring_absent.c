@@ -6,16 +6,10 @@ far_status far_uring_probe(void)
     return FAR_FAIL(FAR_ERR_UNSUPPORTED, "this build has no liburing");
 }
 
-far_status far_uring_start(far_io_queue *queue, unsigned depth, uint64_t spin, far_uring **engine)
+far_status far_uring_start(far_io_queue *queue, unsigned depth, uint64_t spin)
 {
     (void)queue;
     (void)depth;
     (void)spin;
-    (void)engine;
     return far_uring_probe();
-}
-
-void far_uring_free(far_uring *engine)
-{
-    (void)engine;
 }

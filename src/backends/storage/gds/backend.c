@@ -20,7 +20,6 @@ typedef struct gds_state {
     far_agent *agent;
     const far_agent_options *settings;
     bool batched;
-    far_staging *staging;
     far_link *link; /* the agent's link to itself */
     far_route *blocking_route;
     far_route *batch_route; /* Only the chunks of this route have a rail_context. */
@@ -50,7 +49,6 @@ static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowe
         return FAR_FAIL_MEMORY("the gds backend");
     *state = (gds_state){.agent = agent, .settings = settings, .batched = batched};
     state->work = (far_work_queue){.agent = agent, .width = 1};
-    state->staging = far_agent_staging(agent);
     *opened = state;
     return FAR_OK;
 }
@@ -95,7 +93,8 @@ static far_storage_request_rules rules_for(const gds_state *state, unsigned spre
     return (far_storage_request_rules){.most_bytes = state->settings->gds_max_request_size,
                                        .most_parts = 1,
                                        .spread = spread,
-                                       .vendor = true};
+                                       .vendor = true,
+                                       .staging = far_agent_staging(state->agent)};
 }
 
 static far_status start_threads(gds_state *state)
@@ -103,8 +102,7 @@ static far_status start_threads(gds_state *state)
     unsigned threads = (unsigned)state->settings->gds_threads;
     far_storage_request_rules rules = rules_for(state, threads);
     FAR_TRY(far_io_queue_create(state->agent, &rules, threads, &state->blocking));
-    return far_io_queue_start_blocking(state->blocking, "far-gds", threads, far_gds_perform,
-                                       state->staging);
+    return far_io_queue_start_blocking(state->blocking, "far-gds", far_gds_perform);
 }
 
 static far_status start_batches(gds_state *state, const far_gds_caps *caps)
@@ -119,7 +117,6 @@ static far_status start_batches(gds_state *state, const far_gds_caps *caps)
      * the entries are divided among the threads. */
     if (caps->gpu_limit)
         entries = far_min(entries, far_max(caps->gpu_limit / threads, 1));
-    batches->staging = state->staging;
     batches->handles = (unsigned)settings->gds_batch_pool_size;
     batches->entries = (unsigned)entries;
     batches->threads = (unsigned)threads;

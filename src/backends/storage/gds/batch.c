@@ -158,14 +158,13 @@ static void take_requests(worker *self, unsigned most)
 }
 
 /* Returns FAR_GDS_ISSUED if the request now has an entry in the batch. */
-static far_gds_step place(worker *self, batch *idle, far_storage_request *request,
-                          far_gds_entry *entry)
+static far_gds_step place(batch *idle, far_storage_request *request, far_gds_entry *entry)
 {
     int device = far_gds_device(request);
     if ((idle->count && device != idle->device) || !far_gds_reserve())
         return FAR_GDS_LATER;
 
-    far_gds_step step = far_gds_begin(self->engine->staging, request, entry);
+    far_gds_step step = far_gds_begin(request, entry);
     if (step == FAR_GDS_ISSUED && idle->handle && !request->blocking) {
         idle->device = device;
         return step;
@@ -188,7 +187,7 @@ static bool send(worker *self, batch *idle)
     bool worked = false;
     for (far_storage_request **at = &self->waiting; *at && idle->count < self->engine->entries;) {
         far_storage_request *request = *at;
-        far_gds_step step = place(self, idle, request, &entries[idle->count]);
+        far_gds_step step = place(idle, request, &entries[idle->count]);
         if (step == FAR_GDS_LATER) {
             at = &request->next;
             continue;

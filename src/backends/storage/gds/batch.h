@@ -12,7 +12,6 @@
 
 /* Set `started` to zero. The structure must outlive its I/O queue. */
 typedef struct far_gds_batches {
-    far_staging *staging;
     far_io_queue *queue;
     unsigned handles;
     unsigned entries; /* in each batch; FAR_GDS_BATCH_ENTRIES at most */

@@ -16,7 +16,7 @@ static far_gds_step fail_on_gpu(far_storage_request *request, const char *cause)
 /* Writes the request's next `length` bytes, which lie in one page, without the vendor's library.
  * The library promises nothing for writes that share a sector, so it is never given part of a
  * page. */
-static far_gds_step write_page(far_staging *staging, far_storage_request *request, uint64_t length)
+static far_gds_step write_page(far_storage_request *request, uint64_t length)
 {
     const far_region_view *view = far_region_view_of(request->memory_region);
     if (view->kind != FAR_KIND_GPU) {
@@ -24,7 +24,7 @@ static far_gds_step write_page(far_staging *staging, far_storage_request *reques
         return FAR_GDS_ENDED;
     }
     far_stage *stage;
-    far_status status = far_stage_acquire(staging, length, length, &stage);
+    far_status status = far_stage_acquire(request->rules->staging, length, length, &stage);
     if (status == FAR_PENDING)
         return FAR_GDS_LATER;
     if (status != FAR_OK)
@@ -68,7 +68,7 @@ static uint64_t entry_length(const far_storage_request *request, const far_regis
     return far_min(request->vectors->iov_len, around.address + around.length - address);
 }
 
-far_gds_step far_gds_begin(far_staging *staging, far_storage_request *request, far_gds_entry *entry)
+far_gds_step far_gds_begin(far_storage_request *request, far_gds_entry *entry)
 {
     request->cancelled = far_storage_request_stopped(request);
     if (request->cancelled)
@@ -80,7 +80,7 @@ far_gds_step far_gds_begin(far_staging *staging, far_storage_request *request, f
     if (request->refused)
         return FAR_GDS_ENDED;
     if (request->form == FAR_FORM_EDGE)
-        return write_page(staging, request, request->vectors->iov_len);
+        return write_page(request, request->vectors->iov_len);
 
     uint64_t address = (uintptr_t)request->vectors->iov_base;
     far_registration *buffer = far_gds_buffer(request->memory_region, address);
@@ -93,7 +93,7 @@ far_gds_step far_gds_begin(far_staging *staging, far_storage_request *request, f
         far_cache_release(buffer);
         if (!mapped)
             return fail_on_gpu(request, "the GPU memory is not mapped");
-        return write_page(staging, request, far_min(page, request->vectors->iov_len));
+        return write_page(request, far_min(page, request->vectors->iov_len));
     }
     uint64_t base = buffer ? buffer->address : address;
     request->held = buffer;
@@ -130,11 +130,11 @@ bool far_gds_move(far_storage_request *request, const far_gds_entry *entry)
     return far_gds_end(request, result == -ECANCELED ? -EIO : result);
 }
 
-void far_gds_perform(void *staging, far_storage_request *request)
+void far_gds_perform(far_storage_request *request)
 {
     for (;;) {
         far_gds_entry entry;
-        far_gds_step step = far_gds_begin(staging, request, &entry);
+        far_gds_step step = far_gds_begin(request, &entry);
         if (step == FAR_GDS_LATER)
             far_nap(50 * FAR_MICROSECOND);
         else if (step == FAR_GDS_ENDED || far_gds_move(request, &entry))

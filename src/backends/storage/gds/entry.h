@@ -5,8 +5,6 @@
 #include "backends/storage/gds/driver.h"
 #include "backends/storage/request.h"
 
-#include <farcopy/backend/staging.h>
-
 typedef enum far_gds_step {
     FAR_GDS_ENDED,  /* The request has completed or failed. */
     FAR_GDS_LATER,  /* Call again later. */
@@ -20,8 +18,7 @@ static inline int far_gds_device(const far_storage_request *request)
 
 /* Makes the entry for the rest of a request that has begun, and binds the thread to the request's
  * GPU. */
-far_gds_step far_gds_begin(far_staging *staging, far_storage_request *request,
-                           far_gds_entry *entry);
+far_gds_step far_gds_begin(far_storage_request *request, far_gds_entry *entry);
 
 /* Returns true if the request has ended, and false if the rest needs another entry. */
 bool far_gds_end(far_storage_request *request, int64_t result);
@@ -30,6 +27,6 @@ bool far_gds_end(far_storage_request *request, int64_t result);
 bool far_gds_move(far_storage_request *request, const far_gds_entry *entry);
 
 /* Carries out a request that has begun, with blocking calls. This is a far_io_queue_handler. */
-void far_gds_perform(void *staging, far_storage_request *request);
+void far_gds_perform(far_storage_request *request);
 
 #endif
