@@ -140,9 +140,7 @@ void far_chunk_done(far_chunk *chunk, far_status status)
 
 void far_chunk_retry(far_chunk *chunk)
 {
-    far_work_item *item = far_work_item_of(chunk);
-    chunk->flags |= FAR_CHUNK_RETRIED;
-    if (!far_route_retry(item))
+    if (!far_route_retry(far_work_item_of(chunk)))
         far_chunk_done(chunk, FAR_ERR_CANCELLED);
 }
 

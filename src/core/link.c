@@ -176,13 +176,3 @@ void far_link_require_connection(far_link *link)
     if (atomic_fetch_or(&peer->pending_fences, bit) & bit)
         far_routing_unblock(peer); /* it was counted already */
 }
-
-void far_link_hold(far_link *link)
-{
-    far_refs_hold(&link->peer->refs);
-}
-
-void far_link_drop(far_link *link)
-{
-    far_peer_drop(link->peer);
-}

@@ -28,10 +28,9 @@ typedef enum far_chunk_kind {
 #define FAR_LARGE_BYTES (UINT64_C(2) << 20)
 
 enum far_chunk_flags {
-    FAR_CHUNK_URGENT = 1 << 0,  /* a whole small transfer: let it pass bulk data */
-    FAR_CHUNK_LARGE = 1 << 1,   /* its transfer has FAR_LARGE_BYTES: stream the stores */
-    FAR_CHUNK_DURABLE = 1 << 2, /* its transfer has FAR_TRANSFER_DURABLE */
-    FAR_CHUNK_RETRIED = 1 << 3,
+    FAR_CHUNK_URGENT = 1 << 0,     /* a whole small transfer: let it pass bulk data */
+    FAR_CHUNK_LARGE = 1 << 1,      /* its transfer has FAR_LARGE_BYTES: stream the stores */
+    FAR_CHUNK_DURABLE = 1 << 2,    /* its transfer has FAR_TRANSFER_DURABLE */
     FAR_CHUNK_REPEATABLE = 1 << 4, /* a call that may be sent again once it has stopped */
 
     /* A backend may ignore these two flags. A harmless message may take effect at any later time,

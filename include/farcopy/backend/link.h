@@ -60,11 +60,6 @@ FAR_API void far_link_require_connection(far_link *link);
 FAR_API far_status far_link_call(far_link *link, const void *message, size_t length, void *reply,
                                  size_t reply_length, far_transfer **call);
 
-/* Take and drop a reference, which keeps a link, its routes and its rails safe to call after
- * `link_close`. */
-FAR_API void far_link_hold(far_link *link);
-FAR_API void far_link_drop(far_link *link);
-
 enum far_route_flags {
     /* Submit mostly finishes a chunk itself, and the route has one rail that is always up: a small
      * transfer skips the queue and its lock. */
