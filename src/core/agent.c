@@ -109,10 +109,9 @@ static void stop(far_agent *agent)
 
     far_sessions_free(&agent->sessions);
     far_reassemblies_free(&agent->reassemblies);
-    if (agent->queue) {
-        far_queue_close(agent->queue);
+    far_queues_close(agent);
+    if (agent->queue)
         far_queue_drop(agent->queue);
-    }
     if (agent->self)
         far_peer_drop(agent->self);
     far_agent_drop(agent);
@@ -133,6 +132,7 @@ far_status far_agent_create(const char *name, const far_agent_options *options, 
     memset(made, 0, sizeof *made);
     made->refs = 1;
     made->fork_epoch = far_fork_epoch;
+    far_dlist_init(&made->queues);
     far_workers_init(&made->workers);
     far_peers_init(&made->peers);
     far_sessions_init(&made->sessions);

@@ -33,6 +33,8 @@ struct far_agent {
     far_backends backends;
     struct far_network *network; /* the network layer's, or null */
     far_queue *queue;
+    far_mutex queues_lock; /* taken before a queue's */
+    far_dlist queues;      /* `queue` and all others; each holds a reference to the agent */
     far_metrics_socket metrics_socket;
 
     far_peer *self; /* has the agent's identity, addresses and regions */

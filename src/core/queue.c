@@ -14,11 +14,7 @@ struct far_queue {
     far_agent *agent;
     uint32_t fork_epoch;
     far_refs refs;
-
-    /* The agent's own queue heads a list of all the others, under its `siblings_lock` lock. */
-    far_queue *first;
-    far_mutex siblings_lock;
-    far_dlist siblings;
+    far_dlist node; /* in the agent's `queues` */
 
     far_mutex lock;
     far_dlist entries;
@@ -69,16 +65,11 @@ far_status far_queue_create(far_agent *agent, far_queue **queue)
     made->fork_epoch = agent->fork_epoch;
     made->refs = 1;
     made->descriptor = -1;
-    far_dlist_init(&made->siblings);
     far_dlist_init(&made->entries);
 
-    made->first = agent->queue;
-    if (made->first) {
-        far_refs_hold(&made->first->refs);
-        far_lock(&made->first->siblings_lock);
-        far_dlist_append(&made->first->siblings, &made->siblings);
-        far_unlock(&made->first->siblings_lock);
-    }
+    far_lock(&agent->queues_lock);
+    far_dlist_append(&agent->queues, &made->node);
+    far_unlock(&agent->queues_lock);
     *queue = made;
     return FAR_OK;
 }
@@ -102,21 +93,17 @@ far_status far_queue_hold(far_queue *queue, const far_agent *agent)
 
 void far_queue_drop(far_queue *queue)
 {
-    while (queue && far_refs_drop(&queue->refs)) {
-        far_queue *first = queue->first;
-        if (first) {
-            far_lock(&first->siblings_lock);
-            far_dlist_remove(&queue->siblings);
-            far_unlock(&first->siblings_lock);
-        }
-        /* A transfer holds its queue, so only notifications can be left. */
-        FAR_DLIST_EACH (node, &queue->entries)
-            free(FAR_CONTAINER(node, far_queue_entry, node)->event.notification);
-        far_descriptor_close(queue->descriptor);
-        far_agent_drop(queue->agent);
-        free(queue);
-        queue = first;
-    }
+    if (!far_refs_drop(&queue->refs))
+        return;
+    far_lock(&queue->agent->queues_lock);
+    far_dlist_remove(&queue->node);
+    far_unlock(&queue->agent->queues_lock);
+    /* A transfer holds its queue, so only notifications can be left. */
+    FAR_DLIST_EACH (node, &queue->entries)
+        free(FAR_CONTAINER(node, far_queue_entry, node)->event.notification);
+    far_descriptor_close(queue->descriptor);
+    far_agent_drop(queue->agent);
+    free(queue);
 }
 
 far_status far_queue_release(far_queue *queue)
@@ -126,20 +113,16 @@ far_status far_queue_release(far_queue *queue)
     return FAR_OK;
 }
 
-static void close_one(far_queue *queue)
+void far_queues_close(far_agent *agent)
 {
-    far_lock(&queue->lock);
-    queue->closed = true;
-    publish_and_unlock(queue);
-}
-
-void far_queue_close(far_queue *queue)
-{
-    close_one(queue);
-    far_lock(&queue->siblings_lock);
-    FAR_DLIST_EACH (node, &queue->siblings)
-        close_one(FAR_CONTAINER(node, far_queue, siblings));
-    far_unlock(&queue->siblings_lock);
+    far_lock(&agent->queues_lock);
+    FAR_DLIST_EACH (node, &agent->queues) {
+        far_queue *queue = FAR_CONTAINER(node, far_queue, node);
+        far_lock(&queue->lock);
+        queue->closed = true;
+        publish_and_unlock(queue);
+    }
+    far_unlock(&agent->queues_lock);
 }
 
 void far_queue_push(far_queue *queue, far_queue_entry *entry)

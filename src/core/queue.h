@@ -31,9 +31,8 @@ void far_queue_discard(far_queue *queue, far_notification *notification);
 far_status far_queue_notify(far_queue *queue, const char *sender, uint64_t incarnation,
                             const void *message, size_t length);
 
-/* Tells the waiters of the agent's own queue, and of the agent's other queues, that nothing more
- * comes. */
-void far_queue_close(far_queue *queue);
+/* Tells the waiters of all of the agent's queues that nothing more comes. */
+void far_queues_close(far_agent *agent);
 
 void far_queue_add_stats(far_queue *queue, far_agent_info *info);
 
