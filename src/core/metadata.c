@@ -12,43 +12,40 @@ enum { VERSION = 2, FLAG_WHOLE = 1, HEADER_BYTES = 20 };
 
 /* ---- Addresses: for each backend, its name and its bytes ---- */
 
-struct address {
-    const char *backend;
-    const void *bytes;
-    size_t length;
+struct addresses {
+    struct address {
+        const char *backend;
+        const void *bytes;
+        size_t length;
+    } each[FAR_MAX_BACKENDS];
+    size_t count;
 };
 
-static void write_addresses(far_writer *writer, const struct address *addresses, size_t count)
+static far_status gather_addresses(const far_agent *agent, struct addresses *addresses)
 {
-    for (const struct address *address = addresses; address < addresses + count; address++) {
-        writer->failed |= address->length > UINT16_MAX;
-        far_write_number(writer, strlen(address->backend), 1);
-        far_write_bytes(writer, address->backend, strlen(address->backend));
-        far_write_number(writer, address->length, 2);
-        far_write_bytes(writer, address->bytes, address->length);
-    }
-}
-
-/* The caller frees the writer's buffer, also after a failure. */
-static far_status gather_addresses(const far_agent *agent, far_writer *writer)
-{
-    struct address addresses[FAR_MAX_BACKENDS];
-    size_t count = 0;
     for (unsigned i = 0; i < agent->backends.count; i++) {
         const far_backend_slot *slot = &agent->backends.slots[i];
         size_t length = 0;
         const void *bytes =
             slot->open && slot->table->address ? slot->table->address(slot->state, &length) : NULL;
-        if (bytes)
-            addresses[count++] = (struct address){slot->table->name, bytes, length};
+        if (!bytes)
+            continue;
+        if (length > UINT16_MAX)
+            return FAR_FAIL(FAR_ERR_LIMIT, "a backend's address is too long");
+        addresses->each[addresses->count++] = (struct address){slot->table->name, bytes, length};
     }
-    far_writer counter = {0};
-    write_addresses(&counter, addresses, count);
-    *writer = (far_writer){.buffer = malloc(counter.used + 1), .capacity = counter.used};
-    if (!writer->buffer)
-        return FAR_FAIL_MEMORY("the agent's addresses");
-    write_addresses(writer, addresses, count);
-    return writer->failed ? FAR_FAIL(FAR_ERR_LIMIT, "a backend's address is too long") : FAR_OK;
+    return FAR_OK;
+}
+
+static void write_addresses(far_writer *writer, const struct addresses *addresses)
+{
+    for (size_t i = 0; i < addresses->count; i++) {
+        const struct address *address = &addresses->each[i];
+        far_write_number(writer, strlen(address->backend), 1);
+        far_write_bytes(writer, address->backend, strlen(address->backend));
+        far_write_number(writer, address->length, 2);
+        far_write_bytes(writer, address->bytes, address->length);
+    }
 }
 
 /* Reads on to the address of `backend`, or if that is null to the end. */
@@ -122,7 +119,7 @@ bool far_region_view_is_valid(const far_region_view *view)
 /* ---- Making a blob ---- */
 
 /* Under the lock of the agent's regions. Null `regions` means all of them. */
-static void write_blob(far_writer *writer, far_agent *agent, const far_writer *addresses,
+static void write_blob(far_writer *writer, far_agent *agent, const struct addresses *addresses,
                        far_region *const *regions, size_t count)
 {
     const far_peer *self = agent->self;
@@ -139,8 +136,10 @@ static void write_blob(far_writer *writer, far_agent *agent, const far_writer *a
     far_write_bytes(writer, self->secret, sizeof self->secret);
     far_write_number(writer, strlen(self->name), 1);
     far_write_bytes(writer, self->name, strlen(self->name));
-    far_write_number(writer, addresses->used, 4);
-    far_write_bytes(writer, addresses->buffer, addresses->used);
+    far_writer counter = {0};
+    write_addresses(&counter, addresses);
+    far_write_number(writer, counter.used, 4);
+    write_addresses(writer, addresses);
     far_write_number(writer, FAR_REGION_RECORD_BYTES, 2);
 
     size_t position = 0;
@@ -175,12 +174,8 @@ far_status far_agent_metadata(far_agent *agent, far_region *const *regions, size
     FAR_REQUIRE(length);
     FAR_TRY(check_listed(agent, regions, count));
 
-    far_writer addresses;
-    far_status status = gather_addresses(agent, &addresses);
-    if (status != FAR_OK) {
-        free(addresses.buffer);
-        return status;
-    }
+    struct addresses addresses = {0};
+    FAR_TRY(gather_addresses(agent, &addresses));
     far_writer counter = {0};
     far_read_lock(&agent->self->regions.lock);
     write_blob(&counter, agent, &addresses, regions, count);
@@ -189,11 +184,10 @@ far_status far_agent_metadata(far_agent *agent, far_region *const *regions, size
     if (writer.buffer)
         write_blob(&writer, agent, &addresses, regions, count);
     far_read_unlock(&agent->self->regions.lock);
-    free(addresses.buffer);
     if (!writer.buffer)
         return FAR_FAIL_MEMORY("the metadata");
 
-    status = far_checksum(writer.buffer, writer.used, writer.buffer + writer.used);
+    far_status status = far_checksum(writer.buffer, writer.used, writer.buffer + writer.used);
     if (status != FAR_OK) {
         free(writer.buffer);
         return status;
