@@ -3,10 +3,10 @@
 #include "core/agent.h"
 #include "util/sized.h"
 
+#include <farcopy/backend/library.h>
 #include <farcopy/backend/parse.h>
 
 #include <dirent.h>
-#include <dlfcn.h>
 #include <errno.h>
 #include <limits.h>
 #include <stdio.h>
@@ -101,12 +101,9 @@ static far_status load(far_backends *backends, const char *folder, const char *f
     if (snprintf(path, sizeof path, "%s/%s", folder, file) >= (int)sizeof path)
         return FAR_FAIL(FAR_ERR_INVALID, "backend_dir (FARCOPY_BACKEND_DIR) is too long");
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    void *symbol = library ? dlsym(library, "far_backend_entry") : NULL;
-    if (!symbol)
-        return FAR_FAIL(FAR_ERR_INVALID, "cannot load a backend: %s", dlerror());
-
     const far_backend *(*entry)(uint32_t);
-    memcpy(&entry, &symbol, sizeof entry);
+    if (!library || !far_library_bind(library, "far_backend_entry", (void *)&entry))
+        return FAR_FAIL(FAR_ERR_INVALID, "cannot load a backend: %s", dlerror());
     far_backend table;
     FAR_TRY(read_table(path, entry(FAR_BACKEND_VERSION), &table));
     return add(backends, &table);
@@ -145,27 +142,26 @@ static int by_priority(const void *left, const void *right)
 static far_status number_paths(far_backends *backends)
 {
     qsort(backends->slots, backends->count, sizeof backends->slots[0], by_priority);
-    unsigned total = 0;
     for (unsigned i = 0; i < backends->count; i++) {
         far_backend_slot *slot = &backends->slots[i];
-        slot->first_path = total;
-        while (slot->table->paths[slot->path_count])
-            slot->path_count++;
-        total += slot->path_count;
+        slot->first_path = backends->path_count;
+        while (slot->table->paths[slot->path_count]) {
+            if (backends->path_count == FAR_MAX_PATHS)
+                return FAR_FAIL(FAR_ERR_LIMIT, "an agent has at most %d paths", FAR_MAX_PATHS);
+            backends->paths[backends->path_count++] = slot->table->paths[slot->path_count++];
+        }
     }
-    if (total > FAR_MAX_PATHS)
-        return FAR_FAIL(FAR_ERR_LIMIT, "an agent has at most %d paths", FAR_MAX_PATHS);
     return FAR_OK;
 }
 
 static far_status unknown_path(const far_backends *backends, const char *name, size_t length)
 {
     char known[256] = "";
-    for (unsigned i = 0; i < backends->count; i++)
-        for (const char *const *path = backends->slots[i].table->paths; *path; path++) {
-            size_t used = strlen(known);
-            (void)snprintf(known + used, sizeof known - used, "%s%s", used ? ", " : "", *path);
-        }
+    for (unsigned i = 0; i < backends->path_count; i++) {
+        size_t used = strlen(known);
+        (void)snprintf(known + used, sizeof known - used, "%s%s", i ? ", " : "",
+                       backends->paths[i]);
+    }
     return FAR_FAIL(FAR_ERR_INVALID, "'%.*s' is not a path; there are %s", (int)far_min(length, 64),
                     name, known);
 }
@@ -177,13 +173,9 @@ far_status far_paths_parse(const far_backends *backends, const char *text, far_p
     *paths = 0;
     while (far_parse_item(&text, &name, &length)) {
         far_paths named = 0;
-        for (unsigned i = 0; i < backends->count; i++) {
-            const far_backend_slot *slot = &backends->slots[i];
-            for (unsigned path = 0; path < slot->path_count; path++)
-                if (strncasecmp(slot->table->paths[path], name, length) == 0 &&
-                    !slot->table->paths[path][length])
-                    named |= 1U << (slot->first_path + path);
-        }
+        for (unsigned i = 0; i < backends->path_count; i++)
+            if (strncasecmp(backends->paths[i], name, length) == 0 && !backends->paths[i][length])
+                named |= 1U << i;
         if (!named)
             return unknown_path(backends, name, length);
         *paths |= named;

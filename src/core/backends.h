@@ -25,8 +25,10 @@ typedef struct far_backends {
     far_backend_slot slots[FAR_MAX_BACKENDS]; /* by priority */
     unsigned count;
     far_backend tables[FAR_MAX_BACKENDS]; /* copies, of this library's size */
-    uint32_t region_hooks[8];      /* by far_kind: a bit for each open slot with a region hook */
-    struct far_pool *work_threads; /* serve the backends' work queues */
+    uint32_t region_hooks[8];         /* by far_kind: a bit for each open slot with a region hook */
+    struct far_pool *work_threads;    /* serve the backends' work queues */
+    const char *paths[FAR_MAX_PATHS]; /* the names of all backends' paths, by number */
+    unsigned path_count;
     far_paths allowed;
     const char *_Atomic fallbacks_logged[32]; /* their reasons */
 } far_backends;

@@ -143,32 +143,28 @@ static void write_durations(const struct page *page, const char *path,
 /* A path appears once a transfer has ended on it. */
 static void write_paths(struct page *page, const far_backends *backends, const far_counters *sum)
 {
-    struct {
-        const char *name;
-        const far_path_counters *counters;
-    } used[FAR_MAX_PATHS];
+    const char *names[FAR_MAX_PATHS];
+    const far_path_counters *used[FAR_MAX_PATHS];
     size_t count = 0;
-    for (const far_backend_slot *slot = backends->slots; slot < backends->slots + backends->count;
-         slot++)
-        for (unsigned i = 0; i < slot->path_count; i++) {
-            const far_path_counters *path = &sum->paths[1 + slot->first_path + i];
-            if (path->duration || path->bytes[0] || path->bytes[1] || path->fallbacks) {
-                used[count].name = slot->table->paths[i];
-                used[count++].counters = path;
-            }
+    for (unsigned i = 0; i < backends->path_count; i++) {
+        const far_path_counters *path = &sum->paths[1 + i];
+        if (path->duration || path->bytes[0] || path->bytes[1] || path->fallbacks) {
+            names[count] = backends->paths[i];
+            used[count++] = path;
         }
+    }
 
     begin_family(page, "path_bytes_total", "Bytes that this agent's transfers moved on a path.");
     for (size_t i = 0; i < count; i++)
         for (size_t way = 0; way < 2; way++)
-            write_sample(page, LABELS("path", used[i].name, "operation", operations[way]),
-                         used[i].counters->bytes[way]);
+            write_sample(page, LABELS("path", names[i], "operation", operations[way]),
+                         used[i]->bytes[way]);
     begin_family(page, "fallbacks_total", "Transfers that took a path as a faster one was denied.");
     for (size_t i = 0; i < count; i++)
-        write_sample(page, LABELS("path", used[i].name), used[i].counters->fallbacks);
+        write_sample(page, LABELS("path", names[i]), used[i]->fallbacks);
     begin_family(page, "transfer_duration_seconds", "From the post to the end, if it was done.");
     for (size_t i = 0; i < count; i++)
-        write_durations(page, used[i].name, used[i].counters);
+        write_durations(page, names[i], used[i]);
 
     begin_family(page, "errors_total", "Transfers that failed, by their status.");
     for (unsigned status = 0; status < FAR_COUNT(sum->failed); status++)

@@ -17,9 +17,7 @@ enum {
 
 static far_status create(far_link *link, const far_route_shape *shape, far_route **route)
 {
-    unsigned paths = 0;
-    while (link->backend->paths[paths])
-        paths++;
+    unsigned paths = link->peer->agent->backends.slots[link->backend_index].path_count;
     if (shape->path >= paths || !shape->chunk_bytes ||
         shape->chunk_bytes >
             UINT32_MAX / (shape->flags & FAR_ROUTE_STAGES ? FAR_ROUTE_GPU_FACTOR : 1) ||
