@@ -5,6 +5,7 @@
 #include "core/transfer.h"
 
 #include <farcopy/backend/array.h>
+#include <farcopy/backend/whole_chunk.h>
 
 #include <stdio.h>
 
@@ -41,7 +42,9 @@ const far_window_op *far_chunk_window_op(const far_chunk *chunk)
     return far_transfer_window_op(far_work_item_of(chunk)->transfer);
 }
 
-void far_transfer_record_failure(far_transfer *transfer, far_failure failure)
+/* The caller holds the transfer's lock, and has already saved this thread's error message, which
+ * this may overwrite. */
+static void record_failure(far_transfer *transfer, far_failure failure)
 {
     far_run_state *run = &transfer->run;
     far_failure *last = run->failure_count ? &transfer->failures[run->failure_count - 1] : NULL;
@@ -56,29 +59,37 @@ void far_transfer_record_failure(far_transfer *transfer, far_failure failure)
         run->all_failed = true;
 }
 
+/* Fails some blocks of a chunk, with this thread's message, and lets the transfer go on. */
+static void fail_blocks(far_work_item *item, far_failure failure, uint64_t bytes, bool in_doubt)
+{
+    far_transfer *transfer = item->transfer;
+    far_run_state *run = &transfer->run;
+    far_lock(&transfer->lock);
+    item->failed_bytes += bytes;
+    item->stale |= failure.status == FAR_ERR_STALE;
+    run->unknown |= in_doubt;
+    /* Chunks end in any order. Naming the lowest block makes the message the same every time. */
+    if (run->cause == FAR_OK || failure.first + 1 < run->named_block) {
+        run->cause = failure.status;
+        run->named_block = failure.first + 1;
+        (void)snprintf(transfer->message, sizeof transfer->message, "block %" PRIu32 ": %s",
+                       failure.first, far_last_error());
+    }
+    if (in_doubt)
+        failure.status = FAR_ERR_UNKNOWN_OUTCOME;
+    record_failure(transfer, failure);
+    far_unlock(&transfer->lock);
+}
+
 void far_chunk_fail_range(far_chunk *chunk, uint64_t offset, uint64_t length, far_status status)
 {
     far_work_item *item = far_work_item_of(chunk);
-    far_transfer *transfer = item->transfer;
-    far_run_state *run = &transfer->run;
     if (offset >= chunk->bytes || !length)
         return;
     length = far_min(length, chunk->bytes - offset);
     far_failure failure = {far_work_item_block_at(item, offset),
                            far_work_item_block_at(item, offset + length - 1) + 1, status};
-
-    far_lock(&transfer->lock);
-    item->failed_bytes += length;
-    item->stale |= status == FAR_ERR_STALE;
-    /* Chunks end in any order. Naming the lowest block makes the message the same every time. */
-    if (run->cause == FAR_OK || failure.first + 1 < run->named_block) {
-        run->cause = status;
-        run->named_block = failure.first + 1;
-        (void)snprintf(transfer->message, sizeof transfer->message, "block %" PRIu32 ": %s",
-                       failure.first, far_last_error());
-    }
-    far_transfer_record_failure(transfer, failure);
-    far_unlock(&transfer->lock);
+    fail_blocks(item, failure, length, false);
 }
 
 static void note_success(const far_work_item *item)
@@ -105,8 +116,7 @@ static bool note_failure(const far_work_item *item, far_status status)
     if (status != FAR_ERR_CANCELLED || !atomic_load(&transfer->run.rerouting))
         first = far_transfer_order_stop(transfer, unknown ? FAR_ERR_PEER_LOST : status);
     transfer->run.unknown |= unknown;
-    far_transfer_record_failure(transfer,
-                                (far_failure){item->first_block, item->end_block, status});
+    record_failure(transfer, (far_failure){item->first_block, item->end_block, status});
     far_unlock(&transfer->lock);
     return first;
 }
@@ -154,4 +164,45 @@ void far_chunk_reroute_with(far_chunk *chunk, uint32_t hint)
 {
     atomic_fetch_or(&far_work_item_of(chunk)->transfer->run.hint, hint);
     far_chunk_reroute(chunk);
+}
+
+/* ---- Chunks that are whole transfers ---- */
+
+bool far_chunk_block(const far_chunk *chunk, uint32_t number, far_block_pair *pair)
+{
+    const far_transfer *transfer = far_work_item_of(chunk)->transfer;
+    if (number >= transfer->blocks)
+        return false;
+    far_place local =
+        far_list_place(transfer->local, far_index_at(transfer->local_indices, number));
+    far_place remote =
+        far_list_place(transfer->remote, far_index_at(transfer->remote_indices, number));
+    *pair = (far_block_pair){local.region, remote.region, local.offset, remote.offset,
+                             local.run->length};
+    return true;
+}
+
+void far_chunk_note_progress(far_chunk *chunk)
+{
+    atomic_fetch_add_explicit(&far_work_item_of(chunk)->transfer->run.progress, 1,
+                              memory_order_relaxed);
+}
+
+void far_chunk_fail_block(far_chunk *chunk, uint32_t number, far_status status, bool in_doubt)
+{
+    far_block_pair pair;
+    if (far_chunk_block(chunk, number, &pair))
+        fail_blocks(far_work_item_of(chunk), (far_failure){number, number + 1, status}, pair.length,
+                    in_doubt);
+}
+
+void far_chunk_explain_timeout(far_chunk *chunk)
+{
+    far_transfer *transfer = far_work_item_of(chunk)->transfer;
+    far_lock(&transfer->lock);
+    if (transfer->run.cause == FAR_ERR_TIMEOUT) {
+        far_fail(FAR_ERR_TIMEOUT, "%s; %s", transfer->message, far_last_error());
+        (void)snprintf(transfer->message, sizeof transfer->message, "%s", far_last_error());
+    }
+    far_unlock(&transfer->lock);
 }

@@ -411,23 +411,11 @@ far_status far_list_describe(const far_list *list, far_list_info *info)
     return far_sized_write(info, &ours, sizeof ours, "far_list_info");
 }
 
-/* ---- Substitutes ---- */
-
-/* One selected block. */
-struct place {
-    far_region *region;
-    bool exact;
-    far_run block; /* with the stride of the run that it is in */
-};
-
-static struct place place_at(const far_selection *blocks, uint32_t position)
+far_place far_list_place(const far_list *list, uint32_t index)
 {
-    uint32_t index = far_index_at(blocks->indices, position);
-    const far_list_run *run = far_list_run_of(blocks->list, index);
-    far_region *region = blocks->list->regions[run->region];
-    uint64_t address = region->view.address + run->offset + (index - run->first) * run->stride;
-    return (struct place){
-        region, run->exact, {.address = address, .length = run->length, .stride = run->stride}};
+    const far_list_run *run = far_list_run_of(list, index);
+    return (far_place){run, list->regions[run->region],
+                       run->offset + (index - run->first) * run->stride};
 }
 
 far_status far_list_block(const far_list *list, size_t index, far_block *block)
@@ -437,20 +425,23 @@ far_status far_list_block(const far_list *list, size_t index, far_block *block)
     if (index >= list->blocks)
         return FAR_FAIL(FAR_ERR_RANGE, "the index %zu is outside a list of %" PRIu32 " blocks",
                         index, list->blocks);
-    struct place place = place_at(&(far_selection){.list = (far_list *)list}, (uint32_t)index);
-    *block = (far_block){place.block.address, place.block.length,
+    far_place place = far_list_place(list, (uint32_t)index);
+    *block = (far_block){place.region->view.address + place.offset, place.run->length,
                          far_kind_is_storage(list->kind) ? place.region->node.space
                                                          : place.region->view.key};
     return FAR_OK;
 }
 
+/* ---- Substitutes ---- */
+
 /* Under the lock of the peer's regions. Returns null if there is none. */
-static far_region *substitute_for(const far_selection *blocks, const struct place *place)
+static far_region *substitute_for(const far_selection *blocks, const far_place *place)
 {
-    if (place->exact)
+    if (place->run->exact)
         return NULL;
-    far_region *older = far_region_map_find_older(&blocks->list->peer->regions, place->region,
-                                                  place->block.address, place->block.length);
+    far_region *older =
+        far_region_map_find_older(&blocks->list->peer->regions, place->region,
+                                  place->region->view.address + place->offset, place->run->length);
     bool serves = older && older->view.kind == place->region->view.kind &&
                   !(older->view.flags & blocks->deny_flags);
     /* A program may give one id to different files or objects. */
@@ -465,7 +456,7 @@ bool far_list_has_substitute(const far_selection *blocks, bool any_region)
     bool found = false;
     far_read_lock(lock);
     for (uint32_t i = blocks->first; i < blocks->end && !found; i++) {
-        struct place place = place_at(blocks, i);
+        far_place place = far_list_place(blocks->list, far_index_at(blocks->indices, i));
         found =
             (any_region || far_gate_closed(&place.region->gate)) && substitute_for(blocks, &place);
     }
@@ -476,14 +467,17 @@ bool far_list_has_substitute(const far_selection *blocks, bool any_region)
 static far_status add_substitutes(struct builder *builder, const far_selection *blocks)
 {
     for (uint32_t i = blocks->first; i < blocks->end; i++) {
-        struct place place = place_at(blocks, i);
+        far_place place = far_list_place(blocks->list, far_index_at(blocks->indices, i));
         far_region *older =
             far_gate_closed(&place.region->gate) ? substitute_for(blocks, &place) : NULL;
         far_region *region = older ? older : place.region;
         if (!builder->region || region != builder->region)
             FAR_TRY(index_region(builder, region));
-        builder->exact = place.exact;
-        FAR_TRY(append(builder, &place.block, 1));
+        builder->exact = place.run->exact;
+        far_run block = {.address = place.region->view.address + place.offset,
+                         .length = place.run->length,
+                         .stride = place.run->stride};
+        FAR_TRY(append(builder, &block, 1));
     }
     return index_runs(builder->list);
 }

@@ -110,4 +110,13 @@ static inline const far_list_run *far_list_run_of(const far_list *list, uint32_t
     return &list->runs[low];
 }
 
+/* Where one block of a list lies. */
+typedef struct far_place {
+    const far_list_run *run;
+    far_region *region;
+    uint64_t offset; /* in that region */
+} far_place;
+
+far_place far_list_place(const far_list *list, uint32_t index);
+
 #endif

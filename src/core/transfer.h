@@ -187,10 +187,6 @@ far_status far_transfer_create_within(far_peer *peer, far_region *region, uint64
                                       far_operation operation, const far_block *local,
                                       far_transfer **transfer);
 
-/* chunk.c: records failed blocks. The caller holds the transfer's lock, and has already saved this
- * thread's error message, which this may overwrite. */
-void far_transfer_record_failure(far_transfer *transfer, far_failure failure);
-
 /* wait.c: posts, waits and releases. */
 far_status far_transfer_run(far_transfer *transfer);
 
