@@ -107,7 +107,7 @@ static void stop(far_agent *agent)
     if (agent->loop)
         far_loop_destroy(agent->loop);
 
-    far_sessions_free(&agent->sessions);
+    far_bans_free(&agent->sessions.bans); /* the backends have closed every session */
     far_reassemblies_free(&agent->reassemblies);
     far_queues_close(agent);
     if (agent->queue)
@@ -134,8 +134,8 @@ far_status far_agent_create(const char *name, const far_agent_options *options, 
     made->fork_epoch = far_fork_epoch;
     far_dlist_init(&made->queues);
     far_workers_init(&made->workers);
-    far_peers_init(&made->peers);
-    far_sessions_init(&made->sessions);
+    far_dlist_init(&made->peers.leaving);
+    far_bans_init(&made->sessions.bans);
     far_reassemblies_init(&made->reassemblies);
     far_serving_lease_init(&made->lease);
 

@@ -340,17 +340,14 @@ size_t far_list_footprint(const far_list *list)
 /* Publishes a newly allocated list, or frees it if `status` says that filling it failed. */
 static far_status finish(far_list *made, far_status status, far_list **list)
 {
-    if (status != FAR_OK) {
-        far_list_empty(made);
-        far_list_free_arrays(made);
-        free(made);
-        return status;
-    }
     made->fork_epoch = made->peer->fork_epoch;
     made->refs = 1;
     far_refs_hold(&made->peer->refs);
-    *list = made;
-    return FAR_OK;
+    if (status == FAR_OK)
+        *list = made;
+    else
+        far_list_drop(made);
+    return status;
 }
 
 static far_status create(far_agent *agent, far_peer *peer, far_kind kind,

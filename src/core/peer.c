@@ -64,11 +64,6 @@ far_status far_peer_resolve(far_agent *agent, far_peer **peer)
 
 /* ---- The table ---- */
 
-void far_peers_init(far_peers *peers)
-{
-    far_dlist_init(&peers->leaving);
-}
-
 size_t far_peers_count(far_peers *peers)
 {
     far_lock(&peers->lock);

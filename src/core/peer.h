@@ -79,7 +79,6 @@ typedef struct far_peers {
     _Atomic uint32_t removals; /* grows with each removal; far_peer_add sleeps on it */
 } far_peers;
 
-void far_peers_init(far_peers *peers);
 size_t far_peers_count(far_peers *peers);
 
 /* Removes every peer, and closes the agent's own row. */

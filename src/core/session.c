@@ -38,11 +38,6 @@ struct far_session {
     char name[];
 };
 
-void far_sessions_init(far_sessions *sessions)
-{
-    far_bans_init(&sessions->bans);
-}
-
 size_t far_sessions_count(far_sessions *sessions)
 {
     far_lock(&sessions->lock);
@@ -62,11 +57,6 @@ void far_sessions_served(far_sessions *sessions, uint64_t bytes[2])
         }
     }
     far_unlock(&sessions->lock);
-}
-
-void far_sessions_free(far_sessions *sessions)
-{
-    far_bans_free(&sessions->bans);
 }
 
 uint64_t far_sessions_least_epoch(far_sessions *sessions, const char *name)

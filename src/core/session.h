@@ -15,7 +15,6 @@ typedef struct far_sessions {
     _Atomic uint64_t served[2]; /* bytes read and written, but for those in sessions' counters */
 } far_sessions;
 
-void far_sessions_init(far_sessions *sessions);
 size_t far_sessions_count(far_sessions *sessions);
 
 /* Returns the oldest metadata epoch with which an agent of that name is let in. */
@@ -23,8 +22,5 @@ uint64_t far_sessions_least_epoch(far_sessions *sessions, const char *name);
 
 /* Gives the bytes that peers have read, and those that they have written. */
 void far_sessions_served(far_sessions *sessions, uint64_t bytes[2]);
-
-/* The backends have closed every session by now. */
-void far_sessions_free(far_sessions *sessions);
 
 #endif

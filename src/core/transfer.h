@@ -187,9 +187,6 @@ far_status far_transfer_create_within(far_peer *peer, far_region *region, uint64
                                       far_operation operation, const far_block *local,
                                       far_transfer **transfer);
 
-/* wait.c: posts, waits and releases. */
-far_status far_transfer_run(far_transfer *transfer);
-
 /* run.c. The caller of each has a hold. */
 void far_transfer_drop(far_transfer *transfer);
 

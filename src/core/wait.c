@@ -138,15 +138,6 @@ far_status far_transfer_release(far_transfer *transfer)
     return FAR_OK;
 }
 
-far_status far_transfer_run(far_transfer *transfer)
-{
-    far_status status = far_transfer_post(transfer);
-    if (status == FAR_OK)
-        status = far_transfer_wait(transfer, FAR_FOREVER);
-    (void)far_transfer_release(transfer); /* cannot fail, and leaves the message */
-    return status;
-}
-
 far_status far_notify(far_agent *agent, far_peer *peer, const void *message, size_t length)
 {
     if (length)
@@ -156,7 +147,11 @@ far_status far_notify(far_agent *agent, far_peer *peer, const void *message, siz
     options.notification_length = length;
     far_transfer *transfer = NULL;
     FAR_TRY(far_transfer_create(agent, FAR_WRITE, NULL, peer, NULL, 0, &options, &transfer));
-    return far_transfer_run(transfer);
+    far_status status = far_transfer_post(transfer);
+    if (status == FAR_OK)
+        status = far_transfer_wait(transfer, FAR_FOREVER);
+    (void)far_transfer_release(transfer); /* cannot fail, and leaves the message */
+    return status;
 }
 
 /* ---- Reports ---- */

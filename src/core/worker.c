@@ -53,7 +53,6 @@ unsigned far_worker_number(void)
 void far_workers_init(far_workers *workers)
 {
     for (size_t i = 0; i < FAR_WORKERS; i++) {
-        far_mutex_init(&workers->each[i].lock);
         far_dlist_init(&workers->each[i].cached);
         far_dlist_init(&workers->each[i].running);
     }
