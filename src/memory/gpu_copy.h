@@ -101,14 +101,11 @@ far_status far_gpu_pin_acquire(int device, const far_gpu_host_range *range, far_
                                uint64_t *address);
 
 /* Works like far_gpu_pin_acquire, but neither creates a pin nor waits for one. FAR_ERR_NOT_FOUND
- * means that far_gpu_pin_later is worth calling. */
-far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, far_registration **pin,
-                            uint64_t *address);
-
-/* The same for memory that only farcopy pins. A pin that is being ended is then never taken for the
- * program's and made anew, which would block the next far_gpu_pin_acquire. */
-far_status far_gpu_pin_find_own(int device, const far_gpu_host_range *range, far_registration **pin,
-                                uint64_t *address);
+ * means that far_gpu_pin_later is worth calling. Set `own_only` for memory that only farcopy pins.
+ * A pin that is being ended is then never taken for the program's and made anew, which would block
+ * the next far_gpu_pin_acquire. */
+far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, bool own_only,
+                            far_registration **pin, uint64_t *address);
 
 /* Has `queue` pin a range that has an owner, unless a pin for that owner is already in
  * progress. */

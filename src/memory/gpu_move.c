@@ -182,7 +182,8 @@ static far_status fill(far_gpu_move *move)
 static uint64_t find_pin(const far_gpu_move *move, far_gpu_region *region)
 {
     uint64_t pinned = 0;
-    far_status status = far_gpu_pin_find(move->device, &region->around, &region->pin, &pinned);
+    far_status status =
+        far_gpu_pin_find(move->device, &region->around, false, &region->pin, &pinned);
     if (status == FAR_ERR_NOT_FOUND && region->around.owner && !move->urgent)
         far_gpu_pin_later(move->slow_calls, move->device, &region->around);
     return status == FAR_OK ? pinned + (region->address - region->around.address) : 0;
@@ -408,7 +409,6 @@ static far_status launch(far_gpu_move *move)
                          .foreign = move->foreign,
                          .pieces = move->count};
     if (!can_access_any(&move->to) || !can_access_any(&move->from)) {
-        move->staged = true;
         move->step = fill;
         return FAR_OK;
     }

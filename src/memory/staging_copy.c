@@ -168,8 +168,10 @@ static far_status prepare(slot *self, bool may_pin)
         FAR_TRY(far_gpu_check_mapped(each->device, each->address, each->length));
     far_cache_request slab = far_stage_slab_range(&self->stage);
     far_gpu_host_range range = {slab.address, slab.length, slab.owner, true};
-    far_status status = (may_pin ? far_gpu_pin_acquire : far_gpu_pin_find_own)(
-        self->pieces[0].device, &range, &self->pin, &self->gpu_address);
+    int device = self->pieces[0].device;
+    far_status status =
+        may_pin ? far_gpu_pin_acquire(device, &range, &self->pin, &self->gpu_address)
+                : far_gpu_pin_find(device, &range, true, &self->pin, &self->gpu_address);
     self->gpu_address += (uintptr_t)self->stage.bytes - slab.address;
     if (status == FAR_OK || may_pin)
         return status;

@@ -147,16 +147,10 @@ far_status far_gpu_pin_acquire(int device, const far_gpu_host_range *range, far_
     return absent();
 }
 
-far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, far_registration **pin,
-                            uint64_t *address)
+far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, bool own_only,
+                            far_registration **pin, uint64_t *address)
 {
     return absent();
-}
-
-far_status far_gpu_pin_find_own(int device, const far_gpu_host_range *range, far_registration **pin,
-                                uint64_t *address)
-{
-    return far_gpu_pin_find(device, range, pin, address);
 }
 
 void far_gpu_pin_later(far_work_queue *queue, int device, const far_gpu_host_range *range)

@@ -125,16 +125,10 @@ far_status far_gpu_pin_acquire(int device, const far_gpu_host_range *range, far_
     return get_pin(device, range, ACQUIRE, pin, address);
 }
 
-far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, far_registration **pin,
-                            uint64_t *address)
+far_status far_gpu_pin_find(int device, const far_gpu_host_range *range, bool own_only,
+                            far_registration **pin, uint64_t *address)
 {
-    return get_pin(device, range, FIND, pin, address);
-}
-
-far_status far_gpu_pin_find_own(int device, const far_gpu_host_range *range, far_registration **pin,
-                                uint64_t *address)
-{
-    return get_pin(device, range, FIND_OWN, pin, address);
+    return get_pin(device, range, own_only ? FIND_OWN : FIND, pin, address);
 }
 
 struct deferred_pin {
