@@ -104,15 +104,12 @@ static bool enter(job *self, far_cuda_scope *scope)
 
 static far_status make_job(far_cuda_device *device, job **made)
 {
+    FAR_CUDA_SCOPE(scope);
+    FAR_TRY(far_cuda_enter(device->context, &scope));
     job *self = calloc(1, sizeof(*self));
     if (!self)
         return FAR_FAIL_MEMORY("a GPU copy");
-    far_cuda_scope scope;
-    far_status status = far_cuda_enter(device->context, &scope);
-    if (status == FAR_OK) {
-        status = FAR_CUDA(cuEventCreate, &self->event, CU_EVENT_DISABLE_TIMING);
-        far_cuda_leave(&scope);
-    }
+    far_status status = FAR_CUDA(cuEventCreate, &self->event, CU_EVENT_DISABLE_TIMING);
     if (status != FAR_OK) {
         free(self);
         return status;
@@ -338,7 +335,7 @@ static piece_table *take_table(job *self, bool large)
 
 static bool next_table(job *self)
 {
-    far_cuda_scope scope;
+    FAR_CUDA_SCOPE(scope);
     if (!enter(self, &scope))
         return false;
     bool inline_full = !self->tables;
@@ -348,7 +345,6 @@ static bool next_table(job *self)
      * tables are used there. */
     bool large = self->plan.link != FAR_GPU_LINK_NONE && self->plan.pieces > SMALL_TABLE_PIECES;
     piece_table *fresh = take_table(self, large);
-    far_cuda_leave(&scope);
     if (!fresh)
         return false;
     self->first = self->head.next = fresh->pieces;
@@ -363,16 +359,14 @@ static bool next_table(job *self)
 void far_gpu_copy_add_slowly(far_gpu_copy *copy, uint64_t to, uint64_t from, uint64_t length)
 {
     job *self = job_of(copy);
-    far_cuda_scope scope;
     if (self->failure != CUDA_SUCCESS)
         return;
     bool has_few = self->plan.pieces <= FEW_PIECES && length > FAR_GPU_PIECE_BYTES;
     if (length >= self->long_bytes ||
         (has_few && atomic_load(&self->device->kernels) != FAR_KERNELS_LOADED)) {
-        if (enter(self, &scope)) {
+        FAR_CUDA_SCOPE(scope);
+        if (enter(self, &scope))
             add_to_batch(self, to, from, length);
-            far_cuda_leave(&scope);
-        }
         return;
     }
     for (uint64_t done = 0; done < length; done += FAR_GPU_PIECE_BYTES) {
@@ -387,13 +381,12 @@ void far_gpu_copy_add_slowly(far_gpu_copy *copy, uint64_t to, uint64_t from, uin
 void far_gpu_copy_add_in_order(far_gpu_copy *copy, uint64_t to, uint64_t from, uint64_t length)
 {
     job *self = job_of(copy);
-    far_cuda_scope scope;
+    FAR_CUDA_SCOPE(scope);
     if (!enter(self, &scope))
         return;
     submit_pieces(self);
     add_to_batch(self, to, from, length);
     flush_batch(self);
-    far_cuda_leave(&scope);
 }
 
 static void place_runs(far_gpu_picks_launch *launch, far_gpu_runs *runs, uint32_t place,
@@ -404,11 +397,13 @@ static void place_runs(far_gpu_picks_launch *launch, far_gpu_runs *runs, uint32_
     memcpy(launch->addresses + place, picks->addresses, runs->count * sizeof(uint64_t));
 }
 
-/* Call this within a scope. */
-static bool pick(job *self, const far_gpu_picks *to, const far_gpu_picks *from, uint32_t count,
-                 uint32_t length)
+bool far_gpu_copy_pick(far_gpu_copy *copy, const far_gpu_picks *to, const far_gpu_picks *from,
+                       uint32_t count, uint32_t length)
 {
-    piece_table *taken = take_table(self, count > 2 * SMALL_TABLE_PIECES);
+    job *self = job_of(copy);
+    FAR_CUDA_SCOPE(scope);
+    piece_table *taken =
+        enter(self, &scope) ? take_table(self, count > 2 * SMALL_TABLE_PIECES) : NULL;
     if (!taken)
         return true; /* The failure is reported when the copy ends. */
     uint32_t *indices = (void *)taken->pieces;
@@ -428,24 +423,12 @@ static bool pick(job *self, const far_gpu_picks *to, const far_gpu_picks *from, 
     return true;
 }
 
-bool far_gpu_copy_pick(far_gpu_copy *copy, const far_gpu_picks *to, const far_gpu_picks *from,
-                       uint32_t count, uint32_t length)
-{
-    job *self = job_of(copy);
-    far_cuda_scope scope;
-    if (!enter(self, &scope))
-        return true;
-    bool valid = pick(self, to, from, count, length);
-    far_cuda_leave(&scope);
-    return valid;
-}
-
 /* ---- Ending ---- */
 
 void far_gpu_copy_start(far_gpu_copy *copy)
 {
     job *self = job_of(copy);
-    far_cuda_scope scope;
+    FAR_CUDA_SCOPE(scope);
     if (!enter(self, &scope))
         return;
     submit_pieces(self);
@@ -454,7 +437,6 @@ void far_gpu_copy_start(far_gpu_copy *copy)
     self->recorded = note(self, far_cuda.cuEventRecord(self->event, self->stream), "cuEventRecord");
     if (!self->recorded)
         (void)far_cuda.cuStreamSynchronize(self->stream);
-    far_cuda_leave(&scope);
 }
 
 static far_status retire(job *self)
@@ -477,7 +459,7 @@ static far_status retire(job *self)
 far_status far_gpu_copy_test(far_gpu_copy *copy)
 {
     job *self = job_of(copy);
-    far_cuda_scope scope;
+    FAR_CUDA_SCOPE(scope);
     if (self->recorded && enter(self, &scope)) {
         CUresult result = far_cuda.cuEventQuery(self->event);
         far_cuda_leave(&scope);

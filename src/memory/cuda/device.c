@@ -19,7 +19,8 @@ far_status far_cuda_enter(CUcontext context, far_cuda_scope *scope)
     FAR_TRY(FAR_CUDA(cuCtxPushCurrent, context));
     scope->mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     far_status status = FAR_CUDA(cuThreadExchangeStreamCaptureMode, &scope->mode);
-    if (status != FAR_OK)
+    scope->entered = status == FAR_OK;
+    if (!scope->entered)
         (void)far_cuda.cuCtxPopCurrent(&context);
     return status;
 }
@@ -28,6 +29,9 @@ far_status far_cuda_enter(CUcontext context, far_cuda_scope *scope)
 void far_cuda_leave(far_cuda_scope *scope)
 {
     CUcontext context = NULL;
+    if (!scope->entered)
+        return;
+    scope->entered = false;
     (void)far_cuda.cuThreadExchangeStreamCaptureMode(&scope->mode);
     (void)far_cuda.cuCtxPopCurrent(&context);
 }
@@ -50,16 +54,17 @@ far_status far_gpu_bind(int device)
 
 void far_gpu_call(int device, void (*function)(void *), void *argument)
 {
-    far_cuda_scope scope;
-    bool entered = device >= 0 && far_cuda_enter_device(device, &scope) == FAR_OK;
+    FAR_CUDA_SCOPE(scope);
+    if (device >= 0)
+        (void)far_cuda_enter_device(device, &scope);
     function(argument);
-    if (entered)
-        far_cuda_leave(&scope);
 }
 
 /* Creates the device's missing streams, so a second attempt continues where the first failed. */
 static far_status create_streams(far_cuda_device *device)
 {
+    FAR_CUDA_SCOPE(scope);
+    FAR_TRY(far_cuda_enter(device->context, &scope));
     /* A copy is short and a caller waits for it, so it gets priority over queued computation. */
     int least = 0;
     int greatest = 0;
@@ -101,12 +106,7 @@ static far_status open_device(int ordinal, far_cuda_device *device)
         attribute(device->handle, CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED);
     if (!device->context)
         FAR_TRY(FAR_CUDA(cuDevicePrimaryCtxRetain, &device->context, device->handle));
-
-    far_cuda_scope scope;
-    FAR_TRY(far_cuda_enter(device->context, &scope));
-    far_status status = create_streams(device);
-    far_cuda_leave(&scope);
-    return status;
+    return create_streams(device);
 }
 
 far_status far_cuda_device_open(int ordinal, far_cuda_device **device)
@@ -136,14 +136,13 @@ far_cuda_device *far_cuda_device_first(void)
 static bool enable_peer(far_cuda_device *device, int ordinal)
 {
     far_cuda_device *owner = NULL;
-    far_cuda_scope scope;
+    FAR_CUDA_SCOPE(scope);
     int possible = 0;
     if (far_cuda_device_open(ordinal, &owner) != FAR_OK ||
         FAR_CUDA(cuDeviceCanAccessPeer, &possible, device->handle, owner->handle) != FAR_OK ||
         !possible || far_cuda_enter(device->context, &scope) != FAR_OK)
         return false;
     CUresult result = far_cuda.cuCtxEnablePeerAccess(owner->context, 0);
-    far_cuda_leave(&scope);
     return result == CUDA_SUCCESS || result == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
 }
 
@@ -209,14 +208,13 @@ static far_status map_buffer(int device, CUdeviceptr address, uint64_t length)
 
 far_status far_gpu_buffer_create(int device, uint64_t length, uint64_t *address)
 {
-    far_cuda_scope scope;
+    FAR_CUDA_SCOPE(scope);
     CUdeviceptr made = 0;
     length = far_round_up(length, GRANULE);
     FAR_TRY(far_cuda_enter_device(device, &scope));
     far_status status = FAR_CUDA(cuMemAddressReserve, &made, length, 0, 0, 0);
     if (status == FAR_OK && (status = map_buffer(device, made, length)) != FAR_OK)
         (void)far_cuda.cuMemAddressFree(made, length);
-    far_cuda_leave(&scope);
     *address = status == FAR_OK ? made : 0;
     return status;
 }
@@ -224,13 +222,12 @@ far_status far_gpu_buffer_create(int device, uint64_t length, uint64_t *address)
 /* These fail only in a context that is broken. */
 void far_gpu_buffer_destroy(int device, uint64_t address, uint64_t length)
 {
-    far_cuda_scope scope;
+    FAR_CUDA_SCOPE(scope);
     if (!address || far_cuda_enter_device(device, &scope) != FAR_OK)
         return;
     length = far_round_up(length, GRANULE);
     (void)far_cuda.cuMemUnmap(address, length);
     (void)far_cuda.cuMemAddressFree(address, length);
-    far_cuda_leave(&scope);
 }
 
 far_status far_gpu_find(const uint8_t *uuid, int *device)

@@ -78,12 +78,16 @@ far_cuda_device *far_cuda_device_first(void);
 /* Returns whether `device` can address memory from cuMemAlloc on the GPU `owner`. */
 bool far_cuda_device_peers(far_cuda_device *device, int owner);
 
-/* Driver calls are made within a scope, which lasts from far_cuda_enter to far_cuda_leave. A scope
- * makes a context current on the thread, and relaxes the thread's capture mode. Otherwise many
- * calls would break a graph that any other thread is capturing. */
+/* Driver calls are made within a scope, which lasts from far_cuda_enter to the end of the block
+ * that declares it, or to an earlier far_cuda_leave. A scope makes a context current on the thread,
+ * and relaxes the thread's capture mode. Otherwise many calls would break a graph that any other
+ * thread is capturing. */
 typedef struct far_cuda_scope {
+    bool entered;
     CUstreamCaptureMode mode;
 } far_cuda_scope;
+
+#define FAR_CUDA_SCOPE(name) far_cuda_scope(name) __attribute__((cleanup(far_cuda_leave))) = {0}
 
 far_status far_cuda_enter(CUcontext context, far_cuda_scope *scope);
 void far_cuda_leave(far_cuda_scope *scope);

@@ -12,7 +12,7 @@ enum { CONTEXT_SYNC_MEMOPS = 0x80 }; /* CU_CTX_SYNC_MEMOPS, which cuda.h has fro
 void far_gpu_expose(int device, uint64_t address)
 {
     unsigned on = 1;
-    far_cuda_scope scope;
+    FAR_CUDA_SCOPE(scope);
     if (far_cuda_enter_device(device, &scope) != FAR_OK)
         return;
     /* Memory from cuMemMap has no such attribute, and needs the flag of the whole context. */
@@ -22,13 +22,12 @@ void far_gpu_expose(int device, uint64_t address)
         far_cuda.set_context_flags && far_cuda.cuCtxGetFlags(&flags) == CUDA_SUCCESS &&
         !(flags & CONTEXT_SYNC_MEMOPS))
         (void)far_cuda.set_context_flags(flags | CONTEXT_SYNC_MEMOPS); /* there is no other way */
-    far_cuda_leave(&scope);
 }
 
 far_status far_gpu_dmabuf(int device, uint64_t address, uint64_t length, int *descriptor)
 {
     int made = -1;
-    far_cuda_scope scope;
+    FAR_CUDA_SCOPE(scope);
     FAR_TRY(far_cuda_enter_device(device, &scope));
     far_fork_block(); /* A child that kept the descriptor would keep the memory. */
     CUresult result = far_cuda.cuMemGetHandleForAddressRange(
@@ -39,7 +38,6 @@ far_status far_gpu_dmabuf(int device, uint64_t address, uint64_t length, int *de
     if (status == FAR_OK)
         (void)fcntl(made, F_SETFD, FD_CLOEXEC); /* cannot fail on an open descriptor */
     *descriptor = far_descriptor_adopt(status == FAR_OK ? made : -1);
-    far_cuda_leave(&scope);
     if (status == FAR_OK && *descriptor < 0)
         return FAR_FAIL_MEMORY("a descriptor");
     return status;

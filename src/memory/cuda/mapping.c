@@ -53,12 +53,11 @@ static far_status pin_host(far_registrar *registrar, far_registration *pin)
 static void unpin_host(far_registrar *registrar, const far_registration *pin)
 {
     (void)registrar;
-    far_cuda_scope scope;
+    FAR_CUDA_SCOPE(scope);
     if (!pin->handle || far_cuda_enter(far_cuda_device_first()->context, &scope) != FAR_OK)
         return;
     if (FAR_CUDA(cuMemHostUnregister, pin->handle) != FAR_OK)
         far_log(FAR_LOG_INFO, "unpinning: %s", far_last_error());
-    far_cuda_leave(&scope);
 }
 
 /* A pin that outlived its mapping would show the GPU, in the program's own copies too, pages that
@@ -92,7 +91,7 @@ static far_status get_pin(int device, const far_gpu_host_range *range, enum look
     far_cache_request request = {range->address, range->length, -1,
                                  range->written, false,         range->owner};
     far_cuda_pointer pointer;
-    far_cuda_scope scope;
+    FAR_CUDA_SCOPE(scope);
     *pin = NULL;
     FAR_TRY(far_cuda_enter_device(device, &scope));
     far_status status = FAR_ERR_NOT_FOUND;
@@ -215,19 +214,6 @@ far_status far_gpu_check_mapped(int device, uint64_t address, uint64_t length)
 
 /* ---- Exports ------------------------------------------------------------------------------- */
 
-/* Call this within a scope. */
-static far_status widen_chain(far_region_view *region)
-{
-    uint64_t first = 0;
-    uint64_t last = 0;
-    uint64_t size = 0;
-    FAR_TRY(far_cuda_allocation(region->address, &first, &size));
-    FAR_TRY(far_cuda_allocation(region->address + region->length - 1, &last, &size));
-    region->address = first;
-    region->length = last + size - first;
-    return FAR_OK;
-}
-
 far_status far_gpu_widen(far_region_view *region)
 {
     far_cuda_pointer pointer;
@@ -239,11 +225,16 @@ far_status far_gpu_widen(far_region_view *region)
         region->length = pointer.size;
         return FAR_OK;
     }
-    far_cuda_scope scope;
+    FAR_CUDA_SCOPE(scope);
     FAR_TRY(far_cuda_enter_device(region->device, &scope));
-    far_status status = widen_chain(region);
-    far_cuda_leave(&scope);
-    return status;
+    uint64_t first = 0;
+    uint64_t last = 0;
+    uint64_t size = 0;
+    FAR_TRY(far_cuda_allocation(region->address, &first, &size));
+    FAR_TRY(far_cuda_allocation(region->address + region->length - 1, &last, &size));
+    region->address = first;
+    region->length = last + size - first;
+    return FAR_OK;
 }
 
 static far_status export_descriptor(CUmemGenericAllocationHandle allocation, int *descriptor)
@@ -357,11 +348,9 @@ static far_status export(const far_region_view *region, uint64_t offset, bool fa
     handle->address = region->address;
     handle->span = region->length;
     handle->offset = offset;
-    far_cuda_scope scope;
+    FAR_CUDA_SCOPE(scope);
     FAR_TRY(far_cuda_enter_device(region->device, &scope));
-    far_status status = export_region(region, handle, descriptors);
-    far_cuda_leave(&scope);
-    if (status == FAR_OK)
+    if (export_region(region, handle, descriptors) == FAR_OK)
         return FAR_OK;
     for (size_t i = 0; i < far_gpu_handle_descriptors(handle); i++)
         far_descriptor_close(descriptors[i]);
@@ -450,13 +439,10 @@ far_status far_gpu_import_extend(far_gpu_import *import, const far_gpu_handle *h
     if (handle->allocation_count > most_allocations(handle) || handle->offset != import->mapped ||
         (import->base && (handle->span != import->span || handle->allocation_count == 0)))
         return FAR_FAIL(FAR_ERR_PROTOCOL, "the handle of a GPU region does not fit it");
-    far_cuda_scope scope;
+    FAR_CUDA_SCOPE(scope);
     FAR_TRY(far_cuda_enter_device(import->device, &scope));
-    far_status status = handle->allocation_count ? import_chain(import, handle, descriptors)
-                                                 : import_whole(import, handle);
-    far_cuda_leave(&scope);
-    if (status != FAR_OK)
-        return status;
+    FAR_TRY(handle->allocation_count ? import_chain(import, handle, descriptors)
+                                     : import_whole(import, handle));
     import->origin = handle->address;
     return import->mapped < import->span ? FAR_PENDING : FAR_OK;
 }
@@ -472,11 +458,9 @@ static far_status unmap(const far_gpu_import *import)
 
 void far_gpu_import_close(far_gpu_import *import)
 {
-    far_cuda_scope scope;
-    if (import->base && far_cuda_enter_device(import->device, &scope) == FAR_OK) {
-        if (unmap(import) != FAR_OK)
-            far_log(FAR_LOG_INFO, "unmapping a peer's GPU memory: %s", far_last_error());
-        far_cuda_leave(&scope);
-    }
+    FAR_CUDA_SCOPE(scope);
+    if (import->base && far_cuda_enter_device(import->device, &scope) == FAR_OK &&
+        unmap(import) != FAR_OK)
+        far_log(FAR_LOG_INFO, "unmapping a peer's GPU memory: %s", far_last_error());
     *import = (far_gpu_import){.device = import->device};
 }

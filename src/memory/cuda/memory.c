@@ -72,10 +72,9 @@ far_status far_gpu_identify(far_region_view *view)
 
     uint64_t good = far_min(view->length, pointer.start + pointer.size - view->address);
     if (!pointer.legacy_ipc && !pointer.managed) {
-        far_cuda_scope scope;
+        FAR_CUDA_SCOPE(scope);
         FAR_TRY(far_cuda_enter(device->context, &scope));
         good = far_min(good, mapped_bytes(view, -1));
-        far_cuda_leave(&scope);
     }
     if (good < view->length)
         return FAR_FAIL(FAR_ERR_RANGE,
@@ -110,12 +109,10 @@ bool far_gpu_reaches(int device, const far_region_view *region)
         return far_cuda_device_peers(accessor, region->device);
 
     /* For any other memory, its allocator decides which GPUs have access. */
-    far_cuda_scope scope;
+    FAR_CUDA_SCOPE(scope);
     if (far_cuda_enter_device(region->device, &scope) != FAR_OK)
         return false;
-    bool open = mapped_bytes(region, device) == region->length;
-    far_cuda_leave(&scope);
-    return open;
+    return mapped_bytes(region, device) == region->length;
 }
 
 struct far_gpu_mark {
@@ -124,10 +121,12 @@ struct far_gpu_mark {
     far_gpu_mark *next;
 };
 
-/* Call this within a scope. An event takes some microseconds to be reached even on an idle stream,
- * so no event is recorded on an idle stream. */
-static far_status record(far_stream given, CUcontext context, far_gpu_mark **mark)
+/* An event takes some microseconds to be reached even on an idle stream, so no event is recorded on
+ * an idle stream. */
+static far_status record_in(CUcontext context, far_stream given, far_gpu_mark **mark)
 {
+    FAR_CUDA_SCOPE(scope);
+    FAR_TRY(far_cuda_enter(context, &scope));
     CUstream stream = given.handle;
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
     CUresult asked = far_cuda.cuStreamIsCapturing(stream, &capture);
@@ -152,15 +151,6 @@ static far_status record(far_stream given, CUcontext context, far_gpu_mark **mar
     *made = (far_gpu_mark){context, event, *mark};
     *mark = made;
     return FAR_CUDA(cuEventRecord, event, stream);
-}
-
-static far_status record_in(CUcontext context, far_stream stream, far_gpu_mark **mark)
-{
-    far_cuda_scope scope;
-    FAR_TRY(far_cuda_enter(context, &scope));
-    far_status status = record(stream, context, mark);
-    far_cuda_leave(&scope);
-    return status;
 }
 
 /* With no current context and no bit in `gpus`, the default stream is that of the first open
@@ -207,10 +197,9 @@ far_status far_gpu_mark_test(far_gpu_mark *mark)
 {
     CUresult result = CUDA_SUCCESS;
     for (; mark && result == CUDA_SUCCESS; mark = mark->next) {
-        far_cuda_scope scope;
+        FAR_CUDA_SCOPE(scope);
         FAR_TRY(far_cuda_enter(mark->context, &scope));
         result = far_cuda.cuEventQuery(mark->event);
-        far_cuda_leave(&scope);
     }
     return result == CUDA_ERROR_NOT_READY ? FAR_PENDING : far_cuda_check(result, "the stream");
 }
@@ -219,11 +208,9 @@ void far_gpu_mark_release(far_gpu_mark *mark)
 {
     while (mark) {
         far_gpu_mark *next = mark->next;
-        far_cuda_scope scope;
-        if (far_cuda_enter(mark->context, &scope) == FAR_OK) {
+        FAR_CUDA_SCOPE(scope);
+        if (far_cuda_enter(mark->context, &scope) == FAR_OK)
             (void)far_cuda.cuEventDestroy(mark->event); /* The event may still be pending. */
-            far_cuda_leave(&scope);
-        }
         free(mark);
         mark = next;
     }

@@ -71,11 +71,9 @@ bool far_cuda_kernels_load(far_cuda_device *device)
 static void load_now(far_task *task)
 {
     far_cuda_device *device = FAR_CONTAINER(task, far_cuda_device, loader);
-    far_cuda_scope scope;
-    if (far_cuda_enter(device->context, &scope) != FAR_OK)
-        return;
-    (void)far_cuda_kernels_load(device);
-    far_cuda_leave(&scope);
+    FAR_CUDA_SCOPE(scope);
+    if (far_cuda_enter(device->context, &scope) == FAR_OK)
+        (void)far_cuda_kernels_load(device);
 }
 
 far_task *far_gpu_take_loader(int device)
