@@ -235,7 +235,7 @@ static void remove_region(far_agent *agent, far_region *region)
 static void release_owned(const far_region *region)
 {
     if (region->view.allocation)
-        far_allocation_release(region->owned);
+        (void)far_refs_drop(&((far_allocation *)region->owned)->refs); /* never the last */
     else if (region->owned)
         far_storage_release(region->owned);
 }
@@ -335,8 +335,9 @@ static inline bool inherit(far_agent *agent, far_region *region)
     agent->last_enclosing = enclosing;
     region->pins.since = enclosing->pins.since;
     if (enclosing->view.allocation) {
-        far_allocation_hold(enclosing->owned);
-        place_in(region, enclosing->owned);
+        far_allocation *allocation = enclosing->owned;
+        far_refs_hold(&allocation->refs);
+        place_in(region, allocation);
     }
     return true;
 }

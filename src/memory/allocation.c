@@ -42,21 +42,11 @@ far_allocation *far_allocation_acquire(uint64_t address, uint64_t length)
     /* A forked child has the mapping, but not the descriptor. */
     if (found && found->fork_epoch == far_fork_epoch &&
         far_within(address - found->view.address, length, found->view.length))
-        atomic_fetch_add_explicit(&found->users, 1, memory_order_relaxed);
+        far_refs_hold(&found->refs);
     else
         found = NULL;
     unlock_table();
     return found;
-}
-
-void far_allocation_hold(far_allocation *allocation)
-{
-    atomic_fetch_add_explicit(&allocation->users, 1, memory_order_relaxed);
-}
-
-void far_allocation_release(far_allocation *allocation)
-{
-    atomic_fetch_sub_explicit(&allocation->users, 1, memory_order_release);
 }
 
 static void destroy(far_allocation *allocation)
@@ -96,6 +86,7 @@ far_status far_memory_allocate(size_t length, void **address)
     if (!allocation)
         return FAR_FAIL_MEMORY("an allocation");
     allocation->fork_epoch = far_fork_epoch;
+    allocation->refs = 1;
     allocation->view.length = far_round_up(length, (uint64_t)sysconf(_SC_PAGESIZE));
 
     void *memory = NULL;
@@ -122,7 +113,7 @@ static far_status remove_allocation(far_allocation *allocation, void *address)
     if (!allocation || allocation->view.address != (uintptr_t)address)
         return FAR_FAIL(FAR_ERR_INVALID, "%p is not what far_memory_allocate returned", address);
     if (allocation->fork_epoch == far_fork_epoch &&
-        atomic_load_explicit(&allocation->users, memory_order_acquire))
+        atomic_load_explicit(&allocation->refs, memory_order_acquire) > 1)
         return FAR_FAIL(FAR_ERR_BUSY, "the memory at %p still holds a registered region", address);
     far_intervals_remove(&allocations, &allocation->range);
     return FAR_OK;

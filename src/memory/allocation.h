@@ -10,14 +10,11 @@ typedef struct far_allocation {
     far_allocation_view view;
     far_interval range;
     uint32_t fork_epoch;
-    _Atomic size_t users;
+    far_refs refs; /* the table's, and one for each region, which keeps it from being freed */
 } far_allocation;
 
-/* Finds the allocation that covers a range, and keeps it from being freed. Returns null if there is
+/* Finds the allocation that covers a range, and takes a reference to it. Returns null if there is
  * none. */
 far_allocation *far_allocation_acquire(uint64_t address, uint64_t length);
-/* Adds a user to an allocation that already has one. */
-void far_allocation_hold(far_allocation *allocation);
-void far_allocation_release(far_allocation *allocation);
 
 #endif
