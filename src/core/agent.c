@@ -4,12 +4,12 @@
 #include "memory/cache.h"
 #include "util/log.h"
 #include "util/options.h"
-#include "util/sized.h"
 
 #include <farcopy/backend/crypto.h>
 #include <farcopy/backend/error.h>
 #include <farcopy/backend/loop.h>
 #include <farcopy/backend/parse.h>
+#include <farcopy/backend/sized.h>
 
 #include <stdio.h>
 #include <stdlib.h>

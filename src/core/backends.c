@@ -1,10 +1,10 @@
 #include "core/backends.h"
 
 #include "core/agent.h"
-#include "util/sized.h"
 
 #include <farcopy/backend/library.h>
 #include <farcopy/backend/parse.h>
+#include <farcopy/backend/sized.h>
 
 #include <dirent.h>
 #include <errno.h>

@@ -2,9 +2,9 @@
 
 #include "core/agent.h"
 #include "core/file_ids.h"
-#include "util/sized.h"
 
 #include <farcopy/backend/array.h>
+#include <farcopy/backend/sized.h>
 
 #include <stdlib.h>
 

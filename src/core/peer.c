@@ -4,7 +4,8 @@
 #include "core/link.h"
 #include "core/metadata.h"
 #include "core/routing.h"
-#include "util/sized.h"
+
+#include <farcopy/backend/sized.h>
 
 #include <openssl/crypto.h>
 #include <stdlib.h>

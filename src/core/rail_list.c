@@ -1,12 +1,12 @@
 /* Lists what the rails are doing. */
 #include <farcopy/backend/array.h>
+#include <farcopy/backend/sized.h>
 #include <farcopy/network.h>
 
 #include "core/agent.h"
 #include "core/link.h"
 #include "core/rail.h"
 #include "core/route.h"
-#include "util/sized.h"
 
 #include <stdio.h>
 #include <stdlib.h>

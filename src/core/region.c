@@ -5,10 +5,10 @@
 #include "memory/allocation.h"
 #include "memory/gpu.h"
 #include "memory/host.h"
-#include "util/sized.h"
 
 #include <farcopy/backend/array.h>
 #include <farcopy/backend/pinning.h>
+#include <farcopy/backend/sized.h>
 
 #include <stdlib.h>
 

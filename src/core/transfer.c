@@ -4,9 +4,9 @@
 #include "core/agent.h"
 #include "core/substitute.h"
 #include "util/picks.h"
-#include "util/sized.h"
 
 #include <farcopy/backend/array.h>
+#include <farcopy/backend/sized.h>
 
 #include <stdlib.h>
 #include <string.h>

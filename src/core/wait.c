@@ -4,9 +4,9 @@
 #include "core/agent.h"
 #include "core/route.h"
 #include "core/routing.h"
-#include "util/sized.h"
 
 #include <farcopy/backend/clock.h>
+#include <farcopy/backend/sized.h>
 
 #include <string.h>
 

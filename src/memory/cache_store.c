@@ -2,7 +2,8 @@
 
 #include "memory/cache_monitor.h"
 #include "util/fork.h"
-#include "util/sized.h"
+
+#include <farcopy/backend/sized.h>
 
 #include <stdlib.h>
 

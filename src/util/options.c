@@ -1,9 +1,8 @@
 #include "util/options.h"
 
-#include "util/sized.h"
-
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/parse.h>
+#include <farcopy/backend/sized.h>
 
 #include <ctype.h>
 #include <stdio.h>

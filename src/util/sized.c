@@ -1,4 +1,4 @@
-#include "util/sized.h"
+#include <farcopy/backend/sized.h>
 
 #include <string.h>
 

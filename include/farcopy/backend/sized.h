@@ -13,4 +13,8 @@ FAR_API far_status far_sized_read(void *ours, size_t our_size, const void *their
 FAR_API far_status far_sized_write(void *theirs, const void *ours, size_t our_size,
                                    const char *what);
 
+/* The same for `count` elements, of which the caller has set `size` in the first alone. */
+FAR_API far_status far_sized_write_array(void *theirs, const void *ours, size_t our_size,
+                                         size_t count, const char *what);
+
 #endif
