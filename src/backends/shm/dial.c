@@ -158,10 +158,13 @@ static far_status shake_hands(far_shm_link *link)
                     .connect_info = {far_link_metadata_epoch(link->link), endpoint->queue_units}},
         .descriptor_count = 2,
         .descriptors = {endpoint->shm->control.descriptor}};
-    FAR_TRY(far_shared_create("farcopy-queue", far_shm_queue_bytes(endpoint->queue_units),
-                              &packet.descriptors[1], &queue));
-    endpoint->queue = queue;
-    far_status status = far_shm_packet_send(endpoint->watch.descriptor, &packet);
+    uint64_t bytes = far_shm_queue_bytes(endpoint->queue_units);
+    FAR_TRY(far_shared_create("farcopy-queue", bytes, &packet.descriptors[1], &queue));
+    far_status status = far_shm_mapping_adopt(queue, bytes, &endpoint->queue_mapping);
+    if (status == FAR_OK) {
+        endpoint->queue = queue;
+        status = far_shm_packet_send(endpoint->watch.descriptor, &packet);
+    }
     far_descriptor_close(packet.descriptors[1]);
     return status == FAR_OK ? FAR_PENDING : status;
 }

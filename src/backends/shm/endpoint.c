@@ -42,6 +42,26 @@ void far_shm_endpoint_init(far_shm_endpoint *endpoint, far_shm *shm, const char 
     far_gpu_ipc_endpoint_init(&endpoint->cuda);
 }
 
+/* ---- Mappings ---- */
+
+far_status far_shm_mapping_adopt(void *address, uint64_t length, far_shm_mapping **mapping)
+{
+    if (!(*mapping = malloc(sizeof **mapping))) {
+        far_shared_unmap(address, length);
+        return FAR_FAIL_MEMORY("a mapping");
+    }
+    **mapping = (far_shm_mapping){.refs = 1, .address = address, .length = length};
+    return FAR_OK;
+}
+
+void far_shm_mapping_drop(far_shm_mapping *mapping)
+{
+    if (!mapping || !far_refs_drop(&mapping->refs))
+        return;
+    far_shared_unmap(mapping->address, mapping->length);
+    free(mapping);
+}
+
 /* ---- The peer's process ---- */
 
 static far_denial probe_cma(far_shm_endpoint *endpoint, uint64_t incarnation)
@@ -70,6 +90,7 @@ far_status far_shm_endpoint_attach(far_shm_endpoint *endpoint, int control_descr
 {
     void *page = NULL;
     FAR_TRY(far_shared_map(control_descriptor, sizeof(far_control), false, &page));
+    FAR_TRY(far_shm_mapping_adopt(page, sizeof(far_control), &endpoint->control_mapping));
     endpoint->control = page;
     if (endpoint->control->incarnation != incarnation)
         return FAR_FAIL(FAR_ERR_PROTOCOL, "'%s' sent another agent's control page", endpoint->name);
@@ -157,49 +178,11 @@ void far_shm_endpoint_stop(far_shm_endpoint *endpoint)
     endpoint->watch.descriptor = -1;
 }
 
-struct far_shm_pages {
-    far_refs refs;
-    const far_shm_queue *queue;
-    uint32_t queue_units;
-    const far_control *control;
-};
-
-static void unmap_pages(const far_shm_queue *queue, uint32_t queue_units,
-                        const far_control *control)
-{
-    far_shared_unmap(queue, far_shm_queue_bytes(queue_units));
-    far_shared_unmap(control, sizeof(far_control));
-}
-
-far_status far_shm_pages_hold(far_shm_endpoint *endpoint, far_shm_pages **pages)
-{
-    far_lock(&endpoint->lock);
-    if (!endpoint->pages && (endpoint->pages = malloc(sizeof *endpoint->pages)))
-        *endpoint->pages =
-            (far_shm_pages){1, endpoint->queue, endpoint->queue_units, endpoint->control};
-    *pages = endpoint->pages;
-    far_unlock(&endpoint->lock);
-    if (!*pages)
-        return FAR_FAIL_MEMORY("a window");
-    far_refs_hold(&(*pages)->refs);
-    return FAR_OK;
-}
-
-void far_shm_pages_drop(far_shm_pages *pages)
-{
-    if (!pages || !far_refs_drop(&pages->refs))
-        return;
-    unmap_pages(pages->queue, pages->queue_units, pages->control);
-    free(pages);
-}
-
 void far_shm_endpoint_unmap(far_shm_endpoint *endpoint)
 {
-    if (endpoint->pages)
-        far_shm_pages_drop(endpoint->pages);
-    else
-        unmap_pages(endpoint->queue, endpoint->queue_units, endpoint->control);
-    endpoint->pages = NULL;
+    far_shm_mapping_drop(endpoint->queue_mapping);
+    far_shm_mapping_drop(endpoint->control_mapping);
+    endpoint->queue_mapping = endpoint->control_mapping = NULL;
     endpoint->queue = NULL;
     endpoint->control = NULL;
     endpoint->life = NULL;

@@ -21,9 +21,18 @@ typedef enum far_denial {
     FAR_DENIAL_SYSTEM,
 } far_denial;
 
-/* A counted reference that keeps a connection's shared queue and control page mapped for its mapped
- * windows, which may outlast the connection. */
-typedef struct far_shm_pages far_shm_pages;
+/* A shared queue, a control page or an imported allocation, as this process has mapped it. */
+typedef struct far_shm_mapping {
+    /* One for the endpoint, and one for each mapped window, which may outlast the connection. */
+    far_refs refs;
+    void *address;
+    uint64_t length;
+    far_task dropping;
+} far_shm_mapping;
+
+/* Takes over mapped memory, and unmaps it if that fails. Dropping ignores null. */
+far_status far_shm_mapping_adopt(void *address, uint64_t length, far_shm_mapping **mapping);
+void far_shm_mapping_drop(far_shm_mapping *mapping);
 
 typedef struct far_shm_endpoint {
     far_shm *shm;
@@ -40,7 +49,9 @@ typedef struct far_shm_endpoint {
     uint32_t queue_units;
     const far_control *control; /* the peer's control page */
     const _Atomic uint32_t *life;
-    /* The peer's allocations that are mapped in this process. */
+    far_shm_mapping *queue_mapping;
+    far_shm_mapping *control_mapping;
+    /* The mappings of the peer's allocations. */
     far_table imported;
 
     _Atomic far_denial cma_denial;
@@ -59,7 +70,6 @@ typedef struct far_shm_endpoint {
      * cache is read without a lock. */
     _Atomic uint64_t acknowledged[64];
     uint64_t last_serial;
-    far_shm_pages *pages; /* created on first use */
     /* At the owner, only the loop uses the spool. */
     far_spool spool;
 
@@ -93,10 +103,6 @@ void far_shm_endpoint_start(far_shm_endpoint *endpoint);
  * mapped. Runs on the loop, with `use` held to write. */
 void far_shm_endpoint_stop(far_shm_endpoint *endpoint);
 void far_shm_endpoint_unmap(far_shm_endpoint *endpoint);
-
-/* The caller of the first function holds `use`. The second function ignores null. */
-far_status far_shm_pages_hold(far_shm_endpoint *endpoint, far_shm_pages **pages);
-void far_shm_pages_drop(far_shm_pages *pages);
 
 /* Sends a packet now or later, but in order. The caller holds `lock`, and keeps ownership of the
  * packet's descriptors. */

@@ -3,19 +3,20 @@
 
 #include "backends/shm/share.h"
 
+#include <errno.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 struct shm_window {
     far_mapped_window mapped_window;
-    far_shm_pages *pages;
-    far_shm_import *mapping;
+    far_shm_mapping *held[3]; /* all that the window points into */
 };
 
 static void close_window(far_mapped_window *mapped_window)
 {
     struct shm_window *shm_window = FAR_CONTAINER(mapped_window, struct shm_window, mapped_window);
-    far_shm_import_drop(shm_window->mapping);
-    far_shm_pages_drop(shm_window->pages);
+    for (size_t i = 0; i < FAR_COUNT(shm_window->held); i++)
+        far_shm_mapping_drop(shm_window->held[i]);
     free(shm_window);
 }
 
@@ -43,16 +44,16 @@ static far_status open_on_connection(far_shm_link *link, const far_region_view *
     if (status != FAR_OK)
         return status == FAR_PENDING ? request_export(link, region) : status;
 
-    struct shm_window *shm_window = calloc(1, sizeof *shm_window);
+    far_shm_mapping *import = far_table_get(&endpoint->imported, region->allocation);
+    if (mprotect(import->address, import->length, PROT_READ | PROT_WRITE) != 0)
+        return far_fail_errno(errno, "cannot open an allocation of '%s' to stores", endpoint->name);
+    struct shm_window *shm_window = malloc(sizeof *shm_window);
     if (!shm_window)
         return FAR_FAIL_MEMORY("a window");
-    status = far_shm_pages_hold(endpoint, &shm_window->pages);
-    if (status == FAR_OK)
-        status = far_shm_import_hold_writable(endpoint, region->allocation, &shm_window->mapping);
-    if (status != FAR_OK) {
-        close_window(&shm_window->mapped_window);
-        return status;
-    }
+    *shm_window =
+        (struct shm_window){.held = {import, endpoint->queue_mapping, endpoint->control_mapping}};
+    for (size_t i = 0; i < FAR_COUNT(shm_window->held); i++)
+        far_refs_hold(&shm_window->held[i]->refs);
     shm_window->mapped_window =
         (far_mapped_window){.address = far_pointer(address),
                             .accesses = endpoint->queue->accesses,

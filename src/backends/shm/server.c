@@ -219,8 +219,9 @@ static far_status set_up(far_shm_server_connection *connection, const far_shm_pa
 
     void *queue = NULL;
     endpoint->queue_units = (uint32_t)connect_info->queue_units;
-    FAR_TRY(far_shared_map(packet->descriptors[1], far_shm_queue_bytes(endpoint->queue_units), true,
-                           &queue));
+    uint64_t bytes = far_shm_queue_bytes(endpoint->queue_units);
+    FAR_TRY(far_shared_map(packet->descriptors[1], bytes, true, &queue));
+    FAR_TRY(far_shm_mapping_adopt(queue, bytes, &endpoint->queue_mapping));
     endpoint->queue = queue;
     far_session_set_counters(connection->session, endpoint->queue->bytes_moved);
     atomic_store(&endpoint->queue->cma_denial, atomic_load(&endpoint->cma_denial));

@@ -2,18 +2,6 @@
 
 #include <farcopy/backend/shared_memory.h>
 
-#include <errno.h>
-#include <stdlib.h>
-#include <sys/mman.h>
-
-struct far_shm_import {
-    /* One for the endpoint, and one for each mapped window. */
-    far_refs refs;
-    void *address;
-    uint64_t length;
-    far_task dropping;
-};
-
 /* A value in `exported` is twice the serial of the export, plus this flag once the peer has
  * imported the allocation. */
 enum { ACKNOWLEDGED = 1 };
@@ -120,22 +108,14 @@ far_status far_shm_handle_export_request(far_shm_endpoint *endpoint,
 
 /* ---- The importer ---- */
 
-void far_shm_import_drop(far_shm_import *mapping)
-{
-    if (!mapping || !far_refs_drop(&mapping->refs))
-        return;
-    far_shared_unmap(mapping->address, mapping->length);
-    free(mapping);
-}
-
 static void run_drop(far_task *task)
 {
-    far_shm_import_drop(FAR_CONTAINER(task, far_shm_import, dropping));
+    far_shm_mapping_drop(FAR_CONTAINER(task, far_shm_mapping, dropping));
 }
 
 /* Unmapping takes time for each page, and removing the last mapping of a dead peer's memory frees
  * all of that memory. So the loop leaves unmapping to a copy thread. */
-static void drop_off_loop(const far_shm_endpoint *endpoint, far_shm_import *mapping)
+static void drop_off_loop(const far_shm_endpoint *endpoint, far_shm_mapping *mapping)
 {
     if (!mapping)
         return;
@@ -151,47 +131,31 @@ far_status far_shm_handle_export(far_shm_endpoint *endpoint, const far_shm_packe
     if (packet->descriptor_count != 1)
         return FAR_FAIL(FAR_ERR_LIMIT, "no descriptor is free for an allocation of '%s'",
                         endpoint->name);
-    far_shm_import *mapping = calloc(1, sizeof *mapping);
-    if (!mapping)
-        return FAR_FAIL_MEMORY("a mapping");
-    mapping->refs = 1;
-    mapping->length = export_info->length;
-    far_status status =
-        far_shared_map(packet->descriptors[0], export_info->length, false, &mapping->address);
-    if (status == FAR_OK) {
-        far_write_lock(&endpoint->use);
-        status = far_table_put(&endpoint->imported, export_info->allocation, mapping);
-        far_write_unlock(&endpoint->use);
-    }
+    void *address = NULL;
+    far_shm_mapping *mapping = NULL;
+    FAR_TRY(far_shared_map(packet->descriptors[0], export_info->length, false, &address));
+    FAR_TRY(far_shm_mapping_adopt(address, export_info->length, &mapping));
+    far_write_lock(&endpoint->use);
+    far_status status = far_table_put(&endpoint->imported, export_info->allocation, mapping);
+    far_write_unlock(&endpoint->use);
     if (status != FAR_OK)
-        far_shm_import_drop(mapping);
+        far_shm_mapping_drop(mapping);
     return status;
 }
 
 void far_shm_handle_revoke_export(far_shm_endpoint *endpoint, uint64_t allocation)
 {
     far_write_lock(&endpoint->use);
-    far_shm_import *mapping = far_table_remove(&endpoint->imported, allocation);
+    far_shm_mapping *mapping = far_table_remove(&endpoint->imported, allocation);
     far_write_unlock(&endpoint->use);
     far_gpu_ipc_remove_alias(endpoint, allocation);
     drop_off_loop(endpoint, mapping);
 }
 
-far_status far_shm_import_find(const far_shm_endpoint *endpoint, uint64_t allocation,
-                               void **address, uint64_t *length)
-{
-    const far_shm_import *mapping = far_table_get(&endpoint->imported, allocation);
-    if (!mapping)
-        return FAR_PENDING;
-    *address = mapping->address;
-    *length = mapping->length;
-    return FAR_OK;
-}
-
 far_status far_shm_import_locate(const far_shm_endpoint *endpoint, const far_region_view *region,
                                  uint64_t *address)
 {
-    const far_shm_import *mapping = far_table_get(&endpoint->imported, region->allocation);
+    const far_shm_mapping *mapping = far_table_get(&endpoint->imported, region->allocation);
     if (!mapping)
         return FAR_PENDING;
     if (!far_within(region->allocation_offset, region->length, mapping->length))
@@ -201,20 +165,9 @@ far_status far_shm_import_locate(const far_shm_endpoint *endpoint, const far_reg
     return FAR_OK;
 }
 
-far_status far_shm_import_hold_writable(const far_shm_endpoint *endpoint, uint64_t allocation,
-                                        far_shm_import **held)
-{
-    far_shm_import *mapping = far_table_get(&endpoint->imported, allocation);
-    if (mprotect(mapping->address, mapping->length, PROT_READ | PROT_WRITE) != 0)
-        return far_fail_errno(errno, "cannot open an allocation of '%s' to stores", endpoint->name);
-    far_refs_hold(&mapping->refs);
-    *held = mapping;
-    return FAR_OK;
-}
-
 void far_shm_stop_sharing(far_shm_endpoint *endpoint)
 {
-    far_shm_import *mapping;
+    far_shm_mapping *mapping;
     for (size_t position = 0; (mapping = far_table_next(&endpoint->imported, &position));)
         drop_off_loop(endpoint, mapping);
     far_table_clear(&endpoint->imported);

@@ -37,19 +37,9 @@ far_status far_shm_handle_export_request(far_shm_endpoint *endpoint,
 far_status far_shm_handle_export(far_shm_endpoint *endpoint, const far_shm_packet *packet);
 void far_shm_handle_revoke_export(far_shm_endpoint *endpoint, uint64_t allocation);
 
-/* These find where an allocation or a region of the peer is mapped in this process. They return
- * FAR_PENDING if it is not mapped. */
-far_status far_shm_import_find(const far_shm_endpoint *endpoint, uint64_t allocation,
-                               void **address, uint64_t *length);
+/* Finds where a region of the peer is mapped in this process, or returns FAR_PENDING. */
 far_status far_shm_import_locate(const far_shm_endpoint *endpoint, const far_region_view *region,
                                  uint64_t *address);
-
-/* Holding makes an imported allocation writable, and keeps it mapped even after its export is
- * revoked. Dropping ignores null. */
-typedef struct far_shm_import far_shm_import;
-far_status far_shm_import_hold_writable(const far_shm_endpoint *endpoint, uint64_t allocation,
-                                        far_shm_import **held);
-void far_shm_import_drop(far_shm_import *mapping);
 
 /* Ends all exports and imports of an endpoint that has stopped. */
 void far_shm_stop_sharing(far_shm_endpoint *endpoint);

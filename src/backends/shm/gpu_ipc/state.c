@@ -1,6 +1,5 @@
 #include "backends/shm/gpu_ipc/fabric.h"
 #include "backends/shm/gpu_ipc/share.h"
-#include "backends/shm/share.h"
 
 #include <farcopy/backend/fork.h>
 #include <farcopy/backend/shared_memory.h>
@@ -164,21 +163,21 @@ static void close_alias(far_task *task)
 
 static far_status make_alias(far_shm_endpoint *endpoint, uint64_t allocation, struct alias **made)
 {
-    void *first = endpoint->queue;
-    uint64_t length = far_shm_queue_bytes(endpoint->queue_units);
-    if (allocation)
-        FAR_TRY(far_shm_import_find(endpoint, allocation, &first, &length));
+    const far_shm_mapping *first =
+        allocation ? far_table_get(&endpoint->imported, allocation) : endpoint->queue_mapping;
+    if (!first)
+        return FAR_PENDING;
     FAR_TRY(far_table_reserve(&endpoint->cuda.aliases, 1));
     struct alias *alias = calloc(1, sizeof *alias);
     if (!alias)
         return FAR_FAIL_MEMORY("a mapping");
 
     /* With an old size of 0, mremap maps the same shared pages a second time. */
-    alias->address = mremap(first, 0, length, MREMAP_MAYMOVE);
-    alias->length = length;
+    alias->address = mremap(first->address, 0, first->length, MREMAP_MAYMOVE);
+    alias->length = first->length;
     if (alias->address == MAP_FAILED) {
         free(alias);
-        return far_fail_errno(errno, "cannot map %" PRIu64 " bytes for the GPU", length);
+        return far_fail_errno(errno, "cannot map %" PRIu64 " bytes for the GPU", first->length);
     }
     far_gpu_resource_init(&alias->resource, endpoint->shm, close_alias);
     *made = alias;
