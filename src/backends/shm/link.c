@@ -70,7 +70,7 @@ void far_shm_submit(void *context, far_chunk *chunk)
     if (is_timed(chunk))
         chunk->scratch[SUBMITTED_AT].number = far_now();
     if (method == FAR_METHOD_SELF) {
-        status = far_shm_copy_within(chunk);
+        status = far_shm_pull(link, chunk);
     } else if (method == FAR_METHOD_FABRIC_PULL) {
         status = far_fabric_submit(link, chunk);
     } else if (link->routes[FAR_METHOD_SELF] && method >= FAR_METHOD_GPU_PULL) {

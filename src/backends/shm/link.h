@@ -186,9 +186,10 @@ void far_shm_dial_advance(far_shm_link *link);
 far_status far_shm_make_route(far_shm_link *link, far_shm_method method, far_route **route);
 far_status far_shm_route(void *context, const far_query *query, far_answer *answer);
 
-/* ---- pull.c. The first two functions copy a chunk on the calling thread ---- */
+/* ---- pull.c ---- */
 
-far_status far_shm_copy_within(far_chunk *chunk);
+/* Copies a chunk on the calling thread. The caller holds `use`, unless the method is
+ * FAR_METHOD_SELF. */
 far_status far_shm_pull(far_shm_link *link, far_chunk *chunk);
 
 /* Asks the owner to export the allocation that contains a source, unless it is already imported or
@@ -198,7 +199,7 @@ far_status far_shm_request_export(far_shm_link *link, const far_region_view *sou
 /* Asks for the allocations that contain the sources. Returns FAR_PENDING once the chunk is
  * parked. */
 far_status far_shm_await_imports(far_shm_link *link, far_chunk *chunk,
-                                 const far_region_view *const *sources, uint32_t count);
+                                 const far_region_table *sources);
 
 /* ---- gpu_ipc/link.c. The callers hold `use`, unless the link is to the agent itself ---- */
 

@@ -188,10 +188,8 @@ static void note_sources(far_gpu_pull *pull, const far_region_table *sources)
 /* Returns FAR_OK if the imports are ready after all, and FAR_PENDING once the chunk is parked. */
 static far_status await_imports(far_shm_link *link, far_chunk *chunk, const far_batch *batch)
 {
-    const far_region_view *sources[FAR_BATCH_REGIONS];
-    uint32_t count = far_sources_of(&batch->remote, sources);
     if (far_region_view_of(batch->remote.regions[0])->kind == FAR_KIND_HOST)
-        return far_shm_await_imports(link, chunk, sources, count);
+        return far_shm_await_imports(link, chunk, &batch->remote);
     far_lock(&link->endpoint.lock);
     far_status status = far_gpu_ipc_import_sources(&link->endpoint, &batch->remote, &batch->local,
                                                    far_chunk_posted_at(chunk));
