@@ -244,7 +244,7 @@ static far_status flush_backlog(far_shm_endpoint *endpoint)
 
 far_status far_shm_endpoint_exchange(far_shm_endpoint *endpoint, uint32_t events,
                                      far_status (*handle)(far_shm_endpoint *endpoint,
-                                                          const far_shm_packet *packet))
+                                                          far_shm_packet *packet))
 {
     for (int i = 0; i < MESSAGES_PER_EVENT; i++) {
         far_shm_packet packet;

@@ -108,11 +108,12 @@ void far_shm_endpoint_unmap(far_shm_endpoint *endpoint);
  * packet's descriptors. */
 far_status far_shm_endpoint_send(far_shm_endpoint *endpoint, const far_shm_packet *packet);
 
-/* Passes the packets that have arrived to `handle`, and sends the backlog. Runs on the loop. After
- * an error, the caller ends the connection. */
+/* Passes the packets that have arrived to `handle`, and sends the backlog. Runs on the loop. The
+ * descriptors that `handle` leaves in a packet are closed. After an error, the caller ends the
+ * connection. */
 far_status far_shm_endpoint_exchange(far_shm_endpoint *endpoint, uint32_t events,
                                      far_status (*handle)(far_shm_endpoint *endpoint,
-                                                          const far_shm_packet *packet));
+                                                          far_shm_packet *packet));
 
 /* Wakes the peer, unless it is polling or is already being woken. Call this after adding work to
  * what `doorbell` stands for. */

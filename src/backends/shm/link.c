@@ -226,7 +226,7 @@ static void note_share_status(far_shm_link *link, far_status status)
     atomic_store(&link->mapped_denied, true);
 }
 
-static far_status handle(far_shm_endpoint *endpoint, const far_shm_packet *packet)
+static far_status handle(far_shm_endpoint *endpoint, far_shm_packet *packet)
 {
     far_shm_link *link = FAR_CONTAINER(endpoint, far_shm_link, endpoint);
     const far_shm_message *message = &packet->message;

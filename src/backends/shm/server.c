@@ -143,7 +143,7 @@ static far_status handle_export(far_shm_endpoint *endpoint, const far_shm_packet
     return status;
 }
 
-static far_status handle(far_shm_endpoint *endpoint, const far_shm_packet *packet)
+static far_status handle(far_shm_endpoint *endpoint, far_shm_packet *packet)
 {
     far_shm_server_connection *connection =
         FAR_CONTAINER(endpoint, far_shm_server_connection, endpoint);

@@ -169,8 +169,7 @@ far_status far_gpu_ipc_request_check(struct far_shm_endpoint *endpoint, uint64_t
 bool far_gpu_ipc_import_is_revoked(const far_gpu_resource *resource);
 
 /* Handles a message on the loop. Returns FAR_ERR_PROTOCOL if it is not about GPU memory. */
-far_status far_gpu_ipc_handle(struct far_shm_endpoint *endpoint,
-                              const struct far_shm_packet *packet);
+far_status far_gpu_ipc_handle(struct far_shm_endpoint *endpoint, struct far_shm_packet *packet);
 
 /* Asks all importers to unmap a span that has no region left, and waits a bounded time for them to
  * do so. */

@@ -2,9 +2,7 @@
 #include "backends/shm/gpu_ipc/share.h"
 
 #include <farcopy/backend/clock.h>
-#include <farcopy/backend/fork.h>
 
-#include <fcntl.h>
 #include <stdlib.h>
 
 #define RETRY_PAUSE FAR_MILLISECOND
@@ -27,9 +25,7 @@ typedef struct import {
     /* These fields describe the export that is being opened. `task` holds a reference meanwhile. */
     far_task task;
     bool opening;
-    far_gpu_handle handle;
-    size_t descriptor_count;
-    int descriptors[FAR_GPU_HANDLE_ALLOCATIONS];
+    far_shm_packet offer;
     far_status outcome;
 } import;
 
@@ -78,17 +74,11 @@ static void revoke_import(import *self)
     far_gpu_resource_drop(&self->resource);
 }
 
-static void close_descriptors(import *self)
-{
-    while (self->descriptor_count > 0)
-        far_descriptor_close(self->descriptors[--self->descriptor_count]);
-}
-
 static void report_opened(far_task *task)
 {
     import *self = FAR_CONTAINER(task, import, task);
     far_shm_endpoint *endpoint = self->revoked ? NULL : self->endpoint;
-    close_descriptors(self);
+    far_shm_packet_close(&self->offer);
     self->opening = false;
     if (endpoint) {
         far_shm_packet packet =
@@ -113,7 +103,8 @@ static void open_import(far_task *task)
     bool unmaps_pending = atomic_load(&self->resource.shm->cuda.pending_unmaps) > 0;
     far_status status = far_gpu_find(self->record.uuid, &self->mapping.device);
     if (status == FAR_OK)
-        status = far_gpu_import_extend(&self->mapping, &self->handle, self->descriptors);
+        status = far_gpu_import_extend(&self->mapping, &self->offer.message.gpu_export.handle,
+                                       self->offer.descriptors);
     if (status == FAR_ERR_BUSY && unmaps_pending) {
         go_on_loop(self, task, start_opening, RETRY_PAUSE);
         return;
@@ -166,18 +157,7 @@ far_status far_gpu_ipc_import_span(far_shm_endpoint *endpoint, const far_region_
     return status;
 }
 
-static bool keep_descriptors(import *self, const far_shm_packet *packet)
-{
-    while (self->descriptor_count < packet->descriptor_count) {
-        int copy = FAR_OWN(fcntl(packet->descriptors[self->descriptor_count], F_DUPFD_CLOEXEC, 0));
-        if (copy < 0)
-            break;
-        self->descriptors[self->descriptor_count++] = copy;
-    }
-    return self->descriptor_count == far_gpu_handle_descriptors(&self->handle);
-}
-
-far_status far_gpu_ipc_handle_export(far_shm_endpoint *endpoint, const far_shm_packet *packet)
+far_status far_gpu_ipc_handle_export(far_shm_endpoint *endpoint, far_shm_packet *packet)
 {
     const far_gpu_export_info *info = &packet->message.gpu_export;
     import *self = import_of(far_gpu_record_find(&endpoint->cuda.imported, info->span, info->uuid));
@@ -200,9 +180,10 @@ far_status far_gpu_ipc_handle_export(far_shm_endpoint *endpoint, const far_shm_p
         return FAR_OK;
     }
     self->opening = true;
-    self->handle = info->handle;
+    self->offer = *packet;
+    packet->descriptor_count = 0;
     far_refs_hold(&self->resource.refs);
-    if (keep_descriptors(self, packet)) {
+    if (self->offer.descriptor_count == far_gpu_handle_descriptors(&info->handle)) {
         start_opening(&self->task);
         return FAR_OK;
     }

@@ -129,7 +129,7 @@ bool far_gpu_ipc_is_refused(far_shm_endpoint *endpoint, far_chunk_kind kind,
     return refused;
 }
 
-static far_status handle_locked(far_shm_endpoint *endpoint, const far_shm_packet *packet)
+static far_status handle_locked(far_shm_endpoint *endpoint, far_shm_packet *packet)
 {
     const far_shm_message *message = &packet->message;
     switch (message->type) {
@@ -152,7 +152,7 @@ static far_status handle_locked(far_shm_endpoint *endpoint, const far_shm_packet
     }
 }
 
-far_status far_gpu_ipc_handle(far_shm_endpoint *endpoint, const far_shm_packet *packet)
+far_status far_gpu_ipc_handle(far_shm_endpoint *endpoint, far_shm_packet *packet)
 {
     bool initiator = endpoint->cuda.on_share_change;
     if (packet->message.type == FAR_MESSAGE_GPU_EXPORT_REQUEST && !initiator)

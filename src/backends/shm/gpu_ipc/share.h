@@ -75,7 +75,7 @@ void far_gpu_ipc_stop_exporting(far_shm_endpoint *endpoint);
 /* ---- import.c ---- */
 far_status far_gpu_ipc_import_span(far_shm_endpoint *endpoint, const far_region_view *source,
                                    const uint8_t *uuid, uint64_t posted_at, far_gpu_record **found);
-far_status far_gpu_ipc_handle_export(far_shm_endpoint *endpoint, const far_shm_packet *packet);
+far_status far_gpu_ipc_handle_export(far_shm_endpoint *endpoint, far_shm_packet *packet);
 far_status far_gpu_ipc_handle_revoke_export(far_shm_endpoint *endpoint,
                                             const far_gpu_export_info *info);
 far_status far_gpu_ipc_handle_checked(far_shm_endpoint *endpoint);
