@@ -99,17 +99,14 @@ static far_status fill(far_shm_link *link, far_shm_slot *slot, far_batch *batch)
     return FAR_OK;
 }
 
-/* Returns FAR_PENDING until the owner has mapped all sources. The caller holds the endpoint's
- * lock. */
+/* Returns FAR_PENDING until the owner has mapped all sources, which the caller has entered. */
 static far_status export_host_sources(far_shm_link *link, const far_region_table *sources)
 {
-    FAR_TRY(far_regions_enter(sources));
     far_status status = atomic_load(&link->mapped_denied) ? FAR_REQUEST_DENIED : FAR_OK;
     for (uint32_t i = 0; status <= FAR_PENDING && i < sources->count; i++) {
         far_status exported = far_shm_export(&link->endpoint, sources->regions[i]);
         status = exported == FAR_OK ? status : exported;
     }
-    far_regions_leave(sources);
     return status;
 }
 
@@ -118,26 +115,20 @@ static far_status export_host_sources(far_shm_link *link, const far_region_table
 static far_status export_sources(far_shm_link *link, const far_shm_slot *slot,
                                  const far_batch *batch)
 {
-    far_shm_method method = far_shm_method_of(slot->chunk);
-    if (far_shm_path_of(method) != FAR_PATH_CUDA)
-        return method == FAR_METHOD_MAPPED_WRITE ? export_host_sources(link, &batch->local)
-                                                 : FAR_OK;
-    if (link->endpoint.cuda.sibling)
-        return FAR_OK;
-    if (!slot->on_gpu)
-        return export_host_sources(link, &batch->local);
     FAR_TRY(far_regions_enter(&batch->local));
-    far_status status = far_gpu_ipc_export_sources(&link->endpoint, &batch->local, &batch->remote);
+    far_status status = slot->on_gpu
+                            ? far_gpu_ipc_share_sources(&link->endpoint, slot->chunk, batch)
+                            : export_host_sources(link, &batch->local);
     far_regions_leave(&batch->local);
     return status;
 }
 
-/* Returns whether export_sources is known to have nothing to do. */
+/* Returns whether the sources need no export, or are known to have one. */
 static bool is_exported(const far_shm_link *link, far_shm_method method,
                         const far_region_table *sources)
 {
     if (method != FAR_METHOD_MAPPED_WRITE)
-        return far_shm_path_of(method) != FAR_PATH_CUDA;
+        return far_shm_path_of(method) != FAR_PATH_CUDA || link->endpoint.cuda.sibling;
     for (uint32_t i = 0; i < sources->count; i++)
         if (!far_shm_export_is_acknowledged(&link->endpoint,
                                             far_region_view_of(sources->regions[i])->allocation))

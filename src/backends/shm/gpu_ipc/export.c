@@ -27,6 +27,14 @@ typedef struct export_job {
     far_shm_packet packet;
 } export_job;
 
+/* The caller holds the endpoint's lock. */
+static void forget(far_shm_endpoint *endpoint, far_gpu_record *exported)
+{
+    far_gpu_record_remove(&endpoint->cuda.exported, exported);
+    far_dlist_remove(&exported->node);
+    free(exported);
+}
+
 /* ---- Memory that was unmapped, under the endpoint's lock ---- */
 
 static bool is_remappable(const far_gpu_record *exported)
@@ -48,26 +56,17 @@ static bool revoke_if_remapped(far_shm_endpoint *endpoint, far_gpu_record *expor
     if (far_gpu_record_send(endpoint, exported, FAR_MESSAGE_GPU_REVOKE_EXPORT, FAR_OK) != FAR_OK)
         (void)shutdown(endpoint->watch.descriptor,
                        SHUT_RDWR); /* the loop then ends the connection */
-    far_gpu_record_remove(&endpoint->cuda.exported, exported);
-    free(exported);
+    forget(endpoint, exported);
     return true;
 }
 
-/* Revokes all remapped exports, and returns whether any export is left that could be remapped.
- * Removing one may move others in the table, so the search repeats until a whole pass removes
- * none. */
+/* Revokes all remapped exports, and returns whether any export is left that could be remapped. */
 static bool revoke_remapped(far_shm_endpoint *endpoint)
 {
     bool left = false;
-    for (bool revoked = true; revoked;) {
-        revoked = left = false;
-        far_gpu_record *exported;
-        for (size_t position = 0; (exported = far_table_next(&endpoint->cuda.exported, &position));)
-            for (far_gpu_record *next; exported; exported = next) {
-                next = exported->next;
-                left |= is_remappable(exported);
-                revoked |= revoke_if_remapped(endpoint, exported);
-            }
+    FAR_DLIST_EACH (node, &endpoint->cuda.exports) {
+        far_gpu_record *exported = FAR_CONTAINER(node, far_gpu_record, node);
+        left |= !revoke_if_remapped(endpoint, exported) && is_remappable(exported);
     }
     return left;
 }
@@ -155,7 +154,7 @@ static far_status start_export(far_shm_endpoint *endpoint, const far_gpu_record 
                          .span = exported->span->view,
                          .offset = offset,
                          .packet = far_gpu_record_packet(exported, FAR_MESSAGE_GPU_EXPORT, FAR_OK)};
-    far_dlist_append(&endpoint->cuda.exports, &self->node);
+    far_dlist_append(&endpoint->cuda.export_jobs, &self->node);
     /* The gate closes only after the last endpoint has stopped. */
     (void)far_gate_enter(&endpoint->shm->cuda.resources);
     far_task_schedule(endpoint->shm->agent, &self->task);
@@ -175,6 +174,7 @@ far_status far_gpu_ipc_export_span(far_shm_endpoint *endpoint, const far_gpu_spa
         return FAR_FAIL_MEMORY("an export");
     *exported = (far_gpu_record){.serial = ++cuda->last_serial, .span = span};
     far_gpu_record_insert(&cuda->exported, exported, span->view.span, uuid);
+    far_dlist_append(&cuda->exports, &exported->node);
     if (is_remappable(exported)) {
         exported->stamp = stamp_of(span);
         exported->state = exported->stamp ? FAR_SHARE_PENDING : FAR_SHARE_UNMAPPED;
@@ -184,13 +184,11 @@ far_status far_gpu_ipc_export_span(far_shm_endpoint *endpoint, const far_gpu_spa
     }
     far_status status =
         exported->state == FAR_SHARE_PENDING ? start_export(endpoint, exported, 0) : FAR_OK;
-    if (status != FAR_OK) {
-        far_gpu_record_remove(&cuda->exported, exported);
-        free(exported);
-        return status;
-    }
-    *found = exported;
-    return FAR_OK;
+    if (status == FAR_OK)
+        *found = exported;
+    else
+        forget(endpoint, exported);
+    return status;
 }
 
 /* If the old export has to be revoked here, the importer asks again afterwards. */
@@ -255,8 +253,7 @@ void far_gpu_ipc_handle_released(far_shm_endpoint *endpoint, const far_gpu_expor
         far_gpu_record_find(&endpoint->cuda.exported, info->span, info->uuid);
     if (!exported || exported->span || exported->serial != info->serial)
         return;
-    far_gpu_record_remove(&endpoint->cuda.exported, exported);
-    free(exported);
+    forget(endpoint, exported);
     endpoint->cuda.slow_to_release = false;
     announce_release(endpoint->shm);
 }
@@ -300,14 +297,10 @@ void far_gpu_ipc_stop_exporting(far_shm_endpoint *endpoint)
     far_gpu_ipc_endpoint *cuda = &endpoint->cuda;
     if (cuda->remap_scan.run)
         far_loop_cancel(endpoint->shm->loop, &cuda->remap_scan);
-    for (far_dlist *node; (node = far_dlist_pop(&cuda->exports));)
+    for (far_dlist *node; (node = far_dlist_pop(&cuda->export_jobs));)
         FAR_CONTAINER(node, export_job, node)->endpoint = NULL;
-    far_gpu_record *exported;
-    for (size_t position = 0; (exported = far_table_next(&cuda->exported, &position));)
-        for (far_gpu_record *next; exported; exported = next) {
-            next = exported->next;
-            free(exported);
-        }
+    for (far_dlist *node; (node = far_dlist_pop(&cuda->exports));)
+        free(FAR_CONTAINER(node, far_gpu_record, node));
     if (cuda->exported.count)
         announce_release(endpoint->shm);
     far_table_clear(&cuda->exported);

@@ -64,7 +64,8 @@ typedef struct far_gpu_ipc_endpoint {
     far_table aliases;  /* keyed by allocation; key 0 is the shared queue */
     /* All imports that point at this endpoint, including revoked ones. */
     far_dlist imports;
-    far_dlist exports; /* the exports being prepared */
+    far_dlist exports;
+    far_dlist export_jobs; /* the exports being prepared */
     /* The peer has failed to release an export in time, and has released none since. */
     bool slow_to_release;
     atomic_bool refusals;
@@ -141,16 +142,12 @@ void far_gpu_ipc_remove_alias(struct far_shm_endpoint *endpoint, uint64_t alloca
 
 /* ---- share.c, export.c and import.c ---- */
 
-/* The initiator calls these two under the endpoint's lock, for a write and for a read. They arrange
- * that each source is imported for each destination's GPU. They return FAR_PENDING until then, or
- * FAR_REQUEST_DENIED if an import is refused. They return FAR_ERR_STALE for a source that is not
- * mapped, which for a read the owner must have found since `posted_at`. */
-far_status far_gpu_ipc_export_sources(struct far_shm_endpoint *endpoint,
-                                      const far_region_table *entered,
-                                      const far_region_table *destinations);
-far_status far_gpu_ipc_import_sources(struct far_shm_endpoint *endpoint,
-                                      const far_region_table *sources,
-                                      const far_region_table *destinations, uint64_t posted_at);
+/* Arranges that each source of a batch is imported for each destination's GPU. The initiator calls
+ * this under the endpoint's lock, and has entered the sources of a write. Returns FAR_PENDING until
+ * then, or FAR_REQUEST_DENIED if an import is refused. Returns FAR_ERR_STALE for a source that is
+ * not mapped, which for a read the owner must have found since the post. */
+far_status far_gpu_ipc_share_sources(struct far_shm_endpoint *endpoint, const far_chunk *chunk,
+                                     const far_batch *batch);
 
 /* Returns whether this process or the peer has refused to share one of these sources. */
 bool far_gpu_ipc_is_refused(struct far_shm_endpoint *endpoint, far_chunk_kind kind,

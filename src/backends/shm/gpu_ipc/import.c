@@ -18,7 +18,6 @@ typedef struct import {
 
     /* Cleared on the loop when the endpoint stops. */
     far_shm_endpoint *endpoint;
-    far_dlist node;
     atomic_bool revoked;
     uint64_t asked_at;
 
@@ -50,7 +49,7 @@ static void report_closed(far_task *task)
         far_lock(&endpoint->lock);
         (void)far_gpu_record_send(endpoint, &self->record, FAR_MESSAGE_GPU_RELEASED,
                                   FAR_OK); /* the exporter's wait is bounded */
-        far_dlist_remove(&self->node);
+        far_dlist_remove(&self->record.node);
         far_unlock(&endpoint->lock);
     }
     far_gpu_resource_free(&self->resource);
@@ -132,7 +131,7 @@ static far_status add_import(far_shm_endpoint *endpoint, uint64_t id, const uint
         return FAR_FAIL_MEMORY("an import");
     far_gpu_resource_init(&self->resource, endpoint->shm, close_import);
     self->endpoint = endpoint;
-    far_dlist_append(&endpoint->cuda.imports, &self->node);
+    far_dlist_append(&endpoint->cuda.imports, &self->record.node);
     far_gpu_record_insert(&endpoint->cuda.imported, &self->record, id, uuid);
     *added = self;
     return FAR_OK;
@@ -255,7 +254,7 @@ void far_gpu_ipc_stop_importing(far_shm_endpoint *endpoint)
 {
     far_gpu_ipc_endpoint *cuda = &endpoint->cuda;
     for (far_dlist *node; (node = far_dlist_pop(&cuda->imports));) {
-        import *self = FAR_CONTAINER(node, import, node);
+        import *self = FAR_CONTAINER(node, import, record.node);
         self->endpoint = NULL;
         if (!self->revoked)
             revoke_import(self);

@@ -191,8 +191,7 @@ static far_status await_imports(far_shm_link *link, far_chunk *chunk, const far_
     if (far_region_view_of(batch->remote.regions[0])->kind == FAR_KIND_HOST)
         return far_shm_await_imports(link, chunk, &batch->remote);
     far_lock(&link->endpoint.lock);
-    far_status status = far_gpu_ipc_import_sources(&link->endpoint, &batch->remote, &batch->local,
-                                                   far_chunk_posted_at(chunk));
+    far_status status = far_gpu_ipc_share_sources(&link->endpoint, chunk, batch);
     if (status == FAR_PENDING)
         far_shm_park(link, chunk);
     far_unlock(&link->endpoint.lock);

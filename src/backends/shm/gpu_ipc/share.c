@@ -66,11 +66,13 @@ void far_gpu_record_note_sent(far_shm_endpoint *endpoint, far_gpu_record *record
 
 /* ---- Both sides ---- */
 
-/* Shares each source for each destination's GPU. For a destination in host memory, the source's own
- * GPU does the copy. An importer passes the time of its post, and an exporter passes null. */
-static far_status share_sources(far_shm_endpoint *endpoint, const far_region_table *sources,
-                                const far_region_table *destinations, const uint64_t *posted_at)
+/* For a destination in host memory, the source's own GPU does the copy. */
+far_status far_gpu_ipc_share_sources(far_shm_endpoint *endpoint, const far_chunk *chunk,
+                                     const far_batch *batch)
 {
+    bool read = chunk->kind == FAR_CHUNK_READ;
+    const far_region_table *sources = read ? &batch->remote : &batch->local;
+    const far_region_table *destinations = read ? &batch->local : &batch->remote;
     far_status status = FAR_OK;
     const far_region_view *last = NULL;
     for (uint32_t d = 0; d < destinations->count; d++) {
@@ -82,8 +84,9 @@ static far_status share_sources(far_shm_endpoint *endpoint, const far_region_tab
             const far_region_view *from = far_region_view_of(sources->regions[s]);
             const uint8_t *uuid = (to->kind == FAR_KIND_GPU ? to : from)->uuid;
             far_gpu_record *found = NULL;
-            if (posted_at)
-                FAR_TRY(far_gpu_ipc_import_span(endpoint, from, uuid, *posted_at, &found));
+            if (read)
+                FAR_TRY(far_gpu_ipc_import_span(endpoint, from, uuid, far_chunk_posted_at(chunk),
+                                                &found));
             else
                 FAR_TRY(far_gpu_ipc_export_span(
                     endpoint, *far_region_context(sources->regions[s], endpoint->shm->index), uuid,
@@ -97,18 +100,6 @@ static far_status share_sources(far_shm_endpoint *endpoint, const far_region_tab
         }
     }
     return status;
-}
-
-far_status far_gpu_ipc_export_sources(far_shm_endpoint *endpoint, const far_region_table *entered,
-                                      const far_region_table *destinations)
-{
-    return share_sources(endpoint, entered, destinations, NULL);
-}
-
-far_status far_gpu_ipc_import_sources(far_shm_endpoint *endpoint, const far_region_table *sources,
-                                      const far_region_table *destinations, uint64_t posted_at)
-{
-    return share_sources(endpoint, sources, destinations, &posted_at);
 }
 
 bool far_gpu_ipc_is_refused(far_shm_endpoint *endpoint, far_chunk_kind kind,

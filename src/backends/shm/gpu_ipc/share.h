@@ -30,7 +30,8 @@ typedef enum far_gpu_share_state {
  * span form a list. */
 typedef struct far_gpu_record {
     struct far_gpu_record *next;
-    uint64_t id; /* of the span */
+    far_dlist node; /* in the endpoint's `exports` or `imports` */
+    uint64_t id;    /* of the span */
     uint8_t uuid[FAR_UUID_BYTES];
     far_gpu_share_state state;
     /* Distinguishes this export from an earlier export of the same span. */

@@ -215,6 +215,7 @@ void far_gpu_ipc_endpoint_init(far_gpu_ipc_endpoint *cuda)
 {
     far_dlist_init(&cuda->imports);
     far_dlist_init(&cuda->exports);
+    far_dlist_init(&cuda->export_jobs);
     far_dlist_init(&cuda->pulls);
 }
 
