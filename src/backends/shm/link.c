@@ -74,12 +74,12 @@ void far_shm_submit(void *context, far_chunk *chunk)
     } else if (method == FAR_METHOD_FABRIC_PULL) {
         status = far_fabric_submit(link, chunk);
     } else if (link->routes[FAR_METHOD_SELF] && method >= FAR_METHOD_GPU_PULL) {
-        status = far_gpu_ipc_submit_pull(link, chunk);
+        status = far_gpu_ipc_pull(link, chunk, (far_cursor){0});
     } else if ((status = far_shm_link_enter(link, chunk)) == FAR_OK) {
         if (method == FAR_METHOD_MAPPED_READ || method == FAR_METHOD_CMA_READ)
             status = far_shm_pull(link, chunk);
         else if (method >= FAR_METHOD_GPU_PULL)
-            status = far_gpu_ipc_submit_pull(link, chunk);
+            status = far_gpu_ipc_pull(link, chunk, (far_cursor){0});
         else if (chunk->flags & FAR_CHUNK_UNCONFIRMED)
             status = far_spool_write(&link->endpoint, chunk->message, chunk->bytes);
         else

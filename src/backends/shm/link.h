@@ -204,8 +204,8 @@ far_status far_shm_await_imports(far_shm_link *link, far_chunk *chunk,
 /* ---- gpu_ipc/link.c. The callers hold `use`, unless the link is to the agent itself ---- */
 
 void far_gpu_ipc_shape(far_shm_method method, unsigned threads, far_route_shape *shape);
-far_status far_gpu_ipc_route(far_shm_link *link, const far_query *query, far_answer *answer);
-far_status far_gpu_ipc_submit_pull(far_shm_link *link, far_chunk *chunk);
+far_shm_method far_gpu_ipc_choose(far_shm_link *link, const far_query *query, far_answer *answer);
+far_status far_gpu_ipc_pull(far_shm_link *link, far_chunk *chunk, far_cursor from);
 
 /* Writes a whole chunk into a request's body as a far_picks and indices. Returns false if the chunk
  * cannot be expressed in that form. */

@@ -140,7 +140,7 @@ static far_status choose(far_shm_link *link, const far_query *query, far_answer 
     if (query->kind == FAR_CHUNK_NOTIFY)
         return use_method(link, FAR_METHOD_RING,
                           "a notification to this host goes through shared memory", answer);
-    return has_gpu(query) ? far_gpu_ipc_route(link, query, answer)
+    return has_gpu(query) ? use_method(link, far_gpu_ipc_choose(link, query, answer), NULL, answer)
                           : choose_for_host(link, query, answer);
 }
 
@@ -150,7 +150,7 @@ far_status far_shm_route(void *context, const far_query *query, far_answer *answ
     if (has_gpu(query) && !(query->allowed & FAR_PATH_BIT(FAR_PATH_CUDA)))
         return FAR_ERR_NO_PATH;
     if (link->routes[FAR_METHOD_SELF] && has_gpu(query))
-        return far_gpu_ipc_route(link, query, answer);
+        return use_method(link, far_gpu_ipc_choose(link, query, answer), NULL, answer);
     if (link->routes[FAR_METHOD_SELF] && query->kind != FAR_CHUNK_NOTIFY &&
         query->allowed & FAR_PATH_BIT(FAR_PATH_MAPPED))
         return use_method(link, FAR_METHOD_SELF, "both ends are this agent's memory", answer);

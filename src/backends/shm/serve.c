@@ -132,7 +132,9 @@ static far_status set_initiator_side(far_gpu_pull *pull, const struct work *work
         if (header->flags & FAR_HEADER_PICKS)
             FAR_TRY(take_picks(pull, work));
         pull->source_count = header->views;
-        memcpy(pull->sources, body + work->layout.views, header->views * sizeof *pull->sources);
+        memcpy(pull->views, body + work->layout.views, header->views * sizeof *pull->views);
+        for (uint32_t i = 0; i < header->views; i++)
+            pull->sources[i] = &pull->views[i];
         far_status status = far_gpu_pull_sources(pull);
         return status == FAR_PENDING ? far_gpu_pull_explain_no_import(pull) : status;
     }

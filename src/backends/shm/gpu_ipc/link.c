@@ -82,7 +82,7 @@ static far_shm_method with_reason(far_answer *answer, far_shm_method method, con
     return method;
 }
 
-static far_shm_method choose(far_shm_link *link, const far_query *query, far_answer *answer)
+far_shm_method far_gpu_ipc_choose(far_shm_link *link, const far_query *query, far_answer *answer)
 {
     bool read = query->kind == FAR_CHUNK_READ;
     const far_side *to = read ? &query->local : &query->remote;
@@ -139,12 +139,6 @@ static far_shm_method choose(far_shm_link *link, const far_query *query, far_ans
         "or turn gpu_pinning on");
 }
 
-far_status far_gpu_ipc_route(far_shm_link *link, const far_query *query, far_answer *answer)
-{
-    answer->route = link->routes[choose(link, query, answer)];
-    return FAR_OK;
-}
-
 /* ---- Reads, and transfers within one agent ---- */
 
 static far_shm_link *link_of(const far_gpu_pull *pull)
@@ -160,29 +154,17 @@ static void resolve(far_gpu_pull *pull, uint64_t max_bytes, far_batch *batch)
     pull->move.count = batch->count;
 }
 
-static bool pick(far_gpu_pull *pull, far_batch *batch)
-{
-    if (pull->cursor.bytes ||
-        !far_chunk_pick(pull->chunk, &pull->picks, pull->move.indices, pull->indices, batch))
-        return false;
-    pull->cursor.bytes = batch->bytes;
-    pull->move.picks = &pull->picks;
-    pull->move.count = batch->count;
-    return true;
-}
-
 void far_gpu_pull_resolve(far_gpu_pull *pull, far_cursor from, far_batch *batch)
 {
     pull->cursor = from;
-    if (!pick(pull, batch))
+    if (from.bytes ||
+        !far_chunk_pick(pull->chunk, &pull->picks, pull->move.indices, pull->indices, batch)) {
         resolve(pull, UINT64_MAX, batch);
-}
-
-static void note_sources(far_gpu_pull *pull, const far_region_table *sources)
-{
-    pull->source_count = sources->count;
-    for (uint32_t i = 0; i < sources->count; i++)
-        pull->sources[i] = *far_region_view_of(sources->regions[i]);
+        return;
+    }
+    pull->cursor.bytes = batch->bytes;
+    pull->move.picks = &pull->picks;
+    pull->move.count = batch->count;
 }
 
 /* Returns FAR_OK if the imports are ready after all, and FAR_PENDING once the chunk is parked. */
@@ -210,7 +192,7 @@ static bool spans_gpus(const far_region_table *table)
 static void finish_batch(far_gpu_pull *pull, far_status status);
 
 /* The caller holds `use`. A chunk that is parked part-way starts again from its beginning. */
-static far_status pull_batch(far_shm_link *link, far_chunk *chunk, far_cursor from)
+far_status far_gpu_ipc_pull(far_shm_link *link, far_chunk *chunk, far_cursor from)
 {
     bool self = far_link_is_self(link->link);
     bool read = chunk->kind == FAR_CHUNK_READ;
@@ -229,7 +211,7 @@ static far_status pull_batch(far_shm_link *link, far_chunk *chunk, far_cursor fr
             status =
                 far_gpu_pull_regions(pull, FAR_GPU_PULL_FROM, read ? &batch.remote : &batch.local);
         } else if (status == FAR_OK) {
-            note_sources(pull, &batch.remote);
+            pull->source_count = far_sources_of(&batch.remote, pull->sources);
             status = far_gpu_pull_sources(pull);
         }
         /* Only the imports for the first destination GPU have been checked so far. */
@@ -247,15 +229,10 @@ static void finish_batch(far_gpu_pull *pull, far_status status)
     far_shm_link *link = link_of(pull);
     if (status == FAR_OK && pull->cursor.bytes < pull->chunk->bytes) {
         far_read_lock(&link->endpoint.use);
-        status = pull_batch(link, pull->chunk, pull->cursor);
+        status = far_gpu_ipc_pull(link, pull->chunk, pull->cursor);
         far_read_unlock(&link->endpoint.use);
     }
     far_shm_hand_back(link, pull->chunk, status);
-}
-
-far_status far_gpu_ipc_submit_pull(far_shm_link *link, far_chunk *chunk)
-{
-    return pull_batch(link, chunk, (far_cursor){0});
 }
 
 /* ---- Writes ---- */
@@ -294,7 +271,7 @@ far_status far_gpu_ipc_relay(far_shm_link *link, const far_shm_slot *slot, uint8
     pull->cursor = slot->begin;
     resolve(pull, slot->end.bytes - slot->begin.bytes, &batch);
     if (read)
-        note_sources(pull, &batch.remote);
+        pull->source_count = far_sources_of(&batch.remote, pull->sources);
     far_status status =
         far_gpu_pull_regions(pull, read ? FAR_GPU_PULL_TO : FAR_GPU_PULL_FROM, &batch.local);
     if (slot->bounce)

@@ -212,10 +212,7 @@ void far_gpu_pull_bounce(far_gpu_pull *pull, uint64_t offset, uint64_t length)
 
 static far_status check_sources(const far_gpu_pull *pull)
 {
-    const far_region_view *sources[FAR_BATCH_REGIONS];
-    for (uint32_t i = 0; i < pull->source_count; i++)
-        sources[i] = &pull->sources[i];
-    return pull->source_count ? far_sources_check(pull->endpoint, sources, pull->source_count)
+    return pull->source_count ? far_sources_check(pull->endpoint, pull->sources, pull->source_count)
                               : FAR_OK;
 }
 
@@ -233,7 +230,7 @@ static far_status hold_imports(far_gpu_pull *pull, int device)
     bool remappable = false;
     far_lock(&pull->endpoint->lock);
     for (uint32_t i = 0; i < pull->source_count && status == FAR_OK; i++) {
-        const far_region_view *source = &pull->sources[i];
+        const far_region_view *source = pull->sources[i];
         pull->held[i] = far_gpu_ipc_hold_import(pull->endpoint, source, uuid ? uuid : source->uuid,
                                                 &pull->move.from.regions[i]);
         status = pull->held[i] ? FAR_OK : FAR_PENDING;
@@ -268,13 +265,13 @@ static far_status await_check(far_gpu_pull *pull)
 static far_status resolve_sources(far_gpu_pull *pull)
 {
     if (!pull->endpoint->cuda.sibling && pull->source_count &&
-        pull->sources[0].kind == FAR_KIND_GPU) {
+        pull->sources[0]->kind == FAR_KIND_GPU) {
         pull->imports = true;
         pull->move.foreign = pull->move.to.count && pull->move.to.regions[0].device < 0;
         return hold_imports(pull, pull->move.to.count ? pull->move.to.regions[0].device : -1);
     }
     for (uint32_t i = 0; i < pull->source_count; i++) {
-        const far_region_view *source = &pull->sources[i];
+        const far_region_view *source = pull->sources[i];
         far_region *region = NULL;
         if (pull->endpoint->cuda.sibling) {
             FAR_TRY(far_gpu_ipc_enter_sibling(pull->endpoint, source->key, &region));

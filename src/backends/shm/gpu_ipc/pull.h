@@ -27,7 +27,7 @@ typedef struct far_gpu_pull {
 
     /* The peer's source regions, which must still be open after the copy. */
     uint32_t source_count;
-    far_region_view sources[FAR_BATCH_REGIONS];
+    const far_region_view *sources[FAR_BATCH_REGIONS];
 
     /* The number of the remap check whose answer the pull waits for, or 0. */
     uint64_t check;
@@ -45,7 +45,8 @@ typedef struct far_gpu_pull {
     far_gpu_move move;
     far_gpu_region ends[2][FAR_BATCH_REGIONS];
 
-    /* Storage for callers that have nowhere else to keep the segments or indices. */
+    /* Storage for callers that have nowhere else to keep the sources, segments or indices. */
+    far_region_view views[FAR_BATCH_REGIONS];
     far_picks picks;
     union {
         far_segment segments[FAR_GPU_PULL_SEGMENTS];
