@@ -26,7 +26,7 @@ far_status far_shm_dial_request(far_shm_link *link, const far_query *query, far_
     far_lock(&link->endpoint.lock);
     if (dial->state == FAR_DIAL_FAILED &&
         query->posted_at <= dial->begun_at + (dial->final ? 0 : UNREACHABLE_PAUSE)) {
-        status = far_fail(dial->failure, "%s", dial->message);
+        status = far_error_raise(&dial->failure);
         answer->final = dial->final;
         answer->fallback = true;
         answer->reason = "the peer is on this host, and its socket is out of reach: containers "
@@ -63,9 +63,8 @@ static void finish(far_shm_link *link, far_status status, bool final)
     dial->hang_ups = 0;
     far_lock(&link->endpoint.lock);
     dial->state = status == FAR_OK ? FAR_DIAL_IDLE : FAR_DIAL_FAILED;
-    dial->failure = status;
+    far_error_keep(&dial->failure, status);
     dial->final = final;
-    (void)snprintf(dial->message, sizeof dial->message, "%s", far_last_error());
     far_unlock(&link->endpoint.lock);
     far_link_changed(link->link);
 }
@@ -187,17 +186,14 @@ static far_status handle_welcome(far_shm_link *link, const far_shm_packet *welco
     /* No other thread reads these fields while the endpoint is down. */
     link->generation++;
     for (far_shm_method method = FAR_METHOD_SELF + 1; method < FAR_METHODS; method++)
-        if (!link->routes[method])
-            FAR_TRY(far_shm_make_route(link, method, &link->routes[method]));
+        FAR_TRY(far_shm_make_route(link, method));
     link->slots = calloc(endpoint->queue_units, sizeof *link->slots);
     if (!link->slots)
         return FAR_FAIL_MEMORY("a connection");
     atomic_store(&link->mapped_denied, false);
     link->dial.was_up = true;
 
-    far_write_lock(&endpoint->use);
     far_shm_endpoint_start(endpoint);
-    far_write_unlock(&endpoint->use);
     return FAR_OK;
 }
 

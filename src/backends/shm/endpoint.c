@@ -66,14 +66,10 @@ void far_shm_mapping_drop(far_shm_mapping *mapping)
 
 static far_denial probe_cma(far_shm_endpoint *endpoint, uint64_t incarnation)
 {
-    struct ucred credentials;
-    socklen_t size = sizeof credentials;
     if (!(endpoint->shm->allowed & FAR_PATH_BIT(FAR_PATH_CMA)))
         return FAR_DENIAL_OPTION;
-    if (getsockopt(endpoint->watch.descriptor, SOL_SOCKET, SO_PEERCRED, &credentials, &size) != 0 ||
-        credentials.pid <= 0)
+    if (endpoint->pid <= 0)
         return FAR_DENIAL_NAMESPACE;
-    endpoint->pid = credentials.pid;
 
     uint64_t seen = 0;
     struct iovec ours = {&seen, sizeof seen};
@@ -95,6 +91,10 @@ far_status far_shm_endpoint_attach(far_shm_endpoint *endpoint, int control_descr
     if (endpoint->control->incarnation != incarnation)
         return FAR_FAIL(FAR_ERR_PROTOCOL, "'%s' sent another agent's control page", endpoint->name);
     endpoint->life = far_control_life(endpoint->control);
+    struct ucred peer = {0}; /* A failure leaves the process unknown. */
+    (void)getsockopt(endpoint->watch.descriptor, SOL_SOCKET, SO_PEERCRED, &peer,
+                     &(socklen_t){sizeof peer});
+    endpoint->pid = peer.pid;
     atomic_store(&endpoint->vanished_at, 0);
     atomic_store(&endpoint->cma_denial, probe_cma(endpoint, incarnation));
     far_gpu_ipc_endpoint_attach(endpoint);
@@ -129,10 +129,12 @@ far_status far_shm_endpoint_explain_loss(const far_shm_endpoint *endpoint, bool 
 
 void far_shm_endpoint_start(far_shm_endpoint *endpoint)
 {
+    far_write_lock(&endpoint->use);
     endpoint->up = true;
     far_lock(&endpoint->shm->lock);
     far_dlist_append(&endpoint->shm->endpoints, &endpoint->node);
     far_unlock(&endpoint->shm->lock);
+    far_write_unlock(&endpoint->use);
 }
 
 bool far_shm_endpoint_try_lock_idle(far_shm_endpoint *endpoint)

@@ -96,7 +96,7 @@ bool far_shm_endpoint_try_lock_idle(far_shm_endpoint *endpoint);
  * brief. */
 void far_shm_endpoint_lock_idle(far_shm_endpoint *endpoint);
 
-/* Marks the endpoint as up. Runs on the loop, with `use` held to write. */
+/* Marks the endpoint as up. Runs on the loop. */
 void far_shm_endpoint_start(far_shm_endpoint *endpoint);
 
 /* Closes the socket and ends all exports and imports. The shared queue and the control page stay

@@ -305,7 +305,7 @@ far_status far_shm_link_open(void *state, far_link *core_link, void **context)
     for (far_shm_method method = 0;
          method < FAR_METHODS && status == FAR_OK && far_link_is_self(core_link); method++)
         if (method == FAR_METHOD_SELF || method >= FAR_METHOD_GPU_PULL)
-            status = far_shm_make_route(link, method, &link->routes[method]);
+            status = far_shm_make_route(link, method);
     if (status != FAR_OK) {
         free(link);
         return status;

@@ -40,9 +40,8 @@ typedef struct far_shm_dial {
     /* The endpoint's lock protects these fields. */
     far_shm_dial_state state;
     uint64_t begun_at;
-    far_status failure;
+    far_error failure;
     bool final; /* no other backend could reach the peer either */
-    char message[FAR_MESSAGE_BYTES];
 
     /* Only the loop's thread uses these fields. */
     far_task task;
@@ -183,7 +182,8 @@ void far_shm_dial_advance(far_shm_link *link);
 
 /* ---- routing.c ---- */
 
-far_status far_shm_make_route(far_shm_link *link, far_shm_method method, far_route **route);
+/* Does nothing if the link has the route already. */
+far_status far_shm_make_route(far_shm_link *link, far_shm_method method);
 far_status far_shm_route(void *context, const far_query *query, far_answer *answer);
 
 /* ---- pull.c ---- */

@@ -26,17 +26,7 @@ enum {
     SECONDS_BEFORE_CLEARING = 5 /* a new file exists for a moment before its socket answers */
 };
 
-typedef int socket_call(int descriptor, const struct sockaddr_un *address, socklen_t length);
-
-static int bind_to(int descriptor, const struct sockaddr_un *address, socklen_t length)
-{
-    return bind(descriptor, (const struct sockaddr *)address, length);
-}
-
-static int connect_to(int descriptor, const struct sockaddr_un *address, socklen_t length)
-{
-    return connect(descriptor, (const struct sockaddr *)address, length);
-}
+enum socket_use { BIND, CONNECT };
 
 static void name_socket(const far_identity *identity, char *name, size_t size)
 {
@@ -46,7 +36,7 @@ static void name_socket(const far_identity *identity, char *name, size_t size)
 
 /* Makes a socket and binds or connects it to `name`, which is abstract if `directory` is null.
  * Returns it, or -1 with errno set. */
-static int open_socket(int type, socket_call *call, const char *directory, const char *name)
+static int open_socket(int type, enum socket_use use, const char *directory, const char *name)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     size_t room = sizeof address.sun_path;
@@ -64,7 +54,8 @@ static int open_socket(int type, socket_call *call, const char *directory, const
 
     int made = FAR_OWN(socket(AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     socklen_t size = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + (size_t)length);
-    if (made >= 0 && call(made, &address, size) != 0) {
+    const struct sockaddr *at = (const struct sockaddr *)&address;
+    if (made >= 0 && (use == BIND ? bind(made, at, size) : connect(made, at, size)) != 0) {
         far_descriptor_close(made);
         made = -1;
     }
@@ -78,7 +69,7 @@ static int open_socket(int type, socket_call *call, const char *directory, const
  * EPROTOTYPE, and its agent notices nothing. */
 static int probe_socket(const char *directory, const char *name)
 {
-    int made = open_socket(SOCK_DGRAM, connect_to, directory, name);
+    int made = open_socket(SOCK_DGRAM, CONNECT, directory, name);
     int error = made < 0 ? errno : 0;
     far_descriptor_close(made);
     return error;
@@ -126,10 +117,10 @@ static bool has_other_incarnation(const char *directory, const char *name, const
 bool far_rendezvous_has_successor(const far_rendezvous *rendezvous, const far_identity *peer,
                                   const far_shm_location *there)
 {
-    char name[sizeof rendezvous->file];
+    char name[sizeof rendezvous->name];
     name_socket(peer, name, sizeof name);
-    return has_other_incarnation(rendezvous->here.directory, name, rendezvous->file) ||
-           has_other_incarnation(there->directory, name, rendezvous->file);
+    return has_other_incarnation(rendezvous->here.directory, name, rendezvous->name) ||
+           has_other_incarnation(there->directory, name, rendezvous->name);
 }
 
 static far_status prepare_directory(const char *given, char *directory)
@@ -150,9 +141,9 @@ static far_status prepare_directory(const char *given, char *directory)
 
 /* ---- Listening ---- */
 
-static far_status listen_at(far_rendezvous *rendezvous, const char *directory, const char *name)
+static far_status listen_at(far_rendezvous *rendezvous, const char *directory)
 {
-    int made = open_socket(SOCK_SEQPACKET, bind_to, directory, name);
+    int made = open_socket(SOCK_SEQPACKET, BIND, directory, rendezvous->name);
     if (made >= 0 && listen(made, SOMAXCONN) == 0) {
         rendezvous->ports.descriptors[rendezvous->ports.count++] = made;
         return FAR_OK;
@@ -162,26 +153,18 @@ static far_status listen_at(far_rendezvous *rendezvous, const char *directory, c
                           directory ? directory : "the abstract namespace of Unix sockets");
 }
 
-static void file_path(const far_rendezvous *rendezvous, char *path, size_t size)
-{
-    (void)snprintf(path, size, "%s/%s", rendezvous->here.directory, rendezvous->file);
-}
-
-static far_status listen_in_directory(far_rendezvous *rendezvous, const char *given,
-                                      const char *name)
+static far_status listen_in_directory(far_rendezvous *rendezvous, const char *given)
 {
     static atomic_flag cleared = ATOMIC_FLAG_INIT;
     char *directory = rendezvous->here.directory;
     FAR_TRY(prepare_directory(given, directory));
     if (!atomic_flag_test_and_set(&cleared))
         clear_directory(directory);
-    FAR_TRY(listen_at(rendezvous, directory, name));
-    (void)snprintf(rendezvous->file, sizeof rendezvous->file, "%s", name);
+    FAR_TRY(listen_at(rendezvous, directory));
+    (void)snprintf(rendezvous->path, sizeof rendezvous->path, "%s/%s", directory, rendezvous->name);
 
     /* The directory's mode controls who may connect, and the secret controls who is accepted. */
-    char path[PATH_MAX + sizeof rendezvous->file];
-    file_path(rendezvous, path, sizeof path);
-    (void)chmod(path, 0666);
+    (void)chmod(rendezvous->path, 0666);
     return FAR_OK;
 }
 
@@ -212,10 +195,9 @@ static void describe_here(far_rendezvous *rendezvous)
 far_status far_rendezvous_open(far_rendezvous *rendezvous, const far_identity *self,
                                const char *directory)
 {
-    char name[sizeof rendezvous->file];
-    name_socket(self, name, sizeof name);
-    FAR_TRY(listen_at(rendezvous, NULL, name));
-    far_status status = listen_in_directory(rendezvous, directory, name);
+    name_socket(self, rendezvous->name, sizeof rendezvous->name);
+    FAR_TRY(listen_at(rendezvous, NULL));
+    far_status status = listen_in_directory(rendezvous, directory);
     if (status != FAR_OK && directory)
         return far_fail(status, "runtime_dir (FARCOPY_RUNTIME_DIR): %s", far_last_error());
     if (status == FAR_ERR_LIMIT || status == FAR_ERR_NO_MEMORY)
@@ -231,10 +213,8 @@ far_status far_rendezvous_open(far_rendezvous *rendezvous, const far_identity *s
 
 void far_rendezvous_close(far_rendezvous *rendezvous)
 {
-    char path[PATH_MAX + sizeof rendezvous->file];
-    file_path(rendezvous, path, sizeof path);
-    if (*rendezvous->file)
-        (void)unlink(path); /* the directory may be gone */
+    if (*rendezvous->path)
+        (void)unlink(rendezvous->path); /* the directory may be gone */
     far_ports_close(&rendezvous->ports);
 }
 
@@ -262,12 +242,12 @@ far_status far_rendezvous_connect(const far_rendezvous *rendezvous, const far_id
 {
     /* A container may have the shared directory under another name than its peer. */
     const char *const places[] = {NULL, rendezvous->here.directory, there->directory};
-    char name[sizeof rendezvous->file];
+    char name[sizeof rendezvous->name];
     name_socket(peer, name, sizeof name);
     for (size_t i = 0; i < FAR_COUNT(places); i++) {
         if (places[i] && !*places[i])
             continue;
-        int made = open_socket(SOCK_SEQPACKET, connect_to, places[i], name);
+        int made = open_socket(SOCK_SEQPACKET, CONNECT, places[i], name);
         if (made >= 0) {
             *socket = made;
             return FAR_OK;

@@ -22,7 +22,8 @@ typedef struct far_shm_location {
 typedef struct far_rendezvous {
     far_shm_location here;
     far_ports ports;
-    char file[64]; /* in `here.directory`; empty if there is none */
+    char name[64];            /* of both sockets */
+    char path[PATH_MAX + 64]; /* of the one in `here.directory`; empty if there is none */
     uint8_t address[sizeof(far_shm_location) + 8];
     size_t address_length;
 } far_rendezvous;

@@ -4,8 +4,10 @@
 /* Up to this many blocks are read sooner with one system call than by waking the owner. */
 enum { FEW_BLOCKS = 32 };
 
-far_status far_shm_make_route(far_shm_link *link, far_shm_method method, far_route **route)
+far_status far_shm_make_route(far_shm_link *link, far_shm_method method)
 {
+    if (link->routes[method])
+        return FAR_OK;
     unsigned threads = (unsigned)link->endpoint.shm->settings->threads;
     far_route_shape shape = {
         .path = far_shm_path_of(method),
@@ -38,7 +40,7 @@ far_status far_shm_make_route(far_shm_link *link, far_shm_method method, far_rou
     far_route *made = NULL;
     FAR_TRY(far_route_create(link->link, &shape, &made));
     FAR_TRY(far_rail_add(made, "memory", far_pointer(method), NULL));
-    *route = made;
+    link->routes[method] = made;
     return FAR_OK;
 }
 

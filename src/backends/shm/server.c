@@ -243,32 +243,23 @@ static bool close_earlier(far_shm_server_connection *connection)
     return gone;
 }
 
-static far_status send_welcome(far_shm_server_connection *connection, far_status result)
-{
-    far_shm_packet packet = {.message = {.type = FAR_MESSAGE_WELCOME, .status = result}};
-    if (result == FAR_OK)
-        packet.descriptors[packet.descriptor_count++] =
-            connection->endpoint.shm->control.descriptor;
-    else
-        (void)snprintf(packet.message.refusal.text, sizeof packet.message.refusal.text, "%s",
-                       far_last_error());
-    far_status sent = far_shm_packet_send(connection->endpoint.watch.descriptor, &packet);
-    return result != FAR_OK ? result : sent;
-}
-
 static void welcome(far_shm_server_connection *connection, far_status result)
 {
     far_shm_endpoint *endpoint = &connection->endpoint;
     if (result == FAR_OK)
         result = far_loop_watch(endpoint->shm->loop, &endpoint->watch, EPOLLIN);
-    if (send_welcome(connection, result) != FAR_OK) {
+    far_shm_packet packet = {.message = {.type = FAR_MESSAGE_WELCOME, .status = result}};
+    if (result == FAR_OK)
+        packet.descriptors[packet.descriptor_count++] = endpoint->shm->control.descriptor;
+    else
+        (void)snprintf(packet.message.refusal.text, sizeof packet.message.refusal.text, "%s",
+                       far_last_error());
+    if (far_shm_packet_send(endpoint->watch.descriptor, &packet) != FAR_OK || result != FAR_OK) {
         far_log(FAR_LOG_INFO, "'%s' was refused: %s", connection->name, far_last_error());
         close_connection(connection, FAR_ERR_PEER_LOST);
         return;
     }
-    far_write_lock(&endpoint->use);
     far_shm_endpoint_start(endpoint);
-    far_write_unlock(&endpoint->use);
     far_lock(&endpoint->shm->served_lock);
     far_dlist_append(&endpoint->shm->served, &connection->served_node);
     far_unlock(&endpoint->shm->served_lock);

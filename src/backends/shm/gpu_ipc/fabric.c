@@ -337,9 +337,7 @@ static bool is_eligible(const far_query *query)
 /* The caller holds the endpoint's lock. */
 static far_status make_fabric(far_shm_link *link)
 {
-    if (!link->routes[FAR_METHOD_FABRIC_PULL])
-        FAR_TRY(far_shm_make_route(link, FAR_METHOD_FABRIC_PULL,
-                                   &link->routes[FAR_METHOD_FABRIC_PULL]));
+    FAR_TRY(far_shm_make_route(link, FAR_METHOD_FABRIC_PULL));
     far_fabric *fabric = calloc(1, sizeof *fabric);
     if (!fabric)
         return FAR_FAIL_MEMORY("a link");

@@ -7,7 +7,6 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 /* ---- Agents in one process. The driver does not let them import each other's memory ---- */
@@ -40,13 +39,8 @@ static far_agent *find_sibling(const far_shm_endpoint *endpoint)
 /* A forked child finds its parent's agents in the list, so the peer's process id is checked too. */
 void far_gpu_ipc_endpoint_attach(far_shm_endpoint *endpoint)
 {
-    struct ucred other;
-    socklen_t size = sizeof other;
-    bool here =
-        getsockopt(endpoint->watch.descriptor, SOL_SOCKET, SO_PEERCRED, &other, &size) == 0 &&
-        other.pid == getpid();
     lock_agents();
-    endpoint->cuda.sibling = here && find_sibling(endpoint);
+    endpoint->cuda.sibling = endpoint->pid == getpid() && find_sibling(endpoint);
     unlock_agents();
 }
 
