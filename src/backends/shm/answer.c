@@ -4,6 +4,7 @@
 #include "backends/shm/job.h"
 #include "backends/shm/slot.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 
@@ -147,13 +148,6 @@ static void ring_deferred_doorbell(far_shm_link *link)
     far_read_unlock(&endpoint->use);
 }
 
-static void ring_if_overdue(far_shm_link *link)
-{
-    uint64_t ring_at = atomic_load_explicit(&link->ring_at, memory_order_relaxed);
-    if (ring_at && far_now() >= ring_at)
-        ring_deferred_doorbell(link);
-}
-
 far_poll far_shm_poll(void *context)
 {
     far_shm_link *link = context;
@@ -164,7 +158,9 @@ far_poll far_shm_poll(void *context)
         return pulled;
     if (reap_one(link))
         return FAR_POLL_WORKED;
-    ring_if_overdue(link);
+    uint64_t ring_at = atomic_load_explicit(&link->ring_at, memory_order_relaxed);
+    if (ring_at && far_now() >= ring_at)
+        ring_deferred_doorbell(link);
     if (pulled != FAR_POLL_LATER)
         return pulled;
     uint64_t poll_until = atomic_load_explicit(&link->poll_until, memory_order_relaxed);
@@ -198,41 +194,34 @@ void far_shm_set_polling(void *context, bool polling)
 
 /* ---- Stopping ---- */
 
-/* Returns whether the slot's chunk can be handed back now, and sets the status to hand it back
- * with. A stopped read always can, because it changes nothing at the owner and its payload stays in
- * the shared queue. The caller holds the endpoint's lock. */
-static bool try_cancel(far_shm_link *link, far_shm_slot *slot, far_status *status)
+/* Returns whether the slot's chunk can be handed back now, and then sets its outcome. A stopped
+ * read always can, because it changes nothing at the owner and its payload stays in the shared
+ * queue. The caller holds the endpoint's lock. */
+static bool try_cancel(far_shm_link *link, far_shm_slot *slot)
 {
     far_order order = far_chunk_order(slot->chunk);
     uint32_t posted = FAR_REQUEST_POSTED;
-    *status = FAR_ERR_CANCELLED;
+    far_status status = FAR_ERR_CANCELLED;
     if (order == FAR_ORDER_GO)
         return false;
-    if (atomic_compare_exchange_strong(&far_shm_slot_request(link, slot)->state, &posted,
-                                       FAR_REQUEST_CANCELLED) ||
-        slot->chunk->kind == FAR_CHUNK_READ || slot->chunk->flags & FAR_CHUNK_HARMLESS)
-        return true;
-    if (order != FAR_ORDER_ABANDON)
-        return false;
-    far_link_block_transfers(link->link);
-    slot->blocking = true;
-    *status = FAR_ERR_UNKNOWN_OUTCOME;
+    if (!atomic_compare_exchange_strong(&far_shm_slot_request(link, slot)->state, &posted,
+                                        FAR_REQUEST_CANCELLED) &&
+        slot->chunk->kind != FAR_CHUNK_READ && !(slot->chunk->flags & FAR_CHUNK_HARMLESS)) {
+        if (order != FAR_ORDER_ABANDON)
+            return false;
+        far_link_block_transfers(link->link);
+        slot->blocking = true;
+        status = FAR_ERR_UNKNOWN_OUTCOME;
+    }
+    far_chunk_set_outcome(slot->chunk, far_fail(status, "the transfer was stopped"));
     return true;
-}
-
-static void collect(far_chunk **chunks, far_chunk *chunk, far_status status)
-{
-    chunk->scratch[0].number = status;
-    chunk->next = *chunks;
-    *chunks = chunk;
 }
 
 void far_shm_cancel_pending(void *context)
 {
     far_shm_link *link = context;
     far_shm_endpoint *endpoint = &link->endpoint;
-    far_chunk *chunks = NULL;
-    far_status status;
+    far_chunk_queue stopped = {0};
     if (link->fabric) {
         (void)far_fabric_poll(link);
         return;
@@ -243,8 +232,8 @@ void far_shm_cancel_pending(void *context)
     far_lock(&endpoint->lock);
     for (uint32_t i = 0; endpoint->up && link->posted && i < endpoint->queue_units; i++) {
         far_shm_slot *slot = &link->slots[i];
-        if (slot->posted && slot->chunk && try_cancel(link, slot, &status)) {
-            collect(&chunks, slot->chunk, status);
+        if (slot->posted && slot->chunk && try_cancel(link, slot)) {
+            far_chunk_push(&stopped, slot->chunk);
             slot->chunk = NULL;
         }
     }
@@ -253,11 +242,7 @@ void far_shm_cancel_pending(void *context)
 
     /* The core does not issue a parked chunk again if it has been stopped. */
     far_shm_unpark(link);
-    for (far_chunk *next; chunks; chunks = next) {
-        next = chunks->next;
-        far_chunk_done(chunks,
-                       far_fail((far_status)chunks->scratch[0].number, "the transfer was stopped"));
-    }
+    far_chunks_hand_back(&stopped);
 }
 
 far_chunk *far_shm_abandon_requests(far_shm_link *link, unsigned *blocking)
@@ -265,11 +250,16 @@ far_chunk *far_shm_abandon_requests(far_shm_link *link, unsigned *blocking)
     far_lock(&link->endpoint.lock);
     far_chunk *chunks = link->parked;
     for (uint32_t i = 0; link->slots && i < link->endpoint.queue_units; i++) {
-        *blocking += link->slots[i].blocking;
-        if (link->slots[i].chunk)
-            collect(&chunks, link->slots[i].chunk, FAR_ERR_PEER_LOST);
+        far_shm_slot *slot = &link->slots[i];
+        *blocking += slot->blocking;
+        if (slot->chunk) {
+            slot->chunk->next = chunks;
+            chunks = slot->chunk;
+        }
+        far_shm_slot_free(link, slot);
     }
-    far_shm_slots_free(link);
+    free(link->slots);
+    link->slots = NULL;
     link->parked = NULL;
     link->urgent_put = link->bulk_put = 0;
     link->answers_taken = link->posted = 0;

@@ -16,19 +16,21 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-/* Carries an outcome from the loop's thread to the one that called it. */
-struct open_call {
+/* Carries a question to the loop's thread, and its answer back. */
+struct loop_call {
     far_shm *shm;
+    const char *name;
+    bool answer;
     far_error outcome;
 };
 
 static void open_on_loop(void *argument)
 {
-    struct open_call *open_call = argument;
-    far_shm *shm = open_call->shm;
+    struct loop_call *call = argument;
+    far_shm *shm = call->shm;
     far_status status =
         far_control_create(&shm->control, far_agent_identity(shm->agent)->incarnation);
-    far_error_keep(&open_call->outcome, status == FAR_OK ? far_shm_server_open(shm) : status);
+    far_error_keep(&call->outcome, status == FAR_OK ? far_shm_server_open(shm) : status);
 }
 
 static void close_on_loop(void *argument)
@@ -57,9 +59,9 @@ static far_status start(far_shm *shm)
         return far_fail_errno(errno, "allow_ptrace: PR_SET_PTRACER");
     FAR_TRY(far_rendezvous_open(&shm->rendezvous, far_agent_identity(shm->agent),
                                 shm->settings->runtime_dir));
-    struct open_call open_call = {.shm = shm};
-    far_loop_call(shm->loop, open_on_loop, &open_call);
-    return far_error_raise(&open_call.outcome);
+    struct loop_call call = {.shm = shm};
+    far_loop_call(shm->loop, open_on_loop, &call);
+    return far_error_raise(&call.outcome);
 }
 
 static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowed, void **state)
@@ -158,45 +160,35 @@ static void close_region(void *state, far_region *region)
         far_gpu_ipc_close_region(shm, region);
 }
 
-struct revocation {
-    far_shm *shm;
-    bool done;
-};
-
 static void revoke_on_loop(void *argument)
 {
-    struct revocation *revocation = argument;
-    revocation->done = far_shm_server_close_revoked(revocation->shm);
+    struct loop_call *call = argument;
+    call->answer = far_shm_server_close_revoked(call->shm);
+}
+
+static void query_access_on_loop(void *argument)
+{
+    struct loop_call *call = argument;
+    call->answer = far_shm_server_has_active_access(call->shm, call->name);
+}
+
+static bool ask_loop(far_shm *shm, void (*question)(void *), const char *name)
+{
+    struct loop_call call = {.shm = shm, .name = name};
+    far_loop_call(shm->loop, question, &call);
+    return call.answer;
 }
 
 /* The calling thread waits for GPU copies to drain, so that the loop does not have to. */
 static void revoke_sessions(void *state)
 {
-    struct revocation revocation = {state, false};
-    far_loop_call(revocation.shm->loop, revoke_on_loop, &revocation);
-    while (!revocation.done) {
+    while (!ask_loop(state, revoke_on_loop, NULL))
         far_nap(FAR_ENDPOINT_RETRY_PAUSE);
-        far_loop_call(revocation.shm->loop, revoke_on_loop, &revocation);
-    }
-}
-
-struct access_query {
-    far_shm *shm;
-    const char *name;
-    bool active;
-};
-
-static void query_access_on_loop(void *argument)
-{
-    struct access_query *access_query = argument;
-    access_query->active = far_shm_server_has_active_access(access_query->shm, access_query->name);
 }
 
 static bool has_active_access(void *state, const char *name)
 {
-    struct access_query access_query = {state, name, false};
-    far_loop_call(access_query.shm->loop, query_access_on_loop, &access_query);
-    return access_query.active;
+    return ask_loop(state, query_access_on_loop, name);
 }
 
 static const char *const paths[] = {

@@ -184,11 +184,6 @@ static bool is_tearing_down(const far_shm_link *link)
     return link->loss.status != FAR_OK;
 }
 
-void far_shm_check_liveness(far_shm_link *link)
-{
-    far_loop_defer(link->endpoint.shm->loop, &link->liveness_check, 0);
-}
-
 void far_shm_watch_liveness(far_shm_link *link)
 {
     if (!atomic_load(&link->check_scheduled) && !atomic_exchange(&link->check_scheduled, true))

@@ -164,9 +164,7 @@ void far_shm_hand_back(far_shm_link *link, far_chunk *chunk, far_status status);
 void far_shm_park(far_shm_link *link, far_chunk *chunk);
 void far_shm_unpark(far_shm_link *link);
 
-/* These have the loop check whether the owner is alive: the first at once, and the second
- * periodically while chunks are outstanding. */
-void far_shm_check_liveness(far_shm_link *link);
+/* Has the loop check periodically whether the owner is alive, while chunks are outstanding. */
 void far_shm_watch_liveness(far_shm_link *link);
 
 /* ---- dial.c ---- */

@@ -135,7 +135,7 @@ static far_status choose(far_shm_link *link, const far_query *query, far_answer 
     /* The loop is about to find that the connection has ended, and will then have the transfer
      * routed again. */
     if (far_shm_endpoint_check(&link->endpoint) != FAR_OK) {
-        far_shm_check_liveness(link);
+        far_loop_defer(link->endpoint.shm->loop, &link->liveness_check, 0);
         return FAR_PENDING;
     }
     answer->generation = link->generation;

@@ -1,7 +1,5 @@
 #include "backends/shm/slot.h"
 
-#include <stdlib.h>
-
 #define CYCLE_BYTES FAR_MIB
 
 static uint32_t units_for(const far_chunk *chunk)
@@ -84,11 +82,4 @@ void far_shm_slot_free(far_shm_link *link, far_shm_slot *slot)
     link->endpoint.cuda.bounce_taken &= ~(unsigned)slot->bounce;
     *slot = (far_shm_slot){0};
     free_units(link, far_shm_slot_number(link, slot), limit);
-}
-
-void far_shm_slots_free(far_shm_link *link)
-{
-    free(link->slots);
-    link->slots = NULL;
-    free_units(link, 0, FAR_SHM_QUEUE_MAX_UNITS);
 }

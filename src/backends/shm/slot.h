@@ -38,9 +38,6 @@ far_shm_slot *far_shm_slot_reserve(far_shm_link *link, far_chunk *chunk);
  * free. */
 void far_shm_slot_free(far_shm_link *link, far_shm_slot *slot);
 
-/* Frees all slots of a connection that has ended. */
-void far_shm_slots_free(far_shm_link *link);
-
 /* ---- request.c. The callers hold `use`, and have the slot to themselves ---- */
 
 /* Posts the next request of the slot's chunk. Returns FAR_PENDING once the chunk is posted, parked
