@@ -4,6 +4,8 @@
 #include "backends/shm/job.h"
 #include "backends/shm/slot.h"
 
+#include <farcopy/backend/outcome.h>
+
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>

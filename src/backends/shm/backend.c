@@ -6,7 +6,6 @@
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/copy.h>
 #include <farcopy/backend/parse.h>
-#include <farcopy/backend/thread.h>
 
 #include <errno.h>
 #include <stdio.h>

@@ -1,16 +1,16 @@
 #include "backends/shm/control.h"
 
 #include <farcopy/backend/fork.h>
-#include <farcopy/backend/network.h>
 #include <farcopy/backend/shared_memory.h>
 
 #include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-_Static_assert(sizeof(pthread_mutex_t) <= sizeof((far_control *)0)->life, "the mutex must fit");
+_Static_assert(sizeof(pthread_mutex_t) <= sizeof((far_control_page *)0)->life,
+               "the mutex must fit");
 
-static pthread_mutex_t *mutex_of(far_control *page)
+static pthread_mutex_t *mutex_of(far_control_page *page)
 {
     return (pthread_mutex_t *)(void *)page->life;
 }
@@ -29,7 +29,7 @@ static bool lock_robustly(pthread_mutex_t *mutex)
 
 /* Locks the robust mutex and finds its futex word. The kernel specifies that the word holds the
  * locking thread's id, but its place in the mutex is up to the C library. */
-static void publish_liveness(far_control *page)
+static void publish_liveness(far_control_page *page)
 {
     if (!lock_robustly(mutex_of(page)))
         return;
@@ -44,7 +44,8 @@ static void publish_liveness(far_control *page)
 far_status far_control_create(far_own_control *control, uint64_t incarnation)
 {
     void *page = NULL;
-    FAR_TRY(far_shared_create("farcopy-control", sizeof(far_control), &control->descriptor, &page));
+    FAR_TRY(far_shared_create("farcopy-control", sizeof(far_control_page), &control->descriptor,
+                              &page));
     control->page = page;
     control->page->incarnation = incarnation;
     control->page->address = (uintptr_t)page;
@@ -60,11 +61,11 @@ void far_control_destroy(far_own_control *control)
         (void)pthread_mutex_unlock(mutex_of(control->page));
         (void)pthread_mutex_destroy(mutex_of(control->page));
     }
-    far_shared_unmap(control->page, sizeof(far_control));
+    far_shared_unmap(control->page, sizeof(far_control_page));
     far_descriptor_close(control->descriptor);
 }
 
-const _Atomic uint32_t *far_control_life(const far_control *page)
+const _Atomic uint32_t *far_control_life(const far_control_page *page)
 {
     uint32_t word = page->life_word;
     return word && word <= FAR_COUNT(page->life) ? &page->life[word - 1] : NULL;

@@ -74,7 +74,8 @@ static far_denial probe_cma(far_shm_endpoint *endpoint, uint64_t incarnation)
     uint64_t seen = 0;
     struct iovec ours = {&seen, sizeof seen};
     struct iovec theirs = {
-        far_pointer(endpoint->control->address + offsetof(far_control, incarnation)), sizeof seen};
+        far_pointer(endpoint->control->address + offsetof(far_control_page, incarnation)),
+        sizeof seen};
     bool read = process_vm_readv(endpoint->pid, &ours, 1, &theirs, 1, 0) == sizeof seen;
     if (!read && errno == ESRCH)
         far_shm_note_peer_vanished(endpoint);
@@ -85,8 +86,8 @@ far_status far_shm_endpoint_attach(far_shm_endpoint *endpoint, int control_descr
                                    uint64_t incarnation)
 {
     void *page = NULL;
-    FAR_TRY(far_shared_map(control_descriptor, sizeof(far_control), false, &page));
-    FAR_TRY(far_shm_mapping_adopt(page, sizeof(far_control), &endpoint->control_mapping));
+    FAR_TRY(far_shared_map(control_descriptor, sizeof(far_control_page), false, &page));
+    FAR_TRY(far_shm_mapping_adopt(page, sizeof(far_control_page), &endpoint->control_mapping));
     endpoint->control = page;
     if (endpoint->control->incarnation != incarnation)
         return FAR_FAIL(FAR_ERR_PROTOCOL, "'%s' sent another agent's control page", endpoint->name);

@@ -10,7 +10,6 @@
 
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/mapped_window.h>
-#include <farcopy/backend/network.h>
 #include <farcopy/backend/rwlock.h>
 
 /* Why a process cannot read another's memory. These values are stored in the shared queue. */
@@ -47,7 +46,7 @@ typedef struct far_shm_endpoint {
     pid_t pid;
     far_shm_queue *queue;
     uint32_t queue_units;
-    const far_control *control; /* the peer's control page */
+    const far_control_page *control; /* the peer's control page */
     const _Atomic uint32_t *life;
     far_shm_mapping *queue_mapping;
     far_shm_mapping *control_mapping;

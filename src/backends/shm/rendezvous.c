@@ -6,7 +6,6 @@
 #include <farcopy/backend/fork.h>
 #include <farcopy/backend/hash_table.h>
 #include <farcopy/backend/parse.h>
-#include <farcopy/backend/thread.h>
 
 #include <dirent.h>
 #include <errno.h>
