@@ -7,15 +7,18 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+/* A window points into its allocation, the shared queue and the control page. */
+enum { MAPPINGS = 3 };
+
 struct shm_window {
     far_mapped_window mapped_window;
-    far_shm_mapping *held[3]; /* all that the window points into */
+    far_shm_mapping *held[MAPPINGS];
 };
 
 static void close_window(far_mapped_window *mapped_window)
 {
     struct shm_window *shm_window = FAR_CONTAINER(mapped_window, struct shm_window, mapped_window);
-    for (size_t i = 0; i < FAR_COUNT(shm_window->held); i++)
+    for (size_t i = 0; i < MAPPINGS; i++)
         far_shm_mapping_drop(shm_window->held[i]);
     free(shm_window);
 }
@@ -52,7 +55,7 @@ static far_status open_on_connection(far_shm_link *link, const far_region_view *
         return FAR_FAIL_MEMORY("a window");
     *shm_window =
         (struct shm_window){.held = {import, endpoint->queue_mapping, endpoint->control_mapping}};
-    for (size_t i = 0; i < FAR_COUNT(shm_window->held); i++)
+    for (size_t i = 0; i < MAPPINGS; i++)
         far_refs_hold(&shm_window->held[i]->refs);
     shm_window->mapped_window =
         (far_mapped_window){.address = far_pointer(address),
