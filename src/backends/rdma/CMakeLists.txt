@@ -1,7 +1,7 @@
 # What the providers share needs no library.
 target_sources(
   farcopy_objects
-  PRIVATE backend.c mailbox.c pins.c registration.c room.c sysfs.c topology.c
+  PRIVATE backend.c cards.c mailbox.c pins.c registration.c room.c topology.c
           initiator/connection.c initiator/holds.c initiator/keys.c initiator/link.c
           initiator/messages.c initiator/operation.c initiator/questions.c initiator/rail.c
           initiator/routes.c initiator/staging.c

@@ -11,15 +11,13 @@
 #ifndef FAR_RDMA_BACKEND_H
 #define FAR_RDMA_BACKEND_H
 
+#include "backends/rdma/cards.h"
 #include "backends/rdma/provider.h"
 
 #include <farcopy/backend/table.h>
 
 far_status far_rdma_open(const far_rdma_provider *provider, far_agent *agent, unsigned index,
                          void **state);
-
-/* Returns where sysfs is mounted, which $SYSFS_PATH overrides as it does for libibverbs. */
-const char *far_rdma_sysfs(void);
 
 void far_rdma_close(void *state);
 bool far_rdma_probe(void *state, unsigned path, char *detail, size_t size);

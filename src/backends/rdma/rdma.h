@@ -2,6 +2,7 @@
  *
  *   both sides   registration, pins   registering memory, and what each region has registered
  *                room       making room for buffers and queues
+ *                cards      which cards the host has
  *                topology   which ports to pair, and which are near some memory
  *                mailbox    the buffers of a connection for messages
  *   initiator/   link, routes   a peer, and the rails that each pair of memories uses

@@ -1,6 +1,6 @@
 #include "backends/rdma/topology.h"
 
-#include "backends/rdma/backend.h"
+#include "backends/rdma/cards.h"
 
 #include <farcopy/backend/gpu.h>
 #include <farcopy/backend/parse.h>
@@ -114,12 +114,6 @@ size_t far_rdma_pair_ports(const far_rdma_end *local, const far_rdma_end *remote
 }
 
 /* ---- Locations ---- */
-
-const char *far_rdma_sysfs(void)
-{
-    const char *path = secure_getenv("SYSFS_PATH");
-    return path ? path : "/sys";
-}
 
 void far_rdma_location_of_device(const char *device, far_rdma_location *location)
 {

@@ -1,5 +1,5 @@
 /* A build without the headers of libfabric: the path keeps its name, and says why it is missing. */
-#include "backends/rdma/ofi/cards.h"
+#include "backends/rdma/cards.h"
 
 #include <farcopy/backend/table.h>
 

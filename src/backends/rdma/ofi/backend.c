@@ -1,5 +1,4 @@
 /* The table of the backend `ofi`. */
-#include "backends/rdma/ofi/cards.h"
 #include "backends/rdma/ofi/ofi.h"
 
 static const far_option options[] = {

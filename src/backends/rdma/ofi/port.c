@@ -1,5 +1,4 @@
 /* Picks libfabric's provider, and opens a port for each of its domains. */
-#include "backends/rdma/ofi/cards.h"
 #include "backends/rdma/ofi/ofi.h"
 #include "backends/rdma/wire.h"
 

@@ -1,7 +1,6 @@
 /* A build without the header of libibverbs: the path keeps its name, and says why it is missing. */
-#include "backends/rdma/verbs/unused.h"
+#include "backends/rdma/cards.h"
 
-#include <farcopy/backend/common.h>
 #include <farcopy/backend/table.h>
 
 static far_status refuse(far_agent *agent, unsigned index, uint32_t allowed, void **state)
@@ -18,6 +17,6 @@ const far_backend far_rdma_backend = {
     .version = FAR_BACKEND_VERSION,
     .name = "rdma",
     .paths = (const char *const[]){"rdma", NULL},
-    .priority = 20,
+    .priority = FAR_VERBS_PRIORITY,
     .open = refuse,
 };

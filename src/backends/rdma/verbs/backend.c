@@ -45,6 +45,10 @@ static far_status open_backend(far_agent *agent, unsigned index, uint32_t allowe
 }
 
 const far_backend far_rdma_backend = {
-    FAR_RDMA_ENTRIES, .name = "rdma",     .paths = (const char *const[]){"rdma", NULL},
-    .priority = 20,   .options = options, .open = open_backend,
+    FAR_RDMA_ENTRIES,
+    .name = "rdma",
+    .paths = (const char *const[]){"rdma", NULL},
+    .priority = FAR_VERBS_PRIORITY,
+    .options = options,
+    .open = open_backend,
 };

@@ -1,7 +1,6 @@
 #include "backends/rdma/verbs/library.h"
 
-#include "backends/rdma/backend.h"
-#include "backends/rdma/sysfs.h"
+#include "backends/rdma/cards.h"
 
 #include <farcopy/backend/library.h>
 

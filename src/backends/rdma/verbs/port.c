@@ -1,8 +1,6 @@
 /* Opens the host's ports, and follows their events. */
 #include "backends/rdma/verbs/verbs.h"
 
-#include "backends/rdma/verbs/unused.h"
-
 #include <farcopy/backend/fork.h>
 #include <farcopy/backend/hash_table.h>
 #include <farcopy/backend/parse.h>
