@@ -12,7 +12,7 @@
  * An end is an end. After `destroy` the card touches no local memory for the connection.
  *     verbs: the queue pairs are destroyed.
  *     ofi:   the requests have drained, or the endpoint is closed. In that case the work of the
- *            endpoint's other connections is reaped as FAR_RDMA_BROKEN, and is retried.
+ *            endpoint's other connections is reaped as FAR_RDMA_REFUSED, and is retried.
  *
  * No late write. A write that was not reaped is retried, and a revocation returns, only after the
  * owner's `destroy` of its end.
@@ -179,14 +179,13 @@ typedef struct far_rdma_provider {
                                   far_rdma_memory *memory);
     void (*deregister)(far_rdma_port *port, const far_rdma_memory *memory);
 
-    /* The initiator creates its end, the owner accepts, and the initiator connects. Each `ours` is
-     * the other end's `theirs`, which is untrusted. A connection that was stored is destroyed by
-     * the caller, even if the call fails. The first two lack room as `register_memory` does. */
-    far_status (*create)(far_rdma_port *port, const far_rdma_shape *shape, far_writer *ours,
-                         far_rdma_connection **connection);
-    far_status (*accept)(far_rdma_port *port, const far_rdma_shape *shape, far_reader *theirs,
+    /* The initiator creates its end with a null `theirs`. The owner then creates its own, which is
+     * connected at once and is called accepted, and the initiator connects. Each `ours` is the
+     * other end's `theirs`, which is untrusted. A connection that was stored is destroyed by the
+     * caller, even if the call fails. Creating lacks room as `register_memory` does. */
+    far_status (*create)(far_rdma_port *port, const far_rdma_shape *shape, const far_reader *theirs,
                          far_writer *ours, far_rdma_connection **connection);
-    far_status (*connect)(far_rdma_connection *connection, far_reader *theirs);
+    far_status (*connect)(far_rdma_connection *connection, far_reader theirs);
 
     /* Optional, and called before an initiator's end is destroyed. Returns whether every request
      * has come to its end, even those of work that failed or was not reaped. */

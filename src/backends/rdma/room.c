@@ -24,30 +24,20 @@ far_status far_rdma_buffer_acquire(far_rdma_domain *domain, const far_cache_requ
     return far_error_raise(&outcome);
 }
 
-static far_status try_to_make(far_rdma_domain *domain, const far_rdma_shape *shape,
-                              const far_reader *theirs, far_writer *ours,
-                              far_rdma_connection **connection)
-{
-    const far_rdma_provider *provider = domain->rdma->provider;
-    if (!theirs)
-        return provider->create(domain->port, shape, ours, connection);
-    far_reader unread = *theirs;
-    return provider->accept(domain->port, shape, &unread, ours, connection);
-}
-
 /* A card that is out of queue pairs fails in the same way, so room is made only once. */
 far_status far_rdma_connection_make(far_rdma_domain *domain, const far_rdma_shape *shape,
                                     const far_reader *theirs, far_writer *ours,
                                     far_rdma_connection **connection)
 {
+    const far_rdma_provider *provider = domain->rdma->provider;
     const far_writer unwritten = *ours;
     far_error outcome;
-    far_error_keep(&outcome, try_to_make(domain, shape, theirs, ours, connection));
+    far_error_keep(&outcome, provider->create(domain->port, shape, theirs, ours, connection));
     if (!far_rdma_pins_evict(domain, outcome.status, CONNECTION_BYTES, far_now()))
         return far_error_raise(&outcome);
     if (*connection)
-        (void)domain->rdma->provider->destroy(*connection, true); /* the peer has not heard of it */
+        (void)provider->destroy(*connection, true); /* the peer has not heard of it */
     *connection = NULL;
     *ours = unwritten;
-    return try_to_make(domain, shape, theirs, ours, connection);
+    return provider->create(domain->port, shape, theirs, ours, connection);
 }

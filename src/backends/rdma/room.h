@@ -12,7 +12,7 @@ far_status far_rdma_buffer_register(far_rdma_domain *domain, const far_rdma_rang
 far_status far_rdma_buffer_acquire(far_rdma_domain *domain, const far_cache_request *request,
                                    far_registration **registration);
 
-/* Works like the provider's `accept`, or like its `create` if `theirs` is null. */
+/* Works like the provider's `create`. */
 far_status far_rdma_connection_make(far_rdma_domain *domain, const far_rdma_shape *shape,
                                     const far_reader *theirs, far_writer *ours,
                                     far_rdma_connection **connection);

@@ -204,7 +204,7 @@ static far_status take_step(far_rdma_rail *rail, far_rdma_rail_state step,
     }
     if (step == FAR_RDMA_RAIL_CONNECTING) {
         far_reader theirs = {rail->endpoint, rail->endpoint_length, false};
-        FAR_TRY(rail->provider->connect(rail->connection, &theirs));
+        FAR_TRY(rail->provider->connect(rail->connection, theirs));
         return shape->messages
                    ? far_rdma_mailbox_open(rail->domain, rail->connection, &rail->mailbox)
                    : FAR_OK;

@@ -18,7 +18,6 @@ static const far_rdma_provider provider = {
     .register_memory = far_ofi_register,
     .deregister = far_ofi_deregister,
     .create = far_ofi_create,
-    .accept = far_ofi_accept,
     .connect = far_ofi_connect,
     .drain = far_ofi_drain,
     .destroy = far_ofi_destroy,

@@ -51,43 +51,32 @@ static far_status join_endpoint(far_ofi_port *port, bool serves, far_rdma_connec
     return FAR_OK;
 }
 
-static far_status open_connection(far_ofi_port *port, bool serves, const far_rdma_shape *shape,
-                                  far_writer *ours, far_rdma_connection **made)
-{
-    far_rdma_connection *connection = calloc(1, sizeof *connection);
-    if (!connection)
-        return FAR_FAIL_MEMORY("a connection");
-    connection->wake = shape->wake;
-    far_dlist_init(&connection->issuing);
-    far_dlist_init(&connection->issued);
-    far_dlist_init(&connection->ended);
-    far_lock(&port->lock);
-    far_status status = join_endpoint(port, serves, connection);
-    far_unlock(&port->lock);
-    if (status != FAR_OK) {
-        free(connection);
-        return status;
-    }
-    *made = connection;
-    far_write_number(ours, port->emulated, 1);
-    far_write_bytes(ours, connection->endpoint->name, connection->endpoint->name_length);
-    return FAR_OK;
-}
-
-far_status far_ofi_create(far_rdma_port *base, const far_rdma_shape *shape, far_writer *ours,
+far_status far_ofi_create(far_rdma_port *base, const far_rdma_shape *shape,
+                          const far_reader *theirs, far_writer *ours,
                           far_rdma_connection **connection)
 {
-    return open_connection(far_ofi_port_of(base), false, shape, ours, connection);
+    far_ofi_port *port = far_ofi_port_of(base);
+    far_rdma_connection *made = calloc(1, sizeof *made);
+    if (!made)
+        return FAR_FAIL_MEMORY("a connection");
+    made->wake = shape->wake;
+    far_dlist_init(&made->issuing);
+    far_dlist_init(&made->issued);
+    far_dlist_init(&made->ended);
+    far_lock(&port->lock);
+    far_status status = join_endpoint(port, theirs != NULL, made);
+    far_unlock(&port->lock);
+    if (status != FAR_OK) {
+        free(made);
+        return status;
+    }
+    *connection = made;
+    far_write_number(ours, port->emulated, 1);
+    far_write_bytes(ours, made->endpoint->name, made->endpoint->name_length);
+    return theirs ? far_ofi_connect(made, *theirs) : FAR_OK;
 }
 
 /* EFA answers only an initiator whose address it has. Slingshot needs none. */
-far_status far_ofi_accept(far_rdma_port *base, const far_rdma_shape *shape, far_reader *theirs,
-                          far_writer *ours, far_rdma_connection **connection)
-{
-    FAR_TRY(open_connection(far_ofi_port_of(base), true, shape, ours, connection));
-    return far_ofi_connect(*connection, theirs);
-}
-
 static far_status insert_peer(far_rdma_connection *connection, const void *name)
 {
     far_ofi_endpoint *endpoint = connection->endpoint;
@@ -102,14 +91,14 @@ static far_status insert_peer(far_rdma_connection *connection, const void *name)
 }
 
 /* libfabric takes a name without its length, so it gets a copy with zeros after it. */
-far_status far_ofi_connect(far_rdma_connection *connection, far_reader *theirs)
+far_status far_ofi_connect(far_rdma_connection *connection, far_reader theirs)
 {
     far_ofi_endpoint *endpoint = connection->endpoint;
     uint64_t name[FAR_OFI_NAME_BYTES / 8 + 1] = {0};
-    unsigned emulated = (unsigned)far_read_number(theirs, 1);
-    if (theirs->failed || theirs->left == 0 || theirs->left > FAR_OFI_NAME_BYTES)
+    unsigned emulated = (unsigned)far_read_number(&theirs, 1);
+    if (theirs.failed || theirs.left == 0 || theirs.left > FAR_OFI_NAME_BYTES)
         return FAR_FAIL(FAR_ERR_PROTOCOL, "the peer's endpoint has a malformed name");
-    memcpy(name, theirs->at, theirs->left);
+    memcpy(name, theirs.at, theirs.left);
     far_lock(&endpoint->port->lock);
     far_lock(&endpoint->lock);
     endpoint->emulated |= emulated | endpoint->port->emulated;

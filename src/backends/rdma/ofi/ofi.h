@@ -162,11 +162,10 @@ void far_ofi_close(far_rdma_port *base);
 far_status far_ofi_register(far_rdma_port *base, const far_rdma_range *range,
                             far_rdma_memory *memory);
 void far_ofi_deregister(far_rdma_port *base, const far_rdma_memory *memory);
-far_status far_ofi_create(far_rdma_port *base, const far_rdma_shape *shape, far_writer *ours,
+far_status far_ofi_create(far_rdma_port *base, const far_rdma_shape *shape,
+                          const far_reader *theirs, far_writer *ours,
                           far_rdma_connection **connection);
-far_status far_ofi_accept(far_rdma_port *base, const far_rdma_shape *shape, far_reader *theirs,
-                          far_writer *ours, far_rdma_connection **connection);
-far_status far_ofi_connect(far_rdma_connection *connection, far_reader *theirs);
+far_status far_ofi_connect(far_rdma_connection *connection, far_reader theirs);
 bool far_ofi_drain(far_rdma_connection *connection);
 bool far_ofi_destroy(far_rdma_connection *connection, bool drained);
 bool far_ofi_was_closed(far_rdma_connection *connection);

@@ -30,7 +30,6 @@ static const far_rdma_provider provider = {
     .register_memory = far_verbs_register,
     .deregister = far_verbs_deregister,
     .create = far_verbs_create,
-    .accept = far_verbs_accept,
     .connect = far_verbs_connect,
     .destroy = far_verbs_destroy,
     .post = far_verbs_post,

@@ -120,14 +120,6 @@ static far_status create_end(far_verbs_port *port, const far_rdma_shape *shape, 
     return FAR_OK;
 }
 
-far_status far_verbs_create(far_rdma_port *base, const far_rdma_shape *shape, far_writer *ours,
-                            far_rdma_connection **connection)
-{
-    far_verbs_port *port = far_verbs_port_of(base);
-    unsigned bulk = shape->messages ? 0 : (unsigned)port->options[FAR_VERBS_QUEUE_PAIRS].number;
-    return create_end(port, shape, 1 + bulk, true, ours, connection);
-}
-
 bool far_verbs_destroy(far_rdma_connection *connection, bool drained)
 {
     (void)drained;
@@ -144,18 +136,18 @@ bool far_verbs_destroy(far_rdma_connection *connection, bool drained)
 
 /* ---- Connecting ---- */
 
-static far_status read_endpoint(far_reader *theirs, struct endpoint *endpoint)
+static far_status read_endpoint(far_reader theirs, struct endpoint *endpoint)
 {
-    const uint8_t *gid = far_read_bytes(theirs, sizeof endpoint->gid.raw);
-    endpoint->lid = (uint16_t)far_read_number(theirs, 2);
-    endpoint->mtu = (unsigned)far_read_number(theirs, 1);
-    endpoint->reads = (unsigned)far_read_number(theirs, 1);
-    endpoint->count = (unsigned)far_read_number(theirs, 1);
+    const uint8_t *gid = far_read_bytes(&theirs, sizeof endpoint->gid.raw);
+    endpoint->lid = (uint16_t)far_read_number(&theirs, 2);
+    endpoint->mtu = (unsigned)far_read_number(&theirs, 1);
+    endpoint->reads = (unsigned)far_read_number(&theirs, 1);
+    endpoint->count = (unsigned)far_read_number(&theirs, 1);
     for (unsigned i = 0; i < endpoint->count && i < FAR_VERBS_MOST_QPS; i++) {
-        endpoint->numbers[i] = (uint32_t)far_read_number(theirs, 3);
-        endpoint->sequences[i] = (uint32_t)far_read_number(theirs, 3);
+        endpoint->numbers[i] = (uint32_t)far_read_number(&theirs, 3);
+        endpoint->sequences[i] = (uint32_t)far_read_number(&theirs, 3);
     }
-    if (!gid || theirs->failed || endpoint->mtu < IBV_MTU_256 || endpoint->mtu > IBV_MTU_4096 ||
+    if (!gid || theirs.failed || endpoint->mtu < IBV_MTU_256 || endpoint->mtu > IBV_MTU_4096 ||
         !endpoint->reads || !endpoint->count || endpoint->count > FAR_VERBS_MOST_QPS)
         return FAR_FAIL(FAR_ERR_PROTOCOL, "the peer's queue pairs are described wrongly");
     memcpy(endpoint->gid.raw, gid, sizeof endpoint->gid.raw);
@@ -220,17 +212,23 @@ static far_status connect_pairs(far_rdma_connection *connection, const struct en
     return FAR_OK;
 }
 
-far_status far_verbs_accept(far_rdma_port *base, const far_rdma_shape *shape, far_reader *theirs,
-                            far_writer *ours, far_rdma_connection **connection)
+/* The owner makes as many queue pairs as the initiator has, and posts only to answer messages. */
+far_status far_verbs_create(far_rdma_port *base, const far_rdma_shape *shape,
+                            const far_reader *theirs, far_writer *ours,
+                            far_rdma_connection **connection)
 {
+    far_verbs_port *port = far_verbs_port_of(base);
+    unsigned bulk = shape->messages ? 0 : (unsigned)port->options[FAR_VERBS_QUEUE_PAIRS].number;
+    if (!theirs)
+        return create_end(port, shape, 1 + bulk, true, ours, connection);
     struct endpoint endpoint;
-    FAR_TRY(read_endpoint(theirs, &endpoint));
-    FAR_TRY(create_end(far_verbs_port_of(base), shape, shape->messages ? 1 : endpoint.count,
-                       shape->messages, ours, connection));
+    FAR_TRY(read_endpoint(*theirs, &endpoint));
+    FAR_TRY(create_end(port, shape, shape->messages ? 1 : endpoint.count, shape->messages, ours,
+                       connection));
     return connect_pairs(*connection, &endpoint, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
 }
 
-far_status far_verbs_connect(far_rdma_connection *connection, far_reader *theirs)
+far_status far_verbs_connect(far_rdma_connection *connection, far_reader theirs)
 {
     struct endpoint endpoint;
     FAR_TRY(read_endpoint(theirs, &endpoint));

@@ -77,11 +77,10 @@ void far_verbs_close(far_rdma_port *base);
 far_status far_verbs_register(far_rdma_port *base, const far_rdma_range *range,
                               far_rdma_memory *memory);
 void far_verbs_deregister(far_rdma_port *base, const far_rdma_memory *memory);
-far_status far_verbs_create(far_rdma_port *base, const far_rdma_shape *shape, far_writer *ours,
+far_status far_verbs_create(far_rdma_port *base, const far_rdma_shape *shape,
+                            const far_reader *theirs, far_writer *ours,
                             far_rdma_connection **connection);
-far_status far_verbs_accept(far_rdma_port *base, const far_rdma_shape *shape, far_reader *theirs,
-                            far_writer *ours, far_rdma_connection **connection);
-far_status far_verbs_connect(far_rdma_connection *connection, far_reader *theirs);
+far_status far_verbs_connect(far_rdma_connection *connection, far_reader theirs);
 bool far_verbs_destroy(far_rdma_connection *connection, bool drained);
 far_status far_verbs_post(far_rdma_connection *connection, far_rdma_work *work);
 far_rdma_work *far_verbs_reap(far_rdma_connection *connection);
