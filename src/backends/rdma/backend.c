@@ -53,20 +53,14 @@ static far_status open_domain(far_rdma *rdma, far_rdma_domain *domain)
     return rdma->provider->watch ? rdma->provider->watch(port) : FAR_OK;
 }
 
-static void cancel_port_task(void *argument)
-{
-    far_rdma_domain *domain = argument;
-    far_loop_cancel(domain->rdma->loop, &domain->changed);
-}
-
-static void close_domain(far_rdma *rdma, far_rdma_domain *domain)
-{
-    far_rdma_registrations_close(domain);
-    rdma->provider->close(domain->port);
-    far_loop_call(rdma->loop, cancel_port_task, domain);
-}
-
 /* ---- The backend ---- */
+
+static void cancel_tasks(void *state)
+{
+    far_rdma *rdma = state;
+    for (size_t i = 0; i < rdma->port_count; i++)
+        far_loop_cancel(rdma->loop, &rdma->domains[i].changed);
+}
 
 void far_rdma_close(void *state)
 {
@@ -78,8 +72,12 @@ void far_rdma_close(void *state)
     far_work_queue_finish(&rdma->buffering);
     far_work_queue_finish(&rdma->disconnecting);
     far_rdma_pins_close(rdma);
-    for (size_t i = 0; i < rdma->port_count; i++)
-        close_domain(rdma, &rdma->domains[i]);
+    for (size_t i = rdma->port_count; i-- > 0;) {
+        far_rdma_registrations_close(&rdma->domains[i]);
+        rdma->provider->close(rdma->domains[i].port);
+    }
+    if (rdma->port_count)
+        far_loop_call(rdma->loop, cancel_tasks, rdma);
     far_rdma_reasons_free(rdma);
     free(rdma);
 }
@@ -102,6 +100,18 @@ static far_status start(far_rdma *rdma)
                                             .opened = far_rdma_link_opened,
                                             .reset = far_rdma_link_reset,
                                             .fenced = far_rdma_link_fenced};
+    far_rdma_port *ports[FAR_RDMA_PORTS];
+    far_status status = rdma->provider->open(rdma->agent, rdma->index, ports, &rdma->port_count);
+    for (unsigned i = 0; i < rdma->port_count; i++) {
+        rdma->domains[i] =
+            (far_rdma_domain){.rdma = rdma,
+                              .port = ports[i],
+                              .index = i,
+                              .changed.run = on_port_changed,
+                              .connecting = {.agent = rdma->agent, .width = CONNECTING_THREADS}};
+        ports[i]->changed = &rdma->domains[i].changed;
+    }
+    FAR_TRY(status);
     FAR_TRY(far_rdma_pins_open(rdma));
     for (size_t i = 0; i < rdma->port_count; i++)
         FAR_TRY(open_domain(rdma, &rdma->domains[i]));
@@ -115,34 +125,16 @@ far_status far_rdma_open(const far_rdma_provider *provider, far_agent *agent, un
     /* Whoever asks for encryption must not get a path that sends in the clear. */
     if (far_agent_settings(agent)->tls == FAR_ON && !far_agent_settings(agent)->paths)
         return FAR_FAIL(FAR_ERR_UNSUPPORTED, "tls is on, and RDMA data is not encrypted");
-    far_rdma_port *ports[FAR_RDMA_PORTS];
-    size_t count = 0;
-    FAR_TRY(provider->open(agent, index, ports, &count));
     far_rdma *rdma = calloc(1, sizeof *rdma);
-    if (!rdma) {
-        while (count > 0)
-            provider->close(ports[--count]);
+    if (!rdma)
         return FAR_FAIL_MEMORY("a backend");
-    }
     rdma->provider = provider;
     rdma->agent = agent;
     rdma->loop = far_agent_loop(agent);
     rdma->index = index;
-    rdma->port_count = count;
-    rdma->pinning =
-        (far_work_queue){.agent = agent, .width = 1 + FAR_RDMA_URGENCIES * (unsigned)count};
     rdma->buffering = (far_work_queue){.agent = agent, .width = BUFFERING_THREADS};
     rdma->disconnecting = (far_work_queue){.agent = agent, .width = DISCONNECTING_THREADS};
     far_dlist_init(&rdma->links);
-    for (unsigned i = 0; i < count; i++) {
-        rdma->domains[i] =
-            (far_rdma_domain){.rdma = rdma,
-                              .port = ports[i],
-                              .index = i,
-                              .changed.run = on_port_changed,
-                              .connecting = {.agent = agent, .width = CONNECTING_THREADS}};
-        ports[i]->changed = &rdma->domains[i].changed;
-    }
 
     far_error outcome;
     far_error_keep(&outcome, start(rdma));

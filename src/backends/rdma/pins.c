@@ -667,6 +667,8 @@ far_status far_rdma_pins_open(far_rdma *rdma)
     struct far_rdma_pins *pins = rdma->pins = calloc(1, sizeof *pins);
     if (!pins)
         return FAR_FAIL_MEMORY("a backend");
+    rdma->pinning = (far_work_queue){.agent = rdma->agent,
+                                     .width = 1 + FAR_RDMA_URGENCIES * (unsigned)rdma->port_count};
     pins->rdma = rdma;
     pins->planner.run = plan;
     pins->remap_check.run = check_remaps;

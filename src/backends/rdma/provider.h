@@ -162,14 +162,16 @@ typedef struct far_rdma_provider {
     const char *name;      /* of the backend and of its path */
     bool carries_messages; /* without that, notifications and calls take the control channel */
 
-    /* Opens from 1 to FAR_RDMA_PORTS working ports, or fails as a backend's `open` does. `index` is
-     * for far_backend_options. */
+    /* Opens from 1 to FAR_RDMA_PORTS working ports, or fails as a backend's `open` does. `*count`
+     * is 0 at first, and the caller closes the ports that it counts, even if the call fails.
+     * `index` is for far_backend_options. */
     far_status (*open)(far_agent *agent, unsigned index, far_rdma_port **ports, size_t *count);
 
     /* Optional. Begins to watch the port's descriptors on the agent's loop. */
     far_status (*watch)(far_rdma_port *port);
 
-    /* The port has no registration or connection left. It defers no task after this. */
+    /* The port has no registration or connection left. It defers no task after this. The first port
+     * is closed last, so it may own what the others share. */
     void (*close)(far_rdma_port *port);
 
     /* Gives FAR_ERR_UNSUPPORTED for memory that the card cannot reach, FAR_ERR_LIMIT at the limit

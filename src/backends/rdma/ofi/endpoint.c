@@ -50,7 +50,7 @@ static bool begin_sleep(far_ofi_endpoint *endpoint)
         return true;
     int result = fi_trywait(port->fabric, &queue, 1);
     if (result == 0) /* without the watch, the next poll comes after the pause */
-        (void)far_loop_watch(port->poller->loop, &endpoint->watch, EPOLLIN | EPOLLONESHOT);
+        (void)far_loop_watch(port->poller, &endpoint->watch, EPOLLIN | EPOLLONESHOT);
     return result != -FI_EAGAIN;
 }
 
@@ -63,7 +63,7 @@ static void run_poll(far_task *task)
     uint64_t longest = endpoint->closed ? 0 : longest_pause(endpoint);
     endpoint->pause = moved ? SHORTEST_PAUSE : far_min(2 * endpoint->pause, longest);
     if (longest)
-        far_loop_defer(endpoint->port->poller->loop, task,
+        far_loop_defer(endpoint->port->poller, task,
                        !moved && begin_sleep(endpoint) ? far_max(endpoint->pause, SHORTEST_PAUSE)
                                                        : 0);
     far_unlock(&endpoint->lock);
@@ -79,7 +79,7 @@ void far_ofi_endpoint_wake(far_ofi_endpoint *endpoint)
 {
     endpoint->pause = SHORTEST_PAUSE;
     if (!endpoint->closed)
-        far_loop_defer(endpoint->port->poller->loop, &endpoint->poll, 0);
+        far_loop_defer(endpoint->port->poller, &endpoint->poll, 0);
 }
 
 /* ---- Closing ---- */
@@ -88,8 +88,8 @@ static void stop_polling(void *argument)
 {
     far_ofi_endpoint *endpoint = argument;
     if (endpoint->watch.descriptor >= 0)
-        far_loop_unwatch(endpoint->port->poller->loop, &endpoint->watch);
-    far_loop_cancel(endpoint->port->poller->loop, &endpoint->poll);
+        far_loop_unwatch(endpoint->port->poller, &endpoint->watch);
+    far_loop_cancel(endpoint->port->poller, &endpoint->poll);
 }
 
 /* EFA's endpoints share their domain's lists, which closing one changes without a lock. Some
@@ -128,7 +128,7 @@ void far_ofi_endpoint_close(far_ofi_endpoint *endpoint)
         far_ofi_connection_fail(FAR_CONTAINER(node, far_rdma_connection, node), FAR_RDMA_REFUSED);
     far_unlock(&endpoint->lock);
 
-    far_loop_call(endpoint->port->poller->loop, stop_polling, endpoint);
+    far_loop_call(endpoint->port->poller, stop_polling, endpoint);
     close_handles(endpoint);
     (void)far_error_raise(&kept);
 }

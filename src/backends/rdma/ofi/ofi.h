@@ -36,18 +36,13 @@ typedef struct far_ofi_span {
     uint64_t end;
 } far_ofi_span;
 
-/* The thread that polls an agent's endpoints, since libfabric works only inside its calls. */
-typedef struct far_ofi_poller {
-    far_loop *loop;
-    size_t ports;
-} far_ofi_poller;
-
 typedef struct far_ofi_endpoint far_ofi_endpoint;
 
 typedef struct far_ofi_port {
     far_rdma_port base;
     far_loop *agent_loop;
-    far_ofi_poller *poller;
+    far_loop *poller; /* for all of an agent's ports, since libfabric works only inside its calls */
+    bool owns_poller;
     size_t most_endpoints;
 
     struct fi_info *info;

@@ -34,10 +34,8 @@ void far_ofi_close(far_rdma_port *base)
         (void)fi_close(&port->fabric->fid);
     if (port->info)
         far_ofi.freeinfo(port->info);
-    if (--port->poller->ports == 0) {
-        far_loop_destroy(port->poller->loop);
-        free(port->poller);
-    }
+    if (port->owns_poller)
+        far_loop_destroy(port->poller);
     free(port);
 }
 
@@ -199,26 +197,20 @@ static far_status list_offers(const far_agent_options *settings, struct fi_info 
     return FAR_OK;
 }
 
-/* Returns whether two offers are of one domain, of which only the first is taken. */
-static bool is_same_domain(const struct fi_info *one, const struct fi_info *other)
-{
-    return strcmp(one->domain_attr->name, other->domain_attr->name) == 0;
-}
-
 static int by_name(const void *left, const void *right)
 {
     return strverscmp((*(const struct fi_info *const *)left)->domain_attr->name,
                       (*(const struct fi_info *const *)right)->domain_attr->name);
 }
 
-/* Lists the domains of the first provider that answered, in the order of their names. */
+/* Lists the first offer for each domain of the provider that answered first, ordered by name. */
 static size_t list_domains(const struct fi_info *offers, const struct fi_info **domains)
 {
     size_t count = 0;
     for (const struct fi_info *each = offers; each && count < MOST_DOMAINS; each = each->next) {
         bool skip = strcmp(each->fabric_attr->prov_name, offers->fabric_attr->prov_name) != 0;
         for (size_t i = 0; i < count; i++)
-            skip |= is_same_domain(each, domains[i]);
+            skip |= strcmp(each->domain_attr->name, domains[i]->domain_attr->name) == 0;
         if (!skip)
             domains[count++] = each;
     }
@@ -241,24 +233,6 @@ static bool is_chosen(const far_agent_options *settings, const struct fi_info *i
 
 /* ---- All ports ---- */
 
-/* The poller goes with the last port. */
-static far_status add_poller(far_agent *agent, far_ofi_port *port, far_rdma_port *sibling)
-{
-    if (sibling) {
-        port->poller = far_ofi_port_of(sibling)->poller;
-    } else {
-        if (!(port->poller = calloc(1, sizeof *port->poller)))
-            return FAR_FAIL_MEMORY("a port");
-        far_status status = far_loop_create("far-ofi", far_agent_cpus(agent), &port->poller->loop);
-        if (status != FAR_OK) {
-            free(port->poller);
-            return status;
-        }
-    }
-    port->poller->ports++;
-    return FAR_OK;
-}
-
 static far_status add_port(far_agent *agent, const far_ofi_port *model, const struct fi_info *offer,
                            far_rdma_port **ports, size_t *count)
 {
@@ -268,18 +242,18 @@ static far_status add_port(far_agent *agent, const far_ofi_port *model, const st
     *port = *model;
     far_dlist_init(&port->endpoints);
     far_dlist_init(&port->registering);
-    far_status status = add_poller(agent, port, *count ? ports[0] : NULL);
-    if (status != FAR_OK) {
-        free(port);
-        return status;
+    far_status status = FAR_OK;
+    if (*count) {
+        port->poller = far_ofi_port_of(ports[0])->poller;
+    } else {
+        status = far_loop_create("far-ofi", far_agent_cpus(agent), &port->poller);
+        port->owns_poller = status == FAR_OK;
     }
-    far_error outcome;
-    far_error_keep(&outcome, start_port(port, offer));
-    if (outcome.status == FAR_OK)
+    if (status == FAR_OK && (status = start_port(port, offer)) == FAR_OK)
         ports[(*count)++] = &port->base;
     else
         far_ofi_close(&port->base);
-    return far_error_raise(&outcome);
+    return status;
 }
 
 far_status far_ofi_open(far_agent *agent, unsigned index, far_rdma_port **ports, size_t *count)
@@ -296,7 +270,6 @@ far_status far_ofi_open(far_agent *agent, unsigned index, far_rdma_port **ports,
                           .most_endpoints = options[FAR_OFI_ENDPOINTS].number};
     far_rdma_address *address = &model.base.address;
     far_error failure = {0};
-    *count = 0;
     for (size_t i = 0; i < domain_count && *count < FAR_RDMA_PORTS; i++) {
         name_port(domains[i], address->name, sizeof address->name);
         if (!is_chosen(settings, domains[i], address->name, domain_count == 1))

@@ -52,6 +52,13 @@ static void follow_path(far_verbs_port *port)
     far_loop_defer(port->loop, port->base.changed, 0);
 }
 
+static void unwatch(void *argument)
+{
+    far_verbs_port *port = argument;
+    far_loop_unwatch(port->loop, &port->events);
+    far_loop_unwatch(port->loop, &port->completions);
+}
+
 /* The events of a queue pair need nothing, since its initiator gets an error too. */
 static void on_event(far_watch *watch, uint32_t events)
 {
@@ -68,9 +75,7 @@ static void on_event(far_watch *watch, uint32_t events)
     }
     if (dead) {
         far_log(FAR_LOG_ERROR, "rdma: the card of %s has failed", port->base.address.name);
-        far_loop_unwatch(port->loop, &port->events);
-        far_loop_unwatch(port->loop, &port->completions);
-        port->watched = false;
+        unwatch(port);
         atomic_store(&port->base.down, true);
         far_loop_defer(port->loop, port->base.changed, 0);
     } else if (changed) {
@@ -83,18 +88,8 @@ far_status far_verbs_watch(far_rdma_port *base)
     far_verbs_port *port = far_verbs_port_of(base);
     port->completions = (far_watch){on_completion, port->channel->fd};
     port->events = (far_watch){on_event, port->context->async_fd};
-    port->watched = true;
     FAR_TRY(far_loop_watch(port->loop, &port->completions, EPOLLIN));
     return far_loop_watch(port->loop, &port->events, EPOLLIN);
-}
-
-static void unwatch(void *argument)
-{
-    far_verbs_port *port = argument;
-    if (!port->watched)
-        return;
-    far_loop_unwatch(port->loop, &port->events);
-    far_loop_unwatch(port->loop, &port->completions);
 }
 
 /* ---- One port ---- */
@@ -207,16 +202,16 @@ static far_status open_port(struct search *search, struct ibv_device *device, ui
         return FAR_FAIL_MEMORY("a port");
     *port = search->model;
     port->number = number;
+    port->completions.descriptor = port->events.descriptor = -1;
     port->base.address.ordinal = (uint8_t)search->seen++;
     (void)snprintf(port->base.address.name, sizeof port->base.address.name, "%.27s:%u",
                    device->name, number);
-    far_error outcome;
-    far_error_keep(&outcome, start_port(port, device));
-    if (outcome.status == FAR_OK)
+    far_status status = start_port(port, device);
+    if (status == FAR_OK)
         search->ports[search->count++] = &port->base;
     else
         far_verbs_close(&port->base);
-    return far_error_raise(&outcome);
+    return status;
 }
 
 static void open_device(struct search *search, struct ibv_device *device)
@@ -275,10 +270,7 @@ far_status far_verbs_open(far_agent *agent, unsigned index, far_rdma_port **port
                             .ports = ports};
     FAR_TRY(far_verbs_check_gid_option(search.model.settings->rdma_gid_index));
     FAR_TRY(far_verbs_warn_if_unused(far_verbs_load()));
-    far_error outcome;
-    far_error_keep(&outcome, open_all(&search));
-    while (outcome.status != FAR_OK && search.count > 0)
-        far_verbs_close(ports[--search.count]);
+    far_status status = open_all(&search);
     *count = search.count;
-    return far_verbs_warn_if_unused(far_error_raise(&outcome));
+    return far_verbs_warn_if_unused(status);
 }

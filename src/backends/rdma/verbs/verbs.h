@@ -48,8 +48,7 @@ typedef struct far_verbs_port {
     far_mutex lock; /* guards `path` */
     far_verbs_path path;
 
-    bool watched;
-    far_watch completions;
+    far_watch completions; /* the descriptors of these two are -1 until they are watched */
     far_watch events;
 } far_verbs_port;
 
