@@ -142,25 +142,18 @@ bool far_ofi_drain(far_rdma_connection *connection)
     return drained;
 }
 
-static bool has_requests(far_rdma_connection *connection)
-{
-    far_lock(&connection->endpoint->lock);
-    bool any = connection->in_flight > 0;
-    far_unlock(&connection->endpoint->lock);
-    return any;
-}
-
 bool far_ofi_destroy(far_rdma_connection *connection, bool drained)
 {
     far_ofi_endpoint *endpoint = connection->endpoint;
     far_ofi_port *port = endpoint->port;
     bool bound = endpoint == port->bound;
     far_lock(&port->lock);
-    if (!bound && (endpoint->serves ? !drained : has_requests(connection)))
-        far_ofi_endpoint_close(endpoint);
     far_lock(&endpoint->lock);
     far_dlist_remove(&connection->node);
+    bool under_way = endpoint->serves ? !drained : connection->in_flight > 0;
     far_unlock(&endpoint->lock);
+    if (under_way && !bound)
+        far_ofi_endpoint_close(endpoint);
     bool shut = drained || !(bound || endpoint->still_open);
     if (--endpoint->users == 0 && !bound)
         far_ofi_endpoint_free(endpoint);

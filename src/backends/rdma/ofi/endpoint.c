@@ -118,19 +118,16 @@ void far_ofi_endpoint_close(far_ofi_endpoint *endpoint)
 {
     if (endpoint->closed)
         return;
-    far_error kept;
-    far_error_keep(&kept, FAR_ERR_DEVICE);
     far_dlist_remove(&endpoint->node);
     far_lock(&endpoint->lock);
     endpoint->closed = true;
-    (void)far_fail(FAR_ERR_DEVICE, "its endpoint was closed for another rail");
     FAR_DLIST_EACH (node, &endpoint->connections)
-        far_ofi_connection_fail(FAR_CONTAINER(node, far_rdma_connection, node), FAR_RDMA_REFUSED);
+        far_ofi_connection_fail(FAR_CONTAINER(node, far_rdma_connection, node), FAR_RDMA_REFUSED,
+                                "its endpoint was closed for another rail", NULL);
     far_unlock(&endpoint->lock);
 
     far_loop_call(endpoint->port->poller, stop_polling, endpoint);
     close_handles(endpoint);
-    (void)far_error_raise(&kept);
 }
 
 void far_ofi_endpoint_free(far_ofi_endpoint *endpoint)
@@ -188,8 +185,7 @@ static bool restrict_efa(far_ofi_endpoint *endpoint)
     return result == 0 || result == -FI_ENOPROTOOPT;
 }
 
-static far_status open_endpoint(far_ofi_port *port, bool serves, far_ofi_endpoint **made,
-                                bool *reaches_gpus)
+far_status far_ofi_endpoint_open(far_ofi_port *port, bool serves, far_ofi_endpoint **made)
 {
     const char *name = port->base.address.name;
     far_ofi_endpoint *endpoint = *made = malloc(sizeof *endpoint);
@@ -211,7 +207,8 @@ static far_status open_endpoint(far_ofi_port *port, bool serves, far_ofi_endpoin
     FAR_TRY(far_ofi_check(fi_endpoint(port->domain, port->info, &endpoint->handle, NULL),
                           "fi_endpoint", name));
     struct fid_ep *handle = endpoint->handle;
-    *reaches_gpus = port->kind == FAR_OFI_EFA ? restrict_efa(endpoint) : port->reaches_gpus;
+    endpoint->reaches_gpus =
+        port->kind == FAR_OFI_EFA ? restrict_efa(endpoint) : port->reaches_gpus;
     FAR_TRY(far_ofi_check(fi_ep_bind(handle, &endpoint->peers->fid, 0), "fi_ep_bind", name));
     FAR_TRY(far_ofi_check(fi_ep_bind(handle, &endpoint->queue->fid, FI_TRANSMIT | FI_RECV),
                           "fi_ep_bind", name));
@@ -220,12 +217,6 @@ static far_status open_endpoint(far_ofi_port *port, bool serves, far_ofi_endpoin
     FAR_TRY(far_ofi_check(fi_enable(handle), "fi_enable", name));
     return far_ofi_check(fi_getname(&handle->fid, endpoint->name, &endpoint->name_length),
                          "fi_getname", name);
-}
-
-far_status far_ofi_endpoint_open(far_ofi_port *port, bool serves, far_ofi_endpoint **endpoint)
-{
-    bool reaches_gpus;
-    return open_endpoint(port, serves, endpoint, &reaches_gpus);
 }
 
 /* Where it cannot be known, an access counts as emulated, which is the safe side. */
@@ -241,7 +232,8 @@ static bool is_emulated(far_ofi_endpoint *endpoint, int efa_option)
 
 far_status far_ofi_endpoint_try(far_ofi_port *port)
 {
-    FAR_TRY(open_endpoint(port, true, &port->bound, &port->reaches_gpus));
+    FAR_TRY(far_ofi_endpoint_open(port, true, &port->bound));
+    port->reaches_gpus = port->bound->reaches_gpus;
     if (is_emulated(port->bound, FAR_OFI_OPT_EFA_EMULATED_READ))
         port->emulated |= FAR_RDMA_REMOTE_READ;
     if (is_emulated(port->bound, FAR_OFI_OPT_EFA_EMULATED_WRITE))

@@ -65,6 +65,7 @@ typedef struct far_ofi_port {
 struct far_ofi_endpoint {
     far_ofi_port *port;
     bool serves; /* it has accepted connections, and posts nothing */
+    bool reaches_gpus;
     struct fid_ep *handle;
     struct fid_cq *queue;
     struct fid_eq *errors; /* only EFA has one */
@@ -121,7 +122,7 @@ static inline bool far_ofi_has_mode(const far_ofi_port *port, int mode)
 /* ---- endpoint.c ---- */
 
 /* An endpoint that was stored is freed by the caller, even if the call fails. */
-far_status far_ofi_endpoint_open(far_ofi_port *port, bool serves, far_ofi_endpoint **endpoint);
+far_status far_ofi_endpoint_open(far_ofi_port *port, bool serves, far_ofi_endpoint **made);
 
 /* Nothing passes through the endpoint after this, and its connections have failed. The caller has
  * the port's lock, or is the port's only user. */
@@ -142,8 +143,9 @@ bool far_ofi_progress(far_ofi_endpoint *endpoint);
 /* Fails the endpoint and its connections if libfabric has reported an error of the endpoint. */
 void far_ofi_take_endpoint_errors(far_ofi_endpoint *endpoint);
 
-/* Makes this thread's message the cause of the connection's failure, unless it has one. */
-void far_ofi_connection_fail(far_rdma_connection *connection, far_rdma_result result);
+/* Stops the connection, unless it has stopped already. `detail` may be null. */
+void far_ofi_connection_fail(far_rdma_connection *connection, far_rdma_result result,
+                             const char *cause, const char *detail);
 
 /* ---- memory.c ---- */
 

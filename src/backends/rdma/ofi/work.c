@@ -30,13 +30,15 @@ static void wake_if_armed(far_rdma_connection *connection)
     connection->armed = false;
 }
 
-void far_ofi_connection_fail(far_rdma_connection *connection, far_rdma_result result)
+void far_ofi_connection_fail(far_rdma_connection *connection, far_rdma_result result,
+                             const char *cause, const char *detail)
 {
     if (connection->stopped)
         return;
     connection->stopped = true;
     connection->failure = result;
-    (void)snprintf(connection->cause, sizeof connection->cause, "%s", far_last_error());
+    (void)snprintf(connection->cause, sizeof connection->cause, "%s%s%s", cause, detail ? ": " : "",
+                   detail ? detail : "");
     wake_if_armed(connection);
 }
 
@@ -45,9 +47,8 @@ void far_ofi_connection_fail(far_rdma_connection *connection, far_rdma_result re
 static void fail_with(far_rdma_connection *connection, int error, const char *detail)
 {
     bool unreachable = error == FI_ETIMEDOUT || error == FI_EHOSTUNREACH || error == FI_ENETUNREACH;
-    (void)far_fail(FAR_ERR_DEVICE, "%s%s%s", far_ofi.strerror(error), detail ? ": " : "",
-                   detail ? detail : "");
-    far_ofi_connection_fail(connection, unreachable ? FAR_RDMA_BROKEN : FAR_RDMA_REFUSED);
+    far_ofi_connection_fail(connection, unreachable ? FAR_RDMA_BROKEN : FAR_RDMA_REFUSED,
+                            far_ofi.strerror(error), detail);
 }
 
 /* ---- Issuing ---- */
