@@ -100,6 +100,10 @@ typedef struct far_rdma_memory {
     bool unclaimed; /* set before `deregister` if no peer is using the key, or will use it again */
 } far_rdma_memory;
 
+/* The kernel gives ENOMEM both at the limit on locked memory and when the card's tables are full.
+ * Returns FAR_ERR_LIMIT if this process has such a limit, and otherwise FAR_ERR_NO_MEMORY. */
+far_status far_rdma_status_of_enomem(void);
+
 /* ---- Work ---------------------------------------------------------------------------------- */
 
 typedef enum far_rdma_verb {

@@ -2,7 +2,11 @@
 
 #include <farcopy/backend/gpu.h>
 
+#include <linux/capability.h>
 #include <stdlib.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 /* One byte of a GPU's memory that holds nothing, and that every peer may read. */
 struct far_rdma_gpu_sink {
@@ -10,6 +14,16 @@ struct far_rdma_gpu_sink {
     far_rdma_range range;
     far_rdma_memory memory;
 };
+
+far_status far_rdma_status_of_enomem(void)
+{
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct sets[2] = {0};
+    struct rlimit limit;
+    bool exempt = syscall(SYS_capget, &header, sets) == 0 && sets[0].effective >> CAP_IPC_LOCK & 1;
+    bool limited = getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+    return limited && !exempt ? FAR_ERR_LIMIT : FAR_ERR_NO_MEMORY;
+}
 
 static far_status try_to_register(far_rdma_domain *domain, const far_rdma_range *range,
                                   far_rdma_memory *memory)

@@ -1,11 +1,12 @@
 #include "backends/rdma/ofi/library.h"
 
+#include "backends/rdma/provider.h"
+
 #include <farcopy/backend/library.h>
 #include <farcopy/backend/sync.h>
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/resource.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
@@ -140,22 +141,11 @@ far_status far_ofi_load(bool cards)
     return *load_error ? FAR_FAIL(FAR_ERR_UNSUPPORTED, "%s", load_error) : FAR_OK;
 }
 
-/* The kernel gives ENOMEM both at the limit on locked memory and when the card's tables are full.
- */
-static far_status status_of(int error)
-{
-    struct rlimit limit;
-    if (error != FI_ENOMEM)
-        return FAR_ERR_DEVICE;
-    bool limited = getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
-    return limited ? FAR_ERR_LIMIT : FAR_ERR_NO_MEMORY;
-}
-
 far_status far_ofi_check(ssize_t result, const char *call, const char *port)
 {
     if (result == 0)
         return FAR_OK;
-    far_status status = status_of((int)-result);
+    far_status status = result == -FI_ENOMEM ? far_rdma_status_of_enomem() : FAR_ERR_DEVICE;
     return FAR_FAIL(status, "%s on %s: %s", call, port, far_ofi.strerror((int)-result));
 }
 

@@ -5,9 +5,6 @@
 #include <farcopy/backend/gpu.h>
 
 #include <errno.h>
-#include <linux/capability.h>
-#include <sys/resource.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 /* Cards issue a withdrawn key again, soon and at will. So a registration that peers may reach gets
@@ -106,24 +103,12 @@ static far_status register_gpu(far_verbs_port *port, const far_rdma_range *range
 
 /* ---- Host memory ---- */
 
-static bool has_locked_memory_limit(void)
-{
-    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
-    struct __user_cap_data_struct sets[2] = {0};
-    struct rlimit limit;
-    if (syscall(SYS_capget, &header, sets) == 0 && sets[0].effective >> CAP_IPC_LOCK & 1)
-        return false;
-    return getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
-}
-
-/* The kernel gives ENOMEM both at the limit on locked memory and when the card's tables are full.
- */
 far_status far_verbs_fail_to_lock(int error, const char *call, const far_verbs_port *port)
 {
     (void)far_verbs_fail(error, call, port->base.address.name);
-    if (error == EPERM || (error == ENOMEM && has_locked_memory_limit()))
-        return FAR_ERR_LIMIT;
-    return error == ENOMEM ? FAR_ERR_NO_MEMORY : FAR_ERR_DEVICE;
+    if (error == ENOMEM)
+        return far_rdma_status_of_enomem();
+    return error == EPERM ? FAR_ERR_LIMIT : FAR_ERR_DEVICE;
 }
 
 /* The kernel gives EFAULT for memory that it will not pin for long, such as a writable mapping of a
