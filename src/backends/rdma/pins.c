@@ -213,16 +213,16 @@ static void make_pin(struct far_rdma_pins *pins, struct pin *pin)
         return;
 
     far_unlock(&pins->lock);
-    far_error outcome;
+    far_status status;
     do
-        far_error_keep(&outcome, try_to_pin(pin, &attempt));
-    while (evicts && far_rdma_pins_evict(pin->domain, outcome.status, view->length, since));
+        status = try_to_pin(pin, &attempt);
+    while (evicts && far_rdma_pins_evict(pin->domain, status, view->length, since));
     far_lock(&pins->lock);
 
-    set_failure(pin, far_error_raise(&outcome));
-    if (outcome.status != FAR_OK) {
+    set_failure(pin, status);
+    if (status != FAR_OK) {
         pin->failed_at = demanded ? pin->failed_at : 0; /* a transfer tries harder */
-        far_log(FAR_LOG_INFO, "%s: %s", pins->rdma->provider->name, outcome.message);
+        far_log(FAR_LOG_INFO, "%s: %s", pins->rdma->provider->name, far_last_error());
         return;
     }
     if (attempt.exports)
@@ -524,13 +524,18 @@ bool far_rdma_pins_evict(far_rdma_domain *domain, far_status failure, uint64_t b
     if (!far_rdma_lacks_room(failure))
         return false;
     struct far_rdma_pins *pins = domain->rdma->pins;
+    far_error kept;
+    far_error_keep(&kept, failure);
     const far_rdma_domain *only = failure == FAR_ERR_LIMIT ? NULL : domain;
     far_lock(&pins->lock);
     uint64_t freed = evict(pins, only, false, bytes, since);
     if (freed < bytes)
         freed += evict(pins, only, true, bytes - freed, since);
     far_unlock(&pins->lock);
-    return far_cache_make_room(bytes, false) || freed; /* the cache keeps what a pin releases */
+    bool made =
+        far_cache_make_room(bytes, false) || freed; /* the cache keeps what a pin releases */
+    (void)far_error_raise(&kept);
+    return made;
 }
 
 /* Returns a pin of the port that may still be open to a peer. */

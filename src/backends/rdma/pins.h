@@ -75,7 +75,7 @@ void far_rdma_pins_withdraw(far_rdma_domain *domain);
 
 /* If `failure` is a lack of room, unpins about `bytes` and waits for that. It takes pins that are
  * idle, that no peer has needed and that were last requested before `since`. Returns whether it has
- * made any room. */
+ * made any room, and leaves this thread's error message as it is. */
 bool far_rdma_pins_evict(far_rdma_domain *domain, far_status failure, uint64_t bytes,
                          uint64_t since);
 

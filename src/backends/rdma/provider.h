@@ -161,7 +161,8 @@ typedef struct far_rdma_shape {
 } far_rdma_shape;
 
 /* The entries down to `destroy` may block. They run on any thread but the agent's loop, several at
- * once. The last three must not block. Calls on one connection never overlap. */
+ * once. The last three must not block. Calls on one connection never overlap. `close` and
+ * `deregister` leave this thread's error message as it is. */
 typedef struct far_rdma_provider {
     const char *name;      /* of the backend and of its path */
     bool carries_messages; /* without that, notifications and calls take the control channel */

@@ -34,17 +34,18 @@ static far_status try_to_register(far_rdma_domain *domain, const far_rdma_range 
                         port->name, UINT64_C(1) << port->piece_bits);
     if (range->device >= 0)
         far_gpu_expose(range->device, range->address);
-    return domain->rdma->provider->register_memory(domain->port, range, memory);
+    const far_rdma_provider *provider = domain->rdma->provider;
+    far_error outcome;
+    do
+        far_error_keep(&outcome, provider->register_memory(domain->port, range, memory));
+    while (far_rdma_lacks_room(outcome.status) && far_cache_make_room(range->length, true));
+    return far_error_raise(&outcome);
 }
 
 far_status far_rdma_register(far_rdma_domain *domain, const far_rdma_range *range,
                              far_rdma_memory *memory)
 {
-    far_error outcome;
-    do
-        far_error_keep(&outcome, try_to_register(domain, range, memory));
-    while (far_rdma_lacks_room(outcome.status) && far_cache_make_room(range->length, true));
-    far_status status = far_error_raise(&outcome);
+    far_status status = try_to_register(domain, range, memory);
     return status == FAR_ERR_LIMIT ? far_cache_explain_limit(range->length) : status;
 }
 
@@ -72,12 +73,6 @@ static far_status pin(far_registrar *registrar, far_registration *registration)
         registration->handle = memory;
     else
         free(memory);
-    if (status == FAR_ERR_NO_MEMORY) {
-        far_error error;
-        far_error_keep(&error, status);
-        return far_cache_make_room(range.length, true) ? pin(registrar, registration)
-                                                       : far_error_raise(&error);
-    }
     return status;
 }
 
@@ -164,13 +159,12 @@ far_status far_rdma_export_create(far_rdma_domain *domain, const far_region_view
         return FAR_FAIL_MEMORY("a registration");
     export->serial = atomic_fetch_add(&domain->rdma->exports, 1) + 1;
     export->count = count;
-    far_error outcome;
-    far_error_keep(&outcome, fill_export(domain, region, export));
-    if (outcome.status == FAR_OK)
+    far_status status = fill_export(domain, region, export);
+    if (status == FAR_OK)
         *made = export;
     else
         far_rdma_export_destroy(domain, export);
-    return far_error_raise(&outcome);
+    return status;
 }
 
 void far_rdma_export_destroy(far_rdma_domain *domain, far_rdma_export *export)

@@ -7,21 +7,11 @@
 far_status far_rdma_buffer_register(far_rdma_domain *domain, const far_rdma_range *range,
                                     far_rdma_memory *memory)
 {
-    far_error outcome;
+    far_status status;
     do
-        far_error_keep(&outcome, far_rdma_register(domain, range, memory));
-    while (far_rdma_pins_evict(domain, outcome.status, range->length, far_now()));
-    return far_error_raise(&outcome);
-}
-
-far_status far_rdma_buffer_acquire(far_rdma_domain *domain, const far_cache_request *request,
-                                   far_registration **registration)
-{
-    far_error outcome;
-    do
-        far_error_keep(&outcome, far_cache_acquire(&domain->registrar, request, registration));
-    while (far_rdma_pins_evict(domain, outcome.status, request->length, far_now()));
-    return far_error_raise(&outcome);
+        status = far_rdma_register(domain, range, memory);
+    while (far_rdma_pins_evict(domain, status, range->length, far_now()));
+    return status;
 }
 
 /* A card that is out of queue pairs fails in the same way, so room is made only once. */
@@ -31,10 +21,9 @@ far_status far_rdma_connection_make(far_rdma_domain *domain, const far_rdma_shap
 {
     const far_rdma_provider *provider = domain->rdma->provider;
     const far_writer unwritten = *ours;
-    far_error outcome;
-    far_error_keep(&outcome, provider->create(domain->port, shape, theirs, ours, connection));
-    if (!far_rdma_pins_evict(domain, outcome.status, CONNECTION_BYTES, far_now()))
-        return far_error_raise(&outcome);
+    far_status status = provider->create(domain->port, shape, theirs, ours, connection);
+    if (!far_rdma_pins_evict(domain, status, CONNECTION_BYTES, far_now()))
+        return status;
     if (*connection)
         (void)provider->destroy(*connection, true); /* the peer has not heard of it */
     *connection = NULL;

@@ -8,10 +8,6 @@
 far_status far_rdma_buffer_register(far_rdma_domain *domain, const far_rdma_range *range,
                                     far_rdma_memory *memory);
 
-/* Works like far_cache_acquire with the domain's registrar. */
-far_status far_rdma_buffer_acquire(far_rdma_domain *domain, const far_cache_request *request,
-                                   far_registration **registration);
-
 /* Works like the provider's `create`. */
 far_status far_rdma_connection_make(far_rdma_domain *domain, const far_rdma_shape *shape,
                                     const far_reader *theirs, far_writer *ours,

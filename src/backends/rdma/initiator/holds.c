@@ -93,15 +93,12 @@ far_status far_rdma_holds_pin(far_rdma_op *op)
         if (hold->pieces)
             continue;
         const far_region_view *view = far_region_view_of(hold->entered);
-        far_error outcome;
+        far_status status;
         do
-            far_error_keep(&outcome,
-                           far_region_pin(hold->entered, &domain->registrar, &hold->cached));
+            status = far_region_pin(hold->entered, &domain->registrar, &hold->cached);
         while (view->kind == FAR_KIND_HOST &&
-               far_rdma_pins_evict(domain, outcome.status, view->length, far_now()));
-        if (far_rdma_is_staged_for_now(view, outcome.status))
-            return FAR_ERR_UNSUPPORTED;
-        FAR_TRY(far_error_raise(&outcome));
+               far_rdma_pins_evict(domain, status, view->length, far_now()));
+        FAR_TRY(far_rdma_is_staged_for_now(view, status) ? FAR_ERR_UNSUPPORTED : status);
         use_cached(hold);
     }
     return FAR_OK;

@@ -171,7 +171,11 @@ static far_status hold_stage(far_rdma_op *op)
     far_cache_request slab = far_stage_slab_range(op->stage);
     far_registration *cached;
     FAR_TRY(FAR_RESERVE(op->holds, op->hold_capacity, 1));
-    FAR_TRY(far_rdma_buffer_acquire(op->rail->domain, &slab, &cached));
+    far_status status;
+    do
+        status = far_cache_acquire(&op->rail->domain->registrar, &slab, &cached);
+    while (far_rdma_pins_evict(op->rail->domain, status, slab.length, far_now()));
+    FAR_TRY(status);
     op->holds[op->hold_count++] =
         (far_rdma_hold){.pieces = cached->handle,
                         .offset = (uintptr_t)op->stage->bytes - cached->address,
