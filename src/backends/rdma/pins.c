@@ -14,6 +14,7 @@
 struct record {
     far_rdma_pin_table table;
     far_region *region;
+    struct pin *pins;     /* those of the table, as a list */
     far_dlist node;       /* in `records` or `spares` */
     far_dlist unplanned;  /* until it has been considered for pinning ahead */
     far_dlist remappable; /* from the first pin of such memory on */
@@ -21,6 +22,7 @@ struct record {
 
 struct pin {
     _Alignas(FAR_CACHE_LINE) far_rdma_pin open;
+    struct pin *next;
     struct record *record;
     far_rdma_domain *domain;
     far_rdma_export *export;
@@ -61,10 +63,6 @@ struct far_rdma_pins {
     far_dlist remappable;
     far_task remap_check;
 };
-
-#define EACH_PIN(pin, record, rdma)                                                                \
-    for (size_t port = 0; port < (rdma)->port_count; port++)                                       \
-        for (struct pin * (pin) = (struct pin *)(record)->table.by_port[port]; (pin); (pin) = NULL)
 
 static const far_region_view *view_of(const struct pin *pin)
 {
@@ -293,7 +291,9 @@ static far_status need_pin(far_rdma_domain *domain, far_region *region, struct p
     struct pin *pin = aligned_alloc(FAR_CACHE_LINE, sizeof *pin);
     if (!pin)
         return FAR_FAIL_MEMORY("a registration");
-    *pin = (struct pin){.open.gate = FAR_GATE_CLOSED, .record = record, .domain = domain};
+    *pin = (struct pin){
+        .open.gate = FAR_GATE_CLOSED, .next = record->pins, .record = record, .domain = domain};
+    record->pins = pin;
     far_dlist_init(&pin->node);
     record->table.by_port[domain->index] = &pin->open;
     *found = pin;
@@ -324,13 +324,11 @@ void far_rdma_region_close(void *state, far_region *region)
         return;
     far_lock(&pins->lock);
     far_dlist_remove(&record->unplanned);
-    EACH_PIN(pin, record, rdma)
-    {
+    for (struct pin *pin = record->pins; pin; pin = pin->next) {
         (void)far_gate_close(&pin->open.gate);
         pin->wanted = pin->export_wanted = false;
     }
-    EACH_PIN(pin, record, rdma)
-    {
+    for (struct pin *pin = record->pins; pin; pin = pin->next) {
         while (pin->busy)
             await_turn(pins, FAR_FOREVER);
         begin_turn(pin);
@@ -503,8 +501,8 @@ static uint64_t evict(struct far_rdma_pins *pins, const far_rdma_domain *only, b
     uint64_t freed = 0;
     for (far_dlist *node = pins->records.next; node != &pins->records && freed < bytes;
          node = node->next)
-        EACH_PIN(pin, FAR_CONTAINER(node, struct record, node), pins->rdma)
-        {
+        for (struct pin *pin = FAR_CONTAINER(node, struct record, node)->pins; pin;
+             pin = pin->next) {
             uint32_t idle = 0;
             if (pin->busy || pin->needed || (pin->granted && !granted) || pin->since >= since ||
                 (only && pin->domain != only) ||
@@ -574,8 +572,9 @@ static void check_remaps(far_task *task)
     far_lock(&pins->lock);
     FAR_DLIST_EACH (node, &pins->remappable) {
         bool any = false;
-        EACH_PIN(pin, FAR_CONTAINER(node, struct record, remappable), pins->rdma)
-        any |= current_export(pin) != NULL;
+        for (struct pin *pin = FAR_CONTAINER(node, struct record, remappable)->pins; pin;
+             pin = pin->next)
+            any |= current_export(pin) != NULL;
         if (!any)
             far_dlist_remove(node);
     }
@@ -646,10 +645,11 @@ void far_rdma_pin_ahead(far_rdma *rdma)
 static far_status first_failure(struct far_rdma_pins *pins)
 {
     FAR_DLIST_EACH (node, &pins->records)
-        EACH_PIN(pin, FAR_CONTAINER(node, struct record, node), pins->rdma)
-    if (pin->failure != FAR_OK && pin->failure != FAR_ERR_UNSUPPORTED &&
-        pin->failure != FAR_ERR_STALE)
-        return far_fail(pin->failure, "%s", pin->cause ? pin->cause : "cannot pin a region");
+        for (struct pin *pin = FAR_CONTAINER(node, struct record, node)->pins; pin; pin = pin->next)
+            if (pin->failure != FAR_OK && pin->failure != FAR_ERR_UNSUPPORTED &&
+                pin->failure != FAR_ERR_STALE)
+                return far_fail(pin->failure, "%s",
+                                pin->cause ? pin->cause : "cannot pin a region");
     return FAR_OK;
 }
 
@@ -704,8 +704,8 @@ void far_rdma_pins_close(far_rdma *rdma)
     far_loop_call(rdma->loop, cancel_remap_check, rdma->pins);
     FAR_DLIST_EACH (node, &rdma->pins->spares) {
         struct record *record = FAR_CONTAINER(node, struct record, node);
-        EACH_PIN(pin, record, rdma)
-        free(pin);
+        for (struct pin *pin; (pin = record->pins); free(pin))
+            record->pins = pin->next;
         free(record);
     }
     free(rdma->pins);

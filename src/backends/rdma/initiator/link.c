@@ -3,9 +3,6 @@
 
 #include <stdlib.h>
 
-#define EACH_RAIL(rail, link)                                                                      \
-    for (far_rdma_rail * (rail) = (link)->rails; (rail); (rail) = (rail)->next)
-
 /* ---- Chunks ---- */
 
 void far_rdma_link_submit(void *context, far_chunk *chunk)
@@ -39,8 +36,8 @@ static void stop_ordered(far_rdma_rail *rail)
 
 void far_rdma_link_cancel_pending(void *context)
 {
-    EACH_RAIL(rail, (far_rdma_link *)context)
-    {
+    const far_rdma_link *link = context;
+    for (far_rdma_rail *rail = link->rails; rail; rail = rail->next) {
         far_lock(&rail->lock);
         stop_ordered(rail);
         far_rdma_rail_unlock(rail);
@@ -49,10 +46,11 @@ void far_rdma_link_cancel_pending(void *context)
 
 far_poll far_rdma_link_poll(void *context)
 {
+    const far_rdma_link *link = context;
     bool worked = false;
-    EACH_RAIL(rail, (far_rdma_link *)context)
-    if (atomic_load_explicit(&rail->expects, memory_order_relaxed) && far_try_lock(&rail->lock))
-        worked |= far_rdma_rail_unlock(rail);
+    for (far_rdma_rail *rail = link->rails; rail; rail = rail->next)
+        if (atomic_load_explicit(&rail->expects, memory_order_relaxed) && far_try_lock(&rail->lock))
+            worked |= far_rdma_rail_unlock(rail);
     return worked ? FAR_POLL_WORKED : FAR_POLL_SOON;
 }
 
@@ -61,9 +59,9 @@ void far_rdma_link_set_polling(void *context, bool polling)
     far_rdma_link *link = context;
     if (atomic_fetch_add(&link->pollers, polling ? 1 : -1U) != 1 || polling)
         return;
-    EACH_RAIL(rail, link)
-    if (atomic_load(&rail->expects) && far_lock_or_mark_pending(&rail->lock))
-        far_rdma_rail_unlock(rail);
+    for (far_rdma_rail *rail = link->rails; rail; rail = rail->next)
+        if (atomic_load(&rail->expects) && far_lock_or_mark_pending(&rail->lock))
+            far_rdma_rail_unlock(rail);
 }
 
 /* ---- Events, on the loop ---- */
@@ -83,8 +81,7 @@ void far_rdma_link_opened(void *context)
 static void reset_rails(far_rdma_link *link)
 {
     link->has_client = false;
-    EACH_RAIL(rail, link)
-    {
+    for (far_rdma_rail *rail = link->rails; rail; rail = rail->next) {
         far_lock(&rail->lock);
         (void)far_rdma_rail_reap(rail);
         far_rdma_rail_reset(rail);
@@ -109,8 +106,7 @@ void far_rdma_links_check_port(far_rdma_domain *domain)
 {
     FAR_DLIST_EACH (node, &domain->rdma->links) {
         far_rdma_link *link = FAR_CONTAINER(node, far_rdma_link, node);
-        EACH_RAIL(rail, link)
-        {
+        for (far_rdma_rail *rail = link->rails; rail; rail = rail->next) {
             if (rail->domain != domain)
                 continue;
             far_lock(&rail->lock);
@@ -169,8 +165,7 @@ far_status far_rdma_link_open(void *state, far_link *core, void **context)
     reader.at = far_link_latest_address(core, &reader.left);
     far_status status = reader.at ? read_address(link, reader) : FAR_OK;
     if (status != FAR_OK) {
-        free(link->nearness);
-        free(link);
+        far_rdma_link_close(link);
         return status;
     }
     if (link->control)

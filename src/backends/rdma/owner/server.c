@@ -12,10 +12,6 @@
  * A later request has the region pinned again. */
 #define FAILURE_LIFE (250 * FAR_MILLISECOND)
 
-struct client {
-    far_table servers; /* by the initiator's number for the rail */
-};
-
 /* ---- Connections ---- */
 
 static far_status accept_connection(far_rdma_server *server)
@@ -137,35 +133,35 @@ static far_status serve_disconnect(far_rdma_server *server, uint64_t attempt, fa
     return FAR_OK;
 }
 
-static far_status add_server(far_rdma *rdma, far_session *session, struct client *client,
+static far_status add_server(far_rdma *rdma, far_session *session, far_table *servers,
                              uint64_t rail, far_rdma_server **added)
 {
-    FAR_TRY(far_table_reserve(&client->servers, 1));
+    FAR_TRY(far_table_reserve(servers, 1));
     far_rdma_server *server = *added = calloc(1, sizeof *server);
     if (!server)
         return FAR_FAIL_MEMORY("a rail");
     server->rdma = rdma;
     server->session = session;
     server->wake.run = far_rdma_server_on_messages;
-    return far_table_put(&client->servers, rail, server); /* has room */
+    return far_table_put(servers, rail, server); /* has room */
 }
 
 far_status far_rdma_client_close(void *state, void *context)
 {
     (void)state;
-    struct client *client = context;
+    far_table *servers = context;
     far_rdma_server *server;
     bool pending = false;
-    for (size_t position = 0; (server = far_table_next(&client->servers, &position));)
+    for (size_t position = 0; (server = far_table_next(servers, &position));)
         pending |= close_server(server) != FAR_OK;
     if (pending)
         return FAR_PENDING;
-    for (size_t position = 0; (server = far_table_next(&client->servers, &position));) {
+    for (size_t position = 0; (server = far_table_next(servers, &position));) {
         free(server->kept_replies);
         free(server);
     }
-    far_table_clear(&client->servers);
-    free(client);
+    far_table_clear(servers);
+    free(servers);
     return FAR_OK;
 }
 
@@ -281,16 +277,16 @@ far_status far_rdma_serve(void *state, far_session *session, void **context, far
         return far_rdma_malformed();
     if (kind == FAR_RDMA_LOCATE)
         return serve_locate(state, request, reply);
-    if (!*context && !(*context = calloc(1, sizeof(struct client))))
+    if (!*context && !(*context = calloc(1, sizeof(far_table))))
         return FAR_FAIL_MEMORY("a client");
 
-    struct client *client = *context;
-    far_rdma_server *server = far_table_get(&client->servers, rail);
+    far_table *servers = *context; /* by the initiator's number for the rail */
+    far_rdma_server *server = far_table_get(servers, rail);
     if (kind == FAR_RDMA_DISCONNECT)
         return serve_disconnect(server, attempt, request, reply);
     if (kind == FAR_RDMA_CONNECT) {
         if (!server)
-            FAR_TRY(add_server(state, session, client, rail, &server));
+            FAR_TRY(add_server(state, session, servers, rail, &server));
         return serve_connect(server, attempt, request, reply);
     }
     /* As a fence, a release must also wait for the copies of a rail that is being closed. */
