@@ -73,12 +73,6 @@ bool far_rdma_pin_has_export(far_rdma_domain *domain, far_region *region, uint64
 /* Ends the port's exports that peers have had keys to, and waits for that. */
 void far_rdma_pins_withdraw(far_rdma_domain *domain);
 
-/* If `failure` is a lack of room, unpins about `bytes` and waits for that. It takes pins that are
- * idle, that no peer has needed and that were last requested before `since`. Returns whether it has
- * made any room, and leaves this thread's error message as it is. */
-bool far_rdma_pins_evict(far_rdma_domain *domain, far_status failure, uint64_t bytes,
-                         uint64_t since);
-
 /* Enters and returns a wider region whose pin can serve an entered one, or returns null. */
 far_region *far_rdma_enter_wider(far_region *region);
 

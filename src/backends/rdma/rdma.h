@@ -1,14 +1,15 @@
 /* What the parts of an RDMA backend share.
  *
  *   both sides   registration, pins   registering memory, and what each region has registered
- *                room       making room for buffers and queues
+ *                ahead      pinning before a transfer needs it
+ *                room       making room for pins, buffers and queues
  *                cards      which cards the host has
  *                topology   which ports to pair, and which are near some memory
  *                mailbox    the buffers of a connection for messages
  *   initiator/   link, routes   a peer, and the rails that each pair of memories uses
  *                rail       one connection, with the lock under which its chunks move
  *                operation, keys, staging, messages   a chunk on its way
- *   owner/       server, leases, messages   answers to the requests in wire.h
+ *   owner/       server, grants, leases, messages   answers to the requests in wire.h
  *
  * The backend has no thread of its own. Callers post and reap, the agent's loop serves peers and
  * reaps when no caller does, and whatever may block runs on work queues.

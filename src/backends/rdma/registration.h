@@ -4,6 +4,8 @@
 
 #include "backends/rdma/rdma.h"
 
+#include <farcopy/backend/gpu_mapping.h>
+
 /* Evicts what the cache keeps if the card or the limit on locked memory leaves no room. */
 far_status far_rdma_register(far_rdma_domain *domain, const far_rdma_range *range,
                              far_rdma_memory *memory);
@@ -24,6 +26,11 @@ static inline bool far_rdma_is_staged_for_now(const far_region_view *region, far
 {
     return region->kind == FAR_KIND_GPU &&
            (far_rdma_lacks_room(failure) || failure == FAR_ERR_DEVICE);
+}
+
+static inline bool far_rdma_is_remappable(const far_region_view *region)
+{
+    return region->span & FAR_GPU_SPAN_REMAPPABLE;
 }
 
 /* A whole region, registered to the byte and with the region's permissions. */

@@ -1,8 +1,8 @@
 /* Keeps an operation's local regions registered while the card may use them. */
 #include "backends/rdma/initiator/rail.h"
+#include "backends/rdma/room.h"
 
 #include <farcopy/backend/array.h>
-#include <farcopy/backend/gpu_mapping.h>
 
 static void use_cached(far_rdma_hold *hold)
 {

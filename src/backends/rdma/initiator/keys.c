@@ -1,8 +1,6 @@
 /* The keys that a rail has asked the owner for. They last as long as its connection. */
 #include "backends/rdma/initiator/rail.h"
 
-#include <farcopy/backend/gpu_mapping.h>
-
 #include <stdlib.h>
 
 /* A chunk that lacks a key also prefetches those of its whole list, if that has no more regions. */
@@ -190,7 +188,7 @@ static far_status explain(const far_rdma_rail *rail, const far_region_view *view
     const char *peer = far_rdma_peer_name(rail->link);
     if (status == FAR_ERR_STALE)
         return FAR_FAIL(status, "the owner has deregistered %sthe region of key 0x%" PRIx64,
-                        view->span & FAR_GPU_SPAN_REMAPPABLE ? "or unmapped " : "", view->key);
+                        far_rdma_is_remappable(view) ? "or unmapped " : "", view->key);
     return far_fail(status, "'%s' cannot open the region at 0x%" PRIx64 ": %s", peer, view->address,
                     key->cause ? key->cause : far_status_name(status));
 }

@@ -6,7 +6,6 @@
 #include "backends/rdma/initiator/rail.h"
 
 #include <farcopy/backend/array.h>
-#include <farcopy/backend/gpu_mapping.h>
 
 #include <stdlib.h>
 
@@ -195,7 +194,7 @@ static far_status list_checks(far_rdma_op *op, const far_region_table *regions,
                               const far_rdma_key *const *keys)
 {
     for (uint32_t i = 0; i < regions->count; i++) {
-        if (!(far_region_view_of(regions->regions[i])->span & FAR_GPU_SPAN_REMAPPABLE))
+        if (!far_rdma_is_remappable(far_region_view_of(regions->regions[i])))
             continue;
         size_t used = far_max(op->check_length, FAR_RDMA_HEADER_BYTES);
         FAR_TRY(FAR_RESERVE(op->checks, op->check_capacity, used + 16));
