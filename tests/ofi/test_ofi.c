@@ -21,6 +21,7 @@ typedef struct start {
     bool available;
     bool loaded;
     bool environment_changed;
+    bool change_kept;
     unsigned warnings;
     char detail[256];
 } start;
@@ -43,6 +44,8 @@ static far_status start_agent(void *argument)
     }
     seen->loaded = dlopen("libfabric.so.1", RTLD_NOW | RTLD_NOLOAD);
     seen->environment_changed = getenv("IPATH_NO_BACKTRACE") || getenv("FI_MR_CACHE_MAX_COUNT");
+    const char *changed = getenv("STANDIN_CHANGES");
+    seen->change_kept = changed && strcmp(changed, "after") == 0;
     seen->warnings = test_log_count("no path can use this host's");
     test_clean_up();
     return FAR_OK;
@@ -84,6 +87,14 @@ static void cards_are_taken_by_default_and_the_environment_stays(void)
         check_that(seen.available && strstr(seen.detail, details[i][1]), "%s", seen.detail);
         check(!seen.environment_changed && !seen.warnings);
     }
+}
+
+static void a_variable_that_changes_while_the_library_loads_keeps_its_new_value(void)
+{
+    host_with("efa");
+    test_setenv("STANDIN_CHANGES", "before");
+    start seen = start_with("");
+    check(seen.available && seen.change_kept && !seen.environment_changed);
 }
 
 static void a_card_that_cannot_be_used_gets_one_warning(void)
@@ -252,6 +263,7 @@ int main(int argc, char **argv)
     static const test_case cases[] = {
         TEST(another_provider_needs_both_variables_and_nothing_is_loaded_without),
         TEST(cards_are_taken_by_default_and_the_environment_stays),
+        TEST(a_variable_that_changes_while_the_library_loads_keeps_its_new_value),
         TEST(a_card_that_cannot_be_used_gets_one_warning),
         TEST(a_cache_of_keys_is_refused),
         TEST(a_release_that_crashes_on_closing_is_refused),

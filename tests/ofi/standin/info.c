@@ -56,6 +56,8 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
                const struct fi_info *hints, struct fi_info **info)
 {
     RULE(!node && !service);
+    if (flags & FI_PROV_ATTR_ONLY && getenv("STANDIN_CHANGES")) /* as any thread may meanwhile */
+        setenv("STANDIN_CHANGES", "after", 1);
     const char *card = getenv("STANDIN_FABRIC");
     if (!card || flags & FI_PROV_ATTR_ONLY)
         return -FI_ENODATA;

@@ -112,20 +112,14 @@ static void start_library(void)
 /* A program that has loaded libfabric itself keeps its settings. The library is never closed. */
 static void load(void)
 {
-    if (dlopen(LIBRARY, RTLD_NOW | RTLD_NOLOAD)) {
-        start_library();
-        return;
-    }
-    char **original = environ;
-    char **extended = extend(original);
+    char **extended = dlopen(LIBRARY, RTLD_NOW | RTLD_NOLOAD) ? NULL : extend(environ);
     if (extended)
         environ = extended;
     start_library();
-    if (environ == extended) {
-        environ = original;
+    if (!extended || !environ)
         return;
-    }
-    /* Something has called setenv meanwhile, as some providers do, and its variables are kept. */
+    /* Only the settings are taken out again. A provider or another thread may have called setenv
+     * meanwhile, which changes the copy in place or replaces it. */
     char **kept = environ;
     for (char **each = environ; *each; each++)
         if ((uintptr_t)*each - (uintptr_t)settings >= sizeof settings)
