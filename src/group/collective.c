@@ -105,7 +105,7 @@ static far_status await_step(far_collective *collective, uint32_t from, struct a
                 ? far_collective_check_sender(collective, from, awaited->step, &progress)
                 : far_fail(FAR_ERR_TIMEOUT, "it did not come within the timeout");
         if (status == FAR_OK)
-            status = far_interrupter_poll(&group->interrupter);
+            status = far_check_interrupted(&group->options);
         /* The sender may have sent the message and finished since the last check. */
         if (status != FAR_OK) {
             awaited->arrivals--;
@@ -199,8 +199,9 @@ static far_status take_step(far_collective *collective, const struct step *step,
 static far_status gather_rotated(far_collective *collective, uint8_t *rotated, size_t length)
 {
     const far_group *group = collective->group;
-    uint64_t deadline =
-        group->timeout == FAR_FOREVER ? FAR_FOREVER : far_after(far_now(), group->timeout);
+    uint64_t deadline = group->options.timeout == FAR_FOREVER
+                            ? FAR_FOREVER
+                            : far_after(far_now(), group->options.timeout);
     for (uint32_t have = 1; have < group->size; have *= 2) {
         size_t bytes = far_min(have, group->size - have) * length;
         size_t done = 0;

@@ -121,7 +121,7 @@ enum { MAX_MISSING_BITS = 512 };
  * set of ranks whose address each rank is missing, and those missing addresses. */
 struct bootstrap {
     far_group *group;
-    far_gatherer *gatherer;
+    far_allgather *allgather;
     void *context;
     void *address;
     size_t address_length;
@@ -129,6 +129,13 @@ struct bootstrap {
     uint8_t missing[MAX_MISSING_BITS / 8]; /* this rank's bitmap, and then the union of all */
     uint8_t *addresses;
 };
+
+static far_status gather(const struct bootstrap *bootstrap, const void *own, void *all,
+                         size_t length)
+{
+    int error = bootstrap->allgather(bootstrap->context, own, all, length);
+    return error ? FAR_FAIL(FAR_ERR_SYSTEM, "the caller's all-gather returned %d", error) : FAR_OK;
+}
 
 static uint32_t bit_of(const far_group *group, uint32_t rank)
 {
@@ -153,7 +160,7 @@ static far_status exchange_rank_infos(struct bootstrap *bootstrap)
     struct rank_info own = {agent->self->identity.incarnation,
                             atomic_fetch_add(&group->rma->worlds, 1) + 1, group->rank,
                             (uint32_t)bootstrap->address_length};
-    FAR_TRY(bootstrap->gatherer(bootstrap->context, &own, bootstrap->rank_infos, sizeof own));
+    FAR_TRY(gather(bootstrap, &own, bootstrap->rank_infos, sizeof own));
 
     for (uint32_t rank = 0; rank < group->size; rank++) {
         const struct rank_info *rank_info = &bootstrap->rank_infos[rank];
@@ -179,7 +186,7 @@ static far_status exchange_missing(struct bootstrap *bootstrap)
         uint32_t bit = bit_of(group, rank);
         bootstrap->missing[bit / 8] |= (uint8_t)(!group->members[rank].peer << bit % 8);
     }
-    far_status status = bootstrap->gatherer(bootstrap->context, bootstrap->missing, all, length);
+    far_status status = gather(bootstrap, bootstrap->missing, all, length);
     for (size_t at = 0; at < group->size * length; at++)
         bootstrap->missing[at % length] |= all[at];
     free(all);
@@ -218,7 +225,7 @@ static far_status exchange_addresses(struct bootstrap *bootstrap)
         return FAR_FAIL_MEMORY("a group's addresses");
     if (is_missing(bootstrap, group->rank))
         memcpy(own, bootstrap->address, far_min(bootstrap->address_length, length));
-    FAR_TRY(bootstrap->gatherer(bootstrap->context, own, own + length, length));
+    FAR_TRY(gather(bootstrap, own, own + length, length));
     for (uint32_t rank = 0; rank < group->size; rank++)
         if (!group->members[rank].peer)
             FAR_TRY(load_address(bootstrap, rank, own + (rank + 1) * length));
@@ -233,35 +240,6 @@ static far_status run_bootstrap(struct bootstrap *bootstrap)
     return exchange_addresses(bootstrap);
 }
 
-far_status far_group_gather_world(far_agent *agent, uint32_t rank, uint32_t size,
-                                  far_gatherer *gatherer, void *context,
-                                  const far_group_options *options, far_group **group)
-{
-    struct bootstrap bootstrap = {.gatherer = gatherer, .context = context};
-    FAR_TRY(allocate(agent, size, &bootstrap.group));
-    bootstrap.group->rank = rank;
-    bootstrap.group->timeout = options->timeout ? options->timeout : FAR_FOREVER;
-    bootstrap.group->interrupter = (far_interrupter){options->interrupted, options->context};
-    bootstrap.group->progress = options->progress;
-    far_status status = run_bootstrap(&bootstrap);
-    far_free(bootstrap.address);
-    free(bootstrap.rank_infos);
-    free(bootstrap.addresses);
-    return complete(bootstrap.group, status, group);
-}
-
-struct callers_gather {
-    far_allgather *function;
-    void *context;
-};
-
-static far_status gather_by_caller(void *context, const void *own, void *all, size_t length)
-{
-    const struct callers_gather *gather = context;
-    int error = gather->function(gather->context, own, all, length);
-    return error ? far_fail(FAR_ERR_SYSTEM, "the caller's all-gather returned %d", error) : FAR_OK;
-}
-
 far_status far_group_create(far_agent *agent, uint32_t rank, uint32_t size,
                             far_allgather *allgather, void *context,
                             const far_group_options *options, far_group **group)
@@ -271,8 +249,18 @@ far_status far_group_create(far_agent *agent, uint32_t rank, uint32_t size,
     FAR_REQUIRE(group);
     far_group_options given;
     FAR_TRY(far_sized_read(&given, sizeof given, options, "far_group_options"));
-    struct callers_gather gather = {allgather, context};
-    return far_group_gather_world(agent, rank, size, gather_by_caller, &gather, &given, group);
+    given.timeout = given.timeout ? given.timeout : FAR_FOREVER;
+    given.rendezvous = given.token = NULL;
+
+    struct bootstrap bootstrap = {.allgather = allgather, .context = context};
+    FAR_TRY(allocate(agent, size, &bootstrap.group));
+    bootstrap.group->rank = rank;
+    bootstrap.group->options = given;
+    far_status status = run_bootstrap(&bootstrap);
+    far_free(bootstrap.address);
+    free(bootstrap.rank_infos);
+    free(bootstrap.addresses);
+    return complete(bootstrap.group, status, group);
 }
 
 /* ---- Subgroups ---- */
@@ -280,9 +268,7 @@ far_status far_group_create(far_agent *agent, uint32_t rank, uint32_t size,
 static far_status select_members(far_group *group, const far_group *parent, const uint32_t *ranks)
 {
     group->rank = group->size;
-    group->timeout = parent->timeout;
-    group->interrupter = parent->interrupter;
-    group->progress = parent->progress;
+    group->options = parent->options;
     for (uint32_t rank = 0; rank < group->size; rank++) {
         FAR_TRY(far_group_check_rank(parent, ranks[rank]));
         group->members[rank] = parent->members[ranks[rank]];

@@ -9,14 +9,9 @@ typedef struct far_member {
     uint32_t world_rank;
 } far_member;
 
-typedef struct far_interrupter {
-    int (*function)(void *context);
-    void *context;
-} far_interrupter;
-
-static inline far_status far_interrupter_poll(const far_interrupter *interrupter)
+static inline far_status far_check_interrupted(const far_group_options *options)
 {
-    if (interrupter->function && interrupter->function(interrupter->context))
+    if (options->interrupted && options->interrupted(options->context))
         return FAR_FAIL(FAR_ERR_CANCELLED, "the wait was interrupted");
     return FAR_OK;
 }
@@ -35,9 +30,7 @@ struct far_group {
     uint64_t windows_made; /* protected by the RMA state's lock */
 
     far_collective collective;
-    uint64_t timeout;
-    far_interrupter interrupter;
-    void (*progress)(void *context); /* takes the interrupter's context */
+    far_group_options options; /* with FAR_FOREVER for no timeout, and without its texts */
     uint64_t addresses_exchanged;
     uint32_t rank;
     uint32_t size;
@@ -58,13 +51,5 @@ static inline far_status far_group_check_rank(const far_group *group, uint32_t r
                         group->size);
     return FAR_OK;
 }
-
-/* An all-gather: gives every rank the `length` bytes of each rank, or fails with an error. */
-typedef far_status far_gatherer(void *context, const void *own, void *all, size_t length);
-
-/* Does the work of far_group_create, given options that far_sized_read has already copied. */
-far_status far_group_gather_world(far_agent *agent, uint32_t rank, uint32_t size,
-                                  far_gatherer *gatherer, void *context,
-                                  const far_group_options *options, far_group **group);
 
 #endif

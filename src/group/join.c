@@ -7,10 +7,11 @@
 #include "net/exchange/exchange.h"
 #include "util/sized.h"
 
+#include <farcopy/backend/array.h>
 #include <farcopy/backend/bytes.h>
 #include <farcopy/backend/clock.h>
+#include <farcopy/backend/parse.h>
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #define DEFAULT_TIMEOUT (300 * FAR_SECOND)
@@ -20,34 +21,32 @@
 enum { HEADER_BYTES = 28 };
 
 struct rendezvous {
-    uint32_t rank;
-    uint32_t size;
-    far_job job;
+    far_group_options options;
+    far_launch launch;
     char host[256];
     uint32_t port;
-    const char *token;
     uint64_t deadline;
-    far_interrupter interrupter;
-    uint32_t round;
     far_listener *listener;
+    uint32_t round;
+    far_writer message; /* what this rank sends or publishes in the round */
+    far_error outcome;  /* of the round */
 };
 
 /* ---- The rendezvous address ---- */
 
 static far_status set_host(struct rendezvous *rendezvous, const char *host, size_t length)
 {
-    if (length >= 2 && host[0] == '[' && host[length - 1] == ']') {
-        host++;
-        length -= 2;
-    }
-    if (!length || length >= sizeof rendezvous->host)
-        return FAR_FAIL(FAR_ERR_INVALID, "the rendezvous has no host, or one too long");
-    memcpy(rendezvous->host, host, length);
+    int port = -1;
+    if (!far_parse_host(host, length, rendezvous->host, sizeof rendezvous->host, &port) ||
+        port >= 0)
+        return FAR_FAIL(FAR_ERR_INVALID,
+                        "the rendezvous has no host, or one malformed or too long");
     return FAR_OK;
 }
 
-static far_status find_address(struct rendezvous *rendezvous, const char *given)
+static far_status find_address(struct rendezvous *rendezvous)
 {
+    const char *given = rendezvous->options.rendezvous;
     const char *address = given ? given : secure_getenv("FARCOPY_RENDEZVOUS");
     if (address) {
         const char *colon = strrchr(address, ':');
@@ -76,27 +75,27 @@ static uint64_t time_left(const struct rendezvous *rendezvous)
     return rendezvous->deadline > now ? rendezvous->deadline - now : 1;
 }
 
-static far_status add_header(const struct rendezvous *rendezvous, const void *bytes, size_t length,
-                             far_writer *framed)
+static far_status make_message(struct rendezvous *rendezvous, const void *bytes, size_t length)
 {
-    *framed = (far_writer){malloc(HEADER_BYTES + length), HEADER_BYTES + length, 0, false};
-    if (!framed->buffer)
-        return FAR_FAIL_MEMORY("the rendezvous");
-    far_write_number(framed, rendezvous->job.launch, 8);
-    far_write_number(framed, rendezvous->job.allocation, 8);
-    far_write_number(framed, rendezvous->round, 4);
-    far_write_number(framed, rendezvous->rank, 4);
-    far_write_number(framed, rendezvous->size, 4);
-    far_write_bytes(framed, bytes, length);
+    far_writer *message = &rendezvous->message;
+    FAR_TRY(FAR_RESERVE(message->buffer, message->capacity, HEADER_BYTES + length));
+    message->used = 0;
+    far_write_number(message, rendezvous->launch.job.launch, 8);
+    far_write_number(message, rendezvous->launch.job.allocation, 8);
+    far_write_number(message, rendezvous->round, 4);
+    far_write_number(message, rendezvous->launch.rank, 4);
+    far_write_number(message, rendezvous->launch.size, 4);
+    far_write_bytes(message, bytes, length);
     return FAR_OK;
 }
 
 static bool is_of_this_job(const struct rendezvous *rendezvous, far_reader *reader)
 {
-    far_job job;
-    job.launch = far_read_number(reader, 8);
-    job.allocation = far_read_number(reader, 8);
-    return !reader->failed && far_job_is_same(&job, &rendezvous->job);
+    const far_job *own = &rendezvous->launch.job;
+    uint64_t launch = far_read_number(reader, 8);
+    uint64_t allocation = far_read_number(reader, 8);
+    return !reader->failed && launch == own->launch &&
+           (allocation == own->allocation || !allocation || !own->allocation);
 }
 
 /* Reads the header's fields after the job. Returns FAR_PENDING for the previous round's message. */
@@ -106,7 +105,7 @@ static far_status read_header(const struct rendezvous *rendezvous, far_reader *r
     uint64_t round = far_read_number(reader, 4);
     *rank = (uint32_t)far_read_number(reader, 4);
     uint64_t size = far_read_number(reader, 4);
-    if (reader->failed || size != rendezvous->size || *rank >= size)
+    if (reader->failed || size != rendezvous->launch.size || *rank >= size)
         return FAR_FAIL(FAR_ERR_MISMATCH, "the ranks disagree on their number");
     if (round + 1 == rendezvous->round)
         return FAR_PENDING;
@@ -115,22 +114,13 @@ static far_status read_header(const struct rendezvous *rendezvous, far_reader *r
     return FAR_OK;
 }
 
-static far_status publish(const struct rendezvous *rendezvous, const void *whole, size_t length)
-{
-    far_writer framed;
-    FAR_TRY(add_header(rendezvous, whole, length, &framed));
-    far_status status = far_listener_publish(rendezvous->listener, framed.buffer, framed.used);
-    free(framed.buffer);
-    return status;
-}
-
 /* Returns FAR_PENDING at the deadline. A part from another job is ignored, so that it cannot fail
  * this job. Its sender learns of the mistake when it fetches the result. */
 static far_status receive_part(const struct rendezvous *rendezvous, void **part, far_reader *reader)
 {
     while (far_now() < rendezvous->deadline) {
         size_t length = 0;
-        FAR_TRY(far_interrupter_poll(&rendezvous->interrupter));
+        FAR_TRY(far_check_interrupted(&rendezvous->options));
         far_status status = far_listener_receive(
             rendezvous->listener, far_min(time_left(rendezvous), LONGEST_PAUSE), part, &length);
         if (status == FAR_PENDING)
@@ -171,24 +161,26 @@ static far_status collect_part(const struct rendezvous *rendezvous, bool *arrive
     return status;
 }
 
-static far_status run_root_round(const struct rendezvous *rendezvous, void *all, size_t length)
+static far_status run_root_round(struct rendezvous *rendezvous, void *all, size_t length)
 {
-    bool *arrived = calloc(rendezvous->size, sizeof *arrived);
+    bool *arrived = calloc(rendezvous->launch.size, sizeof *arrived);
     if (!arrived)
         return FAR_FAIL_MEMORY("the rendezvous");
     arrived[0] = true;
     far_status status = FAR_OK;
-    for (uint32_t count = 1; status == FAR_OK && count < rendezvous->size; count++)
+    for (uint32_t count = 1; status == FAR_OK && count < rendezvous->launch.size; count++)
         status = collect_part(rendezvous, arrived, all, length);
     free(arrived);
     FAR_TRY(status);
-    return publish(rendezvous, all, rendezvous->size * length);
+    FAR_TRY(make_message(rendezvous, all, rendezvous->launch.size * length));
+    return far_listener_publish(rendezvous->listener, rendezvous->message.buffer,
+                                rendezvous->message.used);
 }
 
 static far_fetch_options fetch_options(const struct rendezvous *rendezvous)
 {
-    return (far_fetch_options){sizeof(far_fetch_options), rendezvous->token, time_left(rendezvous),
-                               0};
+    return (far_fetch_options){sizeof(far_fetch_options), rendezvous->options.token,
+                               time_left(rendezvous), 0};
 }
 
 static far_status fetch_whole(const struct rendezvous *rendezvous, void *all, size_t length)
@@ -212,64 +204,60 @@ static far_status fetch_whole(const struct rendezvous *rendezvous, void *all, si
 }
 
 /* The first round retries, since rank 0 may not be listening yet and its name may not resolve. */
-static far_status send_part(const struct rendezvous *rendezvous, const far_writer *part)
+static far_status send_part(const struct rendezvous *rendezvous)
 {
     for (uint64_t pause = FAR_MILLISECOND;; pause = far_min(2 * pause, LONGEST_PAUSE)) {
         far_fetch_options options = fetch_options(rendezvous);
         far_status status = far_metadata_send(rendezvous->host, rendezvous->port, &options,
-                                              part->buffer, part->used);
+                                              rendezvous->message.buffer, rendezvous->message.used);
         if (rendezvous->round > 1 || (status != FAR_ERR_PEER_LOST && status != FAR_ERR_NOT_FOUND))
             return status;
         if (time_left(rendezvous) <= pause)
             return far_fail(FAR_ERR_TIMEOUT, "nothing came to listen in time: %s",
                             far_last_error());
         far_nap(pause);
-        FAR_TRY(far_interrupter_poll(&rendezvous->interrupter));
+        FAR_TRY(far_check_interrupted(&rendezvous->options));
     }
 }
 
-static far_status run_member_round(const struct rendezvous *rendezvous, const void *own, void *all,
+static far_status run_member_round(struct rendezvous *rendezvous, const void *own, void *all,
                                    size_t length)
 {
-    far_writer part;
-    FAR_TRY(add_header(rendezvous, own, length, &part));
-    far_status status = send_part(rendezvous, &part);
-    free(part.buffer);
-    FAR_TRY(status);
-
+    FAR_TRY(make_message(rendezvous, own, length));
+    FAR_TRY(send_part(rendezvous));
     for (uint64_t pause = FAR_MILLISECOND; far_now() < rendezvous->deadline;
          pause = far_min(2 * pause, LONGEST_PAUSE)) {
         far_nap(pause);
-        FAR_TRY(far_interrupter_poll(&rendezvous->interrupter));
-        status = fetch_whole(rendezvous, all, rendezvous->size * length);
+        FAR_TRY(far_check_interrupted(&rendezvous->options));
+        far_status status = fetch_whole(rendezvous, all, rendezvous->launch.size * length);
         if (status != FAR_PENDING)
             return status;
     }
     return FAR_FAIL(FAR_ERR_TIMEOUT, "not all ranks have come");
 }
 
-static far_status gather(void *context, const void *own, void *all, size_t length)
+/* far_group_create knows no cause of an all-gather's failure, so the rendezvous keeps it. */
+static int gather(void *context, const void *own, void *all, size_t length)
 {
     struct rendezvous *rendezvous = context;
     rendezvous->round++;
-    if (rendezvous->rank > 0)
-        return run_member_round(rendezvous, own, all, length);
     memcpy(all, own, length);
-    return rendezvous->listener ? run_root_round(rendezvous, all, length) : FAR_OK;
+    if (rendezvous->launch.rank > 0)
+        far_error_keep(&rendezvous->outcome, run_member_round(rendezvous, own, all, length));
+    else if (rendezvous->listener)
+        far_error_keep(&rendezvous->outcome, run_root_round(rendezvous, all, length));
+    return rendezvous->outcome.status != FAR_OK;
 }
 
 /* ---- Joining ---- */
 
 static far_status open_listener(far_agent *agent, struct rendezvous *rendezvous)
 {
-    far_listener_options options = {sizeof options, rendezvous->host, rendezvous->token,
+    far_listener_options options = {sizeof options, rendezvous->host, rendezvous->options.token,
                                     rendezvous->port, FAR_LISTENER_RECEIVES};
-    far_writer empty;
-    FAR_TRY(add_header(rendezvous, NULL, 0, &empty));
-    far_status status = far_listener_create_publishing(agent, &options, empty.buffer, empty.used,
-                                                       &rendezvous->listener);
-    free(empty.buffer);
-    return status;
+    FAR_TRY(make_message(rendezvous, NULL, 0));
+    return far_listener_create_publishing(agent, &options, rendezvous->message.buffer,
+                                          rendezvous->message.used, &rendezvous->listener);
 }
 
 static void close_listener(struct rendezvous *rendezvous)
@@ -283,24 +271,26 @@ static void close_listener(struct rendezvous *rendezvous)
  * another rendezvous. */
 static far_status finish_rendezvous(struct rendezvous *rendezvous, far_group *group)
 {
-    uint64_t timeout = group->timeout;
-    group->timeout = time_left(rendezvous);
+    uint64_t timeout = group->options.timeout;
+    group->options.timeout = time_left(rendezvous);
     FAR_TRY(far_collective_gather(&group->collective, NULL, NULL, 0));
     close_listener(rendezvous);
     FAR_TRY(far_collective_gather(&group->collective, NULL, NULL, 0));
-    group->timeout = timeout;
+    group->options.timeout = timeout;
     return FAR_OK;
 }
 
-static far_status run_rendezvous(far_agent *agent, struct rendezvous *rendezvous,
-                                 const far_group_options *options, far_group **group)
+static far_status run_rendezvous(far_agent *agent, struct rendezvous *rendezvous, far_group **group)
 {
     far_group *made = NULL;
-    if (rendezvous->rank == 0 && rendezvous->size > 1)
+    if (rendezvous->launch.rank == 0 && rendezvous->launch.size > 1)
         FAR_TRY(open_listener(agent, rendezvous));
-    FAR_TRY(far_group_gather_world(agent, rendezvous->rank, rendezvous->size, gather, rendezvous,
-                                   options, &made));
-    far_status status = finish_rendezvous(rendezvous, made);
+    far_status status = far_group_create(agent, rendezvous->launch.rank, rendezvous->launch.size,
+                                         gather, rendezvous, &rendezvous->options, &made);
+    if (status != FAR_OK)
+        return rendezvous->outcome.status == FAR_OK ? status
+                                                    : far_error_raise(&rendezvous->outcome);
+    status = finish_rendezvous(rendezvous, made);
     if (status != FAR_OK) {
         far_group_drop(made);
         return status;
@@ -313,25 +303,20 @@ far_status far_group_join(far_agent *agent, const far_group_options *options, fa
 {
     FAR_CHECK_HANDLE(agent);
     FAR_REQUIRE(group);
-    far_group_options given;
-    FAR_TRY(far_sized_read(&given, sizeof given, options, "far_group_options"));
-    far_launch launch;
-    FAR_TRY(far_launch_read(&launch));
-    struct rendezvous rendezvous = {
-        .rank = launch.rank,
-        .size = launch.size,
-        .job = launch.job,
-        .token = given.token,
-        .interrupter = {given.interrupted, given.context},
-        .deadline = far_after(far_now(), given.timeout ? given.timeout : DEFAULT_TIMEOUT)};
-    if (rendezvous.size <= 1)
-        return run_rendezvous(agent, &rendezvous, &given, group);
+    struct rendezvous rendezvous = {0};
+    far_group_options *given = &rendezvous.options;
+    FAR_TRY(far_sized_read(given, sizeof *given, options, "far_group_options"));
+    FAR_TRY(far_launch_read(&rendezvous.launch));
+    rendezvous.deadline = far_after(far_now(), given->timeout ? given->timeout : DEFAULT_TIMEOUT);
+    if (rendezvous.launch.size <= 1)
+        return run_rendezvous(agent, &rendezvous, group);
 
-    FAR_TRY(find_address(&rendezvous, given.rendezvous));
-    far_status status = run_rendezvous(agent, &rendezvous, &given, group);
+    FAR_TRY(find_address(&rendezvous));
+    far_status status = run_rendezvous(agent, &rendezvous, group);
     if (status != FAR_OK)
         far_fail(status, "at the rendezvous %s:%" PRIu32 ": %s", rendezvous.host, rendezvous.port,
                  far_last_error());
     close_listener(&rendezvous);
+    free(rendezvous.message.buffer);
     return status;
 }

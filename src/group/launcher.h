@@ -11,12 +11,6 @@ typedef struct far_job {
     uint64_t allocation; /* Slurm's job id, which a rank started over ssh lacks */
 } far_job;
 
-static inline bool far_job_is_same(const far_job *one, const far_job *other)
-{
-    return one->launch == other->launch &&
-           (one->allocation == other->allocation || !one->allocation || !other->allocation);
-}
-
 typedef struct far_launch {
     uint32_t rank;
     uint32_t size;

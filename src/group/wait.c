@@ -36,8 +36,9 @@ bool far_wait_sleeping(far_group *group, far_condition *condition, void *context
         if (now >= until)
             return false;
         far_wait_let_progress(group);
-        uint64_t next_progress =
-            group->progress ? now + far_backoff_delay(now - since, FAR_PROGRESS_PERIOD) : until;
+        uint64_t next_progress = group->options.progress
+                                     ? now + far_backoff_delay(now - since, FAR_PROGRESS_PERIOD)
+                                     : until;
         atomic_fetch_add(&rma->sleepers, 1);
         if (atomic_load(&rma->arrivals) == seen)
             far_futex_wait(&rma->arrivals, seen, far_min(until, next_progress));

@@ -31,8 +31,8 @@ static inline void far_wait_expect(const far_group *group, far_serving *serving,
 
 static inline void far_wait_let_progress(const far_group *group)
 {
-    if (group->progress)
-        group->progress(group->interrupter.context);
+    if (group->options.progress)
+        group->options.progress(group->options.context);
 }
 
 #endif

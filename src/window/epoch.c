@@ -149,14 +149,14 @@ static void fetch_lost_signal(const struct awaited *awaited)
 static far_status check_sender(far_epoch *epoch, const struct awaited *awaited, uint64_t now)
 {
     far_window *window = awaited->window;
-    if (now - epoch->waiting_since >= window->group->timeout)
+    if (now - epoch->waiting_since >= window->group->options.timeout)
         return FAR_FAIL(FAR_ERR_TIMEOUT, "it did not come within the timeout");
     if (now - epoch->checked_at < FAR_PING_PERIOD)
         return FAR_OK;
     FAR_TRY(far_collective_check_unbroken(&window->collective, awaited->rank));
     fetch_lost_signal(awaited);
     epoch->checked_at = far_now();
-    return far_interrupter_poll(&window->group->interrupter);
+    return far_check_interrupted(&window->group->options);
 }
 
 static far_status await_signal(far_epoch *epoch, struct awaited *awaited, uint64_t timeout)
@@ -187,7 +187,7 @@ static far_status await_signal(far_epoch *epoch, struct awaited *awaited, uint64
             return FAR_PENDING;
         far_sync_request_call(awaited->window->sync_words, awaited->rank, awaited->signal);
         uint64_t next_check = far_min(epoch->checked_at + FAR_PING_PERIOD,
-                                      far_after(epoch->waiting_since, group->timeout));
+                                      far_after(epoch->waiting_since, group->options.timeout));
         if (far_wait_sleeping(group, has_arrived, awaited, far_min(epoch->until, next_check)))
             return FAR_OK;
     }

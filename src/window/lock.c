@@ -334,11 +334,11 @@ static far_status wait_in_queue(far_window *window, uint32_t rank, const far_rma
     far_backoff backoff = {.spin = window->rma->agent->spin, .longest_nap = FAR_PROGRESS_PERIOD};
     for (uint64_t pinged_at = since; blocker->ticket;) {
         uint64_t now = far_now();
-        if (now - since >= window->group->timeout)
+        if (now - since >= window->group->options.timeout)
             return FAR_FAIL(FAR_ERR_TIMEOUT, "rank %" PRIu32 " has held the lock past the timeout",
                             blocker->rank);
         if (now - pinged_at >= FAR_PING_PERIOD) {
-            FAR_TRY(far_interrupter_poll(&window->group->interrupter));
+            FAR_TRY(far_check_interrupted(&window->group->options));
             FAR_TRY(check_blocker(window, rank, call));
             pinged_at = far_now(); /* or a slow ping would leave no time to ask again */
             continue;
