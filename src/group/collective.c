@@ -89,6 +89,7 @@ static bool has_arrived(void *context)
     return awaited->message;
 }
 
+/* Leaves `awaited->message` null if it fails, or if the step arrived in the sync words. */
 static far_status await_step(far_collective *collective, uint32_t from, struct awaited *awaited,
                              uint64_t deadline)
 {
@@ -113,20 +114,6 @@ static far_status await_step(far_collective *collective, uint32_t from, struct a
         }
     }
     return FAR_OK;
-}
-
-/* Leaves `*message` null if the step arrived in the sync words. */
-static far_status receive(far_collective *collective, uint32_t from, uint64_t step,
-                          uint64_t deadline, struct message **message)
-{
-    far_rma_state *rma = collective->group->rma;
-    struct awaited awaited = {rma, message_key(collective->id, step), step,
-                              .arrivals = atomic_load(&rma->arrivals) - 1};
-    if (collective->serial)
-        awaited.sync_words = FAR_CONTAINER(collective, far_window, collective)->sync_words;
-    far_status status = await_step(collective, from, &awaited, deadline);
-    *message = awaited.message;
-    return status;
 }
 
 /* ---- Exchanges ---- */
@@ -175,9 +162,14 @@ static far_status take_step(far_collective *collective, const struct step *step,
     FAR_TRY(send_step(collective, step, number, exchange_length));
     atomic_store(&collective->sent, number + 1);
 
-    struct message *message = NULL;
+    far_rma_state *rma = collective->group->rma;
+    struct awaited awaited = {rma, message_key(collective->id, number), number,
+                              .arrivals = atomic_load(&rma->arrivals) - 1};
+    if (collective->serial)
+        awaited.sync_words = FAR_CONTAINER(collective, far_window, collective)->sync_words;
     collective->failed_rank = step->from;
-    FAR_TRY(receive(collective, step->from, number, deadline, &message));
+    FAR_TRY(await_step(collective, step->from, &awaited, deadline));
+    struct message *message = awaited.message;
     if (!message)
         return FAR_OK;
     far_status status = FAR_OK;
@@ -256,16 +248,13 @@ void far_collective_break(far_collective *collective, far_status cause)
     far_unlock(&collective->lock);
 }
 
-static far_status explain_broken(const far_collective *collective)
-{
-    return far_fail(collective->failure, "an earlier collective call failed with rank %" PRIu32,
-                    collective->failed_rank);
-}
-
 /* The cause does not change once `sent` shows the break. */
 far_status far_collective_check(far_collective *collective)
 {
-    return atomic_load(&collective->sent) == FAR_SENT_BROKEN ? explain_broken(collective) : FAR_OK;
+    if (atomic_load(&collective->sent) != FAR_SENT_BROKEN)
+        return FAR_OK;
+    return far_fail(collective->failure, "an earlier collective call failed with rank %" PRIu32,
+                    collective->failed_rank);
 }
 
 far_status far_collective_synchronize(far_collective *collective, far_serving *serving,
@@ -277,13 +266,11 @@ far_status far_collective_synchronize(far_collective *collective, far_serving *s
     }
     collective->serving = serving;
     collective->loss = loss;
-    far_status status = collective->failure;
-    if (status != FAR_OK) {
-        (void)explain_broken(collective);
-    } else if ((status = gather(collective, own, all, length)) != FAR_OK) {
+    far_status status = far_collective_check(collective);
+    if (status == FAR_OK && (status = gather(collective, own, all, length)) != FAR_OK) {
         far_fail(status, "rank %" PRIu32 ": %s", collective->failed_rank, far_last_error());
         mark_broken(collective, status);
-    } else if (FAR_UNLIKELY(collective->loss.word)) {
+    } else if (status == FAR_OK && FAR_UNLIKELY(collective->loss.word)) {
         status = far_loss_raise(collective->loss);
         collective->failed_rank = collective->loss.origin;
         if (collective->serial)

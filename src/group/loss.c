@@ -37,19 +37,6 @@ far_loss far_loss_towards(const far_window *window, uint32_t rank)
     return loss_of(window->group, atomic_load(&window->targets[rank].loss));
 }
 
-far_loss far_loss_take_for_fence(far_window *window)
-{
-    far_loss loss = loss_of(window->group, atomic_load(&window->loss));
-    if (FAR_UNLIKELY(loss.word)) {
-        far_lock(&window->rma->lock);
-        for (uint32_t rank = 0; rank < window->group->size; rank++)
-            window->targets[rank].unreported = false;
-        far_dlist_remove(&window->unreported_node);
-        far_unlock(&window->rma->lock);
-    }
-    return loss;
-}
-
 static bool is_member(const far_group *group, const far_peer *peer)
 {
     for (uint32_t rank = 0; rank < group->size; rank++)
@@ -76,6 +63,17 @@ static uint32_t take_unreported(far_window *window, const far_group *group)
     if (!remains)
         far_dlist_remove(&window->unreported_node);
     return status;
+}
+
+far_loss far_loss_take_for_fence(far_window *window)
+{
+    far_loss loss = loss_of(window->group, atomic_load(&window->loss));
+    if (FAR_UNLIKELY(loss.word)) {
+        far_lock(&window->rma->lock);
+        (void)take_unreported(window, window->group);
+        far_unlock(&window->rma->lock);
+    }
+    return loss;
 }
 
 far_loss far_loss_take_for_gather(far_group *group)

@@ -85,15 +85,6 @@ static far_status query_progress(const far_collective *collective, uint32_t rank
     return FAR_OK;
 }
 
-far_status far_collective_ping(const far_collective *collective, uint32_t rank)
-{
-    far_collective_progress progress = {0};
-    FAR_TRY(query_progress(collective, rank, &progress));
-    return progress.sent == FAR_SENT_RELEASED
-               ? FAR_FAIL(FAR_ERR_PEER_LOST, "it has released the window")
-               : FAR_OK;
-}
-
 static far_status explain_absence(uint64_t sent)
 {
     return far_fail(FAR_ERR_PEER_LOST, "it has %s",
@@ -101,11 +92,11 @@ static far_status explain_absence(uint64_t sent)
                                               : "given up, since another rank has failed");
 }
 
-far_status far_collective_check_unbroken(const far_collective *collective, uint32_t rank)
+far_status far_collective_ping(const far_collective *collective, uint32_t rank, uint64_t limit)
 {
     far_collective_progress progress = {0};
     FAR_TRY(query_progress(collective, rank, &progress));
-    return progress.sent >= FAR_SENT_BROKEN ? explain_absence(progress.sent) : FAR_OK;
+    return progress.sent >= limit ? explain_absence(progress.sent) : FAR_OK;
 }
 
 far_status far_collective_check_sender(far_collective *collective, uint32_t from, uint64_t step,
@@ -118,7 +109,7 @@ far_status far_collective_check_sender(far_collective *collective, uint32_t from
         return FAR_OK;
     uint32_t suspect = (uint32_t)(progress->suspect - 1);
     far_error pinged;
-    far_error_keep(&pinged, far_collective_ping(collective, suspect));
+    far_error_keep(&pinged, far_collective_ping(collective, suspect, FAR_SENT_RELEASED));
     if (pinged.status != FAR_ERR_PEER_LOST)
         return FAR_OK;
     /* The suspect can have finished the exchange before it left only if `from` has begun it. */

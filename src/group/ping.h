@@ -19,11 +19,10 @@ typedef struct far_collective_progress {
     uint64_t suspect; /* 1 + a rank that seems lost, or 0; always 0 during an exchange */
 } far_collective_progress;
 
-/* Returns FAR_OK if the rank is alive and has not released the context's group or window. */
-far_status far_collective_ping(const far_collective *collective, uint32_t rank);
-
-/* The same, but it also fails if the rank's context is broken. */
-far_status far_collective_check_unbroken(const far_collective *collective, uint32_t rank);
+/* Fails if the rank has died, or if its `sent` has reached `limit`. So FAR_SENT_RELEASED asks
+ * whether it still has the group or window, and FAR_SENT_BROKEN also whether its context is
+ * unbroken. */
+far_status far_collective_ping(const far_collective *collective, uint32_t rank, uint64_t limit);
 
 /* Fails if the step can no longer be expected from the rank `from`. The caller zeroes `progress`
  * when a wait begins, and passes it to every check during that wait. */

@@ -153,7 +153,7 @@ static far_status check_sender(far_epoch *epoch, const struct awaited *awaited, 
         return FAR_FAIL(FAR_ERR_TIMEOUT, "it did not come within the timeout");
     if (now - epoch->checked_at < FAR_PING_PERIOD)
         return FAR_OK;
-    FAR_TRY(far_collective_check_unbroken(&window->collective, awaited->rank));
+    FAR_TRY(far_collective_ping(&window->collective, awaited->rank, FAR_SENT_BROKEN));
     fetch_lost_signal(awaited);
     epoch->checked_at = far_now();
     return far_check_interrupted(&window->group->options);

@@ -314,7 +314,8 @@ static far_status check_blocker(far_window *window, uint32_t rank, const far_rma
     if (before.rank >= window->group->size)
         return FAR_FAIL(FAR_ERR_PROTOCOL, "the lock is held by a rank that does not exist");
     far_error pinged;
-    far_error_keep(&pinged, far_collective_ping(&window->collective, before.rank));
+    far_error_keep(&pinged,
+                   far_collective_ping(&window->collective, before.rank, FAR_SENT_RELEASED));
     if (pinged.status == FAR_OK) {
         withdraw_if_abandoned(window, rank, &before);
         return FAR_OK;
