@@ -12,34 +12,26 @@
 atomic_uint far_rma_order;
 #endif
 
-static far_status dispatch(far_rma_state *rma, const far_rma_call *call)
-{
-    switch (call->header.opcode) {
-    case FAR_RMA_PUT:
-    case FAR_RMA_GET:
-    case FAR_RMA_REDUCE:
-    case FAR_RMA_COMPARE:
-        return far_access_answer(rma, call);
-    case FAR_RMA_BATCH:
-        return far_batch_answer(rma, call);
-    case FAR_RMA_SIGNAL:
-    case FAR_RMA_QUERY_SIGNAL:
-        return far_epoch_answer(rma, call);
-    case FAR_RMA_LOOK_UP:
-        return far_dynamic_answer(rma, call);
-    case FAR_RMA_LOCK:
-    case FAR_RMA_UNLOCK:
-    case FAR_RMA_QUERY_TICKET:
-        return far_lock_answer(rma, call);
-    case FAR_RMA_MESSAGE:
-        return far_collective_answer_message(rma, call);
-    case FAR_RMA_PING:
-        return far_collective_answer_ping(rma, call);
-    default:
-        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "farcopy %s knows no call of kind %u", far_version(),
-                        call->header.opcode);
-    }
-}
+/* A lock request is safe to repeat: with the same ticket it keeps its place in the queue. Whether a
+ * batch is depends on its entries, so its sender decides. */
+static const struct {
+    far_status (*answer)(far_rma_state *rma, const far_rma_call *call);
+    bool repeatable;
+} opcodes[] = {
+    [FAR_RMA_PUT] = {far_access_answer, true},
+    [FAR_RMA_GET] = {far_access_answer, true},
+    [FAR_RMA_REDUCE] = {far_access_answer, false},
+    [FAR_RMA_COMPARE] = {far_access_answer, false},
+    [FAR_RMA_LOOK_UP] = {far_dynamic_answer, true},
+    [FAR_RMA_LOCK] = {far_lock_answer, true},
+    [FAR_RMA_UNLOCK] = {far_lock_answer, false},
+    [FAR_RMA_MESSAGE] = {far_collective_answer_message, false},
+    [FAR_RMA_PING] = {far_collective_answer_ping, true},
+    [FAR_RMA_QUERY_TICKET] = {far_lock_answer, true},
+    [FAR_RMA_BATCH] = {far_batch_answer, false},
+    [FAR_RMA_SIGNAL] = {far_epoch_answer, true},
+    [FAR_RMA_QUERY_SIGNAL] = {far_epoch_answer, true},
+};
 
 static far_status answer(far_service *service, const void *message, size_t length, void *reply,
                          size_t reply_length)
@@ -51,9 +43,13 @@ static far_status answer(far_service *service, const void *message, size_t lengt
     memcpy(&call.header, message, sizeof call.header);
     call.body = (const char *)message + sizeof call.header;
     call.body_length = length - sizeof call.header;
+    unsigned opcode = call.header.opcode;
+    if (opcode >= FAR_COUNT(opcodes) || !opcodes[opcode].answer)
+        return FAR_FAIL(FAR_ERR_UNSUPPORTED, "farcopy %s knows no call of kind %u", far_version(),
+                        opcode);
 
     far_rma_show_order();
-    far_status status = dispatch(rma, &call);
+    far_status status = opcodes[opcode].answer(rma, &call);
     far_rma_show_order();
     return status;
 }
@@ -92,14 +88,6 @@ far_status far_rma_state_of(far_agent *agent, far_rma_state **rma)
     return FAR_OK;
 }
 
-/* A lock request is safe to repeat: with the same ticket it keeps its place in the queue. */
-static bool is_repeatable(far_rma_opcode opcode)
-{
-    return opcode == FAR_RMA_PUT || opcode == FAR_RMA_GET || opcode == FAR_RMA_LOOK_UP ||
-           opcode == FAR_RMA_LOCK || opcode == FAR_RMA_PING || opcode == FAR_RMA_QUERY_TICKET ||
-           opcode == FAR_RMA_SIGNAL || opcode == FAR_RMA_QUERY_SIGNAL;
-}
-
 far_status far_rma_call_make(far_peer *peer, const far_rma_call *call, far_transfer **transfer)
 {
     far_rma_show_order();
@@ -109,7 +97,7 @@ far_status far_rma_call_make(far_peer *peer, const far_rma_call *call, far_trans
                           call->body_length,
                           call->reply,
                           call->reply_length,
-                          is_repeatable(call->header.opcode)};
+                          opcodes[call->header.opcode].repeatable};
     return far_call_make(peer, &core_call, transfer);
 }
 

@@ -39,21 +39,6 @@ static far_region *extract(far_window *window, uint64_t address)
     return region;
 }
 
-static far_status find_attached(far_rma_state *rma, uint64_t id, uint64_t address, uint64_t length,
-                                far_region_view *view)
-{
-    far_window *window = NULL;
-    FAR_TRY(far_window_find(rma, id, &window));
-    size_t at = far_regions_upper_bound(window->attached, window->attached_count, address);
-    const far_region *region = at ? window->attached[at - 1] : NULL;
-    if (!region || !far_within(address - region->view.address, length, region->view.length))
-        return FAR_FAIL(FAR_ERR_RANGE,
-                        "%" PRIu64 " bytes at 0x%" PRIx64 " are not inside one attached range",
-                        length, address);
-    *view = region->view;
-    return FAR_OK;
-}
-
 far_status far_window_attach(far_window *window, void *address, size_t length)
 {
     FAR_CHECK_HANDLE(window);
@@ -81,13 +66,19 @@ far_status far_window_detach(far_window *window, void *address)
     return FAR_OK;
 }
 
-far_status far_dynamic_find(far_rma_state *rma, uint64_t window, uint64_t address, uint64_t length,
+far_status far_dynamic_find(far_rma_state *rma, uint64_t id, uint64_t address, uint64_t length,
                             far_region_view *view)
 {
-    far_lock(&rma->lock);
-    far_status status = find_attached(rma, window, address, length, view);
+    far_window *window = NULL;
+    FAR_TRY(far_window_find_and_lock(rma, id, &window));
+    size_t at = far_regions_upper_bound(window->attached, window->attached_count, address);
+    *view = at ? window->attached[at - 1]->view : (far_region_view){0};
     far_unlock(&rma->lock);
-    return status;
+    if (!at || !far_within(address - view->address, length, view->length))
+        return FAR_FAIL(FAR_ERR_RANGE,
+                        "%" PRIu64 " bytes at 0x%" PRIx64 " are not inside one attached range",
+                        length, address);
+    return FAR_OK;
 }
 
 far_status far_dynamic_answer(far_rma_state *rma, const far_rma_call *call)
@@ -133,22 +124,6 @@ static void remember(far_window *window, uint32_t rank, const far_region_view *v
     far_write_unlock(&window->mappings_lock);
 }
 
-static bool recall(far_window *window, uint32_t rank, uint64_t address, uint64_t length,
-                   far_region_view *view)
-{
-    bool found = false;
-    far_read_lock(&window->mappings_lock);
-    const struct far_known_ranges *known = window->targets[rank].known_ranges;
-    for (size_t i = 0; known && !found && i < FAR_COUNT(known->ranges); i++) {
-        far_block range = known->ranges[i];
-        if ((found = far_within(address - range.address, length, range.length)))
-            *view = (far_region_view){
-                .address = range.address, .length = range.length, .kind = FAR_KIND_HOST};
-    }
-    far_read_unlock(&window->mappings_lock);
-    return found;
-}
-
 far_status far_dynamic_look_up(far_window *window, uint32_t rank, uint64_t address, uint64_t length,
                                far_region_view *view)
 {
@@ -169,7 +144,15 @@ far_status far_dynamic_look_up(far_window *window, uint32_t rank, uint64_t addre
 far_status far_dynamic_locate(far_window *window, uint32_t rank, uint64_t address, uint64_t length,
                               far_region_view *view)
 {
-    return recall(window, rank, address, length, view)
-               ? FAR_OK
-               : far_dynamic_look_up(window, rank, address, length, view);
+    bool found = false;
+    far_read_lock(&window->mappings_lock);
+    const struct far_known_ranges *known = window->targets[rank].known_ranges;
+    for (size_t i = 0; known && !found && i < FAR_COUNT(known->ranges); i++) {
+        far_block range = known->ranges[i];
+        if ((found = far_within(address - range.address, length, range.length)))
+            *view = (far_region_view){
+                .address = range.address, .length = range.length, .kind = FAR_KIND_HOST};
+    }
+    far_read_unlock(&window->mappings_lock);
+    return found ? FAR_OK : far_dynamic_look_up(window, rank, address, length, view);
 }

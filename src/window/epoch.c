@@ -43,16 +43,16 @@ far_status far_epoch_answer(far_rma_state *rma, const far_rma_call *call)
     bool querying = header->opcode == FAR_RMA_QUERY_SIGNAL;
     struct latest_signal latest = {(uint32_t)header->words[1], (uint32_t)header->words[2]};
     far_window *window = NULL;
-    far_lock(&rma->lock);
-    far_status status = far_window_find(rma, header->words[0], &window);
-    if (status == FAR_OK && (call->reply_length != (querying ? sizeof latest : 0) ||
-                             header->type >= FAR_SIGNALS || header->rank >= window->group->size))
+    far_status status = FAR_OK;
+    FAR_TRY(far_window_find_and_lock(rma, header->words[0], &window));
+    if (call->reply_length != (querying ? sizeof latest : 0) || header->type >= FAR_SIGNALS ||
+        header->rank >= window->group->size) {
         status = far_rma_call_refuse(call);
-    if (status == FAR_OK && querying) {
+    } else if (querying) {
         latest.count = atomic_load(&window->targets[header->rank].signals_sent[header->type]);
         latest.loss = loss_for(window, header->rank, header->type);
         memcpy(call->reply, &latest, sizeof latest);
-    } else if (status == FAR_OK) {
+    } else {
         take_signal(window, header->rank, header->type, latest);
     }
     far_unlock(&rma->lock);

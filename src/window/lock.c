@@ -154,14 +154,12 @@ far_status far_lock_answer(far_rma_state *rma, const far_rma_call *call)
     far_window *window = NULL;
     if (call->reply_length != reply_length || (locking && !header->words[1]))
         return far_rma_call_refuse(call);
-    far_lock(&rma->lock);
-    far_status status = far_window_find(rma, header->words[0], &window);
-    if (status == FAR_OK && querying)
-        status = check_abandoned(window, header->words[1], header->words[2], &reply.loss);
-    else if (status == FAR_OK)
-        status = locking ? enqueue(window, header, &reply.blocker)
-                         : dequeue(window, header->rank, header->words[1],
-                                   (far_loss){.word = header->words[2]});
+    FAR_TRY(far_window_find_and_lock(rma, header->words[0], &window));
+    far_status status =
+        locking ? enqueue(window, header, &reply.blocker)
+        : querying
+            ? check_abandoned(window, header->words[1], header->words[2], &reply.loss)
+            : dequeue(window, header->rank, header->words[1], (far_loss){.word = header->words[2]});
     far_unlock(&rma->lock);
     if (reply_length)
         memcpy(call->reply, &reply, reply_length);
@@ -172,10 +170,8 @@ far_status far_lock_take_for_batch(far_rma_state *rma, const far_rma_header *hea
 {
     far_window *window = NULL;
     struct blocker blocker = {0};
-    far_lock(&rma->lock);
-    far_status status = far_window_find(rma, header->words[0], &window);
-    if (status == FAR_OK)
-        status = enqueue(window, header, &blocker);
+    FAR_TRY(far_window_find_and_lock(rma, header->words[0], &window));
+    far_status status = enqueue(window, header, &blocker);
     if (blocker.ticket)
         (void)dequeue(window, header->rank, header->words[1], (far_loss){0}); /* it is queued */
     far_unlock(&rma->lock);
@@ -185,10 +181,10 @@ far_status far_lock_take_for_batch(far_rma_state *rma, const far_rma_header *hea
 void far_lock_release_for_batch(far_rma_state *rma, const far_rma_header *header, far_status loss)
 {
     far_window *window = NULL;
-    far_lock(&rma->lock);
-    if (far_window_find(rma, header->words[0], &window) == FAR_OK)
-        (void)dequeue(window, header->rank, header->words[1],
-                      (far_loss){.status = loss, .origin = header->rank}); /* it is queued */
+    if (far_window_find_and_lock(rma, header->words[0], &window) != FAR_OK)
+        return;
+    (void)dequeue(window, header->rank, header->words[1],
+                  (far_loss){.status = loss, .origin = header->rank}); /* it is queued */
     far_unlock(&rma->lock);
 }
 

@@ -301,10 +301,11 @@ far_status far_window_describe(far_window *window, uint32_t rank, far_window_inf
     return far_sized_write(info, &ours, sizeof ours, "far_window_info");
 }
 
-far_status far_window_find(far_rma_state *rma, uint64_t id, far_window **window)
+far_status far_window_find_and_lock(far_rma_state *rma, uint64_t id, far_window **window)
 {
-    *window = far_table_get(&rma->windows, id);
-    return *window && (*window)->sync_words
-               ? FAR_OK
-               : FAR_FAIL(FAR_ERR_STALE, "the target has released the window");
+    far_lock(&rma->lock);
+    if ((*window = far_table_get(&rma->windows, id)) && (*window)->sync_words)
+        return FAR_OK;
+    far_unlock(&rma->lock);
+    return FAR_FAIL(FAR_ERR_STALE, "the target has released the window");
 }

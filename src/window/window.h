@@ -109,8 +109,8 @@ struct far_window {
 far_status far_window_open_region(far_agent *agent, void *address, size_t length,
                                   far_region **region);
 
-/* The caller holds the RMA state's lock. */
-far_status far_window_find(far_rma_state *rma, uint64_t id, far_window **window);
+/* Finds the window that a call names, and takes the RMA state's lock unless it fails. */
+far_status far_window_find_and_lock(far_rma_state *rma, uint64_t id, far_window **window);
 
 /* ---- dynamic.c ---- */
 
@@ -126,7 +126,7 @@ far_status far_dynamic_locate(far_window *window, uint32_t rank, uint64_t addres
                               far_region_view *view);
 
 /* The target's side of the same. */
-far_status far_dynamic_find(far_rma_state *rma, uint64_t window, uint64_t address, uint64_t length,
+far_status far_dynamic_find(far_rma_state *rma, uint64_t id, uint64_t address, uint64_t length,
                             far_region_view *view);
 far_status far_dynamic_answer(far_rma_state *rma, const far_rma_call *call);
 
