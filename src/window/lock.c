@@ -16,19 +16,14 @@
 
 enum { MAX_LOCK_REQUESTS = 1 << 20 };
 
-struct lock_request {
+/* A request for a lock, in the target's queue or on one of the origin's lists. An unlock names its
+ * ticket, since the target cannot tell that ticket from one whose grant has not yet reached another
+ * thread of the origin. */
+struct ticket {
     far_dlist node;
-    uint64_t ticket; /* unique within its rank, and never 0 */
-    uint32_t rank;
+    uint64_t number; /* unique within its origin, and never 0 */
+    uint32_t rank;   /* at the target the origin, and at the origin the target */
     bool exclusive;
-};
-
-/* A ticket of this rank. An unlock names its ticket, since the target cannot tell that ticket from
- * one whose grant has not yet reached another thread of this rank. */
-struct own_ticket {
-    far_dlist node;
-    uint64_t ticket;
-    uint32_t target;
 };
 
 /* The reply to a lock request: the head of the queue, or a ticket of 0 if the lock is granted. If
@@ -40,19 +35,18 @@ struct blocker {
 };
 
 #define DIRECT_TICKET UINT64_MAX
+#define TICKET_AT(link) FAR_CONTAINER(link, struct ticket, node)
 
 /* ---- Answering calls, under the RMA state's lock ---- */
 
-#define REQUEST_AT(link) FAR_CONTAINER(link, struct lock_request, node)
-
 /* Finds the caller's request in the queue, or appends it. */
 static far_status find_request(far_window *window, const far_rma_header *header,
-                               struct lock_request **own)
+                               struct ticket **own)
 {
     size_t count = 0;
     FAR_DLIST_EACH (node, &window->lock_queue) {
-        *own = REQUEST_AT(node);
-        if ((*own)->rank == header->rank && (*own)->ticket == header->words[1])
+        *own = TICKET_AT(node);
+        if ((*own)->rank == header->rank && (*own)->number == header->words[1])
             return FAR_OK;
         count++;
     }
@@ -60,17 +54,17 @@ static far_status find_request(far_window *window, const far_rma_header *header,
         return FAR_FAIL(FAR_ERR_LIMIT, "too many wait for the lock");
     if (!(*own = malloc(sizeof **own)))
         return FAR_FAIL_MEMORY("a lock");
-    **own = (struct lock_request){.ticket = header->words[1],
-                                  .rank = header->rank,
-                                  .exclusive = header->type == FAR_LOCK_EXCLUSIVE};
+    **own = (struct ticket){.number = header->words[1],
+                            .rank = header->rank,
+                            .exclusive = header->type == FAR_LOCK_EXCLUSIVE};
     far_dlist_append(&window->lock_queue, &(*own)->node);
     return FAR_OK;
 }
 
-static bool is_blocked_in_queue(const far_window *window, const struct lock_request *own)
+static bool is_blocked_in_queue(const far_window *window, const struct ticket *own)
 {
     for (far_dlist *node = window->lock_queue.next; node != &own->node; node = node->next)
-        if (own->exclusive || REQUEST_AT(node)->exclusive)
+        if (own->exclusive || TICKET_AT(node)->exclusive)
             return true;
     return false;
 }
@@ -82,24 +76,24 @@ static far_status enqueue(far_window *window, const far_rma_header *header, stru
             (struct blocker){.rank = window->lock_loss.origin, .loss = window->lock_loss.status};
         return FAR_OK;
     }
-    struct lock_request *own = NULL;
+    struct ticket *own = NULL;
     FAR_TRY(find_request(window, header, &own));
     uint64_t direct = atomic_fetch_or(&window->sync_words->lock, FAR_SYNC_QUEUED);
     far_rma_show_order();
     uint32_t holder = (uint32_t)(direct & FAR_SYNC_HOLDER);
     bool held_shared =
-        holder ? !(direct & FAR_SYNC_EXCLUSIVE) : !REQUEST_AT(window->lock_queue.next)->exclusive;
+        holder ? !(direct & FAR_SYNC_EXCLUSIVE) : !TICKET_AT(window->lock_queue.next)->exclusive;
     if (header->type == FAR_LOCK_PASSING && !own->exclusive && held_shared) {
         far_dlist_remove(&own->node);
         far_dlist_append(window->lock_queue.next, &own->node); /* at the head */
     }
-    const struct lock_request *head = REQUEST_AT(window->lock_queue.next);
+    const struct ticket *head = TICKET_AT(window->lock_queue.next);
     if (!is_blocked_in_queue(window, own) && (!holder || (held_shared && !own->exclusive)))
         *blocker = (struct blocker){0};
     else if (holder)
         *blocker = (struct blocker){DIRECT_TICKET, holder - 1, FAR_OK};
     else
-        *blocker = (struct blocker){head->ticket, head->rank, FAR_OK};
+        *blocker = (struct blocker){head->number, head->rank, FAR_OK};
     return FAR_OK;
 }
 
@@ -111,10 +105,9 @@ static far_status dequeue(far_window *window, uint32_t rank, uint64_t ticket, fa
         atomic_fetch_or(&window->sync_words->lock, FAR_SYNC_QUEUED); /* never cleared again */
     }
     FAR_DLIST_EACH (node, &window->lock_queue) {
-        struct lock_request *lock_request = REQUEST_AT(node);
-        if (lock_request->rank == rank && lock_request->ticket == ticket) {
+        if (TICKET_AT(node)->rank == rank && TICKET_AT(node)->number == ticket) {
             far_dlist_remove(node);
-            free(lock_request);
+            free(TICKET_AT(node));
             far_rma_show_order();
             if (far_dlist_empty(&window->lock_queue) && !window->lock_loss.word)
                 atomic_fetch_and(&window->sync_words->lock, ~FAR_SYNC_QUEUED);
@@ -136,7 +129,7 @@ static far_status check_abandoned(far_window *window, uint64_t ticket, uint64_t 
         return FAR_OK;
     }
     FAR_DLIST_EACH (node, &window->abandoned)
-        if (FAR_CONTAINER(node, struct own_ticket, node)->ticket == ticket)
+        if (TICKET_AT(node)->number == ticket)
             return FAR_OK;
     return FAR_FAIL(FAR_ERR_BUSY, "the ticket has not been given up");
 }
@@ -191,38 +184,39 @@ void far_lock_release_for_batch(far_rma_state *rma, const far_rma_header *header
 void far_lock_tickets_free(far_window *window)
 {
     FAR_DLIST_EACH (node, &window->lock_queue)
-        free(REQUEST_AT(node));
+        free(TICKET_AT(node));
     FAR_DLIST_EACH (node, &window->grants)
-        free(FAR_CONTAINER(node, struct own_ticket, node));
+        free(TICKET_AT(node));
     FAR_DLIST_EACH (node, &window->abandoned)
-        free(FAR_CONTAINER(node, struct own_ticket, node));
+        free(TICKET_AT(node));
 }
 
 /* ---- Locking and unlocking at the origin ---- */
 
-static far_status request_unlock(far_window *window, uint32_t rank, uint64_t ticket, far_loss loss)
+static far_status request_unlock(far_window *window, uint32_t rank, uint32_t holder,
+                                 uint64_t ticket, far_loss loss)
 {
-    far_rma_call call = {.header = {FAR_RMA_UNLOCK, .rank = window->group->rank,
+    far_rma_call call = {.header = {FAR_RMA_UNLOCK, .rank = holder,
                                     .words = {window->collective.id, ticket, loss.word}}};
     return far_rma_call_run(window->group->members[rank].peer, &call);
 }
 
-static void keep_ticket(far_window *window, far_dlist *tickets, struct own_ticket *own_ticket)
+static void keep_ticket(far_window *window, far_dlist *tickets, struct ticket *own)
 {
     far_lock(&window->rma->lock);
-    far_dlist_append(tickets, &own_ticket->node);
+    far_dlist_append(tickets, &own->node);
     far_unlock(&window->rma->lock);
 }
 
 /* Removes and returns the list's first ticket for `target`, or null if there is none. */
-static struct own_ticket *take_ticket(far_window *window, far_dlist *tickets, uint32_t target)
+static struct ticket *take_ticket(far_window *window, far_dlist *tickets, uint32_t target)
 {
-    struct own_ticket *found = NULL;
+    struct ticket *found = NULL;
     far_lock(&window->rma->lock);
     for (far_dlist *node = tickets->next; node != tickets && !found; node = node->next)
         /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a ticket that was freed has left the list */
-        if (FAR_CONTAINER(node, struct own_ticket, node)->target == target)
-            found = FAR_CONTAINER(node, struct own_ticket, node);
+        if (TICKET_AT(node)->rank == target)
+            found = TICKET_AT(node);
     if (found)
         far_dlist_remove(&found->node);
     far_unlock(&window->rma->lock);
@@ -231,27 +225,26 @@ static struct own_ticket *take_ticket(far_window *window, far_dlist *tickets, ui
 
 /* Takes a ticket out of the target's queue and frees it. If the ticket may still be queued, it is
  * put on the list `tickets` for another try. */
-static far_status release_ticket(far_window *window, far_dlist *tickets,
-                                 struct own_ticket *own_ticket, far_loss loss)
+static far_status release_ticket(far_window *window, far_dlist *tickets, struct ticket *own,
+                                 far_loss loss)
 {
-    far_status status = request_unlock(window, own_ticket->target, own_ticket->ticket, loss);
+    far_status status = request_unlock(window, own->rank, window->group->rank, own->number, loss);
     if (status == FAR_OK || status == FAR_ERR_INVALID)
-        free(own_ticket);
+        free(own);
     else
-        keep_ticket(window, tickets, own_ticket);
+        keep_ticket(window, tickets, own);
     return status;
 }
 
 /* An earlier unlock that failed may still have removed its ticket, so the next ticket is tried. */
 static far_status unlock_by_call(far_window *window, uint32_t rank, far_loss loss)
 {
-    for (struct own_ticket *own_ticket;
-         (own_ticket = take_ticket(window, &window->grants, rank));) {
-        far_status status = release_ticket(window, &window->grants, own_ticket, loss);
+    for (struct ticket *own; (own = take_ticket(window, &window->grants, rank));) {
+        far_status status = release_ticket(window, &window->grants, own, loss);
         if (status != FAR_ERR_INVALID)
             return status;
     }
-    return request_unlock(window, rank, 0, loss);
+    return request_unlock(window, rank, window->group->rank, 0, loss);
 }
 
 /* If the unlock fails, the next rank that waits for the lock delivers the loss to the target. */
@@ -267,9 +260,8 @@ static far_status unlock_with_loss(far_window *window, uint32_t rank, far_loss l
 
 static far_status withdraw_abandoned(far_window *window, uint32_t rank)
 {
-    for (struct own_ticket *own_ticket;
-         (own_ticket = take_ticket(window, &window->abandoned, rank));) {
-        far_status status = release_ticket(window, &window->abandoned, own_ticket, (far_loss){0});
+    for (struct ticket *own; (own = take_ticket(window, &window->abandoned, rank));) {
+        far_status status = release_ticket(window, &window->abandoned, own, (far_loss){0});
         if (status != FAR_OK && status != FAR_ERR_INVALID)
             return status;
     }
@@ -280,17 +272,13 @@ static far_status withdraw_abandoned(far_window *window, uint32_t rank)
  * here only means that the next check tries again. */
 static void withdraw_if_abandoned(far_window *window, uint32_t rank, const struct blocker *blocker)
 {
-    const far_member *members = window->group->members;
     far_loss loss = {0};
     far_rma_call call = {
         .header = {FAR_RMA_QUERY_TICKET, .words = {window->collective.id, blocker->ticket, rank}},
         .reply = &loss,
         .reply_length = sizeof loss};
-    if (far_rma_call_run(members[blocker->rank].peer, &call) != FAR_OK)
-        return;
-    call = (far_rma_call){.header = {FAR_RMA_UNLOCK, .rank = blocker->rank,
-                                     .words = {window->collective.id, blocker->ticket, loss.word}}};
-    (void)far_rma_call_run(members[rank].peer, &call);
+    if (far_rma_call_run(window->group->members[blocker->rank].peer, &call) == FAR_OK)
+        (void)request_unlock(window, rank, blocker->rank, blocker->ticket, loss);
 }
 
 static far_status request_lock(far_window *window, uint32_t rank, const far_rma_call *call)
@@ -353,10 +341,10 @@ far_status far_lock_acquire(far_window *window, uint32_t rank, far_lock_mode mod
         return FAR_OK;
     FAR_TRY(withdraw_abandoned(window, rank));
     uint64_t ticket = atomic_fetch_add(&window->last_ticket, 1) + 1;
-    struct own_ticket *own_ticket = malloc(sizeof *own_ticket);
-    if (!own_ticket)
+    struct ticket *own = malloc(sizeof *own);
+    if (!own)
         return FAR_FAIL_MEMORY("a lock");
-    *own_ticket = (struct own_ticket){.ticket = ticket, .target = rank};
+    *own = (struct ticket){.number = ticket, .rank = rank};
     struct blocker blocker = {0};
     far_rma_call call = {.header = {FAR_RMA_LOCK, (uint8_t)mode, .rank = window->group->rank,
                                     .words = {window->collective.id, ticket}},
@@ -365,9 +353,9 @@ far_status far_lock_acquire(far_window *window, uint32_t rank, far_lock_mode mod
     far_error waited;
     far_error_keep(&waited, wait_in_queue(window, rank, &call));
     if (waited.status == FAR_OK)
-        keep_ticket(window, &window->grants, own_ticket);
+        keep_ticket(window, &window->grants, own);
     else /* the target may be what has failed */
-        (void)release_ticket(window, &window->abandoned, own_ticket, (far_loss){0});
+        (void)release_ticket(window, &window->abandoned, own, (far_loss){0});
     return far_error_raise(&waited);
 }
 
