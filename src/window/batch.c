@@ -239,15 +239,12 @@ static void arm_timer(far_window *window)
     far_agent *agent = window->rma->agent;
     if (atomic_load(&timer->armed) || !far_gate_enter(&agent->open))
         return;
-    if (atomic_exchange(&timer->armed, true))
+    if (atomic_exchange(&timer->armed, true)) {
         far_gate_leave(&agent->open);
-    else
-        far_loop_defer(agent->loop, &timer->task, TIMER_PERIOD);
-}
-
-void far_batches_init(far_window *window)
-{
-    window->batch_timer.task.run = on_timer;
+        return;
+    }
+    timer->task.run = on_timer;
+    far_loop_defer(agent->loop, &timer->task, TIMER_PERIOD);
 }
 
 /* A timer that is armed and not queued is just about to run. */

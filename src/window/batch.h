@@ -65,7 +65,6 @@ far_status far_batches_send(far_window *window, uint32_t rank, bool local);
  * unlock as usual. Otherwise the operations under the lock have ended. */
 far_status far_batch_unlock(far_window *window, uint32_t rank, bool *held);
 
-void far_batches_init(far_window *window);
 void far_batches_stop_timer(far_window *window);
 void far_batches_free(far_window *window);
 

@@ -82,34 +82,23 @@ static void destroy(far_window *window)
     far_group_drop(group);
 }
 
-/* The window's serial is used up even on failure, to stay in step with the other ranks. */
-static far_status register_window(far_group *group, far_window **window)
+/* The window can be destroyed even after a failure. */
+static far_status register_window(far_window *window, far_group *group)
 {
     far_rma_state *rma = group->rma;
-    far_window *made = calloc(1, size_for(group));
-    far_lock(&rma->lock);
-    uint64_t serial = ++group->windows_made;
-    far_status status = made ? far_table_reserve(&rma->windows, 1) : FAR_ERR_NO_MEMORY;
-    if (status == FAR_OK) {
-        made->group = group;
-        made->rma = rma;
-        made->fork_epoch = group->fork_epoch;
-        far_collective_init(&made->collective, group, serial);
-        far_batches_init(made);
-        far_dlist_init(&made->lock_queue);
-        far_dlist_init(&made->grants);
-        far_dlist_init(&made->abandoned);
-        far_dlist_init(&made->unreported_node);
-        (void)far_table_put(&rma->windows, made->collective.id, made); /* has room */
-    }
-    far_unlock(&rma->lock);
-    if (status != FAR_OK) {
-        free(made);
-        return FAR_FAIL_MEMORY("a window");
-    }
     far_refs_hold(&group->refs);
-    *window = made;
-    return FAR_OK;
+    window->group = group;
+    window->rma = rma;
+    window->fork_epoch = group->fork_epoch;
+    far_dlist_init(&window->lock_queue);
+    far_dlist_init(&window->grants);
+    far_dlist_init(&window->abandoned);
+    far_dlist_init(&window->unreported_node);
+    far_lock(&rma->lock);
+    far_collective_init(&window->collective, group, ++group->windows_made);
+    far_status status = far_table_put(&rma->windows, window->collective.id, window);
+    far_unlock(&rma->lock);
+    return status;
 }
 
 static far_status init_sync_words(far_window *window)
@@ -172,9 +161,8 @@ static far_status take_parts(far_window *window, const struct part *parts)
 
 /* A rank whose own set-up has failed still takes part, so that the group stays usable. */
 static far_status exchange_parts(far_window *window, enum flavor flavor, uint16_t tag,
-                                 far_status own_status)
+                                 far_status own_status, struct part *parts)
 {
-    far_group *group = window->group;
     far_error own_error;
     far_error_keep(&own_error, own_status);
     struct part own = {.status = own_status, .flavor = (uint16_t)flavor, .tag = tag};
@@ -183,30 +171,26 @@ static far_status exchange_parts(far_window *window, enum flavor flavor, uint16_
     if (window->sync_region)
         export_region(own.sync_words, window->sync_region);
 
-    struct part *parts = calloc(group->size, sizeof *parts);
-    if (!parts) {
-        far_collective_break(&group->collective, FAR_ERR_NO_MEMORY);
-        return FAR_FAIL_MEMORY("a window");
-    }
-    far_status status = far_collective_gather(&group->collective, &own, parts, sizeof own);
-    if (own_status != FAR_OK)
-        status = far_error_raise(&own_error);
-    else if (status == FAR_OK)
-        status = take_parts(window, parts);
-    free(parts);
-    return status;
+    far_status status = far_collective_gather(&window->group->collective, &own, parts, sizeof own);
+    FAR_TRY(far_error_raise(&own_error));
+    return status == FAR_OK ? take_parts(window, parts) : status;
 }
 
 static far_status create(far_group *group, enum flavor flavor, void *address, size_t length,
                          uint16_t tag, far_window **window)
 {
-    far_window *made = NULL;
-    far_status status = register_window(group, &made);
-    if (status != FAR_OK) {
-        far_collective_break(&group->collective, status);
-        return status;
+    far_window *made = calloc(1, size_for(group));
+    struct part *parts = made ? calloc(group->size, sizeof *parts) : NULL;
+    if (!parts) {
+        free(made);
+        far_collective_break(&group->collective, FAR_ERR_NO_MEMORY);
+        return FAR_FAIL_MEMORY("a window");
     }
-    status = exchange_parts(made, flavor, tag, init_memory(made, flavor, address, length));
+    far_status status = register_window(made, group);
+    if (status == FAR_OK)
+        status = init_memory(made, flavor, address, length);
+    status = exchange_parts(made, flavor, tag, status, parts);
+    free(parts);
     if (status != FAR_OK) {
         destroy(made);
         return status;
