@@ -93,16 +93,21 @@ static far_status hold_region(far_peer *peer, far_operation operation, const far
     return FAR_OK;
 }
 
+/* A transfer needs the region's key, which a remembered range of a dynamic window lacks. */
 static far_status begin_transfer(far_window *window, uint32_t rank, const far_location *location,
                                  far_operation operation, far_block origin, far_request **request)
 {
+    far_region_view view = *location->view;
+    uint64_t address = view.address + location->offset;
+    if (!view.key)
+        FAR_TRY(far_dynamic_look_up(window, rank, address, origin.length, &view));
     far_peer *peer = window->group->members[rank].peer;
     far_region *region = NULL;
     far_pending pending = {.rank = rank,
                            .worker = far_worker_number(),
                            .effect = operation == FAR_READ ? FAR_READS : FAR_WRITES};
-    FAR_TRY(hold_region(peer, operation, location->view, &region));
-    far_status status = far_transfer_create_within(peer, region, location->offset, operation,
+    FAR_TRY(hold_region(peer, operation, &view, &region));
+    far_status status = far_transfer_create_within(peer, region, address - view.address, operation,
                                                    &origin, &pending.transfer);
     far_region_drop(region);
     FAR_TRY(status);
@@ -125,13 +130,7 @@ far_status far_access_begin(far_window *window, uint32_t rank, const far_locatio
 {
     if (hosts && origin.length <= MAX_BYTES_BY_CALL)
         return begin_call(window, rank, location, call_for(operation, origin), request);
-    if (location->view->key)
-        return begin_transfer(window, rank, location, operation, origin, request);
-    uint64_t address = location->view->address + location->offset;
-    far_location keyed = {.view = &keyed.looked_up};
-    FAR_TRY(far_dynamic_look_up(window, rank, address, origin.length, &keyed.looked_up));
-    keyed.offset = address - keyed.view->address;
-    return begin_transfer(window, rank, &keyed, operation, origin, request);
+    return begin_transfer(window, rank, location, operation, origin, request);
 }
 
 /* Under a deferred lock an operation goes as one with layouts, which can wait in a batch. */
@@ -176,7 +175,7 @@ move(far_window *window, far_operation operation, const void *address, size_t le
     bool hosts = kind == FAR_KIND_HOST && location.view->kind == FAR_KIND_HOST;
     if (!length || (hosts && access_directly(window, rank, &location, &call) == FAR_OK)) {
         if (request)
-            *request = far_request_done();
+            *request = &far_request_done;
         return FAR_OK;
     }
     if (hosts && !request && far_batch_should_collect(window, rank, length))

@@ -54,33 +54,17 @@ static far_target *target_of(const far_window_batch *batch)
 
 static far_status find_batch(far_window *window, uint32_t rank, far_window_batch **batch)
 {
-    far_window_batch *found = atomic_load(&window->targets[rank].batch);
-    if (!found) {
-        far_window_batch *made = calloc(1, sizeof *made);
-        if (!made)
-            return FAR_FAIL_MEMORY("an operation");
-        made->window = window;
-        made->rank = rank;
-        far_lock(&window->rma->lock);
-        if (!(found = atomic_load(&window->targets[rank].batch))) {
-            made->next = atomic_load(&window->batches);
-            atomic_store(&window->batches, made);
-            atomic_store(&window->targets[rank].batch, made);
-            found = made;
-            made = NULL;
-        }
-        far_unlock(&window->rma->lock);
-        free(made);
+    far_target *target = &window->targets[rank];
+    if ((*batch = atomic_load(&target->batch)))
+        return FAR_OK;
+    far_lock(&window->rma->lock);
+    if (!(*batch = atomic_load(&target->batch)) && (*batch = malloc(sizeof **batch))) {
+        **batch = (far_window_batch){window, rank, .next = atomic_load(&window->batches)};
+        atomic_store(&window->batches, *batch);
+        atomic_store(&target->batch, *batch);
     }
-    *batch = found;
-    return FAR_OK;
-}
-
-static far_status lock_batch(far_window *window, uint32_t rank, far_window_batch **batch)
-{
-    FAR_TRY(find_batch(window, rank, batch));
-    far_lock(&(*batch)->lock);
-    return FAR_OK;
+    far_unlock(&window->rma->lock);
+    return *batch ? FAR_OK : FAR_FAIL_MEMORY("an operation");
 }
 
 /* Publishes the batch's state for the threads that look at it without the lock. */
@@ -270,7 +254,8 @@ far_status far_batch_begin(far_window *window, uint32_t rank, far_request **requ
                            far_window_batch **batch)
 {
     far_window_batch *locked = NULL;
-    FAR_TRY(lock_batch(window, rank, &locked));
+    FAR_TRY(find_batch(window, rank, &locked));
+    far_lock(&locked->lock);
     unsigned worker = far_worker_number();
     /* A failure that a request has reported reaches no flush, so a request shares no call. */
     far_status status =
@@ -400,7 +385,8 @@ bool far_batch_is_idle(far_window *window, uint32_t rank)
 far_status far_batch_bypass(far_window *window, uint32_t rank, bool ordered)
 {
     far_window_batch *batch = NULL;
-    FAR_TRY(lock_batch(window, rank, &batch));
+    FAR_TRY(find_batch(window, rank, &batch));
+    far_lock(&batch->lock);
     far_status status = send(batch);
     if (ordered && status == FAR_OK)
         (void)atomics_have_ended(batch, true);
@@ -438,6 +424,8 @@ static far_status flush_batch(far_window_batch *batch, bool takes_lock)
 
 far_status far_batches_send(far_window *window, uint32_t rank, bool local)
 {
+    uint32_t flushes = atomic_load_explicit(&window->flushes, memory_order_relaxed);
+    atomic_store_explicit(&window->flushes, flushes + 1, memory_order_relaxed);
     if (rank != FAR_ALL_RANKS) {
         bool takes_lock = !local && far_lock_is_deferred(window, rank);
         if (!takes_lock && !atomic_load(&window->unsent))

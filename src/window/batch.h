@@ -43,12 +43,6 @@ far_status far_batch_end(far_window_batch *batch, far_status status, bool collec
  * thus keep to calls of their own. */
 bool far_batch_should_collect(far_window *window, uint32_t rank, uint64_t bytes);
 
-static inline void far_batches_note_flush(far_window *window)
-{
-    uint32_t flushes = atomic_load_explicit(&window->flushes, memory_order_relaxed);
-    atomic_store_explicit(&window->flushes, flushes + 1, memory_order_relaxed);
-}
-
 /* Returns whether an atomic that begins now can bypass the rank's batch. Waits for nothing. */
 bool far_batch_is_idle(far_window *window, uint32_t rank);
 

@@ -30,12 +30,7 @@ struct far_request {
     bool reported_to_other;
 };
 
-static far_request done;
-
-far_request *far_request_done(void)
-{
-    return &done;
-}
+far_request far_request_done;
 
 static void drop(far_request *request)
 {
@@ -143,11 +138,9 @@ far_status far_pending_start(far_window *window, const far_pending *operation,
     unsigned number = operation->worker;
     far_pending_list *pending = &rma->pending_lists[number];
     far_request *made = malloc(sizeof *made);
-    far_status status = FAR_ERR_NO_MEMORY;
-    if (made)
+    far_status status = made ? FAR_OK : FAR_FAIL_MEMORY("an operation");
+    if (status == FAR_OK)
         status = far_transfer_post(transfer);
-    else
-        far_fail(status, "out of memory for an operation");
     if (status != FAR_OK) {
         (void)far_transfer_release(transfer); /* cannot fail; keeps the error message */
         far_replies_free(operation->replies);
@@ -215,7 +208,7 @@ static void report(far_request *request, far_status status)
 /* An operation of several parts has ended only when all have, even if one has failed. */
 far_status far_request_wait(far_request *request, uint64_t timeout)
 {
-    if (request == &done)
+    if (request == &far_request_done)
         return FAR_OK;
     FAR_CHECK_HANDLE(request);
     uint64_t until = request->earlier ? far_after(far_now(), timeout) : 0;
@@ -236,7 +229,7 @@ far_status far_request_wait(far_request *request, uint64_t timeout)
 
 far_status far_request_release(far_request *request)
 {
-    if (request == &done)
+    if (request == &far_request_done)
         return FAR_OK;
     FAR_CHECK_HANDLE(request);
     drop(request);
@@ -250,7 +243,7 @@ struct flush {
     uint32_t rank;
     enum { AT_TARGET, LOCAL, CANCEL } mode;
     far_serving *serving; /* null under CANCEL */
-    far_error failure;    /* the first failure found */
+    far_error *failure;   /* gets the first failure, unless it has one */
 };
 
 static bool covers(const struct flush *flush, const far_request *request, bool own)
@@ -277,7 +270,7 @@ static far_request *next_covered(const struct flush *flush, far_pending_list *pe
     return NULL;
 }
 
-static void flush_list(struct flush *flush, far_pending_list *pending, bool own)
+static void flush_list(const struct flush *flush, far_pending_list *pending, bool own)
 {
     far_request *request;
     far_lock(&pending->lock);
@@ -293,9 +286,9 @@ static void flush_list(struct flush *flush, far_pending_list *pending, bool own)
             if (status == FAR_OK)
                 note_status(request, status);
         }
-        if (status != FAR_OK && flush->failure.status == FAR_OK)
-            far_error_keep(&flush->failure, far_fail(status, "rank %" PRIu32 ": %s", request->rank,
-                                                     far_last_error()));
+        if (status != FAR_OK && flush->failure->status == FAR_OK)
+            far_error_keep(flush->failure, far_fail(status, "rank %" PRIu32 ": %s", request->rank,
+                                                    far_last_error()));
         if (own)
             retire(request);
         else if (status != FAR_OK)
@@ -305,33 +298,23 @@ static void flush_list(struct flush *flush, far_pending_list *pending, bool own)
     far_unlock(&pending->lock);
 }
 
-static far_status flush_lists(far_window *window, uint32_t rank, unsigned mode,
-                              far_serving *serving)
+static void flush_lists(const struct flush *flush)
 {
-    far_rma_state *rma = window->rma;
-    struct flush flush;
-    flush.window = window;
-    flush.rank = rank;
-    flush.mode = mode;
-    flush.serving = serving;
-    flush.failure.status = FAR_OK;
+    far_rma_state *rma = flush->window->rma;
     unsigned own = far_worker_number();
     for (uint64_t used = atomic_load(&rma->pending_lists_used); used; used &= used - 1) {
         unsigned number = (unsigned)__builtin_ctzll(used);
-        flush_list(&flush, &rma->pending_lists[number], number == own || mode == CANCEL);
+        flush_list(flush, &rma->pending_lists[number], number == own || flush->mode == CANCEL);
     }
-    return far_error_raise(&flush.failure);
 }
 
 static far_status send_and_flush(far_window *window, uint32_t rank, bool local,
                                  far_serving *serving)
 {
-    far_error sent;
-    far_batches_note_flush(window);
-    far_error_keep(&sent, far_batches_send(window, rank, local));
-    far_status status = flush_lists(window, rank, local ? LOCAL : AT_TARGET, serving);
-    FAR_TRY(far_error_raise(&sent));
-    return status;
+    far_error failure;
+    far_error_keep(&failure, far_batches_send(window, rank, local));
+    flush_lists(&(struct flush){window, rank, local ? LOCAL : AT_TARGET, serving, &failure});
+    return far_error_raise(&failure);
 }
 
 /* Direct accesses are complete when they return, and only have to be ordered before later ones. On
@@ -398,5 +381,6 @@ void far_pending_settle(far_window *window, uint32_t rank)
 
 void far_pending_cancel(far_window *window)
 {
-    (void)flush_lists(window, FAR_ALL_RANKS, CANCEL, NULL);
+    far_error ignored = {.status = FAR_OK};
+    flush_lists(&(struct flush){window, FAR_ALL_RANKS, CANCEL, NULL, &ignored});
 }

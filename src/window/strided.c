@@ -241,7 +241,7 @@ static far_status run(struct operation *operation, far_request **request)
         status = end_batch(operation, for_each_piece(operation, begin_piece, NULL));
     operation->joined = NULL;
     if (status == FAR_OK && request)
-        *request = joined ? joined : far_request_done();
+        *request = joined ? joined : &far_request_done;
     else if (joined)
         (void)far_request_release(joined); /* fails only for a bad handle */
     return status == FAR_OK ? FAR_OK : abandon(operation, status);
@@ -328,7 +328,7 @@ far_status far_window_accumulate_ordered(far_window *window, const far_accumulat
     bool fetches = given->result || given->result_layout.run_count;
     far_status status = accumulate_block(window, given, fetches, rank, offset);
     if (status == FAR_OK && request)
-        *request = far_request_done();
+        *request = &far_request_done;
     if (status != FAR_PENDING)
         return given->reduction == FAR_KEEP ? status : far_note_if_lost(window, rank, status);
     struct operation operation = {

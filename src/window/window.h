@@ -160,8 +160,8 @@ void far_mapping_close(far_mapping *mapping);
 
 /* ---- pending.c ---- */
 
-/* Returns the shared request that stands for any operation that completed at once. */
-far_request *far_request_done(void);
+/* The shared request that stands for any operation that completed at once. */
+extern far_request far_request_done;
 
 typedef enum far_effect {
     FAR_READS,
