@@ -226,20 +226,16 @@ WORD_REDUCER(64)
 
 /* ---- Sums of many words ---- */
 
-#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
 typedef uint64_t integer_lanes __attribute__((vector_size(16)));
 typedef double double_lanes __attribute__((vector_size(16)));
 
-static inline integer_lanes add_lanes(integer_lanes a, integer_lanes b, far_type type)
+/* On x86 this sums two words with each locked instruction, which is atomic against those on one
+ * word. A pair must be aligned to 16 bytes. */
+static void sum_many(uint8_t *target, const uint8_t *operands, size_t length, far_type type)
 {
-    return type == FAR_DOUBLE ? (integer_lanes)((double_lanes)a + (double_lanes)b) : a + b;
-}
-
-/* Sums two words with each locked instruction, which is atomic against those on one word. `target`
- * is aligned to 16 bytes. Returns the number of bytes that it has done. */
-static size_t sum_pairs(uint8_t *target, const uint8_t *operands, size_t length, far_type type)
-{
-    size_t at = 0;
+    size_t at = (uintptr_t)target % 16;
+    reduce_64(target, operands, NULL, at, type, FAR_SUM);
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
     for (; length - at >= sizeof(integer_lanes); at += sizeof(integer_lanes)) {
         volatile integer_lanes *pair = (void *)(target + at);
         integer_lanes operand;
@@ -247,7 +243,9 @@ static size_t sum_pairs(uint8_t *target, const uint8_t *operands, size_t length,
         bool stored;
         do { /* NOLINT(bugprone-infinite-loop): the instruction sets `stored`. */
             integer_lanes old = *pair;
-            integer_lanes sum = add_lanes(old, operand, type);
+            integer_lanes sum = type == FAR_DOUBLE
+                                    ? (integer_lanes)((double_lanes)old + (double_lanes)operand)
+                                    : old + operand;
             uint64_t low = old[0];
             uint64_t high = old[1];
             __asm__ volatile("lock cmpxchg16b %1"
@@ -256,22 +254,8 @@ static size_t sum_pairs(uint8_t *target, const uint8_t *operands, size_t length,
                              : "memory");
         } while (!stored);
     }
-    return at;
-}
-#else
-static size_t sum_pairs(uint8_t *target, const uint8_t *operands, size_t length, far_type type)
-{
-    (void)target, (void)operands, (void)length, (void)type;
-    return 0;
-}
 #endif
-
-static void sum_many(uint8_t *target, const uint8_t *operands, size_t length, far_type type)
-{
-    size_t done = (uintptr_t)target % 16;
-    reduce_64(target, operands, NULL, done, type, FAR_SUM);
-    done += sum_pairs(target + done, operands + done, length - done, type);
-    reduce_64(target + done, operands + done, NULL, length - done, type, FAR_SUM);
+    reduce_64(target + at, operands + at, NULL, length - at, type, FAR_SUM);
 }
 
 /* ---- Any element ---- */
