@@ -22,6 +22,7 @@ struct request {
     MPI_Request handle;
     MPI_Win win;
     int error;
+    atomic_bool claimed; /* a thread is testing the operation, or has completed the request */
 };
 
 static far_mutex lock = FAR_MUTEX_INIT;
@@ -100,7 +101,7 @@ int far_mpi_request_make(const far_mpi_window *window, far_request *operation, M
     return far_mpi_finish(window, status, MPI_ERR_REQUEST);
 }
 
-/* ---- Completing. MPI lets only one thread at a time test or wait for a request ---- */
+/* ---- Completing ---- */
 
 static struct request *find_pending(MPI_Request handle)
 {
@@ -112,12 +113,17 @@ static struct request *find_pending(MPI_Request handle)
     return request;
 }
 
-/* Returns whether the operation has ended within `timeout`. */
+/* Returns whether this thread has seen the operation end within `timeout`. Only one thread may test
+ * or wait for a request, but several may be in MPI_Request_get_status together. */
 static bool try_complete(struct request *request, uint64_t timeout)
 {
-    far_status status = far_request_wait(request->operation, timeout);
-    if (status == FAR_PENDING)
+    if (atomic_exchange(&request->claimed, true))
         return false;
+    far_status status = far_request_wait(request->operation, timeout);
+    if (status == FAR_PENDING) {
+        request->claimed = false;
+        return false;
+    }
     const far_mpi_window *window = far_mpi_window_find(request->win);
     request->error = window ? far_mpi_finish(window, status, MPI_ERR_REQUEST)
                             : far_mpi_class_of(status, MPI_ERR_REQUEST);
@@ -139,8 +145,8 @@ static bool test_operations(int count, const MPI_Request *handles)
 static void wait_for_operations(int count, const MPI_Request *handles)
 {
     for (int i = 0; pending_count && handles && i < count; i++) {
-        struct request *request = find_pending(handles[i]);
-        while (request && !try_complete(request, PROGRESS_PERIOD))
+        struct request *request;
+        while ((request = find_pending(handles[i])) && !try_complete(request, PROGRESS_PERIOD))
             far_mpi_progress();
     }
 }

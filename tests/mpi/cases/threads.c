@@ -106,8 +106,41 @@ static void a_thread_does_not_wait_for_the_lock_of_another(void)
     window_close(&window);
 }
 
+static void *ask_until_complete(void *request)
+{
+    for (int done = 0; !done;)
+        MPI_Request_get_status(*(MPI_Request *)request, &done, MPI_STATUS_IGNORE);
+    return NULL;
+}
+
+/* Unlike a test or a wait, this call leaves the request alone, so threads may make it together. */
+static void threads_ask_for_the_status_of_one_request(void)
+{
+    enum { WORDS = 1 << 18 };
+    struct window window = window_open(MPI_COMM_WORLD, WORDS);
+    int64_t *got = malloc(WORDS * sizeof *got);
+    MPI_Win_lock_all(0, window.win);
+    for (int round = 0; rank == 0 && round < THREAD_ROUNDS; round++) {
+        MPI_Request request;
+        pthread_t threads[THREADS];
+        got[WORDS - 1] = -1;
+        MPI_Rget(got, WORDS, MPI_INT64_T, next, at(&window, next, 0), WORDS, MPI_INT64_T,
+                 window.win, &request);
+        for (int i = 0; i < THREADS; i++)
+            CHECK(pthread_create(&threads[i], NULL, ask_until_complete, &request) == 0);
+        for (int i = 0; i < THREADS; i++)
+            pthread_join(threads[i], NULL);
+        CHECK(got[WORDS - 1] == 0);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    }
+    MPI_Win_unlock_all(window.win);
+    free(got);
+    window_close(&window);
+}
+
 const struct test_case thread_cases[] = {
     EVERY_FLAVOR(threads_share_a_window),
     EVERY_FLAVOR(a_thread_does_not_wait_for_the_lock_of_another),
+    ONCE(threads_ask_for_the_status_of_one_request),
     {0},
 };
