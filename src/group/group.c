@@ -1,6 +1,6 @@
 #include "group/group.h"
 
-#include "util/sized.h"
+#include <farcopy/backend/sized.h>
 
 #include <stdlib.h>
 #include <string.h>

@@ -5,12 +5,12 @@
 
 #include "group/launcher.h"
 #include "net/exchange/exchange.h"
-#include "util/sized.h"
 
 #include <farcopy/backend/array.h>
 #include <farcopy/backend/bytes.h>
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/parse.h>
+#include <farcopy/backend/sized.h>
 
 #include <stdlib.h>
 

@@ -1,9 +1,8 @@
 #include "weights/member.h"
 
-#include "util/sized.h"
-
 #include <farcopy/backend/crypto.h>
 #include <farcopy/backend/parse.h>
+#include <farcopy/backend/sized.h>
 #include <farcopy/backend/thread.h>
 
 #include <openssl/crypto.h>

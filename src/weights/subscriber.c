@@ -1,6 +1,6 @@
 #include "weights/subscriber.h"
 
-#include "util/sized.h"
+#include <farcopy/backend/sized.h>
 
 #include <stdlib.h>
 #include <unistd.h>

@@ -4,7 +4,7 @@
 #include "window/access.h"
 #include "window/batch.h"
 
-#include "util/sized.h"
+#include <farcopy/backend/sized.h>
 
 /* From this length on, a block fills most of a batch, and a transfer copies it less often. */
 #define MIN_UNBATCHED_BYTES (16 * FAR_KIB)

@@ -3,8 +3,9 @@
 
 #include "core/metadata.h"
 #include "group/wait.h"
-#include "util/sized.h"
 #include "window/batch.h"
+
+#include <farcopy/backend/sized.h>
 
 #include <stdlib.h>
 #include <string.h>

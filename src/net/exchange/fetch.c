@@ -1,6 +1,7 @@
 /* Calling a listener, on the caller's own thread. */
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/link.h>
+#include <farcopy/backend/sized.h>
 #include <farcopy/network.h>
 
 #include "net/channel.h"
@@ -8,7 +9,6 @@
 #include "net/exchange/token.h"
 #include "net/socket.h"
 #include "util/fork.h"
-#include "util/sized.h"
 
 #include <errno.h>
 #include <openssl/crypto.h>

@@ -3,10 +3,10 @@
 #include "net/acceptor.h"
 #include "net/exchange/exchange.h"
 #include "net/exchange/token.h"
-#include "util/sized.h"
 
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/loop.h>
+#include <farcopy/backend/sized.h>
 
 #include <openssl/crypto.h>
 #include <stdlib.h>

@@ -2,9 +2,9 @@
 
 #include "core/agent.h"
 #include "net/server/server.h"
-#include "util/sized.h"
 
 #include <farcopy/backend/clock.h>
+#include <farcopy/backend/sized.h>
 
 #include <stdlib.h>
 
