@@ -3,9 +3,8 @@
 #define FAR_CORE_METADATA_H
 
 #include <farcopy/backend/bytes.h>
+#include <farcopy/backend/intern.h>
 #include <farcopy/backend/region.h>
-
-#include "util/intern.h"
 
 /* A blob that has been checked from end to end. Its pointers lead into the blob. */
 typedef struct far_metadata {

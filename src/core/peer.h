@@ -5,9 +5,9 @@
 
 #include "core/outbox.h"
 #include "core/region_map.h"
-#include "util/intern.h"
 
 #include <farcopy/backend/dlist.h>
+#include <farcopy/backend/intern.h>
 #include <farcopy/backend/link.h>
 #include <farcopy/backend/thread.h>
 

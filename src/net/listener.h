@@ -4,8 +4,8 @@
 #define FAR_NET_LISTENER_H
 
 #include "net/acceptor.h"
-#include "util/intern.h"
 
+#include <farcopy/backend/intern.h>
 #include <farcopy/backend/sync.h>
 
 /* A backend's address in the metadata has room for this many endpoints. */

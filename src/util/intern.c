@@ -1,4 +1,4 @@
-#include "util/intern.h"
+#include <farcopy/backend/intern.h>
 
 #include <stdlib.h>
 #include <string.h>
@@ -26,3 +26,5 @@ void far_intern_clear(far_intern_pool *pool)
         free(each);
     }
 }
+
+#include <farcopy/backend/intern.h>

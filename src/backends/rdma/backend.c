@@ -78,7 +78,7 @@ void far_rdma_close(void *state)
     }
     if (rdma->port_count)
         far_loop_call(rdma->loop, cancel_tasks, rdma);
-    far_rdma_reasons_free(rdma);
+    far_intern_clear(&rdma->reasons);
     free(rdma);
 }
 

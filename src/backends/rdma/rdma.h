@@ -24,6 +24,7 @@
 
 #include <farcopy/backend/clock.h>
 #include <farcopy/backend/dlist.h>
+#include <farcopy/backend/intern.h>
 #include <farcopy/backend/network.h>
 #include <farcopy/backend/pinning.h>
 #include <farcopy/backend/work_queue.h>
@@ -86,8 +87,8 @@ struct far_rdma {
     far_work_queue disconnecting; /* a cancel or a revocation waits for this one */
 
     struct far_rdma_pins *pins;
-    _Atomic uint64_t exports;                /* the last serial number */
-    struct far_rdma_reason *_Atomic reasons; /* texts that answers have pointed to */
+    _Atomic uint64_t exports; /* the last serial number */
+    far_intern_pool reasons;  /* texts that answers have pointed to */
 
     /* Only the loop uses these. */
     far_dlist links;
@@ -113,8 +114,7 @@ void far_rdma_link_opened(void *context);
 void far_rdma_link_reset(void *context, far_status status);
 void far_rdma_link_fenced(void *context, far_chunk *chunk, const far_reader *reply);
 
-/* These two are from initiator/ too. The first runs on the loop when a port has changed. */
+/* This is from initiator/ too, and runs on the loop when a port has changed. */
 void far_rdma_links_check_port(far_rdma_domain *domain);
-void far_rdma_reasons_free(far_rdma *rdma);
 
 #endif

@@ -48,11 +48,6 @@ struct inquiry {
     uint64_t fallback;
 };
 
-struct far_rdma_reason {
-    struct far_rdma_reason *next;
-    char text[96];
-};
-
 /* ---- Updating, on the loop ---- */
 
 static far_rdma_rail *need_rail(far_rdma_link *link, const far_rdma_route *route,
@@ -189,35 +184,21 @@ void far_rdma_routes_free(far_rdma_link *link)
 static const char *reason_for(far_rdma *rdma, const struct ends *ends)
 {
     static const char plain[] = "both agents have RDMA ports that reach each other";
-    struct far_rdma_reason made = {.next = atomic_load(&rdma->reasons)};
+    char text[96];
     if (ends->local_device >= 0 && ends->remote_device >= 0)
-        (void)snprintf(made.text, sizeof made.text,
+        (void)snprintf(text, sizeof text,
                        "the cards reach GPU %d here and the peer's GPU %d directly",
                        ends->local_device, ends->remote_device);
     else if (ends->local_device >= 0)
-        (void)snprintf(made.text, sizeof made.text, "the card reaches GPU %d here directly",
+        (void)snprintf(text, sizeof text, "the card reaches GPU %d here directly",
                        ends->local_device);
     else if (ends->remote_device >= 0)
-        (void)snprintf(made.text, sizeof made.text, "the peer's card reaches its GPU %d directly",
+        (void)snprintf(text, sizeof text, "the peer's card reaches its GPU %d directly",
                        ends->remote_device);
     else
         return plain;
-    for (const struct far_rdma_reason *known = made.next; known; known = known->next)
-        if (strcmp(known->text, made.text) == 0)
-            return known->text;
-    struct far_rdma_reason *kept = malloc(sizeof *kept);
-    if (!kept)
-        return plain;
-    *kept = made;
-    while (!atomic_compare_exchange_weak(&rdma->reasons, &kept->next, kept))
-        continue;
-    return kept->text;
-}
-
-void far_rdma_reasons_free(far_rdma *rdma)
-{
-    for (struct far_rdma_reason *reason; (reason = rdma->reasons); free(reason))
-        rdma->reasons = reason->next;
+    const far_interned *kept = far_intern(&rdma->reasons, text, strlen(text) + 1);
+    return kept ? (const char *)kept->bytes : plain;
 }
 
 static far_status add_route(far_rdma_link *link, const struct ends *ends, far_rdma_route **added)
