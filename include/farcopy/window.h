@@ -119,7 +119,8 @@ FAR_API far_status far_window_allocate(far_group *group, size_t length, void **a
  * is. One on a range that has been detached since may begin, and then fails with FAR_ERR_RANGE. */
 FAR_API far_status far_window_create_dynamic(far_group *group, far_window **window);
 
-/* Attached ranges do not overlap. Once detach has returned, nothing lands in the range. */
+/* Attached ranges do not overlap. An operation may run on from one into an adjacent one of the same
+ * kind of memory. Once detach has returned, nothing lands in the range. */
 FAR_API far_status far_window_attach(far_window *window, void *address, size_t length);
 FAR_API far_status far_window_detach(far_window *window, void *address);
 

@@ -93,25 +93,75 @@ static far_status hold_region(far_peer *peer, far_operation operation, const far
     return FAR_OK;
 }
 
-/* A transfer needs the region's key, which a remembered range of a dynamic window lacks. */
-static far_status begin_transfer(far_window *window, uint32_t rank, const far_location *location,
-                                 far_operation operation, far_block origin, far_request **request)
+static far_status begin_transfer(far_window *window, uint32_t rank, const far_region_view *view,
+                                 uint64_t offset, far_operation operation, far_block origin,
+                                 far_request **request)
 {
-    far_region_view view = *location->view;
-    uint64_t address = view.address + location->offset;
-    if (!view.key)
-        FAR_TRY(far_dynamic_look_up(window, rank, address, origin.length, &view));
     far_peer *peer = window->group->members[rank].peer;
     far_region *region = NULL;
     far_pending pending = {.rank = rank,
                            .worker = far_worker_number(),
                            .effect = operation == FAR_READ ? FAR_READS : FAR_WRITES};
-    FAR_TRY(hold_region(peer, operation, &view, &region));
-    far_status status = far_transfer_create_within(peer, region, address - view.address, operation,
-                                                   &origin, &pending.transfer);
+    FAR_TRY(hold_region(peer, operation, view, &region));
+    far_status status =
+        far_transfer_create_within(peer, region, offset, operation, &origin, &pending.transfer);
     far_region_drop(region);
     FAR_TRY(status);
     return far_pending_start(window, &pending, request);
+}
+
+far_status far_access_end(far_window *window, uint32_t rank, bool writes, far_status status,
+                          far_request *joined, far_request **request)
+{
+    if (status == FAR_OK) {
+        if (request)
+            *request = joined ? joined : &far_request_done;
+        return FAR_OK;
+    }
+    far_error error;
+    far_error_keep(&error, status);
+    if (joined)
+        (void)far_request_release(joined); /* fails only for a bad handle */
+    if (writes)
+        far_loss_note(window, rank, status);
+    far_pending_settle(window, rank);
+    return far_error_raise(&error);
+}
+
+/* Begins a transfer for each of the adjacent ranges that a block runs through. */
+static far_status begin_in_each_range(far_window *window, uint32_t rank, far_region_view view,
+                                      uint64_t address, far_operation operation, far_block origin,
+                                      far_request **joined)
+{
+    for (uint64_t done = 0; done < origin.length;) {
+        if (done)
+            FAR_TRY(far_dynamic_look_up(window, rank, address + done, 1, &view));
+        uint64_t offset = address + done - view.address;
+        far_block part = {.address = origin.address + done,
+                          .length = far_min(origin.length - done, view.length - offset)};
+        far_request *request = NULL;
+        FAR_TRY(
+            begin_transfer(window, rank, &view, offset, operation, part, joined ? &request : NULL));
+        if (request)
+            far_request_join(joined, request);
+        done += part.length;
+    }
+    return FAR_OK;
+}
+
+/* A transfer needs its region's key, so this asks the target what is attached at the address. */
+static far_status begin_by_address(far_window *window, uint32_t rank, uint64_t address,
+                                   far_operation operation, far_block origin, far_request **request)
+{
+    far_region_view view;
+    FAR_TRY(far_dynamic_look_up(window, rank, address, origin.length, &view));
+    if (far_within(address - view.address, origin.length, view.length))
+        return begin_transfer(window, rank, &view, address - view.address, operation, origin,
+                              request);
+    far_request *joined = NULL;
+    far_status status = begin_in_each_range(window, rank, view, address, operation, origin,
+                                            request ? &joined : NULL);
+    return far_access_end(window, rank, operation == FAR_WRITE, status, joined, request);
 }
 
 /* ---- Put and get ---- */
@@ -130,7 +180,11 @@ far_status far_access_begin(far_window *window, uint32_t rank, const far_locatio
 {
     if (hosts && origin.length <= MAX_BYTES_BY_CALL)
         return begin_call(window, rank, location, call_for(operation, origin), request);
-    return begin_transfer(window, rank, location, operation, origin, request);
+    const far_region_view *view = location->view;
+    if (!view->key)
+        return begin_by_address(window, rank, view->address + location->offset, operation, origin,
+                                request);
+    return begin_transfer(window, rank, view, location->offset, operation, origin, request);
 }
 
 /* Under a deferred lock an operation goes as one with layouts, which can wait in a batch. */

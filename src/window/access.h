@@ -99,10 +99,15 @@ static inline void far_execute(const far_rma_call *call, uint8_t *target, far_mu
 far_status far_access_make_call(far_window *window, uint32_t rank, const far_location *location,
                                 far_rma_call call, far_transfer **transfer);
 
-/* Begins a put or a get of one block, as a call or a transfer. `hosts` says that both sides are
+/* Begins a put or a get of one block, as a call or as transfers. `hosts` says that both sides are
  * host memory. */
 far_status far_access_begin(far_window *window, uint32_t rank, const far_location *location,
                             far_operation operation, far_block origin, bool hosts,
                             far_request **request);
+
+/* Ends the call that has begun an operation in parts, whose requests are `joined`. After an error
+ * the caller may free its memory, so this then waits for the parts that have begun. */
+far_status far_access_end(far_window *window, uint32_t rank, bool writes, far_status status,
+                          far_request *joined, far_request **request);
 
 #endif

@@ -14,13 +14,13 @@ static far_status refuse_range(void)
     return FAR_FAIL(FAR_ERR_RANGE, "the operation lies outside the window");
 }
 
-/* Enters the region of a dynamic window that has the byte at `address`. */
-static far_status enter_attached(far_rma_state *rma, uint64_t window, uint64_t address,
-                                 far_operation operation, far_region **region)
+/* Undoes far_region_authorize or far_dynamic_enter. */
+static void leave(far_rma_state *rma, far_region *region)
 {
-    far_region_view view;
-    FAR_TRY(far_dynamic_find(rma, window, address, 1, &view));
-    return far_region_authorize(rma->agent, view.key, operation, region);
+    if (region)
+        far_region_leave(region);
+    else
+        far_unlock(&rma->lock);
 }
 
 /* ---- A single operation ---- */
@@ -66,13 +66,17 @@ far_status far_access_answer(far_rma_state *rma, const far_rma_call *call)
     far_operation operation = reads ? FAR_READ : FAR_WRITE;
     bool by_address = header->rank == FAR_BY_ADDRESS;
     far_region *region = NULL;
-    FAR_TRY(by_address ? enter_attached(rma, header->words[0], header->words[1], operation, &region)
+    far_region_view attached;
+    FAR_TRY(by_address ? far_dynamic_enter(rma, header->words[0], header->words[1],
+                                           far_max(call->body_length, call->reply_length),
+                                           operation, &attached, &region)
                        : far_region_authorize(rma->agent, header->words[0], operation, &region));
-    uint64_t offset = header->words[1] - (by_address ? region->view.address : 0);
-    far_status status = check_call(call, &region->view, offset);
+    const far_region_view *view = by_address ? &attached : &region->view;
+    uint64_t offset = header->words[1] - (by_address ? view->address : 0);
+    far_status status = check_call(call, view, offset);
     if (status == FAR_OK)
-        far_execute(call, far_pointer(region->view.address + offset), &rma->element_lock);
-    far_region_leave(region);
+        far_execute(call, far_pointer(view->address + offset), &rma->element_lock);
+    leave(rma, region);
     return status;
 }
 
@@ -96,7 +100,7 @@ struct position {
     bool changed;   /* a block has been written to a window */
 };
 
-/* Performs the leading blocks of the entry that lie in one region, and takes them off the entry.
+/* Performs the leading blocks of the entry that lie in one view, and takes them off the entry.
  * Only blocks that are named by their addresses may go on in another region. */
 static far_status perform_blocks(far_rma_state *rma, const far_rma_call *call,
                                  far_batch_entry *entry, struct position *at)
@@ -104,10 +108,11 @@ static far_status perform_blocks(far_rma_state *rma, const far_rma_call *call,
     bool writes = far_action_writes(entry->action);
     far_operation operation = writes ? FAR_WRITE : FAR_READ;
     far_region *region = NULL;
+    far_region_view attached;
     FAR_TRY(entry->key ? far_region_authorize(rma->agent, entry->key, operation, &region)
-                       : enter_attached(rma, call->header.words[0], entry->target.address,
-                                        operation, &region));
-    const far_region_view *view = &region->view;
+                       : far_dynamic_enter(rma, call->header.words[0], entry->target.address,
+                                           entry->length, operation, &attached, &region));
+    const far_region_view *view = entry->key ? &region->view : &attached;
     far_piece_side target = entry->target;
     target.address -= entry->key ? 0 : view->address;
     far_piece piece = {entry->length,
@@ -122,7 +127,7 @@ static far_status perform_blocks(far_rma_state *rma, const far_rma_call *call,
         status = check_readable(view);
     if (status == FAR_OK)
         far_piece_apply(&piece, entry->action, &rma->element_lock);
-    far_region_leave(region);
+    leave(rma, region);
     FAR_TRY(status);
 
     at->read += writes ? piece.length * piece.count : 0;

@@ -1,6 +1,7 @@
 /* Dynamic windows. An origin asks the target once which range lies at an address, and remembers the
  * answer. The range may have been detached or attached anew since, so later calls name no key but
- * the window and the address, and the target finds whatever is attached there by then. */
+ * the window and the address, and the target finds whatever is attached there by then. Bytes that
+ * run on into adjacent ranges are named in the same way, since no one key covers them. */
 #include "window/window.h"
 
 #include "core/metadata.h"
@@ -66,19 +67,50 @@ far_status far_window_detach(far_window *window, void *address)
     return FAR_OK;
 }
 
-far_status far_dynamic_find(far_rma_state *rma, uint64_t id, uint64_t address, uint64_t length,
-                            far_region_view *view)
+/* ---- At the target ---- */
+
+/* Finds the range that has `address`, if it and adjacent ranges of its kind have all the bytes. */
+static far_status find_first(const far_window *window, uint64_t address, uint64_t length,
+                             far_region_view *view)
+{
+    size_t at = far_regions_upper_bound(window->attached, window->attached_count, address);
+    *view = at ? window->attached[at - 1]->view : (far_region_view){0};
+    for (uint64_t reach = view->length; !at || !far_within(address - view->address, length, reach);
+         at++) {
+        const far_region_view *next =
+            at < window->attached_count ? &window->attached[at]->view : NULL;
+        if (!next || next->address != view->address + reach || next->kind != view->kind)
+            return FAR_FAIL(FAR_ERR_RANGE,
+                            "%" PRIu64 " bytes at 0x%" PRIx64
+                            " are not all attached, in one kind of memory",
+                            length, address);
+        reach += next->length;
+    }
+    return FAR_OK;
+}
+
+/* Makes the view of their first range cover all the bytes. If it has to grow, it loses its key. */
+static void stretch(far_region_view *view, uint64_t address, uint64_t length)
+{
+    if (!far_within(address - view->address, length, view->length))
+        *view = (far_region_view){.address = view->address,
+                                  .length = address - view->address + length,
+                                  .kind = view->kind};
+}
+
+far_status far_dynamic_enter(far_rma_state *rma, uint64_t id, uint64_t address, uint64_t length,
+                             far_operation operation, far_region_view *view, far_region **region)
 {
     far_window *window = NULL;
     FAR_TRY(far_window_find_and_lock(rma, id, &window));
-    size_t at = far_regions_upper_bound(window->attached, window->attached_count, address);
-    *view = at ? window->attached[at - 1]->view : (far_region_view){0};
+    far_status status = find_first(window, address, length, view);
+    stretch(view, address, length);
+    *region = NULL;
+    if (status == FAR_OK && !view->key)
+        return FAR_OK;
     far_unlock(&rma->lock);
-    if (!at || !far_within(address - view->address, length, view->length))
-        return FAR_FAIL(FAR_ERR_RANGE,
-                        "%" PRIu64 " bytes at 0x%" PRIx64 " are not inside one attached range",
-                        length, address);
-    return FAR_OK;
+    return status == FAR_OK ? far_region_authorize(rma->agent, view->key, operation, region)
+                            : status;
 }
 
 far_status far_dynamic_answer(far_rma_state *rma, const far_rma_call *call)
@@ -87,7 +119,11 @@ far_status far_dynamic_answer(far_rma_state *rma, const far_rma_call *call)
     far_region_view view;
     if (call->reply_length != FAR_REGION_RECORD_BYTES)
         return far_rma_call_refuse(call);
-    FAR_TRY(far_dynamic_find(rma, words[0], words[1], words[2], &view));
+    far_window *window = NULL;
+    FAR_TRY(far_window_find_and_lock(rma, words[0], &window));
+    far_status status = find_first(window, words[1], words[2], &view);
+    far_unlock(&rma->lock);
+    FAR_TRY(status);
     far_region_write(&(far_writer){.buffer = call->reply, .capacity = call->reply_length}, &view);
     return FAR_OK;
 }
@@ -134,8 +170,8 @@ far_status far_dynamic_look_up(far_window *window, uint32_t rank, uint64_t addre
         .reply_length = sizeof record};
     FAR_TRY(far_rma_call_run(window->group->members[rank].peer, &call));
     *view = far_region_read(record);
-    if (!far_region_view_is_valid(view) ||
-        !far_within(address - view->address, length, view->length))
+    if (!far_region_view_is_valid(view) || !far_within(address - view->address, 1, view->length) ||
+        !far_within(address, length, UINT64_MAX))
         return FAR_FAIL(FAR_ERR_PROTOCOL, "rank %" PRIu32 " named a malformed range", rank);
     remember(window, rank, view);
     return FAR_OK;
@@ -154,5 +190,8 @@ far_status far_dynamic_locate(far_window *window, uint32_t rank, uint64_t addres
                 .address = range.address, .length = range.length, .kind = FAR_KIND_HOST};
     }
     far_read_unlock(&window->mappings_lock);
-    return found ? FAR_OK : far_dynamic_look_up(window, rank, address, length, view);
+    if (!found)
+        FAR_TRY(far_dynamic_look_up(window, rank, address, length, view));
+    stretch(view, address, length);
+    return FAR_OK;
 }

@@ -181,7 +181,10 @@ far_request *far_request_hold(far_request *request)
 
 void far_request_join(far_request **joined, far_request *later)
 {
-    later->earlier = *joined;
+    far_request *earliest = later;
+    while (earliest->earlier)
+        earliest = earliest->earlier;
+    earliest->earlier = *joined;
     *joined = later;
 }
 

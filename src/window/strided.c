@@ -215,17 +215,6 @@ static far_status begin_piece(struct operation *operation, far_piece *piece, voi
     return FAR_OK;
 }
 
-/* The caller may free its memory after an error, so the pieces that have begun must end first. */
-static far_status abandon(const struct operation *operation, far_status status)
-{
-    far_error error;
-    far_error_keep(&error, status);
-    if (far_action_writes(operation->action))
-        far_loss_note(operation->window, operation->rank, status);
-    far_pending_settle(operation->window, operation->rank);
-    return far_error_raise(&error);
-}
-
 static far_status run(struct operation *operation, far_request **request)
 {
     bool writes = far_action_writes(operation->action);
@@ -240,11 +229,7 @@ static far_status run(struct operation *operation, far_request **request)
         (status = perform_directly(operation)) == FAR_PENDING)
         status = end_batch(operation, for_each_piece(operation, begin_piece, NULL));
     operation->joined = NULL;
-    if (status == FAR_OK && request)
-        *request = joined ? joined : &far_request_done;
-    else if (joined)
-        (void)far_request_release(joined); /* fails only for a bad handle */
-    return status == FAR_OK ? FAR_OK : abandon(operation, status);
+    return far_access_end(operation->window, operation->rank, writes, status, joined, request);
 }
 
 far_status far_window_put_strided(far_window *window, const void *origin,

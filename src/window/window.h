@@ -118,16 +118,19 @@ far_status far_window_find_and_lock(far_rma_state *rma, uint64_t id, far_window 
  * address, in place of a key and an offset. */
 enum { FAR_BY_ADDRESS = 1 };
 
-/* Both find the attached region of a rank that contains a range of at least one byte. Looking up
- * always asks the rank. Locating may give a remembered range instead, which has no key. */
+/* Both check that `length` bytes, at least one, are attached at a rank, in one range or in adjacent
+ * ones. Looking up always asks the rank, and gives the first of those ranges. Locating gives a view
+ * of all the bytes, which has no key if it is remembered or has several. */
 far_status far_dynamic_look_up(far_window *window, uint32_t rank, uint64_t address, uint64_t length,
                                far_region_view *view);
 far_status far_dynamic_locate(far_window *window, uint32_t rank, uint64_t address, uint64_t length,
                               far_region_view *view);
 
-/* The target's side of the same. */
-far_status far_dynamic_find(far_rma_state *rma, uint64_t id, uint64_t address, uint64_t length,
-                            far_region_view *view);
+/* Keeps bytes of this rank attached while a call works on them, and gives a view of them. It enters
+ * their region. If they have several, it gives null and keeps the RMA state's lock instead. */
+far_status far_dynamic_enter(far_rma_state *rma, uint64_t id, uint64_t address, uint64_t length,
+                             far_operation operation, far_region_view *view, far_region **region);
+
 far_status far_dynamic_answer(far_rma_state *rma, const far_rma_call *call);
 
 /* ---- answer.c and epoch.c ---- */

@@ -398,7 +398,7 @@ static void attach_and_detach(rank *self)
         check_error(far_window_attach(window, own + 1, 16), FAR_ERR_BUSY, "overlaps");
         ranks_meet(self);
         check_ok(far_window_accumulate(window, &value, 1, FAR_UINT64, FAR_SUM, other, theirs + 24));
-        check_status(far_window_put(window, words, 16, other, theirs + 8, NULL), FAR_ERR_RANGE);
+        check_status(far_window_put(window, words, 32, other, theirs + 8, NULL), FAR_ERR_RANGE);
         check_ok(far_window_fence(window));
         check_error(far_window_detach(window, own + 1), FAR_ERR_NOT_FOUND, "attached");
         check_ok(far_window_detach(window, own + 2));
@@ -461,6 +461,82 @@ static void a_known_range_takes_one_call_and_follows_what_is_attached(void)
 {
     ranks_run(2, default_paths, attach_anew);
     ranks_run(2, tcp_paths, attach_anew);
+}
+
+/* Rank 1 has four adjacent ranges, with the first seam inside a word. Rank 0 works on the words
+ * around that seam, and may remember the four as one. */
+static void cross_seams(rank *self, size_t count, bool remembered)
+{
+    enum { WORDS = 1 << 16, MIDDLE = WORDS / 2 };
+    static uint64_t words[WORDS];
+    const size_t seams[] = {0, 8 * MIDDLE + 3, 8 * MIDDLE + 16, 8 * MIDDLE + 24, sizeof words};
+    size_t first = MIDDLE - count / 2;
+    size_t bytes = 8 * count;
+    uint64_t at = (uintptr_t)&words[first];
+    uint64_t *sent = test_memory(count, 8);
+    uint64_t *got = test_memory(count, 8);
+    test_random_bytes(sent, bytes);
+    far_window *window = NULL;
+    check_ok(far_window_create_dynamic(self->world, &window));
+    if (self->number == 1)
+        check_ok(far_window_attach(window, memset(words, 0, sizeof words), sizeof words));
+    check_ok(far_window_fence(window));
+    if (self->number == 0 && remembered)
+        check_ok(far_window_get(window, got, 8, 1, at, NULL));
+    check_ok(far_window_fence(window));
+    if (self->number == 1) {
+        check_ok(far_window_detach(window, words));
+        for (size_t i = 0; i < 4; i++)
+            check_ok(far_window_attach(window, (char *)words + seams[i], seams[i + 1] - seams[i]));
+    }
+    check_ok(far_window_fence(window));
+    if (self->number == 0) {
+        far_request *request = NULL;
+        far_window_layout all = {&(far_run){.length = bytes, .count = 1}, 1, 1, 0};
+        far_window_layout backwards = {&(far_run){.length = bytes / 2, .count = 1}, 1, 2,
+                                       -(bytes / 2)};
+        check_ok(far_window_put(window, sent, bytes, 1, at, NULL));
+        check_ok(far_window_flush(window, 1));
+        check_ok(
+            far_window_get_strided(window, got, &all, 1, at + bytes / 2, &backwards, &request));
+        check_ok(far_request_wait(request, FAR_FOREVER));
+        check_ok(far_request_release(request));
+        for (size_t i = 0; i < count; i++)
+            check(got[i] == sent[(i + count / 2) % count]);
+        check_ok(far_window_accumulate(window, sent, count, FAR_UINT64, FAR_SUM, 1, at));
+        check_ok(far_window_flush(window, 1));
+        check_ok(far_window_swap(window, &(uint64_t){0}, got, FAR_UINT64, 1, at + bytes / 2));
+        check(*got == 2 * sent[count / 2]);
+        sent[count / 2] = 0;
+    }
+    check_ok(far_window_fence(window));
+    if (self->number == 1)
+        check_ok(far_window_detach(window, (char *)words + seams[2]));
+    check_ok(far_window_fence(window));
+    if (self->number == 0) {
+        far_status status = far_window_put(window, got, bytes, 1, at, NULL);
+        check_status(status == FAR_OK ? far_window_flush(window, 1) : status, FAR_ERR_RANGE);
+    }
+    ranks_meet(self);
+    check_ok(far_window_release(window));
+    ranks_meet(self);
+    for (size_t i = 0; self->number == 0 && i < WORDS; i++)
+        check(words[i] == (i - first < count ? 2 * sent[i - first] : 0));
+    ranks_meet(self);
+}
+
+static void cross_seams_in_each_way(rank *self)
+{
+    for (size_t count = 8; count <= 1 << 15; count *= 64) {
+        cross_seams(self, count, false);
+        cross_seams(self, count, true);
+    }
+}
+
+static void an_operation_runs_on_into_adjacent_ranges(void)
+{
+    ranks_run(2, default_paths, cross_seams_in_each_way);
+    ranks_run(2, tcp_paths, cross_seams_in_each_way);
 }
 
 /* The second block turns out to be detached when the first has begun. */
@@ -626,6 +702,7 @@ int main(int argc, char **argv)
         TEST(a_failure_reaches_the_thread_that_began_the_operation),
         TEST(a_dynamic_window_reaches_only_what_is_attached),
         TEST(a_known_range_takes_one_call_and_follows_what_is_attached),
+        TEST(an_operation_runs_on_into_adjacent_ranges),
         TEST(a_strided_get_that_fails_has_ended_when_it_returns),
         TEST(small_operations_share_calls_and_leave_without_a_flush),
         TEST(bad_input_is_refused_and_leaves_the_window_usable),

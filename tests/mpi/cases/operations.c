@@ -33,6 +33,73 @@ static void datatypes_freed_while_in_use(void)
     window_close(&window);
 }
 
+/* Each operation covers three adjacent ranges, as the three blocks of a datatype or as one. */
+static void cross_ranges(int each, bool in_blocks)
+{
+    int words = 3 * each;
+    int64_t *own = calloc((size_t)words, sizeof *own);
+    int64_t *sent = calloc((size_t)words, sizeof *sent);
+    int64_t *got = calloc((size_t)words, sizeof *got);
+    for (int i = 0; i < words; i++)
+        sent[i] = i + 1;
+    MPI_Datatype blocks;
+    MPI_Type_create_indexed_block(3, each, (int[]){0, each, 2 * each}, MPI_INT64_T, &blocks);
+    MPI_Type_commit(&blocks);
+    MPI_Datatype type = in_blocks ? blocks : MPI_INT64_T;
+    int count = in_blocks ? 1 : words;
+    MPI_Win win;
+    MPI_Aint base;
+    MPI_Win_create_dynamic(MPI_INFO_NULL, MPI_COMM_WORLD, &win);
+    for (int i = 0; i < words; i += each)
+        MPI_Win_attach(win, own + i, each * (MPI_Aint)sizeof *own);
+    MPI_Get_address(own, &base);
+    MPI_Sendrecv_replace(&base, 1, MPI_AINT, previous, 0, next, 0, MPI_COMM_WORLD,
+                         MPI_STATUS_IGNORE);
+
+    MPI_Win_fence(0, win);
+    MPI_Put(sent, words, MPI_INT64_T, next, base, count, type, win);
+    MPI_Win_fence(MPI_MODE_NOSUCCEED, win);
+    MPI_Win_lock(MPI_LOCK_SHARED, next, 0, win);
+    MPI_Accumulate(sent, words, MPI_INT64_T, next, base, count, type, MPI_SUM, win);
+    MPI_Get_accumulate(sent, words, MPI_INT64_T, got, words, MPI_INT64_T, next, base, count, type,
+                       MPI_SUM, win);
+    MPI_Win_unlock(next, win);
+    for (int i = 0; i < words; i++)
+        CHECK(got[i] == 2 * sent[i]);
+    MPI_Request request;
+    MPI_Win_lock_all(0, win);
+    MPI_Rget(got, words, MPI_INT64_T, next, base, count, type, win, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    for (int i = 0; i < words; i++)
+        CHECK(got[i] == 3 * sent[i]);
+    MPI_Win_unlock_all(win);
+
+    /* With a hole in the middle, nothing moves. */
+    MPI_Barrier(MPI_COMM_WORLD);
+    MPI_Win_detach(win, own + each);
+    MPI_Win_set_errhandler(win, MPI_ERRORS_RETURN);
+    MPI_Win_fence(0, win);
+    CHECK(MPI_Put(sent, words, MPI_INT64_T, next, base, count, type, win) == MPI_ERR_RMA_RANGE);
+    CHECK(MPI_Get(sent, words, MPI_INT64_T, next, base, count, type, win) == MPI_ERR_RMA_RANGE);
+    CHECK(MPI_Accumulate(sent, words, MPI_INT64_T, next, base, count, type, MPI_SUM, win) ==
+          MPI_ERR_RMA_RANGE);
+    CHECK(MPI_Win_free(&win) == MPI_SUCCESS);
+    for (int i = 0; i < words; i++)
+        CHECK(sent[i] == i + 1 && own[i] == 3 * sent[i]);
+    MPI_Type_free(&blocks);
+    free(own);
+    free(sent);
+    free(got);
+}
+
+static void operations_cross_adjacent_ranges(void)
+{
+    for (int each = 1; each <= 10000; each *= 100) {
+        cross_ranges(each, true);
+        cross_ranges(each, false);
+    }
+}
+
 /* Both sides name whole addresses, and the target's lie in two attached ranges. */
 static void absolute_addresses(void)
 {
@@ -390,11 +457,19 @@ static void requests_outlive_their_epoch(void)
 }
 
 const struct test_case operation_cases[] = {
-    EVERY_FLAVOR(datatypes_freed_while_in_use),       ONCE(absolute_addresses),
-    ONCE(a_long_array_of_structs_takes_no_memory),    ONCE(the_null_process),
-    EVERY_FLAVOR(get_accumulate_with_a_short_origin), EVERY_FLAVOR(accumulates_keep_their_order),
-    EVERY_FLAVOR(atomics_need_no_alignment),          EVERY_FLAVOR(locks_exclude),
-    EVERY_FLAVOR(locks_are_taken_in_their_order),     EVERY_FLAVOR(post_and_start),
-    EVERY_FLAVOR(requests_mix_with_messages),         ONCE(a_get_ends_before_a_receive),
-    EVERY_FLAVOR(requests_outlive_their_epoch),       {0},
+    EVERY_FLAVOR(datatypes_freed_while_in_use),
+    ONCE(absolute_addresses),
+    ONCE(a_long_array_of_structs_takes_no_memory),
+    ONCE(the_null_process),
+    EVERY_FLAVOR(get_accumulate_with_a_short_origin),
+    EVERY_FLAVOR(accumulates_keep_their_order),
+    EVERY_FLAVOR(atomics_need_no_alignment),
+    EVERY_FLAVOR(locks_exclude),
+    EVERY_FLAVOR(locks_are_taken_in_their_order),
+    EVERY_FLAVOR(post_and_start),
+    EVERY_FLAVOR(requests_mix_with_messages),
+    ONCE(a_get_ends_before_a_receive),
+    EVERY_FLAVOR(requests_outlive_their_epoch),
+    ONCE(operations_cross_adjacent_ranges),
+    {0},
 };
