@@ -96,6 +96,13 @@ static void give_up(far_outbox *outbox, const far_peer *peer, const char *cause)
 
 /* ---- The outbox's own transfers; under the lock, which is released during a post ---- */
 
+static void wake_waiters(far_outbox *outbox)
+{
+    atomic_fetch_add_explicit(&outbox->changes, 1, memory_order_relaxed);
+    if (outbox->waiters)
+        far_futex_wake(&outbox->changes, INT32_MAX);
+}
+
 static void note_progress(far_outbox *outbox)
 {
     outbox->progress_at = far_now();
@@ -202,17 +209,24 @@ static far_status collect(far_transfer **place, uint64_t *metadata_epoch)
     return status;
 }
 
+/* The peer ignores a piece that overtakes earlier ones, and this process may have ended before a
+ * receipt says so. So all that is unconfirmed follows such a piece at once. */
 static void collect_piece(far_outbox *outbox)
 {
     uint64_t metadata_epoch;
+    bool resends = outbox->piece->run.overtakes && outbox->piece_start > outbox->buffer.received;
     far_status status = collect(&outbox->piece, &metadata_epoch);
     if ((status == FAR_OK || status == FAR_ERR_UNKNOWN_OUTCOME) &&
         outbox->piece_end > outbox->furthest) {
         outbox->furthest = outbox->piece_end;
         note_progress(outbox);
+        if (!resends)
+            wake_waiters(outbox);
     }
     if (status != FAR_OK)
         fail_piece(outbox, status, metadata_epoch);
+    else if (resends)
+        far_send_buffer_seek(&outbox->buffer, outbox->buffer.received);
     else if (outbox->buffer.sent == outbox->piece_start)
         far_send_buffer_seek(&outbox->buffer, outbox->piece_end);
 }
@@ -286,13 +300,6 @@ static void run_at(far_outbox *outbox, uint64_t time)
     uint64_t now = far_now();
     outbox->timer = time;
     far_loop_defer(outbox->peer->agent->loop, &outbox->task, time > now ? time - now : 0);
-}
-
-static void wake_waiters(far_outbox *outbox)
-{
-    atomic_fetch_add_explicit(&outbox->changes, 1, memory_order_relaxed);
-    if (outbox->waiters)
-        far_futex_wake(&outbox->changes, INT32_MAX);
 }
 
 /* A post may end other transfers, whose notifications then come back here. */

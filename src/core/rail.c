@@ -49,6 +49,8 @@ void far_rail_set_up(far_rail *rail, bool up)
     } else if (!up && rail->up) {
         rail->up = false;
         rail->failures++;
+        if (rail->route->piece_rail == rail)
+            rail->route->piece_rail = NULL;
         rail->bytes_confirmed = 0;
         rail->urgent = (far_urgent_timing){0};
         far_sampler_restart(&rail->sampler);

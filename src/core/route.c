@@ -295,6 +295,10 @@ static far_rail *pick_rail(far_route *route, const far_transfer *transfer, uint6
 
 static void count_issued(far_route *route, far_work_item *item, far_rail *rail)
 {
+    if (is_piece(item->transfer)) {
+        item->transfer->run.overtakes |= rail != route->piece_rail;
+        route->piece_rail = rail;
+    }
     item->counted = true;
     route->urgent_chunks += (item->chunk.flags & FAR_CHUNK_URGENT) != 0;
     atomic_store_explicit(&route->in_flight, route->in_flight + 1, memory_order_relaxed);

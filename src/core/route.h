@@ -28,6 +28,7 @@ struct far_route {
     far_inbox inbox;
     far_dlist rails;
     far_rail *ordered_rail; /* that the last ordered chunk took */
+    far_rail *piece_rail;   /* that the last piece took, unless it has been down since */
     far_dlist small;        /* transfers with chunks to issue, which each give the queue a hold */
     far_dlist bulk[FAR_BULK_QUEUES];
     unsigned turn;          /* the bulk queue that was served last */

@@ -238,7 +238,7 @@ static double ordered_speed(const far_rail *rail, const struct rail_totals *all)
     return slow ? (double)rail->urgent.speed : presumed_speed(rail, all);
 }
 
-/* When ordered chunks change rails, some may overtake the others and have to be sent again. */
+/* When ordered chunks change rails, those that are unconfirmed have to be sent again. */
 static far_rail *keep_order(far_route *route, const far_demand *demand)
 {
     far_rail *kept = route->ordered_rail && route->ordered_rail->up ? route->ordered_rail : NULL;

@@ -55,6 +55,7 @@ typedef struct far_run_state {
     /* Under the route's lock. */
     far_slicer slicer;
     far_work_item *retries;
+    bool overtakes; /* a piece of posted notifications has taken another way than the one before */
 
     /* Under the transfer's lock. */
     far_status cause; /* the first thing that went wrong; `message` has its text */

@@ -167,9 +167,11 @@ static void they_pass_transfers_that_wait_for_a_stopped_peer(void)
     process_stop(ends.receiver->home);
     for (unsigned i = 0; i < 300; i++)
         (void)job_start(moves, NULL);
+    post(&ends, 0, 2, 200000);
     post(&ends, 0, 1000, 16);
     process_kill(ends.sender->home);
     process_resume(ends.receiver->home);
+    receive(&ends, 0, 2, 200000);
     receive(&ends, 0, 1000, 16);
 }
 

@@ -275,6 +275,27 @@ static void a_receipt_waits_for_the_notifications_before_it(void)
     duo_check_notified_once(two);
 }
 
+/* No receipt comes here, as none would for a sender that is killed next. */
+static void a_notification_on_a_new_connection_brings_the_unconfirmed_ones(void)
+{
+    enum { NEXT_EXPRESS = 2 };
+    relay *between;
+    duo *two = relay_open(&between, FAR_MIB, "", "");
+    plan_verify(duo_small(two, FAR_READ, 8), NULL);
+    relay_hold(between, ONE_WAY, TO_OWNER, true);
+    relay_hold_after(between, NEXT_EXPRESS, TO_OWNER, FAR_CHOICE_BYTES + FAR_HELLO_BYTES);
+    check_ok(far_notify_post(two->caller->agent, two->peer, "0", 1));
+    relay_sever(between, EXPRESS);
+    check_soon(relay_connections(between) > NEXT_EXPRESS &&
+               relay_held_bytes(between, NEXT_EXPRESS, TO_OWNER) > 0);
+    check_ok(far_notify_post(two->caller->agent, two->peer, "1", 1));
+    for (char number = '0'; number <= '1'; number++) {
+        note got;
+        check_ok(node_receive(two->owner, PATIENCE, &got));
+        check(got.message[0] == number);
+    }
+}
+
 /* Returns once the owner has answered it, on a connection whose replies are held. */
 static job *notify_unheard(relay *between, const duo *two)
 {
@@ -497,6 +518,7 @@ int main(int argc, char **argv)
         TEST(posted_notifications_cross_broken_connections_once_and_in_order),
         TEST(nothing_comes_back_on_the_connection_of_posted_notifications),
         TEST(a_receipt_waits_for_the_notifications_before_it),
+        TEST(a_notification_on_a_new_connection_brings_the_unconfirmed_ones),
         TEST(lost_replies_do_not_hide_which_notifications_a_revocation_met),
         TEST(a_tally_knows_the_fate_of_every_request_that_can_be_unanswered),
         TEST(small_transfers_pass_bulk_data_that_is_stuck),

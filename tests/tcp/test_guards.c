@@ -253,6 +253,24 @@ static void oversized_and_inconsistent_lengths_end_the_connection(void)
     check_still_serves(two);
 }
 
+static void two_connections_cannot_wait_at_barriers_for_each_other(void)
+{
+    duo *two = open_duo();
+    far_channel *channels[2] = {call(two), call(two)};
+    uint64_t tickets[2];
+    for (size_t i = 0; i < 2; i++)
+        check_ok(raw_prove(channels[i], far_agent_identity(two->owner->agent), false, &tickets[i]));
+    for (size_t i = 0; i < 2; i++) {
+        far_writer writer = fresh_writer(FAR_NET_HEADER_BYTES + 16);
+        far_net_write_header(&writer, &(far_net_header){.kind = FAR_NET_BARRIER, .fields = 16});
+        far_write_number(&writer, tickets[1 - i], 8);
+        far_write_number(&writer, 1, 8);
+        check_ok(raw_send(channels[i], writer.buffer, writer.used));
+    }
+    check_soon(test_log_count("names no one-way connection") == 1);
+    check_still_serves(two);
+}
+
 static void a_request_of_a_later_release_is_refused_alone(void)
 {
     duo *two = open_duo();
@@ -298,6 +316,7 @@ int main(int argc, char **argv)
         TEST(unproven_connections_are_limited_in_number_and_time),
         TEST(ranges_outside_a_region_are_refused),
         TEST(oversized_and_inconsistent_lengths_end_the_connection),
+        TEST(two_connections_cannot_wait_at_barriers_for_each_other),
         TEST(a_request_of_a_later_release_is_refused_alone),
         TEST(a_caller_that_stops_reading_holds_little_and_delays_nobody),
     };

@@ -130,7 +130,7 @@ static void send_message(far_net_stream *stream, far_writer *writer, far_chunk *
     leave_queue(stream, FAR_OK);
 }
 
-static far_status write_unconfirmed(far_net_stream *stream, const far_chunk *chunk)
+static far_status write_piece(far_net_stream *stream, const far_chunk *chunk)
 {
     far_writer writer;
     FAR_TRY(far_net_socket_reserve(&stream->one_way, FAR_NET_HEADER_BYTES + chunk->bytes, &writer));
@@ -139,17 +139,26 @@ static far_status write_unconfirmed(far_net_stream *stream, const far_chunk *chu
                                                     .number = far_chunk_metadata_epoch(chunk)});
     far_write_bytes(&writer, chunk->message, chunk->bytes);
     far_net_socket_commit(&stream->one_way, &writer);
+    stream->piece_written = true;
     stream->unconfirmed++;
     return FAR_OK;
 }
 
-void far_net_send_unconfirmed(far_net_stream *stream, far_chunk *chunk)
+static void release_piece(far_net_stream *stream, far_status outcome)
 {
-    if (atomic_load(&stream->state) == FAR_NET_CONNECTED &&
-        write_unconfirmed(stream, chunk) == FAR_OK)
-        release(stream, chunk, FAR_OK);
-    else
-        far_chunk_push(&stream->waiting, chunk);
+    stream->piece_written = false;
+    release(stream, far_chunk_pop(&stream->pieces), outcome);
+}
+
+far_status far_net_send_pieces(far_net_stream *stream)
+{
+    for (;; release_piece(stream, FAR_OK)) {
+        if (stream->pieces.first && !stream->piece_written)
+            FAR_TRY(write_piece(stream, stream->pieces.first));
+        FAR_TRY(far_net_socket_flush(&stream->one_way));
+        if (!stream->pieces.first)
+            return FAR_OK;
+    }
 }
 
 static void send_command(far_net_stream *stream, far_writer *writer)
@@ -184,9 +193,6 @@ static far_status send_next_request(far_net_stream *stream)
         send_command(stream, &writer);
     } else if (far_chunk_order(chunk) != FAR_ORDER_GO || far_chunk_outcome(chunk) != FAR_OK) {
         leave_queue(stream, FAR_ERR_CANCELLED);
-    } else if (chunk->flags & FAR_CHUNK_UNCONFIRMED) {
-        FAR_TRY(write_unconfirmed(stream, chunk));
-        leave_queue(stream, FAR_OK);
     } else if (chunk->kind > FAR_CHUNK_WRITE) {
         send_message(stream, &writer, chunk);
     } else {
@@ -345,6 +351,9 @@ far_status far_net_apply_stop_orders(far_net_stream *stream)
             release(stream, chunk, FAR_ERR_CANCELLED);
     }
 
+    while (stream->pieces.first && far_chunk_order(stream->pieces.first) != FAR_ORDER_GO)
+        release_piece(stream, FAR_ERR_CANCELLED);
+
     bool abandoned = false;
     for (uint64_t number = stream->answered; number < stream->requested; number++) {
         far_net_request *request = request_at(stream, number);
@@ -374,6 +383,8 @@ void far_net_drop_requests(far_net_stream *stream, far_chunk_queue *in_doubt)
     stream->sending = stream->receiving = false;
     while (stream->waiting.first)
         leave_queue(stream, FAR_PENDING);
+    while (stream->pieces.first)
+        release_piece(stream, FAR_PENDING);
 
     stream->early_breaks += stream->requested > 0 && stream->answered == 0;
     for (; stream->answered < stream->requested; stream->answered++) {

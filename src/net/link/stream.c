@@ -35,29 +35,30 @@ static void unlock(far_net_stream *stream)
         kick(stream);
 }
 
-/* Resets the connection, which drops any unsent output. */
+/* Resets the connection, which drops any unsent output. Unconfirmed messages do no harm if they
+ * arrive late, so the kernel is left to go on sending those. */
 static void disconnect(far_net_stream *stream)
 {
     far_socket_abort(stream->socket.channel.descriptor);
     far_net_socket_close(&stream->socket);
-    if (!stream->bulk) {
+    if (!stream->bulk && !stream->unconfirmed)
         far_socket_abort(stream->one_way.channel.descriptor);
-        far_net_socket_close(&stream->one_way);
-    }
+    far_net_socket_close(&stream->one_way);
     atomic_store(&stream->state, FAR_NET_BROKEN);
 }
 
 /* The one-way connection is watched for input only to notice its end. */
-static far_status end_one_way_turn(far_net_stream *stream)
+static far_status take_one_way_turn(far_net_stream *stream)
 {
     const uint8_t *input;
+    far_net_turn_begin(&stream->one_way);
     far_status status =
         stream->one_way_ready ? far_net_socket_peek(&stream->one_way, 1, &input) : FAR_PENDING;
     stream->one_way_ready = false;
     if (status == FAR_OK)
         return FAR_FAIL(FAR_ERR_PROTOCOL, "the owner has written to a one-way connection");
     if (status == FAR_PENDING)
-        status = far_net_socket_flush(&stream->one_way);
+        status = far_net_send_pieces(stream);
     return status > FAR_PENDING ? status : far_net_turn_end(&stream->one_way, EPOLLIN);
 }
 
@@ -71,12 +72,11 @@ static far_status receive_and_send(far_net_stream *stream, bool receiving)
     bool more = far_net_turn_is_over(socket);
     bool awaits_gpu = socket->polling && !socket->drained;
     far_net_turn_extend(socket);
-    far_net_turn_begin(&stream->one_way);
+    if (!stream->bulk)
+        FAR_TRY(take_one_way_turn(stream));
     status = far_net_send_requests(stream);
     if (status > FAR_PENDING)
         return status;
-    if (!stream->bulk)
-        FAR_TRY(end_one_way_turn(stream));
     /* A turn that did not receive must not end the polling of one that did. */
     socket->polling |= !receiving && socket->polls > 0;
     if (more)
@@ -98,7 +98,7 @@ static void turn(far_net_stream *stream, bool receiving)
         (void)snprintf(stream->cause, sizeof stream->cause, "%s", far_last_error());
         disconnect(stream);
     }
-    if (status != FAR_OK || (!connected && stream->waiting.first))
+    if (status != FAR_OK || (!connected && (stream->waiting.first || stream->pieces.first)))
         far_loop_defer(stream->network->loop, stream->link_task, 0);
     atomic_store_explicit(&stream->heard, stream->socket.received, memory_order_relaxed);
     atomic_store_explicit(&stream->awaited, (unsigned)(stream->requested - stream->answered),
@@ -164,7 +164,7 @@ void far_net_stream_submit(far_net_stream *stream, far_chunk *chunk)
     /* Its process may end next, so this message is not left to the thread that has the lock. */
     if (chunk->flags & FAR_CHUNK_UNCONFIRMED) {
         far_lock(&stream->lock);
-        far_net_send_unconfirmed(stream, chunk);
+        far_chunk_push(&stream->pieces, chunk);
         (void)turn_and_unlock(stream, false);
         return;
     }
@@ -236,9 +236,6 @@ void far_net_stream_init(far_net_stream *stream, far_network *network, far_task 
 static void destroy(void *argument)
 {
     far_net_stream *stream = argument;
-    /* Without a reset, the kernel goes on sending the unconfirmed messages in its buffer. */
-    if (stream->unconfirmed)
-        far_net_socket_close(&stream->one_way);
     if (is_connected(stream))
         disconnect(stream);
     far_net_socket_destroy(&stream->socket);

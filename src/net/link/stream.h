@@ -78,9 +78,11 @@ typedef struct far_net_stream {
     uint64_t mark;  /* where the newest request begins in the output */
     far_net_socket one_way;
     uint64_t one_way_ticket;
-    uint64_t unconfirmed; /* messages sent on the one-way connection */
-    uint64_t barrier;     /* that count when the latest barrier was sent */
-    bool one_way_ready;   /* the loop has seen an event on it */
+    far_chunk_queue pieces; /* unconfirmed messages that the kernel does not have yet */
+    bool piece_written;     /* the first of them is in the output buffer */
+    uint64_t unconfirmed;   /* messages sent on the one-way connection */
+    uint64_t barrier;       /* that count when the latest barrier was sent */
+    bool one_way_ready;     /* the loop has seen an event on it */
     bool ping_wanted;
     bool ping_sent;
     far_net_command *unsent; /* the first of its commands that are no request yet */
@@ -143,10 +145,8 @@ far_net_health far_net_stream_health(far_net_stream *stream);
 
 /* Each runs until the turn is over or it has to wait. An error breaks the connection. */
 far_status far_net_send_requests(far_net_stream *stream);
+far_status far_net_send_pieces(far_net_stream *stream);
 far_status far_net_receive_replies(far_net_stream *stream);
-
-/* Sends an unconfirmed message past the chunks that wait, or else queues it behind them. */
-void far_net_send_unconfirmed(far_net_stream *stream, far_chunk *chunk);
 
 /* Stops the chunks that the core has ordered to stop. */
 far_status far_net_apply_stop_orders(far_net_stream *stream);

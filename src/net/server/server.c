@@ -105,7 +105,8 @@ far_status far_net_server_pass_barrier(far_net_server *server, uint64_t ticket, 
     if (server->hello.bulk)
         return FAR_FAIL(FAR_ERR_PROTOCOL, "a barrier must come over an express connection");
     far_net_server *twin = server->twin ? server->twin : find(server, ticket);
-    if (twin && (twin == server || twin->hello.bulk || (twin->twin && twin->twin != server)))
+    if (twin && (twin == server || twin->hello.bulk || twin->at_barrier ||
+                 (twin->twin && twin->twin != server)))
         return FAR_FAIL(FAR_ERR_PROTOCOL, "a barrier names no one-way connection");
     if ((server->twin = twin))
         twin->twin = server;
