@@ -26,5 +26,3 @@ void far_intern_clear(far_intern_pool *pool)
         free(each);
     }
 }
-
-#include <farcopy/backend/intern.h>

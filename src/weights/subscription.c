@@ -163,7 +163,7 @@ static far_status accept_piece(far_subscriber *self, const far_pull_receipt *rec
         receipt->bytes;
     if (!piece)
         choose_how_to_serve(self, receipt);
-    if (self->relay.checksums || self->upstream.has_checksums)
+    if (self->upstream.has_checksums || self->relay.checksums)
         self->checksums[piece] = far_slicing_checksum(&self->slicing, piece);
     if (self->upstream.has_checksums && self->checksums[piece] != self->expected[piece])
         return FAR_FAIL(FAR_ERR_STALE, "its program has changed its tensors");

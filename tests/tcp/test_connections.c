@@ -289,7 +289,7 @@ static void a_notification_on_a_new_connection_brings_the_unconfirmed_ones(void)
     check_soon(relay_connections(between) > NEXT_EXPRESS &&
                relay_held_bytes(between, NEXT_EXPRESS, TO_OWNER) > 0);
     check_ok(far_notify_post(two->caller->agent, two->peer, "1", 1));
-    for (char number = '0'; number <= '1'; number++) {
+    for (int number = '0'; number <= '1'; number++) {
         note got;
         check_ok(node_receive(two->owner, PATIENCE, &got));
         check(got.message[0] == number);

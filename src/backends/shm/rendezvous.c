@@ -155,11 +155,12 @@ static far_status listen_at(far_rendezvous *rendezvous, const char *directory)
 static far_status listen_in_directory(far_rendezvous *rendezvous, const char *given)
 {
     static atomic_flag cleared = ATOMIC_FLAG_INIT;
-    char *directory = rendezvous->here.directory;
+    char directory[sizeof rendezvous->here.directory];
     FAR_TRY(prepare_directory(given, directory));
     if (!atomic_flag_test_and_set(&cleared))
         clear_directory(directory);
     FAR_TRY(listen_at(rendezvous, directory));
+    (void)snprintf(rendezvous->here.directory, sizeof directory, "%s", directory);
     (void)snprintf(rendezvous->path, sizeof rendezvous->path, "%s/%s", directory, rendezvous->name);
 
     /* The directory's mode controls who may connect, and the secret controls who is accepted. */
@@ -176,7 +177,6 @@ static void describe_here(far_rendezvous *rendezvous)
      * guess. */
     if (!far_read_text("/proc/sys/kernel/random/boot_id", text, sizeof text))
         (void)gethostname(text, sizeof text - 1);
-    /* NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): `here` is a member, and not null */
     memcpy(here->host, text, sizeof here->host);
     if (stat("/proc/thread-self/ns/net", &network) == 0)
         here->network = network.st_ino;
@@ -201,11 +201,9 @@ far_status far_rendezvous_open(far_rendezvous *rendezvous, const far_identity *s
         return far_fail(status, "runtime_dir (FARCOPY_RUNTIME_DIR): %s", far_last_error());
     if (status == FAR_ERR_LIMIT || status == FAR_ERR_NO_MEMORY)
         return status;
-    if (status != FAR_OK) {
+    if (status != FAR_OK)
         far_log(FAR_LOG_INFO, "only this network namespace can reach the agent on this host: %s",
                 far_last_error());
-        *rendezvous->here.directory = '\0';
-    }
     describe_here(rendezvous);
     return FAR_OK;
 }
