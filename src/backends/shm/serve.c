@@ -12,6 +12,8 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#define POLLER_WAIT (3 * FAR_MICROSECOND)
+
 /* An initiator that sleeps through a long write is woken once for this many answers. */
 enum { ANSWERS_PER_DOORBELL = 16 };
 
@@ -208,6 +210,22 @@ static bool doorbell_can_wait(far_shm_server_connection *connection,
            ++connection->answers_since_doorbell < ANSWERS_PER_DOORBELL;
 }
 
+/* A small transfer may be answered before its caller has got from posting to waiting. Letting it
+ * get there takes less time than a doorbell, which would also wake a third thread. */
+static bool poller_comes(const far_shm_server_connection *connection)
+{
+    const far_shm_endpoint *endpoint = &connection->endpoint;
+    uint64_t until = 0;
+    while (!atomic_load(&endpoint->queue->initiator.pollers)) {
+        uint64_t now = far_now();
+        until = until ? until : now + POLLER_WAIT;
+        if (now >= until || far_shm_has_urgent(connection) ||
+            endpoint->shm->settings->spin == FAR_OFF)
+            return false;
+    }
+    return true;
+}
+
 static void answer(far_shm_server_connection *connection, const struct work *work,
                    far_status status)
 {
@@ -222,7 +240,8 @@ static void answer(far_shm_server_connection *connection, const struct work *wor
         connection->answers_since_doorbell = 0;
     far_shm_fifo_put(&endpoint->queue->answers, &connection->answers_put, work->number);
     far_unlock(&endpoint->lock);
-    if (wake)
+    bool small = work->header.flags & FAR_CHUNK_URGENT && work->header.kind != FAR_CHUNK_CALL;
+    if (wake && !(small && poller_comes(connection)))
         far_shm_ring_doorbell(endpoint, &endpoint->queue->initiator);
 }
 
