@@ -6,7 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define TOKEN "a-token-of-mine"
+/* No escape ends in its first letter, so escaping cannot spell it out by chance. */
+#define TOKEN "my-session-token"
 
 static const unsigned statuses[] = {0, 200, 204, 206, 301, 400, 403, 404, 416, 429, 500, 503};
 static far_s3_keys keys = {1, {"access", "secret-key", TOKEN, 0}};

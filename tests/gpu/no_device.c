@@ -39,3 +39,23 @@ void gpu_copy(void *to, const void *from, size_t length)
     (void)length;
     abort();
 }
+
+void gpu_sleep(void *address)
+{
+    (void)address;
+    abort();
+}
+
+void gpu_wake(void *address)
+{
+    (void)address;
+    abort();
+}
+
+void gpu_remap(void *address, size_t offset, size_t length)
+{
+    (void)address;
+    (void)offset;
+    (void)length;
+    abort();
+}

@@ -30,3 +30,7 @@ def test_a_build_without_the_cuda_toolkit_liburing_or_libcurl(tmp_path):
     flags = installed.pkg_config("--static", "--libs")
     assert "-luring" not in flags
     assert installed.transfer(installed.compile(tmp_path / "program", *flags))
+
+    # Most machines on which `make test` runs have no toolkit.
+    run("cmake", "-B", build, "-S", ROOT, "-DFARCOPY_TESTS=ON")
+    run("cmake", "--build", build, "--parallel", str(os.cpu_count()))
