@@ -3,6 +3,7 @@
 #include "agent.h"
 #include "arguments.h"
 
+#include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -177,8 +178,11 @@ static bool is_row_of_table(PyObject *item, const array *memory)
     int64_t count = memory->layout.shape[0];
     if (count != 2 && count != BLOCK_COLUMNS && count != RUN_COLUMNS)
         return false;
-    uint64_t page = array_integer(memory, 0, 0) & ~((uint64_t)sysconf(_SC_PAGESIZE) - 1);
-    bool begins_with_address = page > UINT32_MAX && msync(far_pointer(page), 1, MS_ASYNC) == 0;
+    /* An interpreter that is not position-independent lies at addresses that are everyday numbers.
+     */
+    void *page = far_pointer(array_integer(memory, 0, 0) & ~((uint64_t)sysconf(_SC_PAGESIZE) - 1));
+    Dl_info program;
+    bool begins_with_address = msync(page, 1, MS_ASYNC) == 0 && !dladdr(page, &program);
     return begins_with_address || is_view_of_table(item);
 }
 

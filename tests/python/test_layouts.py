@@ -1,5 +1,7 @@
 """Mistakes that would copy garbage: other types or shapes, masks, tables and old regions."""
 
+import mmap
+import platform
 import tempfile
 
 import farcopy
@@ -83,6 +85,16 @@ def test_the_rows_of_a_table_are_not_taken_for_memory(agent, split, columns):
     assert np.array_equal(target, pattern(2 * length))
     agent.read([row.view(np.uint8) for row in table], None, remote)
     assert table.tobytes() == target.tobytes()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 has MAP_32BIT")
+def test_a_row_may_name_a_low_address_as_debians_python_has_them(agent):
+    map_32bit = 0x40
+    low = agent.register(mmap.mmap(-1, 4096, mmap.MAP_PRIVATE | map_32bit))
+    assert low.address < 1 << 32
+    with pytest.raises(TypeError, match="names a block or memory to copy"):
+        agent.create_list([np.array([low.address, 16])])
+    agent.register_blocks([np.array([4 << 20, 16])])  # where that interpreter's code begins
 
 
 def test_a_short_array_of_integers_is_still_memory(agent):
