@@ -151,6 +151,8 @@ def cards(settings):
     """The variables that put a process on a host with stand-ins for cards and GPUs."""
     if not WITH_CARDS.exists():
         pytest.skip("farcopy was built without infiniband/verbs.h")
+    if not (BUILD / "standin" / "libcuda.so.1").exists():
+        pytest.skip("the stand-in CUDA driver was not built")
     base = environment(LD_LIBRARY_PATH=str(BUILD / "standin"), STANDIN_CUDA_GPUS="8")
     with subprocess.Popen(
         [WITH_CARDS, settings, "sh", "-c", "env && echo && exec cat"],
