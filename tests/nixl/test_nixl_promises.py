@@ -308,8 +308,8 @@ def test_a_dropped_agent_gives_back_its_port_threads_and_descriptors():
 SCRIPT = """
 import os, sys, nixl
 from scenarios.tools import finish, free_port, pair
-near, far = pair(64 << 20)
 listening = nixl.nixl_agent("l", nixl.nixl_agent_config(True, True, free_port()))
+near, far = pair(64 << 20)
 handle = near.request("READ", far, (0, 64 << 20))
 if not os.fork():
     try:
