@@ -1,15 +1,9 @@
-"""Weights and strided views in GPU memory, on the stand-in driver of tests/gpu."""
+"""Weights and strided views in GPU memory."""
 
-import os
 from pathlib import Path
 
 import pytest
-from others import PATIENCE, ROOT
-
-DRIVER = Path(os.environ.get("FARCOPY_BUILD", ROOT / "build"), "standin")
-pytestmark = pytest.mark.skipif(
-    not (DRIVER / "libcuda.so.1").exists(), reason="the stand-in CUDA driver was not built"
-)
+from others import PATIENCE
 
 SET_UP = '''
 import ctypes, sys
@@ -80,8 +74,8 @@ subscribers = []
 
 
 @pytest.mark.parametrize("paths", [None, "tcp,cuda"])
-def test_any_slicing_of_gpu_and_host_memory(job, paths):
-    trainer, replica = (job.process(LD_LIBRARY_PATH=str(DRIVER)) for _ in range(2))
+def test_any_slicing_of_gpu_and_host_memory(job, cuda_driver, paths):
+    trainer, replica = (job.process(**cuda_driver.variables) for _ in range(2))
     for each in (trainer, replica):
         each(SET_UP, folder=str(Path(__file__).parent), patience=PATIENCE, paths=paths)
     trainer(
@@ -99,8 +93,8 @@ def test_any_slicing_of_gpu_and_host_memory(job, paths):
     assert relayed == [False, False, True]
 
 
-def test_strided_views_of_gpu_memory_are_blocks(job):
-    other = job.process(LD_LIBRARY_PATH=str(DRIVER))
+def test_strided_views_of_gpu_memory_are_blocks(job, cuda_driver):
+    other = job.process(**cuda_driver.variables)
     other(SET_UP, folder=str(Path(__file__).parent))
     other(
         """
@@ -117,3 +111,49 @@ def test_strided_views_of_gpu_memory_are_blocks(job):
             assert views.holds_exactly(*check)
         """
     )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="it needs a GPU")
+@pytest.mark.parametrize("expandable", [False, True])
+def test_pytorch_tensors_follow_a_stream_that_lags(job, expandable):
+    allocator = f"expandable_segments:{expandable}"
+    trainer, replica = (job.process(PYTORCH_CUDA_ALLOC_CONF=allocator) for _ in range(2))
+    for each in (trainer, replica):
+        each(
+            """
+            import torch
+            shape, lag = (4096, 3000), 200_000_000
+            values = torch.arange(4096 * 3000, dtype=torch.int32, device="cuda").view(shape)
+            """
+        )
+    trainer("weight = torch.empty_like(values); publisher = Publisher(address, {'w': weight})")
+    replica(
+        """
+        columns = torch.empty(4096, 1000, dtype=torch.int32, device="cuda")
+        turned = torch.empty(64, 4096, dtype=torch.int32, device="cuda")
+        shards = [Shard(columns, shape, (0, 2000)), Shard(turned.T, shape, (0, 7))]
+        subscriber = Subscriber(address, {"w": shards})
+        """,
+        address=trainer("publisher.address"),
+    )
+    for step in range(1, 4):
+        trainer(
+            """
+            publisher.retract()
+            torch.cuda._sleep(lag)
+            torch.add(values, step, out=weight)
+            publisher.publish(step)
+            """,
+            step=step,
+        )
+        replica(
+            """
+            torch.cuda._sleep(lag)
+            columns.zero_()
+            assert subscriber.pull(newer_than=step - 1) == step
+            assert torch.equal(columns, values[:, 2000:] + step)
+            assert torch.equal(turned.T, values[:, 7:71] + step)
+            """,
+            step=step,
+        )
