@@ -1,7 +1,7 @@
 #include "core/outbox.h"
 
 #include "core/agent.h"
-#include "core/send_buffer.h"
+#include "core/outbox_state.h"
 #include "core/transfer.h"
 
 #include <farcopy/backend/clock.h>
@@ -10,9 +10,7 @@
 
 #include <stdlib.h>
 
-/* One receipt covers what was posted within this time. While receipts show no progress, the pause
- * between them doubles up to the longest. */
-#define RECEIPT_DELAY (5 * FAR_MILLISECOND)
+/* While receipts show no progress, the pause between them doubles up to this. */
 #define LONGEST_PAUSE (250 * FAR_MILLISECOND)
 
 /* A silent peer is waited for without limit. A peer counts as gone once it has refused every
@@ -20,57 +18,15 @@
 #define REFUSAL_LIMIT (5 * FAR_SECOND)
 #define REMOVED_LIMIT (3600 * FAR_SECOND)
 
-/* These limit how long a caller waits, counted from the peer's last progress. In order, the waits
- * are for its notification to reach a connection, for room, and, when the agent ends, for a receipt
- * and for a connection. */
+/* These limit how long a caller waits for its notification to reach a connection, and for room.
+ * They count from the peer's last progress. */
 #define SEND_WAIT (5 * FAR_MILLISECOND)
 #define ROOM_WAIT (100 * FAR_MILLISECOND)
-#define CLOSING_WAIT (100 * FAR_MILLISECOND)
-#define UNSENT_CLOSING_WAIT (500 * FAR_MILLISECOND)
 
 #define PIECE_BYTES (FAR_MAX_UNCONFIRMED - FAR_PIECE_HEADER_BYTES)
 #define NO_SEND_LIMIT (UINT64_C(1) << 62)
 
 enum { STEPS_ON_A_LOOP = 64 };
-
-struct far_outbox {
-    far_peer *peer; /* changes only while the outbox is detached */
-    uint64_t stream;
-    far_task task; /* on the agent's loop */
-
-    far_mutex lock; /* taken before a transfer's, and not held during a post */
-    far_send_buffer buffer;
-    bool pumping;
-    bool lingering;
-
-    uint64_t furthest;   /* no byte of the stream from here on has ever left */
-    uint64_t send_limit; /* how far `sent` may be ahead of `received` */
-
-    far_transfer *piece;
-    uint64_t piece_start;
-    uint64_t piece_end;
-    far_transfer *request; /* for a receipt */
-    uint64_t expected;     /* `sent` when the request was posted */
-    uint8_t receipt[FAR_RECEIPT_BYTES];
-
-    uint64_t due; /* when to ask for the next receipt; 0 if none is wanted */
-    uint64_t pause;
-    uint64_t timer;  /* when the task runs; 0 if that is not known */
-    unsigned misses; /* receipts in a row that showed a gap and no progress */
-    bool halted;     /* a piece has failed, and no other leaves before a receipt has come */
-    uint64_t failed_pieces;
-
-    unsigned failures; /* of requests, in a row */
-    uint64_t failing_since;
-    far_error error; /* the last failure since a receipt came */
-    bool refusing;   /* new notifications get `error`, until newer metadata is loaded */
-    uint64_t error_metadata_epoch;
-    bool lost; /* notifications were dropped, and no flush has said so */
-
-    uint64_t progress_at;
-    unsigned waiters;
-    _Atomic uint32_t changes;
-};
 
 static bool is_empty(const far_outbox *outbox)
 {
@@ -82,9 +38,9 @@ static uint64_t floor_of(const far_outbox *outbox)
     return far_send_buffer_floor(&outbox->buffer);
 }
 
-/* Drops all unconfirmed notifications. The log only warns if some were never sent or a receipt
- * showed a gap: what has reached a connection has most likely arrived. */
-static void give_up(far_outbox *outbox, const far_peer *peer, const char *cause)
+/* The log only warns if some notifications were never sent or a receipt showed a gap: what has
+ * reached a connection has most likely arrived. */
+void far_outbox_give_up(far_outbox *outbox, const far_peer *peer, const char *cause)
 {
     size_t count = far_send_buffer_confirm(&outbox->buffer, outbox->buffer.end);
     if (count)
@@ -96,7 +52,7 @@ static void give_up(far_outbox *outbox, const far_peer *peer, const char *cause)
 
 /* ---- The outbox's own transfers; under the lock, which is released during a post ---- */
 
-static void wake_waiters(far_outbox *outbox)
+void far_outbox_wake_waiters(far_outbox *outbox)
 {
     atomic_fetch_add_explicit(&outbox->changes, 1, memory_order_relaxed);
     if (outbox->waiters)
@@ -137,7 +93,7 @@ static void fail_request(far_outbox *outbox, far_status status, uint64_t metadat
                  now - outbox->failing_since >= REFUSAL_LIMIT;
     outbox->refusing = final || outbox->failures > 1;
     if (final)
-        give_up(outbox, outbox->peer, outbox->error.message);
+        far_outbox_give_up(outbox, outbox->peer, outbox->error.message);
     outbox->due = is_empty(outbox) ? 0 : now + outbox->pause;
     outbox->pause = far_min(2 * outbox->pause, LONGEST_PAUSE);
 }
@@ -221,7 +177,7 @@ static void collect_piece(far_outbox *outbox)
         outbox->furthest = outbox->piece_end;
         note_progress(outbox);
         if (!resends)
-            wake_waiters(outbox);
+            far_outbox_wake_waiters(outbox);
     }
     if (status != FAR_OK)
         fail_piece(outbox, status, metadata_epoch);
@@ -245,7 +201,7 @@ static void take_receipt(far_outbox *outbox, uint64_t offset)
     outbox->halted = outbox->refusing = false;
     outbox->failures = 0;
     outbox->misses = progress || whole ? 0 : outbox->misses + 1;
-    outbox->pause = outbox->misses ? far_min(2 * outbox->pause, LONGEST_PAUSE) : RECEIPT_DELAY;
+    outbox->pause = outbox->misses ? far_min(2 * outbox->pause, LONGEST_PAUSE) : FAR_RECEIPT_DELAY;
     if (progress)
         note_progress(outbox);
     if (outbox->misses > 1) {
@@ -273,6 +229,17 @@ static void collect_request(far_outbox *outbox)
         fail_request(outbox, status, metadata_epoch);
 }
 
+void far_outbox_collect_last(far_outbox *outbox)
+{
+    if (outbox->piece)
+        collect_piece(outbox);
+    uint64_t metadata_epoch;
+    if (outbox->request && collect(&outbox->request, &metadata_epoch) == FAR_OK)
+        far_send_buffer_confirm(&outbox->buffer, far_min(far_max(far_receipt_read(outbox->receipt),
+                                                                 outbox->buffer.received),
+                                                         outbox->buffer.end));
+}
+
 /* ---- Pumping; under the lock, and inside the peer's gate ---- */
 
 static bool take_step(far_outbox *outbox)
@@ -293,7 +260,7 @@ static bool take_step(far_outbox *outbox)
     return true;
 }
 
-static void run_at(far_outbox *outbox, uint64_t time)
+void far_outbox_run_at(far_outbox *outbox, uint64_t time)
 {
     if (outbox->timer && outbox->timer <= time)
         return;
@@ -319,12 +286,12 @@ static void pump(far_outbox *outbox)
     outbox->pumping = false;
 
     if (!steps || (!outbox->request && outbox->due))
-        run_at(outbox, steps ? outbox->due : far_now());
+        far_outbox_run_at(outbox, steps ? outbox->due : far_now());
     if (outbox->lingering && is_empty(outbox)) {
         outbox->lingering = false;
         far_peer_schedule(outbox->peer, &outbox->peer->retirement);
     }
-    wake_waiters(outbox);
+    far_outbox_wake_waiters(outbox);
 }
 
 static void run_task(far_task *task)
@@ -344,19 +311,18 @@ void far_outbox_wake(far_outbox *outbox)
 {
     far_lock(&outbox->lock);
     if (!outbox->pumping)
-        run_at(outbox, far_now());
+        far_outbox_run_at(outbox, far_now());
     far_unlock(&outbox->lock);
 }
 
-static void request_receipt_now(far_outbox *outbox)
+void far_outbox_request_receipt_now(far_outbox *outbox)
 {
     if (!outbox->request && (!is_empty(outbox) || outbox->refusing))
         outbox->due = far_now();
     pump(outbox);
 }
 
-/* Returns false, without waiting, once the time is up. */
-static bool await_change(far_outbox *outbox, uint64_t until)
+bool far_outbox_await_change(far_outbox *outbox, uint64_t until)
 {
     if (far_now() >= until || far_gate_closed(&outbox->peer->gate))
         return false;
@@ -384,7 +350,7 @@ static far_status outbox_of(far_peer *peer, far_outbox **outbox)
                          .stream = stream,
                          .task.run = run_task,
                          .send_limit = NO_SEND_LIMIT,
-                         .pause = RECEIPT_DELAY};
+                         .pause = FAR_RECEIPT_DELAY};
     far_send_buffer_init(&made->buffer, peer->agent);
     if (atomic_compare_exchange_strong(&peer->outbox, outbox, made))
         *outbox = made;
@@ -399,21 +365,22 @@ static far_status reserve_room(far_outbox *outbox, size_t length, bool may_wait)
     if (outbox->refusing &&
         outbox->error_metadata_epoch == atomic_load(&outbox->peer->metadata_epoch)) {
         far_error error = outbox->error;
-        request_receipt_now(outbox);
+        far_outbox_request_receipt_now(outbox);
         return far_error_raise(&error);
     }
     if (is_empty(outbox) || outbox->refusing) {
         outbox->halted = outbox->refusing = false;
         outbox->failures = 0;
-        outbox->pause = RECEIPT_DELAY;
+        outbox->pause = FAR_RECEIPT_DELAY;
         note_progress(outbox);
     }
     if (far_send_buffer_reserve(&outbox->buffer, length))
         return FAR_OK;
     if (may_wait && !outbox->misses)
-        request_receipt_now(outbox);
+        far_outbox_request_receipt_now(outbox);
     while (!far_send_buffer_reserve(&outbox->buffer, length))
-        if (!may_wait || is_empty(outbox) || !await_change(outbox, outbox->progress_at + ROOM_WAIT))
+        if (!may_wait || is_empty(outbox) ||
+            !far_outbox_await_change(outbox, outbox->progress_at + ROOM_WAIT))
             return FAR_FAIL(FAR_ERR_LIMIT,
                             "'%s' has not taken %" PRIu64 " bytes of earlier notifications, and "
                             "notification_memory (FARCOPY_NOTIFICATION_MEMORY) leaves it no more",
@@ -428,7 +395,7 @@ static void send_up_to(far_outbox *outbox, uint64_t end)
 {
     bool may_wait = !pumps_on_this_thread && far_loop_current() != outbox->peer->agent->loop;
     while (may_wait && outbox->pumping && outbox->furthest < end &&
-           await_change(outbox, far_now() + SEND_WAIT))
+           far_outbox_await_change(outbox, far_now() + SEND_WAIT))
         continue;
     pump(outbox);
 }
@@ -443,14 +410,14 @@ static far_status send_and_wait(far_outbox *outbox, uint64_t start)
     uint64_t until = far_now() + SEND_WAIT;
     while (outbox->furthest < end && outbox->buffer.received < end &&
            outbox->failed_pieces == failed_before &&
-           await_change(outbox, far_min(until, outbox->progress_at + SEND_WAIT)))
+           far_outbox_await_change(outbox, far_min(until, outbox->progress_at + SEND_WAIT)))
         continue;
     if (outbox->failed_pieces == failed_before || !outbox->halted || outbox->furthest > start ||
         outbox->buffer.end != end)
         return FAR_OK;
     if (outbox->buffer.received < end)
         far_send_buffer_retract(&outbox->buffer);
-    wake_waiters(outbox);
+    far_outbox_wake_waiters(outbox);
     return far_error_raise(&outbox->error);
 }
 
@@ -521,8 +488,8 @@ static bool has_reached(const far_outbox *outbox, uint64_t end)
 static far_status flush(far_outbox *outbox, uint64_t until)
 {
     uint64_t end = outbox->buffer.end;
-    request_receipt_now(outbox);
-    while (!has_reached(outbox, end) && await_change(outbox, until))
+    far_outbox_request_receipt_now(outbox);
+    while (!has_reached(outbox, end) && far_outbox_await_change(outbox, until))
         continue;
     if (!outbox->lost && has_reached(outbox, end))
         return FAR_OK;
@@ -551,99 +518,4 @@ far_status far_notify_flush(far_agent *agent, far_peer *peer, uint64_t timeout)
     }
     far_gate_leave(&peer->gate);
     return status;
-}
-
-/* ---- The end of a peer ---- */
-
-void far_outbox_request_receipt(far_peer *peer)
-{
-    far_outbox *outbox = atomic_load(&peer->outbox);
-    if (!outbox)
-        return;
-    far_lock(&outbox->lock);
-    /* A peer that has long been stalled or full may have recovered since it was last asked. */
-    note_progress(outbox);
-    outbox->pause = RECEIPT_DELAY;
-    request_receipt_now(outbox);
-    far_unlock(&outbox->lock);
-}
-
-void far_outbox_drain(far_peer *peer)
-{
-    far_outbox *outbox = atomic_load(&peer->outbox);
-    if (!outbox)
-        return;
-    far_lock(&outbox->lock);
-    while (!is_empty(outbox) && !outbox->refusing &&
-           await_change(outbox, outbox->progress_at + (outbox->furthest < outbox->buffer.end
-                                                           ? UNSENT_CLOSING_WAIT
-                                                           : CLOSING_WAIT)))
-        continue;
-    far_unlock(&outbox->lock);
-}
-
-void far_outbox_interrupt(far_peer *peer)
-{
-    far_outbox *outbox = atomic_load(&peer->outbox);
-    if (!outbox)
-        return;
-    far_lock(&outbox->lock);
-    wake_waiters(outbox);
-    far_unlock(&outbox->lock);
-}
-
-static void stop_task(void *argument)
-{
-    far_outbox *outbox = argument;
-    far_loop_cancel(outbox->peer->agent->loop, &outbox->task);
-    outbox->timer = 0;
-}
-
-far_outbox *far_outbox_detach(far_peer *peer)
-{
-    far_outbox *outbox = atomic_exchange(&peer->outbox, NULL);
-    if (!outbox)
-        return NULL;
-    far_loop_call(peer->agent->loop, stop_task, outbox);
-    if (outbox->piece)
-        collect_piece(outbox);
-    uint64_t metadata_epoch;
-    if (outbox->request && collect(&outbox->request, &metadata_epoch) == FAR_OK)
-        far_send_buffer_confirm(&outbox->buffer, far_min(far_max(far_receipt_read(outbox->receipt),
-                                                                 outbox->buffer.received),
-                                                         outbox->buffer.end));
-    if (!is_empty(outbox))
-        return outbox;
-    free(outbox);
-    return NULL;
-}
-
-/* The old connection still delivers what it holds, so the new one begins with a receipt. */
-void far_outbox_linger(far_outbox *outbox, far_peer *peer)
-{
-    far_lock(&outbox->lock);
-    outbox->peer = peer;
-    outbox->lingering = outbox->halted = true;
-    outbox->due = far_now() + RECEIPT_DELAY;
-    far_send_buffer_seek(&outbox->buffer, floor_of(outbox));
-    outbox->buffer.received = outbox->buffer.sent;
-    atomic_store(&peer->outbox, outbox);
-    run_at(outbox, outbox->due);
-    far_unlock(&outbox->lock);
-}
-
-void far_outbox_adopt(far_peer *peer)
-{
-    far_outbox *outbox = atomic_load(&peer->outbox);
-    far_lock(&outbox->lock);
-    outbox->lingering = outbox->halted = false;
-    far_unlock(&outbox->lock);
-}
-
-void far_outbox_free(far_outbox *outbox, const far_peer *peer)
-{
-    if (!outbox)
-        return;
-    give_up(outbox, peer, "the peer had not confirmed them when its connection was closed");
-    free(outbox);
 }

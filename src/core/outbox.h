@@ -18,6 +18,8 @@ far_status far_outbox_add(far_peer *peer, const void *message, size_t length);
 /* Says that one of the outbox's own transfers has ended. The caller is inside the peer's gate. */
 void far_outbox_wake(far_outbox *outbox);
 
+/* ---- The end of a peer, in outbox_closing.c ---- */
+
 /* Before the agent ends, the first call asks for a receipt, and the second waits while the peer
  * makes progress. */
 void far_outbox_request_receipt(far_peer *peer);
