@@ -209,7 +209,8 @@ static far_status read_request(far_net_server *server)
     server->needs_loop = server->in_waiter && request->kind != FAR_NET_CALL;
     if (server->needs_loop)
         return FAR_PENDING;
-    FAR_TRY(far_net_socket_peek(socket, FAR_NET_HEADER_BYTES + request->fields, &bytes));
+    size_t length = FAR_NET_HEADER_BYTES + request->fields;
+    FAR_TRY(far_net_socket_peek(socket, length, &bytes));
     const uint8_t *fields = bytes + FAR_NET_HEADER_BYTES;
     if (request->kind == FAR_NET_READ || request->kind == FAR_NET_WRITE)
         FAR_TRY(far_net_parse_ranges(request, fields, &ranges));
@@ -223,12 +224,13 @@ static far_status read_request(far_net_server *server)
         if (socket->polling)
             return FAR_PENDING;
     }
-    if (request->kind == FAR_NET_BARRIER)
+    if (request->kind == FAR_NET_BARRIER) {
         FAR_TRY(
             far_net_server_pass_barrier(server, far_net_word(fields, 0), far_net_word(fields, 1)));
-    socket->in.start += FAR_NET_HEADER_BYTES + request->fields;
-    if (request->kind == FAR_NET_BARRIER)
+        socket->in.start += length;
         return FAR_OK;
+    }
+    socket->in.start += length;
 
     /* The initiator learns of a refusal from its next receipt. */
     if (request->kind == FAR_NET_UNCONFIRMED) {
