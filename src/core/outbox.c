@@ -242,10 +242,32 @@ void far_outbox_collect_last(far_outbox *outbox)
 
 /* ---- Pumping; under the lock, and inside the peer's gate ---- */
 
+static bool is_first_held_sent(const far_outbox *outbox)
+{
+    return !far_dlist_empty(&outbox->held) &&
+           FAR_CONTAINER(outbox->held.next, far_transfer, held_node)->notification_end <=
+               outbox->buffer.sent;
+}
+
+/* Lets the first held transfer end, and releases the lock meanwhile. Returns false if there is
+ * none. */
+static bool drop_first_held(far_outbox *outbox)
+{
+    far_dlist *node = far_dlist_pop(&outbox->held);
+    if (!node)
+        return false;
+    far_unlock(&outbox->lock);
+    far_transfer_drop(FAR_CONTAINER(node, far_transfer, held_node));
+    far_lock(&outbox->lock);
+    return true;
+}
+
+/* A held transfer never waits for the peer: it also ends once nothing more can be sent at once. So
+ * none is left when this returns false. */
 static bool take_step(far_outbox *outbox)
 {
-    if (far_gate_closed(&outbox->peer->gate))
-        return false;
+    if (far_gate_closed(&outbox->peer->gate) || is_first_held_sent(outbox))
+        return drop_first_held(outbox);
     if (has_ended(outbox->piece))
         collect_piece(outbox);
     else if (has_ended(outbox->request))
@@ -256,7 +278,7 @@ static bool take_step(far_outbox *outbox)
     else if (!outbox->request && outbox->due && far_now() >= outbox->due)
         post_receipt_request(outbox);
     else
-        return false;
+        return drop_first_held(outbox);
     return true;
 }
 
@@ -272,11 +294,12 @@ void far_outbox_run_at(far_outbox *outbox, uint64_t time)
 /* A post may end other transfers, whose notifications then come back here. */
 static _Thread_local unsigned pumps_on_this_thread;
 
-/* One thread pumps at a time, and it sees whatever the others change while it posts. */
-static void pump(far_outbox *outbox)
+/* One thread pumps at a time, and it sees whatever the others change while it posts. Returns
+ * false if steps may be left, which the pump in progress or else the task then takes. */
+static bool pump(far_outbox *outbox)
 {
     if (outbox->pumping)
-        return;
+        return false;
     outbox->pumping = true;
     size_t steps = far_loop_current() ? STEPS_ON_A_LOOP : SIZE_MAX;
     pumps_on_this_thread++;
@@ -292,19 +315,25 @@ static void pump(far_outbox *outbox)
         far_peer_schedule(outbox->peer, &outbox->peer->retirement);
     }
     far_outbox_wake_waiters(outbox);
+    return steps > 0;
 }
 
+/* A detached outbox's task is cancelled on the loop, so the outbox and its peer outlast this call
+ * even outside the gate. */
 static void run_task(far_task *task)
 {
     far_outbox *outbox = FAR_CONTAINER(task, far_outbox, task);
     far_peer *peer = outbox->peer;
-    if (!far_gate_enter(&peer->gate))
-        return;
+    bool entered = far_gate_enter(&peer->gate);
     far_lock(&outbox->lock);
     outbox->timer = 0;
-    pump(outbox);
+    if (entered)
+        pump(outbox);
+    while (!entered && drop_first_held(outbox))
+        continue;
     far_unlock(&outbox->lock);
-    far_gate_leave(&peer->gate);
+    if (entered)
+        far_gate_leave(&peer->gate);
 }
 
 void far_outbox_wake(far_outbox *outbox)
@@ -351,6 +380,7 @@ static far_status outbox_of(far_peer *peer, far_outbox **outbox)
                          .task.run = run_task,
                          .send_limit = NO_SEND_LIMIT,
                          .pause = FAR_RECEIPT_DELAY};
+    far_dlist_init(&made->held);
     far_send_buffer_init(&made->buffer, peer->agent);
     if (atomic_compare_exchange_strong(&peer->outbox, outbox, made))
         *outbox = made;
@@ -390,14 +420,26 @@ static far_status reserve_room(far_outbox *outbox, size_t length, bool may_wait)
 
 /* Under the lock. Sends the stream up to `end` as far as a connection takes it at once, in case the
  * process ends next. It waits for another thread that is pumping, however long that has to wait for
- * a processor: no post waits for the peer. */
-static void send_up_to(far_outbox *outbox, uint64_t end)
+ * a processor: no post waits for the peer. The agent's loop and a thread within a pump may not
+ * wait. Returns false if some of the sending is left to another pump. */
+static bool send_up_to(far_outbox *outbox, uint64_t end)
 {
     bool may_wait = !pumps_on_this_thread && far_loop_current() != outbox->peer->agent->loop;
     while (may_wait && outbox->pumping && outbox->furthest < end &&
            far_outbox_await_change(outbox, far_now() + SEND_WAIT))
         continue;
-    pump(outbox);
+    return pump(outbox) || outbox->buffer.sent >= end;
+}
+
+/* Under the lock. Sends the newest record, which is the transfer's notification. The transfer must
+ * not end before that was tried, since the process may end next. */
+static void send_or_hold(far_outbox *outbox, far_transfer *transfer)
+{
+    transfer->notification_end = outbox->buffer.end;
+    if (send_up_to(outbox, transfer->notification_end))
+        return;
+    far_refs_hold(&transfer->holds);
+    far_dlist_append(&outbox->held, &transfer->held_node);
 }
 
 /* Under the lock. Sends the newest record, and waits a moment for a connection that is being made
@@ -432,14 +474,15 @@ static far_status add_to_own_queue(const far_peer *self, const void *message, si
     return FAR_OK;
 }
 
-static far_status add(far_peer *peer, const void *message, size_t length, bool may_wait)
+/* `transfer` is null for a notification that goes alone, and only that may wait for the peer. */
+static far_status add(far_peer *peer, const void *message, size_t length, far_transfer *transfer)
 {
     if (peer == peer->agent->self)
         return add_to_own_queue(peer, message, length);
     far_outbox *outbox;
     FAR_TRY(outbox_of(peer, &outbox));
     far_lock(&outbox->lock);
-    far_status status = reserve_room(outbox, length, may_wait);
+    far_status status = reserve_room(outbox, length, !transfer);
     far_unlock(&outbox->lock);
     FAR_TRY(status);
 
@@ -450,10 +493,10 @@ static far_status add(far_peer *peer, const void *message, size_t length, bool m
         far_send_buffer_append(&outbox->buffer, record);
         if (!outbox->due && !outbox->request)
             outbox->due = far_now() + outbox->pause;
-        if (may_wait)
-            status = send_and_wait(outbox, start);
+        if (transfer)
+            send_or_hold(outbox, transfer);
         else
-            send_up_to(outbox, outbox->buffer.end);
+            status = send_and_wait(outbox, start);
     } else {
         far_send_buffer_unreserve(&outbox->buffer, length);
         status = FAR_FAIL_MEMORY("a notification");
@@ -462,9 +505,9 @@ static far_status add(far_peer *peer, const void *message, size_t length, bool m
     return status;
 }
 
-far_status far_outbox_add(far_peer *peer, const void *message, size_t length)
+far_status far_outbox_add(far_transfer *transfer)
 {
-    return add(peer, message, length, false);
+    return add(transfer->peer, transfer->notification, transfer->notification_length, transfer);
 }
 
 far_status far_notify_post(far_agent *agent, far_peer *peer, const void *message, size_t length)
@@ -473,7 +516,7 @@ far_status far_notify_post(far_agent *agent, far_peer *peer, const void *message
     FAR_TRY(far_notification_check(message, length));
     FAR_TRY(far_peer_resolve(agent, &peer));
     FAR_TRY(far_peer_enter(peer));
-    far_status status = add(peer, message, length, true);
+    far_status status = add(peer, message, length, NULL);
     far_gate_leave(&peer->gate);
     return status;
 }

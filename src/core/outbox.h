@@ -11,9 +11,9 @@
 
 typedef struct far_outbox far_outbox;
 
-/* Takes a copy of a notification, and never waits for the peer. The caller is inside the peer's
- * gate. */
-far_status far_outbox_add(far_peer *peer, const void *message, size_t length);
+/* Takes a copy of a transfer's notification, and never waits for the peer. If this thread cannot
+ * send it, the outbox holds the transfer until another pump has tried. The caller has a hold. */
+far_status far_outbox_add(far_transfer *transfer);
 
 /* Says that one of the outbox's own transfers has ended. The caller is inside the peer's gate. */
 void far_outbox_wake(far_outbox *outbox);

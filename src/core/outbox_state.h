@@ -22,6 +22,10 @@ struct far_outbox {
     bool pumping;
     bool lingering;
 
+    /* Transfers whose notification a pump has yet to send, each with a hold. While there are any, a
+     * thread is pumping or the task is due. They keep the peer's gate from becoming empty. */
+    far_dlist held;
+
     uint64_t furthest;   /* no byte of the stream from here on has ever left */
     uint64_t send_limit; /* how far `sent` may be ahead of `received` */
 

@@ -156,9 +156,7 @@ static void begin_phase(far_transfer *transfer)
         break;
     case FAR_PHASE_NOTIFY:
         if (transfer->flags & FAR_TRANSFER_POST_NOTIFICATION)
-            far_transfer_conclude_phase(transfer,
-                                        far_outbox_add(transfer->peer, transfer->notification,
-                                                       transfer->notification_length));
+            far_transfer_conclude_phase(transfer, far_outbox_add(transfer));
         else
             far_routing_start(transfer);
         break;

@@ -23,6 +23,7 @@ far_transfer *far_transfer_allocate(void)
     far_dlist_init(&transfer->watch_node);
     far_dlist_init(&transfer->wait_node);
     far_dlist_init(&transfer->route_node);
+    far_dlist_init(&transfer->held_node);
     far_dlist_init(&transfer->entry.node);
     return transfer;
 }

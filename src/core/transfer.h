@@ -132,6 +132,10 @@ struct far_transfer {
     far_gpu_mark *mark;
     far_work_item item; /* for a small transfer on a direct route */
 
+    /* Under the lock of the peer's outbox, while that holds the transfer. */
+    far_dlist held_node;
+    uint64_t notification_end; /* in the outbox's stream */
+
     far_window_op window_op; /* what a call means; its kind is 0 for any other call */
 
     /* These are kept from one use to the next. */

@@ -11,6 +11,7 @@ farcopy_add_test(core_regions.limit COMMAND core_regions ARGS the_limit_* LABELS
 farcopy_add_test(core_metadata SOURCES test_metadata.c INTERNAL ${shared})
 farcopy_add_test(core_churn SOURCES test_churn.c INTERNAL ${shared})
 farcopy_add_test(core_posting SOURCES test_posting.c INTERNAL LIBRARIES farcopy_harness)
+farcopy_add_test(core_pumping SOURCES test_pumping.c INTERNAL LIBRARIES farcopy_harness)
 farcopy_add_test(core_timer_heap SOURCES test_timer_heap.c INTERNAL LIBRARIES farcopy_harness)
 farcopy_add_test(core_pool SOURCES test_pool.c INTERNAL LIBRARIES farcopy_harness)
 farcopy_add_test(core_copy SOURCES test_copy.c INTERNAL LIBRARIES farcopy_harness)
