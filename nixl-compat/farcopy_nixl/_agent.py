@@ -1,7 +1,5 @@
 """The raw agent. Its lists and transfers are integers, and live until they are released."""
 
-import atexit
-import contextlib
 import functools
 import itertools
 import threading
@@ -52,6 +50,7 @@ from ._requests import (
     Request,
     as_indices,
     cancel_to,
+    close_at_exit,
     create_list,
     create_transfer,
     nixlXferTelemetry,
@@ -71,21 +70,6 @@ _SPINNING = 20e-6
 
 # No two agents share a handle, so one that reaches the wrong agent is refused.
 _handles = itertools.count(1)
-
-_networked: "weakref.WeakSet[nixlAgent]" = weakref.WeakSet()
-
-
-@atexit.register
-def _close_networks() -> None:
-    """The exit waits for no peer. One agent may be another's, so all cancel before any closes."""
-    agents = list(_networked)
-    for agent in agents:
-        for request in agent._requests.copy().values():
-            if not request.backend.plugin.path:
-                with contextlib.suppress(farcopy.ClosedError, farcopy.ForkedError):
-                    request.transfer.cancel_async()
-    for agent in agents:
-        agent._close_network()
 
 
 class nixlAgentConfig:
@@ -158,8 +142,8 @@ class nixlAgent:
             network = Network(self._name, functools.partial(cancel_to, self._requests), **options)
             closing = weakref.finalize(self, network.close)
             closing.atexit = False
+            close_at_exit(self, self._requests, closing)
             self._close_network: Callable[[], object] = closing
-            _networked.add(self)
             if self._listen_port is not None:
                 try:
                     network.listen(self._listen_port)

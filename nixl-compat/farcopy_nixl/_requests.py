@@ -1,7 +1,11 @@
 """What the raw agent's integer handles stand for: prepared lists and transfers."""
 
+import atexit
 import contextlib
-from collections.abc import Callable
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +17,14 @@ from ._constants import nixl_mem_t
 from ._errors import nixlBackendError, nixlInvalidParamError, nixlNotFoundError, translate
 from ._network import Remote
 from ._registry import KINDS, with_empty_blocks_moved
+
+# The interpreter's exit waits for transfers until none has moved a byte for this many seconds.
+_EXIT_STALL = 1.0
+_EXIT_PAUSE = 0.005
+
+# For each agent that has a network: its transfers, and what closes that network.
+_networked: "weakref.WeakKeyDictionary[object, tuple[dict[int, Request], Callable[[], object]]]"
+_networked = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -74,14 +86,75 @@ class Request:
         return 1e-3 if self.bytes_seen > before else 0
 
 
+def _cancel_async(requests: Iterable[Request]) -> None:
+    for request in requests:
+        with contextlib.suppress(farcopy.ClosedError, farcopy.ForkedError):
+            request.transfer.cancel_async()
+
+
 def cancel_to(requests: dict[int, Request], remote: Remote) -> None:
     """A read has ended on return. A write's end needs the peer, and is not waited for."""
     doomed = [request for request in requests.copy().values() if request.remote is remote]
-    steps: list[Callable[[], object]] = [request.transfer.cancel_async for request in doomed]
-    steps += [request.transfer.cancel for request in doomed if request.operation is farcopy.READ]
-    for step in steps:
-        with contextlib.suppress(farcopy.ClosedError, farcopy.ForkedError):
-            step()
+    _cancel_async(doomed)
+    for request in doomed:
+        if request.operation is farcopy.READ:
+            with contextlib.suppress(farcopy.ClosedError, farcopy.ForkedError):
+                request.transfer.cancel()
+
+
+def _await_while_moving(transfers: Iterable[farcopy.Transfer]) -> None:
+    """Progress of any transfer counts for all, since one may be queued behind another. Only bytes
+    beyond a transfer's most so far count, so a thread that posts it again cannot hold the exit."""
+    running = [(transfer, 0) for transfer in transfers]
+    moved_at = time.monotonic()
+    while running:
+        now = time.monotonic()
+        before, running = running, []
+        for transfer, most in before:
+            with contextlib.suppress(farcopy.ClosedError, farcopy.ForkedError):
+                info = transfer.describe()
+                if info.bytes_done > most:
+                    moved_at = now
+                if info.state is farcopy.State.RUNNING:
+                    running.append((transfer, max(most, info.bytes_done)))
+        if not running or now - moved_at >= _EXIT_STALL:
+            return
+        time.sleep(_EXIT_PAUSE)
+
+
+def _ignore_lost_peers(requests: Iterable[Request]) -> None:
+    """farcopy logs each failure that nobody has seen, and a test counts as seeing it."""
+    for request in requests:
+        with contextlib.suppress(farcopy.Error):
+            cause = request.transfer.describe().cause
+            if cause in (farcopy.Status.PEER_LOST, farcopy.Status.TIMEOUT):
+                request.transfer.test()
+
+
+def close_at_exit(agent: object, requests: dict[int, Request], close: Callable[[], object]) -> None:
+    """If the agent lives until the exit, that ends its transfers with peers and calls `close`."""
+    _networked[agent] = requests, close
+
+
+@atexit.register
+def _close_networks() -> None:
+    """One agent may be another's peer, so all transfers end before any network closes. As in
+    farcopy, a program that ends by an exception waits for none."""
+    networks = list(_networked.values())
+    with_peers = [
+        request
+        for requests, _ in networks
+        for request in requests.copy().values()
+        if not request.backend.plugin.path
+    ]
+    try:
+        if not hasattr(sys, "last_value") or hasattr(sys, "ps1"):
+            _await_while_moving(request.transfer for request in with_peers)
+    finally:
+        _cancel_async(with_peers)
+        _ignore_lost_peers(with_peers)
+        for _, close in networks:
+            close()
 
 
 def create_list(
