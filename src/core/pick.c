@@ -7,6 +7,8 @@
 /* With fewer, describing the runs would take longer, and more room, than the segments. */
 #define LEAST_BLOCKS 1024
 
+#define STRETCH 128 /* indices that are likely to lie in one run */
+
 _Static_assert(sizeof(far_picks) + 2 * sizeof(uint32_t) * LEAST_BLOCKS <=
                    LEAST_BLOCKS * sizeof(far_segment),
                "picks and their indices fit where the segments would go");
@@ -24,20 +26,30 @@ static bool begins_with_neighbours(const far_list *list, const uint32_t *indices
     return far_index_at(indices, block + 1) == index + 1 && run->stride == run->length;
 }
 
-/* Indices mostly come run by run. A stretch that stays in one takes a loop that vectorizes: an
- * index outside it sets the top bit. */
+/* Marks the run of each stretch's first index, and returns how many runs that is. An engine's
+ * transfer touches every run, which shows so without a look at the other indices. */
+static uint32_t sample_runs(const uint32_t *indices, uint32_t count, uint64_t inverse, bool *used)
+{
+    uint32_t marked = 0;
+    for (uint32_t i = 0; i < count; i += STRETCH) {
+        uint32_t run = far_pick_run_of(inverse, indices[i]);
+        marked += !used[run];
+        used[run] = true;
+    }
+    return marked;
+}
+
+/* Marks the runs that sample_runs has missed. Indices mostly come run by run. A stretch that stays
+ * in one takes a loop that vectorizes: an index outside it sets the top bit. */
 static void mark_runs(const uint32_t *indices, uint32_t count, uint64_t inverse, uint32_t per_run,
                       bool *used)
 {
-    enum { STRETCH = 128 };
     for (uint32_t done = 0; done < count; done += STRETCH) {
         uint32_t end = (uint32_t)far_min(done + STRETCH, count);
-        uint32_t run = far_pick_run_of(inverse, indices[done]);
-        uint32_t first = run * per_run;
+        uint32_t first = far_pick_run_of(inverse, indices[done]) * per_run;
         uint32_t outside = per_run;
         for (size_t i = done; i < end; i++)
             outside |= (indices[i] - first) | (first + per_run - 1 - indices[i]);
-        used[run] = true;
         for (uint32_t i = done; outside >> 31 && i < end; i++)
             used[far_pick_run_of(inverse, indices[i])] = true;
     }
@@ -48,9 +60,9 @@ static void describe(const far_list *list, const uint32_t *indices, uint32_t cou
                      far_pick_list *picked, far_region_table *table)
 {
     uint64_t inverse = UINT64_MAX / list->blocks_per_run + 1;
-    bool used[FAR_PICK_RUNS] = {list->run_count == 1};
+    bool used[FAR_PICK_RUNS] = {0};
     uint16_t entries[FAR_BATCH_REGIONS] = {0}; /* 1 + the place in the table */
-    if (list->run_count > 1)
+    if (sample_runs(indices, count, inverse, used) < list->run_count)
         mark_runs(indices, count, inverse, list->blocks_per_run, used);
 
     picked->inverse = inverse;

@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#if defined(__SSE2__)
-#include <emmintrin.h>
+#if defined(__x86_64__)
+#include <immintrin.h>
 #endif
 
 enum {
@@ -27,7 +27,8 @@ static inline uint32_t copy_stretch(uint32_t *restrict to, const char *restrict 
     return wrong;
 }
 
-bool far_indices_copy(uint32_t *to, const void *from, size_t count, uint32_t last)
+__attribute__((always_inline)) static inline bool copy(uint32_t *to, const void *from, size_t count,
+                                                       uint32_t last)
 {
     const char *bytes = from;
     uint32_t wrong = 0;
@@ -44,23 +45,48 @@ bool far_indices_copy(uint32_t *to, const void *from, size_t count, uint32_t las
     return !((wrong | last) >> 31);
 }
 
-bool far_indices_stream(uint32_t *to, const uint32_t *from, size_t count, uint32_t last)
+#if defined(__x86_64__)
+
+__attribute__((target("avx2"))) static bool copy_avx2(uint32_t *to, const void *from, size_t count,
+                                                      uint32_t last)
 {
-#if defined(__SSE2__)
-    enum { INDICES_PER_VECTOR = sizeof(__m128i) / sizeof(uint32_t) };
-    size_t done = far_min(count, -(uintptr_t)to % sizeof(__m128i) / sizeof *to);
+    return copy(to, from, count, last);
+}
+
+__attribute__((target("avx2"))) static bool stream_avx2(uint32_t *to, const uint32_t *from,
+                                                        size_t count, uint32_t last)
+{
+    enum { INDICES_PER_VECTOR = sizeof(__m256i) / sizeof(uint32_t) };
+    size_t done = far_min(count, -(uintptr_t)to % sizeof(__m256i) / sizeof *to);
     uint32_t wrong = copy_stretch(to, (const char *)from, done, last);
-    __m128i lasts = _mm_set1_epi32((int)last);
-    __m128i signs = _mm_setzero_si128();
+    __m256i lasts = _mm256_set1_epi32((int)last);
+    __m256i signs = _mm256_setzero_si256();
     for (; done + INDICES_PER_VECTOR <= count; done += INDICES_PER_VECTOR) {
-        __m128i indices = _mm_loadu_si128((const void *)(from + done));
-        signs = _mm_or_si128(signs, _mm_or_si128(indices, _mm_sub_epi32(lasts, indices)));
-        _mm_stream_si128((void *)(to + done), indices);
+        __m256i indices = _mm256_loadu_si256((const void *)(from + done));
+        signs = _mm256_or_si256(signs, _mm256_or_si256(indices, _mm256_sub_epi32(lasts, indices)));
+        _mm256_stream_si256((void *)(to + done), indices);
     }
     _mm_sfence();
     wrong |= copy_stretch(to + done, (const char *)(from + done), count - done, last);
-    return !((wrong | last) >> 31) && !_mm_movemask_ps(_mm_castsi128_ps(signs));
-#else
-    return far_indices_copy(to, from, count, last);
+    return !((wrong | last) >> 31) && !_mm256_movemask_ps(_mm256_castsi256_ps(signs));
+}
+
 #endif
+
+bool far_indices_copy(uint32_t *to, const void *from, size_t count, uint32_t last)
+{
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx2"))
+        return copy_avx2(to, from, count, last);
+#endif
+    return copy(to, from, count, last);
+}
+
+bool far_indices_stream(uint32_t *to, const uint32_t *from, size_t count, uint32_t last)
+{
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx2"))
+        return stream_avx2(to, from, count, last);
+#endif
+    return copy(to, from, count, last);
 }

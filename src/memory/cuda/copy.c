@@ -42,11 +42,12 @@
 #define PCIE_BLOCKS 4U
 #define NVLINK_BLOCKS 16U
 
-/* The bytes that each has on PCIe. A store takes a load's time more to be confirmed, and longer
- * still where each tile is in a page of its own. */
+/* The bytes that each has on PCIe. A store takes a load's time more to be confirmed, and both take
+ * longer where each tile is in a page of its own. */
 #define INWARD_IN_FLIGHT_BYTES (40U << 10)
 #define OUTWARD_IN_FLIGHT_BYTES (48U << 10)
-#define SCATTERED_IN_FLIGHT_BYTES (56U << 10)
+#define SCATTERED_INWARD_IN_FLIGHT_BYTES (56U << 10)
+#define SCATTERED_OUTWARD_IN_FLIGHT_BYTES (72U << 10)
 
 typedef struct far_cuda_piece_table {
     struct far_cuda_piece_table *next;
@@ -234,6 +235,15 @@ static bool suits_kernel(job *self, uint32_t count, uint64_t mean)
            !far_cuda_is_contended(self->device);
 }
 
+static uint32_t in_flight_bytes_of(const far_gpu_plan *plan, bool scattered)
+{
+    if (plan->link != FAR_GPU_LINK_PCIE)
+        return 0;
+    if (scattered)
+        return plan->outward ? SCATTERED_OUTWARD_IN_FLIGHT_BYTES : SCATTERED_INWARD_IN_FLIGHT_BYTES;
+    return plan->outward ? OUTWARD_IN_FLIGHT_BYTES : INWARD_IN_FLIGHT_BYTES;
+}
+
 /* `work` is the first member of the kernel's parameter. The caller has set its piece table and its
  * count. */
 static void launch_kernel(job *self, CUfunction kernel, far_gpu_work *work, uint64_t mean)
@@ -246,10 +256,7 @@ static void launch_kernel(job *self, CUfunction kernel, far_gpu_work *work, uint
                                : far_min(NARROW_BYTES / mean, NARROW_PIECES);
     work->group = (uint16_t)far_min(group, FAR_GPU_GROUP_PIECES);
     work->outward = self->plan.outward;
-    work->in_flight_bytes = self->plan.link != FAR_GPU_LINK_PCIE ? 0
-                            : !work->outward                     ? INWARD_IN_FLIGHT_BYTES
-                            : tiles == 1                         ? SCATTERED_IN_FLIGHT_BYTES
-                                                                 : OUTWARD_IN_FLIGHT_BYTES;
+    work->in_flight_bytes = in_flight_bytes_of(&self->plan, tiles == 1);
     uint32_t blocks = (work->count + work->group - 1) / work->group;
     if (self->cap)
         blocks = (uint32_t)far_min(blocks, self->cap);
