@@ -21,7 +21,8 @@ class Client:
     def __init__(self, parameters: dict[str, str]) -> None:
         self.agent = nixl_agent("bench", nixl_agent_config(backends=[]))
         self.agent.create_backend("OBJ", parameters)
-        self.source = np.frombuffer(np.random.default_rng(1).bytes(POOL_BYTES), np.uint8).copy()
+        self.noise = np.frombuffer(np.random.default_rng(1).bytes(POOL_BYTES), np.uint8)
+        self.source, self.stamped = self.noise.copy(), slice(0)
         self.target = np.ones(POOL_BYTES, np.uint8)
         pools = [(pool.ctypes.data, POOL_BYTES, 0, "") for pool in (self.source, self.target)]
         self.agent.register_memory(pools, "DRAM")
@@ -63,7 +64,10 @@ class Client:
                 self.move(operation, size, range(first, first + batch))
 
         used = slice(size * count)
-        self.source[used][1::size] = stamp
+        # Clients take part in different cases, so none may keep the stamps of another size.
+        self.source[self.stamped] = self.noise[self.stamped]
+        self.stamped = slice(1, size * count, size)
+        self.source[self.stamped] = stamp
         if not checks:
             return *self.timed(work), True
         self.target[used] = 0

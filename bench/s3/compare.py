@@ -63,7 +63,7 @@ class Client:
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(command, env=variables, stdin=pipe, stdout=pipe, text=True)
         self.least_size = int(parameters.get("crtMinLimit", 0))  # below it, this set-up is another
-        self.verified = True
+        self.name, self.verified = f"{library} with {parameters}", True
         if (loaded := self.answer()) != library:
             sys.exit(f"compare: the client for {library} has loaded {loaded}")
 
@@ -77,6 +77,8 @@ class Client:
         request = [case.operation, case.size, case.count, case.batch, Client.stamp, checks]
         print(json.dumps(request), file=self.process.stdin, flush=True)
         seconds, used, right = self.answer()
+        if not right:
+            print(f"compare: {case}: {self.name} has got wrong bytes", file=sys.stderr)
         self.verified &= right
         return seconds, used
 
