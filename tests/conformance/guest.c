@@ -120,7 +120,9 @@ static void live_once(process *home)
     buffer_free(two.remote);
 }
 
-/* The first life is not counted: a driver or a sanitizer keeps what it starts. */
+/* The first life is not counted: a driver or a sanitizer keeps what it starts. On a real GPU one
+ * more mapping of pinned memory comes in the second life, and stays. A leak would add one in every
+ * life. */
 static void a_destroyed_agent_leaves_nothing_behind(void)
 {
     node *first = pair_node(false, "first", NULL);
@@ -128,6 +130,10 @@ static void a_destroyed_agent_leaves_nothing_behind(void)
     live_once(first->home);
     struct holdings here = holdings_of(NULL);
     struct holdings there = holdings_of(first->home);
+    bool has_gpu =
+        this_setup()->local->kind == FAR_KIND_GPU || this_setup()->remote->kind == FAR_KIND_GPU;
+    here.mappings += has_gpu;
+    there.mappings += has_gpu;
     for (int life = 0; life < 3; life++)
         live_once(first->home);
     check_holds_no_more(NULL, here);
