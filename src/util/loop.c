@@ -1,4 +1,5 @@
 
+#include "util/thread.h"
 #include "util/timer_heap.h"
 
 #include <farcopy/backend/clock.h>
@@ -14,6 +15,11 @@
 
 enum { EVENTS = 64 };
 
+/* A loop may poll on the processor that its requester needs, and then each request comes just after
+ * it has given up. After so many such requests in a row it moves, but no more often than this. */
+enum { LATE_REQUESTS = 4 };
+#define MOVE_PERIOD (5 * FAR_MILLISECOND)
+
 struct far_loop {
     pthread_t thread;
     int epoll;
@@ -28,6 +34,9 @@ struct far_loop {
     /* The loop has deferred a task without delay, and arms no timer for that task. */
     bool busy;
     uint64_t awake_until;
+    uint64_t gave_up_at; /* when it last stopped polling */
+    unsigned late_requests;
+    uint64_t moved_at;
     struct epoll_event events[EVENTS];
     int event_count;
 };
@@ -150,8 +159,16 @@ void far_loop_ignore(far_loop *loop, far_watch *watch)
 
 void far_loop_keep_polling(far_loop *loop, uint64_t duration)
 {
-    if (duration)
-        loop->awake_until = far_now() + duration;
+    if (!duration)
+        return;
+    uint64_t now = far_now();
+    bool late = !loop->awake_until && now < loop->gave_up_at + duration;
+    loop->late_requests = late ? loop->late_requests + 1 : 0;
+    if (loop->late_requests >= LATE_REQUESTS && now >= loop->moved_at + MOVE_PERIOD) {
+        far_thread_move_away(pthread_self());
+        loop->moved_at = now = far_now();
+    }
+    loop->awake_until = now + duration;
 }
 
 void far_loop_unwatch(far_loop *loop, far_watch *watch)
@@ -167,8 +184,10 @@ static void *run_loop(void *argument)
     far_loop *loop = argument;
     current = loop;
     while (!loop->stopping) {
-        if (loop->awake_until && far_now() >= loop->awake_until)
+        if (loop->awake_until && far_now() >= loop->awake_until) {
+            loop->gave_up_at = loop->awake_until;
             loop->awake_until = 0;
+        }
         int timeout = loop->busy || loop->awake_until ? 0 : -1;
         loop->event_count = epoll_wait(loop->epoll, loop->events, EVENTS, timeout);
         for (int i = 0; i < loop->event_count; i++) {
