@@ -17,10 +17,21 @@ from ._constants import nixl_mem_t
 from ._errors import nixlBackendError, nixlInvalidParamError, nixlNotFoundError, translate
 from ._network import Remote
 from ._registry import KINDS, with_empty_blocks_moved
+from .logging import get_logger
+
+_log = get_logger("farcopy")
 
 # The interpreter's exit waits for transfers until none has moved a byte for this many seconds.
 _EXIT_STALL = 1.0
 _EXIT_PAUSE = 0.005
+
+# The processes of a job exit together, so these ends of a transfer are no news then.
+_USUAL = {
+    farcopy.Status.OK,
+    farcopy.Status.CANCELLED,
+    farcopy.Status.PEER_LOST,
+    farcopy.Status.TIMEOUT,
+}
 
 # For each agent that has a network: its transfers, and what closes that network.
 _networked: "weakref.WeakKeyDictionary[object, tuple[dict[int, Request], Callable[[], object]]]"
@@ -122,13 +133,15 @@ def _await_while_moving(transfers: Iterable[farcopy.Transfer]) -> None:
         time.sleep(_EXIT_PAUSE)
 
 
-def _ignore_lost_peers(requests: Iterable[Request]) -> None:
-    """farcopy logs each failure that nobody has seen, and a test counts as seeing it."""
+def _log_unseen_failures(requests: Iterable[Request]) -> None:
+    """farcopy would do that itself, but takes a transfer that was described for seen."""
     for request in requests:
-        with contextlib.suppress(farcopy.Error):
-            cause = request.transfer.describe().cause
-            if cause in (farcopy.Status.PEER_LOST, farcopy.Status.TIMEOUT):
-                request.transfer.test()
+        with contextlib.suppress(farcopy.ClosedError, farcopy.ForkedError):
+            info = request.transfer.describe()
+            if request.running and info.state is farcopy.State.ENDED and info.cause not in _USUAL:
+                _log.error(
+                    "a transfer of %d bytes failed, and nobody saw it: %s", info.bytes, info.message
+                )
 
 
 def close_at_exit(agent: object, requests: dict[int, Request], close: Callable[[], object]) -> None:
@@ -152,7 +165,7 @@ def _close_networks() -> None:
             _await_while_moving(request.transfer for request in with_peers)
     finally:
         _cancel_async(with_peers)
-        _ignore_lost_peers(with_peers)
+        _log_unseen_failures(with_peers)
         for _, close in networks:
             close()
 

@@ -74,6 +74,18 @@ def test_a_stopped_or_dead_peer_is_left_in_silence(apart, path, hindrance, monke
     assert leave(far, getattr(far, hindrance)) == (0, b"")
 
 
+def deregister(side):
+    side.agent.deregister_memory(side.registered)
+
+
+def test_any_other_failure_that_nobody_saw_is_logged(apart, path):
+    _, far = apart(SIZE)
+    ending = "_requests._EXIT_STALL = 600; atexit.register(os.kill, pid, signal.SIGCONT)"
+    code, errors = leave(far, lambda: (far.call(deregister), far.stop()), ending)
+    assert code == 0
+    assert errors.count(b"failed, and nobody saw it") == 1
+
+
 def test_an_exit_by_an_exception_does_not_wait(apart, monkeypatch):
     monkeypatch.setenv("FARCOPY_TIMEOUT", "600s")
     _, far = apart(SIZE)
