@@ -53,6 +53,7 @@ from ._requests import (
     close_at_exit,
     create_list,
     create_transfer,
+    log_dropped,
     nixlXferTelemetry,
 )
 
@@ -483,6 +484,14 @@ class nixlAgent:
         if request := self._requests.pop(reqh, None):
             request.transfer.release()
         return NIXL_SUCCESS
+
+    def _release_dropped(self, reqh: int) -> None:
+        """In NIXL too, dropping a handle releases it. There the bytes often land all the same, so
+        the log says what was lost."""
+        if request := self._requests.pop(reqh, None):
+            if request.running:
+                log_dropped(request)
+            request.transfer.release()
 
     def queryXferBackend(self, reqh: int, /) -> int:
         return self._request(reqh).backend.handle

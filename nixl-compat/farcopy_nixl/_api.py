@@ -104,7 +104,9 @@ class nixl_xfer_handle(_Handle):
             self._agent.releaseXferReq(self._handle)
             self._released = True
 
-    __del__ = release
+    def __del__(self) -> None:
+        if not self._released:
+            self._agent._release_dropped(self._handle)
 
 
 class nixl_agent:

@@ -133,15 +133,34 @@ def _await_while_moving(transfers: Iterable[farcopy.Transfer]) -> None:
         time.sleep(_EXIT_PAUSE)
 
 
+def _log_unseen(info: farcopy.TransferInfo) -> None:
+    _log.error("a transfer of %d bytes failed, and nobody saw it: %s", info.bytes, info.message)
+
+
 def _log_unseen_failures(requests: Iterable[Request]) -> None:
     """farcopy would do that itself, but takes a transfer that was described for seen."""
     for request in requests:
         with contextlib.suppress(farcopy.ClosedError, farcopy.ForkedError):
             info = request.transfer.describe()
             if request.running and info.state is farcopy.State.ENDED and info.cause not in _USUAL:
-                _log.error(
-                    "a transfer of %d bytes failed, and nobody saw it: %s", info.bytes, info.message
-                )
+                _log_unseen(info)
+
+
+def log_dropped(request: Request) -> None:
+    """For a transfer whose end the program never saw, and which is about to be released. The
+    interpreter drops every handle at its end, when the exit has already reported on them."""
+    if sys.is_finalizing():
+        return
+    with contextlib.suppress(farcopy.ClosedError, farcopy.ForkedError):
+        info = request.transfer.describe()
+        if info.state is farcopy.State.RUNNING:
+            _log.warning(
+                "a transfer of %d bytes is cancelled, since its handle was dropped while it ran: "
+                "keep the handle until it is done, or release it",
+                info.bytes,
+            )
+        elif info.cause not in (farcopy.Status.OK, farcopy.Status.CANCELLED):
+            _log_unseen(info)
 
 
 def close_at_exit(agent: object, requests: dict[int, Request], close: Callable[[], object]) -> None:

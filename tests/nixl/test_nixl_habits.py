@@ -222,6 +222,34 @@ def test_releasing_in_flight_cancels_and_the_memory_may_go_at_once(apart, path, 
     assert not near.data.any()
 
 
+def stalled_read(apart):
+    near, far = apart(MIB)
+    far.stop()
+    handle = near.request("READ", far, (0, MIB))
+    assert near.agent.transfer(handle) == "PROC"
+    return near.agent, far, handle
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_the_log_names_a_transfer_that_was_cancelled_by_dropping_it(apart, log, released):
+    _, _, handle = stalled_read(apart)
+    if released:
+        handle.release()
+    del handle
+    assert log.text.count("its handle was dropped while it ran") == (not released)
+
+
+@pytest.mark.parametrize("ending", ["resume", "kill"])
+def test_the_log_names_a_dropped_transfer_that_had_failed_unseen(apart, log, ending):
+    agent, far, handle = stalled_read(apart)
+    transfer = agent.agent._requests[handle._handle].transfer
+    getattr(far, ending)()
+    assert until(lambda: transfer.describe().state.name == "ENDED")
+    del handle
+    assert log.text.count("failed, and nobody saw it") == (ending == "kill")
+    assert "dropped" not in log.text
+
+
 class Trap:
     def __init__(self, file):
         self.file = file
