@@ -223,16 +223,17 @@ def test_releasing_in_flight_cancels_and_the_memory_may_go_at_once(apart, path, 
 
 
 def stalled_read(apart):
+    """The caller must keep `near`, whose array is registered by its address alone."""
     near, far = apart(MIB)
     far.stop()
     handle = near.request("READ", far, (0, MIB))
     assert near.agent.transfer(handle) == "PROC"
-    return near.agent, far, handle
+    return near, far, handle
 
 
 @pytest.mark.parametrize("released", [False, True])
 def test_the_log_names_a_transfer_that_was_cancelled_by_dropping_it(apart, log, released):
-    _, _, handle = stalled_read(apart)
+    _near, _, handle = stalled_read(apart)
     if released:
         handle.release()
     del handle
@@ -241,8 +242,8 @@ def test_the_log_names_a_transfer_that_was_cancelled_by_dropping_it(apart, log, 
 
 @pytest.mark.parametrize("ending", ["resume", "kill"])
 def test_the_log_names_a_dropped_transfer_that_had_failed_unseen(apart, log, ending):
-    agent, far, handle = stalled_read(apart)
-    transfer = agent.agent._requests[handle._handle].transfer
+    near, far, handle = stalled_read(apart)
+    transfer = near.agent.agent._requests[handle._handle].transfer
     getattr(far, ending)()
     assert until(lambda: transfer.describe().state.name == "ENDED")
     del handle
