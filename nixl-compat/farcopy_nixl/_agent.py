@@ -485,13 +485,11 @@ class nixlAgent:
             request.transfer.release()
         return NIXL_SUCCESS
 
-    def _release_dropped(self, reqh: int) -> None:
+    def _log_dropped(self, reqh: int) -> None:
         """In NIXL too, dropping a handle releases it. There the bytes often land all the same, so
         the log says what was lost."""
-        if request := self._requests.pop(reqh, None):
-            if request.running:
-                log_dropped(request)
-            request.transfer.release()
+        if (request := self._requests.get(reqh)) and request.running:
+            log_dropped(request)
 
     def queryXferBackend(self, reqh: int, /) -> int:
         return self._request(reqh).backend.handle

@@ -106,7 +106,8 @@ class nixl_xfer_handle(_Handle):
 
     def __del__(self) -> None:
         if not self._released:
-            self._agent._release_dropped(self._handle)
+            self._agent._log_dropped(self._handle)
+            self.release()
 
 
 class nixl_agent:
