@@ -439,12 +439,16 @@ int test_main(int argc, char **argv, const test_case *cases, size_t count)
 
     struct CMUnitTest *chosen = calloc(count, sizeof *chosen);
     check(chosen);
+    uint64_t shards = number_from("FARCOPY_TEST_SHARDS", 1);
+    uint64_t shard = number_from("FARCOPY_TEST_SHARD", 0);
+    check_that(shard < shards, "FARCOPY_TEST_SHARD must be below FARCOPY_TEST_SHARDS");
+    size_t named = 0;
     size_t used = 0;
     for (size_t i = 0; i < count; i++)
-        if (is_chosen(cases[i].name, argc, argv))
+        if (is_chosen(cases[i].name, argc, argv) && named++ % shards == shard)
             chosen[used++] =
                 (struct CMUnitTest){cases[i].name, run_case, NULL, end_case, (void *)&cases[i]};
-    check_that(used > 0, "no case has such a name");
+    check_that(named > 0, "no case has such a name");
 
     make_directory();
     int failed = _cmocka_run_group_tests(program_invocation_short_name, chosen, used, NULL, NULL);
