@@ -223,17 +223,18 @@ static void pack_segments(const far_rdma_op *op, far_batch *batch)
     }
 }
 
-static far_status make_work(far_rdma_op *op, far_batch *batch, const far_rdma_key **keys)
+static far_status make_work(far_rdma_op *op, far_batch *batch, const far_rdma_key *const *keys)
 {
     union {
         far_rdma_key key;
         uint8_t room[sizeof(far_rdma_key) + sizeof(far_rdma_place)];
     } buffer;
+    const far_rdma_key *buffer_key = &buffer.key;
     if (FAR_UNLIKELY(op->stage || op->leased))
         pack_segments(op, batch);
     if (op->leased) {
         buffer.key.pieces[0] = op->leased_buffer;
-        keys[0] = &buffer.key;
+        keys = &buffer_key;
     } else if (far_region_view_of(batch->remote.regions[0])->kind == FAR_KIND_GPU) {
         FAR_TRY(list_checks(op, &batch->remote, keys));
     }
