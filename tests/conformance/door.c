@@ -2,6 +2,8 @@
  * read that overlapped it is done. */
 #include "conformance/promise.h"
 
+#include <stdlib.h>
+
 enum door { REMOTE_REGION, LOCAL_REGION, SESSION };
 
 static void shut(pair *two, enum door door)
@@ -190,6 +192,9 @@ static void deregistering_one_region_spares_the_others(void)
 
 static void a_revoked_agent_stays_out_until_it_has_newer_metadata(void)
 {
+    /* Both initiators open the owner's IPC handle, and the driver counts that. */
+    if (getenv("FARCOPY_TEST_COMPUTE_SANITIZER") && this_setup()->placement == OTHER_PROCESS)
+        skip_because("compute-sanitizer takes an IPC handle's first close for its last");
     pair *two = pair_open((pair_shape){0});
     blob older = node_metadata(two->owner, NULL, 0);
     node *bystander = pair_node(true, "bystander", NULL);
