@@ -75,9 +75,12 @@ static struct holdings holdings_of(const process *home)
     return (struct holdings){census_descriptors(id), census_mappings(id), census_threads(id)};
 }
 
-/* Some of it goes only once the other side has noticed. */
+/* Some of it goes only once the other side has noticed. On a real GPU one more mapping of pinned
+ * memory may come late, and stay. A leak would add one in every round. */
 static void check_holds_no_more(const process *home, struct holdings before)
 {
+    before.mappings +=
+        this_setup()->local->kind == FAR_KIND_GPU || this_setup()->remote->kind == FAR_KIND_GPU;
     for (uint64_t until = far_now() + PATIENCE;; test_sleep(FAR_MILLISECOND)) {
         struct holdings now = holdings_of(home);
         if (now.descriptors <= before.descriptors && now.mappings <= before.mappings &&
@@ -120,9 +123,7 @@ static void live_once(process *home)
     buffer_free(two.remote);
 }
 
-/* The first life is not counted: a driver or a sanitizer keeps what it starts. On a real GPU one
- * more mapping of pinned memory comes in the second life, and stays. A leak would add one in every
- * life. */
+/* The first life is not counted: a driver or a sanitizer keeps what it starts. */
 static void a_destroyed_agent_leaves_nothing_behind(void)
 {
     node *first = pair_node(false, "first", NULL);
@@ -130,10 +131,6 @@ static void a_destroyed_agent_leaves_nothing_behind(void)
     live_once(first->home);
     struct holdings here = holdings_of(NULL);
     struct holdings there = holdings_of(first->home);
-    bool has_gpu =
-        this_setup()->local->kind == FAR_KIND_GPU || this_setup()->remote->kind == FAR_KIND_GPU;
-    here.mappings += has_gpu;
-    there.mappings += has_gpu;
     for (int life = 0; life < 3; life++)
         live_once(first->home);
     check_holds_no_more(NULL, here);
