@@ -4,6 +4,7 @@
 #include "list.h"
 #include "queue.h"
 #include "unfinished.h"
+#include "weights.h"
 #include "window.h"
 
 static far_dlist agents = {&agents, &agents};
@@ -159,14 +160,8 @@ PyObject *agents_close(PyObject *module, PyObject *wait)
     values_note_exit();
     if (wait == Py_True && !finish_all())
         PyErr_WriteUnraisable(module);
-    for (far_dlist *link; (link = far_dlist_pop(&agents));) {
-        handle *agent = FAR_CONTAINER(link, handle, link);
-        Py_INCREF((PyObject *)agent);
-        if (!handle_close(agent))
-            PyErr_WriteUnraisable((PyObject *)agent);
-        unfinished_report(agent);
-        Py_DECREF((PyObject *)agent);
-    }
+    handles_close(&agents, unfinished_report);
+    members_close();
     Py_RETURN_NONE;
 }
 

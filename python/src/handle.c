@@ -227,6 +227,19 @@ bool handle_close(handle *self)
     return true;
 }
 
+void handles_close(far_dlist *list, void (*closed)(handle *))
+{
+    for (far_dlist *link; (link = far_dlist_pop(list));) {
+        handle *each = FAR_CONTAINER(link, handle, link);
+        Py_INCREF((PyObject *)each);
+        if (!handle_close(each))
+            PyErr_WriteUnraisable((PyObject *)each);
+        if (closed)
+            closed(each);
+        Py_DECREF((PyObject *)each);
+    }
+}
+
 PyObject *handle_close_method(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     return none_if(handle_close((handle *)self));

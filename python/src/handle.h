@@ -53,7 +53,7 @@ struct handle {
     const handle_class *class;
     gate *gate; /* points to `own`, or to the gate in an agent-owned record */
     gate own;
-    far_dlist link;     /* among its agent's unfinished work, or among all agents */
+    far_dlist link;     /* among its agent's unfinished work, or among those that the exit closes */
     handle *agent;      /* a reference; null in an agent */
     PyObject *watchers; /* null, or a set of functions that are called when it is closed */
     PyObject *weak_references;
@@ -92,6 +92,10 @@ void gate_await_close(gate *self);
 /* Frees the native handle. On return that has happened, whichever thread did it. */
 bool handle_close(handle *self);
 PyObject *handle_close_method(PyObject *self, PyObject *unused);
+
+/* Closes every handle on the list, and then calls `closed` on it unless that is null. Errors are
+ * printed. */
+void handles_close(far_dlist *list, void (*closed)(handle *));
 
 /* Closes the handle after a final wait. If `waited` is false, that wait's exception is kept. */
 bool handle_close_after(handle *self, bool waited);

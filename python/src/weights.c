@@ -11,6 +11,8 @@ typedef struct member_handle {
     gpu_use use;
 } member_handle;
 
+static far_dlist members = {&members, &members};
+
 /* ---- Shards ---- */
 
 /* Appends a new reference to a list and drops it. Gives it back as borrowed, or null. */
@@ -97,6 +99,7 @@ static bool start(member_handle *self, const char *address, const far_shard *sha
     if (status != FAR_OK)
         return raise_status(status) != NULL;
     gate_open(&self->base.own, publisher ? (void *)publisher : subscriber);
+    far_dlist_append(&members, &self->base.link);
     return true;
 }
 
@@ -127,6 +130,11 @@ static PyObject *create(const handle_class *class, const char *address, PyObject
     PyMem_Free(shards);
     Py_XDECREF(kept);
     return (PyObject *)self;
+}
+
+void members_close(void)
+{
+    handles_close(&members, NULL);
 }
 
 static void drop_references(handle *self)

@@ -7,4 +7,7 @@
 extern handle_class publisher_class;
 extern handle_class subscriber_class;
 
+/* For the interpreter's exit, since each has an agent and a thread of its own. */
+void members_close(void);
+
 #endif

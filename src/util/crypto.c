@@ -12,6 +12,13 @@
 #include <string.h>
 #include <sys/random.h>
 
+/* OpenSSL would free its state at exit, under the threads of agents that are still open. Only the
+ * process's first call to it can prevent that. A failure here shows in the first real call. */
+__attribute__((constructor)) static void keep_openssl_at_exit(void)
+{
+    (void)OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL);
+}
+
 far_status far_checksum(const void *bytes, size_t length, uint8_t *checksum)
 {
     uint8_t digest[EVP_MAX_MD_SIZE];

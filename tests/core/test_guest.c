@@ -350,6 +350,38 @@ static void making_a_transfer_needs_no_system_call(void)
     _exit(0);
 }
 
+static far_agent *lasting;
+
+static void make_metadata(void)
+{
+    void *metadata;
+    size_t length;
+    check_ok(far_agent_metadata(lasting, NULL, 0, &metadata, &length));
+    far_free(metadata);
+}
+
+static void make_metadata_and_destroy(void)
+{
+    make_metadata();
+    check_ok(far_agent_destroy(lasting));
+}
+
+static far_status leave_work_for_the_exit(void *unused)
+{
+    (void)unused;
+    check(atexit(make_metadata_and_destroy) == 0);
+    check_ok(far_agent_create("lasting", NULL, &lasting));
+    make_metadata();
+    return FAR_OK;
+}
+
+/* An agent's threads run until the process is gone, and use OpenSSL as making metadata does. This
+ * handler runs after any that OpenSSL registers at its first use. */
+static void an_agent_works_while_its_process_exits(void)
+{
+    check_ok(process_call(process_start(NULL), leave_work_for_the_exit, NULL, 0));
+}
+
 int main(int argc, char **argv)
 {
     static const test_case cases[] = {
@@ -360,6 +392,7 @@ int main(int argc, char **argv)
         TEST(logging_to_a_closed_pipe_is_harmless_and_stdout_stays_empty),
         TEST(the_log_obeys_its_level_and_its_handler),
         TEST(a_forked_child_makes_an_agent_and_reaches_its_parent),
+        TEST(an_agent_works_while_its_process_exits),
         TEST(threads_keep_to_the_affinity),
         TEST(threads_do_not_crowd_the_one_core_of_their_caller),
         TEST(info_has_a_line_for_each_agent_and_each_path_to_a_peer),

@@ -445,3 +445,24 @@ def test_a_dead_rank_fails_the_pull_unless_a_relay_has_its_boxes(job):
     relay.close()
     with pytest.raises(farcopy.PeerLostError, match="from rank 1"):
         pull_over_tcp(job)
+
+
+def test_the_exit_stops_members_that_a_daemon_thread_holds():
+    """Their threads would run on while the interpreter and its libraries are torn down."""
+    script = """
+        import atexit, pathlib, threading
+
+        def count():
+            threads = pathlib.Path("/proc/self/task").glob("*/comm")
+            print(sum(name.read_text() == "far-weights\\n" for name in threads))
+
+        atexit.register(count)
+        import numpy as np
+        from farcopy.weights import Publisher, Subscriber
+
+        publisher = Publisher("127.0.0.1:0", {"a": np.zeros(8)})
+        subscriber = Subscriber(publisher.address, {"a": np.zeros(8)})
+        threading.Thread(target=subscriber.pull, daemon=True).start()
+        count()
+    """
+    assert run_script(script).split() == ["2", "0"]
