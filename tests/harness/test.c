@@ -45,12 +45,17 @@ const char *__tsan_default_options(void)
     return "halt_on_error=1 die_after_fork=0 atexit_sleep_ms=0 allocator_may_return_null=1";
 }
 
-/* A send is recorded as a read only after it has returned. By then the peer may have had the bytes
- * and written there, in an order that passes through the socket and another process. */
+/* These accesses are ordered in ways that ThreadSanitizer cannot see. */
 const char *__tsan_default_suppressions(void);
 const char *__tsan_default_suppressions(void)
 {
-    return "race:send_requested_bytes";
+    return
+        /* A send is recorded as a read only after it has returned. By then the peer may have had
+         * the bytes and written there, in an order that passes through the socket. */
+        "race:send_requested_bytes\n"
+        /* A detached thread that ends, as the log's does, trims glibc's cache of stacks. Under a
+         * lock of glibc's own, that frees the thread-local storage of threads that ended before. */
+        "race:_dl_deallocate_tls\n";
 }
 
 /* The CUDA driver maps memory where AddressSanitizer keeps its gap. */
