@@ -1,6 +1,6 @@
 add_library(farcopy_conformance OBJECT conformance.c data.c door.c ending.c guest.c keys.c
                                        notifications.c waiting.c)
-target_link_libraries(farcopy_conformance PUBLIC farcopy_testing)
+target_link_libraries(farcopy_conformance PUBLIC farcopy_testing farcopy_gpu_testing)
 
 # farcopy_add_conformance(NAME SETUPS setup... SOURCES file... [arguments of farcopy_add_test])
 #

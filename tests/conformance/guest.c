@@ -1,6 +1,7 @@
 /* A good guest: it survives a fork, leaks nothing, and sleeps when it has no work. */
 #include "conformance/promise.h"
 
+#include "gpu/device.h"
 #include "harness/census.h"
 
 #include <unistd.h>
@@ -79,8 +80,9 @@ static struct holdings holdings_of(const process *home)
  * memory may come late, and stay. A leak would add one in every round. */
 static void check_holds_no_more(const process *home, struct holdings before)
 {
-    before.mappings +=
+    bool has_gpu =
         this_setup()->local->kind == FAR_KIND_GPU || this_setup()->remote->kind == FAR_KIND_GPU;
+    before.mappings += has_gpu && !gpu_is_standin();
     for (uint64_t until = far_now() + PATIENCE;; test_sleep(FAR_MILLISECOND)) {
         struct holdings now = holdings_of(home);
         if (now.descriptors <= before.descriptors && now.mappings <= before.mappings &&
